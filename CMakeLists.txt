@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.22)
+project(tensorferry VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORFERRY_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Folders.cmake)
+
+foreach(folder base proto formats devices dataplane control runtime api perf cli examples)
+  add_subdirectory(${folder})
+endforeach()
+
+if(TENSORFERRY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,19 @@
+ferry_folder(api
+  client.cc
+  master.cc
+  session.cc
+  worker.cc
+  worker_addresses.cc
+  worker_runtime.cc
+  LINKS ferry_runtime)
+
+# The one library that users link.
+add_library(tensorferry SHARED $<TARGET_OBJECTS:ferry_api> $<TARGET_OBJECTS:ferry_base>)
+add_library(tensorferry::tensorferry ALIAS tensorferry)
+target_include_directories(tensorferry PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(tensorferry PUBLIC cxx_std_20)
+target_link_libraries(tensorferry
+  PUBLIC absl::inlined_vector absl::status absl::statusor absl::time
+  PRIVATE ferry_runtime)
+target_link_options(tensorferry PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -1,0 +1,142 @@
+#include "tensorferry/client.h"
+
+#include <algorithm>
+
+#include "base/device_name.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "control/lease_keeper.h"
+#include "control/master_client.h"
+#include "control/session_config.h"
+
+namespace tensorferry {
+namespace {
+
+// One frozen worker must not hold up the picture of the rest.
+constexpr absl::Duration kWorkerAnswerTime = absl::Seconds(2);
+
+SessionInfo InfoOf(const v1::Session& session) {
+  std::vector<WorkerName> names;
+  for (const v1::Member& member : session.members()) {
+    names.push_back(WorkerName::Parse(member.worker().name()).value_or(WorkerName()));
+  }
+  std::sort(names.begin(), names.end());
+  SessionInfo info{session.name(), session.version(), {}};
+  for (const WorkerName& name : names) info.members.push_back(name.ToString());
+  return info;
+}
+
+WorkerInfo InfoOf(const v1::Worker& worker,
+                  const absl::StatusOr<v1::DescribeWorkerResponse>& answer) {
+  WorkerInfo info;
+  info.name = worker.name();
+  info.address = worker.address();
+  info.devices.assign(worker.devices().begin(), worker.devices().end());
+  info.reachable = answer.status();
+  if (!answer.ok()) return info;
+  info.sessions.assign(answer->sessions().begin(), answer->sessions().end());
+  for (const v1::LinkReport& link : answer->links()) {
+    info.links.push_back(
+        {link.peer(),
+         {static_cast<Transport>(link.transport()), link.interface(), link.fallback_reason()}});
+  }
+  return info;
+}
+
+struct Connection {
+  explicit Connection(const HostPort& address) : master(address) {}
+
+  MasterClient master;
+  LeaseKeeper leases{master};
+};
+
+}  // namespace
+
+class Client::Impl {
+ public:
+  Impl(const HostPort& master, absl::Duration timeout) : connection_(master), timeout_(timeout) {}
+
+  template <typename Request>
+  auto Call(const Request& request, const CallOptions& options)
+      -> decltype(std::declval<MasterClient>().Call(request, {})) {
+    FERRY_RETURN_IF_ERROR(connection_.Check());
+    return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
+  }
+
+  absl::Duration TimeoutOf(const CallOptions& options) const {
+    return options.timeout.value_or(timeout_);
+  }
+  LeaseKeeper& leases() { return connection_->leases; }
+
+ private:
+  ProcessLocal<Connection> connection_;
+  const absl::Duration timeout_;
+};
+
+absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(const HostPort master, MasterClient::ParseAddress(options.master));
+  return Client(std::make_unique<Impl>(master, options.timeout));
+}
+
+Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Client::Client(Client&&) noexcept = default;
+Client& Client::operator=(Client&&) noexcept = default;
+Client::~Client() = default;
+
+absl::StatusOr<SessionInfo> Client::CreateSession(std::string_view name,
+                                                  const SessionOptions& session,
+                                                  const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckSessionName(name));
+  v1::CreateSessionRequest request;
+  request.set_name(std::string(name));
+  FERRY_ASSIGN_OR_RETURN(*request.mutable_config(), MakeSessionConfig(session));
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
+  impl_->leases().Hold(response.session());
+  return InfoOf(response.session());
+}
+
+absl::StatusOr<SessionInfo> Client::ExtendSession(std::string_view name, uint64_t version,
+                                                  const std::vector<std::string>& filters,
+                                                  const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckSessionName(name));
+  FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(filters).status());
+  v1::ExtendSessionRequest request;
+  request.set_name(std::string(name));
+  request.set_version(version);
+  request.mutable_filters()->Add(filters.begin(), filters.end());
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
+  return InfoOf(response.session());
+}
+
+absl::Status Client::CloseSession(std::string_view name, const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckSessionName(name));
+  v1::CloseSessionRequest request;
+  request.set_name(std::string(name));
+  return impl_->Call(request, options).status();
+}
+
+absl::StatusOr<std::vector<std::string>> Client::ListDevices(std::string_view session,
+                                                             const CallOptions& options) {
+  if (!session.empty()) FERRY_RETURN_IF_ERROR(CheckSessionName(session));
+  v1::ListDevicesRequest request;
+  request.set_session(std::string(session));
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
+  return std::vector<std::string>(response.devices().begin(), response.devices().end());
+}
+
+absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
+  const Instant deadline = After(impl_->TimeoutOf(options));
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(v1::DescribeClusterRequest(), options));
+  std::vector<std::string> addresses;
+  for (const v1::Worker& worker : response.workers()) addresses.push_back(worker.address());
+  const auto answers = DescribeWorkers(addresses, std::min(deadline, After(kWorkerAnswerTime)));
+
+  ClusterInfo info;
+  for (int i = 0; i < response.workers_size(); ++i) {
+    info.workers.push_back(InfoOf(response.workers(i), answers[i]));
+  }
+  for (const v1::Session& session : response.sessions()) info.sessions.push_back(InfoOf(session));
+  return info;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,61 @@
+#include "tensorferry/master.h"
+
+#include "base/status.h"
+#include "base/system.h"
+#include "control/master_server.h"
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+namespace {
+
+absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
+  if (options.heartbeat_interval < absl::Milliseconds(1) ||
+      options.heartbeat_interval > absl::Hours(1)) {
+    return Invalid("the heartbeat interval must be between 1 ms and an hour");
+  }
+  if (options.heartbeat_misses < 2 || options.heartbeat_misses > 10'000) {
+    return Invalid("the number of missed heartbeats must be between 2 and 10000");
+  }
+  if (options.session_lease < absl::Milliseconds(1)) {
+    return Invalid("the session lease must be at least 1 ms");
+  }
+  FERRY_ASSIGN_OR_RETURN(HostPort listen, HostPort::Parse(options.listen, kDefaultMasterPort));
+  return MasterSettings{std::move(listen), options.insecure,
+                        absl::ToChronoNanoseconds(options.heartbeat_interval),
+                        options.heartbeat_misses, absl::ToChronoNanoseconds(options.session_lease)};
+}
+
+}  // namespace
+
+class Master::Impl {
+ public:
+  explicit Impl(const MasterSettings& settings) : server(settings) {}
+
+  ProcessLocal<MasterServer> server;
+  std::string address;
+};
+
+absl::StatusOr<Master> Master::Start(const MasterOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(const MasterSettings settings, SettingsFrom(options));
+  auto impl = std::make_unique<Impl>(settings);
+  FERRY_RETURN_IF_ERROR(impl->server->Start());
+  impl->address = impl->server->address().ToString();
+  return Master(std::move(impl));
+}
+
+Master::Master(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Master::Master(Master&&) noexcept = default;
+Master& Master::operator=(Master&&) noexcept = default;
+Master::~Master() = default;
+
+const std::string& Master::address() const { return impl_->address; }
+
+void Master::Stop() {
+  if (!impl_->server.forked()) impl_->server->Stop();
+}
+
+bool Master::AwaitStop(absl::Duration timeout) const {
+  return impl_->server.forked() || impl_->server->AwaitStop(timeout);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,125 @@
+#include "tensorferry/session.h"
+
+#include "api/session_impl.h"
+#include "base/text.h"
+#include "runtime/path_operation.h"
+#include "runtime/receive_operation.h"
+#include "runtime/send_operation.h"
+
+namespace tensorferry {
+namespace {
+
+absl::Status AsError(const absl::Status& status) {
+  return status.ok() ? absl::AbortedError("aborted") : status;
+}
+
+}  // namespace
+
+template <typename... Tensors>
+Future<void> Session::Impl::Send(std::string_view key, const SendOptions& options,
+                                 const Tensors&... tensors) const {
+  auto send = std::make_shared<SendOperation>(runtime->engine(),
+                                              Key{std::string(key), options.step}, options.meta);
+  absl::Status status;
+  (status.Update(send->SetTensors(tensors)), ...);
+  status.Update(send->envelope.CheckLimits());
+  Start(*send, status, options.to, options.timeout,
+        [&](Rendezvous& rendezvous, absl::Duration timeout) {
+          return rendezvous.Send(*send, options.to, timeout);
+        });
+  return Future<void>(std::move(send));
+}
+
+template <typename... Tensors>
+Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& options,
+                                    const Tensors&... out) const {
+  auto receive =
+      std::make_shared<ReceiveOperation>(runtime->engine(), Key{std::string(key), options.step});
+  absl::Status status = receive->key().CheckLimits();
+  (status.Update(receive->SetDestination(out)), ...);
+  Start(*receive, status, options.source, options.timeout,
+        [&](Rendezvous& rendezvous, absl::Duration timeout) {
+          return rendezvous.Receive(*receive, options, timeout);
+        });
+  const Message* message = &receive->message();
+  return Future<Message>(std::move(receive), message);
+}
+
+Session::Session(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Session::Session(Session&&) noexcept = default;
+Session& Session::operator=(Session&&) noexcept = default;
+Session::~Session() = default;
+
+const std::string& Session::name() const { return impl_->name; }
+
+Future<void> Session::Send(std::string_view name, const TensorView& tensor,
+                           const SendOptions& options) {
+  return impl_->Send(name, options, tensor);
+}
+
+Future<void> Session::Send(std::string_view name, const TensorGroup& group,
+                           const SendOptions& options) {
+  return impl_->Send(name, options, group);
+}
+
+Future<void> Session::End(std::string_view name, const SendOptions& options) {
+  return impl_->Send(name, options);
+}
+
+Future<Message> Session::Recv(std::string_view name, const RecvOptions& options) {
+  return impl_->Recv(name, options);
+}
+
+Future<Message> Session::Recv(std::string_view name, const TensorView& out,
+                              const RecvOptions& options) {
+  return impl_->Recv(name, options, out);
+}
+
+Future<Message> Session::Recv(std::string_view name, const TensorGroup& out,
+                              const RecvOptions& options) {
+  return impl_->Recv(name, options, out);
+}
+
+std::vector<std::string> Session::Members(std::string_view job) const {
+  std::vector<std::string> names;
+  impl_
+      ->With([&](const WorkerSession& session) {
+        names = session.rendezvous->Members(job);
+        return absl::OkStatus();
+      })
+      .IgnoreError();
+  return names;
+}
+
+absl::StatusOr<Path> Session::PathTo(std::string_view peer, const CallOptions& options) {
+  const std::string name(peer);
+  auto find = std::make_shared<PathOperation>(impl_->runtime->engine());
+  impl_->Start(*find, absl::OkStatus(), name, options.timeout,
+               [&](Rendezvous& rendezvous, absl::Duration timeout) {
+                 return rendezvous.Begin(*find, name, timeout);
+               });
+  const std::stop_callback cancel(options.cancel, [&] { find->Cancel(); });
+  return Future<Path>(find, &find->path()).Wait();
+}
+
+void Session::AbortStep(int64_t step, const absl::Status& status) {
+  impl_
+      ->With([&](const WorkerSession& session) {
+        session.rendezvous->AbortStep(step, AsError(status));
+        return absl::OkStatus();
+      })
+      .IgnoreError();
+}
+
+void Session::Abort(const absl::Status& status) {
+  impl_->runtime->Abort(impl_->handle, AsError(status));
+}
+
+void Session::Leave() { impl_->Leave(); }
+
+absl::Status Session::Close(const CallOptions& options) {
+  return WithContext(absl::StrCat("cannot close the session ", Quoted(name())),
+                     impl_->runtime->Close(impl_->handle, options));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "api/worker_runtime.h"
+#include "base/status.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry {
+
+// One hold on a worker session.
+class Session::Impl {
+ public:
+  Impl(std::shared_ptr<WorkerRuntime> runtime, uint64_t handle, std::string name)
+      : runtime(std::move(runtime)), handle(handle), name(std::move(name)) {}
+  ~Impl() { Leave(); }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  void Leave() {
+    if (!left_.exchange(true)) runtime->Release(handle);
+  }
+
+  // Calls `use` on the worker session, under the engine's lock, unless this hold is over.
+  template <typename Use>
+  absl::Status With(Use use) const {
+    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    const ProgressEngine::Lock lock(*runtime->engine());
+    FERRY_ASSIGN_OR_RETURN(WorkerSession * session, runtime->sessions().Find(handle));
+    if (left_) return absl::CancelledError("this hold on the session was given up");
+    return use(*session);
+  }
+
+  // Has `begin` start the operation, or else fails it with `status` or whatever stands in the way.
+  template <typename Begin>
+  void Start(Operation& operation, absl::Status status, const std::string& peer,
+             std::optional<absl::Duration> timeout, Begin begin) const {
+    if (status.ok()) {
+      status = With([&](WorkerSession& session) {
+        return begin(*session.rendezvous, timeout.value_or(runtime->timeout()));
+      });
+    }
+    if (!status.ok()) operation.Refuse(status, peer, name);
+  }
+
+  // With no tensors, these end the stream and allocate.
+  template <typename... Tensors>
+  Future<void> Send(std::string_view key, const SendOptions& options,
+                    const Tensors&... tensors) const;
+  template <typename... Tensors>
+  Future<Message> Recv(std::string_view key, const RecvOptions& options,
+                       const Tensors&... out) const;
+
+  const std::shared_ptr<WorkerRuntime> runtime;
+  const uint64_t handle;
+  const std::string name;
+
+ private:
+  std::atomic<bool> left_ = false;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,54 @@
+#include "tensorferry/worker.h"
+
+#include <thread>
+
+#include "api/session_impl.h"
+#include "api/worker_runtime.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+
+absl::StatusOr<Worker> Worker::Start(const WorkerOptions& options) {
+  absl::StatusOr<std::shared_ptr<WorkerRuntime>> runtime = WorkerRuntime::Start(options);
+  if (runtime.ok()) return Worker(*std::move(runtime));
+  return WithContext(absl::StrCat("cannot start the worker ", Quoted(options.name)),
+                     runtime.status());
+}
+
+Worker::Worker(std::shared_ptr<WorkerRuntime> runtime) : runtime_(std::move(runtime)) {}
+
+Worker::Worker(Worker&&) noexcept = default;
+
+Worker& Worker::operator=(Worker&& other) noexcept {
+  Worker old(std::move(other));
+  std::swap(runtime_, old.runtime_);
+  return *this;
+}
+
+Worker::~Worker() { Stop(); }
+
+const std::string& Worker::name() const { return runtime_->name(); }
+
+const std::string& Worker::address() const { return runtime_->address(); }
+
+absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions& options) {
+  const std::string name(session);
+  const absl::StatusOr<uint64_t> handle = runtime_->Join(name, options);
+  if (handle.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *handle, name));
+  return WithContext(absl::StrCat(runtime_->name(), " cannot join the session ", Quoted(name)),
+                     handle.status());
+}
+
+void Worker::Stop() {
+  if (runtime_ == nullptr || runtime_->fork_guard().forked()) return;
+  if (!ProgressEngine::InCallback()) return runtime_->Stop();
+  // Stopping waits for the worker's threads, and a future's callback may be on one of them.
+  std::thread([runtime = runtime_] { runtime->Stop(); }).detach();
+}
+
+bool Worker::AwaitStop(absl::Duration timeout) const {
+  return runtime_->fork_guard().forked() || runtime_->AwaitStop(timeout);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,63 @@
+#include "api/worker_addresses.h"
+
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "control/master_client.h"
+
+namespace tensorferry {
+namespace {
+
+absl::StatusOr<NetworkInterface> AwaitRoute(const std::string& host, const Patience& patience) {
+  absl::StatusOr<NetworkInterface> route = RouteTo(host);
+  if (!route.ok()) Log(LogLevel::kWarning, "waiting for the master: ", route.status().message());
+  while (!route.ok() && patience.Pause(std::chrono::seconds(1))) route = RouteTo(host);
+  return route;
+}
+
+absl::StatusOr<NetworkInterface> FindInterface(const std::string& name_or_address) {
+  std::set<std::string> names;
+  for (NetworkInterface& interface : ListInterfaces()) {
+    if (interface.name == name_or_address || interface.address == name_or_address) {
+      return std::move(interface);
+    }
+    names.insert(interface.name);
+  }
+  return Error(absl::StatusCode::kNotFound, "the data interface ", Quoted(name_or_address),
+               " is not up with an address; these are: ", absl::StrJoin(names, ", "));
+}
+
+}  // namespace
+
+std::string WorkerAddresses::Advertised(int bound_port) const {
+  return HostPort{advertise.host, advertise.port == 0 ? bound_port : advertise.port}.ToString();
+}
+
+absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
+                                                const Patience& patience) {
+  WorkerAddresses result;
+  FERRY_ASSIGN_OR_RETURN(result.master, MasterClient::ParseAddress(options.master));
+  FERRY_ASSIGN_OR_RETURN(const NetworkInterface route, AwaitRoute(result.master.host, patience));
+
+  result.listen = {route.address, 0};
+  if (!options.listen.empty()) {
+    FERRY_ASSIGN_OR_RETURN(result.listen, HostPort::Parse(options.listen, 0, route.address));
+  }
+  result.advertise = {IsWildcard(result.listen.host) ? route.address : result.listen.host, 0};
+  if (!options.advertise.empty()) {
+    FERRY_ASSIGN_OR_RETURN(
+        result.advertise, HostPort::Parse(absl::StrReplaceAll(options.advertise, {{"%port%", "0"}}),
+                                          0, result.advertise.host));
+  }
+  FERRY_ASSIGN_OR_RETURN(result.data_interface, options.data_interface.empty()
+                                                    ? route
+                                                    : FindInterface(options.data_interface));
+  return result;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "base/network.h"
+#include "tensorferry/worker.h"
+
+namespace tensorferry {
+
+struct WorkerAddresses {
+  // What peers should dial, once the server has its port.
+  std::string Advertised(int bound_port) const;
+
+  HostPort master;
+  HostPort listen;
+  HostPort advertise;  // Port 0 stands for the bound port.
+  NetworkInterface data_interface;
+};
+
+// Fills in what `options` leaves open from the route to the master, rather than from the host's
+// name, which often resolves to loopback. Waits for a master whose name does not resolve yet.
+absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
+                                                const Patience& patience);
+
+}  // namespace tensorferry

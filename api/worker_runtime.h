@@ -1,0 +1,93 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+
+#include "api/worker_addresses.h"
+#include "control/master_client.h"
+#include "control/registration.h"
+#include "control/worker_server.h"
+#include "dataplane/link_manager.h"
+#include "dataplane/progress_engine.h"
+#include "runtime/rendezvous_manager.h"
+#include "runtime/session_manager.h"
+#include "tensorferry/worker.h"
+
+namespace tensorferry {
+
+// The parts of one worker, wired together. A Worker and its Sessions share it.
+class WorkerRuntime : private Registration::Listener {
+ public:
+  static absl::StatusOr<std::shared_ptr<WorkerRuntime>> Start(const WorkerOptions& options);
+
+  WorkerRuntime(const WorkerOptions& options, const WorkerName& name,
+                const WorkerAddresses& addresses, std::shared_ptr<ProgressEngine> engine,
+                Transports transports);
+  ~WorkerRuntime() override { Stop(); }
+
+  const std::string& name() const { return self_.name(); }
+  const std::string& address() const { return self_.address(); }
+  absl::Duration timeout() const { return timeout_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
+  const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
+  // Under the engine's lock.
+  SessionManager& sessions() { return sessions_; }
+
+  // The handle of a worker session that has gained a holder.
+  absl::StatusOr<uint64_t> Join(const std::string& session, const JoinOptions& options);
+  // Takes a holder away, and with the last one leaves.
+  void Release(uint64_t handle);
+  // Leaves whoever holds it.
+  void Abort(uint64_t handle, const absl::Status& status);
+  absl::Status Close(uint64_t handle, const CallOptions& options);
+
+  void Stop();
+  bool AwaitStop(absl::Duration timeout) const { return server_.AwaitStop(timeout); }
+
+ private:
+  class Call;
+
+  absl::Status Serve(const WorkerAddresses& addresses, const Patience& patience);
+  absl::StatusOr<uint64_t> Hold(const std::string& session, const v1::SessionConfig& config,
+                                const Patience& patience);
+  absl::Status AwaitMembers(uint64_t handle, const std::map<std::string, int>& wanted,
+                            const Patience& patience);
+  // Whether `condition`, which runs under the engine's lock, came true in time.
+  bool AwaitNews(const Patience& patience, const std::function<bool()>& condition);
+  void AnnounceNews();
+  // Leaves if `should_leave`, which runs under the engine's lock.
+  void LeaveIf(uint64_t handle, const absl::Status& status, const std::string& reason,
+               const std::function<bool(WorkerSession&)>& should_leave);
+  v1::DescribeWorkerResponse Describe();
+
+  void OnRegistered(Nanos heartbeat_timeout) override;
+  void OnMemberNews(const v1::MemberNews& news) override;
+  void OnForgotten(const absl::Status& reason) override;
+
+  const ForkGuard fork_guard_;
+  const absl::Duration timeout_;
+  v1::Worker self_;
+
+  const std::shared_ptr<ProgressEngine> engine_;
+  LinkManager links_;
+  RendezvousManager rendezvous_;
+  SessionManager sessions_;
+
+  WorkerServer server_;
+  MasterClient master_;
+  std::optional<Registration> registration_;
+
+  std::mutex news_mutex_;
+  std::condition_variable_any news_arrived_;
+  uint64_t news_count_ = 0;
+
+  std::mutex stop_mutex_;
+  std::stop_source stopping_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,11 @@
+ferry_folder(base
+  clock.cc
+  device_name.cc
+  dtype.cc
+  log.cc
+  network.cc
+  status.cc
+  strided.cc
+  system.cc
+  text.cc
+  transport.cc)

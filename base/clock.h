@@ -1,0 +1,35 @@
+// Monotonic time. Logic that tests must steer takes `now` as an argument.
+#pragma once
+
+#include <chrono>
+#include <stop_token>
+
+#include "absl/time/time.h"
+
+namespace tensorferry {
+
+using Instant = std::chrono::steady_clock::time_point;
+using Nanos = std::chrono::nanoseconds;
+
+// Far enough to mean never, near enough that adding a timeout to it cannot overflow.
+inline constexpr Instant kNever{Instant::duration::max() / 2};
+
+inline Instant Now() { return std::chrono::steady_clock::now(); }
+
+inline Instant After(absl::Duration timeout, Instant now = Now()) {
+  if (timeout <= absl::ZeroDuration()) return now;
+  const Nanos span(absl::ToInt64Nanoseconds(timeout));
+  return span >= kNever - now ? kNever : now + span;
+}
+
+// When a blocking call gives up.
+struct Patience {
+  Instant deadline = kNever;
+  std::stop_token cancel = {};
+
+  bool exhausted() const { return cancel.stop_requested() || Now() >= deadline; }
+  // Sleeps for `span` at most. Returns whether there is time left to try again.
+  bool Pause(Nanos span) const;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,72 @@
+// Names of workers and devices, such as /job:trainer/replica:0/task:3/device:GPU:0.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+struct WorkerName {
+  // A name without a device. The replica defaults to 0.
+  static absl::StatusOr<WorkerName> Parse(std::string_view text);
+  std::string ToString() const;
+
+  friend bool operator==(const WorkerName&, const WorkerName&) = default;
+  friend bool operator<(const WorkerName& a, const WorkerName& b) {
+    return std::tie(a.job, a.replica, a.task) < std::tie(b.job, b.replica, b.task);
+  }
+
+  std::string job;
+  int replica = 0;
+  int task = 0;
+};
+
+// A name with any of its fields unset, as in a filter.
+struct DeviceName {
+  static absl::StatusOr<DeviceName> Parse(std::string_view text);
+  static DeviceName Of(const WorkerName& worker, DeviceId device);
+  std::string ToString() const;
+
+  // Whether no field that is set in both differs.
+  bool Matches(const DeviceName& other) const;
+  // Every field that is set in either; an error where they differ.
+  absl::StatusOr<DeviceName> Merge(const DeviceName& other) const;
+
+  // An error unless job and task are set.
+  absl::StatusOr<WorkerName> worker() const;
+  // Nothing if no type is set. The index defaults to 0.
+  absl::StatusOr<std::optional<DeviceId>> device() const;
+
+  friend bool operator==(const DeviceName&, const DeviceName&) = default;
+
+  std::optional<std::string> job;
+  std::optional<int> replica;
+  std::optional<int> task;
+  std::optional<std::string> type;  // In upper case.
+  std::optional<int> index;
+};
+
+// "/device:GPU:0".
+std::string ToString(DeviceId device);
+
+// The inverse, for a list. Devices of kinds that this release does not know are left out.
+template <typename Strings>
+std::vector<DeviceId> ParseDeviceIds(const Strings& names) {
+  std::vector<DeviceId> ids;
+  for (const std::string& text : names) {
+    const auto id = DeviceName::Parse(text).value_or(DeviceName()).device().value_or(std::nullopt);
+    if (id) ids.push_back(*id);
+  }
+  return ids;
+}
+
+absl::Status CheckJobName(std::string_view job);
+
+}  // namespace tensorferry

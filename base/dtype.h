@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+inline constexpr size_t kMaxRank = 64;  // As in NumPy.
+
+// "float32[2,3]".
+std::string DescribeTensor(DType dtype, const Dims& shape);
+
+// The number of elements times `element_size`, refusing negative extents and overflow.
+absl::StatusOr<uint64_t> CheckedByteSize(uint64_t element_size, const Dims& shape);
+
+}  // namespace tensorferry

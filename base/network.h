@@ -1,0 +1,45 @@
+// Addresses and network interfaces.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace tensorferry {
+
+struct HostPort {
+  // Takes "host:port", "host", ":port", "[::1]:port" and "::1", with or without a scheme such as
+  // "tcp://".
+  static absl::StatusOr<HostPort> Parse(std::string_view text, int default_port,
+                                        const std::string& default_host = "127.0.0.1");
+  std::string ToString() const;
+
+  std::string host;
+  int port = 0;
+};
+
+// With the first of the host's numeric addresses, IPv4 before IPv6.
+absl::StatusOr<HostPort> Resolve(const HostPort& address);
+
+// Binds `address` for a moment, to learn why a server could not.
+absl::Status CheckCanListen(const HostPort& address);
+
+// These take a numeric address.
+bool IsLoopback(const std::string& address);
+bool IsWildcard(const std::string& address);
+
+struct NetworkInterface {
+  std::string name;
+  std::string address;
+  int64_t megabits = 0;  // Per second; 0 if unknown.
+};
+
+// One entry for each address of each interface that is up.
+std::vector<NetworkInterface> ListInterfaces();
+
+// The interface and address from which this host reaches `host`. Sends nothing to it.
+absl::StatusOr<NetworkInterface> RouteTo(const std::string& host);
+
+}  // namespace tensorferry

@@ -1,0 +1,51 @@
+// Helpers for building and passing on errors.
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+#define FERRY_RETURN_IF_ERROR(expression)                                          \
+  do {                                                                             \
+    if (absl::Status ferry_status = (expression); !ferry_status.ok()) [[unlikely]] \
+      return ferry_status;                                                         \
+  } while (false)
+
+#define FERRY_JOIN_(a, b) a##b
+#define FERRY_JOIN(a, b) FERRY_JOIN_(a, b)
+#define FERRY_ASSIGN_OR_RETURN(target, expression)        \
+  auto FERRY_JOIN(ferry_result, __LINE__) = (expression); \
+  if (!FERRY_JOIN(ferry_result, __LINE__).ok())           \
+    return FERRY_JOIN(ferry_result, __LINE__).status();   \
+  target = *std::move(FERRY_JOIN(ferry_result, __LINE__))
+
+namespace tensorferry {
+
+template <typename... Parts>
+absl::Status Error(absl::StatusCode code, const Parts&... parts) {
+  return {code, absl::StrCat(parts...)};
+}
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return Error(absl::StatusCode::kInvalidArgument, parts...);
+}
+
+// "context: message", with the same code and payloads. OK stays OK.
+absl::Status WithContext(std::string_view context, const absl::Status& status);
+
+// "what: <errno's text>".
+absl::Status ErrnoError(std::string_view what);
+
+// An error from a code that another process sent; never OK.
+absl::Status RemoteError(int code, std::string_view message);
+
+absl::Status EndOfStreamError(std::string_view source);
+
+// A failed send's status, saying in words and to MayHaveArrived what became of the message.
+absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived);
+
+}  // namespace tensorferry

@@ -1,0 +1,117 @@
+#include "base/strided.h"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+#include "base/dtype.h"
+#include "base/status.h"
+
+namespace tensorferry {
+
+absl::StatusOr<StridedBytes> StridedBytes::From(const TensorView& view, Access access) {
+  const auto element = static_cast<int64_t>(SizeOf(view.dtype));
+  if (element == 0) return Invalid("unknown dtype ", static_cast<int>(view.dtype));
+  StridedBytes result;
+  FERRY_ASSIGN_OR_RETURN(result.size_, CheckedByteSize(element, view.shape));
+  if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
+    return Invalid("the view has ", view.shape.size(), " dimensions but ", view.strides.size(),
+                   " strides");
+  }
+  if (access == Access::kWrite && view.read_only) return Invalid("the destination is read-only");
+  result.base_ = static_cast<std::byte*>(view.data);
+  result.run_ = result.size_;
+  if (result.size_ == 0) return result;
+  if (view.data == nullptr) return Invalid("the view's data is null");
+  if (view.strides.empty()) return result;
+
+  result.run_ = element;
+  for (size_t i = view.shape.size(); i-- > 0;) {
+    const int64_t extent = view.shape[i];
+    if (extent == 1) continue;
+    int64_t stride = 0;
+    int64_t span = 0;
+    if (__builtin_mul_overflow(view.strides[i], element, &stride) ||
+        __builtin_mul_overflow(stride, extent, &span)) {
+      return Invalid("the stride ", view.strides[i], " is too large");
+    }
+    if (stride == 0 && access == Access::kWrite) {
+      return Invalid("the destination's elements overlap: dimension ", i, " has stride 0");
+    }
+    auto& axes = result.axes_;
+    if (axes.empty() && stride == static_cast<int64_t>(result.run_)) {
+      result.run_ *= extent;
+    } else if (!axes.empty() &&
+               stride == axes.back().stride * static_cast<int64_t>(axes.back().extent)) {
+      axes.back().extent *= extent;
+    } else {
+      axes.push_back({static_cast<uint64_t>(extent), stride});
+    }
+  }
+  return result;
+}
+
+MutableBytes StridedBytes::RunAt(uint64_t offset) const {
+  if (axes_.empty()) return {base_ + offset, size_ - offset};
+  std::byte* run = base_;
+  uint64_t index = offset / run_;
+  for (const Axis& axis : axes_) {
+    run += static_cast<int64_t>(index % axis.extent) * axis.stride;
+    index /= axis.extent;
+  }
+  return {run + offset % run_, run_ - offset % run_};
+}
+
+// Calls copy(address, bytes done so far, length) for each piece of the range.
+template <typename Copy>
+void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, Copy copy) const {
+  for (uint64_t done = 0; done < length;) {
+    const MutableBytes first = RunAt(offset + done);
+    if (axes_.empty() || first.size() < run_ || length - done < run_) {
+      const uint64_t piece = std::min<uint64_t>(first.size(), length - done);
+      copy(first.data(), done, piece);
+      done += piece;
+      continue;
+    }
+    const Axis inner = axes_[0];
+    const uint64_t count =
+        std::min(inner.extent - (offset + done) / run_ % inner.extent, (length - done) / run_);
+    const auto copy_row = [&](auto run) {
+      for (uint64_t i = 0; i < count; ++i) {
+        copy(first.data() + static_cast<int64_t>(i) * inner.stride, done + i * run, run);
+      }
+    };
+    // A constant length turns each copy into one instruction.
+    switch (run_) {
+      case 1:
+        copy_row(std::integral_constant<size_t, 1>());
+        break;
+      case 2:
+        copy_row(std::integral_constant<size_t, 2>());
+        break;
+      case 4:
+        copy_row(std::integral_constant<size_t, 4>());
+        break;
+      case 8:
+        copy_row(std::integral_constant<size_t, 8>());
+        break;
+      default:
+        copy_row(run_);
+    }
+    done += count * run_;
+  }
+}
+
+void StridedBytes::Pack(uint64_t offset, MutableBytes to) const {
+  ForEachRun(offset, to.size(), [to](const std::byte* run, uint64_t done, auto length) {
+    std::memcpy(to.data() + done, run, length);
+  });
+}
+
+void StridedBytes::Unpack(uint64_t offset, Bytes from) const {
+  ForEachRun(offset, from.size(), [from](std::byte* run, uint64_t done, auto length) {
+    std::memcpy(run, from.data() + done, length);
+  });
+}
+
+}  // namespace tensorferry

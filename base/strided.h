@@ -1,0 +1,48 @@
+// Copies between a strided tensor and its bytes in row-major order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+enum class Access { kRead, kWrite };
+
+// A checked view, reduced to equal runs of adjacent bytes laid out along as few axes as possible.
+class StridedBytes {
+ public:
+  static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
+
+  uint64_t size() const { return size_; }
+  // The adjacent bytes from `offset` to the end of their run.
+  MutableBytes RunAt(uint64_t offset) const;
+
+  // The range from `offset` must lie within size(); it may cut through elements.
+  void Pack(uint64_t offset, MutableBytes to) const;
+  void Unpack(uint64_t offset, Bytes from) const;
+
+ private:
+  struct Axis {
+    uint64_t extent;
+    int64_t stride;  // In bytes.
+  };
+
+  template <typename Copy>
+  void ForEachRun(uint64_t offset, uint64_t length, Copy copy) const;
+
+  std::byte* base_ = nullptr;
+  uint64_t size_ = 0;
+  uint64_t run_ = 0;
+  absl::InlinedVector<Axis, 2> axes_;  // Innermost first.
+};
+
+}  // namespace tensorferry

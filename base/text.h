@@ -1,0 +1,30 @@
+// Text that users wrote, and text that they read.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace tensorferry {
+
+// Debian builds Abseil with a string_view of its own, which does not convert to the standard's.
+inline absl::string_view Absl(std::string_view text) { return {text.data(), text.size()}; }
+inline std::string_view Std(absl::string_view text) { return {text.data(), text.size()}; }
+
+bool IsUtf8(std::string_view text);
+
+// With control characters and invalid UTF-8 escaped, so that it cannot steer a terminal or forge a
+// log line.
+std::string Printable(std::string_view text);
+// Printable, in double quotes, and shortened if it is long.
+std::string Quoted(std::string_view text);
+
+// "8", "64K", "1.5GiB": units are powers of 1024, in either case.
+absl::StatusOr<uint64_t> ParseByteSize(std::string_view text);
+// "8 B", "64 KiB", "1.5 GiB".
+std::string FormatByteSize(uint64_t bytes);
+
+}  // namespace tensorferry

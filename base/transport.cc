@@ -1,0 +1,28 @@
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+
+#include "base/status.h"
+#include "base/text.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+std::string_view NameOf(Transport transport) {
+  constexpr std::array kNames = {"auto", "shm", "rdma", "tcp", "local"};
+  const auto index = static_cast<size_t>(transport);
+  return index < kNames.size() ? kNames[index] : "unknown";
+}
+
+absl::StatusOr<Transport> ParseTransport(std::string_view name) {
+  for (Transport transport :
+       {Transport::kAuto, Transport::kShm, Transport::kRdma, Transport::kTcp}) {
+    if (absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(Absl(name)), Absl(NameOf(transport)))) {
+      return transport;
+    }
+  }
+  return Invalid(Quoted(name), " is not a transport; choose auto, rdma, shm or tcp");
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,11 @@
+add_executable(tensorferry_command
+  console.cc
+  file_transfer.cc
+  main.cc
+  progress_bar.cc
+  serve.cc
+  show_bench.cc
+  show_status.cc)
+set_target_properties(tensorferry_command PROPERTIES OUTPUT_NAME tensorferry)
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensorferry_command PRIVATE ferry_perf ferry_formats tensorferry CLI11::CLI11)

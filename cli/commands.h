@@ -1,0 +1,52 @@
+// What each subcommand does once its arguments are parsed.
+#pragma once
+
+#include <stop_token>
+#include <string>
+
+#include "absl/status/status.h"
+#include <nlohmann/json.hpp>
+
+#include "perf/bench.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry {
+
+// Where a command's result goes, and what interrupts it.
+class Console {
+ public:
+  Console(bool json, std::stop_token interrupt) : json_(json), interrupt_(std::move(interrupt)) {}
+
+  bool json() const { return json_; }
+  const std::stop_token& interrupt() const { return interrupt_; }
+
+  // Prints one of the two, at once. With --json, a command prints one object.
+  void Report(const std::string& text, const nlohmann::ordered_json& object);
+  // Prints nothing with --json.
+  void Say(const std::string& text) const;
+  void ReportError(const absl::Status& status);
+
+ private:
+  const bool json_;
+  const std::stop_token interrupt_;
+  bool reported_ = false;
+};
+
+struct FileTransfer {
+  std::string path;
+  std::string peer;
+  std::string session = "files";
+};
+
+// These two serve until they are interrupted.
+absl::Status RunMaster(const MasterOptions& options, Console& console);
+absl::Status RunWorker(const WorkerOptions& options, Console& console);
+
+absl::Status ShowStatus(const ClientOptions& options, Console& console);
+absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options, Console& console);
+absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
+                         Console& console);
+absl::Status ShowBench(const BenchPlan& plan, Console& console);
+absl::Status ServeBenchPeer(const std::string& role, const std::string& bench, Console& console);
+
+}  // namespace tensorferry

@@ -1,0 +1,35 @@
+#include <cstdio>
+
+#include "base/text.h"
+#include "cli/commands.h"
+
+namespace tensorferry {
+namespace {
+
+void PrintLine(const std::string& line) {
+  std::puts(line.c_str());
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+void Console::Report(const std::string& text, const nlohmann::ordered_json& object) {
+  reported_ = true;
+  PrintLine(
+      json_ ? object.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace)
+            : text);
+}
+
+void Console::Say(const std::string& text) const {
+  if (!json_) PrintLine(text);
+}
+
+void Console::ReportError(const absl::Status& status) {
+  const std::string message = Printable(Std(status.message()));
+  std::fprintf(stderr, "tensorferry: error: %s\n", message.c_str());
+  if (json_ && !reported_) {
+    Report("", {{"error", message}, {"code", absl::StatusCodeToString(status.code())}});
+  }
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,248 @@
+// `send` and `recv`. A file crosses byte for byte, checked at both ends:
+//
+//   "header"  sender to receiver: the header, with the file's size and an id as metadata
+//   "data"    sender to receiver: the rest in slices, with the id as their step
+//   "stored"  receiver to sender: the file has its name and is on disk
+//
+// An end that fails aborts its session, which tells the other why.
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/progress_bar.h"
+#include "formats/input_file.h"
+#include "formats/output_file.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr uint64_t kSliceSize = 4 << 20;
+// The disk works on one while the others move.
+constexpr size_t kSlicesInFlight = 3;
+
+struct Offer {
+  uint64_t file_size = 0;
+  int64_t id = 0;
+};
+
+// The part of a file after its header, in slices that take turns in a few buffers.
+class Slices {
+ public:
+  Slices(uint64_t start, uint64_t end)
+      : start_(start), size_(end - start), memory_(std::min(size_, kSliceSize * kSlicesInFlight)) {}
+
+  uint64_t count() const { return (size_ + kSliceSize - 1) / kSliceSize; }
+  uint64_t offset(uint64_t slice) const { return start_ + slice * kSliceSize; }
+  MutableBytes bytes(uint64_t slice) {
+    return std::span(memory_).subspan(slice % kSlicesInFlight * kSliceSize,
+                                      std::min(kSliceSize, size_ - slice * kSliceSize));
+  }
+  TensorView view(uint64_t slice) {
+    return {static_cast<void*>(bytes(slice).data()), DType::kUInt8, {std::ssize(bytes(slice))}};
+  }
+
+ private:
+  const uint64_t start_;
+  const uint64_t size_;
+  std::vector<std::byte> memory_;
+};
+
+// One end of a transfer.
+class FileEnd {
+ public:
+  explicit FileEnd(const FileTransfer& transfer) : transfer_(transfer) {}
+  virtual ~FileEnd() = default;
+
+  absl::Status Run(WorkerOptions options, Console& console) {
+    options.eager_limit = 0;  // A header that was sent has then reached a waiting `recv`.
+    FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
+    const std::stop_callback stop(console.interrupt(), [&] { worker.Stop(); });
+    FERRY_ASSIGN_OR_RETURN(Session session,
+                           Meet(worker, {After(options.timeout), console.interrupt()}));
+    const Instant start = Now();
+    const absl::StatusOr<Path> path = session.PathTo(transfer_.peer);
+    absl::Status status = path.ok() ? Move(session) : path.status();
+    if (status.ok()) {
+      Report(*path, std::chrono::duration<double>(Now() - start).count(), console);
+    } else {
+      session.Abort(status);
+    }
+    return status;
+  }
+
+ protected:
+  // Passes the header.
+  virtual absl::Status Begin(Session& session, absl::Duration timeout) = 0;
+  virtual absl::Status Move(Session& session) = 0;
+  virtual const char* verb() const = 0;
+
+  const FileTransfer& transfer_;
+  Offer offer_;
+  TensorFile contents_;
+
+ private:
+  // The peer's name may still belong to an earlier run, which is leaving or was killed a moment
+  // ago. Joining anew forgets that run.
+  absl::StatusOr<Session> Meet(Worker& worker, const Patience& patience) {
+    constexpr int kMostTries = 40;
+    for (int tries = 1;; ++tries) {
+      FERRY_ASSIGN_OR_RETURN(Session session, worker.Join(transfer_.session));
+      const absl::Status status = Begin(
+          session,
+          patience.deadline == kNever
+              ? absl::InfiniteDuration()
+              : absl::Ceil(absl::FromChrono(patience.deadline - Now()), absl::Milliseconds(100)));
+      if (status.ok()) return session;
+      const bool passing = absl::IsUnavailable(status) || absl::IsAborted(status);
+      if (!passing || tries == kMostTries || !patience.Pause(std::chrono::milliseconds(200)))
+        return status;
+    }
+  }
+
+  void Report(const Path& path, double seconds, Console& console) const {
+    const size_t count = contents_.tensors.size();
+    console.Report(
+        absl::StrFormat("%s %s: %d tensor%s, %s, in %.2f s over %s", verb(),
+                        Printable(transfer_.path), count, count == 1 ? "" : "s",
+                        FormatByteSize(offer_.file_size), seconds, Absl(NameOf(path.transport))),
+        {{"file", transfer_.path},
+         {"peer", transfer_.peer},
+         {"tensors", count},
+         {"bytes", offer_.file_size},
+         {"seconds", seconds},
+         {"transport", NameOf(path.transport)},
+         {"fallback_reason", path.fallback_reason}});
+  }
+};
+
+class Sender : public FileEnd {
+ public:
+  Sender(const FileTransfer& transfer, InputFile file) : FileEnd(transfer), file_(std::move(file)) {
+    offer_ = {file_.size(), static_cast<int64_t>(RandomId())};
+    contents_ = file_.contents();
+  }
+
+ private:
+  absl::Status Begin(Session& session, absl::Duration timeout) override {
+    const std::string& header = file_.header();
+    return session
+        .Send("header",
+              TensorView(static_cast<const void*>(header.data()), DType::kUInt8,
+                         {std::ssize(header)}),
+              {.to = transfer_.peer,
+               .meta = absl::StrCat(offer_.file_size, " ", offer_.id),
+               .timeout = timeout})
+        .Wait();
+  }
+
+  absl::Status Move(Session& session) override {
+    Slices slices(file_.header().size(), file_.size());
+    ProgressBar bar(file_.size());
+    bar.Advance(file_.header().size());
+    std::array<Future<void>, kSlicesInFlight> sends;
+    for (uint64_t i = 0; i < slices.count() + kSlicesInFlight; ++i) {
+      Future<void>& send = sends[i % kSlicesInFlight];
+      if (i >= kSlicesInFlight) {
+        FERRY_RETURN_IF_ERROR(send.Wait());
+        bar.Advance(slices.bytes(i - kSlicesInFlight).size());
+      }
+      if (i >= slices.count()) continue;
+      FERRY_RETURN_IF_ERROR(file_.Read(slices.offset(i), slices.bytes(i)));
+      send = session.Send("data", slices.view(i), {.to = transfer_.peer, .step = offer_.id});
+    }
+    return session.Recv("stored", {.source = transfer_.peer, .step = offer_.id}).Wait().status();
+  }
+
+  const char* verb() const override { return "sent"; }
+
+  const InputFile file_;
+};
+
+class Receiver : public FileEnd {
+ public:
+  Receiver(const FileTransfer& transfer, std::unique_ptr<OutputFile> file)
+      : FileEnd(transfer), file_(std::move(file)) {}
+
+ private:
+  absl::Status Begin(Session& session, absl::Duration timeout) override {
+    FERRY_ASSIGN_OR_RETURN(
+        header_, session.Recv("header", {.source = transfer_.peer, .timeout = timeout}).Wait());
+    return absl::OkStatus();
+  }
+
+  absl::Status Accept(std::string_view header) {
+    const std::pair<absl::string_view, absl::string_view> meta = absl::StrSplit(header_.meta, ' ');
+    if (!absl::SimpleAtoi(meta.first, &offer_.file_size) ||
+        !absl::SimpleAtoi(meta.second, &offer_.id)) {
+      return Invalid(header_.source, " is not running `tensorferry send`");
+    }
+    FERRY_ASSIGN_OR_RETURN(contents_, ParseHeader(header, offer_.file_size));
+    if (FormatOfPath(transfer_.path).value_or(contents_.format) != contents_.format) {
+      return Invalid("a ", Absl(ExtensionOf(contents_.format)),
+                     " file is being sent, and `recv` does not convert it to ",
+                     Quoted(transfer_.path), "; give it that extension");
+    }
+    FERRY_RETURN_IF_ERROR(file_->Reserve(offer_.file_size));
+    return file_->Append(std::as_bytes(std::span(header)));
+  }
+
+  absl::Status Move(Session& session) override {
+    const std::string_view header(header_.tensor.data<char>(),
+                                  header_.is_group ? 0 : header_.tensor.view().byte_size());
+    FERRY_RETURN_IF_ERROR(Accept(header));
+    Slices slices(header.size(), offer_.file_size);
+    ProgressBar bar(offer_.file_size);
+    bar.Advance(header.size());
+    std::array<Future<Message>, kSlicesInFlight> receives;
+    for (uint64_t i = 0; i < slices.count() + kSlicesInFlight; ++i) {
+      Future<Message>& receive = receives[i % kSlicesInFlight];
+      if (i >= kSlicesInFlight) {
+        FERRY_RETURN_IF_ERROR(receive.Wait().status());
+        FERRY_RETURN_IF_ERROR(file_->Append(slices.bytes(i - kSlicesInFlight)));
+        bar.Advance(slices.bytes(i - kSlicesInFlight).size());
+      }
+      if (i >= slices.count()) continue;
+      receive = session.Recv("data", slices.view(i), {.source = transfer_.peer, .step = offer_.id});
+    }
+    FERRY_RETURN_IF_ERROR(file_->Commit());
+    // The file is whole, whether or not the sender still listens.
+    session.Send("stored", TensorGroup(), {.to = transfer_.peer, .step = offer_.id})
+        .Wait()
+        .IgnoreError();
+    return absl::OkStatus();
+  }
+
+  const char* verb() const override { return "received"; }
+
+  const std::unique_ptr<OutputFile> file_;
+  Message header_;
+};
+
+}  // namespace
+
+absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options,
+                      Console& console) {
+  absl::StatusOr<InputFile> file = InputFile::Open(transfer.path);
+  return WithContext(
+      "cannot send " + Printable(transfer.path),
+      file.ok() ? Sender(transfer, *std::move(file)).Run(options, console) : file.status());
+}
+
+absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
+                         Console& console) {
+  absl::StatusOr<std::unique_ptr<OutputFile>> file = OutputFile::Create(transfer.path);
+  return WithContext(
+      "cannot receive " + Printable(transfer.path),
+      file.ok() ? Receiver(transfer, *std::move(file)).Run(options, console) : file.status());
+}
+
+}  // namespace tensorferry

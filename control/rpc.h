@@ -1,0 +1,24 @@
+// What the control plane's clients and servers share. Only control/'s .cc files include it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include <grpcpp/grpcpp.h>
+
+#include "base/clock.h"
+
+namespace tensorferry {
+
+// Connects on first use.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+
+void SetDeadline(grpc::ClientContext& context, Instant deadline);
+
+grpc::Status ToGrpc(const absl::Status& status);
+absl::Status FromGrpc(const grpc::Status& status);
+// Whether our server gave this answer, rather than gRPC on its behalf.
+bool CameFromServer(const grpc::Status& status);
+
+}  // namespace tensorferry

@@ -1,0 +1,99 @@
+#include "control/rpc_server.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+using Tag = std::function<void(bool)>;
+
+// For answers that are on their way out.
+constexpr Nanos kShutdownGrace = 100ms;
+
+}  // namespace
+
+absl::Status RpcServer::Start(const std::function<void()>& serve) {
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (stopped_.HasBeenNotified()) {
+    return absl::FailedPreconditionError("a server that has stopped cannot start again");
+  }
+  if (server_ != nullptr) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(Bind());
+  serve();
+  thread_ = std::thread([this] { Run(); });
+  return absl::OkStatus();
+}
+
+absl::Status RpcServer::Bind() {
+  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address_));
+  if (!insecure_ && !IsLoopback(numeric.host)) {
+    return Error(absl::StatusCode::kFailedPrecondition, "listening on ", address_.ToString(),
+                 " would let anyone on that network in; if it is trusted, say so with --insecure ",
+                 "or the option `insecure`");
+  }
+  // gRPC only logs why it could not bind.
+  FERRY_RETURN_IF_ERROR(CheckCanListen(numeric));
+
+  grpc::ServerBuilder builder;
+  // Or a second master on the port would silently take half of the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  int port = 0;
+  builder.AddListeningPort(numeric.ToString(), grpc::InsecureServerCredentials(), &port);
+  builder.RegisterService(&service_);
+  queue_ = builder.AddCompletionQueue();
+  server_ = builder.BuildAndStart();
+  if (server_ == nullptr) {
+    return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address_.ToString());
+  }
+  address_.port = port;
+  return absl::OkStatus();
+}
+
+void* RpcServer::Then(std::function<void(bool)> next) {
+  const std::lock_guard lock(tags_mutex_);
+  ++tags_;
+  return new Tag(std::move(next));
+}
+
+void RpcServer::Run() {
+  pthread_setname_np(pthread_self(), "ferry-rpc");
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue_->Next(&tag, &ok)) {
+    (*std::unique_ptr<Tag>(static_cast<Tag*>(tag)))(ok);
+    const std::lock_guard lock(tags_mutex_);
+    if (--tags_ == 0) no_tags_.notify_all();
+  }
+}
+
+void RpcServer::Stop() {
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (stopped_.HasBeenNotified()) return;
+  if (server_ != nullptr) {
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    {
+      std::unique_lock tags_lock(tags_mutex_);
+      no_tags_.wait(tags_lock, [this] { return tags_ == 0; });
+    }
+    queue_->Shutdown();
+    thread_.join();
+    server_.reset();
+  }
+  stopped_.Notify();
+}
+
+CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) {
+  const Instant now = Now();
+  const Nanos left = context.deadline() - std::chrono::system_clock::now();
+  if (left >= kNever - now) return {now, kNever};
+  // An error that names the cause must arrive before gRPC's own "deadline exceeded".
+  return {now, now + left - std::min<Nanos>(left / 5, 250ms)};
+}
+
+}  // namespace tensorferry

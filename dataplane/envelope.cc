@@ -1,0 +1,89 @@
+#include "dataplane/envelope.h"
+
+#include "base/dtype.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr uint8_t kNoDevice = 0xff;
+
+void WriteDevice(FrameWriter& frame, std::optional<DeviceId> device) {
+  frame.Put(device ? static_cast<uint8_t>(device->type) : kNoDevice);
+  if (device) frame.Put<int32_t>(device->index);
+}
+
+std::optional<DeviceId> ReadDevice(FrameReader& frame) {
+  const auto type = frame.Get<uint8_t>();
+  if (type == kNoDevice) return std::nullopt;
+  return DeviceId{static_cast<DeviceType>(type), frame.Get<int32_t>()};
+}
+
+absl::Status CheckSize(const char* what, size_t size, size_t limit) {
+  if (size <= limit) return absl::OkStatus();
+  return Invalid(what, " takes ", size, " bytes; the limit is ", FormatByteSize(limit));
+}
+
+}  // namespace
+
+absl::Status Key::CheckLimits() const { return CheckSize("the name", name.size(), kMaxNameSize); }
+
+Key Key::Read(FrameReader& frame) { return {std::string(frame.GetText()), frame.Get<int64_t>()}; }
+
+void Key::Write(FrameWriter& frame) const { frame.PutText(name).Put(step); }
+
+void Envelope::Write(FrameWriter& frame) const {
+  key.Write(frame);
+  frame.Put(kind);
+  WriteDevice(frame, source_device);
+  WriteDevice(frame, destination_device);
+  frame.PutText(meta).Put(static_cast<uint32_t>(tensors.size()));
+  for (const TensorSpec& tensor : tensors) {
+    frame.PutText(tensor.name).Put(tensor.dtype).Put(static_cast<uint8_t>(tensor.shape.size()));
+    for (int64_t extent : tensor.shape) frame.Put(extent);
+  }
+}
+
+std::optional<Envelope> Envelope::Read(FrameReader& frame) {
+  Envelope envelope;
+  envelope.key = Key::Read(frame);
+  envelope.kind = frame.Get<Kind>();
+  envelope.source_device = ReadDevice(frame);
+  envelope.destination_device = ReadDevice(frame);
+  envelope.meta = frame.GetText();
+  const auto count = frame.Get<uint32_t>();
+  if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kTensor ? 1 : 0)) return {};
+  for (uint32_t i = 0; i < count && frame.ok(); ++i) {
+    TensorSpec& tensor = envelope.tensors.emplace_back();
+    tensor.name = frame.GetText();
+    tensor.dtype = frame.Get<DType>();
+    tensor.shape.resize(frame.Get<uint8_t>());
+    for (int64_t& extent : tensor.shape) extent = frame.Get<int64_t>();
+    const absl::StatusOr<uint64_t> size = CheckedByteSize(SizeOf(tensor.dtype), tensor.shape);
+    if (SizeOf(tensor.dtype) == 0 || !size.ok() ||
+        __builtin_add_overflow(envelope.payload_size, *size, &envelope.payload_size)) {
+      return {};
+    }
+  }
+  if (!frame.ok() || envelope.kind > Kind::kEndOfStream) return {};
+  return envelope;
+}
+
+absl::Status Envelope::CheckLimits() const {
+  FERRY_RETURN_IF_ERROR(key.CheckLimits());
+  FERRY_RETURN_IF_ERROR(CheckSize("the metadata", meta.size(), kMaxMetaSize));
+  size_t described = 0;
+  for (const TensorSpec& tensor : tensors) {
+    described += tensor.name.size() + sizeof(int64_t) * (tensor.shape.size() + 1);
+  }
+  // The rest of a frame is room for an eager payload.
+  return CheckSize("the list of names and shapes", described, kMaxFrameBody / 2);
+}
+
+uint64_t CreditCost(const Envelope& envelope, size_t frame_size) {
+  constexpr uint64_t kPerMessage = 512;
+  return frame_size + kPerMessage + sizeof(TensorSpec) * envelope.tensors.size();
+}
+
+}  // namespace tensorferry

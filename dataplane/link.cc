@@ -1,0 +1,290 @@
+#include "dataplane/link.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Silence is counted in checks rather than time, so a process that was itself stopped does not
+// blame its peers.
+constexpr int kChecksPerTimeout = 10;
+constexpr Nanos kReclaimGrace = 1s;
+// An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
+// the reply only after this many replies in a row came this quickly.
+constexpr int kQuickRepliesToTrust = 4;
+constexpr Nanos kQuickReply = 20us;
+// Then the lock is given up, and incoming frames get their turn.
+constexpr size_t kBytesPerTurn = 1 << 20;
+
+}  // namespace
+
+Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
+           const LinkSettings& settings)
+    : engine_(engine),
+      observer_(observer),
+      peer_(std::move(peer)),
+      settings_(settings),
+      reclaim_timer_(
+          engine,
+          [this] {
+            FailAsLost("it stopped reading, so a cancelled send closed the link by force");
+          }),
+      liveness_timer_(engine, [this] { CheckLiveness(); }) {
+  liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
+}
+
+std::shared_ptr<SendChannel> Link::OpenChannel(const ChannelRoute& route) {
+  const uint32_t id = next_channel_++;
+  auto channel = send_channels_[id] = std::make_shared<SendChannel>(*this, id, route);
+  if (is_up()) channel->OnLinkUp();
+  return channel;
+}
+
+void Link::RemoveSendChannel(uint32_t id) {
+  engine_.Retire(std::move(send_channels_.extract(id).mapped()));
+}
+
+void Link::RemoveReceiveChannel(uint32_t id) {
+  engine_.Retire(std::move(receive_channels_.extract(id).mapped()));
+}
+
+void Link::Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget) {
+  lane_ = std::move(lane);
+  lane_->set_listener(shared_from_this());
+  path_ = std::move(path);
+  peer_budget_ = peer_budget;
+  heard_ = true;
+  for (auto& [id, channel] : send_channels_) channel->OnLinkUp();
+  observer_.OnLinkUp(*this);
+}
+
+// Sending.
+
+FrameWriter Link::Write(FrameType type, uint32_t channel) {
+  Flush();
+  return Append(type, channel);
+}
+
+FrameWriter Link::WriteMessage(uint32_t channel, bool may_wait) {
+  if (const std::optional<Instant> since = std::exchange(unanswered_since_, std::nullopt)) {
+    const bool quick = Now() - *since < kQuickReply;
+    quick_replies_ = quick ? std::min(quick_replies_ + 1, kQuickRepliesToTrust) : 0;
+  }
+  may_wait&& filling_.size() < lane_->max_send_size() ? FlushNextRound() : Flush();
+  return Append(FrameType::kMessage, channel);
+}
+
+void Link::AddToNextPacket(uint32_t channel, bool& listed) {
+  if (!std::exchange(listed, true)) acks_owed_.push_back(channel);
+}
+
+void Link::FlushAck() {
+  if (unanswered_since_) quick_replies_ = 0;
+  unanswered_since_ = Now();
+  quick_replies_ == kQuickRepliesToTrust ? FlushNextRound() : Flush();
+}
+
+void Link::Flush() {
+  if (std::exchange(flush_scheduled_, true)) return;
+  engine_.Defer([self = shared_from_this()] {
+    self->flush_scheduled_ = false;
+    self->Pump();
+  });
+}
+
+void Link::FlushNextRound() {
+  if (std::exchange(next_round_scheduled_, true)) return;
+  engine_.NextRound([self = shared_from_this()] {
+    self->next_round_scheduled_ = false;
+    self->Pump();
+  });
+}
+
+void Link::OfferChunks(uint32_t channel) {
+  if (std::find(streaming_.begin(), streaming_.end(), channel) == streaming_.end()) {
+    streaming_.push_back(channel);
+  }
+  Flush();
+}
+
+void Link::Pump() {
+  for (size_t total = 0; is_up() && !failed();) {
+    if (lane_->busy()) return engine_.KeepAwake();
+    if (total >= kBytesPerTurn) return FlushNextRound();
+    std::optional<size_t> size = SendPacket();
+    if (!size) size = SendChunk();
+    if (!size) return;
+    total += *size;
+  }
+}
+
+std::optional<size_t> Link::SendPacket() {
+  if (sent_ == sending_.size()) {
+    for (uint32_t id : acks_owed_) {
+      if (auto found = receive_channels_.find(id); found != receive_channels_.end()) {
+        found->second->WriteAck();
+      }
+    }
+    acks_owed_.clear();
+    if (filling_.empty()) return std::nullopt;
+    std::swap(filling_, sending_);
+    filling_.clear();
+    sent_ = 0;
+  }
+  const Bytes packet =
+      sending_.bytes().subspan(sent_, std::min(sending_.size() - sent_, lane_->max_send_size()));
+  sent_ += packet.size();
+  lane_->SendPacket(packet);
+  return packet.size();
+}
+
+std::optional<size_t> Link::SendChunk() {
+  for (; !streaming_.empty(); streaming_.pop_front()) {
+    const auto found = send_channels_.find(streaming_.front());
+    if (found == send_channels_.end()) continue;
+    std::shared_ptr<SendChannel> channel = found->second;
+    const std::optional<size_t> size = channel->SendChunk(*lane_, scratch_);
+    if (!size) continue;
+    std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
+    engine_.KeepAwake();
+    if (lane_->busy()) {
+      chunk_in_lane_ = std::move(channel);
+    } else {
+      channel->OnChunkSent();
+    }
+    return size;
+  }
+  return std::nullopt;
+}
+
+void Link::OnSendDone() {
+  reclaim_timer_.Cancel();
+  if (const auto channel = std::exchange(chunk_in_lane_, nullptr)) channel->OnChunkSent();
+  Flush();
+}
+
+void Link::ReclaimChunk() {
+  if (!failed()) reclaim_timer_.Set(Now() + kReclaimGrace);
+}
+
+// Receiving.
+
+void Link::OnPacket(Bytes packet) {
+  heard_ = true;
+  const auto handle = [this](const FrameHeader& header, FrameReader frame) {
+    return !failed() && OnFrame(header, frame);
+  };
+  if (!failed() && !splitter_.Feed(packet, handle)) FailAsMalformed();
+}
+
+bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
+  // A channel that is gone was closed here, and its peer has not heard yet.
+  const auto forward = [&, id = header.channel](auto& channels) {
+    const auto found = channels.find(id);
+    return found == channels.end() || found->second->OnFrame(header.type, frame);
+  };
+  switch (header.type) {
+    case FrameType::kPing:
+      Write(FrameType::kPong, 0);
+      return true;
+    case FrameType::kPong:
+      return true;
+    case FrameType::kGoodbye:
+      Fail(Error(absl::StatusCode::kUnavailable, peer_.name, " has stopped"));
+      return true;
+    case FrameType::kOpen: {
+      const uint32_t id = header.channel;
+      const auto channel = std::make_shared<ReceiveChannel>(*this, id, frame.Get<ChannelRoute>());
+      if (!frame.ok() || !receive_channels_.emplace(id, channel).second) return false;
+      observer_.OnChannelOpened(channel);
+      return true;
+    }
+    case FrameType::kMessage:
+    case FrameType::kWithdraw:
+    case FrameType::kBlocked:
+    case FrameType::kClose:
+      return forward(receive_channels_);
+    case FrameType::kAck:
+    case FrameType::kPull:
+    case FrameType::kUnpull:
+    case FrameType::kLanded:
+    case FrameType::kReject:
+    case FrameType::kWant:
+    case FrameType::kRefuse:
+      return forward(send_channels_);
+  }
+  return false;
+}
+
+void Link::OnChunk(const ChunkHeader& header, Bytes data) {
+  heard_ = true;
+  const auto found = receive_channels_.find(header.channel);
+  if (failed() || found == receive_channels_.end()) return;
+  engine_.KeepAwake();
+  if (!found->second->OnChunk(header, data)) FailAsMalformed();
+}
+
+// Liveness and failure.
+
+bool Link::HasWork() const {
+  const auto busy = [](const auto& entry) { return !entry.second->idle(); };
+  return std::any_of(send_channels_.begin(), send_channels_.end(), busy) ||
+         std::any_of(receive_channels_.begin(), receive_channels_.end(), busy) ||
+         observer_.IsWaitingFor(*this);
+}
+
+void Link::CheckLiveness() {
+  liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
+  if (std::exchange(heard_, false)) {
+    silent_checks_ = 0;
+  } else if (is_up() && !HasWork()) {
+    silent_checks_ = 0;
+    if (lane_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
+    filling_ = {};
+    sending_ = {};
+    sent_ = 0;
+    scratch_ = {};
+    splitter_.ReleaseMemory();
+  } else if (++silent_checks_ >= kChecksPerTimeout) {
+    FailAsLost(absl::StrCat("no answer for ",
+                            absl::FormatDuration(absl::FromChrono(settings_.peer_timeout)),
+                            "; it is frozen or cut off"));
+  } else if (is_up()) {
+    Write(FrameType::kPing, 0);
+  }
+}
+
+void Link::SayGoodbye() { Write(FrameType::kGoodbye, 0); }
+
+void Link::OnLaneFailed(const absl::Status& status) { FailAsLost(Std(status.message())); }
+
+void Link::FailAsLost(std::string_view cause) {
+  Fail(Error(absl::StatusCode::kUnavailable, is_up() ? "lost " : "cannot reach ", peer_.name,
+             " at ", peer_.address, ": ", Absl(cause)));
+}
+
+void Link::FailAsMalformed() {
+  Fail(Error(absl::StatusCode::kDataLoss, peer_.name, " sent data that breaks the link protocol"));
+}
+
+void Link::Fail(const absl::Status& status) {
+  if (failed()) return;
+  failure_ = status;
+  engine_.Defer([self = shared_from_this()] { self->TearDown(); });
+}
+
+void Link::TearDown() {
+  liveness_timer_.Cancel();
+  reclaim_timer_.Cancel();
+  while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);
+  while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
+  if (const auto lane = std::exchange(lane_, nullptr)) lane->Close();
+  observer_.OnLinkFailed(*this, failure_);
+}
+
+}  // namespace tensorferry

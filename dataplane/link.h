@@ -1,0 +1,145 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+#include "dataplane/envelope.h"
+#include "dataplane/frame.h"
+#include "dataplane/lane.h"
+#include "dataplane/progress_engine.h"
+#include "dataplane/receive_channel.h"
+#include "dataplane/send_channel.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+// One run of one worker.
+struct PeerAddress {
+  std::string name;
+  uint64_t incarnation = 0;
+  std::string address;
+  uint64_t secret = 0;
+};
+
+struct LinkSettings {
+  size_t eager_limit = 0;
+  size_t receive_budget = 0;
+  // A peer that owes an answer and stays silent this long is taken for frozen.
+  Nanos peer_timeout = std::chrono::seconds(5);
+};
+
+class LinkObserver {
+ public:
+  virtual ~LinkObserver() = default;
+  virtual void OnLinkUp(Link& link) = 0;
+  // Its channels have been closed.
+  virtual void OnLinkFailed(Link& link, const absl::Status& status) = 0;
+  virtual void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) = 0;
+  // Whether anything outside the link's channels is waiting for that peer.
+  virtual bool IsWaitingFor(const Link& link) const = 0;
+};
+
+// The connection between two workers. It multiplexes channels over a lane, and watches that the
+// peer is alive. It is connecting, then up, then failed; the first failure wins and is final.
+// Used under the engine's lock.
+class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
+ public:
+  Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
+       const LinkSettings& settings);
+
+  const PeerAddress& peer() const { return peer_; }
+  bool is_up() const { return lane_ != nullptr; }
+  bool failed() const { return !failure_.ok(); }
+  const Path& path() const { return path_; }
+
+  // It holds its messages until the link is up.
+  std::shared_ptr<SendChannel> OpenChannel(const ChannelRoute& route);
+
+  // Setting up and tearing down.
+  void NoteHeardFromPeer() { heard_ = true; }
+  void Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget);
+  // Asks the peer to close the link once it has read everything before.
+  void SayGoodbye();
+  // Takes effect before the lock is released.
+  void Fail(const absl::Status& status);
+  void FailAsLost(std::string_view cause);
+
+  // For channels.
+  ProgressEngine& engine() const { return engine_; }
+  size_t eager_limit() const { return settings_.eager_limit; }
+  uint64_t own_budget() const { return settings_.receive_budget; }
+  uint64_t peer_budget() const { return peer_budget_; }
+  // A frame that leaves with the next packet, whenever that is.
+  FrameWriter Append(FrameType type, uint32_t channel) { return {filling_, type, channel}; }
+  // A frame that leaves before the lock is released.
+  FrameWriter Write(FrameType type, uint32_t channel);
+  FrameWriter WriteMessage(uint32_t channel, bool may_wait);
+  void Flush();
+  // Has the channel's acknowledgement written into the next packet, unless it is `listed` already.
+  void AddToNextPacket(uint32_t channel, bool& listed);
+  // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
+  void FlushAck();
+  void OfferChunks(uint32_t channel);
+  // A caller wants back the memory that the lane is sending. Closes the link if that takes long.
+  void ReclaimChunk();
+  void RemoveSendChannel(uint32_t id);
+  void RemoveReceiveChannel(uint32_t id);
+
+  void OnPacket(Bytes packet) override;
+  void OnChunk(const ChunkHeader& header, Bytes data) override;
+  void OnSendDone() override;
+  void OnLaneFailed(const absl::Status& status) override;
+
+ private:
+  bool OnFrame(const FrameHeader& header, FrameReader frame);
+  void FailAsMalformed();
+  void FlushNextRound();
+  void Pump();
+  std::optional<size_t> SendPacket();
+  std::optional<size_t> SendChunk();
+  void CheckLiveness();
+  bool HasWork() const;
+  void TearDown();
+
+  ProgressEngine& engine_;
+  LinkObserver& observer_;
+  const PeerAddress peer_;
+  const LinkSettings settings_;
+
+  std::shared_ptr<Lane> lane_;
+  Path path_;
+  uint64_t peer_budget_ = 0;
+  absl::Status failure_;
+
+  std::map<uint32_t, std::shared_ptr<SendChannel>> send_channels_;
+  std::map<uint32_t, std::shared_ptr<ReceiveChannel>> receive_channels_;
+  uint32_t next_channel_ = 0;
+
+  FrameSplitter splitter_;
+  ByteBuffer filling_;
+  ByteBuffer sending_;
+  size_t sent_ = 0;  // Of sending_.
+  bool flush_scheduled_ = false;
+  bool next_round_scheduled_ = false;
+
+  std::vector<uint32_t> acks_owed_;
+  std::optional<Instant> unanswered_since_;
+  int quick_replies_ = 0;
+
+  std::deque<uint32_t> streaming_;  // Channels take turns.
+  std::shared_ptr<SendChannel> chunk_in_lane_;
+  ByteBuffer scratch_;
+  ProgressEngine::Timer reclaim_timer_;
+
+  bool heard_ = false;
+  int silent_checks_ = 0;
+  ProgressEngine::Timer liveness_timer_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dataplane/handshake.h"
+#include "dataplane/link.h"
+#include "dataplane/transports.h"
+#include "proto/link.pb.h"
+
+namespace tensorferry {
+
+// Keeps one link to each peer, whichever end asked for it first. It must outlive its lifelines.
+class LinkManager : private LinkObserver {
+ public:
+  // Must not block.
+  using Dialer = std::function<std::shared_ptr<Lifeline>(const std::string& address)>;
+
+  LinkManager(ProgressEngine& engine, Transports transports, const LinkSettings& settings);
+
+  // Under the engine's lock.
+
+  // Comes before any link.
+  void Start(PeerAddress self, Dialer dial, LinkObserver& observer);
+  void set_peer_timeout(Nanos timeout) { settings_.peer_timeout = timeout; }
+  // The link to `peer`, which may still be connecting.
+  std::shared_ptr<Link> Connect(const PeerAddress& peer);
+  std::vector<v1::LinkReport> Report() const;
+
+  // Without the lock.
+
+  // Takes a lifeline that a peer dialled.
+  void Accept(std::shared_ptr<Lifeline> lifeline);
+  // Lets peers read what is on its way to them, for a short while, and closes every link.
+  void Shutdown();
+
+ private:
+  // One lifeline.
+  struct Call {
+    std::shared_ptr<Lifeline> lifeline;
+    bool dialled = false;
+    uint64_t peer = 0;  // Unknown until an answered call's hello.
+    std::shared_ptr<Handshake> handshake = nullptr;
+  };
+
+  struct Entry {
+    std::shared_ptr<Link> link;
+    std::shared_ptr<Call> call;
+    std::optional<PeerAddress> wanted;  // Set if this worker asked for the link.
+    std::optional<ProgressEngine::Timer> redial;
+  };
+
+  void Listen(const std::shared_ptr<Call>& call);
+  void Dial(Entry& entry);
+  void OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSignal& signal);
+  absl::Status Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello);
+  void OnCallEnded(const std::shared_ptr<Call>& call, const absl::Status& status);
+  static void HangUp(Entry& entry, const absl::Status& reason);
+  Entry* EntryOf(const std::shared_ptr<Call>& call);
+  Entry& FindOrAdd(const PeerAddress& peer);
+  void FailLinks(bool only_unconnected);
+  bool Await(Nanos timeout, const std::function<bool()>& condition);
+
+  void OnLinkUp(Link& link) override;
+  void OnLinkFailed(Link& link, const absl::Status& status) override;
+  void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) override;
+  bool IsWaitingFor(const Link& link) const override;
+
+  ProgressEngine& engine_;
+  const Transports transports_;
+  LinkSettings settings_;
+  PeerAddress self_;
+  v1::LinkHello hello_;
+  Dialer dial_;
+  LinkObserver* observer_ = nullptr;
+  bool accepting_ = false;
+  std::map<uint64_t, Entry> entries_;  // By the peer's incarnation.
+};
+
+}  // namespace tensorferry

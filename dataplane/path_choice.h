@@ -1,0 +1,27 @@
+// Which transports two workers should try, judged by what each says of itself.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+#include "proto/link.pb.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+struct Candidate {
+  Transport transport;
+  std::string ruled_out;  // Why; empty if it is worth probing.
+};
+
+v1::HostIdentity ThisHost();
+
+// Whether the two can talk at all.
+absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b);
+
+// Every transport, fastest first. Both ends rule out the same ones.
+std::vector<Candidate> RankTransports(const v1::LinkHello& a, const v1::LinkHello& b);
+
+}  // namespace tensorferry

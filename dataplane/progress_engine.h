@@ -1,0 +1,147 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/system.h"
+
+namespace tensorferry {
+
+// Owns one worker's transfer state: links, channels and rendezvous are touched only under its Lock.
+//
+// A thread that waits polls the transports itself, so the fast path has no hand-over. A background
+// thread polls when nobody waits, and sleeps when nothing happens.
+class ProgressEngine {
+ public:
+  using Task = std::function<void()>;
+
+  // Something to poll.
+  class Source {
+   public:
+    virtual ~Source() = default;
+    // Whether anything happened.
+    virtual bool Poll() = 0;
+    // A descriptor that turns readable when there is work, or nothing if only polling can tell.
+    virtual std::optional<int> Arm() = 0;
+  };
+
+  class [[nodiscard]] Lock {
+   public:
+    explicit Lock(ProgressEngine& engine);
+    ~Lock();
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+
+   private:
+    ProgressEngine& engine_;
+  };
+
+  // Runs a task under the lock at a set time. Set, cancel and, while set, destroy it under the
+  // lock.
+  class Timer {
+   public:
+    Timer(ProgressEngine& engine, Task task) : engine_(engine), task_(std::move(task)) {}
+    ~Timer() { Cancel(); }
+    Timer(const Timer&) = delete;
+    Timer& operator=(const Timer&) = delete;
+
+    void Set(Instant when);
+    void Cancel();
+    bool is_set() const { return entry_.has_value(); }
+
+   private:
+    friend class ProgressEngine;
+    ProgressEngine& engine_;
+    Task task_;
+    std::optional<std::multimap<Instant, Timer*>::iterator> entry_;
+  };
+
+  // Opens once. Readable without the lock.
+  class Latch {
+   public:
+    bool is_open() const { return open_.load(std::memory_order_acquire); }
+
+   private:
+    friend class ProgressEngine;
+    std::atomic<bool> open_ = false;
+    std::atomic<bool> has_sleeper_ = false;
+  };
+
+  ProgressEngine();
+  ~ProgressEngine();
+
+  // Without the lock.
+
+  // Whether `latch` opened by the deadline.
+  bool Await(Latch& latch, Instant deadline);
+  // Ends the background thread. The lock stays usable.
+  void Stop();
+  // Whether this thread is inside a task given to AfterUnlock.
+  static bool InCallback();
+
+  // Under the lock.
+
+  void Add(Source* source);
+  void Remove(Source* source);
+  void Open(Latch& latch);
+  // Runs `task` just before the lock is released, and so outside any transport's callback.
+  void Defer(Task task) { deferred_.push_back(std::move(task)); }
+  // Runs `task` when anyone next polls.
+  void NextRound(Task task);
+  // For users' callbacks.
+  void AfterUnlock(Task task) { callbacks_.push_back(std::move(task)); }
+  // Keeps `object` alive until the calls that may still be using it have returned.
+  void Retire(std::shared_ptr<void> object) { retired_.push_back(std::move(object)); }
+  // Bulk data is moving, so a pause is no reason to sleep yet.
+  void KeepAwake();
+  // Handles what has already arrived, so that news from the control plane does not overtake it.
+  void Drain();
+
+ private:
+  bool PollOnce(Instant now);
+  void RunDeferred();
+  // Polls until `finished`, or until nothing has happened for a while. Returns which.
+  template <typename Predicate>
+  bool Spin(Predicate finished);
+  void RunBackground();
+  bool UserIsPolling();
+  void SleepUntilWork(Nanos& backoff);
+  void Wake();
+  void WakeIfAsleep();
+
+  std::mutex mutex_;
+  std::atomic<int> contenders_ = 0;  // Pollers let these go first.
+
+  // Under mutex_.
+  std::vector<Source*> sources_;
+  std::multimap<Instant, Timer*> timers_;
+  std::vector<Task> deferred_;
+  std::vector<Task> next_round_;
+  std::vector<Task> callbacks_;
+  std::vector<std::shared_ptr<void>> retired_;
+  Instant asleep_until_;
+
+  std::atomic<bool> bulk_ = false;
+  std::atomic<bool> asleep_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> user_polling_ = false;
+  std::atomic<Instant> user_left_at_{};
+
+  // Threads that wait without polling.
+  std::mutex sleepers_mutex_;
+  std::condition_variable latch_opened_;
+  std::atomic<int> sleepers_ = 0;
+
+  FileDescriptor wake_fd_;
+  std::thread background_;
+};
+
+}  // namespace tensorferry

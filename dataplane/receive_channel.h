@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+
+#include "dataplane/envelope.h"
+#include "dataplane/lane.h"
+#include "dataplane/payload.h"
+
+namespace tensorferry {
+
+class Link;
+class ReceiveChannel;
+
+// A message that reached this worker: with its bytes if it is eager, or else only announced.
+// Dropping it returns its credit.
+class Arrival {
+ public:
+  Arrival(std::shared_ptr<ReceiveChannel> channel, Envelope envelope, uint64_t sequence,
+          uint64_t cost)
+      : envelope(std::move(envelope)),
+        channel_(std::move(channel)),
+        sequence_(sequence),
+        cost_(cost) {}
+  ~Arrival();
+  Arrival(const Arrival&) = delete;
+  Arrival& operator=(const Arrival&) = delete;
+
+  bool eager() const { return eager_; }
+  bool channel_closed() const;
+  // An eager message's bytes. They outlive Inbox::OnArrival only after KeepBytes.
+  Bytes bytes() const { return bytes_; }
+  void KeepBytes();
+
+  // Has an announced message's bytes written to `destination`, until Inbox::OnLanded.
+  void Pull(const Payload& destination);
+  // Whether the pull has written anything.
+  bool started() const { return landed_ > 0; }
+  // Undoes a pull that has not started.
+  void Unpull();
+  // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
+  void Reject(const absl::Status& status);
+
+  Envelope envelope;
+  // For the inbox's own use.
+  uint64_t ticket = 0;
+  absl::Status lost;
+
+ private:
+  friend class ReceiveChannel;
+
+  const std::shared_ptr<ReceiveChannel> channel_;
+  const uint64_t sequence_;
+  const uint64_t cost_;
+  bool eager_ = false;
+  Bytes bytes_;
+  ByteBuffer kept_;
+  const Payload* destination_ = nullptr;
+  uint32_t attempt_ = 0;
+  uint64_t landed_ = 0;
+};
+
+// Takes one channel's messages.
+class Inbox {
+ public:
+  virtual ~Inbox() = default;
+  virtual void OnArrival(std::unique_ptr<Arrival> arrival) = 0;
+  // After either of these the arrival can no longer be pulled.
+  virtual void OnLanded(Arrival& arrival) = 0;
+  virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) = 0;
+  // The sender is out of credit: tell it which keys receives wait for.
+  virtual void OnSenderBlocked() = 0;
+  virtual void OnSenderClosed(const absl::Status& status) = 0;
+};
+
+// The receiving half of a SendChannel. Until it is attached to an inbox it holds messages without
+// acknowledging them. Used under the engine's lock.
+class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
+ public:
+  ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& route);
+
+  bool closed() const { return link_ == nullptr; }
+  const ChannelRoute& route() const { return route_; }
+  uint64_t peer_incarnation() const { return peer_incarnation_; }
+
+  // The inbox must outlive the channel or refuse it first.
+  void Attach(Inbox& inbox);
+  // Withdraws what is announced with `status`, and fails the sender's messages with `for_peer`.
+  void Refuse(const absl::Status& status, const absl::Status& for_peer);
+
+  bool sender_blocked() const { return sender_blocked_; }
+  // While the sender is blocked, a wanted key's next message is announced without credit.
+  void SetWanted(const Key& key, bool wanted);
+
+  // For the link. The first two return false if the input is malformed.
+  bool OnFrame(FrameType type, FrameReader& frame);
+  bool OnChunk(const ChunkHeader& header, Bytes data);
+  void OnLinkFailed(const absl::Status& status) { Shut(status); }
+  void WriteAck();
+  bool idle() const { return announced_.empty(); }
+
+ private:
+  friend class Arrival;
+
+  bool OnMessage(FrameReader& frame);
+  void Withdraw(Arrival& arrival, const absl::Status& status);
+  void Forget(const Arrival& arrival);
+  void OweAck(bool for_message);
+  void Shut(const absl::Status& status);
+
+  Link* link_;  // Null once closed.
+  const uint32_t id_;
+  const ChannelRoute route_;
+  const uint64_t peer_incarnation_;
+  Inbox* inbox_ = nullptr;
+
+  uint64_t next_sequence_ = 0;
+  std::map<uint64_t, std::unique_ptr<Arrival>> early_;
+  std::map<uint64_t, Arrival*> announced_;
+
+  bool ack_owed_ = false;
+  uint64_t credit_freed_ = 0;
+  uint64_t credit_reported_ = 0;
+  uint64_t credit_taken_ = 0;
+
+  bool sender_blocked_ = false;
+  absl::flat_hash_set<Key> wanted_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string_view>
+#include <tuple>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+
+#include "dataplane/envelope.h"
+#include "dataplane/lane.h"
+#include "dataplane/payload.h"
+
+namespace tensorferry {
+
+class Link;
+
+// A message to send. Its owner keeps it alive until OnSent.
+class Outgoing {
+ public:
+  virtual ~Outgoing() = default;
+  // Called once, when the payload is no longer in use. OK means that the receiver holds it.
+  virtual void OnSent(const absl::Status& status, bool may_have_arrived) = 0;
+
+  // Whether its outcome is settled, though OnSent may still wait for the lane.
+  bool settled() const { return state_ == State::kFinished; }
+  // What it is waiting for, to explain a deadline.
+  const char* DescribeWait() const;
+
+  Envelope envelope;
+  Payload payload;
+
+ private:
+  friend class SendChannel;
+
+  //  kHeld -> kUnacked ----------------------> kFinished
+  //        -> kAnnounced <-> kStreaming -----> kFinished
+  // Any state can fail. With a chunk still in the lane, OnSent waits for that chunk.
+  enum class State : uint8_t { kHeld, kUnacked, kAnnounced, kStreaming, kFinished };
+
+  State state_ = State::kHeld;
+  uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
+  uint32_t attempt_ = 0;
+  uint64_t offset_ = 0;
+  bool sent_in_full_ = false;
+};
+
+// The sending half of one session's messages in one direction over one link. It holds messages
+// back while the receiver has no room for them. Used under the engine's lock.
+class SendChannel : public std::enable_shared_from_this<SendChannel> {
+ public:
+  SendChannel(Link& link, uint32_t id, const ChannelRoute& route)
+      : link_(&link), id_(id), route_(route) {}
+
+  bool closed() const { return link_ == nullptr; }
+  void Send(Outgoing& message);
+  // Ends an unsettled `message` with `status`, as soon as its payload is free. The receiver is told
+  // `for_peer`.
+  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer);
+  // Likewise for every message, and for the channel.
+  void Close(const absl::Status& status, const absl::Status& for_peer);
+
+  // For the link.
+  void OnLinkUp();
+  void OnLinkFailed(const absl::Status& status) { Shut(status); }
+  // False if the frame is malformed.
+  bool OnFrame(FrameType type, FrameReader& frame);
+  // The size of the chunk that it gave to the lane, if it had one. `scratch` is free until the lane
+  // is.
+  std::optional<size_t> SendChunk(Lane& lane, ByteBuffer& scratch);
+  void OnChunkSent();
+  bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
+
+ private:
+  struct Outcome {
+    absl::Status status;
+    bool may_have_arrived;
+  };
+
+  void Hold(Outgoing& message);
+  void Unhold(Outgoing& message);
+  void Release();
+  void Grant(const Key& key);
+  Outgoing* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
+  void Transmit(Outgoing& message, bool granted);
+  bool OnAck(uint64_t held, uint64_t credit_returned);
+  void OnAnswer(FrameType type, FrameReader& frame);
+  void Finish(Outgoing& message, Outcome outcome);
+  void Fail(Outgoing& message, const absl::Status& status);
+  void Shut(const absl::Status& status);
+  bool has_credit() const;
+
+  Link* link_;  // Null once closed.
+  const uint32_t id_;
+  const ChannelRoute route_;
+
+  // Not sent yet, by place in line.
+  std::map<uint64_t, Outgoing*> held_;
+  std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
+  std::map<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
+  uint64_t next_place_ = 0;
+
+  uint64_t credit_spent_ = 0;
+  uint64_t credit_returned_ = 0;
+  bool blocked_ = false;
+  absl::flat_hash_set<Key> wanted_;
+
+  // Sent, by sequence.
+  std::map<uint64_t, Outgoing*> on_wire_;
+  uint64_t next_sequence_ = 0;
+  uint64_t acked_ = 0;
+  std::deque<uint64_t> pulled_;
+
+  Outgoing* in_lane_ = nullptr;  // The lane is reading its memory.
+  std::optional<Outcome> in_lane_outcome_;
+};
+
+}  // namespace tensorferry

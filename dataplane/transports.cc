@@ -1,0 +1,79 @@
+#include "dataplane/transports.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "dataplane/path_choice.h"
+#include "dataplane/ucx/context.h"
+#include "dataplane/ucx/factories.h"
+
+namespace tensorferry {
+namespace {
+
+Transports::Entry OpenOne(ProgressEngine& engine, Transport transport,
+                          const NetworkInterface& interface) {
+  switch (transport) {
+    case Transport::kShm:
+      return {MakeSharedMemoryFactory(engine)};
+    case Transport::kTcp:
+      return {MakeTcpFactory(engine, interface), interface.name,
+              RemarkOnInterface(interface, ListInterfaces())};
+    default:
+      return {absl::UnimplementedError("this build has no RDMA support")};
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wanted,
+                                            const NetworkInterface& interface) {
+  std::map<Transport, Entry> entries;
+  std::string reasons;
+  bool any = false;
+  for (Transport transport : {Transport::kShm, Transport::kRdma, Transport::kTcp}) {
+    if (wanted != Transport::kAuto && wanted != transport) {
+      entries[transport].factory = Error(absl::StatusCode::kFailedPrecondition,
+                                         "the transport is set to ", Absl(NameOf(wanted)));
+      continue;
+    }
+    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface);
+    any |= entry.factory.ok();
+    absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(transport)), ": ",
+                    entry.factory.status().message());
+  }
+  if (any) return Transports(std::move(entries));
+  return Error(absl::StatusCode::kFailedPrecondition, "cannot use the transport ",
+               Absl(NameOf(wanted)), " (", reasons, ")");
+}
+
+void Transports::Describe(v1::LinkHello& hello) const {
+  hello.set_ucx_major(LoadedUcxVersion().major);
+  hello.set_ucx_minor(LoadedUcxVersion().minor);
+  *hello.mutable_host() = ThisHost();
+  for (const auto& [transport, entry] : entries_) {
+    v1::TransportSupport& support = *hello.add_transports();
+    support.set_transport(static_cast<v1::Transport>(transport));
+    support.set_unavailable(Printable(Std(entry.factory.status().message())));
+    if (entry.factory.ok()) support.set_segment_size((*entry.factory)->segment_size());
+  }
+}
+
+bool Transports::idle() const {
+  return std::all_of(entries_.begin(), entries_.end(), [](const auto& entry) {
+    return !entry.second.factory.ok() || (*entry.second.factory)->idle();
+  });
+}
+
+std::string RemarkOnInterface(const NetworkInterface& used,
+                              const std::vector<NetworkInterface>& all) {
+  const NetworkInterface* fastest = &used;
+  for (const NetworkInterface& other : all) {
+    if (other.megabits > fastest->megabits) fastest = &other;
+  }
+  if (used.megabits == 0 || fastest == &used) return "";
+  return absl::StrCat(fastest->name, " (", fastest->megabits, " Mbit/s) is faster than ", used.name,
+                      " (", used.megabits, " Mbit/s) but is not the data interface");
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "base/network.h"
+#include "dataplane/lane.h"
+#include "dataplane/progress_engine.h"
+#include "proto/link.pb.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+// The transports that one worker can use, and why not the others.
+class Transports {
+ public:
+  struct Entry {
+    absl::StatusOr<std::unique_ptr<LaneFactory>> factory;
+    std::string interface = {};
+    std::string remark = {};  // For the path report.
+  };
+
+  // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone.
+  static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
+                                         const NetworkInterface& interface);
+
+  explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
+
+  const Entry& at(Transport transport) const { return entries_.at(transport); }
+  // Fills in what a peer must know to choose one.
+  void Describe(v1::LinkHello& hello) const;
+  bool idle() const;
+
+ private:
+  std::map<Transport, Entry> entries_;
+};
+
+// Names an interface among `all` that is faster than `used`, or is empty.
+std::string RemarkOnInterface(const NetworkInterface& used,
+                              const std::vector<NetworkInterface>& all);
+
+}  // namespace tensorferry

@@ -1,0 +1,103 @@
+#include "dataplane/ucx/context.h"
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+
+#include "absl/strings/strip.h"
+#include <ucs/debug/debug.h>
+#include <ucs/debug/log_def.h>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+// UCX takes these over when it loads, which is just before this runs. They are the host program's,
+// unless the user asked UCX for its handlers.
+[[gnu::constructor]] void GiveSignalsBack() {
+  const auto restore = [](int signal) {
+    struct sigaction current {};
+    sigaction(signal, nullptr, &current);
+    if (current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN) {
+      ucs_debug_disable_signal(signal);
+    }
+  };
+  const ucs_log_level_t level = ucs_global_opts.log_component.log_level;
+  ucs_global_opts.log_component.log_level = UCS_LOG_LEVEL_ERROR;  // It warns of those it lacks.
+  if (std::getenv("UCX_DEBUG_SIGNO") == nullptr) restore(SIGHUP);
+  if (std::getenv("UCX_HANDLE_ERRORS") == nullptr && std::getenv("UCX_ERROR_SIGNALS") == nullptr) {
+    for (int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) restore(signal);
+  }
+  ucs_global_opts.log_component.log_level = level;
+}
+
+// UCX logs to standard output, which is the host program's too. What matters of its errors comes
+// back as a status as well, so they are not warnings.
+ucs_log_func_rc_t ForwardLog(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                             ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
+                             const char* format, va_list arguments) {
+  std::array<char, 1024> line{};
+  std::vsnprintf(line.data(), line.size(), format, arguments);
+  Log(level == UCS_LOG_LEVEL_FATAL ? LogLevel::kError : LogLevel::kInfo, "UCX: ", line.data());
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
+void ForwardLogsUnlessConfigured() {
+  if (std::getenv("UCX_LOG_LEVEL") == nullptr && std::getenv("UCX_LOG_FILE") == nullptr) {
+    ucs_log_push_handler(ForwardLog);
+  }
+}
+
+// Older versions match a transport's keys without its prefix, and ignore them with it.
+std::string KeyForLoadedVersion(const std::string& key) {
+  if (LoadedUcxVersion() >= UcxVersion{1, 17}) return key;
+  return std::string(absl::StripPrefix(key, "TCP_"));
+}
+
+}  // namespace
+
+UcxVersion LoadedUcxVersion() {
+  UcxVersion version;
+  unsigned patch = 0;
+  ucp_get_version(&version.major, &version.minor, &patch);
+  return version;
+}
+
+absl::Status UcxError(std::string_view what, ucs_status_t status) {
+  return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status));
+}
+
+absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
+    const std::vector<UcxSetting>& settings) {
+  static std::once_flag once;
+  std::call_once(once, ForwardLogsUnlessConfigured);
+
+  ucp_config_t* raw_config = nullptr;
+  if (ucs_status_t status = ucp_config_read(nullptr, nullptr, &raw_config); status != UCS_OK) {
+    return UcxError("a UCX_* variable is wrong", status);
+  }
+  const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> config(raw_config,
+                                                                            ucp_config_release);
+  for (const auto& [key, value] : settings) {
+    const ucs_status_t status =
+        ucp_config_modify(config.get(), KeyForLoadedVersion(key).c_str(), value.c_str());
+    if (status != UCS_OK) return UcxError(absl::StrCat("UCX refused ", key, "=", value), status);
+  }
+
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES;
+  // Never UCP_FEATURE_RMA: UCX emulates it on these transports without checking bounds.
+  params.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  ucp_context_h handle = nullptr;
+  if (ucs_status_t status = ucp_init(&params, config.get(), &handle); status != UCS_OK) {
+    return UcxError("UCX cannot open it", status);
+  }
+  return std::make_shared<UcxContext>(handle);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include <ucp/api/ucp.h>
+
+namespace tensorferry {
+
+struct UcxVersion {
+  unsigned major = 0;
+  unsigned minor = 0;
+
+  friend auto operator<=>(const UcxVersion&, const UcxVersion&) = default;
+};
+
+// Of the library in this process, which may be newer than the headers.
+UcxVersion LoadedUcxVersion();
+
+absl::Status UcxError(std::string_view what, ucs_status_t status);
+
+struct UcxSetting {
+  std::string key;  // As in the environment, without "UCX_".
+  std::string value;
+};
+
+// A UCP context for active messages.
+class UcxContext {
+ public:
+  static absl::StatusOr<std::shared_ptr<UcxContext>> Create(
+      const std::vector<UcxSetting>& settings);
+
+  explicit UcxContext(ucp_context_h handle) : handle_(handle) {}
+  ~UcxContext() { ucp_cleanup(handle_); }
+  UcxContext(const UcxContext&) = delete;
+  UcxContext& operator=(const UcxContext&) = delete;
+
+  ucp_context_h get() const { return handle_; }
+
+ private:
+  ucp_context_h handle_;
+};
+
+}  // namespace tensorferry

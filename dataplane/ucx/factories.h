@@ -1,0 +1,19 @@
+// UCX's transports, each in a context that has nothing else, so the path in use is never a guess.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+
+#include "base/network.h"
+#include "dataplane/lane.h"
+#include "dataplane/progress_engine.h"
+
+namespace tensorferry {
+
+absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEngine& engine);
+
+absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
+                                                            const NetworkInterface& interface);
+
+}  // namespace tensorferry

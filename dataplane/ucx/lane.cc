@@ -1,0 +1,99 @@
+#include "dataplane/ucx/lane.h"
+
+#include "base/system.h"
+
+namespace tensorferry {
+namespace {
+
+// Room in a segment for UCX's headers and ours.
+constexpr size_t kHeaderRoom = 512;
+
+}  // namespace
+
+UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneSizes& sizes)
+    : worker_(std::move(worker)), sizes_(sizes), token_(RandomId()) {
+  worker_->AddLane(token_, this);
+}
+
+size_t UcxLane::max_send_size() const { return sizes_.segment - kHeaderRoom; }
+
+absl::Status UcxLane::Connect(const LaneAddress& peer) {
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(peer.ucx_address.data());
+  // Without it a dead peer aborts this process or leaves a send pending for ever.
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {OnEndpointError, this};
+  sending_.token = peer.token;
+  const ucs_status_t status = ucp_ep_create(worker_->get(), &params, &endpoint_);
+  return status == UCS_OK ? absl::OkStatus() : UcxError("UCX cannot connect", status);
+}
+
+void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
+  sending_.chunk = header;
+  Send(sizeof(Header), data);
+}
+
+void UcxLane::Send(size_t header_size, Bytes data) {
+  if (failed_ || closed_) return;
+  ++sending_.number;
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                       UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  param.cb.send = OnSent;
+  param.user_data = this;
+  param.flags = UCP_AM_SEND_FLAG_EAGER;
+  param.memory_type = UCS_MEMORY_TYPE_HOST;
+  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size,
+                                             data.data(), data.size(), &param);
+  if (UCS_PTR_IS_ERR(request)) return Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));
+  busy_ = request != nullptr;
+}
+
+void UcxLane::OnSent(void* request, ucs_status_t status, void* self) {
+  auto& lane = *static_cast<UcxLane*>(self);
+  ucp_request_free(request);
+  lane.busy_ = false;
+  if (status != UCS_OK) lane.Fail(UcxError("UCX cannot send", status));
+  lane.listener_->OnSendDone();
+}
+
+void UcxLane::Deliver(const Header& header, bool is_chunk, Bytes data) {
+  if (header.number != ++received_) Fail(absl::DataLossError("UCX lost or reordered a packet"));
+  if (failed_) return;
+  is_chunk ? listener_->OnChunk(header.chunk, data) : listener_->OnPacket(data);
+}
+
+void UcxLane::OnEndpointError(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+  static_cast<UcxLane*>(self)->Fail(UcxError("it died or gave up the link; UCX says", status));
+}
+
+void UcxLane::Fail(const absl::Status& status) {
+  if (!std::exchange(failed_, true) && !closed_) listener_->OnLaneFailed(status);
+}
+
+void UcxLane::Close() {
+  if (std::exchange(closed_, true)) return;
+  if (endpoint_ != nullptr) {
+    // A graceful close would wait for the peer, which may be frozen.
+    ucp_request_param_t param{};
+    param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    param.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    ucs_status_ptr_t request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &param);
+    if (UCS_PTR_IS_PTR(request)) close_request_ = request;
+  }
+  worker_->CloseLane(token_, shared_from_this());
+}
+
+bool UcxLane::FinishClosing() {
+  if (close_request_ != nullptr) {
+    if (ucp_request_check_status(close_request_) == UCS_INPROGRESS) return false;
+    ucp_request_free(std::exchange(close_request_, nullptr));
+  }
+  if (busy_) return false;
+  worker_->engine().Retire(std::move(listener_));
+  return true;
+}
+
+}  // namespace tensorferry

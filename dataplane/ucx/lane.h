@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <ucp/api/ucp.h>
+
+#include "dataplane/lane.h"
+#include "dataplane/ucx/worker.h"
+
+namespace tensorferry {
+
+struct LaneSizes {
+  size_t segment = 0;
+  uint64_t largest_in_place = UINT64_MAX;
+};
+
+// A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
+// the transport's segments, so UCX never holds a receiver's memory. Close it before dropping it.
+class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> {
+ public:
+  struct Header {
+    uint64_t token = 0;
+    uint64_t number = 0;  // UCX does not promise order, so we check it.
+    ChunkHeader chunk;    // Left out of packets.
+  };
+  static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
+  static constexpr unsigned kActiveMessageId = 1;
+
+  UcxLane(std::shared_ptr<UcxWorker> worker, const LaneSizes& sizes);
+
+  LaneAddress address() const override { return {worker_->address(), token_}; }
+  absl::Status Connect(const LaneAddress& peer) override;
+  size_t max_send_size() const override;
+  uint64_t largest_in_place() const override { return sizes_.largest_in_place; }
+  bool busy() const override { return busy_; }
+  void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
+  void SendChunk(const ChunkHeader& header, Bytes data) override;
+  void Close() override;
+
+  // For the worker.
+  void Deliver(const Header& header, bool is_chunk, Bytes data);
+  // Whether UCX has let go of a closed lane.
+  bool FinishClosing();
+
+ private:
+  void Send(size_t header_size, Bytes data);
+  void Fail(const absl::Status& status);
+  static void OnSent(void* request, ucs_status_t status, void* self);
+  static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
+
+  const std::shared_ptr<UcxWorker> worker_;
+  const LaneSizes sizes_;
+  const uint64_t token_;
+  ucp_ep_h endpoint_ = nullptr;
+  Header sending_;  // UCX reads it until the send completes.
+  uint64_t received_ = 0;
+  bool busy_ = false;
+  bool failed_ = false;
+  bool closed_ = false;
+  void* close_request_ = nullptr;
+};
+
+}  // namespace tensorferry

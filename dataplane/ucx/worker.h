@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include <ucp/api/ucp.h>
+
+#include "dataplane/progress_engine.h"
+#include "dataplane/ucx/context.h"
+
+namespace tensorferry {
+
+class UcxLane;
+
+// A UCP worker, polled by the engine for as long as it lives. It hands each active message to the
+// lane whose token it carries. Created, used and destroyed under the engine's lock.
+class UcxWorker : public ProgressEngine::Source {
+ public:
+  static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
+                                                           std::shared_ptr<UcxContext> context);
+
+  UcxWorker(ProgressEngine& engine, std::shared_ptr<UcxContext> context, ucp_worker_h handle);
+  ~UcxWorker() override;
+  UcxWorker(const UcxWorker&) = delete;
+  UcxWorker& operator=(const UcxWorker&) = delete;
+
+  ucp_worker_h get() const { return handle_; }
+  ProgressEngine& engine() const { return engine_; }
+  const std::string& address() const { return address_; }
+
+  void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }
+  // Stops delivering to the lane, and keeps it until UCX has let go of it.
+  void CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+
+  bool Poll() override;
+  std::optional<int> Arm() override;
+
+ private:
+  absl::Status Prepare();
+  static ucs_status_t OnActiveMessage(void* self, const void* header, size_t header_size,
+                                      void* data, size_t size, const ucp_am_recv_param_t* param);
+
+  ProgressEngine& engine_;
+  const std::shared_ptr<UcxContext> context_;
+  ucp_worker_h handle_;
+  std::string address_;
+  int event_fd_ = -1;
+  absl::flat_hash_map<uint64_t, UcxLane*> lanes_;
+  std::vector<std::shared_ptr<UcxLane>> closing_;
+};
+
+}  // namespace tensorferry

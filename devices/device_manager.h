@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/device_name.h"
+#include "devices/memory_pool.h"
+#include "devices/resource_manager.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+// A device as one session sees it: the memory is the worker's, the resources may be private.
+struct Device {
+  absl::StatusOr<Tensor> Allocate(DType dtype, const Dims& shape) const;
+
+  DeviceId id;
+  std::shared_ptr<MemoryPool> memory;
+  std::shared_ptr<ResourceManager> resources = std::make_shared<ResourceManager>();
+};
+
+enum class Resources { kBorrowed, kPrivate };
+
+// A fixed set of devices under one worker name.
+class DeviceManager {
+ public:
+  DeviceManager(WorkerName worker, std::vector<Device> devices)
+      : worker_(std::move(worker)), devices_(std::move(devices)) {}
+
+  // The devices `ids` of this manager, for a session in which the worker is called `worker`.
+  absl::StatusOr<DeviceManager> ForSession(WorkerName worker, const std::vector<DeviceId>& ids,
+                                           Resources resources) const;
+
+  const WorkerName& worker() const { return worker_; }
+  std::vector<DeviceId> ids() const;
+
+  absl::StatusOr<const Device*> Find(DeviceId id) const;
+  // `name` may leave the worker out, but must not name another. Null if it names no device.
+  absl::StatusOr<const Device*> Find(const DeviceName& name) const;
+
+ private:
+  WorkerName worker_;
+  std::vector<Device> devices_;
+};
+
+// NOT_FOUND, listing what `worker` has instead of `wanted`.
+absl::Status NoSuchDevice(const WorkerName& worker, DeviceId wanted,
+                          const std::vector<DeviceId>& present);
+
+}  // namespace tensorferry

@@ -1,0 +1,24 @@
+#include "devices/resource_manager.h"
+
+namespace tensorferry {
+
+absl::Status ResourceManager::Add(const std::string& container, const std::string& name,
+                                  std::shared_ptr<Resource> resource) {
+  const std::lock_guard lock(mutex_);
+  if (resources_.try_emplace({container, name}, std::move(resource)).second)
+    return absl::OkStatus();
+  return Error(absl::StatusCode::kAlreadyExists, "the container ", Quoted(container),
+               " already has a resource ", Quoted(name));
+}
+
+absl::StatusOr<std::shared_ptr<Resource>> ResourceManager::FindAny(const std::string& container,
+                                                                   const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  if (auto found = resources_.find({container, name}); found != resources_.end()) {
+    return found->second;
+  }
+  return Error(absl::StatusCode::kNotFound, "the container ", Quoted(container),
+               " has no resource ", Quoted(name));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "base/strided.h"
+#include "base/system.h"
+
+namespace tensorferry {
+
+// A file that appears under its name whole or not at all. Until Commit it has no name, where the
+// file system allows, so that even a killed process leaves nothing behind.
+class OutputFile {
+ public:
+  // Makes the folders that are missing. A symbolic link at `path` is followed.
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path);
+
+  explicit OutputFile(std::filesystem::path path);
+  ~OutputFile();
+
+  // Fails early if the disk is too small.
+  absl::Status Reserve(uint64_t size);
+  absl::Status Append(Bytes bytes);
+  // Makes it durable, and replaces what had the name.
+  absl::Status Commit();
+
+ private:
+  const std::filesystem::path path_;
+  const std::filesystem::path temporary_;
+  FileDescriptor fd_;
+  bool has_name_ = false;  // Whether it is at temporary_.
+  uint64_t size_ = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,16 @@
+// A .safetensors file: the size of a JSON header in 8 bytes, the header, and the tensors.
+#pragma once
+
+#include <string_view>
+
+#include "formats/tensor_file.h"
+
+namespace tensorferry {
+
+// These take at least the file's first 10 bytes.
+bool IsSafetensors(std::string_view preamble);
+absl::StatusOr<uint64_t> SafetensorsHeaderSize(std::string_view preamble);
+
+absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header);
+
+}  // namespace tensorferry

@@ -1,0 +1,48 @@
+// What a .safetensors or .npy file holds, and where.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+enum class FileFormat { kSafetensors, kNpy };
+
+struct StoredTensor {
+  std::string name;            // Empty in a .npy file.
+  std::optional<DType> dtype;  // Unset for elements that no DType describes, such as records.
+  Dims shape;
+  uint64_t offset = 0;  // From the start of the file.
+  uint64_t size = 0;
+  bool column_major = false;
+  bool big_endian = false;
+};
+
+struct TensorFile {
+  FileFormat format = FileFormat::kSafetensors;
+  std::vector<StoredTensor> tensors;  // By offset. They cover everything after the header.
+  std::map<std::string, std::string> metadata;
+};
+
+// Enough of a file's start for HeaderSize.
+inline constexpr size_t kFilePreambleSize = 16;
+
+// How many bytes come before the tensors. The content decides the format, not the file's name.
+absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_size);
+
+// Checks the header against itself and against the file's size.
+absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_size);
+
+// ".safetensors" or ".npy".
+std::string_view ExtensionOf(FileFormat format);
+std::optional<FileFormat> FormatOfPath(std::string_view path);
+
+}  // namespace tensorferry

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "tensorferry/export.h"
+#include "tensorferry/options.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+struct SessionInfo {
+  std::string name;
+  uint64_t version = 0;  // Rises by one with each extension, join and departure.
+  std::vector<std::string> members;
+};
+
+struct LinkInfo {
+  std::string peer;
+  Path path;
+};
+
+struct WorkerInfo {
+  std::string name;
+  std::string address;
+  std::vector<std::string> devices;
+  // The worker itself is asked for the rest; `reachable` says whether it answered.
+  absl::Status reachable;
+  std::vector<std::string> sessions;
+  std::vector<LinkInfo> links;
+};
+
+struct ClusterInfo {
+  std::vector<WorkerInfo> workers;
+  std::vector<SessionInfo> sessions;
+};
+
+struct ClientOptions {
+  std::string master = {};
+  absl::Duration timeout = kDefaultTimeout;  // Calls wait this long for an absent master.
+};
+
+// The control plane's own calls, for a program that need not be a worker. Any thread may call it.
+class TENSORFERRY_API Client {
+ public:
+  static absl::StatusOr<Client> Connect(const ClientOptions& options);
+
+  Client(Client&&) noexcept;
+  Client& operator=(Client&&) noexcept;
+  ~Client();
+
+  // Makes a session of the workers that match the filters, or without filters of all, once each
+  // has answered. This client holds it open for as long as the client lives.
+  absl::StatusOr<SessionInfo> CreateSession(std::string_view name,
+                                            const SessionOptions& session = {},
+                                            const CallOptions& options = {});
+  // Adds the workers that match `filters`. ABORTED unless `version` is the current one.
+  absl::StatusOr<SessionInfo> ExtendSession(std::string_view name, uint64_t version,
+                                            const std::vector<std::string>& filters,
+                                            const CallOptions& options = {});
+  absl::Status CloseSession(std::string_view name, const CallOptions& options = {});
+
+  // The full names of a session's devices, or without a session of all.
+  absl::StatusOr<std::vector<std::string>> ListDevices(std::string_view session = {},
+                                                       const CallOptions& options = {});
+  absl::StatusOr<ClusterInfo> Describe(const CallOptions& options = {});
+
+ private:
+  class Impl;
+  explicit Client(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "tensorferry/export.h"
+
+namespace tensorferry {
+namespace internal {
+
+class TENSORFERRY_API FutureState {
+ public:
+  virtual ~FutureState() = default;
+  virtual bool done() const = 0;
+  virtual absl::Status Wait(absl::Duration timeout) = 0;
+  virtual void Cancel() = 0;
+  virtual void OnDone(std::function<void()> callback) = 0;
+};
+
+}  // namespace internal
+
+// The outcome of a transfer. Once it is done, whatever its status, the library no longer touches
+// the transfer's buffers. Dropping an unfinished future cancels it and waits for that.
+// Any thread may call its methods.
+template <typename T>
+class [[nodiscard]] Future {
+ public:
+  using Result = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
+
+  Future() = default;
+  explicit Future(std::shared_ptr<internal::FutureState> state, const T* value = nullptr)
+      : state_(std::move(state)), value_(value) {}
+  Future(Future&& other) noexcept = default;
+  Future& operator=(Future&& other) noexcept {
+    Future old(std::move(other));
+    std::swap(state_, old.state_);
+    std::swap(value_, old.value_);
+    return *this;
+  }
+  ~Future() {
+    if (done()) return;
+    state_->Cancel();
+    state_->Wait(absl::InfiniteDuration()).IgnoreError();
+  }
+
+  bool done() const { return state_ == nullptr || state_->done(); }
+
+  // Returns the outcome, as often as asked. `timeout` ends only this wait, with DEADLINE_EXCEEDED:
+  // the transfer goes on under its own deadline, and its buffers are in use until done().
+  Result Wait(absl::Duration timeout = absl::InfiniteDuration()) const {
+    if (state_ == nullptr) return absl::FailedPreconditionError("this future is empty");
+    absl::Status status = state_->Wait(timeout);
+    if constexpr (!std::is_void_v<T>) {
+      if (status.ok()) return *value_;
+    }
+    return status;
+  }
+
+  // Asks the transfer to end as CANCELLED, without waiting. A finished one keeps its outcome.
+  void Cancel() const {
+    if (state_ != nullptr) state_->Cancel();
+  }
+
+  // Runs `callback` once the future is done: at once, or on the thread that finishes it. It holds
+  // up that worker's transfers while it runs.
+  void OnDone(std::function<void()> callback) const {
+    state_ != nullptr ? state_->OnDone(std::move(callback)) : callback();
+  }
+
+ private:
+  std::shared_ptr<internal::FutureState> state_;
+  const T* value_ = nullptr;  // Owned by state_.
+};
+
+}  // namespace tensorferry

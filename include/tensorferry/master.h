@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "tensorferry/export.h"
+
+namespace tensorferry {
+
+struct MasterOptions {
+  std::string listen = "127.0.0.1:7420";  // Port 0 takes a free one.
+  // Allows listening beyond loopback, where anyone who can connect is trusted.
+  bool insecure = false;
+  // A worker is removed after this many missed heartbeats in a row. Workers wait as long for a
+  // silent peer.
+  absl::Duration heartbeat_interval = absl::Seconds(1);
+  int heartbeat_misses = 5;
+  // For sessions that name no lease of their own.
+  absl::Duration session_lease = absl::Seconds(60);
+};
+
+// Keeps track of workers and sessions, and never sees a tensor. Dropping it stops it.
+class TENSORFERRY_API Master {
+ public:
+  // Returns once it serves.
+  static absl::StatusOr<Master> Start(const MasterOptions& options = {});
+
+  Master(Master&&) noexcept;
+  Master& operator=(Master&&) noexcept;
+  ~Master();
+
+  const std::string& address() const;  // With the bound port.
+
+  // Repeatable. Transfers between connected workers go on.
+  void Stop();
+  // Whether the master stopped within `timeout`.
+  bool AwaitStop(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+ private:
+  class Impl;
+  explicit Master(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "tensorferry/export.h"
+#include "tensorferry/future.h"
+#include "tensorferry/options.h"
+#include "tensorferry/path.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+// As RecvOptions::source: whichever member sends first.
+inline constexpr char kAny[] = "<any>";
+
+struct SendOptions {
+  std::string to = {};  // A worker, with or without a device.
+  int64_t step = 0;
+  std::string meta = {};  // Any bytes, up to 64 KiB.
+  std::optional<absl::Duration> timeout = {};
+};
+
+struct RecvOptions {
+  std::string source = {};  // A worker, with or without a device, or kAny.
+  int64_t step = 0;
+  // Where to allocate. Unset: on the device that the sender named, or else in host memory.
+  std::string device = {};
+  std::optional<absl::Duration> timeout = {};
+};
+
+struct Message {
+  std::string source;
+  std::string meta;
+  // What was allocated: a lone tensor, or a group in its sender's order. Neither is set by a
+  // receive into the caller's buffers.
+  Tensor tensor;
+  std::vector<std::pair<std::string, Tensor>> group;
+  bool is_group = false;
+};
+
+// A worker's hold on a session, from Worker::Join. Dropping it leaves. Any thread may call it.
+//
+// Sends and receives match by source, destination, name and step, first in, first out. Neither
+// blocks, and both wait for a peer that has not joined yet.
+class TENSORFERRY_API Session {
+ public:
+  Session(Session&&) noexcept;
+  Session& operator=(Session&&) noexcept;
+  ~Session();
+
+  const std::string& name() const;
+
+  // OK once the receiving worker holds the message, which at any size may be only after its
+  // receive is posted. The tensors must stay unchanged until the future is done.
+  Future<void> Send(std::string_view name, const TensorView& tensor, const SendOptions& options);
+  Future<void> Send(std::string_view name, const TensorGroup& group, const SendOptions& options);
+
+  // Ends the stream `name` to one worker, at every step, after what was already sent. Receives from
+  // this worker that find no message then fail with IsEndOfStream; of those from kAny, one does.
+  Future<void> End(std::string_view name, const SendOptions& options);
+
+  // OK once the bytes are in place. The first form allocates. The others fill `out`, which is the
+  // library's until the future is done; a message of other names, dtypes or shapes leaves it
+  // untouched and stays receivable. A receive that fails before its first byte consumes nothing.
+  Future<Message> Recv(std::string_view name, const RecvOptions& options);
+  Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
+  Future<Message> Recv(std::string_view name, const TensorGroup& out, const RecvOptions& options);
+
+  // The members' names in order, of one job or of all.
+  std::vector<std::string> Members(std::string_view job = {}) const;
+
+  // Opens the link to `peer` if need be, and says what it uses.
+  absl::StatusOr<Path> PathTo(std::string_view peer, const CallOptions& options = {});
+
+  // Fails this worker's waiting and later transfers at `step`, drops its unreceived messages and
+  // refuses new ones. The first status given for a step stays.
+  void AbortStep(int64_t step,
+                 const absl::Status& status = absl::AbortedError("the step was cleaned up"));
+  // Fails all of this worker's waiting and later transfers with `status`, and leaves.
+  void Abort(const absl::Status& status);
+
+  // Gives up this hold. With its last one, the worker leaves and its transfers are cancelled.
+  void Leave();
+  // Ends the session for every member.
+  absl::Status Close(const CallOptions& options = {});
+
+ private:
+  friend class Worker;
+  class Impl;
+  explicit Session(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tensorferry

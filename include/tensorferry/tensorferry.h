@@ -1,0 +1,11 @@
+// The whole public API. Start reading at worker.h and session.h.
+#pragma once
+
+#include "tensorferry/client.h"
+#include "tensorferry/errors.h"
+#include "tensorferry/future.h"
+#include "tensorferry/master.h"
+#include "tensorferry/path.h"
+#include "tensorferry/session.h"
+#include "tensorferry/tensor.h"
+#include "tensorferry/worker.h"

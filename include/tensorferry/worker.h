@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "tensorferry/export.h"
+#include "tensorferry/options.h"
+#include "tensorferry/path.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry {
+
+class WorkerRuntime;
+
+struct WorkerOptions {
+  std::string name = {};    // "/job:J/replica:R/task:T", "J/T" or "J/R/T".
+  std::string master = {};  // "HOST:PORT", or "HOST" for the default port.
+  Transport transport = Transport::kAuto;
+  // For Start, and for every later call that names none.
+  absl::Duration timeout = kDefaultTimeout;
+
+  // Where the control service listens. Unset: a free port on the address that routes to the master.
+  std::string listen = {};
+  // What peers dial, if not that. "%port%" stands for the bound port.
+  std::string advertise = {};
+  // The network interface for tensors over TCP. Unset: the one that routes to the master.
+  std::string data_interface = {};
+  // Allows listening beyond loopback, where anyone who can connect is trusted.
+  bool insecure = false;
+
+  // Messages smaller than this are sent without waiting for their receive; 0 turns that off.
+  size_t eager_limit = (size_t{32} << 10) + 1;
+  // Bytes of unreceived messages that this worker holds for each sender in each session.
+  size_t receive_budget = size_t{4} << 20;
+
+  std::stop_token cancel = {};  // Ends Start's wait for the master.
+};
+
+struct JoinOptions {
+  // Waits until at least this many workers of each job have joined, the caller included.
+  std::map<std::string, int> wait_for = {};
+  std::optional<absl::Duration> timeout = {};
+  SessionOptions create = {};  // Used only if the session does not exist yet.
+  std::stop_token cancel = {};
+};
+
+// One end of transfers, usually one to a process. Dropping it stops it. Any thread may call it.
+class TENSORFERRY_API Worker {
+ public:
+  // Returns once registered, retrying an absent master until the timeout.
+  static absl::StatusOr<Worker> Start(const WorkerOptions& options);
+
+  Worker(Worker&&) noexcept;
+  Worker& operator=(Worker&&) noexcept;
+  ~Worker();
+
+  const std::string& name() const;     // In full: "/job:J/replica:R/task:T".
+  const std::string& address() const;  // What peers dial.
+
+  // Creates the session or attaches to it.
+  absl::StatusOr<Session> Join(std::string_view session, const JoinOptions& options = {});
+
+  // Cancels what is under way, leaves every session and unregisters. Repeatable.
+  void Stop();
+  // Whether the worker stopped within `timeout`.
+  bool AwaitStop(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+ private:
+  explicit Worker(std::shared_ptr<WorkerRuntime> runtime);
+
+  std::shared_ptr<WorkerRuntime> runtime_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,185 @@
+#include "perf/bench_peer.h"
+
+#include <algorithm>
+#include <fstream>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "perf/stamped_buffer.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry {
+namespace {
+
+// A pass runs for at least `least_messages`, and then until its time is up.
+struct Pass {
+  const char* name;
+  Coverage coverage;
+  double seconds;
+  uint64_t least_messages;
+};
+
+// Keeps the latest samples, so that a long run takes no more memory than a short one.
+class Latencies {
+ public:
+  void Add(Nanos sample) { samples_[count_++ % samples_.size()] = sample; }
+  void Clear() { count_ = 0; }
+  uint64_t count() const { return count_; }
+
+  double PercentileMicros(size_t percent) {
+    const size_t kept = std::min<uint64_t>(count_, samples_.size());
+    const auto nth = samples_.begin() + static_cast<ptrdiff_t>(kept * percent / 100);
+    std::nth_element(samples_.begin(), nth, samples_.begin() + static_cast<ptrdiff_t>(kept));
+    return std::chrono::duration<double, std::micro>(*nth).count();
+  }
+
+ private:
+  std::vector<Nanos> samples_ = std::vector<Nanos>(1 << 20);
+  uint64_t count_ = 0;
+};
+
+double MemoryMib(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  double kib = 0;
+  for (std::string word; status >> word && word != field;) {
+  }
+  status >> kib;
+  return kib / 1024;
+}
+
+class BenchPeer {
+ public:
+  BenchPeer(const BenchCase& bench, bool is_source)
+      : bench_(bench),
+        is_source_(is_source),
+        peer_(is_source ? kBenchDestination : kBenchSource),
+        to_{.to = peer_},
+        from_{.source = peer_} {}
+
+  absl::Status Run(const std::stop_token& cancel, BenchResult& result) {
+    const bool pingpong = bench_.op == "pingpong";
+    for (int i = 0; i < (pingpong ? 2 : bench_.window); ++i) {
+      FERRY_ASSIGN_OR_RETURN(StampedBuffer buffer, StampedBuffer::Allocate(bench_.bytes));
+      buffers_.push_back(std::move(buffer));
+    }
+    const double memory_before = MemoryMib("VmRSS:");
+    FERRY_ASSIGN_OR_RETURN(const Transport transport, ParseTransport(bench_.transport));
+    FERRY_ASSIGN_OR_RETURN(Worker worker,
+                           Worker::Start({.name = is_source_ ? kBenchSource : kBenchDestination,
+                                          .master = bench_.master,
+                                          .transport = transport,
+                                          .timeout = absl::Seconds(bench_.timeout_seconds),
+                                          .cancel = cancel}));
+    const std::stop_callback stop(cancel, [&] { worker.Stop(); });
+    FERRY_ASSIGN_OR_RETURN(Session session, worker.Join("bench", {.wait_for = {{"bench", 2}}}));
+    FERRY_ASSIGN_OR_RETURN(const Path path, session.PathTo(peer_));
+
+    const auto run = pingpong ? (is_source_ ? &BenchPeer::Ping : &BenchPeer::Pong)
+                              : (is_source_ ? &BenchPeer::Stream : &BenchPeer::Drain);
+    Nanos elapsed{};
+    for (const Pass& pass : {Pass{"check", Coverage::kEveryByte, 0, buffers_.size()},
+                             Pass{"warm-up", Coverage::kStamps, bench_.seconds / 10, 1},
+                             Pass{"timed", Coverage::kStamps, bench_.seconds, 2}}) {
+      latencies_.Clear();
+      const Instant start = Now();
+      pass_end_ = After(absl::Seconds(pass.seconds), start);
+      FERRY_RETURN_IF_ERROR((this->*run)(session, pass));
+      elapsed = Now() - start;
+      if (is_source_) FERRY_RETURN_IF_ERROR(session.End(pass.name, to_).Wait());
+    }
+
+    result.verified = verified_;
+    result.transport = NameOf(path.transport);
+    result.fallback_reason = path.fallback_reason;
+    result.messages_per_s = static_cast<double>(latencies_.count() * (pingpong ? 2 : 1)) /
+                            std::chrono::duration<double>(elapsed).count();
+    result.p50_us = latencies_.PercentileMicros(50);
+    result.p99_us = latencies_.PercentileMicros(99);
+    result.extra_memory_mib = MemoryMib("VmHWM:") - memory_before;
+    return absl::OkStatus();
+  }
+
+ private:
+  bool Continues(const Pass& pass, uint64_t sent, Instant now) const {
+    return sent < pass.least_messages || now < pass_end_;
+  }
+
+  absl::Status Stream(Session& session, const Pass& pass) {
+    const size_t window = buffers_.size();
+    std::vector<Future<void>> sends(window);
+    std::vector<Instant> started(window);
+    Instant now = Now();
+    for (uint64_t sent = 0, done = 0; done < sent || Continues(pass, sent, now); now = Now()) {
+      if (sent - done < window && Continues(pass, sent, now)) {
+        const size_t slot = sent++ % window;
+        buffers_[slot].Write(++number_, pass.coverage);
+        started[slot] = now;
+        sends[slot] = session.Send(pass.name, buffers_[slot].view(), to_);
+      } else {
+        const size_t slot = done++ % window;
+        FERRY_RETURN_IF_ERROR(sends[slot].Wait());
+        latencies_.Add(Now() - started[slot]);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Drain(Session& session, const Pass& pass) {
+    std::vector<Future<Message>> receives;
+    receives.reserve(buffers_.size());
+    for (const StampedBuffer& buffer : buffers_)
+      receives.push_back(session.Recv(pass.name, buffer.view(), from_));
+    for (size_t slot = 0;; slot = (slot + 1) % buffers_.size()) {
+      const absl::Status status = receives[slot].Wait().status();
+      if (!status.ok()) return IsEndOfStream(status) ? absl::OkStatus() : status;
+      verified_ &= buffers_[slot].Holds(++number_, pass.coverage);
+      receives[slot] = session.Recv(pass.name, buffers_[slot].view(), from_);
+    }
+  }
+
+  absl::Status Ping(Session& session, const Pass& pass) {
+    Instant now = Now();
+    for (uint64_t sent = 0; Continues(pass, sent, now); ++sent) {
+      buffers_[0].Write(++number_, pass.coverage);
+      FERRY_RETURN_IF_ERROR(session.Send(pass.name, buffers_[0].view(), to_).Wait());
+      FERRY_RETURN_IF_ERROR(session.Recv(pass.name, buffers_[1].view(), from_).Wait().status());
+      verified_ &= buffers_[1].Holds(number_, pass.coverage);
+      const Instant before = std::exchange(now, Now());
+      latencies_.Add((now - before) / 2);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Pong(Session& session, const Pass& pass) {
+    while (true) {
+      const absl::Status status =
+          session.Recv(pass.name, buffers_[0].view(), from_).Wait().status();
+      if (!status.ok()) return IsEndOfStream(status) ? absl::OkStatus() : status;
+      FERRY_RETURN_IF_ERROR(session.Send(pass.name, buffers_[0].view(), to_).Wait());
+    }
+  }
+
+  const BenchCase& bench_;
+  const bool is_source_;
+  const std::string peer_;
+  const SendOptions to_;
+  const RecvOptions from_;
+
+  std::vector<StampedBuffer> buffers_;
+  Latencies latencies_;
+  Instant pass_end_;
+  uint64_t number_ = 0;
+  bool verified_ = true;
+};
+
+}  // namespace
+
+BenchResult RunBenchPeer(const BenchCase& bench, bool is_source, const std::stop_token& cancel) {
+  BenchResult result;
+  result.error = Printable(Std(BenchPeer(bench, is_source).Run(cancel, result).message()));
+  return result;
+}
+
+}  // namespace tensorferry

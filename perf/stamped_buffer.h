@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "absl/status/statusor.h"
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+// How much of a message is written and checked.
+enum class Coverage {
+  kEveryByte,
+  kStamps,  // Eight bytes in every 16 KiB, which is less than any chunk, and the last bytes.
+};
+
+// Ordinary heap memory whose content depends on a message's number and on each byte's place, so
+// that a stale, missing or misplaced chunk shows.
+class StampedBuffer {
+ public:
+  static absl::StatusOr<StampedBuffer> Allocate(uint64_t size);
+
+  TensorView view() const { return {data_.get(), {static_cast<int64_t>(size_)}}; }
+  void Write(uint64_t number, Coverage coverage);
+  bool Holds(uint64_t number, Coverage coverage) const;
+
+ private:
+  template <typename Visit>
+  void ForEachWord(uint64_t number, Coverage coverage, Visit visit) const;
+
+  std::unique_ptr<uint8_t, decltype(&std::free)> data_{nullptr, std::free};
+  uint64_t size_ = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,19 @@
+set(root ${PROJECT_BINARY_DIR}/generated)
+set(protos link.proto control.proto services.proto)
+set(messages ${root}/proto/link.pb.cc ${root}/proto/control.pb.cc)
+set(services ${root}/proto/services.pb.cc ${root}/proto/services.grpc.pb.cc)
+string(REPLACE ".cc" ".h" headers "${messages};${services}")
+list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+
+add_custom_command(
+  OUTPUT ${messages} ${services} ${headers}
+  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR} --cpp_out=${root} ${protos}
+  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR} --grpc_out=${root}
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+          ${CMAKE_CURRENT_SOURCE_DIR}/services.proto
+  DEPENDS ${protos})
+
+ferry_folder(proto ${messages} LINKS protobuf::libprotobuf)
+ferry_folder(services ${services} LINKS ferry_proto gRPC::grpc++)
+target_compile_options(ferry_proto PRIVATE -w)
+target_compile_options(ferry_services PRIVATE -w)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "absl/status/status.h"
+
+namespace tensorferry {
+
+// Which steps are over, and why. A run of steps with one status takes one entry, so cleaning up
+// every step of a long job takes no memory.
+class AbortedSteps {
+ public:
+  // OK for a step that is not aborted.
+  absl::Status Find(int64_t step) const {
+    auto run = runs_.upper_bound(step);
+    if (run == runs_.begin() || (--run)->second.last < step) return absl::OkStatus();
+    return run->second.status;
+  }
+
+  // The first status for a step stays.
+  void Add(int64_t step, const absl::Status& status) {
+    if (!Find(step).ok()) return;
+    const auto run = runs_.emplace(step, Run{step, status}).first;
+    AbsorbNext(run);
+    if (run != runs_.begin()) AbsorbNext(std::prev(run));
+  }
+
+  size_t run_count() const { return runs_.size(); }
+
+ private:
+  struct Run {
+    int64_t last;
+    absl::Status status;
+  };
+
+  void AbsorbNext(std::map<int64_t, Run>::iterator run) {
+    const auto next = std::next(run);
+    if (next == runs_.end() || next->first - 1 != run->second.last ||
+        next->second.status != run->second.status) {
+      return;
+    }
+    run->second.last = next->second.last;
+    runs_.erase(next);
+  }
+
+  std::map<int64_t, Run> runs_;  // By first step.
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,162 @@
+#include "runtime/receive_operation.h"
+
+#include "absl/container/flat_hash_map.h"
+
+#include "base/dtype.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "runtime/rendezvous.h"
+#include "runtime/send_operation.h"
+
+namespace tensorferry {
+namespace {
+
+bool Agree(const std::optional<DeviceId>& a, const std::optional<DeviceId>& b) {
+  return !a || !b || *a == *b;
+}
+
+std::string DescribeSpec(const TensorSpec& spec) { return DescribeTensor(spec.dtype, spec.shape); }
+
+absl::Status Misfit(const std::string& sent, const std::string& wanted) {
+  return Invalid("the message has ", sent, " but the destination has ", wanted,
+                 "; the message can still be received");
+}
+
+}  // namespace
+
+absl::Status ReceiveOperation::SetDestination(const TensorView& out) {
+  destination_kind_ = Envelope::Kind::kTensor;
+  return Add("", out);
+}
+
+absl::Status ReceiveOperation::SetDestination(const TensorGroup& out) {
+  destination_kind_ = Envelope::Kind::kGroup;
+  destinations_.reserve(out.size());
+  for (const auto& [name, tensor] : out) {
+    if (absl::Status status = Add(name, tensor); !status.ok())
+      return WithContext(Quoted(name), status);
+  }
+  return CheckDistinctNames(out);
+}
+
+absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& out) {
+  FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(out, Access::kWrite));
+  destinations_.push_back({{name, out.dtype, out.shape}, out.device, std::move(bytes)});
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveOperation::BindDevices(const DeviceManager& devices,
+                                           const std::string& device) {
+  devices_ = &devices;
+  if (!device.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(device));
+    FERRY_ASSIGN_OR_RETURN(const Device* found, devices.Find(name));
+    if (found != nullptr) device_ = found->id;
+  }
+  for (const Destination& destination : destinations_) {
+    FERRY_RETURN_IF_ERROR(devices.Find(destination.device).status());
+    if (device_ && *device_ != destination.device) {
+      return Invalid("the destination is on ", ToString(destination.device), ", not ",
+                     ToString(*device_));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool ReceiveOperation::Accepts(const Envelope& envelope) const {
+  return Agree(peer_device(), envelope.source_device) &&
+         Agree(device_, envelope.destination_device);
+}
+
+absl::Status ReceiveOperation::Prepare(const Peer& source, const Envelope& envelope) {
+  message_.source = source.text;
+  message_.meta = envelope.meta;
+  message_.is_group = envelope.kind == Envelope::Kind::kGroup;
+  return destination_kind_ ? FitDestinations(envelope) : Allocate(envelope);
+}
+
+absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
+  const auto group_of = [](size_t count) { return absl::StrCat("a group of ", count); };
+  if (envelope.kind != destination_kind_) {
+    return message_.is_group
+               ? Misfit(group_of(envelope.tensors.size()), DescribeSpec(destinations_[0].spec))
+               : Misfit(DescribeSpec(envelope.tensors[0]), group_of(destinations_.size()));
+  }
+  // Filled only if the two ends list their tensors in different orders.
+  absl::flat_hash_map<absl::string_view, const Destination*> by_name;
+  for (size_t i = 0; i < envelope.tensors.size(); ++i) {
+    const TensorSpec& sent = envelope.tensors[i];
+    const Destination* destination = i < destinations_.size() ? &destinations_[i] : nullptr;
+    if (destination == nullptr || destination->spec.name != sent.name) {
+      if (by_name.empty()) {
+        for (const Destination& each : destinations_) by_name[each.spec.name] = &each;
+      }
+      destination = by_name[sent.name];
+    }
+    if (destination == nullptr) return Misfit(Quoted(sent.name), "no tensor of that name");
+    if (destination->spec.dtype != sent.dtype || destination->spec.shape != sent.shape) {
+      return Misfit((message_.is_group ? Quoted(sent.name) + " as " : "") + DescribeSpec(sent),
+                    DescribeSpec(destination->spec));
+    }
+    payload_.Append(destination->bytes);
+  }
+  if (envelope.tensors.size() == destinations_.size()) return absl::OkStatus();
+  absl::flat_hash_set<absl::string_view> sent_names;
+  for (const TensorSpec& sent : envelope.tensors) sent_names.insert(sent.name);
+  const auto* extra =
+      std::find_if(destinations_.begin(), destinations_.end(),
+                   [&](const auto& each) { return !sent_names.contains(each.spec.name); });
+  return Misfit(group_of(envelope.tensors.size()), extra == destinations_.end()
+                                                       ? group_of(destinations_.size())
+                                                       : Quoted(extra->spec.name) + " as well");
+}
+
+absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
+  FERRY_ASSIGN_OR_RETURN(
+      const Device* device,
+      devices_->Find(device_.value_or(envelope.destination_device.value_or(DeviceId()))));
+  for (const TensorSpec& spec : envelope.tensors) {
+    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape));
+    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
+    payload_.Append(std::move(bytes));
+    if (message_.is_group) {
+      message_.group.emplace_back(spec.name, std::move(tensor));
+    } else {
+      message_.tensor = std::move(tensor);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ReceiveOperation::Unprepare() {
+  payload_ = {};
+  message_ = {};
+}
+
+void ReceiveOperation::Complete(const absl::Status& status) {
+  landing_.reset();
+  if (!status.ok()) Unprepare();
+  Finish(status);
+}
+
+void ReceiveOperation::OnPeerPresent() {
+  if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
+  rendezvous().LinkTo(peer());  // So that its death is noticed.
+}
+
+void ReceiveOperation::OnPeerLost(const absl::Status& status) { Interrupt(status, status); }
+
+void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
+  rendezvous().matches().Cancel(*this, status, for_peer);
+}
+
+std::string ReceiveOperation::Describe() const {
+  return absl::StrCat("receive ", DescribeKey(key_), " from");
+}
+
+std::string ReceiveOperation::DescribeWait() const {
+  return landing_ != nullptr ? "the message was announced, but its bytes have not all come"
+                             : "no such message has been sent";
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "dataplane/receive_channel.h"
+#include "devices/device_manager.h"
+#include "runtime/operation.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry {
+
+// Receives one message: into the caller's buffers if it is given any, or else into new ones.
+class ReceiveOperation : public Operation {
+ public:
+  ReceiveOperation(std::shared_ptr<ProgressEngine> engine, Key key)
+      : Operation(std::move(engine)), key_(std::move(key)) {}
+
+  // These need no lock.
+  absl::Status SetDestination(const TensorView& out);
+  absl::Status SetDestination(const TensorGroup& out);
+
+  // `device` is the caller's choice, or empty.
+  absl::Status BindDevices(const DeviceManager& devices, const std::string& device);
+
+  const Key& key() const { return key_; }
+  const Message& message() const { return message_; }
+
+  std::optional<int64_t> step() const override { return key_.step; }
+  void OnPeerPresent() override;
+  void OnPeerLost(const absl::Status& status) override;
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+
+ private:
+  friend class MatchTable;
+
+  struct Destination {
+    TensorSpec spec;
+    DeviceId device;
+    StridedBytes bytes;
+  };
+
+  // Whether the devices that both ends named agree.
+  bool Accepts(const Envelope& envelope) const;
+  // Makes `payload_` the place for that message's bytes.
+  absl::Status Prepare(const Peer& source, const Envelope& envelope);
+  absl::Status FitDestinations(const Envelope& envelope);
+  absl::Status Allocate(const Envelope& envelope);
+  void Unprepare();
+  void Complete(const absl::Status& status);
+  absl::Status Add(const std::string& name, const TensorView& out);
+  std::string Describe() const override;
+  std::string DescribeWait() const override;
+
+  const Key key_;
+  std::optional<Envelope::Kind> destination_kind_;  // Unset: allocate.
+  absl::InlinedVector<Destination, 1> destinations_;
+  const DeviceManager* devices_ = nullptr;
+  std::optional<DeviceId> device_;
+  Payload payload_;
+  Message message_;
+
+  // The match table's.
+  uint64_t ticket_ = 0;
+  std::unique_ptr<Arrival> landing_;
+  Peer* landing_from_ = nullptr;
+  bool overtaken_ = false;  // A later message on its key has been delivered.
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+
+#include "dataplane/link_manager.h"
+#include "devices/device_manager.h"
+#include "proto/control.pb.h"
+#include "runtime/aborted_steps.h"
+#include "runtime/match_table.h"
+#include "runtime/peer.h"
+#include "runtime/send_operation.h"
+
+namespace tensorferry {
+
+// One worker's sends and receives in one session. It looks the local end up in the session's
+// devices, and the remote end in its membership. Used under the engine's lock.
+class Rendezvous {
+ public:
+  Rendezvous(ProgressEngine& engine, LinkManager& links, std::string session, uint64_t member_id,
+             const DeviceManager& devices);
+
+  // An error means that the operation has not begun.
+  absl::Status Send(SendOperation& send, const std::string& to, absl::Duration timeout);
+  absl::Status Receive(ReceiveOperation& receive, const RecvOptions& options,
+                       absl::Duration timeout);
+  // For an operation that needs only its peer.
+  absl::Status Begin(Operation& operation, const std::string& peer, absl::Duration timeout);
+
+  void AbortStep(int64_t step, const absl::Status& status);
+  // Ends every operation and channel. Call it last.
+  void Abort(const absl::Status& status, const absl::Status& for_peers);
+
+  // The members' names in order, of one job or of all.
+  std::vector<std::string> Members(std::string_view job) const;
+  void UpdateMembers(const v1::Session& session);
+  // Attaches or refuses the channel, unless its sender knows a newer membership. Returns which.
+  bool Admit(const std::shared_ptr<ReceiveChannel>& channel);
+
+  void OnLinkUp(const Link& link);
+  void OnLinkFailed(const Link& link, const absl::Status& status);
+  bool IsWaitingFor(const Link& link) const;
+
+  // For operations. The peer must be present.
+  Link& LinkTo(Peer& peer);
+  SendChannel& ChannelTo(Peer& peer);
+  MatchTable& matches() { return matches_; }
+
+ private:
+  class PeerInbox;
+
+  absl::StatusOr<const Endpoint*> Resolve(const std::string& text);
+  std::shared_ptr<Peer> PeerNamed(const WorkerName& name);
+  Peer* PeerOn(const Link& link) const;
+  static void Route(Operation& operation);
+  void Arrive(Peer& peer, const v1::Member& member);
+  void Depart(Peer& peer, const absl::Status& status, bool will_close_itself);
+  void NotifyLost(Peer& peer, const absl::Status& status);
+  absl::Status StepAbortedForPeer(const absl::Status& status) const;
+
+  LinkManager& links_;
+  const std::string session_;
+  const uint64_t member_id_;
+  const DeviceManager& devices_;
+
+  uint64_t version_ = 0;
+  std::map<WorkerName, std::shared_ptr<Peer>> peers_;
+  absl::flat_hash_map<uint64_t, Peer*> present_;          // By incarnation.
+  absl::flat_hash_map<std::string, Endpoint> spellings_;  // Saves parsing each time.
+  const Endpoint anyone_;
+  AbortedSteps aborted_steps_;
+  MatchTable matches_;
+};
+
+}  // namespace tensorferry

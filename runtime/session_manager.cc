@@ -1,0 +1,89 @@
+#include "runtime/session_manager.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+absl::StatusOr<WorkerSessionSpec> SpecOf(uint64_t handle, const v1::Session& state) {
+  const auto member = std::find_if(state.members().begin(), state.members().end(),
+                                   [&](const v1::Member& each) { return each.id() == handle; });
+  if (member == state.members().end()) return Invalid("this worker is not among the members");
+  FERRY_ASSIGN_OR_RETURN(WorkerName worker, WorkerName::Parse(member->worker().name()));
+  return WorkerSessionSpec{state.name(), std::move(worker),
+                           ParseDeviceIds(member->worker().devices()),
+                           state.config().isolated() ? Resources::kPrivate : Resources::kBorrowed};
+}
+
+}  // namespace
+
+SessionManager::SessionManager(ProgressEngine& engine, RendezvousManager& rendezvous,
+                               DeviceManager devices)
+    : engine_(engine), rendezvous_(rendezvous) {
+  Add(kDefaultHandle, "", std::move(devices));
+}
+
+void SessionManager::Add(uint64_t handle, std::string name, DeviceManager devices) {
+  auto session =
+      std::make_shared<WorkerSession>(WorkerSession{std::move(name), std::move(devices)});
+  session->rendezvous = &rendezvous_.Open(handle, session->name, session->devices);
+  sessions_.emplace(handle, std::move(session));
+}
+
+absl::Status SessionManager::Create(uint64_t handle, const WorkerSessionSpec& spec) {
+  if (handle == kDefaultHandle) return Invalid("the empty handle names the default session");
+  if (const Ending* ending = rendezvous_.EndingOf(handle)) return ending->status;
+  if (sessions_.contains(handle)) {
+    return Error(absl::StatusCode::kAlreadyExists, "the handle of ", Quoted(spec.name),
+                 " is in use");
+  }
+  FERRY_ASSIGN_OR_RETURN(
+      DeviceManager devices,
+      sessions_.at(kDefaultHandle)->devices.ForSession(spec.worker, spec.devices, spec.resources));
+  Add(handle, spec.name, std::move(devices));
+  return absl::OkStatus();
+}
+
+absl::Status SessionManager::Apply(uint64_t handle, const v1::Session& state) {
+  if (handle == kDefaultHandle || !sessions_.contains(handle)) {
+    FERRY_ASSIGN_OR_RETURN(const WorkerSessionSpec spec, SpecOf(handle, state));
+    FERRY_RETURN_IF_ERROR(Create(handle, spec));
+  }
+  sessions_.at(handle)->state = state;
+  rendezvous_.UpdateMembers(handle, state);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WorkerSession*> SessionManager::Find(uint64_t handle) const {
+  if (const auto found = sessions_.find(handle); found != sessions_.end())
+    return found->second.get();
+  if (const Ending* ending = rendezvous_.EndingOf(handle)) return ending->status;
+  return absl::AbortedError("this worker has no such session; the worker may have restarted");
+}
+
+void SessionManager::Delete(uint64_t handle, const Ending& ending) {
+  if (handle == kDefaultHandle) return;
+  rendezvous_.Close(handle, ending);  // Before the devices that it uses.
+  if (auto deleted = sessions_.extract(handle)) {
+    // Resources' destructors may be users' code.
+    engine_.AfterUnlock([session = std::move(deleted.mapped())] {});
+  }
+}
+
+void SessionManager::DeleteAll(const Ending& ending) {
+  while (sessions_.size() > 1) Delete(sessions_.rbegin()->first, ending);
+}
+
+std::vector<std::string> SessionManager::Names() const {
+  std::vector<std::string> names;
+  for (const auto& [handle, session] : sessions_) {
+    if (handle != kDefaultHandle) names.push_back(session->name);
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "devices/device_manager.h"
+#include "proto/control.pb.h"
+#include "runtime/rendezvous_manager.h"
+
+namespace tensorferry {
+
+// One worker's part of a session.
+struct WorkerSession {
+  std::string name;
+  DeviceManager devices;
+  Rendezvous* rendezvous = nullptr;
+  v1::Session state = {};  // As the master last told it.
+  int holders = 0;         // The Session objects on it.
+};
+
+struct WorkerSessionSpec {
+  std::string name;
+  WorkerName worker;  // What the session calls this worker.
+  std::vector<DeviceId> devices;
+  Resources resources = Resources::kPrivate;
+};
+
+// A worker's sessions by handle, which is its member id at the master. Used under the engine's
+// lock.
+class SessionManager {
+ public:
+  // Always there, on the worker's own devices.
+  static constexpr uint64_t kDefaultHandle = 0;
+
+  SessionManager(ProgressEngine& engine, RendezvousManager& rendezvous, DeviceManager devices);
+
+  absl::Status Create(uint64_t handle, const WorkerSessionSpec& spec);
+  // Creates the session if need be, and brings its membership up to date.
+  absl::Status Apply(uint64_t handle, const v1::Session& state);
+  // For a session that is over, the error says why.
+  absl::StatusOr<WorkerSession*> Find(uint64_t handle) const;
+  // Spares the default session. An unknown handle is fine, and can then never be created.
+  void Delete(uint64_t handle, const Ending& ending);
+  void DeleteAll(const Ending& ending);
+
+  std::vector<std::string> Names() const;
+
+ private:
+  void Add(uint64_t handle, std::string name, DeviceManager devices);
+
+  ProgressEngine& engine_;
+  RendezvousManager& rendezvous_;
+  std::map<uint64_t, std::shared_ptr<WorkerSession>> sessions_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,86 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Progress goes to standard error, so a command's output stays clean.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build/release
+venv=$root/build/venv
+# The UCX that tests also run against, where conda can bring it.
+current_ucx=1.22
+
+say() { echo "==> $*" >&2; }
+die() { echo "error: $*" >&2; exit 1; }
+
+# Whether an environment made from environment.yml is active.
+in_conda_environment() { [[ -x ${CONDA_PREFIX:-/nonexistent}/bin/grpc_cpp_plugin ]]; }
+
+# Installs those of the given Debian packages that are missing.
+apt_install() {
+  in_conda_environment && return
+  if ! command -v apt-get >/dev/null; then
+    say "no apt-get here; assuming that the equivalents of these are installed: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null ||
+      die "root is needed to install ${missing[*]}; without it, use environment.yml"
+    as_root=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+install_build_tools() {
+  apt_install g++ cmake ninja-build ccache pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev \
+    protobuf-compiler protobuf-compiler-grpc libucx-dev libcli11-dev nlohmann-json3-dev \
+    libgtest-dev libgmock-dev
+}
+
+# Builds the given targets, or all.
+build_targets() {
+  install_build_tools
+  if [[ ! -f $build/build.ninja ]]; then
+    (cd "$root" && cmake --preset release -DTENSORFERRY_WERROR="${CI:-OFF}" >&2)
+  fi
+  cmake --build "$build" --parallel "$(nproc)" --target "${@:-all}" >&2
+}
+
+# Puts a Python with requirements-dev.txt first on the PATH.
+use_python() {
+  in_conda_environment && return
+  if ! cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt"; then
+    apt_install python3 python3-venv ca-certificates
+    say "installing the Python tools into build/venv"
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$root/requirements-dev.txt" >&2
+    cp "$root/requirements-dev.txt" "$venv/"
+  fi
+  PATH=$venv/bin:$PATH
+}
+
+find_conda() { type -P micromamba || type -P mamba || type -P conda; }
+
+# Makes the programs that follow load the current UCX from conda-forge. UCX keeps its ABI, so nothing
+# is built again.
+use_current_ucx() {
+  local prefix=$root/build/ucx-$current_ucx conda
+  if [[ ! -d $prefix/only-ucx ]]; then
+    conda=$(find_conda) || die "micromamba or conda is needed to get UCX $current_ucx"
+    say "installing UCX $current_ucx into build/ucx-$current_ucx"
+    rm -rf "$prefix"
+    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+      "ucx=$current_ucx" >&2
+    # The prefix's other libraries, such as libstdc++, must not replace the system's.
+    mkdir "$prefix/only-ucx"
+    ln -s "$prefix"/lib/libuc[mpst].so* "$prefix/lib/ucx" "$prefix"/bin/ucx_* "$prefix/only-ucx/"
+  fi
+  export LD_LIBRARY_PATH=$prefix/only-ucx${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  export PATH=$prefix/only-ucx:$PATH TENSORFERRY_TEST_UCX=$current_ucx
+}

@@ -1,0 +1,59 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+add_library(ferry_test_precompiled OBJECT ${PROJECT_BINARY_DIR}/generated/empty.cc)
+target_link_libraries(ferry_test_precompiled PUBLIC ferry_common GTest::gmock protobuf::libprotobuf)
+# Tests are mostly templates, and optimising them takes longer than running them.
+target_compile_options(ferry_test_precompiled PUBLIC -Og -Wno-dangling-else)
+target_precompile_headers(ferry_test_precompiled PRIVATE
+  <future> <list> <random> <thread> <gmock/gmock.h> <absl/container/flat_hash_map.h>
+  <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map_field_inl.h>)
+
+# ferry_tests(NAME SOURCES... LINKS libraries...) builds tests/NAME, and labels its tests NAME.
+function(ferry_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINKS)
+  list(TRANSFORM arg_UNPARSED_ARGUMENTS PREPEND ${name}/)
+  add_executable(${name}_tests ${arg_UNPARSED_ARGUMENTS})
+  set_target_properties(${name}_tests PROPERTIES
+    COMPILE_OPTIONS "$<TARGET_PROPERTY:ferry_test_precompiled,COMPILE_OPTIONS>;-fPIC"
+    POSITION_INDEPENDENT_CODE OFF)
+  target_link_libraries(${name}_tests PRIVATE ${arg_LINKS} ferry_test_precompiled)
+  target_precompile_headers(${name}_tests REUSE_FROM ferry_test_precompiled)
+  gtest_discover_tests(${name}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES LABELS ${name} TIMEOUT 300)
+endfunction()
+
+# One part at a time, with no network.
+ferry_tests(unit
+  device_name_test.cc
+  link_test.cc
+  master_logic_test.cc
+  memory_pool_test.cc
+  path_choice_test.cc
+  stamped_buffer_test.cc
+  strided_test.cc
+  tensor_file_test.cc
+  text_and_network_test.cc
+  LINKS ferry_runtime ferry_formats ferry_perf GTest::gmock_main)
+
+# Several workers in one process.
+ferry_tests(cluster
+  planes_test.cc
+  rendezvous_test.cc
+  servers_test.cc
+  session_manager_test.cc
+  sessions_test.cc
+  LINKS ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
+
+# The shared library, between processes, over every transport.
+ferry_tests(conformance
+  ending_test.cc
+  faults_test.cc
+  flow_control_test.cc
+  harness.cc
+  matching_test.cc
+  tensors_test.cc
+  LINKS ferry_perf tensorferry)
+
+add_test(NAME example.send_receive COMMAND send_receive)
+set_tests_properties(example.send_receive PROPERTIES LABELS cluster TIMEOUT 300)

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "tensorferry/tensorferry.h"
+#include "tests/support/data.h"
+#include "tests/support/matchers.h"
+
+namespace tensorferry {
+
+// A master and its workers in this process, over real gRPC and UCX.
+class LocalCluster : public testing::Test {
+ protected:
+  void RestartMaster(MasterOptions options = {}) {
+    options.listen = master_.address();
+    master_.Stop();
+    master_ = Must(Master::Start(options));
+  }
+
+  absl::StatusOr<Worker> TryWorker(const std::string& name, WorkerOptions options = {}) const {
+    options.name = name;
+    if (options.master.empty()) options.master = master_.address();
+    options.timeout = std::min(options.timeout, kLongWait);
+    return Worker::Start(options);
+  }
+  Worker StartWorker(const std::string& name, const WorkerOptions& options = {}) const {
+    return Must(TryWorker(name, options));
+  }
+  Client Connect() const { return Must(Client::Connect({master_.address(), kLongWait})); }
+
+  static std::string FreeAddress() {
+    return Must(Master::Start({.listen = "127.0.0.1:0"})).address();
+  }
+
+  // Sends from one session to the other, and checks what came.
+  static void ExpectTransfer(Session& from, const std::string& to_name, Session& to, size_t size) {
+    const Data data = Pattern(size, size);
+    const Future<void> sent = from.Send("x", View(data), {.to = to_name});
+    ASSERT_OK_AND_ASSIGN(const Message message, to.Recv("x", {.source = kAny}).Wait());
+    EXPECT_TRUE(BytesOf(message.tensor) == data);
+    EXPECT_OK(sent.Wait());
+  }
+
+  Master master_ = Must(Master::Start({.listen = "127.0.0.1:0"}));
+};
+
+}  // namespace tensorferry

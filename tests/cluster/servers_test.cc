@@ -1,0 +1,183 @@
+#include <dlfcn.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <future>
+
+#include "control/master_server.h"
+#include "dataplane/ucx/context.h"
+#include "tests/cluster/local_cluster.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+using Servers = LocalCluster;
+
+TEST(MasterServer, StartAndStopAreRepeatableButStopIsFinal) {
+  MasterServer server({{"127.0.0.1", 0}, false, 1s, 5, 60s});
+  ASSERT_OK(server.Start());
+  const int port = server.address().port;
+  EXPECT_NE(port, 0);
+  EXPECT_OK(server.Start());
+  EXPECT_EQ(server.address().port, port);
+  EXPECT_FALSE(server.AwaitStop(absl::ZeroDuration()));
+  auto waiter = std::async(std::launch::async, [&] { return server.AwaitStop(kLongWait); });
+  server.Stop();
+  server.Stop();
+  EXPECT_TRUE(waiter.get());
+  EXPECT_THAT(server.Start(), Fails(kFailedPrecondition));
+}
+
+TEST_F(Servers, ListeningIsRefusedOnABusyPortAndBeyondLoopback) {
+  EXPECT_THAT(Master::Start({.listen = master_.address()}).status().ToString(),
+              HasSubstr("already in use"));
+  EXPECT_THAT(Master::Start({.listen = "0.0.0.0:0"}), Fails(kFailedPrecondition, "--insecure"));
+  EXPECT_THAT(TryWorker("a/0", {.listen = "0.0.0.0"}), Fails(kFailedPrecondition, "--insecure"));
+}
+
+TEST_F(Servers, WorkerWaitsForAnAbsentMasterUntilItsDeadline) {
+  master_.Stop();
+  auto early = std::async(std::launch::async, [&, address = master_.address()] {
+    return Worker::Start({.name = "a/0", .master = address, .timeout = kLongWait});
+  });
+  EXPECT_THAT(TryWorker("a/1", {.timeout = absl::Milliseconds(300)}),
+              Fails(kDeadlineExceeded, master_.address()));
+  RestartMaster();
+  EXPECT_OK(early.get());
+}
+
+TEST_F(Servers, CleanStopFreesTheNameAtOnce) {
+  RestartMaster({.heartbeat_interval = absl::Minutes(10)});
+  Worker worker = StartWorker("a/0");
+  EXPECT_THAT(TryWorker("a/0", {.timeout = absl::Seconds(1)}),
+              Fails(kAlreadyExists, worker.address()));
+  worker.Stop();
+  worker.Stop();
+  EXPECT_TRUE(worker.AwaitStop());
+  EXPECT_THAT(worker.Join("s"), Fails(kCancelled, "stopped"));
+  EXPECT_OK(TryWorker("a/0"));
+}
+
+TEST_F(Servers, AfterAMasterRestartOldSessionsFailAndWorkersRegisterAgain) {
+  Worker a = StartWorker("a/0");
+  Worker b = StartWorker("b/0");
+  Session old = Must(a.Join("s"));
+  const Future<Message> waiting = old.Recv("x", {.source = kAny});
+  RestartMaster();
+  EXPECT_THAT(waiting.Wait(), Fails(kAborted, "\"s\"", "master restarted"));
+  Session from = Must(a.Join("s"));
+  Session to = Must(b.Join("s"));
+  ExpectTransfer(from, "b/0", to, kLarge);
+}
+
+TEST_F(Servers, StoppingTheMasterFirstAndTheWorkerWithReceivesPending) {
+  Worker a = StartWorker("a/0");
+  Worker b = StartWorker("b/0");
+  Session from = Must(a.Join("s"));
+  Session to = Must(b.Join("s", {.wait_for = {{"a", 1}}}));
+  ExpectTransfer(from, "b/0", to, 9);
+  master_.Stop();
+  ExpectTransfer(from, "b/0", to, kLarge);
+  const Future<Message> here = from.Recv("x", {.source = "b/0"});
+  const Future<Message> there = to.Recv("x", {.source = "a/0"});
+  a.Stop();
+  EXPECT_THAT(here.Wait(), Fails(kCancelled, "this worker has stopped"));
+  EXPECT_THAT(there.Wait(), Fails(kUnavailable, "/job:a/replica:0/task:0 has stopped"));
+}
+
+TEST_F(Servers, CallbackMayWaitAndMayStopItsWorker) {
+  Worker worker = StartWorker("a/0");
+  Session session = Must(worker.Join("s"));
+  const Future<Message> expiring =
+      session.Recv("never", {.source = kAny, .timeout = absl::Milliseconds(20)});
+  std::promise<void> returned;
+  expiring.OnDone([&] {
+    ExpectTransfer(session, "a/0", session, kLarge);
+    worker.Stop();
+    returned.set_value();
+  });
+  returned.get_future().wait();
+  EXPECT_TRUE(worker.AwaitStop(kLongWait));
+}
+
+TEST_F(Servers, AdvertisedAddressTakesTheBoundPortAndAWrongOneFailsPromptly) {
+  Worker a = StartWorker("a/0");
+  Worker named = StartWorker("b/0", {.advertise = "localhost:%port%"});
+  EXPECT_THAT(named.address(), testing::MatchesRegex("localhost:[1-9][0-9]*"));
+  const std::string vacated = FreeAddress();
+  Worker wrong = StartWorker("c/0", {.advertise = vacated});
+  Session from = Must(a.Join("s"));
+  Session to = Must(named.Join("s"));
+  const Session unreachable = Must(wrong.Join("s"));
+  EXPECT_THAT(from.PathTo("c/0"), Fails(kUnavailable, "/job:c/replica:0/task:0", vacated));
+  ExpectTransfer(from, "b/0", to, 9);
+}
+
+TEST_F(Servers, TransportIsChosenLinkByLink) {
+  std::vector<Worker> workers;
+  std::vector<Session> sessions;
+  for (Transport transport :
+       {Transport::kAuto, Transport::kAuto, Transport::kTcp, Transport::kShm}) {
+    workers.push_back(StartWorker(absl::StrCat("a/", workers.size()), {.transport = transport}));
+    sessions.push_back(Must(workers.back().Join("s")));
+  }
+  EXPECT_EQ(Must(sessions[0].PathTo("a/1")).transport, Transport::kShm);
+  const Path path = Must(sessions[0].PathTo("a/2"));
+  EXPECT_EQ(path.transport, Transport::kTcp);
+  EXPECT_THAT(path.fallback_reason,
+              HasSubstr("shm: on /job:a/replica:0/task:2, the transport is set to tcp"));
+  EXPECT_THAT(sessions[2].PathTo("a/3"),
+              Fails(kFailedPrecondition, "no transport connects", "set to shm", "set to tcp"));
+  EXPECT_EQ(Must(Connect().Describe()).workers[0].links.size(), 2);
+}
+
+TEST_F(Servers, WhatIsNotThereIsAnError) {
+  EXPECT_THAT(TryWorker("a/0", {.transport = Transport::kRdma}),
+              Fails(kFailedPrecondition, "rdma"));
+  EXPECT_THAT(TryWorker("a/0", {.data_interface = "nothing0"}), Fails(kNotFound, "nothing0", "lo"));
+}
+
+TEST_F(Servers, ForkedChildNeitherUsesNorBreaksItsParentsWorker) {
+  std::optional<Worker> a = StartWorker("a/0");
+  Worker b = StartWorker("b/0");
+  std::optional<Session> from = Must(a->Join("s"));
+  Session to = Must(b.Join("s"));
+  ExpectTransfer(*from, "b/0", to, 9);
+  Future<Message> pending = from->Recv("y", {.source = "b/0"});
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool refused = absl::IsFailedPrecondition(from->End("x", {.to = "b/0"}).Wait()) &&
+                         absl::IsFailedPrecondition(pending.Wait().status());
+    pending = {};
+    from.reset();
+    a.reset();
+    master_.Stop();
+    _exit(refused ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  ExpectTransfer(*from, "b/0", to, kLarge);
+}
+
+TEST_F(Servers, SignalHandlersStayTheProgramsOwn) {
+  const Worker worker = StartWorker("a/0");
+  for (int signal : {SIGHUP, SIGSEGV, SIGBUS, SIGILL, SIGFPE}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    Dl_info owner{};
+    if (dladdr(reinterpret_cast<void*>(action.sa_handler), &owner) == 0) owner.dli_fname = "";
+    EXPECT_THAT(owner.dli_fname, testing::Not(HasSubstr("libucs"))) << signal;
+  }
+}
+
+TEST(Ucx, IsTheVersionThatThisRunIsMeantFor) {
+  const char* expected = std::getenv("TENSORFERRY_TEST_UCX");
+  if (expected == nullptr) GTEST_SKIP() << "this run is against whichever UCX the build found";
+  EXPECT_EQ(absl::StrCat(LoadedUcxVersion().major, ".", LoadedUcxVersion().minor), expected);
+}
+
+}  // namespace
+}  // namespace tensorferry

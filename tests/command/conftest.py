@@ -1,0 +1,87 @@
+"""Runs the built `tensorferry` command as real processes."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+COMMAND = os.environ.get("TENSORFERRY_COMMAND", ROOT / "build/release/bin/tensorferry")
+LONG_WAIT = 120
+
+
+def eventually(condition):
+    deadline = time.monotonic() + LONG_WAIT
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def finish(process):
+    stdout, stderr = process.communicate(timeout=LONG_WAIT)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+class Commands:
+    def __init__(self):
+        self.processes = []
+
+    def start(self, *arguments, env=None, prefix=(), **options):
+        clean = {k: v for k, v in os.environ.items() if not k.startswith("TENSORFERRY_")}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        command = [*prefix, COMMAND, *map(str, arguments)]
+        self.processes.append(subprocess.Popen(command, env=clean | (env or {}), **options))
+        return self.processes[-1]
+
+    def run(self, *arguments, **options):
+        return finish(self.start(*arguments, **options))
+
+
+class Cluster:
+    """A master in a process of its own."""
+
+    def __init__(self, commands, listen="127.0.0.1:0", *more, heartbeat_misses=15, **options):
+        self.commands = commands
+        heartbeats = ["--heartbeat-interval=0.2", f"--heartbeat-misses={heartbeat_misses}"]
+        self.master = commands.start("master", "--listen", listen, *heartbeats, *more, **options)
+        line = self.master.stdout.readline()
+        assert line.startswith("listening on "), finish(self.master)
+        self.address = line.split()[-1]
+
+    def start(self, command, name, *more, **options):
+        return self.commands.start(
+            command, "--master", self.address, "--name", name, *more, **options
+        )
+
+    def send(self, path, *more, **options):
+        return self.start("send", "a/0", path, "--to", "b/0", *more, **options)
+
+    def recv(self, path, *more, **options):
+        return self.start("recv", "b/0", path, "--from", "a/0", *more, **options)
+
+    def copy(self, source, destination, *more):
+        ends = self.send(source, "--json", *more), self.recv(destination, "--json", *more)
+        results = [finish(end) for end in ends]
+        assert [(r.returncode, r.stderr) for r in results] == [(0, "")] * 2
+        return json.loads(results[1].stdout)
+
+    def status(self):
+        return json.loads(self.commands.run("status", "--master", self.address, "--json").stdout)
+
+
+@pytest.fixture
+def commands():
+    started = Commands()
+    yield started
+    for process in started.processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def cluster(commands):
+    return Cluster(commands)

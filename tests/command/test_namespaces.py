@@ -1,0 +1,81 @@
+"""Workers on separate hosts and in cramped containers, made of Linux namespaces."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from conftest import Cluster, finish
+
+
+def can_make_namespaces():
+    tools = shutil.which("ip") and shutil.which("unshare")
+    return (
+        tools
+        and subprocess.run(
+            ["unshare", "--net", "--mount", "true"], capture_output=True, check=False
+        ).returncode
+        == 0
+    )
+
+
+pytestmark = pytest.mark.skipif(
+    not can_make_namespaces(), reason="needs iproute2 and the right to make namespaces"
+)
+
+
+@pytest.fixture
+def hosts():
+    """The command prefixes of two hosts, each with an unroutable interface before the real one."""
+    names = [f"ferry-{os.getpid()}-{i}" for i in range(2)]
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True)
+
+    try:
+        for i, name in enumerate(names):
+            ip(f"netns add {name}")
+            ip(f"-n {name} link add dead0 type veth peer name dead1")
+            ip(f"-n {name} address add 10.88.{i + 1}.1/24 dev dead0")
+        ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+        for i, name in enumerate(names):
+            ip(f"-n {name} address add 10.88.0.{i + 1}/24 dev wire")
+            for interface in "lo", "dead0", "dead1", "wire":
+                ip(f"-n {name} link set {interface} up")
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def test_two_hosts_use_tcp_on_the_route_to_the_master(commands, hosts, tmp_path):
+    np.save(tmp_path / "in.npy", np.arange(1 << 21))
+    cluster = Cluster(commands, "10.88.0.1:0", "--insecure", prefix=hosts[0])
+    refused = finish(cluster.start("worker", "c/0", prefix=hosts[1]))
+    assert (refused.returncode, "--insecure" in refused.stderr) == (1, True)
+
+    sender = cluster.send(tmp_path / "in.npy", "--insecure", prefix=hosts[0])
+    received = finish(cluster.recv(tmp_path / "out.npy", "--insecure", "--json", prefix=hosts[1]))
+    assert (finish(sender).returncode, received.returncode) == (0, 0), received
+    report = json.loads(received.stdout)
+    assert (report["transport"], "namespaces" in report["fallback_reason"]) == ("tcp", True)
+    assert (tmp_path / "out.npy").read_bytes() == (tmp_path / "in.npy").read_bytes()
+
+
+def test_full_dev_shm_falls_back_and_says_so(commands):
+    cramped = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"',
+        "sh",
+    ]
+    result = commands.run(
+        "bench", "--op=send", "--sizes=1M", "--seconds=0.02", "--json", prefix=cramped
+    )
+    (row,) = json.loads(result.stdout)["results"]
+    assert (row["transport"], row["verified"]) == ("tcp", True)
+    assert "/dev/shm" in row["fallback_reason"]

@@ -1,0 +1,239 @@
+// Killed, frozen and restarted peers.
+
+#include <malloc.h>
+
+#include "tests/conformance/harness.h"
+
+namespace tensorferry {
+namespace {
+
+// Far more than the buffers between two processes hold, so that a frozen end stops the other.
+constexpr int64_t kHuge = 96 << 20;
+constexpr int64_t kRow = 4096;
+
+// Rows with gaps are packed by the library rather than by the kernel, which a trap would not stop.
+class TrappedSource {
+ public:
+  TensorView view() const { return {memory_.data(), {kHuge / kRow, kRow}, {2 * kRow, 1}}; }
+
+ private:
+  TrappedMemory memory_{2 * kHuge, kHuge};
+};
+
+class TrappedDestination {
+ public:
+  TensorView view() const { return {memory_.data(), {kHuge / kRow, kRow}}; }
+
+ private:
+  TrappedMemory memory_{kHuge, 4 << 20};
+};
+
+TensorView Rows(Data& data) { return {data.data(), {kHuge / kRow, kRow}}; }
+
+TEST_P(Conformance, KilledPeerFailsAThousandReceivesWithoutTheMaster) {
+  master_options_.heartbeat_interval = absl::Minutes(10);  // No timeout can be what notices.
+  PeerProcess& peer = AddPeer(kB, [] {});
+  Start();
+  ASSERT_OK(session().PathTo(kB));
+  const size_t baseline = mallinfo2().uordblks;
+  {
+    std::vector<Future<Message>> receives(1000);
+    int step = 0;
+    for (Future<Message>& receive : receives)
+      receive = session().Recv("x", {.source = kB, .step = step++});
+    const Data data = Pattern(kLarge, 1);
+    const Future<void> sent = session().Send("y", View(data), {.to = kB});
+    peer.Kill();
+    for (const Future<Message>& receive : receives)
+      ASSERT_THAT(receive.Wait(), Fails(kUnavailable, "\"x\"", kB));
+    EXPECT_THAT(sent.Wait(), Fails(kUnavailable, "\"y\"", kB, "not delivered"));
+  }
+  EXPECT_TRUE(Eventually([&] { return mallinfo2().uordblks < baseline + (256 << 10); }));
+  EXPECT_THAT(SendPattern("y", 9, 1, {.to = kB}), Fails(kUnavailable, "cannot reach", kB));
+}
+
+TEST_P(Conformance, SenderKilledPartWay) {
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const TrappedSource source;
+    session().Send("x", source.view(), {.to = kA}).Wait().IgnoreError();
+  });
+  Start();
+  const Future<Message> received = session().Recv("x", {.source = kAny});
+  sender.AwaitFrozen();
+  sender.Kill();
+  EXPECT_THAT(received.Wait(), Fails(kUnavailable, kB));
+}
+
+TEST_P(Conformance, ReceiverKilledPartWay) {
+  PeerProcess& receiver = AddPeer(kB, [&] {
+    const TrappedDestination destination;
+    session().Recv("x", destination.view(), {.source = kA}).Wait().IgnoreError();
+  });
+  Start();
+  Data data(kHuge, 1);
+  const Future<void> sent = session().Send("x", Rows(data), {.to = kB});
+  receiver.AwaitFrozen();
+  receiver.Kill();
+  EXPECT_THAT(sent.Wait(), Fails(kUnavailable, kB, "not delivered"));
+}
+
+TEST_P(Conformance, ReceiveCancelledWhileTheSenderIsFrozenIsNeverWrittenAgain) {
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const TrappedSource source;
+    EXPECT_THAT(session().Send("x", source.view(), {.to = kA}).Wait(),
+                Fails(kAborted, "cancelled"));
+    ASSERT_OK(SendPattern("x", kLarge, 1, {.to = kA}));
+  });
+  Start();
+  Data out(kHuge);
+  const Future<Message> received = session().Recv("x", Rows(out), {.source = kB});
+  sender.AwaitFrozen();
+  received.Cancel();
+  EXPECT_THAT(received.Wait(), Fails(kCancelled));
+  std::fill(out.begin(), out.end(), 0xab);
+  sender.Resume();
+  ExpectPattern("x", kLarge, 1, {.source = kB});
+  EXPECT_EQ(std::count(out.begin(), out.end(), 0xab), kHuge);
+}
+
+TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  // Pieces this small are sent from where they lie, so the transport holds the caller's memory.
+  constexpr int64_t kPiece = 8 << 20;
+  const auto piece = [](void* data, int64_t offset) {
+    return TensorView(static_cast<uint8_t*>(data) + offset, {kPiece});
+  };
+  PeerProcess& receiver = AddPeer(kB, [&] {
+    const TrappedDestination destination;
+    auto* bytes = static_cast<uint8_t*>(destination.view().data);
+    std::list<Future<Message>> receives;
+    for (int64_t at = 0; at < kHuge; at += kPiece) {
+      receives.push_back(session().Recv("x", piece(bytes, at), {.source = kA}));
+    }
+    Sync(kA);
+    for (const Future<Message>& receive : receives) receive.Wait().IgnoreError();
+    EXPECT_FALSE(receives.back().Wait().ok());
+    EXPECT_EQ(std::count(bytes, bytes + kHuge, 2), 0);
+    SignalTest();
+    ExpectPattern("y", kLarge, 1, {.source = kA});
+  });
+  Start();
+  Data data(kHuge, 1);
+  Sync(kB);
+  std::list<Future<void>> sends;
+  for (int64_t at = 0; at < kHuge; at += kPiece) {
+    sends.push_back(session().Send("x", piece(data.data(), at), {.to = kB}));
+  }
+  receiver.AwaitFrozen();
+  EXPECT_THAT(sends.back().Wait(absl::Milliseconds(300)),
+              Fails(kDeadlineExceeded));  // The lane fills.
+  for (const Future<void>& send : sends) send.Cancel();
+  for (const Future<void>& send : sends) EXPECT_THAT(send.Wait(), Fails(kCancelled));
+  std::fill(data.begin(), data.end(), 2);
+  const Future<void> end = session().End("x", {.to = kB});  // For receives that lost their message.
+  receiver.Resume();
+  receiver.Await();
+  EXPECT_OK(SendPattern("y", kLarge, 1, {.to = kB}));
+}
+
+TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {
+  ShortenHeartbeats();
+  PeerProcess& frozen = AddPeer(kB, [&] {
+    const TrappedDestination destination;
+    session().Recv("x", destination.view(), {.source = kA}).Wait().IgnoreError();
+  });
+  AddPeer(kC, [&] {
+    for (int i = 0; i < 2; ++i) ExpectPattern("x", kLarge, i, {.source = kA});
+  });
+  Start();
+  master().Stop();
+  Data data(kHuge, 1);
+  const Future<void> stuck = session().Send("x", Rows(data), {.to = kB});
+  frozen.AwaitFrozen();
+  const Future<Message> waiting = session().Recv("y", {.source = kB});
+  EXPECT_OK(SendPattern("x", kLarge, 0, {.to = kC}));
+  EXPECT_THAT(stuck.Wait(), Fails(kUnavailable, kB, "frozen or cut off"));
+  EXPECT_THAT(waiting.Wait(), Fails(kUnavailable, kB, "frozen or cut off"));
+  EXPECT_OK(SendPattern("x", kLarge, 1, {.to = kC}));
+}
+
+TEST_P(Conformance, EagerSendToAFrozenPeerMayHaveArrived) {
+  PeerProcess& peer = AddPeer(kB, [&] { Sync(kA); });
+  Start();
+  Sync(kB);
+  peer.Freeze();
+  const absl::Status status = SendPattern("x", 9, 1, {.to = kB, .timeout = absl::Milliseconds(30)});
+  EXPECT_THAT(status, Fails(kDeadlineExceeded));
+  EXPECT_EQ(MayHaveArrived(status), GetParam().eager);
+}
+
+TEST_P(Conformance, PeerFrozenBeforeTheLinkIsNamed) {
+  ShortenHeartbeats();
+  PeerProcess& peer = AddPeer(kB, [] {});
+  Start();
+  master().Stop();
+  peer.Freeze();
+  EXPECT_THAT(SendPattern("x", 9, 1, {.to = kB}),
+              Fails(kUnavailable, "cannot reach", kB, "not delivered"));
+  peer.Resume();
+  EXPECT_OK(session().PathTo(kB));
+}
+
+TEST_P(Conformance, MessageLostWithItsSenderIsNotSkipped) {
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const Data data = Pattern(kLarge, 1);
+    const Future<void> never_pulled = session().Send("x", View(data), {.to = kA});
+    ASSERT_OK(session().End("x", {.to = kA}).Wait());
+    SignalTest();
+    AwaitTest();
+  });
+  Start();
+  sender.Await();
+  const Future<Message> notice = session().Recv("other", {.source = kB});
+  sender.Kill();
+  EXPECT_THAT(notice.Wait(), Fails(kUnavailable));
+  EXPECT_THAT(session().Recv("x", {.source = kB}).Wait(),
+              Fails(kUnavailable, "the message was lost"));
+}
+
+TEST_P(Conformance, KilledPeerComesBackUnderItsName) {
+  ShortenHeartbeats();
+  PeerProcess& peer = AddPeer(kB, [&] {
+    ExpectPattern("there", kLarge, 1, {.source = kA});
+    ASSERT_OK(SendPattern("back", 9, 2, {.to = kA}));
+    ASSERT_OK(session().End("back", {.to = kA}).Wait());
+    SignalTest();
+  });
+  Start();
+  for (int life = 0; life < 2; ++life) {
+    if (life > 0) peer.Launch(master().address());  // Waits for the old name to come free.
+    const Future<Message> back = session().Recv("back", {.source = kB});
+    EXPECT_OK(SendPattern("there", kLarge, 1, {.to = kB}));
+    EXPECT_EQ(BytesOf(Must(back.Wait()).tensor), Pattern(9, 2));
+    peer.Await();
+    peer.Kill();
+  }
+}
+
+TEST_P(Conformance, DeathEndsAFailFastSessionButNoOther) {
+  ShortenHeartbeats();
+  join_options_.create.fail_fast = true;
+  PeerProcess& victim = AddPeer(kB, [&] {
+    const Session tolerant = Must(worker().Join("tolerant"));
+    SignalTest();
+    AwaitTest();
+  });
+  Start();
+  Session tolerant = Must(worker().Join("tolerant"));
+  const Future<Message> in_tolerant = tolerant.Recv("x", {.source = kAny});
+  const Future<Message> in_fail_fast = session().Recv("x", {.source = kAny});
+  victim.Await();
+  victim.Kill();
+  EXPECT_THAT(in_fail_fast.Wait(), Fails(kAborted, "fail-fast", kB, "no heartbeat"));
+  ASSERT_TRUE(Eventually([&] { return tolerant.Members("b").empty(); }));
+  EXPECT_THAT(tolerant.Recv("x", {.source = kB}).Wait(), Fails(kUnavailable, kB, "died"));
+  EXPECT_FALSE(in_tolerant.done());
+}
+
+}  // namespace
+}  // namespace tensorferry

@@ -1,0 +1,185 @@
+#include "tests/conformance/harness.h"
+
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+
+namespace tensorferry {
+namespace {
+
+struct Role {
+  size_t index;
+  std::string master;
+};
+
+std::optional<Role> role;  // Unset in the test's own process.
+
+constexpr size_t kTrapSize = 64 << 10;
+uint8_t* trap = nullptr;
+
+void SignalOn(int socket) { send(socket, "!", 1, MSG_NOSIGNAL); }
+
+// False if the other process hung up instead.
+bool AwaitOn(int socket) {
+  pollfd readable{socket, POLLIN, 0};
+  char signal = 0;
+  return poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(2 * kLongWait))) == 1 &&
+         read(socket, &signal, 1) == 1;
+}
+
+}  // namespace
+
+void PrintTo(const Mode& mode, std::ostream* out) {
+  *out << NameOf(mode.transport) << (mode.eager ? "" : "_without_eager");
+}
+
+void PeerProcess::Launch(const std::string& master) {
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  process_ = Must(ChildProcess::Start(
+      {absl::StrCat("--gtest_filter=", test.test_suite_name(), ".", test.name()), "--gtest_brief=1",
+       "peer", absl::StrCat(index_), master}));
+  Await();
+}
+
+void PeerProcess::Signal() { SignalOn(process_->socket()); }
+
+void PeerProcess::Await() {
+  if (!AwaitOn(process_->socket())) throw std::runtime_error(name_ + " gave no signal");
+}
+
+void PeerProcess::Freeze() {
+  kill(process_->pid(), SIGSTOP);
+  AwaitFrozen();
+}
+
+void PeerProcess::AwaitFrozen() {
+  ASSERT_TRUE(Eventually([&] {
+    siginfo_t info{};
+    waitid(P_PID, process_->pid(), &info, WSTOPPED | WNOHANG | WNOWAIT);
+    return info.si_pid != 0;
+  }));
+}
+
+void PeerProcess::Resume() { kill(process_->pid(), SIGCONT); }
+
+void PeerProcess::Kill() { process_.reset(); }
+
+void PeerProcess::Finish() {
+  if (process_ == nullptr) return;
+  Resume();
+  shutdown(process_->socket(), SHUT_WR);
+  while (AwaitOn(process_->socket())) {
+  }
+  kill(process_->pid(), SIGKILL);  // It has exited, unless it hangs.
+  EXPECT_EQ(process_->Wait(), 0) << name_ << " failed";
+  process_.reset();
+}
+
+void Conformance::ReadArguments(int argc, char** argv) {
+  if (argc != 4 || std::string_view(argv[1]) != "peer") return;
+  role = Role{std::stoul(argv[2]), argv[3]};
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // Standard input is left as the line to the test.
+}
+
+Conformance::Conformance() {
+  master_options_.listen = "127.0.0.1:0";
+  worker_options_.transport = GetParam().transport;
+  worker_options_.timeout = kLongWait;
+  if (!GetParam().eager) worker_options_.eager_limit = 0;
+}
+
+void Conformance::ShortenHeartbeats() {
+  master_options_.heartbeat_interval = absl::Milliseconds(200);
+  master_options_.heartbeat_misses = 10;
+}
+
+void Conformance::StartWorker(const std::string& name, const std::string& master) {
+  worker_options_.name = name;
+  worker_options_.master = master;
+  worker_ = Must(Worker::Start(worker_options_));
+  session_ = Must(worker().Join("test", join_options_));
+}
+
+PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<void()>& body) {
+  if (!role || role->index != peers_.size()) return peers_.emplace_back(peers_.size(), name);
+  StartWorker(name, role->master);
+  SignalTest();
+  body();
+  while (!HasFailure() && AwaitOn(STDIN_FILENO)) {
+  }
+  worker().Stop();
+  std::fflush(nullptr);
+  _exit(HasFailure() ? 1 : 0);
+}
+
+void Conformance::Start(bool launch_peers) {
+  if (role) _exit(2);  // Its AddPeer was never reached.
+  master_ = Must(Master::Start(master_options_));
+  StartWorker(kA, master().address());
+  if (!launch_peers) return;
+  for (PeerProcess& peer : peers_) peer.Launch(master().address());
+}
+
+void Conformance::TearDown() {
+  if (role) return;
+  for (PeerProcess& peer : peers_) HasFailure() ? peer.Kill() : peer.Finish();
+}
+
+void Conformance::SignalTest() { SignalOn(STDIN_FILENO); }
+
+void Conformance::AwaitTest() {
+  if (!AwaitOn(STDIN_FILENO)) throw std::runtime_error("the test gave no signal");
+}
+
+absl::Status Conformance::SendPattern(const std::string& name, size_t size, uint64_t seed,
+                                      const SendOptions& options) {
+  const Data data = Pattern(size, seed);
+  return session().Send(name, View(data), options).Wait();
+}
+
+void Conformance::ExpectPattern(const std::string& name, size_t size, uint64_t seed,
+                                const RecvOptions& options) {
+  ASSERT_OK_AND_ASSIGN(const Message message, session().Recv(name, options).Wait());
+  EXPECT_TRUE(BytesOf(message.tensor) == Pattern(size, seed)) << name << " is not pattern " << seed;
+}
+
+void Conformance::Sync(const std::string& peer) {
+  const Future<void> sent = session().Send("sync", TensorGroup(), {.to = peer});
+  EXPECT_OK(session().Recv("sync", {.source = peer}).Wait());
+  EXPECT_OK(sent.Wait());
+}
+
+TrappedMemory::TrappedMemory(size_t size, size_t trap_offset)
+    : data_(static_cast<uint8_t*>(
+          mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
+      size_(size) {
+  trap = data_ + trap_offset;
+  mprotect(trap, kTrapSize, PROT_NONE);
+  struct sigaction action {};
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  action.sa_handler = [](int) {
+    raise(SIGSTOP);
+    mprotect(trap, kTrapSize, PROT_READ | PROT_WRITE);
+  };
+  sigaction(SIGSEGV, &action, nullptr);
+}
+
+TrappedMemory::~TrappedMemory() { munmap(data_, size_); }
+
+INSTANTIATE_TEST_SUITE_P(Over, Conformance,
+                         testing::Values(Mode{Transport::kShm, true}, Mode{Transport::kShm, false},
+                                         Mode{Transport::kTcp, true}, Mode{Transport::kTcp, false}),
+                         testing::PrintToStringParamName());
+
+}  // namespace tensorferry
+
+int main(int argc, char** argv) {
+  testing::InitGoogleMock(&argc, argv);
+  tensorferry::Conformance::ReadArguments(argc, argv);
+  return RUN_ALL_TESTS();
+}
