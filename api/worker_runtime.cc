@@ -13,6 +13,7 @@
 namespace tensorferry {
 namespace {
 
+constexpr auto kOnControlThread = ProgressEngine::Callbacks::kLeaveToOthers;
 constexpr size_t kLargestEagerLimit = 16 << 20;
 constexpr size_t kSmallestBudget = 4 << 10;
 
@@ -266,13 +267,13 @@ void WorkerRuntime::AnnounceNews() {
 }
 
 void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
-  const ProgressEngine::Lock lock(*engine_);
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
   links_.set_peer_timeout(heartbeat_timeout);
 }
 
 void WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
   {
-    const ProgressEngine::Lock lock(*engine_);
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
     if (stopping_.stop_requested()) return;
     engine_->Drain();
     const absl::Status status = news.has_session()
@@ -285,7 +286,7 @@ void WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
 
 void WorkerRuntime::OnForgotten(const absl::Status& reason) {
   {
-    const ProgressEngine::Lock lock(*engine_);
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
     sessions_.DeleteAll({reason, WithContext(name(), reason)});
   }
   AnnounceNews();
@@ -293,7 +294,7 @@ void WorkerRuntime::OnForgotten(const absl::Status& reason) {
 
 v1::DescribeWorkerResponse WorkerRuntime::Describe() {
   v1::DescribeWorkerResponse response;
-  const ProgressEngine::Lock lock(*engine_);
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
   for (std::string& session : sessions_.Names()) response.add_sessions(std::move(session));
   for (v1::LinkReport& link : links_.Report()) *response.add_links() = std::move(link);
   return response;

@@ -116,8 +116,11 @@ void Link::Pump() {
   for (size_t total = 0; is_up() && !failed();) {
     if (lane_->busy()) return engine_.KeepAwake();
     if (total >= kBytesPerTurn) return FlushNextRound();
-    std::optional<size_t> size = SendPacket();
+    // Frames go first, but a stream of small messages must not starve the large ones.
+    std::optional<size_t> size =
+        frame_bytes_in_a_row_ < lane_->max_send_size() ? SendPacket() : SendChunk();
     if (!size) size = SendChunk();
+    if (!size) size = SendPacket();
     if (!size) return;
     total += *size;
   }
@@ -139,11 +142,13 @@ std::optional<size_t> Link::SendPacket() {
   const Bytes packet =
       sending_.bytes().subspan(sent_, std::min(sending_.size() - sent_, lane_->max_send_size()));
   sent_ += packet.size();
+  frame_bytes_in_a_row_ += packet.size();
   lane_->SendPacket(packet);
   return packet.size();
 }
 
 std::optional<size_t> Link::SendChunk() {
+  frame_bytes_in_a_row_ = 0;
   for (; !streaming_.empty(); streaming_.pop_front()) {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;

@@ -125,6 +125,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   ByteBuffer filling_;
   ByteBuffer sending_;
   size_t sent_ = 0;  // Of sending_.
+  size_t frame_bytes_in_a_row_ = 0;
   bool flush_scheduled_ = false;
   bool next_round_scheduled_ = false;
 

@@ -78,11 +78,11 @@ void LinkManager::Accept(std::shared_ptr<Lifeline> lifeline) {
 void LinkManager::Listen(const std::shared_ptr<Call>& call) {
   call->lifeline->Start(
       [this, call](const v1::LinkSignal& signal) {
-        const ProgressEngine::Lock lock(engine_);
+        const ProgressEngine::Lock lock(engine_, ProgressEngine::Callbacks::kLeaveToOthers);
         OnSignal(call, signal);
       },
       [this, call](const absl::Status& status) {
-        const ProgressEngine::Lock lock(engine_);
+        const ProgressEngine::Lock lock(engine_, ProgressEngine::Callbacks::kLeaveToOthers);
         engine_.Drain();
         OnCallEnded(call, status);
       });

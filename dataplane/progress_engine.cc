@@ -46,7 +46,8 @@ void RunQueued(std::vector<ProgressEngine::Task>& tasks) {
 
 }  // namespace
 
-ProgressEngine::Lock::Lock(ProgressEngine& engine) : engine_(engine) {
+ProgressEngine::Lock::Lock(ProgressEngine& engine, Callbacks callbacks)
+    : engine_(engine), callbacks_(callbacks) {
   if (engine.mutex_.try_lock()) return;
   ++engine.contenders_;
   // Most holders only poll once, which is far quicker than sleeping.
@@ -59,14 +60,16 @@ ProgressEngine::Lock::Lock(ProgressEngine& engine) : engine_(engine) {
 
 ProgressEngine::Lock::~Lock() {
   engine_.RunDeferred();
-  if (engine_.callbacks_.empty()) {
+  if (engine_.callbacks_.empty() || callbacks_ == Callbacks::kLeaveToOthers) {
+    if (!engine_.callbacks_.empty()) engine_.WakeIfAsleep();
     engine_.mutex_.unlock();
     return;
   }
-  const std::vector<Task> callbacks = std::exchange(engine_.callbacks_, {});
+  std::vector<Task> callbacks = std::exchange(engine_.callbacks_, {});
   engine_.mutex_.unlock();
   ++callback_depth;
   for (const Task& callback : callbacks) callback();
+  callbacks.clear();  // What they captured may be a worker or a future.
   --callback_depth;
 }
 
@@ -192,7 +195,7 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
     const bool hand_over = !done || sleepers_ > 0;
     user_left_at_.store(hand_over ? Instant() : Now(), std::memory_order_relaxed);
     user_polling_ = false;
-    if (hand_over) Wake();
+    if (hand_over || wake_on_leaving_) Wake();
     if (done) return latch.is_open();
   }
 
@@ -208,12 +211,22 @@ bool ProgressEngine::UserIsPolling() {
   return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < kUserGone;
 }
 
+void ProgressEngine::StandBy() {
+  const Instant left_before = user_left_at_;
+  SleepOn({{wake_fd_.get(), POLLIN, 0}}, kStandby);
+  if (user_left_at_.load() != left_before) return;
+  // One long wait: beside it a wake-up costs nothing, and looking again and again does.
+  wake_on_leaving_ = true;
+  if (user_polling_ && !stopping_) SleepOn({{wake_fd_.get(), POLLIN, 0}}, kLongestSleep);
+  wake_on_leaving_ = false;
+}
+
 void ProgressEngine::RunBackground() {
   pthread_setname_np(pthread_self(), "ferry-progress");
   Nanos backoff = kShortestNap;
   while (!stopping_) {
     if (UserIsPolling()) {
-      SleepOn({{wake_fd_.get(), POLLIN, 0}}, kStandby);
+      StandBy();
       continue;
     }
     bool progressed = false;
@@ -234,7 +247,7 @@ void ProgressEngine::SleepUntilWork(Nanos& backoff) {
   Nanos span = kLongestSleep;
   {
     const Lock lock(*this);
-    if (!next_round_.empty()) return;
+    if (!next_round_.empty() || !callbacks_.empty()) return;
     for (Source* source : sources_) {
       if (const std::optional<int> fd = source->Arm()) {
         fds.push_back({*fd, POLLIN, 0});
@@ -245,7 +258,7 @@ void ProgressEngine::SleepUntilWork(Nanos& backoff) {
         span = backoff;
       }
     }
-    if (!deferred_.empty()) return;
+    if (!deferred_.empty() || !callbacks_.empty()) return;
     backoff = span == kLongestSleep ? kShortestNap : std::min(2 * backoff, kLongestNap);
     const Instant now = Now();
     if (!timers_.empty()) span = std::min(span, timers_.begin()->first - now);

@@ -33,15 +33,20 @@ class ProgressEngine {
     virtual std::optional<int> Arm() = 0;
   };
 
+  // Whether a thread runs users' callbacks when it unlocks. The control plane's threads must not: a
+  // slow callback would stop the heartbeats, and one that waits could be waiting for that thread.
+  enum class Callbacks { kRun, kLeaveToOthers };
+
   class [[nodiscard]] Lock {
    public:
-    explicit Lock(ProgressEngine& engine);
+    explicit Lock(ProgressEngine& engine, Callbacks callbacks = Callbacks::kRun);
     ~Lock();
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 
    private:
     ProgressEngine& engine_;
+    const Callbacks callbacks_;
   };
 
   // Runs a task under the lock at a set time. Set, cancel and, while set, destroy it under the
@@ -113,6 +118,7 @@ class ProgressEngine {
   bool Spin(Predicate finished);
   void RunBackground();
   bool UserIsPolling();
+  void StandBy();
   void SleepUntilWork(Nanos& backoff);
   void Wake();
   void WakeIfAsleep();
@@ -134,6 +140,7 @@ class ProgressEngine {
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> user_polling_ = false;
   std::atomic<Instant> user_left_at_{};
+  std::atomic<bool> wake_on_leaving_ = false;
 
   // Threads that wait without polling.
   std::mutex sleepers_mutex_;

@@ -53,7 +53,10 @@ void MatchTable::Post(ReceiveOperation& receive) {
 
 void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
   if (!slot.unsettled) {
-    if (const auto found = OldestFor(slot, receive); found != slot.arrived.end()) {
+    const auto found = OldestFor(slot, receive);
+    if (ServeEarlierEnd(receive, found != slot.arrived.end() ? found->first.second : kLastTicket))
+      return;
+    if (found != slot.arrived.end()) {
       Match(slot, receive, *found->first.first, found->second);
       if (found->second == nullptr) slot.arrived.erase(found);
       return;
@@ -266,7 +269,10 @@ void MatchTable::OnEnd(Peer& source, const std::string& name) {
 bool MatchTable::ServeEnd(ReceiveOperation& receive) {
   Peer* ended = nullptr;
   if (&receive.peer() != &anyone_) {
-    if (FindEnd(receive.peer(), receive.key().name) != nullptr) ended = &receive.peer();
+    if (StreamEnd* end = FindEnd(receive.peer(), receive.key().name)) {
+      end->told_by_name = true;
+      ended = &receive.peer();
+    }
   } else if (const auto ends = ends_.find(receive.key().name); ends != ends_.end()) {
     for (auto& [source, end] : ends->second) {
       if (end.unreceived > 0 || std::exchange(end.told_anyone, true)) continue;
@@ -289,8 +295,30 @@ void MatchTable::UnsettleWaiting(const std::string& name) {
   }
 }
 
-void MatchTable::ForgetEnds(Peer& source) {
-  for (auto& [name, ends] : ends_) ends.erase(&source);
+void MatchTable::ReopenStreams(Peer& source) {
+  for (auto& [name, ends] : ends_) {
+    const auto end = ends.extract(&source);
+    if (!end || end.mapped().unreceived == 0 || end.mapped().told_by_name) continue;
+    earlier_ends_.emplace(name, Place{&source, last_ticket_});
+  }
+  absl::erase_if(ends_, [](const auto& entry) { return entry.second.empty(); });
+}
+
+bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) {
+  const auto [first, last] = earlier_ends_.equal_range(receive.key().name);
+  const auto due = std::find_if(first, last, [&](const auto& end) {
+    const Place& place = end.second;
+    const auto has_older = [&](const Slots::value_type& entry) {
+      const Arrivals& arrived = entry.second.arrived;
+      return entry.first.name == end.first &&
+             arrived.lower_bound({place.first, 0}) != arrived.upper_bound(place);
+    };
+    return (&receive.peer() == place.first || &receive.peer() == &anyone_) &&
+           next_ticket > place.second && std::none_of(slots_.begin(), slots_.end(), has_older);
+  });
+  if (due == last) return false;
+  receive.Complete(EndOfStreamError(earlier_ends_.extract(due).mapped().first->text));
+  return true;
 }
 
 // Credit for posted receives.

@@ -35,8 +35,9 @@ class MatchTable {
 
   // Makes the matches that were put off.
   void Rematch();
-  // The name has a new holder, whose streams are open.
-  void ForgetEnds(Peer& source);
+  // The name has a new holder, whose streams are open. An end that still has messages before it
+  // is told once, after them.
+  void ReopenStreams(Peer& source);
   // Rejects the unreceived messages of one step, or of all.
   void Drop(std::optional<int64_t> step, const absl::Status& for_peer);
 
@@ -58,6 +59,7 @@ class MatchTable {
   struct StreamEnd {
     size_t unreceived = 0;  // Messages before the mark, at all steps.
     bool told_anyone = false;
+    bool told_by_name = false;
   };
 
   void ServeOrWait(Slot& slot, ReceiveOperation& receive);
@@ -74,6 +76,8 @@ class MatchTable {
   void OnEnd(Peer& source, const std::string& name);
   StreamEnd* FindEnd(Peer& source, const std::string& name);
   bool ServeEnd(ReceiveOperation& receive);
+  // `next_ticket` is of the message that the receive would take otherwise.
+  bool ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket);
   void NoteGone(Peer& source, const std::string& name);
 
   void Unsettle(Slots::value_type& entry);
@@ -86,6 +90,7 @@ class MatchTable {
   Slots slots_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;
+  std::multimap<std::string, Place> earlier_ends_;
   std::set<Peer*> blocked_;
   std::vector<Key> unsettled_;
   ProgressEngine::Timer rematch_timer_;

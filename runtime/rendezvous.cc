@@ -226,7 +226,7 @@ void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
                  " has restarted or joined anew, so its earlier incarnation is stale"),
            /*will_close_itself=*/false);
     peer.streams_ended_here.clear();
-    matches_.ForgetEnds(peer);
+    matches_.ReopenStreams(peer);
   }
   const v1::Worker& worker = member.worker();
   peer.member_id = member.id();

@@ -102,6 +102,15 @@ TEST_F(Servers, CallbackMayWaitAndMayStopItsWorker) {
   EXPECT_TRUE(worker.AwaitStop(kLongWait));
 }
 
+TEST_F(Servers, CallbackMayOwnItsWorker) {
+  auto worker = std::make_shared<Worker>(StartWorker("a/0"));
+  Session session = Must(worker->Join("s"));
+  const Future<Message> expiring =
+      session.Recv("never", {.source = kAny, .timeout = absl::Milliseconds(20)});
+  expiring.OnDone([owner = std::move(worker)] {});
+  EXPECT_TRUE(Eventually([&] { return Must(Connect().ListDevices()).empty(); }));
+}
+
 TEST_F(Servers, AdvertisedAddressTakesTheBoundPortAndAWrongOneFailsPromptly) {
   Worker a = StartWorker("a/0");
   Worker named = StartWorker("b/0", {.advertise = "localhost:%port%"});

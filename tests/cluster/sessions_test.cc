@@ -145,6 +145,28 @@ TEST_F(Sessions, WorkerLeavesWithItsLastHoldAndCanComeBack) {
   ExpectTransfer(other, kA0, again, kLarge);
 }
 
+TEST_F(Sessions, EndOfAStreamOutlivesItsSendersReturn) {
+  Session consumer = Must(a0_.Join("s"));
+  for (const char* epoch : {"first", "second"}) {
+    Session producer = Must(b0_.Join("s"));
+    ASSERT_OK(producer.Send("x", TensorGroup(), {.to = kA0, .meta = epoch}).Wait());
+    ASSERT_OK(producer.End("x", {.to = kA0}).Wait());
+  }
+  for (const char* epoch : {"first", "second"}) {
+    EXPECT_EQ(Must(consumer.Recv("x", {.source = kB0}).Wait()).meta, epoch);
+    EXPECT_TRUE(IsEndOfStream(consumer.Recv("x", {.source = kB0}).Wait().status()));
+  }
+}
+
+TEST_F(Sessions, CallbackOfAClosedSessionMayJoinAgain) {
+  Session session = Must(a0_.Join("s"));
+  const Future<Message> waiting = session.Recv("x", {.source = kAny});
+  std::promise<absl::Status> joined;
+  waiting.OnDone([&] { joined.set_value(a0_.Join("s").status()); });
+  ASSERT_OK(client_.CloseSession("s"));
+  EXPECT_OK(joined.get_future().get());
+}
+
 TEST_F(Sessions, WhoLeftBeforeOneCameIsWaitedFor) {
   ASSERT_OK(b0_.Join("s"));
   Session session = Must(a0_.Join("s"));

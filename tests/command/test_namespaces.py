@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import Cluster, finish
+from conftest import Cluster, eventually, finish
 
 
 def can_make_namespaces():
@@ -32,7 +32,7 @@ def hosts():
     names = [f"ferry-{os.getpid()}-{i}" for i in range(2)]
 
     def ip(line):
-        subprocess.run(["ip", *line.split()], check=True)
+        return subprocess.check_output(["ip", *line.split()], text=True)
 
     try:
         for i, name in enumerate(names):
@@ -44,6 +44,7 @@ def hosts():
             ip(f"-n {name} address add 10.88.0.{i + 1}/24 dev wire")
             for interface in "lo", "dead0", "dead1", "wire":
                 ip(f"-n {name} link set {interface} up")
+        eventually(lambda: all("state UP" in ip(f"-n {name} link show wire") for name in names))
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
         for name in names:

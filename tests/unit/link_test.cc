@@ -2,6 +2,8 @@
 
 #include "dataplane/link.h"
 
+#include <list>
+
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 
@@ -146,6 +148,23 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
   EXPECT_THAT(announced_.outcomes, ElementsAre(Fails(kCancelled)));
   EXPECT_THAT(lane_->chunk_offsets, ElementsAre(0));
   EXPECT_THAT(lane_->frames, ElementsAre(kOpen, kMessage, kWithdraw));
+}
+
+TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
+  Do([&] { channel_->Send(announced_); });
+  lane_->stalls = true;
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1);
+  Deliver();
+  std::list<Sent> backlog;
+  Do([&] {
+    for (int i = 0; i < 10; ++i) channel_->Send(backlog.emplace_back(small_));
+    lane_->is_busy = false;
+    link_->OnSendDone();
+  });
+  EXPECT_THAT(lane_->chunk_offsets, ElementsAre(0, 100));
+  EXPECT_THAT(std::count(lane_->frames.begin(), lane_->frames.end(), kMessage),
+              testing::AllOf(testing::Gt(1), testing::Lt(11)));
+  Do([&] { link_->Fail(absl::CancelledError()); });
 }
 
 TEST_F(LinkProtocol, ChunksOfAnEarlierPullAreDropped) {
