@@ -43,13 +43,13 @@ install_build_tools() {
     libgtest-dev libgmock-dev
 }
 
-# Builds the given targets, or all.
+# Builds the given targets.
 build_targets() {
   install_build_tools
   if [[ ! -f $build/build.ninja ]]; then
     (cd "$root" && cmake --preset release -DTENSORFERRY_WERROR="${CI:-OFF}" >&2)
   fi
-  cmake --build "$build" --parallel "$(nproc)" --target "${@:-all}" >&2
+  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
 }
 
 # Puts a Python with requirements-dev.txt first on the PATH.
