@@ -27,8 +27,8 @@ absl::StatusOr<v1::SessionConfig> MakeSessionConfig(const SessionOptions& option
 }
 
 absl::Status DeviceFilters::Add(const std::string& text) {
-  absl::StatusOr<DeviceName> filter = DeviceName::Parse(text);
-  if (filter.ok()) filters_.push_back(*std::move(filter));
+  const absl::StatusOr<DeviceName> filter = DeviceName::Parse(text);
+  if (filter.ok()) filters_.push_back(*filter);
   return WithContext("bad device filter", filter.status());
 }
 

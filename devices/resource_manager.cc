@@ -5,8 +5,11 @@ namespace tensorferry {
 absl::Status ResourceManager::Add(const std::string& container, const std::string& name,
                                   std::shared_ptr<Resource> resource) {
   const std::lock_guard lock(mutex_);
-  if (resources_.try_emplace({container, name}, std::move(resource)).second)
+  std::shared_ptr<Resource>& place = resources_[{container, name}];
+  if (place == nullptr) {
+    place = std::move(resource);
     return absl::OkStatus();
+  }
   return Error(absl::StatusCode::kAlreadyExists, "the container ", Quoted(container),
                " already has a resource ", Quoted(name));
 }

@@ -14,6 +14,7 @@ struct UcxVersion {
   unsigned major = 0;
   unsigned minor = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 that it means is the compiler's own.
   friend auto operator<=>(const UcxVersion&, const UcxVersion&) = default;
 };
 
