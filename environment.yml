@@ -19,5 +19,6 @@ dependencies:
   - pkg-config
   - pytest
   - python
+  - rdma-core
   - safetensors
   - ucx

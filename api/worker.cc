@@ -40,6 +40,16 @@ absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions
                      handle.status());
 }
 
+absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {
+  FERRY_RETURN_IF_ERROR(runtime_->fork_guard().Check());
+  FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
+  if (tensor.device.type != DeviceType::kCpu) return Invalid("only host memory can be registered");
+  if (bytes.size() == 0) return RegisteredMemory();
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> registration,
+                         runtime_->transports().Register(bytes.Extent()));
+  return RegisteredMemory(std::move(registration));
+}
+
 void Worker::Stop() {
   if (runtime_ == nullptr || runtime_->fork_guard().forked()) return;
   if (!ProgressEngine::InCallback()) return runtime_->Stop();

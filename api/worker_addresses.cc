@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "control/master_client.h"
+#include "dataplane/ucx/environment.h"
 
 namespace tensorferry {
 namespace {
@@ -30,6 +31,15 @@ absl::StatusOr<NetworkInterface> FindInterface(const std::string& name_or_addres
   }
   return Error(absl::StatusCode::kNotFound, "the data interface ", Quoted(name_or_address),
                " is not up with an address; these are: ", absl::StrJoin(names, ", "));
+}
+
+// UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
+absl::StatusOr<NetworkInterface> DefaultInterface(const NetworkInterface& route) {
+  if (IsLoopback(route.address)) return route;  // Every peer is on this host.
+  std::vector<std::string> names = {route.name};
+  for (const NetworkInterface& interface : ListInterfaces()) names.push_back(interface.name);
+  const std::vector<std::string> allowed = UcxNetDevicesAmong(names).value_or(names);
+  return allowed.empty() || allowed[0] == route.name ? route : FindInterface(allowed[0]);
 }
 
 }  // namespace
@@ -55,8 +65,15 @@ absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
                                           0, result.advertise.host));
   }
   FERRY_ASSIGN_OR_RETURN(result.data_interface, options.data_interface.empty()
-                                                    ? route
+                                                    ? DefaultInterface(route)
                                                     : FindInterface(options.data_interface));
+  if (!options.insecure && !options.data_interface.empty() &&
+      !IsLoopback(result.data_interface.address)) {
+    return Error(absl::StatusCode::kFailedPrecondition, "the data interface ",
+                 result.data_interface.name,
+                 " is beyond loopback; if its network is trusted, say so with --insecure or the "
+                 "option `insecure`");
+  }
   return result;
 }
 

@@ -24,6 +24,15 @@ absl::Status CheckLimits(const WorkerOptions& options) {
   if (options.receive_budget < kSmallestBudget) {
     return Invalid("receive_budget must be at least ", FormatByteSize(kSmallestBudget));
   }
+  const RdmaOptions& rdma = options.rdma;
+  for (const auto& [name, value, least, most] :
+       {std::tuple("number of rails", std::optional(rdma.rails), 1, 4),
+        std::tuple("GID index", rdma.gid_index, 0, 255),
+        std::tuple("service level", rdma.service_level, 0, 15),
+        std::tuple("traffic class", rdma.traffic_class, 0, 255)}) {
+    if (value && (*value < least || *value > most))
+      return Invalid("the RDMA ", name, " must be from ", least, " to ", most);
+  }
   if (options.transport >= Transport::kLocal)
     return Invalid("the transport must be auto, rdma, shm or tcp");
   return absl::OkStatus();
@@ -87,8 +96,9 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses, ChooseAddresses(options, patience));
   auto engine = std::make_shared<ProgressEngine>();
-  FERRY_ASSIGN_OR_RETURN(Transports transports,
-                         Transports::Open(*engine, options.transport, addresses.data_interface));
+  FERRY_ASSIGN_OR_RETURN(
+      Transports transports,
+      Transports::Open(*engine, options.transport, addresses.data_interface, options.rdma));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, name, addresses, std::move(engine), std::move(transports)),
       [](WorkerRuntime* unused) {

@@ -35,6 +35,7 @@ class WorkerRuntime : private Registration::Listener {
   absl::Duration timeout() const { return timeout_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
   const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
+  const Transports& transports() const { return links_.transports(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
 

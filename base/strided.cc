@@ -51,6 +51,15 @@ absl::StatusOr<StridedBytes> StridedBytes::From(const TensorView& view, Access a
   return result;
 }
 
+MutableBytes StridedBytes::Extent() const {
+  std::byte* low = base_;
+  std::byte* high = base_ + run_;
+  for (const Axis& axis : axes_) {
+    (axis.stride < 0 ? low : high) += axis.stride * static_cast<int64_t>(axis.extent - 1);
+  }
+  return {low, high};
+}
+
 MutableBytes StridedBytes::RunAt(uint64_t offset) const {
   if (axes_.empty()) return {base_ + offset, size_ - offset};
   std::byte* run = base_;

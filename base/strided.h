@@ -23,6 +23,9 @@ class StridedBytes {
   static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
 
   uint64_t size() const { return size_; }
+  uint64_t run_size() const { return run_; }
+  // From its lowest address to its highest, gaps included.
+  MutableBytes Extent() const;
   // The adjacent bytes from `offset` to the end of their run.
   MutableBytes RunAt(uint64_t offset) const;
 

@@ -1,6 +1,8 @@
 add_executable(tensorferry_command
   console.cc
+  doctor.cc
   file_transfer.cc
+  host_survey.cc
   main.cc
   progress_bar.cc
   serve.cc
@@ -8,4 +10,4 @@ add_executable(tensorferry_command
   show_status.cc)
 set_target_properties(tensorferry_command PROPERTIES OUTPUT_NAME tensorferry)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorferry_command PRIVATE ferry_perf ferry_formats tensorferry CLI11::CLI11)
+target_link_libraries(tensorferry_command PRIVATE ferry_perf ferry_formats tensorferry ferry_dataplane CLI11::CLI11)

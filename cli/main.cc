@@ -86,10 +86,12 @@ absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
   return name.worker();
 }
 
-absl::StatusOr<int> ParseCount(const std::string& text) {
-  int count = 0;
-  if (absl::SimpleAtoi(text, &count) && count >= 1 && count <= 10'000) return count;
-  return Invalid(Quoted(text), " is not a whole number from 1 to 10000");
+auto NumberIn(int least, int most) {
+  return [least, most](const std::string& text) -> absl::StatusOr<int> {
+    int number = 0;
+    if (absl::SimpleAtoi(text, &number) && number >= least && number <= most) return number;
+    return Invalid(Quoted(text), " is not a whole number from ", least, " to ", most);
+  };
 }
 
 absl::StatusOr<std::string> ParseOp(std::string_view text) {
@@ -145,6 +147,7 @@ class CommandLine {
                     SendFile);
     AddFileTransfer("recv", "Receive a file from `send`", "--from", ReceiveFile);
     AddStatus();
+    AddDoctor();
     AddBench();
   }
 
@@ -180,7 +183,7 @@ class CommandLine {
     AddInsecure(command, master_.insecure);
     command.Option("--heartbeat-interval", "SECONDS", master_.heartbeat_interval, ParseSeconds,
                    "Time between a worker's heartbeats (1)");
-    command.Option("--heartbeat-misses", "N", master_.heartbeat_misses, ParseCount,
+    command.Option("--heartbeat-misses", "N", master_.heartbeat_misses, NumberIn(2, 10'000),
                    "Missed heartbeats after which a worker is removed (5)");
     command.Option("--session-lease", "SECONDS", master_.session_lease, ParseSeconds,
                    "How long a session that nobody holds is kept (60)");
@@ -212,6 +215,19 @@ class CommandLine {
                    "How long to wait for the master (10)");
   }
 
+  void AddDoctor() {
+    Command command = Add("doctor", "Say what this host can do, and how to get the rest",
+                          [this](Console& console) {
+                            worker_.timeout = doctor_timeout_;
+                            return RunDoctor(doctor_root_, worker_, console);
+                          });
+    command.Option("--root", "DIR", doctor_root_, AnyText,
+                   "Read devices from a copy of sys and proc under DIR");
+    command.Option("--timeout", "SECONDS", doctor_timeout_, ParseSeconds,
+                   "How long to wait in each trial (10)");
+    AddRdmaOptions(command, worker_.rdma);
+  }
+
   void AddBench() {
     Command command =
         Add("bench", "Measure transfers between two local processes", [this](Console& console) {
@@ -226,11 +242,12 @@ class CommandLine {
                    "Message sizes (8,64K,1M,64M)");
     command.Option("--seconds", "SECONDS", bench_time_, ParseSeconds,
                    "Timed length of each measurement (1)");
-    command.Option("--window", "N", bench_.window, ParseCount,
+    command.Option("--window", "N", bench_.window, NumberIn(1, 10'000),
                    "Sends in flight; 1 measures a blocking send");
     command.Option("--device", "DEVICE", bench_device_, DeviceName::Parse,
                    "Where the tensors are (cpu)");
     AddTransportAndTimeout(command, bench_.transport, bench_.timeout);
+    AddRdmaOptions(command, bench_.rdma);
 
     Command peer(app_.add_subcommand(kBenchPeerCommand)->group(""));
     peer->add_option("role", bench_role_)->required();
@@ -256,7 +273,20 @@ class CommandLine {
                    "What peers dial; %port% is the bound port");
     command.Option("--data-interface", "NAME", worker_.data_interface, AnyText,
                    "The interface for TCP (the one that routes to the master)");
+    AddRdmaOptions(command, worker_.rdma);
     AddInsecure(command, worker_.insecure);
+  }
+
+  static void AddRdmaOptions(Command& command, RdmaOptions& rdma) {
+    const auto as_text = [](std::string_view text) { return AnyText(std::string(text)); };
+    command.Option("--rdma-devices", "LIST", rdma.devices, ListOf<std::string>(as_text),
+                   "The RDMA ports to use, such as mlx5_0,mlx5_1:1 (the fastest and nearest)");
+    command.Option("--rdma-rails", "N", rdma.rails, NumberIn(1, 4), "How many to choose (2)");
+    command.Option("--rdma-gid-index", "N", rdma.gid_index, NumberIn(0, 255), "The GID index");
+    command.Option("--rdma-service-level", "N", rdma.service_level, NumberIn(0, 15),
+                   "The service level");
+    command.Option("--rdma-traffic-class", "N", rdma.traffic_class, NumberIn(0, 255),
+                   "The traffic class");
   }
 
   static void AddMasterAddress(Command& command, std::string& address) {
@@ -289,6 +319,8 @@ class CommandLine {
                    kDefaultTimeout};
   absl::Duration bench_time_ = absl::Seconds(1);
   DeviceName bench_device_ = {{}, {}, {}, "CPU", {}};
+  std::string doctor_root_ = "/";
+  absl::Duration doctor_timeout_ = absl::Seconds(10);
   std::string bench_role_;
   std::string bench_case_;
 };

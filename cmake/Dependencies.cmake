@@ -12,3 +12,6 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf MODULE REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)
+
+# Only rdma-core's headers: the library is opened at run time.
+find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)

@@ -1,7 +1,7 @@
 # Defines UCX::UCX. Clusters bring their own UCX: -DUCX_ROOT=DIR chooses it.
 
 if(NOT "${UCX_ROOT}" STREQUAL "${UCX_ROOT_SEARCHED}")
-  foreach(cached UCX_INCLUDE_DIR UCX_UCP_LIBRARY UCX_UCS_LIBRARY)
+  foreach(cached UCX_INCLUDE_DIR UCX_UCP_LIBRARY UCX_UCS_LIBRARY UCX_UCM_LIBRARY)
     unset(${cached} CACHE)
   endforeach()
   set(UCX_ROOT_SEARCHED "${UCX_ROOT}" CACHE INTERNAL "")
@@ -14,6 +14,7 @@ endif()
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h ${where})
 find_library(UCX_UCP_LIBRARY ucp ${where})
 find_library(UCX_UCS_LIBRARY ucs ${where})
+find_library(UCX_UCM_LIBRARY ucm ${where})
 
 if(UCX_INCLUDE_DIR)
   file(STRINGS ${UCX_INCLUDE_DIR}/ucp/api/ucp_version.h lines REGEX "define UCP_API_M[A-Z]+ ")
@@ -23,7 +24,8 @@ endif()
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(UCX
-  REQUIRED_VARS UCX_UCP_LIBRARY UCX_UCS_LIBRARY UCX_INCLUDE_DIR VERSION_VAR UCX_VERSION)
+  REQUIRED_VARS UCX_UCP_LIBRARY UCX_UCS_LIBRARY UCX_UCM_LIBRARY UCX_INCLUDE_DIR
+  VERSION_VAR UCX_VERSION)
 
 if(UCX_FOUND AND NOT TARGET UCX::UCX)
   # The root may hold other versions of our other dependencies, so only UCX's own headers are shown.
@@ -34,5 +36,5 @@ if(UCX_FOUND AND NOT TARGET UCX::UCX)
   endforeach()
   add_library(UCX::UCX INTERFACE IMPORTED)
   target_include_directories(UCX::UCX INTERFACE ${headers})
-  target_link_libraries(UCX::UCX INTERFACE ${UCX_UCP_LIBRARY} ${UCX_UCS_LIBRARY})
+  target_link_libraries(UCX::UCX INTERFACE ${UCX_UCP_LIBRARY} ${UCX_UCS_LIBRARY} ${UCX_UCM_LIBRARY})
 endif()

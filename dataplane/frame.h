@@ -25,15 +25,17 @@ enum class FrameType : uint8_t {
   kPing,
   kPong,
   kGoodbye,
+  kFetched,  // offer: its memory is no longer read. A link numbers its offers from 0.
   // From a channel's sender.
   kOpen,      // ChannelRoute
   kMessage,   // Form, Envelope, and if eager the payload
   kWithdraw,  // sequence, status: an announced message will not come
+  kConfirm,   // sequence, attempt: the memory was held until all of it had been fetched
   kBlocked,   // flag: whether messages wait for credit
   kClose,     // status
   // From a channel's receiver.
   kAck,     // messages held so far, credit returned so far
-  kPull,    // sequence, attempt: send the chunks, from the start
+  kPull,    // sequence, attempt, whether offers are welcome: send the chunks, from the start
   kUnpull,  // sequence: stop, and wait for another pull
   kLanded,  // sequence
   kReject,  // sequence, status

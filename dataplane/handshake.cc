@@ -55,9 +55,9 @@ void Handshake::ProbeNext() {
     return link_->Fail(Error(code, "no transport connects ", own_name_, " and ", link_->peer().name,
                              " (", DescribeRuledOut(), ")"));
   }
-  auto lane = (*transports_.at(candidates_[index_].transport).factory)->Open();
-  if (!lane.ok()) return GiveUp(Std(lane.status().message()));
-  probe_.lane = *std::move(lane);
+  absl::StatusOr<OpenedLane> opened = transports_.at(candidates_[index_].transport).Open();
+  if (!opened.ok()) return GiveUp(Std(opened.status().message()));
+  probe_ = {*std::move(opened)};
   probe_.lane->set_listener(shared_from_this());
 
   const bool last = std::count_if(candidates_.begin(), candidates_.end(), viable) == 1;
@@ -146,9 +146,8 @@ void Handshake::Succeed() {
   if (link_->failed()) return;
   timer_.Cancel();
   const Transport transport = candidates_[index_].transport;
-  const Transports::Entry& entry = transports_.at(transport);
-  Path path{transport, entry.interface, DescribeRuledOut()};
-  if (!entry.remark.empty()) absl::StrAppend(&path.fallback_reason, "; ", entry.remark);
+  Path path{transport, probe_.interface, DescribeRuledOut()};
+  if (!probe_.remark.empty()) absl::StrAppend(&path.fallback_reason, "; ", probe_.remark);
   if (probe_failed_) {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");

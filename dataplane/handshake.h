@@ -35,8 +35,7 @@ class Handshake : public Lane::Listener, public std::enable_shared_from_this<Han
   void OnLaneFailed(const absl::Status& status) override;
 
  private:
-  struct Probe {
-    std::shared_ptr<RemoteLane> lane;
+  struct Probe : OpenedLane {
     bool connected = false;
     int sent = 0;
     int received = 0;

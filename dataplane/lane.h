@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/strided.h"
+#include "dataplane/remote_memory.h"
 
 namespace tensorferry {
 
@@ -17,6 +18,8 @@ struct ChunkHeader {
   uint32_t attempt = 0;
   uint64_t sequence = 0;
   uint64_t offset = 0;
+  // If not 0, the chunk is an offer: its data says where to fetch this many bytes.
+  uint64_t offered = 0;
 };
 
 // A reliable, ordered connection to one peer. Used under the engine's lock.
@@ -49,6 +52,8 @@ class Lane {
   virtual bool busy() const = 0;
   virtual void SendPacket(Bytes packet) = 0;
   virtual void SendChunk(const ChunkHeader& header, Bytes data) = 0;
+  // Null unless this end can read the other's memory.
+  virtual Fetcher* fetcher() { return nullptr; }
   // Ends the connection without the peer's help. Repeatable.
   virtual void Close() = 0;
 
@@ -68,11 +73,20 @@ class RemoteLane : public Lane {
   virtual absl::Status Connect(const LaneAddress& peer) = 0;
 };
 
+struct OpenedLane {
+  std::shared_ptr<RemoteLane> lane;
+  // For the path report.
+  std::string interface = {};
+  std::string remark = {};
+};
+
 // One transport of one worker. Used under the engine's lock.
 class LaneFactory {
  public:
   virtual ~LaneFactory() = default;
-  virtual absl::StatusOr<std::shared_ptr<RemoteLane>> Open() = 0;
+  virtual absl::StatusOr<OpenedLane> Open() = 0;
+  // Needs no lock. Keeps the range ready for transfers while the result lives.
+  virtual absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes /*range*/) { return nullptr; }
   // Both ends must agree on it.
   virtual size_t segment_size() const = 0;
   // Whether every lane has finished closing.

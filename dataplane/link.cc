@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -18,6 +19,7 @@ constexpr Nanos kReclaimGrace = 1s;
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 20us;
+constexpr size_t kOffersInFlight = 4;
 // Then the lock is given up, and incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
 
@@ -32,7 +34,7 @@ Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
       reclaim_timer_(
           engine,
           [this] {
-            FailAsLost("it stopped reading, so a cancelled send closed the link by force");
+            FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
           }),
       liveness_timer_(engine, [this] { CheckLiveness(); }) {
   liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
@@ -153,28 +155,55 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    const std::optional<size_t> size = channel->SendChunk(*lane_, scratch_);
-    if (!size) continue;
+    std::optional<Chunk> chunk =
+        channel->NextChunk(*lane_, offers_.size() < kOffersInFlight, scratch_);
+    if (!chunk && channel->has_chunks()) return std::nullopt;  // Until an offer is answered.
+    if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
-    if (lane_->busy()) {
-      chunk_in_lane_ = std::move(channel);
-    } else {
-      channel->OnChunkSent();
+    lane_->SendChunk(chunk->header, chunk->data);
+    if (chunk->source != nullptr) {
+      Lent lent{std::move(channel), chunk->source, std::move(chunk->pinned)};
+      if (chunk->header.offered > 0) {
+        offers_.emplace(offers_made_++, std::move(lent));
+      } else if (lane_->busy()) {
+        in_lane_ = std::move(lent);
+      } else {
+        Return(lent);
+      }
     }
-    return size;
+    return chunk->data.size();
   }
   return std::nullopt;
 }
 
 void Link::OnSendDone() {
-  reclaim_timer_.Cancel();
-  if (const auto channel = std::exchange(chunk_in_lane_, nullptr)) channel->OnChunkSent();
+  if (const std::optional<Lent> lent = std::exchange(in_lane_, std::nullopt)) Return(*lent);
   Flush();
 }
 
-void Link::ReclaimChunk() {
-  if (!failed()) reclaim_timer_.Set(Now() + kReclaimGrace);
+void Link::Return(const Lent& lent) { lent.channel->OnChunkRead(*lent.source); }
+
+std::shared_ptr<void> Link::Reclaim() {
+  if (failed()) return nullptr;
+  if (reclaims_++ == 0) reclaim_timer_.Set(Now() + kReclaimGrace);
+  return {this, [self = shared_from_this()](void*) {
+            if (--self->reclaims_ == 0) self->reclaim_timer_.Cancel();
+          }};
+}
+
+void Link::NoteBulkProgress() {
+  heard_ = true;
+  engine_.KeepAwake();
+  if (reclaim_timer_.is_set()) reclaim_timer_.Set(Now() + kReclaimGrace);
+}
+
+void Link::NoteCopying(const absl::Status& cause) {
+  if (std::exchange(noted_copying_, true)) return;
+  const std::string remark =
+      absl::StrCat("some memory is copied rather than read in place: ", cause.message());
+  Log(LogLevel::kWarning, "on the link to ", peer_.name, ", ", remark);
+  absl::StrAppend(&path_.fallback_reason, path_.fallback_reason.empty() ? "" : "; ", remark);
 }
 
 // Receiving.
@@ -202,6 +231,14 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
     case FrameType::kGoodbye:
       Fail(Error(absl::StatusCode::kUnavailable, peer_.name, " has stopped"));
       return true;
+    case FrameType::kFetched: {
+      const auto offer = offers_.extract(frame.Get<uint64_t>());
+      if (!frame.ok() || !offer) return false;
+      NoteBulkProgress();
+      Return(offer.mapped());
+      Flush();
+      return true;
+    }
     case FrameType::kOpen: {
       const uint32_t id = header.channel;
       const auto channel = std::make_shared<ReceiveChannel>(*this, id, frame.Get<ChannelRoute>());
@@ -211,6 +248,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
     }
     case FrameType::kMessage:
     case FrameType::kWithdraw:
+    case FrameType::kConfirm:
     case FrameType::kBlocked:
     case FrameType::kClose:
       return forward(receive_channels_);
@@ -228,10 +266,19 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
 
 void Link::OnChunk(const ChunkHeader& header, Bytes data) {
   heard_ = true;
-  const auto found = receive_channels_.find(header.channel);
-  if (failed() || found == receive_channels_.end()) return;
+  if (failed()) return;
   engine_.KeepAwake();
-  if (!found->second->OnChunk(header, data)) FailAsMalformed();
+  std::shared_ptr<void>
+      fetched;  // Answers an offer when its last read has ended, or there is none.
+  if (header.offered > 0) {
+    if (fetcher() == nullptr) return FailAsMalformed();
+    fetched = {this, [self = shared_from_this(), offer = offers_received_++](void*) {
+                 if (!self->failed()) self->Write(FrameType::kFetched, 0).Put(offer);
+               }};
+  }
+  const auto found = receive_channels_.find(header.channel);
+  if (found != receive_channels_.end() && !found->second->OnChunk(header, data, fetched))
+    FailAsMalformed();
 }
 
 // Liveness and failure.
@@ -289,6 +336,8 @@ void Link::TearDown() {
   while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);
   while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
   if (const auto lane = std::exchange(lane_, nullptr)) lane->Close();
+  // The peer may still read these, but will never be told that what it read is good.
+  for (const auto& [number, lent] : std::exchange(offers_, {})) Return(lent);
   observer_.OnLinkFailed(*this, failure_);
 }
 

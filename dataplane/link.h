@@ -86,8 +86,14 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
   void FlushAck();
   void OfferChunks(uint32_t channel);
-  // A caller wants back the memory that the lane is sending. Closes the link if that takes long.
-  void ReclaimChunk();
+  Fetcher* fetcher() const { return lane_->fetcher(); }
+  // A read of the peer's, or of ours, has ended.
+  void NoteBulkProgress();
+  // Records that memory which should have moved in place is being copied.
+  void NoteCopying(const absl::Status& cause);
+  // A caller wants back memory that the lane or the peer is using. Closes the link by force if
+  // nothing moves for a while and the result has not been dropped.
+  std::shared_ptr<void> Reclaim();
   void RemoveSendChannel(uint32_t id);
   void RemoveReceiveChannel(uint32_t id);
 
@@ -97,6 +103,14 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   void OnLaneFailed(const absl::Status& status) override;
 
  private:
+  // A chunk whose memory is in use.
+  struct Lent {
+    std::shared_ptr<SendChannel> channel;
+    Outgoing* source;
+    std::shared_ptr<PinnedRange> pinned;
+  };
+
+  void Return(const Lent& lent);
   bool OnFrame(const FrameHeader& header, FrameReader frame);
   void FailAsMalformed();
   void FlushNextRound();
@@ -134,8 +148,13 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   int quick_replies_ = 0;
 
   std::deque<uint32_t> streaming_;  // Channels take turns.
-  std::shared_ptr<SendChannel> chunk_in_lane_;
+  std::optional<Lent> in_lane_;
+  std::map<uint64_t, Lent> offers_;
+  uint64_t offers_made_ = 0;
+  uint64_t offers_received_ = 0;
+  bool noted_copying_ = false;
   ByteBuffer scratch_;
+  int reclaims_ = 0;
   ProgressEngine::Timer reclaim_timer_;
 
   bool heard_ = false;

@@ -33,6 +33,7 @@ class LinkManager : private LinkObserver {
 
   // Without the lock.
 
+  const Transports& transports() const { return transports_; }
   // Takes a lifeline that a peer dialled.
   void Accept(std::shared_ptr<Lifeline> lifeline);
   // Lets peers read what is on its way to them, for a short while, and closes every link.

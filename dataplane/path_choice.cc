@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "base/status.h"
 #include "base/system.h"
+#include "dataplane/ucx/context.h"
 
 namespace tensorferry {
 namespace {
@@ -17,17 +17,12 @@ static_assert(v1::TRANSPORT_SHM == static_cast<int>(Transport::kShm) &&
               v1::TRANSPORT_TCP == static_cast<int>(Transport::kTcp) &&
               v1::TRANSPORT_LOCAL == static_cast<int>(Transport::kLocal));
 
-// From here on, UCX's versions share one set of protocols.
-constexpr std::pair<uint32_t, uint32_t> kFirstMixableUcx = {1, 16};
-
 uint64_t NamespaceId(const char* path) {
   struct stat info {};
   return stat(path, &info) == 0 ? info.st_ino : 0;
 }
 
-std::pair<uint32_t, uint32_t> UcxOf(const v1::LinkHello& hello) {
-  return {hello.ucx_major(), hello.ucx_minor()};
-}
+UcxVersion UcxOf(const v1::LinkHello& hello) { return {hello.ucx_major(), hello.ucx_minor()}; }
 
 std::string DescribeUcx(const v1::LinkHello& a, const v1::LinkHello& b) {
   return absl::StrCat(a.name(), " has UCX ", a.ucx_major(), ".", a.ucx_minor(), " and ", b.name(),
@@ -88,7 +83,7 @@ absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b) {
                  a.protocol_version(), " and ", b.name(), " speaks ", b.protocol_version(),
                  "; run the same Tensorferry release on both");
   }
-  if (UcxOf(a) != UcxOf(b) && std::min(UcxOf(a), UcxOf(b)) < kFirstMixableUcx) {
+  if (UcxOf(a) != UcxOf(b) && std::min(UcxOf(a), UcxOf(b)) < kUcxWithNewProtocols) {
     return Error(absl::StatusCode::kFailedPrecondition, DescribeUcx(a, b),
                  ", which do not work together; use the same UCX on both");
   }

@@ -10,6 +10,19 @@ void Payload::Append(StridedBytes tensor) {
   size_ += size;
 }
 
+std::vector<MutableBytes> Payload::Extents() const {
+  std::vector<MutableBytes> extents;
+  extents.reserve(parts_.size());
+  for (const Part& part : parts_) extents.push_back(part.bytes.Extent());
+  return extents;
+}
+
+bool Payload::HasRunsShorterThan(uint64_t length) const {
+  return std::any_of(parts_.begin(), parts_.end(), [length](const Part& part) {
+    return part.bytes.size() >= length && part.bytes.run_size() < length;
+  });
+}
+
 const Payload::Part* Payload::PartAt(uint64_t offset) const {
   return std::upper_bound(parts_.begin(), parts_.end(), offset,
                           [](uint64_t wanted, const Part& part) { return wanted < part.start; }) -

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 
@@ -13,6 +14,10 @@ class Payload {
  public:
   void Append(StridedBytes tensor);
   uint64_t size() const { return size_; }
+
+  std::vector<MutableBytes> Extents() const;
+  // Whether a tensor of at least `length` bytes is cut into shorter runs.
+  bool HasRunsShorterThan(uint64_t length) const;
 
   // The adjacent bytes from `offset` on; empty at the end.
   MutableBytes RunAt(uint64_t offset) const;

@@ -16,9 +16,29 @@ void Arrival::KeepBytes() {
 
 void Arrival::Pull(const Payload& destination) {
   destination_ = &destination;
+  ++attempt_;
+  const bool scattered = destination.HasRunsShorterThan(kShortestDirectRun);
+  if (scattered && !channel_->closed() && channel_->link_->fetcher() != nullptr) {
+    channel_->link_->NoteCopying(
+        absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
+  }
+  WritePull(/*may_offer=*/!scattered);
+}
+
+void Arrival::WritePull(bool may_offer) {
   if (channel_->closed()) return;
-  channel_->link_->Write(FrameType::kPull, channel_->id_).Put(sequence_).Put(++attempt_);
+  channel_->link_->Write(FrameType::kPull, channel_->id_)
+      .Put(sequence_)
+      .Put(attempt_)
+      .Put<uint8_t>(may_offer ? 1 : 0);
   channel_->link_->engine().KeepAwake();
+}
+
+void Arrival::ReleaseDestination(std::function<void()> done) {
+  destination_ = nullptr;
+  if (fetches_ == nullptr || fetches_->pending == 0) return done();
+  fetches_->then = std::move(done);
+  fetches_->reclaim = fetches_->link->Reclaim();
 }
 
 void Arrival::Unpull() {
@@ -47,6 +67,14 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     const auto found = announced_.find(frame.Get<uint64_t>());
     const absl::Status status = frame.GetStatus();
     if (frame.ok() && found != announced_.end()) Withdraw(*found->second, status);
+  } else if (type == FrameType::kConfirm) {
+    const auto sequence = frame.Get<uint64_t>();
+    if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+        arrival != nullptr && frame.ok()) {
+      if (arrival->fetches_ == nullptr || arrival->fetches_->pending > 0) return false;
+      arrival->awaits_confirmation_ = false;
+      LandIfWhole(*arrival);
+    }
   } else if (type == FrameType::kBlocked) {
     sender_blocked_ = frame.GetFlag();
     wanted_.clear();
@@ -96,21 +124,80 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   return true;
 }
 
-bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data) {
-  const auto found = announced_.find(header.sequence);
-  if (found == announced_.end()) return true;  // Rejected meanwhile.
-  Arrival& arrival = *found->second;
-  if (arrival.destination_ == nullptr || header.attempt != arrival.attempt_) return true;
-  const uint64_t left = arrival.envelope.payload_size - arrival.landed_;
-  if (header.offset != arrival.landed_ || data.size() > left) return false;
+Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
+  const auto found = announced_.find(sequence);
+  if (found == announced_.end()) return nullptr;
+  Arrival* arrival = found->second;
+  return arrival->destination_ != nullptr && arrival->attempt_ == attempt ? arrival : nullptr;
+}
 
-  arrival.destination_->Unpack(header.offset, data);
-  arrival.landed_ += data.size();
-  if (data.size() == left) {
-    link_->Write(FrameType::kLanded, id_).Put(header.sequence);
-    inbox_->OnLanded(arrival);
+bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
+                             const std::shared_ptr<void>& fetched) {
+  Arrival* arrival = PulledIn(header.sequence, header.attempt);
+  if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
+  const uint64_t size = header.offered > 0 ? header.offered : data.size();
+  if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
+    return false;
+
+  if (header.offered == 0) {
+    arrival->destination_->Unpack(header.offset, data);
+    arrival->taken_ += size;
+    LandIfWhole(*arrival);
+    return true;
   }
+  if (data.size() <= sizeof(uint64_t)) return false;
+  const Bytes key = data.subspan(sizeof(uint64_t));
+  Fetch(
+      *arrival,
+      {FrameReader(data).Get<uint64_t>(), {reinterpret_cast<const char*>(key.data()), key.size()}},
+      size, fetched);
   return true;
+}
+
+void ReceiveChannel::Fetch(Arrival& arrival, RemoteBytes from, uint64_t size,
+                           const std::shared_ptr<void>& fetched) {
+  Fetcher& fetcher = *link_->fetcher();
+  if (arrival.fetches_ == nullptr) {
+    arrival.fetches_ = std::make_shared<Arrival::Fetches>();
+    arrival.fetches_->link = link_;
+    arrival.fetches_->pins = std::make_unique<PayloadPins>(fetcher.pinner(), *arrival.destination_);
+  }
+  arrival.awaits_confirmation_ = true;
+  for (const uint64_t end = arrival.taken_ + size; arrival.taken_ < end;) {
+    MutableBytes to = arrival.destination_->RunAt(arrival.taken_);
+    absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = arrival.fetches_->pins->At(to);
+    if (!pinned.ok()) {
+      link_->NoteCopying(pinned.status());
+      return PullAgainWithoutOffers(arrival);
+    }
+    to = (*pinned)->Clip(to.first(std::min<uint64_t>(to.size(), end - arrival.taken_)));
+    ++arrival.fetches_->pending;
+    fetcher.Fetch(from, to, *std::move(pinned), [fetches = arrival.fetches_, fetched] {
+      fetches->link->NoteBulkProgress();
+      if (--fetches->pending > 0) return;
+      fetches->reclaim.reset();
+      if (const auto then = std::exchange(fetches->then, nullptr)) then();
+    });
+    from.address += to.size();
+    arrival.taken_ += to.size();
+  }
+}
+
+void ReceiveChannel::PullAgainWithoutOffers(Arrival& arrival) {
+  ++arrival.attempt_;
+  arrival.taken_ = 0;
+  arrival.awaits_confirmation_ = false;
+  // Not before the reads that nobody will confirm have ended. Releasing the destination replaces
+  // it.
+  const auto pull = [&arrival] { arrival.WritePull(/*may_offer=*/false); };
+  if (arrival.fetches_->pending == 0) return pull();
+  arrival.fetches_->then = pull;
+}
+
+void ReceiveChannel::LandIfWhole(Arrival& arrival) {
+  if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
+  link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
+  inbox_->OnLanded(arrival);
 }
 
 void ReceiveChannel::SetWanted(const Key& key, bool wanted) {

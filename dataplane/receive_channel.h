@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -10,6 +11,7 @@
 #include "dataplane/envelope.h"
 #include "dataplane/lane.h"
 #include "dataplane/payload.h"
+#include "dataplane/payload_pins.h"
 
 namespace tensorferry {
 
@@ -39,9 +41,12 @@ class Arrival {
   // Has an announced message's bytes written to `destination`, until Inbox::OnLanded.
   void Pull(const Payload& destination);
   // Whether the pull has written anything.
-  bool started() const { return landed_ > 0; }
+  bool started() const { return taken_ > 0 || fetches_ != nullptr; }
   // Undoes a pull that has not started.
   void Unpull();
+  // Calls `done` once nothing writes the destination any more, which is usually at once. Drop the
+  // arrival afterwards.
+  void ReleaseDestination(std::function<void()> done);
   // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
   void Reject(const absl::Status& status);
 
@@ -53,6 +58,17 @@ class Arrival {
  private:
   friend class ReceiveChannel;
 
+  // The reads that are under way. They may outlive the arrival.
+  struct Fetches {
+    Link* link = nullptr;  // Its lane keeps it alive while any is pending.
+    std::unique_ptr<PayloadPins> pins;
+    int pending = 0;
+    std::function<void()> then;  // Runs when none is left.
+    std::shared_ptr<void> reclaim;
+  };
+
+  void WritePull(bool may_offer);
+
   const std::shared_ptr<ReceiveChannel> channel_;
   const uint64_t sequence_;
   const uint64_t cost_;
@@ -61,7 +77,9 @@ class Arrival {
   ByteBuffer kept_;
   const Payload* destination_ = nullptr;
   uint32_t attempt_ = 0;
-  uint64_t landed_ = 0;
+  uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
+  bool awaits_confirmation_ = false;
+  std::shared_ptr<Fetches> fetches_;
 };
 
 // Takes one channel's messages.
@@ -98,7 +116,8 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   // For the link. The first two return false if the input is malformed.
   bool OnFrame(FrameType type, FrameReader& frame);
-  bool OnChunk(const ChunkHeader& header, Bytes data);
+  // `fetched` is dropped once the memory that an offer names is no longer read.
+  bool OnChunk(const ChunkHeader& header, Bytes data, const std::shared_ptr<void>& fetched);
   void OnLinkFailed(const absl::Status& status) { Shut(status); }
   void WriteAck();
   bool idle() const { return announced_.empty(); }
@@ -107,6 +126,11 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   friend class Arrival;
 
   bool OnMessage(FrameReader& frame);
+  Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
+  void Fetch(Arrival& arrival, RemoteBytes from, uint64_t size,
+             const std::shared_ptr<void>& fetched);
+  void PullAgainWithoutOffers(Arrival& arrival);
+  void LandIfWhole(Arrival& arrival);
   void Withdraw(Arrival& arrival, const absl::Status& status);
   void Forget(const Arrival& arrival);
   void OweAck(bool for_message);

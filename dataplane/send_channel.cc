@@ -10,8 +10,8 @@ namespace {
 
 // With this many unanswered, the next message waits one round for others to share its packet.
 constexpr uint64_t kCoalesceFrom = 8;
-// Shorter runs of memory are packed together rather than sent one by one.
-constexpr size_t kShortestDirectRun = 32 << 10;
+// 1 MiB would last only 21 microseconds at 400 Gbit/s.
+constexpr size_t kLargestOffer = 8 << 20;
 
 }  // namespace
 
@@ -168,46 +168,81 @@ void SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   message.state_ = Outgoing::State::kAnnounced;
   message.offset_ = 0;
   message.sent_in_full_ = false;
+  message.offered_ = false;
   if (type == FrameType::kPull) {
     message.state_ = Outgoing::State::kStreaming;
     message.attempt_ = frame.Get<uint32_t>();
+    message.may_offer_ = frame.GetFlag();
     pulled_.push_back(message.number_);
     link_->OfferChunks(id_);
   }
 }
 
-std::optional<size_t> SendChannel::SendChunk(Lane& lane, ByteBuffer& scratch) {
+std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch) {
   while (!pulled_.empty() && !on_wire_.contains(pulled_.front())) pulled_.pop_front();
   if (pulled_.empty()) return std::nullopt;
   Outgoing& message = *on_wire_.at(pulled_.front());
 
   const uint64_t left = message.payload.size() - message.offset_;
   const size_t most = std::min<uint64_t>(left, lane.max_send_size());
-  MutableBytes data = message.payload.RunAt(message.offset_);
-  if (data.size() >= std::min(most, kShortestDirectRun) &&
-      message.payload.size() <= lane.largest_in_place()) {
-    in_lane_ = &message;
-    data = data.first(std::min(most, data.size()));
+  const MutableBytes run = message.payload.RunAt(message.offset_);
+  const bool fetchable =
+      message.may_offer_ && lane.fetcher() != nullptr && run.size() >= kShortestDirectRun;
+  if (fetchable && !may_offer) return std::nullopt;
+
+  Chunk chunk{{id_, message.attempt_, message.number_, message.offset_}, run, &message};
+  scratch.clear();
+  if (fetchable && Offer(message, *lane.fetcher(), chunk, scratch)) {
+    message.offered_ = true;
+  } else if (run.size() >= std::min(most, kShortestDirectRun) &&
+             message.payload.size() <= lane.largest_in_place()) {
+    chunk.data = run.first(std::min(most, run.size()));
   } else {
-    scratch.clear();
-    data = scratch.Extend(most);
-    message.payload.Pack(message.offset_, data);
+    message.payload.Pack(message.offset_, scratch.Extend(most));
+    chunk = {chunk.header, scratch.bytes()};
   }
-  const ChunkHeader header{id_, message.attempt_, message.number_, message.offset_};
-  message.offset_ += data.size();
-  if (data.size() == left) {
-    message.sent_in_full_ = true;
+  if (chunk.source != nullptr) ++message.readers_;
+  message.offset_ += chunk.header.offered > 0 ? chunk.header.offered : chunk.data.size();
+  if (message.offset_ == message.payload.size()) {
     pulled_.pop_front();
+    message.sent_in_full_ = !message.offered_;
+    ConfirmIfDue(message);
   }
-  lane.SendChunk(header, data);
-  return data.size();
+  return chunk;
 }
 
-void SendChannel::OnChunkSent() {
-  Outgoing* message = std::exchange(in_lane_, nullptr);
-  if (const std::optional<Outcome> outcome = std::exchange(in_lane_outcome_, std::nullopt)) {
-    message->OnSent(outcome->status, outcome->may_have_arrived);
+bool SendChannel::Offer(Outgoing& message, Fetcher& fetcher, Chunk& chunk, ByteBuffer& scratch) {
+  if (message.pins_ == nullptr)
+    message.pins_ = std::make_unique<PayloadPins>(fetcher.pinner(), message.payload);
+  const MutableBytes run = message.payload.RunAt(message.offset_);
+  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = message.pins_->At(run);
+  if (!pinned.ok()) {
+    link_->NoteCopying(pinned.status());
+    message.may_offer_ = false;
+    return false;
   }
+  chunk.pinned = *std::move(pinned);
+  chunk.header.offered = std::min(chunk.pinned->Clip(run).size(), kLargestOffer);
+  const auto address = reinterpret_cast<uint64_t>(run.data());
+  scratch.Append(std::as_bytes(std::span(&address, 1)));
+  scratch.Append(std::as_bytes(std::span(chunk.pinned->key)));
+  chunk.data = scratch.bytes();
+  return true;
+}
+
+// A read that bypasses this CPU may have seen memory that the caller had already taken back, so the
+// receiver trusts it only once told otherwise.
+void SendChannel::ConfirmIfDue(Outgoing& message) {
+  if (!message.offered_ || message.readers_ > 0 || message.offset_ < message.payload.size()) return;
+  message.sent_in_full_ = true;
+  link_->Write(FrameType::kConfirm, id_).Put(message.number_).Put(message.attempt_);
+}
+
+void SendChannel::OnChunkRead(Outgoing& source) {
+  if (--source.readers_ > 0) return;
+  if (!source.outcome_) return ConfirmIfDue(source);
+  source.reclaim_.reset();
+  source.OnSent(source.outcome_->status, source.outcome_->may_have_arrived);
 }
 
 void SendChannel::Withdraw(Outgoing& message, const absl::Status& status,
@@ -231,9 +266,10 @@ void SendChannel::Finish(Outgoing& message, Outcome outcome) {
     on_wire_.erase(message.number_);
   }
   message.state_ = Outgoing::State::kFinished;
-  if (in_lane_ != &message) return message.OnSent(outcome.status, outcome.may_have_arrived);
-  in_lane_outcome_ = std::move(outcome);
-  link_->ReclaimChunk();
+  message.pins_.reset();
+  if (message.readers_ == 0) return message.OnSent(outcome.status, outcome.may_have_arrived);
+  message.outcome_ = std::move(outcome);
+  message.reclaim_ = link_->Reclaim();
 }
 
 void SendChannel::Close(const absl::Status& status, const absl::Status& for_peer) {

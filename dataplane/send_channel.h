@@ -15,6 +15,7 @@
 #include "dataplane/envelope.h"
 #include "dataplane/lane.h"
 #include "dataplane/payload.h"
+#include "dataplane/payload_pins.h"
 
 namespace tensorferry {
 
@@ -40,14 +41,33 @@ class Outgoing {
 
   //  kHeld -> kUnacked ----------------------> kFinished
   //        -> kAnnounced <-> kStreaming -----> kFinished
-  // Any state can fail. With a chunk still in the lane, OnSent waits for that chunk.
+  // Any state can fail. While the lane or the peer is reading its memory, OnSent waits.
   enum class State : uint8_t { kHeld, kUnacked, kAnnounced, kStreaming, kFinished };
+
+  struct Outcome {
+    absl::Status status;
+    bool may_have_arrived;
+  };
 
   State state_ = State::kHeld;
   uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
   uint32_t attempt_ = 0;
   uint64_t offset_ = 0;
   bool sent_in_full_ = false;
+  bool may_offer_ = false;
+  bool offered_ = false;  // In this attempt.
+  std::unique_ptr<PayloadPins> pins_;
+  int readers_ = 0;
+  std::optional<Outcome> outcome_;
+  std::shared_ptr<void> reclaim_;
+};
+
+struct Chunk {
+  ChunkHeader header;
+  Bytes data;
+  // Whose memory is read: by the lane or, for an offer, by the peer. Null if the data is a copy.
+  Outgoing* source = nullptr;
+  std::shared_ptr<PinnedRange> pinned = nullptr;
 };
 
 // The sending half of one session's messages in one direction over one link. It holds messages
@@ -70,17 +90,16 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void OnLinkFailed(const absl::Status& status) { Shut(status); }
   // False if the frame is malformed.
   bool OnFrame(FrameType type, FrameReader& frame);
-  // The size of the chunk that it gave to the lane, if it had one. `scratch` is free until the lane
-  // is.
-  std::optional<size_t> SendChunk(Lane& lane, ByteBuffer& scratch);
-  void OnChunkSent();
+  // Nothing if it has none, or only one that must wait for `may_offer`. `scratch` is free until the
+  // lane is.
+  std::optional<Chunk> NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch);
+  // The memory of a chunk's `source` is no longer read.
+  void OnChunkRead(Outgoing& source);
+  bool has_chunks() const { return !pulled_.empty(); }
   bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
 
  private:
-  struct Outcome {
-    absl::Status status;
-    bool may_have_arrived;
-  };
+  using Outcome = Outgoing::Outcome;
 
   void Hold(Outgoing& message);
   void Unhold(Outgoing& message);
@@ -90,6 +109,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void Transmit(Outgoing& message, bool granted);
   bool OnAck(uint64_t held, uint64_t credit_returned);
   void OnAnswer(FrameType type, FrameReader& frame);
+  bool Offer(Outgoing& message, Fetcher& fetcher, Chunk& chunk, ByteBuffer& scratch);
+  void ConfirmIfDue(Outgoing& message);
   void Finish(Outgoing& message, Outcome outcome);
   void Fail(Outgoing& message, const absl::Status& status);
   void Shut(const absl::Status& status);
@@ -115,9 +136,6 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
   std::deque<uint64_t> pulled_;
-
-  Outgoing* in_lane_ = nullptr;  // The lane is reading its memory.
-  std::optional<Outcome> in_lane_outcome_;
 };
 
 }  // namespace tensorferry

@@ -6,41 +6,41 @@
 #include "base/text.h"
 #include "dataplane/path_choice.h"
 #include "dataplane/ucx/context.h"
+#include "dataplane/ucx/environment.h"
 #include "dataplane/ucx/factories.h"
 
 namespace tensorferry {
 namespace {
 
 Transports::Entry OpenOne(ProgressEngine& engine, Transport transport,
-                          const NetworkInterface& interface) {
-  switch (transport) {
-    case Transport::kShm:
-      return {MakeSharedMemoryFactory(engine)};
-    case Transport::kTcp:
-      return {MakeTcpFactory(engine, interface), interface.name,
-              RemarkOnInterface(interface, ListInterfaces())};
-    default:
-      return {absl::UnimplementedError("this build has no RDMA support")};
-  }
+                          const NetworkInterface& interface, const RdmaOptions& rdma) {
+  FERRY_RETURN_IF_ERROR(CheckUcxAllows(transport));
+  if (transport == Transport::kShm) return MakeSharedMemoryFactory(engine);
+  if (transport == Transport::kRdma) return MakeRdmaFactory(engine, rdma);
+  return MakeTcpFactory(engine, interface);
 }
 
 }  // namespace
 
 absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wanted,
-                                            const NetworkInterface& interface) {
+                                            const NetworkInterface& interface,
+                                            const RdmaOptions& rdma) {
   std::map<Transport, Entry> entries;
   std::string reasons;
   bool any = false;
   for (Transport transport : {Transport::kShm, Transport::kRdma, Transport::kTcp}) {
     if (wanted != Transport::kAuto && wanted != transport) {
-      entries[transport].factory = Error(absl::StatusCode::kFailedPrecondition,
-                                         "the transport is set to ", Absl(NameOf(wanted)));
+      entries[transport] = Error(absl::StatusCode::kFailedPrecondition, "the transport is set to ",
+                                 Absl(NameOf(wanted)));
       continue;
     }
-    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface);
-    any |= entry.factory.ok();
+    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface, rdma);
+    // A device that was asked for by name and does not exist is a mistake, not a reason to fall
+    // back.
+    if (absl::IsInvalidArgument(entry.status())) return entry.status();
+    any |= entry.ok();
     absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(transport)), ": ",
-                    entry.factory.status().message());
+                    entry.status().message());
   }
   if (any) return Transports(std::move(entries));
   return Error(absl::StatusCode::kFailedPrecondition, "cannot use the transport ",
@@ -54,14 +54,19 @@ void Transports::Describe(v1::LinkHello& hello) const {
   for (const auto& [transport, entry] : entries_) {
     v1::TransportSupport& support = *hello.add_transports();
     support.set_transport(static_cast<v1::Transport>(transport));
-    support.set_unavailable(Printable(Std(entry.factory.status().message())));
-    if (entry.factory.ok()) support.set_segment_size((*entry.factory)->segment_size());
+    support.set_unavailable(Printable(Std(entry.status().message())));
+    if (entry.ok()) support.set_segment_size((*entry)->segment_size());
   }
+}
+
+absl::StatusOr<std::shared_ptr<void>> Transports::Register(MutableBytes range) const {
+  if (!entries_.at(Transport::kRdma).ok()) return nullptr;
+  return at(Transport::kRdma).Register(range);
 }
 
 bool Transports::idle() const {
   return std::all_of(entries_.begin(), entries_.end(), [](const auto& entry) {
-    return !entry.second.factory.ok() || (*entry.second.factory)->idle();
+    return !entry.second.ok() || (*entry.second)->idle();
   });
 }
 

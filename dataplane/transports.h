@@ -17,19 +17,18 @@ namespace tensorferry {
 // The transports that one worker can use, and why not the others.
 class Transports {
  public:
-  struct Entry {
-    absl::StatusOr<std::unique_ptr<LaneFactory>> factory;
-    std::string interface = {};
-    std::string remark = {};  // For the path report.
-  };
+  using Entry = absl::StatusOr<std::unique_ptr<LaneFactory>>;
 
   // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone.
   static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
-                                         const NetworkInterface& interface);
+                                         const NetworkInterface& interface,
+                                         const RdmaOptions& rdma = {});
 
   explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
 
-  const Entry& at(Transport transport) const { return entries_.at(transport); }
+  // It must be one that Describe says is there.
+  LaneFactory& at(Transport transport) const { return **entries_.at(transport); }
+  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range) const;
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;
   bool idle() const;

@@ -53,6 +53,13 @@ absl::Status Collect(End& end) {
 }
 
 absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& cancel) {
+  const double needed = 2.0 * std::max(bench.window, bench.op == "pingpong" ? 2 : 1) *
+                        static_cast<double>(bench.bytes);
+  if (needed >
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE))) {
+    return absl::ResourceExhaustedError(
+        "its buffers would not fit this host's memory; lower the size or --window");
+  }
   FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start({.listen = "127.0.0.1:0"}));
   bench.master = master.address();
   std::array<End, 2> ends = {End{"source", kBenchSource}, End{"destination", kBenchDestination}};
@@ -76,6 +83,11 @@ absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& canc
   }
   BenchResult result = *ends[0].result;
   result.verified &= ends[1].result->verified;
+  // The two agree, except for what only one end had to do.
+  if (const std::string& theirs = ends[1].result->fallback_reason;
+      theirs.size() > result.fallback_reason.size()) {
+    result.fallback_reason = theirs;
+  }
   result.extra_memory_mib = ends[1].result->extra_memory_mib;
   if (!result.verified) return absl::DataLossError("the bytes that arrived were not the ones sent");
   return result;
@@ -90,14 +102,14 @@ absl::Status RunBench(const BenchPlan& plan, const std::stop_token& cancel,
   for (const std::string& op : plan.ops) {
     for (uint64_t bytes : plan.sizes) {
       BenchRow row;
-      row.bench = {
-          .op = op,
-          .bytes = bytes,
-          .window = op == "send" ? plan.window.value_or(DefaultWindow(bytes)) : 1,
-          .seconds = plan.seconds,
-          .transport = std::string(NameOf(plan.transport)),
-          .master = "",
-          .timeout_seconds = std::min(absl::ToDoubleSeconds(plan.timeout), kAsGoodAsNever)};
+      row.bench = {.op = op,
+                   .bytes = bytes,
+                   .window = op == "send" ? plan.window.value_or(DefaultWindow(bytes)) : 1,
+                   .seconds = plan.seconds,
+                   .transport = std::string(NameOf(plan.transport)),
+                   .master = "",
+                   .timeout_seconds = std::min(absl::ToDoubleSeconds(plan.timeout), kAsGoodAsNever),
+                   .rdma = plan.rdma};
       const absl::StatusOr<BenchResult> result = RunCase(row.bench, cancel);
       if (cancel.stop_requested()) return absl::CancelledError("interrupted");
       row.result = result.value_or(BenchResult());

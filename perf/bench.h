@@ -26,6 +26,7 @@ struct BenchPlan {
   double seconds = 0;
   Transport transport = Transport::kAuto;
   absl::Duration timeout;
+  RdmaOptions rdma = {};
 };
 
 struct BenchRow {

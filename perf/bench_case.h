@@ -6,10 +6,25 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tensorferry/path.h"
+
 namespace tensorferry {
 
 inline constexpr char kBenchSource[] = "/job:bench/replica:0/task:0";
 inline constexpr char kBenchDestination[] = "/job:bench/replica:0/task:1";
+
+inline void to_json(nlohmann::json& json, const RdmaOptions& rdma) {
+  json = {rdma.devices, rdma.rails, rdma.gid_index.value_or(-1), rdma.service_level.value_or(-1),
+          rdma.traffic_class.value_or(-1)};
+}
+
+inline void from_json(const nlohmann::json& json, RdmaOptions& rdma) {
+  const auto number = [&](size_t i) {
+    return json.at(i) < 0 ? std::nullopt : std::optional(json.at(i).get<int>());
+  };
+  rdma = {json.at(0).get<std::vector<std::string>>(), json.at(1).get<int>(), number(2), number(3),
+          number(4)};
+}
 
 struct BenchCase {
   std::string op;  // "send" or "pingpong".
@@ -19,9 +34,10 @@ struct BenchCase {
   std::string transport;  // As asked for.
   std::string master;
   double timeout_seconds = 0;
+  RdmaOptions rdma;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchCase, op, bytes, window, seconds, transport, master,
-                                   timeout_seconds)
+                                   timeout_seconds, rdma)
 
 // Each end fills in what it knows.
 struct BenchResult {

@@ -71,10 +71,11 @@ class BenchPeer {
                                           .master = bench_.master,
                                           .transport = transport,
                                           .timeout = absl::Seconds(bench_.timeout_seconds),
+                                          .rdma = bench_.rdma,
                                           .cancel = cancel}));
     const std::stop_callback stop(cancel, [&] { worker.Stop(); });
     FERRY_ASSIGN_OR_RETURN(Session session, worker.Join("bench", {.wait_for = {{"bench", 2}}}));
-    FERRY_ASSIGN_OR_RETURN(const Path path, session.PathTo(peer_));
+    Path path;
 
     const auto run = pingpong ? (is_source_ ? &BenchPeer::Ping : &BenchPeer::Pong)
                               : (is_source_ ? &BenchPeer::Stream : &BenchPeer::Drain);
@@ -82,6 +83,8 @@ class BenchPeer {
     for (const Pass& pass : {Pass{"check", Coverage::kEveryByte, 0, buffers_.size()},
                              Pass{"warm-up", Coverage::kStamps, bench_.seconds / 10, 1},
                              Pass{"timed", Coverage::kStamps, bench_.seconds, 2}}) {
+      // By the timed pass, it also says whether the buffers could be registered.
+      FERRY_ASSIGN_OR_RETURN(path, session.PathTo(peer_));
       latencies_.Clear();
       const Instant start = Now();
       pass_end_ = After(absl::Seconds(pass.seconds), start);

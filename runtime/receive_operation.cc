@@ -134,12 +134,16 @@ void ReceiveOperation::Unprepare() {
 }
 
 void ReceiveOperation::Complete(const absl::Status& status) {
-  landing_.reset();
-  if (!status.ok()) Unprepare();
-  Finish(status);
+  settled_ = true;
+  const auto finish = [this, status] {
+    if (!status.ok()) Unprepare();
+    Finish(status);
+  };
+  landing_ == nullptr ? finish() : std::exchange(landing_, nullptr)->ReleaseDestination(finish);
 }
 
 void ReceiveOperation::OnPeerPresent() {
+  if (settled_) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
   rendezvous().LinkTo(peer());  // So that its death is noticed.
 }
@@ -147,7 +151,7 @@ void ReceiveOperation::OnPeerPresent() {
 void ReceiveOperation::OnPeerLost(const absl::Status& status) { Interrupt(status, status); }
 
 void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
-  rendezvous().matches().Cancel(*this, status, for_peer);
+  if (!settled_) rendezvous().matches().Cancel(*this, status, for_peer);
 }
 
 std::string ReceiveOperation::Describe() const {

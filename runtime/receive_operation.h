@@ -59,6 +59,7 @@ class ReceiveOperation : public Operation {
   std::optional<DeviceId> device_;
   Payload payload_;
   Message message_;
+  bool settled_ = false;  // It may still wait for reads into its buffers to end.
 
   // The match table's.
   uint64_t ticket_ = 0;

@@ -30,6 +30,7 @@ ferry_tests(unit
   master_logic_test.cc
   memory_pool_test.cc
   path_choice_test.cc
+  rdma_ports_test.cc
   stamped_buffer_test.cc
   strided_test.cc
   tensor_file_test.cc
@@ -54,6 +55,11 @@ ferry_tests(conformance
   matching_test.cc
   tensors_test.cc
   LINKS ferry_perf tensorferry)
+
+# These skip unless `scripts/test rdma` runs them.
+ferry_tests(rdma
+  rdma_test.cc
+  LINKS ferry_api GTest::gmock_main)
 
 add_test(NAME example.send_receive COMMAND send_receive)
 set_tests_properties(example.send_receive PROPERTIES LABELS cluster TIMEOUT 300)

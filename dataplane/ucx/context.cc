@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
@@ -13,6 +15,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/ucx/environment.h"
 
 namespace tensorferry {
 namespace {
@@ -56,7 +59,29 @@ void ForwardLogsUnlessConfigured() {
 // Older versions match a transport's keys without its prefix, and ignore them with it.
 std::string KeyForLoadedVersion(const std::string& key) {
   if (LoadedUcxVersion() >= UcxVersion{1, 17}) return key;
-  return std::string(absl::StripPrefix(key, "TCP_"));
+  const bool of_memory_domain = key == "IB_GID_INDEX" || key == "IB_REG_METHODS";
+  return std::string(absl::StripPrefix(key, of_memory_domain ? "IB_" : "TCP_"));
+}
+
+// Whether `setting` is to be applied, given the user's variables.
+bool Prevails(const UcxSetting& setting) {
+  if (setting.strength == UcxSetting::Strength::kDerived) return true;
+  // A transport also reads its parent's keys under its own prefix.
+  for (const std::string& name :
+       {setting.key, absl::StrReplaceAll(setting.key, {{"MM_", "POSIX_"}, {"UD_", "UD_VERBS_"}})}) {
+    const std::optional<std::string> theirs = UcxVariable(name);
+    if (!theirs) continue;
+    if (setting.strength == UcxSetting::Strength::kDefault) return false;
+    const absl::StatusOr<uint64_t> size = ParseByteSize(*theirs);
+    const bool same = size.ok() ? absl::StrCat(*size) == setting.value
+                                : absl::StartsWithIgnoreCase(*theirs, setting.value);
+    if (!same) {
+      Log(LogLevel::kWarning, "UCX_", name, "=", *theirs, " is overridden with ", setting.value,
+          ", without which a transfer could hang, crash or deliver wrong bytes");
+    }
+    break;
+  }
+  return true;
 }
 
 }  // namespace
@@ -73,7 +98,7 @@ absl::Status UcxError(std::string_view what, ucs_status_t status) {
 }
 
 absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
-    const std::vector<UcxSetting>& settings) {
+    const std::vector<UcxSetting>& settings, Features features) {
   static std::once_flag once;
   std::call_once(once, ForwardLogsUnlessConfigured);
 
@@ -83,7 +108,9 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
   }
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> config(raw_config,
                                                                             ucp_config_release);
-  for (const auto& [key, value] : settings) {
+  for (const UcxSetting& setting : settings) {
+    if (!Prevails(setting)) continue;
+    const auto& [key, value, strength] = setting;
     const ucs_status_t status =
         ucp_config_modify(config.get(), KeyForLoadedVersion(key).c_str(), value.c_str());
     if (status != UCS_OK) return UcxError(absl::StrCat("UCX refused ", key, "=", value), status);
@@ -91,8 +118,13 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
-  // Never UCP_FEATURE_RMA: UCX emulates it on these transports without checking bounds.
   params.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  if (features == kWithRma) {
+    params.features |= UCP_FEATURE_RMA;
+    // Users register memory from their own threads.
+    params.field_mask |= UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+    params.mt_workers_shared = 1;
+  }
   ucp_context_h handle = nullptr;
   if (ucs_status_t status = ucp_init(&params, config.get(), &handle); status != UCS_OK) {
     return UcxError("UCX cannot open it", status);

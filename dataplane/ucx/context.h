@@ -18,21 +18,33 @@ struct UcxVersion {
   friend auto operator<=>(const UcxVersion&, const UcxVersion&) = default;
 };
 
+// From here on, UCX reads over several rails, and its versions work with each other.
+inline constexpr UcxVersion kUcxWithNewProtocols = {1, 16};
+
 // Of the library in this process, which may be newer than the headers.
 UcxVersion LoadedUcxVersion();
 
 absl::Status UcxError(std::string_view what, ucs_status_t status);
 
 struct UcxSetting {
+  enum class Strength {
+    kDefault,   // The user's variable wins.
+    kDerived,   // It already takes the user's variable into account.
+    kRequired,  // A promise rests on it. A variable that differs is overridden, with a warning.
+  };
+
   std::string key;  // As in the environment, without "UCX_".
   std::string value;
+  Strength strength;
 };
 
-// A UCP context for active messages.
 class UcxContext {
  public:
-  static absl::StatusOr<std::shared_ptr<UcxContext>> Create(
-      const std::vector<UcxSetting>& settings);
+  // RMA is for RDMA alone: elsewhere UCX emulates it without checking keys or bounds.
+  enum Features { kMessagesOnly, kWithRma };
+
+  static absl::StatusOr<std::shared_ptr<UcxContext>> Create(const std::vector<UcxSetting>& settings,
+                                                            Features features = kMessagesOnly);
 
   explicit UcxContext(ucp_context_h handle) : handle_(handle) {}
   ~UcxContext() { ucp_cleanup(handle_); }

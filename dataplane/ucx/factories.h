@@ -8,10 +8,14 @@
 #include "base/network.h"
 #include "dataplane/lane.h"
 #include "dataplane/progress_engine.h"
+#include "tensorferry/path.h"
 
 namespace tensorferry {
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEngine& engine);
+
+absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& engine,
+                                                             const RdmaOptions& options);
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
                                                             const NetworkInterface& interface);

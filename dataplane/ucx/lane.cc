@@ -36,7 +36,7 @@ void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
 }
 
 void UcxLane::Send(size_t header_size, Bytes data) {
-  if (failed_ || closed_) return;
+  if (!usable()) return;
   ++sending_.number;
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
@@ -92,7 +92,7 @@ bool UcxLane::FinishClosing() {
     ucp_request_free(std::exchange(close_request_, nullptr));
   }
   if (busy_) return false;
-  worker_->engine().Retire(std::move(listener_));
+  engine().Retire(std::move(listener_));
   return true;
 }
 

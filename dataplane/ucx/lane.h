@@ -41,11 +41,16 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   // For the worker.
   void Deliver(const Header& header, bool is_chunk, Bytes data);
   // Whether UCX has let go of a closed lane.
-  bool FinishClosing();
+  virtual bool FinishClosing();
+
+ protected:
+  ProgressEngine& engine() const { return worker_->engine(); }
+  ucp_ep_h endpoint() const { return endpoint_; }
+  bool usable() const { return !failed_ && !closed_; }
+  void Fail(const absl::Status& status);
 
  private:
   void Send(size_t header_size, Bytes data);
-  void Fail(const absl::Status& status);
   static void OnSent(void* request, ucs_status_t status, void* self);
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
 

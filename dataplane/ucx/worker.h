@@ -29,6 +29,7 @@ class UcxWorker : public ProgressEngine::Source {
 
   ucp_worker_h get() const { return handle_; }
   ProgressEngine& engine() const { return engine_; }
+  const std::shared_ptr<UcxContext>& context() const { return context_; }
   const std::string& address() const { return address_; }
 
   void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }

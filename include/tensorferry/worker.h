@@ -33,6 +33,7 @@ struct WorkerOptions {
   std::string advertise = {};
   // The network interface for tensors over TCP. Unset: the one that routes to the master.
   std::string data_interface = {};
+  RdmaOptions rdma = {};
   // Allows listening beyond loopback, where anyone who can connect is trusted.
   bool insecure = false;
 
@@ -52,6 +53,19 @@ struct JoinOptions {
   std::stop_token cancel = {};
 };
 
+// Keeps memory registered for as long as it or a copy of it lives.
+class RegisteredMemory {
+ public:
+  RegisteredMemory() = default;
+
+ private:
+  friend class Worker;
+  explicit RegisteredMemory(std::shared_ptr<void> registration)
+      : registration_(std::move(registration)) {}
+
+  std::shared_ptr<void> registration_;
+};
+
 // One end of transfers, usually one to a process. Dropping it stops it. Any thread may call it.
 class TENSORFERRY_API Worker {
  public:
@@ -67,6 +81,10 @@ class TENSORFERRY_API Worker {
 
   // Creates the session or attaches to it.
   absl::StatusOr<Session> Join(std::string_view session, const JoinOptions& options = {});
+
+  // Registers the memory under `tensor` for RDMA once, for every transfer that lies inside it.
+  // Drop the result before freeing the memory. Without RDMA it does nothing.
+  absl::StatusOr<RegisteredMemory> Register(const TensorView& tensor);
 
   // Cancels what is under way, leaves every session and unregisters. Repeatable.
   void Stop();

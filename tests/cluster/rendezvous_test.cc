@@ -99,9 +99,7 @@ class SilentFactory : public LaneFactory {
     absl::Status Connect(const LaneAddress&) override { return absl::OkStatus(); }
   };
 
-  absl::StatusOr<std::shared_ptr<RemoteLane>> Open() override {
-    return std::make_shared<SilentLane>();
-  }
+  absl::StatusOr<OpenedLane> Open() override { return OpenedLane{std::make_shared<SilentLane>()}; }
   size_t segment_size() const override { return 0; }
   bool idle() const override { return true; }
 };
@@ -109,8 +107,8 @@ class SilentFactory : public LaneFactory {
 TEST(Probing, SilentTransportFallsToTheNextAndIsRecorded) {
   const auto open = [](ProgressEngine& engine) {
     std::map<Transport, Transports::Entry> entries;
-    entries[Transport::kShm].factory = std::make_unique<SilentFactory>();
-    entries[Transport::kTcp].factory = MakeTcpFactory(engine, Must(RouteTo("127.0.0.1")));
+    entries[Transport::kShm] = std::make_unique<SilentFactory>();
+    entries[Transport::kTcp] = MakeTcpFactory(engine, Must(RouteTo("127.0.0.1")));
     return Transports(std::move(entries));
   };
   const Data data = Pattern(100, 1);

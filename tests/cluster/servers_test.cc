@@ -5,8 +5,11 @@
 #include <future>
 
 #include "control/master_server.h"
+#include "dataplane/rdma/ports.h"
 #include "dataplane/ucx/context.h"
 #include "tests/cluster/local_cluster.h"
+#include "tests/support/log_capture.h"
+#include "tests/support/scoped_variable.h"
 
 namespace tensorferry {
 namespace {
@@ -143,9 +146,32 @@ TEST_F(Servers, TransportIsChosenLinkByLink) {
 }
 
 TEST_F(Servers, WhatIsNotThereIsAnError) {
-  EXPECT_THAT(TryWorker("a/0", {.transport = Transport::kRdma}),
-              Fails(kFailedPrecondition, "rdma"));
+  EXPECT_THAT(TryWorker("a/0", {.rdma = {.service_level = 16}}),
+              Fails(kInvalidArgument, "service level"));
+  if (ListRdmaPorts().empty())
+    EXPECT_THAT(TryWorker("a/0", {.transport = Transport::kRdma}),
+                Fails(kFailedPrecondition, "rdma: there is no RDMA device"));
   EXPECT_THAT(TryWorker("a/0", {.data_interface = "nothing0"}), Fails(kNotFound, "nothing0", "lo"));
+}
+
+TEST_F(Servers, UsersUcxVariablesWinUnlessTheyWouldBreakAPromise) {
+  const LogCapture log;
+  Worker plain = StartWorker("a/0");
+  Session from = Must(plain.Join("s"));
+  {
+    const ScopedVariable transports("UCX_TLS", "^sm,ib");
+    const ScopedVariable blocking("UCX_TCP_CONN_NB", "n");
+    Worker restricted = StartWorker("b/0");
+    Session to = Must(restricted.Join("s"));
+    ExpectTransfer(from, "b/0", to, kLarge);
+    EXPECT_THAT(Must(from.PathTo("b/0")).fallback_reason,
+                HasSubstr("UCX_TLS=^sm,ib leaves out posix"));
+    EXPECT_THAT(log.text(), HasSubstr("UCX_TCP_CONN_NB=n is overridden"));
+  }
+  const ScopedVariable segments("UCX_TCP_TX_SEG_SIZE", "1M");
+  Worker different = StartWorker("c/0", {.transport = Transport::kTcp});
+  Session session = Must(different.Join("s"));
+  EXPECT_THAT(session.PathTo("a/0"), Fails(kFailedPrecondition, "segments of", "1048576"));
 }
 
 TEST_F(Servers, ForkedChildNeitherUsesNorBreaksItsParentsWorker) {

@@ -94,7 +94,9 @@ def test_bench_rows(commands, asked, used):
 
 
 def test_bench_prints_no_figure_for_a_transport_that_is_not_there(commands):
-    result = commands.run("bench", "--transport=rdma", "--op=send", "--sizes=8", "--json")
+    result = commands.run(
+        "bench", "--transport=rdma", "--op=send", "--sizes=8", "--json", env={"UCX_TLS": "^ib"}
+    )
     assert result.returncode == 1
     (row,) = json.loads(result.stdout)["results"]
     assert (row["gib_per_s"], row["transport"], row["verified"]) == (None, None, False)

@@ -65,6 +65,12 @@ def test_two_hosts_use_tcp_on_the_route_to_the_master(commands, hosts, tmp_path)
     assert (tmp_path / "out.npy").read_bytes() == (tmp_path / "in.npy").read_bytes()
 
 
+def test_loopback_cluster_stays_on_loopback(commands, hosts):
+    cluster = Cluster(commands, prefix=hosts[0])
+    refused = finish(cluster.start("worker", "a/0", "--data-interface=wire", prefix=hosts[0]))
+    assert (refused.returncode, "--insecure" in refused.stderr) == (1, True)
+
+
 def test_full_dev_shm_falls_back_and_says_so(commands):
     cramped = [
         "unshare",
@@ -80,3 +86,4 @@ def test_full_dev_shm_falls_back_and_says_so(commands):
     (row,) = json.loads(result.stdout)["results"]
     assert (row["transport"], row["verified"]) == ("tcp", True)
     assert "/dev/shm" in row["fallback_reason"]
+    assert "--shm-size" in commands.run("doctor", prefix=cramped).stdout

@@ -111,8 +111,12 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
       receives.push_back(session().Recv("x", piece(bytes, at), {.source = kA}));
     }
     Sync(kA);
-    for (const Future<Message>& receive : receives) receive.Wait().IgnoreError();
-    EXPECT_FALSE(receives.back().Wait().ok());
+    // A piece that had left the sender in full may still arrive, but only as it was.
+    const uint8_t* next = bytes;
+    for (const Future<Message>& receive : receives) {
+      if (receive.Wait().ok()) EXPECT_EQ(std::count(next, next + kPiece, 1), kPiece);
+      next += kPiece;
+    }
     EXPECT_EQ(std::count(bytes, bytes + kHuge, 2), 0);
     SignalTest();
     ExpectPattern("y", kLarge, 1, {.source = kA});
@@ -125,15 +129,75 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
     sends.push_back(session().Send("x", piece(data.data(), at), {.to = kB}));
   }
   receiver.AwaitFrozen();
-  EXPECT_THAT(sends.back().Wait(absl::Milliseconds(300)),
+  EXPECT_THAT(sends.front().Wait(absl::Milliseconds(300)),
               Fails(kDeadlineExceeded));  // The lane fills.
   for (const Future<void>& send : sends) send.Cancel();
-  for (const Future<void>& send : sends) EXPECT_THAT(send.Wait(), Fails(kCancelled));
+  EXPECT_THAT(sends.front().Wait(), Fails(kCancelled));
+  sends.clear();
   std::fill(data.begin(), data.end(), 2);
   const Future<void> end = session().End("x", {.to = kB});  // For receives that lost their message.
   receiver.Resume();
   receiver.Await();
   EXPECT_OK(SendPattern("y", kLarge, 1, {.to = kB}));
+}
+
+// On RDMA the receiver reads by itself, so here it may find the buffer already reused.
+TEST_P(Conformance, ReceiverThatWakesAfterItsSendWasCancelledGetsNoWrongByte) {
+  constexpr size_t kSize = 64 << 10;
+  PeerProcess& sender = AddPeer(kB, [&] {
+    Data data(kSize, 1);
+    const Future<void> sent = session().Send("x", View(data), {.to = kC});
+    Sync(kC);
+    SignalTest();
+    AwaitTest();
+    EXPECT_THAT(sent.Wait(absl::Milliseconds(300)), Fails(kDeadlineExceeded));  // It sees the pull.
+    sent.Cancel();
+    EXPECT_THAT(sent.Wait(), Fails(kCancelled));
+    std::fill(data.begin(), data.end(), 2);
+    const Future<void> end = session().End("x", {.to = kC});
+    SignalTest();
+    AwaitTest();
+  });
+  PeerProcess& receiver = AddPeer(kC, [&] {
+    Sync(kB);
+    AwaitTest();
+    Data out(kSize);
+    const Future<Message> received = session().Recv("x", View(out), {.source = kB});
+    SignalTest();
+    EXPECT_TRUE(!received.Wait().ok() || out == Data(kSize, 1));
+    SignalTest();
+  });
+  Start();
+  sender.Await();
+  sender.Freeze();
+  receiver.Signal();
+  receiver.Await();
+  receiver.Freeze();
+  sender.Resume();
+  sender.Signal();
+  sender.Await();
+  receiver.Resume();
+  receiver.Await();
+  sender.Signal();
+}
+
+TEST_P(Conformance, ReceiveCancelledAtFullSpeedIsNeverWrittenAgain) {
+  constexpr size_t kSize = 24 << 20;
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const Data data(kSize, 1);
+    session().Send("x", View(data), {.to = kA}).Wait().IgnoreError();
+    SignalTest();
+  });
+  Start();
+  Data out(kSize);
+  const Future<Message> received = session().Recv("x", View(out), {.source = kB});
+  const volatile uint8_t& first = out[0];
+  while (first == 0 && !received.done()) std::this_thread::yield();
+  received.Cancel();
+  if (received.Wait().ok()) EXPECT_EQ(std::count(out.begin(), out.end(), 1), kSize);
+  std::fill(out.rbegin(), out.rend(), 0xab);
+  sender.Await();
+  EXPECT_EQ(std::count(out.begin(), out.end(), 0xab), kSize);
 }
 
 TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {

@@ -90,11 +90,12 @@ Conformance::Conformance() {
   master_options_.listen = "127.0.0.1:0";
   worker_options_.transport = GetParam().transport;
   worker_options_.timeout = kLongWait;
+  if (IsEmulated()) master_options_.heartbeat_interval = absl::Seconds(4);
   if (!GetParam().eager) worker_options_.eager_limit = 0;
 }
 
 void Conformance::ShortenHeartbeats() {
-  master_options_.heartbeat_interval = absl::Milliseconds(200);
+  master_options_.heartbeat_interval = absl::Milliseconds(IsEmulated() ? 800 : 200);
   master_options_.heartbeat_misses = 10;
 }
 
@@ -171,9 +172,16 @@ TrappedMemory::TrappedMemory(size_t size, size_t trap_offset)
 
 TrappedMemory::~TrappedMemory() { munmap(data_, size_); }
 
-INSTANTIATE_TEST_SUITE_P(Over, Conformance,
-                         testing::Values(Mode{Transport::kShm, true}, Mode{Transport::kShm, false},
-                                         Mode{Transport::kTcp, true}, Mode{Transport::kTcp, false}),
+static std::vector<Mode> Modes() {
+  std::vector<Transport> transports = {Transport::kShm, Transport::kTcp};
+  if (std::getenv("TENSORFERRY_TEST_RDMA") != nullptr) transports = {Transport::kRdma};
+  std::vector<Mode> modes;
+  for (Transport transport : transports)
+    modes.insert(modes.end(), {{transport, true}, {transport, false}});
+  return modes;
+}
+
+INSTANTIATE_TEST_SUITE_P(Over, Conformance, testing::ValuesIn(Modes()),
                          testing::PrintToStringParamName());
 
 }  // namespace tensorferry

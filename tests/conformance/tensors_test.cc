@@ -15,7 +15,8 @@ TEST_P(Conformance, UsesAndReportsTheTransportAskedFor) {
   ASSERT_OK_AND_ASSIGN(const Path path, session().PathTo("b/0"));
   EXPECT_EQ(path.transport, GetParam().transport);
   EXPECT_EQ(path.fallback_reason.empty(), path.transport == Transport::kShm);
-  EXPECT_EQ(path.interface, path.transport == Transport::kTcp ? "lo" : "");
+  EXPECT_EQ(path.interface.empty(), path.transport == Transport::kShm);
+  EXPECT_EQ(path.interface == "lo", path.transport == Transport::kTcp);
 }
 
 TEST_P(Conformance, SizesAroundEveryThreshold) {
@@ -139,6 +140,7 @@ TEST_P(Conformance, GroupWhoseDescriptionSpansManyPackets) {
 TEST_P(Conformance, TensorAboveFourGiB) {
   if (!GetParam().eager)
     GTEST_SKIP() << "no message this large is eager, so the other mode covers it";
+  if (IsEmulated()) GTEST_SKIP() << "the guest has too little memory";
   constexpr int64_t kCount = (int64_t{1} << 29) + 12'345;
   constexpr int64_t kMarkEvery = 100'003;
   AddPeer(kB, [&] {

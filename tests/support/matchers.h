@@ -48,6 +48,13 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// Whether this is the Soft-RoCE guest, which is some twenty times slower and the tests' own to
+// break.
+inline bool IsEmulated() {
+  const char* rdma = std::getenv("TENSORFERRY_TEST_RDMA");
+  return rdma != nullptr && std::string_view(rdma) == "emulated";
+}
+
 // Far longer than anything should take; only a broken test waits this long.
 inline constexpr absl::Duration kLongWait = absl::Seconds(60);
 

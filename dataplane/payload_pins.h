@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "dataplane/payload.h"
+#include "dataplane/remote_memory.h"
+
+namespace tensorferry {
+
+// Shorter runs of memory are packed together rather than moved one by one.
+inline constexpr size_t kShortestDirectRun = 32 << 10;
+
+// Pins one message's memory as the transfer reaches it. Tensors that lie close together, such as
+// views of one allocation, are pinned as one.
+class PayloadPins {
+ public:
+  PayloadPins(MemoryPinner& pinner, const Payload& payload);
+
+  // A range that contains the start of `run`, which is one of the payload's.
+  absl::StatusOr<std::shared_ptr<PinnedRange>> At(MutableBytes run);
+
+ private:
+  MemoryPinner& pinner_;
+  std::vector<MutableBytes> regions_;   // In order of address.
+  std::set<const std::byte*> visited_;  // The starts of the regions' pieces.
+  std::shared_ptr<PinnedRange> last_;
+};
+
+}  // namespace tensorferry

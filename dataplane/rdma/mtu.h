@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "dataplane/rdma/ports.h"
+
+namespace tensorferry {
+
+// In bytes. Sysfs does not have it, so it is nothing where rdma-core is missing or cannot open the
+// device.
+std::optional<int> ActiveMtu(const RdmaPort& port);
+
+}  // namespace tensorferry

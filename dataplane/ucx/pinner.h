@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include <ucp/api/ucp.h>
+
+#include "base/system.h"
+#include "dataplane/remote_memory.h"
+#include "dataplane/ucx/context.h"
+
+namespace tensorferry {
+
+struct UcxPinnedRange : PinnedRange {
+  ~UcxPinnedRange() override;
+
+  std::shared_ptr<UcxContext> context;
+  ucp_mem_h handle = nullptr;
+  ForkGuard fork_guard;
+};
+
+// Registers memory with one context. A range that a user registered serves every transfer inside it
+// until the user drops it. Any other is registered for one transfer; UCX's cache, where it can see
+// memory being unmapped, makes doing so again cheap.
+class UcxPinner : public MemoryPinner {
+ public:
+  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin)
+      : context_(std::move(context)), largest_pin_(largest_pin) {}
+
+  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override;
+  size_t largest_pin() const override { return largest_pin_; }
+
+  // The user promises that the range stays mapped while the result lives.
+  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range);
+
+ private:
+  // Transfers may hold a pinned range after its user has dropped it, so that alone promises
+  // nothing.
+  using Promise = std::shared_ptr<PinnedRange>;
+
+  absl::StatusOr<std::shared_ptr<PinnedRange>> Map(MutableBytes range) const;
+
+  const std::shared_ptr<UcxContext> context_;
+  const size_t largest_pin_;
+  std::mutex mutex_;
+  std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;
+};
+
+// Whether UCX's hooks see memory being unmapped in this process.
+bool UcxSeesUnmapping();
+
+}  // namespace tensorferry

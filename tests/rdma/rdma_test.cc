@@ -1,0 +1,254 @@
+// What only RDMA has. The tests that break things run only in the Soft-RoCE guest, where rxe0 and
+// rxe1 are two rails that cannot reach each other.
+
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include <fstream>
+#include <future>
+
+#include "base/system.h"
+#include "dataplane/rdma/ports.h"
+#include "dataplane/ucx/pinner.h"
+#include "tests/cluster/local_cluster.h"
+#include "tests/support/scoped_variable.h"
+
+namespace tensorferry {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr size_t kSize = 8 << 20;
+constexpr size_t kLargestPacket = 4096;
+
+uint64_t Counter(const std::string& path) { return std::stoull(ReadLine(path)); }
+
+uint64_t LoopbackBytes() { return Counter("/sys/class/net/lo/statistics/tx_bytes"); }
+
+// Of a Soft-RoCE port. A real card need not count what it sends to itself.
+uint64_t PacketsSent(int rail) {
+  return Counter(absl::StrCat("/sys/class/infiniband/rxe", rail, "/ports/1/hw_counters/sent_pkts"));
+}
+
+uint64_t PinnedKib() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmPin:") {
+  }
+  status >> word;
+  return std::stoull(word);
+}
+
+class Rdma : public LocalCluster {
+ protected:
+  void SetUp() override {
+    if (std::getenv("TENSORFERRY_TEST_RDMA") == nullptr)
+      GTEST_SKIP() << "`scripts/test rdma` runs it";
+    RestartMaster({.heartbeat_interval = absl::Seconds(2)});
+  }
+
+  // In an IPC namespace of its own, shared memory is as far away as on another host.
+  Session& JoinAsNewHost(const std::string& name, const WorkerOptions& options = {}) {
+    workers_.push_back(std::async(std::launch::async, [&] {
+                         if (options.transport == Transport::kAuto)
+                           EXPECT_EQ(unshare(CLONE_NEWIPC), 0);
+                         return StartWorker(name, options);
+                       }).get());
+    return sessions_.emplace_back(Must(workers_.back().Join("s")));
+  }
+
+  const WorkerOptions forced_ = {.transport = Transport::kRdma};
+  std::list<Worker> workers_;
+  std::list<Session> sessions_;
+};
+
+TEST_F(Rdma, PayloadIsReadInPlaceAndDoesNotCrossLoopback) {
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  ASSERT_OK(a.PathTo("b/0"));
+  const uint64_t loopback = LoopbackBytes();
+  ExpectTransfer(a, "b/0", b, kSize);
+  EXPECT_LT(LoopbackBytes() - loopback, kSize / 8);
+  EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason, testing::Not(HasSubstr("copied")));
+}
+
+TEST_F(Rdma, MemoryMappedAnewAtOneAddressIsNeverStale) {
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  EXPECT_EQ(UcxSeesUnmapping(), std::getenv("UCX_MEM_EVENTS") == nullptr);
+  constexpr int64_t kLength = 1 << 20;
+  const auto map = [](void* where) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (where != nullptr ? MAP_FIXED : 0);
+    return static_cast<uint8_t*>(mmap(where, kLength, PROT_READ | PROT_WRITE, flags, -1, 0));
+  };
+  const std::vector<std::function<void(void*)>> renewals = {
+      [](void*) {}, [&](void* at) { munmap(at, kLength), map(at); }, map,
+      [](void* at) { madvise(at, kLength, MADV_DONTNEED); },
+      [&](void* at) { mremap(map(nullptr), kLength, kLength, MREMAP_MAYMOVE | MREMAP_FIXED, at); }};
+  uint8_t* source = map(nullptr);
+  uint8_t* destination = map(nullptr);
+  uint8_t value = 0;
+  for (const auto& renew : renewals) {
+    renew(source);
+    renew(destination);
+    std::fill_n(source, kLength, ++value);
+    const Future<void> sent = a.Send("x", TensorView(source, {kLength}), {.to = "b/0"});
+    ASSERT_OK(b.Recv("x", TensorView(destination, {kLength}), {.source = "a/0"}).Wait());
+    ASSERT_OK(sent.Wait());
+    EXPECT_EQ(std::count(destination, destination + kLength, value), kLength)
+        << "renewal " << +value;
+  }
+}
+
+TEST_F(Rdma, RegisteredPoolServesItsViewsAndMayOutliveTheWorker) {
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  ExpectTransfer(a, "b/0", b, 9);
+  const Data pool = Pattern(kSize, 1);
+  const uint64_t before = PinnedKib();
+  const RegisteredMemory registered = Must(workers_.front().Register(View(pool)));
+  EXPECT_GE(PinnedKib(), before + (kSize >> 11));
+  constexpr int64_t kPart = 100'001;
+  const Future<void> sent = a.Send("x", TensorView(&pool[kPart], {kPart}), {.to = "b/0"});
+  EXPECT_TRUE(BytesOf(Must(b.Recv("x", {.source = "a/0"}).Wait()).tensor) ==
+              Data(&pool[kPart], &pool[2 * kPart]));
+  EXPECT_OK(sent.Wait());
+  sessions_.clear();
+  workers_.clear();
+}
+
+TEST_F(Rdma, MemoryThatCannotBeRegisteredIsCopiedAndThePathSaysSo) {
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  constexpr int64_t kLength = 1 << 20;
+  auto* read_only = static_cast<const uint8_t*>(
+      mmap(nullptr, kLength, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  Data out(kLength, 1);
+  const Future<void> sent = a.Send("x", TensorView(read_only, {kLength}), {.to = "b/0"});
+  ASSERT_OK(b.Recv("x", View(out), {.source = "a/0"}).Wait());
+  EXPECT_TRUE(out == Data(kLength, 0));
+  EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason, HasSubstr("copied rather than read in place"));
+}
+
+class SoftRoce : public Rdma {
+ protected:
+  void SetUp() override {
+    if (!IsEmulated()) GTEST_SKIP() << "it needs the Soft-RoCE guest of `scripts/test rdma`";
+    Rdma::SetUp();
+  }
+  void TearDown() override {
+    if (!IsEmulated()) return;
+    sessions_.clear();
+    workers_.clear();
+    for (int rail : {0, 1}) SetRail(rail, /*up=*/true);
+    LimitLockedMemory(RLIM_INFINITY);
+  }
+
+  static void SetRail(int rail, bool up) {
+    if (ListRdmaPorts().at(rail).active() == up) return;
+    const std::string command = absl::StrCat("ip link set roce", rail, up ? " up" : " down");
+    ASSERT_EQ(std::system(command.c_str()), 0);
+    ASSERT_TRUE(Eventually([&] { return ListRdmaPorts().at(rail).active() == up; }));
+  }
+
+  // Threads that start later inherit the lost capability.
+  static void LimitLockedMemory(rlim_t bytes) {
+    const rlimit limit{bytes, RLIM_INFINITY};
+    ASSERT_EQ(setrlimit(RLIMIT_MEMLOCK, &limit), 0);
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+    std::array<__user_cap_data_struct, 2> sets{};
+    syscall(SYS_capget, &header, sets.data());
+    sets[0].effective &= ~CAP_TO_MASK(CAP_IPC_LOCK);
+    ASSERT_EQ(syscall(SYS_capset, &header, sets.data()), 0);
+  }
+};
+
+TEST_F(SoftRoce, MixedClusterUsesRdmaWhereBothEndsHaveIt) {
+  Session& a = JoinAsNewHost("a/0", {.rdma = {.gid_index = 1}});
+  Session& b =
+      JoinAsNewHost("b/0", {.rdma = {.gid_index = 1, .service_level = 0, .traffic_class = 0}});
+  EXPECT_EQ(Must(a.PathTo("b/0")).transport, Transport::kRdma);
+  ExpectTransfer(a, "b/0", b, kLarge);
+  Session& c = *[&] {
+    const ScopedVariable devices("UCX_NET_DEVICES", "lo");
+    return &JoinAsNewHost("c/0");
+  }();
+  const Path path = Must(a.PathTo("c/0"));
+  EXPECT_EQ(path.transport, Transport::kTcp);
+  EXPECT_THAT(path.fallback_reason, HasSubstr("UCX_NET_DEVICES=lo names no RDMA device"));
+  ExpectTransfer(a, "c/0", c, kLarge);
+}
+
+TEST_F(SoftRoce, PortCountersShowThePayloadOnBothRails) {
+  Session& a = JoinAsNewHost("a/0");
+  Session& b = JoinAsNewHost("b/0");
+  const Path path = Must(a.PathTo("b/0"));
+  std::array packets = {PacketsSent(0), PacketsSent(1)};
+  ExpectTransfer(a, "b/0", b, kSize);
+  packets = {PacketsSent(0) - packets[0], PacketsSent(1) - packets[1]};
+  EXPECT_GE(packets[0] + packets[1], kSize / kLargestPacket);
+  if (LoadedUcxVersion() < UcxVersion{1, 16}) {
+    EXPECT_THAT(path.fallback_reason, HasSubstr("rxe1:1 is unused"));
+    return;
+  }
+  EXPECT_EQ(path.interface, "rxe0:1,rxe1:1");
+  EXPECT_THAT(packets, testing::Each(testing::Ge(kSize / kLargestPacket / 4)));
+}
+
+TEST_F(SoftRoce, PresentButNotConnectingFallsBackToTcp) {
+  Session& a = JoinAsNewHost("a/0", {.rdma = {.devices = {"rxe0"}}});
+  Session& b = JoinAsNewHost("b/0", {.rdma = {.devices = {"rxe1:1"}}});
+  ExpectTransfer(a, "b/0", b, kLarge);
+  const Path path = Must(a.PathTo("b/0"));
+  EXPECT_EQ(path.transport, Transport::kTcp);
+  EXPECT_THAT(path.fallback_reason, HasSubstr("rdma: on /job:"));
+  EXPECT_THAT(TryWorker("c/0", {.rdma = {.devices = {"mlx5_0"}}}),
+              Fails(kInvalidArgument, "mlx5_0", "rxe0:1 is ACTIVE"));
+}
+
+TEST_F(SoftRoce, DownedRailsFailWhatIsUnderWayAndTheNextTransferTakesWhatWorks) {
+  Session& a = JoinAsNewHost("a/0");
+  Session& b = JoinAsNewHost("b/0");
+  const Data data(160 << 20, 1);
+  Data out(data.size());
+  for (int rail : {0, 1}) {
+    out[0] = 0;
+    const Future<void> sent = a.Send("x", View(data), {.to = "b/0"});
+    const Future<Message> received = b.Recv("x", View(out), {.source = "a/0"});
+    ASSERT_TRUE(Eventually([&] { return static_cast<volatile uint8_t&>(out[0]) == 1; }));
+    SetRail(rail, /*up=*/false);
+    EXPECT_THAT(sent.Wait(), Fails(kUnavailable, "/job:b/"));
+    EXPECT_THAT(received.Wait(), Fails(kUnavailable, "/job:a/"));
+    ExpectTransfer(a, "b/0", b, kLarge);
+    EXPECT_EQ(Must(a.PathTo("b/0")).interface, rail == 0 ? "rxe1:1" : "lo");
+  }
+  EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason,
+              HasSubstr("no RDMA port is active (rxe0:1 is DOWN"));
+}
+
+TEST_F(SoftRoce, LowLockedMemoryLimitIsNamed) {
+  for (rlim_t limit : {64 << 10, 8 << 20}) {
+    LimitLockedMemory(limit);
+    EXPECT_THAT(TryWorker("c/0", forced_),
+                Fails(kFailedPrecondition, "locked-memory limit is", "ulimit -l"));
+  }
+  Session& a = JoinAsNewHost("a/0");
+  Session& b = JoinAsNewHost("b/0");
+  ExpectTransfer(a, "b/0", b, kLarge);
+  EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason, HasSubstr("the locked-memory limit is 8 MiB"));
+}
+
+TEST_F(SoftRoce, TensorLargerThanTheLockedMemoryLimit) {
+  LimitLockedMemory(64 << 20);  // Both workers share it.
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  ExpectTransfer(a, "b/0", b, 80 << 20);
+  const Data pool(80 << 20);
+  EXPECT_THAT(workers_.front().Register(View(pool)), Fails(kResourceExhausted, "ulimit -l"));
+}
+
+}  // namespace
+}  // namespace tensorferry

@@ -1,0 +1,121 @@
+// Choosing ports from a made-up sysfs, and pinning a payload with a made-up transport.
+
+#include <fstream>
+
+#include "dataplane/payload_pins.h"
+#include "dataplane/rdma/ports.h"
+#include "tests/support/data.h"
+#include "tests/support/matchers.h"
+
+namespace tensorferry {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+
+// Eight fast cards over two NUMA nodes, and a slow one for storage.
+class EightCardServer : public testing::Test {
+ protected:
+  EightCardServer() {
+    for (int i = 0; i < 8; ++i)
+      AddPort(absl::StrCat("mlx5_", i + 3), i / 4, "400 Gb/sec (4X NDR)",
+              i == 4 ? "1: DOWN" : "4: ACTIVE");
+    AddPort("mlx5_0", 1, "100 Gb/sec (4X EDR)", "4: ACTIVE");
+  }
+  ~EightCardServer() override { fs::remove_all(sysfs_); }
+
+  absl::StatusOr<std::vector<std::string>> Choose(const std::vector<std::string>& wanted,
+                                                  int node) const {
+    FERRY_ASSIGN_OR_RETURN(const auto ports, ChooseRdmaPorts(ListRdmaPorts(sysfs_), wanted, node));
+    std::vector<std::string> names(ports.size());
+    std::transform(ports.begin(), ports.end(), names.begin(), std::mem_fn(&RdmaPort::name));
+    return names;
+  }
+
+ private:
+  void AddPort(const std::string& device, int node, const char* rate, const char* state) {
+    const fs::path root = sysfs_ / "class/infiniband" / device;
+    fs::create_directories(root / "ports/1");
+    fs::create_directories(root / "device");
+    std::ofstream(root / "device/numa_node") << node << "\n";
+    std::ofstream(root / "ports/1/rate") << rate << "\n";
+    std::ofstream(root / "ports/1/state") << state << "\n";
+    std::ofstream(root / "ports/1/link_layer") << "InfiniBand\n";
+  }
+
+  const fs::path sysfs_ = fs::temp_directory_path() / absl::StrCat("sysfs-", getpid());
+};
+
+TEST_F(EightCardServer, TakesTheFastestActivePortsOnItsOwnNode) {
+  EXPECT_THAT(Must(Choose({}, 1)), ElementsAre("mlx5_8:1", "mlx5_9:1", "mlx5_10:1"));
+  EXPECT_EQ(Must(Choose({}, 0)).front(), "mlx5_3:1");
+  EXPECT_EQ(Must(Choose({}, 2)).size(), 7);
+}
+
+TEST_F(EightCardServer, NamedPortsWinAndWhatIsWrongIsSaid) {
+  EXPECT_THAT(Must(Choose({"mlx5_0", "mlx5_3:1", "mlx5_7"}, 1)),
+              ElementsAre("mlx5_0:1", "mlx5_3:1"));
+  EXPECT_THAT(Choose({"mlx5_7"}, 0), Fails(kUnavailable, "mlx5_7:1 is DOWN"));
+  EXPECT_THAT(Choose({"mlx5_1"}, 0), Fails(kInvalidArgument, "\"mlx5_1\"", "mlx5_10:1 is ACTIVE"));
+  EXPECT_THAT(ChooseRdmaPorts(ListRdmaPorts("/nonexistent"), {}, 0),
+              Fails(kNotFound, "no RDMA device"));
+}
+
+class CountingPinner : public MemoryPinner {
+ public:
+  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override {
+    if (wanted.size() > refuses_above) return absl::ResourceExhaustedError("too much");
+    sizes.push_back(wanted.size());
+    auto pinned = std::make_shared<PinnedRange>();
+    pinned->range = wanted;
+    return pinned;
+  }
+  size_t largest_pin() const override { return largest; }
+
+  // Pins as a transfer of `views` would.
+  void Transfer(const std::vector<TensorView>& views) {
+    Payload payload;
+    for (const TensorView& view : views)
+      payload.Append(Must(StridedBytes::From(view, Access::kRead)));
+    PayloadPins pins(*this, payload);
+    for (uint64_t at = 0; at < payload.size();)
+      at += Must(pins.At(payload.RunAt(at)))->Clip(payload.RunAt(at)).size();
+  }
+
+  size_t largest = SIZE_MAX;
+  size_t refuses_above = SIZE_MAX;
+  std::vector<size_t> sizes;
+};
+
+TEST(PayloadPins, TenThousandViewsOfOneAllocationAreOneRegistration) {
+  Data memory(10'000 * 100);
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < 10'000; ++i)
+    views.emplace_back(&memory[i * 7919 % 10'000 * 100], Dims{60});
+  CountingPinner pinner;
+  pinner.Transfer(views);
+  EXPECT_THAT(pinner.sizes, ElementsAre(memory.size() - 40));
+}
+
+TEST(PayloadPins, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
+  Data memory(2500);
+  CountingPinner in_pieces;
+  in_pieces.largest = 1000;
+  in_pieces.Transfer({View(memory)});
+  EXPECT_THAT(in_pieces.sizes, ElementsAre(1000, 1000, 500));
+  CountingPinner with_gap;
+  with_gap.refuses_above = 1000;
+  with_gap.Transfer({TensorView(&memory[2000], {2, 100}, {-2000, 1})});
+  EXPECT_THAT(with_gap.sizes, ElementsAre(100, 100));
+}
+
+TEST(PayloadPins, PermutedViewPinsEachPieceOnlyOnce) {
+  Data memory(2000);
+  CountingPinner pinner;
+  pinner.largest = 1000;
+  pinner.Transfer({TensorView(memory.data(), {10, 2, 100}, {100, 1000, 1})});
+  EXPECT_EQ(std::count(pinner.sizes.begin(), pinner.sizes.end(), 1000), 2);
+}
+
+}  // namespace
+}  // namespace tensorferry
