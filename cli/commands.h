@@ -46,7 +46,7 @@ absl::Status ShowStatus(const ClientOptions& options, Console& console);
 absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options, Console& console);
 absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
                          Console& console);
-// Reads the sys, proc and dev folders under `root`. Its trials use `options`.
+// Reads the sys and proc folders under `root`. Its trials use `options`.
 absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Console& console);
 absl::Status ShowBench(const BenchPlan& plan, Console& console);
 absl::Status ServeBenchPeer(const std::string& role, const std::string& bench, Console& console);

@@ -14,7 +14,9 @@
 namespace tensorferry {
 namespace {
 
-constexpr uint64_t kRoomySharedMemory = 128 << 20;
+constexpr uint64_t kRoomySharedMemory = 32 << 20;
+constexpr uint64_t kRoomySegments = 1024;
+constexpr uint64_t kAsGoodAsUnlimited = uint64_t{1} << 50;
 
 struct Finding {
   std::string topic;
@@ -96,13 +98,17 @@ void CheckGpus(const HostSurvey& host, const UcxFeatures& ucx, Findings& finding
 }
 
 void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
-  const uint64_t free = host.shared_memory_free.value_or(0);
+  if (!host.shared_memory) return;
+  const auto [bytes, segments] = *host.shared_memory;
   findings.push_back(
       {"Shared memory",
-       host.shared_memory_free ? FormatByteSize(free) + " free in /dev/shm" : "no /dev/shm",
-       free >= kRoomySharedMemory
+       absl::StrCat("System V, ",
+                    bytes > kAsGoodAsUnlimited ? "any size" : "up to " + FormatByteSize(bytes),
+                    " in ", segments, " segments"),
+       bytes >= kRoomySharedMemory && segments >= kRoomySegments
            ? ""
-           : "each pair of workers takes about 2 MiB; give a container more with --shm-size"});
+           : "each pair of workers takes 2 MiB in 4 segments; raise kernel.shmmax, shmall and "
+             "shmmni"});
 }
 
 // Moves a tensor between two workers in this process.
@@ -163,7 +169,7 @@ absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Co
   CheckUcx(ucx, host, findings);
   CheckRdma(host, findings);
   CheckGpus(host, ucx, findings);
-  if (host.is_this_host) CheckSharedMemory(host, findings);
+  CheckSharedMemory(host, findings);
   const bool usable = CheckPaths(options, findings);
 
   std::string text;

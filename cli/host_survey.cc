@@ -66,6 +66,19 @@ bool KernelHasDmabuf(const std::string& release) {
          absl::SimpleAtoi(parts[1], &version.second) && version >= std::pair(5, 12);
 }
 
+std::optional<SharedMemoryLimits> ReadSharedMemoryLimits(const fs::path& kernel) {
+  constexpr uint64_t kPage = 4096;
+  SharedMemoryLimits limits;
+  uint64_t pages = 0;
+  if (!absl::SimpleAtoi(ReadLine(kernel / "shmmax"), &limits.bytes) ||
+      !absl::SimpleAtoi(ReadLine(kernel / "shmall"), &pages) ||
+      !absl::SimpleAtoi(ReadLine(kernel / "shmmni"), &limits.segments)) {
+    return std::nullopt;
+  }
+  limits.bytes = std::min(limits.bytes / kPage, pages) * kPage;
+  return limits;
+}
+
 }  // namespace
 
 const char* Describe(PciDistance distance) {
@@ -94,8 +107,7 @@ HostSurvey HostSurvey::Read(const fs::path& root) {
   survey.dmabuf =
       absl::StrContains(ReadLine(root / "proc/driver/nvidia/version"), "Open Kernel Module") &&
       KernelHasDmabuf(ReadLine(root / "proc/sys/kernel/osrelease"));
-  const fs::space_info space = fs::space(root / "dev/shm", absent);
-  if (!absent) survey.shared_memory_free = space.available;
+  survey.shared_memory = ReadSharedMemoryLimits(root / "proc/sys/kernel");
   return survey;
 }
 

@@ -23,8 +23,13 @@ struct Gpu {
   PciDistance distance = PciDistance::kAcrossNumaNodes;
 };
 
+struct SharedMemoryLimits {
+  uint64_t bytes = 0;
+  uint64_t segments = 0;
+};
+
 struct HostSurvey {
-  // `root` holds the host's sys, proc and dev folders.
+  // `root` holds the host's sys and proc folders.
   static HostSurvey Read(const std::filesystem::path& root);
 
   bool is_this_host = true;
@@ -33,7 +38,7 @@ struct HostSurvey {
   std::string gpu_driver;  // Its version; empty if it is not loaded.
   bool peermem = false;
   bool dmabuf = false;  // As far as the kernel and the driver go.
-  std::optional<uint64_t> shared_memory_free;
+  std::optional<SharedMemoryLimits> shared_memory;
 };
 
 }  // namespace tensorferry

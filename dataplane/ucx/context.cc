@@ -68,7 +68,7 @@ bool Prevails(const UcxSetting& setting) {
   if (setting.strength == UcxSetting::Strength::kDerived) return true;
   // A transport also reads its parent's keys under its own prefix.
   for (const std::string& name :
-       {setting.key, absl::StrReplaceAll(setting.key, {{"MM_", "POSIX_"}, {"UD_", "UD_VERBS_"}})}) {
+       {setting.key, absl::StrReplaceAll(setting.key, {{"MM_", "SYSV_"}, {"UD_", "UD_VERBS_"}})}) {
     const std::optional<std::string> theirs = UcxVariable(name);
     if (!theirs) continue;
     if (setting.strength == UcxSetting::Strength::kDefault) return false;
@@ -97,8 +97,8 @@ absl::Status UcxError(std::string_view what, ucs_status_t status) {
   return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status));
 }
 
-absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
-    const std::vector<UcxSetting>& settings, Features features) {
+absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSetting> settings,
+                                                               Features features) {
   static std::once_flag once;
   std::call_once(once, ForwardLogsUnlessConfigured);
 
@@ -108,6 +108,8 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(
   }
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> config(raw_config,
                                                                             ucp_config_release);
+  // Or UCX polls an unused interface from a thread of its own, which races with ours.
+  settings.push_back({"ADAPTIVE_PROGRESS", "n", UcxSetting::Strength::kRequired});
   for (const UcxSetting& setting : settings) {
     if (!Prevails(setting)) continue;
     const auto& [key, value, strength] = setting;

@@ -43,7 +43,7 @@ class UcxContext {
   // RMA is for RDMA alone: elsewhere UCX emulates it without checking keys or bounds.
   enum Features { kMessagesOnly, kWithRma };
 
-  static absl::StatusOr<std::shared_ptr<UcxContext>> Create(const std::vector<UcxSetting>& settings,
+  static absl::StatusOr<std::shared_ptr<UcxContext>> Create(std::vector<UcxSetting> settings,
                                                             Features features = kMessagesOnly);
 
   explicit UcxContext(ucp_context_h handle) : handle_(handle) {}

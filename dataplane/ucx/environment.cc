@@ -51,7 +51,7 @@ bool UcxVariableIsOff(const std::string& name) {
 absl::Status CheckUcxAllows(Transport transport) {
   const AllowList list("TLS");
   std::vector<std::string> aliases = {"tcp"};
-  if (transport == Transport::kShm) aliases = {"sm", "shm", "mm", "posix"};
+  if (transport == Transport::kShm) aliases = {"sm", "shm", "mm", "sysv"};
   if (transport == Transport::kRdma) aliases = {"ib", "rc"};
   // Leaving out one kind of RC leaves the other.
   if (transport == Transport::kRdma && !list.negated()) {

@@ -10,12 +10,12 @@ constexpr size_t kHeaderRoom = 512;
 
 }  // namespace
 
-UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneSizes& sizes)
-    : worker_(std::move(worker)), sizes_(sizes), token_(RandomId()) {
+UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning)
+    : worker_(std::move(worker)), tuning_(tuning), token_(RandomId()) {
   worker_->AddLane(token_, this);
 }
 
-size_t UcxLane::max_send_size() const { return sizes_.segment - kHeaderRoom; }
+size_t UcxLane::max_send_size() const { return tuning_.segment - kHeaderRoom; }
 
 absl::Status UcxLane::Connect(const LaneAddress& peer) {
   ucp_ep_params_t params{};
@@ -38,17 +38,33 @@ void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
 void UcxLane::Send(size_t header_size, Bytes data) {
   if (!usable()) return;
   ++sending_.number;
+  header_size_ = header_size;
+  data_ = data;
+  if (!Post()) worker_->RetryLater(shared_from_this());
+}
+
+bool UcxLane::Post() {
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                        UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  if (tuning_.retries) param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
   param.cb.send = OnSent;
   param.user_data = this;
   param.flags = UCP_AM_SEND_FLAG_EAGER;
   param.memory_type = UCS_MEMORY_TYPE_HOST;
-  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size,
-                                             data.data(), data.size(), &param);
-  if (UCS_PTR_IS_ERR(request)) return Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));
-  busy_ = request != nullptr;
+  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
+                                             data_.data(), data_.size(), &param);
+  const bool put_off = tuning_.retries && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE;
+  busy_ = put_off || UCS_PTR_IS_PTR(request);
+  if (!busy_ && request != nullptr) Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));
+  return !put_off;
+}
+
+bool UcxLane::Retry() {
+  if (usable() && !Post()) return false;
+  busy_ = false;
+  listener_->OnSendDone();
+  return true;
 }
 
 void UcxLane::OnSent(void* request, ucs_status_t status, void* self) {
@@ -56,7 +72,7 @@ void UcxLane::OnSent(void* request, ucs_status_t status, void* self) {
   ucp_request_free(request);
   lane.busy_ = false;
   if (status != UCS_OK) lane.Fail(UcxError("UCX cannot send", status));
-  lane.listener_->OnSendDone();
+  if (lane.listener_ != nullptr) lane.listener_->OnSendDone();
 }
 
 void UcxLane::Deliver(const Header& header, bool is_chunk, Bytes data) {
@@ -75,6 +91,15 @@ void UcxLane::Fail(const absl::Status& status) {
 
 void UcxLane::Close() {
   if (std::exchange(closed_, true)) return;
+  // The peer's wire-up request may still come. With this endpoint gone, UCX 1.13 would answer it
+  // from a new one, and that aborts the peer. No caller's memory has been on this lane yet.
+  if (endpoint_ != nullptr && received_ == 0 && !tuning_.retries &&
+      LoadedUcxVersion() < UcxVersion{1, 14}) {
+    worker_->ParkLane(token_, shared_from_this());
+    ProgressEngine& owner = engine();
+    owner.Retire(std::move(listener_));
+    return owner.Retire(std::move(worker_));
+  }
   if (endpoint_ != nullptr) {
     // A graceful close would wait for the peer, which may be frozen.
     ucp_request_param_t param{};

@@ -10,9 +10,11 @@
 
 namespace tensorferry {
 
-struct LaneSizes {
+struct LaneTuning {
   size_t segment = 0;
   uint64_t largest_in_place = UINT64_MAX;
+  // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
+  bool retries = false;
 };
 
 // A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
@@ -27,12 +29,12 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
   static constexpr unsigned kActiveMessageId = 1;
 
-  UcxLane(std::shared_ptr<UcxWorker> worker, const LaneSizes& sizes);
+  UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning);
 
   LaneAddress address() const override { return {worker_->address(), token_}; }
   absl::Status Connect(const LaneAddress& peer) override;
   size_t max_send_size() const override;
-  uint64_t largest_in_place() const override { return sizes_.largest_in_place; }
+  uint64_t largest_in_place() const override { return tuning_.largest_in_place; }
   bool busy() const override { return busy_; }
   void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
   void SendChunk(const ChunkHeader& header, Bytes data) override;
@@ -40,6 +42,8 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
 
   // For the worker.
   void Deliver(const Header& header, bool is_chunk, Bytes data);
+  // Whether the send that was put off has left now, or never will.
+  bool Retry();
   // Whether UCX has let go of a closed lane.
   virtual bool FinishClosing();
 
@@ -51,14 +55,18 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
 
  private:
   void Send(size_t header_size, Bytes data);
+  // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
+  bool Post();
   static void OnSent(void* request, ucs_status_t status, void* self);
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
 
-  const std::shared_ptr<UcxWorker> worker_;
-  const LaneSizes sizes_;
+  std::shared_ptr<UcxWorker> worker_;  // Null once parked.
+  const LaneTuning tuning_;
   const uint64_t token_;
   ucp_ep_h endpoint_ = nullptr;
   Header sending_;  // UCX reads it until the send completes.
+  size_t header_size_ = 0;
+  Bytes data_;
   uint64_t received_ = 0;
   bool busy_ = false;
   bool failed_ = false;

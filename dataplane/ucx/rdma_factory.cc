@@ -17,7 +17,7 @@ namespace {
 using enum UcxSetting::Strength;
 
 // Within one of UCX's own buffers, so that it registers nothing behind our back.
-constexpr LaneSizes kSizes = {.segment = 8 << 10};
+constexpr LaneTuning kTuning = {.segment = 8 << 10};
 // Pinning more at once would hold the engine's lock for too long.
 constexpr size_t kLargestPin = 256 << 20;
 
@@ -79,7 +79,7 @@ class RdmaFactory : public LaneFactory {
   absl::StatusOr<OpenedLane> Open() override {
     FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(rails.context));
-    return OpenedLane{std::make_shared<RdmaLane>(std::move(worker), kSizes, rails.pinner),
+    return OpenedLane{std::make_shared<RdmaLane>(std::move(worker), kTuning, rails.pinner),
                       rails.names, rails.remark};
   }
 
@@ -89,7 +89,7 @@ class RdmaFactory : public LaneFactory {
     return rails->pinner->Register(range);
   }
 
-  size_t segment_size() const override { return kSizes.segment; }
+  size_t segment_size() const override { return kTuning.segment; }
   bool idle() const override { return workers_.idle(); }
 
  private:

@@ -11,9 +11,9 @@ namespace tensorferry {
 // A lane whose receiver can also read the sender's memory, with one-sided gets.
 class RdmaLane : public UcxLane, private Fetcher {
  public:
-  RdmaLane(std::shared_ptr<UcxWorker> worker, const LaneSizes& sizes,
+  RdmaLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning,
            std::shared_ptr<UcxPinner> pinner)
-      : UcxLane(std::move(worker), sizes), pinner_(std::move(pinner)) {}
+      : UcxLane(std::move(worker), tuning), pinner_(std::move(pinner)) {}
 
   Fetcher* fetcher() override { return this; }
   bool FinishClosing() override { return reads_ == 0 && UcxLane::FinishClosing(); }

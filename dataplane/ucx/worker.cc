@@ -1,6 +1,7 @@
 #include "dataplane/ucx/worker.h"
 
 #include <cstring>
+#include <functional>
 
 #include "base/status.h"
 #include "dataplane/ucx/lane.h"
@@ -73,8 +74,14 @@ void UcxWorker::CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane) {
   engine_.KeepAwake();
 }
 
+void UcxWorker::ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane) {
+  lanes_.erase(token);
+  parked_.push_back(std::move(lane));
+}
+
 bool UcxWorker::Poll() {
-  const bool progressed = ucp_worker_progress(handle_) != 0;
+  bool progressed = ucp_worker_progress(handle_) != 0;
+  progressed |= std::erase_if(retrying_, std::mem_fn(&UcxLane::Retry)) > 0;
   std::erase_if(closing_, [this](const std::shared_ptr<UcxLane>& lane) {
     if (!lane->FinishClosing()) return false;
     engine_.Retire(lane);  // It may be all that keeps this worker alive.

@@ -33,8 +33,12 @@ class UcxWorker : public ProgressEngine::Source {
   const std::string& address() const { return address_; }
 
   void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }
+  void RetryLater(std::shared_ptr<UcxLane> lane) { retrying_.push_back(std::move(lane)); }
   // Stops delivering to the lane, and keeps it until UCX has let go of it.
   void CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+
+  // Stops delivering to the lane, and keeps it and its endpoint for as long as this worker lives.
+  void ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane);
 
   bool Poll() override;
   std::optional<int> Arm() override;
@@ -50,7 +54,9 @@ class UcxWorker : public ProgressEngine::Source {
   std::string address_;
   int event_fd_ = -1;
   absl::flat_hash_map<uint64_t, UcxLane*> lanes_;
+  std::vector<std::shared_ptr<UcxLane>> retrying_;
   std::vector<std::shared_ptr<UcxLane>> closing_;
+  std::vector<std::shared_ptr<UcxLane>> parked_;
 };
 
 }  // namespace tensorferry

@@ -87,6 +87,29 @@ TEST(Dialling, BothEndsAtOnceMakeOneLink) {
   }
 }
 
+void StopPeersWhileTheyConnect(Transport transport) {
+  const auto only = [transport](ProgressEngine& engine) {
+    return Must(Transports::Open(engine, transport, Must(RouteTo("127.0.0.1"))));
+  };
+  Node survivor({"a"}, 1000, only);
+  for (int round = 1; round <= 300; ++round) {
+    std::optional<Node> brief;
+    brief.emplace(WorkerName{"b"}, round % 2 == 0 ? round : 2000 + round, only);
+    brief->Learn({survivor.member, brief->member}, round);
+    survivor.Learn({survivor.member, brief->member}, round);
+    const Future<Message> received = survivor.Recv({.source = "b/0"});
+    // Not a wait for anything: it chooses the moment.
+    std::this_thread::sleep_for(std::chrono::microseconds(10 * round));
+    brief.reset();
+    ASSERT_THAT(received.Wait(), Fails(kUnavailable, "/job:b/"));
+  }
+}
+
+TEST(Dialling, StoppingAtAnyMomentOfItHarmsNeitherEnd) {
+  for (Transport transport : {Transport::kShm, Transport::kTcp})
+    StopPeersWhileTheyConnect(transport);
+}
+
 // Connects, and then carries nothing.
 class SilentFactory : public LaneFactory {
   struct SilentLane : RemoteLane {

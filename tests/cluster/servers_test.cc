@@ -165,7 +165,7 @@ TEST_F(Servers, UsersUcxVariablesWinUnlessTheyWouldBreakAPromise) {
     Session to = Must(restricted.Join("s"));
     ExpectTransfer(from, "b/0", to, kLarge);
     EXPECT_THAT(Must(from.PathTo("b/0")).fallback_reason,
-                HasSubstr("UCX_TLS=^sm,ib leaves out posix"));
+                HasSubstr("UCX_TLS=^sm,ib leaves out sysv"));
     EXPECT_THAT(log.text(), HasSubstr("UCX_TCP_CONN_NB=n is overridden"));
   }
   const ScopedVariable segments("UCX_TCP_TX_SEG_SIZE", "1M");

@@ -70,9 +70,13 @@ def test_status_shows_sessions_links_and_a_frozen_worker(commands, tmp_path):
     (tmp_path / "in.npy").unlink()
 
 
+def shared_segments():
+    return {line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()}
+
+
 @pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])
 def test_bench_rows(commands, asked, used):
-    before = set(os.listdir("/dev/shm"))
+    before = shared_segments()
     result = commands.run(
         "bench",
         "--sizes=8,1M",
@@ -90,7 +94,7 @@ def test_bench_rows(commands, asked, used):
         assert row["source"] != row["destination"]
         assert row["gib_per_s"] == pytest.approx(row["messages_per_s"] * row["bytes"] / 2**30)
         assert 0 < row["p50_us"] <= row["p99_us"]
-    assert set(os.listdir("/dev/shm")) <= before
+    assert shared_segments() <= before
 
 
 def test_bench_prints_no_figure_for_a_transport_that_is_not_there(commands):

@@ -78,6 +78,6 @@ def test_paths_are_really_tried(commands):
     findings = examine(commands, env={"UCX_TLS": "^ib"})
     assert [fact.split(": ")[-1] for fact, _ in findings["Path"][:2]] == ["shm", "tcp"]
     findings = examine(commands, env={"UCX_TLS": "tcp"})
-    assert "UCX_TLS=tcp leaves out posix" in findings["Trial"][0][0]
+    assert "UCX_TLS=tcp leaves out sysv" in findings["Trial"][0][0]
     assert findings["Path"][0][0].endswith("tcp")
     assert commands.run("doctor", env={"UCX_TLS": "self"}).returncode == 1

@@ -71,19 +71,24 @@ def test_loopback_cluster_stays_on_loopback(commands, hosts):
     assert (refused.returncode, "--insecure" in refused.stderr) == (1, True)
 
 
-def test_full_dev_shm_falls_back_and_says_so(commands):
-    cramped = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"',
-        "sh",
-    ]
+def bench_after(commands, change):
+    """The row of a benchmark in namespaces of its own, and what doctor says there."""
+    prefix = ["unshare", "--mount", "--ipc", "sh", "-c", f'{change} && exec "$@"', "sh"]
     result = commands.run(
-        "bench", "--op=send", "--sizes=1M", "--seconds=0.02", "--json", prefix=cramped
+        "bench", "--op=send", "--sizes=1M", "--seconds=0.02", "--json", prefix=prefix
     )
     (row,) = json.loads(result.stdout)["results"]
-    assert (row["transport"], row["verified"]) == ("tcp", True)
-    assert "/dev/shm" in row["fallback_reason"]
-    assert "--shm-size" in commands.run("doctor", prefix=cramped).stdout
+    assert row["verified"]
+    return row, commands.run("doctor", prefix=prefix).stdout
+
+
+def test_a_small_dev_shm_does_not_matter(commands):
+    row, _ = bench_after(commands, "mount -t tmpfs -o size=4k tmpfs /dev/shm")
+    assert row["transport"] == "shm"
+
+
+def test_too_little_shared_memory_falls_back_and_says_so(commands):
+    row, report = bench_after(commands, "echo 65536 >/proc/sys/kernel/shmmax")
+    assert row["transport"] != "shm"
+    assert "System V shared memory" in row["fallback_reason"]
+    assert "raise kernel.shmmax" in report
