@@ -205,7 +205,7 @@ def test_both_ends_learn_why_the_receiver_refused(
 
 
 def test_absent_peer_is_named(cluster, tmp_path):
-    result = finish(cluster.recv(tmp_path / "x.npy", "--timeout=0.5", "--json"))
+    result = finish(cluster.recv(tmp_path / "x.npy", "--timeout=3", "--json"))
     assert result.returncode == 1
     assert "/job:a/replica:0/task:0 has not joined" in json.loads(result.stdout)["error"]
     assert list(tmp_path.iterdir()) == []

@@ -271,6 +271,7 @@ TEST_P(Conformance, KilledPeerComesBackUnderItsName) {
   Start();
   for (int life = 0; life < 2; ++life) {
     if (life > 0) peer.Launch(master().address());  // Waits for the old name to come free.
+    ASSERT_TRUE(Eventually([&] { return session().PathTo(kB).ok(); }));
     const Future<Message> back = session().Recv("back", {.source = kB});
     EXPECT_OK(SendPattern("there", kLarge, 1, {.to = kB}));
     EXPECT_EQ(BytesOf(Must(back.Wait()).tensor), Pattern(9, 2));

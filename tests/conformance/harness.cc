@@ -124,6 +124,7 @@ void Conformance::Start(bool launch_peers) {
   StartWorker(kA, master().address());
   if (!launch_peers) return;
   for (PeerProcess& peer : peers_) peer.Launch(master().address());
+  ASSERT_TRUE(Eventually([&] { return session().Members().size() > peers_.size(); }));
 }
 
 void Conformance::TearDown() {
