@@ -17,7 +17,7 @@ target_precompile_headers(ferry_precompiled PRIVATE
   <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h>
   <absl/container/inlined_vector.h> <absl/status/statusor.h> <absl/strings/str_cat.h>
   <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/time/time.h>
-  <google/protobuf/message.h> <google/protobuf/map_field_inl.h>)
+  <google/protobuf/message.h> <google/protobuf/map.h>)
 
 # ferry_folder(NAME SOURCES... [LINKS libraries...]) makes the static library ferry_NAME.
 function(ferry_folder name)

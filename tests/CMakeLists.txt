@@ -7,7 +7,7 @@ target_link_libraries(ferry_test_precompiled PUBLIC ferry_common GTest::gmock pr
 target_compile_options(ferry_test_precompiled PUBLIC -Og -Wno-dangling-else)
 target_precompile_headers(ferry_test_precompiled PRIVATE
   <future> <list> <random> <thread> <gmock/gmock.h> <absl/container/flat_hash_map.h>
-  <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map_field_inl.h>)
+  <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map.h>)
 
 # ferry_tests(NAME SOURCES... LINKS libraries...) builds tests/NAME, and labels its tests NAME.
 function(ferry_tests name)

@@ -160,6 +160,7 @@ TEST_P(Conformance, ReceiverThatWakesAfterItsSendWasCancelledGetsNoWrongByte) {
   });
   PeerProcess& receiver = AddPeer(kC, [&] {
     Sync(kB);
+    SignalTest();
     AwaitTest();
     Data out(kSize);
     const Future<Message> received = session().Recv("x", View(out), {.source = kB});
@@ -169,6 +170,7 @@ TEST_P(Conformance, ReceiverThatWakesAfterItsSendWasCancelledGetsNoWrongByte) {
   });
   Start();
   sender.Await();
+  receiver.Await();
   sender.Freeze();
   receiver.Signal();
   receiver.Await();
