@@ -6,6 +6,9 @@ target_link_libraries(ferry_common INTERFACE
   absl::cord absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
   absl::status absl::statusor absl::str_format absl::strings absl::synchronization absl::time
   Threads::Threads)
+# A precompiled header is used only where the same macros are defined.
+target_compile_definitions(ferry_common INTERFACE
+  $<TARGET_PROPERTY:protobuf::libprotobuf,INTERFACE_COMPILE_DEFINITIONS>)
 
 # The one precompiled header, which all folders reuse.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/empty.cc CONTENT "")
