@@ -21,6 +21,7 @@ ferry_folder(dataplane
   ucx/pinner.cc
   ucx/rdma_factory.cc
   ucx/rdma_lane.cc
+  ucx/tcp_socket.cc
   ucx/worker.cc
   LINKS ferry_base ferry_proto UCX::UCX ${CMAKE_DL_LIBS})
 target_include_directories(ferry_dataplane SYSTEM PRIVATE ${VERBS_INCLUDE_DIR})

@@ -17,7 +17,8 @@ using enum UcxSetting::Strength;
 constexpr LaneTuning kShmTuning = {.segment = 60 << 10};  // UCX's limit is 64 KiB.
 constexpr size_t kShmQueueLength = 16;
 // The kernel copies from memory that is not in the cache at half the speed of memcpy.
-constexpr LaneTuning kTcpTuning = {.segment = 512 << 10, .largest_in_place = 16 << 20};
+constexpr LaneTuning kTcpTuning = {
+    .segment = 512 << 10, .largest_in_place = 16 << 20, .over_tcp = true};
 
 class UcxFactory : public LaneFactory {
  public:

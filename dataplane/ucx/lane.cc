@@ -7,6 +7,8 @@ namespace {
 
 // Room in a segment for UCX's headers and ours.
 constexpr size_t kHeaderRoom = 512;
+constexpr int kMostSocketSearches = 8;
+constexpr int kMostPollsBeforeClose = 64;
 
 }  // namespace
 
@@ -40,7 +42,17 @@ void UcxLane::Send(size_t header_size, Bytes data) {
   ++sending_.number;
   header_size_ = header_size;
   data_ = data;
-  if (!Post()) worker_->RetryLater(shared_from_this());
+  if (!PostAndFindSocket()) worker_->RetryLater(shared_from_this());
+}
+
+bool UcxLane::PostAndFindSocket() {
+  if (socket_ || !tuning_.over_tcp || received_ == 0 || socket_searches_ == kMostSocketSearches) {
+    return Post();
+  }
+  bool taken = false;
+  socket_ = UcxTcpSocket::WrittenBy(worker_->event_fd(), [&] { taken = Post(); });
+  if (taken) ++socket_searches_;
+  return taken;
 }
 
 bool UcxLane::Post() {
@@ -61,7 +73,7 @@ bool UcxLane::Post() {
 }
 
 bool UcxLane::Retry() {
-  if (usable() && !Post()) return false;
+  if (usable() && !PostAndFindSocket()) return false;
   busy_ = false;
   listener_->OnSendDone();
   return true;
@@ -100,18 +112,25 @@ void UcxLane::Close() {
     owner.Retire(std::move(listener_));
     return owner.Retire(std::move(worker_));
   }
-  if (endpoint_ != nullptr) {
-    // A graceful close would wait for the peer, which may be frozen.
-    ucp_request_param_t param{};
-    param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-    param.flags = UCP_EP_CLOSE_FLAG_FORCE;
-    ucs_status_ptr_t request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &param);
-    if (UCS_PTR_IS_PTR(request)) close_request_ = request;
-  }
+  socket_ ? socket_->StopSending() : CloseEndpoint();
   worker_->CloseLane(token_, shared_from_this());
 }
 
+void UcxLane::CloseEndpoint() {
+  if (endpoint_ == nullptr) return;
+  // A graceful close would wait for the peer, which may be frozen.
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  param.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  ucs_status_ptr_t request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &param);
+  if (UCS_PTR_IS_PTR(request)) close_request_ = request;
+}
+
 bool UcxLane::FinishClosing() {
+  if (endpoint_ != nullptr) {  // An unfinished send must first fail on the socket.
+    if (!worker_->quiet() && ++polls_since_close_ < kMostPollsBeforeClose) return false;
+    CloseEndpoint();
+  }
   if (close_request_ != nullptr) {
     if (ucp_request_check_status(close_request_) == UCS_INPROGRESS) return false;
     ucp_request_free(std::exchange(close_request_, nullptr));

@@ -6,6 +6,7 @@
 #include <ucp/api/ucp.h>
 
 #include "dataplane/lane.h"
+#include "dataplane/ucx/tcp_socket.h"
 #include "dataplane/ucx/worker.h"
 
 namespace tensorferry {
@@ -15,6 +16,7 @@ struct LaneTuning {
   uint64_t largest_in_place = UINT64_MAX;
   // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
   bool retries = false;
+  bool over_tcp = false;
 };
 
 // A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
@@ -57,6 +59,8 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   void Send(size_t header_size, Bytes data);
   // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
   bool Post();
+  bool PostAndFindSocket();
+  void CloseEndpoint();
   static void OnSent(void* request, ucs_status_t status, void* self);
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
 
@@ -72,6 +76,9 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   bool failed_ = false;
   bool closed_ = false;
   void* close_request_ = nullptr;
+  std::optional<UcxTcpSocket> socket_;
+  int socket_searches_ = 0;
+  int polls_since_close_ = 0;
 };
 
 }  // namespace tensorferry

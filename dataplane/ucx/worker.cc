@@ -80,7 +80,8 @@ void UcxWorker::ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane) {
 }
 
 bool UcxWorker::Poll() {
-  bool progressed = ucp_worker_progress(handle_) != 0;
+  quiet_ = ucp_worker_progress(handle_) == 0;
+  bool progressed = !quiet_;
   progressed |= std::erase_if(retrying_, std::mem_fn(&UcxLane::Retry)) > 0;
   std::erase_if(closing_, [this](const std::shared_ptr<UcxLane>& lane) {
     if (!lane->FinishClosing()) return false;

@@ -31,6 +31,9 @@ class UcxWorker : public ProgressEngine::Source {
   ProgressEngine& engine() const { return engine_; }
   const std::shared_ptr<UcxContext>& context() const { return context_; }
   const std::string& address() const { return address_; }
+  int event_fd() const { return event_fd_; }
+  // Whether UCX found nothing to do at the last poll.
+  bool quiet() const { return quiet_; }
 
   void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }
   void RetryLater(std::shared_ptr<UcxLane> lane) { retrying_.push_back(std::move(lane)); }
@@ -53,6 +56,7 @@ class UcxWorker : public ProgressEngine::Source {
   ucp_worker_h handle_;
   std::string address_;
   int event_fd_ = -1;
+  bool quiet_ = false;
   absl::flat_hash_map<uint64_t, UcxLane*> lanes_;
   std::vector<std::shared_ptr<UcxLane>> retrying_;
   std::vector<std::shared_ptr<UcxLane>> closing_;

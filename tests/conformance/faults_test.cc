@@ -223,6 +223,42 @@ TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {
   EXPECT_OK(SendPattern("x", kLarge, 1, {.to = kC}));
 }
 
+// Both ends close the link while one's send is stuck, and that one hears of it all at once.
+TEST_P(Conformance, EndsThatFreezeInTurnCloseAStuckLinkAndMakeANewOne) {
+  ShortenHeartbeats();
+  PeerProcess& sender = AddPeer(kB, [&] {
+    Data data(kHuge, 1);
+    AwaitTest();
+    EXPECT_THAT(session().Send("x", Rows(data), {.to = kC}).Wait(), Fails(kUnavailable, kC));
+    SignalTest();
+    AwaitTest();
+    EXPECT_OK(SendPattern("y", kLarge, 1, {.to = kC}));
+  });
+  PeerProcess& receiver = AddPeer(kC, [&] {
+    const TrappedDestination destination;
+    AwaitTest();
+    EXPECT_THAT(session().Recv("x", destination.view(), {.source = kB}).Wait(),
+                Fails(kUnavailable, kB));
+    SignalTest();
+    AwaitTest();
+    ExpectPattern("y", kLarge, 1, {.source = kB});
+    SignalTest();
+  });
+  Start();
+  sender.Signal();
+  receiver.Signal();
+  receiver.AwaitFrozen();
+  master().Stop();
+  sender.Await();
+  sender.Freeze();
+  receiver.Resume();
+  receiver.Await();
+  sender.Resume();
+  sender.Signal();
+  receiver.Signal();
+  receiver.Await();
+}
+
 TEST_P(Conformance, EagerSendToAFrozenPeerMayHaveArrived) {
   PeerProcess& peer = AddPeer(kB, [&] { Sync(kA); });
   Start();
