@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORFERRY_CUDA "Support GPU memory, if the CUDA toolkit is found" ON)
 option(TENSORFERRY_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

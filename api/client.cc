@@ -38,7 +38,8 @@ WorkerInfo InfoOf(const v1::Worker& worker,
   for (const v1::LinkReport& link : answer->links()) {
     info.links.push_back(
         {link.peer(),
-         {static_cast<Transport>(link.transport()), link.interface(), link.fallback_reason()}});
+         {static_cast<Transport>(link.transport()), link.interface(), link.fallback_reason(),
+          static_cast<GpuPath>(link.gpu()), link.gpu_fallback_reason()}});
   }
   return info;
 }

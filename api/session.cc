@@ -20,9 +20,15 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
                                  const Tensors&... tensors) const {
   auto send = std::make_shared<SendOperation>(runtime->engine(),
                                               Key{std::string(key), options.step}, options.meta);
-  absl::Status status;
-  (status.Update(send->SetTensors(tensors)), ...);
-  status.Update(send->envelope.CheckLimits());
+  const absl::Status status = [&]() -> absl::Status {
+    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    if constexpr (sizeof...(tensors) > 0) {
+      Locator locator(runtime->devices());
+      FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
+      FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(options.stream));
+    }
+    return send->envelope.CheckLimits();
+  }();
   Start(*send, status, options.to, options.timeout,
         [&](Rendezvous& rendezvous, absl::Duration timeout) {
           return rendezvous.Send(*send, options.to, timeout);
@@ -35,8 +41,16 @@ Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& opt
                                     const Tensors&... out) const {
   auto receive =
       std::make_shared<ReceiveOperation>(runtime->engine(), Key{std::string(key), options.step});
-  absl::Status status = receive->key().CheckLimits();
-  (status.Update(receive->SetDestination(out)), ...);
+  const absl::Status status = [&]() -> absl::Status {
+    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    if constexpr (sizeof...(out) > 0) {
+      Locator locator(runtime->devices());
+      FERRY_RETURN_IF_ERROR(receive->SetDestination(out..., locator));
+      FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
+      receive->WaitFor(std::move(earlier_work));
+    }
+    return receive->key().CheckLimits();
+  }();
   Start(*receive, status, options.source, options.timeout,
         [&](Rendezvous& rendezvous, absl::Duration timeout) {
           return rendezvous.Receive(*receive, options, timeout);

@@ -6,6 +6,7 @@
 #include "api/worker_runtime.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "devices/locator.h"
 
 namespace tensorferry {
 
@@ -43,10 +44,10 @@ absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions
 absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {
   FERRY_RETURN_IF_ERROR(runtime_->fork_guard().Check());
   FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
-  if (tensor.device.type != DeviceType::kCpu) return Invalid("only host memory can be registered");
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, Locator(runtime_->devices()).Locate(tensor.device, bytes));
   if (bytes.size() == 0) return RegisteredMemory();
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> registration,
-                         runtime_->transports().Register(bytes.Extent()));
+                         runtime_->transports().Register(bytes.Extent(), gpu));
   return RegisteredMemory(std::move(registration));
 }
 

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "control/roster.h"
 #include "control/session_config.h"
-#include "devices/host/host_device.h"
+#include "devices/worker_devices.h"
 
 namespace tensorferry {
 namespace {
@@ -95,12 +95,14 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses, ChooseAddresses(options, patience));
+  FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   auto engine = std::make_shared<ProgressEngine>();
-  FERRY_ASSIGN_OR_RETURN(
-      Transports transports,
-      Transports::Open(*engine, options.transport, addresses.data_interface, options.rdma));
+  FERRY_ASSIGN_OR_RETURN(Transports transports,
+                         Transports::Open(*engine, options.transport, addresses.data_interface,
+                                          options.rdma, &devices));
   std::shared_ptr<WorkerRuntime> runtime(
-      new WorkerRuntime(options, name, addresses, std::move(engine), std::move(transports)),
+      new WorkerRuntime(options, std::move(devices), addresses, std::move(engine),
+                        std::move(transports)),
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
@@ -108,22 +110,24 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   return runtime;
 }
 
-WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const WorkerName& name,
+WorkerRuntime::WorkerRuntime(const WorkerOptions& options, DeviceManager devices,
                              const WorkerAddresses& addresses,
                              std::shared_ptr<ProgressEngine> engine, Transports transports)
     : timeout_(options.timeout),
+      devices_(std::move(devices)),
       engine_(std::move(engine)),
-      links_(*engine_, std::move(transports), {options.eager_limit, options.receive_budget}),
+      links_(*engine_, std::move(transports),
+             {.eager_limit = options.eager_limit,
+              .receive_budget = options.receive_budget,
+              .allow_staging = options.gpu.allow_staging}),
       rendezvous_(*engine_, links_),
-      sessions_(*engine_, rendezvous_, DeviceManager(name, {MakeHostDevice()})),
+      sessions_(*engine_, rendezvous_, devices_),
       server_(addresses.listen, options.insecure),
       master_(addresses.master) {
-  self_.set_name(name.ToString());
+  self_.set_name(devices_.worker().ToString());
   self_.set_incarnation(RandomId());
   self_.set_link_secret(RandomId());
-  for (DeviceId id : (*sessions_.Find(SessionManager::kDefaultHandle))->devices.ids()) {
-    self_.add_devices(ToString(id));
-  }
+  for (DeviceId id : devices_.ids()) self_.add_devices(ToString(id));
 }
 
 absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Patience& patience) {

@@ -25,7 +25,7 @@ class WorkerRuntime : private Registration::Listener {
  public:
   static absl::StatusOr<std::shared_ptr<WorkerRuntime>> Start(const WorkerOptions& options);
 
-  WorkerRuntime(const WorkerOptions& options, const WorkerName& name,
+  WorkerRuntime(const WorkerOptions& options, DeviceManager devices,
                 const WorkerAddresses& addresses, std::shared_ptr<ProgressEngine> engine,
                 Transports transports);
   ~WorkerRuntime() override { Stop(); }
@@ -35,6 +35,7 @@ class WorkerRuntime : private Registration::Listener {
   absl::Duration timeout() const { return timeout_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
   const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
+  const DeviceManager& devices() const { return devices_; }
   const Transports& transports() const { return links_.transports(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
@@ -72,6 +73,7 @@ class WorkerRuntime : private Registration::Listener {
 
   const ForkGuard fork_guard_;
   const absl::Duration timeout_;
+  const DeviceManager devices_;
   v1::Worker self_;
 
   const std::shared_ptr<ProgressEngine> engine_;

@@ -54,7 +54,7 @@ absl::StatusOr<StridedBytes> StridedBytes::From(const TensorView& view, Access a
 MutableBytes StridedBytes::Extent() const {
   std::byte* low = base_;
   std::byte* high = base_ + run_;
-  for (const Axis& axis : axes_) {
+  for (const StridedAxis& axis : axes_) {
     (axis.stride < 0 ? low : high) += axis.stride * static_cast<int64_t>(axis.extent - 1);
   }
   return {low, high};
@@ -62,13 +62,7 @@ MutableBytes StridedBytes::Extent() const {
 
 MutableBytes StridedBytes::RunAt(uint64_t offset) const {
   if (axes_.empty()) return {base_ + offset, size_ - offset};
-  std::byte* run = base_;
-  uint64_t index = offset / run_;
-  for (const Axis& axis : axes_) {
-    run += static_cast<int64_t>(index % axis.extent) * axis.stride;
-    index /= axis.extent;
-  }
-  return {run + offset % run_, run_ - offset % run_};
+  return {base_ + DistanceToByte(offset, run_, axes_.data(), axes_.size()), run_ - offset % run_};
 }
 
 // Calls copy(address, bytes done so far, length) for each piece of the range.
@@ -82,7 +76,7 @@ void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, Copy copy) const
       done += piece;
       continue;
     }
-    const Axis inner = axes_[0];
+    const StridedAxis inner = axes_[0];
     const uint64_t count =
         std::min(inner.extent - (offset + done) / run_ % inner.extent, (length - done) / run_);
     const auto copy_row = [&](auto run) {

@@ -8,6 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 
+#include "base/strided_index.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -23,7 +24,9 @@ class StridedBytes {
   static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
 
   uint64_t size() const { return size_; }
+  std::byte* base() const { return base_; }
   uint64_t run_size() const { return run_; }
+  std::span<const StridedAxis> axes() const { return {axes_.data(), axes_.size()}; }
   // From its lowest address to its highest, gaps included.
   MutableBytes Extent() const;
   // The adjacent bytes from `offset` to the end of their run.
@@ -34,18 +37,13 @@ class StridedBytes {
   void Unpack(uint64_t offset, Bytes from) const;
 
  private:
-  struct Axis {
-    uint64_t extent;
-    int64_t stride;  // In bytes.
-  };
-
   template <typename Copy>
   void ForEachRun(uint64_t offset, uint64_t length, Copy copy) const;
 
   std::byte* base_ = nullptr;
   uint64_t size_ = 0;
   uint64_t run_ = 0;
-  absl::InlinedVector<Axis, 2> axes_;  // Innermost first.
+  absl::InlinedVector<StridedAxis, 2> axes_;  // Innermost first.
 };
 
 }  // namespace tensorferry

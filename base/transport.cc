@@ -15,6 +15,12 @@ std::string_view NameOf(Transport transport) {
   return index < kNames.size() ? kNames[index] : "unknown";
 }
 
+std::string_view NameOf(GpuPath path) {
+  constexpr std::array kNames = {"none", "cuda_ipc", "gpudirect", "staged"};
+  const auto index = static_cast<size_t>(path);
+  return index < kNames.size() ? kNames[index] : "unknown";
+}
+
 absl::StatusOr<Transport> ParseTransport(std::string_view name) {
   for (Transport transport :
        {Transport::kAuto, Transport::kShm, Transport::kRdma, Transport::kTcp}) {

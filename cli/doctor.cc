@@ -32,7 +32,9 @@ void CheckUcx(const UcxFeatures& ucx, const HostSurvey& host, Findings& findings
                                       ucx.sees_unmapping ? "" : ", without memory events")};
   const auto active =
       std::count_if(host.ports.begin(), host.ports.end(), std::mem_fn(&RdmaPort::active));
-  if (active > 1 && !ucx.several_rails) {
+  if (active > 0 && !host.gpus.empty() && !(ucx.cuda && ucx.several_rails)) {
+    finding.remedy = absl::StrCat("GPUDirect needs UCX 1.16 or later, built with CUDA", kHow);
+  } else if (active > 1 && !ucx.several_rails) {
     finding.remedy = absl::StrCat("UCX 1.16 or later would use several rails", kHow);
   } else if (active > 0 && !ucx.sees_unmapping) {
     finding.remedy =
@@ -77,7 +79,7 @@ void CheckRdma(const HostSurvey& host, Findings& findings) {
 
 void CheckGpus(const HostSurvey& host, const UcxFeatures& ucx, Findings& findings) {
   if (host.gpus.empty()) return findings.push_back({"GPU", "none"});
-  for (const Gpu& gpu : host.gpus) {
+  for (const PciGpu& gpu : host.gpus) {
     Finding& finding = findings.emplace_back(Finding{"GPU", gpu.pci_address});
     if (gpu.nearest_port.empty()) continue;
     absl::StrAppend(&finding.fact, ", nearest to ", gpu.nearest_port, " ", Describe(gpu.distance));
@@ -111,7 +113,7 @@ void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
              "shmmni"});
 }
 
-// Moves a tensor between two workers in this process.
+// Moves a tensor between two workers in this process, by way of a GPU if there is one.
 absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
   FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start({.listen = "127.0.0.1:0"}));
   options.master = master.address();
@@ -125,35 +127,53 @@ absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
     sessions.push_back(std::move(session));
   }
   const std::vector<int32_t> values(1 << 18, 0x01020304);
-  const Future<void> sent =
-      sessions[0].Send("x", TensorView(values.data(), {std::ssize(values)}), {.to = "doctor/1"});
-  FERRY_ASSIGN_OR_RETURN(const Message message,
-                         sessions[1].Recv("x", {.source = "doctor/0"}).Wait());
-  if (!std::equal(values.begin(), values.end(), message.tensor.data<int32_t>())) {
+  FERRY_ASSIGN_OR_RETURN(const Path path, sessions[0].PathTo("doctor/1"));
+  std::vector<std::string> stops = {"cpu"};
+  if (path.gpu != GpuPath::kNone) stops = {"cpu", "gpu", "gpu", "cpu"};
+  Tensor tensor(TensorView(values.data(), {std::ssize(values)}), nullptr);
+  for (const std::string& device : stops) {
+    const Tensor source = tensor;
+    const Future<void> sent = sessions[0].Send("x", source.view(), {.to = "doctor/1"});
+    FERRY_ASSIGN_OR_RETURN(const Message message,
+                           sessions[1].Recv("x", {.source = "doctor/0", .device = device}).Wait());
+    tensor = message.tensor;
+  }
+  if (!std::equal(values.begin(), values.end(), tensor.data<int32_t>())) {
     return absl::DataLossError("wrong bytes arrived");
   }
   return sessions[0].PathTo("doctor/1");
 }
 
+std::string DescribeForHost(const Path& path) {
+  const std::string name(NameOf(path.transport));
+  return path.transport == Transport::kRdma ? name + " on " + path.interface : name;
+}
+
+std::string DescribeForGpu(const Path& path) {
+  const std::string name(NameOf(path.gpu));
+  return path.gpu_fallback_reason.empty() ? name : name + " (" + path.gpu_fallback_reason + ")";
+}
+
 // Returns whether any transport works.
 bool CheckPaths(const WorkerOptions& options, Findings& findings) {
-  std::map<Transport, std::string> working;
+  std::map<Transport, Path> working;
   for (Transport transport : {Transport::kShm, Transport::kRdma, Transport::kTcp}) {
     const absl::StatusOr<Path> path = TryTransport(options, transport);
-    const std::string name(NameOf(transport));
-    if (path.ok())
-      working[transport] = transport == Transport::kRdma ? name + " on " + path->interface : name;
+    if (path.ok()) working[transport] = *path;
     findings.push_back(
-        {"Trial", absl::StrCat(name, path.ok() ? " works" : " fails: ", path.status().message())});
+        {"Trial", absl::StrCat(Absl(NameOf(transport)),
+                               path.ok() ? " works" : " fails: ", path.status().message())});
   }
-  const auto first_working = [&](Transport fastest) {
-    const auto found = working.lower_bound(fastest);
-    return found == working.end() ? "nothing works" : found->second;
-  };
-  findings.push_back({"Path", "host memory, same host: " + first_working(Transport::kShm)});
-  findings.push_back(
-      {"Path", "host memory, to a host like this one: " + first_working(Transport::kRdma)});
-  findings.push_back({"Path", "GPU memory: not supported by this build"});
+  for (const auto& [memory, describe] :
+       {std::pair("host", &DescribeForHost), std::pair("GPU", &DescribeForGpu)}) {
+    for (const auto& [where, fastest] : {std::pair("same host", Transport::kShm),
+                                         std::pair("to a host like this one", Transport::kRdma)}) {
+      const auto found = working.lower_bound(fastest);
+      findings.push_back({"Path", absl::StrCat(memory, " memory, ", where, ": ",
+                                               found == working.end() ? "nothing works"
+                                                                      : describe(found->second))});
+    }
+  }
   return !working.empty();
 }
 

@@ -16,46 +16,24 @@ namespace fs = std::filesystem;
 constexpr char kNvidia[] = "0x10de";
 constexpr char kDisplayClass[] = "0x03";
 
-// From the host bridge down, such as pci0000:16, 0000:16:01.0, 0000:17:00.0.
-std::vector<std::string> PciChain(const fs::path& device) {
-  std::error_code absent;
-  std::vector<std::string> chain;
-  for (const fs::path& part : fs::canonical(device, absent)) {
-    if (!chain.empty() || absl::StartsWith(part.string(), "pci0")) chain.push_back(part);
-  }
-  return chain;
-}
-
-PciDistance Between(const fs::path& gpu, int gpu_node, const fs::path& card, int card_node) {
-  const std::vector<std::string> a = PciChain(gpu);
-  const std::vector<std::string> b = PciChain(card);
-  const auto shared = std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
-  if (shared >= 2) return PciDistance::kSameSwitch;
-  if (shared == 1) return PciDistance::kSameHostBridge;
-  return gpu_node == card_node ? PciDistance::kSameNumaNode : PciDistance::kAcrossNumaNodes;
-}
-
-std::vector<Gpu> ListGpus(const fs::path& sysfs, const std::vector<RdmaPort>& ports) {
-  std::vector<Gpu> gpus;
+std::vector<PciGpu> ListGpus(const fs::path& sysfs, const std::vector<RdmaPort>& ports) {
+  std::vector<PciGpu> gpus;
   std::error_code absent;
   for (const fs::path& device : fs::directory_iterator(sysfs / "bus/pci/devices", absent)) {
     if (ReadLine(device / "vendor") != kNvidia ||
         !ReadLine(device / "class").starts_with(kDisplayClass))
       continue;
-    Gpu& gpu = gpus.emplace_back();
+    PciGpu& gpu = gpus.emplace_back();
     gpu.pci_address = device.filename();
-    if (!absl::SimpleAtoi(ReadLine(device / "numa_node"), &gpu.numa_node)) gpu.numa_node = -1;
     for (const RdmaPort& port : ports) {
-      const PciDistance distance =
-          Between(device, gpu.numa_node, sysfs / "class/infiniband" / port.device / "device",
-                  port.numa_node);
+      const PciDistance distance = DistanceBetween(gpu.pci_address, port, sysfs);
       if (!port.active() || (!gpu.nearest_port.empty() && distance >= gpu.distance)) continue;
       gpu.nearest_port = port.name();
       gpu.distance = distance;
     }
   }
   std::sort(gpus.begin(), gpus.end(),
-            [](const Gpu& a, const Gpu& b) { return a.pci_address < b.pci_address; });
+            [](const PciGpu& a, const PciGpu& b) { return a.pci_address < b.pci_address; });
   return gpus;
 }
 
@@ -102,8 +80,7 @@ HostSurvey HostSurvey::Read(const fs::path& root) {
   survey.ports = ListRdmaPorts(root / "sys");
   survey.gpus = ListGpus(root / "sys", survey.ports);
   survey.gpu_driver = ReadLine(modules / "nvidia/version");
-  survey.peermem =
-      fs::exists(modules / "nvidia_peermem", absent) || fs::exists(modules / "nv_peer_mem", absent);
+  survey.peermem = HasPeerMemory(root / "sys");
   survey.dmabuf =
       absl::StrContains(ReadLine(root / "proc/driver/nvidia/version"), "Open Kernel Module") &&
       KernelHasDmabuf(ReadLine(root / "proc/sys/kernel/osrelease"));

@@ -7,17 +7,14 @@
 #include <vector>
 
 #include "dataplane/rdma/ports.h"
+#include "dataplane/rdma/topology.h"
 
 namespace tensorferry {
 
-// What lies between two PCI devices, nearest first.
-enum class PciDistance { kSameSwitch, kSameHostBridge, kSameNumaNode, kAcrossNumaNodes };
-
 const char* Describe(PciDistance distance);
 
-struct Gpu {
+struct PciGpu {
   std::string pci_address;
-  int numa_node = -1;
   // Among the active RDMA ports; empty if there is none.
   std::string nearest_port;
   PciDistance distance = PciDistance::kAcrossNumaNodes;
@@ -34,7 +31,7 @@ struct HostSurvey {
 
   bool is_this_host = true;
   std::vector<RdmaPort> ports;
-  std::vector<Gpu> gpus;
+  std::vector<PciGpu> gpus;
   std::string gpu_driver;  // Its version; empty if it is not loaded.
   bool peermem = false;
   bool dmabuf = false;  // As far as the kernel and the driver go.

@@ -86,6 +86,13 @@ absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
   return name.worker();
 }
 
+absl::StatusOr<DeviceId> ParseDevice(const std::string& text) {
+  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
+  FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
+  if (device) return *device;
+  return Invalid(Quoted(text), " is not a device, such as cpu or cuda:0");
+}
+
 auto NumberIn(int least, int most) {
   return [least, most](const std::string& text) -> absl::StatusOr<int> {
     int number = 0;
@@ -98,6 +105,12 @@ absl::StatusOr<std::string> ParseOp(std::string_view text) {
   std::string op = absl::AsciiStrToLower(Absl(text));
   if (op == "send" || op == "pingpong") return op;
   return Invalid(Quoted(text), " is not an operation; choose send or pingpong");
+}
+
+absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {
+  if (absl::AsciiStrToLower(text) == "none") return std::vector<int>();
+  return ListOf<int>([](std::string_view item) { return NumberIn(0, 1023)(std::string(item)); })(
+      text);
 }
 
 // Builds one subcommand. Every flag can also be given as its TENSORFERRY_* variable.
@@ -193,12 +206,16 @@ class CommandLine {
     Command command = Add("worker", "Run a stand-alone worker",
                           [this](Console& console) { return RunWorker(worker_, console); });
     AddWorkerOptions(command);
+    command.Option("--gpus", "LIST", worker_.gpu.devices, ParseGpus,
+                   "The GPUs to use, such as 0,1 or none (all)");
   }
 
   void AddFileTransfer(const char* name, const char* help, const char* peer_flag,
                        decltype(&SendFile) run) {
-    Command command =
-        Add(name, help, [this, run](Console& console) { return run(transfer_, worker_, console); });
+    Command command = Add(name, help, [this, run](Console& console) {
+      worker_.gpu.devices.emplace();  // Starting CUDA takes seconds.
+      return run(transfer_, worker_, console);
+    });
     command->add_option("FILE", transfer_.path, "The file")->required();
     command.Option(peer_flag, "PEER", transfer_.peer, AsWritten(ParsePeer), "The other end's name")
         ->required();
@@ -232,9 +249,9 @@ class CommandLine {
     Command command =
         Add("bench", "Measure transfers between two local processes", [this](Console& console) {
           bench_.seconds = absl::ToDoubleSeconds(std::min(bench_time_, absl::Hours(24)));
-          if (bench_device_.type == "CPU") return ShowBench(bench_, console);
-          return Error(absl::StatusCode::kNotFound, "this build has only host memory, not ",
-                       bench_device_.ToString());
+          if (bench_device_.type == DeviceType::kGpu) bench_.gpu = bench_device_.index;
+          bench_.allow_staging = !no_staging_;
+          return ShowBench(bench_, console);
         });
     command.Option("--op", "LIST", bench_.ops, ListOf<std::string>(ParseOp),
                    "send, pingpong or both (send,pingpong)");
@@ -244,8 +261,10 @@ class CommandLine {
                    "Timed length of each measurement (1)");
     command.Option("--window", "N", bench_.window, NumberIn(1, 10'000),
                    "Sends in flight; 1 measures a blocking send");
-    command.Option("--device", "DEVICE", bench_device_, DeviceName::Parse,
-                   "Where the tensors are (cpu)");
+    command.Option("--device", "DEVICE", bench_device_, ParseDevice,
+                   "Where the tensors are: cpu or cuda:N (cpu)");
+    command.Switch("--no-staging", no_staging_,
+                   "Fail rather than move GPU memory through the host");
     AddTransportAndTimeout(command, bench_.transport, bench_.timeout);
     AddRdmaOptions(command, bench_.rdma);
 
@@ -318,7 +337,8 @@ class CommandLine {
   BenchPlan bench_{{"send", "pingpong"}, {8, 64 << 10, 1 << 20, 64 << 20}, {}, 0, Transport::kAuto,
                    kDefaultTimeout};
   absl::Duration bench_time_ = absl::Seconds(1);
-  DeviceName bench_device_ = {{}, {}, {}, "CPU", {}};
+  DeviceId bench_device_;
+  bool no_staging_ = false;
   std::string doctor_root_ = "/";
   absl::Duration doctor_timeout_ = absl::Seconds(10);
   std::string bench_role_;

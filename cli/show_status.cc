@@ -24,7 +24,9 @@ Json ToJson(const ClusterInfo& cluster) {
                                  {"peer", link.peer},
                                  {"transport", NameOf(link.path.transport)},
                                  {"interface", link.path.interface},
-                                 {"fallback_reason", link.path.fallback_reason}});
+                                 {"fallback_reason", link.path.fallback_reason},
+                                 {"gpu", NameOf(link.path.gpu)},
+                                 {"gpu_fallback_reason", link.path.gpu_fallback_reason}});
     }
   }
   for (const SessionInfo& session : cluster.sessions) {
@@ -46,6 +48,10 @@ std::string DescribeLink(const WorkerInfo& worker, const LinkInfo& link) {
   if (!link.path.interface.empty()) absl::StrAppend(&line, " on ", link.path.interface);
   if (!link.path.fallback_reason.empty())
     absl::StrAppend(&line, "  (", link.path.fallback_reason, ")");
+  if (link.path.gpu == GpuPath::kNone) return line;
+  absl::StrAppend(&line, "  GPU: ", Absl(NameOf(link.path.gpu)));
+  if (!link.path.gpu_fallback_reason.empty())
+    absl::StrAppend(&line, " (", link.path.gpu_fallback_reason, ")");
   return line;
 }
 

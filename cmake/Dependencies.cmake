@@ -15,3 +15,21 @@ find_package(gRPC CONFIG REQUIRED)
 
 # Only rdma-core's headers: the library is opened at run time.
 find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
+
+# Only cuda.h and the compiler, for one kernel: the driver is opened at run time.
+set(TENSORFERRY_HAS_CUDA OFF)
+if(TENSORFERRY_CUDA)
+  find_program(CUDA_NVCC nvcc HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  get_filename_component(nvcc_folder ${CUDA_NVCC} REALPATH)
+  get_filename_component(nvcc_folder ${nvcc_folder} DIRECTORY)
+  find_path(CUDA_INCLUDE_DIR cuda.h HINTS ${nvcc_folder}/../include
+            ${nvcc_folder}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
+  if(CUDA_NVCC AND CUDA_INCLUDE_DIR)
+    set(TENSORFERRY_HAS_CUDA ON)
+  endif()
+endif()
+if(NOT TENSORFERRY_HAS_CUDA)
+  message(STATUS "Left out: GPU memory and its tests. They need TENSORFERRY_CUDA, and the CUDA "
+                 "toolkit's nvcc on the PATH or under -DCUDAToolkit_ROOT")
+endif()

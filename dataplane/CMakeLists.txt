@@ -1,7 +1,10 @@
 ferry_folder(dataplane
+  chunker.cc
   envelope.cc
   frame.cc
+  gpu_wait.cc
   handshake.cc
+  landing.cc
   link.cc
   link_manager.cc
   path_choice.cc
@@ -10,6 +13,7 @@ ferry_folder(dataplane
   progress_engine.cc
   rdma/mtu.cc
   rdma/ports.cc
+  rdma/topology.cc
   receive_channel.cc
   send_channel.cc
   transports.cc
@@ -23,5 +27,5 @@ ferry_folder(dataplane
   ucx/rdma_lane.cc
   ucx/tcp_socket.cc
   ucx/worker.cc
-  LINKS ferry_base ferry_proto UCX::UCX ${CMAKE_DL_LIBS})
+  LINKS ferry_devices ferry_proto UCX::UCX ${CMAKE_DL_LIBS})
 target_include_directories(ferry_dataplane SYSTEM PRIVATE ${VERBS_INCLUDE_DIR})

@@ -26,6 +26,7 @@ enum class FrameType : uint8_t {
   kPong,
   kGoodbye,
   kFetched,  // offer: its memory is no longer read. A link numbers its offers from 0.
+  kPause,    // flag: whether to hold back chunks for GPU memory, which is behind
   // From a channel's sender.
   kOpen,      // ChannelRoute
   kMessage,   // Form, Envelope, and if eager the payload
@@ -35,7 +36,7 @@ enum class FrameType : uint8_t {
   kClose,     // status
   // From a channel's receiver.
   kAck,     // messages held so far, credit returned so far
-  kPull,    // sequence, attempt, whether offers are welcome: send the chunks, from the start
+  kPull,    // sequence, attempt, PullTerms as flags: send the chunks, from the start
   kUnpull,  // sequence: stop, and wait for another pull
   kLanded,  // sequence
   kReject,  // sequence, status
@@ -48,6 +49,13 @@ enum class Form : uint8_t {
   kEager,      // In its frame.
   kAnnounced,  // In chunks, once pulled.
   kGranted,    // Announced without credit, because a receive waits for its key.
+};
+
+// What a receiver says of its destination.
+struct PullTerms {
+  bool takes_offers = false;
+  bool to_gpu = false;
+  bool stages = false;  // Its GPU memory, for good.
 };
 
 struct FrameHeader {

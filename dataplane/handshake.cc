@@ -35,8 +35,8 @@ Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
 
 void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
   if (absl::Status status = CheckCompatible(ours, theirs); !status.ok()) return link_->Fail(status);
-  own_name_ = ours.name();
-  peer_budget_ = theirs.receive_budget();
+  ours_ = ours;
+  theirs_ = theirs;
   candidates_ = RankTransports(ours, theirs);
   ProbeNext();
 }
@@ -52,8 +52,8 @@ void Handshake::ProbeNext() {
     // A failed probe may pass next time; settings that disagree will not.
     const auto code =
         probe_failed_ ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition;
-    return link_->Fail(Error(code, "no transport connects ", own_name_, " and ", link_->peer().name,
-                             " (", DescribeRuledOut(), ")"));
+    return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
+                             link_->peer().name, " (", DescribeRuledOut(), ")"));
   }
   absl::StatusOr<OpenedLane> opened = transports_.at(candidates_[index_].transport).Open();
   if (!opened.ok()) return GiveUp(Std(opened.status().message()));
@@ -125,7 +125,7 @@ void Handshake::OnLaneFailed(const absl::Status& status) {
 void Handshake::GiveUp(std::string_view reason) {
   v1::LinkSignal signal;
   signal.mutable_failure()->set_transport(current());
-  signal.mutable_failure()->set_reason(absl::StrCat("on ", own_name_, ", ", Printable(reason)));
+  signal.mutable_failure()->set_reason(absl::StrCat("on ", ours_.name(), ", ", Printable(reason)));
   lifeline_->Write(signal);
   RuleOut(signal.failure().reason());
 }
@@ -152,7 +152,8 @@ void Handshake::Succeed() {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");
   }
-  link_->Up(std::exchange(probe_, {}).lane, std::move(path), peer_budget_);
+  link_->Up(std::exchange(probe_, {}).lane, WithGpuPath(std::move(path), ours_, theirs_),
+            theirs_.receive_budget());
 }
 
 std::string Handshake::DescribeRuledOut() const {

@@ -55,8 +55,8 @@ class Handshake : public Lane::Listener, public std::enable_shared_from_this<Han
   const std::shared_ptr<Lifeline> lifeline_;
   const Nanos peer_timeout_;
 
-  std::string own_name_;
-  uint64_t peer_budget_ = 0;
+  v1::LinkHello ours_;
+  v1::LinkHello theirs_;
   std::vector<Candidate> candidates_;
   size_t index_ = 0;
   bool probe_failed_ = false;

@@ -86,7 +86,9 @@ class LaneFactory {
   virtual ~LaneFactory() = default;
   virtual absl::StatusOr<OpenedLane> Open() = 0;
   // Needs no lock. Keeps the range ready for transfers while the result lives.
-  virtual absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes /*range*/) { return nullptr; }
+  virtual absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes /*range*/, Gpu* /*gpu*/) {
+    return nullptr;
+  }
   // Both ends must agree on it.
   virtual size_t segment_size() const = 0;
   // Whether every lane has finished closing.

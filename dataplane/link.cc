@@ -20,6 +20,7 @@ constexpr Nanos kReclaimGrace = 1s;
 constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 20us;
 constexpr size_t kOffersInFlight = 4;
+constexpr size_t kLargestBacklog = 16 << 20;
 // Then the lock is given up, and incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
 
@@ -155,22 +156,22 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    std::optional<Chunk> chunk =
-        channel->NextChunk(*lane_, offers_.size() < kOffersInFlight, scratch_);
-    if (!chunk && channel->has_chunks()) return std::nullopt;  // Until an offer is answered.
+    const bool may_offer = offers_.size() < kOffersInFlight;
+    Outgoing* source = nullptr;
+    std::optional<Chunk> chunk = channel->NextChunk(*lane_, may_offer, scratch_, source);
+    // It keeps its turn until an offer is answered.
+    if (!chunk && !may_offer && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
     lane_->SendChunk(chunk->header, chunk->data);
-    if (chunk->source != nullptr) {
-      Lent lent{std::move(channel), chunk->source, std::move(chunk->pinned)};
-      if (chunk->header.offered > 0) {
-        offers_.emplace(offers_made_++, std::move(lent));
-      } else if (lane_->busy()) {
-        in_lane_ = std::move(lent);
-      } else {
-        Return(lent);
-      }
+    Lent lent{std::move(channel), source, std::move(chunk->held)};
+    if (chunk->header.offered > 0) {
+      offers_.emplace(offers_made_++, std::move(lent));
+    } else if (lane_->busy()) {
+      in_lane_ = std::move(lent);
+    } else {
+      Return(lent);
     }
     return chunk->data.size();
   }
@@ -182,7 +183,9 @@ void Link::OnSendDone() {
   Flush();
 }
 
-void Link::Return(const Lent& lent) { lent.channel->OnChunkRead(*lent.source); }
+void Link::Return(const Lent& lent) {
+  if (lent.source != nullptr) lent.channel->OnChunkRead(*lent.source);
+}
 
 std::shared_ptr<void> Link::Reclaim() {
   if (failed()) return nullptr;
@@ -206,7 +209,37 @@ void Link::NoteCopying(const absl::Status& cause) {
   absl::StrAppend(&path_.fallback_reason, path_.fallback_reason.empty() ? "" : "; ", remark);
 }
 
+MemoryPinner* Link::gpu_pinner() {
+  if (path_.gpu == GpuPath::kCudaIpc) return &ipc_;
+  return path_.gpu == GpuPath::kGpuDirect ? &fetcher()->pinner() : nullptr;
+}
+
+absl::Status Link::CheckMayStage() const {
+  if (settings_.allow_staging || path_.gpu != GpuPath::kStaged) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "GPU memory would be staged through the host, which is not allowed: ",
+               path_.gpu_fallback_reason);
+}
+
+void Link::NoteStaging(const absl::Status& cause) {
+  if (std::exchange(path_.gpu, GpuPath::kStaged) == GpuPath::kStaged) return;
+  path_.gpu_fallback_reason = std::string(cause.message());
+  Log(LogLevel::kWarning, "on the link to ", peer_.name,
+      ", GPU memory falls back to staging: ", cause.message());
+}
+
 // Receiving.
+
+std::shared_ptr<void> Link::CountBacklog(size_t size) {
+  const auto pause_peer = [](Link& link, bool pause) {
+    if (link.failed() || std::exchange(link.paused_peer_, pause) == pause) return;
+    link.Write(FrameType::kPause, 0).Put<uint8_t>(pause ? 1 : 0);
+  };
+  if ((backlog_ += size) >= kLargestBacklog) pause_peer(*this, true);
+  return {this, [self = shared_from_this(), size, pause_peer](void*) {
+            if ((self->backlog_ -= size) <= kLargestBacklog / 2) pause_peer(*self, false);
+          }};
+}
 
 void Link::OnPacket(Bytes packet) {
   heard_ = true;
@@ -239,6 +272,12 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       Flush();
       return true;
     }
+    case FrameType::kPause:
+      paused_ = frame.GetFlag();
+      for (const auto& [id, channel] : send_channels_) {
+        if (channel->has_chunks()) OfferChunks(id);
+      }
+      return frame.ok();
     case FrameType::kOpen: {
       const uint32_t id = header.channel;
       const auto channel = std::make_shared<ReceiveChannel>(*this, id, frame.Get<ChannelRoute>());
@@ -268,10 +307,10 @@ void Link::OnChunk(const ChunkHeader& header, Bytes data) {
   heard_ = true;
   if (failed()) return;
   engine_.KeepAwake();
-  std::shared_ptr<void>
-      fetched;  // Answers an offer when its last read has ended, or there is none.
+  // Answers an offer when its last read has ended, or there is none.
+  std::shared_ptr<void> fetched;
   if (header.offered > 0) {
-    if (fetcher() == nullptr) return FailAsMalformed();
+    if (fetcher() == nullptr && path_.gpu == GpuPath::kNone) return FailAsMalformed();
     fetched = {this, [self = shared_from_this(), offer = offers_received_++](void*) {
                  if (!self->failed()) self->Write(FrameType::kFetched, 0).Put(offer);
                }};

@@ -11,6 +11,7 @@
 
 #include "dataplane/envelope.h"
 #include "dataplane/frame.h"
+#include "dataplane/ipc_pinner.h"
 #include "dataplane/lane.h"
 #include "dataplane/progress_engine.h"
 #include "dataplane/receive_channel.h"
@@ -32,6 +33,7 @@ struct LinkSettings {
   size_t receive_budget = 0;
   // A peer that owes an answer and stays silent this long is taken for frozen.
   Nanos peer_timeout = std::chrono::seconds(5);
+  bool allow_staging = true;
 };
 
 class LinkObserver {
@@ -87,6 +89,17 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   void FlushAck();
   void OfferChunks(uint32_t channel);
   Fetcher* fetcher() const { return lane_->fetcher(); }
+  // Null if GPU memory is staged.
+  MemoryPinner* gpu_pinner();
+  bool allows_staging() const { return settings_.allow_staging; }
+  // An error if it is staged, and may not be.
+  absl::Status CheckMayStage() const;
+  // Records that GPU memory is staged from now on.
+  void NoteStaging(const absl::Status& cause);
+  // Counts pinned memory that waits for the GPU while the result lives. Too much of it pauses the
+  // peer's chunks for GPU memory.
+  std::shared_ptr<void> CountBacklog(size_t size);
+  bool paused() const { return paused_; }
   // A read of the peer's, or of ours, has ended.
   void NoteBulkProgress();
   // Records that memory which should have moved in place is being copied.
@@ -106,8 +119,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   // A chunk whose memory is in use.
   struct Lent {
     std::shared_ptr<SendChannel> channel;
-    Outgoing* source;
-    std::shared_ptr<PinnedRange> pinned;
+    Outgoing* source;  // Null if it is a copy that needs no confirmation.
+    std::shared_ptr<void> held;
   };
 
   void Return(const Lent& lent);
@@ -154,6 +167,10 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   uint64_t offers_received_ = 0;
   bool noted_copying_ = false;
   ByteBuffer scratch_;
+  IpcPinner ipc_;
+  size_t backlog_ = 0;
+  bool paused_peer_ = false;
+  bool paused_ = false;
   int reclaims_ = 0;
   ProgressEngine::Timer reclaim_timer_;
 

@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 constexpr Nanos kRedialAfter = 20ms;
 constexpr Nanos kGoodbyeGrace = 1s;
 constexpr Nanos kCloseGrace = 2s;
+constexpr Nanos kGpuGrace = 60s;
 
 // When both ends dial at once, the call of the lower incarnation wins and the other gets this.
 absl::Status Crossed() { return absl::AlreadyExistsError("the peer's own call takes precedence"); }
@@ -53,7 +54,8 @@ std::shared_ptr<Link> LinkManager::Connect(const PeerAddress& peer) {
   Entry& entry = FindOrAdd(peer);
   entry.wanted = peer;
   if (is_new && peer.incarnation == self_.incarnation) {
-    entry.link->Up(std::make_shared<LocalLane>(), {Transport::kLocal}, settings_.receive_budget);
+    entry.link->Up(std::make_shared<LocalLane>(), WithGpuPath({Transport::kLocal}, hello_, hello_),
+                   settings_.receive_budget);
   } else if (is_new) {
     Dial(entry);
   }
@@ -189,6 +191,8 @@ std::vector<v1::LinkReport> LinkManager::Report() const {
     report.set_transport(static_cast<v1::Transport>(entry.link->path().transport));
     report.set_interface(entry.link->path().interface);
     report.set_fallback_reason(entry.link->path().fallback_reason);
+    report.set_gpu(static_cast<v1::GpuPath>(entry.link->path().gpu));
+    report.set_gpu_fallback_reason(entry.link->path().gpu_fallback_reason);
   }
   return reports;
 }
@@ -221,6 +225,9 @@ void LinkManager::Shutdown() {
   FailLinks(/*only_unconnected=*/false);
   if (!Await(kCloseGrace, [this] { return transports_.idle(); })) {
     Log(LogLevel::kWarning, "UCX did not finish closing the links of ", self_.name);
+  }
+  if (!Await(kGpuGrace, [this] { return !engine_.watching(); })) {
+    Log(LogLevel::kWarning, "a GPU did not finish the copies of ", self_.name);
   }
 }
 

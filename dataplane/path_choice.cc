@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "dataplane/ucx/context.h"
 
 namespace tensorferry {
@@ -16,6 +17,9 @@ static_assert(v1::TRANSPORT_SHM == static_cast<int>(Transport::kShm) &&
               v1::TRANSPORT_RDMA == static_cast<int>(Transport::kRdma) &&
               v1::TRANSPORT_TCP == static_cast<int>(Transport::kTcp) &&
               v1::TRANSPORT_LOCAL == static_cast<int>(Transport::kLocal));
+static_assert(v1::GPU_PATH_CUDA_IPC == static_cast<int>(GpuPath::kCudaIpc) &&
+              v1::GPU_PATH_GPUDIRECT == static_cast<int>(GpuPath::kGpuDirect) &&
+              v1::GPU_PATH_STAGED == static_cast<int>(GpuPath::kStaged));
 
 uint64_t NamespaceId(const char* path) {
   struct stat info {};
@@ -96,6 +100,26 @@ std::vector<Candidate> RankTransports(const v1::LinkHello& a, const v1::LinkHell
     ranked.push_back({transport, WhyNot(transport, a, b)});
   }
   return ranked;
+}
+
+Path WithGpuPath(Path path, const v1::LinkHello& ours, const v1::LinkHello& theirs) {
+  const auto with = [&](GpuPath gpu, std::string reason) {
+    path.gpu = gpu;
+    path.gpu_fallback_reason = std::move(reason);
+    return path;
+  };
+  const auto on = [](const v1::LinkHello& hello, const std::string& reason) {
+    return reason.empty() ? "" : Printable(absl::StrCat("on ", hello.name(), ", ", reason));
+  };
+  if (!ours.gpu().present()) return with(GpuPath::kNone, ours.gpu().why_absent());
+  if (path.transport == Transport::kTcp) return with(GpuPath::kStaged, "the link is over TCP");
+  if (path.transport != Transport::kRdma) {
+    return theirs.gpu().present() ? with(GpuPath::kCudaIpc, "")
+                                  : with(GpuPath::kStaged, on(theirs, theirs.gpu().why_absent()));
+  }
+  return ours.gpu().why_no_gpudirect().empty()
+             ? with(GpuPath::kGpuDirect, on(theirs, theirs.gpu().why_no_gpudirect()))
+             : with(GpuPath::kStaged, on(ours, ours.gpu().why_no_gpudirect()));
 }
 
 }  // namespace tensorferry

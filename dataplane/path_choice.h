@@ -24,4 +24,7 @@ absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b);
 // Every transport, fastest first. Both ends rule out the same ones.
 std::vector<Candidate> RankTransports(const v1::LinkHello& a, const v1::LinkHello& b);
 
+// `path`, with how the GPU memory of `ours` will travel on it.
+Path WithGpuPath(Path path, const v1::LinkHello& ours, const v1::LinkHello& theirs);
+
 }  // namespace tensorferry

@@ -6,36 +6,54 @@
 #include "absl/container/inlined_vector.h"
 
 #include "base/strided.h"
+#include "devices/gpu.h"
 
 namespace tensorferry {
 
 // The memory of one message's tensors, addressed as one sequence of bytes.
 class Payload {
  public:
-  void Append(StridedBytes tensor);
+  // `gpu` is null for host memory.
+  void Append(StridedBytes tensor, Gpu* gpu = nullptr);
   uint64_t size() const { return size_; }
+  // One that holds a part of it, if any does.
+  Gpu* any_gpu() const { return any_gpu_; }
 
-  std::vector<MutableBytes> Extents() const;
+  // These concern its host memory alone.
+  std::vector<MutableBytes> HostExtents() const;
   // Whether a tensor of at least `length` bytes is cut into shorter runs.
-  bool HasRunsShorterThan(uint64_t length) const;
+  bool HasHostRunsShorterThan(uint64_t length) const;
 
+  // `offset` must be below size().
+  Gpu* GpuAt(uint64_t offset) const { return any_gpu_ != nullptr ? PartAt(offset)->gpu : nullptr; }
+  // How many bytes from `offset` on are on one device, up to `most`. It stops before a tensor with
+  // runs of `long_run` bytes or more.
+  uint64_t StretchAt(uint64_t offset, uint64_t most, uint64_t long_run = UINT64_MAX) const;
+  std::vector<Slice> SlicesAt(uint64_t offset, uint64_t length) const;
   // The adjacent bytes from `offset` on; empty at the end.
   MutableBytes RunAt(uint64_t offset) const;
+
+  // The range must be in host memory.
   void Pack(uint64_t offset, MutableBytes to) const;
   void Unpack(uint64_t offset, Bytes from) const;
+
+  // The caller's GPU work that must end before the memory is touched.
+  GpuEvents earlier_work;
 
  private:
   struct Part {
     uint64_t start;
     StridedBytes bytes;
+    Gpu* gpu;
   };
 
   const Part* PartAt(uint64_t offset) const;
-  template <typename Span, typename Copy>
-  void ForEachPart(uint64_t offset, Span buffer, Copy copy) const;
+  template <typename Visit>
+  void ForEachSlice(uint64_t offset, uint64_t length, Visit visit) const;
 
   absl::InlinedVector<Part, 1> parts_;
   uint64_t size_ = 0;
+  Gpu* any_gpu_ = nullptr;
 };
 
 }  // namespace tensorferry

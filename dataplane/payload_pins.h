@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <set>
 #include <vector>
@@ -22,12 +23,24 @@ class PayloadPins {
 
   // A range that contains the start of `run`, which is one of the payload's.
   absl::StatusOr<std::shared_ptr<PinnedRange>> At(MutableBytes run);
+  absl::StatusOr<std::shared_ptr<PinnedRange>> OnGpuAt(Gpu& gpu, MutableBytes run);
 
  private:
+  absl::StatusOr<std::shared_ptr<PinnedRange>> PinIn(
+      MutableBytes region, MutableBytes run,
+      const std::function<absl::StatusOr<std::shared_ptr<PinnedRange>>(MutableBytes)>& pin);
+
   MemoryPinner& pinner_;
   std::vector<MutableBytes> regions_;   // In order of address.
   std::set<const std::byte*> visited_;  // The starts of the regions' pieces.
   std::shared_ptr<PinnedRange> last_;
 };
+
+// The shareable allocation that holds `address`, or why there is none.
+absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address);
+
+// For a staging buffer on the GPU.
+absl::StatusOr<std::shared_ptr<PinnedRange>> PinStage(MemoryPinner& pinner, Gpu& gpu,
+                                                      MutableBytes stage);
 
 }  // namespace tensorferry

@@ -23,6 +23,7 @@ constexpr Nanos kUserGone = 50us;
 // For sources that cannot signal, such as a full queue to a frozen peer.
 constexpr Nanos kShortestNap = 50us;
 constexpr Nanos kLongestNap = 5ms;
+constexpr Nanos kWatchingNap = 100us;
 // Bounds the harm of a wake-up that a transport loses.
 constexpr Nanos kLongestSleep = 250ms;
 
@@ -122,6 +123,11 @@ void ProgressEngine::NextRound(Task task) {
   WakeIfAsleep();
 }
 
+void ProgressEngine::Watch(std::function<bool()> check) {
+  watched_.push_back(std::move(check));
+  WakeIfAsleep();
+}
+
 void ProgressEngine::KeepAwake() {
   bulk_.store(true, std::memory_order_relaxed);
   WakeIfAsleep();
@@ -136,6 +142,11 @@ bool ProgressEngine::PollOnce(Instant now) {
   bool progressed = !next_round_.empty();
   RunQueued(next_round_);
   for (Source* source : sources_) progressed |= source->Poll();
+  for (auto check = watched_.begin(); check != watched_.end();) {
+    const bool over = (*check)();
+    check = over ? watched_.erase(check) : std::next(check);
+    progressed |= over;
+  }
   while (!timers_.empty() && timers_.begin()->first <= now) {
     Timer* timer = timers_.begin()->second;
     timer->Cancel();
@@ -260,6 +271,7 @@ void ProgressEngine::SleepUntilWork(Nanos& backoff) {
     }
     if (!deferred_.empty() || !callbacks_.empty()) return;
     backoff = span == kLongestSleep ? kShortestNap : std::min(2 * backoff, kLongestNap);
+    if (watching()) span = std::min(span, kWatchingNap);
     const Instant now = Now();
     if (!timers_.empty()) span = std::min(span, timers_.begin()->first - now);
     asleep_until_ = now + span;

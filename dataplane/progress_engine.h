@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -101,6 +102,9 @@ class ProgressEngine {
   void Defer(Task task) { deferred_.push_back(std::move(task)); }
   // Runs `task` when anyone next polls.
   void NextRound(Task task);
+  // Calls `check` at every poll until it returns true, for what cannot wake a sleeper.
+  void Watch(std::function<bool()> check);
+  bool watching() const { return !watched_.empty(); }
   // For users' callbacks.
   void AfterUnlock(Task task) { callbacks_.push_back(std::move(task)); }
   // Keeps `object` alive until the calls that may still be using it have returned.
@@ -131,6 +135,7 @@ class ProgressEngine {
   std::multimap<Instant, Timer*> timers_;
   std::vector<Task> deferred_;
   std::vector<Task> next_round_;
+  std::list<std::function<bool()>> watched_;
   std::vector<Task> callbacks_;
   std::vector<std::shared_ptr<void>> retired_;
   Instant asleep_until_;

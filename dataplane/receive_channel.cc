@@ -1,8 +1,14 @@
 #include "dataplane/receive_channel.h"
 
+#include "dataplane/gpu_wait.h"
 #include "dataplane/link.h"
 
 namespace tensorferry {
+namespace {
+
+constexpr Nanos kIpcPatience = std::chrono::milliseconds(50);
+
+}  // namespace
 
 Arrival::~Arrival() { channel_->Forget(*this); }
 
@@ -17,33 +23,64 @@ void Arrival::KeepBytes() {
 void Arrival::Pull(const Payload& destination) {
   destination_ = &destination;
   ++attempt_;
-  const bool scattered = destination.HasRunsShorterThan(kShortestDirectRun);
-  if (scattered && !channel_->closed() && channel_->link_->fetcher() != nullptr) {
-    channel_->link_->NoteCopying(
-        absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
+  if (!eager_ && destination.any_gpu() == nullptr && destination.earlier_work.empty()) {
+    return OnDestinationFree(absl::OkStatus());
   }
-  WritePull(/*may_offer=*/!scattered);
+  KeepBytes();
+  stream_wait_ = AfterWork(channel_->engine_, destination.earlier_work,
+                           std::bind_front(&Arrival::OnDestinationFree, this));
 }
 
-void Arrival::WritePull(bool may_offer) {
+void Arrival::OnDestinationFree(const absl::Status& status) {
+  stream_wait_.reset();
+  if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
+  if (!eager_) return RequestBytes(/*takes_offers=*/true);
+  const absl::Status written = landing().Write(0, bytes_);
+  if (written.ok()) return inbox_->OnLanded(*this);
+  inbox_->OnLandingFailed(*this, written);
+}
+
+void Arrival::RequestBytes(bool takes_offers) {
   if (channel_->closed()) return;
-  channel_->link_->Write(FrameType::kPull, channel_->id_)
+  Link& link = *channel_->link_;
+  const bool to_gpu = destination_->any_gpu() != nullptr;
+  if (absl::Status status = to_gpu ? link.CheckMayStage() : absl::OkStatus(); !status.ok()) {
+    return inbox_->OnLandingFailed(*this, status);
+  }
+  if (link.fetcher() == nullptr) {
+    takes_offers &= to_gpu && link.path().gpu == GpuPath::kCudaIpc;
+  } else if (destination_->HasHostRunsShorterThan(kShortestDirectRun)) {
+    link.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
+    takes_offers = false;
+  }
+  link.Write(FrameType::kPull, channel_->id_)
       .Put(sequence_)
       .Put(attempt_)
-      .Put<uint8_t>(may_offer ? 1 : 0);
-  channel_->link_->engine().KeepAwake();
+      .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged});
+  link.engine().KeepAwake();
 }
 
-void Arrival::ReleaseDestination(std::function<void()> done) {
+Landing& Arrival::landing() {
+  if (landing_ == nullptr) {
+    landing_ = std::make_shared<Landing>(
+        channel_->engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
+  }
+  return *landing_;
+}
+
+void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) {
   destination_ = nullptr;
-  if (fetches_ == nullptr || fetches_->pending == 0) return done();
-  fetches_->then = std::move(done);
-  fetches_->reclaim = fetches_->link->Reclaim();
+  stream_wait_.reset();
+  if (landing_ == nullptr) return done(absl::OkStatus());
+  landing_->Release(
+      [landing = landing_.get(), done = std::move(done)] { done(landing->status()); });
 }
 
 void Arrival::Unpull() {
   destination_ = nullptr;
-  if (!channel_->closed()) channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
+  stream_wait_.reset();
+  if (eager_ || channel_->closed()) return;
+  channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
 }
 
 void Arrival::Reject(const absl::Status& status) {
@@ -52,11 +89,18 @@ void Arrival::Reject(const absl::Status& status) {
 }
 
 ReceiveChannel::ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& route)
-    : link_(&link), id_(id), route_(route), peer_incarnation_(link.peer().incarnation) {}
+    : link_(&link),
+      engine_(link.engine()),
+      id_(id),
+      route_(route),
+      peer_incarnation_(link.peer().incarnation) {}
 
 void ReceiveChannel::Attach(Inbox& inbox) {
   inbox_ = &inbox;
-  for (auto& [sequence, arrival] : std::exchange(early_, {})) inbox.OnArrival(std::move(arrival));
+  for (auto& [sequence, arrival] : std::exchange(early_, {})) {
+    arrival->inbox_ = inbox_;
+    inbox.OnArrival(std::move(arrival));
+  }
   if (next_sequence_ > 0) OweAck(/*for_message=*/false);
   if (sender_blocked_) inbox.OnSenderBlocked();
 }
@@ -71,7 +115,7 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     const auto sequence = frame.Get<uint64_t>();
     if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
         arrival != nullptr && frame.ok()) {
-      if (arrival->fetches_ == nullptr || arrival->fetches_->pending > 0) return false;
+      if (arrival->landing_ == nullptr || arrival->landing_->fetching()) return false;
       arrival->awaits_confirmation_ = false;
       LandIfWhole(*arrival);
     }
@@ -108,6 +152,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
       std::make_unique<Arrival>(shared_from_this(), *std::move(envelope), sequence, cost);
   arrival->eager_ = form == Form::kEager;
   arrival->bytes_ = bytes;
+  arrival->inbox_ = inbox_;
   if (form != Form::kEager) announced_.emplace_hint(announced_.end(), sequence, arrival.get());
 
   if (inbox_ == nullptr) {
@@ -128,7 +173,8 @@ Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
   const auto found = announced_.find(sequence);
   if (found == announced_.end()) return nullptr;
   Arrival* arrival = found->second;
-  return arrival->destination_ != nullptr && arrival->attempt_ == attempt ? arrival : nullptr;
+  const bool pulled = arrival->destination_ != nullptr && !arrival->waits_for_stream();
+  return pulled && arrival->attempt_ == attempt ? arrival : nullptr;
 }
 
 bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
@@ -139,63 +185,53 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
   if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
     return false;
 
-  if (header.offered == 0) {
+  absl::StatusOr<bool> taken = true;
+  if (header.offered > 0) {
+    if (data.size() <= sizeof(uint64_t)) return false;
+    const Bytes key = data.subspan(sizeof(uint64_t));
+    const RemoteBytes from{FrameReader(data).Get<uint64_t>(),
+                           {reinterpret_cast<const char*>(key.data()), key.size()}};
+    arrival->awaits_confirmation_ = true;
+    taken = arrival->landing().Fetch(header.offset, from, size, fetched);
+  } else if (arrival->destination_->any_gpu() == nullptr) {
     arrival->destination_->Unpack(header.offset, data);
+  } else if (absl::Status status = arrival->landing().Write(header.offset, data); !status.ok()) {
+    taken = status;
+  }
+
+  if (!taken.ok()) {
+    inbox_->OnLandingFailed(*arrival, taken.status());
+  } else if (!*taken) {
+    PullAgain(*arrival);
+  } else {
     arrival->taken_ += size;
     LandIfWhole(*arrival);
-    return true;
   }
-  if (data.size() <= sizeof(uint64_t)) return false;
-  const Bytes key = data.subspan(sizeof(uint64_t));
-  Fetch(
-      *arrival,
-      {FrameReader(data).Get<uint64_t>(), {reinterpret_cast<const char*>(key.data()), key.size()}},
-      size, fetched);
   return true;
 }
 
-void ReceiveChannel::Fetch(Arrival& arrival, RemoteBytes from, uint64_t size,
-                           const std::shared_ptr<void>& fetched) {
-  Fetcher& fetcher = *link_->fetcher();
-  if (arrival.fetches_ == nullptr) {
-    arrival.fetches_ = std::make_shared<Arrival::Fetches>();
-    arrival.fetches_->link = link_;
-    arrival.fetches_->pins = std::make_unique<PayloadPins>(fetcher.pinner(), *arrival.destination_);
-  }
-  arrival.awaits_confirmation_ = true;
-  for (const uint64_t end = arrival.taken_ + size; arrival.taken_ < end;) {
-    MutableBytes to = arrival.destination_->RunAt(arrival.taken_);
-    absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = arrival.fetches_->pins->At(to);
-    if (!pinned.ok()) {
-      link_->NoteCopying(pinned.status());
-      return PullAgainWithoutOffers(arrival);
-    }
-    to = (*pinned)->Clip(to.first(std::min<uint64_t>(to.size(), end - arrival.taken_)));
-    ++arrival.fetches_->pending;
-    fetcher.Fetch(from, to, *std::move(pinned), [fetches = arrival.fetches_, fetched] {
-      fetches->link->NoteBulkProgress();
-      if (--fetches->pending > 0) return;
-      fetches->reclaim.reset();
-      if (const auto then = std::exchange(fetches->then, nullptr)) then();
-    });
-    from.address += to.size();
-    arrival.taken_ += to.size();
-  }
-}
-
-void ReceiveChannel::PullAgainWithoutOffers(Arrival& arrival) {
+void ReceiveChannel::PullAgain(Arrival& arrival) {
   ++arrival.attempt_;
   arrival.taken_ = 0;
   arrival.awaits_confirmation_ = false;
-  // Not before the reads that nobody will confirm have ended. Releasing the destination replaces
-  // it.
-  const auto pull = [&arrival] { arrival.WritePull(/*may_offer=*/false); };
-  if (arrival.fetches_->pending == 0) return pull();
-  arrival.fetches_->then = pull;
+  // CUDA IPC that is still the link's path has only refused for now.
+  bool takes_offers = link_->path().gpu == GpuPath::kCudaIpc;
+  arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
+  if (takes_offers && link_->allows_staging() && Now() - arrival.first_refusal_ > kIpcPatience) {
+    link_->NoteCopying(absl::UnavailableError(
+        "GPU memory that the peer freed and allocated again is staged while this GPU is busy"));
+    takes_offers = false;
+  }
+  // Not before the reads that nobody will confirm have ended.
+  const std::shared_ptr<Landing> landing = arrival.landing_;
+  landing->Restart([&arrival, takes_offers] { arrival.RequestBytes(takes_offers); });
 }
 
 void ReceiveChannel::LandIfWhole(Arrival& arrival) {
   if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
+  if (arrival.landing_ != nullptr && !arrival.landing_->status().ok()) {
+    return inbox_->OnLandingFailed(arrival, absl::Status(arrival.landing_->status()));
+  }
   link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
   inbox_->OnLanded(arrival);
 }

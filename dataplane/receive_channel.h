@@ -9,12 +9,13 @@
 #include "absl/status/status.h"
 
 #include "dataplane/envelope.h"
+#include "dataplane/landing.h"
 #include "dataplane/lane.h"
 #include "dataplane/payload.h"
-#include "dataplane/payload_pins.h"
 
 namespace tensorferry {
 
+class Inbox;
 class Link;
 class ReceiveChannel;
 
@@ -38,15 +39,16 @@ class Arrival {
   Bytes bytes() const { return bytes_; }
   void KeepBytes();
 
-  // Has an announced message's bytes written to `destination`, until Inbox::OnLanded.
+  // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
   void Pull(const Payload& destination);
   // Whether the pull has written anything.
-  bool started() const { return taken_ > 0 || fetches_ != nullptr; }
+  bool started() const { return taken_ > 0 || landing_ != nullptr; }
+  bool waits_for_stream() const { return stream_wait_ != nullptr; }
   // Undoes a pull that has not started.
   void Unpull();
-  // Calls `done` once nothing writes the destination any more, which is usually at once. Drop the
-  // arrival afterwards.
-  void ReleaseDestination(std::function<void()> done);
+  // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
+  // the arrival afterwards.
+  void ReleaseDestination(std::function<void(const absl::Status&)> done);
   // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
   void Reject(const absl::Status& status);
 
@@ -58,16 +60,9 @@ class Arrival {
  private:
   friend class ReceiveChannel;
 
-  // The reads that are under way. They may outlive the arrival.
-  struct Fetches {
-    Link* link = nullptr;  // Its lane keeps it alive while any is pending.
-    std::unique_ptr<PayloadPins> pins;
-    int pending = 0;
-    std::function<void()> then;  // Runs when none is left.
-    std::shared_ptr<void> reclaim;
-  };
-
-  void WritePull(bool may_offer);
+  void OnDestinationFree(const absl::Status& status);
+  void RequestBytes(bool takes_offers);
+  Landing& landing();
 
   const std::shared_ptr<ReceiveChannel> channel_;
   const uint64_t sequence_;
@@ -79,7 +74,10 @@ class Arrival {
   uint32_t attempt_ = 0;
   uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
   bool awaits_confirmation_ = false;
-  std::shared_ptr<Fetches> fetches_;
+  Instant first_refusal_ = kNever;  // Of an offer.
+  std::shared_ptr<Landing> landing_;
+  std::shared_ptr<void> stream_wait_;
+  Inbox* inbox_ = nullptr;  // An eager message may outlive its channel.
 };
 
 // Takes one channel's messages.
@@ -90,6 +88,8 @@ class Inbox {
   // After either of these the arrival can no longer be pulled.
   virtual void OnLanded(Arrival& arrival) = 0;
   virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) = 0;
+  // The destination cannot take the bytes. Undo the pull or reject the arrival.
+  virtual void OnLandingFailed(Arrival& arrival, const absl::Status& status) = 0;
   // The sender is out of credit: tell it which keys receives wait for.
   virtual void OnSenderBlocked() = 0;
   virtual void OnSenderClosed(const absl::Status& status) = 0;
@@ -127,9 +127,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   bool OnMessage(FrameReader& frame);
   Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
-  void Fetch(Arrival& arrival, RemoteBytes from, uint64_t size,
-             const std::shared_ptr<void>& fetched);
-  void PullAgainWithoutOffers(Arrival& arrival);
+  void PullAgain(Arrival& arrival);
   void LandIfWhole(Arrival& arrival);
   void Withdraw(Arrival& arrival, const absl::Status& status);
   void Forget(const Arrival& arrival);
@@ -137,6 +135,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   void Shut(const absl::Status& status);
 
   Link* link_;  // Null once closed.
+  ProgressEngine& engine_;
   const uint32_t id_;
   const ChannelRoute route_;
   const uint64_t peer_incarnation_;

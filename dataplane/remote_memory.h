@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/strided.h"
+#include "devices/gpu.h"
 
 namespace tensorferry {
 
@@ -27,6 +28,7 @@ struct PinnedRange {
   }
 
   MutableBytes range;
+  Gpu* gpu = nullptr;
   std::string key;  // Lets a peer read it.
 };
 
@@ -41,6 +43,10 @@ class MemoryPinner {
   virtual ~MemoryPinner() = default;
   // A range that contains `wanted`. Any thread may call it, and drop the result.
   virtual absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) = 0;
+  // Likewise, for a part of a shareable allocation.
+  virtual absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu,
+                                                                const GpuAllocation& allocation,
+                                                                MutableBytes wanted) = 0;
   // The most that a transfer should pin at once.
   virtual size_t largest_pin() const = 0;
 };

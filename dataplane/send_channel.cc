@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/status.h"
+#include "dataplane/gpu_wait.h"
 #include "dataplane/link.h"
 
 namespace tensorferry {
@@ -10,8 +12,7 @@ namespace {
 
 // With this many unanswered, the next message waits one round for others to share its packet.
 constexpr uint64_t kCoalesceFrom = 8;
-// 1 MiB would last only 21 microseconds at 400 Gbit/s.
-constexpr size_t kLargestOffer = 8 << 20;
+constexpr size_t kGpuPiecesAhead = 4;
 
 }  // namespace
 
@@ -22,7 +23,8 @@ const char* Outgoing::DescribeWait() const {
     case State::kAnnounced:
       return "its receive has not been posted";
     case State::kStreaming:
-      return "its bytes were still moving";
+      return stream_wait_ != nullptr ? "the work before it on its stream has not finished"
+                                     : "its bytes were still moving";
     default:
       return "the receiver has not acknowledged it";
   }
@@ -96,8 +98,9 @@ void SendChannel::Grant(const Key& key) {
 
 void SendChannel::Transmit(Outgoing& message, bool granted) {
   const uint64_t size = message.payload.size();
+  const bool at_hand = message.payload.any_gpu() == nullptr && message.payload.earlier_work.empty();
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
-                     (!granted && size < link_->eager_limit());
+                     (!granted && at_hand && size < link_->eager_limit());
   FrameWriter frame =
       link_->WriteMessage(id_, /*may_wait=*/next_sequence_ - acked_ >= kCoalesceFrom);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
@@ -164,85 +167,105 @@ void SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
     if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
     return;
   }
-  if (message.state_ == Outgoing::State::kStreaming) std::erase(pulled_, message.number_);
+  if (message.state_ == Outgoing::State::kStreaming) std::erase(pulled_, &message);
   message.state_ = Outgoing::State::kAnnounced;
-  message.offset_ = 0;
   message.sent_in_full_ = false;
-  message.offered_ = false;
-  if (type == FrameType::kPull) {
-    message.state_ = Outgoing::State::kStreaming;
-    message.attempt_ = frame.Get<uint32_t>();
-    message.may_offer_ = frame.GetFlag();
-    pulled_.push_back(message.number_);
-    link_->OfferChunks(id_);
-  }
+  message.chunker_.reset();
+  message.stream_wait_.reset();
+  if (type == FrameType::kPull) OnPull(message, frame);
 }
 
-std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch) {
-  while (!pulled_.empty() && !on_wire_.contains(pulled_.front())) pulled_.pop_front();
-  if (pulled_.empty()) return std::nullopt;
-  Outgoing& message = *on_wire_.at(pulled_.front());
+void SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
+  message.state_ = Outgoing::State::kStreaming;
+  message.attempt_ = frame.Get<uint32_t>();
+  message.chunker_ = std::make_unique<Chunker>(
+      *link_, message.payload, PullTerms{frame.GetFlag(), frame.GetFlag(), frame.GetFlag()});
+  const auto start = [this, &message](const absl::Status& status) {
+    if (!status.ok()) return FailOnGpu(message, status);
+    message.stream_wait_.reset();
+    pulled_.push_back(&message);
+    link_->OfferChunks(id_);
+  };
+  if (message.payload.earlier_work.empty()) return start(absl::OkStatus());
+  message.stream_wait_ = AfterWork(link_->engine(), message.payload.earlier_work, start);
+}
 
-  const uint64_t left = message.payload.size() - message.offset_;
-  const size_t most = std::min<uint64_t>(left, lane.max_send_size());
-  const MutableBytes run = message.payload.RunAt(message.offset_);
-  const bool fetchable =
-      message.may_offer_ && lane.fetcher() != nullptr && run.size() >= kShortestDirectRun;
-  if (fetchable && !may_offer) return std::nullopt;
-
-  Chunk chunk{{id_, message.attempt_, message.number_, message.offset_}, run, &message};
-  scratch.clear();
-  if (fetchable && Offer(message, *lane.fetcher(), chunk, scratch)) {
-    message.offered_ = true;
-  } else if (run.size() >= std::min(most, kShortestDirectRun) &&
-             message.payload.size() <= lane.largest_in_place()) {
-    chunk.data = run.first(std::min(most, run.size()));
-  } else {
-    message.payload.Pack(message.offset_, scratch.Extend(most));
-    chunk = {chunk.header, scratch.bytes()};
+std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
+                                            Outgoing*& source) {
+  PrepareGpuPieces();
+  const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const Outgoing* each) {
+    return !link_->paused() || !each->chunker_->terms().to_gpu;
+  });
+  if (next == pulled_.end()) return std::nullopt;
+  Outgoing& message = **next;
+  std::optional<Chunk> chunk = message.chunker_->Next(lane, may_offer, scratch);
+  if (!chunk) return std::nullopt;
+  chunk->header.channel = id_;
+  chunk->header.attempt = message.attempt_;
+  chunk->header.sequence = message.number_;
+  if (chunk->reads_payload || chunk->header.offered > 0) {
+    source = &message;
+    ++message.readers_;
   }
-  if (chunk.source != nullptr) ++message.readers_;
-  message.offset_ += chunk.header.offered > 0 ? chunk.header.offered : chunk.data.size();
-  if (message.offset_ == message.payload.size()) {
-    pulled_.pop_front();
-    message.sent_in_full_ = !message.offered_;
+  if (message.chunker_->done()) {
+    pulled_.erase(next);
+    message.sent_in_full_ = !message.chunker_->made_offers();
     ConfirmIfDue(message);
   }
   return chunk;
 }
 
-bool SendChannel::Offer(Outgoing& message, Fetcher& fetcher, Chunk& chunk, ByteBuffer& scratch) {
-  if (message.pins_ == nullptr)
-    message.pins_ = std::make_unique<PayloadPins>(fetcher.pinner(), message.payload);
-  const MutableBytes run = message.payload.RunAt(message.offset_);
-  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = message.pins_->At(run);
-  if (!pinned.ok()) {
-    link_->NoteCopying(pinned.status());
-    message.may_offer_ = false;
-    return false;
+void SendChannel::PrepareGpuPieces() {
+  size_t room = kGpuPiecesAhead;
+  for (size_t i = 0; i < pulled_.size() && room > 0;) {
+    Outgoing& message = *pulled_[i++];
+    if (link_->paused() && message.chunker_->terms().to_gpu) continue;
+    if (message.payload.any_gpu() == nullptr) return;
+    const absl::StatusOr<size_t> pieces = message.chunker_->PrepareAhead(room, [&] {
+      ++message.packers_;
+      return std::bind_front(&SendChannel::OnPacked, shared_from_this(), std::ref(message));
+    });
+    if (pieces.ok()) {
+      room -= std::clamp<size_t>(*pieces, 1, room);
+    } else {
+      FailOnGpu(message, pieces.status());
+      --i;
+    }
   }
-  chunk.pinned = *std::move(pinned);
-  chunk.header.offered = std::min(chunk.pinned->Clip(run).size(), kLargestOffer);
-  const auto address = reinterpret_cast<uint64_t>(run.data());
-  scratch.Append(std::as_bytes(std::span(&address, 1)));
-  scratch.Append(std::as_bytes(std::span(chunk.pinned->key)));
-  chunk.data = scratch.bytes();
-  return true;
+}
+
+void SendChannel::OnPacked(Outgoing& message, const absl::Status& status) {
+  if (!status.ok() && !message.settled()) FailOnGpu(message, status);
+  if (!closed()) link_->OfferChunks(id_);
+  --message.packers_;
+  ReturnIfUnread(message);
+}
+
+void SendChannel::FailOnGpu(Outgoing& message, const absl::Status& status) {
+  Withdraw(message, status, WithContext("the sender failed", status));
 }
 
 // A read that bypasses this CPU may have seen memory that the caller had already taken back, so the
 // receiver trusts it only once told otherwise.
 void SendChannel::ConfirmIfDue(Outgoing& message) {
-  if (!message.offered_ || message.readers_ > 0 || message.offset_ < message.payload.size()) return;
+  const Chunker* chunker = message.chunker_.get();
+  if (chunker == nullptr || !chunker->made_offers() || !chunker->done() || message.readers_ > 0) {
+    return;
+  }
   message.sent_in_full_ = true;
   link_->Write(FrameType::kConfirm, id_).Put(message.number_).Put(message.attempt_);
 }
 
 void SendChannel::OnChunkRead(Outgoing& source) {
   if (--source.readers_ > 0) return;
-  if (!source.outcome_) return ConfirmIfDue(source);
   source.reclaim_.reset();
-  source.OnSent(source.outcome_->status, source.outcome_->may_have_arrived);
+  ConfirmIfDue(source);
+  ReturnIfUnread(source);
+}
+
+void SendChannel::ReturnIfUnread(Outgoing& message) {
+  if (!message.outcome_ || message.readers_ > 0 || message.packers_ > 0) return;
+  message.OnSent(message.outcome_->status, message.outcome_->may_have_arrived);
 }
 
 void SendChannel::Withdraw(Outgoing& message, const absl::Status& status,
@@ -265,11 +288,17 @@ void SendChannel::Finish(Outgoing& message, Outcome outcome) {
   } else {
     on_wire_.erase(message.number_);
   }
+  if (message.chunker_ != nullptr && !message.sent_in_full_) {
+    // Usually the first, if it is there: a channel that closes fails its messages in order.
+    const auto place = std::find(pulled_.begin(), pulled_.end(), &message);
+    if (place != pulled_.end()) pulled_.erase(place);
+  }
   message.state_ = Outgoing::State::kFinished;
-  message.pins_.reset();
-  if (message.readers_ == 0) return message.OnSent(outcome.status, outcome.may_have_arrived);
+  message.chunker_.reset();
+  message.stream_wait_.reset();
   message.outcome_ = std::move(outcome);
-  message.reclaim_ = link_->Reclaim();
+  if (message.readers_ > 0) message.reclaim_ = link_->Reclaim();
+  ReturnIfUnread(message);
 }
 
 void SendChannel::Close(const absl::Status& status, const absl::Status& for_peer) {

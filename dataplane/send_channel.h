@@ -12,10 +12,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 
+#include "dataplane/chunker.h"
 #include "dataplane/envelope.h"
 #include "dataplane/lane.h"
 #include "dataplane/payload.h"
-#include "dataplane/payload_pins.h"
 
 namespace tensorferry {
 
@@ -41,7 +41,7 @@ class Outgoing {
 
   //  kHeld -> kUnacked ----------------------> kFinished
   //        -> kAnnounced <-> kStreaming -----> kFinished
-  // Any state can fail. While the lane or the peer is reading its memory, OnSent waits.
+  // Any state can fail. While anything is reading its memory, OnSent waits.
   enum class State : uint8_t { kHeld, kUnacked, kAnnounced, kStreaming, kFinished };
 
   struct Outcome {
@@ -52,22 +52,13 @@ class Outgoing {
   State state_ = State::kHeld;
   uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
   uint32_t attempt_ = 0;
-  uint64_t offset_ = 0;
+  std::unique_ptr<Chunker> chunker_;  // Of this attempt.
+  std::shared_ptr<void> stream_wait_;
   bool sent_in_full_ = false;
-  bool may_offer_ = false;
-  bool offered_ = false;  // In this attempt.
-  std::unique_ptr<PayloadPins> pins_;
-  int readers_ = 0;
+  int readers_ = 0;  // The lane and the peer.
+  int packers_ = 0;  // The GPU.
   std::optional<Outcome> outcome_;
   std::shared_ptr<void> reclaim_;
-};
-
-struct Chunk {
-  ChunkHeader header;
-  Bytes data;
-  // Whose memory is read: by the lane or, for an offer, by the peer. Null if the data is a copy.
-  Outgoing* source = nullptr;
-  std::shared_ptr<PinnedRange> pinned = nullptr;
 };
 
 // The sending half of one session's messages in one direction over one link. It holds messages
@@ -90,10 +81,9 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void OnLinkFailed(const absl::Status& status) { Shut(status); }
   // False if the frame is malformed.
   bool OnFrame(FrameType type, FrameReader& frame);
-  // Nothing if it has none, or only one that must wait for `may_offer`. `scratch` is free until the
-  // lane is.
-  std::optional<Chunk> NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch);
-  // The memory of a chunk's `source` is no longer read.
+  // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
+  std::optional<Chunk> NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
+                                 Outgoing*& source);
   void OnChunkRead(Outgoing& source);
   bool has_chunks() const { return !pulled_.empty(); }
   bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
@@ -109,7 +99,11 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void Transmit(Outgoing& message, bool granted);
   bool OnAck(uint64_t held, uint64_t credit_returned);
   void OnAnswer(FrameType type, FrameReader& frame);
-  bool Offer(Outgoing& message, Fetcher& fetcher, Chunk& chunk, ByteBuffer& scratch);
+  void OnPull(Outgoing& message, FrameReader& frame);
+  void PrepareGpuPieces();
+  void OnPacked(Outgoing& message, const absl::Status& status);
+  void FailOnGpu(Outgoing& message, const absl::Status& status);
+  static void ReturnIfUnread(Outgoing& message);
   void ConfirmIfDue(Outgoing& message);
   void Finish(Outgoing& message, Outcome outcome);
   void Fail(Outgoing& message, const absl::Status& status);
@@ -135,7 +129,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   std::map<uint64_t, Outgoing*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
-  std::deque<uint64_t> pulled_;
+  std::deque<Outgoing*> pulled_;  // Those that have chunks left, and need not wait for a stream.
 };
 
 }  // namespace tensorferry

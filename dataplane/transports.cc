@@ -5,18 +5,21 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/path_choice.h"
+#include "dataplane/rdma/ports.h"
 #include "dataplane/ucx/context.h"
 #include "dataplane/ucx/environment.h"
 #include "dataplane/ucx/factories.h"
+#include "dataplane/ucx/features.h"
 
 namespace tensorferry {
 namespace {
 
 Transports::Entry OpenOne(ProgressEngine& engine, Transport transport,
-                          const NetworkInterface& interface, const RdmaOptions& rdma) {
+                          const NetworkInterface& interface, const RdmaOptions& rdma,
+                          const RdmaGpus& gpus) {
   FERRY_RETURN_IF_ERROR(CheckUcxAllows(transport));
   if (transport == Transport::kShm) return MakeSharedMemoryFactory(engine);
-  if (transport == Transport::kRdma) return MakeRdmaFactory(engine, rdma);
+  if (transport == Transport::kRdma) return MakeRdmaFactory(engine, rdma, gpus);
   return MakeTcpFactory(engine, interface);
 }
 
@@ -24,7 +27,21 @@ Transports::Entry OpenOne(ProgressEngine& engine, Transport transport,
 
 absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wanted,
                                             const NetworkInterface& interface,
-                                            const RdmaOptions& rdma) {
+                                            const RdmaOptions& rdma, const DeviceManager* devices) {
+  FERRY_RETURN_IF_ERROR(CheckOnlyOneUcxIsLoaded());
+  v1::GpuSupport support;
+  RdmaGpus gpus;
+  if (devices != nullptr && !devices->gpus().empty()) {
+    support.set_present(true);
+    support.set_why_no_gpudirect(ListRdmaPorts().empty() ? "there is no RDMA device"
+                                                         : WhyNoGpuDirect(*devices->gpus()[0]));
+    if (support.why_no_gpudirect().empty()) gpus.direct = devices->gpus()[0];
+    if (const Gpu* likeliest = devices->LikeliestGpu()) gpus.near = likeliest->pci_address();
+  } else if (devices != nullptr) {
+    support.set_why_absent(devices->why_no_gpu().empty() ? "there is no GPU"
+                                                         : devices->why_no_gpu());
+  }
+
   std::map<Transport, Entry> entries;
   std::string reasons;
   bool any = false;
@@ -34,7 +51,7 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
                                  Absl(NameOf(wanted)));
       continue;
     }
-    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface, rdma);
+    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface, rdma, gpus);
     // A device that was asked for by name and does not exist is a mistake, not a reason to fall
     // back.
     if (absl::IsInvalidArgument(entry.status())) return entry.status();
@@ -42,7 +59,11 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
     absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(transport)), ": ",
                     entry.status().message());
   }
-  if (any) return Transports(std::move(entries));
+  if (any) {
+    Transports transports(std::move(entries));
+    transports.gpu_ = std::move(support);
+    return transports;
+  }
   return Error(absl::StatusCode::kFailedPrecondition, "cannot use the transport ",
                Absl(NameOf(wanted)), " (", reasons, ")");
 }
@@ -51,6 +72,7 @@ void Transports::Describe(v1::LinkHello& hello) const {
   hello.set_ucx_major(LoadedUcxVersion().major);
   hello.set_ucx_minor(LoadedUcxVersion().minor);
   *hello.mutable_host() = ThisHost();
+  *hello.mutable_gpu() = gpu_;
   for (const auto& [transport, entry] : entries_) {
     v1::TransportSupport& support = *hello.add_transports();
     support.set_transport(static_cast<v1::Transport>(transport));
@@ -59,9 +81,10 @@ void Transports::Describe(v1::LinkHello& hello) const {
   }
 }
 
-absl::StatusOr<std::shared_ptr<void>> Transports::Register(MutableBytes range) const {
+absl::StatusOr<std::shared_ptr<void>> Transports::Register(MutableBytes range, Gpu* gpu) const {
+  if (gpu != nullptr && !gpu_.why_no_gpudirect().empty()) return nullptr;
   if (!entries_.at(Transport::kRdma).ok()) return nullptr;
-  return at(Transport::kRdma).Register(range);
+  return at(Transport::kRdma).Register(range, gpu);
 }
 
 bool Transports::idle() const {

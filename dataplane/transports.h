@@ -9,6 +9,7 @@
 #include "base/network.h"
 #include "dataplane/lane.h"
 #include "dataplane/progress_engine.h"
+#include "devices/device_manager.h"
 #include "proto/link.pb.h"
 #include "tensorferry/path.h"
 
@@ -22,19 +23,21 @@ class Transports {
   // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone.
   static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
                                          const NetworkInterface& interface,
-                                         const RdmaOptions& rdma = {});
+                                         const RdmaOptions& rdma = {},
+                                         const DeviceManager* devices = nullptr);
 
   explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
 
   // It must be one that Describe says is there.
   LaneFactory& at(Transport transport) const { return **entries_.at(transport); }
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range) const;
+  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) const;
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;
   bool idle() const;
 
  private:
   std::map<Transport, Entry> entries_;
+  v1::GpuSupport gpu_;
 };
 
 // Names an interface among `all` that is faster than `used`, or is empty.

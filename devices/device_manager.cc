@@ -1,5 +1,8 @@
 #include "devices/device_manager.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "absl/strings/str_join.h"
 
 #include "base/dtype.h"
@@ -9,10 +12,24 @@ namespace tensorferry {
 
 absl::StatusOr<Tensor> Device::Allocate(DType dtype, const Dims& shape) const {
   FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(dtype), shape));
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> block, memory->Allocate(size));
-  TensorView view(block.get(), dtype, shape);
+  absl::StatusOr<std::shared_ptr<void>> block = memory->Allocate(size);
+  if (!block.ok()) return WithContext(ToString(id), block.status());
+  TensorView view(block->get(), dtype, shape);
   view.device = id;
-  return Tensor(std::move(view), std::move(block));
+  return Tensor(std::move(view), *std::move(block));
+}
+
+DeviceManager::DeviceManager(WorkerName worker, std::vector<Device> devices, std::string why_no_gpu)
+    : worker_(std::move(worker)), devices_(std::move(devices)), why_no_gpu_(std::move(why_no_gpu)) {
+  for (const Device& device : devices_) {
+    if (device.gpu != nullptr) gpus_.push_back(device.gpu);
+  }
+}
+
+Gpu* DeviceManager::LikeliestGpu() const {
+  if (gpus_.size() == 1) return gpus_[0];
+  const auto current = std::find_if(gpus_.begin(), gpus_.end(), std::mem_fn(&Gpu::is_current));
+  return current == gpus_.end() ? nullptr : *current;
 }
 
 absl::StatusOr<DeviceManager> DeviceManager::ForSession(WorkerName worker,
@@ -21,9 +38,10 @@ absl::StatusOr<DeviceManager> DeviceManager::ForSession(WorkerName worker,
   std::vector<Device> devices;
   for (DeviceId id : ids) {
     FERRY_ASSIGN_OR_RETURN(const Device* device, Find(id));
-    devices.push_back(resources == Resources::kBorrowed ? *device : Device{id, device->memory});
+    devices.push_back(resources == Resources::kBorrowed ? *device
+                                                        : Device{id, device->memory, device->gpu});
   }
-  return DeviceManager(std::move(worker), std::move(devices));
+  return DeviceManager(std::move(worker), std::move(devices), why_no_gpu_);
 }
 
 std::vector<DeviceId> DeviceManager::ids() const {
@@ -37,7 +55,9 @@ absl::StatusOr<const Device*> DeviceManager::Find(DeviceId id) const {
   for (const Device& device : devices_) {
     if (device.id == id) return &device;
   }
-  return NoSuchDevice(worker_, id, ids());
+  absl::Status missing = NoSuchDevice(worker_, id, ids());
+  if (id.type != DeviceType::kGpu || why_no_gpu_.empty()) return missing;
+  return Error(missing.code(), missing.message(), "; ", why_no_gpu_);
 }
 
 absl::StatusOr<const Device*> DeviceManager::Find(const DeviceName& name) const {

@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/device_name.h"
+#include "devices/gpu.h"
 #include "devices/memory_pool.h"
 #include "devices/resource_manager.h"
 #include "tensorferry/tensor.h"
@@ -18,6 +19,7 @@ struct Device {
 
   DeviceId id;
   std::shared_ptr<MemoryPool> memory;
+  Gpu* gpu = nullptr;
   std::shared_ptr<ResourceManager> resources = std::make_shared<ResourceManager>();
 };
 
@@ -26,8 +28,7 @@ enum class Resources { kBorrowed, kPrivate };
 // A fixed set of devices under one worker name.
 class DeviceManager {
  public:
-  DeviceManager(WorkerName worker, std::vector<Device> devices)
-      : worker_(std::move(worker)), devices_(std::move(devices)) {}
+  DeviceManager(WorkerName worker, std::vector<Device> devices, std::string why_no_gpu = {});
 
   // The devices `ids` of this manager, for a session in which the worker is called `worker`.
   absl::StatusOr<DeviceManager> ForSession(WorkerName worker, const std::vector<DeviceId>& ids,
@@ -35,6 +36,10 @@ class DeviceManager {
 
   const WorkerName& worker() const { return worker_; }
   std::vector<DeviceId> ids() const;
+  const std::vector<Gpu*>& gpus() const { return gpus_; }
+  const std::string& why_no_gpu() const { return why_no_gpu_; }
+  // The one that will mostly be used: the only one, or the calling thread's. Null if unknown.
+  Gpu* LikeliestGpu() const;
 
   absl::StatusOr<const Device*> Find(DeviceId id) const;
   // `name` may leave the worker out, but must not name another. Null if it names no device.
@@ -43,6 +48,8 @@ class DeviceManager {
  private:
   WorkerName worker_;
   std::vector<Device> devices_;
+  std::vector<Gpu*> gpus_;
+  std::string why_no_gpu_;
 };
 
 // NOT_FOUND, listing what `worker` has instead of `wanted`.

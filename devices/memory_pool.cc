@@ -26,6 +26,7 @@ MemoryPool::~MemoryPool() {
 
 absl::StatusOr<std::shared_ptr<void>> MemoryPool::Allocate(size_t size) {
   const size_t rounded = RoundToSizeClass(size);
+  allocator_->Collect();
   void* memory = TakeIdle(rounded);
   if (memory == nullptr) memory = allocator_->Allocate(rounded);
   if (memory == nullptr) {
@@ -36,7 +37,8 @@ absl::StatusOr<std::shared_ptr<void>> MemoryPool::Allocate(size_t size) {
     return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ", FormatByteSize(size));
   }
   return std::shared_ptr<void>(memory, [pool = shared_from_this(), rounded](void* block) {
-    pool->Return({block, rounded});
+    if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
+    pool->allocator_->AfterUse([pool, block, rounded] { pool->Return({block, rounded}); });
   });
 }
 
@@ -52,7 +54,6 @@ void* MemoryPool::TakeIdle(size_t size) {
 }
 
 void MemoryPool::Return(Block block) {
-  if (fork_guard_.forked()) return;  // The mutex may have been held when the process forked.
   if (block.size > idle_limit_) return allocator_->Free(block.memory, block.size);
   {
     const std::lock_guard lock(mutex_);

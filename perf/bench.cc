@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
+#include "devices/worker_devices.h"
 #include "perf/child_process.h"
 #include "tensorferry/master.h"
 
@@ -98,6 +99,7 @@ absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& canc
 absl::Status RunBench(const BenchPlan& plan, const std::stop_token& cancel,
                       const std::function<void(const BenchRow&)>& on_row) {
   constexpr double kAsGoodAsNever = 1e9;  // JSON has no infinity.
+  if (plan.gpu) FERRY_RETURN_IF_ERROR(OpenDevices({}, {.devices = {{*plan.gpu}}}).status());
   size_t failures = 0;
   for (const std::string& op : plan.ops) {
     for (uint64_t bytes : plan.sizes) {
@@ -109,7 +111,9 @@ absl::Status RunBench(const BenchPlan& plan, const std::stop_token& cancel,
                    .transport = std::string(NameOf(plan.transport)),
                    .master = "",
                    .timeout_seconds = std::min(absl::ToDoubleSeconds(plan.timeout), kAsGoodAsNever),
-                   .rdma = plan.rdma};
+                   .rdma = plan.rdma,
+                   .gpu = plan.gpu.value_or(-1),
+                   .allow_staging = plan.allow_staging};
       const absl::StatusOr<BenchResult> result = RunCase(row.bench, cancel);
       if (cancel.stop_requested()) return absl::CancelledError("interrupted");
       row.result = result.value_or(BenchResult());

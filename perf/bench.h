@@ -27,6 +27,8 @@ struct BenchPlan {
   Transport transport = Transport::kAuto;
   absl::Duration timeout;
   RdmaOptions rdma = {};
+  std::optional<int> gpu = {};  // Unset: host memory.
+  bool allow_staging = true;
 };
 
 struct BenchRow {

@@ -35,9 +35,11 @@ struct BenchCase {
   std::string master;
   double timeout_seconds = 0;
   RdmaOptions rdma;
+  int gpu = -1;  // Host memory if negative.
+  bool allow_staging = true;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchCase, op, bytes, window, seconds, transport, master,
-                                   timeout_seconds, rdma)
+                                   timeout_seconds, rdma, gpu, allow_staging)
 
 // Each end fills in what it knows.
 struct BenchResult {
@@ -46,6 +48,7 @@ struct BenchResult {
   // From the source.
   std::string transport;  // As used.
   std::string fallback_reason;
+  std::string gpu_path;
   double messages_per_s = 0;
   double p50_us = 0;
   double p99_us = 0;
@@ -53,6 +56,6 @@ struct BenchResult {
   double extra_memory_mib = 0;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchResult, error, verified, transport, fallback_reason,
-                                   messages_per_s, p50_us, p99_us, extra_memory_mib)
+                                   gpu_path, messages_per_s, p50_us, p99_us, extra_memory_mib)
 
 }  // namespace tensorferry

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "perf/gpu_twin.h"
 #include "perf/stamped_buffer.h"
 #include "tensorferry/tensorferry.h"
 
@@ -64,6 +65,11 @@ class BenchPeer {
       FERRY_ASSIGN_OR_RETURN(StampedBuffer buffer, StampedBuffer::Allocate(bench_.bytes));
       buffers_.push_back(std::move(buffer));
     }
+    for (size_t i = 0; bench_.gpu >= 0 && i < buffers_.size(); ++i) {
+      FERRY_ASSIGN_OR_RETURN(twins_.emplace_back(), GpuTwin::Of(buffers_[i], bench_.gpu));
+    }
+    const GpuOptions gpu{twins_.empty() ? std::vector<int>() : std::vector{bench_.gpu},
+                         bench_.allow_staging};
     const double memory_before = MemoryMib("VmRSS:");
     FERRY_ASSIGN_OR_RETURN(const Transport transport, ParseTransport(bench_.transport));
     FERRY_ASSIGN_OR_RETURN(Worker worker,
@@ -72,6 +78,7 @@ class BenchPeer {
                                           .transport = transport,
                                           .timeout = absl::Seconds(bench_.timeout_seconds),
                                           .rdma = bench_.rdma,
+                                          .gpu = gpu,
                                           .cancel = cancel}));
     const std::stop_callback stop(cancel, [&] { worker.Stop(); });
     FERRY_ASSIGN_OR_RETURN(Session session, worker.Join("bench", {.wait_for = {{"bench", 2}}}));
@@ -96,6 +103,11 @@ class BenchPeer {
     result.verified = verified_;
     result.transport = NameOf(path.transport);
     result.fallback_reason = path.fallback_reason;
+    result.gpu_path = NameOf(path.gpu);
+    if (!twins_.empty() && !path.gpu_fallback_reason.empty()) {
+      absl::StrAppend(&result.fallback_reason, path.fallback_reason.empty() ? "" : "; ",
+                      "GPU memory: ", path.gpu_fallback_reason);
+    }
     result.messages_per_s = static_cast<double>(latencies_.count() * (pingpong ? 2 : 1)) /
                             std::chrono::duration<double>(elapsed).count();
     result.p50_us = latencies_.PercentileMicros(50);
@@ -105,6 +117,21 @@ class BenchPeer {
   }
 
  private:
+  TensorView View(size_t slot) const {
+    return twins_.empty() ? buffers_[slot].view() : twins_[slot].view();
+  }
+
+  absl::Status Write(size_t slot, uint64_t number, const Pass& pass) {
+    buffers_[slot].Write(number, pass.coverage);
+    return twins_.empty() ? absl::OkStatus() : twins_[slot].Upload(pass.coverage);
+  }
+
+  absl::Status Verify(size_t slot, uint64_t number, const Pass& pass) {
+    if (!twins_.empty()) FERRY_RETURN_IF_ERROR(twins_[slot].Download(pass.coverage));
+    verified_ &= buffers_[slot].Holds(number, pass.coverage);
+    return absl::OkStatus();
+  }
+
   bool Continues(const Pass& pass, uint64_t sent, Instant now) const {
     return sent < pass.least_messages || now < pass_end_;
   }
@@ -117,9 +144,9 @@ class BenchPeer {
     for (uint64_t sent = 0, done = 0; done < sent || Continues(pass, sent, now); now = Now()) {
       if (sent - done < window && Continues(pass, sent, now)) {
         const size_t slot = sent++ % window;
-        buffers_[slot].Write(++number_, pass.coverage);
+        FERRY_RETURN_IF_ERROR(Write(slot, ++number_, pass));
         started[slot] = now;
-        sends[slot] = session.Send(pass.name, buffers_[slot].view(), to_);
+        sends[slot] = session.Send(pass.name, View(slot), to_);
       } else {
         const size_t slot = done++ % window;
         FERRY_RETURN_IF_ERROR(sends[slot].Wait());
@@ -132,23 +159,23 @@ class BenchPeer {
   absl::Status Drain(Session& session, const Pass& pass) {
     std::vector<Future<Message>> receives;
     receives.reserve(buffers_.size());
-    for (const StampedBuffer& buffer : buffers_)
-      receives.push_back(session.Recv(pass.name, buffer.view(), from_));
+    for (size_t slot = 0; slot < buffers_.size(); ++slot)
+      receives.push_back(session.Recv(pass.name, View(slot), from_));
     for (size_t slot = 0;; slot = (slot + 1) % buffers_.size()) {
       const absl::Status status = receives[slot].Wait().status();
       if (!status.ok()) return IsEndOfStream(status) ? absl::OkStatus() : status;
-      verified_ &= buffers_[slot].Holds(++number_, pass.coverage);
-      receives[slot] = session.Recv(pass.name, buffers_[slot].view(), from_);
+      FERRY_RETURN_IF_ERROR(Verify(slot, ++number_, pass));
+      receives[slot] = session.Recv(pass.name, View(slot), from_);
     }
   }
 
   absl::Status Ping(Session& session, const Pass& pass) {
     Instant now = Now();
     for (uint64_t sent = 0; Continues(pass, sent, now); ++sent) {
-      buffers_[0].Write(++number_, pass.coverage);
-      FERRY_RETURN_IF_ERROR(session.Send(pass.name, buffers_[0].view(), to_).Wait());
-      FERRY_RETURN_IF_ERROR(session.Recv(pass.name, buffers_[1].view(), from_).Wait().status());
-      verified_ &= buffers_[1].Holds(number_, pass.coverage);
+      FERRY_RETURN_IF_ERROR(Write(0, ++number_, pass));
+      FERRY_RETURN_IF_ERROR(session.Send(pass.name, View(0), to_).Wait());
+      FERRY_RETURN_IF_ERROR(session.Recv(pass.name, View(1), from_).Wait().status());
+      FERRY_RETURN_IF_ERROR(Verify(1, number_, pass));
       const Instant before = std::exchange(now, Now());
       latencies_.Add((now - before) / 2);
     }
@@ -157,10 +184,9 @@ class BenchPeer {
 
   absl::Status Pong(Session& session, const Pass& pass) {
     while (true) {
-      const absl::Status status =
-          session.Recv(pass.name, buffers_[0].view(), from_).Wait().status();
+      const absl::Status status = session.Recv(pass.name, View(0), from_).Wait().status();
       if (!status.ok()) return IsEndOfStream(status) ? absl::OkStatus() : status;
-      FERRY_RETURN_IF_ERROR(session.Send(pass.name, buffers_[0].view(), to_).Wait());
+      FERRY_RETURN_IF_ERROR(session.Send(pass.name, View(0), to_).Wait());
     }
   }
 
@@ -171,6 +197,7 @@ class BenchPeer {
   const RecvOptions from_;
 
   std::vector<StampedBuffer> buffers_;
+  std::vector<GpuTwin> twins_;  // Empty for host memory.
   Latencies latencies_;
   Instant pass_end_;
   uint64_t number_ = 0;

@@ -1,5 +1,6 @@
 #include "perf/report.h"
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
 #include "base/text.h"
@@ -34,7 +35,8 @@ nlohmann::ordered_json ToJson(const BenchRow& row) {
           {"destination", kBenchDestination},
           {"transport", measured(result.transport)},
           {"fallback_reason", measured(result.fallback_reason)},
-          {"device", "cpu"},
+          {"device", row.bench.gpu < 0 ? "cpu" : absl::StrCat("cuda:", row.bench.gpu)},
+          {"gpu_path", measured(result.gpu_path)},
           {"gib_per_s", measured(row.gib_per_s())},
           {"messages_per_s", measured(result.messages_per_s)},
           {"p50_us", measured(result.p50_us)},

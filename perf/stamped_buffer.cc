@@ -32,6 +32,14 @@ absl::StatusOr<StampedBuffer> StampedBuffer::Allocate(uint64_t size) {
   return buffer;
 }
 
+std::vector<TensorView> StampedBuffer::PartsFor(Coverage coverage) const {
+  if (coverage == Coverage::kEveryByte || size_ <= kStampEvery) return {view()};
+  const auto last = static_cast<int64_t>((size_ - 1) / kWord * kWord);
+  constexpr int64_t kStride = kStampEvery;
+  return {TensorView(data_.get(), {(last + kStride - 1) / kStride, kWord}, {kStride, 1}),
+          TensorView(data_.get() + last, {static_cast<int64_t>(size_) - last})};
+}
+
 // Calls visit(address, expected word, length).
 template <typename Visit>
 void StampedBuffer::ForEachWord(uint64_t number, Coverage coverage, Visit visit) const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -23,6 +24,8 @@ class StampedBuffer {
   static absl::StatusOr<StampedBuffer> Allocate(uint64_t size);
 
   TensorView view() const { return {data_.get(), {static_cast<int64_t>(size_)}}; }
+  // The bytes that `coverage` covers.
+  std::vector<TensorView> PartsFor(Coverage coverage) const;
   void Write(uint64_t number, Coverage coverage);
   bool Holds(uint64_t number, Coverage coverage) const;
 

@@ -112,8 +112,11 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
     }
   }
   const Place place{&source, arrival->ticket};
-  if (arrival->lost.ok() && !arrival->eager()) {
-    arrival->Pull(receive.payload_);
+  const Payload& destination = receive.payload_;
+  const bool at_once =
+      arrival->eager() && destination.any_gpu() == nullptr && destination.earlier_work.empty();
+  if (arrival->lost.ok() && !at_once) {
+    arrival->Pull(destination);
     receive.landing_ = std::move(arrival);
     receive.landing_from_ = &source;
     slot.landing.emplace(place, &receive);
@@ -131,6 +134,11 @@ void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
   MarkOvertaken(entry->second, place);
   EndLanding(entry->second, entry->second.landing.find(place), absl::OkStatus());
   Tidy(entry);
+}
+
+void MatchTable::OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) {
+  Cancel(*slots_.at(arrival.envelope.key).landing.at({&source, arrival.ticket}), status,
+         WithContext("the receiver failed", status));
 }
 
 void MatchTable::EndLanding(Slot& slot, Receives::iterator landing, const absl::Status& status) {
@@ -194,6 +202,7 @@ void MatchTable::OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status&
   // If the sender did not choose to drop it and something follows it, a receive must see the gap.
   const bool leaves_gap =
       arrival.channel_closed() && (HasAfter(slot.arrived, &source, arrival.ticket) ||
+                                   HasAfter(slot.landing, &source, arrival.ticket) ||
                                    FindEnd(source, entry->first.name) != nullptr);
   if (const auto landing = slot.landing.find(place); landing != slot.landing.end()) {
     if (leaves_gap || !CanRewind(slot, landing)) {

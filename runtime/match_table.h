@@ -30,6 +30,7 @@ class MatchTable {
 
   void Arrive(Peer& source, std::unique_ptr<Arrival> arrival);
   void OnLanded(Peer& source, Arrival& arrival);
+  void OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status);
   void OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status);
   void OnSenderBlocked(Peer& source);
 

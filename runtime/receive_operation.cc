@@ -24,24 +24,26 @@ absl::Status Misfit(const std::string& sent, const std::string& wanted) {
 
 }  // namespace
 
-absl::Status ReceiveOperation::SetDestination(const TensorView& out) {
+absl::Status ReceiveOperation::SetDestination(const TensorView& out, Locator& locator) {
   destination_kind_ = Envelope::Kind::kTensor;
-  return Add("", out);
+  return Add("", out, locator);
 }
 
-absl::Status ReceiveOperation::SetDestination(const TensorGroup& out) {
+absl::Status ReceiveOperation::SetDestination(const TensorGroup& out, Locator& locator) {
   destination_kind_ = Envelope::Kind::kGroup;
   destinations_.reserve(out.size());
   for (const auto& [name, tensor] : out) {
-    if (absl::Status status = Add(name, tensor); !status.ok())
+    if (absl::Status status = Add(name, tensor, locator); !status.ok())
       return WithContext(Quoted(name), status);
   }
   return CheckDistinctNames(out);
 }
 
-absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& out) {
+absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& out,
+                                   Locator& locator) {
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(out, Access::kWrite));
-  destinations_.push_back({{name, out.dtype, out.shape}, out.device, std::move(bytes)});
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(out.device, bytes));
+  destinations_.push_back({{name, out.dtype, out.shape}, out.device, std::move(bytes), gpu});
   return absl::OkStatus();
 }
 
@@ -72,6 +74,7 @@ absl::Status ReceiveOperation::Prepare(const Peer& source, const Envelope& envel
   message_.source = source.text;
   message_.meta = envelope.meta;
   message_.is_group = envelope.kind == Envelope::Kind::kGroup;
+  payload_.earlier_work = earlier_work_;
   return destination_kind_ ? FitDestinations(envelope) : Allocate(envelope);
 }
 
@@ -98,7 +101,7 @@ absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
       return Misfit((message_.is_group ? Quoted(sent.name) + " as " : "") + DescribeSpec(sent),
                     DescribeSpec(destination->spec));
     }
-    payload_.Append(destination->bytes);
+    payload_.Append(destination->bytes, destination->gpu);
   }
   if (envelope.tensors.size() == destinations_.size()) return absl::OkStatus();
   absl::flat_hash_set<absl::string_view> sent_names;
@@ -118,7 +121,7 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
   for (const TensorSpec& spec : envelope.tensors) {
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape));
     FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
-    payload_.Append(std::move(bytes));
+    payload_.Append(std::move(bytes), device->gpu);
     if (message_.is_group) {
       message_.group.emplace_back(spec.name, std::move(tensor));
     } else {
@@ -135,11 +138,13 @@ void ReceiveOperation::Unprepare() {
 
 void ReceiveOperation::Complete(const absl::Status& status) {
   settled_ = true;
-  const auto finish = [this, status] {
-    if (!status.ok()) Unprepare();
-    Finish(status);
+  const auto finish = [this, status](const absl::Status& last_writes) {
+    const absl::Status& outcome = status.ok() ? last_writes : status;
+    if (!outcome.ok()) Unprepare();
+    Finish(outcome);
   };
-  landing_ == nullptr ? finish() : std::exchange(landing_, nullptr)->ReleaseDestination(finish);
+  landing_ == nullptr ? finish(absl::OkStatus())
+                      : std::exchange(landing_, nullptr)->ReleaseDestination(finish);
 }
 
 void ReceiveOperation::OnPeerPresent() {
@@ -148,7 +153,10 @@ void ReceiveOperation::OnPeerPresent() {
   rendezvous().LinkTo(peer());  // So that its death is noticed.
 }
 
-void ReceiveOperation::OnPeerLost(const absl::Status& status) { Interrupt(status, status); }
+void ReceiveOperation::OnPeerLost(const absl::Status& status) {
+  // A message that came whole needs its sender no more.
+  if (landing_ == nullptr || !landing_->eager()) Interrupt(status, status);
+}
 
 void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
   if (!settled_) rendezvous().matches().Cancel(*this, status, for_peer);
@@ -159,6 +167,9 @@ std::string ReceiveOperation::Describe() const {
 }
 
 std::string ReceiveOperation::DescribeWait() const {
+  if (landing_ != nullptr && landing_->waits_for_stream()) {
+    return "the work before it on its stream has not finished";
+  }
   return landing_ != nullptr ? "the message was announced, but its bytes have not all come"
                              : "no such message has been sent";
 }

@@ -5,6 +5,7 @@
 
 #include "dataplane/receive_channel.h"
 #include "devices/device_manager.h"
+#include "devices/locator.h"
 #include "runtime/operation.h"
 #include "tensorferry/session.h"
 
@@ -17,8 +18,9 @@ class ReceiveOperation : public Operation {
       : Operation(std::move(engine)), key_(std::move(key)) {}
 
   // These need no lock.
-  absl::Status SetDestination(const TensorView& out);
-  absl::Status SetDestination(const TensorGroup& out);
+  absl::Status SetDestination(const TensorView& out, Locator& locator);
+  absl::Status SetDestination(const TensorGroup& out, Locator& locator);
+  void WaitFor(GpuEvents earlier_work) { earlier_work_ = std::move(earlier_work); }
 
   // `device` is the caller's choice, or empty.
   absl::Status BindDevices(const DeviceManager& devices, const std::string& device);
@@ -38,6 +40,7 @@ class ReceiveOperation : public Operation {
     TensorSpec spec;
     DeviceId device;
     StridedBytes bytes;
+    Gpu* gpu;
   };
 
   // Whether the devices that both ends named agree.
@@ -48,7 +51,7 @@ class ReceiveOperation : public Operation {
   absl::Status Allocate(const Envelope& envelope);
   void Unprepare();
   void Complete(const absl::Status& status);
-  absl::Status Add(const std::string& name, const TensorView& out);
+  absl::Status Add(const std::string& name, const TensorView& out, Locator& locator);
   std::string Describe() const override;
   std::string DescribeWait() const override;
 
@@ -57,9 +60,10 @@ class ReceiveOperation : public Operation {
   absl::InlinedVector<Destination, 1> destinations_;
   const DeviceManager* devices_ = nullptr;
   std::optional<DeviceId> device_;
+  GpuEvents earlier_work_;
   Payload payload_;
   Message message_;
-  bool settled_ = false;  // It may still wait for reads into its buffers to end.
+  bool settled_ = false;  // It may still wait for writes to its buffers to end.
 
   // The match table's.
   uint64_t ticket_ = 0;

@@ -46,6 +46,9 @@ class Rendezvous::PeerInbox : public Inbox {
     rendezvous_.matches_.Arrive(peer_, std::move(arrival));
   }
   void OnLanded(Arrival& arrival) override { rendezvous_.matches_.OnLanded(peer_, arrival); }
+  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override {
+    rendezvous_.matches_.OnLandingFailed(peer_, arrival, status);
+  }
   void OnWithdrawn(Arrival& arrival, const absl::Status& status) override {
     rendezvous_.matches_.OnWithdrawn(peer_, arrival, status);
   }

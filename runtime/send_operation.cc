@@ -31,24 +31,26 @@ SendOperation::SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, st
   envelope.meta = std::move(meta);
 }
 
-absl::Status SendOperation::SetTensors(const TensorView& tensor) {
+absl::Status SendOperation::SetTensors(const TensorView& tensor, Locator& locator) {
   envelope.kind = Envelope::Kind::kTensor;
-  return Add("", tensor);
+  return Add("", tensor, locator);
 }
 
-absl::Status SendOperation::SetTensors(const TensorGroup& group) {
+absl::Status SendOperation::SetTensors(const TensorGroup& group, Locator& locator) {
   envelope.kind = Envelope::Kind::kGroup;
   envelope.tensors.reserve(group.size());
   for (const auto& [name, tensor] : group) {
-    if (absl::Status status = Add(name, tensor); !status.ok())
+    if (absl::Status status = Add(name, tensor, locator); !status.ok())
       return WithContext(Quoted(name), status);
   }
   return CheckDistinctNames(group);
 }
 
-absl::Status SendOperation::Add(const std::string& name, const TensorView& tensor) {
+absl::Status SendOperation::Add(const std::string& name, const TensorView& tensor,
+                                Locator& locator) {
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
-  payload.Append(std::move(bytes));
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
+  payload.Append(std::move(bytes), gpu);
   envelope.tensors.push_back({name, tensor.dtype, tensor.shape});
   if (std::find(devices_.begin(), devices_.end(), tensor.device) == devices_.end()) {
     devices_.push_back(tensor.device);

@@ -5,6 +5,7 @@
 
 #include "dataplane/send_channel.h"
 #include "devices/device_manager.h"
+#include "devices/locator.h"
 #include "runtime/operation.h"
 #include "tensorferry/tensor.h"
 
@@ -16,8 +17,8 @@ class SendOperation : public Operation, public Outgoing {
   SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta);
 
   // These need no lock.
-  absl::Status SetTensors(const TensorView& tensor);
-  absl::Status SetTensors(const TensorGroup& group);
+  absl::Status SetTensors(const TensorView& tensor, Locator& locator);
+  absl::Status SetTensors(const TensorGroup& group, Locator& locator);
 
   absl::Status CheckDevices(const DeviceManager& devices) const;
 
@@ -27,7 +28,7 @@ class SendOperation : public Operation, public Outgoing {
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
 
  private:
-  absl::Status Add(const std::string& name, const TensorView& tensor);
+  absl::Status Add(const std::string& name, const TensorView& tensor, Locator& locator);
   bool is_end() const { return envelope.kind == Envelope::Kind::kEndOfStream; }
   void OnSent(const absl::Status& status, bool may_have_arrived) override;
   std::string Describe() const override;

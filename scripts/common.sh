@@ -52,6 +52,8 @@ build_targets() {
   cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
 }
 
+built_with_cuda() { grep -qs cuda_tests "$build/build.ninja"; }
+
 # Puts a Python with requirements-dev.txt first on the PATH.
 use_python() {
   in_conda_environment && return
@@ -71,15 +73,16 @@ find_conda() { type -P micromamba || type -P mamba || type -P conda; }
 # is built again.
 use_current_ucx() {
   local prefix=$root/build/ucx-$current_ucx conda
-  if [[ ! -d $prefix/only-ucx ]]; then
+  if [[ ! -e $prefix/only-ucx/libcudart.so.13 ]]; then
     conda=$(find_conda) || die "micromamba or conda is needed to get UCX $current_ucx"
     say "installing UCX $current_ucx into build/ucx-$current_ucx"
     rm -rf "$prefix"
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-      "ucx=$current_ucx" >&2
+      "ucx=$current_ucx" cuda-cudart cuda-version=13 >&2
     # The prefix's other libraries, such as libstdc++, must not replace the system's.
     mkdir "$prefix/only-ucx"
-    ln -s "$prefix"/lib/libuc[mpst].so* "$prefix/lib/ucx" "$prefix"/bin/ucx_* "$prefix/only-ucx/"
+    ln -s "$prefix"/lib/libuc[mpst].so* "$prefix/lib/ucx" "$prefix"/bin/ucx_* \
+      "$prefix"/lib/libcudart.so.* "$prefix/only-ucx/"
   fi
   export LD_LIBRARY_PATH=$prefix/only-ucx${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export PATH=$prefix/only-ucx:$PATH TENSORFERRY_TEST_UCX=$current_ucx

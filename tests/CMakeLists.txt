@@ -9,16 +9,20 @@ target_precompile_headers(ferry_test_precompiled PRIVATE
   <future> <list> <random> <thread> <gmock/gmock.h> <absl/container/flat_hash_map.h>
   <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map.h>)
 
-# ferry_tests(NAME SOURCES... LINKS libraries...) builds tests/NAME, and labels its tests NAME.
-function(ferry_tests name)
+# ferry_test_code(NAME SOURCES... LINKS libraries...) compiles files of tests/NAME.
+function(ferry_test_code name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINKS)
   list(TRANSFORM arg_UNPARSED_ARGUMENTS PREPEND ${name}/)
-  add_executable(${name}_tests ${arg_UNPARSED_ARGUMENTS})
-  set_target_properties(${name}_tests PROPERTIES
-    COMPILE_OPTIONS "$<TARGET_PROPERTY:ferry_test_precompiled,COMPILE_OPTIONS>;-fPIC"
-    POSITION_INDEPENDENT_CODE OFF)
-  target_link_libraries(${name}_tests PRIVATE ${arg_LINKS} ferry_test_precompiled)
-  target_precompile_headers(${name}_tests REUSE_FROM ferry_test_precompiled)
+  add_library(${name}_test_code OBJECT ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name}_test_code PUBLIC ${arg_LINKS} ferry_test_precompiled)
+  target_precompile_headers(${name}_test_code REUSE_FROM ferry_test_precompiled)
+endfunction()
+
+# The same, and links them into NAME_tests, whose tests get the label NAME.
+function(ferry_tests name)
+  ferry_test_code(${name} ${ARGN})
+  add_executable(${name}_tests)
+  target_link_libraries(${name}_tests PRIVATE ${name}_test_code)
   gtest_discover_tests(${name}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
     PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()
@@ -52,6 +56,7 @@ ferry_tests(conformance
   faults_test.cc
   flow_control_test.cc
   harness.cc
+  host_memory.cc
   matching_test.cc
   tensors_test.cc
   LINKS ferry_perf tensorferry)
@@ -63,3 +68,20 @@ ferry_tests(rdma
 
 add_test(NAME example.send_receive COMMAND send_receive)
 set_tests_properties(example.send_receive PROPERTIES LABELS cluster TIMEOUT 300)
+
+if(TENSORFERRY_HAS_CUDA)
+  add_subdirectory(cuda/driver)
+  # The conformance suite again, and what only GPUs have. `scripts/test cuda` runs them.
+  ferry_test_code(cuda
+    faults_test.cc
+    gpu_data.cc
+    mirrored_memory.cc
+    paths_test.cc
+    streams_test.cc
+    LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
+  target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+  add_executable(cuda_tests
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,host_memory>")
+  target_link_libraries(cuda_tests PRIVATE cuda_test_code)
+  add_dependencies(cuda_tests simulated_cuda)
+endif()

@@ -17,6 +17,7 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "dataplane/rdma/topology.h"
 
 namespace tensorferry {
 namespace {
@@ -76,7 +77,8 @@ std::vector<RdmaPort> ListRdmaPorts(const fs::path& sysfs) {
 
 absl::StatusOr<std::vector<RdmaPort>> ChooseRdmaPorts(const std::vector<RdmaPort>& all,
                                                       const std::vector<std::string>& wanted,
-                                                      int numa_node) {
+                                                      int numa_node, const std::string& gpu,
+                                                      const fs::path& sysfs) {
   if (all.empty()) return absl::NotFoundError("there is no RDMA device");
   std::vector<RdmaPort> ports = wanted.empty() ? all : std::vector<RdmaPort>();
   for (const std::string& name : wanted) {
@@ -95,7 +97,8 @@ absl::StatusOr<std::vector<RdmaPort>> ChooseRdmaPorts(const std::vector<RdmaPort
 
   // Speed comes first: a slow card nearby is usually the one for storage or management.
   const auto merit = [&](const RdmaPort& port) {
-    return std::pair(port.gigabits, port.numa_node == numa_node);
+    const int distance = gpu.empty() ? 0 : static_cast<int>(DistanceBetween(gpu, port, sysfs));
+    return std::tuple(port.gigabits, -distance, port.numa_node == numa_node);
   };
   const auto best = merit(
       *std::max_element(ports.begin(), ports.end(),

@@ -27,10 +27,12 @@ struct RdmaPort {
 std::vector<RdmaPort> ListRdmaPorts(const std::filesystem::path& sysfs = "/sys");
 
 // The active ports that `wanted` names, each as "mlx5_0" or "mlx5_0:1". If it is empty, the fastest
-// on `numa_node`, or else anywhere. An error says why there is none.
+// that are nearest to the GPU with the PCI address `gpu`, or else to `numa_node`. An error says why
+// there is none.
 absl::StatusOr<std::vector<RdmaPort>> ChooseRdmaPorts(const std::vector<RdmaPort>& all,
                                                       const std::vector<std::string>& wanted,
-                                                      int numa_node);
+                                                      int numa_node, const std::string& gpu = "",
+                                                      const std::filesystem::path& sysfs = "/sys");
 
 // Of the CPU that this thread is on.
 int CurrentNumaNode();

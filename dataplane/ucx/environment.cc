@@ -62,6 +62,8 @@ absl::Status CheckUcxAllows(Transport transport) {
                " leaves out ", transport == Transport::kRdma ? "rc" : aliases.back());
 }
 
+bool UcxAllowsCuda() { return AllowList("TLS").Allows({"cuda", "cuda_copy"}); }
+
 std::optional<std::vector<std::string>> UcxNetDevicesAmong(
     const std::vector<std::string>& present) {
   const AllowList list("NET_DEVICES");

@@ -17,6 +17,7 @@ bool UcxVariableIsOff(const std::string& name);
 
 // An error if UCX_TLS leaves `transport` out.
 absl::Status CheckUcxAllows(Transport transport);
+bool UcxAllowsCuda();
 
 // Those of `present` that UCX_NET_DEVICES allows; nothing if it allows everything.
 std::optional<std::vector<std::string>> UcxNetDevicesAmong(const std::vector<std::string>& present);

@@ -14,8 +14,14 @@ namespace tensorferry {
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEngine& engine);
 
+struct RdmaGpus {
+  std::string near;       // The PCI address of the one that the ports should be near, if any.
+  Gpu* direct = nullptr;  // Any one, if GPUDirect is to be used.
+};
+
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& engine,
-                                                             const RdmaOptions& options);
+                                                             const RdmaOptions& options,
+                                                             const RdmaGpus& gpus);
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
                                                             const NetworkInterface& interface);

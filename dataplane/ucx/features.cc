@@ -1,6 +1,16 @@
 #include "dataplane/ucx/features.h"
 
+#include <link.h>
+
+#include <filesystem>
+#include <set>
+
+#include "absl/strings/str_join.h"
+
+#include "base/status.h"
+#include "dataplane/rdma/topology.h"
 #include "dataplane/ucx/context.h"
+#include "dataplane/ucx/environment.h"
 #include "dataplane/ucx/pinner.h"
 
 namespace tensorferry {
@@ -23,6 +33,32 @@ UcxFeatures QueryUcxFeatures() {
           .dmabuf = LoadedUcxVersion() >= UcxVersion{1, 14},
           .several_rails = LoadedUcxVersion() >= kUcxWithNewProtocols,
           .sees_unmapping = UcxSeesUnmapping()};
+}
+
+std::string WhyNoGpuDirect(const Gpu& gpu) {
+  if (!UcxAllowsCuda()) return "UCX_TLS leaves out cuda_copy";
+  if (!HasCuda()) return absl::StrCat("UCX ", ucp_get_version_string(), " has no CUDA support");
+  if (LoadedUcxVersion() < kUcxWithNewProtocols) return "GPUDirect needs UCX 1.16 or later";
+  if (UcxVariableIsOff("IB_GPU_DIRECT_RDMA")) return "UCX_IB_GPU_DIRECT_RDMA is off";
+  if (HasPeerMemory() || gpu.exports_dmabuf()) return "";
+  return "GPUDirect needs nvidia_peermem or dmabuf, and there is neither";
+}
+
+absl::Status CheckOnlyOneUcxIsLoaded() {
+  std::set<std::string> copies;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t /*size*/, void* found) {
+        // Python wheels bring their own under names like libucs-1a2b3c4d.so.0.
+        const std::string name = std::filesystem::path(library->dlpi_name).filename();
+        if (name.starts_with("libucs.") || name.starts_with("libucs-")) {
+          static_cast<std::set<std::string>*>(found)->insert(library->dlpi_name);
+        }
+        return 0;
+      },
+      &copies);
+  if (copies.size() <= 1) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "this process has loaded more than one UCX (",
+               absl::StrJoin(copies, " and "), "); make its libraries use the same one");
 }
 
 }  // namespace tensorferry

@@ -5,8 +5,41 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/frame.h"
 
 namespace tensorferry {
+namespace {
+
+// UCX's cache goes by address, and its hooks can miss GPU memory being freed. A buffer id is never
+// used again, so a new one tells us to drop whatever UCX has at that address.
+void ForgetEarlierAllocations(const GpuAllocation& allocation) {
+  static auto* const mutex = new std::mutex;
+  static auto* const seen = new std::map<const std::byte*, GpuAllocation>;  // By their ends.
+  const std::lock_guard lock(*mutex);
+  const MutableBytes range = allocation.range;
+  const std::byte* end = range.data() + range.size();
+  auto earlier = seen->upper_bound(range.data());
+  if (earlier != seen->end() && earlier->second.id == allocation.id) return;
+  while (earlier != seen->end() && earlier->second.range.data() < end)
+    earlier = seen->erase(earlier);
+  seen->emplace(end, allocation);
+  ucm_vm_munmap(range.data(), range.size());
+}
+
+// UCX registers GPU memory without complaint when no card can reach it, and would then emulate the
+// reads. A packed key is a bitmap of memory domains, the memory type, and each domain's size and
+// key.
+bool HasKeyOfCard(std::string_view packed) {
+  FrameReader key(std::as_bytes(std::span(packed)));
+  const int domains = std::popcount(key.Get<uint64_t>());
+  key.Get<uint8_t>();
+  for (int i = 0; i < domains; ++i) {
+    if (key.Get<uint8_t>() > 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 UcxPinnedRange::~UcxPinnedRange() {
   if (fork_guard.forked()) {
@@ -16,20 +49,37 @@ UcxPinnedRange::~UcxPinnedRange() {
   }
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Pin(MutableBytes wanted) {
-  {
-    const std::lock_guard lock(mutex_);
-    for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
-         below != registered_.rend(); ++below) {
-      const std::shared_ptr<Promise> promise = below->second.lock();
-      if (promise != nullptr && (*promise)->Contains(&wanted.back())) return *promise;
-    }
+std::shared_ptr<PinnedRange> UcxPinner::FindRegistered(MutableBytes wanted) {
+  const std::lock_guard lock(mutex_);
+  for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
+       below != registered_.rend(); ++below) {
+    const std::shared_ptr<Promise> promise = below->second.lock();
+    if (promise != nullptr && (*promise)->Contains(&wanted.back())) return *promise;
   }
-  return Map(wanted);
+  return nullptr;
 }
 
-absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range) {
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<PinnedRange> pinned, Map(range));
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Pin(MutableBytes wanted) {
+  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+  return Map(wanted, nullptr);
+}
+
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::PinOnGpu(Gpu& gpu,
+                                                                 const GpuAllocation& allocation,
+                                                                 MutableBytes wanted) {
+  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+  ForgetEarlierAllocations(allocation);
+  return Map(wanted, &gpu);
+}
+
+absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range, Gpu* gpu) {
+  if (gpu != nullptr) {
+    const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
+    if (!allocation || !allocation->shareable) return nullptr;  // It is not read in place.
+    ForgetEarlierAllocations(*allocation);
+    range = allocation->range;  // As transfers ask for it.
+  }
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<PinnedRange> pinned, Map(range, gpu));
   auto promise = std::make_shared<Promise>(std::move(pinned));
   const std::lock_guard lock(mutex_);
   std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
@@ -37,16 +87,23 @@ absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range) {
   return promise;
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range) const {
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range, Gpu* gpu) const {
+  std::shared_ptr<void> current;
+  if (gpu != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(current, gpu->MakeCurrent());
+  } else if (any_gpu_ != nullptr) {
+    current = any_gpu_->MakeNoneCurrent();  // Or UCX would register it with CUDA too, every time.
+  }
   auto pinned = std::make_shared<UcxPinnedRange>();
   pinned->context = context_;
   pinned->range = range;
+  pinned->gpu = gpu;
   ucp_mem_map_params_t params{};
   params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
   params.address = range.data();
   params.length = range.size();
-  params.memory_type = UCS_MEMORY_TYPE_HOST;
+  params.memory_type = pinned->memory_type();
   ucp_mem_h handle = nullptr;
   ucs_status_t status = ucp_mem_map(context_->get(), &params, &handle);
   void* key = nullptr;
@@ -58,10 +115,15 @@ absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range) 
   if (status != UCS_OK) {
     return Error(absl::StatusCode::kResourceExhausted, "cannot register ",
                  FormatByteSize(range.size()), " for RDMA (", ucs_status_string(status),
-                 "); it must be writable and fit the locked-memory limit, `ulimit -l`");
+                 gpu != nullptr
+                     ? "); GPU memory must fit the GPU's BAR1, which `nvidia-smi -q` shows"
+                     : "); it must be writable and fit the locked-memory limit, `ulimit -l`");
   }
   pinned->key.assign(static_cast<const char*>(key), key_size);
   ucp_rkey_buffer_release(key);
+  if (gpu != nullptr && !HasKeyOfCard(pinned->key)) {
+    return absl::UnavailableError("no RDMA card of this link can reach the GPU's memory");
+  }
   return pinned;
 }
 

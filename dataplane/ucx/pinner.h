@@ -14,6 +14,9 @@ namespace tensorferry {
 
 struct UcxPinnedRange : PinnedRange {
   ~UcxPinnedRange() override;
+  ucs_memory_type_t memory_type() const {
+    return gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+  }
 
   std::shared_ptr<UcxContext> context;
   ucp_mem_h handle = nullptr;
@@ -25,24 +28,29 @@ struct UcxPinnedRange : PinnedRange {
 // memory being unmapped, makes doing so again cheap.
 class UcxPinner : public MemoryPinner {
  public:
-  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin)
-      : context_(std::move(context)), largest_pin_(largest_pin) {}
+  // `any_gpu` is set if the context has CUDA support.
+  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin, Gpu* any_gpu)
+      : context_(std::move(context)), largest_pin_(largest_pin), any_gpu_(any_gpu) {}
 
   absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override;
+  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
+                                                        MutableBytes wanted) override;
   size_t largest_pin() const override { return largest_pin_; }
 
   // The user promises that the range stays mapped while the result lives.
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range);
+  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu);
 
  private:
   // Transfers may hold a pinned range after its user has dropped it, so that alone promises
   // nothing.
   using Promise = std::shared_ptr<PinnedRange>;
 
-  absl::StatusOr<std::shared_ptr<PinnedRange>> Map(MutableBytes range) const;
+  std::shared_ptr<PinnedRange> FindRegistered(MutableBytes wanted);
+  absl::StatusOr<std::shared_ptr<PinnedRange>> Map(MutableBytes range, Gpu* gpu) const;
 
   const std::shared_ptr<UcxContext> context_;
   const size_t largest_pin_;
+  Gpu* const any_gpu_;
   std::mutex mutex_;
   std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;
 };

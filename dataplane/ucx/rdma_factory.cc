@@ -30,10 +30,10 @@ std::vector<std::string> NamesOf(const std::vector<RdmaPort>& ports) {
 }
 
 std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const RdmaOptions& options,
-                                    bool limited) {
+                                    bool limited, bool gpudirect) {
   std::vector<UcxSetting> settings = {
       // Closing an endpoint stops its peer's reads on RC, but not on DC.
-      {"TLS", "rc", kDerived},
+      {"TLS", gpudirect ? "rc,cuda_copy" : "rc", kDerived},
       {"NET_DEVICES", absl::StrJoin(NamesOf(ports), ","), kDerived},
       // Packets would overtake each other.
       {"MAX_EAGER_RAILS", "1", kRequired},
@@ -41,6 +41,9 @@ std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const Rd
       {"ZCOPY_THRESH", "16k", kDefault},
   };
   if (ports.size() > 1) settings.push_back({"MAX_RMA_RAILS", absl::StrCat(ports.size()), kDefault});
+  // Or UCX tries out an allocation on the GPU, and freeing it waits for all of the GPU's work.
+  if (gpudirect && LoadedUcxVersion() >= UcxVersion{1, 18})
+    settings.push_back({"RNDV_FRAG_MEM_TYPES", "host", kRequired});
   if (limited) {  // UCX's usual queues pin more than 64 MiB for each port.
     settings.insert(settings.end(), {{"IB_RX_QUEUE_LEN", "512", kDefault},
                                      {"IB_RX_BUFS_GROW", "576", kDefault},
@@ -71,8 +74,8 @@ std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const Rd
 
 class RdmaFactory : public LaneFactory {
  public:
-  RdmaFactory(ProgressEngine& engine, RdmaOptions options)
-      : workers_(engine), options_(std::move(options)) {}
+  RdmaFactory(ProgressEngine& engine, RdmaOptions options, RdmaGpus gpus)
+      : workers_(engine), options_(std::move(options)), gpus_(std::move(gpus)) {}
 
   absl::Status Check() { return Current().status(); }
 
@@ -83,10 +86,10 @@ class RdmaFactory : public LaneFactory {
                       rails.names, rails.remark};
   }
 
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range) override {
+  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) override {
     const absl::StatusOr<Rails> rails = Current();
     if (!rails.ok()) return nullptr;  // No transfer will use RDMA either.
-    return rails->pinner->Register(range);
+    return rails->pinner->Register(range, gpu);
   }
 
   size_t segment_size() const override { return kTuning.segment; }
@@ -117,7 +120,8 @@ class RdmaFactory : public LaneFactory {
       // A list of what to leave out chooses nothing.
       if (!UcxVariable("NET_DEVICES")->starts_with('^')) wanted = *allowed;
     }
-    FERRY_ASSIGN_OR_RETURN(std::vector<RdmaPort> ports, ChooseRdmaPorts(all, wanted, numa_node_));
+    FERRY_ASSIGN_OR_RETURN(std::vector<RdmaPort> ports,
+                           ChooseRdmaPorts(all, wanted, numa_node_, gpus_.near));
     if (wanted.empty() && std::ssize(ports) > options_.rails) ports.resize(options_.rails);
     return ports;
   }
@@ -138,15 +142,18 @@ class RdmaFactory : public LaneFactory {
     FERRY_RETURN_IF_ERROR(CheckLockedMemory(limit));
     FERRY_ASSIGN_OR_RETURN(
         auto context,
-        UcxContext::Create(SettingsFor(ports, options_, limit.has_value()), UcxContext::kWithRma));
+        UcxContext::Create(SettingsFor(ports, options_, limit.has_value(), gpus_.direct != nullptr),
+                           UcxContext::kWithRma));
     // Several pieces are in flight on each link, and older UCX registers what it reads into again.
     const size_t largest_pin =
         std::min(kLargestPin, limit.value_or(UINT64_MAX) / 64 / ports.size());
-    return rails_ = {names, remark, context, std::make_shared<UcxPinner>(context, largest_pin)};
+    return rails_ = {names, remark, context,
+                     std::make_shared<UcxPinner>(context, largest_pin, gpus_.direct)};
   }
 
   UcxWorkerSource workers_;
   const RdmaOptions options_;
+  const RdmaGpus gpus_;
   const int numa_node_ = CurrentNumaNode();
   std::mutex mutex_;  // Register does not take the engine's lock.
   Rails rails_;
@@ -155,8 +162,9 @@ class RdmaFactory : public LaneFactory {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& engine,
-                                                             const RdmaOptions& options) {
-  auto factory = std::make_unique<RdmaFactory>(engine, options);
+                                                             const RdmaOptions& options,
+                                                             const RdmaGpus& gpus) {
+  auto factory = std::make_unique<RdmaFactory>(engine, options, gpus);
   FERRY_RETURN_IF_ERROR(factory->Check());
   return factory;
 }

@@ -25,8 +25,12 @@ void RdmaLane::Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<P
                        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   param.cb.send = OnRead;
   param.user_data = read;
-  param.memh = static_cast<const UcxPinnedRange&>(*read->pinned).handle;
-  param.memory_type = UCS_MEMORY_TYPE_HOST;
+  const auto& range = static_cast<const UcxPinnedRange&>(*read->pinned);
+  param.memh = range.handle;
+  param.memory_type = range.memory_type();
+  // Before 1.19, UCX expects the memory's context to be current.
+  const absl::StatusOr<std::shared_ptr<void>> current =
+      range.gpu != nullptr ? range.gpu->MakeCurrent() : std::shared_ptr<void>();
   ucs_status_ptr_t request =
       ucp_get_nbx(endpoint(), to.data(), to.size(), from.address, key, &param);
   if (!UCS_PTR_IS_PTR(request)) OnRead(nullptr, UCS_PTR_STATUS(request), read);

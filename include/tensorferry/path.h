@@ -27,8 +27,8 @@ TENSORFERRY_API absl::StatusOr<Transport> ParseTransport(std::string_view name);
 
 // Each setting overrides the UCX_* variable that means the same.
 struct RdmaOptions {
-  // The ports to use as rails, such as "mlx5_0" or "mlx5_0:1". Unset: the fastest active ones on
-  // the NUMA node that the worker starts on, up to `rails` of them.
+  // The ports to use as rails, such as "mlx5_0" or "mlx5_0:1". Unset: up to `rails` of the fastest
+  // active ones, nearest to the worker's GPU or else on the NUMA node that it starts on.
   std::vector<std::string> devices = {};
   int rails = 2;
   std::optional<int> gid_index = {};
@@ -36,10 +36,30 @@ struct RdmaOptions {
   std::optional<int> traffic_class = {};
 };
 
+struct GpuOptions {
+  // By CUDA's numbers. Unset: all that are visible. Empty: none.
+  std::optional<std::vector<int>> devices = {};
+  // If false, a transfer of GPU memory fails on a link whose GpuPath is kStaged.
+  bool allow_staging = true;
+};
+
+// How a worker's GPU memory travels on a link.
+enum class GpuPath : uint8_t {
+  kNone,       // The worker has no GPU.
+  kCudaIpc,    // From GPU to GPU within a host.
+  kGpuDirect,  // The network card reads and writes it.
+  kStaged,     // Through pinned host memory.
+};
+
+// "none", "cuda_ipc", "gpudirect" or "staged".
+TENSORFERRY_API std::string_view NameOf(GpuPath path);
+
 struct Path {
   Transport transport = Transport::kAuto;
-  std::string interface = {};        // This end's network interface or RDMA ports, if any.
-  std::string fallback_reason = {};  // Why nothing faster is used; empty on the fastest path.
+  std::string interface = {};            // This end's network interface or RDMA ports, if any.
+  std::string fallback_reason = {};      // Why nothing faster is used; empty on the fastest path.
+  GpuPath gpu = GpuPath::kNone;          // This end's.
+  std::string gpu_fallback_reason = {};  // Why it is kNone or kStaged, or the peer stages.
 };
 
 }  // namespace tensorferry

@@ -28,6 +28,9 @@ struct SendOptions {
   int64_t step = 0;
   std::string meta = {};  // Any bytes, up to 64 KiB.
   std::optional<absl::Duration> timeout = {};
+  // A cudaStream_t: the transfer starts after the work that is on it now. Null: the default stream
+  // of each tensor's GPU. Once the transfer is done, any stream may use the tensors.
+  void* stream = nullptr;
 };
 
 struct RecvOptions {
@@ -36,6 +39,7 @@ struct RecvOptions {
   // Where to allocate. Unset: on the device that the sender named, or else in host memory.
   std::string device = {};
   std::optional<absl::Duration> timeout = {};
+  void* stream = nullptr;  // As in SendOptions.
 };
 
 struct Message {

@@ -34,6 +34,7 @@ struct WorkerOptions {
   // The network interface for tensors over TCP. Unset: the one that routes to the master.
   std::string data_interface = {};
   RdmaOptions rdma = {};
+  GpuOptions gpu = {};
   // Allows listening beyond loopback, where anyone who can connect is trusted.
   bool insecure = false;
 

@@ -58,8 +58,9 @@ class Node {
 
   Future<void> Send(const TensorView& tensor, const std::string& to) {
     auto send = std::make_shared<SendOperation>(engine, Key{"x"}, "");
-    EXPECT_OK(send->SetTensors(tensor));
     const ProgressEngine::Lock lock(*engine);
+    Locator locator(Must(sessions.Find(member.id()))->devices);
+    EXPECT_OK(send->SetTensors(tensor, locator));
     EXPECT_OK(Must(sessions.Find(member.id()))->rendezvous->Send(*send, to, kLongWait));
     return Future<void>(send);
   }

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
 #include <future>
 
 #include "control/master_server.h"
@@ -212,6 +213,25 @@ TEST(Ucx, IsTheVersionThatThisRunIsMeantFor) {
   const char* expected = std::getenv("TENSORFERRY_TEST_UCX");
   if (expected == nullptr) GTEST_SKIP() << "this run is against whichever UCX the build found";
   EXPECT_EQ(absl::StrCat(LoadedUcxVersion().major, ".", LoadedUcxVersion().minor), expected);
+}
+
+TEST(SecondUcxDeathTest, IsRefusedAndBothAreNamed) {
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
+  const auto start_beside_a_copy = [] {
+    Dl_info ours{};
+    dladdr(dlsym(RTLD_DEFAULT, "ucs_status_string"), &ours);
+    // As a Python wheel brings it.
+    const auto copy =
+        std::filesystem::temp_directory_path() / absl::StrCat("libucs-", getpid(), ".so.0");
+    std::filesystem::copy_file(ours.dli_fname, copy);
+    dlopen(copy.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+    std::filesystem::remove(copy);
+    const auto worker =
+        Worker::Start({.name = "a/0", .master = "127.0.0.1:1", .timeout = absl::Seconds(1)});
+    _exit(testing::Value(worker, Fails(kFailedPrecondition, copy.string(), ours.dli_fname)) ? 0
+                                                                                            : 1);
+  };
+  EXPECT_EXIT(start_beside_a_copy(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

@@ -53,6 +53,7 @@ TEST_P(Conformance, KilledPeerFailsAThousandReceivesWithoutTheMaster) {
 }
 
 TEST_P(Conformance, SenderKilledPartWay) {
+  SKIP_WITHOUT_TRAPS();
   PeerProcess& sender = AddPeer(kB, [&] {
     const TrappedSource source;
     session().Send("x", source.view(), {.to = kA}).Wait().IgnoreError();
@@ -65,6 +66,7 @@ TEST_P(Conformance, SenderKilledPartWay) {
 }
 
 TEST_P(Conformance, ReceiverKilledPartWay) {
+  SKIP_WITHOUT_TRAPS();
   PeerProcess& receiver = AddPeer(kB, [&] {
     const TrappedDestination destination;
     session().Recv("x", destination.view(), {.source = kA}).Wait().IgnoreError();
@@ -78,6 +80,7 @@ TEST_P(Conformance, ReceiverKilledPartWay) {
 }
 
 TEST_P(Conformance, ReceiveCancelledWhileTheSenderIsFrozenIsNeverWrittenAgain) {
+  SKIP_WITHOUT_TRAPS();
   PeerProcess& sender = AddPeer(kB, [&] {
     const TrappedSource source;
     EXPECT_THAT(session().Send("x", source.view(), {.to = kA}).Wait(),
@@ -97,6 +100,7 @@ TEST_P(Conformance, ReceiveCancelledWhileTheSenderIsFrozenIsNeverWrittenAgain) {
 }
 
 TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
+  SKIP_WITHOUT_TRAPS();
   master_options_.heartbeat_interval = absl::Minutes(10);
   // Pieces this small are sent from where they lie, so the transport holds the caller's memory.
   constexpr int64_t kPiece = 8 << 20;
@@ -203,6 +207,7 @@ TEST_P(Conformance, ReceiveCancelledAtFullSpeedIsNeverWrittenAgain) {
 }
 
 TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {
+  SKIP_WITHOUT_TRAPS();
   ShortenHeartbeats();
   PeerProcess& frozen = AddPeer(kB, [&] {
     const TrappedDestination destination;
@@ -225,6 +230,7 @@ TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {
 
 // Both ends close the link while one's send is stuck, and that one hears of it all at once.
 TEST_P(Conformance, EndsThatFreezeInTurnCloseAStuckLinkAndMakeANewOne) {
+  SKIP_WITHOUT_TRAPS();
   ShortenHeartbeats();
   PeerProcess& sender = AddPeer(kB, [&] {
     Data data(kHuge, 1);

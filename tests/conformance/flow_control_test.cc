@@ -11,7 +11,7 @@ constexpr int kFlood = 500;
 
 class Flood {
  public:
-  explicit Flood(Session& session) {
+  explicit Flood(TestSession& session) {
     for (int i = 0; i < kFlood; ++i) {
       sends_.push_back(
           session.Send("flood", View(data_.emplace_back(Pattern(kSize, i))), {.to = kA}));

@@ -19,9 +19,6 @@ struct Role {
 
 std::optional<Role> role;  // Unset in the test's own process.
 
-constexpr size_t kTrapSize = 64 << 10;
-uint8_t* trap = nullptr;
-
 void SignalOn(int socket) { send(socket, "!", 1, MSG_NOSIGNAL); }
 
 // False if the other process hung up instead.
@@ -35,7 +32,7 @@ bool AwaitOn(int socket) {
 }  // namespace
 
 void PrintTo(const Mode& mode, std::ostream* out) {
-  *out << NameOf(mode.transport) << (mode.eager ? "" : "_without_eager");
+  *out << NameOf(mode.transport) << (mode.eager || TensorsAreOnGpu() ? "" : "_without_eager");
 }
 
 void PeerProcess::Launch(const std::string& master) {
@@ -103,7 +100,7 @@ void Conformance::StartWorker(const std::string& name, const std::string& master
   worker_options_.name = name;
   worker_options_.master = master;
   worker_ = Must(Worker::Start(worker_options_));
-  session_ = Must(worker().Join("test", join_options_));
+  session_.emplace(Must(worker().Join("test", join_options_)));
 }
 
 PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<void()>& body) {
@@ -114,6 +111,7 @@ PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<v
   while (!HasFailure() && AwaitOn(STDIN_FILENO)) {
   }
   worker().Stop();
+  CheckMemoryAfterTest();
   std::fflush(nullptr);
   _exit(HasFailure() ? 1 : 0);
 }
@@ -130,6 +128,7 @@ void Conformance::Start(bool launch_peers) {
 void Conformance::TearDown() {
   if (role) return;
   for (PeerProcess& peer : peers_) HasFailure() ? peer.Kill() : peer.Finish();
+  CheckMemoryAfterTest();
 }
 
 void Conformance::SignalTest() { SignalOn(STDIN_FILENO); }
@@ -160,25 +159,19 @@ TrappedMemory::TrappedMemory(size_t size, size_t trap_offset)
     : data_(static_cast<uint8_t*>(
           mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
       size_(size) {
-  trap = data_ + trap_offset;
-  mprotect(trap, kTrapSize, PROT_NONE);
-  struct sigaction action {};
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
-  action.sa_handler = [](int) {
-    raise(SIGSTOP);
-    mprotect(trap, kTrapSize, PROT_READ | PROT_WRITE);
-  };
-  sigaction(SIGSEGV, &action, nullptr);
+  SetTrap(data_, trap_offset);
 }
 
 TrappedMemory::~TrappedMemory() { munmap(data_, size_); }
 
-static std::vector<Mode> Modes() {
+std::vector<Mode> Modes() {
   std::vector<Transport> transports = {Transport::kShm, Transport::kTcp};
   if (std::getenv("TENSORFERRY_TEST_RDMA") != nullptr) transports = {Transport::kRdma};
   std::vector<Mode> modes;
-  for (Transport transport : transports)
-    modes.insert(modes.end(), {{transport, true}, {transport, false}});
+  for (Transport transport : transports) {
+    if (!TensorsAreOnGpu()) modes.push_back({transport, true});  // GPU memory is never eager.
+    modes.push_back({transport, false});
+  }
   return modes;
 }
 

@@ -12,6 +12,7 @@
 
 #include "perf/child_process.h"
 #include "tensorferry/tensorferry.h"
+#include "tests/conformance/test_memory.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 
@@ -28,6 +29,7 @@ struct Mode {
 };
 
 void PrintTo(const Mode& mode, std::ostream* out);
+std::vector<Mode> Modes();
 
 class PeerProcess {
  public:
@@ -73,7 +75,7 @@ class Conformance : public testing::TestWithParam<Mode> {
 
   // In every process: its own.
   Worker& worker() { return worker_.value(); }
-  Session& session() { return session_.value(); }
+  TestSession& session() { return session_.value(); }
   Master& master() { return master_.value(); }
 
   // Blocking, with Pattern(size, seed) as the tensor.
@@ -94,7 +96,7 @@ class Conformance : public testing::TestWithParam<Mode> {
 
   std::optional<Master> master_;
   std::optional<Worker> worker_;
-  std::optional<Session> session_;
+  std::optional<TestSession> session_;
   std::list<PeerProcess> peers_;
 };
 

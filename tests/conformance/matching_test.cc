@@ -64,6 +64,7 @@ TEST_P(Conformance, NamesStepsAndSessionsAreApart) {
 }
 
 TEST_P(Conformance, SpellingsOfOneDeviceAreOneKey) {
+  if (TensorsAreOnGpu()) GTEST_SKIP() << "it spells the host's device";
   AddPeer(kB, [&] {
     int seed = 0;
     for (const char* to : {"a/0", "/task:0/job:a/cpu:0", "a/0/0/device:CPU:0", "a/0/cpu"}) {

@@ -138,7 +138,8 @@ TEST_P(Conformance, GroupWhoseDescriptionSpansManyPackets) {
 }
 
 TEST_P(Conformance, TensorAboveFourGiB) {
-  if (!GetParam().eager)
+  if (TensorsAreOnGpu() && TrapsWork()) GTEST_SKIP() << "simulating it takes 16 GiB";
+  if (!GetParam().eager && !TensorsAreOnGpu())
     GTEST_SKIP() << "no message this large is eager, so the other mode covers it";
   if (IsEmulated()) GTEST_SKIP() << "the guest has too little memory";
   constexpr int64_t kCount = (int64_t{1} << 29) + 12'345;

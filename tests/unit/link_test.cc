@@ -100,6 +100,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   }
   void OnLanded(Arrival&) override { ++landed_; }
   void OnWithdrawn(Arrival&, const absl::Status&) override {}
+  void OnLandingFailed(Arrival&, const absl::Status&) override {}
   void OnSenderBlocked() override {}
   void OnSenderClosed(const absl::Status&) override {}
 
@@ -120,7 +121,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
 TEST_F(LinkProtocol, RepeatedAndStaleAnswersFinishASendOnce) {
   Do([&] { channel_->Send(eager_); });
   Peer(kLanded).Put<uint64_t>(0);
-  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put<uint8_t>(0);
+  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put(PullTerms());
   Deliver();
   EXPECT_TRUE(eager_.outcomes.empty());
   for (int i = 0; i < 2; ++i) Peer(kAck).Put<uint64_t>(1).Put<uint64_t>(0);
@@ -139,7 +140,7 @@ TEST_F(LinkProtocol, AcknowledgingWhatWasNeverSentFailsTheLink) {
 TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
   lane_->stalls = true;
   Do([&] { channel_->Send(announced_); });
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put<uint8_t>(0);
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms());
   Deliver();
   Do([&] { channel_->Withdraw(announced_, absl::CancelledError(), absl::AbortedError("")); });
   EXPECT_TRUE(announced_.outcomes.empty());
@@ -153,7 +154,7 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
 TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
   Do([&] { channel_->Send(announced_); });
   lane_->stalls = true;
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put<uint8_t>(0);
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms());
   Deliver();
   std::list<Sent> backlog;
   Do([&] {

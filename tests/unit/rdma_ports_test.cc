@@ -24,9 +24,10 @@ class EightCardServer : public testing::Test {
   }
   ~EightCardServer() override { fs::remove_all(sysfs_); }
 
-  absl::StatusOr<std::vector<std::string>> Choose(const std::vector<std::string>& wanted,
-                                                  int node) const {
-    FERRY_ASSIGN_OR_RETURN(const auto ports, ChooseRdmaPorts(ListRdmaPorts(sysfs_), wanted, node));
+  absl::StatusOr<std::vector<std::string>> Choose(const std::vector<std::string>& wanted, int node,
+                                                  const std::string& gpu = "") const {
+    FERRY_ASSIGN_OR_RETURN(const auto ports,
+                           ChooseRdmaPorts(ListRdmaPorts(sysfs_), wanted, node, gpu, sysfs_));
     std::vector<std::string> names(ports.size());
     std::transform(ports.begin(), ports.end(), names.begin(), std::mem_fn(&RdmaPort::name));
     return names;
@@ -36,7 +37,14 @@ class EightCardServer : public testing::Test {
   void AddPort(const std::string& device, int node, const char* rate, const char* state) {
     const fs::path root = sysfs_ / "class/infiniband" / device;
     fs::create_directories(root / "ports/1");
-    fs::create_directories(root / "device");
+    // Each card shares a PCI switch with a GPU, which is named after it.
+    const fs::path pci_switch = sysfs_ / "devices" / ("pci0000:" + device) / "port/switch";
+    fs::create_directories(pci_switch / "card");
+    fs::create_directories(pci_switch / "gpu");
+    fs::create_directories(sysfs_ / "bus/pci/devices");
+    fs::create_directory_symlink(pci_switch / "card", root / "device");
+    fs::create_directory_symlink(pci_switch / "gpu", sysfs_ / "bus/pci/devices" / ("by " + device));
+    std::ofstream(pci_switch / "gpu/numa_node") << node << "\n";
     std::ofstream(root / "device/numa_node") << node << "\n";
     std::ofstream(root / "ports/1/rate") << rate << "\n";
     std::ofstream(root / "ports/1/state") << state << "\n";
@@ -50,6 +58,14 @@ TEST_F(EightCardServer, TakesTheFastestActivePortsOnItsOwnNode) {
   EXPECT_THAT(Must(Choose({}, 1)), ElementsAre("mlx5_8:1", "mlx5_9:1", "mlx5_10:1"));
   EXPECT_EQ(Must(Choose({}, 0)).front(), "mlx5_3:1");
   EXPECT_EQ(Must(Choose({}, 2)).size(), 7);
+}
+
+TEST_F(EightCardServer, TakesTheCardBesideItsGpuWhereverTheThreadRuns) {
+  EXPECT_THAT(Must(Choose({}, 0, "by mlx5_9")), ElementsAre("mlx5_9:1"));
+  for (const char* beside_a_dead_or_slow_card : {"by mlx5_7", "by mlx5_0"}) {
+    EXPECT_THAT(Must(Choose({}, 0, beside_a_dead_or_slow_card)),
+                ElementsAre("mlx5_8:1", "mlx5_9:1", "mlx5_10:1"));
+  }
 }
 
 TEST_F(EightCardServer, NamedPortsWinAndWhatIsWrongIsSaid) {
@@ -69,6 +85,10 @@ class CountingPinner : public MemoryPinner {
     auto pinned = std::make_shared<PinnedRange>();
     pinned->range = wanted;
     return pinned;
+  }
+  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu&, const GpuAllocation&,
+                                                        MutableBytes wanted) override {
+    return Pin(wanted);
   }
   size_t largest_pin() const override { return largest; }
 

@@ -1,0 +1,79 @@
+#include "devices/cuda/allocator.h"
+
+#include "base/clock.h"
+#include "devices/cuda/janitor.h"
+
+namespace tensorferry {
+
+void* CudaAllocator::TryAllocate(size_t size) {
+  const CudaScope scope(context_.get());
+  if (!scope.status().ok()) return nullptr;
+  if (place_ == Gpu::Place::kOnGpu) {
+    CUdeviceptr memory = 0;
+    return Cuda().cuMemAlloc(&memory, size) == CUDA_SUCCESS ? HostPointer(memory) : nullptr;
+  }
+  void* memory = nullptr;
+  const CUresult result = Cuda().cuMemHostAlloc(&memory, size, CU_MEMHOSTALLOC_PORTABLE);
+  return result == CUDA_SUCCESS ? memory : nullptr;
+}
+
+void* CudaAllocator::Allocate(size_t size) {
+  if (void* memory = TryAllocate(size)) return memory;
+  FreeDoomed();
+  return TryAllocate(size);
+}
+
+void CudaAllocator::Free(void* memory, size_t /*size*/) {
+  const std::lock_guard lock(mutex_);
+  doomed_.push_back(memory);
+  if (doomed_.size() == 1) GiveToJanitor([this] { return FreeDoomed(), true; });
+}
+
+void CudaAllocator::FreeDoomed() {
+  const std::lock_guard one_at_a_time(freeing_);
+  std::vector<void*> doomed;
+  {
+    const std::lock_guard lock(mutex_);
+    doomed.swap(doomed_);
+  }
+  const CudaScope scope(context_.get());
+  for (void* memory : doomed) {
+    place_ == Gpu::Place::kOnGpu ? Cuda().cuMemFree(DevicePointer(memory))
+                                 : Cuda().cuMemFreeHost(memory);
+  }
+}
+
+void* CudaResultAllocator::Allocate(size_t size) {
+  if (void* memory = TryAllocate(size)) return memory;
+  // The room may be in a result that was dropped a moment ago.
+  const Patience patience{Now() + std::chrono::seconds(1)};
+  while (!Collect() && patience.Pause(std::chrono::microseconds(100))) {
+  }
+  return CudaAllocator::Allocate(size);
+}
+
+void CudaResultAllocator::AfterUse(std::function<void()> release) {
+  const absl::StatusOr<CUcontext> context = context_.get();
+  const CudaScope scope(context);
+  if (!scope.status().ok()) return release();
+  absl::StatusOr<std::shared_ptr<GpuEvent>> unused = CudaEvent::OnAllStreams(*context);
+  if (!unused.ok()) return;  // Better lost than overwritten while it is read.
+  const std::lock_guard lock(dropped_mutex_);
+  dropped_.push_back({*std::move(unused), std::move(release)});
+  if (std::exchange(janitor_collects_, true)) return;
+  GiveToJanitor([this] {
+    Collect();
+    const std::lock_guard chore_lock(dropped_mutex_);
+    return !(janitor_collects_ = !dropped_.empty());
+  });
+}
+
+bool CudaResultAllocator::Collect() {
+  const std::lock_guard lock(dropped_mutex_);
+  for (; !dropped_.empty() && dropped_.front().unused->Poll(); dropped_.pop_front()) {
+    dropped_.front().release();
+  }
+  return dropped_.empty();
+}
+
+}  // namespace tensorferry

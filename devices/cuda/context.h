@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "devices/cuda/driver.h"
+#include "devices/gpu.h"
+
+namespace tensorferry {
+
+// Makes a context current, and afterwards leaves the thread as it found it.
+class CudaScope {
+ public:
+  explicit CudaScope(const absl::StatusOr<CUcontext>& context);
+  ~CudaScope();
+  CudaScope(const CudaScope&) = delete;
+  CudaScope& operator=(const CudaScope&) = delete;
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  const absl::Status status_;
+  // In any other mode, our calls would spoil a graph that another thread is capturing.
+  CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// A device's primary context, which PyTorch and the CUDA runtime use too. It is retained on first
+// use, since that takes hundreds of MiB, and for good.
+class PrimaryContext {
+ public:
+  explicit PrimaryContext(CUdevice device) : device_(device) {}
+
+  CUdevice device() const { return device_; }
+  absl::StatusOr<CUcontext> get();
+
+ private:
+  const CUdevice device_;
+  std::mutex mutex_;
+  std::atomic<CUcontext> context_ = nullptr;
+};
+
+class CudaEvent : public GpuEvent {
+ public:
+  // These need `context` to be current. `held` lives as long as the event.
+  static absl::StatusOr<std::shared_ptr<GpuEvent>> OnStream(CUcontext context, CUstream stream,
+                                                            std::shared_ptr<void> held = nullptr);
+  // An older driver can mark only the streams that the default stream waits for.
+  static absl::StatusOr<std::shared_ptr<GpuEvent>> OnAllStreams(CUcontext context);
+
+  explicit CudaEvent(CUcontext context) : context_(context) {}
+  ~CudaEvent() override;
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  std::optional<absl::Status> Poll() override;
+
+ private:
+  CUcontext context_;
+  CUevent event_ = nullptr;
+  std::shared_ptr<void> held_;
+  const ForkGuard fork_guard_;
+};
+
+std::optional<GpuAllocation> CudaAllocationAt(const void* address);
+
+}  // namespace tensorferry

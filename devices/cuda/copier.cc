@@ -1,0 +1,135 @@
+#include "devices/cuda/copier.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "devices/cuda/pack_kernel.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr char kPackKernelPtx[] =
+#include "devices/cuda/pack_kernel.ptx.inc"
+    ;
+
+// A few copies beat a kernel, which has to wait for a free multiprocessor.
+constexpr size_t kMostCopies = 4;
+constexpr uint64_t kTileSize = 16 << 10;
+constexpr unsigned kThreadsPerTile = 256;
+
+// Empty if there are more than kMostCopies.
+std::vector<MutableBytes> FewRunsOf(std::span<const Slice> slices) {
+  std::vector<MutableBytes> runs;
+  for (const Slice& slice : slices) {
+    for (uint64_t done = 0; done < slice.length; done += runs.back().size()) {
+      if (runs.size() == kMostCopies) return {};
+      const MutableBytes run = slice.tensor->RunAt(slice.offset + done);
+      runs.push_back(run.first(std::min<uint64_t>(run.size(), slice.length - done)));
+    }
+  }
+  return runs;
+}
+
+struct PackPlan {
+  PackPlan(std::span<const Slice> slices, uint64_t packed) {
+    for (const Slice& slice : slices) {
+      const StridedBytes& tensor = *slice.tensor;
+      const uint64_t base = DevicePointer(tensor.base());
+      uint64_t bits = sizeof(SixteenBytes) | base | slice.offset | packed;
+      for (const StridedAxis& axis : tensor.axes()) bits |= tensor.run_size() | axis.stride;
+      for (uint64_t done = 0; done < slice.length; done += kTileSize) {
+        const uint64_t length = std::min(kTileSize, slice.length - done);
+        tiles.push_back({base, tensor.run_size(), slice.offset + done, packed + done,
+                         static_cast<uint32_t>(length), 1U << std::countr_zero(bits | length),
+                         static_cast<uint32_t>(axes.size()),
+                         static_cast<uint32_t>(tensor.axes().size())});
+      }
+      axes.insert(axes.end(), tensor.axes().begin(), tensor.axes().end());
+      packed += slice.length;
+    }
+  }
+
+  std::vector<PackTile> tiles;
+  std::vector<StridedAxis> axes;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCopier::Copy(std::span<const Slice> slices,
+                                                           std::byte* packed) {
+  FERRY_ASSIGN_OR_RETURN(CUcontext context, context_.get());
+  const CudaScope scope(context);
+  FERRY_RETURN_IF_ERROR(scope.status());
+  const std::lock_guard lock(mutex_);
+  if (stream_ == nullptr) FERRY_RETURN_IF_ERROR(CreateStream());
+  const auto held = std::make_shared<Held>();
+  const absl::Status queued = Queue(slices, packed, *held);
+  absl::StatusOr<std::shared_ptr<GpuEvent>> event =
+      queued.ok() ? CudaEvent::OnStream(context, stream_, held) : queued;
+  if (!event.ok()) Cuda().cuStreamSynchronize(stream_);  // A part of it may have been queued.
+  return event;
+}
+
+absl::Status CudaCopier::CreateStream() {
+  int lowest = 0;
+  int highest = 0;
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuCtxGetStreamPriorityRange, &lowest, &highest));
+  return FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest);
+}
+
+absl::Status CudaCopier::Queue(std::span<const Slice> slices, std::byte* packed, Held& held) {
+  if (const std::vector<MutableBytes> runs = FewRunsOf(slices); !runs.empty()) {
+    for (MutableBytes run : runs) {
+      FERRY_RETURN_IF_ERROR(QueueCopy(run.data(), packed, run.size()));
+      packed += run.size();
+    }
+    return absl::OkStatus();
+  }
+  if (direction_ == Direction::kPack && gpu_.AllocationAt(packed)) {
+    return QueueKernel(slices, packed, held);
+  }
+  // The kernel works within this GPU: another's memory may be out of its reach, and small accesses
+  // across the bus are slow.
+  size_t size = 0;
+  for (const Slice& slice : slices) size += slice.length;
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer near, gpu_.Stage(size, Gpu::Place::kOnGpu));
+  held.push_back(near.owner);
+  const bool unpack = direction_ == Direction::kUnpack;
+  if (unpack) FERRY_RETURN_IF_ERROR(QueueCopy(near.bytes.data(), packed, size));
+  FERRY_RETURN_IF_ERROR(QueueKernel(slices, near.bytes.data(), held));
+  return unpack ? absl::OkStatus() : QueueCopy(near.bytes.data(), packed, size);
+}
+
+absl::Status CudaCopier::QueueCopy(std::byte* tensor_side, std::byte* packed_side, size_t size) {
+  const auto [to, from] = direction_ == Direction::kPack ? std::pair(packed_side, tensor_side)
+                                                         : std::pair(tensor_side, packed_side);
+  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream_);
+}
+
+absl::Status CudaCopier::QueueKernel(std::span<const Slice> slices, std::byte* packed, Held& held) {
+  if (kernel_ == nullptr) {
+    CUmodule module = nullptr;
+    FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleLoadData, &module, kPackKernelPtx));
+    FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleGetFunction, &kernel_, module, kPackKernelName));
+  }
+  const PackPlan plan(slices, DevicePointer(packed));
+  const Bytes tiles = std::as_bytes(std::span(plan.tiles));
+  const Bytes axes = std::as_bytes(std::span(plan.axes));
+  const size_t size = tiles.size() + axes.size();
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_host, gpu_.Stage(size, Gpu::Place::kPinnedHost));
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_gpu, gpu_.Stage(size, Gpu::Place::kOnGpu));
+  held.insert(held.end(), {on_host.owner, on_gpu.owner});
+  std::copy(axes.begin(), axes.end(), std::copy(tiles.begin(), tiles.end(), on_host.bytes.begin()));
+
+  CUdeviceptr tiles_on_gpu = DevicePointer(on_gpu.bytes.data());
+  CUdeviceptr axes_on_gpu = tiles_on_gpu + tiles.size();
+  uint32_t unpack = direction_ == Direction::kUnpack ? 1 : 0;
+  std::array<void*, 3> arguments = {&tiles_on_gpu, &axes_on_gpu, &unpack};
+  FERRY_RETURN_IF_ERROR(
+      FERRY_CUDA(cuMemcpyAsync, tiles_on_gpu, DevicePointer(on_host.bytes.data()), size, stream_));
+  return FERRY_CUDA(cuLaunchKernel, kernel_, plan.tiles.size(), 1, 1, kThreadsPerTile, 1, 1,
+                    /*sharedMemBytes=*/0, stream_, arguments.data(), nullptr);
+}
+
+}  // namespace tensorferry

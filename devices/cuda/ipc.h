@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "base/clock.h"
+#include "devices/cuda/context.h"
+
+namespace tensorferry {
+
+// Shares one GPU's allocations with the other processes of this host, and maps theirs. It must live
+// as long as the process.
+class CudaIpc {
+ public:
+  explicit CudaIpc(PrimaryContext& context) : context_(context) {}
+
+  absl::StatusOr<std::string> Export(const GpuAllocation& allocation);
+  absl::StatusOr<GpuBuffer> Import(std::string_view key, uint64_t address, uint64_t size);
+
+ private:
+  // An address may be used again, but not with the same buffer id.
+  struct Name {
+    uint64_t process;
+    uint64_t start;
+    uint64_t size;
+    uint64_t buffer_id;
+
+    // NOLINTNEXTLINE(modernize-use-nullptr): the 0 that it means is the compiler's own.
+    friend auto operator<=>(const Name&, const Name&) = default;
+  };
+  struct Key {
+    Name name;
+    CUipcMemHandle handle;
+  };
+  struct Mapping {
+    std::shared_ptr<CUdeviceptr> start;  // Copies that are under way share it.
+    Instant last_used;
+  };
+
+  absl::StatusOr<std::shared_ptr<CUdeviceptr>> Map(const Key& key);
+  bool CloseIdle();
+
+  PrimaryContext& context_;
+  std::mutex opening_;
+  std::mutex mutex_;
+  std::map<Name, Mapping> mappings_;
+  bool janitor_closes_ = false;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <functional>
+
+namespace tensorferry {
+
+// Runs `chore` on a background thread every few milliseconds, until it returns true. Freeing or
+// unmapping GPU memory can wait for all of the GPU's work, which no caller should have to.
+void GiveToJanitor(std::function<bool()> chore);
+
+}  // namespace tensorferry

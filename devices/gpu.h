@@ -1,0 +1,98 @@
+// What the rest of the library needs of a GPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/strided.h"
+#include "devices/memory_pool.h"
+
+namespace tensorferry {
+
+// A point in a stream of GPU work.
+class GpuEvent {
+ public:
+  virtual ~GpuEvent() = default;
+  // Nothing until the work before it has ended. Never blocks.
+  virtual std::optional<absl::Status> Poll() = 0;
+};
+
+using GpuEvents = std::vector<std::shared_ptr<GpuEvent>>;
+
+// A range of a tensor's bytes in row-major order.
+struct Slice {
+  const StridedBytes* tensor;
+  uint64_t offset;
+  uint64_t length;
+};
+
+struct GpuAllocation {
+  MutableBytes range;
+  int gpu = 0;
+  uint64_t id = 0;  // Never used again, unlike the address.
+  // Whether another process or a network card may be given it. Managed, stream-ordered and virtual
+  // memory may not.
+  bool shareable = false;
+  bool managed = false;  // The host and every GPU can use it.
+};
+
+// Memory of the library's own, which stays valid while `owner` lives.
+struct GpuBuffer {
+  MutableBytes bytes;
+  std::shared_ptr<void> owner;
+};
+
+// Lives as long as the process. Any thread may call it, and no call waits for the GPU. It takes no
+// GPU memory before its first use.
+class Gpu {
+ public:
+  enum class Place { kOnGpu, kPinnedHost };
+  // Large enough to hide the cost of queueing a copy, small enough to pipeline.
+  static constexpr size_t kStageSize = 2 << 20;
+
+  virtual ~Gpu() = default;
+
+  virtual int index() const = 0;
+  virtual std::string pci_address() const = 0;
+  virtual bool exports_dmabuf() const = 0;
+  // Whether the calling thread has chosen it.
+  virtual bool is_current() const = 0;
+  // For calls into other libraries. The calling thread's choice is this GPU, or none, while the
+  // result lives.
+  virtual absl::StatusOr<std::shared_ptr<void>> MakeCurrent() = 0;
+  virtual std::shared_ptr<void> MakeNoneCurrent() = 0;
+
+  // For results. A dropped block is reused only after the work that was queued by then.
+  virtual std::shared_ptr<MemoryPool> memory() = 0;
+  virtual absl::StatusOr<GpuBuffer> Stage(size_t size, Place place) = 0;
+  // On this GPU or another; nothing for host memory.
+  virtual std::optional<GpuAllocation> AllocationAt(const void* address) const = 0;
+
+  // The end of what is queued on a caller's stream now. Null is this GPU's default stream.
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* stream) = 0;
+
+  // These queue a copy between slices on this GPU and adjacent bytes in a staging buffer or an
+  // imported one. After an error nothing is queued.
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Pack(std::span<const Slice> from,
+                                                         std::byte* to) = 0;
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Unpack(const std::byte* from,
+                                                           std::span<const Slice> to) = 0;
+
+  // A key with which a process on this host can import a shareable allocation.
+  virtual absl::StatusOr<std::string> Export(const GpuAllocation& allocation) = 0;
+  // `address` is the exporter's. ALREADY_EXISTS passes once the GPU has caught up.
+  virtual absl::StatusOr<GpuBuffer> Import(std::string_view key, uint64_t address,
+                                           uint64_t size) = 0;
+};
+
+// Every GPU that this process may use, or why there is none.
+const absl::StatusOr<std::vector<Gpu*>>& DiscoverGpus();
+
+}  // namespace tensorferry

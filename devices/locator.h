@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "devices/device_manager.h"
+#include "devices/gpu.h"
+
+namespace tensorferry {
+
+// Checks that one call's tensors are where their views say. A wrong pointer would crash the
+// process, or end all of its work on that GPU.
+class Locator {
+ public:
+  explicit Locator(const DeviceManager& devices) : devices_(devices) {}
+
+  // The tensor's GPU, or null for host memory.
+  absl::StatusOr<Gpu*> Locate(DeviceId device, const StridedBytes& tensor);
+  // What the transfer of the located tensors must wait for.
+  absl::StatusOr<GpuEvents> Mark(void* stream) const;
+
+ private:
+  absl::Status CheckOnHost(const std::byte* address);
+  absl::Status CheckOnGpu(Gpu& gpu, MutableBytes extent);
+
+  const DeviceManager& devices_;
+  std::vector<Gpu*> used_;
+  // Views of one allocation usually come in a row, so the driver is asked once for all.
+  std::optional<GpuAllocation> last_allocation_;
+  uintptr_t last_host_block_ = 0;
+};
+
+}  // namespace tensorferry

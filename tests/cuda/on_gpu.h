@@ -1,0 +1,34 @@
+#pragma once
+
+#include "tests/conformance/harness.h"
+#include "tests/cuda/gpu_data.h"
+
+namespace tensorferry {
+
+// Tests that place their own tensors.
+class OnGpu : public Conformance {
+ protected:
+  OnGpu() { worker_options_.eager_limit = WorkerOptions().eager_limit; }
+
+  Session& plain() { return session(); }
+
+  // What the link should use. Over RDMA that depends on the host, so whoever set it up says.
+  static GpuPath ExpectedPath() {
+    if (GetParam().transport == Transport::kShm) return GpuPath::kCudaIpc;
+    const bool direct = GetParam().transport == Transport::kRdma &&
+                        std::getenv("TENSORFERRY_TEST_GPUDIRECT") != nullptr;
+    return direct ? GpuPath::kGpuDirect : GpuPath::kStaged;
+  }
+
+  absl::Status Send(const TensorView& view, const char* to, const char* name = "x") {
+    return plain().Send(name, view, {.to = to}).Wait();
+  }
+  absl::Status Recv(const TensorView& view, const char* source, const char* name = "x") {
+    return plain().Recv(name, view, {.source = source}).Wait().status();
+  }
+};
+
+#define SKIP_IF_STAGED() \
+  if (ExpectedPath() == GpuPath::kStaged) GTEST_SKIP() << "this link has no direct path"
+
+}  // namespace tensorferry
