@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 // blame its peers.
 constexpr int kChecksPerTimeout = 10;
 constexpr Nanos kReclaimGrace = 1s;
+constexpr int kMostGraces = 30;
 // An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
@@ -32,11 +33,7 @@ Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
       observer_(observer),
       peer_(std::move(peer)),
       settings_(settings),
-      reclaim_timer_(
-          engine,
-          [this] {
-            FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
-          }),
+      reclaim_timer_(engine, [this] { OnReclaimOverdue(); }),
       liveness_timer_(engine, [this] { CheckLiveness(); }) {
   liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
 }
@@ -189,10 +186,26 @@ void Link::Return(const Lent& lent) {
 
 std::shared_ptr<void> Link::Reclaim() {
   if (failed()) return nullptr;
-  if (reclaims_++ == 0) reclaim_timer_.Set(Now() + kReclaimGrace);
+  if (reclaims_++ == 0) {
+    graces_ = 0;
+    GrantGrace();
+  }
   return {this, [self = shared_from_this()](void*) {
             if (--self->reclaims_ == 0) self->reclaim_timer_.Cancel();
           }};
+}
+
+void Link::GrantGrace() {
+  ++graces_;
+  ponged_ = false;
+  Write(FrameType::kPing, 0);
+  reclaim_timer_.Set(Now() + kReclaimGrace);
+}
+
+void Link::OnReclaimOverdue() {
+  // A peer that answers is only waiting for its GPU to finish with our offers.
+  if (ponged_ && !offers_.empty() && graces_ < kMostGraces) return GrantGrace();
+  FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
 }
 
 void Link::NoteBulkProgress() {
@@ -260,6 +273,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       Write(FrameType::kPong, 0);
       return true;
     case FrameType::kPong:
+      ponged_ = true;
       return true;
     case FrameType::kGoodbye:
       Fail(Error(absl::StatusCode::kUnavailable, peer_.name, " has stopped"));

@@ -130,6 +130,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   void Pump();
   std::optional<size_t> SendPacket();
   std::optional<size_t> SendChunk();
+  void GrantGrace();
+  void OnReclaimOverdue();
   void CheckLiveness();
   bool HasWork() const;
   void TearDown();
@@ -172,6 +174,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   bool paused_peer_ = false;
   bool paused_ = false;
   int reclaims_ = 0;
+  int graces_ = 0;
+  bool ponged_ = false;
   ProgressEngine::Timer reclaim_timer_;
 
   bool heard_ = false;

@@ -37,8 +37,13 @@ absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::At(MutableBytes run) {
 absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::OnGpuAt(Gpu& gpu, MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, run.data()));
-  return PinIn(allocation.range, run,
-               [&](MutableBytes wanted) { return pinner_.PinOnGpu(gpu, allocation, wanted); });
+  if (allocation.id == refused_id_ && !refusal_.ok()) return refusal_;
+  auto pinned = PinIn(allocation.range, run, [&](MutableBytes wanted) {
+    return pinner_.PinOnGpu(gpu, allocation, wanted);
+  });
+  refused_id_ = allocation.id;
+  refusal_ = pinned.status();
+  return pinned;
 }
 
 absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::PinIn(

@@ -34,6 +34,9 @@ class PayloadPins {
   std::vector<MutableBytes> regions_;   // In order of address.
   std::set<const std::byte*> visited_;  // The starts of the regions' pieces.
   std::shared_ptr<PinnedRange> last_;
+  // Trying again for each chunk of that allocation would be slow.
+  uint64_t refused_id_ = 0;
+  absl::Status refusal_;
 };
 
 // The shareable allocation that holds `address`, or why there is none.

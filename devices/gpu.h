@@ -36,6 +36,7 @@ struct Slice {
 struct GpuAllocation {
   MutableBytes range;
   int gpu = 0;
+  const void* context = nullptr;
   uint64_t id = 0;  // Never used again, unlike the address.
   // Whether another process or a network card may be given it. Managed, stream-ordered and virtual
   // memory may not.
@@ -74,6 +75,9 @@ class Gpu {
   virtual absl::StatusOr<GpuBuffer> Stage(size_t size, Place place) = 0;
   // On this GPU or another; nothing for host memory.
   virtual std::optional<GpuAllocation> AllocationAt(const void* address) const = 0;
+
+  // False for memory of another context than the primary one, which our streams do not share.
+  virtual bool CanUse(const GpuAllocation& allocation) = 0;
 
   // The end of what is queued on a caller's stream now. Null is this GPU's default stream.
   virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* stream) = 0;

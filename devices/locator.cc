@@ -47,6 +47,7 @@ absl::Status Locator::CheckOnGpu(Gpu& gpu, MutableBytes extent) {
   if (!found || (found->gpu != gpu.index() && !found->managed)) {
     return Mislabelled(found, {DeviceType::kGpu, gpu.index()});
   }
+  if (!gpu.CanUse(*found)) return Invalid("its memory is not of the GPU's primary CUDA context");
   // Virtual memory joins several allocations end to end.
   if (Covers(found->range, extent) || (!found->shareable && gpu.AllocationAt(&extent.back()))) {
     return absl::OkStatus();

@@ -163,9 +163,9 @@ bool MatchTable::CanRewind(const Slot& slot, Receives::const_iterator first) {
                       });
 }
 
-void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first) {
+void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first,
+                        Receives::iterator last) {
   Slot& slot = entry.second;
-  const auto last = slot.landing.upper_bound({first->first.first, kLastTicket});
   for (auto next = first; next != last; ++next) {
     ReceiveOperation& receive = *next->second;
     receive.landing_->Unpull();
@@ -183,12 +183,15 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
   Slot& slot = entry->second;
   if (receive.landing_ != nullptr) {
     const auto landing = slot.landing.find({receive.landing_from_, receive.landing_->ticket});
-    if (!CanRewind(slot, landing)) {
+    if (CanRewind(slot, landing)) {
+      Rewind(*entry, landing, slot.landing.upper_bound({receive.landing_from_, kLastTicket}));
+    } else if (receive.landing_->eager() && !receive.landing_->started()) {
+      Rewind(*entry, landing, std::next(landing));  // Its send was OK: better late than lost.
+    } else {
       receive.landing_->Reject(for_peer);
       EndLanding(slot, landing, status);
       return Tidy(entry);
     }
-    Rewind(*entry, landing);
   }
   slot.waiting.erase({&receive.peer(), receive.ticket_});
   receive.Complete(status);
@@ -209,7 +212,7 @@ void MatchTable::OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status&
       EndLanding(slot, landing, status);
       return Tidy(entry);
     }
-    Rewind(*entry, landing);
+    Rewind(*entry, landing, slot.landing.upper_bound({&source, kLastTicket}));
   }
   if (leaves_gap) {
     arrival.lost = WithContext("the message was lost", status);

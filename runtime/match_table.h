@@ -71,7 +71,7 @@ class MatchTable {
              std::unique_ptr<Arrival>& arrival);
   static void MarkOvertaken(Slot& slot, const Place& delivered);
   static bool CanRewind(const Slot& slot, Receives::const_iterator first);
-  void Rewind(Slots::value_type& entry, Receives::iterator first);
+  void Rewind(Slots::value_type& entry, Receives::iterator first, Receives::iterator last);
   void EndLanding(Slot& slot, Receives::iterator landing, const absl::Status& status);
 
   void OnEnd(Peer& source, const std::string& name);

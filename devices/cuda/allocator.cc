@@ -46,20 +46,21 @@ void CudaAllocator::FreeDoomed() {
 void* CudaResultAllocator::Allocate(size_t size) {
   if (void* memory = TryAllocate(size)) return memory;
   // The room may be in a result that was dropped a moment ago.
-  const Patience patience{Now() + std::chrono::seconds(1)};
+  const Patience patience{Now() + std::chrono::milliseconds(50)};
   while (!Collect() && patience.Pause(std::chrono::microseconds(100))) {
   }
   return CudaAllocator::Allocate(size);
 }
 
-void CudaResultAllocator::AfterUse(std::function<void()> release) {
+std::shared_ptr<GpuEvent> CudaResultAllocator::MarkAllWork() {
   const absl::StatusOr<CUcontext> context = context_.get();
   const CudaScope scope(context);
-  if (!scope.status().ok()) return release();
-  absl::StatusOr<std::shared_ptr<GpuEvent>> unused = CudaEvent::OnAllStreams(*context);
-  if (!unused.ok()) return;  // Better lost than overwritten while it is read.
+  return scope.status().ok() ? CudaEvent::OnAllStreams(*context).value_or(nullptr) : nullptr;
+}
+
+void CudaResultAllocator::AfterUse(std::function<void()> release) {
   const std::lock_guard lock(dropped_mutex_);
-  dropped_.push_back({*std::move(unused), std::move(release)});
+  dropped_.push_back({MarkAllWork(), std::move(release)});
   if (std::exchange(janitor_collects_, true)) return;
   GiveToJanitor([this] {
     Collect();
@@ -70,8 +71,11 @@ void CudaResultAllocator::AfterUse(std::function<void()> release) {
 
 bool CudaResultAllocator::Collect() {
   const std::lock_guard lock(dropped_mutex_);
-  for (; !dropped_.empty() && dropped_.front().unused->Poll(); dropped_.pop_front()) {
-    dropped_.front().release();
+  for (; !dropped_.empty(); dropped_.pop_front()) {
+    Dropped& oldest = dropped_.front();
+    if (oldest.unused == nullptr) oldest.unused = MarkAllWork();
+    if (oldest.unused == nullptr || !oldest.unused->Poll()) break;
+    oldest.release();
   }
   return dropped_.empty();
 }

@@ -48,6 +48,9 @@ class CudaResultAllocator : public CudaAllocator {
     std::function<void()> release;
   };
 
+  // Null while that cannot be done, as during the capture of a graph.
+  std::shared_ptr<GpuEvent> MarkAllWork();
+
   std::mutex dropped_mutex_;
   std::deque<Dropped> dropped_;
   bool janitor_collects_ = false;

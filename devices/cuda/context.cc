@@ -75,6 +75,7 @@ std::optional<GpuAllocation> CudaAllocationAt(const void* address) {
     return std::nullopt;
   }
   allocation.range = {HostPointer(start), size};
+  allocation.context = context;
   allocation.managed = managed != 0;
   // Stream-ordered and virtual memory belongs to no context.
   allocation.shareable = !allocation.managed && context != nullptr;

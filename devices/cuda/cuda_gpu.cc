@@ -75,6 +75,10 @@ class CudaGpu : public Gpu {
     return CudaAllocationAt(address);
   }
 
+  bool CanUse(const GpuAllocation& allocation) override {
+    return !allocation.shareable || allocation.context == context_.get().value_or(nullptr);
+  }
+
   absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* handle) override {
     auto* stream = static_cast<CUstream>(handle);
     CUcontext context = nullptr;

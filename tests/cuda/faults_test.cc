@@ -144,6 +144,32 @@ TEST_P(OnGpu, StalledGpuHoldsBackItsSenderAndNothingElse) {
   EXPECT_TRUE(out.Read() == Pattern(size, 1));
 }
 
+TEST_P(OnGpu, SendCancelledWhileThePeersGpuIsBusyLeavesTheLinkUp) {
+  SKIP_UNLESS_SIMULATED();
+  if (ExpectedPath() != GpuPath::kCudaIpc)
+    GTEST_SKIP() << "only there does its GPU read our memory";
+  PeerProcess& receiver = AddPeer(kB, [&] {
+    const GpuData out(kLarge);
+    Simulation()->stalled = true;
+    const Future<Message> received = plain().Recv("x", out.view(), {.source = kA});
+    EXPECT_TRUE(Eventually([] { return Simulation()->copies > 0; }));
+    SignalTest();
+    AwaitTest();
+    Simulation()->stalled = false;
+    EXPECT_THAT(received.Wait(), Fails(kAborted));
+  });
+  Start();
+  const GpuData tensor(kLarge);
+  const Future<void> sent = plain().Send("x", tensor.view(), {.to = kB});
+  const Future<Message> bystander = plain().Recv("y", {.source = kB});
+  receiver.Await();
+  sent.Cancel();
+  EXPECT_THAT(sent.Wait(absl::Milliseconds(1500)), Fails(kDeadlineExceeded));
+  receiver.Signal();
+  EXPECT_THAT(sent.Wait(), Fails(kCancelled));
+  EXPECT_FALSE(bystander.done());
+}
+
 TEST_P(OnGpu, CancelledTransferIsDoneOnlyOnceTheGpuHasLetGo) {
   SKIP_UNLESS_SIMULATED();
   Start();

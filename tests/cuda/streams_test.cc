@@ -119,6 +119,23 @@ TEST_P(OnGpu, EagerMessageReachesTheGpuAfterItsSenderHasDied) {
   EXPECT_EQ(out.Read(), Pattern(9, 1));
 }
 
+TEST_P(OnGpu, EagerMessageWhoseReceiveWasOvertakenAndCancelledIsKept) {
+  AddPeer(kB, [&] {
+    for (const Data& data : {Pattern(9, 1), Pattern(9, 2)}) ASSERT_OK(Send(View(data), kA));
+  });
+  Start();
+  const GpuData out(9);
+  Data on_host(9);
+  const HeldStream stream;
+  const Future<Message> first =
+      plain().Recv("x", out.view(), {.source = kB, .stream = stream.get()});
+  ASSERT_OK(Recv(View(on_host), kB));
+  EXPECT_EQ(on_host, Pattern(9, 2));
+  first.Cancel();
+  ASSERT_OK(Recv(View(on_host), kB));
+  EXPECT_EQ(on_host, Pattern(9, 1));
+}
+
 TEST_P(OnGpu, DroppedResultIsReusedOnlyAfterTheWorkThatReadsIt) {
   AddPeer(kB, [&] {
     for (int i = 0; i < 3; ++i) ASSERT_OK(SendPattern("x", kLarge, i, {.to = kA}));
