@@ -21,7 +21,7 @@ struct Controls {
 
   // While set, no queued work runs.
   std::atomic<bool> stalled = false;
-  // If not 0, the process stops itself, once, before copying more than this many further bytes.
+  // If not 0, the process stops itself when it has copied or registered this many bytes.
   std::atomic<int64_t> freeze_after_bytes = 0;
   // Queued work fails from now on, as after a fault in a kernel.
   std::atomic<bool> faulted = false;

@@ -24,6 +24,7 @@ extern "C" __attribute__((visibility("default"))) ibv_mr* ibv_reg_mr_iova2(
       return errno = EFAULT, nullptr;
     }
     ++controls().registrations;
+    CountTowardsFreeze(size);  // The driver does not see the card's own writes.
     address = Contents(start, 1);
   }
   return real(domain, address, size, card_address, access);
