@@ -3,6 +3,7 @@ project(tensorferry VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORFERRY_CUDA "Support GPU memory, if the CUDA toolkit is found" ON)
+option(TENSORFERRY_PYTHON "Build the Python module" OFF)
 option(TENSORFERRY_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
@@ -12,6 +13,10 @@ include(cmake/Folders.cmake)
 foreach(folder base proto formats devices dataplane control runtime api perf cli examples)
   add_subdirectory(${folder})
 endforeach()
+
+if(TENSORFERRY_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TENSORFERRY_TESTS)
   enable_testing()

@@ -40,7 +40,10 @@ void Envelope::Write(FrameWriter& frame) const {
   WriteDevice(frame, destination_device);
   frame.PutText(meta).Put(static_cast<uint32_t>(tensors.size()));
   for (const TensorSpec& tensor : tensors) {
-    frame.PutText(tensor.name).Put(tensor.dtype).Put(static_cast<uint8_t>(tensor.shape.size()));
+    frame.PutText(tensor.name)
+        .Put(tensor.dtype)
+        .Put(tensor.origin)
+        .Put(static_cast<uint8_t>(tensor.shape.size()));
     for (int64_t extent : tensor.shape) frame.Put(extent);
   }
 }
@@ -58,6 +61,7 @@ std::optional<Envelope> Envelope::Read(FrameReader& frame) {
     TensorSpec& tensor = envelope.tensors.emplace_back();
     tensor.name = frame.GetText();
     tensor.dtype = frame.Get<DType>();
+    tensor.origin = frame.Get<Origin>();
     tensor.shape.resize(frame.Get<uint8_t>());
     for (int64_t& extent : tensor.shape) extent = frame.Get<int64_t>();
     const absl::StatusOr<uint64_t> size = CheckedByteSize(SizeOf(tensor.dtype), tensor.shape);

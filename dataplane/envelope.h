@@ -36,6 +36,7 @@ struct TensorSpec {
   std::string name;  // Within a group.
   DType dtype = DType::kUInt8;
   Dims shape;
+  Origin origin = Origin::kOther;
 };
 
 struct Envelope {

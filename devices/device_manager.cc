@@ -10,12 +10,13 @@
 
 namespace tensorferry {
 
-absl::StatusOr<Tensor> Device::Allocate(DType dtype, const Dims& shape) const {
+absl::StatusOr<Tensor> Device::Allocate(DType dtype, const Dims& shape, Origin origin) const {
   FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(dtype), shape));
   absl::StatusOr<std::shared_ptr<void>> block = memory->Allocate(size);
   if (!block.ok()) return WithContext(ToString(id), block.status());
   TensorView view(block->get(), dtype, shape);
   view.device = id;
+  view.origin = origin;
   return Tensor(std::move(view), *std::move(block));
 }
 

@@ -15,7 +15,8 @@ namespace tensorferry {
 
 // A device as one session sees it: the memory is the worker's, the resources may be private.
 struct Device {
-  absl::StatusOr<Tensor> Allocate(DType dtype, const Dims& shape) const;
+  absl::StatusOr<Tensor> Allocate(DType dtype, const Dims& shape,
+                                  Origin origin = Origin::kOther) const;
 
   DeviceId id;
   std::shared_ptr<MemoryPool> memory;

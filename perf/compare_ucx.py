@@ -168,13 +168,15 @@ def targets(tensorferry: str) -> list[Target]:
     ]
 
 
-def main() -> int:
+def run_targets(make_targets: Callable[[str], list[Target]]) -> int:
     parser = argparse.ArgumentParser(prog="scripts/compare", description=__doc__.splitlines()[0])
     parser.add_argument("tensorferry", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=5, help="measurements of each (5)")
     parser.add_argument("--only", default="", help="only the rows whose name contains this")
     arguments = parser.parse_args()
-    chosen = [t for t in targets(arguments.tensorferry) if arguments.only.lower() in t.name.lower()]
+    chosen = [
+        t for t in make_targets(arguments.tensorferry) if arguments.only.lower() in t.name.lower()
+    ]
     if not chosen or arguments.rounds < 1:
         parser.error("that leaves nothing to measure")
 
@@ -190,4 +192,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_targets(targets))

@@ -119,7 +119,7 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
       const Device* device,
       devices_->Find(device_.value_or(envelope.destination_device.value_or(DeviceId()))));
   for (const TensorSpec& spec : envelope.tensors) {
-    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape));
+    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
     FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
     payload_.Append(std::move(bytes), device->gpu);
     if (message_.is_group) {

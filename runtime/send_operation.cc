@@ -51,7 +51,7 @@ absl::Status SendOperation::Add(const std::string& name, const TensorView& tenso
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
   payload.Append(std::move(bytes), gpu);
-  envelope.tensors.push_back({name, tensor.dtype, tensor.shape});
+  envelope.tensors.push_back({name, tensor.dtype, tensor.shape, tensor.origin});
   if (std::find(devices_.begin(), devices_.end(), tensor.device) == devices_.end()) {
     devices_.push_back(tensor.device);
   }

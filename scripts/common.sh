@@ -58,13 +58,25 @@ built_with_cuda() { grep -qs cuda_tests "$build/build.ninja"; }
 use_python() {
   in_conda_environment && return
   if ! cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt"; then
-    apt_install python3 python3-venv ca-certificates
+    apt_install python3 python3-dev python3-venv ca-certificates
     say "installing the Python tools into build/venv"
     python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$root/requirements-dev.txt" >&2
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+      -r "$root/requirements-dev.txt" >&2
     cp "$root/requirements-dev.txt" "$venv/"
   fi
   PATH=$venv/bin:$PATH
+}
+
+# Builds the Python package and the given targets, and lets that Python import the package.
+use_python_package() {
+  use_python
+  build_targets ferry_base
+  if ! grep -qs "^Python_EXECUTABLE:.*=$(type -P python3)\$" "$build/CMakeCache.txt"; then
+    cmake "$build" -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE="$(type -P python3)" >&2
+  fi
+  build_targets _core tensorferry_command "$@"
+  export PYTHONPATH=$build/python
 }
 
 find_conda() { type -P micromamba || type -P mamba || type -P conda; }

@@ -79,6 +79,10 @@ struct DeviceId {
   friend bool operator==(const DeviceId&, const DeviceId&) = default;
 };
 
+// The library that a tensor came from. An allocated result has its source's, so that Python can
+// give back the same kind.
+enum class Origin : uint8_t { kOther, kNumPy, kTorch };
+
 using Dims = absl::InlinedVector<int64_t, 4>;
 
 // Describes memory without owning it. An empty shape is a scalar. Strides count elements and may
@@ -108,6 +112,7 @@ struct TensorView {
   Dims strides;
   DeviceId device;
   bool read_only = false;  // Refused as a destination.
+  Origin origin = Origin::kOther;
 };
 
 // Named tensors that travel as one message.

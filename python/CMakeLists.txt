@@ -1,0 +1,34 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERROR_IS_FATAL ANY
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/calls.cc
+  native/events.cc
+  native/module.cc
+  native/session.cc
+  native/tensors.cc)
+target_link_libraries(_core PRIVATE ferry_api absl::cleanup)
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+
+# The build folder's python/ can go on PYTHONPATH.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorferry)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry tensorferry/*.py)
+foreach(source IN LISTS sources)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
+
+if(SKBUILD)
+  add_custom_target(wheel_contents)
+  add_dependencies(wheel_contents _core tensorferry_command)
+  find_program(PATCHELF patchelf REQUIRED)
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+    [[${Python_EXECUTABLE}]] [[${CMAKE_CURRENT_SOURCE_DIR}/carry_libraries.py]] [[${PATCHELF}]]
+    [[$<TARGET_FILE:_core>]] [[$<TARGET_FILE:tensorferry_command>]]
+    \"\${CMAKE_INSTALL_PREFIX}/tensorferry\")")
+endif()

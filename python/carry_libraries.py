@@ -1,0 +1,59 @@
+"""Fills a wheel's package folder with the module, the command and the libraries that they need.
+
+Usage: carry_libraries.py PATCHELF MODULE COMMAND FOLDER
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+# These must be the host's: they belong to its C and C++ runtime, its RDMA cards or its GPU driver.
+OF_THE_HOST = re.compile(
+    r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|"
+    r"ibverbs|mlx5|nl-.*|cuda|nvidia-ml))\.so"
+)
+# UCX keeps its names, so that LD_LIBRARY_PATH can choose a cluster's own, and so that one which is
+# already loaded is shared. The rest are renamed, lest other packages get them instead of theirs.
+KEEPS_ITS_NAME = re.compile(r"libuc[mpst][._]|libcudart")
+
+
+def needed_by(file: Path) -> dict[str, Path]:
+    listing = subprocess.check_output(["ldd", file], text=True)
+    found = re.findall(r"^\s*(\S+) => (/.*) \(0x", listing, re.MULTILINE)
+    return {name: Path(path) for name, path in found if not OF_THE_HOST.match(name)}
+
+
+def carried_name(name: str) -> str:
+    return name if KEEPS_ITS_NAME.match(name) else name.replace(".so", "-ferry.so", 1)
+
+
+def main(patchelf: str, module: Path, command: Path, package: Path) -> None:
+    libraries = needed_by(module) | needed_by(command)
+    files = {package / module.name: module, package / "bin" / command.name: command}
+    for plug_in in (libraries["libucp.so.0"].parent / "ucx").glob("*.so.0"):
+        if re.fullmatch(r"libuc[mt]_(ib|ib_mlx5|cuda)\.so\.0", plug_in.name):
+            files[package / "lib/ucx" / plug_in.name] = plug_in
+            libraries |= {
+                n: p for n, p in needed_by(plug_in).items() if "/ucx/" not in str(p.resolve())
+            }
+    files |= {package / "lib" / carried_name(name): path for name, path in libraries.items()}
+
+    renames = [
+        word for name in libraries for word in ("--replace-needed", name, carried_name(name))
+    ]
+    for target, source in files.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+        target.chmod(0o755)
+        up = "../" * len(target.parent.relative_to(package).parts)
+        edits = [renames, ["--set-rpath", f"$ORIGIN:$ORIGIN/{up}lib"]]
+        if target.parent == package / "lib":
+            edits.append(["--set-soname", target.name])
+        for edit in edits:
+            subprocess.run([patchelf, *edit, target], check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(Path, sys.argv[2:]))

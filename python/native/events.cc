@@ -1,0 +1,65 @@
+#include "python/native/events.h"
+
+#include <sys/eventfd.h>
+
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/log.h"
+#include "python/native/calls.h"
+
+namespace tensorferry::python {
+namespace {
+
+// Beyond this, lines are dropped until Python has caught up.
+constexpr size_t kMostLines = 10'000;
+
+struct Mailbox {
+  const int bell = eventfd(0, EFD_CLOEXEC);
+  std::mutex mutex;
+  std::vector<uint64_t> done;
+  std::vector<std::pair<LogLevel, std::string>> lines;
+};
+
+Mailbox* mailbox = nullptr;  // Never destroyed: threads may post while the process exits.
+
+int Open() {
+  mailbox = new Mailbox;
+  SetLogSink([](LogLevel level, std::string_view line) {
+    const std::lock_guard lock(mailbox->mutex);
+    if (mailbox->lines.size() < kMostLines) mailbox->lines.emplace_back(level, line);
+    eventfd_write(mailbox->bell, 1);
+  });
+  return mailbox->bell;
+}
+
+nb::tuple Take() {
+  std::unique_lock lock(mailbox->mutex);
+  const auto done = std::exchange(mailbox->done, {});
+  const auto lines = std::exchange(mailbox->lines, {});
+  lock.unlock();
+  nb::list tokens;
+  nb::list records;
+  for (uint64_t token : done) tokens.append(token);
+  for (const auto& [level, line] : lines) {
+    records.append(nb::make_tuple(static_cast<int>(level), Text(line)));
+  }
+  return nb::make_tuple(tokens, records);
+}
+
+}  // namespace
+
+void PostDone(uint64_t token) {
+  const std::lock_guard lock(mailbox->mutex);
+  mailbox->done.push_back(token);
+  eventfd_write(mailbox->bell, 1);
+}
+
+void BindEvents(nb::module_& module) {
+  module.def("open_events", &Open);
+  module.def("take_events", &Take);
+}
+
+}  // namespace tensorferry::python

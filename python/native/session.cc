@@ -1,0 +1,161 @@
+#include "python/native/session.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <variant>
+
+#include "python/native/calls.h"
+#include "python/native/events.h"
+#include "python/native/tensors.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry::python {
+namespace {
+
+nb::object Outcome(const Future<void>& future) {
+  Check(future.Wait());
+  return nb::none();
+}
+
+// (source, meta, tensors): a Tensor, a dict of them, or None if the caller gave the destination.
+nb::object Outcome(const Future<Message>& future) {
+  Message message = Checked(future.Wait());
+  nb::object tensors = nb::none();
+  if (message.is_group) {
+    tensors = nb::dict();
+    for (auto& [name, tensor] : message.group) tensors[Text(name)] = std::move(tensor);
+  } else if (message.tensor.data() != nullptr) {
+    tensors = nb::cast(std::move(message.tensor));
+  }
+  return nb::make_tuple(Text(message.source), nb::bytes(message.meta.data(), message.meta.size()),
+                        tensors);
+}
+
+class Transfer {
+ public:
+  template <typename T>
+  Transfer(nb::object views, Future<T> future)
+      : views_(std::move(views)), future_(std::move(future)) {}
+
+  bool done() const {
+    return std::visit([](const auto& future) { return future.done(); }, future_);
+  }
+  void Cancel() const {
+    std::visit([](const auto& future) { future.Cancel(); }, future_);
+  }
+  void Announce(uint64_t token) const {
+    std::visit([token](const auto& future) { future.OnDone([token] { PostDone(token); }); },
+               future_);
+  }
+
+  // Whether it is done. Raises what a signal handler raises.
+  bool Wait(double seconds) const {
+    for (absl::Duration left = absl::Seconds(seconds); !done(); left -= kSignalCheck) {
+      WithoutGil([&] {
+        std::visit(
+            [&](const auto& future) { std::ignore = future.Wait(std::min(left, kSignalCheck)); },
+            future_);
+      });
+      if (done() || left <= kSignalCheck) break;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    }
+    return done();
+  }
+
+  // It must be done.
+  nb::object Result() {
+    views_.reset();
+    return std::visit([](const auto& future) { return Outcome(future); }, future_);
+  }
+
+ private:
+  nb::object views_;  // Declared first, so that it outlives the future.
+  std::variant<Future<void>, Future<Message>> future_;
+};
+
+// Calls start(view) or start(group), for a View or a dict of them.
+template <typename Start>
+Transfer With(nb::handle views, Start start) {
+  if (!nb::isinstance<nb::dict>(views))
+    return {nb::borrow(views), start(nb::cast<const HeldView&>(views).view)};
+  TensorGroup group;
+  group.reserve(nb::len(views));
+  for (const auto& [name, view] : nb::borrow<nb::dict>(views)) {
+    group.emplace_back(nb::cast<std::string>(name), nb::cast<const HeldView&>(view).view);
+  }
+  return {nb::borrow(views), start(group)};
+}
+
+void* Stream(uintptr_t handle) {
+  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Transfer Send(Session& session, std::string_view name, nb::handle views, std::string to,
+              int64_t step, const nb::bytes& meta, std::optional<double> timeout,
+              uintptr_t stream) {
+  const SendOptions options{
+      std::move(to), step, {meta.c_str(), meta.size()}, Timeout(timeout), Stream(stream)};
+  return With(views, [&](const auto& tensors) { return session.Send(name, tensors, options); });
+}
+
+Transfer Recv(Session& session, std::string_view name, std::optional<nb::handle> views,
+              std::string source, int64_t step, std::string device, std::optional<double> timeout,
+              uintptr_t stream) {
+  const RecvOptions options{std::move(source), step, std::move(device), Timeout(timeout),
+                            Stream(stream)};
+  if (!views) return {nb::object(), session.Recv(name, options)};
+  return With(*views, [&](const auto& out) { return session.Recv(name, out, options); });
+}
+
+}  // namespace
+
+nb::tuple ToTuple(const Path& path) {
+  return nb::make_tuple(NameOf(path.transport), Text(path.interface), Text(path.fallback_reason),
+                        NameOf(path.gpu), Text(path.gpu_fallback_reason));
+}
+
+void BindSession(nb::module_& module) {
+  module.attr("ANY") = kAny;
+  nb::class_<Transfer>(module, "Transfer")
+      .def("done", &Transfer::done)
+      .def("cancel", &Transfer::Cancel)
+      .def("announce", &Transfer::Announce)
+      .def("wait", &Transfer::Wait)
+      .def("result", &Transfer::Result);
+
+  nb::class_<Session>(module, "Session")
+      .def("send", &Send)
+      .def("recv", &Recv)
+      .def("end",
+           [](Session& session, std::string_view name, const std::string& to,
+              std::optional<double> timeout) {
+             return Transfer(nb::object(),
+                             session.End(name, {.to = to, .timeout = Timeout(timeout)}));
+           })
+      .def("members", &Session::Members)
+      .def("path_to",
+           [](Session& session, const std::string& peer, std::optional<double> timeout) {
+             return ToTuple(Checked(Interruptibly([&](const std::stop_token& cancel) {
+               return session.PathTo(peer, {Timeout(timeout), cancel});
+             })));
+           })
+      .def("abort_step",
+           [](Session& session, int64_t step, const std::string& reason) {
+             session.AbortStep(step, absl::AbortedError(reason));
+           })
+      .def("abort",
+           [](Session& session, const std::string& reason) {
+             WithoutGil([&] { session.Abort(absl::AbortedError(reason)); });
+           })
+      .def("leave", [](Session& session) { WithoutGil([&] { session.Leave(); }); })
+      .def("close", [](Session& session, std::optional<double> timeout) {
+        Check(Interruptibly([&](const std::stop_token& cancel) {
+          return session.Close({Timeout(timeout), cancel});
+        }));
+      });
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,166 @@
+#include "python/native/tensors.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/status.h"
+#include "devices/gpu.h"
+#include "python/native/calls.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+constexpr nb::dlpack::dtype Dl(Code code, uint8_t bits, uint16_t lanes = 1) {
+  return {static_cast<uint8_t>(code), bits, lanes};
+}
+
+// In the order of DType. DLPack has no name for NumPy's long double.
+constexpr auto kDlpackTypes = std::to_array<nb::dlpack::dtype>({
+    Dl(Code::Bool, 8),           Dl(Code::Int, 8),
+    Dl(Code::Int, 16),           Dl(Code::Int, 32),
+    Dl(Code::Int, 64),           Dl(Code::UInt, 8),
+    Dl(Code::UInt, 16),          Dl(Code::UInt, 32),
+    Dl(Code::UInt, 64),          Dl(Code::Float, 16),
+    Dl(Code::Bfloat, 16),        Dl(Code::Float, 32),
+    Dl(Code::Float, 64),         {},
+    Dl(Code::Complex, 32),       Dl(Code::Complex, 64),
+    Dl(Code::Complex, 128),      {},
+    Dl(Code::Float8_E4M3FN, 8),  Dl(Code::Float8_E4M3FNUZ, 8),
+    Dl(Code::Float8_E5M2, 8),    Dl(Code::Float8_E5M2FNUZ, 8),
+    Dl(Code::Float8_E8M0FNU, 8), Dl(Code::Float4_E2M1FN, 4, 2),
+});
+static_assert(kDlpackTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2) + 1);
+
+Dims DimsOf(nb::handle numbers) {
+  Dims dims;
+  for (nb::handle number : numbers) dims.push_back(nb::cast<int64_t>(number));
+  return dims;
+}
+
+DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
+
+HeldView FromAddress(uintptr_t address, uint8_t dtype, nb::handle shape, nb::handle strides,
+                     int gpu, bool read_only, uint8_t origin, nb::object owner) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  TensorView view(reinterpret_cast<void*>(address), DType{dtype}, DimsOf(shape), DimsOf(strides));
+  view.device = DeviceOf(gpu);
+  view.read_only = read_only;
+  view.origin = Origin{origin};
+  return {std::move(view), std::make_shared<nb::object>(std::move(owner))};
+}
+
+HeldView FromBuffer(nb::handle exporter, uint8_t dtype, uint8_t origin) {
+  const std::shared_ptr<Py_buffer> buffer(new Py_buffer(), [](Py_buffer* unused) {
+    PyBuffer_Release(unused);
+    delete unused;
+  });
+  if (PyObject_GetBuffer(exporter.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
+    throw nb::python_error();
+  TensorView view(buffer->buf, DType{dtype}, {});
+  if (static_cast<size_t>(buffer->itemsize) != SizeOf(view.dtype)) {
+    Check(
+        Invalid("the buffer's items take ", buffer->itemsize, " bytes, which its format does not"));
+  }
+  for (int i = 0; i < buffer->ndim; ++i) {
+    view.shape.push_back(buffer->shape[i]);
+    if (buffer->strides == nullptr) continue;
+    if (buffer->shape[i] > 1 && buffer->strides[i] % buffer->itemsize != 0) {
+      Check(
+          Invalid("a stride of ", buffer->strides[i], " bytes is not a whole number of elements"));
+    }
+    view.strides.push_back(buffer->strides[i] / buffer->itemsize);
+  }
+  view.read_only = buffer->readonly != 0;
+  view.origin = Origin{origin};
+  return {std::move(view), buffer};
+}
+
+HeldView FromCapsule(nb::handle capsule) {
+  using Array = nb::ndarray<nb::ro>;
+  nb::ndarray<> writable;
+  const bool read_only = !nb::try_cast(capsule, writable, /*convert=*/false);
+  const auto array =
+      std::make_shared<Array>(read_only ? nb::cast<Array>(capsule, false) : Array(writable));
+  const auto* dtype = std::find(kDlpackTypes.begin(), kDlpackTypes.end(), array->dtype());
+  if (dtype == kDlpackTypes.end()) {
+    Check(Invalid("the DLPack type ", array->dtype().code, " of ", array->dtype().bits,
+                  " bits is not supported"));
+  }
+  TensorView view(const_cast<void*>(array->data()),
+                  static_cast<DType>(dtype - kDlpackTypes.begin()), {});
+  for (size_t i = 0; i < array->ndim(); ++i) {
+    view.shape.push_back(static_cast<int64_t>(array->shape(i)));
+    view.strides.push_back(array->stride(i));
+  }
+  const int device = array->device_type();
+  if (device == nb::device::cuda::value || device == nb::device::cuda_managed::value) {
+    view.device = DeviceOf(array->device_id());
+  } else if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+    Check(Invalid("the DLPack device type ", device, " is neither the host nor CUDA"));
+  }
+  view.read_only = read_only;
+  return {std::move(view), array};
+}
+
+nb::ndarray<nb::array_api> Export(nb::pointer_and_handle<Tensor> tensor, bool as_bytes) {
+  const TensorView& view = tensor.p->view();
+  std::vector<size_t> shape(view.shape.begin(), view.shape.end());
+  if (as_bytes) shape = {view.byte_size()};
+  const nb::dlpack::dtype dtype =
+      kDlpackTypes[static_cast<size_t>(as_bytes ? DType::kUInt8 : view.dtype)];
+  if (dtype.bits == 0) throw nb::buffer_error("DLPack has no type for NumPy's long double");
+  const bool on_gpu = view.device.type == DeviceType::kGpu;
+  return {view.data,
+          shape.size(),
+          shape.data(),
+          tensor.h,
+          nullptr,
+          dtype,
+          on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
+          on_gpu ? view.device.index : 0};
+}
+
+int GpuAt(uintptr_t address) {
+  const std::vector<Gpu*> gpus = Checked(DiscoverGpus());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto allocation = gpus[0]->AllocationAt(reinterpret_cast<const void*>(address));
+  return allocation ? allocation->gpu : -1;
+}
+
+}  // namespace
+
+void BindTensors(nb::module_& module) {
+  nb::list dtypes;
+  for (size_t i = 0; i < kDlpackTypes.size(); ++i)
+    dtypes.append(Text(NameOf(static_cast<DType>(i))));
+  module.attr("DTYPES") = dtypes;
+
+  nb::class_<HeldView>(module, "View");  // NOLINT(bugprone-unused-raii): it registers the type.
+  module.def("view_of_address", &FromAddress);
+  module.def("view_of_buffer", &FromBuffer);
+  module.def("view_of_capsule", &FromCapsule);
+  module.def("gpu_at", &GpuAt);
+  module.def("count_gpus", [] {
+    size_t count = 0;
+    WithoutGil([&] { count = DiscoverGpus().ok() ? DiscoverGpus()->size() : 0; });
+    return count;
+  });
+
+  nb::class_<Tensor>(module, "Tensor")
+      .def("export", &Export)
+      .def("describe", [](const Tensor& tensor) {
+        const TensorView& view = tensor.view();
+        nb::list shape;
+        for (int64_t extent : view.shape) shape.append(extent);
+        return nb::make_tuple(static_cast<int>(view.dtype), nb::tuple(shape),
+                              view.device.type == DeviceType::kGpu ? view.device.index : -1,
+                              static_cast<int>(view.origin));
+      });
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,48 @@
+"""Moves tensors between processes over shared memory, RDMA or TCP."""
+
+from . import _core
+from ._client import Client, ClusterInfo, SessionInfo, WorkerInfo
+from ._errors import (
+    Aborted,
+    Cancelled,
+    DeadlineExceeded,
+    EndOfStream,
+    Error,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+)
+from ._future import Future, wait
+from ._master import Master
+from ._results import Tensor
+from ._session import ANY, Message, Path, Session
+from ._worker import Registration, Worker
+
+__version__: str = _core.VERSION
+
+__all__ = [
+    "ANY",
+    "Aborted",
+    "Cancelled",
+    "Client",
+    "ClusterInfo",
+    "DeadlineExceeded",
+    "EndOfStream",
+    "Error",
+    "Future",
+    "InvalidArgument",
+    "Master",
+    "Message",
+    "NotFound",
+    "Path",
+    "Registration",
+    "ResourceExhausted",
+    "Session",
+    "SessionInfo",
+    "Tensor",
+    "Unavailable",
+    "Worker",
+    "WorkerInfo",
+    "wait",
+]

@@ -1,0 +1,76 @@
+"""The exceptions. Each also fits the built-in one that a caller would catch."""
+
+
+class Error(Exception):
+    """The base of Tensorferry's exceptions."""
+
+    code: str = "UNKNOWN"
+    """The status code, such as "FAILED_PRECONDITION"."""
+    may_have_arrived: bool = False
+    """After a failed send: false if sending again cannot deliver the message twice."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A bad name, option or tensor, or a destination that does not fit its message."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class NotFound(Error, LookupError):
+    """There is no such device, or no worker matches a filter."""
+
+    code = "NOT_FOUND"
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """The timeout passed. The message says what was being waited for."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Unavailable(Error, ConnectionError):
+    """The peer died, froze, left or cannot be reached."""
+
+    code = "UNAVAILABLE"
+
+
+class Cancelled(Error):
+    """This side cancelled, left or stopped."""
+
+    code = "CANCELLED"
+
+
+class Aborted(Error):
+    """The other side gave up, or the step, session or version is over."""
+
+    code = "ABORTED"
+
+
+class ResourceExhausted(Error, MemoryError):
+    """Memory could not be allocated or registered."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class EndOfStream(Error, EOFError):
+    """The source has ended the stream."""
+
+    code = "OUT_OF_RANGE"
+    source: str = ""
+    """The worker that ended it."""
+
+
+_BY_CODE = {kind.code: kind for kind in Error.__subclasses__() if kind is not EndOfStream}
+
+
+def from_status(
+    code: str, message: str, may_have_arrived: bool = False, ended_by: str = ""
+) -> Error:
+    if ended_by:
+        end = EndOfStream(message)
+        end.source = ended_by
+        return end
+    error = _BY_CODE.get(code, Error)(message)
+    error.code = code
+    error.may_have_arrived = may_have_arrived
+    return error

@@ -1,0 +1,64 @@
+"""The one Python thread that the package runs. It passes on logs and finished transfers."""
+
+import atexit
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from . import _core
+from ._errors import from_status
+
+logger = logging.getLogger("tensorferry")
+
+_LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+_tokens = itertools.count()
+_waiting: dict[int, tuple[_core.Transfer, Callable[[], None]]] = {}
+_starting = threading.Lock()
+_started_in: int | None = None
+
+
+def start() -> None:
+    """Comes before any master, worker or client."""
+    global _started_in
+    if _started_in not in (None, os.getpid()):
+        raise from_status(
+            "FAILED_PRECONDITION",
+            "this process was forked after its parent had used Tensorferry, and gRPC does not "
+            'survive that; start it with multiprocessing\'s "spawn" or "forkserver" method',
+        )
+    with _starting:
+        if _started_in is None:
+            bell = _core.open_events()
+            threading.Thread(target=_run, args=[bell], name="tensorferry", daemon=True).start()
+            atexit.register(_deliver_at_exit)
+            _started_in = os.getpid()
+
+
+def when_done(transfer: _core.Transfer, callback: Callable[[], None]) -> None:
+    """Keeps both until the transfer is done, and then calls back from the events thread."""
+    token = next(_tokens)
+    _waiting[token] = transfer, callback
+    transfer.announce(token)
+
+
+def _run(bell: int) -> None:
+    while os.eventfd_read(bell):
+        _deliver()
+
+
+def _deliver() -> None:
+    tokens, lines = _core.take_events()
+    for level, line in lines:
+        logger.log(_LEVELS[level], "%s", line)
+    for token in tokens:
+        try:
+            _waiting.pop(token)[1]()
+        except Exception:
+            logger.exception("a transfer's callback failed")
+
+
+def _deliver_at_exit() -> None:
+    if _started_in == os.getpid():
+        _deliver()

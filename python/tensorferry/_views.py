@@ -1,0 +1,189 @@
+"""Describes callers' tensors to the library, without copying them."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from . import _core
+from ._errors import InvalidArgument
+
+# As tensorferry::Origin.
+OTHER, NUMPY, TORCH = range(3)
+
+_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
+_codes_by_dtype: dict[Any, int] = {}
+_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
+_FORMAT_KINDS = (
+    {"?": "b", "Zf": "c", "Zd": "c", "Zg": "c"}
+    | dict.fromkeys("bhilqn", "i")
+    | dict.fromkeys("cBHILQN", "u")
+    | dict.fromkeys("efdg", "f")
+)
+_DLPACK_CUDA = 2, 13
+_LEGACY_STREAM = 1
+
+Views = _core.View | dict[str, _core.View]
+
+
+def _code(name: str, shown: object) -> int:
+    if name not in _CODES:
+        raise TypeError(f"the dtype {shown} cannot be transferred; view it as uint8")
+    return _CODES[name]
+
+
+def _code_of_kind(kind: str, size: int, shown: object) -> int:
+    return _code("bool" if kind == "b" else f"{_KINDS.get(kind)}{8 * size}", shown)
+
+
+def _code_of_dtype(dtype: Any) -> int:
+    """PyTorch, NumPy and ml_dtypes print their types under our names."""
+    code = _codes_by_dtype.get(dtype)
+    if code is None:
+        code = _codes_by_dtype[dtype] = _code(str(dtype).removeprefix("torch."), dtype)
+    return code
+
+
+def _handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or handle < 0:
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return handle
+
+
+class Viewer:
+    """Views one call's tensors, and finds the stream that the call must wait for."""
+
+    __slots__ = "_chosen", "_torch_streams", "_writes", "stream"
+
+    def __init__(self, stream: object, writes: bool) -> None:
+        self._chosen = stream is not None
+        self._writes = writes
+        self._torch_streams: dict[int, Any] = {}
+        self.stream = 0 if stream is None else _handle_of(stream)
+
+    def view_all(self, value: object) -> Views:
+        if hasattr(value, "shape") or not isinstance(value, Mapping):
+            return self.view(value)
+        views = {}
+        for name, tensor in value.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a dict of tensors needs str keys, not {name!r}")
+            try:
+                views[name] = self.view(tensor)
+            except (TypeError, InvalidArgument) as error:
+                raise type(error)(f"{name!r}: {error}") from None
+        return views
+
+    def view(self, tensor: Any) -> _core.View:
+        # Whoever has such a tensor has imported its library.
+        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+        if numpy and isinstance(tensor, (numpy.ndarray, numpy.generic)):
+            return self._of_numpy(tensor)
+        if torch and isinstance(tensor, torch.Tensor):
+            return self._of_torch(torch, tensor)
+        if hasattr(tensor, "__dlpack__"):
+            return self._of_dlpack(tensor)
+        if hasattr(tensor, "__cuda_array_interface__"):
+            return self._of_cuda_array(tensor)
+        return self._of_buffer(tensor)
+
+    def _of_numpy(self, array: Any) -> _core.View:
+        if not array.dtype.isnative:
+            if self._writes:
+                raise InvalidArgument("the destination is not in this machine's byte order")
+            array = array.astype(array.dtype.newbyteorder("="))
+        code = _code_of_dtype(array.dtype)
+        # A scalar of ml_dtypes would show itself as bytes.
+        return _core.view_of_buffer(
+            array if array.ndim or self._writes else array[...], code, NUMPY
+        )
+
+    def _of_torch(self, torch: Any, tensor: Any) -> _core.View:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError("a sparse or nested tensor cannot be transferred; send its parts")
+        if tensor.is_conj() or tensor.is_neg():
+            if self._writes:
+                raise InvalidArgument("the destination is a conjugated or negated view")
+            tensor = tensor.resolve_conj().resolve_neg()
+        gpu = -1
+        if not tensor.is_cpu:
+            if not tensor.is_cuda:
+                raise InvalidArgument(f"the tensor is on {tensor.device}, not the host or CUDA")
+            gpu = tensor.device.index
+            if not self._chosen and gpu not in self._torch_streams:
+                self._follow_torch_stream(gpu, torch.cuda.current_stream(gpu))
+        address = tensor.data_ptr()
+        if address == 0 and tensor.numel() > 0:
+            raise TypeError(
+                f"this {type(tensor).__name__} has no memory of its own; pass its local tensor"
+            )
+        # An alias keeps the memory even if the caller assigns to `data`.
+        return _core.view_of_address(
+            address,
+            _code_of_dtype(tensor.dtype),
+            tensor.shape,
+            tensor.stride(),
+            gpu,
+            False,
+            TORCH,
+            tensor.detach(),
+        )
+
+    def _follow_torch_stream(self, gpu: int, stream: Any) -> None:
+        self._torch_streams[gpu] = stream
+        streams = list(self._torch_streams.values())
+        leader = next((each for each in streams if each.cuda_stream), None)
+        if leader is None:
+            return  # Each GPU's default stream is waited for anyway.
+        for other in streams:
+            if other is not leader:
+                leader.wait_stream(other)
+        self._follow(leader.cuda_stream)
+
+    def _follow(self, handle: int) -> None:
+        if self.stream not in (0, handle):
+            raise InvalidArgument("the tensors are on different streams; choose one with stream=")
+        self.stream = handle
+
+    def _of_dlpack(self, tensor: Any) -> _core.View:
+        options = {}
+        if tensor.__dlpack_device__()[0] in _DLPACK_CUDA:
+            # The producer has that stream wait for its own.
+            options["stream"] = self.stream or _LEGACY_STREAM
+            if not self._chosen:
+                self._follow(options["stream"])
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 1), copy=False, **options)
+        except TypeError:  # It is from before DLPack 1.
+            capsule = tensor.__dlpack__(**options)
+        return _core.view_of_capsule(capsule)
+
+    def _of_cuda_array(self, tensor: Any) -> _core.View:
+        interface = tensor.__cuda_array_interface__
+        typestr, (address, read_only) = interface["typestr"], interface["data"]
+        size, strides = int(typestr[2:]), interface.get("strides") or ()
+        code = _code_of_kind("" if typestr[0] == ">" else typestr[1], size, typestr)
+        if interface.get("mask") is not None or any(stride % size for stride in strides):
+            raise InvalidArgument("the array is masked, or strided by parts of an element")
+        if interface.get("stream") and not self._chosen:
+            self._follow(interface["stream"])
+        gpu = _core.gpu_at(address) if address else -1
+        strides = [stride // size for stride in strides]
+        return _core.view_of_address(
+            address, code, interface["shape"], strides, gpu, bool(read_only), OTHER, tensor
+        )
+
+    def _of_buffer(self, exporter: Any) -> _core.View:
+        try:
+            buffer = memoryview(exporter)
+        except TypeError:
+            raise TypeError(
+                f"{type(exporter).__name__} is not a tensor: it has neither DLPack, the buffer "
+                "protocol nor __cuda_array_interface__. Other values can go in meta="
+            ) from None
+        kind = _FORMAT_KINDS.get(buffer.format.lstrip("@=<"), "")
+        return _core.view_of_buffer(
+            buffer, _code_of_kind(kind, buffer.itemsize, repr(buffer.format)), OTHER
+        )

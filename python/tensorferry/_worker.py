@@ -1,0 +1,215 @@
+"""One end of transfers."""
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import _core, _events
+from ._arguments import DEFAULT_TIMEOUT, Timeout, seconds, seconds_or, strings, text
+from ._client import Client
+from ._errors import Error, InvalidArgument
+from ._launch import LOOPBACK, Launch, as_others_reach
+from ._master import Master
+from ._session import Session
+from ._views import Viewer
+
+# Seconds for which an embedded master waits for the other ranks to finish.
+_LINGER = 10
+
+
+class Registration:
+    """Keeps a tensor alive and registered for RDMA until it is closed or dropped."""
+
+    def __init__(self, native: _core.Registration, view: _core.View) -> None:
+        self._held: list[object] = [view, native]  # A list lets go of its last item first.
+
+    def __enter__(self) -> "Registration":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._held.clear()
+
+
+def _stop(native: _core.Worker, embedded: list[Master], owner: int) -> None:
+    native.stop()
+    while embedded and os.getpid() == owner:
+        with embedded.pop() as master, contextlib.suppress(Error):
+            port = master.address.rpartition(":")[2]
+            deadline = time.monotonic() + _LINGER
+            with Client(f"{LOOPBACK}:{port}", timeout=1) as client:
+                while client.list_devices() and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+
+class Worker:
+    """A named member of a cluster, usually one to a process. It is registered once it is made.
+
+    Args:
+        name: "JOB/TASK", "JOB/REPLICA/TASK" or "/job:J/replica:R/task:T".
+        master: "HOST:PORT", or "HOST" for port 7420. An absent one is retried until `timeout`.
+        transport: "auto", "rdma", "shm" or "tcp".
+        timeout: Seconds, for this call and every later one that names none. `math.inf` is never.
+        insecure: Allows listening beyond loopback, where anyone who can connect is trusted.
+        listen: Where its control service listens. By default, on the route to the master.
+        advertise: What peers dial, if not that. "%port%" stands for the bound port.
+        data_interface: The network interface for tensors over TCP.
+        gpus: The GPUs to use, by CUDA's numbers. By default, all.
+        allow_staging: If false, GPU memory that has no direct path is an error.
+        eager_limit: Messages under this many bytes do not wait for their receive.
+        receive_budget: Bytes of unreceived messages to hold for each sender in each session.
+        rdma_devices: The ports to use, such as "mlx5_0:1". By default, the fastest and nearest.
+        rdma_rails: How many of those to choose. The other rdma_ settings override UCX's.
+    """
+
+    name: str
+    """In full: "/job:J/replica:R/task:T"."""
+    address: str
+    task: int
+    device: str
+    """Such as "cuda:1" if it was given one GPU, or else "cpu"."""
+    world_size: int | None = None
+    """From `from_env`, if the launcher says."""
+
+    def __init__(
+        self,
+        name: str,
+        master: str,
+        *,
+        transport: str = "auto",
+        timeout: Timeout = DEFAULT_TIMEOUT,
+        insecure: bool = False,
+        listen: str | None = None,
+        advertise: str | None = None,
+        data_interface: str | None = None,
+        gpus: Iterable[int] | None = None,
+        allow_staging: bool = True,
+        eager_limit: int | None = None,
+        receive_budget: int | None = None,
+        rdma_devices: str | Iterable[str] = (),
+        rdma_rails: int | None = None,
+        rdma_gid_index: int | None = None,
+        rdma_service_level: int | None = None,
+        rdma_traffic_class: int | None = None,
+    ) -> None:
+        _events.start()
+        gpus = None if gpus is None else list(gpus)
+        self._native = _core.start_worker(
+            {
+                "name": text(name, "name"),
+                "master": text(master, "master"),
+                "transport": transport,
+                "timeout": seconds_or(timeout, DEFAULT_TIMEOUT),
+                "insecure": insecure,
+                "listen": listen,
+                "advertise": advertise,
+                "data_interface": data_interface,
+                "gpus": gpus,
+                "allow_staging": allow_staging,
+                "eager_limit": eager_limit,
+                "receive_budget": receive_budget,
+                "rdma_devices": strings(rdma_devices),
+                "rdma_rails": rdma_rails,
+                "rdma_gid_index": rdma_gid_index,
+                "rdma_service_level": rdma_service_level,
+                "rdma_traffic_class": rdma_traffic_class,
+            }
+        )
+        self._embedded: list[Master] = []
+        self._stop = weakref.finalize(self, _stop, self._native, self._embedded, os.getpid())
+        self.name = self._native.name
+        self.address = self._native.address
+        self.task = int(self.name.rpartition(":")[2])
+        self.device = f"cuda:{gpus[0]}" if gpus and len(gpus) == 1 else "cpu"
+
+    @classmethod
+    def from_env(
+        cls, job: str | None = None, replica: int = 0, master: str | None = None, **options: Any
+    ) -> "Worker":
+        """Takes task and GPU from torchrun, Open MPI, Slurm or a Kubernetes indexed Job.
+
+        Without `master` or TENSORFERRY_MASTER, rank 0 embeds a master, and `job` may be left as
+        "worker". `options` are the constructor's.
+        """
+        _events.start()
+        launch = Launch.read(os.environ)
+        master = master or os.environ.get("TENSORFERRY_MASTER")
+        if master and not job:
+            raise InvalidArgument("launches that share a master must each name their job=")
+        insecure = os.environ.get("TENSORFERRY_INSECURE", "").lower() in ("1", "true", "yes", "on")
+        insecure = options.setdefault("insecure", insecure)
+        if "gpus" not in options and (count := _core.count_gpus()):
+            options["gpus"] = [launch.local_rank % count]
+
+        with contextlib.ExitStack() as on_failure:
+            embedded = []
+            if not master:
+                host, port = launch.first_host(), launch.port()
+                if host != LOOPBACK and not insecure:
+                    raise InvalidArgument(
+                        "the ranks are on several hosts; if their network is trusted, pass "
+                        "insecure=True or set TENSORFERRY_INSECURE=1"
+                    )
+                if launch.rank == 0:
+                    embedded = [on_failure.enter_context(_embed(host, port, insecure))]
+                    host = host if host == LOOPBACK else as_others_reach(host)
+                master = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
+            on_failure.pop_all()
+        worker._embedded.extend(embedded)
+        worker.world_size = launch.world_size
+        return worker
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Worker {self.name}>"
+
+    def join(
+        self,
+        name: str,
+        wait_for: Mapping[str, int] | None = None,
+        *,
+        timeout: Timeout = None,
+        isolated: bool = True,
+        fail_fast: bool = False,
+        lease: Timeout = None,
+    ) -> Session:
+        """Creates the session or attaches to it.
+
+        It waits until each job in `wait_for` has at least that many members, this one included.
+        Whoever creates it decides whether members keep its resources apart (`isolated`), whether
+        one's death ends it (`fail_fast`), and how long it is kept once nobody holds it (`lease`).
+        """
+        create: _core.SessionOptions = [], isolated, fail_fast, seconds(lease)
+        native = self._native.join(
+            text(name, "name"), dict(wait_for or {}), create, seconds(timeout)
+        )
+        return Session(native, name, self, self.device)
+
+    def register(self, tensor: Any) -> Registration:
+        """Registers a tensor for RDMA once, for every transfer that lies inside it."""
+        view = Viewer(None, writes=True).view(tensor)
+        return Registration(self._native.register(view), view)
+
+    def close(self) -> None:
+        """Cancels what is under way, leaves every session and unregisters. Repeatable."""
+        self._stop()
+
+
+def _embed(host: str, port: int, insecure: bool) -> Master:
+    everywhere = "[::]" if ":" in host else "0.0.0.0"
+    try:
+        return Master(f"{LOOPBACK if host == LOOPBACK else everywhere}:{port}", insecure=insecure)
+    except Error as error:
+        error.args = (f"{error}; if another launch has that port, set TENSORFERRY_PORT",)
+        raise

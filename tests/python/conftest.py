@@ -1,0 +1,97 @@
+"""`scripts/test` puts the built package on PYTHONPATH."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+import tensorferry as ferry
+
+
+@dataclass
+class Pair:
+    master: ferry.Master
+    a: ferry.Session
+    b: ferry.Session
+
+    def cross(self, value, **options):
+        sent = self.a.isend("x", value, to="b/0")
+        received = self.b.recv("x", source="a/0", **options)
+        sent.wait()
+        return received
+
+
+@pytest.fixture
+def master():
+    with ferry.Master("127.0.0.1:0") as running:
+        yield running
+
+
+@pytest.fixture
+def pair(master):
+    with (
+        ferry.Worker("a/0", master.address, timeout=60) as a,
+        ferry.Worker("b/0", master.address, timeout=60) as b,
+    ):
+        yield Pair(master, a.join("test"), b.join("test"))
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+class Programs:
+    """Runs Python programs, each of which starts with `import tensorferry as ferry`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+
+    def write(self, source, preamble="import tensorferry as ferry\n"):
+        path = self.folder / f"program_{len(list(self.folder.glob('*.py')))}.py"
+        path.write_text(preamble + textwrap.dedent(source))
+        return path
+
+    def launch(self, *command, env=None):
+        pipe = subprocess.PIPE
+        env = os.environ | (env or {})
+        self.processes.append(
+            subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        )
+        return self.processes[-1]
+
+    def start(self, source, *arguments, env=None, **options):
+        return self.launch(sys.executable, "-u", self.write(source, **options), *arguments, env=env)
+
+    @staticmethod
+    def finish(process, quiet=True):
+        stdout, stderr = process.communicate(timeout=180)
+        assert (process.returncode, stderr if quiet else "") == (0, ""), stderr
+        return stdout
+
+    def run(self, source, *arguments, quiet=True, **options):
+        return self.finish(self.start(source, *arguments, **options), quiet)
+
+
+@pytest.fixture
+def programs(tmp_path):
+    started = Programs(tmp_path)
+    yield started
+    for process in started.processes:
+        with process:
+            process.terminate()  # A launcher then ends its ranks.
+
+
+@pytest.fixture
+def isolated():
+    """Starts a command in a network with only loopback: launchers listen on every interface."""
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a network namespace")
+    return [*unshare, "sh", "-c", 'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"', "sh"]
