@@ -19,7 +19,7 @@ constexpr int kMostGraces = 30;
 // An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
-constexpr Nanos kQuickReply = 20us;
+constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
 constexpr size_t kOffersInFlight = 4;
 constexpr size_t kLargestBacklog = 16 << 20;
 // Then the lock is given up, and incoming frames get their turn.

@@ -12,7 +12,7 @@ from pathlib import Path
 # These must be the host's: they belong to its C and C++ runtime, its RDMA cards or its GPU driver.
 OF_THE_HOST = re.compile(
     r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|"
-    r"ibverbs|mlx5|nl-.*|cuda|nvidia-ml))\.so"
+    r"ibverbs|rdmacm|mlx5|nl-.*|cuda|nvidia-ml))\.so"
 )
 # UCX keeps its names, so that LD_LIBRARY_PATH can choose a cluster's own, and so that one which is
 # already loaded is shared. The rest are renamed, lest other packages get them instead of theirs.
@@ -32,8 +32,9 @@ def carried_name(name: str) -> str:
 def main(patchelf: str, module: Path, command: Path, package: Path) -> None:
     libraries = needed_by(module) | needed_by(command)
     files = {package / module.name: module, package / "bin" / command.name: command}
+    # For a module that is missing, UCX would look where it was installed, and find any version.
     for plug_in in (libraries["libucp.so.0"].parent / "ucx").glob("*.so.0"):
-        if re.fullmatch(r"libuc[mt]_(ib|ib_mlx5|cuda)\.so\.0", plug_in.name):
+        if re.fullmatch(r"libuc[mt]_(ib|ib_mlx5|cuda|cma|rdmacm)\.so\.0", plug_in.name):
             files[package / "lib/ucx" / plug_in.name] = plug_in
             libraries |= {
                 n: p for n, p in needed_by(plug_in).items() if "/ucx/" not in str(p.resolve())

@@ -105,6 +105,7 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engi
   // Sends that complete at once need no wire-up, and with these settings every send can.
   if (LoadedUcxVersion() < UcxVersion{1, 14}) {
     tuning.retries = true;
+    tuning.largest_in_place = UINT64_MAX;  // UCX then makes that copy itself.
     settings.insert(settings.end(), {{"ZCOPY_THRESH", "inf", kRequired},
                                      {"RNDV_THRESH", "inf", kRequired},
                                      {"BCOPY_THRESH", "auto", kRequired},

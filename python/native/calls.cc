@@ -7,19 +7,30 @@
 #include "tensorferry/errors.h"
 
 namespace tensorferry::python {
+namespace {
+
+nb::handle error_types;
+
+}  // namespace
 
 nb::str Text(std::string_view text) {
   return nb::steal<nb::str>(
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
+void SetErrorTypes(nb::dict types) { error_types = types.release(); }
+
+// It runs no Python code, which could give up the GIL: see WithoutGil.
 void Check(const absl::Status& status) {
   if (status.ok()) return;
-  const nb::object error =
-      nb::module_::import_("tensorferry._errors")
-          .attr("from_status")(Text(absl::StatusCodeToString(status.code())),
-                               Text({status.message().data(), status.message().size()}),
-                               MayHaveArrived(status), Text(EndOfStreamSource(status)));
+  const auto types = nb::borrow<nb::dict>(error_types);
+  const nb::str code = Text(absl::StatusCodeToString(status.code()));
+  const bool has_type = types.contains(code) && absl::IsOutOfRange(status) == IsEndOfStream(status);
+  const nb::object type = types[has_type ? code : nb::str("UNKNOWN")];
+  const nb::object error = type(Text({status.message().data(), status.message().size()}));
+  error.attr("code") = code;
+  error.attr("may_have_arrived") = MayHaveArrived(status);
+  if (IsEndOfStream(status)) error.attr("source") = Text(EndOfStreamSource(status));
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }

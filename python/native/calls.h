@@ -20,6 +20,9 @@ namespace nb = nanobind;
 // How often a blocked call looks for Ctrl-C.
 inline constexpr absl::Duration kSignalCheck = absl::Milliseconds(100);
 
+// The exception classes, by status code.
+void SetErrorTypes(nb::dict types);
+
 // Raises the exception that stands for `status`, unless it is OK.
 void Check(const absl::Status& status);
 

@@ -175,6 +175,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // A daemon thread may hold objects to the end.
   module.attr("VERSION") = TENSORFERRY_VERSION;
   module.attr("DEFAULT_PORT") = tensorferry::kDefaultMasterPort;
+  module.def("set_error_types", &SetErrorTypes);
   BindEvents(module);
   BindTensors(module);
   BindSession(module);

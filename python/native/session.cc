@@ -46,6 +46,8 @@ class Transfer {
   void Cancel() const {
     std::visit([](const auto& future) { future.Cancel(); }, future_);
   }
+  // Here the garbage collector cannot see it, and so never finalises it along with the future.
+  void Hold(nb::object session) { session_ = std::move(session); }
   void Announce(uint64_t token) const {
     std::visit([token](const auto& future) { future.OnDone([token] { PostDone(token); }); },
                future_);
@@ -68,11 +70,13 @@ class Transfer {
   // It must be done.
   nb::object Result() {
     views_.reset();
+    session_.reset();
     return std::visit([](const auto& future) { return Outcome(future); }, future_);
   }
 
  private:
-  nb::object views_;  // Declared first, so that it outlives the future.
+  nb::object views_;  // Declared first, so that they outlive the future.
+  nb::object session_;
   std::variant<Future<void>, Future<Message>> future_;
 };
 
@@ -122,6 +126,7 @@ void BindSession(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
       .def("done", &Transfer::done)
       .def("cancel", &Transfer::Cancel)
+      .def("hold", &Transfer::Hold)
       .def("announce", &Transfer::Announce)
       .def("wait", &Transfer::Wait)
       .def("result", &Transfer::Result);

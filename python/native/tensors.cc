@@ -36,7 +36,7 @@ constexpr auto kDlpackTypes = std::to_array<nb::dlpack::dtype>({
 });
 static_assert(kDlpackTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2) + 1);
 
-Dims DimsOf(nb::handle numbers) {
+Dims DimsOf(const nb::tuple& numbers) {
   Dims dims;
   for (nb::handle number : numbers) dims.push_back(nb::cast<int64_t>(number));
   return dims;
@@ -44,8 +44,9 @@ Dims DimsOf(nb::handle numbers) {
 
 DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
 
-HeldView FromAddress(uintptr_t address, uint8_t dtype, nb::handle shape, nb::handle strides,
-                     int gpu, bool read_only, uint8_t origin, nb::object owner) {
+HeldView FromAddress(uintptr_t address, uint8_t dtype, const nb::tuple& shape,
+                     const nb::tuple& strides, int gpu, bool read_only, uint8_t origin,
+                     nb::object owner) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   TensorView view(reinterpret_cast<void*>(address), DType{dtype}, DimsOf(shape), DimsOf(strides));
   view.device = DeviceOf(gpu);
@@ -80,7 +81,7 @@ HeldView FromBuffer(nb::handle exporter, uint8_t dtype, uint8_t origin) {
   return {std::move(view), buffer};
 }
 
-HeldView FromCapsule(nb::handle capsule) {
+HeldView FromCapsule(nb::handle capsule, uint8_t origin) {
   using Array = nb::ndarray<nb::ro>;
   nb::ndarray<> writable;
   const bool read_only = !nb::try_cast(capsule, writable, /*convert=*/false);
@@ -104,6 +105,7 @@ HeldView FromCapsule(nb::handle capsule) {
     Check(Invalid("the DLPack device type ", device, " is neither the host nor CUDA"));
   }
   view.read_only = read_only;
+  view.origin = Origin{origin};
   return {std::move(view), array};
 }
 

@@ -1,6 +1,7 @@
 """Checks and converts the arguments that many calls share."""
 
 import json
+import operator
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -38,6 +39,13 @@ def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a str, not {value!r}")
     return value
+
+
+def whole(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be a whole number, not {value!r}") from None
 
 
 def encode_meta(meta: object) -> bytes:

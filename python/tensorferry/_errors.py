@@ -1,5 +1,7 @@
 """The exceptions. Each also fits the built-in one that a caller would catch."""
 
+from . import _core
+
 
 class Error(Exception):
     """The base of Tensorferry's exceptions."""
@@ -60,17 +62,4 @@ class EndOfStream(Error, EOFError):
     """The worker that ended it."""
 
 
-_BY_CODE = {kind.code: kind for kind in Error.__subclasses__() if kind is not EndOfStream}
-
-
-def from_status(
-    code: str, message: str, may_have_arrived: bool = False, ended_by: str = ""
-) -> Error:
-    if ended_by:
-        end = EndOfStream(message)
-        end.source = ended_by
-        return end
-    error = _BY_CODE.get(code, Error)(message)
-    error.code = code
-    error.may_have_arrived = may_have_arrived
-    return error
+_core.set_error_types({kind.code: kind for kind in [Error, *Error.__subclasses__()]})

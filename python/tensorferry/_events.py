@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from . import _core
-from ._errors import from_status
+from ._errors import Error
 
 logger = logging.getLogger("tensorferry")
 
@@ -23,11 +23,12 @@ def start() -> None:
     """Comes before any master, worker or client."""
     global _started_in
     if _started_in not in (None, os.getpid()):
-        raise from_status(
-            "FAILED_PRECONDITION",
+        error = Error(
             "this process was forked after its parent had used Tensorferry, and gRPC does not "
-            'survive that; start it with multiprocessing\'s "spawn" or "forkserver" method',
+            'survive that; start it with multiprocessing\'s "spawn" or "forkserver" method'
         )
+        error.code = "FAILED_PRECONDITION"
+        raise error
     with _starting:
         if _started_in is None:
             bell = _core.open_events()

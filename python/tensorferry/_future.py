@@ -14,6 +14,7 @@ from ._errors import Cancelled, DeadlineExceeded, EndOfStream, Error
 
 T = TypeVar("T")
 _UNSET: Any = object()
+_GIVEN_BACK: Any = object()
 
 
 def finish(transfer: _core.Transfer) -> Any:
@@ -27,7 +28,7 @@ def finish(transfer: _core.Transfer) -> Any:
     return transfer.result()
 
 
-def _report(transfer: _core.Transfer, _session: object) -> None:
+def _report(transfer: _core.Transfer) -> None:
     try:
         transfer.result()
     except (Cancelled, EndOfStream):
@@ -40,17 +41,25 @@ class Future(Generic[T]):
     """The outcome of `isend` or `irecv`. It can be awaited.
 
     Its tensors are in use until it is done. If it is dropped before, the transfer goes on and keeps
-    them alive.
+    them alive, unless it is a receive without `out`, whose message is left for the next one.
     """
 
-    __slots__ = "_convert", "_lock", "_session", "_transfer", "_value"
+    __slots__ = "_convert", "_give_back", "_is_wanted", "_lock", "_seen", "_transfer", "_value"
 
     def __init__(
-        self, transfer: _core.Transfer, session: object, convert: Callable[[Any], T]
+        self,
+        transfer: _core.Transfer,
+        session: object,
+        convert: Callable[[Any], T],
+        give_back: Callable[[_core.Transfer], None] | None = None,
+        is_wanted: bool = True,
     ) -> None:
+        transfer.hold(session)  # Dropping that would cancel the transfer.
         self._transfer = transfer
-        self._session = session  # Dropping that would cancel the transfer.
         self._convert = convert
+        self._give_back = give_back
+        self._is_wanted = is_wanted  # Even if nobody looks at the result.
+        self._seen = False
         self._value: T = _UNSET
         self._lock = threading.Lock()
 
@@ -70,6 +79,9 @@ class Future(Generic[T]):
         if not self._transfer.wait(seconds_or(timeout, math.inf)):
             raise DeadlineExceeded(f"not done after a wait of {timeout} s; the transfer goes on")
         with self._lock:
+            self._seen = True
+            if self._value is _GIVEN_BACK:
+                raise Cancelled("the task that awaited this receive was cancelled")
             if self._value is _UNSET:
                 self._value = self._convert(self._transfer.result())
         return self._value
@@ -91,14 +103,28 @@ class Future(Generic[T]):
                 yield from ended.wait().__await__()
             except asyncio.CancelledError:
                 self.cancel()
-                yield from ended.wait().__await__()
+                if not self.done():
+                    yield from ended.wait().__await__()
+                with self._lock:
+                    self._seen = True
+                    if self._give_back and self._value is _UNSET:
+                        self._value = _GIVEN_BACK
+                        self._give_back(self._transfer)
                 raise
         return self.wait()
 
     def __del__(self) -> None:
-        if not self._transfer.done():
-            report = functools.partial(_report, self._transfer, self._session)
-            _events.when_done(self._transfer, report)
+        if self._seen:
+            return
+        settle = self._give_back
+        if self._is_wanted or settle is None:
+            settle = _report
+        else:
+            self.cancel()
+        if self.done():
+            settle(self._transfer)
+        else:
+            _events.when_done(self._transfer, functools.partial(settle, self._transfer))
 
 
 def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
@@ -107,6 +133,8 @@ def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
     `timeout` ends only this wait.
     """
     pending = list(futures)
+    if strangers := [each for each in pending if not isinstance(each, Future)]:
+        raise TypeError(f"{strangers[0]!r} is not a tensorferry.Future")
     deadline = time.monotonic() + seconds_or(timeout, math.inf)
     for future in pending:
         if not future._transfer.wait(max(0.0, deadline - time.monotonic())):

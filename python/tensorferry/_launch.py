@@ -66,7 +66,9 @@ class Launch:
             return LOOPBACK
         if host := self.env.get("MASTER_ADDR"):
             return host
-        if nodes := self.env.get("SLURM_STEP_NODELIST") or self.env.get("SLURM_JOB_NODELIST"):
+        # Under mpirun, the step is that of its daemons, and leaves out its own host.
+        in_step = self.rank_variable == "SLURM_PROCID" and self.env.get("SLURM_STEP_NODELIST")
+        if nodes := in_step or self.env.get("SLURM_JOB_NODELIST"):
             return _first_node(nodes)
         if self.rank_variable == "JOB_COMPLETION_INDEX":
             # Pods are called JOB-INDEX, under the subdomain of the Job's headless Service.
@@ -87,13 +89,13 @@ class Launch:
         return _core.DEFAULT_PORT + taken
 
 
-def as_others_reach(own_host: str) -> str:
-    """A host's own name often resolves to 127.0.1.1 there, which peers could not dial."""
+def as_others_reach(host: str) -> str:
+    """On that host, its name often resolves to 127.0.1.1, which its workers would advertise."""
     try:
-        if not ipaddress.ip_address(socket.gethostbyname(own_host)).is_loopback:
-            return own_host
+        if not ipaddress.ip_address(socket.gethostbyname(host)).is_loopback:
+            return host
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect(("192.0.2.1", 9))  # It sends nothing, and only picks the default route.
             return str(probe.getsockname()[0])
     except OSError:
-        return own_host
+        return host

@@ -1,16 +1,22 @@
 """Sending and receiving."""
 
+import contextlib
 import functools
 import sys
 import weakref
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from . import _core
-from ._arguments import Timeout, decode_meta, encode_meta, seconds, text
+from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
+from ._errors import Error
 from ._future import Future, finish
 from ._results import to_python
 from ._views import Viewer
+
+T = TypeVar("T")
 
 ANY: Final[str] = _core.ANY
 """As `source`: whichever member sends first."""
@@ -73,6 +79,7 @@ class Session:
         self._native = native
         self._worker = worker  # Dropping that would stop it.
         self._device = device
+        self._given_back: dict[tuple[object, ...], deque[tuple[_core.Transfer, object]]] = {}
         self.name = name
         weakref.finalize(self, native.leave).atexit = False  # type: ignore[misc, unused-ignore]
 
@@ -101,7 +108,7 @@ class Session:
         That may be only after its receive is posted, so an exchange needs `isend`. `meta` is bytes,
         or what JSON can hold, up to 64 KiB.
         """
-        finish(self._send(name, value, to, step, meta, timeout, stream))
+        finish(self._send(name, value, to, step, meta, timeout, stream, blocks=True))
 
     def isend(
         self,
@@ -134,7 +141,7 @@ class Session:
         `out` it allocates: on `device`, or the device that the sender named, or in host memory.
         Raises `EndOfStream` once the source has called `end`.
         """
-        return _value(out, finish(self._recv(name, source, step, out, device, timeout, stream)))
+        return self._recv(_value, name, source, step, out, device, timeout, stream)
 
     def irecv(
         self,
@@ -148,8 +155,7 @@ class Session:
         stream: Any = None,
     ) -> Future[Any]:
         """As `recv`, without waiting."""
-        transfer = self._recv(name, source, step, out, device, timeout, stream)
-        return Future(transfer, self, functools.partial(_value, out))
+        return self._irecv(_value, name, source, step, out, device, timeout, stream)
 
     def recv_message(
         self,
@@ -163,7 +169,7 @@ class Session:
         stream: Any = None,
     ) -> Message:
         """As `recv`, with the sender's name and `meta`."""
-        return _message(out, finish(self._recv(name, source, step, out, device, timeout, stream)))
+        return self._recv(_message, name, source, step, out, device, timeout, stream)
 
     def irecv_message(
         self,
@@ -177,8 +183,7 @@ class Session:
         stream: Any = None,
     ) -> Future[Message]:
         """As `recv_message`, without waiting."""
-        transfer = self._recv(name, source, step, out, device, timeout, stream)
-        return Future(transfer, self, functools.partial(_message, out))
+        return self._irecv(_message, name, source, step, out, device, timeout, stream)
 
     def end(self, name: str, to: str, *, timeout: Timeout = None) -> None:
         """Ends the stream `name` to one worker, at every step, after what was already sent."""
@@ -194,11 +199,11 @@ class Session:
 
     def abort_step(self, step: int, reason: str = "the step was cleaned up") -> None:
         """Fails this worker's transfers at `step`, now and later, and drops its messages."""
-        self._native.abort_step(step, reason)
+        self._native.abort_step(whole(step, "step"), str(reason))
 
     def abort(self, reason: str = "aborted") -> None:
         """Fails all of this worker's transfers with `Aborted`, and leaves."""
-        self._native.abort(reason)
+        self._native.abort(str(reason))
 
     def leave(self) -> None:
         """Gives up this hold. With its last one, the worker's transfers here are cancelled."""
@@ -209,17 +214,32 @@ class Session:
         self._native.close(seconds(timeout))
 
     def _send(
-        self, name: str, value: Any, to: str, step: int, meta: Any, timeout: Timeout, stream: Any
+        self,
+        name: str,
+        value: Any,
+        to: str,
+        step: int,
+        meta: Any,
+        timeout: Timeout,
+        stream: Any,
+        blocks: bool = False,
     ) -> _core.Transfer:
-        viewer = Viewer(stream, writes=False)
+        viewer = Viewer(stream, writes=False, blocks=blocks)
         views = viewer.view_all(value)
         raw = b"" if meta is None else encode_meta(meta)
         return self._native.send(
-            text(name, "name"), views, text(to, "to"), step, raw, seconds(timeout), viewer.stream
+            text(name, "name"),
+            views,
+            text(to, "to"),
+            whole(step, "step"),
+            raw,
+            seconds(timeout),
+            viewer.stream,
         )
 
     def _recv(
         self,
+        convert: Callable[[Any, Any], T],
         name: str,
         source: str,
         step: int,
@@ -227,19 +247,64 @@ class Session:
         device: Any,
         timeout: Timeout,
         stream: Any,
+    ) -> T:
+        transfer = self._post(
+            name, source, step, out, device, timeout, Viewer(stream, writes=True, blocks=True)
+        )
+        try:
+            return convert(out, finish(transfer))
+        except BaseException:  # Such as Ctrl-C, just as the message came.
+            self._give_back((name, source, step, device), out, transfer)
+            raise
+
+    def _irecv(
+        self,
+        convert: Callable[[Any, Any], T],
+        name: str,
+        source: str,
+        step: int,
+        out: Any,
+        device: Any,
+        timeout: Timeout,
+        stream: Any,
+    ) -> Future[T]:
+        transfer = self._post(name, source, step, out, device, timeout, Viewer(stream, writes=True))
+        give_back = functools.partial(self._give_back, (name, source, step, device), out)
+        return Future(transfer, self, functools.partial(convert, out), give_back, out is not None)
+
+    def _post(
+        self,
+        name: str,
+        source: str,
+        step: int,
+        out: Any,
+        device: Any,
+        timeout: Timeout,
+        viewer: Viewer,
     ) -> _core.Transfer:
-        viewer = Viewer(stream, writes=True)
+        if self._given_back and (
+            waiting := self._given_back.get((name, source, step, device, id(out)))
+        ):
+            with contextlib.suppress(IndexError):  # Another thread took it.
+                return waiting.popleft()[0]
         views = None if out is None else viewer.view_all(out)
         where = "" if device is None else self._name_of(device)
         return self._native.recv(
             text(name, "name"),
             views,
             text(source, "source"),
-            step,
+            whole(step, "step"),
             where,
             seconds(timeout),
             viewer.stream,
         )
+
+    def _give_back(self, call: tuple[object, ...], out: object, transfer: _core.Transfer) -> None:
+        """Keeps a message that came too late for its caller, for the same call made again."""
+        if transfer.done():
+            with contextlib.suppress(Error):
+                transfer.result()
+                self._given_back.setdefault((*call, id(out)), deque()).append((transfer, out))
 
     def _name_of(self, device: object) -> str:
         if isinstance(device, int):

@@ -1,7 +1,7 @@
 """Describes callers' tensors to the library, without copying them."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _core
@@ -21,6 +21,8 @@ _FORMAT_KINDS = (
 )
 _DLPACK_CUDA = 2, 13
 _LEGACY_STREAM = 1
+
+_VIEWERS: dict[type, Callable[["Viewer", Any], _core.View]] = {}  # Quicker than isinstance.
 
 Views = _core.View | dict[str, _core.View]
 
@@ -55,16 +57,19 @@ def _handle_of(stream: Any) -> int:
 class Viewer:
     """Views one call's tensors, and finds the stream that the call must wait for."""
 
-    __slots__ = "_chosen", "_torch_streams", "_writes", "stream"
+    __slots__ = "_blocks", "_chosen", "_torch_streams", "_writes", "stream"
 
-    def __init__(self, stream: object, writes: bool) -> None:
+    def __init__(self, stream: object, writes: bool, blocks: bool = False) -> None:
+        self._blocks = blocks
         self._chosen = stream is not None
         self._writes = writes
         self._torch_streams: dict[int, Any] = {}
         self.stream = 0 if stream is None else _handle_of(stream)
 
     def view_all(self, value: object) -> Views:
-        if hasattr(value, "shape") or not isinstance(value, Mapping):
+        if known := _VIEWERS.get(type(value)):
+            return known(self, value)
+        if not isinstance(value, Mapping):
             return self.view(value)
         views = {}
         for name, tensor in value.items():
@@ -77,12 +82,16 @@ class Viewer:
         return views
 
     def view(self, tensor: Any) -> _core.View:
+        if known := _VIEWERS.get(type(tensor)):
+            return known(self, tensor)
         # Whoever has such a tensor has imported its library.
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if numpy and isinstance(tensor, (numpy.ndarray, numpy.generic)):
-            return self._of_numpy(tensor)
+            if hasattr(tensor, "mask"):
+                raise TypeError("a masked array would lose its mask; send its data and its mask")
+            return _VIEWERS.setdefault(type(tensor), Viewer._of_numpy)(self, tensor)
         if torch and isinstance(tensor, torch.Tensor):
-            return self._of_torch(torch, tensor)
+            return _VIEWERS.setdefault(type(tensor), Viewer._of_torch)(self, tensor)
         if hasattr(tensor, "__dlpack__"):
             return self._of_dlpack(tensor)
         if hasattr(tensor, "__cuda_array_interface__"):
@@ -100,7 +109,19 @@ class Viewer:
             array if array.ndim or self._writes else array[...], code, NUMPY
         )
 
-    def _of_torch(self, torch: Any, tensor: Any) -> _core.View:
+    def _of_torch(self, tensor: Any) -> _core.View:
+        torch = sys.modules["torch"]
+        # Each question to PyTorch adds to a small message's latency, and this asks the fewest.
+        if (
+            self._blocks
+            and type(tensor) is torch.Tensor
+            and tensor.is_cpu
+            and not (tensor.is_conj() or tensor.is_neg() or tensor.storage_offset())
+        ):
+            try:
+                return _core.view_of_capsule(torch.utils.dlpack.to_dlpack(tensor), TORCH)
+            except (BufferError, RuntimeError):
+                pass  # The long way can do more, or says why not.
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("a sparse or nested tensor cannot be transferred; send its parts")
         if tensor.is_conj() or tensor.is_neg():
@@ -115,7 +136,7 @@ class Viewer:
             if not self._chosen and gpu not in self._torch_streams:
                 self._follow_torch_stream(gpu, torch.cuda.current_stream(gpu))
         address = tensor.data_ptr()
-        if address == 0 and tensor.numel() > 0:
+        if address == tensor.storage_offset() * tensor.element_size() and tensor.numel() > 0:
             raise TypeError(
                 f"this {type(tensor).__name__} has no memory of its own; pass its local tensor"
             )
@@ -158,7 +179,7 @@ class Viewer:
             capsule = tensor.__dlpack__(max_version=(1, 1), copy=False, **options)
         except TypeError:  # It is from before DLPack 1.
             capsule = tensor.__dlpack__(**options)
-        return _core.view_of_capsule(capsule)
+        return _core.view_of_capsule(capsule, OTHER)
 
     def _of_cuda_array(self, tensor: Any) -> _core.View:
         interface = tensor.__cuda_array_interface__
@@ -170,9 +191,9 @@ class Viewer:
         if interface.get("stream") and not self._chosen:
             self._follow(interface["stream"])
         gpu = _core.gpu_at(address) if address else -1
-        strides = [stride // size for stride in strides]
+        strides = tuple(stride // size for stride in strides)
         return _core.view_of_address(
-            address, code, interface["shape"], strides, gpu, bool(read_only), OTHER, tensor
+            address, code, tuple(interface["shape"]), strides, gpu, bool(read_only), OTHER, tensor
         )
 
     def _of_buffer(self, exporter: Any) -> _core.View:

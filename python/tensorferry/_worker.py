@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import _core, _events
-from ._arguments import DEFAULT_TIMEOUT, Timeout, seconds, seconds_or, strings, text
+from ._arguments import DEFAULT_TIMEOUT, Timeout, seconds, seconds_or, strings, text, whole
 from ._client import Client
 from ._errors import Error, InvalidArgument
 from ._launch import LOOPBACK, Launch, as_others_reach
@@ -157,7 +157,7 @@ class Worker:
                     )
                 if launch.rank == 0:
                     embedded = [on_failure.enter_context(_embed(host, port, insecure))]
-                    host = host if host == LOOPBACK else as_others_reach(host)
+                host = host if host == LOOPBACK else as_others_reach(host)
                 master = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
             on_failure.pop_all()
@@ -190,10 +190,13 @@ class Worker:
         Whoever creates it decides whether members keep its resources apart (`isolated`), whether
         one's death ends it (`fail_fast`), and how long it is kept once nobody holds it (`lease`).
         """
+        if not isinstance(wait_for, Mapping | None):
+            raise TypeError(f"wait_for must be like {{'trainer': 2}}, not {wait_for!r}")
+        counts = {
+            job: whole(count, f"wait_for[{job!r}]") for job, count in (wait_for or {}).items()
+        }
         create: _core.SessionOptions = [], isolated, fail_fast, seconds(lease)
-        native = self._native.join(
-            text(name, "name"), dict(wait_for or {}), create, seconds(timeout)
-        )
+        native = self._native.join(text(name, "name"), counts, create, seconds(timeout))
         return Session(native, name, self, self.device)
 
     def register(self, tensor: Any) -> Registration:

@@ -1,6 +1,7 @@
 """GPU arrays from Python. test_gpu_arrays.py runs it on the simulated CUDA driver."""
 
 import ctypes
+import sys
 import types
 
 import numpy as np
@@ -92,8 +93,8 @@ waits = []
 streams = [
     types.SimpleNamespace(cuda_stream=handle, wait_stream=waits.append) for handle in (0, 77)
 ]
-torch = types.SimpleNamespace(
-    strided=None, cuda=types.SimpleNamespace(current_stream=streams.__getitem__)
+sys.modules["torch"] = types.SimpleNamespace(
+    strided=None, Tensor=None, cuda=types.SimpleNamespace(current_stream=streams.__getitem__)
 )
 
 
@@ -106,6 +107,8 @@ def torch_tensor(gpu):
         is_cpu=False,
         is_cuda=True,
         data_ptr=lambda: 8,
+        storage_offset=int,
+        element_size=int,
         device=types.SimpleNamespace(index=gpu),
         dtype="torch.int8",
         shape=(),
@@ -115,7 +118,7 @@ def torch_tensor(gpu):
 
 
 viewer = Viewer(None, writes=False)
-viewer._of_torch(torch, torch_tensor(0))
+viewer._of_torch(torch_tensor(0))
 assert viewer.stream == 0
-viewer._of_torch(torch, torch_tensor(1))
+viewer._of_torch(torch_tensor(1))
 assert (viewer.stream, waits) == (77, [streams[0]])

@@ -113,7 +113,7 @@ def test_ranks_with_a_schedulers_variables(programs, free_port, rank, shared):
             (5, 3, "head", 7421),
         ),
         (
-            "SLURM_PROCID=0 SLURM_JOB_NODELIST=r[1-2]n[4,6] OMPI_COMM_WORLD_RANK=2",
+            "SLURM_STEP_NODELIST=r2n4 SLURM_JOB_NODELIST=r[1-2]n[4,6] OMPI_COMM_WORLD_RANK=2",
             (2, 0, "r1n4", 7420),
         ),
         ("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head", (1, 0, "127.0.0.1", 7420)),

@@ -60,6 +60,8 @@ def test_errors_fit_pythons_own(pair, master):
             pair.a.recv("x", source="b/0", timeout=timeout)
     with pytest.raises(TypeError, match="to must be a str, not 1"):
         pair.a.send("x", np.ones(1), to=1)
+    with pytest.raises(TypeError, match="step must be a whole number, not None"):
+        pair.a.recv("x", source="b/0", step=None)
     with pytest.raises(TypeError, match="meta must be"):
         pair.a.send("x", np.ones(1), to="b/0", meta=object())
     with pytest.raises(ValueError, match="carrier pigeon"):
@@ -105,8 +107,9 @@ def test_waiting_ends_only_the_wait(pair):
 def test_dropped_future_keeps_its_tensor_and_its_worker_until_it_is_done(pair):
     source = np.arange(LARGE)
     alive = weakref.ref(source)
-    ferry.Worker("c/0", pair.master.address).join("test").isend("x", source, to="b/0")
-    del source
+    cycle = [ferry.Worker("c/0", pair.master.address).join("test")]
+    cycle += [cycle, cycle[0].isend("x", source, to="b/0")]
+    del source, cycle
     gc.collect()
     assert alive() is not None
     np.testing.assert_array_equal(pair.b.recv("x", source="c/0"), np.arange(LARGE))
@@ -116,6 +119,8 @@ def test_dropped_future_keeps_its_tensor_and_its_worker_until_it_is_done(pair):
 def test_logs_go_to_logging(pair, caplog):
     caplog.set_level(logging.INFO, "tensorferry")
     pair.a.isend("100%s", np.ones(LARGE), to="b/0", timeout=0.2)
+    pair.a.isend("x", np.ones(1), to="no/such/name/at/all")
+    assert "no/such/name" in caplog.text
     eventually(lambda: "was dropped failed" in caplog.text and "100%s" in caplog.text)
     eventually(
         lambda: any("is linked to" in r.message and r.levelname == "INFO" for r in caplog.records)
@@ -134,6 +139,29 @@ def test_futures_are_awaitable(pair):
             await pair.b.irecv("x", source="a/0", timeout=0.01)
 
     asyncio.run(main())
+
+
+def test_message_that_comes_as_its_receive_is_given_up_is_left_for_the_next(pair):
+    async def give_up(out):
+        future = pair.b.irecv("x", source="a/0", out=out)
+        task = asyncio.ensure_future(future)
+        await asyncio.sleep(0)
+        pair.a.send("x", np.int8([1]), to="b/0")
+        task.cancel()
+        await asyncio.wait([task])
+        with pytest.raises(ferry.Cancelled):
+            future.wait()
+
+    for out in None, np.int8([0]):
+        asyncio.run(give_up(out))
+        assert pair.b.recv("x", source="a/0", out=out).tolist() == [1]
+
+    dropped_after = pair.b.irecv("x", source="a/0")
+    pair.b.irecv("x", source="a/0")
+    for i in 2, 3:
+        pair.a.send("x", np.int8(i), to="b/0")
+    del dropped_after
+    assert [pair.b.recv("x", source="a/0") for _ in range(2)] == [2, 3]
 
 
 def test_threads_block_side_by_side(pair):

@@ -72,6 +72,17 @@ def test_views_are_read_and_written_in_place(pair, wrap):
     assert torch.equal(target.t(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_blocking_calls_take_the_same_torch_tensors(pair):
+    raw = torch.arange(96, dtype=torch.uint8) % 2
+    sources = [raw.view(dtype)[::2] for dtype in TORCH_DTYPES]
+    sources += [torch.ones(2, requires_grad=True) * 2, torch.tensor(1j).conj(), torch.ones(0, 2)]
+    for source in sources:
+        pair.a.send("x", source, to="b/0")
+        out = pair.b.recv("x", source="a/0", out=torch.empty(source.shape, dtype=source.dtype))
+        assert out.untyped_storage().tolist() == pair.cross(source).untyped_storage().tolist()
+
+
 def test_nothing_is_copied_on_the_way_in_or_out(pair):
     source = np.zeros((1000, 2000))[::-1, ::2]
     pair.cross(np.zeros(1))
@@ -126,6 +137,13 @@ def test_result_outlives_everything_else(master):
     assert [float(value.sum()) for value in kept] == [25_000, 25_000]
 
 
+def view_of_freed_storage():
+    """As FSDP leaves them. Its address is not null, but its offset."""
+    view = torch.ones(8)[4:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 @pytest.mark.parametrize(
     ("value", "kind", "words"),
     [
@@ -136,6 +154,8 @@ def test_result_outlives_everything_else(master):
         (np.array(["a"]), TypeError, "<U1"),
         (np.array([None]), TypeError, "object"),
         (np.zeros(2, "i4,i1")["f0"], ValueError, "stride of 5 bytes"),
+        (np.ma.ones(2), TypeError, "mask"),
+        (view_of_freed_storage(), TypeError, "no memory of its own"),
         (torch.ones(2).to_sparse(), TypeError, "sparse"),
         (torch.ones(2, device="meta"), ValueError, "meta"),
     ],
