@@ -16,7 +16,7 @@ from functools import partial
 from compare_ucx import MIB, Target, bench, run_targets, running
 
 Transfer = Callable[[], object]
-SECONDS = 1.0
+SECONDS = 2.0
 STAMP_EVERY = 16 << 10
 
 
@@ -94,7 +94,9 @@ def measure(library: str, op: str, size: int) -> float:
 
 def targets(tensorferry: str) -> list[Target]:
     large = partial(measure, "tensorferry", "send", 64 * MIB)
-    in_cpp = partial(bench, tensorferry, "gib_per_s", "tcp", "send", 64 * MIB)
+    in_cpp = partial(
+        bench, tensorferry, "gib_per_s", "tcp", "send", 64 * MIB, f"--seconds={SECONDS}"
+    )
     return [
         Target("Python, TCP, 64 MiB / C++", "GiB/s", large, in_cpp, 0.95, at_least=True),
         Target(
