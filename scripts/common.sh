@@ -67,14 +67,14 @@ use_python() {
   PATH=$venv/bin:$PATH
 }
 
-# Builds the Python package and the given targets, and lets that Python import the package.
+# Builds the Python package, and lets that Python import the package.
 use_python_package() {
   use_python
   build_targets ferry_base
   if ! grep -qs "^Python_EXECUTABLE:.*=$(type -P python3)\$" "$build/CMakeCache.txt"; then
     cmake "$build" -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE="$(type -P python3)" >&2
   fi
-  build_targets _core tensorferry_command "$@"
+  build_targets _core tensorferry_command
   export PYTHONPATH=$build/python
 }
 

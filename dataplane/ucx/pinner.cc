@@ -43,7 +43,8 @@ bool HasKeyOfCard(std::string_view packed) {
 
 UcxPinnedRange::~UcxPinnedRange() {
   if (fork_guard.forked()) {
-    new std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
+    new (std::nothrow)
+        std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
   } else if (handle != nullptr) {
     ucp_mem_unmap(context->get(), handle);
   }

@@ -48,19 +48,20 @@ template <typename Call>
 auto Interruptibly(Call call) {
   std::stop_source interrupt;
   auto result = std::async(std::launch::async, call, interrupt.get_token());
-  for (bool ready = false; !ready;) {
+  while (true) {
+    bool ready = false;
     WithoutGil([&] {
       ready =
           result.wait_for(absl::ToChronoMilliseconds(kSignalCheck)) == std::future_status::ready;
     });
-    if (ready || PyErr_CheckSignals() == 0) continue;
+    if (ready) return result.get();
+    if (PyErr_CheckSignals() == 0) continue;
     WithoutGil([&] {
       interrupt.request_stop();
       std::ignore = result.get();
     });
     throw nb::python_error();
   }
-  return result.get();
 }
 
 }  // namespace tensorferry::python
