@@ -198,7 +198,7 @@ std::shared_ptr<void> Link::Reclaim() {
 void Link::GrantGrace() {
   ++graces_;
   ponged_ = false;
-  Write(FrameType::kPing, 0);
+  if (!offers_.empty()) Write(FrameType::kPing, 0);
   reclaim_timer_.Set(Now() + kReclaimGrace);
 }
 
