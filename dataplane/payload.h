@@ -19,6 +19,9 @@ class Payload {
   // One that holds a part of it, if any does.
   Gpu* any_gpu() const { return any_gpu_; }
 
+  // Whether the CPU can touch all of it right away.
+  bool at_hand() const { return any_gpu_ == nullptr && earlier_work.empty(); }
+
   // These concern its host memory alone.
   std::vector<MutableBytes> HostExtents() const;
   // Whether a tensor of at least `length` bytes is cut into shorter runs.

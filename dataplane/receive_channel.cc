@@ -23,9 +23,7 @@ void Arrival::KeepBytes() {
 void Arrival::Pull(const Payload& destination) {
   destination_ = &destination;
   ++attempt_;
-  if (!eager_ && destination.any_gpu() == nullptr && destination.earlier_work.empty()) {
-    return OnDestinationFree(absl::OkStatus());
-  }
+  if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
   stream_wait_ = AfterWork(channel_->engine_, destination.earlier_work,
                            std::bind_front(&Arrival::OnDestinationFree, this));

@@ -98,9 +98,8 @@ void SendChannel::Grant(const Key& key) {
 
 void SendChannel::Transmit(Outgoing& message, bool granted) {
   const uint64_t size = message.payload.size();
-  const bool at_hand = message.payload.any_gpu() == nullptr && message.payload.earlier_work.empty();
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
-                     (!granted && at_hand && size < link_->eager_limit());
+                     (!granted && message.payload.at_hand() && size < link_->eager_limit());
   FrameWriter frame =
       link_->WriteMessage(id_, /*may_wait=*/next_sequence_ - acked_ >= kCoalesceFrom);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);

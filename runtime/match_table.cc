@@ -112,11 +112,9 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
     }
   }
   const Place place{&source, arrival->ticket};
-  const Payload& destination = receive.payload_;
-  const bool at_once =
-      arrival->eager() && destination.any_gpu() == nullptr && destination.earlier_work.empty();
+  const bool at_once = arrival->eager() && receive.payload_.at_hand();
   if (arrival->lost.ok() && !at_once) {
-    arrival->Pull(destination);
+    arrival->Pull(receive.payload_);
     receive.landing_ = std::move(arrival);
     receive.landing_from_ = &source;
     slot.landing.emplace(place, &receive);
