@@ -4,6 +4,7 @@ project(tensorferry VERSION 0.1.0 LANGUAGES C CXX)
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORFERRY_CUDA "Support GPU memory, if the CUDA toolkit is found" ON)
 option(TENSORFERRY_PYTHON "Build the Python module" OFF)
+option(TENSORFERRY_FUZZERS "Build the fuzzers; needs Clang" OFF)
 option(TENSORFERRY_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

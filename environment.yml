@@ -14,12 +14,14 @@ dependencies:
   - libabseil
   - libgrpc
   - libprotobuf
+  - libsqlite
   - ml_dtypes
   - nanobind
   - ninja
   - nlohmann_json
   - numpy
   - openmpi
+  - openssl
   - pip
   - pkg-config
   - pytest

@@ -1,6 +1,8 @@
 ferry_folder(api
   client.cc
+  graceful_stop.cc
   master.cc
+  member_watch.cc
   session.cc
   worker.cc
   worker_addresses.cc

@@ -1,6 +1,7 @@
 #include "tensorferry/client.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/device_name.h"
 #include "base/status.h"
@@ -17,8 +18,8 @@ constexpr absl::Duration kWorkerAnswerTime = absl::Seconds(2);
 
 SessionInfo InfoOf(const v1::Session& session) {
   std::vector<WorkerName> names;
-  for (const v1::Member& member : session.members()) {
-    names.push_back(WorkerName::Parse(member.worker().name()).value_or(WorkerName()));
+  for (const std::string& member : session.members()) {
+    names.push_back(WorkerName::Parse(member).value_or(WorkerName()));
   }
   std::sort(names.begin(), names.end());
   SessionInfo info{session.name(), session.version(), {}};
@@ -45,8 +46,9 @@ WorkerInfo InfoOf(const v1::Worker& worker,
 }
 
 struct Connection {
-  explicit Connection(const HostPort& address) : master(address) {}
+  Connection(const HostPort& address, const Trust& trust) : trust(trust), master(address, trust) {}
 
+  const Trust trust;
   MasterClient master;
   LeaseKeeper leases{master};
 };
@@ -55,18 +57,21 @@ struct Connection {
 
 class Client::Impl {
  public:
-  Impl(const HostPort& master, absl::Duration timeout) : connection_(master), timeout_(timeout) {}
+  Impl(const HostPort& master, const Trust& trust, absl::Duration timeout)
+      : connection_(master, trust), timeout_(timeout) {}
 
   template <typename Request>
-  auto Call(const Request& request, const CallOptions& options)
+  auto Call(Request request, const CallOptions& options)
       -> decltype(std::declval<MasterClient>().Call(request, {})) {
     FERRY_RETURN_IF_ERROR(connection_.Check());
+    if constexpr (requires { request.request_id(); }) request.set_request_id(RandomId());
     return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
   }
 
   absl::Duration TimeoutOf(const CallOptions& options) const {
     return options.timeout.value_or(timeout_);
   }
+  const Trust& trust() const { return connection_->trust; }
   LeaseKeeper& leases() { return connection_->leases; }
 
  private:
@@ -76,7 +81,9 @@ class Client::Impl {
 
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const HostPort master, MasterClient::ParseAddress(options.master));
-  return Client(std::make_unique<Impl>(master, options.timeout));
+  FERRY_ASSIGN_OR_RETURN(const Trust trust,
+                         Trust::Load(options.credentials, Trust::Role::kCallsOnly));
+  return Client(std::make_unique<Impl>(master, trust, options.timeout));
 }
 
 Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -116,6 +123,18 @@ absl::Status Client::CloseSession(std::string_view name, const CallOptions& opti
   return impl_->Call(request, options).status();
 }
 
+absl::Status Client::Reset(const ResetOptions& reset, const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(reset.filters).status());
+  v1::ResetRequest request;
+  request.mutable_filters()->Add(reset.filters.begin(), reset.filters.end());
+  for (const std::string& container : reset.containers) {
+    if (!IsUtf8(container)) return Invalid("the container ", Quoted(container), " is not UTF-8");
+    request.add_containers(container);
+  }
+  if (reset.containers.empty()) request.add_containers("");
+  return impl_->Call(request, options).status();
+}
+
 absl::StatusOr<std::vector<std::string>> Client::ListDevices(std::string_view session,
                                                              const CallOptions& options) {
   if (!session.empty()) FERRY_RETURN_IF_ERROR(CheckSessionName(session));
@@ -130,14 +149,49 @@ absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(v1::DescribeClusterRequest(), options));
   std::vector<std::string> addresses;
   for (const v1::Worker& worker : response.workers()) addresses.push_back(worker.address());
-  const auto answers = DescribeWorkers(addresses, std::min(deadline, After(kWorkerAnswerTime)));
+  const auto answers =
+      DescribeWorkers(addresses, impl_->trust(), std::min(deadline, After(kWorkerAnswerTime)));
 
+  const std::set<uint64_t> lame_ducks(response.lame_ducks().begin(), response.lame_ducks().end());
   ClusterInfo info;
   for (int i = 0; i < response.workers_size(); ++i) {
     info.workers.push_back(InfoOf(response.workers(i), answers[i]));
+    info.workers.back().lame_duck = lame_ducks.contains(response.workers(i).incarnation());
   }
   for (const v1::Session& session : response.sessions()) info.sessions.push_back(InfoOf(session));
   return info;
+}
+
+absl::Status Client::Coordinate(const Hook& hook, const CallOptions& options) {
+  const Instant deadline = After(impl_->TimeoutOf(options));
+  v1::AwaitLameDucksResponse found;
+  do {
+    // The master answers a little before the call would end.
+    const absl::Duration left = absl::FromChrono(deadline - Now()) + absl::Milliseconds(250);
+    FERRY_ASSIGN_OR_RETURN(found, impl_->Call(v1::AwaitLameDucksRequest(), {left, options.cancel}));
+  } while (found.workers().empty() && Now() < deadline);
+  if (found.workers().empty())
+    return absl::DeadlineExceededError("no worker turned lame duck in time");
+
+  std::vector<std::string> names;
+  v1::ShutdownWorkersRequest request;
+  for (const v1::Worker& worker : found.workers()) {
+    names.push_back(worker.name());
+    request.add_incarnations(worker.incarnation());  // Its name may have a successor by then.
+  }
+  FERRY_RETURN_IF_ERROR(hook(names));
+  return impl_->Call(request, {.cancel = options.cancel}).status();
+}
+
+absl::Status Client::ShutdownWorker(std::string_view name, const CallOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(const WorkerName worker, WorkerName::Parse(name));
+  v1::ShutdownWorkersRequest request;
+  request.add_names(worker.ToString());
+  return impl_->Call(request, options).status();
+}
+
+absl::Status Client::ShutdownMaster(const CallOptions& options) {
+  return impl_->Call(v1::ShutdownMasterRequest(), options).status();
 }
 
 }  // namespace tensorferry

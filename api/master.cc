@@ -19,10 +19,21 @@ absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
   if (options.session_lease < absl::Milliseconds(1)) {
     return Invalid("the session lease must be at least 1 ms");
   }
+  if (options.max_sessions < 1) return Invalid("the limit on sessions must be at least 1");
+  if (options.watchdog < std::max(2 * options.heartbeat_interval, absl::Milliseconds(200))) {
+    return Invalid("the watchdog must be at least two heartbeat intervals, and 200 ms");
+  }
+  FERRY_ASSIGN_OR_RETURN(Trust trust,
+                         Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
   FERRY_ASSIGN_OR_RETURN(HostPort listen, HostPort::Parse(options.listen, kDefaultMasterPort));
-  return MasterSettings{std::move(listen), options.insecure,
+  return MasterSettings{std::move(listen),
+                        std::move(trust),
                         absl::ToChronoNanoseconds(options.heartbeat_interval),
-                        options.heartbeat_misses, absl::ToChronoNanoseconds(options.session_lease)};
+                        options.heartbeat_misses,
+                        absl::ToChronoNanoseconds(options.session_lease),
+                        static_cast<size_t>(options.max_sessions),
+                        options.state_dir,
+                        absl::ToChronoNanoseconds(options.watchdog)};
 }
 
 }  // namespace
@@ -56,6 +67,10 @@ void Master::Stop() {
 
 bool Master::AwaitStop(absl::Duration timeout) const {
   return impl_->server.forked() || impl_->server->AwaitStop(timeout);
+}
+
+absl::Status Master::failure() const {
+  return impl_->server.forked() ? absl::OkStatus() : impl_->server->failure();
 }
 
 }  // namespace tensorferry

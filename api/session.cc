@@ -39,8 +39,8 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
 template <typename... Tensors>
 Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& options,
                                     const Tensors&... out) const {
-  auto receive =
-      std::make_shared<ReceiveOperation>(runtime->engine(), Key{std::string(key), options.step});
+  auto receive = std::make_shared<ReceiveOperation>(
+      runtime->engine(), Key{std::string(key), options.step}, runtime->allocation_limit());
   const absl::Status status = [&]() -> absl::Status {
     FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
     if constexpr (sizeof...(out) > 0) {
@@ -65,6 +65,8 @@ Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
 const std::string& Session::name() const { return impl_->name; }
+
+const std::string& Session::worker_name() const { return impl_->worker_name; }
 
 Future<void> Session::Send(std::string_view name, const TensorView& tensor,
                            const SendOptions& options) {
@@ -98,11 +100,18 @@ std::vector<std::string> Session::Members(std::string_view job) const {
   std::vector<std::string> names;
   impl_
       ->With([&](const WorkerSession& session) {
-        names = session.rendezvous->Members(job);
+        names = session.membership.Names(job);
         return absl::OkStatus();
       })
       .IgnoreError();
   return names;
+}
+
+absl::Status Session::Barrier(std::string_view name, const BarrierOptions& options) {
+  absl::Status status = impl_->With([](const WorkerSession&) { return absl::OkStatus(); });
+  if (status.ok()) status = impl_->runtime->Barrier(impl_->handle, std::string(name), options);
+  return WithContext(absl::StrCat("barrier ", Quoted(name), " in session ", Quoted(this->name())),
+                     status);
 }
 
 absl::StatusOr<Path> Session::PathTo(std::string_view peer, const CallOptions& options) {
@@ -132,8 +141,10 @@ void Session::Abort(const absl::Status& status) {
 void Session::Leave() { impl_->Leave(); }
 
 absl::Status Session::Close(const CallOptions& options) {
-  return WithContext(absl::StrCat("cannot close the session ", Quoted(name())),
-                     impl_->runtime->Close(impl_->handle, options));
+  if (impl_->closed) return absl::OkStatus();
+  const absl::Status status = impl_->runtime->Close(impl_->handle, options);
+  if (status.ok()) impl_->closed = true;
+  return WithContext(absl::StrCat("cannot close the session ", Quoted(name())), status);
 }
 
 }  // namespace tensorferry

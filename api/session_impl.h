@@ -13,8 +13,11 @@ namespace tensorferry {
 // One hold on a worker session.
 class Session::Impl {
  public:
-  Impl(std::shared_ptr<WorkerRuntime> runtime, uint64_t handle, std::string name)
-      : runtime(std::move(runtime)), handle(handle), name(std::move(name)) {}
+  Impl(std::shared_ptr<WorkerRuntime> runtime, const WorkerRuntime::Hold& hold, std::string name)
+      : runtime(std::move(runtime)),
+        handle(hold.handle),
+        name(std::move(name)),
+        worker_name(hold.worker_name) {}
   ~Impl() { Leave(); }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -39,6 +42,7 @@ class Session::Impl {
              std::optional<absl::Duration> timeout, Begin begin) const {
     if (status.ok()) {
       status = With([&](WorkerSession& session) {
+        if (runtime->draining()) return absl::CancelledError("this worker is shutting down");
         return begin(*session.rendezvous, timeout.value_or(runtime->timeout()));
       });
     }
@@ -56,6 +60,8 @@ class Session::Impl {
   const std::shared_ptr<WorkerRuntime> runtime;
   const uint64_t handle;
   const std::string name;
+  const std::string worker_name;
+  std::atomic<bool> closed = false;  // By this hold.
 
  private:
   std::atomic<bool> left_ = false;

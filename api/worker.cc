@@ -35,10 +35,10 @@ const std::string& Worker::address() const { return runtime_->address(); }
 
 absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions& options) {
   const std::string name(session);
-  const absl::StatusOr<uint64_t> handle = runtime_->Join(name, options);
-  if (handle.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *handle, name));
+  const absl::StatusOr<WorkerRuntime::Hold> hold = runtime_->Join(name, options);
+  if (hold.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *hold, name));
   return WithContext(absl::StrCat(runtime_->name(), " cannot join the session ", Quoted(name)),
-                     handle.status());
+                     hold.status());
 }
 
 absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {
@@ -51,6 +51,10 @@ absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {
   return RegisteredMemory(std::move(registration));
 }
 
+void Worker::Shutdown() {
+  if (!runtime_->fork_guard().forked()) runtime_->Shutdown();
+}
+
 void Worker::Stop() {
   if (runtime_ == nullptr || runtime_->fork_guard().forked()) return;
   if (!ProgressEngine::InCallback()) return runtime_->Stop();
@@ -60,6 +64,10 @@ void Worker::Stop() {
 
 bool Worker::AwaitStop(absl::Duration timeout) const {
   return runtime_->fork_guard().forked() || runtime_->AwaitStop(timeout);
+}
+
+absl::Status Worker::failure() const {
+  return runtime_->fork_guard().forked() ? absl::OkStatus() : runtime_->failure();
 }
 
 }  // namespace tensorferry

@@ -48,7 +48,7 @@ std::string WorkerAddresses::Advertised(int bound_port) const {
   return HostPort{advertise.host, advertise.port == 0 ? bound_port : advertise.port}.ToString();
 }
 
-absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
+absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, const Trust& trust,
                                                 const Patience& patience) {
   WorkerAddresses result;
   FERRY_ASSIGN_OR_RETURN(result.master, MasterClient::ParseAddress(options.master));
@@ -67,12 +67,9 @@ absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
   FERRY_ASSIGN_OR_RETURN(result.data_interface, options.data_interface.empty()
                                                     ? DefaultInterface(route)
                                                     : FindInterface(options.data_interface));
-  if (!options.insecure && !options.data_interface.empty() &&
-      !IsLoopback(result.data_interface.address)) {
-    return Error(absl::StatusCode::kFailedPrecondition, "the data interface ",
-                 result.data_interface.name,
-                 " is beyond loopback; if its network is trusted, say so with --insecure or the "
-                 "option `insecure`");
+  if (!options.data_interface.empty()) {
+    FERRY_RETURN_IF_ERROR(trust.CheckMayListenOn(
+        result.data_interface.address, "the data interface " + result.data_interface.name));
   }
   return result;
 }

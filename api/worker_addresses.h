@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "control/trust.h"
 #include "tensorferry/worker.h"
 
 namespace tensorferry {
@@ -23,7 +24,7 @@ struct WorkerAddresses {
 
 // Fills in what `options` leaves open from the route to the master, rather than from the host's
 // name, which often resolves to loopback. Waits for a master whose name does not resolve yet.
-absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options,
+absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, const Trust& trust,
                                                 const Patience& patience);
 
 }  // namespace tensorferry

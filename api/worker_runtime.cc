@@ -1,12 +1,8 @@
 #include "api/worker_runtime.h"
 
-#include <algorithm>
-
-#include "absl/strings/str_join.h"
-
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "control/roster.h"
 #include "control/session_config.h"
 #include "devices/worker_devices.h"
 
@@ -24,6 +20,8 @@ absl::Status CheckLimits(const WorkerOptions& options) {
   if (options.receive_budget < kSmallestBudget) {
     return Invalid("receive_budget must be at least ", FormatByteSize(kSmallestBudget));
   }
+  if (options.watchdog < absl::Milliseconds(500))
+    return Invalid("the watchdog must be at least 500 ms");
   const RdmaOptions& rdma = options.rdma;
   for (const auto& [name, value, least, most] :
        {std::tuple("number of rails", std::optional(rdma.rails), 1, 4),
@@ -39,37 +37,6 @@ absl::Status CheckLimits(const WorkerOptions& options) {
 }
 
 absl::Status Stopped() { return absl::CancelledError("this worker has stopped"); }
-
-// What `wanted` still lacks; empty if nothing. A worker that came and went while this member was
-// here has joined, even if both pieces of news came at once.
-std::string DescribeShortfall(const v1::Session& session, uint64_t own_id,
-                              const std::map<std::string, int>& wanted) {
-  std::map<std::string, std::vector<std::string>> joined;
-  const auto count = [&](const std::string& name) {
-    joined[WorkerName::Parse(name).value_or(WorkerName()).job].push_back(name);
-  };
-  uint64_t own_version = 0;
-  for (const v1::Member& member : session.members()) {
-    if (member.id() == own_id) own_version = member.joined_version();
-    count(member.worker().name());
-  }
-  for (const v1::Departure& departure : session.departures()) {
-    if (!departure.died() && departure.version() > own_version) count(departure.name());
-  }
-  std::vector<std::string> shortfalls;
-  for (const auto& [job, least] : wanted) {
-    const std::vector<std::string>& names = joined[job];
-    if (std::ssize(names) >= least) continue;
-    std::vector<std::string> absent;
-    for (int task = 0; task < least && absent.size() < 16; ++task) {
-      const std::string name = WorkerName{job, 0, task}.ToString();
-      if (std::find(names.begin(), names.end(), name) == names.end()) absent.push_back(name);
-    }
-    shortfalls.push_back(absl::StrCat(names.size(), " of ", least, " workers of the job ", job,
-                                      " have joined (not among them: ", ListNames(absent), ")"));
-  }
-  return absl::StrJoin(shortfalls, "; ");
-}
 
 }  // namespace
 
@@ -94,26 +61,31 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   const Patience patience{After(options.timeout), options.cancel};
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
-  FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses, ChooseAddresses(options, patience));
+  FERRY_ASSIGN_OR_RETURN(const Trust trust,
+                         Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
+  FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
+                         ChooseAddresses(options, trust, patience));
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   auto engine = std::make_shared<ProgressEngine>();
   FERRY_ASSIGN_OR_RETURN(Transports transports,
                          Transports::Open(*engine, options.transport, addresses.data_interface,
                                           options.rdma, &devices));
   std::shared_ptr<WorkerRuntime> runtime(
-      new WorkerRuntime(options, std::move(devices), addresses, std::move(engine),
+      new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports)),
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
-  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, patience));
+  const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
+  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, watchdog, patience));
   return runtime;
 }
 
-WorkerRuntime::WorkerRuntime(const WorkerOptions& options, DeviceManager devices,
-                             const WorkerAddresses& addresses,
+WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
+                             DeviceManager devices, const WorkerAddresses& addresses,
                              std::shared_ptr<ProgressEngine> engine, Transports transports)
     : timeout_(options.timeout),
+      allocation_limit_(options.allocation_limit),
       devices_(std::move(devices)),
       engine_(std::move(engine)),
       links_(*engine_, std::move(transports),
@@ -122,24 +94,49 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, DeviceManager devices
               .allow_staging = options.gpu.allow_staging}),
       rendezvous_(*engine_, links_),
       sessions_(*engine_, rendezvous_, devices_),
-      server_(addresses.listen, options.insecure),
-      master_(addresses.master) {
+      server_(addresses.listen, trust),
+      master_(addresses.master, trust),
+      graceful_stop_(devices_.worker().ToString(), options.shutdown, stopping_.get_token(),
+                     {std::bind_front(&WorkerRuntime::Drain, this), [this] { Stop(); }}) {
   self_.set_name(devices_.worker().ToString());
   self_.set_incarnation(RandomId());
-  self_.set_link_secret(RandomId());
   for (DeviceId id : devices_.ids()) self_.add_devices(ToString(id));
 }
 
-absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Patience& patience) {
+absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchdog,
+                                  const Patience& patience) {
   FERRY_RETURN_IF_ERROR(server_.Start({std::bind_front(&LinkManager::Accept, &links_),
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
+  registration_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
   {
     const ProgressEngine::Lock lock(*engine_);
-    links_.Start({self_.name(), self_.incarnation(), self_.address(), self_.link_secret()},
+    rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
+    links_.Start({self_.name(), self_.incarnation(), self_.address()},
+                 std::bind_front(LinkSecret, key_),
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
   }
-  return registration_.emplace(master_, self_, static_cast<Listener&>(*this)).Start(patience);
+  return registration_->Start(patience);
+}
+
+// Stopping.
+
+void WorkerRuntime::Shutdown() {
+  registration_->TurnLameDuck();
+  graceful_stop_.Begin();
+}
+
+void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Dismiss(failure); }
+
+void WorkerRuntime::Drain(const Patience& patience) {
+  size_t unfinished = 0;
+  do {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    draining_ = true;
+    unfinished = rendezvous_.CountUnfinished();
+  } while (unfinished > 0 && patience.Pause(std::chrono::milliseconds(2)));
+  if (unfinished == 0 || patience.cancel.stop_requested()) return;
+  Log(LogLevel::kWarning, name(), " cancels the transfers that outlasted its drain: ", unfinished);
 }
 
 void WorkerRuntime::Stop() {
@@ -149,6 +146,7 @@ void WorkerRuntime::Stop() {
     const ProgressEngine::Lock lock(*engine_);
     sessions_.DeleteAll({Stopped(), Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
   }
+  AnnounceNews();
   links_.Shutdown();
   if (registration_) registration_->Stop();
   server_.Stop();
@@ -157,8 +155,8 @@ void WorkerRuntime::Stop() {
 
 // Joining and leaving.
 
-absl::StatusOr<uint64_t> WorkerRuntime::Join(const std::string& session,
-                                             const JoinOptions& options) {
+absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Join(const std::string& session,
+                                                        const JoinOptions& options) {
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   if (stopping_.stop_requested()) return Stopped();
   FERRY_RETURN_IF_ERROR(CheckSessionName(session));
@@ -166,26 +164,30 @@ absl::StatusOr<uint64_t> WorkerRuntime::Join(const std::string& session,
   FERRY_ASSIGN_OR_RETURN(const v1::SessionConfig config, MakeSessionConfig(options.create));
 
   const Call call(*this, {options.timeout, options.cancel});
-  FERRY_ASSIGN_OR_RETURN(const uint64_t handle, Hold(session, config, call.patience()));
-  const absl::Status status = AwaitMembers(handle, options.wait_for, call.patience());
-  if (status.ok()) return handle;
-  Release(handle);
+  FERRY_ASSIGN_OR_RETURN(Hold hold, Enter(session, config, call.patience()));
+  const absl::Status status = AwaitMembers(hold.handle, options.wait_for, call.patience());
+  if (status.ok()) return hold;
+  Release(hold.handle);
   return status;
 }
 
-absl::StatusOr<uint64_t> WorkerRuntime::Hold(const std::string& session,
-                                             const v1::SessionConfig& config,
-                                             const Patience& patience) {
+absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Enter(const std::string& session,
+                                                         const v1::SessionConfig& config,
+                                                         const Patience& patience) {
   while (true) {
     FERRY_ASSIGN_OR_RETURN(const uint64_t handle, registration_->Join(session, config, patience));
     absl::Status status;
+    Hold hold{handle, ""};
     const bool known = AwaitNews(patience, [&] {
       const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
-      if (found.ok()) ++(*found)->holders;
       status = found.status();
-      return found.ok() || rendezvous_.EndingOf(handle) != nullptr;
+      if (!found.ok()) return rendezvous_.EndingOf(handle) != nullptr;
+      if ((*found)->membership.version() == 0) return false;
+      ++(*found)->holders;
+      hold.worker_name = (*found)->devices.worker().ToString();
+      return true;
     });
-    if (status.ok()) return handle;
+    if (known && status.ok()) return hold;
     if (!known) {
       status = patience.cancel.stop_requested()
                    ? absl::CancelledError("cancelled")
@@ -205,8 +207,7 @@ absl::Status WorkerRuntime::AwaitMembers(uint64_t handle, const std::map<std::st
   const bool in_time = wanted.empty() || AwaitNews(patience, [&] {
                          const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
                          ended = found.status();
-                         if (found.ok())
-                           shortfall = DescribeShortfall((*found)->state, handle, wanted);
+                         if (found.ok()) shortfall = (*found)->membership.DescribeShortfall(wanted);
                          return !found.ok() || shortfall.empty();
                        });
   if (in_time) return ended;
@@ -233,29 +234,63 @@ void WorkerRuntime::LeaveIf(uint64_t handle, const absl::Status& status, const s
     if (rendezvous_.EndingOf(handle) != nullptr) return;
     const absl::StatusOr<WorkerSession*> session = sessions_.Find(handle);
     if (session.ok() && !should_leave(**session)) return;
+    registration_->NoteLeaving(handle, reason);
     sessions_.Delete(handle, {status, Error(absl::StatusCode::kUnavailable, name(),
                                             " left the session: ", reason)});
   }
   AnnounceNews();
-  registration_->Leave(handle, reason);
+  registration_->TellLeavings();
 }
 
 absl::Status WorkerRuntime::Close(uint64_t handle, const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   v1::CloseSessionRequest request;
+  request.set_request_id(RandomId());
   {
     const ProgressEngine::Lock lock(*engine_);
     FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, sessions_.Find(handle));
     request.set_name(session->name);
-    request.set_id(session->state.id());
+    request.set_id(session->id);
     engine_->Drain();  // Sends the acknowledgements that wait for a reply.
   }
   FERRY_RETURN_IF_ERROR(master_.Call(request, Call(*this, options).patience()).status());
   v1::MemberNews news;
   news.set_member_id(handle);
   news.set_ended("the session was closed");
-  OnMemberNews(news);
+  OnMemberNews(news).IgnoreError();
   return absl::OkStatus();
+}
+
+absl::Status WorkerRuntime::Barrier(uint64_t handle, const std::string& name,
+                                    const BarrierOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckBarrierName(name));
+  if (!options.job.empty()) FERRY_RETURN_IF_ERROR(CheckJobName(options.job));
+  const Call call(*this, {options.timeout, options.cancel});
+  return registration_->Barrier(handle, name, options.job, call.patience());
+}
+
+absl::StatusOr<MemberChange> WorkerRuntime::NextChange(uint64_t handle, ChangeQueue& queue,
+                                                       const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(fork_guard_.Check());
+  absl::StatusOr<MemberChange> next;
+  const Patience patience{After(options.timeout.value_or(timeout_)), options.cancel};
+  const bool in_time = AwaitNews(patience, [&] {
+    if (!queue.changes.empty()) {
+      next = std::move(queue.changes.front());
+      queue.changes.pop_front();
+    } else if (queue.overflowed) {
+      next = Error(absl::StatusCode::kResourceExhausted, "more than ", ChangeQueue::kLongest,
+                   " changes went unread, and later ones were dropped");
+    } else if (const absl::Status ended = sessions_.Find(handle).status(); !ended.ok()) {
+      next = ended;
+    } else {
+      return false;
+    }
+    return true;
+  });
+  if (in_time) return next;
+  return options.cancel.stop_requested() ? absl::CancelledError("cancelled")
+                                         : absl::DeadlineExceededError("nothing changed in time");
 }
 
 // News from the master.
@@ -285,17 +320,23 @@ void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
   links_.set_peer_timeout(heartbeat_timeout);
 }
 
-void WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
+absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
+  absl::Status status;
   {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-    if (stopping_.stop_requested()) return;
+    if (stopping_.stop_requested()) return status;
     engine_->Drain();
-    const absl::Status status = news.has_session()
-                                    ? sessions_.Apply(news.member_id(), news.session())
-                                    : absl::AbortedError(news.ended());
+    status = news.has_session() ? sessions_.Apply(news.member_id(), news.session())
+                                : absl::AbortedError(news.ended());
     if (!status.ok()) sessions_.Delete(news.member_id(), {status, status});
   }
   AnnounceNews();
+  return status;
+}
+
+void WorkerRuntime::OnReset(const v1::ResourceReset& reset) {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  sessions_.ClearContainers(reset);
 }
 
 void WorkerRuntime::OnForgotten(const absl::Status& reason) {

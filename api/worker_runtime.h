@@ -8,6 +8,7 @@
 #include <stop_token>
 #include <string>
 
+#include "api/graceful_stop.h"
 #include "api/worker_addresses.h"
 #include "control/master_client.h"
 #include "control/registration.h"
@@ -25,7 +26,7 @@ class WorkerRuntime : private Registration::Listener {
  public:
   static absl::StatusOr<std::shared_ptr<WorkerRuntime>> Start(const WorkerOptions& options);
 
-  WorkerRuntime(const WorkerOptions& options, DeviceManager devices,
+  WorkerRuntime(const WorkerOptions& options, const Trust& trust, DeviceManager devices,
                 const WorkerAddresses& addresses, std::shared_ptr<ProgressEngine> engine,
                 Transports transports);
   ~WorkerRuntime() override { Stop(); }
@@ -33,30 +34,42 @@ class WorkerRuntime : private Registration::Listener {
   const std::string& name() const { return self_.name(); }
   const std::string& address() const { return self_.address(); }
   absl::Duration timeout() const { return timeout_; }
+  size_t allocation_limit() const { return allocation_limit_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
   const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
   const DeviceManager& devices() const { return devices_; }
   const Transports& transports() const { return links_.transports(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
+  bool draining() const { return draining_; }
 
-  // The handle of a worker session that has gained a holder.
-  absl::StatusOr<uint64_t> Join(const std::string& session, const JoinOptions& options);
+  // A worker session that has gained a holder.
+  struct Hold {
+    uint64_t handle;
+    std::string worker_name;
+  };
+  absl::StatusOr<Hold> Join(const std::string& session, const JoinOptions& options);
   // Takes a holder away, and with the last one leaves.
   void Release(uint64_t handle);
   // Leaves whoever holds it.
   void Abort(uint64_t handle, const absl::Status& status);
   absl::Status Close(uint64_t handle, const CallOptions& options);
+  absl::Status Barrier(uint64_t handle, const std::string& name, const BarrierOptions& options);
+  absl::StatusOr<MemberChange> NextChange(uint64_t handle, ChangeQueue& queue,
+                                          const CallOptions& options);
 
+  void Shutdown();
+  absl::Status failure() const { return graceful_stop_.failure(); }
   void Stop();
   bool AwaitStop(absl::Duration timeout) const { return server_.AwaitStop(timeout); }
 
  private:
   class Call;
 
-  absl::Status Serve(const WorkerAddresses& addresses, const Patience& patience);
-  absl::StatusOr<uint64_t> Hold(const std::string& session, const v1::SessionConfig& config,
-                                const Patience& patience);
+  absl::Status Serve(const WorkerAddresses& addresses, Nanos watchdog, const Patience& patience);
+  void Drain(const Patience& patience);
+  absl::StatusOr<Hold> Enter(const std::string& session, const v1::SessionConfig& config,
+                             const Patience& patience);
   absl::Status AwaitMembers(uint64_t handle, const std::map<std::string, int>& wanted,
                             const Patience& patience);
   // Whether `condition`, which runs under the engine's lock, came true in time.
@@ -68,18 +81,23 @@ class WorkerRuntime : private Registration::Listener {
   v1::DescribeWorkerResponse Describe();
 
   void OnRegistered(Nanos heartbeat_timeout) override;
-  void OnMemberNews(const v1::MemberNews& news) override;
+  absl::Status OnMemberNews(const v1::MemberNews& news) override;
+  void OnReset(const v1::ResourceReset& reset) override;
   void OnForgotten(const absl::Status& reason) override;
+  void OnDismissed(const absl::Status& failure) override;
 
   const ForkGuard fork_guard_;
   const absl::Duration timeout_;
+  const size_t allocation_limit_;
   const DeviceManager devices_;
+  const std::string key_ = RandomBytes(kWorkerKeySize);
   v1::Worker self_;
 
   const std::shared_ptr<ProgressEngine> engine_;
   LinkManager links_;
   RendezvousManager rendezvous_;
   SessionManager sessions_;
+  bool draining_ = false;
 
   WorkerServer server_;
   MasterClient master_;
@@ -91,6 +109,7 @@ class WorkerRuntime : private Registration::Listener {
 
   std::mutex stop_mutex_;
   std::stop_source stopping_;
+  GracefulStop graceful_stop_;  // Last, since its thread uses the rest.
 };
 
 }  // namespace tensorferry

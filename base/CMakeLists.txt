@@ -1,5 +1,6 @@
 ferry_folder(base
   clock.cc
+  credentials.cc
   device_name.cc
   dtype.cc
   log.cc

@@ -4,6 +4,8 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/system.h"
+
 namespace tensorferry {
 
 bool Patience::Pause(Nanos span) const {
@@ -12,6 +14,12 @@ bool Patience::Pause(Nanos span) const {
   std::condition_variable_any().wait_until(lock, cancel, std::min(deadline, Now() + span),
                                            [] { return false; });
   return !exhausted();
+}
+
+Nanos Backoff::Next() {
+  const Nanos half = longest_ / 2;
+  longest_ = std::min<Nanos>(2 * longest_, std::chrono::milliseconds(500));
+  return half + Nanos(RandomId() % half.count());
 }
 
 }  // namespace tensorferry

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <stop_token>
+#include <string>
 
 #include "absl/time/time.h"
 
@@ -22,6 +23,8 @@ inline Instant After(absl::Duration timeout, Instant now = Now()) {
   return span >= kNever - now ? kNever : now + span;
 }
 
+inline std::string ToString(Nanos span) { return absl::FormatDuration(absl::FromChrono(span)); }
+
 // When a blocking call gives up.
 struct Patience {
   Instant deadline = kNever;
@@ -30,6 +33,15 @@ struct Patience {
   bool exhausted() const { return cancel.stop_requested() || Now() >= deadline; }
   // Sleeps for `span` at most. Returns whether there is time left to try again.
   bool Pause(Nanos span) const;
+};
+
+// Pauses between retries. They double, and are partly random so that callers spread out.
+class Backoff {
+ public:
+  Nanos Next();
+
+ private:
+  Nanos longest_ = std::chrono::milliseconds(20);
 };
 
 }  // namespace tensorferry

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -107,6 +108,7 @@ absl::Status CheckJobName(std::string_view job) {
 }
 
 absl::StatusOr<DeviceName> DeviceName::Parse(std::string_view text) {
+  FERRY_RETURN_IF_ERROR(CheckSize("the name", text.size(), kMaxNameSize));
   std::vector<std::string> parts =
       absl::StrSplit(absl::StripAsciiWhitespace(Absl(text)), '/', absl::SkipEmpty());
   ExpandShortForm(parts);

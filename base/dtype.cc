@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
 

@@ -9,8 +9,6 @@
 
 namespace tensorferry {
 
-inline constexpr size_t kMaxRank = 64;  // As in NumPy.
-
 // "float32[2,3]".
 std::string DescribeTensor(DType dtype, const Dims& shape);
 

@@ -23,8 +23,9 @@ namespace {
 
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-absl::StatusOr<AddressList> LookUp(const std::string& host, int port) {
+absl::StatusOr<AddressList> LookUp(const std::string& host, int port, int flags = 0) {
   addrinfo hints{};
+  hints.ai_flags = flags;
   hints.ai_socktype = SOCK_DGRAM;
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
@@ -106,6 +107,17 @@ absl::Status CheckCanListen(const HostPort& address) {
   setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   if (bind(probe.get(), local.ai_addr, local.ai_addrlen) == 0) return absl::OkStatus();
   return ErrnoError(absl::StrCat("cannot listen on ", address.ToString()));
+}
+
+absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address) {
+  FERRY_ASSIGN_OR_RETURN(const AddressList list,
+                         LookUp(address.host, address.port, AI_NUMERICHOST));
+  FileDescriptor result(socket(list->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (result.valid() &&
+      (connect(result.get(), list->ai_addr, list->ai_addrlen) == 0 || errno == EINPROGRESS)) {
+    return result;
+  }
+  return ErrnoError(absl::StrCat("cannot connect to ", address.ToString()));
 }
 
 bool IsLoopback(const std::string& address) {

@@ -7,6 +7,8 @@
 
 #include "absl/status/statusor.h"
 
+#include "base/system.h"
+
 namespace tensorferry {
 
 struct HostPort {
@@ -27,6 +29,8 @@ absl::StatusOr<HostPort> Resolve(const HostPort& address);
 absl::Status CheckCanListen(const HostPort& address);
 
 // These take a numeric address.
+// A socket that does not block, and turns writable once it has connected or failed to.
+absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address);
 bool IsLoopback(const std::string& address);
 bool IsWildcard(const std::string& address);
 

@@ -1,6 +1,7 @@
 #include "base/system.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -34,6 +35,25 @@ absl::Status ForkGuard::Check() const {
 uint64_t RandomId() {
   std::random_device source("/dev/urandom");
   return std::uniform_int_distribution<uint64_t>(1)(source);
+}
+
+std::string RandomBytes(size_t count) {
+  std::random_device source("/dev/urandom");
+  std::string bytes(count, '\0');
+  for (char& byte : bytes) byte = static_cast<char>(source());
+  return bytes;
+}
+
+uint64_t PhysicalMemory() {
+  static const uint64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::string ReadLine(const std::string& path) {

@@ -60,6 +60,12 @@ class ProcessLocal : public ForkGuard {
 
 // Unguessable, and never 0.
 uint64_t RandomId();
+std::string RandomBytes(size_t count);
+
+uint64_t PhysicalMemory();
+
+// Lets the process have as many descriptors as the system allows it.
+void RaiseDescriptorLimit();
 
 // The first line of a file such as those in /proc and /sys; empty if it cannot be read.
 std::string ReadLine(const std::string& path);

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
 #include "base/status.h"
@@ -42,6 +43,27 @@ bool IsUtf8(std::string_view text) {
     text.remove_prefix(length);
   }
   return true;
+}
+
+uint64_t Checksum(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
+  return hash;
+}
+
+bool SameSecret(std::string_view a, std::string_view b) {
+  if (a.size() != b.size()) return false;
+  volatile int difference = 0;
+  for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
+  return difference == 0;
+}
+
+std::string ListNames(const std::vector<std::string>& names) {
+  const auto shown = static_cast<ptrdiff_t>(std::min<size_t>(names.size(), 16));
+  std::string text = absl::StrJoin(names.begin(), names.begin() + shown, ", ");
+  if (std::ssize(names) > shown)
+    absl::StrAppend(&text, " and ", std::ssize(names) - shown, " more");
+  return text;
 }
 
 std::string Printable(std::string_view text) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -15,6 +16,15 @@ inline absl::string_view Absl(std::string_view text) { return {text.data(), text
 inline std::string_view Std(absl::string_view text) { return {text.data(), text.size()}; }
 
 bool IsUtf8(std::string_view text);
+
+// FNV-1a, which shows damage but not forgery. It is stored and sent, so it cannot change.
+uint64_t Checksum(std::string_view bytes);
+
+// Takes as long wherever they differ.
+bool SameSecret(std::string_view a, std::string_view b);
+
+// "a, b, c", shortened if there are many.
+std::string ListNames(const std::vector<std::string>& names);
 
 // With control characters and invalid UTF-8 escaped, so that it cannot steer a terminal or forge a
 // log line.

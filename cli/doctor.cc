@@ -115,7 +115,9 @@ void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
 
 // Moves a tensor between two workers in this process, by way of a GPU if there is one.
 absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
-  FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start({.listen = "127.0.0.1:0"}));
+  FERRY_ASSIGN_OR_RETURN(const Master master,
+                         Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+  options.credentials = {};  // A cluster's certificate need not be for loopback.
   options.master = master.address();
   options.transport = transport;
   std::vector<Worker> workers;

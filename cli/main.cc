@@ -6,17 +6,8 @@
 #include <functional>
 #include <thread>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
-#include <CLI/CLI.hpp>
-
-#include "base/device_name.h"
-#include "base/network.h"
-#include "base/status.h"
-#include "base/text.h"
 #include "cli/commands.h"
+#include "cli/flags.h"
 
 namespace tensorferry {
 namespace {
@@ -43,111 +34,6 @@ std::stop_token WatchForInterrupt() {
   }).detach();
   return interrupt.get_token();
 }
-
-absl::StatusOr<absl::Duration> ParseSeconds(const std::string& text) {
-  double seconds = 0;
-  absl::Duration span;
-  if (absl::SimpleAtod(text, &seconds)) {
-    span = seconds > 0 ? absl::Seconds(seconds) : absl::ZeroDuration();
-  } else {
-    absl::ParseDuration(text, &span);
-  }
-  if (span > absl::ZeroDuration()) return span;
-  return Invalid(Quoted(text), " is not a time above zero, such as 30, 0.5, 2m or inf");
-}
-
-// Accepts what `parse` does, and keeps it as written.
-template <typename Parse>
-auto AsWritten(Parse parse) {
-  return [parse](const std::string& text) -> absl::StatusOr<std::string> {
-    FERRY_RETURN_IF_ERROR(parse(text).status());
-    return text;
-  };
-}
-
-template <typename Item, typename Parse>
-auto ListOf(Parse parse) {
-  return [parse](const std::string& text) -> absl::StatusOr<std::vector<Item>> {
-    std::vector<Item> items;
-    for (absl::string_view part : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-      FERRY_ASSIGN_OR_RETURN(items.emplace_back(), parse(Std(absl::StripAsciiWhitespace(part))));
-    }
-    if (items.empty()) return Invalid("the list is empty");
-    return items;
-  };
-}
-
-absl::StatusOr<std::string> AnyText(const std::string& text) { return text; }
-
-absl::StatusOr<HostPort> ParseAddress(const std::string& text) { return HostPort::Parse(text, 0); }
-
-absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
-  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
-  return name.worker();
-}
-
-absl::StatusOr<DeviceId> ParseDevice(const std::string& text) {
-  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
-  FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
-  if (device) return *device;
-  return Invalid(Quoted(text), " is not a device, such as cpu or cuda:0");
-}
-
-auto NumberIn(int least, int most) {
-  return [least, most](const std::string& text) -> absl::StatusOr<int> {
-    int number = 0;
-    if (absl::SimpleAtoi(text, &number) && number >= least && number <= most) return number;
-    return Invalid(Quoted(text), " is not a whole number from ", least, " to ", most);
-  };
-}
-
-absl::StatusOr<std::string> ParseOp(std::string_view text) {
-  std::string op = absl::AsciiStrToLower(Absl(text));
-  if (op == "send" || op == "pingpong") return op;
-  return Invalid(Quoted(text), " is not an operation; choose send or pingpong");
-}
-
-absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {
-  if (absl::AsciiStrToLower(text) == "none") return std::vector<int>();
-  return ListOf<int>([](std::string_view item) { return NumberIn(0, 1023)(std::string(item)); })(
-      text);
-}
-
-// Builds one subcommand. Every flag can also be given as its TENSORFERRY_* variable.
-class Command {
- public:
-  explicit Command(CLI::App* app) : app_(app) {
-    // Only once it is chosen: CLI11 would also read the variables of the other subcommands, which
-    // would then override this one's flags.
-    app->preparse_callback([app](size_t /*arguments*/) {
-      for (CLI::Option* option : app->get_options()) {
-        if (!option->nonpositional() || option == app->get_help_ptr()) continue;
-        const std::string flag = absl::StrReplaceAll(option->get_lnames().front(), {{"-", "_"}});
-        option->envname("TENSORFERRY_" + absl::AsciiStrToUpper(flag));
-      }
-    });
-  }
-
-  template <typename T, typename Parse>
-  CLI::Option* Option(const std::string& flag, const char* value_name, T& target, Parse parse,
-                      const std::string& help) {
-    const auto store = [flag, &target, parse](const std::string& text) {
-      auto value = parse(text);
-      if (!value.ok()) throw CLI::ValidationError(flag, std::string(value.status().message()));
-      target = *std::move(value);
-    };
-    return app_->add_option_function<std::string>(flag, store, help)->type_name(value_name);
-  }
-
-  void Switch(const std::string& flag, bool& target, const std::string& help) {
-    app_->add_flag(flag, target, help);
-  }
-
-  CLI::App* operator->() const { return app_; }
-
- private:
-  CLI::App* app_;
-};
 
 class CommandLine {
  public:
@@ -193,6 +79,7 @@ class CommandLine {
                           [this](Console& console) { return RunMaster(master_, console); });
     command.Option("--listen", "HOST:PORT", master_.listen, AsWritten(ParseAddress),
                    "Where to listen (127.0.0.1:7420); port 0 takes a free one");
+    AddCredentials(command, master_.credentials);
     AddInsecure(command, master_.insecure);
     command.Option("--heartbeat-interval", "SECONDS", master_.heartbeat_interval, ParseSeconds,
                    "Time between a worker's heartbeats (1)");
@@ -200,6 +87,13 @@ class CommandLine {
                    "Missed heartbeats after which a worker is removed (5)");
     command.Option("--session-lease", "SECONDS", master_.session_lease, ParseSeconds,
                    "How long a session that nobody holds is kept (60)");
+    command.Option("--max-sessions", "N", master_.max_sessions, NumberIn(1, 10'000'000),
+                   "The most sessions at once (10000)");
+    command.Option("--state-dir", "DIR", master_.state_dir, AnyText,
+                   "A folder in which sessions outlive the master");
+    // Not --watchdog: a master and its workers may share an environment.
+    command.Option("--idle-watchdog", "SECONDS", master_.watchdog, ParseSeconds,
+                   "Stop once nobody has called for this long (inf)");
   }
 
   void AddWorker() {
@@ -208,6 +102,15 @@ class CommandLine {
     AddWorkerOptions(command);
     command.Option("--gpus", "LIST", worker_.gpu.devices, ParseGpus,
                    "The GPUs to use, such as 0,1 or none (all)");
+    command.Option("--watchdog", "SECONDS", worker_.watchdog, ParseSeconds,
+                   "Stop once the master has been silent for this long (inf)");
+    ShutdownOptions& shutdown = worker_.shutdown;
+    command.Option("--shutdown-mode", "MODE", shutdown.wait_for_coordinator, ParseShutdownMode,
+                   "On SIGTERM: drain, or wait-for-coordinator first (drain)");
+    command.Option("--coordinator-timeout", "SECONDS", shutdown.coordinator_timeout, ParseSeconds,
+                   "How long to wait for the coordinator (60)");
+    command.Option("--drain-timeout", "SECONDS", shutdown.drain_timeout, ParseSeconds,
+                   "How long the transfers under way then get (10)");
   }
 
   void AddFileTransfer(const char* name, const char* help, const char* peer_flag,
@@ -228,6 +131,7 @@ class CommandLine {
     Command command = Add("status", "Show workers, devices, sessions and links",
                           [this](Console& console) { return ShowStatus(client_, console); });
     AddMasterAddress(command, client_.master);
+    AddCredentials(command, client_.credentials);
     command.Option("--timeout", "SECONDS", client_.timeout, ParseSeconds,
                    "How long to wait for the master (10)");
   }
@@ -293,6 +197,7 @@ class CommandLine {
     command.Option("--data-interface", "NAME", worker_.data_interface, AnyText,
                    "The interface for TCP (the one that routes to the master)");
     AddRdmaOptions(command, worker_.rdma);
+    AddCredentials(command, worker_.credentials);
     AddInsecure(command, worker_.insecure);
   }
 
@@ -322,9 +227,28 @@ class CommandLine {
                    "The longest that any one wait may take (600)");
   }
 
+  static void AddCredentials(Command& command, Credentials& credentials) {
+    // Or the error for an unknown flag would repeat the secret.
+    const auto refuse = [](const std::string&) -> absl::StatusOr<std::string> {
+      return Invalid("others can read a command line; use --token-file or TENSORFERRY_TOKEN");
+    };
+    command.Option("--token", "", credentials.token, refuse, "")->group("");
+    command
+        .Option("--token-file", "FILE", credentials.token_file, AnyText,
+                "A file with the cluster's shared secret; or set TENSORFERRY_TOKEN")
+        ->each([&credentials](const std::string&) { credentials.token.clear(); });
+    TlsOptions& tls = credentials.tls;
+    command.Option("--tls-ca", "FILE", tls.ca, AnyText, "Who signs the cluster's certificates");
+    command.Option("--tls-cert", "FILE", tls.cert, AnyText, "This end's certificate");
+    command.Option("--tls-key", "FILE", tls.key, AnyText, "Its private key");
+    command.Option("--tls-server-name", "NAME", tls.server_name, AnyText,
+                   "The name in every server's certificate (the host that is dialled)");
+    command.Switch("--tls-mutual", tls.mutual, "Take only callers with a certificate");
+  }
+
   static void AddInsecure(Command& command, bool& insecure) {
     command.Switch("--insecure", insecure,
-                   "Allow listening beyond loopback, trusting all who can connect");
+                   "Allow listening beyond loopback with neither a token nor mutual TLS");
   }
 
   CLI::App app_{"Moves tensors between processes.", "tensorferry"};

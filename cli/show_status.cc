@@ -16,6 +16,7 @@ Json ToJson(const ClusterInfo& cluster) {
         {{"name", worker.name},
          {"address", worker.address},
          {"devices", worker.devices},
+         {"lame_duck", worker.lame_duck},
          {"sessions", worker.sessions},
          {"error",
           worker.reachable.ok() ? Json() : Json(std::string(worker.reachable.message()))}});
@@ -62,6 +63,7 @@ std::string ToText(const ClusterInfo& cluster) {
   for (const WorkerInfo& worker : cluster.workers) {
     workers.push_back(
         absl::StrCat(worker.name, "  ", worker.address, "  ", absl::StrJoin(worker.devices, " "),
+                     worker.lame_duck ? "  lame duck" : "",
                      worker.reachable.ok() ? "" : "  not answering: ", worker.reachable.message()));
     for (const LinkInfo& link : worker.links) links.push_back(DescribeLink(worker, link));
   }

@@ -4,6 +4,8 @@ find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(nlohmann_json 3.10 CONFIG REQUIRED)
 find_package(CLI11 2.1 CONFIG REQUIRED)
+find_package(OpenSSL 1.1.1 REQUIRED)
+find_package(SQLite3 3.24 REQUIRED)
 find_package(UCX 1.13 MODULE REQUIRED)
 
 # Debian's protobuf has no CMake package, and newer ones need theirs to bring in Abseil.

@@ -1,13 +1,23 @@
 ferry_folder(control
+  barriers.cc
+  dismissals.cc
+  journal.cc
   lease_keeper.cc
   link_stream.cc
   master_client.cc
   master_server.cc
+  member_choice.cc
+  port_probes.cc
   registration.cc
+  request_log.cc
   roster.cc
   rpc.cc
   rpc_server.cc
+  session_admin.cc
   session_config.cc
+  session_record.cc
   session_table.cc
+  tls.cc
+  trust.cc
   worker_server.cc
-  LINKS ferry_base ferry_services)
+  LINKS ferry_base ferry_services OpenSSL::SSL SQLite::SQLite3)

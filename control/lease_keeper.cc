@@ -6,7 +6,7 @@ namespace tensorferry {
 
 void LeaseKeeper::Hold(const v1::Session& session) {
   const std::lock_guard lock(mutex_);
-  held_[session.name()] = {session.id(), absl::Milliseconds(session.config().lease_ms())};
+  held_[session.name()] = {session.id(), absl::Milliseconds(session.lease_ms())};
   any_added_ = true;
   added_.notify_all();
 }

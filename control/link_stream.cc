@@ -11,8 +11,10 @@ class DialledStream : public LinkStream {
  public:
   DialledStream(RpcServer& server, const std::string& address)
       : LinkStream(server),
-        stub_(v1::WorkerService::NewStub(OpenChannel(address))),
-        stream_(stub_->PrepareAsyncLink(&context_, server.queue())) {}
+        stub_(v1::WorkerService::NewStub(OpenChannel(address, server.trust()))),
+        stream_(stub_->PrepareAsyncLink(&context_, server.queue())) {
+    server.trust().Sign(context_);
+  }
 
  private:
   void Open() override { stream_->StartCall(Then(&DialledStream::OnOpened)); }
@@ -66,7 +68,9 @@ void LinkStream::Listen(RpcServer& server, v1::WorkerService::AsyncService& serv
                       server.Then([&server, &service, accept, next](bool ok) {
                         if (!ok) return;
                         Listen(server, service, accept);
-                        accept(next);
+                        const absl::Status status = server.trust().Admit(next->context);
+                        if (status.ok()) return accept(next);
+                        next->stream.Finish(ToGrpc(status), server.Then([next](bool) {}));
                       }));
 }
 

@@ -1,6 +1,10 @@
 #include "control/master_client.h"
 
-#include "base/status.h"
+#include <atomic>
+
+#include "absl/strings/match.h"
+
+#include "base/limits.h"
 #include "control/rpc.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"
@@ -11,45 +15,88 @@ using Stub = v1::MasterService::Stub;
 
 class MasterClient::Impl {
  public:
-  explicit Impl(const HostPort& master)
-      : address_(master.ToString()), stub_(OpenChannel(address_)) {}
+  Impl(const HostPort& master, Trust trust)
+      : address(master.ToString()),
+        master_(master),
+        trust_(std::move(trust)),
+        channel_(OpenChannel(address, trust_, KeepAlive::kYes)),
+        stub_(channel_) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, const Patience& patience,
-                                bool wait_for_master = true) {
-    grpc::ClientContext context;
-    context.set_wait_for_ready(wait_for_master);
-    SetDeadline(context, patience.deadline);
-    const std::stop_callback cancel(patience.cancel, [&context] { context.TryCancel(); });
-    Response response;
-    const grpc::Status status = (stub_.*method)(&context, request, &response);
-    if (status.ok()) return response;
-    return Explain(status, patience);
+                                const Request& request, const Patience& patience, bool waits) {
+    FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
+    Attempts attempts;
+    while (true) {
+      grpc::ClientContext context;
+      trust_.Sign(context);
+      // The first failures may show a mistake, which waiting would hide.
+      context.set_wait_for_ready(waits && has_answered_);
+      SetDeadline(context, patience.deadline);
+      const std::stop_callback cancel(patience.cancel, [&context] { context.TryCancel(); });
+      Response response;
+      const grpc::Status status = (stub_.*method)(&context, request, &response);
+      if (status.ok() || CameFromServer(status)) has_answered_ = true;
+      if (status.ok()) return response;
+      FERRY_RETURN_IF_ERROR(PrepareRetry(status, patience, waits, attempts));
+    }
   }
+
+  const std::string address;
 
  private:
-  absl::Status Explain(const grpc::Status& status, const Patience& patience) const {
-    if (CameFromServer(status)) return FromGrpc(status);
+  struct Attempts {
+    Backoff backoff;
+    std::string last_failure;
+    bool suspects_tls = false;
+  };
+
+  // An error if there is to be none.
+  absl::Status PrepareRetry(const grpc::Status& failure, const Patience& patience, bool waits,
+                            Attempts& attempts) {
+    const absl::Status status = FromGrpc(failure);
+    if (absl::IsUnauthenticated(status)) return Refusal(status);
+    if (CameFromServer(failure)) return status;
+    if (absl::IsUnimplemented(status)) {
+      return Error(absl::StatusCode::kFailedPrecondition, "the server at ", address,
+                   " is not a Tensorferry master, or is of an older release");
+    }
+    if (!patience.exhausted() && !absl::IsDeadlineExceeded(status)) {
+      if (!waits) return WithContext("lost the master at " + address, status);
+      attempts.last_failure = std::string(status.message());
+      if (!has_answered_ && !absl::StrContains(status.message(), "refused")) {
+        // Twice, since a master that dies during the trial looks as if it had refused.
+        const absl::Status diagnosis = trust_.Diagnose(master_);
+        if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
+          return Refusal(diagnosis);
+        }
+      }
+      if (patience.Pause(attempts.backoff.Next())) {
+        // Without a waiting call, nothing else would drive the next attempt to connect.
+        channel_->WaitForConnected(std::chrono::system_clock::now() +
+                                   std::chrono::milliseconds(20));
+        return absl::OkStatus();
+      }
+    }
     if (patience.cancel.stop_requested()) {
       return Error(absl::StatusCode::kCancelled, "cancelled while waiting for the master at ",
-                   address_);
+                   address);
     }
-    if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
-      return Error(absl::StatusCode::kDeadlineExceeded, "the master at ", address_,
-                   " did not answer in time; is it running?");
-    }
-    if (status.error_code() == grpc::UNIMPLEMENTED) {
-      return Error(absl::StatusCode::kFailedPrecondition, "the server at ", address_,
-                   " is not a Tensorferry master");
-    }
-    return Error(absl::StatusCode::kUnavailable, "lost the master at ", address_, ": ",
-                 FromGrpc(status).message());
+    return Error(absl::StatusCode::kDeadlineExceeded, "the master at ", address,
+                 " did not answer in time; is it running?",
+                 attempts.last_failure.empty() ? "" : " (" + attempts.last_failure + ")");
   }
 
-  const std::string address_;
+  absl::Status Refusal(const absl::Status& cause) const {
+    return WithContext("cannot call the master at " + address, cause);
+  }
+
+  const HostPort master_;
+  const Trust trust_;
+  const std::shared_ptr<grpc::Channel> channel_;
   Stub stub_;
+  std::atomic<bool> has_answered_ = false;
 };
 
 absl::StatusOr<HostPort> MasterClient::ParseAddress(const std::string& text) {
@@ -60,67 +107,22 @@ absl::StatusOr<HostPort> MasterClient::ParseAddress(const std::string& text) {
   return address;
 }
 
-MasterClient::MasterClient(const HostPort& master) : impl_(std::make_unique<Impl>(master)) {}
+MasterClient::MasterClient(const HostPort& master, const Trust& trust)
+    : impl_(std::make_unique<Impl>(master, trust)) {}
 
 MasterClient::~MasterClient() = default;
 
-absl::StatusOr<v1::RegisterResponse> MasterClient::Call(const v1::RegisterRequest& request,
-                                                        const Patience& patience) {
-  return impl_->Call(&Stub::Register, request, patience);
-}
+const std::string& MasterClient::address() const { return impl_->address; }
 
-absl::StatusOr<v1::HeartbeatResponse> MasterClient::Call(const v1::HeartbeatRequest& request,
-                                                         const Patience& patience) {
-  return impl_->Call(&Stub::Heartbeat, request, patience);
-}
-
-absl::StatusOr<v1::JoinSessionResponse> MasterClient::Call(const v1::JoinSessionRequest& request,
-                                                           const Patience& patience) {
-  return impl_->Call(&Stub::JoinSession, request, patience);
-}
-
-absl::StatusOr<v1::CreateSessionResponse> MasterClient::Call(
-    const v1::CreateSessionRequest& request, const Patience& patience) {
-  return impl_->Call(&Stub::CreateSession, request, patience);
-}
-
-absl::StatusOr<v1::ExtendSessionResponse> MasterClient::Call(
-    const v1::ExtendSessionRequest& request, const Patience& patience) {
-  return impl_->Call(&Stub::ExtendSession, request, patience);
-}
-
-absl::StatusOr<v1::CloseSessionResponse> MasterClient::Call(const v1::CloseSessionRequest& request,
-                                                            const Patience& patience) {
-  return impl_->Call(&Stub::CloseSession, request, patience);
-}
-
-absl::StatusOr<v1::RenewSessionsResponse> MasterClient::Call(
-    const v1::RenewSessionsRequest& request, const Patience& patience) {
-  return impl_->Call(&Stub::RenewSessions, request, patience);
-}
-
-absl::StatusOr<v1::ListDevicesResponse> MasterClient::Call(const v1::ListDevicesRequest& request,
-                                                           const Patience& patience) {
-  return impl_->Call(&Stub::ListDevices, request, patience);
-}
-
-absl::StatusOr<v1::DescribeClusterResponse> MasterClient::Call(
-    const v1::DescribeClusterRequest& request, const Patience& patience) {
-  return impl_->Call(&Stub::DescribeCluster, request, patience);
-}
-
-absl::StatusOr<v1::UnregisterResponse> MasterClient::Call(const v1::UnregisterRequest& request,
-                                                          const Patience& patience) {
-  return impl_->Call(&Stub::Unregister, request, patience, /*wait_for_master=*/false);
-}
-
-absl::StatusOr<v1::LeaveSessionResponse> MasterClient::Call(const v1::LeaveSessionRequest& request,
-                                                            const Patience& patience) {
-  return impl_->Call(&Stub::LeaveSession, request, patience, /*wait_for_master=*/false);
-}
+#define FERRY_DEFINE_CALL(method, waits)                                                      \
+  absl::StatusOr<v1::method##Response> MasterClient::Call(const v1::method##Request& request, \
+                                                          const Patience& patience) {         \
+    return impl_->Call(&Stub::method, request, patience, waits);                              \
+  }
+FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
-    const std::vector<std::string>& addresses, Instant deadline) {
+    const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {
   struct Call {
     std::unique_ptr<v1::WorkerService::Stub> stub;
     grpc::ClientContext context;
@@ -131,7 +133,8 @@ std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
   std::vector<Call> calls(addresses.size());
   for (size_t i = 0; i < calls.size(); ++i) {
     Call& call = calls[i];
-    call.stub = v1::WorkerService::NewStub(OpenChannel(addresses[i]));
+    call.stub = v1::WorkerService::NewStub(OpenChannel(addresses[i], trust));
+    trust.Sign(call.context);
     SetDeadline(call.context, deadline);
     call.stub->AsyncDescribeWorker(&call.context, {}, &queue)
         ->Finish(&call.response, &call.status, &call);

@@ -8,33 +8,46 @@
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "control/trust.h"
 #include "proto/control.pb.h"
 
 namespace tensorferry {
 
-// Blocking calls to the master, which wait for it if it is absent. Any thread may call it.
+// Each method of the master, and whether its caller waits for an absent master.
+#define FERRY_MASTER_METHODS(X) \
+  X(Register, true)             \
+  X(Unregister, false)          \
+  X(Heartbeat, true)            \
+  X(JoinSession, true)          \
+  X(LeaveSession, false)        \
+  X(Barrier, true)              \
+  X(LeaveBarrier, false)        \
+  X(CreateSession, true)        \
+  X(ExtendSession, true)        \
+  X(CloseSession, true)         \
+  X(Reset, true)                \
+  X(RenewSessions, true)        \
+  X(ListDevices, true)          \
+  X(DescribeCluster, true)      \
+  X(AwaitLameDucks, true)       \
+  X(ShutdownWorkers, true)      \
+  X(ShutdownMaster, true)
+
+// Blocking calls to the master. One that finds no master or loses it is sent again, with back-off,
+// so it must be harmless twice or have a request id. Any thread may call it.
 class MasterClient {
  public:
   static absl::StatusOr<HostPort> ParseAddress(const std::string& text);
 
-  explicit MasterClient(const HostPort& master);
+  MasterClient(const HostPort& master, const Trust& trust);
   ~MasterClient();
 
-  template <typename Response>
-  using Result = absl::StatusOr<Response>;
+  const std::string& address() const;
 
-  Result<v1::RegisterResponse> Call(const v1::RegisterRequest&, const Patience&);
-  Result<v1::HeartbeatResponse> Call(const v1::HeartbeatRequest&, const Patience&);
-  Result<v1::JoinSessionResponse> Call(const v1::JoinSessionRequest&, const Patience&);
-  Result<v1::CreateSessionResponse> Call(const v1::CreateSessionRequest&, const Patience&);
-  Result<v1::ExtendSessionResponse> Call(const v1::ExtendSessionRequest&, const Patience&);
-  Result<v1::CloseSessionResponse> Call(const v1::CloseSessionRequest&, const Patience&);
-  Result<v1::RenewSessionsResponse> Call(const v1::RenewSessionsRequest&, const Patience&);
-  Result<v1::ListDevicesResponse> Call(const v1::ListDevicesRequest&, const Patience&);
-  Result<v1::DescribeClusterResponse> Call(const v1::DescribeClusterRequest&, const Patience&);
-  // These two are farewells, and do not wait for an absent master.
-  Result<v1::UnregisterResponse> Call(const v1::UnregisterRequest&, const Patience&);
-  Result<v1::LeaveSessionResponse> Call(const v1::LeaveSessionRequest&, const Patience&);
+#define FERRY_DECLARE_CALL(method, waits) \
+  absl::StatusOr<v1::method##Response> Call(const v1::method##Request&, const Patience&);
+  FERRY_MASTER_METHODS(FERRY_DECLARE_CALL)
+#undef FERRY_DECLARE_CALL
 
  private:
   class Impl;
@@ -43,6 +56,6 @@ class MasterClient {
 
 // Asks the workers at `addresses` themselves, all at once.
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
-    const std::vector<std::string>& addresses, Instant deadline);
+    const std::vector<std::string>& addresses, const Trust& trust, Instant deadline);
 
 }  // namespace tensorferry

@@ -4,9 +4,13 @@
 #include <mutex>
 #include <thread>
 
-#include "control/roster.h"
+#include "base/log.h"
+#include "control/barriers.h"
+#include "control/dismissals.h"
+#include "control/port_probes.h"
+#include "control/request_log.h"
 #include "control/rpc_server.h"
-#include "control/session_table.h"
+#include "control/session_admin.h"
 #include "proto/services.grpc.pb.h"
 
 namespace tensorferry {
@@ -14,91 +18,177 @@ namespace tensorferry {
 class MasterServer::Impl {
  public:
   explicit Impl(const MasterSettings& settings)
-      : tick_(std::min<Nanos>(settings.heartbeat_interval / 10, std::chrono::milliseconds(25))),
-        roster_(settings.heartbeat_interval, settings.heartbeat_misses,
-                [this](const v1::Worker& worker, bool died, const std::string& reason) {
-                  sessions_.RemoveWorker(worker.incarnation(), died, reason);
-                }),
-        sessions_(roster_, settings.session_lease),
-        server_(service_, settings.listen, settings.insecure) {}
+      : settings_(settings),
+        roster_(settings.heartbeat_interval, settings.heartbeat_misses),
+        admin_(roster_, table_, settings.session_lease, settings.max_sessions),
+        server_(service_, settings.listen, settings.trust) {}
 
   absl::Status Start() {
+    FERRY_RETURN_IF_ERROR(Restore());
     return server_.Start([this] {
       ServeWorkers();
       ServeSessions();
-      ticker_ = std::jthread([this](const std::stop_token& stop) { Tick(stop); });
+      ServeShutdowns();
+      ticker_ = std::jthread([this] { RunClock(); });
     });
   }
 
   void Stop() {
     {
       const std::lock_guard lock(mutex_);
-      stopping_ = true;
+      stopping_.request_stop();
+      barriers_.Shutdown();
+      dismissals_.Shutdown();
+      admin_.Shutdown();
       roster_.Shutdown();
+      table_.Shutdown();
     }
     server_.Stop();
-    ticker_.request_stop();
   }
 
   const RpcServer& server() const { return server_; }
 
+  absl::Status failure() {
+    const std::lock_guard lock(mutex_);
+    return reason_to_stop_.value_or(absl::OkStatus());
+  }
+
  private:
   using Service = v1::MasterService::AsyncService;
 
-  template <typename Listen, typename Handler>
-  void Serve(Listen listen, Handler handler) {
-    server_.Serve(service_, listen,
-                  [this, handler](const auto& request, CallTimes times, const auto& reply) {
-                    const std::lock_guard lock(mutex_);
-                    if (stopping_) return reply(absl::UnavailableError("the master is stopping"));
-                    handler(request, times, reply);
-                  });
+  absl::Status Restore() {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(restored_, true) || stopping_.stop_requested()) return absl::OkStatus();
+    Transaction stored;
+    std::unique_ptr<Journal> journal;
+    if (!settings_.state_dir.empty()) {
+      FERRY_ASSIGN_OR_RETURN(journal, Journal::Open(settings_.state_dir, stored));
+      Log(LogLevel::kInfo, "sessions in ", Quoted(settings_.state_dir), ": ",
+          stored.changes.size());
+    }
+    last_tick_ = last_call_ = Now();
+    table_.Restore(std::move(journal), stored, last_tick_);
+    for (const v1::StoredRequest& receipt : stored.requests) requests_.Restore(receipt);
+    return absl::OkStatus();
+  }
+
+  template <typename Listen, typename Handler, typename... OnDropped>
+  void Serve(Listen listen, Handler handler, OnDropped... on_dropped) {
+    const auto serve = [this, handler]<typename Response>(const auto& request, CallTimes times,
+                                                          const Reply<Response>& send) {
+      const std::lock_guard lock(mutex_);
+      if (stopping_.stop_requested()) return send(MasterStopping());
+      last_call_ = times.now;
+      // What fails only because this master stops may succeed with the next.
+      Reply<Response> reply = [this, send](absl::StatusOr<Response> response) {
+        if (!response.ok() && stopping_.stop_requested()) response = MasterStopping();
+        send(std::move(response));
+      };
+      if constexpr (requires { request.request_id(); }) reply = requests_.Admit(request, reply);
+      if (reply) handler(request, times, reply);
+    };
+    server_.Serve(service_, listen, serve, on_dropped...);
   }
 
   void ServeWorkers() {
     Serve(&Service::RequestRegister, std::bind_front(&Roster::Register, &roster_));
     Serve(&Service::RequestUnregister, [this](const auto& request, CallTimes, const auto& reply) {
-      roster_.Unregister(request.incarnation());
+      roster_.Unregister(request.caller());
       reply(v1::UnregisterResponse());
     });
-    Serve(&Service::RequestHeartbeat,
-          [this](const auto& request, CallTimes times, const auto& reply) {
-            sessions_.ApplyLeaving(request.incarnation(), request.left());
-            roster_.Heartbeat(request, times.now, reply);
-          });
+    Serve(
+        &Service::RequestHeartbeat,
+        [this](const auto& request, CallTimes times, const auto& reply) {
+          if (roster_.Find(request.caller()).ok()) table_.Hear(request);
+          roster_.Heartbeat(request, times, reply);
+        },
+        [this](const v1::HeartbeatRequest& request) {
+          const std::lock_guard lock(mutex_);
+          roster_.OnHeartbeatDropped(request.caller());
+        });
   }
 
   void ServeSessions() {
-    Serve(&Service::RequestJoinSession, std::bind_front(&SessionTable::Join, &sessions_));
-    Serve(&Service::RequestLeaveSession, std::bind_front(&SessionTable::Leave, &sessions_));
-    Serve(&Service::RequestCreateSession, std::bind_front(&SessionTable::Create, &sessions_));
-    Serve(&Service::RequestExtendSession, std::bind_front(&SessionTable::Extend, &sessions_));
-    Serve(&Service::RequestCloseSession, std::bind_front(&SessionTable::Close, &sessions_));
+    Serve(&Service::RequestJoinSession, std::bind_front(&SessionAdmin::Join, &admin_));
+    Serve(&Service::RequestLeaveSession, std::bind_front(&SessionAdmin::Leave, &admin_));
+    Serve(&Service::RequestCreateSession, std::bind_front(&SessionAdmin::Create, &admin_));
+    Serve(&Service::RequestExtendSession, std::bind_front(&SessionAdmin::Extend, &admin_));
+    Serve(&Service::RequestCloseSession, std::bind_front(&SessionAdmin::Close, &admin_));
+    Serve(&Service::RequestReset, std::bind_front(&SessionAdmin::Reset, &admin_));
+    Serve(&Service::RequestBarrier, std::bind_front(&Barriers::Arrive, &barriers_));
+    Serve(&Service::RequestLeaveBarrier, [this](const auto& request, CallTimes, const auto& reply) {
+      barriers_.Withdraw(request.arrival());
+      reply(v1::LeaveBarrierResponse());
+    });
     Serve(&Service::RequestRenewSessions,
           [this](const auto& request, CallTimes times, const auto& reply) {
-            reply(sessions_.Renew(request, times.now));
+            reply(table_.Renew(request, times.now));
           });
     Serve(&Service::RequestListDevices, [this](const auto& request, CallTimes, const auto& reply) {
-      reply(sessions_.ListDevices(request));
+      reply(admin_.ListDevices(request));
     });
     Serve(&Service::RequestDescribeCluster,
-          [this](const auto&, CallTimes, const auto& reply) { reply(sessions_.Describe()); });
+          [this](const auto&, CallTimes, const auto& reply) { reply(admin_.Describe()); });
   }
 
-  void Tick(const std::stop_token& stop) {
-    do {
-      const std::lock_guard lock(mutex_);
-      if (stopping_) return;
-      sessions_.Tick(Now());
-      roster_.Tick(Now());
-    } while (Patience{.cancel = stop}.Pause(tick_));
+  void ServeShutdowns() {
+    Serve(&Service::RequestAwaitLameDucks, [this](const auto&, CallTimes times, const auto& reply) {
+      dismissals_.AwaitLameDucks(times, reply);
+    });
+    Serve(&Service::RequestShutdownWorkers,
+          std::bind_front(&Dismissals::ShutdownWorkers, &dismissals_));
+    Serve(&Service::RequestShutdownMaster, [this](const auto&, CallTimes times, const auto& reply) {
+      if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
+      reason_to_stop_ = absl::OkStatus();
+      reply(v1::ShutdownMasterResponse());
+    });
   }
 
-  const Nanos tick_;
-  std::mutex mutex_;  // Guards the next three.
-  bool stopping_ = false;
+  void RunClock() {
+    const Nanos tick =
+        std::min<Nanos>(settings_.heartbeat_interval / 10, std::chrono::milliseconds(25));
+    while (Tick() && Patience{.cancel = stopping_.get_token()}.Pause(tick)) {
+    }
+    Stop();
+  }
+
+  // Whether to go on.
+  bool Tick() {
+    const std::lock_guard lock(mutex_);
+    if (stopping_.stop_requested() || reason_to_stop_) return false;
+    const Instant now = Now();
+    table_.Tick(now);
+    roster_.Tick(now);
+    probes_.Tick(now);
+    admin_.Tick(now);
+    barriers_.Tick(now);
+    dismissals_.Tick(now);
+    // While the master itself was stopped, nobody could call it.
+    if (now - std::exchange(last_tick_, now) > settings_.watchdog / 4) last_call_ = now;
+    if (now - last_call_ < settings_.watchdog) return true;
+    reason_to_stop_ = Error(absl::StatusCode::kDeadlineExceeded,
+                            "the watchdog stopped the master: nobody called it for ",
+                            ToString(settings_.watchdog));
+    Log(LogLevel::kWarning, reason_to_stop_->message());
+    return false;
+  }
+
+  const MasterSettings settings_;
+
+  std::mutex mutex_;  // Guards all up to the service.
+  std::stop_source stopping_;
+  std::optional<absl::Status> reason_to_stop_;
+  bool restored_ = false;
+  Instant last_call_;
+  Instant last_tick_;
+  RequestLog requests_;
   Roster roster_;
-  SessionTable sessions_;
+  PortProbes probes_{roster_};
+  SessionTable table_{roster_};
+  SessionAdmin admin_;
+  Barriers barriers_{roster_, table_};
+  Dismissals dismissals_{roster_};
+
   Service service_;
   RpcServer server_;
   std::jthread ticker_;
@@ -116,6 +206,8 @@ void MasterServer::Stop() { impl_->Stop(); }
 bool MasterServer::AwaitStop(absl::Duration timeout) const {
   return impl_->server().AwaitStop(timeout);
 }
+
+absl::Status MasterServer::failure() const { return impl_->failure(); }
 
 const HostPort& MasterServer::address() const { return impl_->server().address(); }
 

@@ -7,18 +7,22 @@
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "control/trust.h"
 
 namespace tensorferry {
 
 struct MasterSettings {
   HostPort listen;
-  bool insecure = false;
+  Trust trust;
   Nanos heartbeat_interval;
   int heartbeat_misses = 0;
   Nanos session_lease;
+  size_t max_sessions = SIZE_MAX;
+  std::string state_dir = {};
+  Nanos watchdog = Nanos::max();
 };
 
-// Serves the roster and the session table over gRPC, and gives them their time.
+// Serves the master's parts over gRPC, and gives them their time.
 class MasterServer {
  public:
   explicit MasterServer(const MasterSettings& settings);
@@ -29,6 +33,8 @@ class MasterServer {
   // Repeatable.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const;
+  // OK unless the watchdog stopped it.
+  absl::Status failure() const;
   const HostPort& address() const;
 
  private:

@@ -6,20 +6,27 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "control/reply.h"
 
 namespace tensorferry {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kRetryAfter = 100ms;
 constexpr Nanos kFarewellTimeout = 1s;
 
 }  // namespace
 
+Registration::Registration(MasterClient& master, v1::Worker self, std::string key,
+                           Listener& listener, Nanos watchdog)
+    : master_(master), self_(std::move(self)), listener_(listener), watchdog_(watchdog) {
+  caller_.set_incarnation(self_.incarnation());
+  caller_.set_key(std::move(key));
+}
+
 template <typename Request>
 auto Registration::CallWithLeavings(Request request, const Patience& patience) {
-  request.set_incarnation(self_.incarnation());
+  *request.mutable_caller() = caller_;
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [member_id, reason] : unconfirmed_leavings_) {
@@ -37,55 +44,149 @@ auto Registration::CallWithLeavings(Request request, const Patience& patience) {
   return response;
 }
 
+// Registering and heartbeats.
+
 absl::Status Registration::Start(const Patience& patience) {
-  absl::Status status = Register(patience);
-  while (absl::IsUnavailable(status) && patience.Pause(kRetryAfter)) status = Register(patience);
-  if (status.ok()) thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
-  return status;
+  FERRY_RETURN_IF_ERROR(Register(patience));
+  thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+  return absl::OkStatus();
 }
 
 absl::Status Registration::Register(const Patience& patience) {
   v1::RegisterRequest request;
+  request.set_protocol_version(kControlProtocolVersion);
   *request.mutable_worker() = self_;
+  request.set_key(caller_.key());
   FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, patience));
+  if (response.protocol_version() != kControlProtocolVersion) {
+    return Error(absl::StatusCode::kFailedPrecondition, "the master at ", master_.address(),
+                 " speaks control protocol ", response.protocol_version(), " and ", self_.name(),
+                 " speaks ", kControlProtocolVersion, "; run the same Tensorferry release on both");
+  }
   heartbeat_timeout_ = std::chrono::milliseconds(response.heartbeat_timeout_ms());
   seen_news_ = 0;
+  registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
+  const std::lock_guard lock(mutex_);
+  for (const auto& [member_id, standing] : standings_) unconfirmed_standings_.insert(member_id);
   return absl::OkStatus();
 }
 
 void Registration::Run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-heartbeat");
-  bool registered = true;
-  bool in_touch = true;
+  Instant heard = Now();
+  absl::StatusCode last_outcome = absl::StatusCode::kOk;
+  Backoff backoff;
   while (!stop.stop_requested()) {
-    const absl::Status status =
-        registered ? Beat(stop) : Register({Now() + 2 * heartbeat_timeout_, stop});
-    if (registered && absl::IsNotFound(status)) {
-      Log(LogLevel::kWarning, self_.name(), " registers again: ", status.message());
-      listener_.OnForgotten(absl::AbortedError(status.message()));
-      registered = false;
+    // The master answers before the deadline, so a short watchdog needs no shorter heartbeats.
+    const Nanos longest = std::min(heartbeat_timeout_, watchdog_ / 2);
+    const Patience patience{std::min(Now() + longest, heard + watchdog_), stop};
+    const absl::Status status = registered_ ? Beat(patience) : Register(patience);
+    const Instant now = Now();
+    // A worker that was itself stopped does not blame its master.
+    if (status.ok() || now > patience.deadline + longest) heard = now;
+    if (status.ok()) backoff = {};
+    if (status.ok() || absl::IsCancelled(status)) {
+      last_outcome = absl::StatusCode::kOk;
       continue;
     }
-    if (std::exchange(in_touch, status.ok()) && !status.ok() && !stop.stop_requested()) {
-      Log(LogLevel::kInfo, self_.name(), " keeps trying: ", status.message());
+    if (absl::IsNotFound(status)) {
+      heard = now;
+      Forget(status);
+      continue;
     }
-    if (status.ok()) {
-      registered = true;
-    } else {
-      Patience{.cancel = stop}.Pause(kRetryAfter);
+    if (now - heard >= watchdog_) {
+      return listener_.OnDismissed(
+          Error(absl::StatusCode::kDeadlineExceeded, "the watchdog stopped ", self_.name(),
+                ", which has had no master for ", ToString(watchdog_), ": ", status.message()));
     }
+    if (std::exchange(last_outcome, status.code()) != status.code()) {
+      Log(absl::IsDeadlineExceeded(status) ? LogLevel::kInfo : LogLevel::kWarning, self_.name(),
+          " keeps trying: ", status.message());
+    }
+    Patience{heard + watchdog_, stop}.Pause(backoff.Next());
   }
 }
 
-absl::Status Registration::Beat(const std::stop_token& stop) {
+absl::Status Registration::Beat(const Patience& patience) {
   v1::HeartbeatRequest request;
   request.set_seen_news(seen_news_);
+  std::stop_source beat;
+  {
+    const std::lock_guard lock(mutex_);
+    beat_ = beat;
+    request.set_lame_duck(lame_duck_);
+    for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
+  }
+  const std::stop_callback on_stop(patience.cancel, [&beat] { beat.request_stop(); });
   FERRY_ASSIGN_OR_RETURN(const v1::HeartbeatResponse response,
-                         CallWithLeavings(request, {Now() + heartbeat_timeout_, stop}));
-  for (const v1::MemberNews& news : response.changes()) listener_.OnMemberNews(news);
-  seen_news_ = response.news();
+                         CallWithLeavings(request, {patience.deadline, beat.get_token()}));
+  if (response.register_again()) {
+    registered_ = false;
+    return absl::OkStatus();
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    for (const v1::Standing& told : request.standings()) {
+      if (told.follows() == standings_.at(told.member_id()).follows()) {
+        unconfirmed_standings_.erase(told.member_id());
+      }
+    }
+  }
+  Hear(response);
   return absl::OkStatus();
+}
+
+void Registration::Hear(const v1::HeartbeatResponse& response) {
+  for (const v1::MemberNews& news : response.changes()) {
+    const uint64_t id = news.member_id();
+    if (news.has_session()) {
+      const std::lock_guard lock(mutex_);
+      v1::Standing& standing = standings_[id];
+      standing.set_member_id(id);
+      if (news.session().extent() != v1::SessionUpdate::OWN_PART) {
+        standing.set_follows(true);
+        standing.set_version(news.session().version());
+        unconfirmed_standings_.insert(id);
+      }
+    }
+    const absl::Status status = listener_.OnMemberNews(news);
+    if (news.has_session() && status.ok()) continue;
+    if (news.has_session()) NoteLeaving(id, std::string(status.message()));
+    const std::lock_guard lock(mutex_);
+    standings_.erase(id);
+    unconfirmed_standings_.erase(id);
+  }
+  for (const v1::ResourceReset& reset : response.resets()) listener_.OnReset(reset);
+  seen_news_ = response.news();
+  if (response.shut_down() && !std::exchange(dismissed_, true)) {
+    listener_.OnDismissed(absl::OkStatus());
+  }
+}
+
+void Registration::Forget(const absl::Status& reason) {
+  registered_ = false;
+  std::unique_lock lock(mutex_);
+  const bool had_sessions = !std::exchange(standings_, {}).empty();
+  unconfirmed_standings_.clear();
+  lock.unlock();
+  Log(had_sessions ? LogLevel::kWarning : LogLevel::kInfo, self_.name(),
+      " registers again: ", reason.message());
+  listener_.OnForgotten(absl::AbortedError(reason.message()));
+}
+
+void Registration::Follow(uint64_t member_id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = standings_.find(member_id);
+  if (found == standings_.end() || found->second.follows()) return;
+  found->second.set_follows(true);
+  unconfirmed_standings_.insert(member_id);
+  beat_.request_stop();
+}
+
+void Registration::TurnLameDuck() {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(lame_duck_, true)) beat_.request_stop();
 }
 
 void Registration::Stop() {
@@ -93,10 +194,12 @@ void Registration::Stop() {
   thread_.request_stop();
   thread_.join();
   v1::UnregisterRequest request;
-  request.set_incarnation(self_.incarnation());
+  *request.mutable_caller() = caller_;
   // Without it the master notices the missing heartbeats.
   master_.Call(request, {Now() + kFarewellTimeout}).IgnoreError();
 }
+
+// Sessions.
 
 absl::StatusOr<uint64_t> Registration::Join(const std::string& session,
                                             const v1::SessionConfig& config,
@@ -105,16 +208,31 @@ absl::StatusOr<uint64_t> Registration::Join(const std::string& session,
   request.set_name(session);
   request.set_member_id(RandomId());
   *request.mutable_config() = config;
-  while (true) {
+  for (Backoff backoff;;) {
     const auto response = CallWithLeavings(request, patience);
     if (response.ok()) return response->member_id();
     // NOT_FOUND lasts until the heartbeat thread has registered again.
-    const bool passing =
-        absl::IsUnavailable(response.status()) || absl::IsNotFound(response.status());
-    if (passing && patience.Pause(kRetryAfter)) continue;
+    if (absl::IsNotFound(response.status()) && patience.Pause(backoff.Next())) continue;
     NoteLeaving(request.member_id(), "it gave up joining");  // In case the call took effect.
     return response.status();
   }
+}
+
+absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
+                                   const std::string& job, const Patience& patience) {
+  v1::LeaveBarrierRequest leaving;
+  v1::BarrierRequest& request = *leaving.mutable_arrival();
+  request.set_request_id(RandomId());
+  *request.mutable_caller() = caller_;
+  request.set_member_id(member_id);
+  request.set_name(name);
+  request.set_job(job);
+  // The master gives up a little before the call would, and it alone knows who is missing.
+  const Nanos margin = std::clamp<Nanos>((patience.deadline - Now()) / 4, 200ms, 250ms);
+  absl::Status status =
+      master_.Call(request, {patience.deadline + margin, patience.cancel}).status();
+  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
+  return status;
 }
 
 void Registration::NoteLeaving(uint64_t member_id, const std::string& reason) {
@@ -123,8 +241,7 @@ void Registration::NoteLeaving(uint64_t member_id, const std::string& reason) {
   unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kLongestReason)));
 }
 
-void Registration::Leave(uint64_t member_id, const std::string& reason) {
-  NoteLeaving(member_id, reason);
+void Registration::TellLeavings() {
   CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kFarewellTimeout}).IgnoreError();
 }
 

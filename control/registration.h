@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -23,13 +24,18 @@ class Registration {
    public:
     virtual ~Listener() = default;
     virtual void OnRegistered(Nanos heartbeat_timeout) = 0;
-    virtual void OnMemberNews(const v1::MemberNews& news) = 0;
+    // An error makes the worker leave that session.
+    virtual absl::Status OnMemberNews(const v1::MemberNews& news) = 0;
+    virtual void OnReset(const v1::ResourceReset& reset) = 0;
     // Every membership is over.
     virtual void OnForgotten(const absl::Status& reason) = 0;
+    // The worker is to stop: in its own time if the master said so, or else at once.
+    virtual void OnDismissed(const absl::Status& failure) = 0;
   };
 
-  Registration(MasterClient& master, v1::Worker self, Listener& listener)
-      : master_(master), self_(std::move(self)), listener_(listener) {}
+  // `watchdog` is how long the master may stay silent.
+  Registration(MasterClient& master, v1::Worker self, std::string key, Listener& listener,
+               Nanos watchdog = kNever.time_since_epoch());
   ~Registration() { Stop(); }
 
   // Registers, and starts the heartbeats.
@@ -40,28 +46,45 @@ class Registration {
   // The member's id. The session itself comes as news, possibly later.
   absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
                                 const Patience& patience);
-  // If the master cannot be told now, a later heartbeat tells it.
-  void Leave(uint64_t member_id, const std::string& reason);
+  absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
+                       const Patience& patience);
+  // Tells the master of the leavings noted. If it cannot now, a later heartbeat does.
+  void TellLeavings();
+
+  // These do not block.
+  void NoteLeaving(uint64_t member_id, const std::string& reason);
+  // Asks to be told of the session's other members.
+  void Follow(uint64_t member_id);
+  void TurnLameDuck();
 
  private:
   absl::Status Register(const Patience& patience);
   void Run(const std::stop_token& stop);
-  absl::Status Beat(const std::stop_token& stop);
-  void NoteLeaving(uint64_t member_id, const std::string& reason);
+  absl::Status Beat(const Patience& patience);
+  void Hear(const v1::HeartbeatResponse& response);
+  void Forget(const absl::Status& reason);
   // Calls the master with the unconfirmed leavings added to `request`.
   template <typename Request>
   auto CallWithLeavings(Request request, const Patience& patience);
 
   MasterClient& master_;
   const v1::Worker self_;
+  v1::Caller caller_;
   Listener& listener_;
+  const Nanos watchdog_;
 
   // Start's, and then the heartbeat thread's.
+  bool registered_ = false;
+  bool dismissed_ = false;
   Nanos heartbeat_timeout_{};
   uint64_t seen_news_ = 0;
 
   std::mutex mutex_;
   std::map<uint64_t, std::string> unconfirmed_leavings_;
+  std::map<uint64_t, v1::Standing> standings_;
+  std::set<uint64_t> unconfirmed_standings_;
+  bool lame_duck_ = false;
+  std::stop_source beat_;  // Ends the waiting heartbeat, so that the next says something new.
 
   std::jthread thread_;
 };

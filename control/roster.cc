@@ -2,116 +2,187 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
-
+#include "base/limits.h"
 #include "base/log.h"
-#include "base/status.h"
-#include "base/text.h"
+#include "control/trust.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr Nanos kLogSilenceEvery = std::chrono::seconds(10);
+using namespace std::chrono_literals;
+
+constexpr Nanos kLogSilenceEvery = 10s;
+// A worker takes up to this long to find that its master is back.
+constexpr Nanos kReconnectTime = 2s;
+// A dying process closes its connections and its port one after another.
+constexpr Nanos kProbeAfterDrop = 50ms;
+constexpr Nanos kProbeEvery = 400ms;
+constexpr size_t kMostProbesAtOnce = 64;
 
 int64_t Milliseconds(Nanos span) {
   return std::chrono::ceil<std::chrono::milliseconds>(span).count();
 }
 
-absl::Status Stopping() { return absl::UnavailableError("the master is stopping"); }
+absl::Status Unknown() {
+  return absl::NotFoundError(
+      "the master does not know this worker: it missed its heartbeats, or the master restarted");
+}
 
 }  // namespace
 
-std::string ListNames(const std::vector<std::string>& names) {
-  const auto shown = static_cast<ptrdiff_t>(std::min<size_t>(names.size(), 16));
-  std::string text = absl::StrJoin(names.begin(), names.begin() + shown, ", ");
-  if (std::ssize(names) > shown)
-    absl::StrAppend(&text, " and ", std::ssize(names) - shown, " more");
-  return text;
+// Coming and going.
+
+absl::Status Roster::Check(const v1::RegisterRequest& request) const {
+  const v1::Worker& worker = request.worker();
+  if (request.protocol_version() != kControlProtocolVersion) {
+    return Error(absl::StatusCode::kFailedPrecondition, Quoted(worker.name()),
+                 " speaks control protocol ", request.protocol_version(), " and the master speaks ",
+                 kControlProtocolVersion, "; run the same Tensorferry release on both");
+  }
+  FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(worker.name()));
+  FERRY_RETURN_IF_ERROR(CheckSize("the address", worker.address().size(), kMaxNameSize));
+  FERRY_RETURN_IF_ERROR(CheckCount("devices", worker.devices_size(), kMaxDevicesOfWorker));
+  for (const std::string& device : worker.devices()) {
+    FERRY_RETURN_IF_ERROR(DeviceName::Parse(device).status());
+  }
+  const auto known = records_.find(worker.incarnation());
+  if (worker.incarnation() == 0 || request.key().size() != kWorkerKeySize ||
+      (known != records_.end() &&
+       (known->second.name != name || !SameSecret(known->second.key, request.key())))) {
+    return Invalid("a worker needs a random incarnation and key of its own");
+  }
+  if (known != records_.end() || records_.size() < kMaxWorkers) return absl::OkStatus();
+  return Error(absl::StatusCode::kResourceExhausted, "the master has its limit of ", kMaxWorkers,
+               " workers");
 }
 
 void Roster::Register(const v1::RegisterRequest& request, CallTimes times,
                       Reply<v1::RegisterResponse> reply) {
-  const absl::StatusOr<WorkerName> name = WorkerName::Parse(request.worker().name());
-  if (!name.ok()) return reply(name.status());
-  for (const std::string& device : request.worker().devices()) {
-    if (const auto parsed = DeviceName::Parse(device); !parsed.ok()) return reply(parsed.status());
+  if (absl::Status status = Check(request); !status.ok()) {
+    Log(LogLevel::kWarning, "a worker was refused: ", status.message());
+    return reply(status);
   }
-  const auto known = records_.find(request.worker().incarnation());
-  if (request.worker().incarnation() == 0 ||
-      (known != records_.end() && known->second.name != *name)) {
-    return reply(Invalid("a worker needs a random incarnation of its own"));
+  Claim claim{request, *WorkerName::Parse(request.worker().name()), times.now, std::move(reply)};
+  claim.request.mutable_worker()->set_name(claim.name.ToString());
+  if (const auto holder = by_name_.find(claim.name); holder != by_name_.end()) {
+    claim.deadline = std::max(times.now, records_.at(holder->second).heard);
   }
-  Claim claim{request.worker(), *name, std::min(times.deadline, times.now + timeout_),
-              std::move(reply)};
-  claim.worker.set_name(name->ToString());
+  claim.deadline = std::min(times.deadline, claim.deadline + timeout_);
   if (!Settle(claim, times.now)) claims_.push_back(std::move(claim));
 }
 
 bool Roster::Settle(const Claim& claim, Instant now) {
-  const uint64_t incarnation = claim.worker.incarnation();
-  const uint64_t holder = by_name_.try_emplace(claim.name, incarnation).first->second;
-  if (holder != incarnation) {
+  const v1::Worker& worker = claim.request.worker();
+  // Another claim with its incarnation may have been granted while this one waited.
+  if (absl::Status status = Check(claim.request); !status.ok()) return claim.reply(status), true;
+  const uint64_t holder = by_name_.try_emplace(claim.name, worker.incarnation()).first->second;
+  if (holder != worker.incarnation()) {
     if (now < claim.deadline) return false;
-    claim.reply(Error(absl::StatusCode::kAlreadyExists, "the name ", claim.worker.name(),
+    claim.reply(Error(absl::StatusCode::kAlreadyExists, "the name ", worker.name(),
                       " is in use by the worker at ", records_.at(holder).worker.address()));
     return true;
   }
-  Record& record = records_[incarnation];
-  record.worker = claim.worker;
+  Record& record = records_[holder];
+  record.worker = worker;
+  record.key = claim.request.key();
   record.name = claim.name;
-  record.heard = now;
-  Log(LogLevel::kInfo, claim.worker.name(), " registered from ", claim.worker.address());
+  record.restored = false;
+  record.heard = record.probe_at = now;
+  Log(LogLevel::kInfo, worker.name(), " registered from ", worker.address());
   v1::RegisterResponse response;
+  response.set_protocol_version(kControlProtocolVersion);
   response.set_heartbeat_interval_ms(Milliseconds(interval_));
   response.set_heartbeat_timeout_ms(Milliseconds(timeout_));
   claim.reply(response);
   return true;
 }
 
-void Roster::Unregister(uint64_t incarnation) {
-  if (records_.contains(incarnation)) Remove(incarnation, /*died=*/false, "it has stopped");
+void Roster::Restore(const v1::Worker& worker, const std::string& key, Instant now) {
+  const absl::StatusOr<WorkerName> name = WorkerName::Parse(worker.name());
+  if (!name.ok() || records_.contains(worker.incarnation()) ||
+      !by_name_.emplace(*name, worker.incarnation()).second) {
+    return;
+  }
+  Record& record = records_[worker.incarnation()];
+  record.worker = worker;
+  record.key = key;
+  record.name = *name;
+  record.restored = true;
+  record.heard = now + kReconnectTime;
+}
+
+void Roster::Unregister(const v1::Caller& caller) {
+  if (Find(caller).ok()) Remove(caller.incarnation(), /*died=*/false, "it has stopped");
 }
 
 void Roster::Remove(uint64_t incarnation, bool died, const std::string& reason) {
   Record record = std::move(records_.extract(incarnation).mapped());
   by_name_.erase(record.name);
   Log(died ? LogLevel::kWarning : LogLevel::kInfo, record.worker.name(), " is gone: ", reason);
-  if (record.waiting_heartbeat) record.waiting_heartbeat(Find(incarnation).status());
-  on_removed_(record.worker, died, reason);
+  if (record.waiting_heartbeat) record.waiting_heartbeat(Unknown());
+  observer_->OnRemoved(incarnation, died, reason);
   for (auto& [news, confirmation] : record.confirmations) {
     if (died) confirmation->died.push_back(record.worker.name());
     Confirm(*confirmation, incarnation);
   }
 }
 
-absl::StatusOr<const v1::Worker*> Roster::Find(uint64_t incarnation) const {
-  if (auto found = records_.find(incarnation); found != records_.end())
-    return &found->second.worker;
-  return absl::NotFoundError(
-      "the master does not know this worker: it missed its heartbeats, or the master restarted");
+absl::StatusOr<const Roster::Entry*> Roster::Find(const v1::Caller& caller) const {
+  const Entry* entry = Find(caller.incarnation());
+  if (entry == nullptr) return Unknown();
+  if (SameSecret(entry->key, caller.key())) return entry;
+  return Error(absl::StatusCode::kPermissionDenied, "the caller is not ", entry->worker.name());
 }
 
-std::vector<const v1::Worker*> Roster::List() const {
-  std::vector<const v1::Worker*> workers;
-  workers.reserve(by_name_.size());
-  for (const auto& [name, incarnation] : by_name_)
-    workers.push_back(&records_.at(incarnation).worker);
-  return workers;
+const Roster::Entry* Roster::Find(uint64_t incarnation) const {
+  const auto found = records_.find(incarnation);
+  return found == records_.end() ? nullptr : &found->second;
 }
 
-void Roster::Heartbeat(const v1::HeartbeatRequest& request, Instant now,
+const Roster::Entry* Roster::Find(const WorkerName& name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : Find(found->second);
+}
+
+Roster::Record* Roster::RecordOf(uint64_t incarnation) {
+  const auto found = records_.find(incarnation);
+  return found == records_.end() ? nullptr : &found->second;
+}
+
+std::vector<const Roster::Entry*> Roster::List() const {
+  std::vector<const Entry*> entries;
+  entries.reserve(by_name_.size());
+  for (const auto& [name, incarnation] : by_name_) entries.push_back(Find(incarnation));
+  return entries;
+}
+
+// Heartbeats and news.
+
+void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
                        Reply<v1::HeartbeatResponse> reply) {
-  const auto found = records_.find(request.incarnation());
-  if (found == records_.end()) return reply(Find(request.incarnation()).status());
-  Record& record = found->second;
+  if (const auto found = Find(request.caller()); !found.ok()) return reply(found.status());
+  const uint64_t incarnation = request.caller().incarnation();
+  Record& record = records_.at(incarnation);
+  if (record.restored) {
+    v1::HeartbeatResponse response;
+    response.set_register_again(true);
+    return reply(response);
+  }
   Answer(record);  // One that its caller has given up on.
-  record.heard = now;
+  record.heard = times.now;
+  record.late = false;
   record.waiting_heartbeat = std::move(reply);
+  record.answer_by = std::min(times.deadline, times.now + interval_);
+  record.probe_at = record.probed ? kNever : times.now;
+  if (request.lame_duck() && !std::exchange(record.lame_duck, true)) {
+    Log(LogLevel::kInfo, record.worker.name(), " is a lame duck");
+  }
   record.seen_news = std::clamp(request.seen_news(), record.seen_news, record.news);
-  std::erase_if(record.unconfirmed,
-                [&](const auto& entry) { return entry.second.first <= record.seen_news; });
+  std::erase_if(record.changes,
+                [&](const auto& change) { return change.second.number <= record.seen_news; });
+  record.resets.erase(record.resets.begin(), record.resets.upper_bound(record.seen_news));
   while (!record.confirmations.empty() && record.confirmations.begin()->first <= record.seen_news) {
-    Confirm(*record.confirmations.extract(record.confirmations.begin()).mapped(), found->first);
+    Confirm(*record.confirmations.extract(record.confirmations.begin()).mapped(), incarnation);
   }
   if (record.news > record.seen_news) Answer(record);
 }
@@ -120,40 +191,70 @@ void Roster::Answer(Record& record) {
   if (!record.waiting_heartbeat) return;
   v1::HeartbeatResponse response;
   response.set_news(record.news);
-  for (const auto& [member_id, entry] : record.unconfirmed) {
+  response.set_shut_down(record.dismissed);
+  for (const auto& [member_id, news] : record.changes) {
     v1::MemberNews& change = *response.add_changes();
     change.set_member_id(member_id);
-    if (const auto* reason = std::get_if<std::string>(&entry.second)) {
-      change.set_ended(*reason);
+    if (news.ended) {
+      change.set_ended(*news.ended);
     } else {
-      *change.mutable_session() = *std::get<0>(entry.second);
+      *change.mutable_session() = observer_->Compose(record.worker.incarnation(), member_id);
     }
   }
+  for (const auto& [number, reset] : record.resets) *response.add_resets() = reset;
+  record.probe_at = std::min(record.probe_at, last_tick_.value_or(record.heard) + kProbeEvery);
   std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
 }
 
-void Roster::Tell(uint64_t incarnation, uint64_t member_id, MemberState state) {
-  const auto found = records_.find(incarnation);
-  if (found == records_.end()) return;
-  found->second.unconfirmed[member_id] = {found->second.news + 1, std::move(state)};
-  Poke(incarnation);
-}
-
-void Roster::Poke(uint64_t incarnation) {
-  Record& record = records_.at(incarnation);
+void Roster::Announce(Record& record) {
   ++record.news;
   Answer(record);
 }
+
+void Roster::TellChanged(uint64_t incarnation, uint64_t member_id) {
+  if (Record* record = RecordOf(incarnation)) {
+    record->changes[member_id] = {record->news + 1, std::nullopt};
+    Announce(*record);
+  }
+}
+
+void Roster::TellEnded(uint64_t incarnation, uint64_t member_id, const std::string& reason) {
+  if (Record* record = RecordOf(incarnation)) {
+    MemberNews& news = record->changes[member_id];
+    news = {record->news + 1, news.ended.value_or(reason)};
+    Announce(*record);
+  }
+}
+
+void Roster::TellReset(uint64_t incarnation, v1::ResourceReset reset) {
+  if (Record* record = RecordOf(incarnation)) {
+    record->resets[record->news + 1] = std::move(reset);
+    Announce(*record);
+  }
+}
+
+void Roster::Dismiss(uint64_t incarnation) {
+  if (Record* record = RecordOf(incarnation)) {
+    record->dismissed = true;
+    Announce(*record);
+  }
+}
+
+void Roster::Poke(uint64_t incarnation) {
+  if (Record* record = RecordOf(incarnation)) Announce(*record);
+}
+
+// Confirmations.
 
 void Roster::AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::string purpose,
                                CallTimes times, OnConfirmed done) {
   const auto confirmation = std::make_shared<Confirmation>(Confirmation{
       {}, {}, std::move(purpose), times.deadline, times.now + kLogSilenceEvery, std::move(done)});
   for (uint64_t incarnation : incarnations) {
-    const auto found = records_.find(incarnation);
-    if (found == records_.end() || found->second.seen_news == found->second.news) continue;
-    confirmation->pending.emplace(incarnation, found->second.worker.name());
-    found->second.confirmations.emplace(found->second.news, confirmation);
+    Record* record = RecordOf(incarnation);
+    if (record == nullptr || record->seen_news == record->news) continue;
+    confirmation->pending.insert(incarnation);
+    record->confirmations.emplace_hint(record->confirmations.end(), record->news, confirmation);
   }
   if (confirmation->pending.empty()) return Conclude(*confirmation);
   confirmations_.push_back(confirmation);
@@ -169,30 +270,16 @@ void Roster::Conclude(Confirmation& confirmation) {
     done(Silent(confirmation));
 }
 
-std::vector<std::string> Roster::Silent(const Confirmation& confirmation) {
+std::vector<std::string> Roster::Silent(const Confirmation& confirmation) const {
   std::vector<std::string> names = confirmation.died;
-  for (const auto& [incarnation, name] : confirmation.pending) names.push_back(name);
+  for (uint64_t incarnation : confirmation.pending) {
+    if (const Entry* entry = Find(incarnation)) names.push_back(entry->worker.name());
+  }
   std::sort(names.begin(), names.end());
   return names;
 }
 
-void Roster::Tick(Instant now) {
-  // While the master itself was stopped, no worker could be heard.
-  const Nanos gap = now - last_tick_.value_or(now);
-  last_tick_ = now;
-  std::vector<uint64_t> dead;
-  for (auto& [incarnation, record] : records_) {
-    if (now - record.heard >= interval_) Answer(record);
-    if (gap > interval_) record.heard = std::min(now, record.heard + gap);
-    if (now - record.heard >= timeout_) dead.push_back(incarnation);
-  }
-  for (uint64_t incarnation : dead) {
-    Remove(incarnation, /*died=*/true,
-           absl::StrCat("it sent no heartbeat for ",
-                        absl::FormatDuration(absl::FromChrono(timeout_))));
-  }
-  claims_.remove_if([&](const Claim& claim) { return Settle(claim, now); });
-
+void Roster::TickConfirmations(Instant now) {
   for (const std::shared_ptr<Confirmation>& confirmation : confirmations_) {
     if (now >= confirmation->deadline) Conclude(*confirmation);
     if (!confirmation->done || now < confirmation->next_log) continue;
@@ -203,11 +290,65 @@ void Roster::Tick(Instant now) {
   confirmations_.remove_if([](const auto& confirmation) { return !confirmation->done; });
 }
 
+// Noticing deaths.
+
+void Roster::OnHeartbeatDropped(const v1::Caller& caller) {
+  if (!Find(caller).ok()) return;
+  Record& record = records_.at(caller.incarnation());
+  record.probe_at = std::min(record.probe_at, last_tick_.value_or(record.heard) + kProbeAfterDrop);
+}
+
+std::vector<const v1::Worker*> Roster::TakeDueProbes(Instant now) {
+  std::vector<const v1::Worker*> due;
+  for (auto& [incarnation, record] : records_) {
+    if (now < record.probe_at || (record.probed && !record.listened)) continue;
+    // The first only finds out whether the port can be reached from here.
+    record.probe_at = std::exchange(record.probed, true) ? now + kProbeEvery : kNever;
+    due.push_back(&record.worker);
+    if (due.size() == kMostProbesAtOnce) break;
+  }
+  return due;
+}
+
+void Roster::OnProbed(uint64_t incarnation, Port port) {
+  Record* record = RecordOf(incarnation);
+  if (record == nullptr || port == Port::kUnknown) return;
+  if (port == Port::kListens) {
+    record->listened = true;
+  } else if (record->listened && record->probe_at != kNever) {
+    Remove(incarnation, /*died=*/true,
+           "its process is gone: it sends no heartbeat, and its port has closed");
+  }
+}
+
+void Roster::Tick(Instant now) {
+  // While the master itself was stopped, no worker could be heard.
+  const Nanos gap = now - last_tick_.value_or(now);
+  last_tick_ = now;
+  std::vector<uint64_t> dead;
+  for (auto& [incarnation, record] : records_) {
+    if (now >= record.answer_by) Answer(record);
+    if (gap > interval_ && record.heard < now) record.heard = std::min(now, record.heard + gap);
+    const Nanos silence = now - record.heard;
+    if (silence >= timeout_) {
+      dead.push_back(incarnation);
+    } else if (silence >= (interval_ + timeout_) / 2 && !std::exchange(record.late, true)) {
+      Log(LogLevel::kWarning, record.worker.name(), " is missing its heartbeats");
+    }
+  }
+  for (uint64_t incarnation : dead) {
+    Remove(incarnation, /*died=*/true, "it sent no heartbeat for " + ToString(timeout_));
+  }
+  claims_.remove_if([&](const Claim& claim) { return Settle(claim, now); });
+  TickConfirmations(now);
+}
+
 void Roster::Shutdown() {
-  for (const Claim& claim : std::exchange(claims_, {})) claim.reply(Stopping());
+  for (const Claim& claim : std::exchange(claims_, {})) claim.reply(MasterStopping());
   for (; !confirmations_.empty(); confirmations_.pop_front()) Conclude(*confirmations_.front());
   for (auto& [incarnation, record] : records_) {
-    if (record.waiting_heartbeat) std::exchange(record.waiting_heartbeat, nullptr)(Stopping());
+    if (const auto reply = std::exchange(record.waiting_heartbeat, nullptr))
+      reply(MasterStopping());
   }
 }
 

@@ -5,9 +5,12 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_map.h"
 
 #include "base/device_name.h"
 #include "control/reply.h"
@@ -17,39 +20,68 @@ namespace tensorferry {
 
 // The master's list of live workers, and its line to them.
 //
-// The master never dials. A worker always has a heartbeat waiting here, which is answered as soon
-// as there is news for it; its next heartbeat confirms that it acted on that news. A lost answer is
-// thus sent again, and one frozen worker delays no other.
+// The master never calls a worker. Each always has a heartbeat waiting here, which is answered as
+// soon as there is news for it; its next heartbeat confirms that it acted on that news. A lost
+// answer is thus sent again, and one frozen worker delays no other.
 //
 // Not thread-safe. It has no clock of its own.
 class Roster {
  public:
-  // A membership's session, or why it is over.
-  using MemberState = std::variant<std::shared_ptr<const v1::Session>, std::string>;
-  using OnRemoved = std::function<void(const v1::Worker&, bool died, const std::string& reason)>;
+  struct Entry {
+    v1::Worker worker;
+    std::string key;
+    bool lame_duck = false;
+    bool dismissed = false;
+  };
+
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    virtual void OnRemoved(uint64_t incarnation, bool died, const std::string& reason) = 0;
+    // Asked when the news leaves, so that changes which come close together travel as one.
+    virtual v1::SessionUpdate Compose(uint64_t incarnation, uint64_t member_id) = 0;
+  };
+
   using OnConfirmed = std::function<void(const std::vector<std::string>& silent)>;
 
-  Roster(Nanos interval, int misses, OnRemoved on_removed)
-      : interval_(interval), timeout_(interval * misses), on_removed_(std::move(on_removed)) {}
+  Roster(Nanos interval, int misses) : interval_(interval), timeout_(interval * misses) {}
+  void set_observer(Observer& observer) { observer_ = &observer; }
 
   void Register(const v1::RegisterRequest& request, CallTimes times,
                 Reply<v1::RegisterResponse> reply);
-  void Unregister(uint64_t incarnation);
-  void Heartbeat(const v1::HeartbeatRequest& request, Instant now,
+  // Takes back a worker that an earlier master knew.
+  void Restore(const v1::Worker& worker, const std::string& key, Instant now);
+  void Unregister(const v1::Caller& caller);
+  void Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
                  Reply<v1::HeartbeatResponse> reply);
 
   // NOT_FOUND tells a worker to register again.
-  absl::StatusOr<const v1::Worker*> Find(uint64_t incarnation) const;
+  absl::StatusOr<const Entry*> Find(const v1::Caller& caller) const;
+  // Null if there is none.
+  const Entry* Find(uint64_t incarnation) const;
+  const Entry* Find(const WorkerName& name) const;
   // In order of name.
-  std::vector<const v1::Worker*> List() const;
+  std::vector<const Entry*> List() const;
 
-  void Tell(uint64_t incarnation, uint64_t member_id, MemberState state);
-  // Gives the worker empty news, so that it has something to confirm.
+  // News. Those for a worker that is gone are dropped.
+  void TellChanged(uint64_t incarnation, uint64_t member_id);
+  // The first reason stays.
+  void TellEnded(uint64_t incarnation, uint64_t member_id, const std::string& reason);
+  void TellReset(uint64_t incarnation, v1::ResourceReset reset);
+  void Dismiss(uint64_t incarnation);
+  // Empty news, so that the worker has something to confirm.
   void Poke(uint64_t incarnation);
   // Calls `done` once these workers have confirmed their news so far, or at the deadline, with the
   // names of those that did not. `purpose` is for the log.
   void AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::string purpose,
                          CallTimes times, OnConfirmed done);
+
+  // A broken connection is no proof of death, but a port that used to listen and now refuses is.
+  enum class Port { kListens, kRefuses, kUnknown };
+  void OnHeartbeatDropped(const v1::Caller& caller);
+  // The workers whose ports should be tried now.
+  std::vector<const v1::Worker*> TakeDueProbes(Instant now);
+  void OnProbed(uint64_t incarnation, Port port);
 
   // Call it many times in each interval.
   void Tick(Instant now);
@@ -58,7 +90,7 @@ class Roster {
 
  private:
   struct Confirmation {
-    std::map<uint64_t, std::string> pending;  // Names by incarnation.
+    absl::flat_hash_set<uint64_t> pending;
     std::vector<std::string> died;
     std::string purpose;
     Instant deadline;
@@ -66,45 +98,59 @@ class Roster {
     OnConfirmed done;  // Null once called.
   };
 
-  struct Record {
-    v1::Worker worker;
-    WorkerName name;
-    Instant heard;
-    Reply<v1::HeartbeatResponse> waiting_heartbeat;
-    uint64_t news = 0;
-    uint64_t seen_news = 0;
-    std::map<uint64_t, std::pair<uint64_t, MemberState>> unconfirmed;      // News by member id.
-    std::multimap<uint64_t, std::shared_ptr<Confirmation>> confirmations;  // By the news awaited.
+  struct MemberNews {
+    uint64_t number = 0;
+    std::optional<std::string> ended;
   };
 
-  // A registration under a name that is in use.
+  struct Record : Entry {
+    WorkerName name;
+    bool restored = false;  // And not registered since.
+    Instant heard;
+    bool late = false;
+    Reply<v1::HeartbeatResponse> waiting_heartbeat;
+    Instant answer_by;
+
+    uint64_t news = 0;
+    uint64_t seen_news = 0;
+    std::map<uint64_t, MemberNews> changes;                                // By member id.
+    std::map<uint64_t, v1::ResourceReset> resets;                          // By news.
+    std::multimap<uint64_t, std::shared_ptr<Confirmation>> confirmations;  // By the news awaited.
+
+    bool probed = false;
+    bool listened = false;
+    Instant probe_at = kNever;
+  };
+
+  // A registration under a name that may be in use.
   struct Claim {
-    v1::Worker worker;
+    v1::RegisterRequest request;
     WorkerName name;
     Instant deadline;
     Reply<v1::RegisterResponse> reply;
   };
 
+  absl::Status Check(const v1::RegisterRequest& request) const;
   // Whether the claim was answered.
   bool Settle(const Claim& claim, Instant now);
+  Record* RecordOf(uint64_t incarnation);
   void Remove(uint64_t incarnation, bool died, const std::string& reason);
-  static void Answer(Record& record);
-  static void Confirm(Confirmation& confirmation, uint64_t incarnation);
-  static void Conclude(Confirmation& confirmation);
-  static std::vector<std::string> Silent(const Confirmation& confirmation);
+  void Announce(Record& record);
+  void Answer(Record& record);
+  void Confirm(Confirmation& confirmation, uint64_t incarnation);
+  void Conclude(Confirmation& confirmation);
+  std::vector<std::string> Silent(const Confirmation& confirmation) const;
+  void TickConfirmations(Instant now);
 
   const Nanos interval_;
   const Nanos timeout_;
-  const OnRemoved on_removed_;
+  Observer* observer_ = nullptr;
 
-  std::map<uint64_t, Record> records_;  // By incarnation.
+  absl::node_hash_map<uint64_t, Record> records_;  // By incarnation.
   std::map<WorkerName, uint64_t> by_name_;
   std::list<Claim> claims_;
   std::list<std::shared_ptr<Confirmation>> confirmations_;
   std::optional<Instant> last_tick_;
 };
-
-// "a, b, c", shortened if there are many.
-std::string ListNames(const std::vector<std::string>& names);
 
 }  // namespace tensorferry

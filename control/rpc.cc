@@ -2,11 +2,11 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "control/reply.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr int kMaxMessageSize = 64 << 20;
 // Statuses travel in headers, of which gRPC takes 8 KiB.
 constexpr size_t kLongestStatus = 2000;
 
@@ -15,7 +15,8 @@ constexpr char kServerMark[] = "\x78\x01";
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Trust& trust,
+                                           KeepAlive keep_alive) {
   grpc::ChannelArguments arguments;
   // A cluster's http_proxy is meant for the internet.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -26,10 +27,15 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageSize);
+  arguments.SetMaxReceiveMessageSize(1 << 30);
+  if (keep_alive == KeepAlive::kYes) {
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepAliveMs);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepAliveMs);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
+  const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(arguments);
   // The scheme keeps a host named "unix" or "xds" from being read as one.
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
-                                   arguments);
+  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
 }
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline) {
@@ -39,6 +45,8 @@ void SetDeadline(grpc::ClientContext& context, Instant deadline) {
 
 grpc::Status ToGrpc(const absl::Status& status) {
   if (status.ok()) return grpc::Status::OK;
+  // Unmarked, so that the caller tries again as if the connection had broken.
+  if (status == MasterStopping()) return {grpc::UNAVAILABLE, std::string(status.message())};
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(status.message().substr(0, kLongestStatus)), kServerMark};
 }

@@ -8,11 +8,16 @@
 #include <grpcpp/grpcpp.h>
 
 #include "base/clock.h"
+#include "control/trust.h"
 
 namespace tensorferry {
 
-// Connects on first use.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+enum class KeepAlive { kNo, kYes };
+
+// Connects on first use. With keep-alive, it drops a connection that stays silent.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Trust& trust,
+                                           KeepAlive keep_alive = KeepAlive::kNo);
+inline constexpr int kKeepAliveMs = 10'000;
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline);
 

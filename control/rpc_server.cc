@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
+
+#include "base/limits.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -19,7 +22,7 @@ constexpr Nanos kShutdownGrace = 100ms;
 
 absl::Status RpcServer::Start(const std::function<void()>& serve) {
   const std::lock_guard lock(lifecycle_mutex_);
-  if (stopped_.HasBeenNotified()) {
+  if (AwaitStop(absl::ZeroDuration())) {
     return absl::FailedPreconditionError("a server that has stopped cannot start again");
   }
   if (server_ != nullptr) return absl::OkStatus();
@@ -31,11 +34,8 @@ absl::Status RpcServer::Start(const std::function<void()>& serve) {
 
 absl::Status RpcServer::Bind() {
   FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address_));
-  if (!insecure_ && !IsLoopback(numeric.host)) {
-    return Error(absl::StatusCode::kFailedPrecondition, "listening on ", address_.ToString(),
-                 " would let anyone on that network in; if it is trusted, say so with --insecure ",
-                 "or the option `insecure`");
-  }
+  FERRY_RETURN_IF_ERROR(
+      trust_.CheckMayListenOn(numeric.host, "listening on " + address_.ToString()));
   // gRPC only logs why it could not bind.
   FERRY_RETURN_IF_ERROR(CheckCanListen(numeric));
 
@@ -43,8 +43,11 @@ absl::Status RpcServer::Bind() {
   // Or a second master on the port would silently take half of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kKeepAliveMs / 2);
+  builder.SetMaxReceiveMessageSize(kMaxRequestSize);
   int port = 0;
-  builder.AddListeningPort(numeric.ToString(), grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(numeric.ToString(), trust_.ForServer(), &port);
   builder.RegisterService(&service_);
   queue_ = builder.AddCompletionQueue();
   server_ = builder.BuildAndStart();
@@ -66,15 +69,24 @@ void RpcServer::Run() {
   void* tag = nullptr;
   bool ok = false;
   while (queue_->Next(&tag, &ok)) {
-    (*std::unique_ptr<Tag>(static_cast<Tag*>(tag)))(ok);
-    const std::lock_guard lock(tags_mutex_);
-    if (--tags_ == 0) no_tags_.notify_all();
+    {  // Orders it after Then, where a thread sanitizer can see that.
+      const std::lock_guard lock(tags_mutex_);
+    }
+    (*static_cast<Tag*>(tag))(ok);
+    Discard(tag);
   }
+}
+
+void RpcServer::Discard(void* tag) {
+  if (tag == nullptr) return;
+  delete static_cast<Tag*>(tag);
+  const std::lock_guard lock(tags_mutex_);
+  if (--tags_ == 0) no_tags_.notify_all();
 }
 
 void RpcServer::Stop() {
   const std::lock_guard lock(lifecycle_mutex_);
-  if (stopped_.HasBeenNotified()) return;
+  if (AwaitStop(absl::ZeroDuration())) return;
   if (server_ != nullptr) {
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     {
@@ -85,15 +97,18 @@ void RpcServer::Stop() {
     thread_.join();
     server_.reset();
   }
-  stopped_.Notify();
+  stopped_.set_value();
 }
 
-CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) {
+CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) const {
+  const std::string peer = context.peer();
+  const bool authorised = trust_.authenticates() || peer.starts_with("ipv4:127.") ||
+                          absl::StrContains(peer, "[::1]") || absl::StrContains(peer, "%5B::1%5D");
   const Instant now = Now();
   const Nanos left = context.deadline() - std::chrono::system_clock::now();
-  if (left >= kNever - now) return {now, kNever};
+  if (left >= kNever - now) return {now, kNever, authorised};
   // An error that names the cause must arrive before gRPC's own "deadline exceeded".
-  return {now, now + left - std::min<Nanos>(left / 5, 250ms)};
+  return {now, now + left - std::min<Nanos>(left / 5, 250ms), authorised};
 }
 
 }  // namespace tensorferry

@@ -2,12 +2,12 @@
 
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
 
 #include "absl/status/status.h"
-#include "absl/synchronization/notification.h"
 #include <grpcpp/grpcpp.h>
 
 #include "base/network.h"
@@ -20,8 +20,8 @@ namespace tensorferry {
 // Handlers run on that thread and must not block.
 class RpcServer {
  public:
-  RpcServer(grpc::Service& service, HostPort listen, bool insecure)
-      : service_(service), address_(std::move(listen)), insecure_(insecure) {}
+  RpcServer(grpc::Service& service, HostPort listen, Trust trust)
+      : service_(service), address_(std::move(listen)), trust_(std::move(trust)) {}
   ~RpcServer() { Stop(); }
 
   // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop.
@@ -29,22 +29,25 @@ class RpcServer {
   // Repeatable. Handlers must have answered, and outgoing calls on queue() must have been ended.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const {
-    return stopped_.WaitForNotificationWithTimeout(timeout);
+    return has_stopped_.wait_until(After(timeout)) == std::future_status::ready;
   }
 
   // With the bound port, once started.
   const HostPort& address() const { return address_; }
+  const Trust& trust() const { return trust_; }
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
   // A tag for one operation on queue().
   void* Then(std::function<void(bool ok)> next);
 
   // Calls handler(request, times, reply) for each call of the method that `listen` requests.
+  // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
   template <typename Service, typename Base, typename Request, typename Response, typename Handler>
   void Serve(Service& service,
              void (Base::*listen)(grpc::ServerContext*, Request*,
                                   grpc::ServerAsyncResponseWriter<Response>*,
                                   grpc::CompletionQueue*, grpc::ServerCompletionQueue*, void*),
-             Handler handler) {
+             Handler handler,
+             std::type_identity_t<std::function<void(const Request&)>> on_dropped = nullptr) {
     struct Call {
       grpc::ServerContext context;
       Request request;
@@ -56,28 +59,41 @@ class RpcServer {
       response.ok() ? call->writer.Finish(*response, grpc::Status::OK, tag)
                     : call->writer.FinishWithError(ToGrpc(response.status()), tag);
     };
-    (service.*listen)(&call->context, &call->request, &call->writer, queue(), queue(),
-                      Then([this, &service, listen, handler, call, reply](bool ok) {
-                        if (!ok) return;
-                        Serve(service, listen, handler);
-                        handler(call->request, TimesOf(call->context), reply);
-                      }));
+    void* end = nullptr;
+    if (on_dropped) {
+      end = Then([call, on_dropped](bool) {
+        if (call->context.IsCancelled()) on_dropped(call->request);
+      });
+      call->context.AsyncNotifyWhenDone(end);
+    }
+    (service.*listen)(
+        &call->context, &call->request, &call->writer, queue(), queue(),
+        Then([this, &service, listen, handler, on_dropped, call, reply, end](bool ok) {
+          if (!ok) return Discard(end);  // gRPC ends only the calls that began.
+          Serve(service, listen, handler, on_dropped);
+          if (absl::Status status = trust_.Admit(call->context); !status.ok()) {
+            return reply(status);
+          }
+          handler(call->request, TimesOf(call->context), reply);
+        }));
   }
 
  private:
-  static CallTimes TimesOf(const grpc::ServerContext& context);
+  CallTimes TimesOf(const grpc::ServerContext& context) const;
+  void Discard(void* tag);
   absl::Status Bind();
   void Run();
 
   grpc::Service& service_;
   HostPort address_;
-  const bool insecure_;
+  const Trust trust_;
 
   std::mutex lifecycle_mutex_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;
-  absl::Notification stopped_;
+  std::promise<void> stopped_;
+  const std::shared_future<void> has_stopped_ = stopped_.get_future();
 
   // Nothing may be started on a queue that is shut down, and only a tag's handler could.
   std::mutex tags_mutex_;

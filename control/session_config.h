@@ -8,30 +8,36 @@
 #include "absl/status/statusor.h"
 
 #include "base/device_name.h"
+#include "base/limits.h"
 #include "proto/control.pb.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
 
 absl::Status CheckSessionName(std::string_view name);
+absl::Status CheckBarrierName(std::string_view name);
 
 absl::StatusOr<v1::SessionConfig> MakeSessionConfig(const SessionOptions& options);
+// For one that came over the network.
+absl::Status CheckSessionConfig(const v1::SessionConfig& config);
 
 // Selects each device that any of its filters matches.
 class DeviceFilters {
  public:
   template <typename Strings>
   static absl::StatusOr<DeviceFilters> Parse(const Strings& filters) {
+    FERRY_RETURN_IF_ERROR(CheckCount("filters", std::size(filters), kMaxFilters));
     DeviceFilters result;
     for (const std::string& text : filters) {
-      if (absl::Status status = result.Add(text); !status.ok()) return status;
+      FERRY_RETURN_IF_ERROR(result.Add(text));
     }
     return result;
   }
 
   bool empty() const { return filters_.empty(); }
-  // `worker` with only its selected devices.
-  v1::Worker Select(const v1::Worker& worker) const;
+  // `worker` with only the devices that are selected when it is called `name`. No filter selects
+  // all.
+  v1::Worker Select(const v1::Worker& worker, const std::string& name) const;
 
  private:
   absl::Status Add(const std::string& text);

@@ -7,14 +7,14 @@
 namespace tensorferry {
 
 struct WorkerServer::Impl {
-  Impl(HostPort listen, bool insecure) : server(service, std::move(listen), insecure) {}
+  Impl(HostPort listen, Trust trust) : server(service, std::move(listen), std::move(trust)) {}
 
   v1::WorkerService::AsyncService service;
   RpcServer server;
 };
 
-WorkerServer::WorkerServer(HostPort listen, bool insecure)
-    : impl_(std::make_unique<Impl>(std::move(listen), insecure)) {}
+WorkerServer::WorkerServer(HostPort listen, Trust trust)
+    : impl_(std::make_unique<Impl>(std::move(listen), std::move(trust))) {}
 
 WorkerServer::~WorkerServer() = default;
 

@@ -9,6 +9,7 @@
 
 #include "base/duplex.h"
 #include "base/network.h"
+#include "control/trust.h"
 #include "proto/control.pb.h"
 
 namespace tensorferry {
@@ -24,7 +25,7 @@ class WorkerServer {
     std::function<v1::DescribeWorkerResponse()> describe;
   };
 
-  WorkerServer(HostPort listen, bool insecure);
+  WorkerServer(HostPort listen, Trust trust);
   ~WorkerServer();
 
   absl::Status Start(Handlers handlers);

@@ -1,8 +1,7 @@
 #include "dataplane/envelope.h"
 
 #include "base/dtype.h"
-#include "base/status.h"
-#include "base/text.h"
+#include "base/limits.h"
 
 namespace tensorferry {
 namespace {
@@ -18,11 +17,6 @@ std::optional<DeviceId> ReadDevice(FrameReader& frame) {
   const auto type = frame.Get<uint8_t>();
   if (type == kNoDevice) return std::nullopt;
   return DeviceId{static_cast<DeviceType>(type), frame.Get<int32_t>()};
-}
-
-absl::Status CheckSize(const char* what, size_t size, size_t limit) {
-  if (size <= limit) return absl::OkStatus();
-  return Invalid(what, " takes ", size, " bytes; the limit is ", FormatByteSize(limit));
 }
 
 }  // namespace
@@ -56,6 +50,7 @@ std::optional<Envelope> Envelope::Read(FrameReader& frame) {
   envelope.destination_device = ReadDevice(frame);
   envelope.meta = frame.GetText();
   const auto count = frame.Get<uint32_t>();
+  if (count > kMaxTensorsInMessage) return {};
   if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kTensor ? 1 : 0)) return {};
   for (uint32_t i = 0; i < count && frame.ok(); ++i) {
     TensorSpec& tensor = envelope.tensors.emplace_back();
@@ -70,15 +65,18 @@ std::optional<Envelope> Envelope::Read(FrameReader& frame) {
       return {};
     }
   }
-  if (!frame.ok() || envelope.kind > Kind::kEndOfStream) return {};
+  if (!frame.ok() || envelope.kind > Kind::kEndOfStream || !envelope.CheckLimits().ok()) return {};
   return envelope;
 }
 
 absl::Status Envelope::CheckLimits() const {
   FERRY_RETURN_IF_ERROR(key.CheckLimits());
   FERRY_RETURN_IF_ERROR(CheckSize("the metadata", meta.size(), kMaxMetaSize));
+  FERRY_RETURN_IF_ERROR(CheckCount("tensors in the message", tensors.size(), kMaxTensorsInMessage));
+  FERRY_RETURN_IF_ERROR(CheckSize("the message", payload_size, kMaxMessageSize));
   size_t described = 0;
   for (const TensorSpec& tensor : tensors) {
+    FERRY_RETURN_IF_ERROR(CheckSize("a tensor's name", tensor.name.size(), kMaxNameSize));
     described += tensor.name.size() + sizeof(int64_t) * (tensor.shape.size() + 1);
   }
   // The rest of a frame is room for an eager payload.

@@ -13,9 +13,6 @@
 
 namespace tensorferry {
 
-inline constexpr size_t kMaxNameSize = 4096;
-inline constexpr size_t kMaxMetaSize = 64 << 10;
-
 // With the channel, which stands for session, source and destination, this is the rendezvous key.
 struct Key {
   static Key Read(FrameReader& frame);

@@ -15,13 +15,6 @@ constexpr int kPacketsPerProbe = 2;
 // Too large to travel inline, so it tries the buffers that tensors will use.
 constexpr std::array<std::byte, 2048> kProbe{};
 
-// FNV-1a. UCX trusts an address blindly, and reads past the end of a damaged one.
-uint64_t Checksum(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
-  return hash;
-}
-
 }  // namespace
 
 Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
@@ -84,6 +77,7 @@ void Handshake::OnSignal(const v1::LinkSignal& signal) {
 
 void Handshake::OnOffer(const v1::LaneOffer& offer) {
   if (probe_.lane == nullptr || probe_.connected) return;
+  // UCX trusts an address blindly, and reads past the end of a damaged one.
   if (offer.ucx_address().empty() || Checksum(offer.ucx_address()) != offer.address_checksum()) {
     return GiveUp("the peer's UCX address is damaged");
   }

@@ -25,7 +25,7 @@ struct PeerAddress {
   std::string name;
   uint64_t incarnation = 0;
   std::string address;
-  uint64_t secret = 0;
+  std::string secret = {};  // Lets this worker open a link to that one.
 };
 
 struct LinkSettings {

@@ -26,8 +26,9 @@ LinkManager::LinkManager(ProgressEngine& engine, Transports transports,
                          const LinkSettings& settings)
     : engine_(engine), transports_(std::move(transports)), settings_(settings) {}
 
-void LinkManager::Start(PeerAddress self, Dialer dial, LinkObserver& observer) {
+void LinkManager::Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer) {
   self_ = std::move(self);
+  secret_of_ = std::move(secret_of);
   dial_ = std::move(dial);
   observer_ = &observer;
   accepting_ = true;
@@ -112,12 +113,14 @@ void LinkManager::OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSign
 
 absl::Status LinkManager::Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello) {
   if (!accepting_) return absl::UnavailableError("it is stopping");
+  FERRY_RETURN_IF_ERROR(CheckSameProtocol(hello, hello_));  // The rest may mean something else.
   if (hello.peer_incarnation() != self_.incarnation) {
     return Error(absl::StatusCode::kAborted,
                  "that incarnation is gone; its address now belongs to ", "a newer worker, ",
                  self_.name);
   }
-  if (hello.peer_secret() != self_.secret || hello.incarnation() == 0) {
+  if (hello.incarnation() == 0 ||
+      !SameSecret(hello.peer_secret(), secret_of_(hello.incarnation()))) {
     return absl::PermissionDeniedError("it refused the link's secret");
   }
   if (const auto found = entries_.find(hello.incarnation()); found != entries_.end()) {
@@ -148,7 +151,8 @@ void LinkManager::OnCallEnded(const std::shared_ptr<Call>& call, const absl::Sta
     return entry->redial->Set(Now() + kRedialAfter);
   }
   if (absl::IsFailedPrecondition(status)) return link.Fail(status);
-  if (absl::IsAborted(status) || absl::IsPermissionDenied(status)) {
+  if (absl::IsAborted(status) || absl::IsPermissionDenied(status) ||
+      absl::IsUnauthenticated(status)) {
     return link.Fail(WithContext(
         absl::StrCat("cannot link to ", link.peer().name, " at ", link.peer().address), status));
   }

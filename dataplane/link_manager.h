@@ -20,12 +20,15 @@ class LinkManager : private LinkObserver {
   // Must not block.
   using Dialer = std::function<std::shared_ptr<Lifeline>(const std::string& address)>;
 
+  // The secret that the master gives a worker for dialling this one.
+  using SecretOf = std::function<std::string(uint64_t dialler)>;
+
   LinkManager(ProgressEngine& engine, Transports transports, const LinkSettings& settings);
 
   // Under the engine's lock.
 
   // Comes before any link.
-  void Start(PeerAddress self, Dialer dial, LinkObserver& observer);
+  void Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer);
   void set_peer_timeout(Nanos timeout) { settings_.peer_timeout = timeout; }
   // The link to `peer`, which may still be connecting.
   std::shared_ptr<Link> Connect(const PeerAddress& peer);
@@ -76,6 +79,7 @@ class LinkManager : private LinkObserver {
   LinkSettings settings_;
   PeerAddress self_;
   v1::LinkHello hello_;
+  SecretOf secret_of_;
   Dialer dial_;
   LinkObserver* observer_ = nullptr;
   bool accepting_ = false;

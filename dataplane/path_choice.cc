@@ -81,12 +81,15 @@ v1::HostIdentity ThisHost() {
   return host;
 }
 
+absl::Status CheckSameProtocol(const v1::LinkHello& a, const v1::LinkHello& b) {
+  if (a.protocol_version() == b.protocol_version()) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, Printable(a.name()), " speaks link protocol ",
+               a.protocol_version(), " and ", Printable(b.name()), " speaks ", b.protocol_version(),
+               "; run the same Tensorferry release on both");
+}
+
 absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b) {
-  if (a.protocol_version() != b.protocol_version()) {
-    return Error(absl::StatusCode::kFailedPrecondition, a.name(), " speaks link protocol ",
-                 a.protocol_version(), " and ", b.name(), " speaks ", b.protocol_version(),
-                 "; run the same Tensorferry release on both");
-  }
+  FERRY_RETURN_IF_ERROR(CheckSameProtocol(a, b));
   if (UcxOf(a) != UcxOf(b) && std::min(UcxOf(a), UcxOf(b)) < kUcxWithNewProtocols) {
     return Error(absl::StatusCode::kFailedPrecondition, DescribeUcx(a, b),
                  ", which do not work together; use the same UCX on both");

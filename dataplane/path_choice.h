@@ -18,6 +18,7 @@ struct Candidate {
 
 v1::HostIdentity ThisHost();
 
+absl::Status CheckSameProtocol(const v1::LinkHello& a, const v1::LinkHello& b);
 // Whether the two can talk at all.
 absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b);
 

@@ -14,6 +14,16 @@ absl::Status ResourceManager::Add(const std::string& container, const std::strin
                " already has a resource ", Quoted(name));
 }
 
+std::vector<std::shared_ptr<Resource>> ResourceManager::Clear(const std::string& container) {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Resource>> removed;
+  for (auto next = resources_.lower_bound({container, ""});
+       next != resources_.end() && next->first.first == container; next = resources_.erase(next)) {
+    removed.push_back(std::move(next->second));
+  }
+  return removed;
+}
+
 absl::StatusOr<std::shared_ptr<Resource>> ResourceManager::FindAny(const std::string& container,
                                                                    const std::string& name) const {
   const std::lock_guard lock(mutex_);

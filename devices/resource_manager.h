@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -31,6 +32,9 @@ class ResourceManager {
     if (auto typed = std::dynamic_pointer_cast<T>(resource)) return typed;
     return Invalid("the resource ", Quoted(name), " is of another type");
   }
+
+  // Empties the container. Its resources live until the result is dropped.
+  std::vector<std::shared_ptr<Resource>> Clear(const std::string& container);
 
  private:
   absl::StatusOr<std::shared_ptr<Resource>> FindAny(const std::string& container,

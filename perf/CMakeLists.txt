@@ -6,3 +6,7 @@ ferry_folder(perf
   report.cc
   stamped_buffer.cc
   LINKS ferry_devices nlohmann_json::nlohmann_json)
+
+ferry_folder(scale scale_links.cc scale_master.cc LINKS ferry_perf ferry_api)
+add_executable(scale scale_main.cc)
+target_link_libraries(scale PRIVATE ferry_scale)

@@ -61,7 +61,8 @@ absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& canc
     return absl::ResourceExhaustedError(
         "its buffers would not fit this host's memory; lower the size or --window");
   }
-  FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start({.listen = "127.0.0.1:0"}));
+  FERRY_ASSIGN_OR_RETURN(const Master master,
+                         Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
   bench.master = master.address();
   std::array<End, 2> ends = {End{"source", kBenchSource}, End{"destination", kBenchDestination}};
   for (End& end : ends) {

@@ -1,13 +1,13 @@
 #include "perf/bench_peer.h"
 
 #include <algorithm>
-#include <fstream>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "perf/gpu_twin.h"
+#include "perf/process_usage.h"
 #include "perf/stamped_buffer.h"
 #include "tensorferry/tensorferry.h"
 
@@ -41,15 +41,6 @@ class Latencies {
   uint64_t count_ = 0;
 };
 
-double MemoryMib(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  double kib = 0;
-  for (std::string word; status >> word && word != field;) {
-  }
-  status >> kib;
-  return kib / 1024;
-}
-
 class BenchPeer {
  public:
   BenchPeer(const BenchCase& bench, bool is_source)
@@ -70,7 +61,7 @@ class BenchPeer {
     }
     const GpuOptions gpu{twins_.empty() ? std::vector<int>() : std::vector{bench_.gpu},
                          bench_.allow_staging};
-    const double memory_before = MemoryMib("VmRSS:");
+    const double memory_before = StatusMib(getpid(), "VmRSS:");
     FERRY_ASSIGN_OR_RETURN(const Transport transport, ParseTransport(bench_.transport));
     FERRY_ASSIGN_OR_RETURN(Worker worker,
                            Worker::Start({.name = is_source_ ? kBenchSource : kBenchDestination,
@@ -79,6 +70,7 @@ class BenchPeer {
                                           .timeout = absl::Seconds(bench_.timeout_seconds),
                                           .rdma = bench_.rdma,
                                           .gpu = gpu,
+                                          .credentials = {},
                                           .cancel = cancel}));
     const std::stop_callback stop(cancel, [&] { worker.Stop(); });
     FERRY_ASSIGN_OR_RETURN(Session session, worker.Join("bench", {.wait_for = {{"bench", 2}}}));
@@ -112,7 +104,7 @@ class BenchPeer {
                             std::chrono::duration<double>(elapsed).count();
     result.p50_us = latencies_.PercentileMicros(50);
     result.p99_us = latencies_.PercentileMicros(99);
-    result.extra_memory_mib = MemoryMib("VmHWM:") - memory_before;
+    result.extra_memory_mib = StatusMib(getpid(), "VmHWM:") - memory_before;
     return absl::OkStatus();
   }
 

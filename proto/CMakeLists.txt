@@ -1,6 +1,6 @@
 set(root ${PROJECT_BINARY_DIR}/generated)
-set(protos link.proto control.proto services.proto)
-set(messages ${root}/proto/link.pb.cc ${root}/proto/control.pb.cc)
+set(protos link.proto control.proto journal.proto services.proto)
+set(messages ${root}/proto/link.pb.cc ${root}/proto/control.pb.cc ${root}/proto/journal.pb.cc)
 set(services ${root}/proto/services.pb.cc ${root}/proto/services.grpc.pb.cc)
 string(REPLACE ".cc" ".h" headers "${messages};${services}")
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

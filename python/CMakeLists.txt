@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/calls.cc
+  native/client.cc
   native/events.cc
   native/module.cc
   native/session.cc

@@ -1,5 +1,6 @@
 ferry_folder(runtime
   match_table.cc
+  membership.cc
   operation.cc
   receive_operation.cc
   rendezvous.cc

@@ -118,6 +118,15 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
   FERRY_ASSIGN_OR_RETURN(
       const Device* device,
       devices_->Find(device_.value_or(envelope.destination_device.value_or(DeviceId()))));
+  // The kernel would grant the host more than it has, and kill the process as the bytes came.
+  const bool beyond_host = device->gpu == nullptr && envelope.payload_size > PhysicalMemory();
+  if (beyond_host || envelope.payload_size > allocation_limit_) {
+    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                 FormatByteSize(envelope.payload_size),
+                 beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
+                 FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_),
+                 "; the message can still be received into a buffer");
+  }
   for (const TensorSpec& spec : envelope.tensors) {
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
     FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));

@@ -14,8 +14,8 @@ namespace tensorferry {
 // Receives one message: into the caller's buffers if it is given any, or else into new ones.
 class ReceiveOperation : public Operation {
  public:
-  ReceiveOperation(std::shared_ptr<ProgressEngine> engine, Key key)
-      : Operation(std::move(engine)), key_(std::move(key)) {}
+  ReceiveOperation(std::shared_ptr<ProgressEngine> engine, Key key, size_t allocation_limit)
+      : Operation(std::move(engine)), key_(std::move(key)), allocation_limit_(allocation_limit) {}
 
   // These need no lock.
   absl::Status SetDestination(const TensorView& out, Locator& locator);
@@ -56,6 +56,7 @@ class ReceiveOperation : public Operation {
   std::string DescribeWait() const override;
 
   const Key key_;
+  const size_t allocation_limit_;
   std::optional<Envelope::Kind> destination_kind_;  // Unset: allocate.
   absl::InlinedVector<Destination, 1> destinations_;
   const DeviceManager* devices_ = nullptr;

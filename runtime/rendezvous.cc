@@ -1,7 +1,5 @@
 #include "runtime/rendezvous.h"
 
-#include "absl/container/flat_hash_set.h"
-
 #include "base/status.h"
 #include "base/text.h"
 
@@ -25,11 +23,6 @@ void ForEachOperation(const Peer& peer, Visit visit) {
   for (Operation* operation : std::vector(peer.operations.begin(), peer.operations.end())) {
     if (!operation->done()) visit(*operation);
   }
-}
-
-absl::Status DepartureError(const v1::Departure& departure) {
-  return Error(absl::StatusCode::kUnavailable, departure.name(),
-               departure.died() ? " died: " : " left the session: ", departure.reason());
 }
 
 }  // namespace
@@ -188,37 +181,18 @@ void Rendezvous::NotifyLost(Peer& peer, const absl::Status& status) {
 
 // Membership.
 
-std::vector<std::string> Rendezvous::Members(std::string_view job) const {
-  std::vector<std::string> names;
-  for (const auto& [name, peer] : peers_) {
-    if (peer->present() && (job.empty() || job == name.job)) names.push_back(peer->text);
-  }
-  return names;
-}
-
-void Rendezvous::UpdateMembers(const v1::Session& session) {
-  version_ = session.version();
-  uint64_t own_joined_version = 0;
-  absl::flat_hash_set<const Peer*> members;
-  for (const v1::Member& member : session.members()) {
-    if (member.id() == member_id_) own_joined_version = member.joined_version();
-    const absl::StatusOr<WorkerName> name = WorkerName::Parse(member.worker().name());
-    if (!name.ok()) continue;
-    Peer& peer = *PeerNamed(*name);
-    members.insert(&peer);
-    if (peer.member_id != member.id()) Arrive(peer, member);
-  }
-  for (const v1::Departure& departure : session.departures()) {
-    const absl::StatusOr<WorkerName> name = WorkerName::Parse(departure.name());
-    // Whoever left before this worker came is simply not here yet.
-    if (!name.ok() || departure.version() < own_joined_version) continue;
-    Peer& peer = *PeerNamed(*name);
-    if (peer.departure.ok()) Depart(peer, DepartureError(departure), !departure.died());
-  }
-  for (const auto& [name, peer] : peers_) {
-    if (!peer->present() || members.contains(peer.get())) continue;
-    Depart(*peer, Error(absl::StatusCode::kUnavailable, peer->text, " is no longer in the session"),
-           /*will_close_itself=*/false);
+void Rendezvous::UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events) {
+  using enum Membership::Event::Kind;
+  version_ = version;
+  for (const Membership::Event& event : events) {
+    Peer& peer = *PeerNamed(event.name);
+    if (event.kind == kJoined) {
+      Arrive(peer, *event.member);
+    } else if (event.kind != kReplaced) {
+      const char* how = event.kind == kDied ? " died: " : " left the session: ";
+      Depart(peer, Error(absl::StatusCode::kUnavailable, peer.text, how, event.reason),
+             /*will_close_itself=*/event.kind == kLeft);
+    }
   }
 }
 
@@ -234,14 +208,14 @@ void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
   const v1::Worker& worker = member.worker();
   peer.member_id = member.id();
   peer.departure = absl::OkStatus();
-  peer.address = {peer.text, worker.incarnation(), worker.address(), worker.link_secret()};
+  peer.address = {peer.text, worker.incarnation(), worker.address(), member.link_secret()};
   peer.devices = ParseDeviceIds(worker.devices());
   present_[worker.incarnation()] = &peer;
   ForEachOperation(peer, std::mem_fn(&Operation::OnPeerPresent));
 }
 
 void Rendezvous::Depart(Peer& peer, const absl::Status& status, bool will_close_itself) {
-  present_.erase(peer.address.incarnation);
+  if (peer.present()) present_.erase(peer.address.incarnation);
   peer.member_id = 0;
   peer.departure = status;
   peer.link = nullptr;
@@ -267,6 +241,12 @@ void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
   for (const auto& [name, peer] : peers_) ForEachOperation(*peer, interrupt);
   ForEachOperation(*anyone_.peer, interrupt);
   matches_.Drop(step, for_peer);
+}
+
+size_t Rendezvous::CountUnfinished() const {
+  size_t count = anyone_.peer->operations.size();
+  for (const auto& [name, peer] : peers_) count += peer->operations.size();
+  return count;
 }
 
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {

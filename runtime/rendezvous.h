@@ -15,6 +15,7 @@
 #include "proto/control.pb.h"
 #include "runtime/aborted_steps.h"
 #include "runtime/match_table.h"
+#include "runtime/membership.h"
 #include "runtime/peer.h"
 #include "runtime/send_operation.h"
 
@@ -37,10 +38,9 @@ class Rendezvous {
   void AbortStep(int64_t step, const absl::Status& status);
   // Ends every operation and channel. Call it last.
   void Abort(const absl::Status& status, const absl::Status& for_peers);
+  size_t CountUnfinished() const;
 
-  // The members' names in order, of one job or of all.
-  std::vector<std::string> Members(std::string_view job) const;
-  void UpdateMembers(const v1::Session& session);
+  void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
   // Attaches or refuses the channel, unless its sender knows a newer membership. Returns which.
   bool Admit(const std::shared_ptr<ReceiveChannel>& channel);
 

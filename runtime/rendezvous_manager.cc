@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/status.h"
+
 namespace tensorferry {
 namespace {
 
 constexpr size_t kEndingsRemembered = 10'000;
+// For each peer. Each may hold a receive budget.
+constexpr size_t kMostEarlyChannels = 256;
 
 }  // namespace
 
@@ -15,8 +19,9 @@ Rendezvous& RendezvousManager::Open(uint64_t handle, const std::string& session,
   return open_.try_emplace(handle, engine_, links_, session, handle, devices).first->second;
 }
 
-void RendezvousManager::UpdateMembers(uint64_t handle, const v1::Session& session) {
-  open_.at(handle).UpdateMembers(session);
+void RendezvousManager::UpdateMembers(uint64_t handle, uint64_t version,
+                                      const std::vector<Membership::Event>& events) {
+  open_.at(handle).UpdateMembers(version, events);
   PlaceEarly(handle);
 }
 
@@ -36,9 +41,22 @@ const Ending* RendezvousManager::EndingOf(uint64_t handle) const {
   return found == endings_.end() ? nullptr : &found->second;
 }
 
+size_t RendezvousManager::CountUnfinished() const {
+  size_t count = 0;
+  for (const auto& [handle, rendezvous] : open_) count += rendezvous.CountUnfinished();
+  return count;
+}
+
 void RendezvousManager::OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) {
   std::erase_if(early_, [](const auto& entry) { return entry.second->closed(); });
-  Place(channel);
+  const size_t waiting = std::count_if(early_.begin(), early_.end(), [&](const auto& entry) {
+    return entry.second->peer_incarnation() == channel->peer_incarnation();
+  });
+  if (waiting < kMostEarlyChannels) return Place(channel);
+  const absl::Status status =
+      Error(absl::StatusCode::kResourceExhausted, "the receiver has yet to hear of ", waiting,
+            " sessions in which this worker has sent to it");
+  channel->Refuse(status, status);
 }
 
 void RendezvousManager::Place(const std::shared_ptr<ReceiveChannel>& channel) {
@@ -46,7 +64,9 @@ void RendezvousManager::Place(const std::shared_ptr<ReceiveChannel>& channel) {
   if (const Ending* ending = EndingOf(handle))
     return channel->Refuse(ending->status, ending->for_peers);
   const auto found = open_.find(handle);
-  if (found == open_.end() || !found->second.Admit(channel)) early_.emplace(handle, channel);
+  if (found != open_.end() && found->second.Admit(channel)) return;
+  early_.emplace(handle, channel);
+  if (found != open_.end() && on_channel_waiting_) on_channel_waiting_(handle);
 }
 
 void RendezvousManager::PlaceEarly(uint64_t handle) {

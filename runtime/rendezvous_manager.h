@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -25,14 +26,20 @@ struct Ending {
 class RendezvousManager : public LinkObserver {
  public:
   RendezvousManager(ProgressEngine& engine, LinkManager& links) : engine_(engine), links_(links) {}
+  // Called with the handle of an open session for which a channel waits.
+  void set_on_channel_waiting(std::function<void(uint64_t)> callback) {
+    on_channel_waiting_ = std::move(callback);
+  }
 
   // `devices` must stay until Close.
   Rendezvous& Open(uint64_t handle, const std::string& session, const DeviceManager& devices);
-  void UpdateMembers(uint64_t handle, const v1::Session& session);
+  void UpdateMembers(uint64_t handle, uint64_t version,
+                     const std::vector<Membership::Event>& events);
   // The handle need not be open yet. The first ending stays.
   void Close(uint64_t handle, const Ending& ending);
   // Null unless the handle was closed, not too long ago.
   const Ending* EndingOf(uint64_t handle) const;
+  size_t CountUnfinished() const;
 
   void OnLinkUp(Link& link) override;
   void OnLinkFailed(Link& link, const absl::Status& status) override;
@@ -45,6 +52,7 @@ class RendezvousManager : public LinkObserver {
 
   ProgressEngine& engine_;
   LinkManager& links_;
+  std::function<void(uint64_t)> on_channel_waiting_;
   std::map<uint64_t, Rendezvous> open_;
   std::multimap<uint64_t, std::shared_ptr<ReceiveChannel>> early_;
   absl::flat_hash_map<uint64_t, Ending> endings_;

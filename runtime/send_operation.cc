@@ -4,8 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 
-#include "base/status.h"
-#include "base/text.h"
+#include "base/limits.h"
 #include "runtime/rendezvous.h"
 
 namespace tensorferry {
@@ -38,6 +37,7 @@ absl::Status SendOperation::SetTensors(const TensorView& tensor, Locator& locato
 
 absl::Status SendOperation::SetTensors(const TensorGroup& group, Locator& locator) {
   envelope.kind = Envelope::Kind::kGroup;
+  FERRY_RETURN_IF_ERROR(CheckCount("tensors in the message", group.size(), kMaxTensorsInMessage));
   envelope.tensors.reserve(group.size());
   for (const auto& [name, tensor] : group) {
     if (absl::Status status = Add(name, tensor, locator); !status.ok())
@@ -49,6 +49,9 @@ absl::Status SendOperation::SetTensors(const TensorGroup& group, Locator& locato
 absl::Status SendOperation::Add(const std::string& name, const TensorView& tensor,
                                 Locator& locator) {
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
+  // Tensor by tensor, so that the sum cannot overflow.
+  envelope.payload_size += bytes.size();
+  FERRY_RETURN_IF_ERROR(CheckSize("the message", envelope.payload_size, kMaxMessageSize));
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
   payload.Append(std::move(bytes), gpu);
   envelope.tensors.push_back({name, tensor.dtype, tensor.shape, tensor.origin});

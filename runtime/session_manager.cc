@@ -8,14 +8,21 @@
 namespace tensorferry {
 namespace {
 
-absl::StatusOr<WorkerSessionSpec> SpecOf(uint64_t handle, const v1::Session& state) {
+absl::StatusOr<WorkerSessionSpec> SpecOf(uint64_t handle, const v1::SessionUpdate& state) {
   const auto member = std::find_if(state.members().begin(), state.members().end(),
                                    [&](const v1::Member& each) { return each.id() == handle; });
   if (member == state.members().end()) return Invalid("this worker is not among the members");
-  FERRY_ASSIGN_OR_RETURN(WorkerName worker, WorkerName::Parse(member->worker().name()));
+  FERRY_ASSIGN_OR_RETURN(WorkerName worker, WorkerName::Parse(member->name()));
   return WorkerSessionSpec{state.name(), std::move(worker),
                            ParseDeviceIds(member->worker().devices()),
-                           state.config().isolated() ? Resources::kPrivate : Resources::kBorrowed};
+                           state.isolated() ? Resources::kPrivate : Resources::kBorrowed};
+}
+
+MemberChange ChangeOf(const Membership::Event& event) {
+  using enum MemberChange::Kind;
+  const bool joined = event.kind == Membership::Event::kJoined;
+  const bool died = event.kind == Membership::Event::kDied;
+  return {joined ? kJoined : died ? kDied : kLeft, event.name.ToString(), event.reason};
 }
 
 }  // namespace
@@ -47,13 +54,20 @@ absl::Status SessionManager::Create(uint64_t handle, const WorkerSessionSpec& sp
   return absl::OkStatus();
 }
 
-absl::Status SessionManager::Apply(uint64_t handle, const v1::Session& state) {
+absl::Status SessionManager::Apply(uint64_t handle, const v1::SessionUpdate& update) {
   if (handle == kDefaultHandle || !sessions_.contains(handle)) {
-    FERRY_ASSIGN_OR_RETURN(const WorkerSessionSpec spec, SpecOf(handle, state));
+    FERRY_ASSIGN_OR_RETURN(const WorkerSessionSpec spec, SpecOf(handle, update));
     FERRY_RETURN_IF_ERROR(Create(handle, spec));
   }
-  sessions_.at(handle)->state = state;
-  rendezvous_.UpdateMembers(handle, state);
+  WorkerSession& session = *sessions_.at(handle);
+  session.id = update.id();
+  const std::vector<Membership::Event> events = session.membership.Apply(update);
+  rendezvous_.UpdateMembers(handle, session.membership.version(), events);
+  for (const std::weak_ptr<ChangeQueue>& watcher : session.watchers) {
+    if (const std::shared_ptr<ChangeQueue> queue = watcher.lock()) {
+      for (const Membership::Event& event : events) queue->Add(ChangeOf(event));
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -75,6 +89,16 @@ void SessionManager::Delete(uint64_t handle, const Ending& ending) {
 
 void SessionManager::DeleteAll(const Ending& ending) {
   while (sessions_.size() > 1) Delete(sessions_.rbegin()->first, ending);
+}
+
+void SessionManager::ClearContainers(const v1::ResourceReset& reset) {
+  for (DeviceId id : ParseDeviceIds(reset.devices())) {
+    const absl::StatusOr<const Device*> device = sessions_.at(kDefaultHandle)->devices.Find(id);
+    if (!device.ok()) continue;
+    for (const std::string& container : reset.containers()) {
+      engine_.AfterUnlock([removed = (*device)->resources->Clear(container)] {});
+    }
+  }
 }
 
 std::vector<std::string> SessionManager::Names() const {

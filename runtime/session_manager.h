@@ -10,6 +10,8 @@
 
 #include "devices/device_manager.h"
 #include "proto/control.pb.h"
+#include "runtime/change_queue.h"
+#include "runtime/membership.h"
 #include "runtime/rendezvous_manager.h"
 
 namespace tensorferry {
@@ -19,8 +21,10 @@ struct WorkerSession {
   std::string name;
   DeviceManager devices;
   Rendezvous* rendezvous = nullptr;
-  v1::Session state = {};  // As the master last told it.
-  int holders = 0;         // The Session objects on it.
+  uint64_t id = 0;  // The session's, at the master.
+  Membership membership = {};
+  std::vector<std::weak_ptr<ChangeQueue>> watchers = {};
+  int holders = 0;  // The Session objects on it.
 };
 
 struct WorkerSessionSpec {
@@ -41,12 +45,14 @@ class SessionManager {
 
   absl::Status Create(uint64_t handle, const WorkerSessionSpec& spec);
   // Creates the session if need be, and brings its membership up to date.
-  absl::Status Apply(uint64_t handle, const v1::Session& state);
+  absl::Status Apply(uint64_t handle, const v1::SessionUpdate& update);
   // For a session that is over, the error says why.
   absl::StatusOr<WorkerSession*> Find(uint64_t handle) const;
   // Spares the default session. An unknown handle is fine, and can then never be created.
   void Delete(uint64_t handle, const Ending& ending);
   void DeleteAll(const Ending& ending);
+  // Of the worker's own devices, which shared sessions borrow.
+  void ClearContainers(const v1::ResourceReset& reset);
 
   std::vector<std::string> Names() const;
 

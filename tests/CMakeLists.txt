@@ -30,6 +30,7 @@ endfunction()
 # One part at a time, with no network.
 ferry_tests(unit
   device_name_test.cc
+  link_property_test.cc
   link_test.cc
   master_logic_test.cc
   memory_pool_test.cc
@@ -43,6 +44,8 @@ ferry_tests(unit
 
 # Several workers in one process.
 ferry_tests(cluster
+  coordination_test.cc
+  lifecycle_test.cc
   planes_test.cc
   rendezvous_test.cc
   servers_test.cc
@@ -66,8 +69,34 @@ ferry_tests(rdma
   rdma_test.cc
   LINKS ferry_api GTest::gmock_main)
 
+# The fault suite. `scripts/test soak` runs it for longer.
+ferry_test_code(soak
+  conductor.cc
+  main.cc
+  traffic.cc
+  worker.cc
+  LINKS ferry_perf tensorferry)
+add_executable(soak "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,INCLUDE,host_memory>")
+target_link_libraries(soak PRIVATE soak_test_code)
+foreach(arena shm tcp hosts)
+  add_test(NAME soak.${arena}
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak/run $<TARGET_FILE:soak> ${arena} 18 1)
+  set_tests_properties(soak.${arena} PROPERTIES LABELS soak TIMEOUT 600 SKIP_RETURN_CODE 77)
+endforeach()
+
 add_test(NAME example.send_receive COMMAND send_receive)
 set_tests_properties(example.send_receive PROPERTIES LABELS cluster TIMEOUT 300)
+
+# libFuzzer's programs where the compiler has it. Elsewhere they are only known to the linter.
+foreach(parser device_name frame npy safetensors)
+  if(TENSORFERRY_FUZZERS)
+    add_executable(fuzz_${parser} fuzz/${parser}.cc)
+    target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${parser} OBJECT EXCLUDE_FROM_ALL fuzz/${parser}.cc)
+  endif()
+  target_link_libraries(fuzz_${parser} PRIVATE ferry_dataplane ferry_formats)
+endforeach()
 
 if(TENSORFERRY_HAS_CUDA)
   add_subdirectory(cuda/driver)
@@ -84,4 +113,8 @@ if(TENSORFERRY_HAS_CUDA)
     "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,host_memory>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
+  add_executable(cuda_soak
+    "$<FILTER:$<TARGET_OBJECTS:cuda_test_code>,INCLUDE,gpu_data|mirrored_memory>")
+  target_link_libraries(cuda_soak PRIVATE soak_test_code ${CMAKE_DL_LIBS})
+  add_dependencies(cuda_soak simulated_cuda)
 endif()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -31,6 +32,7 @@ struct WorkerInfo {
   std::string name;
   std::string address;
   std::vector<std::string> devices;
+  bool lame_duck = false;
   // The worker itself is asked for the rest; `reachable` says whether it answered.
   absl::Status reachable;
   std::vector<std::string> sessions;
@@ -45,6 +47,12 @@ struct ClusterInfo {
 struct ClientOptions {
   std::string master = {};
   absl::Duration timeout = kDefaultTimeout;  // Calls wait this long for an absent master.
+  Credentials credentials = Credentials::FromEnvironment();
+};
+
+struct ResetOptions {
+  std::vector<std::string> containers = {};  // Unset: the default container, "".
+  std::vector<std::string> filters = {};     // Unset: every device.
 };
 
 // The control plane's own calls, for a program that need not be a worker. Any thread may call it.
@@ -66,11 +74,22 @@ class TENSORFERRY_API Client {
                                             const std::vector<std::string>& filters,
                                             const CallOptions& options = {});
   absl::Status CloseSession(std::string_view name, const CallOptions& options = {});
+  // Clears resource containers on the matching devices, and closes their workers' sessions: without
+  // filters, every session.
+  absl::Status Reset(const ResetOptions& reset = {}, const CallOptions& options = {});
 
   // The full names of a session's devices, or without a session of all.
   absl::StatusOr<std::vector<std::string>> ListDevices(std::string_view session = {},
                                                        const CallOptions& options = {});
   absl::StatusOr<ClusterInfo> Describe(const CallOptions& options = {});
+
+  // Waits until there are lame ducks, calls `hook` with their names on this thread, and tells them
+  // to go unless it fails. Their sessions work while it runs, so it can save a checkpoint.
+  using Hook = std::function<absl::Status(const std::vector<std::string>& lame_ducks)>;
+  absl::Status Coordinate(const Hook& hook, const CallOptions& options = {});
+  // The worker drains and stops. On an insecure master these two need a caller on loopback.
+  absl::Status ShutdownWorker(std::string_view name, const CallOptions& options = {});
+  absl::Status ShutdownMaster(const CallOptions& options = {});
 
  private:
   class Impl;

@@ -7,12 +7,14 @@
 #include "absl/time/time.h"
 
 #include "tensorferry/export.h"
+#include "tensorferry/options.h"
 
 namespace tensorferry {
 
 struct MasterOptions {
   std::string listen = "127.0.0.1:7420";  // Port 0 takes a free one.
-  // Allows listening beyond loopback, where anyone who can connect is trusted.
+  Credentials credentials = Credentials::FromEnvironment();
+  // Allows listening beyond loopback with neither a token nor mutual TLS.
   bool insecure = false;
   // A worker is removed after this many missed heartbeats in a row. Workers wait as long for a
   // silent peer.
@@ -20,6 +22,11 @@ struct MasterOptions {
   int heartbeat_misses = 5;
   // For sessions that name no lease of their own.
   absl::Duration session_lease = absl::Seconds(60);
+  int max_sessions = 10'000;
+  // A folder in which sessions outlive the master. Unset: a restarted master has none.
+  std::string state_dir = {};
+  // The master stops once nobody has called it for this long.
+  absl::Duration watchdog = absl::InfiniteDuration();
 };
 
 // Keeps track of workers and sessions, and never sees a tensor. Dropping it stops it.
@@ -36,8 +43,10 @@ class TENSORFERRY_API Master {
 
   // Repeatable. Transfers between connected workers go on.
   void Stop();
-  // Whether the master stopped within `timeout`.
+  // Whether the master stopped within `timeout`: by Stop, a client's call or its watchdog.
   bool AwaitStop(absl::Duration timeout = absl::InfiniteDuration()) const;
+  // OK unless the watchdog stopped it.
+  absl::Status failure() const;
 
  private:
   class Impl;

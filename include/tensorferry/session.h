@@ -52,6 +52,34 @@ struct Message {
   bool is_group = false;
 };
 
+struct BarrierOptions {
+  std::string job = {};  // Only this job's members meet. Unset: all.
+  std::optional<absl::Duration> timeout = {};
+  std::stop_token cancel = {};
+};
+
+struct MemberChange {
+  enum class Kind : uint8_t { kJoined, kLeft, kDied };
+
+  Kind kind = Kind::kJoined;
+  std::string name;
+  std::string reason;  // Why it left or is taken for dead.
+};
+
+// A session's changes of membership since Session::Watch, in order.
+class TENSORFERRY_API MemberWatch {
+ public:
+  // Waits for the next. Once this worker's part in the session is over, the error says why.
+  absl::StatusOr<MemberChange> Next(const CallOptions& options = {});
+
+ private:
+  friend class Session;
+  struct Impl;
+  explicit MemberWatch(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
 // A worker's hold on a session, from Worker::Join. Dropping it leaves. Any thread may call it.
 //
 // Sends and receives match by source, destination, name and step, first in, first out. Neither
@@ -63,6 +91,8 @@ class TENSORFERRY_API Session {
   ~Session();
 
   const std::string& name() const;
+  // What this session calls this worker, which a cluster definition may have renamed.
+  const std::string& worker_name() const;
 
   // OK once the receiving worker holds the message, which at any size may be only after its
   // receive is posted. The tensors must stay unchanged until the future is done.
@@ -82,6 +112,10 @@ class TENSORFERRY_API Session {
 
   // The members' names in order, of one job or of all.
   std::vector<std::string> Members(std::string_view job = {}) const;
+  MemberWatch Watch() const;
+  // Returns once every member has called it with this name, which can then be used again. It fails,
+  // naming who is missing, at the timeout or when a member departs.
+  absl::Status Barrier(std::string_view name, const BarrierOptions& options = {});
 
   // Opens the link to `peer` if need be, and says what it uses.
   absl::StatusOr<Path> PathTo(std::string_view peer, const CallOptions& options = {});
@@ -95,7 +129,7 @@ class TENSORFERRY_API Session {
 
   // Gives up this hold. With its last one, the worker leaves and its transfers are cancelled.
   void Leave();
-  // Ends the session for every member.
+  // Ends the session for every member. Repeatable.
   absl::Status Close(const CallOptions& options = {});
 
  private:

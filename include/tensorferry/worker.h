@@ -20,6 +20,16 @@ namespace tensorferry {
 
 class WorkerRuntime;
 
+// How Worker::Shutdown goes.
+struct ShutdownOptions {
+  // Whether the lame duck goes on working until a coordinator tells it to go: see
+  // Client::Coordinate.
+  bool wait_for_coordinator = false;
+  absl::Duration coordinator_timeout = absl::Seconds(60);
+  // How long the transfers under way then get.
+  absl::Duration drain_timeout = absl::Seconds(10);
+};
+
 struct WorkerOptions {
   std::string name = {};    // "/job:J/replica:R/task:T", "J/T" or "J/R/T".
   std::string master = {};  // "HOST:PORT", or "HOST" for the default port.
@@ -35,13 +45,20 @@ struct WorkerOptions {
   std::string data_interface = {};
   RdmaOptions rdma = {};
   GpuOptions gpu = {};
-  // Allows listening beyond loopback, where anyone who can connect is trusted.
+  Credentials credentials = Credentials::FromEnvironment();
+  // Allows listening beyond loopback with neither a token nor mutual TLS.
   bool insecure = false;
+
+  // The worker stops once the master has been silent for this long.
+  absl::Duration watchdog = absl::InfiniteDuration();
+  ShutdownOptions shutdown = {};
 
   // Messages smaller than this are sent without waiting for their receive; 0 turns that off.
   size_t eager_limit = (size_t{32} << 10) + 1;
   // Bytes of unreceived messages that this worker holds for each sender in each session.
   size_t receive_budget = size_t{4} << 20;
+  // The most bytes that one receive allocates.
+  size_t allocation_limit = size_t{256} << 30;
 
   std::stop_token cancel = {};  // Ends Start's wait for the master.
 };
@@ -87,10 +104,15 @@ class TENSORFERRY_API Worker {
   // Drop the result before freeing the memory. Without RDMA it does nothing.
   absl::StatusOr<RegisteredMemory> Register(const TensorView& tensor);
 
+  // Begins to stop gracefully, as on SIGTERM, and returns at once. The worker turns lame duck, may
+  // wait for its coordinator, refuses new transfers, lets the others finish, and stops. Repeatable.
+  void Shutdown();
   // Cancels what is under way, leaves every session and unregisters. Repeatable.
   void Stop();
   // Whether the worker stopped within `timeout`.
   bool AwaitStop(absl::Duration timeout = absl::InfiniteDuration()) const;
+  // OK unless the watchdog stopped it.
+  absl::Status failure() const;
 
  private:
   explicit Worker(std::shared_ptr<WorkerRuntime> runtime);

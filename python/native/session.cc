@@ -131,7 +131,16 @@ void BindSession(nb::module_& module) {
       .def("wait", &Transfer::Wait)
       .def("result", &Transfer::Result);
 
+  nb::class_<MemberWatch>(module, "MemberWatch")
+      .def("next", [](MemberWatch& watch, std::optional<double> timeout) {
+        const MemberChange change = Checked(Interruptibly([&](const std::stop_token& cancel) {
+          return watch.Next({Timeout(timeout), cancel});
+        }));
+        return nb::make_tuple(static_cast<int>(change.kind), change.name, Text(change.reason));
+      });
+
   nb::class_<Session>(module, "Session")
+      .def_prop_ro("worker_name", &Session::worker_name)
       .def("send", &Send)
       .def("recv", &Recv)
       .def("end",
@@ -141,6 +150,14 @@ void BindSession(nb::module_& module) {
                              session.End(name, {.to = to, .timeout = Timeout(timeout)}));
            })
       .def("members", &Session::Members)
+      .def("watch", &Session::Watch)
+      .def("barrier",
+           [](Session& session, const std::string& name, const std::string& job,
+              std::optional<double> timeout) {
+             Check(Interruptibly([&](const std::stop_token& cancel) {
+               return session.Barrier(name, {job, Timeout(timeout), cancel});
+             }));
+           })
       .def("path_to",
            [](Session& session, const std::string& peer, std::optional<double> timeout) {
              return ToTuple(Checked(Interruptibly([&](const std::stop_token& cancel) {

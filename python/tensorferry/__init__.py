@@ -2,6 +2,7 @@
 
 from . import _core
 from ._client import Client, ClusterInfo, SessionInfo, WorkerInfo
+from ._credentials import Tls
 from ._errors import (
     Aborted,
     Cancelled,
@@ -17,6 +18,7 @@ from ._future import Future, wait
 from ._master import Master
 from ._results import Tensor
 from ._session import ANY, Message, Path, Session
+from ._watch import MemberChange, MemberWatch
 from ._worker import Registration, Worker
 
 __version__: str = _core.VERSION
@@ -33,6 +35,8 @@ __all__ = [
     "Future",
     "InvalidArgument",
     "Master",
+    "MemberChange",
+    "MemberWatch",
     "Message",
     "NotFound",
     "Path",
@@ -41,6 +45,7 @@ __all__ = [
     "Session",
     "SessionInfo",
     "Tensor",
+    "Tls",
     "Unavailable",
     "Worker",
     "WorkerInfo",

@@ -2,13 +2,14 @@
 
 import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from ._errors import InvalidArgument
 
 Timeout = float | timedelta | None
+Cluster = Mapping[str, str | Sequence[str]]
 DEFAULT_TIMEOUT = 600.0
 
 # Bytes travel as they are, which is what C++ sends and expects. Anything else is marked.
@@ -46,6 +47,34 @@ def whole(value: Any, what: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be a whole number, not {value!r}") from None
+
+
+def session_options(
+    filters: str | Iterable[str],
+    cluster: Cluster | None,
+    isolated: bool,
+    fail_fast: bool,
+    lease: Timeout,
+) -> dict[str, object]:
+    if not isinstance(cluster, Mapping | None):
+        raise TypeError(f"cluster must be like {{'ps/0': '10.0.0.5:7001'}}, not {cluster!r}")
+    tasks: dict[str, str] = {}
+    for name, holders in (cluster or {}).items():
+        each = (
+            {name: holders}
+            if isinstance(holders, str)
+            else {f"{name}/{task}": holder for task, holder in enumerate(holders)}
+        )
+        if twice := each.keys() & tasks.keys():
+            raise InvalidArgument(f"the cluster names {min(twice)} twice")
+        tasks |= each
+    return {
+        "filters": strings(filters),
+        "cluster": tasks,
+        "isolated": isolated,
+        "fail_fast": fail_fast,
+        "lease": seconds(lease),
+    }
 
 
 def encode_meta(meta: object) -> bytes:

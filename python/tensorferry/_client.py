@@ -1,10 +1,11 @@
 """The control plane's own calls."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import _core, _events
-from ._arguments import DEFAULT_TIMEOUT, Timeout, seconds, seconds_or, strings, text
+from ._arguments import DEFAULT_TIMEOUT, Cluster, Timeout, seconds, session_options, strings, text
+from ._credentials import Tls, credentials
 from ._errors import Cancelled
 from ._session import Path
 
@@ -26,6 +27,7 @@ class WorkerInfo:
     """Why the worker did not tell the rest; empty if it did."""
     sessions: list[str]
     links: dict[str, Path]
+    lame_duck: bool
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,21 @@ class ClusterInfo:
 class Client:
     """Manages sessions from a program that need not be a worker.
 
-    Calls wait up to `timeout` seconds for an absent master.
+    Calls wait up to `timeout` seconds for an absent master. `token` and `tls` are as for `Master`.
     """
 
-    def __init__(self, master: str, *, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self,
+        master: str,
+        *,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+        token: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
         _events.start()
         self._open: _core.Client | None = _core.connect(
-            text(master, "master"), seconds_or(timeout, DEFAULT_TIMEOUT)
+            {"master": text(master, "master"), "timeout": seconds(timeout)}
+            | credentials(token, tls)
         )
 
     def __enter__(self) -> "Client":
@@ -63,13 +73,18 @@ class Client:
         name: str,
         filters: str | Iterable[str] = (),
         *,
+        cluster: Cluster | None = None,
         isolated: bool = True,
         fail_fast: bool = False,
         lease: Timeout = None,
         timeout: Timeout = None,
     ) -> SessionInfo:
-        """Makes a session of the workers that match `filters`, or of all. This client holds it."""
-        options = strings(filters), isolated, fail_fast, seconds(lease)
+        """Makes a session of the workers that match `filters`, or of all. This client holds it.
+
+        `cluster` gives workers other names in this session, and takes no others. It has each one's
+        address or registered name: {"ps/0": "10.0.0.5:7001"}, or {"ps": ["pool/3", "pool/7"]}.
+        """
+        options = session_options(filters, cluster, isolated, fail_fast, lease)
         return SessionInfo(*self._native.create_session(name, options, seconds(timeout)))
 
     def extend_session(
@@ -84,6 +99,40 @@ class Client:
         """Ends it for every member."""
         self._native.close_session(name, seconds(timeout))
 
+    def reset(
+        self,
+        containers: str | Iterable[str] = (),
+        filters: str | Iterable[str] = (),
+        *,
+        timeout: Timeout = None,
+    ) -> None:
+        """Clears resource containers on the matching workers, or all, and closes their sessions."""
+        self._native.reset(strings(containers), strings(filters), seconds(timeout))
+
+    def coordinate(
+        self, hook: Callable[[list[str]], object], *, timeout: Timeout = None
+    ) -> list[str]:
+        """Waits until there are lame ducks, calls `hook` with their names, and tells them to go.
+
+        Their sessions work while it runs, so it can save a checkpoint. If it raises, they stay.
+        """
+        coordination = _core.Coordination(self._native, seconds(timeout))
+        try:
+            names = coordination.await_lame_ducks()
+            hook(list(names))
+            coordination.dismiss()
+        finally:
+            del coordination  # A traceback would keep its thread.
+        return names
+
+    def shutdown_worker(self, name: str, *, timeout: Timeout = None) -> None:
+        """Tells a worker to drain and stop."""
+        self._native.shutdown_worker(text(name, "name"), seconds(timeout))
+
+    def shutdown_master(self, *, timeout: Timeout = None) -> None:
+        """Stops the master. Transfers between connected workers go on."""
+        self._native.shutdown_master(seconds(timeout))
+
     def list_devices(self, session: str | None = None, *, timeout: Timeout = None) -> list[str]:
         """The full names of a session's devices, or of all."""
         return self._native.list_devices(session or "", seconds(timeout))
@@ -93,7 +142,7 @@ class Client:
         workers, sessions = self._native.describe(seconds(timeout))
         return ClusterInfo(
             [
-                WorkerInfo(*row[:5], {peer: Path(*path) for peer, path in row[5].items()})
+                WorkerInfo(*row[:5], {peer: Path(*path) for peer, path in row[5].items()}, row[6])
                 for row in workers
             ],
             [SessionInfo(*row) for row in sessions],

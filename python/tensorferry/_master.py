@@ -1,9 +1,12 @@
 """A master inside a Python program."""
 
+import math
+import os
 import weakref
 
 from . import _core, _events
-from ._arguments import Timeout, seconds_or, text
+from ._arguments import Timeout, seconds, seconds_or, text
+from ._credentials import FilePath, Tls, credentials
 
 
 class Master:
@@ -11,10 +14,16 @@ class Master:
 
     Args:
         listen: Where to listen. Port 0 takes a free one.
-        insecure: Allows listening beyond loopback, where anyone who can connect is trusted.
+        token: A secret that every caller must have. By default, from TENSORFERRY_TOKEN or the file
+            that TENSORFERRY_TOKEN_FILE names.
+        tls: Encrypts the control plane. By default, from TENSORFERRY_TLS_CA and the like.
+        insecure: Allows listening beyond loopback with neither a token nor mutual TLS.
         heartbeat_interval: Seconds between a worker's heartbeats.
         heartbeat_misses: How many in a row a worker may miss before it is removed.
         session_lease: Seconds for which a session that nobody holds is kept.
+        max_sessions: The most sessions at once. By default, 10,000.
+        state_dir: A folder in which sessions outlive the master.
+        watchdog: It stops once nobody has called it for this many seconds.
     """
 
     address: str
@@ -24,18 +33,29 @@ class Master:
         self,
         listen: str = f"127.0.0.1:{_core.DEFAULT_PORT}",
         *,
+        token: str | None = None,
+        tls: Tls | None = None,
         insecure: bool = False,
         heartbeat_interval: Timeout = 1,
         heartbeat_misses: int = 5,
         session_lease: Timeout = 60,
+        max_sessions: int | None = None,
+        state_dir: FilePath | None = None,
+        watchdog: Timeout = None,
     ) -> None:
         _events.start()
-        native = _core.start_master(
-            text(listen, "listen"),
-            insecure,
-            seconds_or(heartbeat_interval, 1),
-            heartbeat_misses,
-            seconds_or(session_lease, 60),
+        self._native = native = _core.start_master(
+            {
+                "listen": text(listen, "listen"),
+                "insecure": insecure,
+                "heartbeat_interval": seconds(heartbeat_interval),
+                "heartbeat_misses": heartbeat_misses,
+                "session_lease": seconds(session_lease),
+                "max_sessions": max_sessions,
+                "state_dir": None if state_dir is None else os.fspath(state_dir),
+                "watchdog": seconds(watchdog),
+            }
+            | credentials(token, tls)
         )
         self.address = native.address
         self._stop = weakref.finalize(self, native.stop)
@@ -48,6 +68,10 @@ class Master:
 
     def __repr__(self) -> str:
         return f"<tensorferry.Master at {self.address}>"
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        """Whether it stopped within `timeout` (no limit by default). Its watchdog is an error."""
+        return self._native.wait(seconds_or(timeout, math.inf))
 
     def close(self) -> None:
         """Stops it. Transfers between connected workers go on. Repeatable."""

@@ -15,6 +15,7 @@ from ._errors import Error
 from ._future import Future, finish
 from ._results import to_python
 from ._views import Viewer
+from ._watch import MemberWatch
 
 T = TypeVar("T")
 
@@ -74,6 +75,8 @@ class Session:
     """
 
     name: str
+    worker_name: str
+    """What this session calls this worker, which a cluster definition may have renamed."""
 
     def __init__(self, native: _core.Session, name: str, worker: object, device: str) -> None:
         self._native = native
@@ -81,6 +84,7 @@ class Session:
         self._device = device
         self._given_back: dict[tuple[object, ...], deque[tuple[_core.Transfer, object]]] = {}
         self.name = name
+        self.worker_name = native.worker_name
         weakref.finalize(self, native.leave).atexit = False  # type: ignore[misc, unused-ignore]
 
     def __enter__(self) -> "Session":
@@ -193,6 +197,17 @@ class Session:
         """The members' full names in order, of one job or of all."""
         return self._native.members(job or "")
 
+    def watch(self, *, timeout: Timeout = None) -> MemberWatch:
+        """Iterates over who joins, leaves and dies from now on. `timeout` is for each change."""
+        return MemberWatch(self._native.watch(), self, seconds(timeout))
+
+    def barrier(self, name: str, *, job: str | None = None, timeout: Timeout = None) -> None:
+        """Returns once every member, or every one of `job`, has called it with this name.
+
+        It fails, naming who is missing, at the timeout or when one of them departs.
+        """
+        self._native.barrier(text(name, "name"), job or "", seconds(timeout))
+
     def path_to(self, peer: str, *, timeout: Timeout = None) -> Path:
         """Opens the link to `peer` if need be, and says what it uses."""
         return Path(*self._native.path_to(text(peer, "peer"), seconds(timeout)))
@@ -210,7 +225,7 @@ class Session:
         self._native.leave()
 
     def close(self, *, timeout: Timeout = None) -> None:
-        """Ends the session for every member."""
+        """Ends the session for every member. Repeatable."""
         self._native.close(seconds(timeout))
 
     def _send(

@@ -1,6 +1,7 @@
 """One end of transfers."""
 
 import contextlib
+import math
 import os
 import time
 import weakref
@@ -8,8 +9,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import _core, _events
-from ._arguments import DEFAULT_TIMEOUT, Timeout, seconds, seconds_or, strings, text, whole
+from ._arguments import (
+    DEFAULT_TIMEOUT,
+    Cluster,
+    Timeout,
+    seconds,
+    seconds_or,
+    session_options,
+    strings,
+    text,
+    whole,
+)
 from ._client import Client
+from ._credentials import Tls, credentials
 from ._errors import Error, InvalidArgument
 from ._launch import LOOPBACK, Launch, as_others_reach
 from ._master import Master
@@ -36,13 +48,13 @@ class Registration:
         self._held.clear()
 
 
-def _stop(native: _core.Worker, embedded: list[Master], owner: int) -> None:
+def _stop(native: _core.Worker, embedded: list[tuple[Master, dict[str, Any]]], owner: int) -> None:
     native.stop()
     while embedded and os.getpid() == owner:
-        with embedded.pop() as master, contextlib.suppress(Error):
-            port = master.address.rpartition(":")[2]
+        master, way_in = embedded.pop()
+        with master, contextlib.suppress(Error):
             deadline = time.monotonic() + _LINGER
-            with Client(f"{LOOPBACK}:{port}", timeout=1) as client:
+            with Client(**way_in, timeout=1) as client:
                 while client.list_devices() and time.monotonic() < deadline:
                     time.sleep(0.02)
 
@@ -55,7 +67,11 @@ class Worker:
         master: "HOST:PORT", or "HOST" for port 7420. An absent one is retried until `timeout`.
         transport: "auto", "rdma", "shm" or "tcp".
         timeout: Seconds, for this call and every later one that names none. `math.inf` is never.
-        insecure: Allows listening beyond loopback, where anyone who can connect is trusted.
+        token, tls, insecure: As for `Master`.
+        watchdog: It stops once the master has been silent for this many seconds.
+        wait_for_coordinator: Whether `shutdown` waits to be told to go: see `Client.coordinate`.
+        coordinator_timeout: Seconds for which it waits for that.
+        drain_timeout: Seconds that the transfers under way then get.
         listen: Where its control service listens. By default, on the route to the master.
         advertise: What peers dial, if not that. "%port%" stands for the bound port.
         data_interface: The network interface for tensors over TCP.
@@ -63,6 +79,7 @@ class Worker:
         allow_staging: If false, GPU memory that has no direct path is an error.
         eager_limit: Messages under this many bytes do not wait for their receive.
         receive_budget: Bytes of unreceived messages to hold for each sender in each session.
+        allocation_limit: The most bytes that one receive allocates. By default, 256 GiB.
         rdma_devices: The ports to use, such as "mlx5_0:1". By default, the fastest and nearest.
         rdma_rails: How many of those to choose. The other rdma_ settings override UCX's.
     """
@@ -83,7 +100,13 @@ class Worker:
         *,
         transport: str = "auto",
         timeout: Timeout = DEFAULT_TIMEOUT,
+        token: str | None = None,
+        tls: Tls | None = None,
         insecure: bool = False,
+        watchdog: Timeout = None,
+        wait_for_coordinator: bool = False,
+        coordinator_timeout: Timeout = 60,
+        drain_timeout: Timeout = 10,
         listen: str | None = None,
         advertise: str | None = None,
         data_interface: str | None = None,
@@ -91,6 +114,7 @@ class Worker:
         allow_staging: bool = True,
         eager_limit: int | None = None,
         receive_budget: int | None = None,
+        allocation_limit: int | None = None,
         rdma_devices: str | Iterable[str] = (),
         rdma_rails: int | None = None,
         rdma_gid_index: int | None = None,
@@ -106,6 +130,11 @@ class Worker:
                 "transport": transport,
                 "timeout": seconds_or(timeout, DEFAULT_TIMEOUT),
                 "insecure": insecure,
+                "watchdog": seconds(watchdog),
+                "wait_for_coordinator": wait_for_coordinator,
+                "coordinator_timeout": seconds(coordinator_timeout),
+                "drain_timeout": seconds(drain_timeout),
+                "allocation_limit": allocation_limit,
                 "listen": listen,
                 "advertise": advertise,
                 "data_interface": data_interface,
@@ -119,8 +148,9 @@ class Worker:
                 "rdma_service_level": rdma_service_level,
                 "rdma_traffic_class": rdma_traffic_class,
             }
+            | credentials(token, tls)
         )
-        self._embedded: list[Master] = []
+        self._embedded: list[tuple[Master, dict[str, Any]]] = []
         self._stop = weakref.finalize(self, _stop, self._native, self._embedded, os.getpid())
         self.name = self._native.name
         self.address = self._native.address
@@ -143,6 +173,7 @@ class Worker:
             raise InvalidArgument("launches that share a master must each name their job=")
         insecure = os.environ.get("TENSORFERRY_INSECURE", "").lower() in ("1", "true", "yes", "on")
         insecure = options.setdefault("insecure", insecure)
+        guards = {"token": options.get("token"), "tls": options.get("tls")}
         if "gpus" not in options and (count := _core.count_gpus()):
             options["gpus"] = [launch.local_rank % count]
 
@@ -150,15 +181,18 @@ class Worker:
             embedded = []
             if not master:
                 host, port = launch.first_host(), launch.port()
-                if host != LOOPBACK and not insecure:
+                if host != LOOPBACK and not (
+                    insecure or _core.authenticates(credentials(**guards))
+                ):
                     raise InvalidArgument(
-                        "the ranks are on several hosts; if their network is trusted, pass "
-                        "insecure=True or set TENSORFERRY_INSECURE=1"
+                        "the ranks are on several hosts; give them one TENSORFERRY_TOKEN, or if "
+                        "their network is trusted, pass insecure=True or set TENSORFERRY_INSECURE=1"
                     )
-                if launch.rank == 0:
-                    embedded = [on_failure.enter_context(_embed(host, port, insecure))]
                 host = host if host == LOOPBACK else as_others_reach(host)
                 master = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+                if launch.rank == 0:
+                    own = on_failure.enter_context(_embed(host, port, insecure=insecure, **guards))
+                    embedded = [(own, {"master": master} | guards)]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
             on_failure.pop_all()
         worker._embedded.extend(embedded)
@@ -180,6 +214,8 @@ class Worker:
         wait_for: Mapping[str, int] | None = None,
         *,
         timeout: Timeout = None,
+        filters: str | Iterable[str] = (),
+        cluster: Cluster | None = None,
         isolated: bool = True,
         fail_fast: bool = False,
         lease: Timeout = None,
@@ -189,13 +225,14 @@ class Worker:
         It waits until each job in `wait_for` has at least that many members, this one included.
         Whoever creates it decides whether members keep its resources apart (`isolated`), whether
         one's death ends it (`fail_fast`), and how long it is kept once nobody holds it (`lease`).
+        `filters` and `cluster` put other workers in, as for `Client.create_session`.
         """
         if not isinstance(wait_for, Mapping | None):
             raise TypeError(f"wait_for must be like {{'trainer': 2}}, not {wait_for!r}")
         counts = {
             job: whole(count, f"wait_for[{job!r}]") for job, count in (wait_for or {}).items()
         }
-        create: _core.SessionOptions = [], isolated, fail_fast, seconds(lease)
+        create = session_options(filters, cluster, isolated, fail_fast, lease)
         native = self._native.join(text(name, "name"), counts, create, seconds(timeout))
         return Session(native, name, self, self.device)
 
@@ -204,15 +241,27 @@ class Worker:
         view = Viewer(None, writes=True).view(tensor)
         return Registration(self._native.register(view), view)
 
+    def shutdown(self) -> None:
+        """Begins to stop gracefully and returns at once, so a signal handler may call it.
+
+        The worker turns lame duck, may wait for its coordinator, refuses new transfers, lets the
+        others finish, and stops.
+        """
+        self._native.shutdown()
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        """Whether it stopped within `timeout` (no limit by default). Its watchdog is an error."""
+        return self._native.wait(seconds_or(timeout, math.inf))
+
     def close(self) -> None:
         """Cancels what is under way, leaves every session and unregisters. Repeatable."""
         self._stop()
 
 
-def _embed(host: str, port: int, insecure: bool) -> Master:
+def _embed(host: str, port: int, **options: Any) -> Master:
     everywhere = "[::]" if ":" in host else "0.0.0.0"
     try:
-        return Master(f"{LOOPBACK if host == LOOPBACK else everywhere}:{port}", insecure=insecure)
+        return Master(f"{LOOPBACK if host == LOOPBACK else everywhere}:{port}", **options)
     except Error as error:
         error.args = (f"{error}; if another launch has that port, set TENSORFERRY_PORT",)
         raise

@@ -18,6 +18,10 @@ class Node {
     return Must(Transports::Open(engine, Transport::kAuto, Must(RouteTo("127.0.0.1"))));
   }
 
+  static std::string Secret(uint64_t target, uint64_t dialler) {
+    return LinkSecret(absl::StrCat(target), dialler);
+  }
+
   // It has two devices, and its handle in the one session is its incarnation.
   Node(const WorkerName& name, uint64_t incarnation, const OpenTransports& open = RealTransports)
       : links_(*engine, open(*engine), {1024, 1 << 20, std::chrono::seconds(4)}),
@@ -29,11 +33,13 @@ class Node {
     worker.set_name(name.ToString());
     worker.set_incarnation(incarnation);
     worker.set_address(server_.address().ToString());
-    worker.set_link_secret(RandomId());
+    member.set_name(worker.name());
     for (const char* device : {"/device:CPU:0", "/device:CPU:1"}) worker.add_devices(device);
     const ProgressEngine::Lock lock(*engine);
-    links_.Start({worker.name(), incarnation, worker.address(), worker.link_secret()},
-                 std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
+    links_.Start(
+        {worker.name(), incarnation, worker.address()},
+        [incarnation](uint64_t dialler) { return Secret(incarnation, dialler); },
+        std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
   }
 
   ~Node() {
@@ -44,9 +50,12 @@ class Node {
   }
 
   void Learn(const std::vector<v1::Member>& members, uint64_t version = 1) {
-    v1::Session session;
+    v1::SessionUpdate session;
     session.set_version(version);
     session.mutable_members()->Add(members.begin(), members.end());
+    for (v1::Member& other : *session.mutable_members()) {
+      if (other.link_secret().empty()) other.set_link_secret(Secret(other.id(), member.id()));
+    }
     const ProgressEngine::Lock lock(*engine);
     EXPECT_OK(sessions.Apply(member.id(), session));
   }
@@ -66,7 +75,7 @@ class Node {
   }
 
   Future<Message> Recv(const RecvOptions& options) {
-    auto receive = std::make_shared<ReceiveOperation>(engine, Key{"x"});
+    auto receive = std::make_shared<ReceiveOperation>(engine, Key{"x"}, SIZE_MAX);
     const ProgressEngine::Lock lock(*engine);
     EXPECT_OK(Must(sessions.Find(member.id()))->rendezvous->Receive(*receive, options, kLongWait));
     return Future<Message>(receive, &receive->message());
@@ -83,7 +92,7 @@ class Node {
  private:
   LinkManager links_;
   RendezvousManager rendezvous_{*engine, links_};
-  WorkerServer server_{{"127.0.0.1", 0}, false};
+  WorkerServer server_{{"127.0.0.1", 0}, Trust()};
 
  public:
   SessionManager sessions;

@@ -56,8 +56,8 @@ TEST_F(TwoNodes, ReplacedMemberAbortsWhatWaitedForTheOldOne) {
   EXPECT_THAT(waiting.Wait(), Fails(kAborted, "stale"));
 }
 
-TEST_F(TwoNodes, LinkNeedsTheSecretFromTheMaster) {
-  b_.member.mutable_worker()->set_link_secret(1);
+TEST_F(TwoNodes, LinkNeedsItsOwnSecretAndNotAnotherDiallers) {
+  b_.member.set_link_secret(Node::Secret(2, /*dialler=*/3));
   a_.Learn({a_.member, b_.member});
   EXPECT_THAT(a_.Send(View(data_), "b/0").Wait(), Fails(kPermissionDenied, "secret"));
 }

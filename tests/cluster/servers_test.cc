@@ -20,7 +20,7 @@ using testing::HasSubstr;
 using Servers = LocalCluster;
 
 TEST(MasterServer, StartAndStopAreRepeatableButStopIsFinal) {
-  MasterServer server({{"127.0.0.1", 0}, false, 1s, 5, 60s});
+  MasterServer server({{"127.0.0.1", 0}, Trust(), 1s, 5, 60s});
   ASSERT_OK(server.Start());
   const int port = server.address().port;
   EXPECT_NE(port, 0);

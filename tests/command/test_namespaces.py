@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import Cluster, eventually, finish
+from conftest import COMMAND, LONG_WAIT, Cluster, eventually, finish
 
 
 def can_make_namespaces():
@@ -92,3 +93,19 @@ def test_too_little_shared_memory_falls_back_and_says_so(commands):
     assert row["transport"] != "shm"
     assert "System V shared memory" in row["fallback_reason"]
     assert "raise kernel.shmmax" in report
+
+
+def test_token_opens_the_network_to_those_who_have_it(commands, hosts):
+    env = {"TENSORFERRY_TOKEN": "secret"}
+    cluster = Cluster(commands, "10.88.0.1:0", prefix=hosts[0], env=env)
+    stranger = finish(cluster.start("worker", "a/0", "--insecure", prefix=hosts[1]))
+    assert (stranger.returncode, "needs a token" in stranger.stderr) == (1, True)
+    assert cluster.start("worker", "a/0", prefix=hosts[1], env=env).stdout.readline() == "ready\n"
+
+
+def test_eight_workers_link_up_with_a_containers_dev_shm():
+    small = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    command = ["unshare", "--mount", "--ipc", "sh", "-c", small, "sh"]
+    scale = [Path(COMMAND).with_name("scale"), "all-to-all", "8", "shm"]
+    result = subprocess.run([*command, *scale], capture_output=True, text=True, timeout=LONG_WAIT)
+    assert "56 messages of 2 MiB verified" in result.stdout, result

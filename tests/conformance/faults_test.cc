@@ -338,7 +338,7 @@ TEST_P(Conformance, DeathEndsAFailFastSessionButNoOther) {
   const Future<Message> in_fail_fast = session().Recv("x", {.source = kAny});
   victim.Await();
   victim.Kill();
-  EXPECT_THAT(in_fail_fast.Wait(), Fails(kAborted, "fail-fast", kB, "no heartbeat"));
+  EXPECT_THAT(in_fail_fast.Wait(), Fails(kAborted, "fail-fast", kB, "died"));
   ASSERT_TRUE(Eventually([&] { return tolerant.Members("b").empty(); }));
   EXPECT_THAT(tolerant.Recv("x", {.source = kB}).Wait(), Fails(kUnavailable, kB, "died"));
   EXPECT_FALSE(in_tolerant.done());

@@ -1,5 +1,11 @@
 #include "base/device_name.h"
 
+#include <climits>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+
 #include "tests/support/matchers.h"
 
 namespace tensorferry {
@@ -35,6 +41,47 @@ TEST(DeviceName, PrintsCanonicallyAndParsesBack) {
   for (const auto& [text, canonical] : spellings) {
     EXPECT_EQ(Name(text).ToString(), canonical) << text;
     EXPECT_EQ(Name(canonical), Name(text)) << text;
+  }
+}
+
+DeviceName RandomName(std::mt19937& random) {
+  const auto maybe = [&]<typename T>(std::initializer_list<T> values) -> std::optional<T> {
+    if (random() % 3 == 0) return std::nullopt;
+    return *(values.begin() + random() % values.size());
+  };
+  using std::string;
+  return {maybe({string("a"), string("gpu"), string("my-job.1")}), maybe({0, 1}),
+          maybe({1, 10, INT_MAX}), maybe({string("CPU"), string("GPU")}), maybe({0, 7})};
+}
+
+std::string RandomSpelling(std::mt19937& random, const DeviceName& name) {
+  const auto text = [](const auto& field) { return field ? absl::StrCat(*field) : "*"; };
+  std::string type = text(name.type);
+  if (random() % 2 == 0) type = type == "GPU" ? "cuda" : absl::AsciiStrToLower(type);
+  std::vector<std::string> parts = {
+      "job:" + text(name.job), "replica:" + text(name.replica), "task:" + text(name.task),
+      absl::StrCat(name.type && random() % 2 == 0 ? "" : "device:", type, ":", text(name.index))};
+  std::erase_if(parts, [&](const std::string& part) {
+    return (part == "device:*:*" || part == "job:*" || part == "task:*") && random() % 2 == 0;
+  });
+  std::shuffle(parts.begin(), parts.end(), random);
+  return absl::StrCat(random() % 2 == 0 ? "/" : "", absl::StrJoin(parts, "/"));
+}
+
+TEST(DeviceName, RandomNamesParseFromAnySpellingAndMergeExactlyWhenTheyMatch) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 2000; ++i) {
+    const DeviceName a = RandomName(random);
+    const DeviceName b = RandomName(random);
+    const std::string spelling = RandomSpelling(random, a);
+    ASSERT_EQ(Name(spelling.c_str()), a) << spelling;
+    ASSERT_EQ(Name(a.ToString().c_str()), a);
+    const absl::StatusOr<DeviceName> merged = a.Merge(b);
+    ASSERT_EQ(merged.ok(), b.Matches(a)) << a.ToString() << " and " << b.ToString();
+    if (!merged.ok()) continue;
+    ASSERT_EQ(Must(b.Merge(a)), *merged);
+    const DeviceName other = RandomName(random);
+    ASSERT_EQ(merged->Matches(other), a.Matches(other) && b.Matches(other));
   }
 }
 

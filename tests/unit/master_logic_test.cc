@@ -1,6 +1,8 @@
 // The roster and the session table, under a clock that the test moves.
 
-#include "control/session_table.h"
+#include "control/request_log.h"
+#include "control/session_admin.h"
+#include "control/trust.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/matchers.h"
 
@@ -22,6 +24,13 @@ Reply<Response> Into(Answer<Response>& answer) {
   };
 }
 
+v1::Caller CallerOf(uint64_t incarnation) {
+  v1::Caller caller;
+  caller.set_incarnation(incarnation);
+  caller.set_key(std::string(kWorkerKeySize, static_cast<char>(incarnation)));
+  return caller;
+}
+
 class MasterLogic : public testing::Test {
  protected:
   struct FakeWorker {
@@ -38,7 +47,8 @@ class MasterLogic : public testing::Test {
     v1::RegisterRequest request;
     request.mutable_worker()->set_name(name);
     request.mutable_worker()->set_incarnation(incarnation);
-    request.mutable_worker()->set_link_secret(42);
+    request.set_key(CallerOf(incarnation).key());
+    request.set_protocol_version(protocol_);
     request.mutable_worker()->add_devices("/device:CPU:0");
     if (name.starts_with("gpu")) request.mutable_worker()->add_devices("/device:GPU:0");
     roster_.Register(request, {now_}, reply);
@@ -51,6 +61,7 @@ class MasterLogic : public testing::Test {
         if (worker.beats && !worker.waiting) Beat(incarnation, worker);
       }
       now_ += 50ms;
+      table_.Tick(now_);
       sessions_.Tick(now_);
       roster_.Tick(now_);
     }
@@ -63,21 +74,39 @@ class MasterLogic : public testing::Test {
     sessions_.Create(request, {now_, now_ + 25s}, Into(answer));
   }
 
+  uint64_t Join(uint64_t incarnation) {
+    v1::JoinSessionRequest request;
+    request.set_name("s");
+    *request.mutable_caller() = CallerOf(incarnation);
+    request.set_member_id(100 + incarnation);
+    Answer<v1::JoinSessionResponse> answer;
+    sessions_.Join(request, {now_}, Into(answer));
+    Advance(600ms);
+    return Must(answer.value()).member_id();
+  }
+
+  uint32_t protocol_ = kControlProtocolVersion;
   LogCapture log_;
   Instant now_;
   std::map<uint64_t, FakeWorker> workers_;
-  Roster roster_{1s, 5, [this](const v1::Worker& worker, bool died, const std::string& reason) {
-                   sessions_.RemoveWorker(worker.incarnation(), died, reason);
-                 }};
-  SessionTable sessions_{roster_, 60s};
+  Roster roster_{1s, 5};
+  SessionTable table_{roster_};
+  SessionAdmin sessions_{roster_, table_, 60s, 100};
 
  private:
   void Beat(uint64_t incarnation, FakeWorker& worker) {
     v1::HeartbeatRequest request;
-    request.set_incarnation(incarnation);
+    *request.mutable_caller() = CallerOf(incarnation);
+    for (const auto& [id, news] : worker.memberships) {
+      if (!news.has_session() || news.session().extent() == v1::SessionUpdate::OWN_PART) continue;
+      v1::Standing& standing = *request.add_standings();
+      standing.set_member_id(id);
+      standing.set_version(news.session().version());
+    }
+    if (roster_.Find(incarnation) != nullptr) table_.Hear(request);
     request.set_seen_news(worker.seen_news);
     worker.waiting = true;
-    roster_.Heartbeat(request, now_,
+    roster_.Heartbeat(request, {now_},
                       [&worker](const absl::StatusOr<v1::HeartbeatResponse>& response) {
                         worker.waiting = false;
                         if (!response.ok() || !worker.answers_news) return;
@@ -93,20 +122,20 @@ TEST_F(MasterLogic, WorkerIsRemovedAfterFiveMissedHeartbeats) {
   Register("a/1", 2);
   workers_[2].beats = false;
   Advance(4900ms);
-  EXPECT_OK(roster_.Find(2));
+  EXPECT_NE(roster_.Find(2), nullptr);
   Advance(100ms);
-  EXPECT_THAT(roster_.Find(2), Fails(kNotFound));
+  EXPECT_THAT(roster_.Find(CallerOf(2)), Fails(kNotFound));
   EXPECT_THAT(log_.text(),
               HasSubstr("/job:a/replica:0/task:1 is gone: it sent no heartbeat for 5s"));
   Advance(60s);
-  EXPECT_OK(roster_.Find(1));
+  EXPECT_NE(roster_.Find(1), nullptr);
 }
 
 TEST_F(MasterLogic, MasterThatWasItselfStoppedBlamesNobody) {
   Register("a/0", 1);
   Advance(1s);
   roster_.Tick(now_ += 60s);
-  EXPECT_OK(roster_.Find(1));
+  EXPECT_NE(roster_.Find(1), nullptr);
 }
 
 TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {
@@ -152,11 +181,6 @@ TEST_F(MasterLogic, FiltersChooseWorkersAndTheirDevices) {
   request.set_session("s");
   EXPECT_THAT(Must(sessions_.ListDevices(request)).devices(),
               testing::ElementsAre("/job:gpu/replica:0/task:0/device:GPU:0"));
-  // Only members learn the secret that opens a link.
-  EXPECT_EQ(workers_[2].memberships.begin()->second.session().members(0).worker().link_secret(),
-            42);
-  EXPECT_EQ(answer.value()->session().members(0).worker().link_secret(), 0);
-  EXPECT_EQ(sessions_.Describe().workers(0).link_secret(), 0);
 }
 
 TEST_F(MasterLogic, BadFilterIsAnError) {
@@ -178,6 +202,142 @@ TEST_F(MasterLogic, UnheldSessionIsCollectedAndLostNewsIsSentAgain) {
   workers_[1].answers_news = true;
   Advance(100ms);
   EXPECT_THAT(workers_[1].memberships.begin()->second.ended(), HasSubstr("collected"));
+}
+
+TEST_F(MasterLogic, LateWorkerIsNamedInAWarningAndTheOthersAreStillWatched) {
+  for (int i = 1; i <= 3; ++i) Register(absl::StrCat("a/", i), i);
+  workers_[1].beats = false;
+  Advance(3s);
+  EXPECT_THAT(log_.text(), HasSubstr("task:1 is missing its heartbeats"));
+  EXPECT_THAT(log_.text(), testing::Not(HasSubstr("task:2 is missing")));
+  workers_[2].beats = false;
+  Advance(6s);
+  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(3)));
+}
+
+TEST_F(MasterLogic, WorkerOfAnotherProtocolIsRefusedByName) {
+  protocol_ = 7;
+  Answer<v1::RegisterResponse> answer;
+  Register("a/0", 1, Into(answer));
+  EXPECT_THAT(answer, Optional(Fails(kFailedPrecondition, "a/0", "protocol 7", "speaks 1")));
+  EXPECT_THAT(log_.text(), HasSubstr("\"a/0\" speaks control protocol 7"));
+}
+
+TEST_F(MasterLogic, OnlyAPortThatListenedAndNowRefusesProvesADeath) {
+  for (int i = 1; i <= 3; ++i) Register(absl::StrCat("a/", i), i);
+  Advance(50ms);
+  ASSERT_EQ(roster_.TakeDueProbes(now_).size(), 3);
+  roster_.OnProbed(1, Roster::Port::kListens);
+  roster_.OnProbed(2, Roster::Port::kListens);
+  roster_.OnProbed(3, Roster::Port::kRefuses);  // The master cannot reach this one.
+  Advance(100ms);
+  EXPECT_THAT(roster_.TakeDueProbes(now_), testing::IsEmpty());
+  for (int i = 1; i <= 3; ++i) roster_.OnHeartbeatDropped(CallerOf(i));
+  Advance(100ms);
+  EXPECT_EQ(roster_.TakeDueProbes(now_).size(), 2);
+  roster_.OnProbed(1, Roster::Port::kRefuses);
+  roster_.OnProbed(2, Roster::Port::kListens);
+  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(2), roster_.Find(3)));
+}
+
+TEST_F(MasterLogic, NobodyCanCallAsAnotherWorker) {
+  Register("a/0", 1);
+  v1::HeartbeatRequest heartbeat;
+  *heartbeat.mutable_caller() = CallerOf(2);
+  heartbeat.mutable_caller()->set_incarnation(1);
+  Answer<v1::HeartbeatResponse> answer;
+  roster_.Heartbeat(heartbeat, {now_}, Into(answer));
+  EXPECT_THAT(answer, Optional(Fails(kPermissionDenied)));
+  roster_.Unregister(heartbeat.caller());
+  EXPECT_NE(roster_.Find(1), nullptr);
+}
+
+TEST_F(MasterLogic, MembersAreToldOnlyWhatTheyNeedAndEachLinkHasItsOwnSecret) {
+  for (int i = 1; i <= 3; ++i) Register(absl::StrCat("a/", i), i);
+  Answer<v1::CreateSessionResponse> answer;
+  Create({}, answer);
+  Advance(200ms);
+  const auto view = [&](int i) { return workers_[i].memberships.begin()->second.session(); };
+  ASSERT_EQ(view(1).members_size(), 1);
+  EXPECT_EQ(view(1).members(0).link_secret(), "");
+
+  Join(1);
+  Join(2);
+  std::set<std::string> secrets;
+  for (int i : {1, 2}) {
+    const v1::SessionUpdate update = view(i);
+    for (const v1::Member& member : update.members()) secrets.insert(member.link_secret());
+  }
+  EXPECT_EQ(secrets.size(), 6);
+
+  Register("a/4", 4);
+  Join(4);
+  ASSERT_EQ(view(1).members_size(), 1);
+  EXPECT_EQ(view(1).members(0).link_secret(), LinkSecret(CallerOf(4).key(), 1));
+  EXPECT_EQ(view(3).version(), 1);
+  EXPECT_EQ(view(4).members_size(), 4);
+}
+
+TEST_F(MasterLogic, ResetNamesAWorkerThatDiesDuringIt) {
+  Register("a/0", 1);
+  Register("a/1", 2);
+  workers_[2].beats = false;
+  Answer<v1::ResetResponse> answer;
+  sessions_.Reset({}, {now_}, Into(answer));
+  Advance(6s);
+  EXPECT_THAT(answer, Optional(Fails(kDeadlineExceeded, "no answer from /job:a/replica:0/task:1")));
+  EXPECT_NE(roster_.Find(1), nullptr);
+}
+
+class Requests : public testing::Test {
+ protected:
+  // Each execution answers with the next version.
+  absl::StatusOr<uint64_t> Call(uint64_t id, const std::string& name = "s", size_t padding = 0) {
+    v1::CreateSessionRequest request;
+    request.set_request_id(id);
+    request.set_name(name);
+    Answer<v1::CreateSessionResponse> answer;
+    if (const auto reply = log_.Admit(request, Into(answer))) {
+      v1::CreateSessionResponse response;
+      response.mutable_session()->set_version(++executions_);
+      response.mutable_session()->set_name(std::string(padding, 'x'));
+      reply(response);
+    }
+    FERRY_RETURN_IF_ERROR(answer.value().status());
+    return answer.value()->session().version();
+  }
+
+  RequestLog log_;
+  uint64_t executions_ = 0;
+};
+
+TEST_F(Requests, RepeatGetsTheFirstAnswerWithinTheWindowAndZeroIsExempt) {
+  for (uint64_t id = 1; id <= 10'000; ++id) ASSERT_OK(Call(id));
+  EXPECT_EQ(Must(Call(1)), 1);
+  EXPECT_THAT(Call(1, "another"), Fails(kAborted, "another request"));
+  EXPECT_EQ(Must(Call(0)), 10'001);
+  EXPECT_EQ(Must(Call(0)), 10'002);
+  ASSERT_OK(Call(10'001));
+  EXPECT_EQ(Must(Call(2)), 2);
+  EXPECT_EQ(Must(Call(1)), 10'004);
+}
+
+TEST_F(Requests, RepeatIsAbortedOnceLargeAnswersHaveDisplacedItsOwn) {
+  for (uint64_t id = 1; id <= 20; ++id) ASSERT_OK(Call(id, "s", 1 << 20));
+  EXPECT_THAT(Call(1), Fails(kAborted, "executed already"));
+  EXPECT_EQ(Must(Call(20)), 20);
+}
+
+TEST_F(Requests, RepeatOfOneUnderWayWaitsForItsAnswer) {
+  v1::CloseSessionRequest request;
+  request.set_request_id(5);
+  Answer<v1::CloseSessionResponse> first;
+  Answer<v1::CloseSessionResponse> second;
+  const auto reply = log_.Admit(request, Into(first));
+  EXPECT_FALSE(log_.Admit(request, Into(second)));
+  reply(absl::NotFoundError("gone"));
+  EXPECT_THAT(first, Optional(Fails(kNotFound)));
+  EXPECT_THAT(second, Optional(Fails(kNotFound)));
 }
 
 }  // namespace

@@ -1,0 +1,33 @@
+// The limits that docs/cpp.md states. Each is far above real use.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+
+inline constexpr size_t kMaxNameSize = 4096;  // Of a message, tensor, device or barrier.
+inline constexpr size_t kMaxSessionNameSize = 1024;
+inline constexpr size_t kMaxMetaSize = 64 << 10;
+inline constexpr size_t kMaxRank = 64;  // As in NumPy.
+inline constexpr size_t kMaxTensorsInMessage = 1'000'000;
+inline constexpr uint64_t kMaxMessageSize = uint64_t{4} << 40;
+inline constexpr size_t kMaxRequestSize = 16 << 20;
+inline constexpr size_t kMaxWorkers = 100'000;
+inline constexpr size_t kMaxDevicesOfWorker = 1024;
+inline constexpr size_t kMaxFilters = 4096;
+
+inline absl::Status CheckSize(const char* what, uint64_t size, uint64_t limit) {
+  if (size <= limit) return absl::OkStatus();
+  return Invalid(what, " takes ", size, " bytes; the limit is ", FormatByteSize(limit));
+}
+
+inline absl::Status CheckCount(const char* what, uint64_t count, uint64_t limit) {
+  if (count <= limit) return absl::OkStatus();
+  return Invalid("there are ", count, " ", what, "; the limit is ", limit);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,138 @@
+// How flags are declared, and their values read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/time.h"
+#include <CLI/CLI.hpp>
+
+#include "base/device_name.h"
+#include "base/network.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+
+inline absl::StatusOr<absl::Duration> ParseSeconds(const std::string& text) {
+  double seconds = 0;
+  absl::Duration span;
+  if (absl::SimpleAtod(text, &seconds)) {
+    span = seconds > 0 ? absl::Seconds(seconds) : absl::ZeroDuration();
+  } else {
+    absl::ParseDuration(text, &span);
+  }
+  if (span > absl::ZeroDuration()) return span;
+  return Invalid(Quoted(text), " is not a time above zero, such as 30, 0.5, 2m or inf");
+}
+
+// Accepts what `parse` does, and keeps it as written.
+template <typename Parse>
+auto AsWritten(Parse parse) {
+  return [parse](const std::string& text) -> absl::StatusOr<std::string> {
+    FERRY_RETURN_IF_ERROR(parse(text).status());
+    return text;
+  };
+}
+
+template <typename Item, typename Parse>
+auto ListOf(Parse parse) {
+  return [parse](const std::string& text) -> absl::StatusOr<std::vector<Item>> {
+    std::vector<Item> items;
+    for (absl::string_view part : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+      FERRY_ASSIGN_OR_RETURN(items.emplace_back(), parse(Std(absl::StripAsciiWhitespace(part))));
+    }
+    if (items.empty()) return Invalid("the list is empty");
+    return items;
+  };
+}
+
+inline absl::StatusOr<std::string> AnyText(const std::string& text) { return text; }
+
+inline absl::StatusOr<HostPort> ParseAddress(const std::string& text) {
+  return HostPort::Parse(text, 0);
+}
+
+inline absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
+  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
+  return name.worker();
+}
+
+inline absl::StatusOr<DeviceId> ParseDevice(const std::string& text) {
+  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
+  FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
+  if (device) return *device;
+  return Invalid(Quoted(text), " is not a device, such as cpu or cuda:0");
+}
+
+inline auto NumberIn(int least, int most) {
+  return [least, most](const std::string& text) -> absl::StatusOr<int> {
+    int number = 0;
+    if (absl::SimpleAtoi(text, &number) && number >= least && number <= most) return number;
+    return Invalid(Quoted(text), " is not a whole number from ", least, " to ", most);
+  };
+}
+
+inline absl::StatusOr<std::string> ParseOp(std::string_view text) {
+  std::string op = absl::AsciiStrToLower(Absl(text));
+  if (op == "send" || op == "pingpong") return op;
+  return Invalid(Quoted(text), " is not an operation; choose send or pingpong");
+}
+
+inline absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {
+  if (absl::AsciiStrToLower(text) == "none") return std::vector<int>();
+  return ListOf<int>([](std::string_view item) { return NumberIn(0, 1023)(std::string(item)); })(
+      text);
+}
+
+inline absl::StatusOr<bool> ParseShutdownMode(const std::string& text) {
+  const std::string mode =
+      absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"_", "-"}, {" ", "-"}});
+  if (mode == "drain" || mode == "wait-for-coordinator") return mode != "drain";
+  return Invalid(Quoted(text), " is not a shutdown mode; choose drain or wait-for-coordinator");
+}
+
+// Builds one subcommand. Every flag that is not hidden can also be given as its TENSORFERRY_*
+// variable.
+class Command {
+ public:
+  explicit Command(CLI::App* app) : app_(app) {
+    // Only once it is chosen: CLI11 would also read the variables of the other subcommands, which
+    // would then override this one's flags.
+    app->preparse_callback([app](size_t /*arguments*/) {
+      for (CLI::Option* option : app->get_options()) {
+        if (!option->nonpositional() || option == app->get_help_ptr() ||
+            option->get_group().empty())
+          continue;
+        const std::string flag = absl::StrReplaceAll(option->get_lnames().front(), {{"-", "_"}});
+        option->envname("TENSORFERRY_" + absl::AsciiStrToUpper(flag));
+      }
+    });
+  }
+
+  template <typename T, typename Parse>
+  CLI::Option* Option(const std::string& flag, const char* value_name, T& target, Parse parse,
+                      const std::string& help) {
+    const auto store = [flag, &target, parse](const std::string& text) {
+      auto value = parse(text);
+      if (!value.ok()) throw CLI::ValidationError(flag, std::string(value.status().message()));
+      target = *std::move(value);
+    };
+    return app_->add_option_function<std::string>(flag, store, help)->type_name(value_name);
+  }
+
+  void Switch(const std::string& flag, bool& target, const std::string& help) {
+    app_->add_flag(flag, target, help);
+  }
+
+  CLI::App* operator->() const { return app_; }
+
+ private:
+  CLI::App* app_;
+};
+
+}  // namespace tensorferry

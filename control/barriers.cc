@@ -1,0 +1,107 @@
+#include "control/barriers.h"
+
+#include "control/request_log.h"
+#include "control/session_config.h"
+
+namespace tensorferry {
+
+Barriers::Barriers(const Roster& roster, SessionTable& table) : roster_(roster), table_(table) {
+  table.set_on_going(std::bind_front(&Barriers::OnGoing, this));
+}
+
+absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierRequest& request) const {
+  FERRY_RETURN_IF_ERROR(CheckBarrierName(request.name()));
+  const absl::Status known = roster_.Find(request.caller()).status();
+  if (!known.ok()) return absl::IsNotFound(known) ? absl::AbortedError(known.message()) : known;
+  const SessionRecord* session =
+      table_.SessionOf(request.caller().incarnation(), request.member_id());
+  if (session == nullptr) return absl::AbortedError("this worker is no longer in the session");
+  const SessionRecord::Seat& seat = session->seats().at(request.member_id());
+  if (request.job().empty() || request.job() == seat.job) return session;
+  return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));
+}
+
+void Barriers::Arrive(const v1::BarrierRequest& request, CallTimes times,
+                      const Reply<v1::BarrierResponse>& reply) {
+  const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
+  if (!session.ok()) return reply(session.status());
+  const Key key{(*session)->id(), request.name(), request.job()};
+  Barrier& barrier = barriers_[key];
+  barrier.session = *session;
+  barrier.gave_up.erase(request.member_id());
+  const Waiter earlier = std::exchange(barrier.waiters[request.member_id()],
+                                       {RequestLog::Receipt(request), times.deadline, reply});
+  if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
+  if (barrier.waiters.size() < (*session)->CountMembers(request.job())) return;
+
+  // Or one whose answer is lost with the master would wait for the others' next round.
+  Transaction passing;
+  for (const auto& [id, waiter] : barrier.waiters) passing.requests.push_back(waiter.receipt);
+  table_.Force(passing);
+  const Barrier passed = std::move(barriers_.extract(key).mapped());
+  for (const auto& [id, waiter] : passed.waiters) waiter.reply(v1::BarrierResponse());
+}
+
+void Barriers::Withdraw(const v1::BarrierRequest& request) {
+  const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
+  if (!session.ok()) return;
+  const auto barrier = barriers_.find({(*session)->id(), request.name(), request.job()});
+  if (barrier == barriers_.end()) return;
+  auto& waiters = barrier->second.waiters;
+  const auto waiter = waiters.find(request.member_id());
+  if (waiter == waiters.end() || waiter->second.receipt.id() != request.request_id()) return;
+  waiters.extract(waiter).mapped().reply(absl::CancelledError("cancelled"));
+}
+
+void Barriers::OnGoing(uint64_t session_id, const std::string& member, const std::string& how) {
+  auto next = barriers_.lower_bound({session_id, "", ""});
+  while (next != barriers_.end() && std::get<0>(next->first) == session_id) {
+    const auto entry = next++;
+    const std::string& job = std::get<2>(entry->first);
+    const SessionRecord::Seat* seat = entry->second.session->SeatNamed(member);
+    if (seat != nullptr && !job.empty() && seat->job != job) continue;
+    const absl::Status status = seat == nullptr
+                                    ? absl::AbortedError(how)
+                                    : Error(absl::StatusCode::kUnavailable, member, " ", how);
+    for (const auto& [id, waiter] : entry->second.waiters) waiter.reply(status);
+    barriers_.erase(entry);
+  }
+}
+
+std::string Barriers::DescribeMissing(const Barrier& barrier, const std::string& job) {
+  std::set<WorkerName> absent;
+  std::set<WorkerName> gave_up;
+  for (const auto& [id, seat] : barrier.session->seats()) {
+    if (barrier.waiters.contains(id) || (!job.empty() && seat.job != job)) continue;
+    (barrier.gave_up.contains(id) ? gave_up : absent)
+        .insert(WorkerName::Parse(seat.name()).value_or(WorkerName()));
+  }
+  std::vector<std::string> names;
+  for (const WorkerName& name : absent.empty() ? gave_up : absent) names.push_back(name.ToString());
+  return (absent.empty() ? "these came and timed out: " : "still missing: ") + ListNames(names);
+}
+
+void Barriers::Tick(Instant now) {
+  for (auto& [key, barrier] : barriers_) {
+    std::optional<absl::Status> timed_out;
+    for (auto next = barrier.waiters.begin(); next != barrier.waiters.end();) {
+      const auto waiter = next++;
+      if (now < waiter->second.deadline) continue;
+      if (!timed_out) {
+        timed_out = Error(absl::StatusCode::kDeadlineExceeded, "timed out; ",
+                          DescribeMissing(barrier, std::get<2>(key)));
+      }
+      barrier.gave_up.insert(waiter->first);
+      barrier.waiters.extract(waiter).mapped().reply(*timed_out);
+    }
+  }
+  std::erase_if(barriers_, [](const auto& entry) { return entry.second.waiters.empty(); });
+}
+
+void Barriers::Shutdown() {
+  for (const auto& [key, barrier] : std::exchange(barriers_, {})) {
+    for (const auto& [id, waiter] : barrier.waiters) waiter.reply(MasterStopping());
+  }
+}
+
+}  // namespace tensorferry

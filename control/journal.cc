@@ -1,0 +1,290 @@
+#include "control/journal.h"
+
+#include <fcntl.h>
+#include <sqlite3.h>
+#include <sys/stat.h>
+
+#include <cstring>
+#include <filesystem>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "control/request_log.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr int kApplicationId = 0x54466572;
+constexpr int kResponsesKept = 100;
+
+// Each `row` is a message of proto/journal.proto after its checksum, since SQLite has none.
+constexpr char kSchema[] = R"(
+  CREATE TABLE sessions (id INTEGER PRIMARY KEY, version INTEGER NOT NULL, row BLOB NOT NULL);
+  CREATE TABLE members (session INTEGER, id INTEGER, row BLOB NOT NULL, PRIMARY KEY (session, id));
+  CREATE TABLE requests (number INTEGER PRIMARY KEY, row BLOB NOT NULL);
+  CREATE TABLE responses (number INTEGER PRIMARY KEY, row BLOB NOT NULL);
+)";
+
+std::string Seal(const google::protobuf::MessageLite& message) {
+  const std::string bytes = message.SerializeAsString();
+  const uint64_t checksum = Checksum(bytes);
+  return std::string(reinterpret_cast<const char*>(&checksum), sizeof(checksum)) + bytes;
+}
+
+bool Unseal(std::string_view row, google::protobuf::MessageLite& message) {
+  uint64_t checksum = 0;
+  if (row.size() < sizeof(checksum)) return false;
+  std::memcpy(&checksum, row.data(), sizeof(checksum));
+  row.remove_prefix(sizeof(checksum));
+  return Checksum(row) == checksum && message.ParseFromString(std::string(row));
+}
+
+}  // namespace
+
+class Journal::Statement {
+ public:
+  template <typename... Values>
+  Statement(const Journal& journal, const char* sql, const Values&... values)
+      : journal_(journal),
+        code_(sqlite3_prepare_v2(journal.database_, sql, -1, &handle_, nullptr)) {
+    (Bind(values), ...);
+  }
+  ~Statement() { sqlite3_finalize(handle_); }
+  Statement(const Statement&) = delete;
+  Statement& operator=(const Statement&) = delete;
+
+  // Whether there is another row. If not, see status().
+  bool Next() {
+    if (code_ == SQLITE_OK || code_ == SQLITE_ROW) code_ = sqlite3_step(handle_);
+    return code_ == SQLITE_ROW;
+  }
+  absl::Status status() const {
+    return code_ == SQLITE_ROW || code_ == SQLITE_DONE ? absl::OkStatus() : journal_.Explain(code_);
+  }
+  absl::Status Run() { return Next(), status(); }
+
+  uint64_t Number(int column) const { return sqlite3_column_int64(handle_, column); }
+  std::string_view Bytes(int column) const {
+    const auto* data = static_cast<const char*>(sqlite3_column_blob(handle_, column));
+    return {data, static_cast<size_t>(sqlite3_column_bytes(handle_, column))};
+  }
+
+ private:
+  void Bind(uint64_t number) {
+    if (code_ != SQLITE_OK) return;
+    code_ = sqlite3_bind_int64(handle_, ++bound_, static_cast<int64_t>(number));
+  }
+  void Bind(const google::protobuf::MessageLite& message) {
+    if (code_ != SQLITE_OK) return;
+    const std::string row = Seal(message);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    code_ = sqlite3_bind_blob64(handle_, ++bound_, row.data(), row.size(), SQLITE_TRANSIENT);
+  }
+
+  const Journal& journal_;
+  sqlite3_stmt* handle_ = nullptr;
+  int code_;
+  int bound_ = 0;
+};
+
+// Opening.
+
+absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder,
+                                                       Transaction& stored) {
+  std::error_code error;
+  const std::filesystem::path place = std::filesystem::absolute(folder, error);
+  if (!error && std::filesystem::create_directories(place, error)) chmod(place.c_str(), 0700);
+  if (error) {
+    return Error(absl::StatusCode::kFailedPrecondition, "cannot make the state folder ",
+                 Quoted(folder), ": ", error.message());
+  }
+  auto journal = std::make_unique<Journal>(place / "master.sqlite");
+  // It holds the workers' keys. Made here, too, because SQLite would take a file that has lost its
+  // contents for a new one.
+  const bool is_new =
+      FileDescriptor(open(journal->path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))
+          .valid();
+  if (!is_new && errno != EEXIST) return ErrnoError("cannot make " + Quoted(journal->path_));
+  absl::Status status = journal->Connect(is_new);
+  if (status.ok()) status = journal->Read(stored);
+  if (status.ok()) return journal;
+  if (is_new) std::filesystem::remove(journal->path_, error);
+  return status;
+}
+
+Journal::~Journal() {
+  if (!backlog_.empty()) Write({}).IgnoreError();
+  sqlite3_close(database_);
+}
+
+absl::Status Journal::Connect(bool is_new) {
+  const int code = sqlite3_open_v2(path_.c_str(), &database_, SQLITE_OPEN_READWRITE, nullptr);
+  if (code != SQLITE_OK) return Explain(code);
+  if (sqlite3_db_readonly(database_, "main") == 1) return Explain(SQLITE_READONLY);
+  sqlite3_busy_timeout(database_, 500);  // A master that was just killed may still have the lock.
+  // No write-ahead log: SQLite drops a damaged one's transactions without a word.
+  FERRY_RETURN_IF_ERROR(
+      Execute("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE"));
+  FERRY_RETURN_IF_ERROR(
+      is_new ? Execute(absl::StrCat(kSchema, "PRAGMA application_id = ", kApplicationId,
+                                    "; PRAGMA user_version = ", kSchemaVersion))
+             : CheckFile());
+  return Execute("COMMIT");
+}
+
+absl::Status Journal::CheckFile() {
+  Statement header(*this, "SELECT * FROM pragma_application_id, pragma_user_version");
+  FERRY_RETURN_IF_ERROR(header.Run());
+  if (header.Number(0) != kApplicationId) return Damaged("it is empty, or is not a master's");
+  if (header.Number(1) != kSchemaVersion) {
+    return Error(absl::StatusCode::kFailedPrecondition, Quoted(path_), " has schema version ",
+                 header.Number(1), " and this release reads ", kSchemaVersion,
+                 "; run the release that wrote it, or a newer one");
+  }
+  Statement check(*this, "PRAGMA integrity_check(1)");
+  FERRY_RETURN_IF_ERROR(check.Run());
+  return check.Bytes(0) == "ok" ? absl::OkStatus() : Damaged(check.Bytes(0));
+}
+
+absl::Status Journal::Read(Transaction& stored) {
+  const absl::Status bad_row = Damaged("a row does not match its checksum");
+  std::map<uint64_t, SessionChange> sessions;
+  Statement session(*this, "SELECT id, version, row FROM sessions");
+  while (session.Next()) {
+    SessionChange change{session.Number(0), session.Number(1), v1::StoredSession()};
+    if (!Unseal(session.Bytes(2), *change.created) || change.created->id() != change.session_id) {
+      return bad_row;
+    }
+    sessions[change.session_id] = change;
+  }
+  FERRY_RETURN_IF_ERROR(session.status());
+
+  Statement member(*this, "SELECT row FROM members");
+  for (v1::StoredMember row; member.Next();) {
+    if (!Unseal(member.Bytes(0), row)) return bad_row;
+    if (!sessions.contains(row.session_id())) return Damaged("a member's session is missing");
+    sessions[row.session_id()].members.push_back(row);
+  }
+  FERRY_RETURN_IF_ERROR(member.status());
+  for (auto& [id, change] : sessions) stored.changes.push_back(std::move(change));
+
+  Statement request(*this,
+                    "SELECT coalesce(responses.row, requests.row) FROM requests "
+                    "LEFT JOIN responses USING (number) ORDER BY number");
+  while (request.Next()) {
+    if (!Unseal(request.Bytes(0), stored.requests.emplace_back())) return bad_row;
+  }
+  return request.status();
+}
+
+// Writing.
+
+absl::Status Journal::Write(const Transaction& transaction) {
+  absl::Status status = [&] {
+    FERRY_RETURN_IF_ERROR(Execute("BEGIN"));
+    for (const SessionChange& change : backlog_) FERRY_RETURN_IF_ERROR(Store(change));
+    for (const SessionChange& change : transaction.changes) FERRY_RETURN_IF_ERROR(Store(change));
+    FERRY_RETURN_IF_ERROR(Store(transaction.requests));
+    return Execute("COMMIT");
+  }();
+  if (!status.ok()) {
+    Execute("ROLLBACK").IgnoreError();  // After some errors SQLite has done so itself.
+  } else if (!std::exchange(backlog_, {}).empty()) {
+    Log(LogLevel::kWarning, Quoted(path_), " is up to date again");
+  }
+  return status;
+}
+
+void Journal::WriteEventually(Transaction transaction) {
+  if (backlog_.empty()) {
+    const absl::Status status = Write(transaction);
+    if (status.ok()) return;
+    Log(LogLevel::kError, status.message(), "; the master keeps trying");
+  }
+  std::move(transaction.changes.begin(), transaction.changes.end(), std::back_inserter(backlog_));
+}
+
+void Journal::Tick(Instant now) {
+  if (backlog_.empty() || now < next_try_) return;
+  next_try_ = now + std::chrono::seconds(1);
+  Write({}).IgnoreError();
+}
+
+absl::Status Journal::Store(const SessionChange& change) {
+  const uint64_t id = change.session_id;
+  if (change.ended) {
+    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ?", id).Run());
+    return Statement(*this, "DELETE FROM sessions WHERE id = ?", id).Run();
+  }
+  for (const v1::StoredMember& member : change.members) {
+    FERRY_RETURN_IF_ERROR(
+        Statement(*this, "REPLACE INTO members VALUES (?, ?, ?)", id, member.member().id(), member)
+            .Run());
+  }
+  if (change.departure) {
+    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ? AND id = ?", id,
+                                    change.departure->member_id)
+                              .Run());
+  }
+  if (change.created) {
+    return Statement(*this, "INSERT INTO sessions VALUES (?, ?, ?)", id, change.version,
+                     *change.created)
+        .Run();
+  }
+  return Statement(*this, "UPDATE sessions SET version = ? WHERE id = ?", change.version, id).Run();
+}
+
+// A response that lists a session's members may be large, so fewer of those are kept.
+absl::Status Journal::Store(const std::vector<v1::StoredRequest>& requests) {
+  if (requests.empty()) return absl::OkStatus();
+  for (const v1::StoredRequest& request : requests) {
+    if (request.id() == 0) continue;
+    v1::StoredRequest brief = request;
+    if (!request.response().empty()) brief.clear_response();
+    FERRY_RETURN_IF_ERROR(Statement(*this, "INSERT INTO requests (row) VALUES (?)", brief).Run());
+    if (request.response().empty()) continue;
+    FERRY_RETURN_IF_ERROR(
+        Statement(*this, "INSERT INTO responses VALUES (last_insert_rowid(), ?)", request).Run());
+  }
+  return Execute(
+      absl::StrCat("DELETE FROM requests WHERE number <= (SELECT max(number) FROM requests) - ",
+                   RequestLog::kWindow,
+                   "; DELETE FROM responses WHERE number <= "
+                   "(SELECT number FROM responses ORDER BY number DESC LIMIT 1 OFFSET ",
+                   kResponsesKept, ")"));
+}
+
+// Errors.
+
+absl::Status Journal::Execute(const std::string& sql) {
+  const int code = sqlite3_exec(database_, sql.c_str(), nullptr, nullptr, nullptr);
+  return code == SQLITE_OK ? absl::OkStatus() : Explain(code);
+}
+
+absl::Status Journal::Explain(int code) const {
+  switch (code) {
+    case SQLITE_BUSY:
+      return Error(absl::StatusCode::kFailedPrecondition, "another master is using ", Quoted(path_),
+                   "; each needs a state folder of its own");
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB:
+    case SQLITE_ERROR:  // The statements are right, so the tables are not.
+      return Damaged(sqlite3_errmsg(database_));
+    case SQLITE_FULL:
+      return Error(absl::StatusCode::kResourceExhausted, "cannot write ", Quoted(path_),
+                   ": the disk is full");
+    default:
+      const int cause = sqlite3_system_errno(database_);
+      return Error(absl::StatusCode::kFailedPrecondition, "cannot use ", Quoted(path_), ": ",
+                   sqlite3_errstr(code), cause == 0 ? "" : ": ",
+                   cause == 0 ? "" : std::generic_category().message(cause));
+  }
+}
+
+absl::Status Journal::Damaged(std::string_view how) const {
+  return Error(
+      absl::StatusCode::kDataLoss, Quoted(path_), " is damaged (", Printable(how),
+      "). It was left as it is: restore a copy, or move it away to start with no sessions");
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,146 @@
+#include "python/native/client.h"
+
+#include "python/native/options.h"
+#include "python/native/session.h"
+#include "tensorferry/client.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+nb::tuple ToTuple(const SessionInfo& session) {
+  return nb::make_tuple(Text(session.name), session.version, session.members);
+}
+
+template <typename Call>
+auto CallMaster(Seconds timeout, Call call) {
+  return Interruptibly([&](const std::stop_token& cancel) {
+    return call(CallOptions{Timeout(timeout), cancel});
+  });
+}
+
+nb::tuple Describe(Client& client, Seconds timeout) {
+  const ClusterInfo cluster =
+      Checked(CallMaster(timeout, [&](const CallOptions& call) { return client.Describe(call); }));
+  nb::list workers;
+  nb::list sessions;
+  for (const WorkerInfo& worker : cluster.workers) {
+    nb::dict links;
+    for (const LinkInfo& link : worker.links) links[Text(link.peer)] = python::ToTuple(link.path);
+    workers.append(nb::make_tuple(worker.name, Text(worker.address), worker.devices,
+                                  Text(std::string(worker.reachable.message())), worker.sessions,
+                                  links, worker.lame_duck));
+  }
+  for (const SessionInfo& session : cluster.sessions) sessions.append(ToTuple(session));
+  return nb::make_tuple(workers, sessions);
+}
+
+// One Client::Coordinate, on a thread of its own. It stands still where the hook would run, so that
+// Python can run its own in between.
+class Coordination {
+ public:
+  Coordination(Client& client, Seconds timeout)
+      : outcome_(std::async(std::launch::async, [this, &client, timeout] {
+          bool hooked = false;
+          absl::Status status = client.Coordinate(
+              [&](const Strings& names) {
+                hooked = true;
+                lame_ducks_.set_value(names);
+                return verdict_.get_future().get();
+              },
+              {Timeout(timeout), cancel_.get_token()});
+          if (!hooked) lame_ducks_.set_value(status);
+          return status;
+        })) {}
+  ~Coordination() {
+    if (!outcome_.valid()) return;
+    verdict_.set_value(absl::CancelledError("the hook failed"));
+    cancel_.request_stop();
+    outcome_.wait();
+  }
+  Coordination(const Coordination&) = delete;
+  Coordination& operator=(const Coordination&) = delete;
+
+  Strings AwaitLameDucks() { return Checked(Await(lame_ducks_.get_future())); }
+  void Dismiss() {
+    verdict_.set_value(absl::OkStatus());
+    Check(Await(std::move(outcome_)));
+  }
+
+ private:
+  template <typename T>
+  T Await(std::future<T> result) {
+    return Interruptibly([&](const std::stop_token& interrupt) {
+      const std::stop_callback pass_on(interrupt, [this] { cancel_.request_stop(); });
+      return result.get();
+    });
+  }
+
+  std::stop_source cancel_;
+  std::promise<absl::StatusOr<Strings>> lame_ducks_;
+  std::promise<absl::Status> verdict_;
+  std::future<absl::Status> outcome_;
+};
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  module.def("connect", [](const nb::dict& given) {
+    ClientOptions options{.credentials = ReadCredentials(given)};
+    Read(given, "master", options.master);
+    Read(given, "timeout", options.timeout);
+    return Checked(Client::Connect(options));
+  });
+  nb::class_<Coordination>(module, "Coordination")
+      .def(nb::init<Client&, Seconds>(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
+      .def("await_lame_ducks", &Coordination::AwaitLameDucks)
+      .def("dismiss", &Coordination::Dismiss);
+  nb::class_<Client>(module, "Client")
+      .def("create_session",
+           [](Client& client, const std::string& name, const nb::dict& given, Seconds timeout) {
+             const SessionOptions options = ReadSessionOptions(given);
+             return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.CreateSession(name, options, call);
+             })));
+           })
+      .def("extend_session",
+           [](Client& client, const std::string& name, uint64_t version, const Strings& filters,
+              Seconds timeout) {
+             return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.ExtendSession(name, version, filters, call);
+             })));
+           })
+      .def("close_session",
+           [](Client& client, const std::string& name, Seconds timeout) {
+             Check(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.CloseSession(name, call);
+             }));
+           })
+      .def("reset",
+           [](Client& client, const Strings& containers, const Strings& filters, Seconds timeout) {
+             Check(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.Reset({containers, filters}, call);
+             }));
+           })
+      .def("shutdown_worker",
+           [](Client& client, const std::string& name, Seconds timeout) {
+             Check(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.ShutdownWorker(name, call);
+             }));
+           })
+      .def("shutdown_master",
+           [](Client& client, Seconds timeout) {
+             Check(CallMaster(
+                 timeout, [&](const CallOptions& call) { return client.ShutdownMaster(call); }));
+           })
+      .def("list_devices",
+           [](Client& client, const std::string& session, Seconds timeout) {
+             return Checked(CallMaster(timeout, [&](const CallOptions& call) {
+               return client.ListDevices(session, call);
+             }));
+           })
+      .def("describe", &Describe);
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,321 @@
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include <nlohmann/json.hpp>
+
+#include "perf/child_process.h"
+#include "perf/line_socket.h"
+#include "perf/process_usage.h"
+#include "tests/soak/soak.h"
+
+namespace tensorferry::soak {
+namespace {
+
+using namespace std::chrono_literals;
+using Json = nlohmann::json;
+
+// It is frozen and cut off like the others, but never ended, so that a leak would add up.
+constexpr int kVeteran = 0;
+constexpr double kMostGrowthMib = 16;
+
+void Shell(const std::string& command) {
+  if (std::system(command.c_str()) != 0) throw std::runtime_error(command + " failed");
+}
+
+double Seconds(Nanos span) { return std::chrono::duration<double>(span).count(); }
+
+// One process's descriptors and memory after each fault.
+class UsageLog {
+ public:
+  void Sample(pid_t pid) {
+    descriptors_.push_back(CountDescriptors(pid));
+    mib_.push_back(StatusMib(pid, "VmRSS:"));
+  }
+
+  // Whether it was flat, from the second quarter of the run to the last.
+  bool Report(const char* who) const {
+    const auto least = [](const std::vector<double>& samples, int quarter) {
+      return *std::min_element(samples.begin() + std::ssize(samples) * quarter / 4,
+                               samples.begin() + std::ssize(samples) * (quarter + 1) / 4);
+    };
+    if (mib_.size() < 4) return true;
+    absl::PrintF("  %s: descriptors %.0f -> %.0f, memory %.1f -> %.1f MiB\n", who,
+                 least(descriptors_, 1), least(descriptors_, 3), least(mib_, 1), least(mib_, 3));
+    return least(descriptors_, 3) <= least(descriptors_, 1) &&
+           least(mib_, 3) <= least(mib_, 1) + kMostGrowthMib;
+  }
+
+ private:
+  std::vector<double> descriptors_;
+  std::vector<double> mib_;
+};
+
+class Conductor {
+ public:
+  explicit Conductor(const Plan& plan) : plan_(plan), random_(plan.seed) {
+    faults_ = {{"kill", &Conductor::Kill},
+               {"kill again", &Conductor::KillWhileLinking},
+               {"freeze", &Conductor::Freeze},
+               {"cancel", &Conductor::Cancel},
+               {"rejoin", &Conductor::Rejoin},
+               {"shut down", &Conductor::ShutDown},
+               {"freeze master", &Conductor::FreezeMaster}};
+    if (has_hosts()) faults_["partition"] = &Conductor::Partition;
+    if (!master_lasts()) faults_["kill master"] = &Conductor::KillMaster;
+    if (mkdtemp(state_dir_.data()) == nullptr) throw std::runtime_error("no temporary folder");
+  }
+  ~Conductor() {
+    std::error_code ignored;
+    std::filesystem::remove_all(state_dir_, ignored);
+  }
+
+  bool Run() {
+    if (has_hosts()) MakeHosts();
+    StartMaster();
+    for (int i = 0; i < kWorkers; ++i) StartWorker(i);
+    Settle();
+    for (int number = 1; number <= plan_.faults; ++number) {
+      // In shuffled rounds, so that a short run has every kind.
+      if (deck_.empty()) {
+        for (const auto& [name, fault] : faults_) deck_.push_back(name);
+        std::shuffle(deck_.begin(), deck_.end(), random_);
+      }
+      doing_ = absl::StrCat("fault ", number, " (", deck_.back(), ")");
+      Dawdle(30ms);
+      (this->*faults_.at(deck_.back()))();
+      deck_.pop_back();
+      Settle();
+      veteran_usage_.Sample(workers_[kVeteran]->pid());
+      if (master_lasts()) master_usage_.Sample(master_->pid());
+    }
+    doing_ = "stopping";
+    for (int i = 0; i < kWorkers; ++i) StopWorker(i);
+    return Report();
+  }
+
+  const std::string& doing() const { return doing_; }
+
+ private:
+  bool has_hosts() const { return plan_.arena == "hosts"; }
+  bool master_lasts() const { return plan_.arena == "tcp"; }
+
+  // Not a wait for anything: it chooses the moment.
+  void Dawdle(Nanos longest) { std::this_thread::sleep_for(Nanos(random_() % longest.count())); }
+  int Anyone() { return static_cast<int>(random_() % kWorkers); }
+  int Mortal() { return 1 + static_cast<int>(random_() % (kWorkers - 1)); }
+
+  // The faults.
+
+  void Kill() {
+    const int victim = Mortal();
+    const Instant began = Now();
+    KillWorker(victim);
+    slowest_kill_ = std::max(slowest_kill_, AwaitReports(victim) - began);
+    StartWorker(victim);
+  }
+
+  void KillWhileLinking() {
+    const int victim = Mortal();
+    for (int life = 0; life < 2; ++life) {
+      if (life > 0) Dawdle(20ms);
+      KillWorker(victim);
+      StartWorker(victim);
+      Ask(victim, "report");
+    }
+  }
+
+  void Freeze() {
+    const int victim = Anyone();
+    kill(workers_[victim]->pid(), SIGSTOP);
+    Endure(victim);
+    kill(workers_[victim]->pid(), SIGCONT);
+  }
+
+  // The cable stays in, so nothing tells either side.
+  void Partition() {
+    const int victim = Anyone();
+    Shell(absl::StrCat("bridge link set dev port", victim, " state 0"));
+    Endure(victim);
+    Shell(absl::StrCat("bridge link set dev port", victim, " state 3"));
+  }
+
+  // Lets a silence last until it is reported, or ends it around the time when it might be.
+  void Endure(int victim) {
+    const Instant began = Now();
+    if (random_() % 2 == 0) return Dawdle(HeartbeatTimeout() * 5 / 4);
+    slowest_silence_ = std::max(slowest_silence_, AwaitReports(victim) - began);
+  }
+
+  void Cancel() { Ask(Anyone(), "cancel"); }
+  void Rejoin() { Ask(Anyone(), "rejoin"); }
+
+  void ShutDown() {
+    const int victim = Mortal();
+    StopWorker(victim);
+    StartWorker(victim);
+  }
+
+  void FreezeMaster() {
+    kill(master_->pid(), SIGSTOP);
+    Dawdle(HeartbeatTimeout() * 5 / 4);
+    kill(master_->pid(), SIGCONT);
+  }
+
+  void KillMaster() {
+    if (random_() % 2 == 0) Rejoin();  // So that it may die in the middle of a change.
+    Dawdle(3ms);
+    master_.reset();
+    if (random_() % 3 == 0) std::filesystem::remove_all(state_dir_);
+    const int victim = random_() % 4 == 0 ? Mortal() : kVeteran;
+    if (victim != kVeteran) KillWorker(victim);
+    Dawdle(200ms);
+    StartMaster();
+    if (victim != kVeteran) StartWorker(victim);
+  }
+
+  // Processes.
+
+  static void MakeHosts() {
+    // Its own /run keeps the namespaces' names from the rest of the machine.
+    Shell(
+        "mount -t tmpfs none /run && ip link add hub type bridge && ip link set hub up && "
+        "ip address add 10.99.0.100/24 dev hub");
+    for (int i = 0; i < kWorkers; ++i) {
+      Shell(absl::StrFormat(
+          "ip netns add host%1$d && ip link add port%1$d type veth peer name wire netns host%1$d "
+          "&& "
+          "ip link set port%1$d master hub up && ip -n host%1$d link set lo up && "
+          "ip -n host%1$d address add 10.99.0.1%1$d/24 dev wire && ip -n host%1$d link set wire up",
+          i));
+    }
+  }
+
+  // The port is below those that the kernel hands out, so it stays free while the master is down.
+  std::string master_address() const { return has_hosts() ? "10.99.0.100:7420" : "127.0.0.1:7420"; }
+
+  void StartMaster() {
+    master_ = Must(ChildProcess::Start({"master", master_address(), state_dir_}));
+    if (!ReceiveLine(master_->socket(), After(kLongWait))) {
+      throw std::runtime_error("the master did not start");
+    }
+  }
+
+  void StartWorker(int index) {
+    workers_[index] = Must(
+        ChildProcess::Start({has_hosts() ? "host" : "worker", absl::StrCat(index), master_address(),
+                             has_hosts() ? "tcp" : plan_.arena, absl::StrCat(random_())}));
+  }
+
+  void KillWorker(int index) {
+    kill(workers_[index]->pid(), SIGKILL);
+    const int status = workers_[index]->Wait();
+    if (!WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL) Blame(index, "had ended by itself");
+  }
+
+  void StopWorker(int index) {
+    Ask(index, "shutdown");
+    if (!AwaitInput(workers_[index]->socket(), After(kLongWait))) Blame(index, "does not stop");
+    if (workers_[index]->Wait() != 0) Blame(index, "failed as it stopped");
+  }
+
+  [[noreturn]] static void Blame(int index, const std::string& what) {
+    throw std::runtime_error(absl::StrCat(NameOfWorker(index), " ", what));
+  }
+
+  Json Ask(int index, const std::string& command) {
+    SendLine(workers_[index]->socket(), command);
+    const Instant deadline = After(kLongWait);
+    const std::optional<std::string> line = ReceiveLine(workers_[index]->socket(), deadline);
+    if (!line) Blame(index, Now() < deadline ? "has crashed" : "hangs");
+    return Json::parse(*line);
+  }
+
+  // Checks.
+
+  // When the last of the others was told that `victim` is lost.
+  Instant AwaitReports(int victim) {
+    Instant last;
+    for (int i = 0; i < kWorkers; ++i) {
+      Json row;
+      const auto reported = [&] {
+        row = Ask(i, "report")[std::to_string(victim)];
+        return row.contains("lost_at");
+      };
+      if (i == victim) continue;
+      if (!Eventually(reported)) Blame(i, "was never told of the loss");
+      last = std::max(last, Instant(Nanos(row["lost_at"].get<int64_t>())));
+    }
+    return last;
+  }
+
+  // Waits until messages of every size flow in every direction.
+  void Settle() {
+    for (int i = 0; i < kWorkers; ++i) {
+      const Json before = Ask(i, "report");
+      Json now;
+      const auto flows = [&] {
+        now = Ask(i, "report");
+        for (const auto& [peer, row] : before.items()) {
+          for (size_t size = 0; size < row["received"].size(); ++size) {
+            if (now[peer]["received"][size] < row["received"][size].get<int>() + 2) return false;
+          }
+        }
+        return true;
+      };
+      if (!Eventually(flows)) Blame(i, "is stuck: " + before.dump() + " became " + now.dump());
+    }
+    for (int i = 0; i < kWorkers; ++i) last_reports_[i] = Ask(i, "check");
+    if (AwaitInput(master_->socket(), Now())) throw std::runtime_error("the master has crashed");
+  }
+
+  bool Report() const {
+    int64_t received = 0;
+    for (const Json& row : last_reports_[kVeteran]) {
+      for (const Json& count : row["received"]) received += count.get<int64_t>();
+    }
+    absl::PrintF("%s, seed %d: %d faults survived; one worker checked %d messages\n", plan_.arena,
+                 plan_.seed, plan_.faults, received);
+    absl::PrintF(
+        "  slowest report: of a kill %.3f s, of a silence %.3f s (heartbeat timeout %g s)\n",
+        Seconds(slowest_kill_), Seconds(slowest_silence_), Seconds(HeartbeatTimeout()));
+    bool met = slowest_kill_ < 1s && slowest_silence_ < HeartbeatTimeout() + 1s;
+    met &= veteran_usage_.Report("that worker");
+    met &= master_usage_.Report("the master");
+    if (plan_.holds_targets) absl::PrintF("  targets %s\n", met ? "met" : "MISSED");
+    return met || !plan_.holds_targets;
+  }
+
+  const Plan plan_;
+  std::mt19937_64 random_;
+  std::map<std::string, void (Conductor::*)()> faults_;
+  std::vector<std::string> deck_;
+  std::string doing_ = "starting";
+  std::string state_dir_ = std::filesystem::temp_directory_path() / "tensorferry-soak-XXXXXX";
+  std::unique_ptr<ChildProcess> master_;
+  std::array<std::unique_ptr<ChildProcess>, kWorkers> workers_;
+
+  std::array<Json, kWorkers> last_reports_;
+  Nanos slowest_kill_{};
+  Nanos slowest_silence_{};
+  UsageLog veteran_usage_;
+  UsageLog master_usage_;
+};
+
+}  // namespace
+
+int Conduct(const Plan& plan) {
+  Conductor conductor(plan);
+  try {
+    return conductor.Run() ? 0 : 1;
+  } catch (const std::exception& error) {
+    absl::FPrintF(stderr, "FAILED in %s, seed %d, at %s: %s\n", plan.arena, plan.seed,
+                  conductor.doing(), error.what());
+    return 1;
+  }
+}
+
+}  // namespace tensorferry::soak

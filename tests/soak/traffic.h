@@ -1,0 +1,105 @@
+// Endless transfers with one peer, which throw when a promise is broken.
+#pragma once
+
+#include <deque>
+#include <random>
+
+#include "tests/conformance/test_memory.h"
+#include "tests/support/data.h"
+#include "tests/support/matchers.h"
+
+namespace tensorferry::soak {
+
+// One key in one direction, with one transfer at a time.
+class Flow {
+ public:
+  Flow(std::string peer, size_t size) : peer_(std::move(peer)), size_(size) {}
+  virtual ~Flow() = default;
+
+  // Looks at the transfer under way, and may begin the next.
+  void Step(TestSession& session, std::mt19937_64& random);
+  // Cancels and waits.
+  void Finish();
+  virtual void Cancel() = 0;
+  // The worker has joined anew.
+  virtual void Restart() = 0;
+  virtual void CheckReturnedBuffers() const {}
+
+  int64_t successes() const { return successes_; }
+  int64_t failures() const { return failures_; }
+
+ protected:
+  static constexpr absl::Duration kTimeout = absl::Seconds(20);
+
+  virtual void Begin(TestSession& session, std::mt19937_64& random) = 0;
+  virtual bool done() const = 0;
+  virtual absl::Status Conclude() = 0;
+
+  std::string key() const { return absl::StrCat(size_); }
+  void Require(bool promise_kept, const std::string& otherwise) const;
+
+  const std::string peer_;
+  const size_t size_;
+
+ private:
+  void End();
+
+  bool busy_ = false;
+  Instant began_;
+  Instant next_try_;
+  int64_t successes_ = 0;
+  int64_t failures_ = 0;
+};
+
+// Travels as a message's metadata. The bytes are Pattern(size, life + number).
+struct Label {
+  uint64_t life = 0;  // Of the sender's membership.
+  uint64_t number = 0;
+  // Of earlier messages, by what their sends returned.
+  uint64_t last_ok = 0;
+  uint64_t last_undelivered = 0;
+};
+
+class Outflow : public Flow {
+ public:
+  using Flow::Flow;
+  void Cancel() override { sent_.Cancel(); }
+  void Restart() override;
+
+ private:
+  void Begin(TestSession& session, std::mt19937_64& random) override;
+  bool done() const override { return sent_.done(); }
+  absl::Status Conclude() override;
+
+  Label label_;
+  Data source_;
+  Data previous_source_;
+  Future<void> sent_;
+};
+
+class Inflow : public Flow {
+ public:
+  Inflow(std::string peer, size_t size);
+  void Cancel() override { received_.Cancel(); }
+  void Restart() override { last_ = {}; }
+  void CheckReturnedBuffers() const override;
+
+ private:
+  void Begin(TestSession& session, std::mt19937_64& random) override;
+  bool done() const override { return received_.done(); }
+  absl::Status Conclude() override;
+  void CheckMessage(const Message& message);
+  // Puts the destination at the end of `returned`, and takes its first instead.
+  void Exchange(std::deque<Data>& returned);
+
+  Label last_;
+  bool allocates_ = false;
+  const Data blank_;
+  Data destination_;
+  // Blank again, and to stay so.
+  std::deque<Data> after_success_;
+  std::deque<Data> after_failure_;
+  Future<Message> received_;
+};
+
+}  // namespace tensorferry::soak

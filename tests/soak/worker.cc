@@ -1,0 +1,141 @@
+#include <list>
+
+#include <nlohmann/json.hpp>
+
+#include "perf/line_socket.h"
+#include "tests/soak/soak.h"
+#include "tests/soak/traffic.h"
+
+namespace tensorferry::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Eager, one chunk or two, and many.
+std::vector<size_t> Sizes() {
+  if (IsEmulated()) return {100, 40'000, 300'000};
+  return {100, 70'000, TensorsAreOnGpu() ? size_t{1'200'000} : kLarge};
+}
+
+struct Neighbour {
+  int index = 0;
+  std::list<Inflow> in;
+  std::list<Outflow> out;
+  // Nobody sends it, so it ends when the peer is reported lost.
+  Future<Message> lookout;
+  std::optional<Instant> lost_at;
+};
+
+class SoakWorker {
+ public:
+  SoakWorker(int index, const std::string& master, Transport transport, uint64_t seed)
+      : random_(seed),
+        worker_(Must(Worker::Start({.name = NameOfWorker(index),
+                                    .master = master,
+                                    .transport = transport,
+                                    .timeout = kLongWait,
+                                    .shutdown = {.drain_timeout = absl::Milliseconds(50)}}))) {
+    for (int other = 0; other < kWorkers; ++other) {
+      if (other == index) continue;
+      Neighbour& neighbour = neighbours_.emplace_back();
+      neighbour.index = other;
+      for (size_t size : Sizes()) {
+        flows_.push_back(&neighbour.in.emplace_back(NameOfWorker(other), size));
+        flows_.push_back(&neighbour.out.emplace_back(NameOfWorker(other), size));
+      }
+    }
+  }
+
+  void Run() {
+    while (!worker_.AwaitStop(absl::ZeroDuration())) {
+      if (session_ && session_->Members().empty()) Leave();
+      session_ ? Step() : Join();
+      if (!AwaitInput(STDIN_FILENO, Now() + 1ms)) continue;
+      const std::optional<std::string> command = ReceiveLine(STDIN_FILENO);
+      if (!command) break;
+      Obey(*command);
+      SendLine(STDIN_FILENO, Report().dump());
+    }
+    Leave();
+    CheckReturnedBuffers();
+  }
+
+ private:
+  void Join() {
+    absl::StatusOr<Session> session = worker_.Join("soak", {.timeout = absl::Seconds(5)});
+    if (!session.ok()) return;
+    session_.emplace(*std::move(session));
+    for (Flow* flow : flows_) flow->Restart();
+  }
+
+  void Leave() {
+    if (session_) session_->Leave();
+    for (Flow* flow : flows_) flow->Finish();
+    for (Neighbour& neighbour : neighbours_) neighbour.lost_at = neighbour.lost_at.value_or(Now());
+    session_.reset();
+  }
+
+  void Step() {
+    int64_t failures = 0;
+    for (Flow* flow : flows_) {
+      flow->Step(*session_, random_);
+      failures += flow->failures();
+    }
+    // On a GPU, each failure leaves a buffer to be checked.
+    if (failures >= next_check_ && TensorsAreOnGpu()) {
+      next_check_ = failures + 64;
+      CheckReturnedBuffers();
+    }
+    for (Neighbour& neighbour : neighbours_) {
+      if (!neighbour.lookout.done()) continue;
+      neighbour.lost_at = neighbour.lost_at.value_or(Now());
+      neighbour.lookout = session_->Session::Recv(
+          "never", {.source = NameOfWorker(neighbour.index), .timeout = absl::InfiniteDuration()});
+    }
+  }
+
+  void Obey(const std::string& command) {
+    if (command == "cancel") {
+      for (Flow* flow : flows_) flow->Cancel();
+    } else if (command == "rejoin") {
+      Leave();
+    } else if (command == "shutdown") {
+      worker_.Shutdown();
+    } else if (command == "check") {
+      CheckReturnedBuffers();
+      for (Neighbour& neighbour : neighbours_) neighbour.lost_at.reset();
+    }
+  }
+
+  void CheckReturnedBuffers() const {
+    for (const Flow* flow : flows_) flow->CheckReturnedBuffers();
+    CheckMemoryAfterTest();
+    if (testing::Test::HasFailure()) throw std::runtime_error("GPU memory was written late");
+  }
+
+  nlohmann::json Report() const {
+    nlohmann::json report;
+    for (const Neighbour& neighbour : neighbours_) {
+      nlohmann::json& row = report[std::to_string(neighbour.index)];
+      for (const Inflow& flow : neighbour.in) row["received"].push_back(flow.successes());
+      if (neighbour.lost_at) row["lost_at"] = neighbour.lost_at->time_since_epoch().count();
+    }
+    return report;
+  }
+
+  std::mt19937_64 random_;
+  Worker worker_;
+  std::optional<TestSession> session_;
+  std::list<Neighbour> neighbours_;
+  std::vector<Flow*> flows_;
+  int64_t next_check_ = 0;
+};
+
+}  // namespace
+
+int RunWorker(int index, const std::string& master, Transport transport, uint64_t seed) {
+  SoakWorker(index, master, transport, seed).Run();
+  return 0;
+}
+
+}  // namespace tensorferry::soak
