@@ -158,7 +158,7 @@ class MasterServer::Impl {
     if (stopping_.stop_requested() || reason_to_stop_) return false;
     const Instant now = Now();
     table_.Tick(now);
-    roster_.Tick(now);
+    roster_.Tick(now, server_.caught_up());
     probes_.Tick(now);
     admin_.Tick(now);
     barriers_.Tick(now);

@@ -168,6 +168,7 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
     response.set_register_again(true);
     return reply(response);
   }
+  echoed_ = std::max(echoed_, record.answered_at);
   Answer(record);  // One that its caller has given up on.
   record.heard = times.now;
   record.late = false;
@@ -184,7 +185,7 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
   while (!record.confirmations.empty() && record.confirmations.begin()->first <= record.seen_news) {
     Confirm(*record.confirmations.extract(record.confirmations.begin()).mapped(), incarnation);
   }
-  if (record.news > record.seen_news) Answer(record);
+  if (record.sent_news > record.seen_news || record.news_due <= times.now) Answer(record);
 }
 
 void Roster::Answer(Record& record) {
@@ -202,19 +203,25 @@ void Roster::Answer(Record& record) {
     }
   }
   for (const auto& [number, reset] : record.resets) *response.add_resets() = reset;
-  record.probe_at = std::min(record.probe_at, last_tick_.value_or(record.heard) + kProbeEvery);
+  const Instant now = last_tick_.value_or(record.heard);
+  if (!record.changes.empty()) record.changes_sent_at = now;
+  record.answered_at = now;
+  record.sent_news = record.news;
+  record.news_due = kNever;
+  record.probe_at = std::min(record.probe_at, now + kProbeEvery);
   std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
 }
 
-void Roster::Announce(Record& record) {
+void Roster::Announce(Record& record, Instant due) {
   ++record.news;
-  Answer(record);
+  record.news_due = std::min(record.news_due, due);
+  if (due <= last_tick_.value_or(due)) Answer(record);
 }
 
-void Roster::TellChanged(uint64_t incarnation, uint64_t member_id) {
+void Roster::TellChanged(uint64_t incarnation, uint64_t member_id, Nanos pace) {
   if (Record* record = RecordOf(incarnation)) {
     record->changes[member_id] = {record->news + 1, std::nullopt};
-    Announce(*record);
+    Announce(*record, record->changes_sent_at + pace);
   }
 }
 
@@ -316,20 +323,19 @@ void Roster::OnProbed(uint64_t incarnation, Port port) {
   if (port == Port::kListens) {
     record->listened = true;
   } else if (record->listened && record->probe_at != kNever) {
-    Remove(incarnation, /*died=*/true,
-           "its process is gone: it sends no heartbeat, and its port has closed");
+    Remove(incarnation, /*died=*/true, "it sends no heartbeat, and its port has closed");
   }
 }
 
-void Roster::Tick(Instant now) {
+void Roster::Tick(Instant now, Instant caught_up) {
   // While the master itself was stopped, no worker could be heard.
   const Nanos gap = now - last_tick_.value_or(now);
   last_tick_ = now;
   std::vector<uint64_t> dead;
   for (auto& [incarnation, record] : records_) {
-    if (now >= record.answer_by) Answer(record);
+    if (now >= std::min(record.answer_by, record.news_due)) Answer(record);
     if (gap > interval_ && record.heard < now) record.heard = std::min(now, record.heard + gap);
-    const Nanos silence = now - record.heard;
+    const Nanos silence = std::min(now, std::max(caught_up, echoed_)) - record.heard;
     if (silence >= timeout_) {
       dead.push_back(incarnation);
     } else if (silence >= (interval_ + timeout_) / 2 && !std::exchange(record.late, true)) {

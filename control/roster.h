@@ -64,7 +64,8 @@ class Roster {
   std::vector<const Entry*> List() const;
 
   // News. Those for a worker that is gone are dropped.
-  void TellChanged(uint64_t incarnation, uint64_t member_id);
+  // It waits until `pace` has passed since the worker was last told of a change.
+  void TellChanged(uint64_t incarnation, uint64_t member_id, Nanos pace = {});
   // The first reason stays.
   void TellEnded(uint64_t incarnation, uint64_t member_id, const std::string& reason);
   void TellReset(uint64_t incarnation, v1::ResourceReset reset);
@@ -83,8 +84,9 @@ class Roster {
   std::vector<const v1::Worker*> TakeDueProbes(Instant now);
   void OnProbed(uint64_t incarnation, Port port);
 
-  // Call it many times in each interval.
-  void Tick(Instant now);
+  // Call it many times in each interval. Heartbeats that came after `caught_up` may still be
+  // unread, and an overloaded master must not take that for silence.
+  void Tick(Instant now, Instant caught_up = kNever);
   // Answers everything that waits.
   void Shutdown();
 
@@ -110,9 +112,13 @@ class Roster {
     bool late = false;
     Reply<v1::HeartbeatResponse> waiting_heartbeat;
     Instant answer_by;
+    Instant answered_at;
 
     uint64_t news = 0;
+    uint64_t sent_news = 0;
     uint64_t seen_news = 0;
+    Instant news_due = kNever;
+    Instant changes_sent_at;
     std::map<uint64_t, MemberNews> changes;                                // By member id.
     std::map<uint64_t, v1::ResourceReset> resets;                          // By news.
     std::multimap<uint64_t, std::shared_ptr<Confirmation>> confirmations;  // By the news awaited.
@@ -135,7 +141,7 @@ class Roster {
   bool Settle(const Claim& claim, Instant now);
   Record* RecordOf(uint64_t incarnation);
   void Remove(uint64_t incarnation, bool died, const std::string& reason);
-  void Announce(Record& record);
+  void Announce(Record& record, Instant due = {});
   void Answer(Record& record);
   void Confirm(Confirmation& confirmation, uint64_t incarnation);
   void Conclude(Confirmation& confirmation);
@@ -151,6 +157,9 @@ class Roster {
   std::list<Claim> claims_;
   std::list<std::shared_ptr<Confirmation>> confirmations_;
   std::optional<Instant> last_tick_;
+  // When the latest answer left to which a worker has replied. A master that is never idle has
+  // caught up this far.
+  Instant echoed_;
 };
 
 }  // namespace tensorferry

@@ -17,6 +17,8 @@ using Tag = std::function<void(bool)>;
 
 // For answers that are on their way out.
 constexpr Nanos kShutdownGrace = 100ms;
+// An empty queue alone does not show that every socket has been read.
+constexpr Nanos kLull = 1ms;
 
 }  // namespace
 
@@ -64,11 +66,22 @@ void* RpcServer::Then(std::function<void(bool)> next) {
   return new Tag(std::move(next));
 }
 
+bool RpcServer::Next(void** tag, bool* ok) {
+  for (int look = 0; look < 2; ++look) {  // This thread may have had no core during the first.
+    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kLull);
+    if (status != grpc::CompletionQueue::TIMEOUT) return status == grpc::CompletionQueue::GOT_EVENT;
+  }
+  busy_since_ = kNever;
+  const bool got_one = queue_->Next(tag, ok);
+  busy_since_ = Now();
+  return got_one;
+}
+
 void RpcServer::Run() {
   pthread_setname_np(pthread_self(), "ferry-rpc");
   void* tag = nullptr;
   bool ok = false;
-  while (queue_->Next(&tag, &ok)) {
+  while (Next(&tag, &ok)) {
     {  // Orders it after Then, where a thread sanitizer can see that.
       const std::lock_guard lock(tags_mutex_);
     }

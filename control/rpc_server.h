@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <future>
@@ -34,6 +35,8 @@ class RpcServer {
 
   // With the bound port, once started.
   const HostPort& address() const { return address_; }
+  // Calls that came before this have all been handled.
+  Instant caught_up() const { return std::min(Now(), busy_since_.load()); }
   const Trust& trust() const { return trust_; }
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
   // A tag for one operation on queue().
@@ -83,6 +86,7 @@ class RpcServer {
   void Discard(void* tag);
   absl::Status Bind();
   void Run();
+  bool Next(void** tag, bool* ok);
 
   grpc::Service& service_;
   HostPort address_;
@@ -92,6 +96,7 @@ class RpcServer {
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;
+  std::atomic<Instant> busy_since_ = kNever;
   std::promise<void> stopped_;
   const std::shared_future<void> has_stopped_ = stopped_.get_future();
 

@@ -8,6 +8,10 @@ namespace tensorferry {
 namespace {
 
 constexpr size_t kLongestReason = 512;
+// In a large session, changes that come close together are gathered. Telling every member of each
+// would take a million calls for a thousand that join at once.
+constexpr size_t kPacedFrom = 32;
+constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
 
 }  // namespace
 
@@ -91,15 +95,22 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   const bool is_news = change.version != record.version();
   record.Apply(change);
 
-  const auto tell = [&](uint64_t member_id) {
+  const size_t followers = record.followers().size();
+  const Nanos pace =
+      followers < kPacedFrom ? Nanos() : kPaceForEachFollower * static_cast<int64_t>(followers);
+  const auto tell = [&](uint64_t member_id, Nanos delay) {
     told.push_back(record.seats().at(member_id).incarnation());
-    roster_.TellChanged(told.back(), member_id);
+    roster_.TellChanged(told.back(), member_id, delay);
   };
   for (const v1::StoredMember& stored : change.members) {
     memberships_[{stored.member().worker().incarnation(), stored.member().id()}] = &record;
-    if (!is_news || !stored.holds()) tell(stored.member().id());
+    tell(stored.member().id(), {});
   }
-  if (is_news) std::for_each(record.followers().begin(), record.followers().end(), tell);
+  if (!is_news) return;
+  for (uint64_t follower : record.followers()) {
+    if (record.seats().at(follower).stored.member().joined_version() != change.version)
+      tell(follower, pace);
+  }
 }
 
 void SessionTable::Unseat(const SessionRecord::Seat& seat, const std::string& reason) {

@@ -7,6 +7,7 @@
 int main(int argc, char** argv) try {
   using namespace tensorferry::scale;
   tensorferry::RaiseDescriptorLimit();
+  setenv("TENSORFERRY_LOG_LEVEL", "error", 0);  // Helpers are killed when they are done.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   const std::vector<std::string> words(argv + 1, argv + argc);
   const auto is = [&](const char* role, size_t arguments) {

@@ -38,6 +38,7 @@ class MasterLogic : public testing::Test {
     bool beats = true;
     bool waiting = false;
     uint64_t seen_news = 0;
+    int changes_heard = 0;
     std::map<uint64_t, v1::MemberNews> memberships;
   };
 
@@ -63,7 +64,7 @@ class MasterLogic : public testing::Test {
       now_ += 50ms;
       table_.Tick(now_);
       sessions_.Tick(now_);
-      roster_.Tick(now_);
+      roster_.Tick(now_, caught_up_);
     }
   }
 
@@ -74,20 +75,19 @@ class MasterLogic : public testing::Test {
     sessions_.Create(request, {now_, now_ + 25s}, Into(answer));
   }
 
-  uint64_t Join(uint64_t incarnation) {
+  void Join(uint64_t incarnation, Nanos then = 600ms) {
     v1::JoinSessionRequest request;
     request.set_name("s");
     *request.mutable_caller() = CallerOf(incarnation);
     request.set_member_id(100 + incarnation);
-    Answer<v1::JoinSessionResponse> answer;
-    sessions_.Join(request, {now_}, Into(answer));
-    Advance(600ms);
-    return Must(answer.value()).member_id();
+    sessions_.Join(request, {now_}, [](const auto& response) { EXPECT_OK(response); });
+    Advance(then);
   }
 
   uint32_t protocol_ = kControlProtocolVersion;
   LogCapture log_;
   Instant now_;
+  Instant caught_up_ = kNever;
   std::map<uint64_t, FakeWorker> workers_;
   Roster roster_{1s, 5};
   SessionTable table_{roster_};
@@ -111,6 +111,7 @@ class MasterLogic : public testing::Test {
                         worker.waiting = false;
                         if (!response.ok() || !worker.answers_news) return;
                         worker.seen_news = response->news();
+                        worker.changes_heard += response->changes_size();
                         for (const v1::MemberNews& news : response->changes())
                           worker.memberships[news.member_id()] = news;
                       });
@@ -136,6 +137,30 @@ TEST_F(MasterLogic, MasterThatWasItselfStoppedBlamesNobody) {
   Advance(1s);
   roster_.Tick(now_ += 60s);
   EXPECT_NE(roster_.Find(1), nullptr);
+}
+
+TEST_F(MasterLogic, BusyMasterBlamesAWorkerOnlyOnceOthersAreHeard) {
+  Register("a/0", 1);
+  Register("a/1", 2);
+  Advance(1s);
+  caught_up_ = now_;
+  workers_[1].beats = workers_[2].beats = false;
+  Advance(10s);
+  EXPECT_EQ(roster_.List().size(), 2);
+  workers_[1].beats = true;
+  Advance(2s);
+  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(1)));
+}
+
+TEST_F(MasterLogic, ChangesOfALargeSessionAreGathered) {
+  for (int i = 1; i <= 300; ++i) Register(absl::StrCat("a/", i), i);
+  for (int i = 1; i <= 200; ++i) Join(i, 0s);
+  Advance(1s);
+  const int before = workers_[1].changes_heard;
+  for (int i = 201; i <= 300; ++i) Join(i, 50ms);
+  Advance(1s);
+  EXPECT_EQ(workers_[1].memberships.begin()->second.session().version(), 300);
+  EXPECT_LT(workers_[1].changes_heard - before, 30);
 }
 
 TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {
