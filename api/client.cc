@@ -180,7 +180,10 @@ absl::Status Client::Coordinate(const Hook& hook, const CallOptions& options) {
     request.add_incarnations(worker.incarnation());  // Its name may have a successor by then.
   }
   FERRY_RETURN_IF_ERROR(hook(names));
-  return impl_->Call(request, {.cancel = options.cancel}).status();
+  // The hook's time does not count, and a caller that only polled still has its workers told.
+  return impl_
+      ->Call(request, {std::max(impl_->TimeoutOf(options), kWorkerAnswerTime), options.cancel})
+      .status();
 }
 
 absl::Status Client::ShutdownWorker(std::string_view name, const CallOptions& options) {

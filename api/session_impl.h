@@ -42,7 +42,6 @@ class Session::Impl {
              std::optional<absl::Duration> timeout, Begin begin) const {
     if (status.ok()) {
       status = With([&](WorkerSession& session) {
-        if (runtime->draining()) return absl::CancelledError("this worker is shutting down");
         return begin(*session.rendezvous, timeout.value_or(runtime->timeout()));
       });
     }

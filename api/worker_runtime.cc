@@ -49,6 +49,7 @@ class WorkerRuntime::Call {
         by_stop_(runtime.stopping_.get_token(), [this] { cancel_.request_stop(); }) {}
 
   Patience patience() const { return {deadline_, cancel_.get_token()}; }
+  void Cancel() { cancel_.request_stop(); }
 
  private:
   const Instant deadline_;
@@ -132,7 +133,7 @@ void WorkerRuntime::Drain(const Patience& patience) {
   size_t unfinished = 0;
   do {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-    draining_ = true;
+    rendezvous_.BeginDraining();
     unfinished = rendezvous_.CountUnfinished();
   } while (unfinished > 0 && patience.Pause(std::chrono::milliseconds(2)));
   if (unfinished == 0 || patience.cancel.stop_requested()) return;
@@ -142,9 +143,11 @@ void WorkerRuntime::Drain(const Patience& patience) {
 void WorkerRuntime::Stop() {
   const std::lock_guard stop_lock(stop_mutex_);
   if (!stopping_.request_stop()) return;
+  const absl::Status cause = failure();
   {
     const ProgressEngine::Lock lock(*engine_);
-    sessions_.DeleteAll({Stopped(), Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
+    sessions_.DeleteAll({cause.ok() ? Stopped() : absl::CancelledError(cause.message()),
+                         Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
   }
   AnnounceNews();
   links_.Shutdown();
@@ -159,6 +162,7 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Join(const std::string& sessi
                                                         const JoinOptions& options) {
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   if (stopping_.stop_requested()) return Stopped();
+  if (const ProgressEngine::Lock lock(*engine_); rendezvous_.draining()) return ShuttingDown();
   FERRY_RETURN_IF_ERROR(CheckSessionName(session));
   for (const auto& [job, least] : options.wait_for) FERRY_RETURN_IF_ERROR(CheckJobName(job));
   FERRY_ASSIGN_OR_RETURN(const v1::SessionConfig config, MakeSessionConfig(options.create));
@@ -235,6 +239,7 @@ void WorkerRuntime::LeaveIf(uint64_t handle, const absl::Status& status, const s
     const absl::StatusOr<WorkerSession*> session = sessions_.Find(handle);
     if (session.ok() && !should_leave(**session)) return;
     registration_->NoteLeaving(handle, reason);
+    if (session.ok()) (*session)->left.request_stop();
     sessions_.Delete(handle, {status, Error(absl::StatusCode::kUnavailable, name(),
                                             " left the session: ", reason)});
   }
@@ -265,8 +270,18 @@ absl::Status WorkerRuntime::Barrier(uint64_t handle, const std::string& name,
                                     const BarrierOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(name));
   if (!options.job.empty()) FERRY_RETURN_IF_ERROR(CheckJobName(options.job));
-  const Call call(*this, {options.timeout, options.cancel});
-  return registration_->Barrier(handle, name, options.job, call.patience());
+  Call call(*this, {options.timeout, options.cancel});
+  std::stop_token left;
+  {
+    const ProgressEngine::Lock lock(*engine_);
+    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, sessions_.Find(handle));
+    left = session->left.get_token();
+  }
+  const std::stop_callback on_leaving(left, [&call] { call.Cancel(); });
+  const absl::Status status = registration_->Barrier(handle, name, options.job, call.patience());
+  if (status.ok() || !left.stop_requested()) return status;
+  const ProgressEngine::Lock lock(*engine_);
+  return sessions_.Find(handle).status();
 }
 
 absl::StatusOr<MemberChange> WorkerRuntime::NextChange(uint64_t handle, ChangeQueue& queue,

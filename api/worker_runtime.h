@@ -41,7 +41,6 @@ class WorkerRuntime : private Registration::Listener {
   const Transports& transports() const { return links_.transports(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
-  bool draining() const { return draining_; }
 
   // A worker session that has gained a holder.
   struct Hold {
@@ -97,7 +96,6 @@ class WorkerRuntime : private Registration::Listener {
   LinkManager links_;
   RendezvousManager rendezvous_;
   SessionManager sessions_;
-  bool draining_ = false;
 
   WorkerServer server_;
   MasterClient master_;

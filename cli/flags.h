@@ -53,6 +53,12 @@ auto ListOf(Parse parse) {
 
 inline absl::StatusOr<std::string> AnyText(const std::string& text) { return text; }
 
+// An unset shell variable must not turn a guard off.
+inline absl::StatusOr<std::string> SomeText(const std::string& text) {
+  if (text.empty()) return Invalid("it is empty");
+  return text;
+}
+
 inline absl::StatusOr<HostPort> ParseAddress(const std::string& text) {
   return HostPort::Parse(text, 0);
 }

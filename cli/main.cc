@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <functional>
+#include <span>
 #include <thread>
 
 #include "cli/commands.h"
@@ -51,6 +52,14 @@ class CommandLine {
   }
 
   int Run(int argc, char** argv, const std::stop_token& interrupt) {
+    // Before the parser, whose errors would repeat the secret.
+    for (const std::string_view word : std::span(argv, argc)) {
+      if (word == "--") break;
+      if (word != "--token" && !word.starts_with("--token=")) continue;
+      std::fputs("--token: others can read a command line; use --token-file or TENSORFERRY_TOKEN\n",
+                 stderr);
+      return kWrongUsage;
+    }
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
@@ -89,7 +98,7 @@ class CommandLine {
                    "How long a session that nobody holds is kept (60)");
     command.Option("--max-sessions", "N", master_.max_sessions, NumberIn(1, 10'000'000),
                    "The most sessions at once (10000)");
-    command.Option("--state-dir", "DIR", master_.state_dir, AnyText,
+    command.Option("--state-dir", "DIR", master_.state_dir, SomeText,
                    "A folder in which sessions outlive the master");
     // Not --watchdog: a master and its workers may share an environment.
     command.Option("--idle-watchdog", "SECONDS", master_.watchdog, ParseSeconds,
@@ -228,20 +237,18 @@ class CommandLine {
   }
 
   static void AddCredentials(Command& command, Credentials& credentials) {
-    // Or the error for an unknown flag would repeat the secret.
-    const auto refuse = [](const std::string&) -> absl::StatusOr<std::string> {
-      return Invalid("others can read a command line; use --token-file or TENSORFERRY_TOKEN");
-    };
-    command.Option("--token", "", credentials.token, refuse, "")->group("");
     command
-        .Option("--token-file", "FILE", credentials.token_file, AnyText,
+        .Option("--token-file", "FILE", credentials.token_file, SomeText,
                 "A file with the cluster's shared secret; or set TENSORFERRY_TOKEN")
-        ->each([&credentials](const std::string&) { credentials.token.clear(); });
+        ->each([&credentials](const std::string& path) {
+          // The flag overrides the variable, but of two variables neither does.
+          if (path != Credentials::FromEnvironment().token_file) credentials.token.clear();
+        });
     TlsOptions& tls = credentials.tls;
-    command.Option("--tls-ca", "FILE", tls.ca, AnyText, "Who signs the cluster's certificates");
-    command.Option("--tls-cert", "FILE", tls.cert, AnyText, "This end's certificate");
-    command.Option("--tls-key", "FILE", tls.key, AnyText, "Its private key");
-    command.Option("--tls-server-name", "NAME", tls.server_name, AnyText,
+    command.Option("--tls-ca", "FILE", tls.ca, SomeText, "Who signs the cluster's certificates");
+    command.Option("--tls-cert", "FILE", tls.cert, SomeText, "This end's certificate");
+    command.Option("--tls-key", "FILE", tls.key, SomeText, "Its private key");
+    command.Option("--tls-server-name", "NAME", tls.server_name, SomeText,
                    "The name in every server's certificate (the host that is dialled)");
     command.Switch("--tls-mutual", tls.mutual, "Take only callers with a certificate");
   }

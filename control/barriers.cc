@@ -26,13 +26,19 @@ void Barriers::Arrive(const v1::BarrierRequest& request, CallTimes times,
   const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
   if (!session.ok()) return reply(session.status());
   const Key key{(*session)->id(), request.name(), request.job()};
+  if (const auto untold = untold_.find(request.member_id()); untold != untold_.end()) {
+    if (const auto failure = untold->second.extract(key)) return reply(failure.mapped());
+  }
   Barrier& barrier = barriers_[key];
+  // Only the last to come looks, so that a barrier costs no more than its size.
+  const size_t expected = (*session)->CountMembers(request.job());
+  if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), times.now);
   barrier.session = *session;
   barrier.gave_up.erase(request.member_id());
   const Waiter earlier = std::exchange(barrier.waiters[request.member_id()],
                                        {RequestLog::Receipt(request), times.deadline, reply});
   if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
-  if (barrier.waiters.size() < (*session)->CountMembers(request.job())) return;
+  if (barrier.waiters.size() < expected) return;
 
   // Or one whose answer is lost with the master would wait for the others' next round.
   Transaction passing;
@@ -53,18 +59,30 @@ void Barriers::Withdraw(const v1::BarrierRequest& request) {
   waiters.extract(waiter).mapped().reply(absl::CancelledError("cancelled"));
 }
 
-void Barriers::OnGoing(uint64_t session_id, const std::string& member, const std::string& how) {
-  auto next = barriers_.lower_bound({session_id, "", ""});
-  while (next != barriers_.end() && std::get<0>(next->first) == session_id) {
+void Barriers::OnGoing(const SessionRecord& session, const std::string& member,
+                       const std::string& how) {
+  const SessionRecord::Seat* gone = session.SeatNamed(member);
+  const absl::Status status = gone == nullptr
+                                  ? absl::AbortedError(how)
+                                  : Error(absl::StatusCode::kUnavailable, member, " ", how);
+  auto next = barriers_.lower_bound({session.id(), "", ""});
+  while (next != barriers_.end() && std::get<0>(next->first) == session.id()) {
     const auto entry = next++;
     const std::string& job = std::get<2>(entry->first);
-    const SessionRecord::Seat* seat = entry->second.session->SeatNamed(member);
-    if (seat != nullptr && !job.empty() && seat->job != job) continue;
-    const absl::Status status = seat == nullptr
-                                    ? absl::AbortedError(how)
-                                    : Error(absl::StatusCode::kUnavailable, member, " ", how);
-    for (const auto& [id, waiter] : entry->second.waiters) waiter.reply(status);
+    const Barrier& barrier = entry->second;
+    if (gone != nullptr && !job.empty() && gone->job != job) continue;
+    for (const auto& [id, waiter] : barrier.waiters) waiter.reply(status);
+    for (const auto& [id, seat] : session.seats()) {
+      if (barrier.waiters.empty() || barrier.waiters.contains(id) || barrier.gave_up.contains(id))
+        continue;
+      if (job.empty() || seat.job == job) untold_[id].emplace(entry->first, status);
+    }
     barriers_.erase(entry);
+  }
+  if (gone != nullptr) {
+    untold_.erase(gone->id());
+  } else {
+    for (const auto& [id, seat] : session.seats()) untold_.erase(id);
   }
 }
 
@@ -81,20 +99,22 @@ std::string Barriers::DescribeMissing(const Barrier& barrier, const std::string&
   return (absent.empty() ? "these came and timed out: " : "still missing: ") + ListNames(names);
 }
 
-void Barriers::Tick(Instant now) {
-  for (auto& [key, barrier] : barriers_) {
-    std::optional<absl::Status> timed_out;
-    for (auto next = barrier.waiters.begin(); next != barrier.waiters.end();) {
-      const auto waiter = next++;
-      if (now < waiter->second.deadline) continue;
-      if (!timed_out) {
-        timed_out = Error(absl::StatusCode::kDeadlineExceeded, "timed out; ",
-                          DescribeMissing(barrier, std::get<2>(key)));
-      }
-      barrier.gave_up.insert(waiter->first);
-      barrier.waiters.extract(waiter).mapped().reply(*timed_out);
+void Barriers::Expire(Barrier& barrier, const std::string& job, Instant now) {
+  std::optional<absl::Status> timed_out;
+  for (auto next = barrier.waiters.begin(); next != barrier.waiters.end();) {
+    const auto waiter = next++;
+    if (now < waiter->second.deadline) continue;
+    if (!timed_out) {
+      timed_out =
+          Error(absl::StatusCode::kDeadlineExceeded, "timed out; ", DescribeMissing(barrier, job));
     }
+    barrier.gave_up.insert(waiter->first);
+    barrier.waiters.extract(waiter).mapped().reply(*timed_out);
   }
+}
+
+void Barriers::Tick(Instant now) {
+  for (auto& [key, barrier] : barriers_) Expire(barrier, std::get<2>(key), now);
   std::erase_if(barriers_, [](const auto& entry) { return entry.second.waiters.empty(); });
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sqlite3.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
@@ -99,16 +100,29 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder
                  Quoted(folder), ": ", error.message());
   }
   auto journal = std::make_unique<Journal>(place / "master.sqlite");
-  // It holds the workers' keys. Made here, too, because SQLite would take a file that has lost its
-  // contents for a new one.
-  const bool is_new =
-      FileDescriptor(open(journal->path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))
-          .valid();
-  if (!is_new && errno != EEXIST) return ErrnoError("cannot make " + Quoted(journal->path_));
-  absl::Status status = journal->Connect(is_new);
-  if (status.ok()) status = journal->Read(stored);
-  if (status.ok()) return journal;
-  if (is_new) std::filesystem::remove(journal->path_, error);
+  if (!std::filesystem::exists(journal->path_, error)) {
+    FERRY_RETURN_IF_ERROR(Create(journal->path_));
+    journal->is_new_ = true;
+  }
+  FERRY_RETURN_IF_ERROR(journal->Connect(/*is_new=*/false));
+  FERRY_RETURN_IF_ERROR(journal->Read(stored));
+  return journal;
+}
+
+// The file gets its name once it is whole, so an empty one has always lost its contents.
+absl::Status Journal::Create(const std::string& path) {
+  std::string draft = path + ".new-XXXXXX";
+  // Only its owner may read it: it holds the workers' keys.
+  if (!FileDescriptor(mkostemp(draft.data(), O_CLOEXEC)).valid()) {
+    return ErrnoError("cannot make " + Quoted(path));
+  }
+  absl::Status status = Journal(draft).Connect(/*is_new=*/true);
+  // A link leaves in place what another master has made meanwhile.
+  if (status.ok() && link(draft.c_str(), path.c_str()) != 0 && errno != EEXIST &&
+      rename(draft.c_str(), path.c_str()) != 0) {
+    status = ErrnoError("cannot make " + Quoted(path));
+  }
+  unlink(draft.c_str());
   return status;
 }
 
@@ -182,32 +196,38 @@ absl::Status Journal::Read(Transaction& stored) {
 absl::Status Journal::Write(const Transaction& transaction) {
   absl::Status status = [&] {
     FERRY_RETURN_IF_ERROR(Execute("BEGIN"));
-    for (const SessionChange& change : backlog_) FERRY_RETURN_IF_ERROR(Store(change));
-    for (const SessionChange& change : transaction.changes) FERRY_RETURN_IF_ERROR(Store(change));
-    FERRY_RETURN_IF_ERROR(Store(transaction.requests));
+    for (const Transaction* part : {&std::as_const(backlog_), &transaction}) {
+      for (const SessionChange& change : part->changes) FERRY_RETURN_IF_ERROR(Store(change));
+      FERRY_RETURN_IF_ERROR(Store(part->requests));
+    }
     return Execute("COMMIT");
   }();
   if (!status.ok()) {
     Execute("ROLLBACK").IgnoreError();  // After some errors SQLite has done so itself.
-  } else if (!std::exchange(backlog_, {}).empty()) {
-    Log(LogLevel::kWarning, Quoted(path_), " is up to date again");
+    return status;
   }
+  backlog_ = {};
+  if (std::exchange(next_try_, std::nullopt))
+    Log(LogLevel::kWarning, Quoted(path_), " is up to date again");
   return status;
 }
 
-void Journal::WriteEventually(Transaction transaction) {
-  if (backlog_.empty()) {
-    const absl::Status status = Write(transaction);
-    if (status.ok()) return;
-    Log(LogLevel::kError, status.message(), "; the master keeps trying");
+void Journal::WriteEventually(const Transaction& transaction) {
+  auto& [changes, requests] = backlog_;
+  changes.insert(changes.end(), transaction.changes.begin(), transaction.changes.end());
+  requests.insert(requests.end(), transaction.requests.begin(), transaction.requests.end());
+  if (requests.size() > 2 * RequestLog::kWindow) {
+    requests.erase(requests.begin(), requests.end() - RequestLog::kWindow);
   }
-  std::move(transaction.changes.begin(), transaction.changes.end(), std::back_inserter(backlog_));
+  if (!transaction.requests.empty() && !next_try_) Tick(Now());
 }
 
 void Journal::Tick(Instant now) {
-  if (backlog_.empty() || now < next_try_) return;
+  if (backlog_.empty() || now < next_try_.value_or(now)) return;
+  const absl::Status status = Write({});
+  if (status.ok()) return;
+  if (!next_try_) Log(LogLevel::kError, status.message(), "; the master keeps trying");
   next_try_ = now + std::chrono::seconds(1);
-  Write({}).IgnoreError();
 }
 
 absl::Status Journal::Store(const SessionChange& change) {

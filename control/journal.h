@@ -15,6 +15,8 @@ namespace tensorferry {
 
 // Changes that are stored together or not at all.
 struct Transaction {
+  bool empty() const { return changes.empty() && requests.empty(); }
+
   std::vector<SessionChange> changes = {};
   std::vector<v1::StoredRequest> requests = {};
 };
@@ -32,16 +34,20 @@ class Journal {
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
 
+  // Whether no master has had the folder before.
+  bool is_new() const { return is_new_; }
+
   // On disk once it returns OK. After an error, it never will be.
   absl::Status Write(const Transaction& transaction);
-  // For what has happened whether or not it can be stored. If not now, it is with the next write.
-  void WriteEventually(Transaction transaction);
-  // Tries those again.
+  // For what has happened whether or not it can be stored. Requests are tried at once. Changes wait
+  // for the next tick or write, so that many deaths cost one flush.
+  void WriteEventually(const Transaction& transaction);
   void Tick(Instant now);
 
  private:
   class Statement;
 
+  static absl::Status Create(const std::string& path);
   absl::Status Connect(bool is_new);
   absl::Status CheckFile();
   absl::Status Read(Transaction& stored);
@@ -53,8 +59,9 @@ class Journal {
 
   const std::string path_;
   sqlite3* database_ = nullptr;
-  std::vector<SessionChange> backlog_;
-  Instant next_try_;
+  bool is_new_ = false;
+  Transaction backlog_;
+  std::optional<Instant> next_try_;  // Set while the backlog cannot be written.
 };
 
 }  // namespace tensorferry

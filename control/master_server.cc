@@ -14,6 +14,16 @@
 #include "proto/services.grpc.pb.h"
 
 namespace tensorferry {
+namespace {
+
+bool ChoosesWorkers(const v1::JoinSessionRequest& join) { return !join.config().filters().empty(); }
+bool ChoosesWorkers(const google::protobuf::MessageLite& /*other*/) { return true; }
+
+absl::Status MasterRestarting() {
+  return absl::DeadlineExceededError("the master has just restarted, and waits for its workers");
+}
+
+}  // namespace
 
 class MasterServer::Impl {
  public:
@@ -37,6 +47,7 @@ class MasterServer::Impl {
     {
       const std::lock_guard lock(mutex_);
       stopping_.request_stop();
+      RunUnsettledCalls(kNever);
       barriers_.Shutdown();
       dismissals_.Shutdown();
       admin_.Shutdown();
@@ -67,6 +78,7 @@ class MasterServer::Impl {
           stored.changes.size());
     }
     last_tick_ = last_call_ = Now();
+    if (journal && !journal->is_new()) settled_at_ = last_tick_ + kReconnectTime;
     table_.Restore(std::move(journal), stored, last_tick_);
     for (const v1::StoredRequest& receipt : stored.requests) requests_.Restore(receipt);
     return absl::OkStatus();
@@ -84,10 +96,31 @@ class MasterServer::Impl {
         if (!response.ok() && stopping_.stop_requested()) response = MasterStopping();
         send(std::move(response));
       };
-      if constexpr (requires { request.request_id(); }) reply = requests_.Admit(request, reply);
+      if constexpr (requires { request.request_id(); }) {
+        reply = requests_.Admit(request, reply);
+        times.dropped = {};  // The same request may be waiting on a new connection.
+      }
       if (reply) handler(request, times, reply);
     };
     server_.Serve(service_, listen, serve, on_dropped...);
+  }
+
+  // For a call that chooses among the workers, which a restarted master has yet to hear from.
+  template <typename Method, typename Part>
+  auto OnceSettled(Method method, Part& part) {
+    return [this, method, &part](const auto& request, CallTimes times, const auto& reply) {
+      if (times.now >= settled_at_ || !ChoosesWorkers(request)) {
+        return (part.*method)(request, times, reply);
+      }
+      unsettled_calls_.emplace_back([=, &part](Instant now) {
+        if (now >= times.deadline) return reply(MasterRestarting());
+        (part.*method)(request, times, reply);
+      });
+    };
+  }
+
+  void RunUnsettledCalls(Instant now) {
+    for (const auto& call : std::exchange(unsettled_calls_, {})) call(now);
   }
 
   void ServeWorkers() {
@@ -109,14 +142,17 @@ class MasterServer::Impl {
   }
 
   void ServeSessions() {
-    Serve(&Service::RequestJoinSession, std::bind_front(&SessionAdmin::Join, &admin_));
+    Serve(&Service::RequestJoinSession, OnceSettled(&SessionAdmin::Join, admin_));
     Serve(&Service::RequestLeaveSession, std::bind_front(&SessionAdmin::Leave, &admin_));
-    Serve(&Service::RequestCreateSession, std::bind_front(&SessionAdmin::Create, &admin_));
-    Serve(&Service::RequestExtendSession, std::bind_front(&SessionAdmin::Extend, &admin_));
+    Serve(&Service::RequestCreateSession, OnceSettled(&SessionAdmin::Create, admin_));
+    Serve(&Service::RequestExtendSession, OnceSettled(&SessionAdmin::Extend, admin_));
     Serve(&Service::RequestCloseSession, std::bind_front(&SessionAdmin::Close, &admin_));
-    Serve(&Service::RequestReset, std::bind_front(&SessionAdmin::Reset, &admin_));
+    Serve(&Service::RequestReset, OnceSettled(&SessionAdmin::Reset, admin_));
     Serve(&Service::RequestBarrier, std::bind_front(&Barriers::Arrive, &barriers_));
     Serve(&Service::RequestLeaveBarrier, [this](const auto& request, CallTimes, const auto& reply) {
+      // It may have overtaken the arrival.
+      const Reply<v1::BarrierResponse> unheard = [](const auto&) {};
+      if (const auto arrival = requests_.Admit(request.arrival(), unheard)) arrival(CallerGone());
       barriers_.Withdraw(request.arrival());
       reply(v1::LeaveBarrierResponse());
     });
@@ -135,8 +171,7 @@ class MasterServer::Impl {
     Serve(&Service::RequestAwaitLameDucks, [this](const auto&, CallTimes times, const auto& reply) {
       dismissals_.AwaitLameDucks(times, reply);
     });
-    Serve(&Service::RequestShutdownWorkers,
-          std::bind_front(&Dismissals::ShutdownWorkers, &dismissals_));
+    Serve(&Service::RequestShutdownWorkers, OnceSettled(&Dismissals::ShutdownWorkers, dismissals_));
     Serve(&Service::RequestShutdownMaster, [this](const auto&, CallTimes times, const auto& reply) {
       if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
       reason_to_stop_ = absl::OkStatus();
@@ -160,6 +195,7 @@ class MasterServer::Impl {
     table_.Tick(now);
     roster_.Tick(now, server_.caught_up());
     probes_.Tick(now);
+    if (now >= settled_at_) RunUnsettledCalls(now);
     admin_.Tick(now);
     barriers_.Tick(now);
     dismissals_.Tick(now);
@@ -181,6 +217,8 @@ class MasterServer::Impl {
   bool restored_ = false;
   Instant last_call_;
   Instant last_tick_;
+  Instant settled_at_;
+  std::vector<std::function<void(Instant)>> unsettled_calls_;
   RequestLog requests_;
   Roster roster_;
   PortProbes probes_{roster_};

@@ -68,7 +68,10 @@ absl::Status Registration::Register(const Patience& patience) {
   registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
   const std::lock_guard lock(mutex_);
-  for (const auto& [member_id, standing] : standings_) unconfirmed_standings_.insert(member_id);
+  for (auto& [member_id, standing] : standings_) {
+    standing.set_inherited(true);
+    unconfirmed_standings_.insert(member_id);
+  }
   return absl::OkStatus();
 }
 
@@ -146,6 +149,7 @@ void Registration::Hear(const v1::HeartbeatResponse& response) {
       standing.set_member_id(id);
       if (news.session().extent() != v1::SessionUpdate::OWN_PART) {
         standing.set_follows(true);
+        standing.set_inherited(false);
         standing.set_version(news.session().version());
         unconfirmed_standings_.insert(id);
       }

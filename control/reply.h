@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <stop_token>
 
 #include "absl/status/statusor.h"
 
@@ -17,9 +18,15 @@ struct CallTimes {
   Instant deadline = kNever;  // The last moment at which an answer still reaches the caller.
   // Whether the caller showed credentials, or is on this host.
   bool authorised = true;
+  std::stop_token dropped = {};  // The caller has cancelled, or its connection has broken.
 };
 
 inline absl::Status MasterStopping() { return absl::UnavailableError("the master is stopping"); }
+
+inline absl::Status CallerGone() { return absl::CancelledError("the caller has gone"); }
+
+// A worker takes up to this long to find that its master is back.
+inline constexpr Nanos kReconnectTime = std::chrono::seconds(2);
 
 // A master and a worker with different versions refuse each other.
 inline constexpr uint32_t kControlProtocolVersion = 1;

@@ -12,12 +12,11 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Nanos kLogSilenceEvery = 10s;
-// A worker takes up to this long to find that its master is back.
-constexpr Nanos kReconnectTime = 2s;
 // A dying process closes its connections and its port one after another.
 constexpr Nanos kProbeAfterDrop = 50ms;
 constexpr Nanos kProbeEvery = 400ms;
 constexpr size_t kMostProbesAtOnce = 64;
+constexpr Nanos kTrialEvery = 10s;
 
 int64_t Milliseconds(Nanos span) {
   return std::chrono::ceil<std::chrono::milliseconds>(span).count();
@@ -62,7 +61,8 @@ void Roster::Register(const v1::RegisterRequest& request, CallTimes times,
     Log(LogLevel::kWarning, "a worker was refused: ", status.message());
     return reply(status);
   }
-  Claim claim{request, *WorkerName::Parse(request.worker().name()), times.now, std::move(reply)};
+  Claim claim{request, *WorkerName::Parse(request.worker().name()), times.now, std::move(reply),
+              times.dropped};
   claim.request.mutable_worker()->set_name(claim.name.ToString());
   if (const auto holder = by_name_.find(claim.name); holder != by_name_.end()) {
     claim.deadline = std::max(times.now, records_.at(holder->second).heard);
@@ -73,6 +73,7 @@ void Roster::Register(const v1::RegisterRequest& request, CallTimes times,
 
 bool Roster::Settle(const Claim& claim, Instant now) {
   const v1::Worker& worker = claim.request.worker();
+  if (claim.dropped.stop_requested()) return claim.reply(CallerGone()), true;
   // Another claim with its incarnation may have been granted while this one waited.
   if (absl::Status status = Check(claim.request); !status.ok()) return claim.reply(status), true;
   const uint64_t holder = by_name_.try_emplace(claim.name, worker.incarnation()).first->second;
@@ -87,7 +88,7 @@ bool Roster::Settle(const Claim& claim, Instant now) {
   record.key = claim.request.key();
   record.name = claim.name;
   record.restored = false;
-  record.heard = record.probe_at = now;
+  record.heard = record.next_trial = now;
   Log(LogLevel::kInfo, worker.name(), " registered from ", worker.address());
   v1::RegisterResponse response;
   response.set_protocol_version(kControlProtocolVersion);
@@ -174,7 +175,7 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
   record.late = false;
   record.waiting_heartbeat = std::move(reply);
   record.answer_by = std::min(times.deadline, times.now + interval_);
-  record.probe_at = record.probed ? kNever : times.now;
+  record.probe_at = kNever;
   if (request.lame_duck() && !std::exchange(record.lame_duck, true)) {
     Log(LogLevel::kInfo, record.worker.name(), " is a lame duck");
   }
@@ -308,9 +309,10 @@ void Roster::OnHeartbeatDropped(const v1::Caller& caller) {
 std::vector<const v1::Worker*> Roster::TakeDueProbes(Instant now) {
   std::vector<const v1::Worker*> due;
   for (auto& [incarnation, record] : records_) {
-    if (now < record.probe_at || (record.probed && !record.listened)) continue;
-    // The first only finds out whether the port can be reached from here.
-    record.probe_at = std::exchange(record.probed, true) ? now + kProbeEvery : kNever;
+    if (now < (record.listened ? record.probe_at : record.next_trial)) continue;
+    // A trial only finds out whether the port can be reached from here.
+    record.probe_at = record.listened ? now + kProbeEvery : kNever;
+    record.next_trial = now + kTrialEvery;
     due.push_back(&record.worker);
     if (due.size() == kMostProbesAtOnce) break;
   }

@@ -123,7 +123,7 @@ class Roster {
     std::map<uint64_t, v1::ResourceReset> resets;                          // By news.
     std::multimap<uint64_t, std::shared_ptr<Confirmation>> confirmations;  // By the news awaited.
 
-    bool probed = false;
+    Instant next_trial = kNever;
     bool listened = false;
     Instant probe_at = kNever;
   };
@@ -134,6 +134,7 @@ class Roster {
     WorkerName name;
     Instant deadline;
     Reply<v1::RegisterResponse> reply;
+    std::stop_token dropped;
   };
 
   absl::Status Check(const v1::RegisterRequest& request) const;

@@ -55,6 +55,7 @@ class RpcServer {
       grpc::ServerContext context;
       Request request;
       grpc::ServerAsyncResponseWriter<Response> writer{&context};
+      std::stop_source dropped;
     };
     auto call = std::make_shared<Call>();
     const Reply<Response> reply = [this, call](const absl::StatusOr<Response>& response) {
@@ -62,13 +63,12 @@ class RpcServer {
       response.ok() ? call->writer.Finish(*response, grpc::Status::OK, tag)
                     : call->writer.FinishWithError(ToGrpc(response.status()), tag);
     };
-    void* end = nullptr;
-    if (on_dropped) {
-      end = Then([call, on_dropped](bool) {
-        if (call->context.IsCancelled()) on_dropped(call->request);
-      });
-      call->context.AsyncNotifyWhenDone(end);
-    }
+    void* end = Then([call, on_dropped](bool) {
+      if (!call->context.IsCancelled()) return;
+      call->dropped.request_stop();
+      if (on_dropped) on_dropped(call->request);
+    });
+    call->context.AsyncNotifyWhenDone(end);
     (service.*listen)(
         &call->context, &call->request, &call->writer, queue(), queue(),
         Then([this, &service, listen, handler, on_dropped, call, reply, end](bool ok) {
@@ -77,7 +77,9 @@ class RpcServer {
           if (absl::Status status = trust_.Admit(call->context); !status.ok()) {
             return reply(status);
           }
-          handler(call->request, TimesOf(call->context), reply);
+          CallTimes times = TimesOf(call->context);
+          times.dropped = call->dropped.get_token();
+          handler(call->request, times, reply);
         }));
   }
 

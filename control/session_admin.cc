@@ -118,6 +118,7 @@ void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& confi
   if (absl::IsNotFound(founders.status())) {
     const std::string absent(founders.status().message());
     awaiting_workers_.emplace_back([=, this](Instant now) mutable {
+      if (times.dropped.stop_requested()) return next(CallerGone());
       if (now >= times.deadline) return next(NoAnswer(Purpose(name), absent));
       if (now - times.now >= kLogAbsenceEvery) {
         Log(LogLevel::kWarning, Purpose(name), " still waits for ", absent);
@@ -139,7 +140,8 @@ void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& confi
 void SessionAdmin::Tick(Instant now) {
   now_ = now;
   if (now < next_look_) return;
-  next_look_ = now + kLookForWorkersEvery;
+  next_look_ = now == kNever ? now : now + kLookForWorkersEvery;
+  ExpireWaitingJoins(now);
   for (const auto& look : std::exchange(awaiting_workers_, {})) look(now);
 }
 
@@ -284,24 +286,65 @@ void SessionAdmin::Join(const v1::JoinSessionRequest& request, CallTimes times,
   if (!status.ok()) return reply(status);
   table_.ApplyLeaving(request.caller().incarnation(), request.left());
 
-  const auto enter = [=, this](std::optional<SessionChange> founding) {
-    uint64_t id = 0;
-    const absl::StatusOr<SessionChange> change = Admit(request, std::move(founding), id);
-    if (!change.ok()) return reply(change.status());
-    v1::JoinSessionResponse response;
-    response.set_member_id(id);
-    ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}),
-                  times, reply, response);
-  };
-  if (table_.Find(request.name()).ok()) return enter(std::nullopt);
-  if (request.config().filters().empty() && request.config().cluster().empty()) {
-    status = CheckNew(request.name());
-    return status.ok() ? enter(Founding(request.name(), request.config())) : reply(status);
+  if (table_.Find(request.name()).ok()) return Enter(request, std::nullopt, times, reply);
+  if (!request.config().filters().empty() || !request.config().cluster().empty()) {
+    return JoinByFounding(request, times, reply);
   }
+  if (status = CheckNew(request.name()); !status.ok()) return reply(status);
+  Enter(request, Founding(request.name(), request.config()), times, reply);
+}
+
+// One founds and the others wait, or a thousand that come at once would each ask the thousand.
+void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, CallTimes times,
+                                  const Reply<v1::JoinSessionResponse>& reply) {
+  const auto found = foundings_.try_emplace({request.name(), request.config().SerializeAsString()});
+  const auto under_way = found.first;
+  if (!found.second) return under_way->second.push_back({request, times, reply});
   Found(request.name(), request.config(), times, [=, this](absl::StatusOr<SessionChange> founding) {
-    if (table_.Find(request.name()).ok()) return enter(std::nullopt);  // Another was quicker.
-    founding.ok() ? enter(*std::move(founding)) : reply(founding.status());
+    const std::list<WaitingJoin> others = std::move(foundings_.extract(under_way).mapped());
+    if (table_.Find(request.name()).ok()) {
+      Enter(request, std::nullopt, times, reply);
+    } else {
+      founding.ok() ? Enter(request, *std::move(founding), times, reply) : reply(founding.status());
+    }
+    for (const WaitingJoin& other : others) {
+      awaiting_workers_.emplace_back([other, this](Instant now) {
+        now == kNever ? other.reply(MasterStopping())
+                      : Join(other.request, other.times, other.reply);
+      });
+    }
   });
+}
+
+void SessionAdmin::ExpireWaitingJoins(Instant now) {
+  for (auto& [key, joins] : foundings_) {
+    std::optional<absl::Status> timed_out;
+    joins.remove_if([&](const WaitingJoin& join) {
+      if (now < join.times.deadline && !join.times.dropped.stop_requested()) return false;
+      if (!timed_out) {
+        v1::SessionConfig resolved = join.request.config();
+        const auto founders = MemberChooser(roster_, join.request.config()).Founders(resolved);
+        timed_out = NoAnswer(
+            Purpose(join.request.name()),
+            founders.ok() ? "some of its workers" : std::string(founders.status().message()));
+      }
+      join.reply(*timed_out);
+      return true;
+    });
+  }
+}
+
+void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
+                         std::optional<SessionChange> founding, CallTimes times,
+                         const Reply<v1::JoinSessionResponse>& reply) {
+  if (times.dropped.stop_requested()) return reply(CallerGone());
+  uint64_t id = 0;
+  const absl::StatusOr<SessionChange> change = Admit(request, std::move(founding), id);
+  if (!change.ok()) return reply(change.status());
+  v1::JoinSessionResponse response;
+  response.set_member_id(id);
+  ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}), times,
+                reply, response);
 }
 
 // The change has no members if the worker holds the session already.

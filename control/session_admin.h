@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,17 @@ class SessionAdmin {
   // Gets the session to be, whose members have all answered.
   using OnFounded = std::function<void(absl::StatusOr<SessionChange>)>;
 
+  struct WaitingJoin {
+    v1::JoinSessionRequest request;
+    CallTimes times;
+    Reply<v1::JoinSessionResponse> reply;
+  };
+
+  void ExpireWaitingJoins(Instant now);
+  void JoinByFounding(const v1::JoinSessionRequest& request, CallTimes times,
+                      const Reply<v1::JoinSessionResponse>& reply);
+  void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
+             CallTimes times, const Reply<v1::JoinSessionResponse>& reply);
   absl::Status CheckNew(const std::string& name) const;
   void Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
              const OnFounded& next);
@@ -72,6 +84,8 @@ class SessionAdmin {
   const Nanos default_lease_;
   const size_t max_sessions_;
   std::list<std::function<void(Instant)>> awaiting_workers_;
+  // The joins that wait for another to found their session, by its name and configuration.
+  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> foundings_;
   Instant now_;  // As of the last tick.
   Instant next_look_;
 };

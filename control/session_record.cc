@@ -73,7 +73,7 @@ bool SessionRecord::Acknowledge(const v1::Standing& standing) {
   if (standing.follows()) followers_.insert(seat.id());
   // What an earlier master told it may not have been stored.
   if (!seat.told) return followers_.contains(seat.id());
-  seat.known_version = std::min(standing.version(), version_);
+  if (!standing.inherited()) seat.known_version = std::min(standing.version(), version_);
   return false;
 }
 

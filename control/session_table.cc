@@ -12,6 +12,7 @@ constexpr size_t kLongestReason = 512;
 // would take a million calls for a thousand that join at once.
 constexpr size_t kPacedFrom = 32;
 constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
+constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
 
 }  // namespace
 
@@ -77,7 +78,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   SessionRecord& record = *by_id_.at(change.session_id);
   if (record.held()) record.last_held = now_;
   if (change.ended) {
-    if (on_going_) on_going_(record.id(), "", *change.ended);
+    if (on_going_) on_going_(record, "", *change.ended);
     for (const auto& [id, seat] : record.seats()) {
       told.push_back(seat.incarnation());
       Unseat(seat, *change.ended);
@@ -89,15 +90,16 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   if (const auto& departure = change.departure) {
     const SessionRecord::Seat& seat = record.seats().at(departure->member_id);
     const char* how = departure->died ? "died: " : "left the session: ";
-    if (on_going_) on_going_(record.id(), seat.name(), how + departure->reason);
+    if (on_going_) on_going_(record, seat.name(), how + departure->reason);
     Unseat(seat, "this worker left the session");
   }
   const bool is_news = change.version != record.version();
   record.Apply(change);
 
   const size_t followers = record.followers().size();
-  const Nanos pace =
+  Nanos pace =
       followers < kPacedFrom ? Nanos() : kPaceForEachFollower * static_cast<int64_t>(followers);
+  if (change.departure && change.departure->died) pace = std::min(pace, kSlowestPaceOfDeaths);
   const auto tell = [&](uint64_t member_id, Nanos delay) {
     told.push_back(record.seats().at(member_id).incarnation());
     roster_.TellChanged(told.back(), member_id, delay);

@@ -19,7 +19,7 @@ class SessionTable : private Roster::Observer {
  public:
   // Hears that a member, or with `member` empty the whole session, is about to go.
   using OnGoing =
-      std::function<void(uint64_t session_id, const std::string& member, const std::string& how)>;
+      std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
 
   explicit SessionTable(Roster& roster) : roster_(roster) { roster.set_observer(*this); }
   void set_on_going(OnGoing on_going) { on_going_ = std::move(on_going); }

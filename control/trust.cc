@@ -25,7 +25,9 @@ constexpr size_t kLargestFile = 4 << 20;
 // mistake.
 absl::StatusOr<std::string> ReadFile(const char* what, const std::string& path, bool is_secret) {
   if (path.empty()) return "";
-  const bool is_path = path.find('\n') == std::string::npos && path.starts_with('/');
+  const size_t slash = path.rfind('/');
+  const bool is_path =
+      slash != std::string::npos && slash > 0 && access(path.substr(0, slash).c_str(), F_OK) == 0;
   const std::string name = absl::StrCat(what, is_secret && !is_path ? "" : " " + Quoted(path));
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;

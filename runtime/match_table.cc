@@ -77,7 +77,9 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
     if (found == slot.waiting.end()) break;
     Match(slot, *slot.waiting.extract(found).mapped(), source, arrival);
   }
-  if (arrival != nullptr) {
+  if (arrival != nullptr && !refusal_.ok() && !slot.unsettled) {
+    arrival->Reject(refusal_);
+  } else if (arrival != nullptr) {
     arrival->KeepBytes();
     const Place place{&source, arrival->ticket};
     slot.arrived.emplace(place, std::move(arrival));

@@ -39,6 +39,8 @@ class MatchTable {
   // The name has a new holder, whose streams are open. An end that still has messages before it
   // is told once, after them.
   void ReopenStreams(Peer& source);
+  // Later messages for which no receive waits are rejected with `for_peer`.
+  void StopHolding(absl::Status for_peer) { refusal_ = std::move(for_peer); }
   // Rejects the unreceived messages of one step, or of all.
   void Drop(std::optional<int64_t> step, const absl::Status& for_peer);
 
@@ -88,6 +90,7 @@ class MatchTable {
   void UpdateWanted(Peer& source, const Slots::value_type& entry);
 
   Peer& anyone_;
+  absl::Status refusal_;
   Slots slots_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;

@@ -27,6 +27,7 @@ class ReceiveOperation : public Operation {
 
   const Key& key() const { return key_; }
   const Message& message() const { return message_; }
+  bool has_message() const { return landing_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
   void OnPeerPresent() override;

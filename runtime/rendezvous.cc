@@ -73,6 +73,7 @@ absl::Status Rendezvous::Send(SendOperation& send, const std::string& to, absl::
 
 absl::Status Rendezvous::Begin(Operation& operation, const std::string& peer,
                                absl::Duration timeout) {
+  if (draining_) return ShuttingDown();
   if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(aborted_steps_.Find(*step));
   FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint, Resolve(peer));
   operation.Begin(*this, *endpoint, timeout);
@@ -88,8 +89,10 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
                          options.source == kAny ? &anyone_ : Resolve(options.source));
   receive.Begin(*this, *endpoint, timeout);
   // What a peer delivered before it departed can still be received.
-  if (!endpoint->peer->departure.ok()) matches_.Rematch();
+  if (!endpoint->peer->departure.ok() || draining_) matches_.Rematch();
   matches_.Post(receive);
+  if (draining_ && !receive.done() && !receive.has_message())
+    receive.Interrupt(ShuttingDown(), ShuttingDown());
   if (!receive.done()) Route(receive);
   return absl::OkStatus();
 }
@@ -241,6 +244,12 @@ void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
   for (const auto& [name, peer] : peers_) ForEachOperation(*peer, interrupt);
   ForEachOperation(*anyone_.peer, interrupt);
   matches_.Drop(step, for_peer);
+}
+
+void Rendezvous::BeginDraining() {
+  if (std::exchange(draining_, true)) return;
+  matches_.StopHolding(
+      Error(absl::StatusCode::kUnavailable, devices_.worker().ToString(), " is shutting down"));
 }
 
 size_t Rendezvous::CountUnfinished() const {

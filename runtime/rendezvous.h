@@ -21,6 +21,8 @@
 
 namespace tensorferry {
 
+inline absl::Status ShuttingDown() { return absl::CancelledError("this worker is shutting down"); }
+
 // One worker's sends and receives in one session. It looks the local end up in the session's
 // devices, and the remote end in its membership. Used under the engine's lock.
 class Rendezvous {
@@ -38,6 +40,8 @@ class Rendezvous {
   void AbortStep(int64_t step, const absl::Status& status);
   // Ends every operation and channel. Call it last.
   void Abort(const absl::Status& status, const absl::Status& for_peers);
+  // From now on only what is under way goes on: posted receives, and messages that are held.
+  void BeginDraining();
   size_t CountUnfinished() const;
 
   void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
@@ -70,6 +74,7 @@ class Rendezvous {
   const uint64_t member_id_;
   const DeviceManager& devices_;
 
+  bool draining_ = false;
   uint64_t version_ = 0;
   std::map<WorkerName, std::shared_ptr<Peer>> peers_;
   absl::flat_hash_map<uint64_t, Peer*> present_;          // By incarnation.

@@ -16,7 +16,15 @@ constexpr size_t kMostEarlyChannels = 256;
 
 Rendezvous& RendezvousManager::Open(uint64_t handle, const std::string& session,
                                     const DeviceManager& devices) {
-  return open_.try_emplace(handle, engine_, links_, session, handle, devices).first->second;
+  Rendezvous& opened =
+      open_.try_emplace(handle, engine_, links_, session, handle, devices).first->second;
+  if (draining_) opened.BeginDraining();
+  return opened;
+}
+
+void RendezvousManager::BeginDraining() {
+  draining_ = true;
+  for (auto& [handle, rendezvous] : open_) rendezvous.BeginDraining();
 }
 
 void RendezvousManager::UpdateMembers(uint64_t handle, uint64_t version,

@@ -39,6 +39,8 @@ class RendezvousManager : public LinkObserver {
   void Close(uint64_t handle, const Ending& ending);
   // Null unless the handle was closed, not too long ago.
   const Ending* EndingOf(uint64_t handle) const;
+  void BeginDraining();
+  bool draining() const { return draining_; }
   size_t CountUnfinished() const;
 
   void OnLinkUp(Link& link) override;
@@ -53,6 +55,7 @@ class RendezvousManager : public LinkObserver {
   ProgressEngine& engine_;
   LinkManager& links_;
   std::function<void(uint64_t)> on_channel_waiting_;
+  bool draining_ = false;
   std::map<uint64_t, Rendezvous> open_;
   std::multimap<uint64_t, std::shared_ptr<ReceiveChannel>> early_;
   absl::flat_hash_map<uint64_t, Ending> endings_;

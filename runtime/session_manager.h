@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,8 @@ struct WorkerSession {
   uint64_t id = 0;  // The session's, at the master.
   Membership membership = {};
   std::vector<std::weak_ptr<ChangeQueue>> watchers = {};
-  int holders = 0;  // The Session objects on it.
+  int holders = 0;             // The Session objects on it.
+  std::stop_source left = {};  // Requested when this worker leaves by its own choice.
 };
 
 struct WorkerSessionSpec {

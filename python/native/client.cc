@@ -1,5 +1,7 @@
 #include "python/native/client.h"
 
+#include <unistd.h>
+
 #include "python/native/options.h"
 #include "python/native/session.h"
 #include "tensorferry/client.h"
@@ -54,6 +56,8 @@ class Coordination {
           return status;
         })) {}
   ~Coordination() {
+    // A child that the hook forked has no such thread.
+    if (forked()) std::ignore = new std::future<absl::Status>(std::move(outcome_));
     if (!outcome_.valid()) return;
     verdict_.set_value(absl::CancelledError("the hook failed"));
     cancel_.request_stop();
@@ -64,11 +68,14 @@ class Coordination {
 
   Strings AwaitLameDucks() { return Checked(Await(lame_ducks_.get_future())); }
   void Dismiss() {
+    if (forked()) return;
     verdict_.set_value(absl::OkStatus());
     Check(Await(std::move(outcome_)));
   }
 
  private:
+  bool forked() const { return getpid() != process_; }
+
   template <typename T>
   T Await(std::future<T> result) {
     return Interruptibly([&](const std::stop_token& interrupt) {
@@ -77,6 +84,7 @@ class Coordination {
     });
   }
 
+  const pid_t process_ = getpid();
   std::stop_source cancel_;
   std::promise<absl::StatusOr<Strings>> lame_ducks_;
   std::promise<absl::Status> verdict_;

@@ -60,6 +60,8 @@ def session_options(
         raise TypeError(f"cluster must be like {{'ps/0': '10.0.0.5:7001'}}, not {cluster!r}")
     tasks: dict[str, str] = {}
     for name, holders in (cluster or {}).items():
+        if not isinstance(holders, Iterable):
+            raise TypeError(f"the cluster must give {name} addresses or names, not {holders!r}")
         each = (
             {name: holders}
             if isinstance(holders, str)
@@ -68,6 +70,8 @@ def session_options(
         if twice := each.keys() & tasks.keys():
             raise InvalidArgument(f"the cluster names {min(twice)} twice")
         tasks |= each
+    if cluster is not None and not tasks:
+        raise InvalidArgument("the cluster has no workers")
     return {
         "filters": strings(filters),
         "cluster": tasks,

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import _core, _events
-from ._arguments import DEFAULT_TIMEOUT, Cluster, Timeout, seconds, session_options, strings, text
+from ._arguments import (
+    DEFAULT_TIMEOUT,
+    Cluster,
+    Timeout,
+    seconds,
+    session_options,
+    strings,
+    text,
+    whole,
+)
 from ._credentials import Tls, credentials
 from ._errors import Cancelled
 from ._session import Path
@@ -85,19 +94,23 @@ class Client:
         address or registered name: {"ps/0": "10.0.0.5:7001"}, or {"ps": ["pool/3", "pool/7"]}.
         """
         options = session_options(filters, cluster, isolated, fail_fast, lease)
+        name = text(name, "name")
         return SessionInfo(*self._native.create_session(name, options, seconds(timeout)))
 
     def extend_session(
         self, name: str, filters: str | Iterable[str], *, version: int, timeout: Timeout = None
     ) -> SessionInfo:
         """Adds the workers that match. Raises `Aborted` unless `version` is the current one."""
+        name = text(name, "name")
+        if whole(version, "version") not in range(1 << 64):
+            raise InvalidArgument(f"{version} is not a session's version")
         return SessionInfo(
             *self._native.extend_session(name, version, strings(filters), seconds(timeout))
         )
 
     def close_session(self, name: str, *, timeout: Timeout = None) -> None:
         """Ends it for every member."""
-        self._native.close_session(name, seconds(timeout))
+        self._native.close_session(text(name, "name"), seconds(timeout))
 
     def reset(
         self,

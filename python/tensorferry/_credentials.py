@@ -1,7 +1,7 @@
 """What guards the control plane."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from ._errors import InvalidArgument
 
@@ -31,9 +31,13 @@ def credentials(token: str | bytes | None, tls: Tls | None) -> dict[str, object]
             options["token"] = (token.encode() if isinstance(token, str) else token).decode()
         except (AttributeError, UnicodeError):  # Their messages would show it.
             raise InvalidArgument("the token must be text") from None
+        if not token:
+            raise InvalidArgument("the token is empty; None takes it from the environment")
     if tls is not None:
         if not isinstance(tls, Tls):
             raise TypeError(f"tls must be a tensorferry.Tls, not a {type(tls).__name__}")
+        if not any(astuple(tls)):
+            raise InvalidArgument("an empty Tls would not turn TLS on: give `ca` or `server_name`")
         options |= {
             "tls_ca": os.fspath(tls.ca or ""),
             "tls_cert": os.fspath(tls.cert or ""),

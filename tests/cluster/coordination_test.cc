@@ -92,6 +92,29 @@ TEST_F(InASession, BarrierFailsWhenAMemberDepartsOrTheSessionEnds) {
   for (auto& each : waiting) EXPECT_THAT(each.get(), Fails(kAborted, "closed"));
 }
 
+TEST_F(InASession, WhoComesLateToAFailedBarrierIsToldOnce) {
+  Worker third = StartWorker("c/0");
+  Worker fourth = StartWorker("d/0");
+  Session late = Must(third.Join("s"));
+  Session leaving = Must(fourth.Join("s"));
+  auto waiting = TwoWait();
+  leaving.Leave();
+  for (auto& each : waiting) EXPECT_THAT(each.get(), Fails(kUnavailable, "/job:d/"));
+  EXPECT_THAT(late.Barrier("b"), Fails(kUnavailable, "/job:d/"));
+  waiting.clear();
+  for (Session* session : {&s0_, &s1_, &s2_, &late}) waiting.push_back(Meet(*session));
+  for (auto& each : waiting) EXPECT_OK(each.get());
+}
+
+TEST_F(InASession, AbortEndsABarrierWithoutTheMaster) {
+  Worker absent = StartWorker("c/0");
+  const Session its = Must(absent.Join("s"));
+  auto waiting = TwoWait();
+  master_.Stop();
+  for (Session* session : {&s0_, &s1_}) session->Abort(absl::InternalError("out of cheese"));
+  for (auto& each : waiting) EXPECT_THAT(each.get(), Fails(kInternal, "out of cheese"));
+}
+
 TEST_F(InASession, WhoCancelsIsNoLongerAtTheBarrier) {
   const std::stop_source cancel;
   auto cancelled = Meet(s0_, {.cancel = cancel.get_token()});

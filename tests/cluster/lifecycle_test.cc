@@ -29,9 +29,15 @@ TEST_F(Lifecycle, ShutdownRefusesNewTransfersAndLetsTheOthersFinish) {
   Session to = Must(b.Join("s"));
   const Data data = Pattern(kLarge, 1);
   const Future<void> sent = from.Send("x", View(data), {.to = kB0});
+  ASSERT_OK(to.Send("held", TensorGroup(), {.to = kA0}).Wait());
   a.Shutdown();
   a.Shutdown();
   ASSERT_TRUE(Eventually([&] { return IsDraining(from); }));
+  EXPECT_THAT(to.Send("held", TensorGroup(), {.to = kA0}).Wait(),
+              Fails(kUnavailable, kA0, "shutting down"));
+  EXPECT_OK(from.Recv("held", {.source = kB0}).Wait());
+  EXPECT_THAT(from.Recv("held", {.source = kB0}).Wait(), Fails(kCancelled, "shutting down"));
+  EXPECT_THAT(a.Join("new"), Fails(kCancelled, "shutting down"));
   EXPECT_FALSE(a.AwaitStop(absl::ZeroDuration()));
   EXPECT_TRUE(BytesOf(Must(to.Recv("x", {.source = kA0}).Wait()).tensor) == data);
   EXPECT_OK(sent.Wait());
@@ -100,12 +106,15 @@ TEST_F(Lifecycle, ClientShutsDownAWorkerAndTheMaster) {
 
 TEST_F(Lifecycle, WorkersWatchdogFiresOnlyOnceTheMasterIsSilent) {
   RestartMaster({.heartbeat_interval = absl::Minutes(10)});
-  const Worker armed = StartWorker("a/0", {.watchdog = absl::Seconds(1.5)});
+  Worker armed = StartWorker("a/0", {.watchdog = absl::Seconds(1.5)});
   const Worker unarmed = StartWorker("a/1");
+  Session session = Must(armed.Join("s"));
+  const Future<Message> waiting = session.Recv("x", {.source = kAny});
   EXPECT_FALSE(armed.AwaitStop(absl::Seconds(2)));
   master_.Stop();
   EXPECT_TRUE(armed.AwaitStop(kLongWait));
   EXPECT_THAT(armed.failure(), Fails(kDeadlineExceeded, "watchdog", master_.address()));
+  EXPECT_THAT(waiting.Wait(), Fails(kCancelled, "watchdog"));
   EXPECT_FALSE(unarmed.AwaitStop(absl::ZeroDuration()));
 }
 
@@ -182,6 +191,12 @@ TEST_F(StateDir, SessionsGoOnAndTakeInAThirdWorker) {
   EXPECT_OK(waiting.Wait());
   EXPECT_EQ(Must(watch.Next()).name, third.worker_name());
   EXPECT_EQ(Must(Connect().Describe()).sessions.at(0).version, 3);
+}
+
+TEST_F(StateDir, SessionMadeRightAfterARestartHasEveryWorker) {
+  const Worker worker = StartWorker("a/0");
+  Restart();
+  EXPECT_THAT(Must(Connect().CreateSession("s")).members, ElementsAre(kA0));
 }
 
 TEST_F(StateDir, WhatHappenedWhileTheMasterWasDownIsMadeGood) {

@@ -63,9 +63,12 @@ def test_token_is_needed_and_never_shown(commands, tmp_path):
     by_flag = ["status", "--master", cluster.address, "--token-file", tmp_path / "token"]
     assert commands.run(*by_flag, env=wrong).returncode == 0
     for flag in ["--token", SECRET], [f"--token={SECRET}"]:
-        on_the_line = commands.run("master", *flag)
+        on_the_line = commands.run("doctor", *flag)
         assert (on_the_line.returncode, "--token-file" in on_the_line.stderr) == (2, True)
         outputs.append(on_the_line.stderr)
+    outputs.append(refusal(cluster, "--token-file", f"/{SECRET}"))
+    assert commands.run("master", "--token-file", "", env=env).returncode == 2
+    assert "not both" in refusal(cluster, env=env | {"TENSORFERRY_TOKEN_FILE": "token"})
     cluster.master.terminate()
     outputs += [finish(cluster.master).stderr, commands.run("master", "--help", env=env).stdout]
     assert SECRET not in "".join(outputs)

@@ -95,6 +95,41 @@ def test_a_hook_that_raises_leaves_the_lame_duck_for_the_next(master):
         assert master.wait(60)
 
 
+def test_a_hook_may_fork(programs):
+    program = programs.start(
+        """
+        import os, sys
+        master = ferry.Master("127.0.0.1:0")
+        worker = ferry.Worker("a/0", master.address, wait_for_coordinator=True)
+        worker.shutdown()
+
+        def hook(names):
+            if os.fork() == 0:
+                sys.exit(7)
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+
+        ferry.Client(master.address).coordinate(hook)
+        """
+    )
+    assert programs.finish(program).split() == ["7"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda address: ferry.Client(address, token=""), "token is empty"),
+        (lambda address: ferry.Client(address, tls=ferry.Tls()), "empty Tls"),
+        (lambda address: ferry.Client(address).create_session(3), "must be a str"),
+        (lambda address: ferry.Client(address).create_session("s", cluster={"a": []}), "no work"),
+        (lambda address: ferry.Client(address).create_session("s", cluster={"a": 3}), "addresses"),
+        (lambda address: ferry.Client(address).extend_session("s", [], version=-1), "version"),
+    ],
+)
+def test_bad_arguments_are_named(master, call, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        call(master.address)
+
+
 def test_ctrl_c_ends_waits_for_the_cluster(programs):
     program = programs.start(
         """

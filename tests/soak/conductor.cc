@@ -4,6 +4,7 @@
 #include <csignal>
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include <nlohmann/json.hpp>
 
@@ -114,7 +115,8 @@ class Conductor {
     const int victim = Mortal();
     const Instant began = Now();
     KillWorker(victim);
-    slowest_kill_ = std::max(slowest_kill_, AwaitReports(victim) - began);
+    slowest_kill_ = std::max(slowest_kill_, AwaitReports(victim, began));
+    AwaitTraffic(victim);
     StartWorker(victim);
   }
 
@@ -147,7 +149,8 @@ class Conductor {
   void Endure(int victim) {
     const Instant began = Now();
     if (random_() % 2 == 0) return Dawdle(HeartbeatTimeout() * 5 / 4);
-    slowest_silence_ = std::max(slowest_silence_, AwaitReports(victim) - began);
+    slowest_silence_ = std::max(slowest_silence_, AwaitReports(victim, began));
+    AwaitTraffic(victim);
   }
 
   void Cancel() { Ask(Anyone(), "cancel"); }
@@ -161,14 +164,17 @@ class Conductor {
 
   void FreezeMaster() {
     kill(master_->pid(), SIGSTOP);
+    AwaitTraffic();
     Dawdle(HeartbeatTimeout() * 5 / 4);
     kill(master_->pid(), SIGCONT);
   }
 
   void KillMaster() {
-    if (random_() % 2 == 0) Rejoin();  // So that it may die in the middle of a change.
+    const bool amid_a_change = random_() % 2 == 0;
+    if (amid_a_change) Rejoin();
     Dawdle(3ms);
     master_.reset();
+    if (!amid_a_change) AwaitTraffic();
     if (random_() % 3 == 0) std::filesystem::remove_all(state_dir_);
     const int victim = random_() % 4 == 0 ? Mortal() : kVeteran;
     if (victim != kVeteran) KillWorker(victim);
@@ -236,9 +242,9 @@ class Conductor {
 
   // Checks.
 
-  // When the last of the others was told that `victim` is lost.
-  Instant AwaitReports(int victim) {
-    Instant last;
+  // How long after `began` the last of the others was told that `victim` is lost.
+  Nanos AwaitReports(int victim, Instant began) {
+    Instant last = began;
     for (int i = 0; i < kWorkers; ++i) {
       Json row;
       const auto reported = [&] {
@@ -247,19 +253,26 @@ class Conductor {
       };
       if (i == victim) continue;
       if (!Eventually(reported)) Blame(i, "was never told of the loss");
-      last = std::max(last, Instant(Nanos(row["lost_at"].get<int64_t>())));
+      const std::string loss = row["loss"];
+      if (!absl::StrContains(loss, absl::StrCat("task:", victim))) Blame(i, "was told " + loss);
+      const Instant lost_at(Nanos(row["lost_at"].get<int64_t>()));
+      // A busy machine may have cut it off before, and this fault then measures nothing.
+      unmeasured_ += lost_at < began ? 1 : 0;
+      last = std::max(last, lost_at);
     }
-    return last;
+    return last - began;
   }
 
-  // Waits until messages of every size flow in every direction.
-  void Settle() {
+  // Waits until messages of every size flow in every direction, but for those of `absent`.
+  void AwaitTraffic(int absent = -1) {
     for (int i = 0; i < kWorkers; ++i) {
+      if (i == absent) continue;
       const Json before = Ask(i, "report");
       Json now;
       const auto flows = [&] {
         now = Ask(i, "report");
         for (const auto& [peer, row] : before.items()) {
+          if (peer == std::to_string(absent)) continue;
           for (size_t size = 0; size < row["received"].size(); ++size) {
             if (now[peer]["received"][size] < row["received"][size].get<int>() + 2) return false;
           }
@@ -268,6 +281,10 @@ class Conductor {
       };
       if (!Eventually(flows)) Blame(i, "is stuck: " + before.dump() + " became " + now.dump());
     }
+  }
+
+  void Settle() {
+    AwaitTraffic();
     for (int i = 0; i < kWorkers; ++i) last_reports_[i] = Ask(i, "check");
     if (AwaitInput(master_->socket(), Now())) throw std::runtime_error("the master has crashed");
   }
@@ -282,7 +299,9 @@ class Conductor {
     absl::PrintF(
         "  slowest report: of a kill %.3f s, of a silence %.3f s (heartbeat timeout %g s)\n",
         Seconds(slowest_kill_), Seconds(slowest_silence_), Seconds(HeartbeatTimeout()));
-    bool met = slowest_kill_ < 1s && slowest_silence_ < HeartbeatTimeout() + 1s;
+    if (unmeasured_ > 0) absl::PrintF("  reports that came before their fault: %d\n", unmeasured_);
+    bool met = unmeasured_ * 20 <= plan_.faults && slowest_kill_ < 1s &&
+               slowest_silence_ < HeartbeatTimeout() + 1s;
     met &= veteran_usage_.Report("that worker");
     met &= master_usage_.Report("the master");
     if (plan_.holds_targets) absl::PrintF("  targets %s\n", met ? "met" : "MISSED");
@@ -299,6 +318,7 @@ class Conductor {
   std::array<std::unique_ptr<ChildProcess>, kWorkers> workers_;
 
   std::array<Json, kWorkers> last_reports_;
+  int unmeasured_ = 0;
   Nanos slowest_kill_{};
   Nanos slowest_silence_{};
   UsageLog veteran_usage_;

@@ -35,8 +35,7 @@ void Flow::End() {
   ++(status.ok() ? successes_ : failures_);
   if (status.ok()) return;
   next_try_ = Now() + 20ms;
-  Require(absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsCancelled(status) ||
-              absl::IsDeadlineExceeded(status),
+  Require(absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsCancelled(status),
           "no fault explains " + status.ToString());
 }
 
@@ -77,6 +76,7 @@ Inflow::Inflow(std::string peer, size_t size)
 void Inflow::Begin(TestSession& session, std::mt19937_64& random) {
   const RecvOptions options{.source = peer_, .timeout = kTimeout};
   allocates_ = random() % 4 == 0;
+  Require(destination_ == blank_, "a buffer was written while it was not lent");
   received_ =
       allocates_ ? session.Recv(key(), options) : session.Recv(key(), View(destination_), options);
 }
@@ -85,7 +85,7 @@ absl::Status Inflow::Conclude() {
   const absl::StatusOr<Message> message = received_.Wait();
   if (message.ok()) CheckMessage(*message);
   // One that was cut off part-way is the likeliest to be written late, so it is watched longest.
-  if (destination_ != blank_) Exchange(message.ok() ? after_success_ : after_failure_);
+  if (!allocates_) Exchange(message.ok() ? after_success_ : after_failure_);
   return message.status();
 }
 

@@ -29,7 +29,8 @@ class Flow {
   int64_t failures() const { return failures_; }
 
  protected:
-  static constexpr absl::Duration kTimeout = absl::Seconds(20);
+  // No fault lasts this long, so a transfer that times out has hung.
+  static constexpr absl::Duration kTimeout = kLongWait;
 
   virtual void Begin(TestSession& session, std::mt19937_64& random) = 0;
   virtual bool done() const = 0;

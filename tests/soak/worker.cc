@@ -24,6 +24,7 @@ struct Neighbour {
   // Nobody sends it, so it ends when the peer is reported lost.
   Future<Message> lookout;
   std::optional<Instant> lost_at;
+  std::string loss;
 };
 
 class SoakWorker {
@@ -88,6 +89,7 @@ class SoakWorker {
     }
     for (Neighbour& neighbour : neighbours_) {
       if (!neighbour.lookout.done()) continue;
+      if (!neighbour.lost_at) neighbour.loss = neighbour.lookout.Wait().status().ToString();
       neighbour.lost_at = neighbour.lost_at.value_or(Now());
       neighbour.lookout = session_->Session::Recv(
           "never", {.source = NameOfWorker(neighbour.index), .timeout = absl::InfiniteDuration()});
@@ -119,6 +121,7 @@ class SoakWorker {
       nlohmann::json& row = report[std::to_string(neighbour.index)];
       for (const Inflow& flow : neighbour.in) row["received"].push_back(flow.successes());
       if (neighbour.lost_at) row["lost_at"] = neighbour.lost_at->time_since_epoch().count();
+      row["loss"] = neighbour.loss;
     }
     return report;
   }

@@ -1,5 +1,6 @@
 // The roster and the session table, under a clock that the test moves.
 
+#include "control/dismissals.h"
 #include "control/request_log.h"
 #include "control/session_admin.h"
 #include "control/trust.h"
@@ -52,7 +53,7 @@ class MasterLogic : public testing::Test {
     request.set_protocol_version(protocol_);
     request.mutable_worker()->add_devices("/device:CPU:0");
     if (name.starts_with("gpu")) request.mutable_worker()->add_devices("/device:GPU:0");
-    roster_.Register(request, {now_}, reply);
+    roster_.Register(request, {now_, kNever, true, dropped_}, reply);
     workers_[incarnation];
   }
 
@@ -88,6 +89,7 @@ class MasterLogic : public testing::Test {
   LogCapture log_;
   Instant now_;
   Instant caught_up_ = kNever;
+  std::stop_token dropped_;
   std::map<uint64_t, FakeWorker> workers_;
   Roster roster_{1s, 5};
   SessionTable table_{roster_};
@@ -263,6 +265,75 @@ TEST_F(MasterLogic, OnlyAPortThatListenedAndNowRefusesProvesADeath) {
   roster_.OnProbed(1, Roster::Port::kRefuses);
   roster_.OnProbed(2, Roster::Port::kListens);
   EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(2), roster_.Find(3)));
+  Advance(10s);
+  EXPECT_THAT(roster_.TakeDueProbes(now_), testing::ElementsAre(&roster_.Find(3)->worker));
+}
+
+TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneFoundingAndMayGoAway) {
+  v1::JoinSessionRequest request;
+  request.set_name("s");
+  for (int i = 1; i <= 5; ++i) {
+    v1::ClusterTask& task = *request.mutable_config()->add_cluster();
+    task.set_name(absl::StrCat("/job:ps/replica:0/task:", i));
+    task.set_worker(absl::StrCat("/job:a/replica:0/task:", i));
+  }
+  const std::stop_source founder;
+  std::map<int, Answer<v1::JoinSessionResponse>> answers;
+  for (int i = 1; i <= 4; ++i) {
+    Register(absl::StrCat("a/", i), i);
+    *request.mutable_caller() = CallerOf(i);
+    request.set_member_id(100 + i);
+    sessions_.Join(
+        request,
+        {now_, i == 2 ? now_ + 1s : kNever, true, i == 1 ? founder.get_token() : std::stop_token()},
+        Into(answers[i]));
+  }
+  Advance(2s);
+  EXPECT_THAT(answers[2].value(), Fails(kDeadlineExceeded, "/job:a/replica:0/task:5"));
+  founder.request_stop();
+  Register("a/5", 5);
+  Advance(2s);
+  EXPECT_THAT(answers[1].value(), Fails(kCancelled));
+  for (int i : {3, 4}) EXPECT_OK(answers[i].value());
+  EXPECT_FALSE(Must(table_.Find("s"))->SeatOf(1)->stored.holds());
+}
+
+TEST_F(MasterLogic, ClaimWhoseCallerHasGoneDoesNotTakeTheName) {
+  Register("a/0", 1);
+  workers_[1].beats = false;
+  const std::stop_source gone;
+  dropped_ = gone.get_token();
+  Register("a/0", 2);
+  dropped_ = {};
+  Register("a/0", 3);
+  gone.request_stop();
+  Advance(6s);
+  EXPECT_NE(roster_.Find(3), nullptr);
+}
+
+TEST_F(MasterLogic, VersionFromAnEarlierMasterIsNoBaseForChanges) {
+  Register("a/0", 1);
+  workers_[1].answers_news = false;
+  Join(1);
+  v1::Standing standing;
+  standing.set_member_id(101);
+  standing.set_version(1);
+  SessionRecord record = *Must(table_.Find("s"));
+  for (bool inherited : {true, false}) {
+    standing.set_inherited(inherited);
+    record.Acknowledge(standing);
+    EXPECT_EQ(record.ComposeFor(101).extent() == v1::SessionUpdate::WHOLE, inherited);
+  }
+}
+
+TEST_F(MasterLogic, StrangerOnAnInsecureMasterCannotShutAWorkerDown) {
+  Register("a/0", 1);
+  v1::ShutdownWorkersRequest request;
+  request.add_names("a/0");
+  Answer<v1::ShutdownWorkersResponse> answer;
+  Dismissals(roster_).ShutdownWorkers(request, {now_, kNever, /*authorised=*/false}, Into(answer));
+  EXPECT_THAT(answer.value(), Fails(kPermissionDenied, "loopback"));
+  EXPECT_FALSE(roster_.Find(1)->dismissed);
 }
 
 TEST_F(MasterLogic, NobodyCanCallAsAnotherWorker) {
