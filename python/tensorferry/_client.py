@@ -15,7 +15,7 @@ from ._arguments import (
     whole,
 )
 from ._credentials import Tls, credentials
-from ._errors import Cancelled
+from ._errors import Cancelled, InvalidArgument
 from ._session import Path
 
 

@@ -216,6 +216,9 @@ TEST(Ucx, IsTheVersionThatThisRunIsMeantFor) {
 }
 
 TEST(SecondUcxDeathTest, IsRefusedAndBothAreNamed) {
+  if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr) {
+    GTEST_SKIP() << "sanitizers refuse RTLD_DEEPBIND, without which a second UCX cannot load";
+  }
   testing::GTEST_FLAG(death_test_style) = "threadsafe";
   const auto start_beside_a_copy = [] {
     Dl_info ours{};

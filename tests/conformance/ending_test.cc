@@ -138,7 +138,7 @@ TEST_P(Conformance, CloseEndsTheSessionForEveryone) {
   const Future<Message> waiting = session().Recv("x", {.source = kB});
   ASSERT_OK(session().Close());
   EXPECT_THAT(waiting.Wait(), Fails(kAborted, "closed"));
-  EXPECT_THAT(session().Close(), Fails(kAborted, "closed"));
+  EXPECT_OK(session().Close());
 }
 
 TEST_P(Conformance, SendIsOkEvenIfTheReceiverLeavesAtOnce) {

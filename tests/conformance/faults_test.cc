@@ -35,6 +35,7 @@ TEST_P(Conformance, KilledPeerFailsAThousandReceivesWithoutTheMaster) {
   PeerProcess& peer = AddPeer(kB, [] {});
   Start();
   ASSERT_OK(session().PathTo(kB));
+  master().Stop();
   const size_t baseline = mallinfo2().uordblks;
   {
     std::vector<Future<Message>> receives(1000);
