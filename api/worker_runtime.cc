@@ -117,6 +117,7 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchd
                  std::bind_front(LinkSecret, key_),
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
   }
+  const std::lock_guard lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
   return registration_->Start(patience);
 }
 
