@@ -29,4 +29,5 @@ dependencies:
   - pytorch-cpu
   - rdma-core
   - safetensors
+  - transformers
   - ucx

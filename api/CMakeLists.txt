@@ -3,6 +3,9 @@ ferry_folder(api
   graceful_stop.cc
   master.cc
   member_watch.cc
+  pool.cc
+  publication.cc
+  remote_pool.cc
   session.cc
   worker.cc
   worker_addresses.cc

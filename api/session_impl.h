@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "api/worker_runtime.h"
+#include "api/session_anchor.h"
 #include "base/status.h"
 #include "tensorferry/session.h"
 
@@ -36,6 +36,15 @@ class Session::Impl {
     return use(*session);
   }
 
+  absl::StatusOr<SessionAnchor> Anchor() const {
+    SessionAnchor anchor{runtime, handle, nullptr};
+    FERRY_RETURN_IF_ERROR(With([&](const WorkerSession& session) {
+      anchor.port = session.rendezvous->port();
+      return absl::OkStatus();
+    }));
+    return anchor;
+  }
+
   // Has `begin` start the operation, or else fails it with `status` or whatever stands in the way.
   template <typename Begin>
   void Start(Operation& operation, absl::Status status, const std::string& peer,
@@ -55,6 +64,9 @@ class Session::Impl {
   template <typename... Tensors>
   Future<Message> Recv(std::string_view key, const RecvOptions& options,
                        const Tensors&... out) const;
+  // Without `out`, it allocates.
+  Future<Fetched> Fetch(std::string_view published, const ShardGroup* out,
+                        const FetchOptions& options) const;
 
   const std::shared_ptr<WorkerRuntime> runtime;
   const uint64_t handle;

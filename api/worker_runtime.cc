@@ -94,7 +94,7 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
               .receive_budget = options.receive_budget,
               .allow_staging = options.gpu.allow_staging}),
       rendezvous_(*engine_, links_),
-      sessions_(*engine_, rendezvous_, devices_),
+      sessions_(engine_, rendezvous_, devices_),
       server_(addresses.listen, trust),
       master_(addresses.master, trust),
       graceful_stop_(devices_.worker().ToString(), options.shutdown, stopping_.get_token(),
@@ -113,6 +113,7 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchd
   {
     const ProgressEngine::Lock lock(*engine_);
     rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
+    sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
     links_.Start({self_.name(), self_.incarnation(), self_.address()},
                  std::bind_front(LinkSecret, key_),
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
@@ -152,6 +153,7 @@ void WorkerRuntime::Stop() {
   }
   AnnounceNews();
   links_.Shutdown();
+  threads_.Join();
   if (registration_) registration_->Stop();
   server_.Stop();
   engine_->Stop();
@@ -271,7 +273,16 @@ absl::Status WorkerRuntime::Barrier(uint64_t handle, const std::string& name,
                                     const BarrierOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(name));
   if (!options.job.empty()) FERRY_RETURN_IF_ERROR(CheckJobName(options.job));
-  Call call(*this, {options.timeout, options.cancel});
+  return AskMaster(handle, {options.timeout, options.cancel}, [&](const Patience& patience) {
+    return registration_->Barrier(handle, name, options.job, patience);
+  });
+}
+
+absl::Status WorkerRuntime::AskMaster(uint64_t handle, const CallOptions& options,
+                                      const std::function<absl::Status(const Patience&)>& ask,
+                                      const std::stop_token& also_cancel) {
+  FERRY_RETURN_IF_ERROR(fork_guard_.Check());
+  Call call(*this, options);
   std::stop_token left;
   {
     const ProgressEngine::Lock lock(*engine_);
@@ -279,7 +290,8 @@ absl::Status WorkerRuntime::Barrier(uint64_t handle, const std::string& name,
     left = session->left.get_token();
   }
   const std::stop_callback on_leaving(left, [&call] { call.Cancel(); });
-  const absl::Status status = registration_->Barrier(handle, name, options.job, call.patience());
+  const std::stop_callback on_other_cause(also_cancel, [&call] { call.Cancel(); });
+  const absl::Status status = ask(call.patience());
   if (status.ok() || !left.stop_requested()) return status;
   const ProgressEngine::Lock lock(*engine_);
   return sessions_.Find(handle).status();

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "api/graceful_stop.h"
+#include "api/task_threads.h"
 #include "api/worker_addresses.h"
 #include "control/master_client.h"
 #include "control/registration.h"
@@ -39,8 +40,12 @@ class WorkerRuntime : private Registration::Listener {
   const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
   const DeviceManager& devices() const { return devices_; }
   const Transports& transports() const { return links_.transports(); }
+  DirectoryClient& directory() { return registration_->directory(); }
+  std::stop_token stopping() const { return stopping_.get_token(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
+  // Only for a session that is open, whose end must end the task.
+  TaskThreads& threads() { return threads_; }
 
   // A worker session that has gained a holder.
   struct Hold {
@@ -54,6 +59,10 @@ class WorkerRuntime : private Registration::Listener {
   void Abort(uint64_t handle, const absl::Status& status);
   absl::Status Close(uint64_t handle, const CallOptions& options);
   absl::Status Barrier(uint64_t handle, const std::string& name, const BarrierOptions& options);
+  // Runs `ask`, whose patience also ends when this worker leaves or stops, and at `also_cancel`.
+  absl::Status AskMaster(uint64_t handle, const CallOptions& options,
+                         const std::function<absl::Status(const Patience&)>& ask,
+                         const std::stop_token& also_cancel = {});
   absl::StatusOr<MemberChange> NextChange(uint64_t handle, ChangeQueue& queue,
                                           const CallOptions& options);
 
@@ -100,6 +109,7 @@ class WorkerRuntime : private Registration::Listener {
   WorkerServer server_;
   MasterClient master_;
   std::optional<Registration> registration_;
+  TaskThreads threads_;
 
   std::mutex news_mutex_;
   std::condition_variable_any news_arrived_;

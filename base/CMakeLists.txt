@@ -1,4 +1,6 @@
 ferry_folder(base
+  box.cc
+  cast.cc
   clock.cc
   credentials.cc
   device_name.cc

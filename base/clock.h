@@ -1,6 +1,7 @@
 // Monotonic time. Logic that tests must steer takes `now` as an argument.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <stop_token>
 #include <string>
@@ -21,6 +22,11 @@ inline Instant After(absl::Duration timeout, Instant now = Now()) {
   if (timeout <= absl::ZeroDuration()) return now;
   const Nanos span(absl::ToInt64Nanoseconds(timeout));
   return span >= kNever - now ? kNever : now + span;
+}
+
+inline absl::Duration TimeUntil(Instant deadline) {
+  if (deadline >= kNever) return absl::InfiniteDuration();
+  return std::max(absl::FromChrono(deadline - Now()), absl::ZeroDuration());
 }
 
 inline std::string ToString(Nanos span) { return absl::FormatDuration(absl::FromChrono(span)); }

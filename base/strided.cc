@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "base/dtype.h"
+#include "base/prefetch.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -67,9 +68,10 @@ MutableBytes StridedBytes::RunAt(uint64_t offset) const {
 
 // Calls copy(address, bytes done so far, length) for each piece of the range.
 template <typename Copy>
-void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, Copy copy) const {
+void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, int64_t shift, Copy copy) const {
   for (uint64_t done = 0; done < length;) {
-    const MutableBytes first = RunAt(offset + done);
+    const MutableBytes unshifted = RunAt(offset + done);
+    const MutableBytes first(unshifted.data() + shift, unshifted.size());
     if (axes_.empty() || first.size() < run_ || length - done < run_) {
       const uint64_t piece = std::min<uint64_t>(first.size(), length - done);
       copy(first.data(), done, piece);
@@ -77,12 +79,13 @@ void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, Copy copy) const
       continue;
     }
     const StridedAxis inner = axes_[0];
-    const uint64_t count =
-        std::min(inner.extent - (offset + done) / run_ % inner.extent, (length - done) / run_);
+    const uint64_t left_in_row = inner.extent - (offset + done) / run_ % inner.extent;
+    const uint64_t count = std::min(left_in_row, (length - done) / run_);
+    const auto run_at = [&](uint64_t i) {
+      return first.data() + static_cast<int64_t>(i) * inner.stride;
+    };
     const auto copy_row = [&](auto run) {
-      for (uint64_t i = 0; i < count; ++i) {
-        copy(first.data() + static_cast<int64_t>(i) * inner.stride, done + i * run, run);
-      }
+      for (uint64_t i = 0; i < count; ++i) copy(run_at(i), done + i * run, run);
     };
     // A constant length turns each copy into one instruction.
     switch (run_) {
@@ -99,20 +102,24 @@ void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, Copy copy) const
         copy_row(std::integral_constant<size_t, 8>());
         break;
       default:
-        copy_row(run_);
+        const uint64_t ahead = kPrefetchDistance / run_ + 1;
+        for (uint64_t i = 0; i < count; ++i) {
+          if (i + ahead < left_in_row) Prefetch({run_at(i + ahead), run_});
+          copy(run_at(i), done + i * run_, run_);
+        }
     }
     done += count * run_;
   }
 }
 
-void StridedBytes::Pack(uint64_t offset, MutableBytes to) const {
-  ForEachRun(offset, to.size(), [to](const std::byte* run, uint64_t done, auto length) {
+void StridedBytes::Pack(uint64_t offset, MutableBytes to, int64_t shift) const {
+  ForEachRun(offset, to.size(), shift, [to](const std::byte* run, uint64_t done, auto length) {
     std::memcpy(to.data() + done, run, length);
   });
 }
 
-void StridedBytes::Unpack(uint64_t offset, Bytes from) const {
-  ForEachRun(offset, from.size(), [from](std::byte* run, uint64_t done, auto length) {
+void StridedBytes::Unpack(uint64_t offset, Bytes from, int64_t shift) const {
+  ForEachRun(offset, from.size(), shift, [from](std::byte* run, uint64_t done, auto length) {
     std::memcpy(run, from.data() + done, length);
   });
 }

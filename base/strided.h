@@ -33,12 +33,13 @@ class StridedBytes {
   MutableBytes RunAt(uint64_t offset) const;
 
   // The range from `offset` must lie within size(); it may cut through elements.
-  void Pack(uint64_t offset, MutableBytes to) const;
-  void Unpack(uint64_t offset, Bytes from) const;
+  // `shift` moves the whole tensor by that many bytes.
+  void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0) const;
+  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0) const;
 
  private:
   template <typename Copy>
-  void ForEachRun(uint64_t offset, uint64_t length, Copy copy) const;
+  void ForEachRun(uint64_t offset, uint64_t length, int64_t shift, Copy copy) const;
 
   std::byte* base_ = nullptr;
   uint64_t size_ = 0;

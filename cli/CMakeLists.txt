@@ -4,6 +4,7 @@ add_executable(tensorferry_command
   file_transfer.cc
   host_survey.cc
   main.cc
+  model_transfer.cc
   progress_bar.cc
   serve.cc
   show_bench.cc

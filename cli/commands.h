@@ -1,6 +1,7 @@
 // What each subcommand does once its arguments are parsed.
 #pragma once
 
+#include <optional>
 #include <stop_token>
 #include <string>
 
@@ -38,6 +39,15 @@ struct FileTransfer {
   std::string session = "files";
 };
 
+struct ModelTransfer {
+  std::string path;
+  std::string name;  // Of the publication.
+  std::optional<int64_t> version;
+  std::optional<int> readers;  // After how many it stops serving.
+  bool serve = false;          // For a fetch.
+  std::string session = "files";
+};
+
 // These two serve until they are interrupted.
 absl::Status RunMaster(const MasterOptions& options, Console& console);
 absl::Status RunWorker(const WorkerOptions& options, Console& console);
@@ -46,6 +56,10 @@ absl::Status ShowStatus(const ClientOptions& options, Console& console);
 absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options, Console& console);
 absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
                          Console& console);
+absl::Status PublishModel(const ModelTransfer& transfer, const WorkerOptions& options,
+                          Console& console);
+absl::Status FetchModel(const ModelTransfer& transfer, const WorkerOptions& options,
+                        Console& console);
 // Reads the sys and proc folders under `root`. Its trials use `options`.
 absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Console& console);
 absl::Status ShowBench(const BenchPlan& plan, Console& console);

@@ -83,10 +83,16 @@ inline auto NumberIn(int least, int most) {
   };
 }
 
+inline absl::StatusOr<int64_t> ParseVersion(const std::string& text) {
+  int64_t version = 0;
+  if (absl::SimpleAtoi(text, &version)) return version;
+  return Invalid(Quoted(text), " is not a whole number");
+}
+
 inline absl::StatusOr<std::string> ParseOp(std::string_view text) {
   std::string op = absl::AsciiStrToLower(Absl(text));
-  if (op == "send" || op == "pingpong") return op;
-  return Invalid(Quoted(text), " is not an operation; choose send or pingpong");
+  if (op == "send" || op == "pingpong" || op == "read" || op == "write") return op;
+  return Invalid(Quoted(text), " is not an operation; choose send, pingpong, read or write");
 }
 
 inline absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {

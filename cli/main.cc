@@ -46,6 +46,8 @@ class CommandLine {
     AddFileTransfer("send", "Send a .safetensors or .npy file to a waiting `recv`", "--to",
                     SendFile);
     AddFileTransfer("recv", "Receive a file from `send`", "--from", ReceiveFile);
+    AddPublish();
+    AddFetch();
     AddStatus();
     AddDoctor();
     AddBench();
@@ -136,6 +138,37 @@ class CommandLine {
                    "The session to meet in (files)");
   }
 
+  Command AddModelTransfer(const char* name, const char* help, decltype(&PublishModel) run) {
+    Command command = Add(name, help, [this, run](Console& console) {
+      worker_.gpu.devices.emplace();
+      return run(model_, worker_, console);
+    });
+    command.Option("--readers", "N", model_.readers, NumberIn(1, 100'000),
+                   "Serve until this many workers have fetched it");
+    AddWorkerOptions(command);
+    command->get_option("--name")->required(false);
+    command.Option("--session", "NAME", model_.session, AnyText, "The session to meet in (files)");
+    return command;
+  }
+
+  void AddPublish() {
+    Command command = AddModelTransfer(
+        "publish", "Serve a .safetensors file or a folder of shards to any number of readers",
+        PublishModel);
+    command->add_option("PATH", model_.path, "The file or folder")->required();
+    command.Option("--as", "NAME", model_.name, SomeText,
+                   "What readers ask for (the file's or folder's name, without .safetensors)");
+    command.Option("--version", "N", model_.version, ParseVersion, "Its version (0)");
+  }
+
+  void AddFetch() {
+    Command command = AddModelTransfer("fetch", "Store what is published as files", FetchModel);
+    command->add_option("NAME", model_.name, "What to fetch")->required();
+    command->add_option("PATH", model_.path, "The file or folder to write")->required();
+    command.Option("--version", "N", model_.version, ParseVersion, "Which version (the highest)");
+    command.Switch("--serve", model_.serve, "Serve other readers too, until interrupted");
+  }
+
   void AddStatus() {
     Command command = Add("status", "Show workers, devices, sessions and links",
                           [this](Console& console) { return ShowStatus(client_, console); });
@@ -167,13 +200,13 @@ class CommandLine {
           return ShowBench(bench_, console);
         });
     command.Option("--op", "LIST", bench_.ops, ListOf<std::string>(ParseOp),
-                   "send, pingpong or both (send,pingpong)");
+                   "Any of send, pingpong, read and write (send,pingpong)");
     command.Option("--sizes", "LIST", bench_.sizes, ListOf<uint64_t>(ParseByteSize),
                    "Message sizes (8,64K,1M,64M)");
     command.Option("--seconds", "SECONDS", bench_time_, ParseSeconds,
                    "Timed length of each measurement (1)");
     command.Option("--window", "N", bench_.window, NumberIn(1, 10'000),
-                   "Sends in flight; 1 measures a blocking send");
+                   "Transfers in flight; 1 measures a blocking call");
     command.Option("--device", "DEVICE", bench_device_, ParseDevice,
                    "Where the tensors are: cpu or cuda:N (cpu)");
     command.Switch("--no-staging", no_staging_,
@@ -265,6 +298,7 @@ class CommandLine {
   WorkerOptions worker_;
   ClientOptions client_{.timeout = absl::Seconds(10)};
   FileTransfer transfer_;
+  ModelTransfer model_;
   BenchPlan bench_{{"send", "pingpong"}, {8, 64 << 10, 1 << 20, 64 << 20}, {}, 0, Transport::kAuto,
                    kDefaultTimeout};
   absl::Duration bench_time_ = absl::Seconds(1);

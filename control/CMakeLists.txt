@@ -1,6 +1,9 @@
 ferry_folder(control
   barriers.cc
+  directory.cc
+  directory_client.cc
   dismissals.cc
+  editions.cc
   journal.cc
   lease_keeper.cc
   link_stream.cc

@@ -5,17 +5,14 @@
 
 namespace tensorferry {
 
-Barriers::Barriers(const Roster& roster, SessionTable& table) : roster_(roster), table_(table) {
-  table.set_on_going(std::bind_front(&Barriers::OnGoing, this));
+Barriers::Barriers(SessionTable& table) : table_(table) {
+  table.AddOnGoing(std::bind_front(&Barriers::OnGoing, this));
 }
 
 absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierRequest& request) const {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(request.name()));
-  const absl::Status known = roster_.Find(request.caller()).status();
-  if (!known.ok()) return absl::IsNotFound(known) ? absl::AbortedError(known.message()) : known;
-  const SessionRecord* session =
-      table_.SessionOf(request.caller().incarnation(), request.member_id());
-  if (session == nullptr) return absl::AbortedError("this worker is no longer in the session");
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* session,
+                         table_.SessionOfCaller(request.caller(), request.member_id()));
   const SessionRecord::Seat& seat = session->seats().at(request.member_id());
   if (request.job().empty() || request.job() == seat.job) return session;
   return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));

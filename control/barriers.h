@@ -12,7 +12,7 @@ namespace tensorferry {
 // The barriers at which members wait. Not thread-safe. It has no clock of its own.
 class Barriers {
  public:
-  Barriers(const Roster& roster, SessionTable& table);
+  explicit Barriers(SessionTable& table);
 
   void Arrive(const v1::BarrierRequest& request, CallTimes times,
               const Reply<v1::BarrierResponse>& reply);
@@ -43,7 +43,6 @@ class Barriers {
   static void Expire(Barrier& barrier, const std::string& job, Instant now);
   static std::string DescribeMissing(const Barrier& barrier, const std::string& job);
 
-  const Roster& roster_;
   SessionTable& table_;
   std::map<Key, Barrier> barriers_;
   // Failures that members have yet to come and learn of, by member id. Or the late would wait for

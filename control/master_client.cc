@@ -1,5 +1,6 @@
 #include "control/master_client.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "absl/strings/match.h"
@@ -120,6 +121,12 @@ const std::string& MasterClient::address() const { return impl_->address; }
     return impl_->Call(&Stub::method, request, patience, waits);                              \
   }
 FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
+
+Patience UntilMasterExplains(const Patience& patience) {
+  using namespace std::chrono_literals;
+  const Nanos margin = std::clamp<Nanos>((patience.deadline - Now()) / 4, 200ms, 250ms);
+  return {patience.deadline + margin, patience.cancel};
+}
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
     const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {

@@ -22,6 +22,9 @@ namespace tensorferry {
   X(LeaveSession, false)        \
   X(Barrier, true)              \
   X(LeaveBarrier, false)        \
+  X(Advertise, true)            \
+  X(FindVersion, true)          \
+  X(AwaitFetched, true)         \
   X(CreateSession, true)        \
   X(ExtendSession, true)        \
   X(CloseSession, true)         \
@@ -53,6 +56,10 @@ class MasterClient {
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+// For a call that waits at the master. The master gives up a little before the call would, and it
+// alone knows what is missing.
+Patience UntilMasterExplains(const Patience& patience);
 
 // Asks the workers at `addresses` themselves, all at once.
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "control/barriers.h"
+#include "control/directory.h"
 #include "control/dismissals.h"
 #include "control/port_probes.h"
 #include "control/request_log.h"
@@ -38,6 +39,7 @@ class MasterServer::Impl {
     return server_.Start([this] {
       ServeWorkers();
       ServeSessions();
+      ServeDirectory();
       ServeShutdowns();
       ticker_ = std::jthread([this] { RunClock(); });
     });
@@ -49,6 +51,7 @@ class MasterServer::Impl {
       stopping_.request_stop();
       RunUnsettledCalls(kNever);
       barriers_.Shutdown();
+      directory_.Shutdown();
       dismissals_.Shutdown();
       admin_.Shutdown();
       roster_.Shutdown();
@@ -133,6 +136,7 @@ class MasterServer::Impl {
         &Service::RequestHeartbeat,
         [this](const auto& request, CallTimes times, const auto& reply) {
           if (roster_.Find(request.caller()).ok()) table_.Hear(request);
+          directory_.Hear(request);
           roster_.Heartbeat(request, times, reply);
         },
         [this](const v1::HeartbeatRequest& request) {
@@ -167,6 +171,12 @@ class MasterServer::Impl {
           [this](const auto&, CallTimes, const auto& reply) { reply(admin_.Describe()); });
   }
 
+  void ServeDirectory() {
+    Serve(&Service::RequestAdvertise, OnceSettled(&Directory::Advertise, directory_));
+    Serve(&Service::RequestFindVersion, OnceSettled(&Directory::FindVersion, directory_));
+    Serve(&Service::RequestAwaitFetched, std::bind_front(&Directory::AwaitFetched, &directory_));
+  }
+
   void ServeShutdowns() {
     Serve(&Service::RequestAwaitLameDucks, [this](const auto&, CallTimes times, const auto& reply) {
       dismissals_.AwaitLameDucks(times, reply);
@@ -198,6 +208,7 @@ class MasterServer::Impl {
     if (now >= settled_at_) RunUnsettledCalls(now);
     admin_.Tick(now);
     barriers_.Tick(now);
+    directory_.Tick(now);
     dismissals_.Tick(now);
     // While the master itself was stopped, nobody could call it.
     if (now - std::exchange(last_tick_, now) > settings_.watchdog / 4) last_call_ = now;
@@ -224,7 +235,8 @@ class MasterServer::Impl {
   PortProbes probes_{roster_};
   SessionTable table_{roster_};
   SessionAdmin admin_;
-  Barriers barriers_{roster_, table_};
+  Barriers barriers_{table_};
+  Directory directory_{table_};
   Dismissals dismissals_{roster_};
 
   Service service_;

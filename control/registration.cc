@@ -67,6 +67,7 @@ absl::Status Registration::Register(const Patience& patience) {
   seen_news_ = 0;
   registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
+  directory_.OnRegistered();
   const std::lock_guard lock(mutex_);
   for (auto& [member_id, standing] : standings_) {
     standing.set_inherited(true);
@@ -114,6 +115,7 @@ void Registration::Run(const std::stop_token& stop) {
 absl::Status Registration::Beat(const Patience& patience) {
   v1::HeartbeatRequest request;
   request.set_seen_news(seen_news_);
+  directory_.AddUnconfirmed(request);
   std::stop_source beat;
   {
     const std::lock_guard lock(mutex_);
@@ -136,6 +138,7 @@ absl::Status Registration::Beat(const Patience& patience) {
       }
     }
   }
+  directory_.Confirm(request);
   Hear(response);
   return absl::OkStatus();
 }
@@ -231,10 +234,7 @@ absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
   request.set_member_id(member_id);
   request.set_name(name);
   request.set_job(job);
-  // The master gives up a little before the call would, and it alone knows who is missing.
-  const Nanos margin = std::clamp<Nanos>((patience.deadline - Now()) / 4, 200ms, 250ms);
-  absl::Status status =
-      master_.Call(request, {patience.deadline + margin, patience.cancel}).status();
+  absl::Status status = master_.Call(request, UntilMasterExplains(patience)).status();
   if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
   return status;
 }

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
+#include "control/directory_client.h"
 #include "control/master_client.h"
 #include "proto/control.pb.h"
 
@@ -56,6 +57,7 @@ class Registration {
   // Asks to be told of the session's other members.
   void Follow(uint64_t member_id);
   void TurnLameDuck();
+  DirectoryClient& directory() { return directory_; }
 
  private:
   absl::Status Register(const Patience& patience);
@@ -72,6 +74,7 @@ class Registration {
   v1::Caller caller_;
   Listener& listener_;
   const Nanos watchdog_;
+  DirectoryClient directory_{master_, caller_};
 
   // Start's, and then the heartbeat thread's.
   bool registered_ = false;

@@ -169,8 +169,8 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
     response.set_register_again(true);
     return reply(response);
   }
-  echoed_ = std::max(echoed_, record.answered_at);
-  Answer(record);  // One that its caller has given up on.
+  if (times.now - record.answered_at < interval_) echoed_ = std::max(echoed_, record.answered_at);
+  AnswerWithoutNews(record);  // One that its caller has given up on.
   record.heard = times.now;
   record.late = false;
   record.waiting_heartbeat = std::move(reply);
@@ -189,8 +189,22 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
   if (record.sent_news > record.seen_news || record.news_due <= times.now) Answer(record);
 }
 
+void Roster::AnswerWithoutNews(Record& record) {
+  if (!record.waiting_heartbeat) return;
+  v1::HeartbeatResponse response;
+  response.set_news(record.seen_news);
+  record.answered_at = last_tick_.value_or(record.heard);
+  record.probe_at = std::min(record.probe_at, record.answered_at + kProbeEvery);
+  std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
+}
+
 void Roster::Answer(Record& record) {
   if (!record.waiting_heartbeat) return;
+  if (members_to_tell_ <= 0 && !record.changes.empty()) {
+    record.news_due = {};
+    if (last_tick_ >= record.answer_by) AnswerWithoutNews(record);
+    return;
+  }
   v1::HeartbeatResponse response;
   response.set_news(record.news);
   response.set_shut_down(record.dismissed);
@@ -201,6 +215,7 @@ void Roster::Answer(Record& record) {
       change.set_ended(*news.ended);
     } else {
       *change.mutable_session() = observer_->Compose(record.worker.incarnation(), member_id);
+      members_to_tell_ -= change.session().members_size();
     }
   }
   for (const auto& [number, reset] : record.resets) *response.add_resets() = reset;
@@ -330,14 +345,18 @@ void Roster::OnProbed(uint64_t incarnation, Port port) {
 }
 
 void Roster::Tick(Instant now, Instant caught_up) {
-  // While the master itself was stopped, no worker could be heard.
+  // While the master itself was stopped, no worker could be heard. While it is far behind, a
+  // heartbeat may time out unread.
   const Nanos gap = now - last_tick_.value_or(now);
+  const Instant heard_until = std::min(now, std::max(caught_up, echoed_));
+  const bool deaf = gap > interval_ || now - heard_until > interval_;
   last_tick_ = now;
+  members_to_tell_ = now - caught_up > gap ? kMembersInOneTick / 10 : kMembersInOneTick;
   std::vector<uint64_t> dead;
   for (auto& [incarnation, record] : records_) {
     if (now >= std::min(record.answer_by, record.news_due)) Answer(record);
-    if (gap > interval_ && record.heard < now) record.heard = std::min(now, record.heard + gap);
-    const Nanos silence = std::min(now, std::max(caught_up, echoed_)) - record.heard;
+    if (deaf && record.heard < now) record.heard = std::min(now, record.heard + gap);
+    const Nanos silence = heard_until - record.heard;
     if (silence >= timeout_) {
       dead.push_back(incarnation);
     } else if (silence >= (interval_ + timeout_) / 2 && !std::exchange(record.late, true)) {

@@ -143,7 +143,9 @@ class Roster {
   Record* RecordOf(uint64_t incarnation);
   void Remove(uint64_t incarnation, bool died, const std::string& reason);
   void Announce(Record& record, Instant due = {});
+  // It may put the news off until a later tick.
   void Answer(Record& record);
+  void AnswerWithoutNews(Record& record);
   void Confirm(Confirmation& confirmation, uint64_t incarnation);
   void Conclude(Confirmation& confirmation);
   std::vector<std::string> Silent(const Confirmation& confirmation) const;
@@ -158,8 +160,13 @@ class Roster {
   std::list<Claim> claims_;
   std::list<std::shared_ptr<Confirmation>> confirmations_;
   std::optional<Instant> last_tick_;
-  // When the latest answer left to which a worker has replied. A master that is never idle has
-  // caught up this far.
+  // A thousand that join at once must learn of a million members, which takes seconds. Told all at
+  // once, their heartbeats would time out in the queue, and they be told again without end. While
+  // calls are waiting, a tick tells a tenth of this.
+  static constexpr int kMembersInOneTick = 10'000;
+  int members_to_tell_ = kMembersInOneTick;
+  // When the latest answer left to which a worker has promptly replied. A master that is never idle
+  // has caught up this far.
   Instant echoed_;
 };
 

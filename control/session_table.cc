@@ -48,6 +48,14 @@ const SessionRecord* SessionTable::SessionOf(uint64_t incarnation, uint64_t memb
   return found == memberships_.end() ? nullptr : found->second;
 }
 
+absl::StatusOr<const SessionRecord*> SessionTable::SessionOfCaller(const v1::Caller& caller,
+                                                                   uint64_t member_id) const {
+  const absl::Status known = roster_.Find(caller).status();
+  if (!known.ok()) return absl::IsNotFound(known) ? absl::AbortedError(known.message()) : known;
+  if (const SessionRecord* session = SessionOf(caller.incarnation(), member_id)) return session;
+  return absl::AbortedError("this worker is no longer in the session");
+}
+
 // Changes.
 
 absl::StatusOr<SessionTable::Told> SessionTable::Commit(const Transaction& transaction) {
@@ -78,7 +86,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   SessionRecord& record = *by_id_.at(change.session_id);
   if (record.held()) record.last_held = now_;
   if (change.ended) {
-    if (on_going_) on_going_(record, "", *change.ended);
+    for (const OnGoing& on_going : on_going_) on_going(record, "", *change.ended);
     for (const auto& [id, seat] : record.seats()) {
       told.push_back(seat.incarnation());
       Unseat(seat, *change.ended);
@@ -90,7 +98,8 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   if (const auto& departure = change.departure) {
     const SessionRecord::Seat& seat = record.seats().at(departure->member_id);
     const char* how = departure->died ? "died: " : "left the session: ";
-    if (on_going_) on_going_(record, seat.name(), how + departure->reason);
+    for (const OnGoing& on_going : on_going_)
+      on_going(record, seat.name(), how + departure->reason);
     Unseat(seat, "this worker left the session");
   }
   const bool is_news = change.version != record.version();

@@ -22,7 +22,7 @@ class SessionTable : private Roster::Observer {
       std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
 
   explicit SessionTable(Roster& roster) : roster_(roster) { roster.set_observer(*this); }
-  void set_on_going(OnGoing on_going) { on_going_ = std::move(on_going); }
+  void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
 
   // Takes back what `journal` has `stored`, and keeps it up to date from now on.
   void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
@@ -32,6 +32,8 @@ class SessionTable : private Roster::Observer {
   absl::StatusOr<const SessionRecord*> Find(const std::string& name, uint64_t id = 0) const;
   // Null if there is no such membership.
   const SessionRecord* SessionOf(uint64_t incarnation, uint64_t member_id) const;
+  absl::StatusOr<const SessionRecord*> SessionOfCaller(const v1::Caller& caller,
+                                                       uint64_t member_id) const;
 
   // These return the incarnations that they told.
   using Told = std::vector<uint64_t>;
@@ -66,7 +68,7 @@ class SessionTable : private Roster::Observer {
   void Unseat(const SessionRecord::Seat& seat, const std::string& reason);
 
   Roster& roster_;
-  OnGoing on_going_;
+  std::vector<OnGoing> on_going_;
   std::unique_ptr<Journal> journal_;
   std::map<std::string, SessionRecord> records_;
   std::map<uint64_t, SessionRecord*> by_id_;

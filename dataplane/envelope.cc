@@ -51,7 +51,8 @@ std::optional<Envelope> Envelope::Read(FrameReader& frame) {
   envelope.meta = frame.GetText();
   const auto count = frame.Get<uint32_t>();
   if (count > kMaxTensorsInMessage) return {};
-  if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kTensor ? 1 : 0)) return {};
+  if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kEndOfStream ? 0 : 1))
+    return {};
   for (uint32_t i = 0; i < count && frame.ok(); ++i) {
     TensorSpec& tensor = envelope.tensors.emplace_back();
     tensor.name = frame.GetText();
@@ -65,13 +66,15 @@ std::optional<Envelope> Envelope::Read(FrameReader& frame) {
       return {};
     }
   }
-  if (!frame.ok() || envelope.kind > Kind::kEndOfStream || !envelope.CheckLimits().ok()) return {};
+  if (!frame.ok() || envelope.kind > Kind::kCall || !envelope.CheckLimits().ok()) return {};
   return envelope;
 }
 
 absl::Status Envelope::CheckLimits() const {
   FERRY_RETURN_IF_ERROR(key.CheckLimits());
-  FERRY_RETURN_IF_ERROR(CheckSize("the metadata", meta.size(), kMaxMetaSize));
+  FERRY_RETURN_IF_ERROR(kind == Kind::kCall
+                            ? CheckSize("the list of blocks or shards", meta.size(), kMaxCallSize)
+                            : CheckSize("the metadata", meta.size(), kMaxMetaSize));
   FERRY_RETURN_IF_ERROR(CheckCount("tensors in the message", tensors.size(), kMaxTensorsInMessage));
   FERRY_RETURN_IF_ERROR(CheckSize("the message", payload_size, kMaxMessageSize));
   size_t described = 0;

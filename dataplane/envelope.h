@@ -37,7 +37,8 @@ struct TensorSpec {
 };
 
 struct Envelope {
-  enum class Kind : uint8_t { kTensor, kGroup, kEndOfStream };
+  // A call is the library's own: its metadata says what it is, and its bytes are one tensor.
+  enum class Kind : uint8_t { kTensor, kGroup, kEndOfStream, kCall };
 
   // Nothing if the frame is malformed.
   static std::optional<Envelope> Read(FrameReader& frame);
@@ -63,6 +64,8 @@ struct ChannelRoute {
   uint64_t destination_member = 0;
   // Of the session as the sender knew it. The receiver judges the route once it knows as much.
   uint64_t session_version = 0;
+  // Not 0 if it carries calls, which must never wait behind unreceived messages.
+  uint64_t for_calls = 0;
 };
 
 }  // namespace tensorferry

@@ -20,7 +20,9 @@ constexpr int kMostGraces = 30;
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
-constexpr size_t kOffersInFlight = 4;
+// Four of the largest, or enough small ones to cover a round trip.
+constexpr size_t kMostOffers = 256;
+constexpr uint64_t kMostBytesOnOffer = 32 << 20;
 constexpr size_t kLargestBacklog = 16 << 20;
 // Then the lock is given up, and incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
@@ -153,7 +155,7 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    const bool may_offer = offers_.size() < kOffersInFlight;
+    const bool may_offer = offers_.size() < kMostOffers && bytes_on_offer_ < kMostBytesOnOffer;
     Outgoing* source = nullptr;
     std::optional<Chunk> chunk = channel->NextChunk(*lane_, may_offer, scratch_, source);
     // It keeps its turn until an offer is answered.
@@ -162,7 +164,8 @@ std::optional<size_t> Link::SendChunk() {
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
     lane_->SendChunk(chunk->header, chunk->data);
-    Lent lent{std::move(channel), source, std::move(chunk->held)};
+    Lent lent{std::move(channel), source, std::move(chunk->held), chunk->header.offered};
+    bytes_on_offer_ += lent.offered;
     if (chunk->header.offered > 0) {
       offers_.emplace(offers_made_++, std::move(lent));
     } else if (lane_->busy()) {
@@ -181,6 +184,7 @@ void Link::OnSendDone() {
 }
 
 void Link::Return(const Lent& lent) {
+  bytes_on_offer_ -= lent.offered;
   if (lent.source != nullptr) lent.channel->OnChunkRead(*lent.source);
 }
 

@@ -121,6 +121,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
     std::shared_ptr<SendChannel> channel;
     Outgoing* source;  // Null if it is a copy that needs no confirmation.
     std::shared_ptr<void> held;
+    uint64_t offered;
   };
 
   void Return(const Lent& lent);
@@ -165,6 +166,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   std::deque<uint32_t> streaming_;  // Channels take turns.
   std::optional<Lent> in_lane_;
   std::map<uint64_t, Lent> offers_;
+  uint64_t bytes_on_offer_ = 0;
   uint64_t offers_made_ = 0;
   uint64_t offers_received_ = 0;
   bool noted_copying_ = false;

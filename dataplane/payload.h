@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 
+#include "base/block_index.h"
 #include "base/strided.h"
 #include "devices/gpu.h"
 
@@ -15,6 +17,9 @@ class Payload {
  public:
   // `gpu` is null for host memory.
   void Append(StridedBytes tensor, Gpu* gpu = nullptr);
+  // The blocks with those numbers. `first` is block 0, and each lies `stride` bytes after the last.
+  void AppendBlocks(StridedBytes first, int64_t stride, std::shared_ptr<const BlockIndex> index,
+                    Gpu* gpu);
   uint64_t size() const { return size_; }
   // One that holds a part of it, if any does.
   Gpu* any_gpu() const { return any_gpu_; }
@@ -45,9 +50,19 @@ class Payload {
 
  private:
   struct Part {
+    uint64_t size() const;
+    // Whether blocks with consecutive numbers form one run.
+    bool blocks_adjoin() const;
+    uint64_t typical_run() const;
+    // It ends with its block at the latest.
+    Slice SliceAt(uint64_t offset, uint64_t most) const;
+    void PrefetchBlockAfter(uint64_t payload_offset) const;
+
     uint64_t start;
     StridedBytes bytes;
     Gpu* gpu;
+    std::shared_ptr<const BlockIndex> index;  // Null for a plain tensor.
+    int64_t block_stride;
   };
 
   const Part* PartAt(uint64_t offset) const;

@@ -134,6 +134,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   const auto form = frame.Get<Form>();
   std::optional<Envelope> envelope = Envelope::Read(frame);
   if (!envelope || form > Form::kGranted) return false;
+  if ((envelope->kind == Envelope::Kind::kCall) != (route_.for_calls != 0)) return false;
   const bool is_end = envelope->kind == Envelope::Kind::kEndOfStream;
   const Bytes bytes = frame.Take(form == Form::kEager ? envelope->payload_size : 0);
   if (!frame.ok() || (is_end && form != Form::kEager)) return false;

@@ -42,7 +42,7 @@ void SendChannel::Send(Outgoing& message) {
 }
 
 void SendChannel::Hold(Outgoing& message) {
-  message.number_ = next_place_++;
+  message.number_ = message.urgent ? next_urgent_place_++ : next_place_++;
   if (message.envelope.kind == Envelope::Kind::kEndOfStream) {
     ends_.emplace(message.number_, &message);
     return;
@@ -99,6 +99,7 @@ void SendChannel::Grant(const Key& key) {
 void SendChannel::Transmit(Outgoing& message, bool granted) {
   const uint64_t size = message.payload.size();
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
+                     (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
                      (!granted && message.payload.at_hand() && size < link_->eager_limit());
   FrameWriter frame =
       link_->WriteMessage(id_, /*may_wait=*/next_sequence_ - acked_ >= kCoalesceFrom);

@@ -35,6 +35,7 @@ class Outgoing {
 
   Envelope envelope;
   Payload payload;
+  bool urgent = false;  // Whether it may overtake those that wait for room.
 
  private:
   friend class SendChannel;
@@ -118,7 +119,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   std::map<uint64_t, Outgoing*> held_;
   std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
   std::map<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
-  uint64_t next_place_ = 0;
+  uint64_t next_urgent_place_ = 0;
+  uint64_t next_place_ = uint64_t{1} << 62;
 
   uint64_t credit_spent_ = 0;
   uint64_t credit_returned_ = 0;

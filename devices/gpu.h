@@ -28,9 +28,16 @@ using GpuEvents = std::vector<std::shared_ptr<GpuEvent>>;
 
 // A range of a tensor's bytes in row-major order.
 struct Slice {
+  // As the tensor's, from `done` bytes into the range.
+  MutableBytes RunAt(uint64_t done) const {
+    const MutableBytes run = tensor->RunAt(offset + done);
+    return {run.data() + shift, run.size()};
+  }
+
   const StridedBytes* tensor;
   uint64_t offset;
   uint64_t length;
+  int64_t shift = 0;  // Moves the whole tensor by this many bytes.
 };
 
 struct GpuAllocation {

@@ -56,6 +56,13 @@ absl::Status Locator::CheckOnGpu(Gpu& gpu, MutableBytes extent) {
                  " bytes");
 }
 
+absl::Status Locator::CheckAmong(const DeviceManager& session_devices) const {
+  for (const Gpu* gpu : used_) {
+    FERRY_RETURN_IF_ERROR(session_devices.Find(DeviceId{DeviceType::kGpu, gpu->index()}).status());
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<GpuEvents> Locator::Mark(void* stream) const {
   GpuEvents events;
   // Host memory too may be in use by a stream, if the caller names one.

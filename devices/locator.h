@@ -18,6 +18,8 @@ class Locator {
 
   // The tensor's GPU, or null for host memory.
   absl::StatusOr<Gpu*> Locate(DeviceId device, const StridedBytes& tensor);
+  // Whether a session has the GPUs that were found.
+  absl::Status CheckAmong(const DeviceManager& session_devices) const;
   // What the transfer of the located tensors must wait for.
   absl::StatusOr<GpuEvents> Mark(void* stream) const;
 

@@ -1,8 +1,10 @@
 ferry_folder(formats
   input_file.cc
+  load_model.cc
   npy.cc
   output_file.cc
   python_literal.cc
   safetensors.cc
+  store_model.cc
   tensor_file.cc
   LINKS ferry_base nlohmann_json::nlohmann_json)

@@ -13,10 +13,13 @@ namespace tensorferry {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path) {
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path, Link link) {
   if (path.empty()) return Invalid("the file's name is empty");
   std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
+  const fs::path given = fs::absolute(path, error);
+  const fs::path target = link == Link::kFollow
+                              ? fs::weakly_canonical(given, error)
+                              : fs::weakly_canonical(given.parent_path(), error) / given.filename();
   if (error) return absl::ErrnoToStatus(error.value(), "cannot use that name");
   struct stat existing {};
   const bool exists = stat(target.c_str(), &existing) == 0;

@@ -15,8 +15,12 @@ namespace tensorferry {
 // file system allows, so that even a killed process leaves nothing behind.
 class OutputFile {
  public:
-  // Makes the folders that are missing. A symbolic link at `path` is followed.
-  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path);
+  // What becomes of a symbolic link at the path.
+  enum class Link : uint8_t { kFollow, kReplace };
+
+  // Makes the folders that are missing.
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path,
+                                                            Link link = Link::kFollow);
 
   explicit OutputFile(std::filesystem::path path);
   ~OutputFile();

@@ -181,4 +181,31 @@ absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header) {
   return file;
 }
 
+absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors) {
+  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
+    return SizeOf(a.second.dtype) > SizeOf(b.second.dtype);
+  });
+  Json root = {{"__metadata__", {{"format", "pt"}}}};  // Without it, transformers refuses the file.
+  uint64_t end = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto* type = std::find_if(
+        kTypes.begin(), kTypes.end(),
+        [dtype = tensor.dtype](const StoredType& known) { return known.dtype == dtype; });
+    if (type == kTypes.end()) {
+      return Invalid(".safetensors has no type for ", Quoted(name), ", which is ",
+                     Absl(NameOf(tensor.dtype)));
+    }
+    if (!IsUtf8(name) || root.contains(name))
+      return Invalid(".safetensors cannot have a tensor named ", Quoted(name));
+    root[name] = {{"dtype", type->name},
+                  {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
+                  {"data_offsets", {end, end + tensor.byte_size()}}};
+    end += tensor.byte_size();
+  }
+  std::string text = root.dump();
+  text.resize((text.size() + kSizeField - 1) / kSizeField * kSizeField, ' ');
+  const uint64_t size = text.size();
+  return std::string(reinterpret_cast<const char*>(&size), kSizeField) + text;
+}
+
 }  // namespace tensorferry

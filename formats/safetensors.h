@@ -13,4 +13,7 @@ absl::StatusOr<uint64_t> SafetensorsHeaderSize(std::string_view preamble);
 
 absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header);
 
+// With its size field. It puts the widest elements first, so that each tensor is aligned.
+absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors);
+
 }  // namespace tensorferry

@@ -54,8 +54,9 @@ absl::Status Collect(End& end) {
 }
 
 absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& cancel) {
-  const double needed = 2.0 * std::max(bench.window, bench.op == "pingpong" ? 2 : 1) *
-                        static_cast<double>(bench.bytes);
+  const double needed =
+      2.0 * std::max(bench.window, bench.op == "pingpong" || bench.op == "read" ? 2 : 1) *
+      static_cast<double>(bench.bytes);
   if (needed >
       static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE))) {
     return absl::ResourceExhaustedError(
@@ -90,7 +91,7 @@ absl::StatusOr<BenchResult> RunCase(BenchCase bench, const std::stop_token& canc
       theirs.size() > result.fallback_reason.size()) {
     result.fallback_reason = theirs;
   }
-  result.extra_memory_mib = ends[1].result->extra_memory_mib;
+  if (bench.op != "read") result.extra_memory_mib = ends[1].result->extra_memory_mib;
   if (!result.verified) return absl::DataLossError("the bytes that arrived were not the ones sent");
   return result;
 }
@@ -107,7 +108,7 @@ absl::Status RunBench(const BenchPlan& plan, const std::stop_token& cancel,
       BenchRow row;
       row.bench = {.op = op,
                    .bytes = bytes,
-                   .window = op == "send" ? plan.window.value_or(DefaultWindow(bytes)) : 1,
+                   .window = op != "pingpong" ? plan.window.value_or(DefaultWindow(bytes)) : 1,
                    .seconds = plan.seconds,
                    .transport = std::string(NameOf(plan.transport)),
                    .master = "",

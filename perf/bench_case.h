@@ -26,10 +26,11 @@ inline void from_json(const nlohmann::json& json, RdmaOptions& rdma) {
           number(4)};
 }
 
+// The source is the end that calls and measures, although the bytes of a read flow towards it.
 struct BenchCase {
-  std::string op;  // "send" or "pingpong".
+  std::string op;  // "send", "pingpong", "read" or "write".
   uint64_t bytes = 0;
-  int window = 1;  // Sends in flight.
+  int window = 1;  // Transfers in flight.
   double seconds = 0;
   std::string transport;  // As asked for.
   std::string master;

@@ -1,6 +1,7 @@
 #include "perf/bench_peer.h"
 
 #include <algorithm>
+#include <sstream>
 #include <vector>
 
 #include "base/clock.h"
@@ -52,7 +53,8 @@ class BenchPeer {
 
   absl::Status Run(const std::stop_token& cancel, BenchResult& result) {
     const bool pingpong = bench_.op == "pingpong";
-    for (int i = 0; i < (pingpong ? 2 : bench_.window); ++i) {
+    const bool is_read_from = bench_.op == "read" && !is_source_;
+    for (int i = 0; i < (pingpong || is_read_from ? 2 : bench_.window); ++i) {
       FERRY_ASSIGN_OR_RETURN(StampedBuffer buffer, StampedBuffer::Allocate(bench_.bytes));
       buffers_.push_back(std::move(buffer));
     }
@@ -76,8 +78,16 @@ class BenchPeer {
     FERRY_ASSIGN_OR_RETURN(Session session, worker.Join("bench", {.wait_for = {{"bench", 2}}}));
     Path path;
 
-    const auto run = pingpong ? (is_source_ ? &BenchPeer::Ping : &BenchPeer::Pong)
-                              : (is_source_ ? &BenchPeer::Stream : &BenchPeer::Drain);
+    std::optional<Pool> pool;
+    if (uses_pool() && is_source_) {
+      FERRY_ASSIGN_OR_RETURN(remote_, session.Open("bench", peer_));
+    } else if (uses_pool()) {
+      FERRY_ASSIGN_OR_RETURN(pool, Expose(session));
+    }
+    const auto run = pingpong      ? (is_source_ ? &BenchPeer::Ping : &BenchPeer::Pong)
+                     : is_source_  ? &BenchPeer::Stream
+                     : uses_pool() ? &BenchPeer::Own
+                                   : &BenchPeer::Drain;
     Nanos elapsed{};
     for (const Pass& pass : {Pass{"check", Coverage::kEveryByte, 0, buffers_.size()},
                              Pass{"warm-up", Coverage::kStamps, bench_.seconds / 10, 1},
@@ -128,6 +138,57 @@ class BenchPeer {
     return sent < pass.least_messages || now < pass_end_;
   }
 
+  bool uses_pool() const { return bench_.op == "read" || bench_.op == "write"; }
+
+  // A buffer is a layer of one block.
+  std::pair<std::string, TensorView> Layer(size_t layer, size_t slot) const {
+    TensorView view = View(slot);
+    view.shape.insert(view.shape.begin(), 1);
+    return {absl::StrCat(layer), view};
+  }
+
+  absl::StatusOr<Pool> Expose(Session& session) {
+    TensorGroup layers;
+    for (size_t slot = 0; slot < buffers_.size(); ++slot) {
+      FERRY_RETURN_IF_ERROR(
+          Write(slot, bench_.op == "read" ? slot : 0, {"", Coverage::kEveryByte, 0, 0}));
+      layers.push_back(Layer(slot, slot));
+    }
+    return session.Expose("bench", layers, {.writable = true});
+  }
+
+  absl::StatusOr<Future<void>> Begin(Session& session, size_t slot, const Pass& pass) {
+    const Blocks one_block{.index = std::vector<int64_t>{0}};
+    // Each buffer reads the owner's two in turn, so that its stamps change.
+    if (bench_.op == "read") return remote_->Read(one_block, {Layer(turns_[slot] ^= 1, slot)});
+    FERRY_RETURN_IF_ERROR(Write(slot, ++number_, pass));
+    if (!remote_) return session.Send(pass.name, View(slot), to_);
+    return remote_->Write(one_block, {Layer(slot, slot)},
+                          {.notice = pass.name, .meta = absl::StrCat(slot, " ", number_)});
+  }
+
+  absl::Status Conclude(Session& session, size_t slot, const Pass& pass) {
+    if (bench_.op == "read") return Verify(slot, turns_[slot], pass);
+    return session.Recv("checked", {.source = peer_, .step = static_cast<int64_t>(slot)})
+        .Wait()
+        .status();
+  }
+
+  // Checks each write before its block is written again.
+  absl::Status Own(Session& session, const Pass& pass) {
+    std::vector<Future<void>> answers(buffers_.size());
+    while (true) {
+      const absl::StatusOr<Message> notice = session.Recv(pass.name, from_).Wait();
+      if (!notice.ok()) return IsEndOfStream(notice.status()) ? absl::OkStatus() : notice.status();
+      int64_t slot = 0;
+      uint64_t number = 0;
+      std::istringstream(notice->meta) >> slot >> number;
+      FERRY_RETURN_IF_ERROR(Verify(slot, number, pass));
+      if (!answers[slot].done()) FERRY_RETURN_IF_ERROR(answers[slot].Wait());
+      answers[slot] = session.Send("checked", TensorGroup(), {.to = peer_, .step = slot});
+    }
+  }
+
   absl::Status Stream(Session& session, const Pass& pass) {
     const size_t window = buffers_.size();
     std::vector<Future<void>> sends(window);
@@ -136,13 +197,13 @@ class BenchPeer {
     for (uint64_t sent = 0, done = 0; done < sent || Continues(pass, sent, now); now = Now()) {
       if (sent - done < window && Continues(pass, sent, now)) {
         const size_t slot = sent++ % window;
-        FERRY_RETURN_IF_ERROR(Write(slot, ++number_, pass));
         started[slot] = now;
-        sends[slot] = session.Send(pass.name, View(slot), to_);
+        FERRY_ASSIGN_OR_RETURN(sends[slot], Begin(session, slot, pass));
       } else {
         const size_t slot = done++ % window;
         FERRY_RETURN_IF_ERROR(sends[slot].Wait());
         latencies_.Add(Now() - started[slot]);
+        if (remote_) FERRY_RETURN_IF_ERROR(Conclude(session, slot, pass));
       }
     }
     return absl::OkStatus();
@@ -190,6 +251,8 @@ class BenchPeer {
 
   std::vector<StampedBuffer> buffers_;
   std::vector<GpuTwin> twins_;  // Empty for host memory.
+  std::optional<RemotePool> remote_;
+  std::vector<size_t> turns_ = std::vector<size_t>(bench_.window);
   Latencies latencies_;
   Instant pass_end_;
   uint64_t number_ = 0;

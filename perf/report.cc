@@ -28,11 +28,12 @@ nlohmann::ordered_json ToJson(const BenchRow& row) {
   const auto measured = [&](Json value) {
     return result.error.empty() ? std::move(value) : Json();
   };
+  const bool reads = row.bench.op == "read";
   return {{"op", row.bench.op},
           {"bytes", row.bench.bytes},
           {"window", row.bench.window},
-          {"source", kBenchSource},
-          {"destination", kBenchDestination},
+          {"source", reads ? kBenchDestination : kBenchSource},
+          {"destination", reads ? kBenchSource : kBenchDestination},
           {"transport", measured(result.transport)},
           {"fallback_reason", measured(result.fallback_reason)},
           {"device", row.bench.gpu < 0 ? "cpu" : absl::StrCat("cuda:", row.bench.gpu)},

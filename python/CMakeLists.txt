@@ -8,8 +8,11 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/client.cc
   native/events.cc
   native/module.cc
+  native/pools.cc
   native/session.cc
-  native/tensors.cc)
+  native/tensors.cc
+  native/transfer.cc
+  native/weights.cc)
 target_link_libraries(_core PRIVATE ferry_api absl::cleanup)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")

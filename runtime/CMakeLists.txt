@@ -1,10 +1,35 @@
 ferry_folder(runtime
+  calls/call_message.cc
+  calls/call_table.cc
+  calls/peer_call.cc
+  calls/served_call.cc
+  completion.cc
   match_table.cc
   membership.cc
   operation.cc
+  operation_chain.cc
+  pools/claims.cc
+  pools/exposed_pool.cc
+  pools/lease.cc
+  pools/opened_pool.cc
+  pools/paged_tensor.cc
+  pools/pool_table.cc
   receive_operation.cc
   rendezvous.cc
   rendezvous_manager.cc
   send_operation.cc
   session_manager.cc
+  session_port.cc
+  weights/call_waiter.cc
+  weights/catalog.cc
+  weights/converter.cc
+  weights/fetch.cc
+  weights/manifest.cc
+  weights/offered_version.cc
+  weights/planner.cc
+  weights/publication_table.cc
+  weights/publishing.cc
+  weights/reader.cc
+  weights/sources.cc
+  weights/targets.cc
   LINKS ferry_control ferry_dataplane ferry_devices)

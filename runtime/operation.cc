@@ -9,28 +9,7 @@
 namespace tensorferry {
 
 Operation::Operation(std::shared_ptr<ProgressEngine> engine)
-    : engine_(std::move(engine)), deadline_(*engine_, [this] { OnDeadline(); }) {}
-
-absl::Status Operation::Wait(absl::Duration timeout) {
-  if (latch_.is_open()) return status_;
-  FERRY_RETURN_IF_ERROR(fork_guard_.Check());
-  if (engine_->Await(latch_, After(timeout))) return status_;
-  return Error(absl::StatusCode::kDeadlineExceeded, "not done after a wait of ",
-               absl::FormatDuration(timeout), "; the transfer goes on");
-}
-
-void Operation::Cancel() {
-  if (done()) return;
-  const ProgressEngine::Lock lock(*engine_);
-  if (done()) return;
-  Interrupt(absl::CancelledError("cancelled"), absl::AbortedError("the other end cancelled it"));
-}
-
-void Operation::OnDone(std::function<void()> callback) {
-  if (done()) return callback();
-  const ProgressEngine::Lock lock(*engine_);
-  done() ? engine_->AfterUnlock(std::move(callback)) : callbacks_.push_back(std::move(callback));
-}
+    : Completion(std::move(engine)), deadline_(this->engine(), [this] { OnDeadline(); }) {}
 
 void Operation::Begin(Rendezvous& rendezvous, const Endpoint& endpoint, absl::Duration timeout) {
   self_ = shared_from_this();
@@ -77,15 +56,8 @@ void Operation::Finish(const absl::Status& status) {
   deadline_.Cancel();
   peer().operations.erase(place_);
   Conclude(status.ok() ? status : InContext(status, peer().text, peer().session));
-  engine_->Retire(std::move(endpoint_.peer));
-  engine_->Retire(std::move(self_));
-}
-
-void Operation::Conclude(absl::Status status) {
-  status_ = std::move(status);
-  for (std::function<void()>& callback : callbacks_) engine_->AfterUnlock(std::move(callback));
-  callbacks_.clear();
-  engine_->Open(latch_);
+  engine().Retire(std::move(endpoint_.peer));
+  engine().Retire(std::move(self_));
 }
 
 }  // namespace tensorferry

@@ -62,7 +62,9 @@ Rendezvous::Rendezvous(ProgressEngine& engine, LinkManager& links, std::string s
       member_id_(member_id),
       devices_(devices),
       anyone_(MakeAnyone(session_)),
-      matches_(engine, *anyone_.peer) {}
+      matches_(engine, *anyone_.peer),
+      calls_(engine, *this),
+      port_(std::make_shared<SessionPort>(*this, session_)) {}
 
 // Starting operations.
 
@@ -73,7 +75,11 @@ absl::Status Rendezvous::Send(SendOperation& send, const std::string& to, absl::
 
 absl::Status Rendezvous::Begin(Operation& operation, const std::string& peer,
                                absl::Duration timeout) {
-  if (draining_) return ShuttingDown();
+  return draining_ ? ShuttingDown() : Continue(operation, peer, timeout);
+}
+
+absl::Status Rendezvous::Continue(Operation& operation, const std::string& peer,
+                                  absl::Duration timeout) {
   if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(aborted_steps_.Find(*step));
   FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint, Resolve(peer));
   operation.Begin(*this, *endpoint, timeout);
@@ -135,9 +141,13 @@ Link& Rendezvous::LinkTo(Peer& peer) {
 
 SendChannel& Rendezvous::ChannelTo(Peer& peer) {
   if (peer.outbound == nullptr || peer.outbound->closed()) {
-    peer.outbound = LinkTo(peer).OpenChannel({member_id_, peer.member_id, version_});
+    peer.outbound = OpenChannel(peer, /*for_calls=*/false);
   }
   return *peer.outbound;
+}
+
+std::shared_ptr<SendChannel> Rendezvous::OpenChannel(Peer& peer, bool for_calls) {
+  return LinkTo(peer).OpenChannel({member_id_, peer.member_id, version_, for_calls ? 1U : 0U});
 }
 
 bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
@@ -150,6 +160,7 @@ bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
     return true;
   }
   Peer& peer = *found->second;
+  if (channel->route().for_calls != 0) return calls_.Attach(peer, channel), true;
   if (peer.inbound != nullptr) peer.inbound->Refuse(stranger, stranger);
   peer.inbound = channel;
   channel->Attach(*peer.inbox);
@@ -169,6 +180,7 @@ void Rendezvous::OnLinkFailed(const Link& link, const absl::Status& status) {
   Peer* peer = PeerOn(link);
   if (peer == nullptr) return;
   peer->link = nullptr;
+  calls_.OnLinkFailed(*peer, status);
   NotifyLost(*peer, status);
 }
 
@@ -199,6 +211,11 @@ void Rendezvous::UpdateMembers(uint64_t version, const std::vector<Membership::E
   }
 }
 
+bool Rendezvous::HasMember(const std::string& name, uint64_t member_id) {
+  const absl::StatusOr<const Endpoint*> endpoint = Resolve(name);
+  return endpoint.ok() && (*endpoint)->peer->member_id == member_id;
+}
+
 void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
   if (peer.present() || !peer.departure.ok()) {
     Depart(peer,
@@ -218,6 +235,7 @@ void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
 }
 
 void Rendezvous::Depart(Peer& peer, const absl::Status& status, bool will_close_itself) {
+  calls_.OnDeparted(peer, status);
   if (peer.present()) present_.erase(peer.address.incarnation);
   peer.member_id = 0;
   peer.departure = status;
@@ -248,17 +266,24 @@ void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
 
 void Rendezvous::BeginDraining() {
   if (std::exchange(draining_, true)) return;
-  matches_.StopHolding(
-      Error(absl::StatusCode::kUnavailable, devices_.worker().ToString(), " is shutting down"));
+  matches_.StopHolding(CheckServing());
+  calls_.BeginDraining();
+}
+
+absl::Status Rendezvous::CheckServing() const {
+  if (!draining_) return absl::OkStatus();
+  return Error(absl::StatusCode::kUnavailable, devices_.worker().ToString(), " is shutting down");
 }
 
 size_t Rendezvous::CountUnfinished() const {
-  size_t count = anyone_.peer->operations.size();
+  size_t count = anyone_.peer->operations.size() + calls_.CountUnfinished();
   for (const auto& [name, peer] : peers_) count += peer->operations.size();
   return count;
 }
 
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {
+  port_->Close(status);
+  calls_.Close(status, for_peers);
   const auto interrupt = [&](Operation& operation) { operation.Interrupt(status, for_peers); };
   for (const auto& [name, peer] : peers_) {
     if (peer->inbound != nullptr) peer->inbound->Refuse(status, for_peers);

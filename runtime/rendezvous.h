@@ -14,10 +14,12 @@
 #include "devices/device_manager.h"
 #include "proto/control.pb.h"
 #include "runtime/aborted_steps.h"
+#include "runtime/calls/call_table.h"
 #include "runtime/match_table.h"
 #include "runtime/membership.h"
 #include "runtime/peer.h"
 #include "runtime/send_operation.h"
+#include "runtime/session_port.h"
 
 namespace tensorferry {
 
@@ -36,15 +38,23 @@ class Rendezvous {
                        absl::Duration timeout);
   // For an operation that needs only its peer.
   absl::Status Begin(Operation& operation, const std::string& peer, absl::Duration timeout);
+  // Likewise, even while draining.
+  absl::Status Continue(Operation& operation, const std::string& peer, absl::Duration timeout);
+  const std::shared_ptr<SessionPort>& port() const { return port_; }
 
   void AbortStep(int64_t step, const absl::Status& status);
   // Ends every operation and channel. Call it last.
   void Abort(const absl::Status& status, const absl::Status& for_peers);
   // From now on only what is under way goes on: posted receives, and messages that are held.
   void BeginDraining();
+  bool draining() const { return draining_; }
+  // What a peer that asks for something new is told.
+  absl::Status CheckServing() const;
   size_t CountUnfinished() const;
 
   void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
+  uint64_t version() const { return version_; }
+  bool HasMember(const std::string& name, uint64_t member_id);
   // Attaches or refuses the channel, unless its sender knows a newer membership. Returns which.
   bool Admit(const std::shared_ptr<ReceiveChannel>& channel);
 
@@ -55,6 +65,8 @@ class Rendezvous {
   // For operations. The peer must be present.
   Link& LinkTo(Peer& peer);
   SendChannel& ChannelTo(Peer& peer);
+  std::shared_ptr<SendChannel> OpenChannel(Peer& peer, bool for_calls);
+  CallTable& calls() { return calls_; }
   MatchTable& matches() { return matches_; }
 
  private:
@@ -82,6 +94,8 @@ class Rendezvous {
   const Endpoint anyone_;
   AbortedSteps aborted_steps_;
   MatchTable matches_;
+  CallTable calls_;
+  const std::shared_ptr<SessionPort> port_;
 };
 
 }  // namespace tensorferry

@@ -27,16 +27,23 @@ MemberChange ChangeOf(const Membership::Event& event) {
 
 }  // namespace
 
-SessionManager::SessionManager(ProgressEngine& engine, RendezvousManager& rendezvous,
-                               DeviceManager devices)
-    : engine_(engine), rendezvous_(rendezvous) {
+SessionManager::SessionManager(std::shared_ptr<ProgressEngine> engine,
+                               RendezvousManager& rendezvous, DeviceManager devices)
+    : engine_(std::move(engine)), rendezvous_(rendezvous) {
   Add(kDefaultHandle, "", std::move(devices));
 }
 
 void SessionManager::Add(uint64_t handle, std::string name, DeviceManager devices) {
   auto session =
       std::make_shared<WorkerSession>(WorkerSession{std::move(name), std::move(devices)});
-  session->rendezvous = &rendezvous_.Open(handle, session->name, session->devices);
+  Rendezvous& rendezvous = rendezvous_.Open(handle, session->name, session->devices);
+  session->rendezvous = &rendezvous;
+  session->pools = std::make_unique<PoolTable>(rendezvous);
+  session->claims = std::make_unique<Claims>(engine_, rendezvous.port());
+  session->publications = std::make_unique<PublicationTable>(rendezvous);
+  rendezvous.calls().AddService(*session->pools);
+  rendezvous.calls().AddService(*session->claims);
+  rendezvous.calls().AddService(*session->publications);
   sessions_.emplace(handle, std::move(session));
 }
 
@@ -82,8 +89,9 @@ void SessionManager::Delete(uint64_t handle, const Ending& ending) {
   if (handle == kDefaultHandle) return;
   rendezvous_.Close(handle, ending);  // Before the devices that it uses.
   if (auto deleted = sessions_.extract(handle)) {
+    if (on_deleted_) on_deleted_(handle);
     // Resources' destructors may be users' code.
-    engine_.AfterUnlock([session = std::move(deleted.mapped())] {});
+    engine_->AfterUnlock([session = std::move(deleted.mapped())] {});
   }
 }
 
@@ -96,7 +104,7 @@ void SessionManager::ClearContainers(const v1::ResourceReset& reset) {
     const absl::StatusOr<const Device*> device = sessions_.at(kDefaultHandle)->devices.Find(id);
     if (!device.ok()) continue;
     for (const std::string& container : reset.containers()) {
-      engine_.AfterUnlock([removed = (*device)->resources->Clear(container)] {});
+      engine_->AfterUnlock([removed = (*device)->resources->Clear(container)] {});
     }
   }
 }

@@ -13,7 +13,10 @@
 #include "proto/control.pb.h"
 #include "runtime/change_queue.h"
 #include "runtime/membership.h"
+#include "runtime/pools/claims.h"
+#include "runtime/pools/pool_table.h"
 #include "runtime/rendezvous_manager.h"
+#include "runtime/weights/publication_table.h"
 
 namespace tensorferry {
 
@@ -22,6 +25,9 @@ struct WorkerSession {
   std::string name;
   DeviceManager devices;
   Rendezvous* rendezvous = nullptr;
+  std::unique_ptr<PoolTable> pools = {};
+  std::unique_ptr<Claims> claims = {};
+  std::unique_ptr<PublicationTable> publications = {};
   uint64_t id = 0;  // The session's, at the master.
   Membership membership = {};
   std::vector<std::weak_ptr<ChangeQueue>> watchers = {};
@@ -43,7 +49,11 @@ class SessionManager {
   // Always there, on the worker's own devices.
   static constexpr uint64_t kDefaultHandle = 0;
 
-  SessionManager(ProgressEngine& engine, RendezvousManager& rendezvous, DeviceManager devices);
+  SessionManager(std::shared_ptr<ProgressEngine> engine, RendezvousManager& rendezvous,
+                 DeviceManager devices);
+
+  // Called with the handle of each session that ends.
+  void set_on_deleted(std::function<void(uint64_t)> callback) { on_deleted_ = std::move(callback); }
 
   absl::Status Create(uint64_t handle, const WorkerSessionSpec& spec);
   // Creates the session if need be, and brings its membership up to date.
@@ -61,8 +71,9 @@ class SessionManager {
  private:
   void Add(uint64_t handle, std::string name, DeviceManager devices);
 
-  ProgressEngine& engine_;
+  const std::shared_ptr<ProgressEngine> engine_;
   RendezvousManager& rendezvous_;
+  std::function<void(uint64_t)> on_deleted_;
   std::map<uint64_t, std::shared_ptr<WorkerSession>> sessions_;
 };
 

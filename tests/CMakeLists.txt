@@ -47,10 +47,12 @@ ferry_tests(cluster
   coordination_test.cc
   lifecycle_test.cc
   planes_test.cc
+  pools_test.cc
   rendezvous_test.cc
   servers_test.cc
   session_manager_test.cc
   sessions_test.cc
+  versions_test.cc
   LINKS ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
 
 # The shared library, between processes, over every transport.
@@ -61,7 +63,9 @@ ferry_tests(conformance
   harness.cc
   host_memory.cc
   matching_test.cc
+  pools_test.cc
   tensors_test.cc
+  weights_test.cc
   LINKS ferry_perf tensorferry)
 
 # These skip unless `scripts/test rdma` runs them.
@@ -106,11 +110,12 @@ if(TENSORFERRY_HAS_CUDA)
     gpu_data.cc
     mirrored_memory.cc
     paths_test.cc
+    sharing_test.cc
     streams_test.cc
     LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
-    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,host_memory>")
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,host_memory|pools_test|weights_test>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
   add_executable(cuda_soak

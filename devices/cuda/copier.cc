@@ -24,7 +24,7 @@ std::vector<MutableBytes> FewRunsOf(std::span<const Slice> slices) {
   for (const Slice& slice : slices) {
     for (uint64_t done = 0; done < slice.length; done += runs.back().size()) {
       if (runs.size() == kMostCopies) return {};
-      const MutableBytes run = slice.tensor->RunAt(slice.offset + done);
+      const MutableBytes run = slice.RunAt(done);
       runs.push_back(run.first(std::min<uint64_t>(run.size(), slice.length - done)));
     }
   }
@@ -35,7 +35,7 @@ struct PackPlan {
   PackPlan(std::span<const Slice> slices, uint64_t packed) {
     for (const Slice& slice : slices) {
       const StridedBytes& tensor = *slice.tensor;
-      const uint64_t base = DevicePointer(tensor.base());
+      const uint64_t base = DevicePointer(tensor.base() + slice.shift);
       uint64_t bits = sizeof(SixteenBytes) | base | slice.offset | packed;
       for (const StridedAxis& axis : tensor.axes()) bits |= tensor.run_size() | axis.stride;
       for (uint64_t done = 0; done < slice.length; done += kTileSize) {

@@ -16,6 +16,8 @@
 #include "tensorferry/future.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
+#include "tensorferry/pool.h"
+#include "tensorferry/publication.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -109,6 +111,26 @@ class TENSORFERRY_API Session {
   Future<Message> Recv(std::string_view name, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorGroup& out, const RecvOptions& options);
+
+  // Offers this worker's shards of a version, without copying them.
+  absl::StatusOr<Publication> Publish(std::string_view name, const ShardGroup& shards,
+                                      const PublishOptions& options = {});
+  // Waits until a version above `after` is visible, and returns the highest.
+  absl::StatusOr<int64_t> WaitVersion(std::string_view name, std::optional<int64_t> after = {},
+                                      const CallOptions& options = {});
+  // OK once exactly one version is in place. It waits for a version that is still to come, and
+  // fails at once on one that is gone. The first form allocates every tensor. The second fills
+  // `out`, which it leaves untouched if anything in it does not fit what is published; before it
+  // writes memory that this worker serves from an earlier fetch, it retires that publication.
+  Future<Fetched> Fetch(std::string_view name, const FetchOptions& options);
+  Future<Fetched> Fetch(std::string_view name, const ShardGroup& out, const FetchOptions& options);
+
+  // Lets members read blocks of these tensors, without copying them.
+  absl::StatusOr<Pool> Expose(std::string_view name, const TensorGroup& layers,
+                              const ExposeOptions& options = {});
+  // Waits until `owner` has exposed the pool.
+  absl::StatusOr<RemotePool> Open(std::string_view name, std::string_view owner,
+                                  const CallOptions& options = {});
 
   // The members' names in order, of one job or of all.
   std::vector<std::string> Members(std::string_view job = {}) const;

@@ -6,6 +6,8 @@
 #include "tensorferry/future.h"
 #include "tensorferry/master.h"
 #include "tensorferry/path.h"
+#include "tensorferry/pool.h"
+#include "tensorferry/publication.h"
 #include "tensorferry/session.h"
 #include "tensorferry/tensor.h"
 #include "tensorferry/worker.h"

@@ -39,6 +39,10 @@ inline std::optional<absl::Duration> Timeout(std::optional<double> seconds) {
   return seconds ? std::optional(absl::Seconds(*seconds)) : std::nullopt;
 }
 
+inline void* Stream(uintptr_t handle) {
+  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // `work` must not throw.
 void WithoutGil(absl::FunctionRef<void()> work);
 

@@ -5,8 +5,11 @@
 #include "python/native/client.h"
 #include "python/native/events.h"
 #include "python/native/options.h"
+#include "python/native/pools.h"
 #include "python/native/session.h"
 #include "python/native/tensors.h"
+#include "python/native/transfer.h"
+#include "python/native/weights.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry::python {
@@ -123,7 +126,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("set_error_types", &SetErrorTypes);
   BindEvents(module);
   BindTensors(module);
+  BindTransfer(module);
   BindSession(module);
+  BindPools(module);
+  BindWeights(module);
   BindWorker(module);
   BindMaster(module);
   BindClient(module);

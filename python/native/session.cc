@@ -5,23 +5,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <variant>
-
 #include "python/native/calls.h"
-#include "python/native/events.h"
 #include "python/native/tensors.h"
+#include "python/native/transfer.h"
 #include "tensorferry/session.h"
 
 namespace tensorferry::python {
 namespace {
 
-nb::object Outcome(const Future<void>& future) {
-  Check(future.Wait());
-  return nb::none();
-}
-
 // (source, meta, tensors): a Tensor, a dict of them, or None if the caller gave the destination.
-nb::object Outcome(const Future<Message>& future) {
+nb::object Outcome(const Future<Message>& future, nb::handle /*views*/) {
   Message message = Checked(future.Wait());
   nb::object tensors = nb::none();
   if (message.is_group) {
@@ -34,67 +27,11 @@ nb::object Outcome(const Future<Message>& future) {
                         tensors);
 }
 
-class Transfer {
- public:
-  template <typename T>
-  Transfer(nb::object views, Future<T> future)
-      : views_(std::move(views)), future_(std::move(future)) {}
-
-  bool done() const {
-    return std::visit([](const auto& future) { return future.done(); }, future_);
-  }
-  void Cancel() const {
-    std::visit([](const auto& future) { future.Cancel(); }, future_);
-  }
-  // Here the garbage collector cannot see it, and so never finalises it along with the future.
-  void Hold(nb::object session) { session_ = std::move(session); }
-  void Announce(uint64_t token) const {
-    std::visit([token](const auto& future) { future.OnDone([token] { PostDone(token); }); },
-               future_);
-  }
-
-  // Whether it is done. Raises what a signal handler raises.
-  bool Wait(double seconds) const {
-    for (absl::Duration left = absl::Seconds(seconds); !done(); left -= kSignalCheck) {
-      WithoutGil([&] {
-        std::visit(
-            [&](const auto& future) { std::ignore = future.Wait(std::min(left, kSignalCheck)); },
-            future_);
-      });
-      if (done() || left <= kSignalCheck) break;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    }
-    return done();
-  }
-
-  // It must be done.
-  nb::object Result() {
-    views_.reset();
-    session_.reset();
-    return std::visit([](const auto& future) { return Outcome(future); }, future_);
-  }
-
- private:
-  nb::object views_;  // Declared first, so that they outlive the future.
-  nb::object session_;
-  std::variant<Future<void>, Future<Message>> future_;
-};
-
 // Calls start(view) or start(group), for a View or a dict of them.
 template <typename Start>
-Transfer With(nb::handle views, Start start) {
-  if (!nb::isinstance<nb::dict>(views))
-    return {nb::borrow(views), start(nb::cast<const HeldView&>(views).view)};
-  TensorGroup group;
-  group.reserve(nb::len(views));
-  for (const auto& [name, view] : nb::borrow<nb::dict>(views)) {
-    group.emplace_back(nb::cast<std::string>(name), nb::cast<const HeldView&>(view).view);
-  }
-  return {nb::borrow(views), start(group)};
-}
-
-void* Stream(uintptr_t handle) {
-  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+auto With(nb::handle views, Start start) {
+  if (nb::isinstance<nb::dict>(views)) return start(GroupOf(nb::borrow<nb::dict>(views)));
+  return start(nb::cast<const HeldView&>(views).view);
 }
 
 Transfer Send(Session& session, std::string_view name, nb::handle views, std::string to,
@@ -102,7 +39,8 @@ Transfer Send(Session& session, std::string_view name, nb::handle views, std::st
               uintptr_t stream) {
   const SendOptions options{
       std::move(to), step, {meta.c_str(), meta.size()}, Timeout(timeout), Stream(stream)};
-  return With(views, [&](const auto& tensors) { return session.Send(name, tensors, options); });
+  return {nb::borrow(views),
+          With(views, [&](const auto& tensors) { return session.Send(name, tensors, options); })};
 }
 
 Transfer Recv(Session& session, std::string_view name, std::optional<nb::handle> views,
@@ -110,8 +48,10 @@ Transfer Recv(Session& session, std::string_view name, std::optional<nb::handle>
               uintptr_t stream) {
   const RecvOptions options{std::move(source), step, std::move(device), Timeout(timeout),
                             Stream(stream)};
-  if (!views) return {nb::object(), session.Recv(name, options)};
-  return With(*views, [&](const auto& out) { return session.Recv(name, out, options); });
+  if (!views) return {nb::object(), session.Recv(name, options), &Outcome};
+  return {nb::borrow(*views),
+          With(*views, [&](const auto& out) { return session.Recv(name, out, options); }),
+          &Outcome};
 }
 
 }  // namespace
@@ -123,14 +63,6 @@ nb::tuple ToTuple(const Path& path) {
 
 void BindSession(nb::module_& module) {
   module.attr("ANY") = kAny;
-  nb::class_<Transfer>(module, "Transfer")
-      .def("done", &Transfer::done)
-      .def("cancel", &Transfer::Cancel)
-      .def("hold", &Transfer::Hold)
-      .def("announce", &Transfer::Announce)
-      .def("wait", &Transfer::Wait)
-      .def("result", &Transfer::Result);
-
   nb::class_<MemberWatch>(module, "MemberWatch")
       .def("next", [](MemberWatch& watch, std::optional<double> timeout) {
         const MemberChange change = Checked(Interruptibly([&](const std::stop_token& cancel) {

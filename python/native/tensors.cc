@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 
 #include <algorithm>
 #include <array>
@@ -35,12 +36,6 @@ constexpr auto kDlpackTypes = std::to_array<nb::dlpack::dtype>({
     Dl(Code::Float8_E8M0FNU, 8), Dl(Code::Float4_E2M1FN, 4, 2),
 });
 static_assert(kDlpackTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2) + 1);
-
-Dims DimsOf(const nb::tuple& numbers) {
-  Dims dims;
-  for (nb::handle number : numbers) dims.push_back(nb::cast<int64_t>(number));
-  return dims;
-}
 
 DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
 
@@ -136,6 +131,27 @@ int GpuAt(uintptr_t address) {
 
 }  // namespace
 
+Dims DimsOf(const nb::tuple& numbers) {
+  Dims dims;
+  for (nb::handle number : numbers) dims.push_back(nb::cast<int64_t>(number));
+  return dims;
+}
+
+nb::tuple TupleOf(const Dims& dims) {
+  nb::list numbers;
+  for (int64_t number : dims) numbers.append(number);
+  return nb::tuple(numbers);
+}
+
+TensorGroup GroupOf(const nb::dict& views) {
+  TensorGroup group;
+  group.reserve(views.size());
+  for (const auto& [name, view] : views) {
+    group.emplace_back(nb::cast<std::string>(name), nb::cast<const HeldView&>(view).view);
+  }
+  return group;
+}
+
 void BindTensors(nb::module_& module) {
   nb::list dtypes;
   for (size_t i = 0; i < kDlpackTypes.size(); ++i)
@@ -157,9 +173,7 @@ void BindTensors(nb::module_& module) {
       .def("export", &Export)
       .def("describe", [](const Tensor& tensor) {
         const TensorView& view = tensor.view();
-        nb::list shape;
-        for (int64_t extent : view.shape) shape.append(extent);
-        return nb::make_tuple(static_cast<int>(view.dtype), nb::tuple(shape),
+        return nb::make_tuple(static_cast<int>(view.dtype), TupleOf(view.shape),
                               view.device.type == DeviceType::kGpu ? view.device.index : -1,
                               static_cast<int>(view.origin));
       });

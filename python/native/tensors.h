@@ -15,6 +15,11 @@ struct HeldView {
   std::shared_ptr<void> owner;
 };
 
+Dims DimsOf(const nanobind::tuple& numbers);
+nanobind::tuple TupleOf(const Dims& dims);
+// From names and Views.
+TensorGroup GroupOf(const nanobind::dict& views);
+
 void BindTensors(nanobind::module_& module);
 
 }  // namespace tensorferry::python

@@ -16,8 +16,12 @@ from ._errors import (
 )
 from ._future import Future, wait
 from ._master import Master
+from ._pool import Lease, Pool
+from ._publication import Fetched, Publication
+from ._remote_pool import Layer, PreparedTransfer, RemotePool
 from ._results import Tensor
 from ._session import ANY, Message, Path, Session
+from ._shards import Shard
 from ._watch import MemberChange, MemberWatch
 from ._worker import Registration, Worker
 
@@ -32,18 +36,26 @@ __all__ = [
     "DeadlineExceeded",
     "EndOfStream",
     "Error",
+    "Fetched",
     "Future",
     "InvalidArgument",
+    "Layer",
+    "Lease",
     "Master",
     "MemberChange",
     "MemberWatch",
     "Message",
     "NotFound",
     "Path",
+    "Pool",
+    "PreparedTransfer",
+    "Publication",
     "Registration",
+    "RemotePool",
     "ResourceExhausted",
     "Session",
     "SessionInfo",
+    "Shard",
     "Tensor",
     "Tls",
     "Unavailable",

@@ -1,5 +1,6 @@
 """Checks and converts the arguments that many calls share."""
 
+import array
 import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,6 +48,17 @@ def whole(value: Any, what: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be a whole number, not {value!r}") from None
+
+
+def block_index(numbers: Any, what: str) -> list[int]:
+    """From any sequence of whole numbers, such as an array or a tensor."""
+    try:
+        listed = numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
+        if listed and type(listed[0]).__name__.startswith("bool"):
+            raise TypeError("it is a mask")
+        return array.array("q", listed).tolist()
+    except (TypeError, OverflowError) as error:
+        raise TypeError(f"{what} must be a sequence of block numbers: {error}") from None
 
 
 def session_options(

@@ -8,6 +8,8 @@ DTYPES: list[str]
 Options: TypeAlias = dict[str, Any]
 # Source, meta, and a Tensor or a dict of them.
 Received: TypeAlias = tuple[str, bytes, Any]
+# Name, view, offset and global shape.
+Placed: TypeAlias = tuple[str, View, tuple[int, ...], tuple[int, ...]]
 _Path: TypeAlias = tuple[str, str, str, str, str]
 _Session: TypeAlias = tuple[str, int, list[str]]
 _Worker: TypeAlias = tuple[str, str, list[str], str, list[str], dict[str, _Path], bool]
@@ -65,6 +67,52 @@ class Session:
     def leave(self) -> None: ...
     def close(self, timeout: float | None, /) -> None: ...
 
+class Publication:
+    version: int
+    retired: bool
+    bytes_sent: int
+    def wait_fetched(self, readers: int, timeout: float | None, /) -> None: ...
+    def retire(self, timeout: float | None, /) -> int: ...
+
+class Lease:
+    ticket: str
+    def returned(self) -> Transfer: ...
+    def revoke(self) -> None: ...
+
+class Pool:
+    def lease(self, index: list[int], ttl: float, readers: int, stream: int, /) -> Lease: ...
+    def close(self) -> None: ...
+
+class Blocks:
+    def __init__(
+        self,
+        ticket: str,
+        index: list[int] | None,
+        local_index: list[int] | None,
+        slices: list[tuple[int, int, int]],
+        /,
+    ) -> None: ...
+
+class BlockOptions:
+    def __init__(
+        self, release: bool, notice: str, meta: bytes, timeout: float | None, stream: int, /
+    ) -> None: ...
+
+class PreparedTransfer:
+    def run(self, options: BlockOptions, /) -> Transfer: ...
+
+class RemotePool:
+    block_dim: int
+    def layers(self) -> list[tuple[str, str, tuple[int, ...]]]: ...
+    def claim(self, ticket: str, timeout: float | None, /) -> None: ...
+    def release(self, ticket: str, timeout: float | None, /) -> None: ...
+    def move(
+        self, write: bool, blocks: Blocks, views: dict[str, View], options: BlockOptions, /
+    ) -> Transfer: ...
+    def prepare(
+        self, write: bool, blocks: Blocks, views: dict[str, View], /
+    ) -> PreparedTransfer: ...
+
 class Worker:
     name: str
     address: str
@@ -100,6 +148,43 @@ class Coordination:
     def await_lame_ducks(self) -> list[str]: ...
     def dismiss(self) -> None: ...
 
+def publish(
+    session: Session,
+    name: str,
+    shards: list[Placed],
+    version: int,
+    publishers: int,
+    meta: bytes,
+    timeout: float | None,
+    stream: int,
+    /,
+) -> Publication: ...
+def wait_version(
+    session: Session, name: str, after: int | None, timeout: float | None, /
+) -> int: ...
+def fetch(
+    session: Session,
+    name: str,
+    shards: list[Placed] | None,
+    version: int | None,
+    cast: bool,
+    serve: bool,
+    device: str,
+    timeout: float | None,
+    stream: int,
+    /,
+) -> Transfer: ...
+def expose(
+    session: Session,
+    name: str,
+    views: dict[str, View],
+    block_dim: int,
+    writable: bool,
+    require_lease: bool,
+    stream: int,
+    /,
+) -> Pool: ...
+def open(session: Session, name: str, owner: str, timeout: float | None, /) -> RemotePool: ...
 def start_worker(options: Options, /) -> Worker: ...
 def start_master(options: Options, /) -> Master: ...
 def connect(options: Options, /) -> Client: ...

@@ -19,7 +19,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error, LookupError):
-    """There is no such device, or no worker matches a filter."""
+    """There is no such device, layer, version or tensor, or no worker matches a filter."""
 
     code = "NOT_FOUND"
 
@@ -43,7 +43,7 @@ class Cancelled(Error):
 
 
 class Aborted(Error):
-    """The other side gave up, or the step, session or version is over."""
+    """The other side gave up, or the step, session, lease or version is over."""
 
     code = "ABORTED"
 

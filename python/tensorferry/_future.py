@@ -38,7 +38,7 @@ def _report(transfer: _core.Transfer) -> None:
 
 
 class Future(Generic[T]):
-    """The outcome of `isend` or `irecv`. It can be awaited.
+    """The outcome of `isend`, `irecv`, `ifetch` and the like. It can be awaited.
 
     Its tensors are in use until it is done. If it is dropped before, the transfer goes on and keeps
     them alive, unless it is a receive without `out`, whose message is left for the next one.

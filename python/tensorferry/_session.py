@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
 from ._errors import Error
 from ._future import Future, finish
 from ._results import to_python
+from ._sharing import Sharing
 from ._views import Viewer
 from ._watch import MemberWatch
 
@@ -66,7 +66,7 @@ def _nothing(_outcome: None) -> None:
     return None
 
 
-class Session:
+class Session(Sharing):
     """A worker's hold on a session, from `Worker.join`. Any thread may use it.
 
     Sends and receives match by source, destination, name and step, first in, first out. Each takes
@@ -79,9 +79,8 @@ class Session:
     """What this session calls this worker, which a cluster definition may have renamed."""
 
     def __init__(self, native: _core.Session, name: str, worker: object, device: str) -> None:
-        self._native = native
+        super().__init__(native, device)
         self._worker = worker  # Dropping that would stop it.
-        self._device = device
         self._given_back: dict[tuple[object, ...], deque[tuple[_core.Transfer, object]]] = {}
         self.name = name
         self.worker_name = native.worker_name
@@ -219,14 +218,17 @@ class Session:
     def abort(self, reason: str = "aborted") -> None:
         """Fails all of this worker's transfers with `Aborted`, and leaves."""
         self._native.abort(str(reason))
+        self._stop_sharing()
 
     def leave(self) -> None:
         """Gives up this hold. With its last one, the worker's transfers here are cancelled."""
         self._native.leave()
+        self._stop_sharing()
 
     def close(self, *, timeout: Timeout = None) -> None:
         """Ends the session for every member. Repeatable."""
         self._native.close(seconds(timeout))
+        self._stop_sharing()
 
     def _send(
         self,
@@ -320,13 +322,3 @@ class Session:
             with contextlib.suppress(Error):
                 transfer.result()
                 self._given_back.setdefault((*call, id(out)), deque()).append((transfer, out))
-
-    def _name_of(self, device: object) -> str:
-        if isinstance(device, int):
-            return f"cuda:{device}"
-        if str(device) != "cuda":
-            return str(device)
-        torch = sys.modules.get("torch")
-        if self._device == "cpu" and torch and torch.cuda.is_initialized():
-            return f"cuda:{torch.cuda.current_device()}"
-        return "cuda" if self._device == "cpu" else self._device

@@ -1,7 +1,7 @@
 """Describes callers' tensors to the library, without copying them."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _core
@@ -54,23 +54,41 @@ def _handle_of(stream: Any) -> int:
     return handle
 
 
+def one_for_each_stream(tensors: Iterable[Any]) -> list[Any]:
+    """Enough of the tensors for `Viewer.stream_of`."""
+    by_device = {(type(each), str(getattr(each, "device", ""))): each for each in tensors}
+    return [tensor for (_, device), tensor in by_device.items() if device != "cpu"]
+
+
 class Viewer:
     """Views one call's tensors, and finds the stream that the call must wait for."""
 
-    __slots__ = "_blocks", "_chosen", "_torch_streams", "_writes", "stream"
+    __slots__ = "_blocks", "_chosen", "_lasts", "_torch_streams", "_writes", "stream"
 
-    def __init__(self, stream: object, writes: bool, blocks: bool = False) -> None:
+    def __init__(
+        self, stream: object, writes: bool, blocks: bool = False, lasts: bool = False
+    ) -> None:
+        self._lasts = lasts  # Then a copy would not follow later changes.
         self._blocks = blocks
         self._chosen = stream is not None
         self._writes = writes
         self._torch_streams: dict[int, Any] = {}
         self.stream = 0 if stream is None else _handle_of(stream)
 
+    @staticmethod
+    def stream_of(tensors: list[Any], stream: object) -> int:
+        """What a call on tensors that were viewed before must wait for now."""
+        viewer = Viewer(stream, writes=False)
+        for tensor in tensors:
+            viewer.view(tensor)
+        return viewer.stream
+
     def view_all(self, value: object) -> Views:
         if known := _VIEWERS.get(type(value)):
             return known(self, value)
-        if not isinstance(value, Mapping):
-            return self.view(value)
+        return self.view_dict(value) if isinstance(value, Mapping) else self.view(value)
+
+    def view_dict(self, value: Mapping[str, Any]) -> dict[str, _core.View]:
         views = {}
         for name, tensor in value.items():
             if not isinstance(name, str):
@@ -102,6 +120,8 @@ class Viewer:
         if not array.dtype.isnative:
             if self._writes:
                 raise InvalidArgument("the destination is not in this machine's byte order")
+            if self._lasts:
+                raise InvalidArgument("it is not in this machine's byte order; convert it first")
             array = array.astype(array.dtype.newbyteorder("="))
         code = _code_of_dtype(array.dtype)
         # A scalar of ml_dtypes would show itself as bytes.
@@ -127,6 +147,8 @@ class Viewer:
         if tensor.is_conj() or tensor.is_neg():
             if self._writes:
                 raise InvalidArgument("the destination is a conjugated or negated view")
+            if self._lasts:
+                raise InvalidArgument("it is a conjugated or negated view; resolve it first")
             tensor = tensor.resolve_conj().resolve_neg()
         gpu = -1
         if not tensor.is_cpu:

@@ -151,6 +151,7 @@ class Worker:
             | credentials(token, tls)
         )
         self._embedded: list[tuple[Master, dict[str, Any]]] = []
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._stop = weakref.finalize(self, _stop, self._native, self._embedded, os.getpid())
         self.name = self._native.name
         self.address = self._native.address
@@ -234,7 +235,9 @@ class Worker:
         }
         create = session_options(filters, cluster, isolated, fail_fast, lease)
         native = self._native.join(text(name, "name"), counts, create, seconds(timeout))
-        return Session(native, name, self, self.device)
+        session = Session(native, name, self, self.device)
+        self._sessions.add(session)
+        return session
 
     def register(self, tensor: Any) -> Registration:
         """Registers a tensor for RDMA once, for every transfer that lies inside it."""
@@ -256,6 +259,8 @@ class Worker:
     def close(self) -> None:
         """Cancels what is under way, leaves every session and unregisters. Repeatable."""
         self._stop()
+        for session in list(self._sessions):
+            session._stop_sharing()
 
 
 def _embed(host: str, port: int, **options: Any) -> Master:

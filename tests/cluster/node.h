@@ -25,8 +25,7 @@ class Node {
   // It has two devices, and its handle in the one session is its incarnation.
   Node(const WorkerName& name, uint64_t incarnation, const OpenTransports& open = RealTransports)
       : links_(*engine, open(*engine), {1024, 1 << 20, std::chrono::seconds(4)}),
-        sessions(*engine, rendezvous_,
-                 DeviceManager(name, {MakeHostDevice(0), MakeHostDevice(1)})) {
+        sessions(engine, rendezvous_, DeviceManager(name, {MakeHostDevice(0), MakeHostDevice(1)})) {
     EXPECT_OK(server_.Start({std::bind_front(&LinkManager::Accept, &links_), nullptr}));
     member.set_id(incarnation);
     v1::Worker& worker = *member.mutable_worker();

@@ -2,33 +2,10 @@
 
 #include <malloc.h>
 
-#include "tests/conformance/harness.h"
+#include "tests/conformance/trapped.h"
 
 namespace tensorferry {
 namespace {
-
-// Far more than the buffers between two processes hold, so that a frozen end stops the other.
-constexpr int64_t kHuge = 96 << 20;
-constexpr int64_t kRow = 4096;
-
-// Rows with gaps are packed by the library rather than by the kernel, which a trap would not stop.
-class TrappedSource {
- public:
-  TensorView view() const { return {memory_.data(), {kHuge / kRow, kRow}, {2 * kRow, 1}}; }
-
- private:
-  TrappedMemory memory_{2 * kHuge, kHuge};
-};
-
-class TrappedDestination {
- public:
-  TensorView view() const { return {memory_.data(), {kHuge / kRow, kRow}}; }
-
- private:
-  TrappedMemory memory_{kHuge, 4 << 20};
-};
-
-TensorView Rows(Data& data) { return {data.data(), {kHuge / kRow, kRow}}; }
 
 TEST_P(Conformance, KilledPeerFailsAThousandReceivesWithoutTheMaster) {
   master_options_.heartbeat_interval = absl::Minutes(10);  // No timeout can be what notices.

@@ -75,6 +75,32 @@ TEST_F(Rdma, PayloadIsReadInPlaceAndDoesNotCrossLoopback) {
   EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason, testing::Not(HasSubstr("copied")));
 }
 
+// Soft-RoCE counts no opcodes, so this goes by what only a one-sided get can do: the owner's CPU
+// may not touch the blocks, but its card has them pinned.
+TEST_F(Rdma, LongRunsOfPoolsAndPublicationsAreReadWithoutTheOwnersCpu) {
+  Session& a = JoinAsNewHost("a/0", forced_);
+  Session& b = JoinAsNewHost("b/0", forced_);
+  constexpr int64_t kBlock = 16 << 10;
+  constexpr int64_t kLength = 64 * kBlock;
+  const Data contents = Pattern(kLength, 1);
+  auto* memory = static_cast<uint8_t*>(
+      mmap(nullptr, kLength, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  std::copy(contents.begin(), contents.end(), memory);
+  const Pool pool = Must(a.Expose("kv", {{"", TensorView(memory, {64, kBlock})}}));
+  const Publication published = Must(a.Publish("policy", {{"w", TensorView(memory, {kLength})}}));
+  ASSERT_EQ(mprotect(memory, kLength, PROT_NONE), 0);
+
+  // Consecutive blocks make one run.
+  Data out(8 * kBlock);
+  ASSERT_OK(Must(b.Open("kv", "a/0"))
+                .Read({.index = {{40, 41, 42, 43, 7, 8, 9, 10}}},
+                      {{"", TensorView(out.data(), {8, kBlock})}})
+                .Wait());
+  EXPECT_EQ(std::memcmp(out.data(), &contents[40 * kBlock], 4 * kBlock), 0);
+  EXPECT_EQ(std::memcmp(&out[4 * kBlock], &contents[7 * kBlock], 4 * kBlock), 0);
+  EXPECT_TRUE(BytesOf(Must(b.Fetch("policy", {}).Wait()).tensors.at(0).second) == contents);
+}
+
 TEST_F(Rdma, MemoryMappedAnewAtOneAddressIsNeverStale) {
   Session& a = JoinAsNewHost("a/0", forced_);
   Session& b = JoinAsNewHost("b/0", forced_);

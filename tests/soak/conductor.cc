@@ -22,6 +22,8 @@ using Json = nlohmann::json;
 // It is frozen and cut off like the others, but never ended, so that a leak would add up.
 constexpr int kVeteran = 0;
 constexpr double kMostGrowthMib = 16;
+// A sample may catch a link that is still closing. A leak in one kind of fault would add twenty.
+constexpr double kMostAddedDescriptors = 4;
 
 void Shell(const std::string& command) {
   if (std::system(command.c_str()) != 0) throw std::runtime_error(command + " failed");
@@ -39,15 +41,18 @@ class UsageLog {
 
   // Whether it was flat, from the second quarter of the run to the last.
   bool Report(const char* who) const {
-    const auto least = [](const std::vector<double>& samples, int quarter) {
-      return *std::min_element(samples.begin() + std::ssize(samples) * quarter / 4,
+    const auto median = [](const std::vector<double>& samples, int quarter) {
+      std::vector<double> part(samples.begin() + std::ssize(samples) * quarter / 4,
                                samples.begin() + std::ssize(samples) * (quarter + 1) / 4);
+      std::sort(part.begin(), part.end());
+      return part[part.size() / 2];
     };
     if (mib_.size() < 4) return true;
     absl::PrintF("  %s: descriptors %.0f -> %.0f, memory %.1f -> %.1f MiB\n", who,
-                 least(descriptors_, 1), least(descriptors_, 3), least(mib_, 1), least(mib_, 3));
-    return least(descriptors_, 3) <= least(descriptors_, 1) &&
-           least(mib_, 3) <= least(mib_, 1) + kMostGrowthMib;
+                 median(descriptors_, 1), median(descriptors_, 3), median(mib_, 1),
+                 median(mib_, 3));
+    return median(descriptors_, 3) <= median(descriptors_, 1) + kMostAddedDescriptors &&
+           median(mib_, 3) <= median(mib_, 1) + kMostGrowthMib;
   }
 
  private:

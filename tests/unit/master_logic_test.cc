@@ -150,7 +150,7 @@ TEST_F(MasterLogic, BusyMasterBlamesAWorkerOnlyOnceOthersAreHeard) {
   Advance(10s);
   EXPECT_EQ(roster_.List().size(), 2);
   workers_[1].beats = true;
-  Advance(2s);
+  Advance(6s);
   EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(1)));
 }
 
@@ -163,6 +163,22 @@ TEST_F(MasterLogic, ChangesOfALargeSessionAreGathered) {
   Advance(1s);
   EXPECT_EQ(workers_[1].memberships.begin()->second.session().version(), 300);
   EXPECT_LT(workers_[1].changes_heard - before, 30);
+}
+
+TEST_F(MasterLogic, CrowdThatJoinsAtOnceIsToldInTurnsAndKeepsItsHeartbeats) {
+  constexpr int kCrowd = 400;
+  for (int i = 1; i <= kCrowd; ++i) Register(absl::StrCat("a/", i), i);
+  for (int i = 1; i <= kCrowd; ++i) Join(i, 0s);
+  const auto told = [&] {
+    return std::count_if(workers_.begin(), workers_.end(),
+                         [](const auto& entry) { return entry.second.changes_heard > 0; });
+  };
+  caught_up_ = now_;
+  Advance(50ms);
+  EXPECT_LT(told(), kCrowd / 4);
+  Advance(10s);
+  EXPECT_EQ(told(), kCrowd);
+  EXPECT_EQ(roster_.List().size(), kCrowd);
 }
 
 TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {

@@ -1,0 +1,227 @@
+#include "tensorferry/publication.h"
+
+#include "api/session_impl.h"
+#include "base/limits.h"
+#include "runtime/weights/fetch.h"
+
+namespace tensorferry {
+
+struct Publication::Impl {
+  Impl(SessionAnchor anchor, std::shared_ptr<OfferedVersion> version)
+      : anchor(std::move(anchor)), version(std::move(version)) {}
+  ~Impl() { Retire({absl::ZeroDuration()}); }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  size_t Retire(const CallOptions& options) {
+    if (anchor.forked()) return 0;
+    retired.request_stop();
+    tensorferry::Retire(anchor.member(), version,
+                        {After(anchor.TimeoutOf(options.timeout)), options.cancel});
+    std::shared_ptr<void> memory;  // Freed after the lock.
+    const ProgressEngine::Lock lock(*anchor.engine());
+    memory.swap(version->memory);
+    return version->revoked_fetches();
+  }
+
+  const SessionAnchor anchor;
+  const std::shared_ptr<OfferedVersion> version;
+  std::stop_source retired;
+};
+
+namespace {
+
+// The caller's hold on a fetch. It alone has the publication, whose end blocks and so must not fall
+// to the fetch's thread.
+class FetchState : public internal::FutureState {
+ public:
+  FetchState(std::shared_ptr<Fetch> fetch, std::optional<Publication> publication)
+      : fetch_(std::move(fetch)) {
+    result_.publication = std::move(publication);
+  }
+
+  const Fetched& result() const { return result_; }
+
+  bool done() const override { return fetch_->done(); }
+  void Cancel() override { fetch_->Cancel(); }
+  void OnDone(std::function<void()> callback) override { fetch_->OnDone(std::move(callback)); }
+  absl::Status Wait(absl::Duration timeout) override {
+    FERRY_RETURN_IF_ERROR(fetch_->Wait(timeout));
+    std::call_once(taken_, [this] {
+      Fetched fetched = fetch_->TakeResult();
+      fetched.publication = std::move(result_.publication);
+      result_ = std::move(fetched);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::shared_ptr<Fetch> fetch_;
+  std::once_flag taken_;
+  Fetched result_;
+};
+
+absl::Status CheckName(std::string_view name) {
+  return CheckSize("the name", name.size(), kMaxPublishedNameSize);
+}
+
+// Fills in where the bytes go.
+absl::Status SetDestination(FetchRequest& request, const ShardGroup* out,
+                            const DeviceManager& devices) {
+  FERRY_RETURN_IF_ERROR(CheckName(request.name));
+  if (out == nullptr) return absl::OkStatus();
+  if (!request.options.device.empty()) return Invalid("give `out` or `device`, not both");
+  request.locator.emplace(devices);
+  FERRY_ASSIGN_OR_RETURN(request.out, CheckShards(*out, Access::kWrite, *request.locator));
+  FERRY_ASSIGN_OR_RETURN(request.earlier_work, request.locator->Mark(request.options.stream));
+  return absl::OkStatus();
+}
+
+absl::Status BindDevices(FetchRequest& request, const DeviceManager& devices) {
+  if (request.locator) return request.locator->CheckAmong(devices);
+  const Device* device = nullptr;
+  if (!request.options.device.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(request.options.device));
+    FERRY_ASSIGN_OR_RETURN(device, devices.Find(name));
+  }
+  if (device == nullptr) {
+    FERRY_ASSIGN_OR_RETURN(device, devices.Find(DeviceId()));
+  }
+  request.device = {device->id, device->memory, device->gpu, nullptr};
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int64_t Publication::version() const { return impl_->version->offer.version(); }
+
+uint64_t Publication::bytes_sent() const { return impl_->version->bytes_sent(); }
+
+bool Publication::retired() const { return impl_->version->retiring(); }
+
+size_t Publication::Retire(const CallOptions& options) const { return impl_->Retire(options); }
+
+absl::Status Publication::WaitFetched(int readers, const CallOptions& options) const {
+  const SessionAnchor& anchor = impl_->anchor;
+  const v1::Offer& offer = impl_->version->offer;
+  v1::AwaitFetchedRequest request;
+  request.set_member_id(anchor.handle);
+  request.set_name(offer.name());
+  request.set_edition(impl_->version->edition);
+  request.set_readers(readers);
+  const std::stop_token retired = impl_->retired.get_token();
+  absl::Status status =
+      readers < 0 ? Invalid("readers must not be negative")
+                  : anchor.runtime->AskMaster(
+                        anchor.handle, options,
+                        [&](const Patience& patience) {
+                          return anchor.runtime->directory().AwaitFetched(request, patience);
+                        },
+                        retired);
+  if (!status.ok() && retired.stop_requested())
+    status = absl::FailedPreconditionError("this worker has retired it");
+  return WithContext(absl::StrCat("wait for the readers of ", Quoted(offer.name()), " version ",
+                                  offer.version(), " in session ", Quoted(anchor.port->session())),
+                     status);
+}
+
+absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardGroup& shards,
+                                             const PublishOptions& options) {
+  absl::StatusOr<Publication> published = [&]() -> absl::StatusOr<Publication> {
+    FERRY_ASSIGN_OR_RETURN(const SessionAnchor anchor, impl_->Anchor());
+    FERRY_RETURN_IF_ERROR(CheckName(name));
+    FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxPublishedMetaSize));
+    if (options.publishers < 1) return Invalid("publishers must be at least 1");
+    Locator locator(anchor.runtime->devices());
+    FERRY_ASSIGN_OR_RETURN(auto checked, CheckShards(shards, Access::kRead, locator));
+    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
+    FERRY_RETURN_IF_ERROR(impl_->With(
+        [&](const WorkerSession& session) { return locator.CheckAmong(session.devices); }));
+
+    const auto version = std::make_shared<OfferedVersion>();
+    FERRY_RETURN_IF_ERROR(version->SetShards(std::move(checked), std::move(earlier_work)));
+    version->offer.set_name(std::string(name));
+    version->offer.set_version(options.version);
+    version->offer.set_publishers(options.publishers);
+    version->offer.set_meta(options.meta);
+    Publication publication(std::make_shared<Publication::Impl>(anchor, version));
+    FERRY_RETURN_IF_ERROR(anchor.runtime->AskMaster(
+        anchor.handle, {options.timeout, options.cancel}, [&](const Patience& patience) {
+          return Offer(anchor.member(), version, patience).status();
+        }));
+    return publication;
+  }();
+  if (published.ok()) return published;
+  return WithContext(absl::StrCat("publish ", Quoted(name), " version ", options.version,
+                                  " in session ", Quoted(this->name())),
+                     published.status());
+}
+
+absl::StatusOr<int64_t> Session::WaitVersion(std::string_view name, std::optional<int64_t> after,
+                                             const CallOptions& options) {
+  v1::FindVersionRequest request;
+  request.set_member_id(impl_->handle);
+  request.set_name(std::string(name));
+  if (after) request.set_after(*after);
+  int64_t version = 0;
+  absl::Status status = impl_->Anchor().status();
+  if (status.ok()) {
+    status = impl_->runtime->AskMaster(impl_->handle, options, [&](const Patience& patience) {
+      const absl::StatusOr<v1::Edition> edition =
+          impl_->runtime->directory().Find(request, patience);
+      if (edition.ok()) version = edition->version();
+      return edition.status();
+    });
+  }
+  if (status.ok()) return version;
+  return WithContext(absl::StrCat("wait for a version of ", Quoted(name),
+                                  after ? absl::StrCat(" after ", *after) : "", " in session ",
+                                  Quoted(this->name())),
+                     status);
+}
+
+Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGroup* out,
+                                     const FetchOptions& options) const {
+  FetchRequest request{.session = name,
+                       .name = std::string(published),
+                       .options = options,
+                       .allocation_limit = runtime->allocation_limit(),
+                       .deadline = After(options.timeout.value_or(runtime->timeout()))};
+  const absl::StatusOr<SessionAnchor> anchor = Anchor();
+  absl::Status status = anchor.status();
+  if (status.ok()) status = SetDestination(request, out, runtime->devices());
+  if (status.ok()) {
+    status =
+        With([&](const WorkerSession& session) { return BindDevices(request, session.devices); });
+  }
+  const auto fetch = std::make_shared<tensorferry::Fetch>(
+      anchor.value_or(SessionAnchor{runtime, handle, nullptr}).member(), std::move(request));
+  if (status.ok()) {
+    status = With([&](const WorkerSession& session) {
+      if (session.rendezvous->draining()) return ShuttingDown();
+      FERRY_RETURN_IF_ERROR(runtime->threads().Start("ferry-fetch", [fetch] { fetch->Run(); }));
+      session.publications->AddFetch(fetch);
+      return absl::OkStatus();
+    });
+  }
+  std::optional<Publication> publication;
+  if (!status.ok()) {
+    fetch->Refuse(status);
+  } else if (options.serve) {
+    publication = Publication(std::make_shared<Publication::Impl>(*anchor, fetch->replica()));
+  }
+  auto state = std::make_shared<FetchState>(fetch, std::move(publication));
+  const Fetched* result = &state->result();
+  return Future<Fetched>(std::move(state), result);
+}
+
+Future<Fetched> Session::Fetch(std::string_view name, const FetchOptions& options) {
+  return impl_->Fetch(name, nullptr, options);
+}
+
+Future<Fetched> Session::Fetch(std::string_view name, const ShardGroup& out,
+                               const FetchOptions& options) {
+  return impl_->Fetch(name, &out, options);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace tensorferry {
+
+// A list of block numbers, which all the tensors of one transfer share.
+class BlockIndex {
+ public:
+  explicit BlockIndex(std::vector<int64_t> numbers) : numbers_(std::move(numbers)) {
+    if (numbers_.empty()) return;
+    lowest_ = highest_ = numbers_[0];
+    for (size_t i = 1; i < numbers_.size(); ++i) {
+      lowest_ = std::min(lowest_, numbers_[i]);
+      highest_ = std::max(highest_, numbers_[i]);
+      stretches_ += Follows(i) ? 0 : 1;
+    }
+  }
+
+  const std::vector<int64_t>& numbers() const { return numbers_; }
+  size_t size() const { return numbers_.size(); }
+  int64_t lowest() const { return lowest_; }
+  int64_t highest() const { return highest_; }
+  // How many rows of consecutive numbers it has.
+  size_t stretches() const { return stretches_; }
+
+  // How many consecutive numbers begin at `place`, up to `most`.
+  size_t StretchAt(size_t place, size_t most) const {
+    size_t count = 1;
+    while (count < most && place + count < size() && Follows(place + count)) ++count;
+    return count;
+  }
+
+ private:
+  bool Follows(size_t place) const {
+    return static_cast<uint64_t>(numbers_[place]) - numbers_[place - 1] == 1;
+  }
+
+  std::vector<int64_t> numbers_;
+  int64_t lowest_ = 0;
+  int64_t highest_ = -1;
+  size_t stretches_ = 1;
+};
+
+}  // namespace tensorferry

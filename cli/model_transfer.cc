@@ -1,0 +1,173 @@
+// `publish` and `fetch`. A model's tensors are an ordinary publication, which programs can fetch in
+// any layout. Its metadata names a second one, with what else the files hold.
+
+#include <filesystem>
+
+#include "absl/strings/str_format.h"
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/progress_bar.h"
+#include "formats/model_files.h"
+#include "formats/tensor_file.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr std::string_view kFilesPrefix = "tensorferry-files-";
+constexpr char kFolder[] = "folder";
+// A `fetch` asks for the files just after the tensors, and a program never does.
+constexpr absl::Duration kWaitForFiles = absl::Seconds(3);
+constexpr absl::Duration kDrain = absl::Seconds(10);
+
+std::string NameFromPath(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path full = std::filesystem::absolute(path, error).lexically_normal();
+  if (!full.has_filename()) full = full.parent_path();
+  return FormatOfPath(full.native()) ? full.stem() : full.filename();
+}
+
+absl::StatusOr<Worker> StartWorker(WorkerOptions options, const char* job) {
+  constexpr uint64_t kTasks = 1'000'000'000;
+  if (options.name.empty()) options.name = absl::StrCat(job, "/", RandomId() % kTasks);
+  return Worker::Start(options);
+}
+
+std::string Describe(const Model& model) {
+  const size_t count = model.tensors.size();
+  return absl::StrCat(count, count == 1 ? " tensor, " : " tensors, ",
+                      FormatByteSize(model.TensorBytes()));
+}
+
+// Until it is interrupted, or `readers` workers have fetched the version.
+absl::Status Serve(const Publication& tensors, const std::optional<Publication>& files,
+                   std::optional<int> readers, Console& console) {
+  const std::stop_token& interrupt = console.interrupt();
+  absl::Status status = tensors.WaitFetched(
+      readers.value_or(INT_MAX),
+      {readers ? std::nullopt : std::optional(absl::InfiniteDuration()), interrupt});
+  if (status.ok() && files) files->WaitFetched(*readers, {kWaitForFiles, interrupt}).IgnoreError();
+  const CallOptions drain{interrupt.stop_requested() ? std::optional(kDrain) : std::nullopt};
+  tensors.Retire(drain);
+  if (files) files->Retire(drain);
+  return interrupt.stop_requested() && !readers ? absl::OkStatus() : status;
+}
+
+absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options,
+                     Console& console) {
+  FERRY_ASSIGN_OR_RETURN(const LoadedModel loaded, LoadModel(transfer.path));
+  const Model& model = loaded.model;
+  const std::string name = transfer.name.empty() ? NameFromPath(transfer.path) : transfer.name;
+  const int64_t version = transfer.version.value_or(0);
+  FERRY_ASSIGN_OR_RETURN(Worker worker, StartWorker(options, "publish"));
+  FERRY_ASSIGN_OR_RETURN(Session session,
+                         worker.Join(transfer.session, {.cancel = console.interrupt()}));
+
+  ShardGroup heads;
+  for (const auto& [file, head] : model.heads) {
+    heads.emplace_back(
+        file, TensorView(static_cast<const void*>(head.data()), DType::kUInt8, {std::ssize(head)}));
+  }
+  const std::string files_name = absl::StrCat(Absl(kFilesPrefix), absl::Hex(RandomId()));
+  FERRY_ASSIGN_OR_RETURN(
+      const Publication files,
+      session.Publish(files_name, heads,
+                      {.meta = model.is_folder ? kFolder : "", .cancel = console.interrupt()}));
+  FERRY_ASSIGN_OR_RETURN(
+      const Publication tensors,
+      session.Publish(name, ShardGroup(model.tensors.begin(), model.tensors.end()),
+                      {.version = version, .meta = files_name, .cancel = console.interrupt()}));
+  std::vector<std::string> left_out;
+  left_out.reserve(loaded.left_out.size());
+  for (const std::string& file : loaded.left_out) left_out.push_back(Printable(file));
+  console.Report(
+      absl::StrCat("published ", Quoted(name), " version ", version, ": ", Describe(model),
+                   left_out.empty() ? "" : "; left out: ", ListNames(left_out)),
+      {{"name", name},
+       {"version", version},
+       {"tensors", model.tensors.size()},
+       {"bytes", model.TensorBytes()},
+       {"left_out", loaded.left_out}});
+  return Serve(tensors, files, transfer.readers, console);
+}
+
+absl::StatusOr<Fetched> FetchShowingProgress(Session& session, const std::string& name,
+                                             FetchOptions options,
+                                             const std::stop_token& interrupt) {
+  const auto progress = options.progress = std::make_shared<FetchProgress>();
+  const Future<Fetched> fetch = session.Fetch(name, options);
+  const std::stop_callback cancel(interrupt, [&] { fetch.Cancel(); });
+  std::optional<ProgressBar> bar;
+  uint64_t shown = 0;
+  for (bool done = false; !done;) {
+    std::ignore = fetch.Wait(absl::Milliseconds(100));
+    done = fetch.done();
+    if (!bar && progress->total > 0) bar.emplace(progress->total);
+    const uint64_t arrived = progress->done;
+    if (bar) bar->Advance(arrived - std::exchange(shown, arrived));
+  }
+  return fetch.Wait();
+}
+
+absl::Status Fetch(const ModelTransfer& transfer, const WorkerOptions& options, Console& console) {
+  FERRY_RETURN_IF_ERROR(WithContext(Printable(transfer.path), CheckModelPath(transfer.path)));
+  FERRY_ASSIGN_OR_RETURN(Worker worker, StartWorker(options, "fetch"));
+  FERRY_ASSIGN_OR_RETURN(Session session,
+                         worker.Join(transfer.session, {.cancel = console.interrupt()}));
+  const bool serves = transfer.serve || transfer.readers;
+  const Instant start = Now();
+  FERRY_ASSIGN_OR_RETURN(
+      const Fetched tensors,
+      FetchShowingProgress(session, transfer.name, {.version = transfer.version, .serve = serves},
+                           console.interrupt()));
+  Fetched files;
+  if (tensors.meta.starts_with(kFilesPrefix)) {
+    const Future<Fetched> fetch = session.Fetch(tensors.meta, {.version = 0, .serve = serves});
+    const std::stop_callback cancel(console.interrupt(), [&] { fetch.Cancel(); });
+    absl::StatusOr<Fetched> fetched = fetch.Wait();
+    if (absl::IsAborted(fetched.status())) {
+      return absl::AbortedError(
+          "its tensors are still served, but nobody has the rest of its files any longer; publish "
+          "it again");
+    }
+    FERRY_ASSIGN_OR_RETURN(files, std::move(fetched));
+  }
+
+  Model model{files.meta == kFolder, {}, {}};
+  for (const auto& [name, tensor] : tensors.tensors)
+    model.tensors.emplace_back(name, tensor.view());
+  for (const auto& [name, head] : files.tensors) {
+    model.heads[name] = {head.data<char>(), head.view().byte_size()};
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, StoreModel(model, transfer.path));
+  const double seconds = std::chrono::duration<double>(Now() - start).count();
+  console.Report(
+      absl::StrFormat("fetched %s version %d into %s: %s, in %.2f s", Quoted(transfer.name),
+                      tensors.version, Printable(transfer.path), Describe(model), seconds),
+      {{"name", transfer.name},
+       {"version", tensors.version},
+       {"files", paths},
+       {"tensors", model.tensors.size()},
+       {"bytes", model.TensorBytes()},
+       {"seconds", seconds}});
+  if (!tensors.publication) return absl::OkStatus();
+  return Serve(*tensors.publication, files.publication, transfer.readers, console);
+}
+
+}  // namespace
+
+absl::Status PublishModel(const ModelTransfer& transfer, const WorkerOptions& options,
+                          Console& console) {
+  return WithContext("cannot publish " + Printable(transfer.path),
+                     Publish(transfer, options, console));
+}
+
+absl::Status FetchModel(const ModelTransfer& transfer, const WorkerOptions& options,
+                        Console& console) {
+  return WithContext("cannot fetch " + Quoted(transfer.name), Fetch(transfer, options, console));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,153 @@
+#include "control/directory_client.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "control/reply.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr Nanos kFlushTimeout = std::chrono::seconds(2);
+constexpr int kReceiptsKept = 64;
+constexpr size_t kMostInHeartbeat = 4 << 20;
+
+}  // namespace
+
+v1::Holdings& DirectoryClient::Change(uint64_t member_id) {
+  v1::Holdings& holdings = members_[member_id].holdings;
+  holdings.set_member_id(member_id);
+  holdings.set_sequence(++last_sequence_);
+  return holdings;
+}
+
+v1::Offer* DirectoryClient::FindOffer(uint64_t member_id, uint64_t offer_id) {
+  const auto member = members_.find(member_id);
+  if (member == members_.end()) return nullptr;
+  for (v1::Offer& offer : *member->second.holdings.mutable_offers()) {
+    if (offer.id() == offer_id) return &offer;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Offer offer,
+                                                     const Patience& patience) {
+  const uint64_t offer_id = offer.id();
+  {
+    const std::lock_guard lock(mutex_);
+    if (!offer.replica()) {
+      const auto [highest, is_first] =
+          members_[member_id].highest_published.try_emplace(offer.name(), offer.version());
+      offer.set_reused(!is_first && offer.version() <= highest->second);
+      highest->second = std::max(highest->second, offer.version());
+    }
+    *Change(member_id).add_offers() = std::move(offer);
+  }
+  const auto place = [&]() -> absl::StatusOr<v1::Placement> {
+    FERRY_ASSIGN_OR_RETURN(const v1::AdvertiseResponse response, Advertise(member_id, patience));
+    const std::lock_guard lock(mutex_);
+    for (const v1::Placement& each : response.placements()) {
+      v1::Offer* placed = each.offer_id() == offer_id ? FindOffer(member_id, offer_id) : nullptr;
+      if (placed == nullptr) continue;
+      if (!each.refusal().empty()) return absl::InvalidArgumentError(each.refusal());
+      placed->set_edition(each.edition());
+      placed->set_rank(each.rank());
+      return each;
+    }
+    return absl::AbortedError("it was retired meanwhile");
+  }();
+  if (!place.ok()) NoteRetired(member_id, offer_id);
+  return place;
+}
+
+absl::StatusOr<v1::AdvertiseResponse> DirectoryClient::Advertise(uint64_t member_id,
+                                                                 const Patience& patience) {
+  v1::AdvertiseRequest request;
+  *request.mutable_caller() = caller_;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto member = members_.find(member_id);
+    if (member == members_.end()) return absl::AbortedError("this worker has left the session");
+    *request.mutable_holdings() = member->second.holdings;
+  }
+  absl::StatusOr<v1::AdvertiseResponse> response = master_.Call(request, patience);
+  if (response.ok()) NoteConfirmed(request.holdings());
+  return response;
+}
+
+void DirectoryClient::Flush(uint64_t member_id, const std::stop_token& cancel) {
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = members_.find(member_id);
+    if (found == members_.end() || found->second.confirmed == found->second.holdings.sequence())
+      return;
+  }
+  Advertise(member_id, {Now() + kFlushTimeout, cancel}).IgnoreError();
+}
+
+absl::StatusOr<v1::Edition> DirectoryClient::Find(v1::FindVersionRequest request,
+                                                  const Patience& patience) {
+  *request.mutable_caller() = caller_;
+  FERRY_ASSIGN_OR_RETURN(v1::FindVersionResponse response,
+                         master_.Call(request, UntilMasterExplains(patience)));
+  return std::move(*response.mutable_edition());
+}
+
+absl::Status DirectoryClient::AwaitFetched(v1::AwaitFetchedRequest request,
+                                           const Patience& patience) {
+  *request.mutable_caller() = caller_;
+  return master_.Call(request, UntilMasterExplains(patience)).status();
+}
+
+void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
+  const std::lock_guard lock(mutex_);
+  if (FindOffer(member_id, offer_id) == nullptr) return;
+  auto& offers = *Change(member_id).mutable_offers();
+  offers.erase(std::find_if(offers.begin(), offers.end(),
+                            [&](const v1::Offer& offer) { return offer.id() == offer_id; }));
+}
+
+void DirectoryClient::NoteFetched(uint64_t member_id, const v1::Receipt& receipt,
+                                  uint64_t replica_id) {
+  const std::lock_guard lock(mutex_);
+  auto& receipts = *Change(member_id).mutable_fetched();
+  if (receipts.size() == kReceiptsKept) receipts.erase(receipts.begin());
+  *receipts.Add() = receipt;
+  if (v1::Offer* replica = FindOffer(member_id, replica_id)) replica->set_filling(false);
+}
+
+void DirectoryClient::Forget(uint64_t member_id) {
+  const std::lock_guard lock(mutex_);
+  members_.erase(member_id);
+}
+
+void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, member] : members_) {
+    const auto& offers = member.holdings.offers();
+    // A new offer must wait until a restarted master has heard of the old ones.
+    const bool offering = std::any_of(offers.begin(), offers.end(),
+                                      [](const v1::Offer& offer) { return offer.rank() == 0; });
+    if (member.confirmed == member.holdings.sequence() || offering) continue;
+    *heartbeat.add_holdings() = member.holdings;
+    if (heartbeat.ByteSizeLong() > kMostInHeartbeat) return;
+  }
+}
+
+void DirectoryClient::Confirm(const v1::HeartbeatRequest& heartbeat) {
+  for (const v1::Holdings& holdings : heartbeat.holdings()) NoteConfirmed(holdings);
+}
+
+void DirectoryClient::NoteConfirmed(const v1::Holdings& holdings) {
+  const std::lock_guard lock(mutex_);
+  const auto found = members_.find(holdings.member_id());
+  if (found == members_.end()) return;
+  found->second.confirmed = std::max(found->second.confirmed, holdings.sequence());
+}
+
+void DirectoryClient::OnRegistered() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, member] : members_) Change(id);
+}
+
+}  // namespace tensorferry

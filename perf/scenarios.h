@@ -1,0 +1,74 @@
+// Benchmarks of whole jobs.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "perf/helpers.h"
+#include "perf/stamped_buffer.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry::scenarios {
+
+// Each returns its figures, having checked every byte that it timed.
+nlohmann::json MeasureScatter(const std::string& transport);
+nlohmann::json MeasureSync(const std::string& transport, bool reshards);
+nlohmann::json MeasureFanOut(const std::string& transport);
+nlohmann::json MeasurePlanning();
+
+void ServeBlocks(const std::string& master, const std::string& transport);
+void ServeTrainer(const std::string& master, const std::string& transport, int task, int trainers,
+                  int tensors);
+void ServeRollout(const std::string& master, const std::string& transport, int task, int tensors);
+
+inline constexpr int kRounds = 5;
+
+// A worker in the one session.
+struct Member {
+  Member(const std::string& name, const std::string& master, const std::string& transport)
+      : worker(Checked(Worker::Start({.name = name,
+                                      .master = master,
+                                      .transport = Checked(ParseTransport(transport)),
+                                      .timeout = absl::Minutes(2),
+                                      .gpu = {.devices = std::vector<int>()},
+                                      .credentials = {}}))),
+        session(Checked(worker.Join("scenario"))) {}
+
+  Worker worker;
+  Session session;
+};
+
+inline Master StartMaster() {
+  return Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+}
+
+inline double Median(std::vector<double> samples) {
+  std::sort(samples.begin(), samples.end());
+  return samples[samples.size() / 2];
+}
+
+// The round whose share of the baseline is the median. The machine's speed drifts between rounds.
+inline nlohmann::json Compare(uint64_t bytes, std::vector<std::pair<double, double>> seconds) {
+  std::sort(seconds.begin(), seconds.end(),
+            [](const auto& a, const auto& b) { return a.first / a.second < b.first / b.second; });
+  const auto [ours, contiguous] = seconds[seconds.size() / 2];
+  const double gib = static_cast<double>(bytes) / 0x1p30;
+  return {{"gib_per_s", gib / ours}, {"contiguous_gib_per_s", gib / contiguous}};
+}
+
+// A helper does its part of the baseline when it is told "send": a contiguous tensor from itself.
+inline double SecondsToReceive(Session& session, const ChildProcess& helper,
+                               const TensorView& out) {
+  const Future<Message> received = session.Recv("contiguous", out, {.source = kAny});
+  const Instant start = Now();
+  SendLine(helper.socket(), "send");
+  Check(received.Wait().status());
+  const double seconds = SecondsSince(start);
+  AnswerOf(helper);
+  return seconds;
+}
+
+}  // namespace tensorferry::scenarios

@@ -1,0 +1,37 @@
+// Usage: scenarios scatter|sync|reshard|fan-out TRANSPORT | scenarios planning
+
+#include <cstdio>
+
+#include "perf/scenarios.h"
+
+int main(int argc, char** argv) try {
+  using namespace tensorferry::scenarios;
+  setenv("TENSORFERRY_LOG_LEVEL", "error", 0);  // Helpers are killed when they are done.
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  const auto is = [&](const char* role, size_t arguments) {
+    return words.size() == arguments + 1 && words[0] == role;
+  };
+  const auto print = [](const nlohmann::json& figures) { std::puts(figures.dump().c_str()); };
+  if (is("scatter", 1)) {
+    print(MeasureScatter(words[1]));
+  } else if (is("sync", 1) || is("reshard", 1)) {
+    print(MeasureSync(words[1], is("reshard", 1)));
+  } else if (is("fan-out", 1)) {
+    print(MeasureFanOut(words[1]));
+  } else if (is("planning", 0)) {
+    print(MeasurePlanning());
+  } else if (is("serve-blocks", 2)) {
+    ServeBlocks(words[1], words[2]);
+  } else if (is("serve-trainer", 5)) {
+    ServeTrainer(words[1], words[2], std::stoi(words[3]), std::stoi(words[4]), std::stoi(words[5]));
+  } else if (is("serve-rollout", 4)) {
+    ServeRollout(words[1], words[2], std::stoi(words[3]), std::stoi(words[4]));
+  } else {
+    throw std::runtime_error(
+        "usage: scenarios scatter|sync|reshard|fan-out TRANSPORT | scenarios planning");
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "scenarios: %s\n", error.what());
+  return 1;
+}

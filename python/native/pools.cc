@@ -1,0 +1,130 @@
+#include "python/native/pools.h"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+
+#include "python/native/options.h"
+#include "python/native/tensors.h"
+#include "python/native/transfer.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Index = std::optional<std::vector<int64_t>>;
+using Ranges = std::vector<std::tuple<int, int64_t, int64_t>>;
+
+// In both, the views are declared first, so that they outlive their use.
+struct HeldPool {
+  nb::object views;
+  Pool pool;
+};
+
+struct HeldTransfer {
+  nb::object views;
+  PreparedTransfer prepared;
+};
+
+Blocks MakeBlocks(std::string ticket, Index index, Index local_index, const Ranges& ranges) {
+  Blocks blocks{std::move(ticket), std::move(index), std::move(local_index)};
+  for (const auto& [dim, start, stop] : ranges) blocks.slices.push_back({dim, start, stop});
+  return blocks;
+}
+
+BlockOptions MakeOptions(bool release, std::string notice, const nb::bytes& meta, Seconds timeout,
+                         uintptr_t stream) {
+  return {
+      release, std::move(notice), {meta.c_str(), meta.size()}, Timeout(timeout), Stream(stream)};
+}
+
+void BindOwner(nb::module_& module) {
+  module.def("expose", [](Session& session, std::string_view name, const nb::dict& views,
+                          int block_dim, bool writable, bool require_lease, uintptr_t stream) {
+    const TensorGroup layers = GroupOf(views);
+    absl::StatusOr<Pool> pool;
+    WithoutGil([&] {
+      pool = session.Expose(name, layers, {block_dim, writable, require_lease, Stream(stream)});
+    });
+    return HeldPool{views, Checked(std::move(pool))};
+  });
+  nb::class_<HeldPool>(module, "Pool")
+      .def("lease",
+           [](HeldPool& held, std::vector<int64_t> index, double ttl, int readers,
+              uintptr_t stream) {
+             return Checked(
+                 held.pool.Lease(std::move(index), {absl::Seconds(ttl), readers, Stream(stream)}));
+           })
+      .def("close", [](HeldPool& held) {
+        WithoutGil([&] { held.pool.Close(); });
+        held.views.reset();
+      });
+  nb::class_<BlockLease>(module, "Lease")
+      .def_prop_ro("ticket", &BlockLease::ticket)
+      .def("revoke", &BlockLease::Revoke)
+      .def("returned", [](const BlockLease& lease) {
+        return Transfer(nb::object(), lease.Returned(), [](const auto& done, nb::handle) {
+          return nb::cast(static_cast<int>(Checked(done.Wait())));
+        });
+      });
+}
+
+template <absl::Status (RemotePool::*kCall)(std::string_view, const CallOptions&) const>
+void CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
+  Check(Interruptibly([&](const std::stop_token& cancel) {
+    return (pool.*kCall)(ticket, {Timeout(timeout), cancel});
+  }));
+}
+
+nb::list DescribeLayers(const RemotePool& pool) {
+  nb::list layers;
+  for (const RemotePool::Layer& layer : pool.layers()) {
+    layers.append(
+        nb::make_tuple(Text(layer.name), Text(NameOf(layer.dtype)), TupleOf(layer.shape)));
+  }
+  return layers;
+}
+
+void BindPeer(nb::module_& module) {
+  module.def("open", [](Session& session, const std::string& name, const std::string& owner,
+                        Seconds timeout) {
+    return Checked(Interruptibly([&](const std::stop_token& cancel) {
+      return session.Open(name, owner, {Timeout(timeout), cancel});
+    }));
+  });
+  nb::class_<Blocks>(module, "Blocks").def(nb::new_(&MakeBlocks));
+  nb::class_<BlockOptions>(module, "BlockOptions").def(nb::new_(&MakeOptions));
+  nb::class_<RemotePool>(module, "RemotePool")
+      .def_prop_ro("block_dim", &RemotePool::block_dim)
+      .def("layers", &DescribeLayers)
+      .def("claim", &CallWithTicket<&RemotePool::Claim>)
+      .def("release", &CallWithTicket<&RemotePool::Release>)
+      .def("move",
+           [](const RemotePool& pool, bool write, const Blocks& blocks, const nb::dict& views,
+              const BlockOptions& options) {
+             const TensorGroup local = GroupOf(views);
+             return Transfer(views, write ? pool.Write(blocks, local, options)
+                                          : pool.Read(blocks, local, options));
+           })
+      .def("prepare", [](const RemotePool& pool, bool write, const Blocks& blocks,
+                         const nb::dict& views) {
+        const TensorGroup local = GroupOf(views);
+        absl::StatusOr<PreparedTransfer> prepared;
+        WithoutGil([&] {
+          prepared = write ? pool.PrepareWrite(blocks, local) : pool.PrepareRead(blocks, local);
+        });
+        return HeldTransfer{views, Checked(std::move(prepared))};
+      });
+  nb::class_<HeldTransfer>(module, "PreparedTransfer")
+      .def("run", [](const HeldTransfer& held, const BlockOptions& options) {
+        return Transfer(held.views, held.prepared.Run(options));
+      });
+}
+
+}  // namespace
+
+void BindPools(nb::module_& module) {
+  BindOwner(module);
+  BindPeer(module);
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,36 @@
+#include "python/native/transfer.h"
+
+#include "python/native/events.h"
+
+namespace tensorferry::python {
+
+void Transfer::Announce(uint64_t token) const {
+  future_->OnDone([token] { PostDone(token); });
+}
+
+bool Transfer::Wait(double seconds) const {
+  for (absl::Duration left = absl::Seconds(seconds); !done(); left -= kSignalCheck) {
+    WithoutGil([&] { future_->Wait(std::min(left, kSignalCheck)); });
+    if (done() || left <= kSignalCheck) break;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+  return done();
+}
+
+nb::object Transfer::Result() {
+  const nb::object views = std::move(views_);
+  const nb::object session = std::move(session_);
+  return future_->Result(views);
+}
+
+void BindTransfer(nb::module_& module) {
+  nb::class_<Transfer>(module, "Transfer")
+      .def("done", &Transfer::done)
+      .def("cancel", &Transfer::Cancel)
+      .def("hold", &Transfer::Hold)
+      .def("announce", &Transfer::Announce)
+      .def("wait", &Transfer::Wait)
+      .def("result", &Transfer::Result);
+}
+
+}  // namespace tensorferry::python

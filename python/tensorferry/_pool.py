@@ -1,0 +1,100 @@
+"""The owner's side of paged memory."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from . import _core
+from ._arguments import Timeout, block_index, seconds_or, whole
+from ._future import Future
+from ._views import Viewer
+
+LeaseEnd = Literal["released", "expired", "revoked", "reader_died"]
+_ENDS: tuple[LeaseEnd, ...] = "released", "expired", "revoked", "reader_died"
+DEFAULT_TTL = 30.0
+
+
+def name_layers(layers: Any) -> Mapping[str, Any]:
+    if isinstance(layers, list | tuple):
+        return {str(place): layer for place, layer in enumerate(layers)}
+    return layers if isinstance(layers, Mapping) else {"": layers}
+
+
+class _Return(Future[LeaseEnd]):
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        """It uses no memory, so it need not be seen through."""
+
+
+class Lease:
+    """Blocks that are lent out. Dropping this object does not end the lease."""
+
+    ticket: str
+    """Whoever in the session has it can use the lease."""
+
+    def __init__(self, native: _core.Lease, pool: object) -> None:
+        self._native = native
+        self._pool = pool
+        self.ticket = native.ticket
+
+    @property
+    def returned(self) -> Future[LeaseEnd]:
+        """Done once it has ended and no peer uses the blocks any more. Its result says how."""
+        return _Return(self._native.returned(), self._pool, _ENDS.__getitem__)
+
+    def revoke(self) -> None:
+        """Ends it, and fails the transfers under way. Wait for `returned` before reusing blocks."""
+        self._native.revoke()
+
+
+class Pool:
+    """Tensors whose blocks peers can reach, from `Session.expose`.
+
+    It lasts until `close`, the end of a `with`, or until its session is left, even if this object
+    is dropped.
+    """
+
+    name: str
+
+    def __init__(
+        self, native: _core.Pool, name: str, sample: list[Any], close: Callable[[_core.Pool], None]
+    ) -> None:
+        self._native = native
+        self._sample = sample  # Shows which streams are current.
+        self._close = close
+        self.name = name
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Pool {self.name!r}>"
+
+    def lease(
+        self,
+        index: Iterable[int],
+        *,
+        ttl: Timeout = DEFAULT_TTL,
+        readers: int = 1,
+        stream: Any = None,
+    ) -> Lease:
+        """Lends those blocks until `readers` workers have released them.
+
+        It expires after `ttl` seconds, unless a reader has claimed it. Readers wait for the work
+        that is on `stream` now.
+        """
+        native = self._native.lease(
+            block_index(index, "index"),
+            seconds_or(ttl, DEFAULT_TTL),
+            whole(readers, "readers"),
+            Viewer.stream_of(self._sample, stream),
+        )
+        return Lease(native, self)
+
+    def close(self) -> None:
+        """Revokes every lease, and returns once no peer uses the tensors. Repeatable."""
+        self._close(self._native)
+        self._sample = []

@@ -1,0 +1,103 @@
+#include "runtime/calls/served_call.h"
+
+#include "base/status.h"
+#include "runtime/calls/call_table.h"
+
+namespace tensorferry {
+
+ServedCall::ServedCall(ProgressEngine& engine, CallLine& line, std::unique_ptr<Arrival> ask)
+    : engine_(engine),
+      line_(&line),
+      channel_(line.channel()),
+      caller_id_(line.member_id()),
+      id_(ask->envelope.key.step),
+      ask_(std::move(ask)) {}
+
+bool ServedCall::Open() {
+  self_ = shared_from_this();
+  if (!request_.ParseFromString(ask_->envelope.meta)) {
+    Fail(absl::DataLossError("the request is malformed"));
+  } else if (ask_->eager() && ask_->envelope.payload_size == 0) {
+    ask_.reset();  // So that a call which waits holds no credit.
+  } else if (!request_.move_blocks().write()) {
+    Fail(absl::DataLossError("only a write carries bytes"));
+  }
+  return !over();
+}
+
+void ServedCall::Answer(std::string meta, Payload bytes) {
+  if (over()) return;
+  envelope = CallEnvelope(kAnswer, id_, std::move(meta), bytes.size());
+  if (absl::Status status = envelope.CheckLimits(); !status.ok()) return Fail(status);
+  if (channel_->closed()) return Fail(absl::UnavailableError("the link has failed"));
+  if (bytes.size() == 0) {
+    Post(engine_, channel_, kAnswer, id_, std::move(envelope.meta));
+    return Settle(absl::OkStatus());
+  }
+  payload = std::move(bytes);
+  answering_ = true;
+  channel_->Send(*this);
+}
+
+void ServedCall::Take(Payload destination) {
+  if (destination.size() != (ask_ != nullptr ? ask_->envelope.payload_size : 0)) {
+    return Fail(absl::DataLossError("the write has the wrong size"));
+  }
+  if (ask_ == nullptr) return Answer();
+  destination_ = std::move(destination);
+  intake_.Start(std::move(ask_), destination_, [this](const absl::Status& status) {
+    status.ok() ? Answer() : Fail(status);
+    EndIfFree();
+  });
+}
+
+void ServedCall::Fail(const absl::Status& status) {
+  if (over()) return;
+  Post(engine_, channel_, kError, id_, EncodeError(status));
+  Settle(status);
+}
+
+void ServedCall::OnSent(const absl::Status& status, bool /*may_have_arrived*/) {
+  answering_ = false;
+  if (!over()) status.ok() ? Settle(status) : Fail(status);
+  EndIfFree();
+}
+
+void ServedCall::Settle(const absl::Status& status) {
+  outcome_ = status;
+  std::exchange(line_, nullptr)->RemoveServed(id_);
+  if (const auto ask = std::exchange(ask_, nullptr); ask != nullptr && !ask->eager()) {
+    ask->Reject(status);
+  }
+  intake_.End(status, status);
+  if (answering_ && !settled()) channel_->Withdraw(*this, status, status);
+  EndIfFree();
+}
+
+void ServedCall::EndIfFree() {
+  if (!over() || answering_ || intake_.busy() || self_ == nullptr) return;
+  engine_.Defer([self = std::move(self_)] {
+    for (const auto& then : std::exchange(self->on_end_, {})) then(*self->outcome_);
+  });
+}
+
+void CallSet::Add(ServedCall& call) {
+  state_->calls.emplace(&call, call.shared_from_this());
+  call.OnEnd([state = state_, &call](const absl::Status&) {
+    state->calls.erase(&call);
+    if (!state->calls.empty()) return;
+    for (const ProgressEngine::Task& then : std::exchange(state->when_empty, {})) then();
+  });
+}
+
+void CallSet::FailAll(const absl::Status& status) {
+  // None leaves the set before this returns.
+  for (const auto& [address, call] : state_->calls) call->Fail(status);
+}
+
+void CallSet::WhenEmpty(ProgressEngine::Task then) {
+  if (state_->calls.empty()) return then();
+  state_->when_empty.push_back(std::move(then));
+}
+
+}  // namespace tensorferry

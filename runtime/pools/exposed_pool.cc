@@ -1,0 +1,160 @@
+#include "runtime/pools/exposed_pool.h"
+
+#include "absl/container/flat_hash_set.h"
+
+#include "base/limits.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr size_t kEndsRemembered = 10'000;
+
+absl::Status CheckApart(const BlockIndex& index, const v1::MoveBlocks& move) {
+  if (move.caller_index().empty()) return absl::OkStatus();
+  const absl::flat_hash_set<int64_t> callers(move.caller_index().begin(),
+                                             move.caller_index().end());
+  for (int64_t number : index.numbers()) {
+    if (callers.contains(number))
+      return Invalid("block ", number, " would be both read and written");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+ExposedPool::ExposedPool(std::string name, std::vector<PagedTensor> layers, GpuEvents earlier_work,
+                         const ExposeOptions& options)
+    : name_(std::move(name)),
+      layers_(std::move(layers)),
+      earlier_work_(std::move(earlier_work)),
+      options_(options) {
+  v1::PoolLayout layout;
+  layout.set_id(id_);
+  layout.set_block_dim(options.block_dim);
+  for (const PagedTensor& layer : layers_) {
+    v1::PoolLayout::Layer& described = *layout.add_layers();
+    described.set_name(layer.name);
+    described.set_identity(layer.Identity());
+    described.set_dtype(static_cast<uint32_t>(layer.view.dtype));
+    described.mutable_shape()->Add(layer.view.shape.begin(), layer.view.shape.end());
+  }
+  layout_ = layout.SerializeAsString();
+}
+
+absl::Status ExposedPool::CheckIndex(const BlockIndex& index) const {
+  FERRY_RETURN_IF_ERROR(CheckCount("blocks", index.size(), kMaxBlocksInTransfer));
+  for (const PagedTensor& layer : layers_) FERRY_RETURN_IF_ERROR(layer.CheckIndex(index));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ExposedPool::Lend(const std::shared_ptr<Lease>& lease) {
+  FERRY_RETURN_IF_ERROR(closed_);
+  const uint64_t lease_id = RandomId();
+  leases_.emplace(lease_id, lease);
+  lease->Begin([this, lease_id](LeaseEnd how) {
+    leases_.erase(lease_id);
+    ended_.emplace(lease_id, how);
+    ended_in_order_.push_back(lease_id);
+    if (ended_in_order_.size() <= kEndsRemembered) return;
+    ended_.erase(ended_in_order_.front());
+    ended_in_order_.pop_front();
+  });
+  return TicketOf(id_, lease_id);
+}
+
+std::vector<std::shared_ptr<Lease>> ExposedPool::ListLeases() const {
+  std::vector<std::shared_ptr<Lease>> all;
+  all.reserve(leases_.size());
+  for (const auto& [lease_id, lease] : leases_) all.push_back(lease);
+  return all;
+}
+
+void ExposedPool::Close(const absl::Status& status) {
+  closed_.Update(status);
+  calls_.FailAll(absl::AbortedError("its owner closed the pool"));
+  for (const std::shared_ptr<Lease>& lease : ListLeases()) lease->Revoke();
+}
+
+void ExposedPool::OnDeparted(uint64_t member_id) {
+  for (const std::shared_ptr<Lease>& lease : ListLeases()) lease->OnDeparted(member_id);
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> ExposedPool::FindLease(uint64_t lease_id,
+                                                              uint64_t member_id) {
+  if (const auto found = leases_.find(lease_id); found != leases_.end()) {
+    std::shared_ptr<Lease> lease = found->second;
+    FERRY_RETURN_IF_ERROR(lease->CheckUsableBy(member_id));
+    return lease;
+  }
+  if (const auto ended = ended_.find(lease_id); ended != ended_.end())
+    return LeaseEnded(ended->second);
+  return absl::AbortedError("there is no such lease: it ended long ago, or the ticket is wrong");
+}
+
+absl::Status ExposedPool::Move(ServedCall& call, const v1::MoveBlocks& move) {
+  if (move.write() && !options_.writable) {
+    return absl::PermissionDeniedError(
+        "the pool is read-only; its owner can expose it as writable");
+  }
+  std::shared_ptr<Lease> lease;
+  if (move.lease().lease_id() != 0) {
+    FERRY_ASSIGN_OR_RETURN(lease, FindLease(move.lease().lease_id(), call.caller_id()));
+  } else if (options_.require_lease) {
+    return absl::PermissionDeniedError("the pool's blocks can be reached only with a ticket");
+  }
+  FERRY_ASSIGN_OR_RETURN(Payload blocks, Select(move, lease.get()));
+  blocks.earlier_work = earlier_work_;
+  if (lease != nullptr) {
+    const GpuEvents& later = lease->earlier_work();
+    blocks.earlier_work.insert(blocks.earlier_work.end(), later.begin(), later.end());
+    lease->Use(call);
+  }
+  calls_.Add(call);
+  move.write() ? call.Take(std::move(blocks)) : call.Answer({}, std::move(blocks));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* lease) const {
+  std::shared_ptr<const BlockIndex> index;
+  if (lease != nullptr && move.whole_lease()) {
+    index = lease->index();
+  } else {
+    index = std::make_shared<BlockIndex>(std::vector(move.index().begin(), move.index().end()));
+    if (lease != nullptr) FERRY_RETURN_IF_ERROR(lease->CheckCovers(*index));
+  }
+  if (index->size() != move.block_count()) {
+    return Invalid("the lease has ", index->size(), " blocks, but the caller gave ",
+                   move.block_count(), " of its own");
+  }
+  if (move.write()) FERRY_RETURN_IF_ERROR(CheckDistinct(*index));
+  FERRY_RETURN_IF_ERROR(CheckApart(*index, move));
+
+  std::vector<DimRange> slices;
+  for (const auto& range : move.slices())
+    slices.push_back({range.dim(), range.start(), range.stop()});
+  Payload blocks;
+  for (uint32_t place : move.layers()) {
+    if (place >= layers_.size()) return Invalid("the pool has no layer ", place);
+    const PagedTensor& layer = layers_[place];
+    FERRY_ASSIGN_OR_RETURN(const Box part, Narrow(layer.view.shape, options_.block_dim, slices));
+    FERRY_RETURN_IF_ERROR(layer.AppendTo(blocks, part, index));
+  }
+  return blocks;
+}
+
+absl::Status ExposedPool::Claim(ServedCall& call, uint64_t lease_id) {
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, FindLease(lease_id, call.caller_id()));
+  lease->Claim(call.caller_id());
+  v1::LeaseTerms terms;
+  terms.set_ttl_ns(lease->ttl().count());
+  call.Answer(terms.SerializeAsString());
+  return absl::OkStatus();
+}
+
+void ExposedPool::Release(ServedCall& call, uint64_t lease_id) {
+  const absl::StatusOr<std::shared_ptr<Lease>> lease = FindLease(lease_id, call.caller_id());
+  if (lease.ok()) (*lease)->Release(call.caller_id());
+  call.Answer();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,150 @@
+#include "runtime/pools/opened_pool.h"
+
+#include <numeric>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+
+namespace tensorferry {
+namespace {
+
+absl::StatusOr<std::shared_ptr<const BlockIndex>> LocalIndex(const Blocks& blocks,
+                                                             const PagedTensor& first) {
+  const size_t count = blocks.local_index ? blocks.local_index->size()
+                       : blocks.index     ? blocks.index->size()
+                                          : first.block_count();
+  FERRY_RETURN_IF_ERROR(CheckCount("blocks", count, kMaxBlocksInTransfer));
+  if (blocks.index && blocks.index->size() != count) {
+    return Invalid("the index has ", blocks.index->size(), " of the owner's blocks, but ", count,
+                   " of the caller's");
+  }
+  if (blocks.local_index) return std::make_shared<const BlockIndex>(*blocks.local_index);
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return std::make_shared<const BlockIndex>(std::move(numbers));
+}
+
+}  // namespace
+
+std::shared_ptr<PeerCall> OpenedPool::MakeOpen(std::shared_ptr<ProgressEngine> engine,
+                                               const std::string& name) {
+  v1::PeerRequest request;
+  request.mutable_open_pool()->set_name(name);
+  auto call = std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
+                                         absl::StrCat("open the pool ", Quoted(name), " of"));
+  call->set_silence("it has not exposed a pool of that name");
+  return call;
+}
+
+absl::StatusOr<OpenedPool> OpenedPool::From(std::string name, std::string owner,
+                                            const PeerCall& open) {
+  v1::PoolLayout layout;
+  if (!layout.ParseFromString(open.answer())) {
+    return Error(absl::StatusCode::kDataLoss, owner, " sent a malformed layout");
+  }
+  OpenedPool pool;
+  pool.name_ = std::move(name);
+  pool.owner_ = std::move(owner);
+  pool.id_ = layout.id();
+  pool.block_dim_ = layout.block_dim();
+  for (const v1::PoolLayout::Layer& layer : layout.layers()) {
+    pool.places_[layer.name()] = pool.layers_.size();
+    pool.identities_.push_back(layer.identity());
+    pool.layers_.push_back({layer.name(), static_cast<DType>(layer.dtype()),
+                            Dims(layer.shape().begin(), layer.shape().end())});
+  }
+  return pool;
+}
+
+absl::StatusOr<uint32_t> OpenedPool::Fit(const PagedTensor& local, const Blocks& blocks) const {
+  const auto place = places_.find(local.name);
+  if (place == places_.end()) {
+    std::vector<std::string> names;
+    names.reserve(layers_.size());
+    for (const RemotePool::Layer& layer : layers_) names.push_back(Quoted(layer.name));
+    return Error(absl::StatusCode::kNotFound, "the pool has no such layer, but ", ListNames(names));
+  }
+  const RemotePool::Layer& layer = layers_[place->second];
+  FERRY_ASSIGN_OR_RETURN(const Box part, Narrow(layer.shape, block_dim_, blocks.slices));
+  Dims expected = part.shape;
+  if (expected.size() == local.view.shape.size()) expected[local.block_dim] = local.block_count();
+  if (layer.dtype == local.view.dtype && expected == local.view.shape) return place->second;
+  return Invalid("the pool has ", DescribeTensor(layer.dtype, part.shape),
+                 blocks.slices.empty() ? "" : " once sliced", " but the caller has ",
+                 DescribeTensor(local.view.dtype, local.view.shape), "; only dimension ",
+                 block_dim_, ", which counts blocks, may differ");
+}
+
+absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGroup& local,
+                                           bool write, Locator& locator) const {
+  if (blocks.ticket.empty() && !blocks.index) return Invalid("give a ticket or an index");
+  BlockPlan plan;
+  plan.write = write;
+  if (!blocks.ticket.empty()) {
+    FERRY_ASSIGN_OR_RETURN(plan.lease_id, ParseTicket(blocks.ticket, id_));
+  }
+  const Access access = write ? Access::kRead : Access::kWrite;
+  FERRY_ASSIGN_OR_RETURN(const auto tensors, PagedTensor::From(local, block_dim_, access, locator));
+  FERRY_ASSIGN_OR_RETURN(const auto index, LocalIndex(blocks, tensors[0]));
+  if (!write) FERRY_RETURN_IF_ERROR(CheckDistinct(*index));
+
+  v1::PeerRequest request;
+  v1::MoveBlocks& move = *request.mutable_move_blocks();
+  for (const PagedTensor& tensor : tensors) {
+    const absl::StatusOr<uint32_t> place = Fit(tensor, blocks);
+    if (!place.ok()) return InLayer(tensor.name, place.status());
+    move.add_layers(*place);
+    if (tensor.Identity() == identities_[*place] && move.caller_index().empty()) {
+      move.mutable_caller_index()->Add(index->numbers().begin(), index->numbers().end());
+    }
+    FERRY_RETURN_IF_ERROR(
+        WithContext(blocks.local_index ? "in the caller's tensors"
+                                       : "in the caller's tensors, for which no index was given",
+                    tensor.AppendTo(plan.local, Box::Whole(tensor.view.shape), index)));
+    plan.extents.emplace_back(tensor.extent, tensor.gpu);
+  }
+  *move.mutable_lease() = NameOf(plan.lease_id);
+  move.set_write(write);
+  move.set_block_count(index->size());
+  move.set_whole_lease(!blocks.index);
+  if (blocks.index) move.mutable_index()->Add(blocks.index->begin(), blocks.index->end());
+  for (const DimRange& slice : blocks.slices) {
+    v1::MoveBlocks::Range& range = *move.add_slices();
+    range.set_dim(slice.dim);
+    range.set_start(slice.start);
+    range.set_stop(slice.stop);
+  }
+  plan.request = request.SerializeAsString();
+  return plan;
+}
+
+std::string OpenedPool::Describe(const char* action) const {
+  return absl::StrCat(action, " the pool ", Quoted(name_), " of");
+}
+
+v1::LeaseName OpenedPool::NameOf(uint64_t lease) const {
+  v1::LeaseName name;
+  name.set_pool_id(id_);
+  name.set_lease_id(lease);
+  return name;
+}
+
+std::shared_ptr<PeerCall> OpenedPool::MakeClaim(std::shared_ptr<ProgressEngine> engine,
+                                                uint64_t lease) const {
+  v1::PeerRequest request;
+  *request.mutable_claim_lease() = NameOf(lease);
+  auto call = std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
+                                         Describe("claim a lease on"));
+  call->set_urgent();  // A renewal must not wait behind a queue of reads.
+  return call;
+}
+
+std::shared_ptr<PeerCall> OpenedPool::MakeRelease(std::shared_ptr<ProgressEngine> engine,
+                                                  uint64_t lease) const {
+  v1::PeerRequest request;
+  *request.mutable_release_lease() = NameOf(lease);
+  return std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
+                                    Describe("release a lease on"));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+
+#include "runtime/calls/peer_call.h"
+#include "runtime/pools/paged_tensor.h"
+#include "runtime/session_port.h"
+
+namespace tensorferry {
+
+// A read or write, checked and laid out.
+struct BlockPlan {
+  bool write = false;
+  uint64_t lease_id = 0;
+  std::string request;
+  Payload local;
+  std::vector<std::pair<MutableBytes, Gpu*>> extents;
+};
+
+// What a peer knows of a pool. It never changes, so it needs no lock.
+class OpenedPool {
+ public:
+  static std::shared_ptr<PeerCall> MakeOpen(std::shared_ptr<ProgressEngine> engine,
+                                            const std::string& name);
+  static absl::StatusOr<OpenedPool> From(std::string name, std::string owner, const PeerCall& open);
+
+  uint64_t id() const { return id_; }
+  const std::string& owner() const { return owner_; }
+  const std::vector<RemotePool::Layer>& layers() const { return layers_; }
+  int block_dim() const { return block_dim_; }
+
+  absl::StatusOr<BlockPlan> Plan(const Blocks& blocks, const TensorGroup& local, bool write,
+                                 Locator& locator) const;
+  // Such as `read the pool "kv" of`.
+  std::string Describe(const char* action) const;
+  std::shared_ptr<PeerCall> MakeClaim(std::shared_ptr<ProgressEngine> engine, uint64_t lease) const;
+  std::shared_ptr<PeerCall> MakeRelease(std::shared_ptr<ProgressEngine> engine,
+                                        uint64_t lease) const;
+
+ private:
+  // The layer's place.
+  absl::StatusOr<uint32_t> Fit(const PagedTensor& local, const Blocks& blocks) const;
+  v1::LeaseName NameOf(uint64_t lease) const;
+
+  std::string name_;
+  std::string owner_;
+  uint64_t id_ = 0;
+  int block_dim_ = 0;
+  std::vector<RemotePool::Layer> layers_;
+  std::vector<uint64_t> identities_;
+  absl::flat_hash_map<std::string, uint32_t> places_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,54 @@
+// What both ends of a transfer of blocks check and work out.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/block_index.h"
+#include "base/box.h"
+#include "dataplane/payload.h"
+#include "devices/locator.h"
+#include "proto/peer.pb.h"
+#include "tensorferry/pool.h"
+
+namespace tensorferry {
+
+// A checked tensor, one dimension of which counts blocks.
+struct PagedTensor {
+  static absl::StatusOr<std::vector<PagedTensor>> From(const TensorGroup& group, int block_dim,
+                                                       Access access, Locator& locator);
+
+  int64_t block_count() const { return view.shape[block_dim]; }
+  // The same for views that begin at one address of one process.
+  uint64_t Identity() const;
+  absl::Status CheckIndex(const BlockIndex& index) const;
+  // Appends `part` of each of those blocks. `part` spans all the blocks.
+  absl::Status AppendTo(Payload& payload, const Box& part,
+                        const std::shared_ptr<const BlockIndex>& index) const;
+
+  std::string name;
+  TensorView view;
+  size_t block_dim;
+  MutableBytes extent;
+  Gpu* gpu;
+};
+
+// Adds the layer's name to an error, if it has one.
+absl::Status InLayer(std::string_view name, const absl::Status& status);
+
+// What `slices` leave of a layer.
+absl::StatusOr<Box> Narrow(const Dims& shape, int block_dim, std::span<const DimRange> slices);
+
+// For a destination.
+absl::Status CheckDistinct(const BlockIndex& index);
+
+std::string TicketOf(uint64_t pool_id, uint64_t lease_id);
+// The lease's id. The ticket must be of that pool.
+absl::StatusOr<uint64_t> ParseTicket(std::string_view ticket, uint64_t pool_id);
+
+}  // namespace tensorferry

@@ -1,0 +1,67 @@
+#include "runtime/weights/call_waiter.h"
+
+namespace tensorferry {
+
+void CallWaiter::Add(std::shared_ptr<PeerCall> call, std::string peer, OnEnd on_end) {
+  entries_.push_back({std::move(call), std::move(peer), std::move(on_end)});
+}
+
+std::vector<std::string> CallWaiter::Peers() const {
+  std::vector<std::string> peers;
+  peers.reserve(entries_.size());
+  for (const Entry& entry : entries_) peers.push_back(entry.peer);
+  return peers;
+}
+
+void CallWaiter::BeginNew() {
+  if (entries_.empty() || entries_.back().begun) return;
+  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  for (Entry& entry : entries_) {
+    if (std::exchange(entry.begun, true)) continue;
+    member_.port->Continue(*entry.call, entry.peer, absl::InfiniteDuration());
+    entry.call->Then([bell = bell_] {
+      const std::lock_guard ringing(bell->mutex);
+      bell->ringing = true;
+      bell->rung.notify_one();
+    });
+  }
+}
+
+bool CallWaiter::Sleep(const Patience& patience) {
+  std::unique_lock lock(bell_->mutex);
+  return bell_->rung.wait_until(lock, patience.cancel, patience.deadline,
+                                [this] { return std::exchange(bell_->ringing, false); });
+}
+
+bool CallWaiter::Await(const Patience& patience) {
+  if (patience.exhausted()) return false;
+  BeginNew();
+  if (!Sleep(patience)) return false;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    if (!entry->call->done()) {
+      ++entry;
+      continue;
+    }
+    const Entry ended = std::move(*entry);
+    entry = entries_.erase(entry);
+    ended.on_end(*ended.call);
+  }
+  return true;
+}
+
+void CallWaiter::Abandon() {
+  entries_.remove_if([](const Entry& entry) { return !entry.begun; });
+  if (entries_.empty()) return;
+  {
+    const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+    const absl::Status given_up = absl::AbortedError("the fetch was given up");
+    for (const Entry& entry : entries_) {
+      if (!entry.call->done()) entry.call->Interrupt(given_up, given_up);
+    }
+  }
+  for (; !entries_.empty(); entries_.pop_front()) {
+    while (!entries_.front().call->done()) Sleep({});
+  }
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,208 @@
+#include "runtime/weights/fetch.h"
+
+#include <algorithm>
+
+#include "runtime/weights/converter.h"
+#include "runtime/weights/reader.h"
+#include "runtime/weights/targets.h"
+
+namespace tensorferry {
+namespace {
+
+// For those who read an older version from memory that a fetch is about to overwrite.
+constexpr Nanos kReplicaDrain = std::chrono::seconds(5);
+
+MemberContext OnOwnThread(MemberContext member) {
+  member.callbacks = ProgressEngine::Callbacks::kLeaveToOthers;
+  return member;
+}
+
+// The addresses that some shards span.
+class Footprint {
+ public:
+  explicit Footprint(const std::vector<LocalShard>& shards) {
+    for (const LocalShard& shard : shards) {
+      if (shard.extent.empty()) continue;
+      ranges_.emplace_back(shard.extent.data(), shard.extent.data() + shard.extent.size());
+    }
+    std::sort(ranges_.begin(), ranges_.end());
+    for (size_t i = 1; i < ranges_.size(); ++i) {
+      ranges_[i].second = std::max(ranges_[i].second, ranges_[i - 1].second);
+    }
+  }
+
+  bool Touches(const LocalShard& shard) const {
+    const std::byte* end = shard.extent.data() + shard.extent.size();
+    const auto after = std::partition_point(ranges_.begin(), ranges_.end(),
+                                            [end](const auto& range) { return range.first < end; });
+    return !shard.extent.empty() && after != ranges_.begin() &&
+           std::prev(after)->second > shard.extent.data();
+  }
+
+ private:
+  // Each start, with the highest end so far.
+  std::vector<std::pair<const std::byte*, const std::byte*>> ranges_;
+};
+
+}  // namespace
+
+Fetch::Fetch(MemberContext member, FetchRequest request)
+    : Completion(member.engine),
+      member_(OnOwnThread(std::move(member))),
+      request_(std::move(request)),
+      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {}
+
+void Fetch::Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) {
+  if (done()) return;
+  interruption_.Update(status);
+  interrupted_.request_stop();
+}
+
+void Fetch::Run() {
+  absl::Status status = Transfer({request_.deadline, interrupted_.get_token()});
+  if (!status.ok()) {
+    if (replica_ != nullptr) Retire(member_, replica_, {Now()});
+    result_ = {};
+  }
+  const ProgressEngine::Lock lock(engine(), member_.callbacks);
+  if (!status.ok() && !interruption_.ok()) status = interruption_;
+  Conclude(InContext(status));
+}
+
+absl::Status Fetch::InContext(const absl::Status& status) const {
+  const std::optional<int64_t>& version = request_.options.version;
+  return WithContext(absl::StrCat("fetch ", Quoted(request_.name),
+                                  version ? absl::StrCat(" version ", *version) : "",
+                                  " in session ", Quoted(request_.session)),
+                     status);
+}
+
+absl::Status Fetch::Transfer(const Patience& patience) {
+  Manifests known;
+  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
+    known = session.publications->KnownManifests(request_.name);
+    return absl::OkStatus();
+  }));
+  Sources sources(member_, request_.name, std::move(known));
+  FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, patience));
+  request_.options.version = result_.version = sources.edition().version();
+  result_.meta = sources.edition().meta();
+
+  FERRY_ASSIGN_OR_RETURN(const auto in_the_way, ReplicasInTheWay(sources.edition().id()));
+  for (const auto& replica : in_the_way) sources.Exclude(replica->offer.id());
+  std::vector<Assignment> assignments;
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets, ChooseTargets(sources, assignments));
+  const Patience drain{std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel};
+  for (const auto& replica : in_the_way) Retire(member_, replica, drain);
+  for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, patience));
+    if (!ended) return GaveUp(patience, "the work before it on its stream has not finished");
+  }
+
+  if (replica_ != nullptr) {
+    FERRY_RETURN_IF_ERROR(Serve(sources, targets, patience));
+    std::vector<Piece> uncovered;
+    assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
+    if (!uncovered.empty()) return sources.Loss();
+  }
+  FERRY_RETURN_IF_ERROR(
+      Reader(member_, sources, targets, replica_.get(), request_.options.progress.get())
+          .Read(std::move(assignments), patience));
+  Report(sources);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<OfferedVersion>>> Fetch::ReplicasInTheWay(
+    uint64_t edition) const {
+  std::vector<std::shared_ptr<OfferedVersion>> offered;
+  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
+    if (request_.out) offered = session.publications->List();
+    return absl::OkStatus();
+  }));
+  if (offered.empty() || !request_.out) return offered;
+  const Footprint written(*request_.out);
+  std::erase_if(offered, [&](const auto& version) {
+    // A publisher may gather the rest of its version around its own shards.
+    if (!version->offer.replica() && version->edition == edition) return true;
+    return std::none_of(version->shards().begin(), version->shards().end(),
+                        [&](const LocalShard& shard) { return written.Touches(shard); });
+  });
+  for (const auto& version : offered) {
+    if (version->offer.replica()) continue;
+    return Error(absl::StatusCode::kFailedPrecondition, "this worker has published that memory as ",
+                 Quoted(version->offer.name()), " version ", version->offer.version(),
+                 "; retire it first");
+  }
+  return offered;
+}
+
+absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources,
+                                                         std::vector<Assignment>& assignments) {
+  const Catalog& catalog = sources.catalog();
+  const bool allocates = !request_.out;
+  Problems problems;
+  std::vector<Target> targets =
+      allocates ? WholeTargets(catalog, problems)
+                : FitTargets(*std::move(request_.out), catalog, request_.options.cast, problems);
+  if (allocates && !sources.KnowsEveryName()) {
+    return WithContext("what is left of that version is not all of it", sources.Loss());
+  }
+  // Before planning, which takes memory in proportion.
+  if (allocates) {
+    FERRY_RETURN_IF_ERROR(problems.ToStatus());
+    FERRY_ASSIGN_OR_RETURN(result_.tensors, AllocateTargets(targets, catalog, request_.device,
+                                                            request_.allocation_limit));
+  }
+  std::vector<Piece> uncovered;
+  assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
+  problems.AddUncovered(targets, uncovered);
+  const absl::Status status = problems.ToStatus();
+  if (status.ok()) return targets;
+  if (!sources.complete() && problems.only_gaps()) {
+    return WithContext(
+        absl::StrCat("what is left of that version is not enough (", status.message(), ")"),
+        sources.Loss());
+  }
+  if (uncovered.empty() || sources.edition().publishers() > 1) return status;
+  return Error(status.code(), status.message(), " (it was published with publishers=1)");
+}
+
+absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
+                          const Patience& patience) {
+  auto [shards, fillers] = ServableShards(targets, sources.catalog());
+  FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
+  replica_->AwaitFilling(std::move(fillers));
+  replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
+  const v1::Edition& edition = sources.edition();
+  v1::Offer& offer = replica_->offer;
+  offer.set_name(request_.name);
+  offer.set_version(edition.version());
+  offer.set_publishers(edition.publishers());
+  offer.set_meta(edition.meta());
+  offer.set_edition(edition.id());
+  offer.set_replica(true);
+  offer.set_filling(true);
+  offer.set_tensor_count(sources.CountTensors());
+  FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, patience));
+  sources.ServeAs(offer.id(), rank);
+  // Those who began at the same moment learn of each other only now.
+  return sources.Refresh(patience);
+}
+
+void Fetch::Report(const Sources& sources) const {
+  v1::Receipt receipt;
+  receipt.set_name(request_.name);
+  receipt.set_version(result_.version);
+  receipt.set_edition(sources.edition().id());
+  member_
+      .With([&](const WorkerSession& session) {
+        session.publications->RememberManifests(request_.name, sources.manifests());
+        member_.directory.NoteFetched(member_.handle, receipt,
+                                      replica_ != nullptr ? replica_->offer.id() : 0);
+        return absl::OkStatus();
+      })
+      .IgnoreError();
+  member_.directory.Flush(member_.handle, interrupted_.get_token());
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "dataplane/payload.h"
+#include "proto/directory.pb.h"
+#include "runtime/calls/served_call.h"
+#include "runtime/weights/manifest.h"
+
+namespace tensorferry {
+
+// The owner's end of a publication: a publisher's, or a replica that a fetch is filling or has
+// filled. Used under the engine's lock.
+class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
+ public:
+  // These need no lock, and once it is in a table, what the first two set stays.
+  absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
+  // Each shard is missing until the target that `fillers` gives for it has been filled.
+  void AwaitFilling(std::vector<uint32_t> fillers);
+  const std::vector<LocalShard>& shards() const { return shards_; }
+  uint64_t bytes_sent() const { return bytes_sent_; }
+
+  // For the fetch that fills it.
+  void NoteFilled(uint32_t target, const Box& box);
+  void AnswerWhatIsFilled();
+
+  // For peers. After an error the call is still to be failed. A fetch is attached by its first
+  // read, and from then on has until the end of a retirement.
+  absl::Status Describe(ServedCall& call) const;
+  absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal);
+  void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id);
+  size_t CountAttached() const { return attached_.size(); }
+
+  // Retiring. The first refuses new fetches, and the second fails the others.
+  void StopAdmitting();
+  void Revoke(const absl::Status& status);
+  bool retiring() const { return retiring_; }
+  size_t revoked_fetches() const { return revoked_fetches_; }
+  // Runs `then` once it has stopped admitting and no peer uses its memory, maybe at once.
+  void WhenFree(ProgressEngine::Task then);
+
+  v1::Offer offer;  // Its edition is the directory's to give.
+  std::atomic<uint64_t> edition = 0;
+  std::shared_ptr<void> memory;  // Owns what a fetch allocated.
+
+ private:
+  struct Reading {
+    std::shared_ptr<ServedCall> call;
+    Payload bytes;
+    std::vector<std::pair<uint32_t, Box>> awaited;  // By target; the last is checked first.
+  };
+
+  absl::Status Select(const v1::ReadShards& read, Reading& reading) const;
+  // Whether it needs no more waiting.
+  bool TryAnswer(Reading& reading) const;
+  void NoteIfDrained();
+
+  std::vector<LocalShard> shards_;
+  std::string manifest_;
+  GpuEvents earlier_work_;
+  std::atomic<uint64_t> bytes_sent_ = 0;
+
+  std::vector<uint32_t> fillers_;
+  std::vector<std::vector<Box>> missing_;  // By target.
+  std::list<Reading> waiting_;
+
+  std::set<std::pair<uint64_t, uint64_t>> attached_;  // Member and fetch.
+  CallSet calls_;
+  std::atomic<bool> retiring_ = false;
+  size_t revoked_fetches_ = 0;
+  std::vector<ProgressEngine::Task> when_free_;
+};
+
+absl::Status Retired();
+
+}  // namespace tensorferry
