@@ -1,16 +1,20 @@
 ferry_folder(api
+  callable.cc
   client.cc
   graceful_stop.cc
+  graph.cc
   master.cc
   member_watch.cc
+  partial_run.cc
   pool.cc
   publication.cc
   remote_pool.cc
   session.cc
+  session_graph.cc
   worker.cc
   worker_addresses.cc
   worker_runtime.cc
-  LINKS ferry_runtime)
+  LINKS ferry_graph)
 
 # The one library that users link.
 add_library(tensorferry SHARED $<TARGET_OBJECTS:ferry_api> $<TARGET_OBJECTS:ferry_base>)
@@ -19,6 +23,6 @@ target_include_directories(tensorferry PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(tensorferry PUBLIC cxx_std_20)
 target_link_libraries(tensorferry
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::time
-  PRIVATE ferry_runtime)
+  PRIVATE ferry_graph)
 target_link_options(tensorferry PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "api/graph_impl.h"
 #include "base/device_name.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/lease_keeper.h"
 #include "control/master_client.h"
 #include "control/session_config.h"
+#include "graph/literal.h"
+#include "graph/nodes.h"
 
 namespace tensorferry {
 namespace {
@@ -22,7 +25,11 @@ SessionInfo InfoOf(const v1::Session& session) {
     names.push_back(WorkerName::Parse(member).value_or(WorkerName()));
   }
   std::sort(names.begin(), names.end());
-  SessionInfo info{session.name(), session.version(), {}};
+  SessionInfo info{session.name(),  session.version(), {},
+                   session.nodes(), session.steps(),   session.failed_steps()};
+  for (int64_t latency : session.step_latencies_ns()) {
+    info.step_latencies.push_back(absl::Nanoseconds(latency));
+  }
   for (const WorkerName& name : names) info.members.push_back(name.ToString());
   return info;
 }
@@ -43,6 +50,14 @@ WorkerInfo InfoOf(const v1::Worker& worker,
           static_cast<GpuPath>(link.gpu()), link.gpu_fallback_reason()}});
   }
   return info;
+}
+
+absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
+  for (const v1::Node& node : graph.node()) {
+    if (!node.has_value()) continue;
+    FERRY_RETURN_IF_ERROR(AtNode(node.name(), tensorferry::CheckMayCrossGrpc(node.value())));
+  }
+  return absl::OkStatus();
 }
 
 struct Connection {
@@ -94,8 +109,18 @@ Client::~Client() = default;
 absl::StatusOr<SessionInfo> Client::CreateSession(std::string_view name,
                                                   const SessionOptions& session,
                                                   const CallOptions& options) {
+  return CreateSessionWithGraph(name, Graph(), session, options);
+}
+
+absl::StatusOr<SessionInfo> Client::CreateSessionWithGraph(std::string_view name,
+                                                           const Graph& graph,
+                                                           const SessionOptions& session,
+                                                           const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
+  FERRY_RETURN_IF_ERROR(graph.status());
+  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
   v1::CreateSessionRequest request;
+  *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
   FERRY_ASSIGN_OR_RETURN(*request.mutable_config(), MakeSessionConfig(session));
   FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
@@ -106,9 +131,19 @@ absl::StatusOr<SessionInfo> Client::CreateSession(std::string_view name,
 absl::StatusOr<SessionInfo> Client::ExtendSession(std::string_view name, uint64_t version,
                                                   const std::vector<std::string>& filters,
                                                   const CallOptions& options) {
+  return ExtendSessionWithGraph(name, version, Graph(), filters, options);
+}
+
+absl::StatusOr<SessionInfo> Client::ExtendSessionWithGraph(std::string_view name, uint64_t version,
+                                                           const Graph& graph,
+                                                           const std::vector<std::string>& filters,
+                                                           const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(filters).status());
+  FERRY_RETURN_IF_ERROR(graph.status());
+  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
   v1::ExtendSessionRequest request;
+  *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
   request.set_version(version);
   request.mutable_filters()->Add(filters.begin(), filters.end());
@@ -142,6 +177,22 @@ absl::StatusOr<std::vector<std::string>> Client::ListDevices(std::string_view se
   request.set_session(std::string(session));
   FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
   return std::vector<std::string>(response.devices().begin(), response.devices().end());
+}
+
+absl::StatusOr<std::vector<OpInfo>> Client::ListOps(std::string_view session,
+                                                    const CallOptions& options) {
+  if (!session.empty()) FERRY_RETURN_IF_ERROR(CheckSessionName(session));
+  v1::ListOpsRequest request;
+  request.set_session(std::string(session));
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(request, options));
+  const auto list = [](const auto& names) { return std::vector(names.begin(), names.end()); };
+  std::vector<OpInfo> ops;
+  for (const v1::ListOpsResponse::Entry& entry : response.ops()) {
+    const v1::OpSignature& op = entry.signature();
+    ops.push_back({op.name(), list(op.inputs()), list(op.outputs()), op.on_host(), op.on_gpu(),
+                   list(entry.workers())});
+  }
+  return ops;
 }
 
 absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {

@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "control/master_server.h"
+#include "graph/rules.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
@@ -33,7 +34,8 @@ absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
                         absl::ToChronoNanoseconds(options.session_lease),
                         static_cast<size_t>(options.max_sessions),
                         options.state_dir,
-                        absl::ToChronoNanoseconds(options.watchdog)};
+                        absl::ToChronoNanoseconds(options.watchdog),
+                        MakeGraphRules()};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "api/callable_cache.h"
 #include "api/session_anchor.h"
 #include "base/status.h"
 #include "tensorferry/session.h"
@@ -73,6 +74,7 @@ class Session::Impl {
   const std::string name;
   const std::string worker_name;
   std::atomic<bool> closed = false;  // By this hold.
+  CallableCache callables;
 
  private:
   std::atomic<bool> left_ = false;

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "control/session_config.h"
 #include "devices/worker_devices.h"
+#include "graph/graph_service.h"
 
 namespace tensorferry {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 constexpr auto kOnControlThread = ProgressEngine::Callbacks::kLeaveToOthers;
 constexpr size_t kLargestEagerLimit = 16 << 20;
 constexpr size_t kSmallestBudget = 4 << 10;
+constexpr Nanos kWaitForKernels = std::chrono::seconds(5);
 
 absl::Status CheckLimits(const WorkerOptions& options) {
   if (options.eager_limit > kLargestEagerLimit) {
@@ -62,6 +64,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   const Patience patience{After(options.timeout), options.cancel};
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
+  FERRY_ASSIGN_OR_RETURN(auto ops, OpRegistry::Load(options.ops, options.plugins));
   FERRY_ASSIGN_OR_RETURN(const Trust trust,
                          Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
@@ -73,7 +76,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
                                           options.rdma, &devices));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
-                        std::move(transports)),
+                        std::move(transports), std::move(ops)),
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
@@ -84,10 +87,12 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
 
 WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
                              DeviceManager devices, const WorkerAddresses& addresses,
-                             std::shared_ptr<ProgressEngine> engine, Transports transports)
+                             std::shared_ptr<ProgressEngine> engine, Transports transports,
+                             std::shared_ptr<const OpRegistry> ops)
     : timeout_(options.timeout),
       allocation_limit_(options.allocation_limit),
       devices_(std::move(devices)),
+      ops_(std::move(ops)),
       engine_(std::move(engine)),
       links_(*engine_, std::move(transports),
              {.eager_limit = options.eager_limit,
@@ -110,10 +115,15 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchd
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
   registration_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
+  registration_->Advertise(ops_->Signatures());
   {
     const ProgressEngine::Lock lock(*engine_);
     rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
     sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
+    sessions_.set_make_graphs([this](Rendezvous& rendezvous) {
+      return std::make_unique<GraphService>(
+          Workshop{engine_, ops_, kernel_threads_, allocation_limit_}, rendezvous);
+    });
     links_.Start({self_.name(), self_.incarnation(), self_.address()},
                  std::bind_front(LinkSecret, key_),
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
@@ -155,6 +165,9 @@ void WorkerRuntime::Stop() {
   links_.Shutdown();
   threads_.Join();
   if (registration_) registration_->Stop();
+  if (const int running = kernel_threads_->Stop(Now() + kWaitForKernels)) {
+    Log(LogLevel::kWarning, name(), " stops with ops that have not returned: ", running);
+  }
   server_.Stop();
   engine_->Stop();
 }
@@ -295,6 +308,35 @@ absl::Status WorkerRuntime::AskMaster(uint64_t handle, const CallOptions& option
   if (status.ok() || !left.stop_requested()) return status;
   const ProgressEngine::Lock lock(*engine_);
   return sessions_.Find(handle).status();
+}
+
+absl::StatusOr<uint64_t> WorkerRuntime::Extend(uint64_t handle, v1::ExtendSessionRequest& request,
+                                               const CallOptions& options) {
+  request.set_request_id(RandomId());
+  uint64_t version = 0;
+  FERRY_RETURN_IF_ERROR(AskMaster(handle, options, [&](const Patience& patience) {
+    FERRY_ASSIGN_OR_RETURN(const auto response, master_.Call(request, patience));
+    version = response.session().version();
+    return absl::OkStatus();
+  }));
+  return version;
+}
+
+absl::StatusOr<v1::StepPlan> WorkerRuntime::PlanStep(const v1::PlanStepRequest& request,
+                                                     const CallOptions& options) {
+  v1::StepPlan plan;
+  FERRY_RETURN_IF_ERROR(AskMaster(request.member_id(), options, [&](const Patience& patience) {
+    FERRY_ASSIGN_OR_RETURN(plan, registration_->PlanStep(request, patience));
+    const bool known = AwaitNews(patience, [&] {
+      const absl::StatusOr<WorkerSession*> found = sessions_.Find(request.member_id());
+      return !found.ok() || (*found)->membership.version() >= plan.session_version();
+    });
+    if (known) return absl::OkStatus();
+    return patience.cancel.stop_requested()
+               ? absl::CancelledError("cancelled")
+               : absl::DeadlineExceededError("the master did not send the members in time");
+  }));
+  return plan;
 }
 
 absl::StatusOr<MemberChange> WorkerRuntime::NextChange(uint64_t handle, ChangeQueue& queue,

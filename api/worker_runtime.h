@@ -16,6 +16,8 @@
 #include "control/worker_server.h"
 #include "dataplane/link_manager.h"
 #include "dataplane/progress_engine.h"
+#include "graph/kernel_threads.h"
+#include "graph/op_registry.h"
 #include "runtime/rendezvous_manager.h"
 #include "runtime/session_manager.h"
 #include "tensorferry/worker.h"
@@ -29,7 +31,7 @@ class WorkerRuntime : private Registration::Listener {
 
   WorkerRuntime(const WorkerOptions& options, const Trust& trust, DeviceManager devices,
                 const WorkerAddresses& addresses, std::shared_ptr<ProgressEngine> engine,
-                Transports transports);
+                Transports transports, std::shared_ptr<const OpRegistry> ops);
   ~WorkerRuntime() override { Stop(); }
 
   const std::string& name() const { return self_.name(); }
@@ -63,6 +65,15 @@ class WorkerRuntime : private Registration::Listener {
   absl::Status AskMaster(uint64_t handle, const CallOptions& options,
                          const std::function<absl::Status(const Patience&)>& ask,
                          const std::stop_token& also_cancel = {});
+  // Returns the session's new version.
+  absl::StatusOr<uint64_t> Extend(uint64_t handle, v1::ExtendSessionRequest& request,
+                                  const CallOptions& options);
+  // Returns once this worker knows of every member that the plan names.
+  absl::StatusOr<v1::StepPlan> PlanStep(const v1::PlanStepRequest& request,
+                                        const CallOptions& options);
+  void CountStep(uint64_t handle, Nanos latency, bool failed) {
+    registration_->CountStep(handle, latency, failed);
+  }
   absl::StatusOr<MemberChange> NextChange(uint64_t handle, ChangeQueue& queue,
                                           const CallOptions& options);
 
@@ -100,6 +111,8 @@ class WorkerRuntime : private Registration::Listener {
   const DeviceManager devices_;
   const std::string key_ = RandomBytes(kWorkerKeySize);
   v1::Worker self_;
+  const std::shared_ptr<const OpRegistry> ops_;
+  const std::shared_ptr<KernelThreads> kernel_threads_ = std::make_shared<KernelThreads>();
 
   const std::shared_ptr<ProgressEngine> engine_;
   LinkManager links_;

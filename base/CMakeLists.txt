@@ -1,10 +1,10 @@
 ferry_folder(base
   box.cc
-  cast.cc
   clock.cc
   credentials.cc
   device_name.cc
   dtype.cc
+  elementwise.cc
   log.cc
   network.cc
   status.cc

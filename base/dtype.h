@@ -9,6 +9,9 @@
 
 namespace tensorferry {
 
+// The inverse of NameOf.
+absl::StatusOr<DType> ParseDType(std::string_view name);
+
 // "float32[2,3]".
 std::string DescribeTensor(DType dtype, const Dims& shape);
 

@@ -115,6 +115,10 @@ class CommandLine {
                    "The GPUs to use, such as 0,1 or none (all)");
     command.Option("--watchdog", "SECONDS", worker_.watchdog, ParseSeconds,
                    "Stop once the master has been silent for this long (inf)");
+    command.Option(
+        "--plugins", "LIST", worker_.plugins,
+        ListOf<std::string>([](std::string_view path) { return AnyText(std::string(path)); }),
+        "Shared libraries with ops for graphs");
     ShutdownOptions& shutdown = worker_.shutdown;
     command.Option("--shutdown-mode", "MODE", shutdown.wait_for_coordinator, ParseShutdownMode,
                    "On SIGTERM: drain, or wait-for-coordinator first (drain)");

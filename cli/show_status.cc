@@ -1,3 +1,6 @@
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 
 #include "base/status.h"
@@ -9,8 +12,19 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json ToJson(const ClusterInfo& cluster) {
-  Json result = {{"workers", Json::array()}, {"sessions", Json::array()}, {"links", Json::array()}};
+// Of the last steps. Null if there are none.
+Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
+  std::vector<absl::Duration> sorted = session.step_latencies;
+  if (sorted.empty()) return {};
+  std::sort(sorted.begin(), sorted.end());
+  return absl::ToDoubleMicroseconds(sorted[sorted.size() * percentile / 100]);
+}
+
+Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
+  Json result = {{"workers", Json::array()},
+                 {"sessions", Json::array()},
+                 {"links", Json::array()},
+                 {"ops", Json::array()}};
   for (const WorkerInfo& worker : cluster.workers) {
     result["workers"].push_back(
         {{"name", worker.name},
@@ -31,8 +45,22 @@ Json ToJson(const ClusterInfo& cluster) {
     }
   }
   for (const SessionInfo& session : cluster.sessions) {
-    result["sessions"].push_back(
-        {{"name", session.name}, {"version", session.version}, {"members", session.members}});
+    result["sessions"].push_back({{"name", session.name},
+                                  {"version", session.version},
+                                  {"members", session.members},
+                                  {"nodes", session.nodes},
+                                  {"steps", session.steps},
+                                  {"failed_steps", session.failed_steps},
+                                  {"step_p50_us", StepMicroseconds(session, 50)},
+                                  {"step_p99_us", StepMicroseconds(session, 99)}});
+  }
+  for (const OpInfo& op : ops) {
+    result["ops"].push_back({{"name", op.name},
+                             {"inputs", op.inputs},
+                             {"outputs", op.outputs},
+                             {"on_host", op.on_host},
+                             {"on_gpu", op.on_gpu},
+                             {"workers", op.workers}});
   }
   return result;
 }
@@ -56,6 +84,28 @@ std::string DescribeLink(const WorkerInfo& worker, const LinkInfo& link) {
   return line;
 }
 
+std::string DescribeGraph(const SessionInfo& session) {
+  if (session.nodes == 0) return "";
+  std::string text = absl::StrCat("  nodes ", session.nodes, "  steps ", session.steps, " (",
+                                  session.failed_steps, " failed)");
+  if (session.step_latencies.empty()) return text;
+  return absl::StrFormat("%s  p50 %.0f us  p99 %.0f us", text,
+                         StepMicroseconds(session, 50).get<double>(),
+                         StepMicroseconds(session, 99).get<double>());
+}
+
+// Nothing unless workers have ops of their own.
+std::string DescribeOps(const std::vector<OpInfo>& ops) {
+  std::vector<std::string> lines;
+  for (const OpInfo& op : ops) {
+    if (op.workers.empty()) continue;
+    lines.push_back(absl::StrCat(op.name, "(", absl::StrJoin(op.inputs, ", "), ") -> (",
+                                 absl::StrJoin(op.outputs, ", "), ") ", op.on_host ? " CPU" : "",
+                                 op.on_gpu ? " GPU" : "", "  ", ListNames(op.workers)));
+  }
+  return lines.empty() ? "" : "\n" + Section("Ops", lines);
+}
+
 std::string ToText(const ClusterInfo& cluster) {
   std::vector<std::string> workers;
   std::vector<std::string> sessions;
@@ -69,9 +119,9 @@ std::string ToText(const ClusterInfo& cluster) {
   }
   sessions.reserve(cluster.sessions.size());
   for (const SessionInfo& session : cluster.sessions) {
-    sessions.push_back(
-        absl::StrCat(Quoted(session.name), "  version ", session.version, "  ",
-                     session.members.empty() ? "no members" : absl::StrJoin(session.members, " ")));
+    sessions.push_back(absl::StrCat(
+        Quoted(session.name), "  version ", session.version, DescribeGraph(session), "  ",
+        session.members.empty() ? "no members" : absl::StrJoin(session.members, " ")));
   }
   return absl::StrCat(Section("Workers", workers), "\n", Section("Sessions", sessions), "\n",
                       Section("Links", links));
@@ -83,7 +133,8 @@ absl::Status ShowStatus(const ClientOptions& options, Console& console) {
   FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect(options));
   FERRY_ASSIGN_OR_RETURN(const ClusterInfo cluster,
                          client.Describe({.cancel = console.interrupt()}));
-  console.Report(ToText(cluster), ToJson(cluster));
+  FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, {.cancel = console.interrupt()}));
+  console.Report(ToText(cluster) + DescribeOps(ops), ToJson(cluster, ops));
   return absl::OkStatus();
 }
 

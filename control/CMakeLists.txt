@@ -4,6 +4,7 @@ ferry_folder(control
   directory_client.cc
   dismissals.cc
   editions.cc
+  graph_desk.cc
   journal.cc
   lease_keeper.cc
   link_stream.cc
@@ -20,6 +21,7 @@ ferry_folder(control
   session_config.cc
   session_record.cc
   session_table.cc
+  step_counts.cc
   tls.cc
   trust.cc
   worker_server.cc

@@ -26,6 +26,12 @@ constexpr char kSchema[] = R"(
   CREATE TABLE responses (number INTEGER PRIMARY KEY, row BLOB NOT NULL);
 )";
 
+// Made where it is missing, so a file without it has no graphs.
+constexpr char kGraphSchema[] = R"(
+  CREATE TABLE IF NOT EXISTS graphs
+      (session INTEGER, version INTEGER, row BLOB NOT NULL, PRIMARY KEY (session, version));
+)";
+
 std::string Seal(const google::protobuf::MessageLite& message) {
   const std::string bytes = message.SerializeAsString();
   const uint64_t checksum = Checksum(bytes);
@@ -106,6 +112,7 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder
   }
   FERRY_RETURN_IF_ERROR(journal->Connect(/*is_new=*/false));
   FERRY_RETURN_IF_ERROR(journal->Read(stored));
+  FERRY_RETURN_IF_ERROR(journal->Execute(kGraphSchema));
   return journal;
 }
 
@@ -180,6 +187,19 @@ absl::Status Journal::Read(Transaction& stored) {
     sessions[row.session_id()].members.push_back(row);
   }
   FERRY_RETURN_IF_ERROR(member.status());
+
+  Statement has_graphs(*this, "SELECT 1 FROM sqlite_master WHERE name = 'graphs'");
+  if (has_graphs.Next()) {
+    Statement graph(*this, "SELECT row FROM graphs ORDER BY session, version");
+    for (v1::StoredNodes row; graph.Next();) {
+      if (!Unseal(graph.Bytes(0), row)) return bad_row;
+      if (!sessions.contains(row.session_id())) return Damaged("a graph's session is missing");
+      std::vector<v1::PlacedNode>& nodes = sessions[row.session_id()].nodes;
+      nodes.insert(nodes.end(), row.nodes().begin(), row.nodes().end());
+    }
+    FERRY_RETURN_IF_ERROR(graph.status());
+  }
+  FERRY_RETURN_IF_ERROR(has_graphs.status());
   for (auto& [id, change] : sessions) stored.changes.push_back(std::move(change));
 
   Statement request(*this,
@@ -234,6 +254,7 @@ absl::Status Journal::Store(const SessionChange& change) {
   const uint64_t id = change.session_id;
   if (change.ended) {
     FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ?", id).Run());
+    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM graphs WHERE session = ?", id).Run());
     return Statement(*this, "DELETE FROM sessions WHERE id = ?", id).Run();
   }
   for (const v1::StoredMember& member : change.members) {
@@ -245,6 +266,13 @@ absl::Status Journal::Store(const SessionChange& change) {
     FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ? AND id = ?", id,
                                     change.departure->member_id)
                               .Run());
+  }
+  if (!change.nodes.empty()) {
+    v1::StoredNodes row;
+    row.set_session_id(id);
+    row.mutable_nodes()->Add(change.nodes.begin(), change.nodes.end());
+    FERRY_RETURN_IF_ERROR(
+        Statement(*this, "INSERT INTO graphs VALUES (?, ?, ?)", id, change.version, row).Run());
   }
   if (change.created) {
     return Statement(*this, "INSERT INTO sessions VALUES (?, ?, ?)", id, change.version,

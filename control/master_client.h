@@ -32,6 +32,8 @@ namespace tensorferry {
   X(RenewSessions, true)        \
   X(ListDevices, true)          \
   X(DescribeCluster, true)      \
+  X(PlanStep, true)             \
+  X(ListOps, true)              \
   X(AwaitLameDucks, true)       \
   X(ShutdownWorkers, true)      \
   X(ShutdownMaster, true)

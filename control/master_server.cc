@@ -31,7 +31,8 @@ class MasterServer::Impl {
   explicit Impl(const MasterSettings& settings)
       : settings_(settings),
         roster_(settings.heartbeat_interval, settings.heartbeat_misses),
-        admin_(roster_, table_, settings.session_lease, settings.max_sessions),
+        graphs_(roster_, table_, settings.graph_rules),
+        admin_(roster_, table_, graphs_, settings.session_lease, settings.max_sessions),
         server_(service_, settings.listen, settings.trust) {}
 
   absl::Status Start() {
@@ -40,6 +41,7 @@ class MasterServer::Impl {
       ServeWorkers();
       ServeSessions();
       ServeDirectory();
+      ServeGraphs();
       ServeShutdowns();
       ticker_ = std::jthread([this] { RunClock(); });
     });
@@ -99,6 +101,9 @@ class MasterServer::Impl {
         if (!response.ok() && stopping_.stop_requested()) response = MasterStopping();
         send(std::move(response));
       };
+      if constexpr (requires { request.step_reports(); }) {
+        table_.HearSteps(request.caller(), request.step_reports());
+      }
       if constexpr (requires { request.request_id(); }) {
         reply = requests_.Admit(request, reply);
         times.dropped = {};  // The same request may be waiting on a new connection.
@@ -177,6 +182,11 @@ class MasterServer::Impl {
     Serve(&Service::RequestAwaitFetched, std::bind_front(&Directory::AwaitFetched, &directory_));
   }
 
+  void ServeGraphs() {
+    Serve(&Service::RequestPlanStep, OnceSettled(&GraphDesk::PlanStep, graphs_));
+    Serve(&Service::RequestListOps, std::bind_front(&GraphDesk::ListOps, &graphs_));
+  }
+
   void ServeShutdowns() {
     Serve(&Service::RequestAwaitLameDucks, [this](const auto&, CallTimes times, const auto& reply) {
       dismissals_.AwaitLameDucks(times, reply);
@@ -234,6 +244,7 @@ class MasterServer::Impl {
   Roster roster_;
   PortProbes probes_{roster_};
   SessionTable table_{roster_};
+  GraphDesk graphs_;
   SessionAdmin admin_;
   Barriers barriers_{table_};
   Directory directory_{table_};

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "control/placed_graph.h"
 #include "control/trust.h"
 
 namespace tensorferry {
@@ -20,6 +21,7 @@ struct MasterSettings {
   size_t max_sessions = SIZE_MAX;
   std::string state_dir = {};
   Nanos watchdog = Nanos::max();
+  GraphRules graph_rules = {};
 };
 
 // Serves the master's parts over gRPC, and gives them their time.

@@ -34,12 +34,14 @@ auto Registration::CallWithLeavings(Request request, const Patience& patience) {
       leaving.set_member_id(member_id);
       leaving.set_reason(reason);
     }
+    steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
   auto response = master_.Call(request, patience);
   if (response.ok()) {
     const std::lock_guard lock(mutex_);
     for (const v1::Leaving& leaving : request.left())
       unconfirmed_leavings_.erase(leaving.member_id());
+    steps_.Confirm(request.step_reports(), [this](uint64_t id) { return standings_.contains(id); });
   }
   return response;
 }
@@ -57,6 +59,7 @@ absl::Status Registration::Register(const Patience& patience) {
   request.set_protocol_version(kControlProtocolVersion);
   *request.mutable_worker() = self_;
   request.set_key(caller_.key());
+  *request.mutable_ops() = ops_;
   FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, patience));
   if (response.protocol_version() != kControlProtocolVersion) {
     return Error(absl::StatusCode::kFailedPrecondition, "the master at ", master_.address(),
@@ -202,6 +205,10 @@ void Registration::Stop() {
   thread_.join();
   v1::UnregisterRequest request;
   *request.mutable_caller() = caller_;
+  {
+    const std::lock_guard lock(mutex_);
+    steps_.AddUnconfirmed(*request.mutable_step_reports());
+  }
   // Without it the master notices the missing heartbeats.
   master_.Call(request, {Now() + kFarewellTimeout}).IgnoreError();
 }
@@ -237,6 +244,18 @@ absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
   absl::Status status = master_.Call(request, UntilMasterExplains(patience)).status();
   if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
   return status;
+}
+
+absl::StatusOr<v1::StepPlan> Registration::PlanStep(v1::PlanStepRequest request,
+                                                    const Patience& patience) {
+  *request.mutable_caller() = caller_;
+  FERRY_ASSIGN_OR_RETURN(v1::PlanStepResponse response, master_.Call(request, patience));
+  return std::move(*response.mutable_plan());
+}
+
+void Registration::CountStep(uint64_t member_id, Nanos latency, bool failed) {
+  const std::lock_guard lock(mutex_);
+  steps_.Count(member_id, latency, failed);
 }
 
 void Registration::NoteLeaving(uint64_t member_id, const std::string& reason) {

@@ -12,6 +12,8 @@
 #include "base/clock.h"
 #include "control/directory_client.h"
 #include "control/master_client.h"
+#include "control/placed_graph.h"
+#include "control/step_counts.h"
 #include "proto/control.pb.h"
 
 namespace tensorferry {
@@ -39,6 +41,8 @@ class Registration {
                Nanos watchdog = kNever.time_since_epoch());
   ~Registration() { Stop(); }
 
+  // Before Start.
+  void Advertise(OpSignatures ops) { ops_ = std::move(ops); }
   // Registers, and starts the heartbeats.
   absl::Status Start(const Patience& patience);
   // Unregisters. Repeatable, from one thread at a time.
@@ -49,6 +53,7 @@ class Registration {
                                 const Patience& patience);
   absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
                        const Patience& patience);
+  absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const Patience& patience);
   // Tells the master of the leavings noted. If it cannot now, a later heartbeat does.
   void TellLeavings();
 
@@ -57,6 +62,7 @@ class Registration {
   // Asks to be told of the session's other members.
   void Follow(uint64_t member_id);
   void TurnLameDuck();
+  void CountStep(uint64_t member_id, Nanos latency, bool failed);
   DirectoryClient& directory() { return directory_; }
 
  private:
@@ -65,13 +71,14 @@ class Registration {
   absl::Status Beat(const Patience& patience);
   void Hear(const v1::HeartbeatResponse& response);
   void Forget(const absl::Status& reason);
-  // Calls the master with the unconfirmed leavings added to `request`.
+  // Calls the master with the unconfirmed leavings and steps added to `request`.
   template <typename Request>
   auto CallWithLeavings(Request request, const Patience& patience);
 
   MasterClient& master_;
   const v1::Worker self_;
   v1::Caller caller_;
+  OpSignatures ops_;
   Listener& listener_;
   const Nanos watchdog_;
   DirectoryClient directory_{master_, caller_};
@@ -86,6 +93,7 @@ class Registration {
   std::map<uint64_t, std::string> unconfirmed_leavings_;
   std::map<uint64_t, v1::Standing> standings_;
   std::set<uint64_t> unconfirmed_standings_;
+  StepReporter steps_;
   bool lame_duck_ = false;
   std::stop_source beat_;  // Ends the waiting heartbeat, so that the next says something new.
 

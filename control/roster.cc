@@ -41,6 +41,7 @@ absl::Status Roster::Check(const v1::RegisterRequest& request) const {
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(worker.name()));
   FERRY_RETURN_IF_ERROR(CheckSize("the address", worker.address().size(), kMaxNameSize));
   FERRY_RETURN_IF_ERROR(CheckCount("devices", worker.devices_size(), kMaxDevicesOfWorker));
+  FERRY_RETURN_IF_ERROR(CheckCount("ops", request.ops_size(), kMaxOps));
   for (const std::string& device : worker.devices()) {
     FERRY_RETURN_IF_ERROR(DeviceName::Parse(device).status());
   }
@@ -86,6 +87,7 @@ bool Roster::Settle(const Claim& claim, Instant now) {
   Record& record = records_[holder];
   record.worker = worker;
   record.key = claim.request.key();
+  record.ops = claim.request.ops();
   record.name = claim.name;
   record.restored = false;
   record.heard = record.next_trial = now;

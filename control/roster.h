@@ -30,6 +30,7 @@ class Roster {
   struct Entry {
     v1::Worker worker;
     std::string key;
+    google::protobuf::RepeatedPtrField<v1::OpSignature> ops;
     bool lame_duck = false;
     bool dismissed = false;
   };

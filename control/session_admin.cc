@@ -49,12 +49,12 @@ absl::Status SessionAdmin::CheckNew(const std::string& name) const {
                " sessions; close some, or raise --max-sessions");
 }
 
-absl::StatusOr<const SessionRecord*> SessionAdmin::FindAtVersion(const std::string& name,
-                                                                 uint64_t version) const {
-  FERRY_ASSIGN_OR_RETURN(const SessionRecord* record, table_.Find(name));
-  if (record->version() == version) return record;
-  return Error(absl::StatusCode::kAborted, Purpose(name), " is at version ", record->version(),
-               ", not ", version);
+absl::StatusOr<const SessionRecord*> SessionAdmin::FindExtended(
+    const v1::ExtendSessionRequest& request) const {
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* record, table_.Find(request.name(), request.id()));
+  if (request.id() != 0 || record->version() == request.version()) return record;
+  return Error(absl::StatusCode::kAborted, Purpose(request.name()), " is at version ",
+               record->version(), ", not ", request.version());
 }
 
 SessionChange SessionAdmin::Founding(const std::string& name,
@@ -163,6 +163,7 @@ void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord recor
   record.Apply(change);  // To a copy: the response is stored with the change.
   Response response;
   *response.mutable_session() = record.Describe();
+  response.mutable_session()->set_nodes(record.graph().size() + change.nodes.size());
   const v1::StoredRequest receipt = RequestLog::Receipt(request, response.SerializeAsString());
   ReplyOnceSeen(table_.Commit({{change}, {receipt}}), times, reply, response);
 }
@@ -177,13 +178,16 @@ void SessionAdmin::Create(const v1::CreateSessionRequest& request, CallTimes tim
     if (!change.ok()) return reply(change.status());
     const auto& filters = request.config().filters();
     if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
+    if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
+      return reply(status);
+    }
     CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, times, reply);
   });
 }
 
 void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, CallTimes times,
                           const Reply<v1::ExtendSessionResponse>& reply) {
-  const auto before = FindAtVersion(request.name(), request.version());
+  const auto before = FindExtended(request);
   if (!before.ok()) return reply(before.status());
   const auto filters = DeviceFilters::Parse(request.filters());
   if (!filters.ok()) return reply(filters.status());
@@ -192,11 +196,13 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, CallTimes tim
   if (members.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
 
   Ask(members, request.name(), times, [=, this](absl::Status status) {
-    const auto record = FindAtVersion(request.name(), request.version());
+    const auto record = FindExtended(request);
     status.Update(record.status());
     if (!status.ok()) return reply(status);
-    SessionChange change{(*record)->id(), request.version() + 1};
+    SessionChange change{(*record)->id(), (*record)->version() + 1};
     if (status = Add(members, *record, change); !status.ok()) return reply(status);
+    if (status = graphs_.Place(request.graph(), *record, change); !status.ok())
+      return reply(status);
     CommitAndDescribe(request, **record, change, times, reply);
   });
 }
@@ -273,7 +279,14 @@ v1::DescribeClusterResponse SessionAdmin::Describe() const {
     *response.add_workers() = entry->worker;
     if (entry->lame_duck) response.add_lame_ducks(entry->worker.incarnation());
   }
-  for (const auto& [name, record] : table_.records()) *response.add_sessions() = record.Describe();
+  for (const auto& [name, record] : table_.records()) {
+    v1::Session& session = *response.add_sessions() = record.Describe();
+    const StepCounts& counts = record.steps.counts();
+    session.set_steps(counts.steps);
+    session.set_failed_steps(counts.failed);
+    session.mutable_step_latencies_ns()->Add(counts.latencies_ns.begin(),
+                                             counts.latencies_ns.end());
+  }
   return response;
 }
 

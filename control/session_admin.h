@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "control/graph_desk.h"
 #include "control/session_table.h"
 
 namespace tensorferry {
@@ -17,9 +18,11 @@ namespace tensorferry {
 // Not thread-safe. It has no clock of its own.
 class SessionAdmin {
  public:
-  SessionAdmin(Roster& roster, SessionTable& table, Nanos default_lease, size_t max_sessions)
+  SessionAdmin(Roster& roster, SessionTable& table, const GraphDesk& graphs, Nanos default_lease,
+               size_t max_sessions)
       : roster_(roster),
         table_(table),
+        graphs_(graphs),
         default_lease_(default_lease),
         max_sessions_(max_sessions) {}
 
@@ -65,8 +68,7 @@ class SessionAdmin {
   // not.
   void Ask(const Members& members, const std::string& name, CallTimes times,
            std::function<void(absl::Status)> next);
-  absl::StatusOr<const SessionRecord*> FindAtVersion(const std::string& name,
-                                                     uint64_t version) const;
+  absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
   SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
   // Adds those that are alive and not yet in `record`, which may be null.
   absl::Status Add(Members members, const SessionRecord* record, SessionChange& change) const;
@@ -81,6 +83,7 @@ class SessionAdmin {
 
   Roster& roster_;
   SessionTable& table_;
+  const GraphDesk& graphs_;
   const Nanos default_lease_;
   const size_t max_sessions_;
   std::list<std::function<void(Instant)>> awaiting_workers_;

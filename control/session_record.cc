@@ -34,6 +34,10 @@ void SessionRecord::Apply(const SessionChange& change) {
   for (const v1::StoredMember& member : change.members) Put(member);
 }
 
+void SessionRecord::AddNodes(const SessionChange& change) {
+  for (const v1::PlacedNode& node : change.nodes) graph_->Add(node);
+}
+
 void SessionRecord::Put(const v1::StoredMember& member) {
   const auto [found, is_new] = seats_.try_emplace(member.member().id());
   Seat& seat = found->second;
@@ -52,6 +56,7 @@ void SessionRecord::Remove(const SessionChange::Departure& departure) {
   if (seat.stored.holds()) --holders_;
   if (--job_sizes_[seat.job] == 0) job_sizes_.erase(seat.job);
   followers_.erase(seat.id());
+  steps.Forget(seat.id());
   by_incarnation_.erase(seat.incarnation());
   by_name_.erase(seat.name());
   by_joined_version_.erase({seat.stored.member().joined_version(), seat.id()});
@@ -112,6 +117,7 @@ v1::Session SessionRecord::Describe() const {
   session.set_name(name());
   session.set_id(id());
   session.set_version(version_);
+  session.set_nodes(graph_->size());
   session.set_lease_ms(config().lease_ms());
   for (const auto& [member_id, seat] : seats_) session.add_members(seat.name());
   return session;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -11,6 +12,8 @@
 #include "absl/container/flat_hash_map.h"
 
 #include "base/clock.h"
+#include "control/placed_graph.h"
+#include "control/step_counts.h"
 #include "proto/journal.pb.h"
 
 namespace tensorferry {
@@ -29,6 +32,7 @@ struct SessionChange {
   std::vector<v1::StoredMember> members = {};  // New ones, and old ones that now hold it.
   std::optional<Departure> departure = {};
   std::optional<std::string> ended = {};  // Why.
+  std::vector<v1::PlacedNode> nodes = {};
 };
 
 // One session, as the master has it.
@@ -65,7 +69,11 @@ class SessionRecord {
   const std::set<uint64_t>& followers() const { return followers_; }
   bool held() const { return holders_ > 0; }
 
+  const PlacedGraph& graph() const { return *graph_; }
+
+  // All but its nodes, so that a change can be tried on a copy, which shares the graph.
   void Apply(const SessionChange& change);
+  void AddNodes(const SessionChange& change);
   // From now on, members that know less than this version are told everything anew.
   void ForgetHistory();
   // Returns whether the member must be told anew.
@@ -75,6 +83,7 @@ class SessionRecord {
   v1::Session Describe() const;
 
   Instant last_held;
+  StepLedger steps;
 
  private:
   void Put(const v1::StoredMember& member);
@@ -82,6 +91,7 @@ class SessionRecord {
 
   v1::StoredSession definition_;
   uint64_t version_ = 0;
+  std::shared_ptr<PlacedGraph> graph_ = std::make_shared<PlacedGraph>();
 
   std::map<uint64_t, Seat> seats_;
   absl::flat_hash_map<uint64_t, uint64_t> by_incarnation_;

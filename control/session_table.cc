@@ -104,6 +104,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   }
   const bool is_news = change.version != record.version();
   record.Apply(change);
+  record.AddNodes(change);
 
   const size_t followers = record.followers().size();
   Nanos pace =
@@ -174,6 +175,14 @@ void SessionTable::Hear(const v1::HeartbeatRequest& heartbeat) {
   const uint64_t incarnation = heartbeat.caller().incarnation();
   ApplyLeaving(incarnation, heartbeat.left());
   for (const v1::Standing& standing : heartbeat.standings()) Acknowledge(incarnation, standing);
+}
+
+void SessionTable::HearSteps(const v1::Caller& caller, const StepReports& reports) {
+  if (reports.empty() || !roster_.Find(caller).ok()) return;
+  for (const v1::StepReport& report : reports) {
+    const auto found = memberships_.find({caller.incarnation(), report.member_id()});
+    if (found != memberships_.end()) found->second->steps.Hear(report);
+  }
 }
 
 void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standing) {

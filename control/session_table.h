@@ -47,6 +47,7 @@ class SessionTable : private Roster::Observer {
 
   // Takes what a registered worker says of its sessions.
   void Hear(const v1::HeartbeatRequest& heartbeat);
+  void HearSteps(const v1::Caller& caller, const StepReports& reports);
   v1::RenewSessionsResponse Renew(const v1::RenewSessionsRequest& request, Instant now);
   // Collects the sessions whose lease has run out.
   void Tick(Instant now);

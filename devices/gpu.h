@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "base/elements.h"
 #include "base/strided.h"
 #include "devices/memory_pool.h"
 
@@ -95,6 +96,9 @@ class Gpu {
                                                          std::byte* to) = 0;
   virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Unpack(const std::byte* from,
                                                            std::span<const Slice> to) = 0;
+
+  // Queues it. Its memory is on this GPU.
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job) = 0;
 
   // A key with which a process on this host can import a shareable allocation.
   virtual absl::StatusOr<std::string> Export(const GpuAllocation& allocation) = 0;

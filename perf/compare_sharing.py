@@ -40,7 +40,9 @@ class Scenario:
 
 
 def gets_gib_per_s() -> float:
-    return BLOCK / (1 << 30) / (perftest_us(["ucp_get"], BLOCK, 20_000, {"UCX_TLS": "tcp"}) * 1e-6)
+    # With its default of one at a time, each takes a millisecond.
+    test = ["ucp_get", "-O", "32"]
+    return BLOCK / (1 << 30) / (perftest_us(test, BLOCK, 20_000, {"UCX_TLS": "tcp"}) * 1e-6)
 
 
 def targets_over(tensorferry: str, transport: str) -> list[Target]:

@@ -18,8 +18,12 @@ nlohmann::json MeasureScatter(const std::string& transport);
 nlohmann::json MeasureSync(const std::string& transport, bool reshards);
 nlohmann::json MeasureFanOut(const std::string& transport);
 nlohmann::json MeasurePlanning();
+nlohmann::json MeasureGraphMove(const std::string& transport);
+nlohmann::json MeasureTrivialStep(const std::string& transport);
+nlohmann::json MeasureLargeGraph();
 
 void ServeBlocks(const std::string& master, const std::string& transport);
+void ServeGraph(const std::string& transport);
 void ServeTrainer(const std::string& master, const std::string& transport, int task, int trainers,
                   int tensors);
 void ServeRollout(const std::string& master, const std::string& transport, int task, int tensors);
@@ -51,10 +55,15 @@ inline double Median(std::vector<double> samples) {
 }
 
 // The round whose share of the baseline is the median. The machine's speed drifts between rounds.
-inline nlohmann::json Compare(uint64_t bytes, std::vector<std::pair<double, double>> seconds) {
+inline std::pair<double, double> MedianRound(std::vector<std::pair<double, double>> seconds) {
   std::sort(seconds.begin(), seconds.end(),
             [](const auto& a, const auto& b) { return a.first / a.second < b.first / b.second; });
-  const auto [ours, contiguous] = seconds[seconds.size() / 2];
+  return seconds[seconds.size() / 2];
+}
+
+inline nlohmann::json Compare(uint64_t bytes,
+                              const std::vector<std::pair<double, double>>& seconds) {
+  const auto [ours, contiguous] = MedianRound(seconds);
   const double gib = static_cast<double>(bytes) / 0x1p30;
   return {{"gib_per_s", gib / ours}, {"contiguous_gib_per_s", gib / contiguous}};
 }

@@ -1,5 +1,3 @@
-// Usage: scenarios scatter|sync|reshard|fan-out TRANSPORT | scenarios planning
-
 #include <cstdio>
 
 #include "perf/scenarios.h"
@@ -20,6 +18,14 @@ int main(int argc, char** argv) try {
     print(MeasureFanOut(words[1]));
   } else if (is("planning", 0)) {
     print(MeasurePlanning());
+  } else if (is("graph-move", 1)) {
+    print(MeasureGraphMove(words[1]));
+  } else if (is("graph-step", 1)) {
+    print(MeasureTrivialStep(words[1]));
+  } else if (is("graph-large", 0)) {
+    print(MeasureLargeGraph());
+  } else if (is("serve-graph", 1)) {
+    ServeGraph(words[1]);
   } else if (is("serve-blocks", 2)) {
     ServeBlocks(words[1], words[2]);
   } else if (is("serve-trainer", 5)) {
@@ -28,7 +34,8 @@ int main(int argc, char** argv) try {
     ServeRollout(words[1], words[2], std::stoi(words[3]), std::stoi(words[4]));
   } else {
     throw std::runtime_error(
-        "usage: scenarios scatter|sync|reshard|fan-out TRANSPORT | scenarios planning");
+        "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step TRANSPORT, or "
+        "scenarios planning|graph-large");
   }
   return 0;
 } catch (const std::exception& error) {

@@ -7,7 +7,9 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/calls.cc
   native/client.cc
   native/events.cc
+  native/graphs.cc
   native/module.cc
+  native/ops.cc
   native/pools.cc
   native/session.cc
   native/tensors.cc

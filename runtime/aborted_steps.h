@@ -26,6 +26,12 @@ class AbortedSteps {
     if (run != runs_.begin()) AbsorbNext(std::prev(run));
   }
 
+  // Unless it is a part of a longer run.
+  void Forget(int64_t step) {
+    const auto run = runs_.find(step);
+    if (run != runs_.end() && run->second.last == step) runs_.erase(run);
+  }
+
   size_t run_count() const { return runs_.size(); }
 
  private:

@@ -18,8 +18,7 @@ bool Agree(const std::optional<DeviceId>& a, const std::optional<DeviceId>& b) {
 std::string DescribeSpec(const TensorSpec& spec) { return DescribeTensor(spec.dtype, spec.shape); }
 
 absl::Status Misfit(const std::string& sent, const std::string& wanted) {
-  return Invalid("the message has ", sent, " but the destination has ", wanted,
-                 "; the message can still be received");
+  return Invalid("the message has ", sent, " but the destination has ", wanted, kStillReceivable);
 }
 
 }  // namespace
@@ -125,7 +124,7 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
                  FormatByteSize(envelope.payload_size),
                  beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
                  FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_),
-                 "; the message can still be received into a buffer");
+                 kStillReceivable, " into a buffer");
   }
   for (const TensorSpec& spec : envelope.tensors) {
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));

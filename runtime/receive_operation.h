@@ -11,6 +11,8 @@
 
 namespace tensorferry {
 
+inline constexpr char kStillReceivable[] = "; the message can still be received";
+
 // Receives one message: into the caller's buffers if it is given any, or else into new ones.
 class ReceiveOperation : public Operation {
  public:
@@ -27,6 +29,7 @@ class ReceiveOperation : public Operation {
 
   const Key& key() const { return key_; }
   const Message& message() const { return message_; }
+  Tensor TakeTensor() { return std::exchange(message_.tensor, {}); }
   bool has_message() const { return landing_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }

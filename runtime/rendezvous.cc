@@ -7,6 +7,7 @@ namespace tensorferry {
 namespace {
 
 constexpr size_t kMostSpellings = 1 << 16;
+constexpr size_t kGraphStepsRemembered = 10'000;
 
 Endpoint MakeAnyone(const std::string& session) {
   auto anyone = std::make_shared<Peer>();
@@ -262,6 +263,15 @@ void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
   for (const auto& [name, peer] : peers_) ForEachOperation(*peer, interrupt);
   ForEachOperation(*anyone_.peer, interrupt);
   matches_.Drop(step, for_peer);
+}
+
+void Rendezvous::AbortGraphStep(int64_t step, const absl::Status& status) {
+  if (!aborted_steps_.Find(step).ok()) return;
+  AbortStep(step, status);
+  aborted_graph_steps_.push_back(step);
+  if (aborted_graph_steps_.size() <= kGraphStepsRemembered) return;
+  aborted_steps_.Forget(aborted_graph_steps_.front());
+  aborted_graph_steps_.pop_front();
 }
 
 void Rendezvous::BeginDraining() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -43,6 +44,8 @@ class Rendezvous {
   const std::shared_ptr<SessionPort>& port() const { return port_; }
 
   void AbortStep(int64_t step, const absl::Status& status);
+  // Likewise for a graph's step. Those lie far apart, so only the latest are remembered.
+  void AbortGraphStep(int64_t step, const absl::Status& status);
   // Ends every operation and channel. Call it last.
   void Abort(const absl::Status& status, const absl::Status& for_peers);
   // From now on only what is under way goes on: posted receives, and messages that are held.
@@ -53,6 +56,7 @@ class Rendezvous {
   size_t CountUnfinished() const;
 
   void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
+  const DeviceManager& devices() const { return devices_; }
   uint64_t version() const { return version_; }
   bool HasMember(const std::string& name, uint64_t member_id);
   // Attaches or refuses the channel, unless its sender knows a newer membership. Returns which.
@@ -93,6 +97,7 @@ class Rendezvous {
   absl::flat_hash_map<std::string, Endpoint> spellings_;  // Saves parsing each time.
   const Endpoint anyone_;
   AbortedSteps aborted_steps_;
+  std::deque<int64_t> aborted_graph_steps_;
   MatchTable matches_;
   CallTable calls_;
   const std::shared_ptr<SessionPort> port_;

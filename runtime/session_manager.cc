@@ -44,6 +44,10 @@ void SessionManager::Add(uint64_t handle, std::string name, DeviceManager device
   rendezvous.calls().AddService(*session->pools);
   rendezvous.calls().AddService(*session->claims);
   rendezvous.calls().AddService(*session->publications);
+  if (make_graphs_) {
+    session->graphs = make_graphs_(rendezvous);
+    rendezvous.calls().AddService(*session->graphs);
+  }
   sessions_.emplace(handle, std::move(session));
 }
 

@@ -28,6 +28,7 @@ struct WorkerSession {
   std::unique_ptr<PoolTable> pools = {};
   std::unique_ptr<Claims> claims = {};
   std::unique_ptr<PublicationTable> publications = {};
+  std::unique_ptr<CallService> graphs = {};
   uint64_t id = 0;  // The session's, at the master.
   Membership membership = {};
   std::vector<std::weak_ptr<ChangeQueue>> watchers = {};
@@ -55,6 +56,10 @@ class SessionManager {
   // Called with the handle of each session that ends.
   void set_on_deleted(std::function<void(uint64_t)> callback) { on_deleted_ = std::move(callback); }
 
+  // Makes each later session's `graphs`.
+  using MakeService = std::function<std::unique_ptr<CallService>(Rendezvous&)>;
+  void set_make_graphs(MakeService make) { make_graphs_ = std::move(make); }
+
   absl::Status Create(uint64_t handle, const WorkerSessionSpec& spec);
   // Creates the session if need be, and brings its membership up to date.
   absl::Status Apply(uint64_t handle, const v1::SessionUpdate& update);
@@ -74,6 +79,7 @@ class SessionManager {
   const std::shared_ptr<ProgressEngine> engine_;
   RendezvousManager& rendezvous_;
   std::function<void(uint64_t)> on_deleted_;
+  MakeService make_graphs_;
   std::map<uint64_t, std::shared_ptr<WorkerSession>> sessions_;
 };
 

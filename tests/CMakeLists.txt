@@ -45,6 +45,8 @@ ferry_tests(unit
 # Several workers in one process.
 ferry_tests(cluster
   coordination_test.cc
+  graph_building_test.cc
+  graph_steps_test.cc
   lifecycle_test.cc
   planes_test.cc
   pools_test.cc
@@ -60,6 +62,7 @@ ferry_tests(conformance
   ending_test.cc
   faults_test.cc
   flow_control_test.cc
+  graphs_test.cc
   harness.cc
   host_memory.cc
   matching_test.cc
@@ -108,6 +111,7 @@ if(TENSORFERRY_HAS_CUDA)
   ferry_test_code(cuda
     faults_test.cc
     gpu_data.cc
+    graphs_test.cc
     mirrored_memory.cc
     paths_test.cc
     sharing_test.cc
@@ -115,7 +119,7 @@ if(TENSORFERRY_HAS_CUDA)
     LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
-    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,host_memory|pools_test|weights_test>")
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,graphs_test|host_memory|pools_test|weights_test>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
   add_executable(cuda_soak

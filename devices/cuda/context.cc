@@ -56,6 +56,14 @@ std::optional<absl::Status> CudaEvent::Poll() {
   return CudaStatus("work on the GPU", result);
 }
 
+absl::StatusOr<CUfunction> LoadKernel(const char* ptx, const char* name) {
+  CUmodule module = nullptr;
+  CUfunction kernel = nullptr;
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleLoadData, &module, ptx));
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleGetFunction, &kernel, module, name));
+  return kernel;
+}
+
 std::optional<GpuAllocation> CudaAllocationAt(const void* address) {
   unsigned type = 0;
   unsigned managed = 0;

@@ -62,6 +62,9 @@ class CudaEvent : public GpuEvent {
   const ForkGuard fork_guard_;
 };
 
+// Into the current context, for good.
+absl::StatusOr<CUfunction> LoadKernel(const char* ptx, const char* name);
+
 std::optional<GpuAllocation> CudaAllocationAt(const void* address);
 
 }  // namespace tensorferry

@@ -109,9 +109,7 @@ absl::Status CudaCopier::QueueCopy(std::byte* tensor_side, std::byte* packed_sid
 
 absl::Status CudaCopier::QueueKernel(std::span<const Slice> slices, std::byte* packed, Held& held) {
   if (kernel_ == nullptr) {
-    CUmodule module = nullptr;
-    FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleLoadData, &module, kPackKernelPtx));
-    FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleGetFunction, &kernel_, module, kPackKernelName));
+    FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kPackKernelPtx, kPackKernelName));
   }
   const PackPlan plan(slices, DevicePointer(packed));
   const Bytes tiles = std::as_bytes(std::span(plan.tiles));

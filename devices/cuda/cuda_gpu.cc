@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 
 #include "devices/cuda/allocator.h"
+#include "devices/cuda/calculator.h"
 #include "devices/cuda/copier.h"
 #include "devices/cuda/ipc.h"
 
@@ -107,6 +108,10 @@ class CudaGpu : public Gpu {
     return unpacker_.Copy(to, const_cast<std::byte*>(from));
   }
 
+  absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job) override {
+    return calculator_.Compute(job);
+  }
+
   absl::StatusOr<std::string> Export(const GpuAllocation& allocation) override {
     return ipc_.Export(allocation);
   }
@@ -124,6 +129,7 @@ class CudaGpu : public Gpu {
   const std::shared_ptr<MemoryPool> pinned_ = StagePool(context_, Place::kPinnedHost);
   CudaCopier packer_{*this, context_, CudaCopier::Direction::kPack};
   CudaCopier unpacker_{*this, context_, CudaCopier::Direction::kUnpack};
+  CudaCalculator calculator_{context_};
   CudaIpc ipc_{context_};
 };
 

@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 
 #include "tensorferry/export.h"
+#include "tensorferry/graph.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
 
@@ -21,6 +22,21 @@ struct SessionInfo {
   std::string name;
   uint64_t version = 0;  // Rises by one with each extension, join and departure.
   std::vector<std::string> members;
+  uint64_t nodes = 0;  // Of its graph.
+  // Only from Describe. Callers tell these with their heartbeats.
+  uint64_t steps = 0;
+  uint64_t failed_steps = 0;
+  std::vector<absl::Duration> step_latencies = {};  // Of the last 1,000 steps, oldest first.
+};
+
+struct OpInfo {
+  // As in Op.
+  std::string name;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  bool on_host = false;
+  bool on_gpu = false;
+  std::vector<std::string> workers;  // None for a built-in op, which every worker has.
 };
 
 struct LinkInfo {
@@ -73,6 +89,15 @@ class TENSORFERRY_API Client {
   absl::StatusOr<SessionInfo> ExtendSession(std::string_view name, uint64_t version,
                                             const std::vector<std::string>& filters,
                                             const CallOptions& options = {});
+  // The same two, with nodes for the session's graph. A constant of 4 KiB or more needs a worker to
+  // carry it: see Session::Extend.
+  absl::StatusOr<SessionInfo> CreateSessionWithGraph(std::string_view name, const Graph& graph,
+                                                     const SessionOptions& session = {},
+                                                     const CallOptions& options = {});
+  absl::StatusOr<SessionInfo> ExtendSessionWithGraph(std::string_view name, uint64_t version,
+                                                     const Graph& graph,
+                                                     const std::vector<std::string>& filters = {},
+                                                     const CallOptions& options = {});
   absl::Status CloseSession(std::string_view name, const CallOptions& options = {});
   // Clears resource containers on the matching devices, and closes their workers' sessions: without
   // filters, every session.
@@ -81,6 +106,9 @@ class TENSORFERRY_API Client {
   // The full names of a session's devices, or without a session of all.
   absl::StatusOr<std::vector<std::string>> ListDevices(std::string_view session = {},
                                                        const CallOptions& options = {});
+  // Likewise the ops that graphs can use, by name.
+  absl::StatusOr<std::vector<OpInfo>> ListOps(std::string_view session = {},
+                                              const CallOptions& options = {});
   absl::StatusOr<ClusterInfo> Describe(const CallOptions& options = {});
 
   // Waits until there are lame ducks, calls `hook` with their names on this thread, and tells them

@@ -14,10 +14,12 @@
 
 #include "tensorferry/export.h"
 #include "tensorferry/future.h"
+#include "tensorferry/graph.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
 #include "tensorferry/pool.h"
 #include "tensorferry/publication.h"
+#include "tensorferry/step.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -131,6 +133,16 @@ class TENSORFERRY_API Session {
   // Waits until `owner` has exposed the pool.
   absl::StatusOr<RemotePool> Open(std::string_view name, std::string_view owner,
                                   const CallOptions& options = {});
+
+  // Adds to the session's graph, all or nothing, and returns the session's new version. The nodes
+  // are placed on the members that it has now.
+  absl::StatusOr<uint64_t> Extend(const Graph& graph, const CallOptions& options = {});
+  // Runs one step. Only the first with these names asks the master.
+  absl::StatusOr<Fetches> Run(const TensorGroup& feeds, const std::vector<std::string>& fetches,
+                              const std::vector<std::string>& targets = {},
+                              const StepOptions& options = {}, const std::stop_token& cancel = {});
+  absl::StatusOr<Callable> MakeCallable(const StepSpec& spec, const CallableOptions& options = {});
+  absl::StatusOr<PartialRun> BeginPartialRun(const StepSpec& spec, const CallOptions& options = {});
 
   // The members' names in order, of one job or of all.
   std::vector<std::string> Members(std::string_view job = {}) const;

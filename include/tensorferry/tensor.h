@@ -1,6 +1,7 @@
 // Tensors: views of the caller's memory, and results that the library allocated.
 #pragma once
 
+#include <array>
 #include <complex>
 #include <cstddef>
 #include <cstdint>
@@ -12,8 +13,6 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-
-#include "tensorferry/export.h"
 
 namespace tensorferry {
 
@@ -45,10 +44,41 @@ enum class DType : uint8_t {
   kFloat4E2M1FNx2,  // Two values in each one-byte element.
 };
 
+namespace internal {
+
+struct DTypeInfo {
+  std::string_view name;
+  size_t size;
+};
+
+// In the order of DType.
+inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
+    {"bool", 1},           {"int8", 1},
+    {"int16", 2},          {"int32", 4},
+    {"int64", 8},          {"uint8", 1},
+    {"uint16", 2},         {"uint32", 4},
+    {"uint64", 8},         {"float16", 2},
+    {"bfloat16", 2},       {"float32", 4},
+    {"float64", 8},        {"float128", 16},
+    {"complex32", 4},      {"complex64", 8},
+    {"complex128", 16},    {"complex256", 32},
+    {"float8_e4m3fn", 1},  {"float8_e4m3fnuz", 1},
+    {"float8_e5m2", 1},    {"float8_e5m2fnuz", 1},
+    {"float8_e8m0fnu", 1}, {"float4_e2m1fn_x2", 1},
+});
+static_assert(kDTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2) + 1);
+
+constexpr DTypeInfo InfoOf(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  return index < kDTypes.size() ? kDTypes[index] : DTypeInfo{"unknown", 0};
+}
+
+}  // namespace internal
+
 // Bytes per element; 0 for a value that is no DType.
-TENSORFERRY_API size_t SizeOf(DType dtype);
+constexpr size_t SizeOf(DType dtype) { return internal::InfoOf(dtype).size; }
 // PyTorch's and NumPy's spelling, such as "bfloat16".
-TENSORFERRY_API std::string_view NameOf(DType dtype);
+constexpr std::string_view NameOf(DType dtype) { return internal::InfoOf(dtype).name; }
 
 template <typename T>
 consteval DType DTypeOf() {

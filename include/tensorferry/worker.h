@@ -7,11 +7,13 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 #include "tensorferry/export.h"
+#include "tensorferry/op.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
 #include "tensorferry/session.h"
@@ -59,6 +61,10 @@ struct WorkerOptions {
   size_t receive_budget = size_t{4} << 20;
   // The most bytes that one receive allocates.
   size_t allocation_limit = size_t{256} << 30;
+
+  // What graphs may run here besides the built-in ops, and paths of plug-ins with more.
+  std::vector<Op> ops = {};
+  std::vector<std::string> plugins = {};
 
   std::stop_token cancel = {};  // Ends Start's wait for the master.
 };

@@ -12,7 +12,10 @@ namespace {
 using Strings = std::vector<std::string>;
 
 nb::tuple ToTuple(const SessionInfo& session) {
-  return nb::make_tuple(Text(session.name), session.version, session.members);
+  nb::list latencies;
+  for (absl::Duration each : session.step_latencies) latencies.append(absl::ToDoubleSeconds(each));
+  return nb::make_tuple(Text(session.name), session.version, session.members, session.nodes,
+                        session.steps, session.failed_steps, latencies);
 }
 
 template <typename Call>
@@ -36,6 +39,15 @@ nb::tuple Describe(Client& client, Seconds timeout) {
   }
   for (const SessionInfo& session : cluster.sessions) sessions.append(ToTuple(session));
   return nb::make_tuple(workers, sessions);
+}
+
+nb::list ListOps(Client& client, const std::string& session, Seconds timeout) {
+  nb::list rows;
+  for (const OpInfo& op : Checked(CallMaster(
+           timeout, [&](const CallOptions& call) { return client.ListOps(session, call); }))) {
+    rows.append(nb::make_tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers));
+  }
+  return rows;
 }
 
 // One Client::Coordinate, on a thread of its own. It stands still where the hook would run, so that
@@ -106,17 +118,18 @@ void BindClient(nb::module_& module) {
       .def("dismiss", &Coordination::Dismiss);
   nb::class_<Client>(module, "Client")
       .def("create_session",
-           [](Client& client, const std::string& name, const nb::dict& given, Seconds timeout) {
+           [](Client& client, const std::string& name, const Graph& graph, const nb::dict& given,
+              Seconds timeout) {
              const SessionOptions options = ReadSessionOptions(given);
              return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.CreateSession(name, options, call);
+               return client.CreateSessionWithGraph(name, graph, options, call);
              })));
            })
       .def("extend_session",
-           [](Client& client, const std::string& name, uint64_t version, const Strings& filters,
-              Seconds timeout) {
+           [](Client& client, const std::string& name, uint64_t version, const Graph& graph,
+              const Strings& filters, Seconds timeout) {
              return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.ExtendSession(name, version, filters, call);
+               return client.ExtendSessionWithGraph(name, version, graph, filters, call);
              })));
            })
       .def("close_session",
@@ -148,6 +161,7 @@ void BindClient(nb::module_& module) {
                return client.ListDevices(session, call);
              }));
            })
+      .def("list_ops", &ListOps)
       .def("describe", &Describe);
 }
 

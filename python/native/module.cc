@@ -4,6 +4,8 @@
 #include "python/native/calls.h"
 #include "python/native/client.h"
 #include "python/native/events.h"
+#include "python/native/graphs.h"
+#include "python/native/ops.h"
 #include "python/native/options.h"
 #include "python/native/pools.h"
 #include "python/native/session.h"
@@ -52,6 +54,8 @@ Worker StartWorker(const nb::dict& given) {
   Read(given, "rdma_gid_index", options.rdma.gid_index);
   Read(given, "rdma_service_level", options.rdma.service_level);
   Read(given, "rdma_traffic_class", options.rdma.traffic_class);
+  Read(given, "plugins", options.plugins);
+  options.ops = OpsOf(given["ops"]);
   options.transport = Checked(ParseTransport(transport));
 
   // The worker chooses its ports by the GPU that is current where it starts.
@@ -130,6 +134,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindSession(module);
   BindPools(module);
   BindWeights(module);
+  BindGraphs(module);
+  BindOps(module);
   BindWorker(module);
   BindMaster(module);
   BindClient(module);

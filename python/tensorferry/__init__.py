@@ -1,7 +1,7 @@
 """Moves tensors between processes over shared memory, RDMA or TCP."""
 
 from . import _core
-from ._client import Client, ClusterInfo, SessionInfo, WorkerInfo
+from ._client import Client, ClusterInfo, OpInfo, SessionInfo, WorkerInfo
 from ._credentials import Tls
 from ._errors import (
     Aborted,
@@ -15,13 +15,16 @@ from ._errors import (
     Unavailable,
 )
 from ._future import Future, wait
+from ._graph import Graph
 from ._master import Master
+from ._ops import Op, op, step_cancelled
 from ._pool import Lease, Pool
 from ._publication import Fetched, Publication
 from ._remote_pool import Layer, PreparedTransfer, RemotePool
 from ._results import Tensor
 from ._session import ANY, Message, Path, Session
 from ._shards import Shard
+from ._steps import Callable, PartialRun
 from ._watch import MemberChange, MemberWatch
 from ._worker import Registration, Worker
 
@@ -30,6 +33,7 @@ __version__: str = _core.VERSION
 __all__ = [
     "ANY",
     "Aborted",
+    "Callable",
     "Cancelled",
     "Client",
     "ClusterInfo",
@@ -38,6 +42,7 @@ __all__ = [
     "Error",
     "Fetched",
     "Future",
+    "Graph",
     "InvalidArgument",
     "Layer",
     "Lease",
@@ -46,6 +51,9 @@ __all__ = [
     "MemberWatch",
     "Message",
     "NotFound",
+    "Op",
+    "OpInfo",
+    "PartialRun",
     "Path",
     "Pool",
     "PreparedTransfer",
@@ -61,5 +69,7 @@ __all__ = [
     "Unavailable",
     "Worker",
     "WorkerInfo",
+    "op",
+    "step_cancelled",
     "wait",
 ]

@@ -1,7 +1,7 @@
 """The control plane's own calls."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import _core, _events
 from ._arguments import (
@@ -16,6 +16,7 @@ from ._arguments import (
 )
 from ._credentials import Tls, credentials
 from ._errors import Cancelled, InvalidArgument
+from ._graph import Graph, native_graph
 from ._session import Path
 
 
@@ -25,6 +26,24 @@ class SessionInfo:
     version: int
     """Rises by one with each extension, join and departure."""
     members: list[str]
+    nodes: int = 0
+    """Of its graph."""
+    steps: int = 0
+    """This and the next two only from `describe`. Callers tell them with their heartbeats."""
+    failed_steps: int = 0
+    step_latencies: list[float] = field(default_factory=list, repr=False)
+    """Seconds, of the last 1,000 steps, oldest first."""
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    on_host: bool
+    on_gpu: bool
+    workers: list[str]
+    """None for a built-in op, which every worker has."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +102,7 @@ class Client:
         filters: str | Iterable[str] = (),
         *,
         cluster: Cluster | None = None,
+        graph: Graph | None = None,
         isolated: bool = True,
         fail_fast: bool = False,
         lease: Timeout = None,
@@ -92,20 +112,29 @@ class Client:
 
         `cluster` gives workers other names in this session, and takes no others. It has each one's
         address or registered name: {"ps/0": "10.0.0.5:7001"}, or {"ps": ["pool/3", "pool/7"]}.
+        A `graph` with a constant of 4 KiB or more needs a worker to carry it: see `Session.extend`.
         """
         options = session_options(filters, cluster, isolated, fail_fast, lease)
         name = text(name, "name")
-        return SessionInfo(*self._native.create_session(name, options, seconds(timeout)))
+        nodes = native_graph(Graph() if graph is None else graph)
+        return SessionInfo(*self._native.create_session(name, nodes, options, seconds(timeout)))
 
     def extend_session(
-        self, name: str, filters: str | Iterable[str], *, version: int, timeout: Timeout = None
+        self,
+        name: str,
+        filters: str | Iterable[str] = (),
+        *,
+        version: int,
+        graph: Graph | None = None,
+        timeout: Timeout = None,
     ) -> SessionInfo:
-        """Adds the workers that match. Raises `Aborted` unless `version` is the current one."""
+        """Adds the workers that match, and nodes. Raises `Aborted` unless `version` is current."""
         name = text(name, "name")
         if whole(version, "version") not in range(1 << 64):
             raise InvalidArgument(f"{version} is not a session's version")
+        nodes = native_graph(Graph() if graph is None else graph)
         return SessionInfo(
-            *self._native.extend_session(name, version, strings(filters), seconds(timeout))
+            *self._native.extend_session(name, version, nodes, strings(filters), seconds(timeout))
         )
 
     def close_session(self, name: str, *, timeout: Timeout = None) -> None:
@@ -149,6 +178,10 @@ class Client:
     def list_devices(self, session: str | None = None, *, timeout: Timeout = None) -> list[str]:
         """The full names of a session's devices, or of all."""
         return self._native.list_devices(session or "", seconds(timeout))
+
+    def list_ops(self, session: str | None = None, *, timeout: Timeout = None) -> list[OpInfo]:
+        """The ops that a session's graph can use, or those of all workers, by name."""
+        return [OpInfo(*row) for row in self._native.list_ops(session or "", seconds(timeout))]
 
     def describe(self, *, timeout: Timeout = None) -> ClusterInfo:
         """What `tensorferry status` shows."""

@@ -78,10 +78,16 @@ def _as_torch(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int)
     return flat.view(shape).detach()  # To autograd it is no view of anything.
 
 
-def to_python(native: _core.Tensor) -> Any:
+def to_python(native: _core.Tensor, default_origin: int = OTHER) -> Any:
     code, shape, gpu, origin = native.describe()
+    origin = default_origin if origin == OTHER else origin
     result = None
     if origin != OTHER:
         convert = _as_numpy if origin == NUMPY and gpu < 0 else _as_torch
         result = convert(native, _core.DTYPES[code], shape, gpu)
     return Tensor(native) if result is None else result
+
+
+def to_graph_value(native: _core.Tensor) -> Any:
+    """A graph's tensor may have no sender whose kind it could take."""
+    return to_python(native, NUMPY)

@@ -13,7 +13,7 @@ from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
 from ._errors import Error
 from ._future import Future, finish
 from ._results import to_python
-from ._sharing import Sharing
+from ._steps import Steps
 from ._views import Viewer
 from ._watch import MemberWatch
 
@@ -66,7 +66,7 @@ def _nothing(_outcome: None) -> None:
     return None
 
 
-class Session(Sharing):
+class Session(Steps):
     """A worker's hold on a session, from `Worker.join`. Any thread may use it.
 
     Sends and receives match by source, destination, name and step, first in, first out. Each takes

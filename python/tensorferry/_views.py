@@ -1,5 +1,6 @@
 """Describes callers' tensors to the library, without copying them."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -45,6 +46,21 @@ def _code_of_dtype(dtype: Any) -> int:
     return code
 
 
+def dtype_name(dtype: Any) -> str:
+    """From a name, or a type of PyTorch, NumPy or ml_dtypes."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").removesuffix("_")
+    if name not in _CODES:
+        raise InvalidArgument(f"{dtype!r} is not a dtype, such as 'float32' or torch.bfloat16")
+    return name
+
+
+def as_tensor(value: Any, dtype: str | None) -> Any:
+    """Makes an array of Python's own numbers and lists, and leaves anything else."""
+    if type(value) not in (bool, int, float, complex, list, tuple):
+        return value
+    return importlib.import_module("numpy").asarray(value, dtype)
+
+
 def _handle_of(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
@@ -63,7 +79,7 @@ def one_for_each_stream(tensors: Iterable[Any]) -> list[Any]:
 class Viewer:
     """Views one call's tensors, and finds the stream that the call must wait for."""
 
-    __slots__ = "_blocks", "_chosen", "_lasts", "_torch_streams", "_writes", "stream"
+    __slots__ = "_blocks", "_chosen", "_lasts", "_torch_streams", "stream", "writes"
 
     def __init__(
         self, stream: object, writes: bool, blocks: bool = False, lasts: bool = False
@@ -71,7 +87,7 @@ class Viewer:
         self._lasts = lasts  # Then a copy would not follow later changes.
         self._blocks = blocks
         self._chosen = stream is not None
-        self._writes = writes
+        self.writes = writes
         self._torch_streams: dict[int, Any] = {}
         self.stream = 0 if stream is None else _handle_of(stream)
 
@@ -118,16 +134,14 @@ class Viewer:
 
     def _of_numpy(self, array: Any) -> _core.View:
         if not array.dtype.isnative:
-            if self._writes:
+            if self.writes:
                 raise InvalidArgument("the destination is not in this machine's byte order")
             if self._lasts:
                 raise InvalidArgument("it is not in this machine's byte order; convert it first")
             array = array.astype(array.dtype.newbyteorder("="))
         code = _code_of_dtype(array.dtype)
         # A scalar of ml_dtypes would show itself as bytes.
-        return _core.view_of_buffer(
-            array if array.ndim or self._writes else array[...], code, NUMPY
-        )
+        return _core.view_of_buffer(array if array.ndim or self.writes else array[...], code, NUMPY)
 
     def _of_torch(self, tensor: Any) -> _core.View:
         torch = sys.modules["torch"]
@@ -145,7 +159,7 @@ class Viewer:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("a sparse or nested tensor cannot be transferred; send its parts")
         if tensor.is_conj() or tensor.is_neg():
-            if self._writes:
+            if self.writes:
                 raise InvalidArgument("the destination is a conjugated or negated view")
             if self._lasts:
                 raise InvalidArgument("it is a conjugated or negated view; resolve it first")

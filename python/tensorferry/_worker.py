@@ -25,11 +25,14 @@ from ._credentials import Tls, credentials
 from ._errors import Error, InvalidArgument
 from ._launch import LOOPBACK, Launch, as_others_reach
 from ._master import Master
+from ._ops import Function, Op, OpThreads
 from ._session import Session
 from ._views import Viewer
 
 # Seconds for which an embedded master waits for the other ranks to finish.
 _LINGER = 10
+
+Path = str | os.PathLike[str]
 
 
 class Registration:
@@ -48,8 +51,14 @@ class Registration:
         self._held.clear()
 
 
-def _stop(native: _core.Worker, embedded: list[tuple[Master, dict[str, Any]]], owner: int) -> None:
+def _stop(
+    native: _core.Worker,
+    ops: _core.OpQueue,
+    embedded: list[tuple[Master, dict[str, Any]]],
+    owner: int,
+) -> None:
     native.stop()
+    ops.close()
     while embedded and os.getpid() == owner:
         master, way_in = embedded.pop()
         with master, contextlib.suppress(Error):
@@ -68,6 +77,8 @@ class Worker:
         transport: "auto", "rdma", "shm" or "tcp".
         timeout: Seconds, for this call and every later one that names none. `math.inf` is never.
         token, tls, insecure: As for `Master`.
+        ops: Functions that graphs may run here: see `op`.
+        plugins: Paths of shared libraries with more ops.
         watchdog: It stops once the master has been silent for this many seconds.
         wait_for_coordinator: Whether `shutdown` waits to be told to go: see `Client.coordinate`.
         coordinator_timeout: Seconds for which it waits for that.
@@ -103,6 +114,8 @@ class Worker:
         token: str | None = None,
         tls: Tls | None = None,
         insecure: bool = False,
+        ops: Iterable[Op | Function] = (),
+        plugins: Path | Iterable[Path] = (),
         watchdog: Timeout = None,
         wait_for_coordinator: bool = False,
         coordinator_timeout: Timeout = 60,
@@ -123,6 +136,8 @@ class Worker:
     ) -> None:
         _events.start()
         gpus = None if gpus is None else list(gpus)
+        op_threads = OpThreads(ops)
+        libraries = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
         self._native = _core.start_worker(
             {
                 "name": text(name, "name"),
@@ -130,6 +145,8 @@ class Worker:
                 "transport": transport,
                 "timeout": seconds_or(timeout, DEFAULT_TIMEOUT),
                 "insecure": insecure,
+                "ops": op_threads.queue,
+                "plugins": [os.fspath(path) for path in libraries],
                 "watchdog": seconds(watchdog),
                 "wait_for_coordinator": wait_for_coordinator,
                 "coordinator_timeout": seconds(coordinator_timeout),
@@ -152,7 +169,10 @@ class Worker:
         )
         self._embedded: list[tuple[Master, dict[str, Any]]] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._stop = weakref.finalize(self, _stop, self._native, self._embedded, os.getpid())
+        self._stop = weakref.finalize(
+            self, _stop, self._native, op_threads.queue, self._embedded, os.getpid()
+        )
+        op_threads.start()
         self.name = self._native.name
         self.address = self._native.address
         self.task = int(self.name.rpartition(":")[2])

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "base/cast.h"
 #include "base/status.h"
+#include "devices/local_work.h"
 
 namespace tensorferry {
 namespace {
@@ -11,16 +11,6 @@ namespace {
 constexpr size_t kFitsInCache = 32 << 10;
 
 }  // namespace
-
-absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience) {
-  do {
-    if (const std::optional<absl::Status> outcome = event.Poll()) {
-      FERRY_RETURN_IF_ERROR(*outcome);
-      return true;
-    }
-  } while (patience.Pause(std::chrono::microseconds(50)));
-  return false;
-}
 
 absl::Status Convert(const std::byte* from, const Target& target, const Box& box) {
   const DType from_dtype = target.published_dtype;
@@ -36,7 +26,7 @@ absl::Status Convert(const std::byte* from, const Target& target, const Box& box
   for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
     const Slice slice{&to, offset, std::min<uint64_t>(buffer.bytes.size(), to.size() - offset)};
     const size_t count = slice.length / SizeOf(to_dtype);
-    Cast(from_dtype, from, to_dtype, buffer.bytes.data(), count);
+    ComputeOnHost(CastOf(from_dtype, from, to_dtype, buffer.bytes.data(), count));
     from += count * SizeOf(from_dtype);
     if (gpu == nullptr) {
       to.Unpack(offset, buffer.bytes.first(slice.length));

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/weights/converter.h"
+#include "devices/local_work.h"
 #include "runtime/weights/reader.h"
 #include "runtime/weights/targets.h"
 

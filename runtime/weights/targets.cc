@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_join.h"
 
-#include "base/cast.h"
 #include "base/dtype.h"
+#include "base/elementwise.h"
 #include "base/status.h"
 #include "base/system.h"
 
@@ -30,7 +30,7 @@ bool PublishersAgree(const Catalog::Holdings& tensor, Problems& problems) {
 
 bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, Problems& problems) {
   const bool same_shape = wanted.global_shape == published.global_shape;
-  const bool castable = CanCast(published.dtype, wanted.dtype);
+  const bool castable = IsCommonFloat(published.dtype) && IsCommonFloat(wanted.dtype);
   if (same_shape && (wanted.dtype == published.dtype || (cast && castable))) return true;
   problems.AddMisfit(absl::StrCat(Quoted(wanted.name), " is ", DescribeWhole(published),
                                   " but wanted as ", DescribeWhole(wanted),

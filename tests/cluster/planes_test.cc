@@ -117,6 +117,22 @@ TEST_P(Planes, GrpcTrafficDoesNotGrowWithTensorsAndTransfersMakeNoCall) {
     EXPECT_LT(traffic.bytes - bytes, 200) << size;
   }
   EXPECT_EQ(traffic.calls, calls);
+
+  const Data data = Pattern(1 << 20, 1);
+  const int64_t bytes_before_graph = traffic.bytes;
+  Graph graph;
+  const std::string x = graph.Placeholder(DType::kUInt8);
+  const std::string y = graph.Concat({x, graph.Constant(View(data))}, 0, {.device = "b/0"});
+  ASSERT_OK(from.Extend(graph));
+  ASSERT_OK(from.Run({{x, View(data)}}, {y}));
+  const Callable callable = Must(from.MakeCallable({{x}, {y}}));
+  const int calls_before_steps = traffic.calls;
+  for (int i = 0; i < 20; ++i) {
+    ASSERT_OK(callable.Run({View(data)}).Wait());
+    ASSERT_OK(from.Run({{x, View(data)}}, {y}));
+  }
+  EXPECT_EQ(traffic.calls, calls_before_steps);
+  EXPECT_LT(traffic.bytes - bytes_before_graph, 16 << 10);
 }
 
 INSTANTIATE_TEST_SUITE_P(Over, Planes, testing::Values(Transport::kShm, Transport::kTcp),

@@ -84,13 +84,15 @@ class Conductor {
     StartMaster();
     for (int i = 0; i < kWorkers; ++i) StartWorker(i);
     Settle();
+    std::string previous = "the start";
     for (int number = 1; number <= plan_.faults; ++number) {
       // In shuffled rounds, so that a short run has every kind.
       if (deck_.empty()) {
         for (const auto& [name, fault] : faults_) deck_.push_back(name);
         std::shuffle(deck_.begin(), deck_.end(), random_);
       }
-      doing_ = absl::StrCat("fault ", number, " (", deck_.back(), ")");
+      doing_ = absl::StrCat("fault ", number, " (", deck_.back(), ", after ", previous, ")");
+      previous = deck_.back();
       Dawdle(30ms);
       (this->*faults_.at(deck_.back()))();
       deck_.pop_back();
@@ -288,7 +290,21 @@ class Conductor {
     }
   }
 
+  // Traffic alone proves too little: it goes on in a session that a new master does not know, and
+  // a worker that is killed before it joins the next is rightly never reported.
+  void AwaitFullSession() const {
+    Client client = Must(Client::Connect({master_address(), kLongWait}));
+    const auto is_full = [&] {
+      const auto devices = client.ListDevices("soak").value_or(std::vector<std::string>());
+      return std::count_if(devices.begin(), devices.end(), [](const std::string& device) {
+               return absl::EndsWith(device, "CPU:0");
+             }) == kWorkers;
+    };
+    if (!Eventually(is_full)) throw std::runtime_error("the workers do not all join again");
+  }
+
   void Settle() {
+    AwaitFullSession();
     AwaitTraffic();
     for (int i = 0; i < kWorkers; ++i) last_reports_[i] = Ask(i, "check");
     if (AwaitInput(master_->socket(), Now())) throw std::runtime_error("the master has crashed");

@@ -93,7 +93,8 @@ class MasterLogic : public testing::Test {
   std::map<uint64_t, FakeWorker> workers_;
   Roster roster_{1s, 5};
   SessionTable table_{roster_};
-  SessionAdmin sessions_{roster_, table_, 60s, 100};
+  GraphDesk graphs_{roster_, table_};
+  SessionAdmin sessions_{roster_, table_, graphs_, 60s, 100};
 
  private:
   void Beat(uint64_t incarnation, FakeWorker& worker) {

@@ -1,8 +1,9 @@
-// Runs the pack kernel's own code, one thread after another.
+// Runs the kernels' own code, one thread after another.
 
 #include <string>
 #include <string_view>
 
+#include "devices/cuda/elementwise_kernel.h"
 #include "devices/cuda/pack_kernel.h"
 #include "tests/cuda/driver/state.h"
 
@@ -13,6 +14,7 @@ struct CUmod_st {
 
 struct CUfunc_st {
   CUcontext context;
+  std::string name;
 };
 
 namespace tensorferry::simulated {
@@ -59,7 +61,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   if (module->ptx.find(std::string(".entry ") + name + "(") == std::string_view::npos) {
     return CUDA_ERROR_NOT_FOUND;
   }
-  return *function = new CUfunc_st{module->context}, CUDA_SUCCESS;
+  return *function = new CUfunc_st{module->context, name}, CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*blocks_y*/,
@@ -69,6 +71,15 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*blocks_
   const auto lock = Lock();
   Require(function->context == Current(), "the kernel is not of the current context");
   ++controls().kernels;
+  if (function->name == kElementwiseKernelName) {
+    OwnStream(stream)->queue.emplace_back([=, job = *static_cast<Elementwise*>(arguments[0])] {
+      CheckedMemory memory(function->context);
+      const uint64_t all = uint64_t{blocks} * threads;
+      for (uint64_t thread = 0; thread < all; ++thread) ComputeShare(job, thread, all, memory);
+      return true;
+    });
+    return CUDA_SUCCESS;
+  }
   const auto tiles = *static_cast<CUdeviceptr*>(arguments[0]);
   const auto axes = *static_cast<CUdeviceptr*>(arguments[1]);
   const bool unpack = *static_cast<uint32_t*>(arguments[2]) != 0;

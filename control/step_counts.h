@@ -1,0 +1,58 @@
+// How many steps a session has run, and how long they took. Callers count their own, since steps
+// make no RPC, and tell the master along with their heartbeats. Neither class is thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+
+#include "base/clock.h"
+#include "proto/control.pb.h"
+
+namespace tensorferry {
+
+using StepReports = google::protobuf::RepeatedPtrField<v1::StepReport>;
+
+struct StepCounts {
+  void AddLatency(int64_t nanoseconds);
+
+  uint64_t steps = 0;
+  uint64_t failed = 0;
+  std::deque<int64_t> latencies_ns;  // Of the last 1,000, oldest first.
+};
+
+// A worker's side.
+class StepReporter {
+ public:
+  void Count(uint64_t member_id, Nanos latency, bool failed);
+  void AddUnconfirmed(StepReports& reports) const;
+  // Memberships that are over are forgotten once the master has all of their steps.
+  void Confirm(const StepReports& reports, const std::function<bool(uint64_t)>& is_member);
+
+ private:
+  struct Entry : StepCounts {
+    uint64_t confirmed = 0;
+  };
+
+  std::map<uint64_t, Entry> entries_;
+};
+
+// The master's side, for one session. A report that comes twice counts once.
+class StepLedger {
+ public:
+  void Hear(const v1::StepReport& report);
+  void Forget(uint64_t member_id) { heard_.erase(member_id); }
+  const StepCounts& counts() const { return counts_; }
+
+ private:
+  struct Heard {
+    uint64_t steps = 0;
+    uint64_t failed = 0;
+  };
+
+  StepCounts counts_;
+  std::map<uint64_t, Heard> heard_;
+};
+
+}  // namespace tensorferry

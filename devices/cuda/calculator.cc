@@ -1,0 +1,40 @@
+#include "devices/cuda/calculator.h"
+
+#include <algorithm>
+
+#include "devices/cuda/elementwise_kernel.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr char kElementwiseKernelPtx[] =
+#include "devices/cuda/elementwise_kernel.ptx.inc"
+    ;
+
+constexpr uint64_t kThreadsPerBlock = 256;
+constexpr uint64_t kMostBlocks = 4096;
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(Elementwise job) {
+  FERRY_ASSIGN_OR_RETURN(CUcontext context, context_.get());
+  const CudaScope scope(context);
+  FERRY_RETURN_IF_ERROR(scope.status());
+  const std::lock_guard lock(mutex_);
+  if (stream_ == nullptr) {
+    FERRY_RETURN_IF_ERROR(
+        FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, /*priority=*/0));
+  }
+  if (kernel_ == nullptr) {
+    FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kElementwiseKernelPtx, kElementwiseKernelName));
+  }
+  void* argument = &job;
+  const uint64_t blocks = std::min(job.count / kThreadsPerBlock + 1, kMostBlocks);
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuLaunchKernel, kernel_, blocks, 1, 1, kThreadsPerBlock, 1, 1,
+                                   /*sharedMemBytes=*/0, stream_, &argument, nullptr));
+  absl::StatusOr<std::shared_ptr<GpuEvent>> event = CudaEvent::OnStream(context, stream_);
+  if (!event.ok()) Cuda().cuStreamSynchronize(stream_);
+  return event;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,20 @@
+// Work within one worker, on any of its devices. Each call returns once it is done.
+#pragma once
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "base/elementwise.h"
+#include "devices/gpu.h"
+
+namespace tensorferry {
+
+// Waits for a caller's GPU work, or with endless patience for our own. False if patience ran out.
+absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience);
+
+// A null GPU is the host. The views have one dtype and shape, and do not overlap.
+absl::Status CopyTensor(const TensorView& from, Gpu* from_gpu, const TensorView& to, Gpu* to_gpu);
+
+absl::Status Compute(const Elementwise& job, Gpu* gpu);
+
+}  // namespace tensorferry

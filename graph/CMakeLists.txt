@@ -1,0 +1,20 @@
+ferry_folder(graph
+  builtin_kernels.cc
+  builtin_ops.cc
+  cutter.cc
+  device_chooser.cc
+  dot.cc
+  graph_service.cc
+  kernel_call.cc
+  kernel_threads.cc
+  literal.cc
+  nodes.cc
+  op_registry.cc
+  part.cc
+  part_run.cc
+  placer.cc
+  registered_step.cc
+  signature.cc
+  step.cc
+  text_format.cc
+  LINKS ferry_runtime ${CMAKE_DL_LIBS})

@@ -1,0 +1,127 @@
+#include "python/native/graphs.h"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+
+#include "python/native/options.h"
+#include "python/native/tensors.h"
+#include "python/native/transfer.h"
+#include "tensorferry/session.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+std::vector<TensorView> ViewsOf(const nb::list& views) {
+  std::vector<TensorView> list;
+  for (nb::handle view : views) list.push_back(nb::cast<const HeldView&>(view).view);
+  return list;
+}
+
+nb::list ToList(Fetches fetches) {
+  nb::list tensors;
+  for (Tensor& tensor : fetches) tensors.append(std::move(tensor));
+  return tensors;
+}
+
+// From (out, device, timeout, stream).
+StepOptions OptionsOf(const nb::tuple& given) {
+  return {ViewsOf(nb::borrow<nb::list>(given[0])), nb::cast<std::string>(given[1]),
+          Timeout(nb::cast<Seconds>(given[2])), Stream(nb::cast<uintptr_t>(given[3]))};
+}
+
+void BindBuilder(nb::module_& module) {
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def_static("from_text",
+                  [](const nb::bytes& text) {
+                    return Checked(Graph::FromText({text.c_str(), text.size()}));
+                  })
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes) {
+                    return Checked(Graph::FromBytes({bytes.c_str(), bytes.size()}));
+                  })
+      .def("node",
+           [](Graph& graph, std::string_view op, const Strings& inputs, const Attrs& attrs,
+              const std::string& name, const std::string& device, const Strings& after) {
+             return graph.Node(op, inputs, attrs, {name, device, after});
+           })
+      .def("constant",
+           [](Graph& graph, const HeldView& value, const std::string& name,
+              const std::string& device, const Strings& after) {
+             if (value.view.device != DeviceId()) {  // At once, and without spoiling the graph.
+               Graph trial;
+               trial.Constant(value.view, {name});
+               Check(trial.status());
+             }
+             return graph.Constant(value.view, {name, device, after});
+           })
+      .def("to_text", &Graph::ToText)
+      .def("to_dot", &Graph::ToDot)
+      .def("to_bytes", [](const Graph& graph) {
+        const std::string bytes = graph.ToBytes();
+        return nb::bytes(bytes.data(), bytes.size());
+      });
+}
+
+void BindSteps(nb::module_& module) {
+  nb::class_<Callable>(module, "Callable")
+      .def("run",
+           [](const Callable& callable, const nb::list& feeds, const nb::tuple& options) {
+             return Transfer(nb::make_tuple(feeds, options),
+                             callable.Run(ViewsOf(feeds), OptionsOf(options)),
+                             [](const Future<Fetches>& step, nb::handle) {
+                               return ToList(Checked(step.Wait()));
+                             });
+           })
+      .def("release", &Callable::Release)
+      .def("to_dot", &Callable::ToDot);
+
+  nb::class_<PartialRun>(module, "PartialRun")
+      .def("run",
+           [](PartialRun& run, const nb::dict& views, const Strings& fetches,
+              const nb::tuple& given) {
+             const TensorGroup feeds = GroupOf(views);
+             const StepOptions options = OptionsOf(given);
+             return ToList(Checked(Interruptibly([&](const std::stop_token& cancel) {
+               return run.Run(feeds, fetches, options, cancel);
+             })));
+           })
+      .def("cancel", &PartialRun::Cancel);
+}
+
+}  // namespace
+
+void BindGraphs(nb::module_& module) {
+  BindBuilder(module);
+  BindSteps(module);
+  module.def("extend", [](Session& session, const Graph& graph, Seconds timeout) {
+    return Checked(Interruptibly([&](const std::stop_token& cancel) {
+      return session.Extend(graph, {Timeout(timeout), cancel});
+    }));
+  });
+  module.def("run", [](Session& session, const nb::dict& views, const Strings& fetches,
+                       const Strings& targets, const nb::tuple& given) {
+    const TensorGroup feeds = GroupOf(views);
+    const StepOptions options = OptionsOf(given);
+    return ToList(Checked(Interruptibly([&](const std::stop_token& cancel) {
+      return session.Run(feeds, fetches, targets, options, cancel);
+    })));
+  });
+  module.def("make_callable", [](Session& session, const Strings& feeds, const Strings& fetches,
+                                 const Strings& targets, int max_in_flight, Seconds timeout) {
+    return Checked(Interruptibly([&](const std::stop_token& cancel) {
+      return session.MakeCallable({feeds, fetches, targets},
+                                  {max_in_flight, Timeout(timeout), cancel});
+    }));
+  });
+  module.def("begin_partial_run", [](Session& session, const Strings& feeds, const Strings& fetches,
+                                     const Strings& targets, Seconds timeout) {
+    return Checked(Interruptibly([&](const std::stop_token& cancel) {
+      return session.BeginPartialRun({feeds, fetches, targets}, {Timeout(timeout), cancel});
+    }));
+  });
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,204 @@
+"""Python functions as a graph's ops."""
+
+import contextlib
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+from . import _core, _events
+from ._arguments import strings, text
+from ._errors import Error, InvalidArgument
+from ._results import to_graph_value
+from ._views import Viewer, as_tensor
+
+Types = int | str | Sequence[str]
+Function = Callable[..., Any]
+
+
+class Op:
+    """A function that a worker offers to graphs, from `op`. Calling it calls the function."""
+
+    def __init__(
+        self,
+        function: Function,
+        name: str,
+        inputs: list[str],
+        outputs: list[str],
+        devices: list[str],
+    ) -> None:
+        self.function = function
+        self.name = name
+        self.inputs = inputs
+        self.outputs = outputs
+        self.devices = devices
+        self.__doc__ = function.__doc__
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Op {self.name}({', '.join(self.inputs)})>"
+
+
+def _parameters(function: Function) -> list[inspect.Parameter] | None:
+    # A PyTorch module takes anything, and hands it to this.
+    with contextlib.suppress(ValueError):
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    return None
+
+
+def _inputs_of(function: Function) -> list[str]:
+    parameters = _parameters(function)
+    if parameters is None:
+        return ["any..."]
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    required = ["any" for each in positional if each.default is each.empty]
+    takes_more = len(required) < len(positional) or any(
+        each.kind is each.VAR_POSITIONAL for each in parameters
+    )
+    return required + ["any..."] * takes_more
+
+
+def _types(types: Types) -> list[str]:
+    return (
+        ["any"] * types if isinstance(types, int) else [text(t, "a type") for t in strings(types)]
+    )
+
+
+@overload
+def op(
+    function: Function,
+    *,
+    name: str | None = None,
+    inputs: Types | None = None,
+    outputs: Types = 1,
+    devices: str | Iterable[str] = "cpu",
+) -> Op: ...
+@overload
+def op(
+    *,
+    name: str | None = None,
+    inputs: Types | None = None,
+    outputs: Types = 1,
+    devices: str | Iterable[str] = "cpu",
+) -> Callable[[Function], Op]: ...
+def op(
+    function: Function | None = None,
+    *,
+    name: str | None = None,
+    inputs: Types | None = None,
+    outputs: Types = 1,
+    devices: str | Iterable[str] = "cpu",
+) -> Op | Callable[[Function], Op]:
+    """Makes a function an op, for `Worker(ops=)`. It is a decorator too.
+
+    The function gets a node's inputs, which it may change or keep, and its attrs as keywords. It
+    returns a tensor, or a tuple if there are several outputs; these are copied.
+
+    Args:
+        name: By default, the function's.
+        inputs, outputs: How many, or the type of each: a dtype such as "float32", "any", a
+            variable such as "T", or "dtype" for the node's attr of that name. With "..." after it,
+            the last input stands for any number. By default, the inputs are the function's.
+        devices: "cpu", "gpu", or both.
+    """
+    kinds = [{"cuda": "gpu"}.get(kind.lower(), kind.lower()) for kind in strings(devices)]
+    if not kinds or not set(kinds) <= {"cpu", "gpu"}:
+        raise InvalidArgument(f"devices must be 'cpu', 'gpu' or both, not {devices!r}")
+
+    def make(function: Function) -> Op:
+        if not callable(function):
+            raise TypeError(f"an op must be a function, not {function!r}")
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("an op runs on a thread of its own, and cannot be async")
+        known_as = name or getattr(function, "__name__", "<lambda>")
+        if known_as == "<lambda>":
+            raise InvalidArgument(f"{function!r} has no name; use tensorferry.op(it, name=...)")
+        taken = _inputs_of(function) if inputs is None else _types(inputs)
+        return Op(function, text(known_as, "name"), taken, _types(outputs), kinds)
+
+    return make if function is None else make(function)
+
+
+_running = threading.local()
+
+
+def step_cancelled() -> bool:
+    """Within an op: whether its step has been aborted, so that nobody wants its outputs."""
+    call: _core.OpCall | None = getattr(_running, "call", None)
+    return call is not None and call.cancelled()
+
+
+class OpThreads:
+    """Runs one worker's ops. There is always one more thread than calls, since ops may block."""
+
+    def __init__(self, ops: Iterable[Op | Function]) -> None:
+        self._ops = [each if isinstance(each, Op) else op(each) for each in ops]
+        self.queue = _core.OpQueue()
+        for each in self._ops:
+            on_host, on_gpu = "cpu" in each.devices, "gpu" in each.devices
+            self.queue.add(each.name, each.inputs, each.outputs, on_host, on_gpu)
+        self._lock = threading.Lock()
+        self._idle = 0
+
+    def start(self) -> None:
+        with self._lock:
+            if self._idle > 0 or not self._ops:
+                return
+            threading.Thread(target=self._serve, name="tensorferry-op", daemon=True).start()
+            self._idle += 1
+
+    def _serve(self) -> None:
+        while call := self.queue.take():
+            with self._lock:
+                self._idle -= 1
+            with contextlib.suppress(RuntimeError):  # No more threads: calls then take turns.
+                self.start()
+            failure = self._try(call)
+            with self._lock:
+                self._idle += 1
+            if failure:
+                call.fail(*failure)
+            else:
+                call.succeed()
+
+    def _try(self, call: _core.OpCall) -> tuple[str, bytes] | None:
+        number, node, attrs, inputs, gpu = call.open()
+        _running.call = call
+        try:
+            with _on_gpu(gpu):
+                _call(call, self._ops[number], inputs, attrs)
+        except BaseException as error:  # Even SystemExit must end only the step.
+            if not call.cancelled():
+                _events.logger.warning("the node %r failed", node, exc_info=True)
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            code = error.code if isinstance(error, Error) else "UNKNOWN"
+            return code, summary.encode(errors="backslashreplace")
+        return None
+
+
+def _on_gpu(gpu: int) -> Any:
+    torch = sys.modules.get("torch")
+    usable = gpu >= 0 and torch and torch.cuda.is_available()
+    return torch.cuda.device(gpu) if torch and usable else contextlib.nullcontext()
+
+
+def _call(call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[str, Any]) -> None:
+    if call.cancelled():
+        return
+    result = op.function(*map(to_graph_value, inputs), **attrs)
+    if not op.outputs:
+        return
+    several = isinstance(result, tuple) or (isinstance(result, list) and len(op.outputs) > 1)
+    values = result if several else [] if result is None else [result]
+    if len(values) != len(op.outputs):
+        raise InvalidArgument(
+            f"it returned {len(values)} values, but was declared with outputs={len(op.outputs)}"
+        )
+    for index, (value, kind) in enumerate(zip(values, op.outputs, strict=True)):
+        viewer = Viewer(None, writes=False)
+        view = viewer.view(as_tensor(value, kind if kind in _core.DTYPES else None))
+        call.set_output(index, view, viewer.stream)

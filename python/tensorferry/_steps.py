@@ -1,0 +1,245 @@
+"""The part of a session that runs its graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _core
+from ._arguments import Timeout, seconds, whole
+from ._errors import InvalidArgument
+from ._future import Future, finish
+from ._graph import Graph, Names, names, native_graph
+from ._results import to_graph_value
+from ._sharing import Sharing
+from ._views import Viewer
+
+Feeds = Mapping[str, Any]
+
+
+class _Arguments:
+    """Puts a step's tensors as the library takes them, and its results as callers do."""
+
+    def __init__(
+        self,
+        session: Sharing,
+        feeds: Feeds | None,
+        lone_fetch: bool,
+        out: Any,
+        device: Any,
+        timeout: Timeout,
+        stream: Any,
+    ) -> None:
+        if not isinstance(feeds, Mapping | None):
+            raise TypeError(f"feeds must be a dict from names to tensors, not {type(feeds)}")
+        if not (out is None or lone_fetch or isinstance(out, list | tuple)):
+            raise TypeError("for a list of fetches, out must be a list of tensors")
+        self._lone_fetch = lone_fetch
+        self._out = out
+        viewer = Viewer(stream, writes=False)
+        self.feeds = viewer.view_dict(feeds or {})
+        viewer.writes = True
+        targets = [
+            viewer.view(each) for each in ([] if out is None else [out] if lone_fetch else out)
+        ]
+        where = "" if device is None else session._name_of(device)
+        self.options = targets, where, seconds(timeout), viewer.stream
+
+    def result(self, fetched: list[_core.Tensor]) -> Any:
+        if self._out is not None:
+            return self._out
+        values = [to_graph_value(tensor) for tensor in fetched]
+        return values[0] if self._lone_fetch else values
+
+
+class Callable:
+    """A step whose parts are registered with their workers, from `Session.make_callable`.
+
+    Its steps make no RPC. Any thread may use it.
+    """
+
+    def __init__(
+        self,
+        native: _core.Callable,
+        session: Sharing,
+        feeds: list[str],
+        bound: list[Any],
+        lone_fetch: bool,
+        out: Any,
+    ) -> None:
+        self._native = native
+        self._session = session
+        self._feeds = feeds
+        self._bound = bound
+        self._lone_fetch = lone_fetch
+        self._out = out
+
+    def __enter__(self) -> "Callable":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def run(
+        self,
+        *feeds: Any,
+        out: Any = None,
+        device: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> Any:
+        """As `Session.run`. Without `feeds` or `out`, it uses those that it is bound to."""
+        transfer, arguments = self._start(feeds, out, device, timeout, stream)
+        return arguments.result(finish(transfer))
+
+    __call__ = run
+
+    def irun(
+        self,
+        *feeds: Any,
+        out: Any = None,
+        device: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """As `run`, without waiting. The tensors are in use until the future is done."""
+        transfer, arguments = self._start(feeds, out, device, timeout, stream)
+        return Future(transfer, self._session, arguments.result)
+
+    def release(self) -> None:
+        """Lets the workers forget it once the steps that were started have ended."""
+        self._native.release()
+
+    def to_dot(self) -> str:
+        """The graph as it was pruned, placed and cut, for Graphviz."""
+        return self._native.to_dot()
+
+    def _start(
+        self, feeds: tuple[Any, ...], out: Any, device: Any, timeout: Timeout, stream: Any
+    ) -> tuple[_core.Transfer, _Arguments]:
+        values = feeds or self._bound
+        if len(values) != len(self._feeds):
+            raise InvalidArgument(f"it takes the feeds {self._feeds}, but was given {len(values)}")
+        named = dict(zip(self._feeds, values, strict=True))
+        out = self._out if out is None else out
+        arguments = _Arguments(self._session, named, self._lone_fetch, out, device, timeout, stream)
+        return self._native.run(list(arguments.feeds.values()), arguments.options), arguments
+
+
+class PartialRun:
+    """One step that is fed and fetched a part at a time, from `Session.partial_run`."""
+
+    def __init__(self, native: _core.PartialRun, session: Sharing) -> None:
+        self._native = native
+        self._session = session
+
+    def __enter__(self) -> "PartialRun":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def run(
+        self,
+        fetches: Names = (),
+        feeds: Feeds | None = None,
+        *,
+        out: Any = None,
+        device: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> Any:
+        """As `Session.run`. Name each feed and fetch once, and no fetch before a feed it needs.
+
+        The call that names the last of them also waits for the targets.
+        """
+        lone = isinstance(fetches, str)
+        arguments = _Arguments(self._session, feeds, lone, out, device, timeout, stream)
+        return arguments.result(
+            self._native.run(arguments.feeds, names(fetches, "fetches"), arguments.options)
+        )
+
+    def cancel(self) -> None:
+        """Aborts the step, unless it is over."""
+        self._native.cancel()
+
+
+class Steps(Sharing):
+    """`Session`'s methods for its graph."""
+
+    def extend(self, graph: Graph, *, timeout: Timeout = None) -> int:
+        """Adds to the session's graph, all or nothing, and returns the session's new version.
+
+        The nodes are placed on the members that it has now.
+        """
+        return _core.extend(self._native, native_graph(graph), seconds(timeout))
+
+    def run(
+        self,
+        fetches: Names = (),
+        feeds: Feeds | None = None,
+        *,
+        targets: Names = (),
+        out: Any = None,
+        device: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> Any:
+        """Runs the nodes that `fetches` and `targets` need, and returns the fetches.
+
+        That is a tensor for one name, and a list for a list. They go into `out`, or are allocated
+        on `device` or in host memory. A step that fails is aborted on every worker.
+        """
+        arguments = _Arguments(self, feeds, isinstance(fetches, str), out, device, timeout, stream)
+        return arguments.result(
+            _core.run(
+                self._native,
+                arguments.feeds,
+                names(fetches, "fetches"),
+                names(targets, "targets"),
+                arguments.options,
+            )
+        )
+
+    def make_callable(
+        self,
+        fetches: Names = (),
+        feeds: Names | Feeds = (),
+        *,
+        targets: Names = (),
+        out: Any = None,
+        max_in_flight: int = 16,
+        timeout: Timeout = None,
+    ) -> Callable:
+        """Prepares a step that will run many times.
+
+        A dict as `feeds` binds it to those tensors, whose contents each step sends; `out` likewise.
+        Beyond `max_in_flight`, steps wait here, which bounds the workers' memory.
+        """
+        fed = names(feeds, "feeds")
+        native = _core.make_callable(
+            self._native,
+            fed,
+            names(fetches, "fetches"),
+            names(targets, "targets"),
+            max(0, min(whole(max_in_flight, "max_in_flight"), 1 << 30)),
+            seconds(timeout),
+        )
+        bound = list(feeds.values()) if isinstance(feeds, Mapping) else []
+        return Callable(native, self, fed, bound, isinstance(fetches, str), out)
+
+    def partial_run(
+        self,
+        fetches: Names = (),
+        feeds: Names = (),
+        *,
+        targets: Names = (),
+        timeout: Timeout = None,
+    ) -> PartialRun:
+        """Begins a step whose feeds and fetches come in several calls."""
+        native = _core.begin_partial_run(
+            self._native,
+            names(feeds, "feeds"),
+            names(fetches, "fetches"),
+            names(targets, "targets"),
+            seconds(timeout),
+        )
+        return PartialRun(native, self)

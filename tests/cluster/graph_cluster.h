@@ -1,0 +1,31 @@
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "tests/cluster/local_cluster.h"
+#include "tests/support/ops.h"
+
+namespace tensorferry {
+
+// Workers in the session "s".
+class Graphs : public LocalCluster {
+ protected:
+  // Replaces one of that name.
+  Session& Add(const std::string& name, const std::vector<Op>& ops = {}) {
+    workers_.erase(name);
+    Worker& worker = workers_.emplace(name, StartWorker(name, {.ops = ops})).first->second;
+    return sessions_.emplace_back(Must(worker.Join("s")));
+  }
+  void Remove(const std::string& name) { workers_.erase(name); }
+
+  Gate gate_;
+  Graph graph_;
+  const Ints one_two_ = {1, 2};
+
+ private:
+  std::map<std::string, Worker> workers_;
+  std::list<Session> sessions_;
+};
+
+}  // namespace tensorferry
