@@ -22,6 +22,7 @@ constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
 // Four of the largest, or enough small ones to cover a round trip.
 constexpr size_t kMostOffers = 256;
+constexpr size_t kMostOffersUnderLimit = 4;  // Each may pin a piece of its own, at both ends.
 constexpr uint64_t kMostBytesOnOffer = 32 << 20;
 constexpr size_t kLargestBacklog = 16 << 20;
 // Then the lock is given up, and incoming frames get their turn.
@@ -155,7 +156,8 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    const bool may_offer = offers_.size() < kMostOffers && bytes_on_offer_ < kMostBytesOnOffer;
+    const bool limited = fetcher() != nullptr && fetcher()->pinner().limited();
+    const bool may_offer = offers_.size() < (limited ? kMostOffersUnderLimit : kMostOffers) && bytes_on_offer_ < kMostBytesOnOffer;
     Outgoing* source = nullptr;
     std::optional<Chunk> chunk = channel->NextChunk(*lane_, may_offer, scratch_, source);
     // It keeps its turn until an offer is answered.

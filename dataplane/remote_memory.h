@@ -49,6 +49,8 @@ class MemoryPinner {
                                                                 MutableBytes wanted) = 0;
   // The most that a transfer should pin at once.
   virtual size_t largest_pin() const = 0;
+  // Whether the process may pin only so much in all.
+  virtual bool limited() const { return false; }
 };
 
 // Used under the engine's lock.

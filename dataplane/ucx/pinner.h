@@ -29,13 +29,14 @@ struct UcxPinnedRange : PinnedRange {
 class UcxPinner : public MemoryPinner {
  public:
   // `any_gpu` is set if the context has CUDA support.
-  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin, Gpu* any_gpu)
-      : context_(std::move(context)), largest_pin_(largest_pin), any_gpu_(any_gpu) {}
+  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin, bool limited, Gpu* any_gpu)
+      : context_(std::move(context)), largest_pin_(largest_pin), limited_(limited), any_gpu_(any_gpu) {}
 
   absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override;
   absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
                                                         MutableBytes wanted) override;
   size_t largest_pin() const override { return largest_pin_; }
+  bool limited() const override { return limited_; }
 
   // The user promises that the range stays mapped while the result lives.
   absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu);
@@ -50,6 +51,7 @@ class UcxPinner : public MemoryPinner {
 
   const std::shared_ptr<UcxContext> context_;
   const size_t largest_pin_;
+  const bool limited_;
   Gpu* const any_gpu_;
   std::mutex mutex_;
   std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;

@@ -148,7 +148,7 @@ class RdmaFactory : public LaneFactory {
     const size_t largest_pin =
         std::min(kLargestPin, limit.value_or(UINT64_MAX) / 64 / ports.size());
     return rails_ = {names, remark, context,
-                     std::make_shared<UcxPinner>(context, largest_pin, gpus_.direct)};
+                     std::make_shared<UcxPinner>(context, largest_pin, limit.has_value(), gpus_.direct)};
   }
 
   UcxWorkerSource workers_;
