@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "api/callable_impl.h"
+#include "base/limits.h"
 #include "graph/dot.h"
 
 namespace tensorferry {
@@ -23,15 +24,13 @@ std::vector<int> FirstNumbers(int count) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Callable::Impl>> Callable::Impl::Make(const SessionAnchor& anchor,
-                                                                     const std::string& caller_name,
-                                                                     const StepSpec& spec,
-                                                                     const CallableOptions& options,
-                                                                     bool partial) {
+absl::StatusOr<std::shared_ptr<Callable::Impl>> Callable::Impl::Make(
+    const SessionAnchor& anchor, const std::string& caller_name, const StepSpec& spec,
+    const CallableOptions& options, v1::PlanStepRequest::Purpose purpose) {
   if (options.max_in_flight < 1) return Invalid("max_in_flight must be at least 1");
   v1::PlanStepRequest request;
   request.set_member_id(anchor.handle);
-  request.set_partial(partial);
+  request.set_purpose(purpose);
   FERRY_RETURN_IF_ERROR(CopyNames(spec.feeds, *request.mutable_feeds()));
   FERRY_RETURN_IF_ERROR(CopyNames(spec.fetches, *request.mutable_fetches()));
   FERRY_RETURN_IF_ERROR(CopyNames(spec.targets, *request.mutable_targets()));
@@ -39,6 +38,10 @@ absl::StatusOr<std::shared_ptr<Callable::Impl>> Callable::Impl::Make(const Sessi
   const Patience patience{After(anchor.TimeoutOf(options.timeout)), options.cancel};
   FERRY_ASSIGN_OR_RETURN(v1::StepPlan plan,
                          runtime.PlanStep(request, {options.timeout, options.cancel}));
+  for (const v1::Part& part : plan.parts()) {
+    FERRY_RETURN_IF_ERROR(WithContext(
+        part.worker(), CheckSize("its part of the step", part.ByteSizeLong(), kMaxPartSize)));
+  }
   RegisteredStep::Caller caller{
       anchor.engine(), anchor.port, runtime.devices(), runtime.allocation_limit(),
       std::bind_front(&WorkerRuntime::CountStep, &runtime, anchor.handle)};
@@ -77,7 +80,10 @@ Future<Fetches> Callable::Impl::Run(std::span<const TensorView> feeds,
                                     const StepOptions& options) const {
   auto step = std::make_shared<Step>(registered);
   const Fetches* fetches = &step->fetches();
-  if (anchor.forked()) return Future<Fetches>(std::move(step), fetches);  // It says so itself.
+  if (anchor.forked()) {
+    step->Refuse(anchor.runtime->fork_guard().Check());
+    return Future<Fetches>(std::move(step), fetches);
+  }
   auto transfers = registered->Prepare(step->id(), every_feed_, feeds, every_fetch_, options);
   const ProgressEngine::Lock lock(*anchor.engine());
   transfers.ok() ? step->Begin(*std::move(transfers), anchor.TimeoutOf(options.timeout))

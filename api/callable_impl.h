@@ -17,7 +17,7 @@ class Callable::Impl {
                                                     const std::string& caller_name,
                                                     const StepSpec& spec,
                                                     const CallableOptions& options,
-                                                    bool partial = false);
+                                                    v1::PlanStepRequest::Purpose purpose);
   Impl(SessionAnchor anchor, std::shared_ptr<RegisteredStep> registered);
   ~Impl() { Release(); }
   Impl(const Impl&) = delete;

@@ -109,7 +109,8 @@ absl::StatusOr<PartialRun> Session::BeginPartialRun(const StepSpec& spec,
                                                     const CallOptions& options) {
   const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
   auto made = anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), spec,
-                                                 {1, options.timeout, options.cancel}, true)
+                                                 {1, options.timeout, options.cancel},
+                                                 v1::PlanStepRequest::PARTIAL_RUN)
                           : anchor.status();
   if (made.ok()) return PartialRun(std::make_unique<PartialRun::Impl>(*std::move(made)));
   return WithContext("cannot begin a partial run in session " + Quoted(name()), made.status());

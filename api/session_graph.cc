@@ -77,8 +77,13 @@ absl::StatusOr<uint64_t> Session::Extend(const Graph& graph, const CallOptions& 
   // Registering them makes their workers fetch them, after which this one may leave.
   StepSpec constants;
   for (const HeldConstant& constant : held) constants.targets.push_back(constant.node);
+  const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
   const absl::Status delivered =
-      MakeCallable(constants, {.timeout = TimeUntil(deadline), .cancel = options.cancel}).status();
+      anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), constants,
+                                         {.timeout = TimeUntil(deadline), .cancel = options.cancel},
+                                         v1::PlanStepRequest::DELIVERY)
+                        .status()
+                  : anchor.status();
   if (delivered.ok()) return version;
   return WithContext("the graph was extended, but its large constants have not all been delivered",
                      delivered);
@@ -87,8 +92,9 @@ absl::StatusOr<uint64_t> Session::Extend(const Graph& graph, const CallOptions& 
 absl::StatusOr<Callable> Session::MakeCallable(const StepSpec& spec,
                                                const CallableOptions& options) {
   const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
-  auto made =
-      anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), spec, options) : anchor.status();
+  auto made = anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), spec, options,
+                                                 v1::PlanStepRequest::RUN)
+                          : anchor.status();
   if (!made.ok()) return InContext("prepare a step", *this, made.status());
   return Callable(*std::move(made));
 }

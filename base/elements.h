@@ -88,8 +88,8 @@ FERRY_ON_HOST_AND_GPU bool WithElementType(uint32_t dtype, Use use) {
   // clang-format on
 }
 
-// Floats round to nearest, ties to even. Integers wrap. A float that an integer cannot hold gives
-// the nearest that it can, and NaN gives 0.
+// Floats round to nearest, ties to even; to 16 bits by way of float32, as in PyTorch. Integers
+// wrap. A float that an integer cannot hold gives the nearest that it can, and NaN gives 0.
 template <typename To, typename From>
 FERRY_ON_HOST_AND_GPU To CastElement(From value) {
   if constexpr (std::is_same_v<From, Bool>) {

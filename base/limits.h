@@ -26,8 +26,9 @@ inline constexpr size_t kMaxDevicesOfWorker = 1024;
 inline constexpr size_t kMaxFilters = 4096;
 inline constexpr size_t kMaxNodes = 200'000;  // Of a session.
 inline constexpr size_t kMaxNodeNameSize = 1024;
-inline constexpr size_t kMaxOps = 1000;          // Of a worker.
-inline constexpr size_t kMaxOpArguments = 1000;  // Of an op's inputs, and of its outputs.
+inline constexpr size_t kMaxPartSize = 30 << 20;  // It must fit a call.
+inline constexpr size_t kMaxOps = 1000;           // Of a worker.
+inline constexpr size_t kMaxOpArguments = 1000;   // Of an op's inputs, and of its outputs.
 inline constexpr size_t kMaxPartialFeeds = 1000;
 inline constexpr size_t kMaxCallables = 4096;  // Of one caller on one worker, in one session.
 // From this size on, a constant may not cross gRPC.

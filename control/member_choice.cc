@@ -11,6 +11,7 @@ v1::StoredMember MemberOf(const Roster::Entry& entry, const std::string& name,
                           const DeviceFilters& filters) {
   v1::StoredMember stored;
   stored.set_key(entry.key);
+  *stored.mutable_ops() = entry.ops;
   *stored.mutable_devices() = entry.worker.devices();
   stored.mutable_member()->set_name(name);
   *stored.mutable_member()->mutable_worker() = filters.Select(entry.worker, name);

@@ -100,15 +100,15 @@ bool Roster::Settle(const Claim& claim, Instant now) {
   return true;
 }
 
-void Roster::Restore(const v1::Worker& worker, const std::string& key, Instant now) {
+void Roster::Restore(const Entry& entry, Instant now) {
+  const v1::Worker& worker = entry.worker;
   const absl::StatusOr<WorkerName> name = WorkerName::Parse(worker.name());
   if (!name.ok() || records_.contains(worker.incarnation()) ||
       !by_name_.emplace(*name, worker.incarnation()).second) {
     return;
   }
   Record& record = records_[worker.incarnation()];
-  record.worker = worker;
-  record.key = key;
+  static_cast<Entry&>(record) = entry;
   record.name = *name;
   record.restored = true;
   record.heard = now + kReconnectTime;

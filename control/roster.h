@@ -51,7 +51,7 @@ class Roster {
   void Register(const v1::RegisterRequest& request, CallTimes times,
                 Reply<v1::RegisterResponse> reply);
   // Takes back a worker that an earlier master knew.
-  void Restore(const v1::Worker& worker, const std::string& key, Instant now);
+  void Restore(const Entry& entry, Instant now);
   void Unregister(const v1::Caller& caller);
   void Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
                  Reply<v1::HeartbeatResponse> reply);

@@ -29,7 +29,7 @@ void SessionTable::Restore(std::unique_ptr<Journal> journal, const Transaction& 
     for (const v1::StoredMember& member : change.members) {
       v1::Worker worker = member.member().worker();
       *worker.mutable_devices() = member.devices();
-      roster_.Restore(worker, member.key(), now);
+      roster_.Restore({worker, member.key(), member.ops()}, now);
     }
   }
   Apply(stored);

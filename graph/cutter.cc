@@ -56,7 +56,8 @@ class Cutter {
     if (request.fetches().empty() && request.targets().empty()) {
       return Invalid("a step needs a fetch or a target");
     }
-    if (request.partial()) {
+    const bool partial = request.purpose() == v1::PlanStepRequest::PARTIAL_RUN;
+    if (partial) {
       FERRY_RETURN_IF_ERROR(CheckCount("feeds", request.feeds_size(), kMaxPartialFeeds));
     }
     for (const std::string& name : request.feeds()) FERRY_RETURN_IF_ERROR(AddFeed(name));
@@ -67,6 +68,10 @@ class Cutter {
     }
     for (const std::string& name : request.targets()) {
       FERRY_ASSIGN_OR_RETURN(const Output target, FindNode("target", name));
+      if (request.purpose() == v1::PlanStepRequest::DELIVERY &&
+          BuiltinAt(target.node) == Builtin::kConstant) {
+        needed_.try_emplace(target.node);
+      }
       if (!IsFedPlaceholder(target.node)) Need(target.node);
     }
     for (auto& [number, needed] : needed_) {
@@ -75,7 +80,7 @@ class Cutter {
     for (int i = 0; i < request.fetches_size(); ++i) {
       FERRY_RETURN_IF_ERROR(AddFetch(request.fetches(i), fetches[i]));
     }
-    if (request.partial()) ListNeeds(fetches);
+    if (partial) ListNeeds(fetches);
     for (auto& [host, draft] : drafts_) {
       draft.part.set_worker(host->name());
       draft.part.set_member_id(host->member->id());

@@ -5,6 +5,7 @@
 #include <system_error>
 #include <thread>
 
+#include "base/log.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -19,6 +20,10 @@ thread_local const KernelThreads* owner_of_this_thread = nullptr;
 
 absl::Status KernelThreads::Submit(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
+  if (idle_ <= tasks_.size() && threads_ == kMostThreads && !std::exchange(warned_, true)) {
+    Log(LogLevel::kWarning, "a worker runs its limit of ", kMostThreads,
+        " ops at once, and further ones wait; those of aborted steps count until they return");
+  }
   if (idle_ <= tasks_.size() && threads_ < kMostThreads) {
     try {
       std::thread([self = shared_from_this()] { self->Serve(); }).detach();

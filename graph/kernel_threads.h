@@ -30,6 +30,7 @@ class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
   std::deque<std::function<void()>> tasks_;
   int threads_ = 0;
   size_t idle_ = 0;
+  bool warned_ = false;
   bool stopping_ = false;
 };
 

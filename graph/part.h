@@ -30,7 +30,10 @@ struct Workshop {
 class Part {
  public:
   struct Node {
-    bool is_ordered() const { return kernel != nullptr && kernel->registered != nullptr; }
+    // Whether it may change state.
+    bool is_ordered() const {
+      return kernel != nullptr && (kernel->registered != nullptr || IsAssignment(kernel->builtin));
+    }
 
     std::unique_ptr<Kernel> kernel;  // Null for a send or a receive.
     bool sends = false;
@@ -42,8 +45,7 @@ class Part {
     std::vector<uint32_t> inputs;
     uint32_t first_output = 0;
     std::vector<uint32_t> successors;  // Once for each input or wait that names this node.
-    // A worker's own op may have state, so steps take turns at it, in order.
-    std::list<PartRun*> turns;
+    std::list<PartRun*> turns;         // Steps take an ordered node one at a time.
   };
 
   // A large constant, which its registration still has to bring.

@@ -24,6 +24,20 @@ absl::Status CheckFeed(const v1::StepPlan::Feed& feed, const TensorView& value) 
                  feed.dtype(), feed.has_shape() ? "[" + absl::StrJoin(shape, ",") + "]" : "");
 }
 
+bool Overlap(std::span<const TensorView> feeds, std::span<const TensorView> destinations) {
+  const auto extent_of = [](const TensorView& view) {
+    return StridedBytes::From(view, Access::kRead).value_or(StridedBytes()).Extent();
+  };
+  std::vector<MutableBytes> written(destinations.size());
+  std::transform(destinations.begin(), destinations.end(), written.begin(), extent_of);
+  return !written.empty() && std::any_of(feeds.begin(), feeds.end(), [&](const TensorView& feed) {
+    const MutableBytes read = extent_of(feed);
+    return std::any_of(written.begin(), written.end(), [&](MutableBytes each) {
+      return each.data() < read.data() + read.size() && read.data() < each.data() + each.size();
+    });
+  });
+}
+
 }  // namespace
 
 RegisteredStep::RegisteredStep(Caller caller, v1::StepPlan plan, size_t max_in_flight)
@@ -77,6 +91,7 @@ absl::StatusOr<StepTransfers> RegisteredStep::Prepare(int64_t step, std::span<co
     if (!status.ok()) return WithContext("the destination of " + Quoted(fetch.tensor()), status);
     transfers.receives.emplace_back(std::move(receive), &fetch.edge());
   }
+  transfers.in_place = Overlap(values, options.out);
   FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(options.stream));
   for (const auto& [send, edge] : transfers.sends) send->payload.earlier_work = earlier_work;
   for (const auto& [receive, edge] : transfers.receives) {

@@ -26,6 +26,7 @@ struct StepTransfers {
   std::vector<std::pair<std::shared_ptr<ReceiveOperation>, const v1::Edge*>> receives;
   std::string device;
   bool allocates = true;
+  bool in_place = false;  // A destination overlaps a feed, which must have left first.
 };
 
 // The caller's side of a plan whose parts the workers have.

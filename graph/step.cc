@@ -58,23 +58,32 @@ void Step::Launch() {
 }
 
 void Step::BeginTransfers() {
-  const auto begin = [this](const auto& operation, const std::string& peer, auto how) {
-    const absl::Status status = port_.rendezvous() != nullptr ? how() : port_.ending();
-    if (!status.ok()) operation->Refuse(status, peer, port_.session());
-    Track(operation, open_transfers_);
-  };
-  for (const auto& each : transfers_.receives) {
-    const RecvOptions options{each.second->peer(), id_, transfers_.device};
-    begin(each.first, options.source, [&] {
-      return port_.rendezvous()->Receive(*each.first, options, absl::InfiniteDuration());
-    });
-  }
-  for (const auto& each : transfers_.sends) {
-    begin(each.first, each.second->peer(), [&] {
-      return port_.rendezvous()->Send(*each.first, each.second->peer(), absl::InfiniteDuration());
-    });
+  if (!transfers_.in_place) BeginFetches();
+  for (const auto& [send, edge] : transfers_.sends) {
+    Rendezvous* rendezvous = port_.rendezvous();
+    TrackTransfer(send, edge->peer(),
+                  rendezvous != nullptr
+                      ? rendezvous->Send(*send, edge->peer(), absl::InfiniteDuration())
+                      : port_.ending());
   }
   if (open_transfers_ == 0) engine().Defer([self = self_] { self->Advance(); });
+}
+
+void Step::BeginFetches() {
+  for (const auto& [receive, edge] : transfers_.receives) {
+    Rendezvous* rendezvous = port_.rendezvous();
+    const RecvOptions options{edge->peer(), id_, transfers_.device};
+    TrackTransfer(receive, edge->peer(),
+                  rendezvous != nullptr
+                      ? rendezvous->Receive(*receive, options, absl::InfiniteDuration())
+                      : port_.ending());
+  }
+}
+
+void Step::TrackTransfer(const std::shared_ptr<Operation>& transfer, const std::string& peer,
+                         const absl::Status& begun) {
+  if (!begun.ok()) transfer->Refuse(begun, peer, port_.session());
+  Track(transfer, open_transfers_);
 }
 
 void Step::Track(const std::shared_ptr<Operation>& operation, size_t& count) {
@@ -114,6 +123,9 @@ void Step::Fail(const absl::Status& status) {
 void Step::Advance() {
   if (done()) return;
   if (saw_consequence_ && open_calls_ == 0) Fail(InContext(absl::AbortedError("it was aborted")));
+  if (open_transfers_ == 0 && failure_.ok() && std::exchange(transfers_.in_place, false)) {
+    BeginFetches();
+  }
   if (open_transfers_ > 0) return;
   if (failure_.ok() && !has_all_transfers_ && !saw_consequence_) {
     deadline_.Cancel();

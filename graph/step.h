@@ -32,6 +32,9 @@ class Step : public Completion, public std::enable_shared_from_this<Step> {
 
  private:
   void BeginTransfers();
+  void BeginFetches();
+  void TrackTransfer(const std::shared_ptr<Operation>& transfer, const std::string& peer,
+                     const absl::Status& begun);
   void Track(const std::shared_ptr<Operation>& operation, size_t& count);
   void Fail(const absl::Status& status);
   void Advance();

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 
+#include "base/device_name.h"
 #include "python/native/options.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
@@ -31,7 +32,22 @@ StepOptions OptionsOf(const nb::tuple& given) {
           Timeout(nb::cast<Seconds>(given[2])), Stream(nb::cast<uintptr_t>(given[3]))};
 }
 
+// `inner`, with what it leaves open from `outer`.
+std::string NestDevices(const std::string& outer, const std::string& inner) {
+  const DeviceName around = Checked(DeviceName::Parse(outer));
+  DeviceName name = Checked(DeviceName::Parse(inner));
+  if (name.job == around.job || !name.job || !around.job) {
+    if (!name.job) name.job = around.job;
+    if (!name.replica) name.replica = around.replica;
+    if (!name.task) name.task = around.task;
+  }
+  if (!name.type) name.type = around.type;
+  if (!name.index && name.type == around.type) name.index = around.index;
+  return name.ToString();
+}
+
 void BindBuilder(nb::module_& module) {
+  module.def("nest_devices", &NestDevices);
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def_static("from_text",

@@ -87,8 +87,8 @@ class Graph:
 
     @contextlib.contextmanager
     def device(self, device: str) -> Iterator[None]:
-        """The device of the nodes added within, unless they name their own or are assignments."""
-        outer, self._device = self._device, str(device)
+        """Fills in what nodes added within leave open of their device, but for assignments."""
+        outer, self._device = self._device, self._nested(device)
         try:
             yield
         finally:
@@ -231,10 +231,14 @@ class Graph:
         attrs = {"dtype": dtype}
         return self.node("cast", value, attrs=attrs, name=name, device=device, after=after)
 
+    def _nested(self, device: str) -> str:
+        inner = str(device)
+        return _core.nest_devices(self._device, inner) if self._device and inner else inner
+
     def _options(
         self, name: str | None, device: str | None, after: Names
     ) -> tuple[str, str, list[str]]:
-        where = self._device if device is None else str(device)
+        where = self._device if device is None else self._nested(device)
         return "" if name is None else text(name, "name"), where, names(after, "after")
 
 

@@ -1,6 +1,7 @@
 """Python functions as a graph's ops."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -17,6 +18,8 @@ from ._views import Viewer, as_tensor
 Types = int | str | Sequence[str]
 Function = Callable[..., Any]
 
+_MOST_IDLE = 8  # Threads.
+
 
 class Op:
     """A function that a worker offers to graphs, from `op`. Calling it calls the function."""
@@ -29,15 +32,22 @@ class Op:
         outputs: list[str],
         devices: list[str],
     ) -> None:
+        functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name = name
         self.inputs = inputs
         self.outputs = outputs
         self.devices = devices
-        self.__doc__ = function.__doc__
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator, it has taken the name by which pickle would find the function.
+        known_as: str = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), known_as, None) is self:
+            return known_as
+        return Op, (self.function, self.name, self.inputs, self.outputs, self.devices)
 
     def __repr__(self) -> str:
         return f"<tensorferry.Op {self.name}({', '.join(self.inputs)})>"
@@ -95,8 +105,9 @@ def op(
 ) -> Op | Callable[[Function], Op]:
     """Makes a function an op, for `Worker(ops=)`. It is a decorator too.
 
-    The function gets a node's inputs, which it may change or keep, and its attrs as keywords. It
-    returns a tensor, or a tuple if there are several outputs; these are copied.
+    The function gets a node's inputs, which it may change or keep, and its attrs as keywords, whose
+    parameters must follow a `*` or have defaults. It returns a tensor, or a tuple if there are
+    several outputs; these are copied.
 
     Args:
         name: By default, the function's.
@@ -159,11 +170,14 @@ class OpThreads:
                 self.start()
             failure = self._try(call)
             with self._lock:
-                self._idle += 1
+                stays = self._idle < _MOST_IDLE
+                self._idle += stays
             if failure:
                 call.fail(*failure)
             else:
                 call.succeed()
+            if not stays:
+                return
 
     def _try(self, call: _core.OpCall) -> tuple[str, bytes] | None:
         number, node, attrs, inputs, gpu = call.open()

@@ -10,9 +10,13 @@ from ._future import Future, finish
 from ._graph import Graph, Names, names, native_graph
 from ._results import to_graph_value
 from ._sharing import Sharing
-from ._views import Viewer
+from ._views import Viewer, as_tensor
 
 Feeds = Mapping[str, Any]
+
+
+def _listed(fetches: Names) -> str | list[str]:
+    return fetches if isinstance(fetches, str) else names(fetches, "fetches")
 
 
 class _Arguments:
@@ -22,7 +26,7 @@ class _Arguments:
         self,
         session: Sharing,
         feeds: Feeds | None,
-        lone_fetch: bool,
+        fetches: str | list[str],
         out: Any,
         device: Any,
         timeout: Timeout,
@@ -30,12 +34,18 @@ class _Arguments:
     ) -> None:
         if not isinstance(feeds, Mapping | None):
             raise TypeError(f"feeds must be a dict from names to tensors, not {type(feeds)}")
-        if not (out is None or lone_fetch or isinstance(out, list | tuple)):
-            raise TypeError("for a list of fetches, out must be a list of tensors")
+        lone_fetch = isinstance(fetches, str)
+        if out is not None and not lone_fetch:
+            if not isinstance(out, list | tuple):
+                raise TypeError("for a list of fetches, out must be a list of tensors")
+            if len(out) != len(fetches):
+                raise InvalidArgument(f"there are {len(fetches)} fetches, but {len(out)} in out")
         self._lone_fetch = lone_fetch
         self._out = out
         viewer = Viewer(stream, writes=False)
-        self.feeds = viewer.view_dict(feeds or {})
+        self.feeds = viewer.view_dict(
+            {name: as_tensor(value, None) for name, value in (feeds or {}).items()}
+        )
         viewer.writes = True
         targets = [
             viewer.view(each) for each in ([] if out is None else [out] if lone_fetch else out)
@@ -62,14 +72,14 @@ class Callable:
         session: Sharing,
         feeds: list[str],
         bound: list[Any],
-        lone_fetch: bool,
+        fetches: str | list[str],
         out: Any,
     ) -> None:
         self._native = native
         self._session = session
         self._feeds = feeds
         self._bound = bound
-        self._lone_fetch = lone_fetch
+        self._fetches = fetches
         self._out = out
 
     def __enter__(self) -> "Callable":
@@ -120,12 +130,15 @@ class Callable:
             raise InvalidArgument(f"it takes the feeds {self._feeds}, but was given {len(values)}")
         named = dict(zip(self._feeds, values, strict=True))
         out = self._out if out is None else out
-        arguments = _Arguments(self._session, named, self._lone_fetch, out, device, timeout, stream)
+        arguments = _Arguments(self._session, named, self._fetches, out, device, timeout, stream)
         return self._native.run(list(arguments.feeds.values()), arguments.options), arguments
 
 
 class PartialRun:
-    """One step that is fed and fetched a part at a time, from `Session.partial_run`."""
+    """One step that is fed and fetched a part at a time, from `Session.partial_run`.
+
+    Leaving its `with` before every feed and fetch has been named aborts the step, targets included.
+    """
 
     def __init__(self, native: _core.PartialRun, session: Sharing) -> None:
         self._native = native
@@ -151,8 +164,8 @@ class PartialRun:
 
         The call that names the last of them also waits for the targets.
         """
-        lone = isinstance(fetches, str)
-        arguments = _Arguments(self._session, feeds, lone, out, device, timeout, stream)
+        fetches = _listed(fetches)
+        arguments = _Arguments(self._session, feeds, fetches, out, device, timeout, stream)
         return arguments.result(
             self._native.run(arguments.feeds, names(fetches, "fetches"), arguments.options)
         )
@@ -188,7 +201,8 @@ class Steps(Sharing):
         That is a tensor for one name, and a list for a list. They go into `out`, or are allocated
         on `device` or in host memory. A step that fails is aborted on every worker.
         """
-        arguments = _Arguments(self, feeds, isinstance(fetches, str), out, device, timeout, stream)
+        fetches = _listed(fetches)
+        arguments = _Arguments(self, feeds, fetches, out, device, timeout, stream)
         return arguments.result(
             _core.run(
                 self._native,
@@ -214,7 +228,7 @@ class Steps(Sharing):
         A dict as `feeds` binds it to those tensors, whose contents each step sends; `out` likewise.
         Beyond `max_in_flight`, steps wait here, which bounds the workers' memory.
         """
-        fed = names(feeds, "feeds")
+        fetches, fed = _listed(fetches), names(feeds, "feeds")
         native = _core.make_callable(
             self._native,
             fed,
@@ -224,7 +238,7 @@ class Steps(Sharing):
             seconds(timeout),
         )
         bound = list(feeds.values()) if isinstance(feeds, Mapping) else []
-        return Callable(native, self, fed, bound, isinstance(fetches, str), out)
+        return Callable(native, self, fed, bound, fetches, out)
 
     def partial_run(
         self,

@@ -190,6 +190,10 @@ TEST_F(Graphs, GraphAndVariablesSurviveARestartOfTheMaster) {
   RestartMaster({.state_dir = folder});
   EXPECT_THAT(FirstOf(a.Run({}, {"double"})), ElementsAre(10));
   EXPECT_THAT(FirstOf(a.Run({}, {"set"})), ElementsAre(5));
+
+  master_.Stop();
+  const Master unfound = Must(Master::Start({.listen = "127.0.0.1:0", .state_dir = folder}));
+  EXPECT_EQ(Must(Must(Client::Connect({unfound.address()})).ListOps("s")).back().name, "where");
   std::filesystem::remove_all(folder);
 }
 

@@ -62,6 +62,21 @@ TEST_F(Graphs, VariableIsReadAtTheStartUnlessItWaitsAndUpdatesAreAtomic) {
   EXPECT_EQ(FirstOf(b.Run({}, {"v"})), Ints(ones.size(), 102));
 }
 
+TEST_F(Graphs, StepsInFlightAssignInOrder) {
+  Session& a = Add("a/0");
+  Add("b/0");
+  const std::string x = graph_.Placeholder(DType::kInt64);
+  graph_.Assign(graph_.Variable(DType::kInt64, {1}, {"v", "b/0"}),
+                graph_.Slice(x, 0, 0, 1, {.device = "b/0"}), {"set"});
+  ASSERT_OK(a.Extend(graph_));
+  const Callable set = Must(a.MakeCallable({{x}, {}, {"set"}}));
+  const Ints slow(1'000'000, -1);
+  const Future<Fetches> first = set.Run({View(slow)});
+  ASSERT_OK(set.Run({View(one_two_)}).Wait());
+  ASSERT_OK(first.Wait());
+  EXPECT_THAT(FirstOf(a.Run({}, {"v"})), ElementsAre(1));
+}
+
 TEST_F(Graphs, SharedSessionsKeepVariablesIsolatedOnesDoNotAndResetClearsThem) {
   Worker worker = StartWorker("a/0");
   const auto in_session = [&](bool isolated, const char* fetch, int64_t size = 2) {
@@ -90,10 +105,11 @@ TEST_F(Graphs, LargeConstantOutlivesTheWorkerThatBroughtIt) {
   Session& author = Add("author/0");
   Add("b/0");
   const Data value = Pattern(20 << 20, 1);  // More than a request to the master may be.
-  graph_.Constant(View(value), {"c", "b/0"});
+  graph_.Constant(View(value), {"c", "b/0", {graph_.Placeholder(DType::kInt64, {}, {"x"})}});
+  graph_.Constant(View(value), {"d", "b/0", {graph_.Identity("x")}});
   ASSERT_OK(author.Extend(graph_));
   Remove("author/0");
-  EXPECT_TRUE(BytesOf(Must(a.Run({}, {"c"}))[0]) == value);
+  EXPECT_TRUE(BytesOf(Must(a.Run({{"x", View(one_two_)}}, {"c"}))[0]) == value);
   Add("b/0");
   EXPECT_THAT(a.MakeCallable({.fetches = {"c"}}), Fails(kUnavailable, "\"c\"", "has left"));
 }

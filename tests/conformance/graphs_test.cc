@@ -75,6 +75,27 @@ TEST_P(Conformance, StepThatTimesOutAtAFrozenWorkerNeverWritesItsDestination) {
   EXPECT_TRUE(late == Data(fed.size()));
 }
 
+TEST_P(Conformance, FetchIntoAFeedWaitsUntilEveryWorkerHasTheFeed) {
+  PeerProcess& b = AddPeer(kB, [] {});
+  Start();
+  Graph graph;
+  const Data zeros(100'000);
+  const std::string x = graph.Placeholder(DType::kUInt8);
+  const std::vector<std::string> fetches = {graph.Constant(View(zeros), {.device = kA}),
+                                            graph.Identity(x, {.device = kB})};
+  ASSERT_OK(session().Extend(graph));
+  const Callable swap = Must(session().MakeCallable({{x}, fetches}));
+  Data both = Pattern(zeros.size(), 1);
+  Data copy(zeros.size());
+  b.Freeze();
+  const Future<Fetches> step = swap.Run({View(both)}, {.out = {View(both), View(copy)}});
+  ASSERT_OK(session().Run({}, {fetches[0]}));  // By now this worker's part has run.
+  b.Resume();
+  ASSERT_OK(step.Wait());
+  EXPECT_TRUE(both == zeros);
+  EXPECT_TRUE(copy == Pattern(zeros.size(), 1));
+}
+
 TEST_P(Conformance, StepOfACallerThatDiesIsAborted) {
   static Gate gate;
   worker_options_.ops = {gate.op()};

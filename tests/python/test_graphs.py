@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import itertools
+import pickle
 import sys
 import threading
 from pathlib import Path
@@ -218,6 +219,58 @@ def test_partial_run_and_clients_graph(master, driver):
     with session.partial_run([scaled, total], [x, y]) as run:
         first = run.run(scaled, {x: np.float32([2, 4])})
         assert run.run([total], {y: first})[0].tolist() == [6, 12]
+
+
+@ferry.op(outputs="int64")
+def twice(x):
+    return x * 2
+
+
+def test_ops_can_be_pickled_and_numbers_fed(driver):
+    assert pickle.loads(pickle.dumps(ferry.op(abs, name="size")))(-1) == 1
+    session = driver(pickle.loads(pickle.dumps(twice)))
+    graph = ferry.Graph()
+    y = graph.node(twice, graph.placeholder("int64", name="x"))
+    session.extend(graph)
+    assert session.run(y, {"x": [1, 2]}).tolist() == [2, 4]
+    with pytest.raises(ferry.InvalidArgument, match="1 fetches, but 0"):
+        session.run([y], {"x": 1}, out=[])
+
+
+@pytest.mark.parametrize(
+    ("inner", "merged"),
+    [
+        ("cpu", "/job:b/replica:0/task:1/device:CPU"),
+        ("/task:2", "/job:b/replica:0/task:2/device:GPU:3"),
+        ("/job:ps", "/job:ps/device:GPU:3"),
+    ],
+)
+def test_device_fills_in_what_a_node_leaves_open(inner, merged):
+    graph = ferry.Graph()
+    with graph.device("b/1"), graph.device("cuda:3"):
+        graph.identity("x", device=inner)
+    assert f'device: "{merged}' in graph.to_text()
+
+
+def test_callable_refuses_a_forked_child(programs):
+    source = """
+        import os
+        master = ferry.Master("127.0.0.1:0")
+        session = ferry.Worker("a/0", master.address).join("s")
+        graph = ferry.Graph()
+        one = graph.constant(1)
+        session.extend(graph)
+        step = session.make_callable(one)
+        if os.fork() == 0:
+            try:
+                step()
+            except ferry.Error as error:
+                print(error.code)
+            os._exit(0)
+        os.wait()
+        print(step())
+    """
+    assert programs.run(source, quiet=False) == "FAILED_PRECONDITION\n1\n"
 
 
 def test_mistakes_are_named():
