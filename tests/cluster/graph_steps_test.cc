@@ -111,7 +111,7 @@ TEST_F(Graphs, LargeConstantOutlivesTheWorkerThatBroughtIt) {
   Remove("author/0");
   EXPECT_TRUE(BytesOf(Must(a.Run({{"x", View(one_two_)}}, {"c"}))[0]) == value);
   Add("b/0");
-  EXPECT_THAT(a.MakeCallable({.fetches = {"c"}}), Fails(kUnavailable, "\"c\"", "has left"));
+  EXPECT_THAT(a.MakeCallable({{"x"}, {"c"}}), Fails(kUnavailable, "\"c\"", "has left"));
 }
 
 TEST_F(Graphs, ReadyNodesRunAtOnceAndWaitsCrossWorkers) {
