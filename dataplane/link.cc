@@ -157,7 +157,8 @@ std::optional<size_t> Link::SendChunk() {
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
     const bool limited = fetcher() != nullptr && fetcher()->pinner().limited();
-    const bool may_offer = offers_.size() < (limited ? kMostOffersUnderLimit : kMostOffers) && bytes_on_offer_ < kMostBytesOnOffer;
+    const bool may_offer = offers_.size() < (limited ? kMostOffersUnderLimit : kMostOffers) &&
+                           bytes_on_offer_ < kMostBytesOnOffer;
     Outgoing* source = nullptr;
     std::optional<Chunk> chunk = channel->NextChunk(*lane_, may_offer, scratch_, source);
     // It keeps its turn until an offer is answered.

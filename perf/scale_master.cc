@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 
 constexpr int kPerProcess = 100;
 constexpr int kSessionSize = 1000;  // The job "first" has these, and "rest" the others.
-constexpr Nanos kHold = 15s;         // Three heartbeat timeouts.
+constexpr Nanos kHold = 15s;        // Three heartbeat timeouts.
 constexpr int kCreations = 5;
 
 // A worker without a data plane. It has its own connection, thread and view of its sessions.

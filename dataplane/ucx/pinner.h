@@ -30,7 +30,10 @@ class UcxPinner : public MemoryPinner {
  public:
   // `any_gpu` is set if the context has CUDA support.
   UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin, bool limited, Gpu* any_gpu)
-      : context_(std::move(context)), largest_pin_(largest_pin), limited_(limited), any_gpu_(any_gpu) {}
+      : context_(std::move(context)),
+        largest_pin_(largest_pin),
+        limited_(limited),
+        any_gpu_(any_gpu) {}
 
   absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override;
   absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,

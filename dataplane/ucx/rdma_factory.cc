@@ -147,8 +147,9 @@ class RdmaFactory : public LaneFactory {
     // Several pieces are in flight on each link, and older UCX registers what it reads into again.
     const size_t largest_pin =
         std::min(kLargestPin, limit.value_or(UINT64_MAX) / 64 / ports.size());
-    return rails_ = {names, remark, context,
-                     std::make_shared<UcxPinner>(context, largest_pin, limit.has_value(), gpus_.direct)};
+    return rails_ = {
+               names, remark, context,
+               std::make_shared<UcxPinner>(context, largest_pin, limit.has_value(), gpus_.direct)};
   }
 
   UcxWorkerSource workers_;

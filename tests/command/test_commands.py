@@ -20,7 +20,7 @@ from conftest import Cluster, eventually, finish
         ("send f --master 127.0.0.1:1 --name a/0 --to /job:b", "no task"),
         ("bench --transport pigeon", "auto, rdma, shm or tcp"),
         ("bench --sizes 8,big", '"big" is not a size'),
-        ("bench --op jump", "send or pingpong"),
+        ("bench --op jump", "send, pingpong, read or write"),
         ("bench --timeout nan", "not a time"),
     ],
 )
