@@ -76,6 +76,7 @@ class Client::Impl {
       : connection_(master, trust), timeout_(timeout) {}
 
   template <typename Request>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests are given an id.
   auto Call(Request request, const CallOptions& options)
       -> decltype(std::declval<MasterClient>().Call(request, {})) {
     FERRY_RETURN_IF_ERROR(connection_.Check());

@@ -50,7 +50,7 @@ absl::Status InContext(const char* what, const Session& session, const absl::Sta
 absl::StatusOr<uint64_t> Session::Extend(const Graph& graph, const CallOptions& options) {
   const Instant deadline = After(options.timeout.value_or(impl_->runtime->timeout()));
   std::vector<HeldConstant> held;
-  const auto version = [&]() -> absl::StatusOr<uint64_t> {
+  auto version = [&]() -> absl::StatusOr<uint64_t> {
     FERRY_RETURN_IF_ERROR(graph.status());
     v1::ExtendSessionRequest request;
     FERRY_RETURN_IF_ERROR(Split(graph.impl_->graph, worker_name(), *request.mutable_graph(), held));

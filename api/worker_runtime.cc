@@ -185,7 +185,7 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Join(const std::string& sessi
 
   const Call call(*this, {options.timeout, options.cancel});
   FERRY_ASSIGN_OR_RETURN(Hold hold, Enter(session, config, call.patience()));
-  const absl::Status status = AwaitMembers(hold.handle, options.wait_for, call.patience());
+  absl::Status status = AwaitMembers(hold.handle, options.wait_for, call.patience());
   if (status.ok()) return hold;
   Release(hold.handle);
   return status;
@@ -304,7 +304,7 @@ absl::Status WorkerRuntime::AskMaster(uint64_t handle, const CallOptions& option
   }
   const std::stop_callback on_leaving(left, [&call] { call.Cancel(); });
   const std::stop_callback on_other_cause(also_cancel, [&call] { call.Cancel(); });
-  const absl::Status status = ask(call.patience());
+  absl::Status status = ask(call.patience());
   if (status.ok() || !left.stop_requested()) return status;
   const ProgressEngine::Lock lock(*engine_);
   return sessions_.Find(handle).status();

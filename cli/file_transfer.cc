@@ -96,7 +96,7 @@ class FileEnd {
     constexpr int kMostTries = 40;
     for (int tries = 1;; ++tries) {
       FERRY_ASSIGN_OR_RETURN(Session session, worker.Join(transfer_.session));
-      const absl::Status status = Begin(
+      absl::Status status = Begin(
           session,
           patience.deadline == kNever
               ? absl::InfiniteDuration()
@@ -234,7 +234,7 @@ absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options
   absl::StatusOr<InputFile> file = InputFile::Open(transfer.path);
   return WithContext(
       "cannot send " + Printable(transfer.path),
-      file.ok() ? Sender(transfer, *std::move(file)).Run(options, console) : file.status());
+      file.ok() ? Sender(transfer, std::move(*file)).Run(options, console) : file.status());
 }
 
 absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
@@ -242,7 +242,7 @@ absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& opti
   absl::StatusOr<std::unique_ptr<OutputFile>> file = OutputFile::Create(transfer.path);
   return WithContext(
       "cannot receive " + Printable(transfer.path),
-      file.ok() ? Receiver(transfer, *std::move(file)).Run(options, console) : file.status());
+      file.ok() ? Receiver(transfer, std::move(*file)).Run(options, console) : file.status());
 }
 
 }  // namespace tensorferry

@@ -18,7 +18,7 @@ absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierReques
   return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));
 }
 
-void Barriers::Arrive(const v1::BarrierRequest& request, CallTimes times,
+void Barriers::Arrive(const v1::BarrierRequest& request, const CallTimes& times,
                       const Reply<v1::BarrierResponse>& reply) {
   const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
   if (!session.ok()) return reply(session.status());

@@ -21,7 +21,7 @@ Directory::Directory(SessionTable& table) : table_(table) {
   table.AddOnGoing(std::bind_front(&Directory::OnGoing, this));
 }
 
-void Directory::Advertise(const v1::AdvertiseRequest& request, CallTimes /*times*/,
+void Directory::Advertise(const v1::AdvertiseRequest& request, const CallTimes& /*times*/,
                           const Reply<v1::AdvertiseResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.holdings().member_id());
   const absl::StatusOr<const Holder*> holder =
@@ -85,7 +85,7 @@ void Directory::Recount(Book& book, const v1::Offer& restored) {
   }
 }
 
-void Directory::FindVersion(const v1::FindVersionRequest& request, CallTimes times,
+void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
                             const Reply<v1::FindVersionResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
@@ -102,7 +102,7 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, CallTimes tim
          [request](const Editions& editions) { return editions.DescribeWait(request); }, reply});
 }
 
-void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, CallTimes times,
+void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
                              const Reply<v1::AwaitFetchedResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());

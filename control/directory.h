@@ -18,12 +18,12 @@ class Directory {
  public:
   explicit Directory(SessionTable& table);
 
-  void Advertise(const v1::AdvertiseRequest& request, CallTimes times,
+  void Advertise(const v1::AdvertiseRequest& request, const CallTimes& times,
                  const Reply<v1::AdvertiseResponse>& reply);
   void Hear(const v1::HeartbeatRequest& heartbeat);
-  void FindVersion(const v1::FindVersionRequest& request, CallTimes times,
+  void FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
                    const Reply<v1::FindVersionResponse>& reply);
-  void AwaitFetched(const v1::AwaitFetchedRequest& request, CallTimes times,
+  void AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
                     const Reply<v1::AwaitFetchedResponse>& reply);
 
   void Tick(Instant now);

@@ -11,13 +11,14 @@ constexpr Nanos kLongestWait = std::chrono::seconds(30);
 
 }  // namespace
 
-absl::Status CheckMayShutDown(CallTimes call) {
+absl::Status CheckMayShutDown(const CallTimes& call) {
   if (call.authorised) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
 }
 
-void Dismissals::AwaitLameDucks(CallTimes times, const Reply<v1::AwaitLameDucksResponse>& reply) {
+void Dismissals::AwaitLameDucks(const CallTimes& times,
+                                const Reply<v1::AwaitLameDucksResponse>& reply) {
   coordinators_.push_back({std::min(times.deadline, times.now + kLongestWait), reply});
 }
 
@@ -34,7 +35,7 @@ void Dismissals::Tick(Instant now) {
   });
 }
 
-void Dismissals::ShutdownWorkers(const v1::ShutdownWorkersRequest& request, CallTimes times,
+void Dismissals::ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
                                  const Reply<v1::ShutdownWorkersResponse>& reply) {
   std::vector<uint64_t> incarnations(request.incarnations().begin(), request.incarnations().end());
   for (const std::string& text : request.names()) {

@@ -11,8 +11,8 @@ class Dismissals {
  public:
   explicit Dismissals(Roster& roster) : roster_(roster) {}
 
-  void AwaitLameDucks(CallTimes times, const Reply<v1::AwaitLameDucksResponse>& reply);
-  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, CallTimes times,
+  void AwaitLameDucks(const CallTimes& times, const Reply<v1::AwaitLameDucksResponse>& reply);
+  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
                        const Reply<v1::ShutdownWorkersResponse>& reply);
 
   void Tick(Instant now);
@@ -29,6 +29,6 @@ class Dismissals {
   std::list<Coordinator> coordinators_;
 };
 
-absl::Status CheckMayShutDown(CallTimes call);
+absl::Status CheckMayShutDown(const CallTimes& call);
 
 }  // namespace tensorferry

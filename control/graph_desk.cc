@@ -28,7 +28,7 @@ absl::Status GraphDesk::Place(const v1::Graph& graph, const SessionRecord* recor
   return absl::OkStatus();
 }
 
-void GraphDesk::PlanStep(const v1::PlanStepRequest& request, CallTimes /*times*/,
+void GraphDesk::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
                          const Reply<v1::PlanStepResponse>& reply) const {
   const auto record = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!record.ok()) return reply(record.status());
@@ -39,7 +39,7 @@ void GraphDesk::PlanStep(const v1::PlanStepRequest& request, CallTimes /*times*/
   reply(std::move(response));
 }
 
-void GraphDesk::ListOps(const v1::ListOpsRequest& request, CallTimes /*times*/,
+void GraphDesk::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
                         const Reply<v1::ListOpsResponse>& reply) const {
   std::map<WorkerName, const OpSignatures*> workers;
   const auto add = [&](const std::string& name, const OpSignatures* ops) {

@@ -13,9 +13,9 @@ class GraphDesk {
   // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
   absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
                      SessionChange& change) const;
-  void PlanStep(const v1::PlanStepRequest& request, CallTimes times,
+  void PlanStep(const v1::PlanStepRequest& request, const CallTimes& times,
                 const Reply<v1::PlanStepResponse>& reply) const;
-  void ListOps(const v1::ListOpsRequest& request, CallTimes times,
+  void ListOps(const v1::ListOpsRequest& request, const CallTimes& times,
                const Reply<v1::ListOpsResponse>& reply) const;
 
  private:

@@ -168,7 +168,7 @@ absl::Status Journal::CheckFile() {
 }
 
 absl::Status Journal::Read(Transaction& stored) {
-  const absl::Status bad_row = Damaged("a row does not match its checksum");
+  absl::Status bad_row = Damaged("a row does not match its checksum");
   std::map<uint64_t, SessionChange> sessions;
   Statement session(*this, "SELECT id, version, row FROM sessions");
   while (session.Next()) {

@@ -56,7 +56,7 @@ class MasterClient::Impl {
   // An error if there is to be none.
   absl::Status PrepareRetry(const grpc::Status& failure, const Patience& patience, bool waits,
                             Attempts& attempts) {
-    const absl::Status status = FromGrpc(failure);
+    absl::Status status = FromGrpc(failure);
     if (absl::IsUnauthenticated(status)) return Refusal(status);
     if (CameFromServer(failure)) return status;
     if (absl::IsUnimplemented(status)) {

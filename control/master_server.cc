@@ -116,7 +116,7 @@ class MasterServer::Impl {
   // For a call that chooses among the workers, which a restarted master has yet to hear from.
   template <typename Method, typename Part>
   auto OnceSettled(Method method, Part& part) {
-    return [this, method, &part](const auto& request, CallTimes times, const auto& reply) {
+    return [this, method, &part](const auto& request, const CallTimes& times, const auto& reply) {
       if (times.now >= settled_at_ || !ChoosesWorkers(request)) {
         return (part.*method)(request, times, reply);
       }
@@ -133,13 +133,14 @@ class MasterServer::Impl {
 
   void ServeWorkers() {
     Serve(&Service::RequestRegister, std::bind_front(&Roster::Register, &roster_));
-    Serve(&Service::RequestUnregister, [this](const auto& request, CallTimes, const auto& reply) {
-      roster_.Unregister(request.caller());
-      reply(v1::UnregisterResponse());
-    });
+    Serve(&Service::RequestUnregister,
+          [this](const auto& request, const CallTimes&, const auto& reply) {
+            roster_.Unregister(request.caller());
+            reply(v1::UnregisterResponse());
+          });
     Serve(
         &Service::RequestHeartbeat,
-        [this](const auto& request, CallTimes times, const auto& reply) {
+        [this](const auto& request, const CallTimes& times, const auto& reply) {
           if (roster_.Find(request.caller()).ok()) table_.Hear(request);
           directory_.Hear(request);
           roster_.Heartbeat(request, times, reply);
@@ -158,22 +159,25 @@ class MasterServer::Impl {
     Serve(&Service::RequestCloseSession, std::bind_front(&SessionAdmin::Close, &admin_));
     Serve(&Service::RequestReset, OnceSettled(&SessionAdmin::Reset, admin_));
     Serve(&Service::RequestBarrier, std::bind_front(&Barriers::Arrive, &barriers_));
-    Serve(&Service::RequestLeaveBarrier, [this](const auto& request, CallTimes, const auto& reply) {
-      // It may have overtaken the arrival.
-      const Reply<v1::BarrierResponse> unheard = [](const auto&) {};
-      if (const auto arrival = requests_.Admit(request.arrival(), unheard)) arrival(CallerGone());
-      barriers_.Withdraw(request.arrival());
-      reply(v1::LeaveBarrierResponse());
-    });
+    Serve(&Service::RequestLeaveBarrier,
+          [this](const auto& request, const CallTimes&, const auto& reply) {
+            // It may have overtaken the arrival.
+            const Reply<v1::BarrierResponse> unheard = [](const auto&) {};
+            if (const auto arrival = requests_.Admit(request.arrival(), unheard))
+              arrival(CallerGone());
+            barriers_.Withdraw(request.arrival());
+            reply(v1::LeaveBarrierResponse());
+          });
     Serve(&Service::RequestRenewSessions,
-          [this](const auto& request, CallTimes times, const auto& reply) {
+          [this](const auto& request, const CallTimes& times, const auto& reply) {
             reply(table_.Renew(request, times.now));
           });
-    Serve(&Service::RequestListDevices, [this](const auto& request, CallTimes, const auto& reply) {
-      reply(admin_.ListDevices(request));
-    });
+    Serve(&Service::RequestListDevices,
+          [this](const auto& request, const CallTimes&, const auto& reply) {
+            reply(admin_.ListDevices(request));
+          });
     Serve(&Service::RequestDescribeCluster,
-          [this](const auto&, CallTimes, const auto& reply) { reply(admin_.Describe()); });
+          [this](const auto&, const CallTimes&, const auto& reply) { reply(admin_.Describe()); });
   }
 
   void ServeDirectory() {
@@ -188,15 +192,17 @@ class MasterServer::Impl {
   }
 
   void ServeShutdowns() {
-    Serve(&Service::RequestAwaitLameDucks, [this](const auto&, CallTimes times, const auto& reply) {
-      dismissals_.AwaitLameDucks(times, reply);
-    });
+    Serve(&Service::RequestAwaitLameDucks,
+          [this](const auto&, const CallTimes& times, const auto& reply) {
+            dismissals_.AwaitLameDucks(times, reply);
+          });
     Serve(&Service::RequestShutdownWorkers, OnceSettled(&Dismissals::ShutdownWorkers, dismissals_));
-    Serve(&Service::RequestShutdownMaster, [this](const auto&, CallTimes times, const auto& reply) {
-      if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
-      reason_to_stop_ = absl::OkStatus();
-      reply(v1::ShutdownMasterResponse());
-    });
+    Serve(&Service::RequestShutdownMaster,
+          [this](const auto&, const CallTimes& times, const auto& reply) {
+            if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
+            reason_to_stop_ = absl::OkStatus();
+            reply(v1::ShutdownMasterResponse());
+          });
   }
 
   void RunClock() {

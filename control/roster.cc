@@ -56,7 +56,7 @@ absl::Status Roster::Check(const v1::RegisterRequest& request) const {
                " workers");
 }
 
-void Roster::Register(const v1::RegisterRequest& request, CallTimes times,
+void Roster::Register(const v1::RegisterRequest& request, const CallTimes& times,
                       Reply<v1::RegisterResponse> reply) {
   if (absl::Status status = Check(request); !status.ok()) {
     Log(LogLevel::kWarning, "a worker was refused: ", status.message());
@@ -161,7 +161,7 @@ std::vector<const Roster::Entry*> Roster::List() const {
 
 // Heartbeats and news.
 
-void Roster::Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
+void Roster::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& times,
                        Reply<v1::HeartbeatResponse> reply) {
   if (const auto found = Find(request.caller()); !found.ok()) return reply(found.status());
   const uint64_t incarnation = request.caller().incarnation();
@@ -272,7 +272,7 @@ void Roster::Poke(uint64_t incarnation) {
 // Confirmations.
 
 void Roster::AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::string purpose,
-                               CallTimes times, OnConfirmed done) {
+                               const CallTimes& times, OnConfirmed done) {
   const auto confirmation = std::make_shared<Confirmation>(Confirmation{
       {}, {}, std::move(purpose), times.deadline, times.now + kLogSilenceEvery, std::move(done)});
   for (uint64_t incarnation : incarnations) {

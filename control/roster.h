@@ -48,12 +48,12 @@ class Roster {
   Roster(Nanos interval, int misses) : interval_(interval), timeout_(interval * misses) {}
   void set_observer(Observer& observer) { observer_ = &observer; }
 
-  void Register(const v1::RegisterRequest& request, CallTimes times,
+  void Register(const v1::RegisterRequest& request, const CallTimes& times,
                 Reply<v1::RegisterResponse> reply);
   // Takes back a worker that an earlier master knew.
   void Restore(const Entry& entry, Instant now);
   void Unregister(const v1::Caller& caller);
-  void Heartbeat(const v1::HeartbeatRequest& request, CallTimes times,
+  void Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& times,
                  Reply<v1::HeartbeatResponse> reply);
 
   // NOT_FOUND tells a worker to register again.
@@ -76,7 +76,7 @@ class Roster {
   // Calls `done` once these workers have confirmed their news so far, or at the deadline, with the
   // names of those that did not. `purpose` is for the log.
   void AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::string purpose,
-                         CallTimes times, OnConfirmed done);
+                         const CallTimes& times, OnConfirmed done);
 
   // A broken connection is no proof of death, but a port that used to listen and now refuses is.
   enum class Port { kListens, kRefuses, kUnknown };

@@ -45,12 +45,13 @@ class RpcServer {
   // Calls handler(request, times, reply) for each call of the method that `listen` requests.
   // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
   template <typename Service, typename Base, typename Request, typename Response, typename Handler>
-  void Serve(Service& service,
-             void (Base::*listen)(grpc::ServerContext*, Request*,
-                                  grpc::ServerAsyncResponseWriter<Response>*,
-                                  grpc::CompletionQueue*, grpc::ServerCompletionQueue*, void*),
-             Handler handler,
-             std::type_identity_t<std::function<void(const Request&)>> on_dropped = nullptr) {
+  void Serve(
+      Service& service,
+      void (Base::*listen)(grpc::ServerContext*, Request*,
+                           grpc::ServerAsyncResponseWriter<Response>*, grpc::CompletionQueue*,
+                           grpc::ServerCompletionQueue*, void*),
+      const Handler& handler,
+      const std::type_identity_t<std::function<void(const Request&)>>& on_dropped = nullptr) {
     struct Call {
       grpc::ServerContext context;
       Request request;

@@ -97,7 +97,7 @@ absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
   return absl::OkStatus();
 }
 
-void SessionAdmin::Ask(const Members& members, const std::string& name, CallTimes times,
+void SessionAdmin::Ask(const Members& members, const std::string& name, const CallTimes& times,
                        std::function<void(absl::Status)> next) {
   std::vector<uint64_t> incarnations;
   for (const v1::StoredMember& member : members) {
@@ -158,7 +158,7 @@ void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told,
 
 template <typename Request, typename Response>
 void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord record,
-                                     const SessionChange& change, CallTimes times,
+                                     const SessionChange& change, const CallTimes& times,
                                      const Reply<Response>& reply) {
   record.Apply(change);  // To a copy: the response is stored with the change.
   Response response;
@@ -170,7 +170,7 @@ void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord recor
 
 // Clients' calls.
 
-void SessionAdmin::Create(const v1::CreateSessionRequest& request, CallTimes times,
+void SessionAdmin::Create(const v1::CreateSessionRequest& request, const CallTimes& times,
                           const Reply<v1::CreateSessionResponse>& reply) {
   if (absl::Status status = CheckSessionConfig(request.config()); !status.ok())
     return reply(status);
@@ -185,7 +185,7 @@ void SessionAdmin::Create(const v1::CreateSessionRequest& request, CallTimes tim
   });
 }
 
-void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, CallTimes times,
+void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
                           const Reply<v1::ExtendSessionResponse>& reply) {
   const auto before = FindExtended(request);
   if (!before.ok()) return reply(before.status());
@@ -207,7 +207,7 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, CallTimes tim
   });
 }
 
-void SessionAdmin::Close(const v1::CloseSessionRequest& request, CallTimes times,
+void SessionAdmin::Close(const v1::CloseSessionRequest& request, const CallTimes& times,
                          const Reply<v1::CloseSessionResponse>& reply) {
   const auto record = table_.Find(request.name(), request.id());
   if (!record.ok()) return reply(record.status());
@@ -216,7 +216,7 @@ void SessionAdmin::Close(const v1::CloseSessionRequest& request, CallTimes times
                 times, reply, {});
 }
 
-void SessionAdmin::Reset(const v1::ResetRequest& request, CallTimes times,
+void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times,
                          const Reply<v1::ResetResponse>& reply) {
   const auto filters = DeviceFilters::Parse(request.filters());
   if (!filters.ok()) return reply(filters.status());
@@ -292,7 +292,7 @@ v1::DescribeClusterResponse SessionAdmin::Describe() const {
 
 // Workers' calls.
 
-void SessionAdmin::Join(const v1::JoinSessionRequest& request, CallTimes times,
+void SessionAdmin::Join(const v1::JoinSessionRequest& request, const CallTimes& times,
                         const Reply<v1::JoinSessionResponse>& reply) {
   absl::Status status = roster_.Find(request.caller()).status();
   status.Update(CheckSessionConfig(request.config()));
@@ -308,7 +308,7 @@ void SessionAdmin::Join(const v1::JoinSessionRequest& request, CallTimes times,
 }
 
 // One founds and the others wait, or a thousand that come at once would each ask the thousand.
-void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, CallTimes times,
+void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
                                   const Reply<v1::JoinSessionResponse>& reply) {
   const auto found = foundings_.try_emplace({request.name(), request.config().SerializeAsString()});
   const auto under_way = found.first;
@@ -348,7 +348,7 @@ void SessionAdmin::ExpireWaitingJoins(Instant now) {
 }
 
 void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
-                         std::optional<SessionChange> founding, CallTimes times,
+                         std::optional<SessionChange> founding, const CallTimes& times,
                          const Reply<v1::JoinSessionResponse>& reply) {
   if (times.dropped.stop_requested()) return reply(CallerGone());
   uint64_t id = 0;
@@ -390,7 +390,7 @@ absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& 
   return change;
 }
 
-void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, CallTimes times,
+void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
                          const Reply<v1::LeaveSessionResponse>& reply) {
   if (const auto found = roster_.Find(request.caller()); !found.ok()) return reply(found.status());
   ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), times, reply,

@@ -26,17 +26,17 @@ class SessionAdmin {
         default_lease_(default_lease),
         max_sessions_(max_sessions) {}
 
-  void Create(const v1::CreateSessionRequest& request, CallTimes times,
+  void Create(const v1::CreateSessionRequest& request, const CallTimes& times,
               const Reply<v1::CreateSessionResponse>& reply);
-  void Extend(const v1::ExtendSessionRequest& request, CallTimes times,
+  void Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
               const Reply<v1::ExtendSessionResponse>& reply);
-  void Close(const v1::CloseSessionRequest& request, CallTimes times,
+  void Close(const v1::CloseSessionRequest& request, const CallTimes& times,
              const Reply<v1::CloseSessionResponse>& reply);
-  void Reset(const v1::ResetRequest& request, CallTimes times,
+  void Reset(const v1::ResetRequest& request, const CallTimes& times,
              const Reply<v1::ResetResponse>& reply);
-  void Join(const v1::JoinSessionRequest& request, CallTimes times,
+  void Join(const v1::JoinSessionRequest& request, const CallTimes& times,
             const Reply<v1::JoinSessionResponse>& reply);
-  void Leave(const v1::LeaveSessionRequest& request, CallTimes times,
+  void Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
              const Reply<v1::LeaveSessionResponse>& reply);
   absl::StatusOr<v1::ListDevicesResponse> ListDevices(const v1::ListDevicesRequest& request) const;
   v1::DescribeClusterResponse Describe() const;
@@ -57,16 +57,16 @@ class SessionAdmin {
   };
 
   void ExpireWaitingJoins(Instant now);
-  void JoinByFounding(const v1::JoinSessionRequest& request, CallTimes times,
+  void JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
                       const Reply<v1::JoinSessionResponse>& reply);
   void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
-             CallTimes times, const Reply<v1::JoinSessionResponse>& reply);
+             const CallTimes& times, const Reply<v1::JoinSessionResponse>& reply);
   absl::Status CheckNew(const std::string& name) const;
   void Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
              const OnFounded& next);
   // Calls `next` once each of `members` has answered, or with the error that names those who did
   // not.
-  void Ask(const Members& members, const std::string& name, CallTimes times,
+  void Ask(const Members& members, const std::string& name, const CallTimes& times,
            std::function<void(absl::Status)> next);
   absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
   SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
@@ -76,7 +76,7 @@ class SessionAdmin {
                                       std::optional<SessionChange> founding, uint64_t& id) const;
   template <typename Request, typename Response>
   void CommitAndDescribe(const Request& request, SessionRecord record, const SessionChange& change,
-                         CallTimes times, const Reply<Response>& reply);
+                         const CallTimes& times, const Reply<Response>& reply);
   template <typename Response>
   void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
                      const Reply<Response>& reply, Response response);

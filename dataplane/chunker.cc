@@ -74,7 +74,7 @@ std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryPinner& pinner)
 }
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
-  const auto piece = std::make_shared<Piece>();
+  auto piece = std::make_shared<Piece>();
   if (MemoryPinner* pinner = gpu_pinner()) {
     const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kShortestDirectRun);
     FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kOnGpu));

@@ -64,7 +64,7 @@ absl::StatusOr<Element> ParseTypeCode(const std::string& text) {
 // A type code, or a record's fields: (name, type) or (name, type, shape) each.
 absl::StatusOr<Element> ParseDescription(const Json& description) {
   if (description.is_string()) return ParseTypeCode(description.get<std::string>());
-  const absl::Status malformed = Invalid("the header's 'descr' is missing or malformed");
+  absl::Status malformed = Invalid("the header's 'descr' is missing or malformed");
   if (!description.is_array()) return malformed;
   Element record;
   for (const Json& field : description) {

@@ -187,9 +187,9 @@ class Cutter {
     const v1::PlacedNode& placed = graph_[number];
     if (const std::optional<Spot> spot = chooser_.SpotOf(placed)) return *spot;
     const std::optional<Builtin> op = BuiltinAt(number);
-    const absl::StatusOr<Spot> other = op == Builtin::kVariable || IsAssignment(op)
-                                           ? Invalid("a variable cannot move")
-                                           : chooser_.Choose(placed.node(), near);
+    absl::StatusOr<Spot> other = op == Builtin::kVariable || IsAssignment(op)
+                                     ? Invalid("a variable cannot move")
+                                     : chooser_.Choose(placed.node(), near);
     if (other.ok()) return other;
     return Error(absl::StatusCode::kUnavailable, "it was placed on ", placed.worker(),
                  placed.device(), ", which is gone or has lost its op, and ",

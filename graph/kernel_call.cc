@@ -31,8 +31,7 @@ bool KernelCall::IsQuick() const {
 
 absl::Status KernelCall::Run(std::stop_token cancelled) {
   cancelled_ = std::move(cancelled);
-  const absl::Status status =
-      kernel_.builtin ? RunBuiltin(*kernel_.builtin, *this) : RunRegistered();
+  absl::Status status = kernel_.builtin ? RunBuiltin(*kernel_.builtin, *this) : RunRegistered();
   inputs_.clear();
   if (status.ok()) return status;
   return Error(status.code(), "the node ", Quoted(node()), " (", Printable(kernel_.op),
@@ -89,7 +88,7 @@ absl::StatusOr<Tensor> KernelCall::Allocate(size_t index, DType dtype, const Dim
   if (origin == Origin::kOther) {
     for (const Tensor& input : inputs_) origin = std::max(origin, input.view().origin);
   }
-  FERRY_ASSIGN_OR_RETURN(const Tensor tensor, kernel_.device->Allocate(dtype, shape, origin));
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, kernel_.device->Allocate(dtype, shape, origin));
   outputs_[index] = tensor;
   return tensor;
 }

@@ -54,7 +54,7 @@ nlohmann::json MeasureScatter(const std::string& transport) {
   const Cache cache;
   Member reader("reader/0", master.address(), transport);
   const RemotePool remote = Checked(reader.session.Open("kv", "owner/0"));
-  std::mt19937 random(1);  // NOLINT(cert-msc*): the same blocks in every run.
+  std::mt19937 random(1);  // The same blocks in every run.
   std::vector<double> submitting;
   std::vector<std::pair<double, double>> seconds;
   for (int round = 0; round < 3 * kRounds; ++round) {

@@ -70,7 +70,8 @@ class Weights {
   std::vector<int> tensor_numbers_;
 };
 
-const Weights::Part kWhole = {{0, 0}, {kRows, kColumns}};  // NOLINT(cert-err58-cpp)
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+const Weights::Part kWhole = {{0, 0}, {kRows, kColumns}};
 
 // How far the process has grown since it was made.
 class Growth {

@@ -17,6 +17,7 @@ Function* Verb(const char* name) {
 std::optional<int> QueryMtu(ibv_device* device, int port) {
   ibv_context* context = Verb<decltype(ibv_open_device)>("ibv_open_device")(device);
   if (context == nullptr) return std::nullopt;
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the query fills it.
   ibv_port_attr attributes{};
   const int error = Verb<int(ibv_context*, uint8_t, ibv_port_attr*)>("ibv_query_port")(
       context, port, &attributes);

@@ -75,8 +75,9 @@ std::optional<GpuAllocation> CudaAllocationAt(const void* address) {
                       CU_POINTER_ATTRIBUTE_CONTEXT,     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                       CU_POINTER_ATTRIBUTE_RANGE_SIZE,  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                       CU_POINTER_ATTRIBUTE_BUFFER_ID};
-  std::array<void*, names.size()> values = {&type, &managed,        &context,      &start,
-                                            &size, &allocation.gpu, &allocation.id};
+  std::array<void*, names.size()> values = {&type,         &managed, static_cast<void*>(&context),
+                                            &start,        &size,    &allocation.gpu,
+                                            &allocation.id};
   if (Cuda().cuPointerGetAttributes(names.size(), names.data(), values.data(),
                                     DevicePointer(address)) != CUDA_SUCCESS ||
       type != CU_MEMORYTYPE_DEVICE) {

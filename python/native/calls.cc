@@ -15,6 +15,7 @@ nb::handle error_types;
 
 nb::str Text(std::string_view text) {
   return nb::steal<nb::str>(
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows.
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 

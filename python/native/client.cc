@@ -69,7 +69,7 @@ class Coordination {
         })) {}
   ~Coordination() {
     // A child that the hook forked has no such thread.
-    if (forked()) std::ignore = new std::future<absl::Status>(std::move(outcome_));
+    if (forked()) std::ignore = new (std::nothrow) std::future<absl::Status>(std::move(outcome_));
     if (!outcome_.valid()) return;
     verdict_.set_value(absl::CancelledError("the hook failed"));
     cancel_.request_stop();

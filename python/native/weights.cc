@@ -18,6 +18,7 @@ class HeldPublication {
   HeldPublication(nb::object views, Publication publication)
       : views_(std::move(views)), publication_(std::move(publication)) {}
   HeldPublication(HeldPublication&& other) noexcept
+      // NOLINTNEXTLINE(performance-move-constructor-init): a publication is a shared handle.
       : views_(std::move(other.views_)), publication_(other.publication_) {}
   // A fetch's future may have a copy, which would outlive the views.
   ~HeldPublication() {

@@ -156,7 +156,7 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources,
   std::vector<Piece> uncovered;
   assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
   problems.AddUncovered(targets, uncovered);
-  const absl::Status status = problems.ToStatus();
+  absl::Status status = problems.ToStatus();
   if (status.ok()) return targets;
   if (!sources.complete() && problems.only_gaps()) {
     return WithContext(

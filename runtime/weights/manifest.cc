@@ -96,7 +96,7 @@ absl::StatusOr<std::string> EncodeManifest(const std::vector<LocalShard>& shards
 }
 
 absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded) {
-  const absl::Status malformed = absl::DataLossError("its list of shards is malformed");
+  absl::Status malformed = absl::DataLossError("its list of shards is malformed");
   v1::Manifest lists;
   if (!lists.ParseFromString(encoded)) return malformed;
   const int count = lists.name_sizes_size();

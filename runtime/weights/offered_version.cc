@@ -51,8 +51,7 @@ absl::Status OfferedVersion::Describe(ServedCall& call) const {
 }
 
 absl::Status OfferedVersion::Select(const v1::ReadShards& read, Reading& reading) const {
-  const absl::Status outside =
-      absl::InvalidArgumentError("the read lies outside the published shards");
+  absl::Status outside = absl::InvalidArgumentError("the read lies outside the published shards");
   auto next = read.dims().begin();
   for (uint32_t place : read.shards()) {
     if (place >= shards_.size()) return outside;

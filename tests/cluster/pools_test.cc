@@ -1,5 +1,7 @@
 // What pools accept and refuse, and how leases end.
 
+#include <future>
+
 #include "tests/cluster/local_cluster.h"
 
 namespace tensorferry {

@@ -1,6 +1,7 @@
 // Which version a fetch gets, and from whom.
 
 #include <filesystem>
+#include <list>
 
 #include "base/system.h"
 #include "tests/cluster/local_cluster.h"

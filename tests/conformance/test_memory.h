@@ -15,11 +15,13 @@ class TestSession : public Session {
  public:
   explicit TestSession(Session session) : Session(std::move(session)) {}
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): they move tensors to the GPU.
   Future<void> Send(std::string_view name, const TensorView& tensor, const SendOptions& options);
   Future<void> Send(std::string_view name, const TensorGroup& group, const SendOptions& options);
   Future<Message> Recv(std::string_view name, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorGroup& out, const RecvOptions& options);
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 };
 
 // Checks what a test could not see for itself.

@@ -176,6 +176,7 @@ class SoftRoce : public Rdma {
   static void SetRail(int rail, bool up) {
     if (ListRdmaPorts().at(rail).active() == up) return;
     const std::string command = absl::StrCat("ip link set roce", rail, up ? " up" : " down");
+    // NOLINTNEXTLINE(bugprone-command-processor): the commands are our own.
     ASSERT_EQ(std::system(command.c_str()), 0);
     ASSERT_TRUE(Eventually([&] { return ListRdmaPorts().at(rail).active() == up; }));
   }

@@ -26,6 +26,7 @@ constexpr double kMostGrowthMib = 16;
 constexpr double kMostAddedDescriptors = 4;
 
 void Shell(const std::string& command) {
+  // NOLINTNEXTLINE(bugprone-command-processor): the commands are our own.
   if (std::system(command.c_str()) != 0) throw std::runtime_error(command + " failed");
 }
 

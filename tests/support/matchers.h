@@ -14,6 +14,7 @@ namespace tensorferry {
 
 using enum absl::StatusCode;
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): used within one expression.
 inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
 template <typename T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {

@@ -110,6 +110,7 @@ class CountingPinner : public MemoryPinner {
 TEST(PayloadPins, TenThousandViewsOfOneAllocationAreOneRegistration) {
   Data memory(10'000 * 100);
   std::vector<TensorView> views;
+  views.reserve(10'000);
   for (size_t i = 0; i < 10'000; ++i)
     views.emplace_back(&memory[i * 7919 % 10'000 * 100], Dims{60});
   CountingPinner pinner;
