@@ -232,17 +232,19 @@ class Receiver : public FileEnd {
 absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options,
                       Console& console) {
   absl::StatusOr<InputFile> file = InputFile::Open(transfer.path);
-  return WithContext(
-      "cannot send " + Printable(transfer.path),
-      file.ok() ? Sender(transfer, std::move(*file)).Run(options, console) : file.status());
+  const std::string context = "cannot send " + Printable(transfer.path);
+  if (!file.ok()) return WithContext(context, file.status());
+  Sender sender(transfer, *std::move(file));
+  return WithContext(context, sender.Run(options, console));
 }
 
 absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
                          Console& console) {
   absl::StatusOr<std::unique_ptr<OutputFile>> file = OutputFile::Create(transfer.path);
-  return WithContext(
-      "cannot receive " + Printable(transfer.path),
-      file.ok() ? Receiver(transfer, std::move(*file)).Run(options, console) : file.status());
+  const std::string context = "cannot receive " + Printable(transfer.path);
+  if (!file.ok()) return WithContext(context, file.status());
+  Receiver receiver(transfer, *std::move(file));
+  return WithContext(context, receiver.Run(options, console));
 }
 
 }  // namespace tensorferry

@@ -91,6 +91,7 @@ class MasterServer::Impl {
 
   template <typename Listen, typename Handler, typename... OnDropped>
   void Serve(Listen listen, Handler handler, OnDropped... on_dropped) {
+    // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests change `times`.
     const auto serve = [this, handler]<typename Response>(const auto& request, CallTimes times,
                                                           const Reply<Response>& send) {
       const std::lock_guard lock(mutex_);

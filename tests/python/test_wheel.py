@@ -29,7 +29,7 @@ print(open("/proc/self/maps").read())
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    # It lies as deep as build/release, so ccache has most of its objects.
+    # With the depth, flags and compiler name of build/release, ccache has most of its objects.
     build = [
         sys.executable,
         "-m",
@@ -40,8 +40,9 @@ def venv(tmp_path_factory):
         "-w",
         folder,
         "-Cbuild-dir=build/wheel",
+        f"-Ccmake.define.TENSORFERRY_WERROR={os.environ.get('CI', 'OFF')}",
     ]
-    subprocess.run(build, env=CLEAN, check=True)
+    subprocess.run(build, env={"CXX": "c++"} | CLEAN, check=True)
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], env=CLEAN, check=True)
     install = [folder / "venv/bin/pip", "install", "-q", "--no-index", *folder.glob("*.whl")]
     subprocess.run(install, env=CLEAN, check=True)
