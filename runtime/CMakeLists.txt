@@ -12,6 +12,7 @@ ferry_folder(runtime
   pools/exposed_pool.cc
   pools/lease.cc
   pools/opened_pool.cc
+  pools/overlap.cc
   pools/paged_tensor.cc
   pools/pool_table.cc
   receive_operation.cc

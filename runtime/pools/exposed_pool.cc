@@ -1,24 +1,12 @@
 #include "runtime/pools/exposed_pool.h"
 
-#include "absl/container/flat_hash_set.h"
-
 #include "base/limits.h"
+#include "runtime/pools/overlap.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr size_t kEndsRemembered = 10'000;
-
-absl::Status CheckApart(const BlockIndex& index, const v1::MoveBlocks& move) {
-  if (move.caller_index().empty()) return absl::OkStatus();
-  const absl::flat_hash_set<int64_t> callers(move.caller_index().begin(),
-                                             move.caller_index().end());
-  for (int64_t number : index.numbers()) {
-    if (callers.contains(number))
-      return Invalid("block ", number, " would be both read and written");
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
@@ -30,11 +18,11 @@ ExposedPool::ExposedPool(std::string name, std::vector<PagedTensor> layers, GpuE
       options_(options) {
   v1::PoolLayout layout;
   layout.set_id(id_);
+  layout.set_process(ProcessIdentity());
   layout.set_block_dim(options.block_dim);
   for (const PagedTensor& layer : layers_) {
     v1::PoolLayout::Layer& described = *layout.add_layers();
     described.set_name(layer.name);
-    described.set_identity(layer.Identity());
     described.set_dtype(static_cast<uint32_t>(layer.view.dtype));
     described.mutable_shape()->Add(layer.view.shape.begin(), layer.view.shape.end());
   }
@@ -127,7 +115,6 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
                    move.block_count(), " of its own");
   }
   if (move.write()) FERRY_RETURN_IF_ERROR(CheckDistinct(*index));
-  FERRY_RETURN_IF_ERROR(CheckApart(*index, move));
 
   std::vector<DimRange> slices;
   for (const auto& range : move.slices())
@@ -139,6 +126,7 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
     FERRY_ASSIGN_OR_RETURN(const Box part, Narrow(layer.view.shape, options_.block_dim, slices));
     FERRY_RETURN_IF_ERROR(layer.AppendTo(blocks, part, index));
   }
+  FERRY_RETURN_IF_ERROR(CheckApart(move, layers_, *index, blocks));
   return blocks;
 }
 

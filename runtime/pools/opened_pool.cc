@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "runtime/pools/overlap.h"
 
 namespace tensorferry {
 namespace {
@@ -46,10 +47,10 @@ absl::StatusOr<OpenedPool> OpenedPool::From(std::string name, std::string owner,
   pool.name_ = std::move(name);
   pool.owner_ = std::move(owner);
   pool.id_ = layout.id();
+  pool.in_this_process_ = layout.process() == ProcessIdentity();
   pool.block_dim_ = layout.block_dim();
   for (const v1::PoolLayout::Layer& layer : layout.layers()) {
     pool.places_[layer.name()] = pool.layers_.size();
-    pool.identities_.push_back(layer.identity());
     pool.layers_.push_back({layer.name(), static_cast<DType>(layer.dtype()),
                             Dims(layer.shape().begin(), layer.shape().end())});
   }
@@ -94,15 +95,13 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
     const absl::StatusOr<uint32_t> place = Fit(tensor, blocks);
     if (!place.ok()) return InLayer(tensor.name, place.status());
     move.add_layers(*place);
-    if (tensor.Identity() == identities_[*place] && move.caller_index().empty()) {
-      move.mutable_caller_index()->Add(index->numbers().begin(), index->numbers().end());
-    }
     FERRY_RETURN_IF_ERROR(
         WithContext(blocks.local_index ? "in the caller's tensors"
                                        : "in the caller's tensors, for which no index was given",
                     tensor.AppendTo(plan.local, Box::Whole(tensor.view.shape), index)));
     plan.extents.emplace_back(tensor.extent, tensor.gpu);
   }
+  if (in_this_process_) DescribeCallersBlocks(tensors, *index, move);
   *move.mutable_lease() = NameOf(plan.lease_id);
   move.set_write(write);
   move.set_block_count(index->size());

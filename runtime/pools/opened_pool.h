@@ -49,9 +49,9 @@ class OpenedPool {
   std::string name_;
   std::string owner_;
   uint64_t id_ = 0;
+  bool in_this_process_ = false;
   int block_dim_ = 0;
   std::vector<RemotePool::Layer> layers_;
-  std::vector<uint64_t> identities_;
   absl::flat_hash_map<std::string, uint32_t> places_;
 };
 

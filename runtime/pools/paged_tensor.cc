@@ -1,13 +1,10 @@
 #include "runtime/pools/paged_tensor.h"
 
-#include <unistd.h>
-
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 
 #include "base/limits.h"
-#include "base/system.h"
 #include "runtime/send_operation.h"
 
 namespace tensorferry {
@@ -49,11 +46,6 @@ absl::StatusOr<std::vector<PagedTensor>> PagedTensor::From(const TensorGroup& gr
     layers.push_back(*std::move(layer));
   }
   return layers;
-}
-
-uint64_t PagedTensor::Identity() const {
-  static const uint64_t salt = RandomId();
-  return (salt * getpid()) ^ reinterpret_cast<uintptr_t>(view.data);
 }
 
 absl::Status PagedTensor::CheckIndex(const BlockIndex& index) const {

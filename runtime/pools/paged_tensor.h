@@ -24,8 +24,6 @@ struct PagedTensor {
                                                        Access access, Locator& locator);
 
   int64_t block_count() const { return view.shape[block_dim]; }
-  // The same for views that begin at one address of one process.
-  uint64_t Identity() const;
   absl::Status CheckIndex(const BlockIndex& index) const;
   // Appends `part` of each of those blocks. `part` spans all the blocks.
   absl::Status AppendTo(Payload& payload, const Box& part,

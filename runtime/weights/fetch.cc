@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/footprint.h"
 #include "devices/local_work.h"
 #include "runtime/weights/reader.h"
 #include "runtime/weights/targets.h"
@@ -16,33 +17,6 @@ MemberContext OnOwnThread(MemberContext member) {
   member.callbacks = ProgressEngine::Callbacks::kLeaveToOthers;
   return member;
 }
-
-// The addresses that some shards span.
-class Footprint {
- public:
-  explicit Footprint(const std::vector<LocalShard>& shards) {
-    for (const LocalShard& shard : shards) {
-      if (shard.extent.empty()) continue;
-      ranges_.emplace_back(shard.extent.data(), shard.extent.data() + shard.extent.size());
-    }
-    std::sort(ranges_.begin(), ranges_.end());
-    for (size_t i = 1; i < ranges_.size(); ++i) {
-      ranges_[i].second = std::max(ranges_[i].second, ranges_[i - 1].second);
-    }
-  }
-
-  bool Touches(const LocalShard& shard) const {
-    const std::byte* end = shard.extent.data() + shard.extent.size();
-    const auto after = std::partition_point(ranges_.begin(), ranges_.end(),
-                                            [end](const auto& range) { return range.first < end; });
-    return !shard.extent.empty() && after != ranges_.begin() &&
-           std::prev(after)->second > shard.extent.data();
-  }
-
- private:
-  // Each start, with the highest end so far.
-  std::vector<std::pair<const std::byte*, const std::byte*>> ranges_;
-};
 
 }  // namespace
 
@@ -120,12 +94,12 @@ absl::StatusOr<std::vector<std::shared_ptr<OfferedVersion>>> Fetch::ReplicasInTh
     return absl::OkStatus();
   }));
   if (offered.empty() || !request_.out) return offered;
-  const Footprint written(*request_.out);
+  const Footprint written = FootprintOfExtents(*request_.out);
   std::erase_if(offered, [&](const auto& version) {
     // A publisher may gather the rest of its version around its own shards.
     if (!version->offer.replica() && version->edition == edition) return true;
     return std::none_of(version->shards().begin(), version->shards().end(),
-                        [&](const LocalShard& shard) { return written.Touches(shard); });
+                        [&](const LocalShard& shard) { return written.Touches(shard.extent); });
   });
   for (const auto& version : offered) {
     if (version->offer.replica()) continue;

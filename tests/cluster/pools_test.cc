@@ -96,6 +96,40 @@ TEST_F(Pools, BlocksMoveWithinOneTensorOnlyIfApart) {
   EXPECT_EQ(BlockOfCache(3), BlockOfCache(1));
 }
 
+TEST_F(Pools, OtherViewsOfThePoolAreComparedByAddress) {
+  Expose({.writable = true});
+  const Data before = cache_;
+  const auto from = [&](int64_t byte) -> TensorGroup {
+    return {{"k", TensorView(&cache_[byte], {3, kBlock})}};
+  };
+  const auto overlaps = Fails(kInvalidArgument, "both read and written");
+  const BlockLease lease = Must(pool().Lease({0, 1, 2}));
+  EXPECT_THAT(remote().Read({.ticket = lease.ticket()}, from(kBlock)).Wait(), overlaps);
+  EXPECT_THAT(remote().Read({.index = {{0, 1, 2}}}, from(3 * kBlock - 1)).Wait(), overlaps);
+  EXPECT_THAT(remote().Write({.index = {{5, 6, 7}}}, from(2 * kBlock + 1)).Wait(), overlaps);
+  const TensorGroup transposed = {
+      {"k", TensorView(cache_.data(), {kBlocks, kBlock}, {1, kBlocks})}};
+  EXPECT_THAT(remote().Read({.index = {{7}}}, transposed).Wait(), overlaps);
+  EXPECT_EQ(cache_, before);
+
+  EXPECT_OK(remote().Read({.index = {{0, 1, 2}}}, from(3 * kBlock)).Wait());
+  for (int64_t block : {0, 1, 2}) EXPECT_EQ(BlockOfCache(block + 3), BlockOfCache(block));
+}
+
+TEST_F(Pools, LayersThatChangePlacesOverlap) {
+  Data values = Pattern(kBlocks * kBlock, 2);
+  const auto layers = [](Data& k, Data& v) -> TensorGroup {
+    return {{"k", TensorView(k.data(), {kBlocks, kBlock})},
+            {"v", TensorView(v.data(), {kBlocks, kBlock})}};
+  };
+  const Pool both = Must(a_.Expose("both", layers(cache_, values)));
+  RemotePool opened = Must(b_.Open("both", "a/0"));
+  EXPECT_THAT(opened.Read({.index = {{0}}}, layers(values, cache_)).Wait(),
+              Fails(kInvalidArgument, "both read and written"));
+  EXPECT_OK(opened.Read({.index = {{1}}}, layers(values, cache_)).Wait());
+  EXPECT_TRUE(std::equal(values.begin(), values.begin() + kBlock, cache_.begin() + kBlock));
+}
+
 TEST_F(Pools, LeaseThatAnotherHasTakenOverOutlivesItsFirstReader) {
   Expose();
   const BlockLease lease = Must(pool().Lease({1}));
