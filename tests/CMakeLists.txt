@@ -29,6 +29,7 @@ endfunction()
 
 # One part at a time, with no network.
 ferry_tests(unit
+  backoff_test.cc
   device_name_test.cc
   link_property_test.cc
   link_test.cc
