@@ -45,7 +45,7 @@ def when_done(transfer: _core.Transfer, callback: Callable[[], None]) -> None:
 
 
 def _run(bell: int) -> None:
-    while os.eventfd_read(bell):
+    while os.read(bell, 8):  # Unlike eventfd_read, it goes on after a signal.
         _deliver()
 
 

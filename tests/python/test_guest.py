@@ -52,6 +52,26 @@ def test_any_import_order(programs, order):
     )
 
 
+def test_signals_that_reach_the_events_thread_do_not_end_it(programs):
+    programs.run(
+        """
+        import asyncio, signal, threading
+
+        async def main():
+            signal.signal(signal.SIGUSR1, lambda *_: None)
+            (events,) = (each for each in threading.enumerate() if each.name == "tensorferry")
+            for _ in range(50):
+                received = b.irecv("x", source="a/0")
+                signal.pthread_kill(events.ident, signal.SIGUSR1)
+                asyncio.get_running_loop().call_later(0.001, lambda: a.send("x", b"y", to="b/0"))
+                await asyncio.wait_for(received, 30)
+
+        asyncio.run(main())
+        """,
+        preamble=CLUSTER,
+    )
+
+
 def test_ctrl_c_ends_every_blocking_call_and_loses_nothing(programs):
     program = programs.start(
         """
