@@ -11,7 +11,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Folders.cmake)
 
-foreach(folder base proto formats devices dataplane control runtime graph api perf cli examples)
+foreach(folder base proto formats devices dataplane control runtime graph jobs api perf cli examples)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,6 +1,9 @@
 ferry_folder(api
   callable.cc
   client.cc
+  client_datasets.cc
+  client_jobs.cc
+  consumer.cc
   graceful_stop.cc
   graph.cc
   master.cc
@@ -14,7 +17,7 @@ ferry_folder(api
   worker.cc
   worker_addresses.cc
   worker_runtime.cc
-  LINKS ferry_graph)
+  LINKS ferry_jobs)
 
 # The one library that users link.
 add_library(tensorferry SHARED $<TARGET_OBJECTS:ferry_api> $<TARGET_OBJECTS:ferry_base>)
@@ -23,6 +26,6 @@ target_include_directories(tensorferry PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(tensorferry PUBLIC cxx_std_20)
 target_link_libraries(tensorferry
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::time
-  PRIVATE ferry_graph)
+  PRIVATE ferry_jobs)
 target_link_options(tensorferry PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

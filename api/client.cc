@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
+
+#include "api/client_impl.h"
 #include "api/graph_impl.h"
 #include "base/device_name.h"
 #include "base/status.h"
-#include "base/system.h"
-#include "control/lease_keeper.h"
-#include "control/master_client.h"
 #include "control/session_config.h"
 #include "graph/literal.h"
 #include "graph/nodes.h"
@@ -60,40 +60,7 @@ absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
   return absl::OkStatus();
 }
 
-struct Connection {
-  Connection(const HostPort& address, const Trust& trust) : trust(trust), master(address, trust) {}
-
-  const Trust trust;
-  MasterClient master;
-  LeaseKeeper leases{master};
-};
-
 }  // namespace
-
-class Client::Impl {
- public:
-  Impl(const HostPort& master, const Trust& trust, absl::Duration timeout)
-      : connection_(master, trust), timeout_(timeout) {}
-
-  template <typename Request>
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests are given an id.
-  auto Call(Request request, const CallOptions& options)
-      -> decltype(std::declval<MasterClient>().Call(request, {})) {
-    FERRY_RETURN_IF_ERROR(connection_.Check());
-    if constexpr (requires { request.request_id(); }) request.set_request_id(RandomId());
-    return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
-  }
-
-  absl::Duration TimeoutOf(const CallOptions& options) const {
-    return options.timeout.value_or(timeout_);
-  }
-  const Trust& trust() const { return connection_->trust; }
-  LeaseKeeper& leases() { return connection_->leases; }
-
- private:
-  ProcessLocal<Connection> connection_;
-  const absl::Duration timeout_;
-};
 
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const HostPort master, MasterClient::ParseAddress(options.master));
@@ -191,7 +158,8 @@ absl::StatusOr<std::vector<OpInfo>> Client::ListOps(std::string_view session,
   for (const v1::ListOpsResponse::Entry& entry : response.ops()) {
     const v1::OpSignature& op = entry.signature();
     ops.push_back({op.name(), list(op.inputs()), list(op.outputs()), op.on_host(), op.on_gpu(),
-                   list(entry.workers())});
+                   list(entry.workers()),
+                   absl::AsciiStrToLower(v1::OpSignature::Kind_Name(op.kind()))});
   }
   return ops;
 }

@@ -56,7 +56,7 @@ std::string Graph::Node(std::string_view op, const std::vector<std::string>& inp
   node.set_device(options.device);
   node.mutable_input()->Add(inputs.begin(), inputs.end());
   for (const std::string& earlier : options.after) node.add_input("^" + earlier);
-  WriteAttrs(attrs, node);
+  WriteAttrs(attrs, *node.mutable_attr());
   impl_->status.Update(CheckUtf8(node));
   return node.name();
 }

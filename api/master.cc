@@ -4,6 +4,8 @@
 #include "base/system.h"
 #include "control/master_server.h"
 #include "graph/rules.h"
+#include "jobs/dispatcher.h"
+#include "jobs/file_ops.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
@@ -27,6 +29,8 @@ absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
   FERRY_ASSIGN_OR_RETURN(Trust trust,
                          Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
   FERRY_ASSIGN_OR_RETURN(HostPort listen, HostPort::Parse(options.listen, kDefaultMasterPort));
+  GraphRules rules = MakeGraphRules();
+  for (const v1::OpSignature& op : FileOpSignatures()) *rules.builtin_ops.Add() = op;
   return MasterSettings{std::move(listen),
                         std::move(trust),
                         absl::ToChronoNanoseconds(options.heartbeat_interval),
@@ -35,7 +39,8 @@ absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
                         static_cast<size_t>(options.max_sessions),
                         options.state_dir,
                         absl::ToChronoNanoseconds(options.watchdog),
-                        MakeGraphRules()};
+                        std::move(rules),
+                        [](const Roster& roster) { return std::make_unique<Dispatcher>(roster); }};
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "control/session_config.h"
 #include "devices/worker_devices.h"
 #include "graph/graph_service.h"
+#include "jobs/specs.h"
 
 namespace tensorferry {
 namespace {
@@ -80,8 +81,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
-  const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
-  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, watchdog, patience));
+  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, patience));
   return runtime;
 }
 
@@ -109,8 +109,10 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
   for (DeviceId id : devices_.ids()) self_.add_devices(ToString(id));
 }
 
-absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchdog,
+absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
                                   const Patience& patience) {
+  FERRY_ASSIGN_OR_RETURN(DataDirs data_dirs, DataDirs::From(options.data_dirs));
+  const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
   FERRY_RETURN_IF_ERROR(server_.Start({std::bind_front(&LinkManager::Accept, &links_),
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
@@ -129,19 +131,30 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, Nanos watchd
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
   }
   const std::lock_guard lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
-  return registration_->Start(patience);
+  if (options.run_tasks.value_or(ops_->HasSourcesOrSinks())) {
+    task_runner_.emplace(*this, ops_, std::move(data_dirs));
+  }
+  FERRY_RETURN_IF_ERROR(registration_->Start(patience));
+  if (task_runner_) task_runner_->Start();
+  return absl::OkStatus();
 }
 
 // Stopping.
 
 void WorkerRuntime::Shutdown() {
   registration_->TurnLameDuck();
+  if (task_runner_) task_runner_->Retire();
   graceful_stop_.Begin();
 }
 
 void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Dismiss(failure); }
 
 void WorkerRuntime::Drain(const Patience& patience) {
+  if (task_runner_) task_runner_->Retire();
+  {
+    const std::lock_guard lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
+    draining_.request_stop();
+  }
   size_t unfinished = 0;
   do {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
@@ -156,6 +169,8 @@ void WorkerRuntime::Stop() {
   const std::lock_guard stop_lock(stop_mutex_);
   if (!stopping_.request_stop()) return;
   const absl::Status cause = failure();
+  draining_.request_stop();
+  if (task_runner_) task_runner_->Stop();
   {
     const ProgressEngine::Lock lock(*engine_);
     sessions_.DeleteAll({cause.ok() ? Stopped() : absl::CancelledError(cause.message()),
@@ -165,7 +180,9 @@ void WorkerRuntime::Stop() {
   links_.Shutdown();
   threads_.Join();
   if (registration_) registration_->Stop();
-  if (const int running = kernel_threads_->Stop(Now() + kWaitForKernels)) {
+  const Instant deadline = Now() + kWaitForKernels;
+  const int tasks = task_runner_ ? task_runner_->AwaitOps(deadline) : 0;
+  if (const int running = tasks + kernel_threads_->Stop(deadline)) {
     Log(LogLevel::kWarning, name(), " stops with ops that have not returned: ", running);
   }
   server_.Stop();
@@ -189,6 +206,16 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Join(const std::string& sessi
   if (status.ok()) return hold;
   Release(hold.handle);
   return status;
+}
+
+absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const Patience& patience) {
+  FERRY_ASSIGN_OR_RETURN(const Hold hold,
+                         Join(SessionNameOf(job), {.timeout = TimeUntil(patience.deadline),
+                                                   .create = {.lease = absl::Seconds(1)},
+                                                   .cancel = patience.cancel}));
+  const ProgressEngine::Lock lock(*engine_);
+  FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, sessions_.Find(hold.handle));
+  return JobSession{hold.handle, session->rendezvous->port()};
 }
 
 absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Enter(const std::string& session,

@@ -18,6 +18,7 @@
 #include "dataplane/progress_engine.h"
 #include "graph/kernel_threads.h"
 #include "graph/op_registry.h"
+#include "jobs/task_runner.h"
 #include "runtime/rendezvous_manager.h"
 #include "runtime/session_manager.h"
 #include "tensorferry/worker.h"
@@ -25,7 +26,7 @@
 namespace tensorferry {
 
 // The parts of one worker, wired together. A Worker and its Sessions share it.
-class WorkerRuntime : private Registration::Listener {
+class WorkerRuntime : public JobHost, private Registration::Listener {
  public:
   static absl::StatusOr<std::shared_ptr<WorkerRuntime>> Start(const WorkerOptions& options);
 
@@ -37,13 +38,16 @@ class WorkerRuntime : private Registration::Listener {
   const std::string& name() const { return self_.name(); }
   const std::string& address() const { return self_.address(); }
   absl::Duration timeout() const { return timeout_; }
-  size_t allocation_limit() const { return allocation_limit_; }
+  size_t allocation_limit() const override { return allocation_limit_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
-  const std::shared_ptr<ProgressEngine>& engine() const { return engine_; }
-  const DeviceManager& devices() const { return devices_; }
+  const std::shared_ptr<ProgressEngine>& engine() const override { return engine_; }
+  const DeviceManager& devices() const override { return devices_; }
   const Transports& transports() const { return links_.transports(); }
   DirectoryClient& directory() { return registration_->directory(); }
+  std::stop_token draining() const override { return draining_.get_token(); }
   std::stop_token stopping() const { return stopping_.get_token(); }
+  MasterClient& master() override { return master_; }
+  const v1::Caller& caller() const override { return registration_->caller(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
   // Only for a session that is open, whose end must end the task.
@@ -55,8 +59,9 @@ class WorkerRuntime : private Registration::Listener {
     std::string worker_name;
   };
   absl::StatusOr<Hold> Join(const std::string& session, const JoinOptions& options);
+  absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const Patience& patience) override;
   // Takes a holder away, and with the last one leaves.
-  void Release(uint64_t handle);
+  void Release(uint64_t handle) override;
   // Leaves whoever holds it.
   void Abort(uint64_t handle, const absl::Status& status);
   absl::Status Close(uint64_t handle, const CallOptions& options);
@@ -85,7 +90,8 @@ class WorkerRuntime : private Registration::Listener {
  private:
   class Call;
 
-  absl::Status Serve(const WorkerAddresses& addresses, Nanos watchdog, const Patience& patience);
+  absl::Status Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
+                     const Patience& patience);
   void Drain(const Patience& patience);
   absl::StatusOr<Hold> Enter(const std::string& session, const v1::SessionConfig& config,
                              const Patience& patience);
@@ -123,12 +129,14 @@ class WorkerRuntime : private Registration::Listener {
   MasterClient master_;
   std::optional<Registration> registration_;
   TaskThreads threads_;
+  std::optional<TaskRunner> task_runner_;
 
   std::mutex news_mutex_;
   std::condition_variable_any news_arrived_;
   uint64_t news_count_ = 0;
 
   std::mutex stop_mutex_;
+  std::stop_source draining_;
   std::stop_source stopping_;
   GracefulStop graceful_stop_;  // Last, since its thread uses the rest.
 };

@@ -30,7 +30,17 @@ inline constexpr size_t kMaxPartSize = 30 << 20;  // It must fit a call.
 inline constexpr size_t kMaxOps = 1000;           // Of a worker.
 inline constexpr size_t kMaxOpArguments = 1000;   // Of an op's inputs, and of its outputs.
 inline constexpr size_t kMaxPartialFeeds = 1000;
-inline constexpr size_t kMaxCallables = 4096;  // Of one caller on one worker, in one session.
+inline constexpr size_t kMaxCallables = 4096;   // Of one caller on one worker, in one session.
+inline constexpr size_t kMaxJobNameSize = 256;  // And a dataset's.
+inline constexpr size_t kMaxDatasets = 10'000;
+inline constexpr size_t kMaxTasks = 10'000'000;      // Of a dataset.
+inline constexpr size_t kMaxTaskListSize = 1 << 30;  // Of their names together.
+inline constexpr size_t kMaxArgsSize = 64 << 10;
+inline constexpr size_t kMaxRunningJobs = 1000;
+inline constexpr size_t kMaxTasksOfWorker = 256;  // At once.
+inline constexpr size_t kMaxTasksOfConsumer = 4096;
+inline constexpr size_t kMaxConsumers = 10'000;  // Of a job.
+inline constexpr size_t kMaxPrefetch = 4096;
 // From this size on, a constant may not cross gRPC.
 inline constexpr size_t kLargeConstant = 4096;
 

@@ -1,8 +1,10 @@
 add_executable(tensorferry_command
   console.cc
+  datasets.cc
   doctor.cc
   file_transfer.cc
   host_survey.cc
+  jobs.cc
   main.cc
   model_transfer.cc
   progress_bar.cc

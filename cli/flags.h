@@ -53,6 +53,11 @@ auto ListOf(Parse parse) {
 
 inline absl::StatusOr<std::string> AnyText(const std::string& text) { return text; }
 
+inline absl::StatusOr<std::vector<std::string>> ParseTexts(const std::string& text) {
+  return ListOf<std::string>([](std::string_view item) { return AnyText(std::string(item)); })(
+      text);
+}
+
 // An unset shell variable must not turn a guard off.
 inline absl::StatusOr<std::string> SomeText(const std::string& text) {
   if (text.empty()) return Invalid("it is empty");
@@ -83,10 +88,16 @@ inline auto NumberIn(int least, int most) {
   };
 }
 
-inline absl::StatusOr<int64_t> ParseVersion(const std::string& text) {
+inline absl::StatusOr<int64_t> ParseWhole(const std::string& text) {
   int64_t version = 0;
   if (absl::SimpleAtoi(text, &version)) return version;
   return Invalid(Quoted(text), " is not a whole number");
+}
+
+inline absl::StatusOr<int64_t> ParseCount(const std::string& text) {
+  int64_t count = 0;
+  if (absl::SimpleAtoi(text, &count) && count > 0) return count;
+  return Invalid(Quoted(text), " is not a whole number from 1 up");
 }
 
 inline absl::StatusOr<std::string> ParseOp(std::string_view text) {

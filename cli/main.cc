@@ -8,7 +8,8 @@
 #include <thread>
 
 #include "cli/commands.h"
-#include "cli/flags.h"
+#include "cli/job_command_line.h"
+#include "cli/shared_flags.h"
 
 namespace tensorferry {
 namespace {
@@ -48,6 +49,7 @@ class CommandLine {
     AddFileTransfer("recv", "Receive a file from `send`", "--from", ReceiveFile);
     AddPublish();
     AddFetch();
+    jobs_.AddTo(app_, std::bind_front(&CommandLine::AddTo, this));
     AddStatus();
     AddDoctor();
     AddBench();
@@ -79,7 +81,11 @@ class CommandLine {
   using Action = std::function<absl::Status(Console&)>;
 
   Command Add(const char* name, const char* help, const Action& action) {
-    Command command(app_.add_subcommand(name, help));
+    return AddTo(app_, name, help, action);
+  }
+
+  Command AddTo(CLI::App& parent, const char* name, const char* help, const Action& action) {
+    Command command(parent.add_subcommand(name, help));
     command->callback([this, action] { action_ = action; });
     command.Switch("--json", json_, "Print one JSON object");
     return command;
@@ -101,24 +107,27 @@ class CommandLine {
     command.Option("--max-sessions", "N", master_.max_sessions, NumberIn(1, 10'000'000),
                    "The most sessions at once (10000)");
     command.Option("--state-dir", "DIR", master_.state_dir, SomeText,
-                   "A folder in which sessions outlive the master");
+                   "A folder in which sessions and jobs outlive the master");
     // Not --watchdog: a master and its workers may share an environment.
     command.Option("--idle-watchdog", "SECONDS", master_.watchdog, ParseSeconds,
                    "Stop once nobody has called for this long (inf)");
   }
 
   void AddWorker() {
-    Command command = Add("worker", "Run a stand-alone worker",
-                          [this](Console& console) { return RunWorker(worker_, console); });
+    Command command = Add("worker", "Run a stand-alone worker", [this](Console& console) {
+      worker_.run_tasks = !no_tasks_;
+      return RunWorker(worker_, console);
+    });
     AddWorkerOptions(command);
     command.Option("--gpus", "LIST", worker_.gpu.devices, ParseGpus,
                    "The GPUs to use, such as 0,1 or none (all)");
     command.Option("--watchdog", "SECONDS", worker_.watchdog, ParseSeconds,
                    "Stop once the master has been silent for this long (inf)");
-    command.Option(
-        "--plugins", "LIST", worker_.plugins,
-        ListOf<std::string>([](std::string_view path) { return AnyText(std::string(path)); }),
-        "Shared libraries with ops for graphs");
+    command.Option("--plugins", "LIST", worker_.plugins, ParseTexts,
+                   "Shared libraries with ops for graphs and jobs");
+    command.Switch("--no-tasks", no_tasks_, "Run no tasks of jobs");
+    command.Option("--data-dirs", "LIST", worker_.data_dirs, ParseTexts,
+                   "The folders that jobs' built-in sources and sink may use (all)");
     ShutdownOptions& shutdown = worker_.shutdown;
     command.Option("--shutdown-mode", "MODE", shutdown.wait_for_coordinator, ParseShutdownMode,
                    "On SIGTERM: drain, or wait-for-coordinator first (drain)");
@@ -162,24 +171,21 @@ class CommandLine {
     command->add_option("PATH", model_.path, "The file or folder")->required();
     command.Option("--as", "NAME", model_.name, SomeText,
                    "What readers ask for (the file's or folder's name, without .safetensors)");
-    command.Option("--version", "N", model_.version, ParseVersion, "Its version (0)");
+    command.Option("--version", "N", model_.version, ParseWhole, "Its version (0)");
   }
 
   void AddFetch() {
     Command command = AddModelTransfer("fetch", "Store what is published as files", FetchModel);
     command->add_option("NAME", model_.name, "What to fetch")->required();
     command->add_option("PATH", model_.path, "The file or folder to write")->required();
-    command.Option("--version", "N", model_.version, ParseVersion, "Which version (the highest)");
+    command.Option("--version", "N", model_.version, ParseWhole, "Which version (the highest)");
     command.Switch("--serve", model_.serve, "Serve other readers too, until interrupted");
   }
 
   void AddStatus() {
     Command command = Add("status", "Show workers, devices, sessions and links",
                           [this](Console& console) { return ShowStatus(client_, console); });
-    AddMasterAddress(command, client_.master);
-    AddCredentials(command, client_.credentials);
-    command.Option("--timeout", "SECONDS", client_.timeout, ParseSeconds,
-                   "How long to wait for the master (10)");
+    AddClientOptions(command, client_);
   }
 
   void AddDoctor() {
@@ -248,8 +254,7 @@ class CommandLine {
   }
 
   static void AddRdmaOptions(Command& command, RdmaOptions& rdma) {
-    const auto as_text = [](std::string_view text) { return AnyText(std::string(text)); };
-    command.Option("--rdma-devices", "LIST", rdma.devices, ListOf<std::string>(as_text),
+    command.Option("--rdma-devices", "LIST", rdma.devices, ParseTexts,
                    "The RDMA ports to use, such as mlx5_0,mlx5_1:1 (the fastest and nearest)");
     command.Option("--rdma-rails", "N", rdma.rails, NumberIn(1, 4), "How many to choose (2)");
     command.Option("--rdma-gid-index", "N", rdma.gid_index, NumberIn(0, 255), "The GID index");
@@ -259,35 +264,12 @@ class CommandLine {
                    "The traffic class");
   }
 
-  static void AddMasterAddress(Command& command, std::string& address) {
-    command
-        .Option("--master", "HOST:PORT", address, AsWritten(ParseAddress), "The master's address")
-        ->required();
-  }
-
   static void AddTransportAndTimeout(Command& command, Transport& transport,
                                      absl::Duration& timeout) {
     command.Option("--transport", "NAME", transport, ParseTransport,
                    "auto, rdma, shm or tcp (auto)");
     command.Option("--timeout", "SECONDS", timeout, ParseSeconds,
                    "The longest that any one wait may take (600)");
-  }
-
-  static void AddCredentials(Command& command, Credentials& credentials) {
-    command
-        .Option("--token-file", "FILE", credentials.token_file, SomeText,
-                "A file with the cluster's shared secret; or set TENSORFERRY_TOKEN")
-        ->each([&credentials](const std::string& path) {
-          // The flag overrides the variable, but of two variables neither does.
-          if (path != Credentials::FromEnvironment().token_file) credentials.token.clear();
-        });
-    TlsOptions& tls = credentials.tls;
-    command.Option("--tls-ca", "FILE", tls.ca, SomeText, "Who signs the cluster's certificates");
-    command.Option("--tls-cert", "FILE", tls.cert, SomeText, "This end's certificate");
-    command.Option("--tls-key", "FILE", tls.key, SomeText, "Its private key");
-    command.Option("--tls-server-name", "NAME", tls.server_name, SomeText,
-                   "The name in every server's certificate (the host that is dialled)");
-    command.Switch("--tls-mutual", tls.mutual, "Take only callers with a certificate");
   }
 
   static void AddInsecure(Command& command, bool& insecure) {
@@ -303,11 +285,13 @@ class CommandLine {
   ClientOptions client_{.timeout = absl::Seconds(10)};
   FileTransfer transfer_;
   ModelTransfer model_;
+  JobCommandLine jobs_;
   BenchPlan bench_{{"send", "pingpong"}, {8, 64 << 10, 1 << 20, 64 << 20}, {}, 0, Transport::kAuto,
                    kDefaultTimeout};
   absl::Duration bench_time_ = absl::Seconds(1);
   DeviceId bench_device_;
   bool no_staging_ = false;
+  bool no_tasks_ = false;
   std::string doctor_root_ = "/";
   absl::Duration doctor_timeout_ = absl::Seconds(10);
   std::string bench_role_;

@@ -56,6 +56,7 @@ Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
   }
   for (const OpInfo& op : ops) {
     result["ops"].push_back({{"name", op.name},
+                             {"kind", op.kind},
                              {"inputs", op.inputs},
                              {"outputs", op.outputs},
                              {"on_host", op.on_host},
@@ -99,6 +100,10 @@ std::string DescribeOps(const std::vector<OpInfo>& ops) {
   std::vector<std::string> lines;
   for (const OpInfo& op : ops) {
     if (op.workers.empty()) continue;
+    if (op.kind != "kernel") {
+      lines.push_back(absl::StrCat(op.name, "  ", op.kind, "  ", ListNames(op.workers)));
+      continue;
+    }
     lines.push_back(absl::StrCat(op.name, "(", absl::StrJoin(op.inputs, ", "), ") -> (",
                                  absl::StrJoin(op.outputs, ", "), ") ", op.on_host ? " CPU" : "",
                                  op.on_gpu ? " GPU" : "", "  ", ListNames(op.workers)));

@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kApplicationId = 0x54466572;
 constexpr int kResponsesKept = 100;
+constexpr char kBadRow[] = "a row does not match its checksum";
 
 // Each `row` is a message of proto/journal.proto after its checksum, since SQLite has none.
 constexpr char kSchema[] = R"(
@@ -26,10 +27,12 @@ constexpr char kSchema[] = R"(
   CREATE TABLE responses (number INTEGER PRIMARY KEY, row BLOB NOT NULL);
 )";
 
-// Made where it is missing, so a file without it has no graphs.
-constexpr char kGraphSchema[] = R"(
+// Made where they are missing, so a file without them has no graphs, datasets or jobs.
+constexpr char kOptionalTables[] = R"(
   CREATE TABLE IF NOT EXISTS graphs
       (session INTEGER, version INTEGER, row BLOB NOT NULL, PRIMARY KEY (session, version));
+  CREATE TABLE IF NOT EXISTS records (owner INTEGER, kind INTEGER, number INTEGER,
+      row BLOB NOT NULL, PRIMARY KEY (owner, kind, number));
 )";
 
 std::string Seal(const google::protobuf::MessageLite& message) {
@@ -112,7 +115,8 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder
   }
   FERRY_RETURN_IF_ERROR(journal->Connect(/*is_new=*/false));
   FERRY_RETURN_IF_ERROR(journal->Read(stored));
-  FERRY_RETURN_IF_ERROR(journal->Execute(kGraphSchema));
+  FERRY_RETURN_IF_ERROR(journal->Execute(kOptionalTables));
+  FERRY_RETURN_IF_ERROR(journal->ReadRecords(stored.records));
   return journal;
 }
 
@@ -168,7 +172,7 @@ absl::Status Journal::CheckFile() {
 }
 
 absl::Status Journal::Read(Transaction& stored) {
-  absl::Status bad_row = Damaged("a row does not match its checksum");
+  absl::Status bad_row = Damaged(kBadRow);
   std::map<uint64_t, SessionChange> sessions;
   Statement session(*this, "SELECT id, version, row FROM sessions");
   while (session.Next()) {
@@ -211,6 +215,16 @@ absl::Status Journal::Read(Transaction& stored) {
   return request.status();
 }
 
+absl::Status Journal::ReadRecords(std::vector<Record>& records) {
+  Statement select(*this, "SELECT row FROM records ORDER BY owner, kind, number");
+  while (select.Next()) {
+    auto record = std::make_shared<v1::StoredRecord>();
+    if (!Unseal(select.Bytes(0), *record)) return Damaged(kBadRow);
+    records.push_back(std::move(record));
+  }
+  return select.status();
+}
+
 // Writing.
 
 absl::Status Journal::Write(const Transaction& transaction) {
@@ -220,6 +234,7 @@ absl::Status Journal::Write(const Transaction& transaction) {
       for (const SessionChange& change : part->changes) FERRY_RETURN_IF_ERROR(Store(change));
       FERRY_RETURN_IF_ERROR(Store(part->requests));
     }
+    FERRY_RETURN_IF_ERROR(StoreRecords(transaction));
     return Execute("COMMIT");
   }();
   if (!status.ok()) {
@@ -233,7 +248,8 @@ absl::Status Journal::Write(const Transaction& transaction) {
 }
 
 void Journal::WriteEventually(const Transaction& transaction) {
-  auto& [changes, requests] = backlog_;
+  auto& changes = backlog_.changes;
+  auto& requests = backlog_.requests;
   changes.insert(changes.end(), transaction.changes.begin(), transaction.changes.end());
   requests.insert(requests.end(), transaction.requests.begin(), transaction.requests.end());
   if (requests.size() > 2 * RequestLog::kWindow) {
@@ -280,6 +296,18 @@ absl::Status Journal::Store(const SessionChange& change) {
         .Run();
   }
   return Statement(*this, "UPDATE sessions SET version = ? WHERE id = ?", change.version, id).Run();
+}
+
+absl::Status Journal::StoreRecords(const Transaction& transaction) {
+  for (const Record& record : transaction.records) {
+    FERRY_RETURN_IF_ERROR(Statement(*this, "REPLACE INTO records VALUES (?, ?, ?, ?)",
+                                    record->owner(), record->kind_case(), record->number(), *record)
+                              .Run());
+  }
+  for (const uint64_t owner : transaction.erased_owners) {
+    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM records WHERE owner = ?", owner).Run());
+  }
+  return absl::OkStatus();
 }
 
 // A response that lists a session's members may be large, so fewer of those are kept.

@@ -13,20 +13,28 @@ struct sqlite3;
 
 namespace tensorferry {
 
+// Shared, so that a long list of tasks is in memory once.
+using Record = std::shared_ptr<const v1::StoredRecord>;
+
 // Changes that are stored together or not at all.
 struct Transaction {
-  bool empty() const { return changes.empty() && requests.empty(); }
+  bool empty() const {
+    return changes.empty() && requests.empty() && erased_owners.empty() && records.empty();
+  }
 
   std::vector<SessionChange> changes = {};
   std::vector<v1::StoredRequest> requests = {};
+  // Of datasets and jobs, and only for Write. Stored ones come in order of owner, kind and number.
+  std::vector<Record> records = {};
+  std::vector<uint64_t> erased_owners = {};
 };
 
-// A master's sessions in its state folder, which one master has at a time. Not thread-safe.
+// A master's state folder, which one master has at a time. Not thread-safe.
 class Journal {
  public:
   static constexpr int kSchemaVersion = 1;
 
-  // Fills `stored` with what makes every session anew. An error leaves what is there as it was.
+  // Fills `stored` with what makes the state anew. An error leaves what is there as it was.
   static absl::StatusOr<std::unique_ptr<Journal>> Open(const std::string& folder,
                                                        Transaction& stored);
   explicit Journal(std::string path) : path_(std::move(path)) {}
@@ -44,6 +52,9 @@ class Journal {
   void WriteEventually(const Transaction& transaction);
   void Tick(Instant now);
 
+  // The error for stored contents that make no sense.
+  absl::Status Damaged(std::string_view how) const;
+
  private:
   class Statement;
 
@@ -51,11 +62,12 @@ class Journal {
   absl::Status Connect(bool is_new);
   absl::Status CheckFile();
   absl::Status Read(Transaction& stored);
+  absl::Status ReadRecords(std::vector<Record>& records);
+  absl::Status StoreRecords(const Transaction& transaction);
   absl::Status Store(const SessionChange& change);
   absl::Status Store(const std::vector<v1::StoredRequest>& requests);
   absl::Status Execute(const std::string& sql);
   absl::Status Explain(int code) const;
-  absl::Status Damaged(std::string_view how) const;
 
   const std::string path_;
   sqlite3* database_ = nullptr;

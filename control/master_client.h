@@ -10,6 +10,7 @@
 #include "base/network.h"
 #include "control/trust.h"
 #include "proto/control.pb.h"
+#include "proto/jobs.pb.h"
 
 namespace tensorferry {
 
@@ -34,6 +35,17 @@ namespace tensorferry {
   X(DescribeCluster, true)      \
   X(PlanStep, true)             \
   X(ListOps, true)              \
+  X(CreateDataset, true)        \
+  X(ReadDataset, true)          \
+  X(ListDatasets, true)         \
+  X(DeleteDataset, true)        \
+  X(SubmitJob, true)            \
+  X(DescribeJob, true)          \
+  X(ListJobs, true)             \
+  X(CancelJob, true)            \
+  X(PullTasks, true)            \
+  X(ReportTasks, true)          \
+  X(ConsumeJob, true)           \
   X(AwaitLameDucks, true)       \
   X(ShutdownWorkers, true)      \
   X(ShutdownMaster, true)

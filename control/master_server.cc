@@ -1,6 +1,7 @@
 #include "control/master_server.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -33,6 +34,7 @@ class MasterServer::Impl {
         roster_(settings.heartbeat_interval, settings.heartbeat_misses),
         graphs_(roster_, table_, settings.graph_rules),
         admin_(roster_, table_, graphs_, settings.session_lease, settings.max_sessions),
+        jobs_(settings.make_jobs ? settings.make_jobs(roster_) : nullptr),
         server_(service_, settings.listen, settings.trust) {}
 
   absl::Status Start() {
@@ -42,6 +44,7 @@ class MasterServer::Impl {
       ServeSessions();
       ServeDirectory();
       ServeGraphs();
+      if (jobs_) ServeJobs();
       ServeShutdowns();
       ticker_ = std::jthread([this] { RunClock(); });
     });
@@ -56,6 +59,7 @@ class MasterServer::Impl {
       directory_.Shutdown();
       dismissals_.Shutdown();
       admin_.Shutdown();
+      if (jobs_) jobs_->Shutdown();
       roster_.Shutdown();
       table_.Shutdown();
     }
@@ -84,6 +88,7 @@ class MasterServer::Impl {
     }
     last_tick_ = last_call_ = Now();
     if (journal && !journal->is_new()) settled_at_ = last_tick_ + kReconnectTime;
+    if (jobs_) FERRY_RETURN_IF_ERROR(jobs_->Restore(journal.get(), stored.records, last_tick_));
     table_.Restore(std::move(journal), stored, last_tick_);
     for (const v1::StoredRequest& receipt : stored.requests) requests_.Restore(receipt);
     return absl::OkStatus();
@@ -192,6 +197,21 @@ class MasterServer::Impl {
     Serve(&Service::RequestListOps, std::bind_front(&GraphDesk::ListOps, &graphs_));
   }
 
+  void ServeJobs() {
+    const auto handler = [this](const auto& request, const CallTimes& times, const auto& reply) {
+      if constexpr (requires { jobs_->Answer(request); }) {
+        reply(jobs_->Answer(request));
+      } else {
+        jobs_->Serve(request, times, reply);
+      }
+      if (jobs_->has_news()) job_news_.notify_one();
+    };
+#define FERRY_SERVE(method) Serve(&Service::Request##method, handler);
+    FERRY_PROMPT_JOB_METHODS(FERRY_SERVE)
+    FERRY_WAITING_JOB_METHODS(FERRY_SERVE)
+#undef FERRY_SERVE
+  }
+
   void ServeShutdowns() {
     Serve(&Service::RequestAwaitLameDucks,
           [this](const auto&, const CallTimes& times, const auto& reply) {
@@ -209,9 +229,24 @@ class MasterServer::Impl {
   void RunClock() {
     const Nanos tick =
         std::min<Nanos>(settings_.heartbeat_interval / 10, std::chrono::milliseconds(25));
-    while (Tick() && Patience{.cancel = stopping_.get_token()}.Pause(tick)) {
-    }
+    while (Tick()) DispatchUntil(Now() + tick);
     Stop();
+  }
+
+  void DispatchUntil(Instant next_tick) {
+    const std::stop_token stop = stopping_.get_token();
+    if (!jobs_) return void(Patience{.cancel = stop}.Pause(next_tick - Now()));
+    std::unique_lock lock(mutex_);
+    do {
+      job_news_.wait_until(lock, stop, std::min(next_tick, rest_until_), [] { return false; });
+      const Instant start = Now();
+      if (stop.stop_requested() || start < rest_until_) return;
+      jobs_->Dispatch(start);
+      // Resting as long leaves half of the time to the calls, which then share the next flush.
+      const Instant end = Now();
+      rest_until_ = end + std::min<Nanos>(end - start, std::chrono::seconds(1));
+    } while (Now() < next_tick &&
+             job_news_.wait_until(lock, stop, next_tick, [this] { return jobs_->has_news(); }));
   }
 
   // Whether to go on.
@@ -256,6 +291,9 @@ class MasterServer::Impl {
   Barriers barriers_{table_};
   Directory directory_{table_};
   Dismissals dismissals_{roster_};
+  const std::unique_ptr<JobService> jobs_;
+  std::condition_variable_any job_news_;
+  Instant rest_until_;
 
   Service service_;
   RpcServer server_;

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "control/job_service.h"
 #include "control/placed_graph.h"
 #include "control/trust.h"
 
@@ -22,6 +23,8 @@ struct MasterSettings {
   std::string state_dir = {};
   Nanos watchdog = Nanos::max();
   GraphRules graph_rules = {};
+  // Unset: the master has no data service.
+  std::function<std::unique_ptr<JobService>(const Roster&)> make_jobs = {};
 };
 
 // Serves the master's parts over gRPC, and gives them their time.

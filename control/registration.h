@@ -63,6 +63,7 @@ class Registration {
   void Follow(uint64_t member_id);
   void TurnLameDuck();
   void CountStep(uint64_t member_id, Nanos latency, bool failed);
+  const v1::Caller& caller() const { return caller_; }
   DirectoryClient& directory() { return directory_; }
 
  private:

@@ -61,6 +61,7 @@ class Roster {
   // Null if there is none.
   const Entry* Find(uint64_t incarnation) const;
   const Entry* Find(const WorkerName& name) const;
+  Nanos timeout() const { return timeout_; }
   // In order of name.
   std::vector<const Entry*> List() const;
 

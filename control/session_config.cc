@@ -10,11 +10,6 @@
 namespace tensorferry {
 namespace {
 
-absl::Status CheckName(const char* what, std::string_view name, size_t longest) {
-  if (!name.empty() && name.size() <= longest && IsUtf8(name)) return absl::OkStatus();
-  return Invalid("a ", what, "'s name is 1 to ", longest, " bytes of UTF-8, unlike ", Quoted(name));
-}
-
 absl::StatusOr<v1::ClusterTask> MakeTask(const std::string& name, const std::string& holder) {
   v1::ClusterTask task;
   FERRY_ASSIGN_OR_RETURN(const WorkerName parsed, WorkerName::Parse(name));
@@ -34,6 +29,11 @@ absl::StatusOr<v1::ClusterTask> MakeTask(const std::string& name, const std::str
 }
 
 }  // namespace
+
+absl::Status CheckName(const char* what, std::string_view name, size_t longest) {
+  if (!name.empty() && name.size() <= longest && IsUtf8(name)) return absl::OkStatus();
+  return Invalid("a ", what, "'s name is 1 to ", longest, " bytes of UTF-8, unlike ", Quoted(name));
+}
 
 absl::Status CheckSessionName(std::string_view name) {
   return CheckName("session", name, kMaxSessionNameSize);

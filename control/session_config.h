@@ -14,6 +14,8 @@
 
 namespace tensorferry {
 
+// `what` is such as "session".
+absl::Status CheckName(const char* what, std::string_view name, size_t longest);
 absl::Status CheckSessionName(std::string_view name);
 absl::Status CheckBarrierName(std::string_view name);
 

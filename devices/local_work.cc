@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/status.h"
+#include "devices/locator.h"
 
 namespace tensorferry {
 namespace {
@@ -37,6 +38,19 @@ absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience) {
     }
   } while (patience.Pause(std::chrono::microseconds(50)));
   return false;
+}
+
+absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,
+                                 void* stream, const std::stop_token& cancel) {
+  FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
+  Locator locator(devices);
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
+  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(stream));
+  for (const std::shared_ptr<GpuEvent>& work : earlier_work) {
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, {.cancel = cancel}));
+    if (!ended) return absl::CancelledError("cancelled");
+  }
+  return gpu;
 }
 
 absl::Status CopyTensor(const TensorView& from, Gpu* from_gpu, const TensorView& to, Gpu* to_gpu) {

@@ -5,12 +5,17 @@
 
 #include "base/clock.h"
 #include "base/elementwise.h"
+#include "devices/device_manager.h"
 #include "devices/gpu.h"
 
 namespace tensorferry {
 
 // Waits for a caller's GPU work, or with endless patience for our own. False if patience ran out.
 absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience);
+
+// Checks a caller's tensor, and waits for the work on `stream`. Returns its GPU.
+absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,
+                                 void* stream, const std::stop_token& cancel);
 
 // A null GPU is the host. The views have one dtype and shape, and do not overlap.
 absl::Status CopyTensor(const TensorView& from, Gpu* from_gpu, const TensorView& to, Gpu* to_gpu);

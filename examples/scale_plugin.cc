@@ -1,4 +1,4 @@
-// A plug-in with one op. Start a worker with it:
+// A plug-in with an op for graphs and a source for jobs. Start a worker with it:
 //   tensorferry worker --master HOST --name stage/0 --plugins libscale_plugin.so
 
 #include <algorithm>
@@ -23,8 +23,18 @@ absl::Status Scale(tensorferry::OpContext& context) {
   return absl::OkStatus();
 }
 
+// Makes an element of each index in the task's range.
+absl::Status Count(tensorferry::SourceContext& context) {
+  for (int64_t index = context.task().start; index < context.task().stop; ++index) {
+    absl::Status status = context.Emit(tensorferry::TensorView(&index, {}));
+    if (!status.ok()) return status;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void tensorferry_ops_v1(std::vector<tensorferry::Op>& ops) {
   ops.push_back({.name = "scale", .inputs = {"float32"}, .outputs = {"float32"}, .kernel = Scale});
+  ops.push_back({.name = "count", .source = Count});
 }

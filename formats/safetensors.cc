@@ -181,11 +181,13 @@ absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header) {
   return file;
 }
 
-absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors) {
+absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors,
+                                                  std::map<std::string, std::string> metadata) {
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
     return SizeOf(a.second.dtype) > SizeOf(b.second.dtype);
   });
-  Json root = {{"__metadata__", {{"format", "pt"}}}};  // Without it, transformers refuses the file.
+  metadata["format"] = "pt";  // Without it, transformers refuses the file.
+  Json root = {{"__metadata__", metadata}};
   uint64_t end = 0;
   for (const auto& [name, tensor] : tensors) {
     const auto* type = std::find_if(

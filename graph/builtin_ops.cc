@@ -101,7 +101,7 @@ std::optional<Builtin> FindBuiltin(const std::string& op) {
 
 absl::StatusOr<BuiltinSettings> BuiltinSettings::Read(Builtin op, const v1::Node& node) {
   using enum Builtin;
-  FERRY_ASSIGN_OR_RETURN(Attrs attrs, ReadAttrs(node));
+  FERRY_ASSIGN_OR_RETURN(Attrs attrs, ReadAttrs(node.attr()));
   AttrReader reader(std::move(attrs));
   BuiltinSettings settings;
   if (op == kPlaceholder || op == kVariable || op == kCast) reader.Read("dtype", settings.dtype);

@@ -30,6 +30,11 @@ inline const v1::OpSignature& SignatureOf(Builtin op) {
   return BuiltinSignatures()[static_cast<size_t>(op)];
 }
 
+// The built-in sources. The first is also the built-in sink.
+inline constexpr char kSafetensorsOp[] = "safetensors";
+inline constexpr char kNpyOp[] = "npy";
+inline bool IsFileOp(const std::string& op) { return op == kSafetensorsOp || op == kNpyOp; }
+
 // Its first input names the variable that it changes, and is not read.
 inline bool IsAssignment(std::optional<Builtin> op) {
   return op == Builtin::kAssign || op == Builtin::kAssignAdd;

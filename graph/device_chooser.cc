@@ -11,7 +11,7 @@ const v1::OpSignature* DeviceChooser::Host::FindOp(const std::string& op) const 
   if (const std::optional<Builtin> builtin = FindBuiltin(op)) return &SignatureOf(*builtin);
   const auto found =
       std::find_if(ops->begin(), ops->end(), [&](const auto& each) { return each.name() == op; });
-  return found == ops->end() ? nullptr : &*found;
+  return found == ops->end() || found->kind() != v1::OpSignature::KERNEL ? nullptr : &*found;
 }
 
 DeviceChooser::DeviceChooser(const GraphRules::Hosts& hosts) {

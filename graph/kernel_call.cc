@@ -5,7 +5,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/local_work.h"
-#include "devices/locator.h"
 
 namespace tensorferry {
 namespace {
@@ -46,7 +45,7 @@ absl::Status KernelCall::RunRegistered() {
   Gpu* gpu = kernel_.device->gpu;
   FERRY_ASSIGN_OR_RETURN(const auto scope,
                          gpu != nullptr ? gpu->MakeCurrent() : std::shared_ptr<void>());
-  FERRY_RETURN_IF_ERROR(CallUsersCode());
+  FERRY_RETURN_IF_ERROR(CallUsersCode(kernel_.registered->op.kernel, *this));
   if (gpu != nullptr) {
     FERRY_ASSIGN_OR_RETURN(const auto work, gpu->Mark(nullptr));
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, {.cancel = cancelled_}));
@@ -61,14 +60,6 @@ absl::Status KernelCall::RunRegistered() {
                    " where its signature says ", Absl(NameOf(wanted)));
   }
   return absl::OkStatus();
-}
-
-absl::Status KernelCall::CallUsersCode() try {
-  return kernel_.registered->kernel(*this);
-} catch (const std::exception& error) {
-  return Error(absl::StatusCode::kUnknown, "it threw: ", error.what());
-} catch (...) {
-  return absl::UnknownError("it threw");
 }
 
 absl::StatusOr<Tensor> KernelCall::OwnInput(size_t index) {
@@ -98,14 +89,7 @@ absl::StatusOr<Tensor> KernelCall::AllocateOutput(size_t index, DType dtype, con
 }
 
 absl::Status KernelCall::CopyOutput(size_t index, const TensorView& value, void* stream) {
-  FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(value, Access::kRead));
-  Locator locator(*kernel_.devices);
-  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(value.device, bytes));
-  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(stream));
-  for (const std::shared_ptr<GpuEvent>& work : earlier_work) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, {.cancel = cancelled_}));
-    if (!ended) return absl::CancelledError("cancelled");
-  }
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, AwaitTensor(*kernel_.devices, value, stream, cancelled_));
   // `value` may be a view of what this replaces.
   const std::optional<Tensor> replaced = index < outputs_.size() ? outputs_[index] : std::nullopt;
   FERRY_ASSIGN_OR_RETURN(const Tensor output,

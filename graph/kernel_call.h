@@ -58,7 +58,6 @@ class KernelCall : public OpContext {
 
  private:
   absl::Status RunRegistered();
-  absl::Status CallUsersCode();
   absl::StatusOr<Tensor> Allocate(size_t index, DType dtype, const Dims& shape, Origin origin);
 
   Kernel& kernel_;

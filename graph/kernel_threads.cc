@@ -11,7 +11,6 @@
 namespace tensorferry {
 namespace {
 
-constexpr int kMostThreads = 256;
 constexpr Nanos kLongestIdle = std::chrono::seconds(30);
 
 thread_local const KernelThreads* owner_of_this_thread = nullptr;
@@ -20,11 +19,11 @@ thread_local const KernelThreads* owner_of_this_thread = nullptr;
 
 absl::Status KernelThreads::Submit(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
-  if (idle_ <= tasks_.size() && threads_ == kMostThreads && !std::exchange(warned_, true)) {
-    Log(LogLevel::kWarning, "a worker runs its limit of ", kMostThreads,
+  if (idle_ <= tasks_.size() && threads_ == most_threads_ && !std::exchange(warned_, true)) {
+    Log(LogLevel::kWarning, "a worker runs its limit of ", most_threads_,
         " ops at once, and further ones wait; those of aborted steps count until they return");
   }
-  if (idle_ <= tasks_.size() && threads_ < kMostThreads) {
+  if (idle_ <= tasks_.size() && threads_ < most_threads_) {
     try {
       std::thread([self = shared_from_this()] { self->Serve(); }).detach();
       ++threads_;

@@ -17,6 +17,8 @@ namespace tensorferry {
 // may call it.
 class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
  public:
+  explicit KernelThreads(int most_threads = 256) : most_threads_(most_threads) {}
+
   absl::Status Submit(std::function<void()> task);
   // Lets the threads end once the tasks have run. Returns how many still run at the deadline.
   int Stop(Instant deadline);
@@ -24,6 +26,7 @@ class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
  private:
   void Serve();
 
+  const int most_threads_;
   std::mutex mutex_;
   std::condition_variable work_arrived_;
   std::condition_variable thread_ended_;

@@ -29,9 +29,9 @@ absl::Status AtNode(const std::string& name, const absl::Status& status) {
   return status.ok() ? status : WithContext("the node " + Quoted(name), status);
 }
 
-absl::StatusOr<Attrs> ReadAttrs(const v1::Node& node) {
+absl::StatusOr<Attrs> ReadAttrs(const AttrList& list) {
   Attrs attrs;
-  for (const v1::Attr& attr : node.attr()) {
+  for (const v1::Attr& attr : list) {
     const auto [entry, is_new] = attrs.try_emplace(attr.name());
     if (!is_new) return Invalid("it has the attr ", Quoted(attr.name()), " twice");
     switch (attr.value_case()) {
@@ -57,7 +57,7 @@ absl::StatusOr<Attrs> ReadAttrs(const v1::Node& node) {
   return attrs;
 }
 
-void WriteAttrs(const Attrs& attrs, v1::Node& node) {
+void WriteAttrs(const Attrs& attrs, AttrList& list) {
   struct Writer {
     void operator()(bool flag) const { attr->set_flag(flag); }
     void operator()(int64_t integer) const { attr->set_integer(integer); }
@@ -70,7 +70,7 @@ void WriteAttrs(const Attrs& attrs, v1::Node& node) {
     v1::Attr* attr;
   };
   for (const auto& [name, value] : attrs) {
-    v1::Attr* attr = node.add_attr();
+    v1::Attr* attr = list.Add();
     attr->set_name(name);
     std::visit(Writer{attr}, value);
   }

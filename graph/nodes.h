@@ -25,7 +25,8 @@ absl::Status CheckNodeName(const std::string& name);
 // `the node "x": ...`.
 absl::Status AtNode(const std::string& name, const absl::Status& status);
 
-absl::StatusOr<Attrs> ReadAttrs(const v1::Node& node);
-void WriteAttrs(const Attrs& attrs, v1::Node& node);
+using AttrList = google::protobuf::RepeatedPtrField<v1::Attr>;
+absl::StatusOr<Attrs> ReadAttrs(const AttrList& list);
+void WriteAttrs(const Attrs& attrs, AttrList& list);
 
 }  // namespace tensorferry

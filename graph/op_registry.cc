@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <set>
 
 #include "base/limits.h"
@@ -48,17 +49,30 @@ absl::StatusOr<std::shared_ptr<const OpRegistry>> OpRegistry::Load(
 }
 
 absl::Status OpRegistry::Add(Op op) {
-  Entry entry{SignatureOf(op), std::move(op.kernel)};
-  FERRY_RETURN_IF_ERROR(CheckSignature(entry.signature));
-  if (!entry.kernel) return Invalid("it has no kernel");
-  if (FindBuiltin(op.name)) return Invalid("a built-in op has that name");
-  if (!entries_.emplace(op.name, std::move(entry)).second) return Invalid("it is given twice");
+  const v1::OpSignature signature = SignatureOf(op);
+  FERRY_RETURN_IF_ERROR(CheckSignature(signature));
+  const int bodies = (op.kernel ? 1 : 0) + (op.source ? 1 : 0) + (op.sink ? 1 : 0);
+  if (bodies == 0) return Invalid("it has no kernel, source or sink");
+  if (bodies > 1) return Invalid("it has more than one of kernel, source and sink");
+  if (op.kernel ? FindBuiltin(op.name).has_value() : IsFileOp(op.name)) {
+    return Invalid("a built-in op has that name");
+  }
+  if (!entries_.emplace(signature.name(), Entry{signature, std::move(op)}).second) {
+    return Invalid("it is given twice");
+  }
   return absl::OkStatus();
 }
 
-const OpRegistry::Entry* OpRegistry::Find(const std::string& name) const {
+const OpRegistry::Entry* OpRegistry::Find(const std::string& name,
+                                          v1::OpSignature::Kind kind) const {
   const auto found = entries_.find(name);
-  return found == entries_.end() ? nullptr : &found->second;
+  const bool fits = found != entries_.end() && found->second.signature.kind() == kind;
+  return fits ? &found->second : nullptr;
+}
+
+bool OpRegistry::HasSourcesOrSinks() const {
+  return std::any_of(entries_.begin(), entries_.end(),
+                     [](const auto& entry) { return !entry.second.op.kernel; });
 }
 
 OpSignatures OpRegistry::Signatures() const {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/status.h"
 #include "control/placed_graph.h"
 #include "tensorferry/op.h"
 
@@ -15,14 +16,15 @@ class OpRegistry {
  public:
   struct Entry {
     v1::OpSignature signature;
-    std::function<absl::Status(OpContext&)> kernel;
+    Op op;
   };
 
   static absl::StatusOr<std::shared_ptr<const OpRegistry>> Load(
       std::vector<Op> ops, const std::vector<std::string>& plugins);
 
   // Null if there is none.
-  const Entry* Find(const std::string& name) const;
+  const Entry* Find(const std::string& name, v1::OpSignature::Kind kind) const;
+  bool HasSourcesOrSinks() const;
   OpSignatures Signatures() const;
 
  private:
@@ -30,5 +32,14 @@ class OpRegistry {
 
   std::map<std::string, Entry> entries_;
 };
+
+template <typename Function, typename Context>
+absl::Status CallUsersCode(const Function& function, Context& context) try {
+  return function(context);
+} catch (const std::exception& error) {
+  return Error(absl::StatusCode::kUnknown, "it threw: ", error.what());
+} catch (...) {
+  return absl::UnknownError("it threw");
+}
 
 }  // namespace tensorferry

@@ -64,7 +64,7 @@ absl::Status Part::AddNode(const v1::PartNode& given, const std::string& caller)
   kernel.device = device;
   kernel.output_count = given.output_count();
   kernel.builtin = FindBuiltin(kernel.op);
-  FERRY_ASSIGN_OR_RETURN(kernel.attrs, ReadAttrs(given.op()));
+  FERRY_ASSIGN_OR_RETURN(kernel.attrs, ReadAttrs(given.op().attr()));
   return kernel.builtin ? PrepareBuiltin(*kernel.builtin, given, kernel)
                         : PrepareRegistered(given, kernel);
 }
@@ -108,7 +108,7 @@ absl::Status Part::PrepareBuiltin(Builtin op, const v1::PartNode& given, Kernel&
 }
 
 absl::Status Part::PrepareRegistered(const v1::PartNode& given, Kernel& kernel) const {
-  kernel.registered = workshop.ops->Find(kernel.op);
+  kernel.registered = workshop.ops->Find(kernel.op, v1::OpSignature::KERNEL);
   if (kernel.registered == nullptr || !RunsOn(kernel.registered->signature, kernel.device->id)) {
     return Invalid("this worker has no op ", Quoted(kernel.op), " for ", given.device());
   }

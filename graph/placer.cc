@@ -175,7 +175,7 @@ class Placer {
     }
     FERRY_ASSIGN_OR_RETURN(const BuiltinSettings settings,
                            builtin ? BuiltinSettings::Read(*builtin, node) : BuiltinSettings());
-    FERRY_ASSIGN_OR_RETURN(const Attrs attrs, ReadAttrs(node));
+    FERRY_ASSIGN_OR_RETURN(const Attrs attrs, ReadAttrs(node.attr()));
     FERRY_ASSIGN_OR_RETURN(DTypes outputs, InferDTypes(signature, inputs, attrs));
     if (builtin == Builtin::kConstant) {
       FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(node.value()));

@@ -67,6 +67,8 @@ v1::OpSignature SignatureOf(const Op& op) {
   signature.mutable_outputs()->Add(op.outputs.begin(), op.outputs.end());
   signature.set_on_host(op.on_host);
   signature.set_on_gpu(op.on_gpu);
+  if (op.source) signature.set_kind(v1::OpSignature::SOURCE);
+  if (op.sink) signature.set_kind(v1::OpSignature::SINK);
   return signature;
 }
 

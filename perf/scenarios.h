@@ -21,9 +21,14 @@ nlohmann::json MeasurePlanning();
 nlohmann::json MeasureGraphMove(const std::string& transport);
 nlohmann::json MeasureTrivialStep(const std::string& transport);
 nlohmann::json MeasureLargeGraph();
+nlohmann::json MeasureElements(const std::string& transport);
+nlohmann::json MeasureDispatch(bool has_consumers);
+nlohmann::json MeasureLargeJob();
 
 void ServeBlocks(const std::string& master, const std::string& transport);
 void ServeGraph(const std::string& transport);
+void ServeElements(const std::string& master, const std::string& transport);
+void ServeDispatcher(const std::string& state_dir);
 void ServeTrainer(const std::string& master, const std::string& transport, int task, int trainers,
                   int tensors);
 void ServeRollout(const std::string& master, const std::string& transport, int task, int tensors);
@@ -32,13 +37,15 @@ inline constexpr int kRounds = 5;
 
 // A worker in the one session.
 struct Member {
-  Member(const std::string& name, const std::string& master, const std::string& transport)
+  Member(const std::string& name, const std::string& master, const std::string& transport,
+         const std::vector<Op>& ops = {})
       : worker(Checked(Worker::Start({.name = name,
                                       .master = master,
                                       .transport = Checked(ParseTransport(transport)),
                                       .timeout = absl::Minutes(2),
                                       .gpu = {.devices = std::vector<int>()},
-                                      .credentials = {}}))),
+                                      .credentials = {},
+                                      .ops = ops}))),
         session(Checked(worker.Join("scenario"))) {}
 
   Worker worker;

@@ -24,6 +24,16 @@ int main(int argc, char** argv) try {
     print(MeasureTrivialStep(words[1]));
   } else if (is("graph-large", 0)) {
     print(MeasureLargeGraph());
+  } else if (is("elements", 1)) {
+    print(MeasureElements(words[1]));
+  } else if (is("dispatch", 0) || is("dispatch-batch", 0)) {
+    print(MeasureDispatch(is("dispatch", 0)));
+  } else if (is("job-large", 0)) {
+    print(MeasureLargeJob());
+  } else if (is("serve-elements", 2)) {
+    ServeElements(words[1], words[2]);
+  } else if (is("serve-dispatcher", 1)) {
+    ServeDispatcher(words[1]);
   } else if (is("serve-graph", 1)) {
     ServeGraph(words[1]);
   } else if (is("serve-blocks", 2)) {
@@ -34,8 +44,8 @@ int main(int argc, char** argv) try {
     ServeRollout(words[1], words[2], std::stoi(words[3]), std::stoi(words[4]));
   } else {
     throw std::runtime_error(
-        "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step TRANSPORT, or "
-        "scenarios planning|graph-large");
+        "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step|elements TRANSPORT, "
+        "or scenarios planning|graph-large|dispatch|dispatch-batch|job-large");
   }
   return 0;
 } catch (const std::exception& error) {

@@ -1,5 +1,5 @@
 set(root ${PROJECT_BINARY_DIR}/generated)
-set(messages control directory graph journal link peer)
+set(messages control directory graph jobs journal link peer)
 list(TRANSFORM messages APPEND .proto OUTPUT_VARIABLE protos)
 list(APPEND protos services.proto)
 list(TRANSFORM messages REPLACE ".+" "${root}/proto/\\0.pb.cc")

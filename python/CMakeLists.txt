@@ -8,6 +8,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/client.cc
   native/events.cc
   native/graphs.cc
+  native/jobs.cc
   native/module.cc
   native/ops.cc
   native/pools.cc

@@ -31,6 +31,7 @@ endfunction()
 ferry_tests(unit
   backoff_test.cc
   device_name_test.cc
+  dispatcher_test.cc
   link_property_test.cc
   link_test.cc
   master_logic_test.cc
@@ -41,13 +42,15 @@ ferry_tests(unit
   strided_test.cc
   tensor_file_test.cc
   text_and_network_test.cc
-  LINKS ferry_runtime ferry_formats ferry_perf GTest::gmock_main)
+  LINKS ferry_jobs ferry_perf GTest::gmock_main)
 
 # Several workers in one process.
 ferry_tests(cluster
   coordination_test.cc
   graph_building_test.cc
   graph_steps_test.cc
+  job_faults_test.cc
+  jobs_test.cc
   lifecycle_test.cc
   planes_test.cc
   pools_test.cc
@@ -66,6 +69,7 @@ ferry_tests(conformance
   graphs_test.cc
   harness.cc
   host_memory.cc
+  jobs_test.cc
   matching_test.cc
   pools_test.cc
   tensors_test.cc
@@ -113,6 +117,7 @@ if(TENSORFERRY_HAS_CUDA)
     faults_test.cc
     gpu_data.cc
     graphs_test.cc
+    jobs_test.cc
     mirrored_memory.cc
     paths_test.cc
     sharing_test.cc
@@ -120,7 +125,7 @@ if(TENSORFERRY_HAS_CUDA)
     LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
-    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,graphs_test|host_memory|pools_test|weights_test>")
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,graphs_test|host_memory|jobs_test|pools_test|weights_test>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
   add_executable(cuda_soak

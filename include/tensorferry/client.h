@@ -13,6 +13,7 @@
 
 #include "tensorferry/export.h"
 #include "tensorferry/graph.h"
+#include "tensorferry/job.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
 
@@ -37,6 +38,7 @@ struct OpInfo {
   bool on_host = false;
   bool on_gpu = false;
   std::vector<std::string> workers;  // None for a built-in op, which every worker has.
+  std::string kind = "kernel";       // Or "source" or "sink".
 };
 
 struct LinkInfo {
@@ -106,10 +108,30 @@ class TENSORFERRY_API Client {
   // The full names of a session's devices, or without a session of all.
   absl::StatusOr<std::vector<std::string>> ListDevices(std::string_view session = {},
                                                        const CallOptions& options = {});
-  // Likewise the ops that graphs can use, by name.
+  // Likewise the ops that graphs and jobs can use, by name.
   absl::StatusOr<std::vector<OpInfo>> ListOps(std::string_view session = {},
                                               const CallOptions& options = {});
   absl::StatusOr<ClusterInfo> Describe(const CallOptions& options = {});
+
+  // Repeatable with the same contents; with others, a name in use is ALREADY_EXISTS.
+  absl::Status CreateDataset(std::string_view name, const Dataset& dataset,
+                             const CallOptions& options = {});
+  absl::StatusOr<Dataset> ReadDataset(std::string_view name, const CallOptions& options = {});
+  absl::StatusOr<std::vector<DatasetInfo>> ListDatasets(const CallOptions& options = {});
+  // Deletes no file. It fails while a running job reads the dataset.
+  absl::Status DeleteDataset(std::string_view name, const CallOptions& options = {});
+
+  // If the same job is running under that name, it is returned, so every rank may submit it. An
+  // ended job gives up its name.
+  absl::StatusOr<JobInfo> SubmitJob(std::string_view dataset, const JobOptions& job = {},
+                                    const CallOptions& options = {});
+  absl::StatusOr<JobInfo> DescribeJob(std::string_view name, const CallOptions& options = {});
+  // The running jobs and the last 100 others, oldest first, without `workers` and `skipped_tasks`.
+  absl::StatusOr<std::vector<JobInfo>> ListJobs(const CallOptions& options = {});
+  // Waits for its end. ABORTED unless it has succeeded.
+  absl::StatusOr<JobInfo> AwaitJob(std::string_view name, const CallOptions& options = {});
+  // A job that has ended stays as it is.
+  absl::StatusOr<JobInfo> CancelJob(std::string_view name, const CallOptions& options = {});
 
   // Waits until there are lame ducks, calls `hook` with their names on this thread, and tells them
   // to go unless it fails. Their sessions work while it runs, so it can save a checkpoint.

@@ -23,7 +23,8 @@ struct MasterOptions {
   // For sessions that name no lease of their own.
   absl::Duration session_lease = absl::Seconds(60);
   int max_sessions = 10'000;
-  // A folder in which sessions outlive the master. Unset: a restarted master has none.
+  // A folder in which sessions, datasets and jobs outlive the master. Unset: a restarted master
+  // has none.
   std::string state_dir = {};
   // The master stops once nobody has called it for this long.
   absl::Duration watchdog = absl::InfiniteDuration();

@@ -1,13 +1,15 @@
-// Ops of your own, for graphs. This file and those that it includes need no linking beyond Abseil's
-// status, so a plug-in works in any worker.
+// Ops of your own, for graphs and jobs. This file and those that it includes need no linking beyond
+// Abseil's status, so a plug-in works in any worker.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <stop_token>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -19,7 +21,7 @@
 
 namespace tensorferry {
 
-// A node's settings.
+// A node's settings, or the arguments of a source or sink.
 using Attrs =
     std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>>;
 
@@ -46,6 +48,61 @@ class TENSORFERRY_API OpContext {
   virtual absl::Status CopyOutput(size_t index, const TensorView& value, void* stream) = 0;
 };
 
+// A piece of a dataset: a file, a range of indices, or a range within a file. Its source says what
+// these mean.
+struct Task {
+  static constexpr int64_t kEnd = INT64_MAX;
+
+  std::string name = {};
+  int64_t start = 0;
+  int64_t stop = kEnd;
+
+  friend bool operator==(const Task&, const Task&) = default;
+};
+
+// One thing that a source made.
+struct Element {
+  // A lone tensor, or a group in its source's order.
+  Tensor tensor;
+  std::vector<std::pair<std::string, Tensor>> group;
+  bool is_group = false;
+  int64_t epoch = 0;
+  int64_t task = 0;   // Its task's place in the dataset.
+  int64_t index = 0;  // Its own place in the task.
+};
+
+// One run of one task. It is valid until the source or sink returns, for one thread at a time.
+class TENSORFERRY_API TaskContext {
+ public:
+  virtual ~TaskContext() = default;
+
+  virtual const Task& task() const = 0;
+  virtual int64_t task_index() const = 0;
+  virtual int64_t epoch() const = 0;
+  virtual const Attrs& args() const = 0;
+  // Requested once nobody wants the rest.
+  virtual std::stop_token cancelled() const = 0;
+};
+
+class TENSORFERRY_API SourceContext : public TaskContext {
+ public:
+  // Hands over one element, from any device, after the work that is on the cudaStream_t `stream`.
+  // It waits while the consumer is behind, and returns once the memory is free. After an error,
+  // return.
+  virtual absl::Status Emit(const TensorView& tensor, void* stream = nullptr) = 0;
+  virtual absl::Status Emit(const TensorGroup& group, void* stream = nullptr) = 0;
+};
+
+class TENSORFERRY_API SinkContext : public TaskContext {
+ public:
+  // What to write, whole or not at all. It becomes the name of a task in the new dataset. A task
+  // that is run again has the same.
+  virtual const std::string& path() const = 0;
+  // The task's next element, in host memory, or nothing after its last.
+  virtual absl::StatusOr<std::optional<Element>> Next() = 0;
+};
+
+// It has one of `kernel`, `source` and `sink`.
 struct Op {
   std::string name;
   // The type of each: a dtype such as "float32"; "any"; a variable such as "T", which is the same
@@ -58,6 +115,10 @@ struct Op {
   std::function<absl::Status(OpContext&)> kernel = {};
   bool on_host = true;
   bool on_gpu = false;
+  // For jobs. Each runs once for each task, on a thread of the worker's, and may block. An error or
+  // exception fails the task.
+  std::function<absl::Status(SourceContext&)> source = {};
+  std::function<absl::Status(SinkContext&)> sink = {};
 };
 
 }  // namespace tensorferry

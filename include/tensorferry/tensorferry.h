@@ -5,6 +5,7 @@
 #include "tensorferry/errors.h"
 #include "tensorferry/future.h"
 #include "tensorferry/graph.h"
+#include "tensorferry/job.h"
 #include "tensorferry/master.h"
 #include "tensorferry/op.h"
 #include "tensorferry/path.h"

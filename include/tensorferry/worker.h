@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 
 #include "tensorferry/export.h"
+#include "tensorferry/job.h"
 #include "tensorferry/op.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
@@ -62,9 +63,13 @@ struct WorkerOptions {
   // The most bytes that one receive allocates.
   size_t allocation_limit = size_t{256} << 30;
 
-  // What graphs may run here besides the built-in ops, and paths of plug-ins with more.
+  // What graphs and jobs may run here besides the built-in ops, and paths of plug-ins with more.
   std::vector<Op> ops = {};
   std::vector<std::string> plugins = {};
+  // Whether it runs jobs' tasks. Unset: if it has a source or sink of its own.
+  std::optional<bool> run_tasks = {};
+  // The folders in which the built-in sources and sink may work. Unset: all.
+  std::vector<std::string> data_dirs = {};
 
   std::stop_token cancel = {};  // Ends Start's wait for the master.
 };
@@ -105,6 +110,9 @@ class TENSORFERRY_API Worker {
 
   // Creates the session or attaches to it.
   absl::StatusOr<Session> Join(std::string_view session, const JoinOptions& options = {});
+
+  // Becomes one of a job's consumers. It waits for a job that has not been submitted yet.
+  absl::StatusOr<Consumer> Consume(std::string_view job, const ConsumeOptions& options = {});
 
   // Registers the memory under `tensor` for RDMA once, for every transfer that lies inside it.
   // Drop the result before freeing the memory. Without RDMA it does nothing.

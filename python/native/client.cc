@@ -18,13 +18,6 @@ nb::tuple ToTuple(const SessionInfo& session) {
                         session.steps, session.failed_steps, latencies);
 }
 
-template <typename Call>
-auto CallMaster(Seconds timeout, Call call) {
-  return Interruptibly([&](const std::stop_token& cancel) {
-    return call(CallOptions{Timeout(timeout), cancel});
-  });
-}
-
 nb::tuple Describe(Client& client, Seconds timeout) {
   const ClusterInfo cluster =
       Checked(CallMaster(timeout, [&](const CallOptions& call) { return client.Describe(call); }));
@@ -45,7 +38,8 @@ nb::list ListOps(Client& client, const std::string& session, Seconds timeout) {
   nb::list rows;
   for (const OpInfo& op : Checked(CallMaster(
            timeout, [&](const CallOptions& call) { return client.ListOps(session, call); }))) {
-    rows.append(nb::make_tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers));
+    rows.append(
+        nb::make_tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers, op.kind));
   }
   return rows;
 }

@@ -5,6 +5,7 @@
 #include "python/native/client.h"
 #include "python/native/events.h"
 #include "python/native/graphs.h"
+#include "python/native/jobs.h"
 #include "python/native/ops.h"
 #include "python/native/options.h"
 #include "python/native/pools.h"
@@ -55,6 +56,8 @@ Worker StartWorker(const nb::dict& given) {
   Read(given, "rdma_service_level", options.rdma.service_level);
   Read(given, "rdma_traffic_class", options.rdma.traffic_class);
   Read(given, "plugins", options.plugins);
+  Read(given, "run_tasks", options.run_tasks);
+  Read(given, "data_dirs", options.data_dirs);
   options.ops = OpsOf(given["ops"]);
   options.transport = Checked(ParseTransport(transport));
 
@@ -139,4 +142,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindWorker(module);
   BindMaster(module);
   BindClient(module);
+  BindJobs(module);
 }

@@ -1,5 +1,6 @@
 // Python functions as ops. The library's threads never take the GIL, which an exiting interpreter
-// would not survive: a kernel queues its call, and waits for a Python thread to make it.
+// would not survive: a kernel, source or sink queues its call, and waits for a Python thread to
+// make it.
 
 #include "python/native/ops.h"
 
@@ -9,9 +10,11 @@
 #include <condition_variable>
 #include <list>
 #include <mutex>
+#include <variant>
 
 #include "base/status.h"
 #include "base/system.h"
+#include "python/native/jobs.h"
 #include "python/native/options.h"
 #include "python/native/tensors.h"
 
@@ -21,25 +24,34 @@ namespace {
 // Once taken, it is valid until Finish.
 struct OpCall {
   void Finish(absl::Status status) {
-    context = nullptr;
+    // A thread that a sink started may still be inside the context.
+    const std::lock_guard lock(in_use);
+    context = {};
     outcome.set_value(std::move(status));
   }
-  OpContext& Context() const {
-    if (context == nullptr) throw nb::value_error("the op's call is over");
-    return *context;
+  template <typename Kind>
+  Kind& Context() const {
+    if (!std::holds_alternative<Kind*>(context)) throw nb::value_error("the op's call is over");
+    return *std::get<Kind*>(context);
   }
 
   size_t op = 0;
-  OpContext* context = nullptr;
+  std::variant<std::monostate, OpContext*, SourceContext*, SinkContext*> context;
   std::stop_token cancelled;
   std::vector<Tensor> inputs;
   std::promise<absl::Status> outcome;
+  std::mutex in_use;
 };
 
 class OpQueue {
  public:
-  void Add(Op op) {
-    op.kernel = std::bind_front(&State::Call, state_, ops_.size());
+  void Add(Op op, const std::string& kind) {
+    const auto call = [state = state_, number = ops_.size()](auto& context) {
+      return state->Call(number, context);
+    };
+    if (kind == "kernel") op.kernel = call;
+    if (kind == "source") op.source = call;
+    if (kind == "sink") op.sink = call;
     ops_.push_back(std::move(op));
   }
   const std::vector<Op>& ops() const { return ops_; }
@@ -66,11 +78,14 @@ class OpQueue {
   static absl::Status Closed() { return absl::CancelledError("the worker has stopped"); }
 
   struct State {
-    absl::Status Call(size_t op, OpContext& context) {
+    template <typename Kind>
+    absl::Status Call(size_t op, Kind& context) {
       const auto call = std::make_shared<OpCall>(op, &context, context.cancelled());
-      for (size_t i = 0; i < context.inputs().size(); ++i) {
-        // Nothing would stop Python from writing a shared one.
-        FERRY_ASSIGN_OR_RETURN(call->inputs.emplace_back(), context.OwnInput(i));
+      if constexpr (std::is_same_v<Kind, OpContext>) {
+        for (size_t i = 0; i < context.inputs().size(); ++i) {
+          // Nothing would stop Python from writing a shared one.
+          FERRY_ASSIGN_OR_RETURN(call->inputs.emplace_back(), context.OwnInput(i));
+        }
       }
       std::future<absl::Status> outcome = call->outcome.get_future();
       {
@@ -96,14 +111,43 @@ class OpQueue {
   std::vector<Op> ops_;
 };
 
-// (op, node, attrs, inputs, GPU or -1).
+// (node, attrs, inputs, GPU or -1).
 nb::tuple Open(OpCall& call) {
-  const OpContext& context = call.Context();
+  const auto& context = call.Context<OpContext>();
   nb::list inputs;
   for (Tensor& input : std::exchange(call.inputs, {})) inputs.append(std::move(input));
   const DeviceId device = context.device();
-  return nb::make_tuple(call.op, context.node(), context.attrs(), inputs,
+  return nb::make_tuple(context.node(), context.attrs(), inputs,
                         device.type == DeviceType::kGpu ? device.index : -1);
+}
+
+// (task, its index, epoch, args, a sink's path as bytes).
+nb::tuple OpenTask(const OpCall& call) {
+  const bool is_sink = std::holds_alternative<SinkContext*>(call.context);
+  const TaskContext& context = is_sink ? static_cast<TaskContext&>(call.Context<SinkContext>())
+                                       : call.Context<SourceContext>();
+  const std::string path = is_sink ? call.Context<SinkContext>().path() : "";
+  return nb::make_tuple(ToPython(context.task()), context.task_index(), context.epoch(),
+                        context.args(), nb::bytes(path.data(), path.size()));
+}
+
+void Emit(const OpCall& call, nb::handle views, uintptr_t stream) {
+  auto& context = call.Context<SourceContext>();
+  absl::Status status;
+  WithViews(views, [&](const auto& tensors) {
+    WithoutGil([&] { status = context.Emit(tensors, Stream(stream)); });
+  });
+  Check(status);
+}
+
+nb::object NextElement(OpCall& call) {
+  absl::StatusOr<std::optional<Element>> element = absl::CancelledError("the sink has returned");
+  WithoutGil([&] {
+    const std::lock_guard lock(call.in_use);
+    if (SinkContext* const* context = std::get_if<SinkContext*>(&call.context))
+      element = (*context)->Next();
+  });
+  return ToPython(Checked(std::move(element)));
 }
 
 absl::StatusCode CodeNamed(const std::string& name) {
@@ -119,26 +163,32 @@ std::vector<Op> OpsOf(nb::handle queue) { return nb::cast<const OpQueue&>(queue)
 
 void BindOps(nb::module_& module) {
   nb::class_<OpCall>(module, "OpCall")
+      .def_ro("op", &OpCall::op)
       .def("open", &Open)
+      .def("open_task", &OpenTask)
+      .def("emit", &Emit)
+      .def("next_element", &NextElement)
       .def("cancelled", [](const OpCall& call) { return call.cancelled.stop_requested(); })
       .def("set_output",
            [](const OpCall& call, size_t index, const HeldView& value, uintptr_t stream) {
-             OpContext& context = call.Context();
+             auto& context = call.Context<OpContext>();
              absl::Status status;
              WithoutGil([&] { status = context.CopyOutput(index, value.view, Stream(stream)); });
              Check(status);
            })
-      .def("succeed", [](OpCall& call) { call.Finish(absl::OkStatus()); })
+      .def("succeed", [](OpCall& call) { WithoutGil([&] { call.Finish(absl::OkStatus()); }); })
       .def("fail", [](OpCall& call, const std::string& code, const nb::bytes& message) {
-        call.Finish({CodeNamed(code), {message.c_str(), message.size()}});
+        const absl::Status status(CodeNamed(code), {message.c_str(), message.size()});
+        WithoutGil([&] { call.Finish(status); });
       });
 
   nb::class_<OpQueue>(module, "OpQueue")
       .def(nb::init<>())
       .def("add",
-           [](OpQueue& queue, const std::string& name, const std::vector<std::string>& inputs,
-              const std::vector<std::string>& outputs, bool on_host, bool on_gpu) {
-             queue.Add({name, inputs, outputs, nullptr, on_host, on_gpu});
+           [](OpQueue& queue, const std::string& name, const std::string& kind,
+              const std::vector<std::string>& inputs, const std::vector<std::string>& outputs,
+              bool on_host, bool on_gpu) {
+             queue.Add({name, inputs, outputs, nullptr, on_host, on_gpu}, kind);
            })
       .def("take",
            [](const OpQueue& queue) {

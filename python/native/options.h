@@ -13,6 +13,13 @@ namespace tensorferry::python {
 
 using Seconds = std::optional<double>;
 
+template <typename Call>
+auto CallMaster(Seconds timeout, Call call) {
+  return Interruptibly([&](const std::stop_token& cancel) {
+    return call(CallOptions{Timeout(timeout), cancel});
+  });
+}
+
 template <typename T>
 void Read(const nb::dict& options, const char* name, T& target) {
   if (!options.contains(name) || options[name].is_none()) return;

@@ -27,20 +27,14 @@ nb::object Outcome(const Future<Message>& future, nb::handle /*views*/) {
                         tensors);
 }
 
-// Calls start(view) or start(group), for a View or a dict of them.
-template <typename Start>
-auto With(nb::handle views, Start start) {
-  if (nb::isinstance<nb::dict>(views)) return start(GroupOf(nb::borrow<nb::dict>(views)));
-  return start(nb::cast<const HeldView&>(views).view);
-}
-
 Transfer Send(Session& session, std::string_view name, nb::handle views, std::string to,
               int64_t step, const nb::bytes& meta, std::optional<double> timeout,
               uintptr_t stream) {
   const SendOptions options{
       std::move(to), step, {meta.c_str(), meta.size()}, Timeout(timeout), Stream(stream)};
-  return {nb::borrow(views),
-          With(views, [&](const auto& tensors) { return session.Send(name, tensors, options); })};
+  return {nb::borrow(views), WithViews(views, [&](const auto& tensors) {
+            return session.Send(name, tensors, options);
+          })};
 }
 
 Transfer Recv(Session& session, std::string_view name, std::optional<nb::handle> views,
@@ -50,7 +44,7 @@ Transfer Recv(Session& session, std::string_view name, std::optional<nb::handle>
                             Stream(stream)};
   if (!views) return {nb::object(), session.Recv(name, options), &Outcome};
   return {nb::borrow(*views),
-          With(*views, [&](const auto& out) { return session.Recv(name, out, options); }),
+          WithViews(*views, [&](const auto& out) { return session.Recv(name, out, options); }),
           &Outcome};
 }
 

@@ -20,6 +20,14 @@ nanobind::tuple TupleOf(const Dims& dims);
 // From names and Views.
 TensorGroup GroupOf(const nanobind::dict& views);
 
+// Calls start(view) or start(group), for a View or a dict of them.
+template <typename Start>
+auto WithViews(nanobind::handle views, Start start) {
+  if (nanobind::isinstance<nanobind::dict>(views))
+    return start(GroupOf(nanobind::borrow<nanobind::dict>(views)));
+  return start(nanobind::cast<const HeldView&>(views).view);
+}
+
 void BindTensors(nanobind::module_& module);
 
 }  // namespace tensorferry::python

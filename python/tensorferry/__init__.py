@@ -2,7 +2,10 @@
 
 from . import _core
 from ._client import Client, ClusterInfo, OpInfo, SessionInfo, WorkerInfo
+from ._consumer import Consumer
 from ._credentials import Tls
+from ._datasets import Dataset, DatasetInfo, Task, ranges
+from ._elements import Element
 from ._errors import (
     Aborted,
     Cancelled,
@@ -16,8 +19,9 @@ from ._errors import (
 )
 from ._future import Future, wait
 from ._graph import Graph
+from ._jobs import JobInfo, Output, SkippedTask, WorkerHistory
 from ._master import Master
-from ._ops import Op, op, step_cancelled
+from ._ops import Op, op, sink, source, step_cancelled
 from ._pool import Lease, Pool
 from ._publication import Fetched, Publication
 from ._remote_pool import Layer, PreparedTransfer, RemotePool
@@ -37,13 +41,18 @@ __all__ = [
     "Cancelled",
     "Client",
     "ClusterInfo",
+    "Consumer",
+    "Dataset",
+    "DatasetInfo",
     "DeadlineExceeded",
+    "Element",
     "EndOfStream",
     "Error",
     "Fetched",
     "Future",
     "Graph",
     "InvalidArgument",
+    "JobInfo",
     "Layer",
     "Lease",
     "Master",
@@ -53,6 +62,7 @@ __all__ = [
     "NotFound",
     "Op",
     "OpInfo",
+    "Output",
     "PartialRun",
     "Path",
     "Pool",
@@ -64,12 +74,18 @@ __all__ = [
     "Session",
     "SessionInfo",
     "Shard",
+    "SkippedTask",
+    "Task",
     "Tensor",
     "Tls",
     "Unavailable",
     "Worker",
+    "WorkerHistory",
     "WorkerInfo",
     "op",
+    "ranges",
+    "sink",
+    "source",
     "step_cancelled",
     "wait",
 ]

@@ -1,8 +1,12 @@
 """Checks and converts the arguments that many calls share."""
 
 import array
+import contextlib
 import json
+import numbers
 import operator
+import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +15,7 @@ from ._errors import InvalidArgument
 
 Timeout = float | timedelta | None
 Cluster = Mapping[str, str | Sequence[str]]
+Attr = bool | int | float | str | list[int]
 DEFAULT_TIMEOUT = 600.0
 
 # Bytes travel as they are, which is what C++ sends and expects. Anything else is marked.
@@ -50,10 +55,42 @@ def whole(value: Any, what: str) -> int:
         raise TypeError(f"{what} must be a whole number, not {value!r}") from None
 
 
-def block_index(numbers: Any, what: str) -> list[int]:
+def int64(value: Any, what: str) -> int:
+    number = whole(value, what)
+    if not -(1 << 63) <= number < 1 << 63:
+        raise InvalidArgument(f"{what} does not fit in 64 bits")
+    return number
+
+
+def argument(value: Any, what: str) -> Attr:
+    """A node's attr, or an argument of a source or sink."""
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    if type(value).__name__.startswith("bool"):
+        return bool(value)
+    if isinstance(value, numbers.Real):
+        return int64(value, what) if isinstance(value, numbers.Integral) else float(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bytes | Mapping):
+            return [int64(each, what) for each in value]
+    raise TypeError(f"{what} must be a bool, number, str or list of whole numbers, not {value!r}")
+
+
+def device_name(device: object, workers_own: str) -> str:
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    if str(device) != "cuda":
+        return str(device)
+    torch = sys.modules.get("torch")
+    if workers_own == "cpu" and torch and torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    return "cuda" if workers_own == "cpu" else workers_own
+
+
+def block_index(blocks: Any, what: str) -> list[int]:
     """From any sequence of whole numbers, such as an array or a tensor."""
     try:
-        listed = numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
+        listed = blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)
         if listed and type(listed[0]).__name__.startswith("bool"):
             raise TypeError("it is a mask")
         return array.array("q", listed).tolist()

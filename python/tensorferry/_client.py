@@ -17,6 +17,7 @@ from ._arguments import (
 from ._credentials import Tls, credentials
 from ._errors import Cancelled, InvalidArgument
 from ._graph import Graph, native_graph
+from ._jobs import JobCalls
 from ._session import Path
 
 
@@ -44,6 +45,8 @@ class OpInfo:
     on_gpu: bool
     workers: list[str]
     """None for a built-in op, which every worker has."""
+    kind: str = "kernel"
+    """Or "source" or "sink"."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ class ClusterInfo:
     sessions: list[SessionInfo]
 
 
-class Client:
-    """Manages sessions from a program that need not be a worker.
+class Client(JobCalls):
+    """Manages sessions, datasets and jobs from a program that need not be a worker.
 
     Calls wait up to `timeout` seconds for an absent master. `token` and `tls` are as for `Master`.
     """

@@ -1,45 +1,24 @@
 """Building graphs."""
 
 import contextlib
-import numbers
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _core
-from ._arguments import strings, text, whole
+from ._arguments import Attr, argument, strings, text, whole
 from ._errors import InvalidArgument
 from ._ops import Op
 from ._views import Viewer, as_tensor, dtype_name
 
 Names = str | Iterable[str]
-Attr = bool | int | float | str | list[int]
 
 
 def names(one_or_more: Names, what: str) -> list[str]:
     return [text(name, f"each of {what}") for name in strings(one_or_more)]
 
 
-def _int64(value: Any, what: str) -> int:
-    if (number := whole(value, what)) not in range(-1 << 63, 1 << 63):
-        raise InvalidArgument(f"{what} does not fit in 64 bits")
-    return number
-
-
 def _attr(name: str, value: Any) -> Attr:
-    what = f"the attr {name!r}"
-    if name == "dtype":
-        return dtype_name(value)
-    if isinstance(value, str):
-        return value
-    if type(value).__name__.startswith("bool"):
-        return bool(value)
-    if isinstance(value, numbers.Real):
-        return _int64(value, what) if isinstance(value, numbers.Integral) else float(value)
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bytes | Mapping):
-            return [_int64(operator.index(each), what) for each in value]
-    raise TypeError(f"{what} must be a bool, number, str or list of whole numbers, not {value!r}")
+    return dtype_name(value) if name == "dtype" else argument(value, f"the attr {name!r}")
 
 
 def _shape(shape: int | Iterable[int | None]) -> list[int]:

@@ -22,7 +22,7 @@ class Master:
         heartbeat_misses: How many in a row a worker may miss before it is removed.
         session_lease: Seconds for which a session that nobody holds is kept.
         max_sessions: The most sessions at once. By default, 10,000.
-        state_dir: A folder in which sessions outlive the master.
+        state_dir: A folder in which sessions, datasets and jobs outlive the master.
         watchdog: It stops once nobody has called it for this many seconds.
     """
 

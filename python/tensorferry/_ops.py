@@ -1,16 +1,19 @@
-"""Python functions as a graph's ops."""
+"""Python functions as ops: a graph's kernels, and a job's sources and sinks."""
 
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from . import _core, _events
 from ._arguments import strings, text
+from ._datasets import task_of
+from ._elements import element_value, view_element
 from ._errors import Error, InvalidArgument
 from ._results import to_graph_value
 from ._views import Viewer, as_tensor
@@ -22,7 +25,7 @@ _MOST_IDLE = 8  # Threads.
 
 
 class Op:
-    """A function that a worker offers to graphs, from `op`. Calling it calls the function."""
+    """A function that a worker offers, from `op`, `source` or `sink`. Calling it calls that."""
 
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Op:
         inputs: list[str],
         outputs: list[str],
         devices: list[str],
+        kind: str = "kernel",
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -38,6 +42,7 @@ class Op:
         self.inputs = inputs
         self.outputs = outputs
         self.devices = devices
+        self.kind = kind
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
@@ -47,7 +52,7 @@ class Op:
         known_as: str = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), known_as, None) is self:
             return known_as
-        return Op, (self.function, self.name, self.inputs, self.outputs, self.devices)
+        return Op, (self.function, self.name, self.inputs, self.outputs, self.devices, self.kind)
 
     def __repr__(self) -> str:
         return f"<tensorferry.Op {self.name}({', '.join(self.inputs)})>"
@@ -78,6 +83,37 @@ def _types(types: Types) -> list[str]:
     )
 
 
+def _name_of(function: Function, name: str | None, maker: str) -> str:
+    if not callable(function):
+        raise TypeError(f"an op must be a function, not {function!r}")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("an op runs on a thread of its own, and cannot be async")
+    known_as = name or getattr(function, "__name__", "<lambda>")
+    if known_as == "<lambda>":
+        raise InvalidArgument(f"{function!r} has no name; use tensorferry.{maker}(it, name=...)")
+    return text(known_as, "name")
+
+
+def source(function: Function, *, name: str | None = None) -> Op:
+    """Makes a function a job's source, for `Worker(ops=)`. It is a decorator too.
+
+    The function gets a `Task`, and the dataset's args as keywords. It yields the task's elements,
+    or returns an iterable of them: each a tensor, or a dict or tuple of tensors and numbers. It may
+    reuse their memory once it is resumed.
+    """
+    return Op(function, _name_of(function, name, "source"), [], [], ["cpu"], "source")
+
+
+def sink(function: Function, *, name: str | None = None) -> Op:
+    """Makes a function a batch job's sink, for `Worker(ops=)`. It is a decorator too.
+
+    The function gets an iterator over one task's elements, a path, and its args as keywords. It
+    takes every element, and writes that path whole or not at all. The path becomes a task of the
+    new dataset.
+    """
+    return Op(function, _name_of(function, name, "sink"), [], [], ["cpu"], "sink")
+
+
 @overload
 def op(
     function: Function,
@@ -103,7 +139,7 @@ def op(
     outputs: Types = 1,
     devices: str | Iterable[str] = "cpu",
 ) -> Op | Callable[[Function], Op]:
-    """Makes a function an op, for `Worker(ops=)`. It is a decorator too.
+    """Makes a function an op, for `Worker(ops=)`. It is a decorator too. A generator is a `source`.
 
     The function gets a node's inputs, which it may change or keep, and its attrs as keywords, whose
     parameters must follow a `*` or have defaults. It returns a tensor, or a tuple if there are
@@ -121,15 +157,11 @@ def op(
         raise InvalidArgument(f"devices must be 'cpu', 'gpu' or both, not {devices!r}")
 
     def make(function: Function) -> Op:
-        if not callable(function):
-            raise TypeError(f"an op must be a function, not {function!r}")
-        if inspect.iscoroutinefunction(function):
-            raise TypeError("an op runs on a thread of its own, and cannot be async")
-        known_as = name or getattr(function, "__name__", "<lambda>")
-        if known_as == "<lambda>":
-            raise InvalidArgument(f"{function!r} has no name; use tensorferry.op(it, name=...)")
+        known_as = _name_of(function, name, "op")
+        if inspect.isgeneratorfunction(function):
+            return source(function, name=known_as)
         taken = _inputs_of(function) if inputs is None else _types(inputs)
-        return Op(function, text(known_as, "name"), taken, _types(outputs), kinds)
+        return Op(function, known_as, taken, _types(outputs), kinds)
 
     return make if function is None else make(function)
 
@@ -138,7 +170,7 @@ _running = threading.local()
 
 
 def step_cancelled() -> bool:
-    """Within an op: whether its step has been aborted, so that nobody wants its outputs."""
+    """Within an op: whether its step or task has been aborted, so that nobody wants the rest."""
     call: _core.OpCall | None = getattr(_running, "call", None)
     return call is not None and call.cancelled()
 
@@ -151,7 +183,7 @@ class OpThreads:
         self.queue = _core.OpQueue()
         for each in self._ops:
             on_host, on_gpu = "cpu" in each.devices, "gpu" in each.devices
-            self.queue.add(each.name, each.inputs, each.outputs, on_host, on_gpu)
+            self.queue.add(each.name, each.kind, each.inputs, each.outputs, on_host, on_gpu)
         self._lock = threading.Lock()
         self._idle = 0
 
@@ -180,14 +212,20 @@ class OpThreads:
                 return
 
     def _try(self, call: _core.OpCall) -> tuple[str, bytes] | None:
-        number, node, attrs, inputs, gpu = call.open()
+        op = self._ops[call.op]
+        what = f"the {op.kind} {op.name!r}"
         _running.call = call
         try:
-            with _on_gpu(gpu):
-                _call(call, self._ops[number], inputs, attrs)
-        except BaseException as error:  # Even SystemExit must end only the step.
+            if op.kind == "kernel":
+                node, attrs, inputs, gpu = call.open()
+                what = f"the node {node!r}"
+                with _on_gpu(gpu):
+                    _call(call, op, inputs, attrs)
+            else:
+                (_run_source if op.kind == "source" else _run_sink)(call, op)
+        except BaseException as error:  # Even SystemExit must end only the step or task.
             if not call.cancelled():
-                _events.logger.warning("the node %r failed", node, exc_info=True)
+                _events.logger.warning("%s failed", what, exc_info=True)
             summary = "".join(traceback.format_exception_only(error)).strip()
             code = error.code if isinstance(error, Error) else "UNKNOWN"
             return code, summary.encode(errors="backslashreplace")
@@ -216,3 +254,24 @@ def _call(call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[st
         viewer = Viewer(None, writes=False)
         view = viewer.view(as_tensor(value, kind if kind in _core.DTYPES else None))
         call.set_output(index, view, viewer.stream)
+
+
+def _run_source(call: _core.OpCall, op: Op) -> None:
+    row, index, epoch, args, _ = call.open_task()
+    values = op.function(task_of(row, index, epoch), **args)
+    if not isinstance(values, Iterable) or isinstance(values, Mapping) or hasattr(values, "shape"):
+        raise TypeError(f"a source must yield its elements, not return {type(values).__name__}")
+    with contextlib.closing(values) if inspect.isgenerator(values) else contextlib.nullcontext():
+        for value in values:
+            viewer = Viewer(None, writes=False)
+            views = view_element(value, viewer)
+            call.emit(views, viewer.stream)
+
+
+def _run_sink(call: _core.OpCall, op: Op) -> None:
+    def values() -> Iterator[Any]:
+        while row := call.next_element():
+            yield element_value(row[0], to_graph_value)
+
+    *_, args, path = call.open_task()
+    op.function(values(), os.fsdecode(path), **args)

@@ -78,9 +78,9 @@ def _as_torch(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int)
     return flat.view(shape).detach()  # To autograd it is no view of anything.
 
 
-def to_python(native: _core.Tensor, default_origin: int = OTHER) -> Any:
+def to_python(native: _core.Tensor, default_origin: int = OTHER, *, always: bool = False) -> Any:
     code, shape, gpu, origin = native.describe()
-    origin = default_origin if origin == OTHER else origin
+    origin = default_origin if origin == OTHER or always else origin
     result = None
     if origin != OTHER:
         convert = _as_numpy if origin == NUMPY and gpu < 0 else _as_torch

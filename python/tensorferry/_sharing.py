@@ -1,12 +1,11 @@
 """The part of a session that lets peers read tensors where they lie."""
 
 import functools
-import sys
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
 from . import _core
-from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
+from ._arguments import Timeout, decode_meta, device_name, encode_meta, seconds, text, whole
 from ._future import Future, finish
 from ._pool import Pool, name_layers
 from ._publication import Fetched, Publication
@@ -218,11 +217,4 @@ class Sharing:
             self._publications.discard(publication)
 
     def _name_of(self, device: object) -> str:
-        if isinstance(device, int):
-            return f"cuda:{device}"
-        if str(device) != "cuda":
-            return str(device)
-        torch = sys.modules.get("torch")
-        if self._device == "cpu" and torch and torch.cuda.is_initialized():
-            return f"cuda:{torch.cuda.current_device()}"
-        return "cuda" if self._device == "cpu" else self._device
+        return device_name(device, self._device)

@@ -1,6 +1,7 @@
 """One end of transfers."""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -13,6 +14,7 @@ from ._arguments import (
     DEFAULT_TIMEOUT,
     Cluster,
     Timeout,
+    device_name,
     seconds,
     seconds_or,
     session_options,
@@ -21,13 +23,16 @@ from ._arguments import (
     whole,
 )
 from ._client import Client
+from ._consumer import Consumer
 from ._credentials import Tls, credentials
 from ._errors import Error, InvalidArgument
+from ._jobs import JobInfo, job_name
 from ._launch import LOOPBACK, Launch, as_others_reach
 from ._master import Master
 from ._ops import Function, Op, OpThreads
+from ._results import to_python
 from ._session import Session
-from ._views import Viewer
+from ._views import NUMPY, TORCH, Viewer
 
 # Seconds for which an embedded master waits for the other ranks to finish.
 _LINGER = 10
@@ -49,6 +54,11 @@ class Registration:
 
     def close(self) -> None:
         self._held.clear()
+
+
+def _paths(one_or_more: Path | Iterable[Path]) -> list[str]:
+    paths = [one_or_more] if isinstance(one_or_more, str | os.PathLike) else one_or_more
+    return [os.fspath(path) for path in paths]
 
 
 def _stop(
@@ -77,8 +87,10 @@ class Worker:
         transport: "auto", "rdma", "shm" or "tcp".
         timeout: Seconds, for this call and every later one that names none. `math.inf` is never.
         token, tls, insecure: As for `Master`.
-        ops: Functions that graphs may run here: see `op`.
+        ops: Functions that graphs and jobs may run here: see `op`, `source` and `sink`.
         plugins: Paths of shared libraries with more ops.
+        run_tasks: Whether it runs jobs' tasks. By default, if it has a source or sink of its own.
+        data_dirs: The folders in which the built-in sources and sink may work. By default, all.
         watchdog: It stops once the master has been silent for this many seconds.
         wait_for_coordinator: Whether `shutdown` waits to be told to go: see `Client.coordinate`.
         coordinator_timeout: Seconds for which it waits for that.
@@ -116,6 +128,8 @@ class Worker:
         insecure: bool = False,
         ops: Iterable[Op | Function] = (),
         plugins: Path | Iterable[Path] = (),
+        run_tasks: bool | None = None,
+        data_dirs: Path | Iterable[Path] = (),
         watchdog: Timeout = None,
         wait_for_coordinator: bool = False,
         coordinator_timeout: Timeout = 60,
@@ -137,16 +151,18 @@ class Worker:
         _events.start()
         gpus = None if gpus is None else list(gpus)
         op_threads = OpThreads(ops)
-        libraries = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+        self._timeout = seconds_or(timeout, DEFAULT_TIMEOUT)
         self._native = _core.start_worker(
             {
                 "name": text(name, "name"),
                 "master": text(master, "master"),
                 "transport": transport,
-                "timeout": seconds_or(timeout, DEFAULT_TIMEOUT),
+                "timeout": self._timeout,
                 "insecure": insecure,
                 "ops": op_threads.queue,
-                "plugins": [os.fspath(path) for path in libraries],
+                "plugins": _paths(plugins),
+                "run_tasks": run_tasks,
+                "data_dirs": _paths(data_dirs),
                 "watchdog": seconds(watchdog),
                 "wait_for_coordinator": wait_for_coordinator,
                 "coordinator_timeout": seconds(coordinator_timeout),
@@ -258,6 +274,43 @@ class Worker:
         session = Session(native, name, self, self.device)
         self._sessions.add(session)
         return session
+
+    def consume(
+        self,
+        job: str | JobInfo,
+        *,
+        device: Any = None,
+        kind: str | None = None,
+        prefetch: int = 8,
+        max_tasks: int = 16,
+        last_epoch: int | None = None,
+        timeout: Timeout = None,
+    ) -> Consumer:
+        """Becomes one of a job's consumers. It waits for a job that has not been submitted yet.
+
+        Args:
+            device: Where elements are allocated, such as "cuda". By default, in host memory.
+            kind: "torch" or "numpy". By default, what the source yielded, or else NumPy.
+            prefetch: How many elements are received ahead.
+            max_tasks: How many tasks it has at once, and so the most workers that feed it.
+            last_epoch: It takes nothing from later epochs.
+            timeout: Seconds, for this call and for each element.
+        """
+        if kind not in (None, "torch", "numpy"):
+            raise InvalidArgument(f"kind must be 'torch' or 'numpy', not {kind!r}")
+        origin = TORCH if kind == "torch" else NUMPY
+        convert = functools.partial(to_python, default_origin=origin, always=kind is not None)
+        patience = seconds_or(timeout, self._timeout)
+        options = {
+            "device": None if device is None else device_name(device, self.device),
+            "prefetch": whole(prefetch, "prefetch"),
+            "max_tasks": whole(max_tasks, "max_tasks"),
+            "last_epoch": None if last_epoch is None else whole(last_epoch, "last_epoch"),
+            "timeout": patience,
+        }
+        return Consumer(
+            _core.consume(self._native, job_name(job), options), self, convert, patience
+        )
 
     def register(self, tensor: Any) -> Registration:
         """Registers a tensor for RDMA once, for every transfer that lies inside it."""

@@ -108,7 +108,7 @@ TEST_F(Graphs, NodesGoWhereTheirNameTheirOpAndTheirInputSay) {
   EXPECT_THAT(FirstOf(driver.Run({}, {all})), ElementsAre(0, 1, 2, 2, 0));
 
   const std::vector<OpInfo> ops = Must(Connect().ListOps("s"));
-  ASSERT_EQ(ops.size(), 11);
+  ASSERT_EQ(ops.size(), 14);
   EXPECT_EQ(ops.front().name, "add");
   EXPECT_THAT(ops.front().inputs, ElementsAre("T", "T"));
   EXPECT_THAT(ops.back().outputs, ElementsAre("int64"));

@@ -85,3 +85,17 @@ def commands():
 @pytest.fixture
 def cluster(commands):
     return Cluster(commands)
+
+
+@pytest.fixture
+def small_disk(commands, tmp_path):
+    """Options that start a command with a small disk at `tmp_path`, and a file on it to fill."""
+    mount = f"mount -t tmpfs -o size=256k none {tmp_path} && echo && exec cat"
+    pipe = subprocess.PIPE
+    disk = subprocess.Popen(["unshare", "--mount", "sh", "-c", mount], stdin=pipe, stdout=pipe)
+    commands.processes.append(disk)
+    if not disk.stdout.readline():
+        pytest.skip("needs the right to mount a small disk")
+    inside = {"prefix": ["nsenter", "--mount", f"--target={disk.pid}"]}
+    filler = Path(f"/proc/{disk.pid}/root{tmp_path}/filler")
+    return inside, filler

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import sqlite3
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -88,16 +87,8 @@ def test_state_folder_that_is_a_file(commands, tmp_path):
     assert (result.returncode, "state folder" in result.stderr) == (1, True)
 
 
-def test_full_disk_refuses_changes_and_loses_nothing(commands, tmp_path):
-    mount = f"mount -t tmpfs -o size=256k none {tmp_path} && echo && exec cat"
-    pipe = subprocess.PIPE
-    disk = subprocess.Popen(["unshare", "--mount", "sh", "-c", mount], stdin=pipe, stdout=pipe)
-    commands.processes.append(disk)
-    if not disk.stdout.readline():
-        pytest.skip("needs the right to mount a small disk")
-    inside = {"prefix": ["nsenter", "--mount", f"--target={disk.pid}"]}
-    filler = Path(f"/proc/{disk.pid}/root{tmp_path}/filler")
-
+def test_full_disk_refuses_changes_and_loses_nothing(commands, tmp_path, small_disk):
+    inside, filler = small_disk
     cluster = start(commands, tmp_path, **inside)
     hold(cluster, "a/0", tmp_path, "kept")
     eventually(lambda: sessions(cluster))

@@ -1,0 +1,126 @@
+#include "api/client_impl.h"
+#include "api/op_use.h"
+#include "base/limits.h"
+#include "formats/tensor_file.h"
+#include "graph/builtin_ops.h"
+#include "jobs/specs.h"
+#include "jobs/task_list.h"
+
+namespace tensorferry {
+namespace {
+
+v1::Dataset Describe(std::string_view name, const Dataset& dataset) {
+  const bool is_npy =
+      !dataset.tasks.empty() && FormatOfPath(dataset.tasks[0].name) == FileFormat::kNpy;
+  const std::string usual = is_npy ? kNpyOp : kSafetensorsOp;
+  v1::Dataset info;
+  info.set_name(std::string(name));
+  *info.mutable_source() = UseOf(dataset.source.empty() ? usual : dataset.source, dataset.args);
+  info.set_tasks(dataset.tasks.size());
+  return info;
+}
+
+absl::Status AddPages(const std::vector<Task>& tasks, v1::CreateDatasetRequest& request) {
+  const bool reads_files = IsFileOp(request.dataset().source().op());
+  size_t bytes = 0;
+  for (size_t i = request.first_page() * kTasksInPage;
+       i < tasks.size() && bytes < kPageBytesInCall;) {
+    v1::TaskPage& page = *request.add_pages();
+    for (const size_t end = std::min(i + kTasksInPage, tasks.size()); i < end; ++i) {
+      Task task = tasks[i];
+      if (reads_files) task.name = FromHere(task.name);
+      absl::Status status = CheckTask(task);
+      if (reads_files && task.name.empty()) {
+        status = Invalid("it names no file, and the dataset has no source of your own");
+      }
+      if (!status.ok()) return WithContext(DescribeTask(i, task), status);
+      AppendTask(task, page);
+    }
+    bytes += page.ByteSizeLong();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> DigestOf(const std::vector<Task>& tasks,
+                                  v1::CreateDatasetRequest request) {
+  uint64_t digest = 0;
+  while (request.first_page() < PagesFor(tasks.size())) {
+    request.clear_pages();
+    FERRY_RETURN_IF_ERROR(AddPages(tasks, request));
+    for (const v1::TaskPage& page : request.pages()) {
+      digest = Checksum(absl::StrCat(digest, " ", page.SerializeAsString()));
+    }
+    request.set_first_page(request.first_page() + request.pages_size());
+  }
+  return digest;
+}
+
+Attrs ArgsOf(const v1::Dataset& info) { return ReadAttrs(info.source().args()).value_or(Attrs()); }
+
+}  // namespace
+
+absl::Status Client::CreateDataset(std::string_view name, const Dataset& dataset,
+                                   const CallOptions& options) {
+  const Instant deadline = After(impl_->TimeoutOf(options));
+  v1::CreateDatasetRequest request;
+  *request.mutable_dataset() = tensorferry::Describe(name, dataset);
+  const auto send = [&]() -> absl::Status {
+    FERRY_RETURN_IF_ERROR(CheckDataset(request.dataset()));
+    FERRY_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(dataset.tasks, request));
+    request.mutable_dataset()->set_digest(digest);
+    while (request.first_page() < PagesFor(dataset.tasks.size())) {
+      request.clear_pages();
+      FERRY_RETURN_IF_ERROR(AddPages(dataset.tasks, request));
+      FERRY_ASSIGN_OR_RETURN(const auto response,
+                             impl_->Call(request, Impl::Until(deadline, options)));
+      request.set_first_page(response.next_page());
+    }
+    return absl::OkStatus();
+  };
+  return WithContext("cannot create the dataset " + Quoted(name), send());
+}
+
+absl::StatusOr<Dataset> Client::ReadDataset(std::string_view name, const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckDatasetName(name));
+  const Instant deadline = After(impl_->TimeoutOf(options));
+  v1::ReadDatasetRequest request;
+  request.set_name(std::string(name));
+  Dataset dataset;
+  for (uint64_t id = 0;;) {
+    FERRY_ASSIGN_OR_RETURN(const auto response,
+                           impl_->Call(request, Impl::Until(deadline, options)));
+    if (std::exchange(id, response.id()) != response.id() && request.first_page() > 0) {
+      return Error(absl::StatusCode::kAborted, "the dataset ", Quoted(name),
+                   " was replaced while it was being read");
+    }
+    const v1::Dataset& info = response.dataset();
+    for (const v1::TaskPage& page : response.pages()) {
+      FERRY_RETURN_IF_ERROR(CheckPage(page, request.first_page(), info.tasks()));
+      for (int i = 0; i < page.starts_size(); ++i) dataset.tasks.push_back(TaskAt(page, i));
+      request.set_first_page(request.first_page() + 1);
+    }
+    if (dataset.tasks.size() < info.tasks()) continue;
+    dataset.source = info.source().op();
+    dataset.args = ArgsOf(info);
+    return dataset;
+  }
+}
+
+absl::StatusOr<std::vector<DatasetInfo>> Client::ListDatasets(const CallOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(const auto response, impl_->Call(v1::ListDatasetsRequest(), options));
+  std::vector<DatasetInfo> datasets;
+  for (const v1::Dataset& info : response.datasets()) {
+    datasets.push_back({info.name(), info.tasks(), info.source().op(), ArgsOf(info)});
+  }
+  return datasets;
+}
+
+absl::Status Client::DeleteDataset(std::string_view name, const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckDatasetName(name));
+  v1::DeleteDatasetRequest request;
+  request.set_name(std::string(name));
+  return WithContext("cannot delete the dataset " + Quoted(name),
+                     impl_->Call(request, options).status());
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "base/status.h"
+#include "base/system.h"
+#include "control/lease_keeper.h"
+#include "control/master_client.h"
+#include "tensorferry/client.h"
+
+namespace tensorferry {
+
+class Client::Impl {
+ public:
+  Impl(const HostPort& master, const Trust& trust, absl::Duration timeout)
+      : connection_(master, trust), timeout_(timeout) {}
+
+  template <typename Request>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests are given an id.
+  auto Call(Request request, const CallOptions& options)
+      -> decltype(std::declval<MasterClient>().Call(request, {})) {
+    FERRY_RETURN_IF_ERROR(connection_.Check());
+    if constexpr (requires { request.request_id(); }) request.set_request_id(RandomId());
+    return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
+  }
+
+  absl::Duration TimeoutOf(const CallOptions& options) const {
+    return options.timeout.value_or(timeout_);
+  }
+  // For each of several calls that share one timeout.
+  static CallOptions Until(Instant deadline, const CallOptions& options) {
+    return {TimeUntil(deadline), options.cancel};
+  }
+  const Trust& trust() const { return connection_->trust; }
+  LeaseKeeper& leases() { return connection_->leases; }
+
+ private:
+  struct Connection {
+    Connection(const HostPort& address, const Trust& trust)
+        : trust(trust), master(address, trust) {}
+
+    const Trust trust;
+    MasterClient master;
+    LeaseKeeper leases{master};
+  };
+
+  ProcessLocal<Connection> connection_;
+  const absl::Duration timeout_;
+};
+
+}  // namespace tensorferry

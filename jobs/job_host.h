@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <stop_token>
+
+#include "control/master_client.h"
+#include "devices/device_manager.h"
+#include "runtime/session_port.h"
+
+namespace tensorferry {
+
+// A hold on the session in which a job's workers and consumers meet.
+struct JobSession {
+  uint64_t handle = 0;
+  std::shared_ptr<SessionPort> port;
+};
+
+// What task runners and consumers need of their worker. Any thread may call it.
+class JobHost {
+ public:
+  virtual ~JobHost() = default;
+
+  virtual const std::shared_ptr<ProgressEngine>& engine() const = 0;
+  virtual const DeviceManager& devices() const = 0;
+  virtual size_t allocation_limit() const = 0;
+  // Requested when it begins to drain, or stops.
+  virtual std::stop_token draining() const = 0;
+  virtual MasterClient& master() = 0;
+  virtual const v1::Caller& caller() const = 0;
+  virtual absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const Patience& patience) = 0;
+  virtual void Release(uint64_t handle) = 0;
+};
+
+// All workers send to a consumer under this one key, and it receives from any of them.
+inline Key KeyOfConsumer(uint64_t consumer) {
+  return {"element", static_cast<int64_t>(consumer >> 2)};
+}
+
+}  // namespace tensorferry
