@@ -1,6 +1,7 @@
 #include "api/client_impl.h"
 #include "api/op_use.h"
 #include "base/limits.h"
+#include "formats/file_tasks.h"
 #include "formats/tensor_file.h"
 #include "graph/builtin_ops.h"
 #include "jobs/specs.h"
@@ -62,22 +63,27 @@ Attrs ArgsOf(const v1::Dataset& info) { return ReadAttrs(info.source().args()).v
 absl::Status Client::CreateDataset(std::string_view name, const Dataset& dataset,
                                    const CallOptions& options) {
   const Instant deadline = After(impl_->TimeoutOf(options));
-  v1::CreateDatasetRequest request;
-  *request.mutable_dataset() = tensorferry::Describe(name, dataset);
-  const auto send = [&]() -> absl::Status {
+  const auto send = [&](const Dataset& whole) -> absl::Status {
+    v1::CreateDatasetRequest request;
+    *request.mutable_dataset() = tensorferry::Describe(name, whole);
     FERRY_RETURN_IF_ERROR(CheckDataset(request.dataset()));
-    FERRY_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(dataset.tasks, request));
+    FERRY_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(whole.tasks, request));
     request.mutable_dataset()->set_digest(digest);
-    while (request.first_page() < PagesFor(dataset.tasks.size())) {
+    while (request.first_page() < PagesFor(whole.tasks.size())) {
       request.clear_pages();
-      FERRY_RETURN_IF_ERROR(AddPages(dataset.tasks, request));
+      FERRY_RETURN_IF_ERROR(AddPages(whole.tasks, request));
       FERRY_ASSIGN_OR_RETURN(const auto response,
                              impl_->Call(request, Impl::Until(deadline, options)));
       request.set_first_page(response.next_page());
     }
     return absl::OkStatus();
   };
-  return WithContext("cannot create the dataset " + Quoted(name), send());
+  const auto create = [&]() -> absl::Status {
+    if (!dataset.source.empty() && !IsFileOp(dataset.source)) return send(dataset);
+    FERRY_ASSIGN_OR_RETURN(std::vector<Task> files, WithFoldersListed(dataset.tasks));
+    return send({std::move(files), dataset.source, dataset.args});
+  };
+  return WithContext("cannot create the dataset " + Quoted(name), create());
 }
 
 absl::StatusOr<Dataset> Client::ReadDataset(std::string_view name, const CallOptions& options) {

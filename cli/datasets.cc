@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "absl/strings/ascii.h"
+
 #include "base/limits.h"
 #include "cli/job_commands.h"
 #include "cli/table.h"
-#include "formats/tensor_file.h"
+#include "formats/file_tasks.h"
 #include "graph/builtin_ops.h"
 
 namespace tensorferry {
@@ -29,20 +31,6 @@ std::string DescribeSource(const std::string& source, const Attrs& args) {
   return text;
 }
 
-absl::Status AddFolder(const std::string& folder, std::vector<Task>& tasks) {
-  std::error_code error;
-  std::vector<std::string> files;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (name[0] != '.' && FormatOfPath(name)) files.push_back(entry->path());
-  }
-  if (error) return absl::ErrnoToStatus(error.value(), "cannot list " + Quoted(folder));
-  if (files.empty()) return Invalid(Quoted(folder), " has no .safetensors or .npy file");
-  std::sort(files.begin(), files.end());
-  for (std::string& file : files) tasks.push_back({std::move(file)});
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::vector<Task>> TasksOf(const NewDataset& dataset) {
   std::vector<Task> tasks;
   if (dataset.range) {
@@ -56,10 +44,6 @@ absl::StatusOr<std::vector<Task>> TasksOf(const NewDataset& dataset) {
   const bool reads_files = dataset.source.empty() || IsFileOp(dataset.source);
   for (const std::string& path : dataset.paths) {
     std::error_code error;
-    if (reads_files && fs::is_directory(path, error)) {
-      FERRY_RETURN_IF_ERROR(AddFolder(path, tasks));
-      continue;
-    }
     if (reads_files && !fs::exists(path, error)) {
       std::fprintf(stderr,
                    "tensorferry: warning: %s is not on this host; the workers must have it\n",
@@ -67,7 +51,7 @@ absl::StatusOr<std::vector<Task>> TasksOf(const NewDataset& dataset) {
     }
     tasks.push_back({path});
   }
-  return tasks;
+  return reads_files ? WithFoldersListed(tasks) : tasks;
 }
 
 }  // namespace
@@ -83,7 +67,10 @@ absl::Status ParseArgument(const std::string& text, Attrs& args) {
            (!value.is_number_unsigned() || value.get<uint64_t>() <= INT64_MAX);
   };
   const Json value = Json::parse(text.substr(equals + 1), nullptr, /*allow_exceptions=*/false);
-  if (value.is_boolean()) entry->second = value.get<bool>();
+  if (const std::string word = absl::AsciiStrToLower(text.substr(equals + 1));
+      word == "true" || word == "false") {
+    entry->second = word == "true";
+  }
   if (is_whole(value)) entry->second = value.get<int64_t>();
   // JSON also reads a whole number that is too long for one as a real.
   if (value.is_number_float() && text.find_first_of(".eE", equals) != std::string::npos) {

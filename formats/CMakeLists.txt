@@ -1,4 +1,5 @@
 ferry_folder(formats
+  file_tasks.cc
   input_file.cc
   load_model.cc
   npy.cc

@@ -21,7 +21,8 @@ namespace tensorferry {
 struct Dataset {
   std::vector<Task> tasks = {};
   // A worker's own op, "safetensors" or "npy". Unset: one of those two, which read the file that a
-  // task names. Their args are `batch`, the rows in an element, and `drop_last`.
+  // task names. Their args are `batch`, the rows in an element, and `drop_last`. A folder on this
+  // host stands for the tensor files in it.
   std::string source = {};
   Attrs args = {};
 };

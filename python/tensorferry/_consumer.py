@@ -49,8 +49,11 @@ class Consumer:
 
     def elements(self) -> Iterator[Element]:
         """The same values, each with its epoch, task and index."""
-        while row := self._native.next(self._timeout):
-            yield Element(element_value(row[0], self._convert), *row[1:])
+        return iter(self._next_element, None)  # Unlike a generator, it can go on after a timeout.
+
+    def _next_element(self) -> Element | None:
+        row = self._native.next(self._timeout)
+        return row and Element(element_value(row[0], self._convert), *row[1:])
 
     def close(self) -> None:
         """Gives what it has not yielded to the other consumers. Repeatable."""

@@ -61,8 +61,9 @@ def _row(task: TaskLike) -> "_core.TaskRow":
 def task_rows(tasks: TaskLike | Iterable[TaskLike]) -> list["_core.TaskRow"]:
     if isinstance(tasks, range):
         raise TypeError("tasks must be a list; use tensorferry.ranges(count, size) to make one")
-    lone = isinstance(tasks, Task | str | os.PathLike)
-    return [_row(task) for task in ([tasks] if lone else tasks)]  # type: ignore[list-item, union-attr]
+    if isinstance(tasks, Task | str | os.PathLike):
+        return [_row(tasks)]
+    return [_row(task) for task in tasks]
 
 
 def task_of(row: "_core.TaskRow", index: int, epoch: int = 0) -> Task:

@@ -25,8 +25,15 @@ def _places(count: int) -> list[str]:
 
 
 def _tensor(value: Any) -> Any:
-    if isinstance(value, list | tuple) and any(hasattr(each, "__dlpack__") for each in value):
+    listed = value if isinstance(value, list | tuple) else ()
+    if any(hasattr(each, "__dlpack__") for each in listed):
         raise TypeError("an element cannot have a list of tensors inside it; stack or name them")
+    for each in value, *listed:
+        if each is None or isinstance(each, str | Mapping):
+            raise TypeError(
+                "an element is a tensor, or a flat dict or tuple of tensors and numbers, and "
+                f"cannot hold a {type(each).__name__} there; text can go as bytes"
+            )
     return as_tensor(value, None)
 
 

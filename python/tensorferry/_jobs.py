@@ -108,8 +108,8 @@ class JobCalls:
         """Names a list of tasks: paths, ranges or `Task`s. Repeatable with the same contents.
 
         Only the name of `source` is sent: workers must have it. By default, each task is a
-        .safetensors or .npy file, and the `args` are `batch`, the rows in an element, and
-        `drop_last`.
+        .safetensors or .npy file, or a folder of them, and the `args` are `batch`, the rows in an
+        element, and `drop_last`.
         """
         _core.create_dataset(
             self._native,

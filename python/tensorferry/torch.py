@@ -7,7 +7,9 @@ import torch.utils.data
 
 from ._arguments import whole
 from ._consumer import Consumer
+from ._elements import Element
 from ._errors import InvalidArgument
+from ._events import logger
 from ._jobs import JobInfo, job_name
 from ._worker import Worker
 
@@ -34,7 +36,7 @@ class JobDataset(torch.utils.data.IterableDataset[Any]):
         self._consumer: Consumer | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Which epoch the next pass is. Only a trainer that resumes needs it."""
+        """Which epoch the next pass is. Only a trainer that rejoins a running job needs it."""
         self._epoch = whole(epoch, "epoch")
 
     def __iter__(self) -> Iterator[Any]:
@@ -51,7 +53,24 @@ class JobDataset(torch.utils.data.IterableDataset[Any]):
             )
         self._consumer = consumer
         self._epoch += 1
-        return consumer
+        return self._values(consumer, self._epoch - 1)
+
+    def _values(self, consumer: Consumer, epoch: int) -> Iterator[Any]:
+        warned = False
+
+        def value(element: Element) -> Any:
+            nonlocal warned
+            if element.epoch < epoch and not warned:
+                warned = True
+                logger.warning(
+                    "the pass for epoch %d of the job %r also yields what nobody took of epoch %d",
+                    epoch,
+                    self._job,
+                    element.epoch,
+                )
+            return element.value
+
+        return map(value, consumer.elements())
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(_OWN_PROCESS)

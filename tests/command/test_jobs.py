@@ -87,7 +87,7 @@ def test_waiting_draws_a_bar_says_what_is_missing_and_ends_at_a_cancel(cluster):
 
 
 def test_arguments_are_text_unless_they_are_json(cluster):
-    given = ["a=007", "b=1.5", "c=true", 'd="3"', "e=[1, 2]", "f=x=y", "g=", "h=" + "9" * 20]
+    given = ["a=007", "b=1.5", "c=True", 'd="3"', "e=[1, 2]", "f=x=y", "g=", "h=" + "9" * 20]
     ask(cluster, "dataset", "create", "d", "x", "--source=s", *(f"--arg={a}" for a in given))
     assert list(ask(cluster, "dataset", "show", "d")["args"].values()) == (
         ["007", 1.5, True, "3", [1, 2], "x=y", "", "9" * 20]

@@ -86,7 +86,9 @@ def test_generator_gets_its_task_and_args_and_may_reuse_its_memory(service):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (lambda task: iter([np.ones(1), "text"]), "str is not a tensor"),
+        (lambda task: iter([np.ones(1), "text"]), "text can go as bytes"),
+        (lambda task: [{"x": {"y": 1}}], "cannot hold a dict"),
+        (lambda task: (np.ones(1), np.ones(1)), "must yield its elements"),
         (lambda task: np.ones(3), "must yield its elements"),
         (lambda task: [{"x": [np.ones(1)]}], "list of tensors"),
         (lambda task: sys.exit(3), "SystemExit"),
@@ -153,9 +155,9 @@ def test_npy_files_in_batches_and_ranges(service, tmp_path, order, dtype):
 
 def test_safetensors_files_come_as_dicts(service, tmp_path):
     x, y = torch.arange(10).bfloat16().view(5, 2), torch.arange(5)
-    safetensors.torch.save_file({"x": x, "y": y}, path := tmp_path / "a.safetensors")
+    safetensors.torch.save_file({"x": x, "y": y}, tmp_path / "a.safetensors")
     service.serve()
-    first, last = service.read([path], None, {"batch": 4}, kind="torch")
+    first, last = service.read(tmp_path, None, {"batch": 4}, kind="torch")
     assert torch.equal(first["x"], x[:4])
     assert (last["x"].tolist(), last["y"].tolist()) == ([[8, 9]], [4])
 
@@ -231,6 +233,23 @@ def test_each_pass_of_a_data_loader_is_an_epoch(service):
         iter(loader)
     with pytest.raises(ValueError, match="num_workers=0"):
         pickle.dumps(dataset)
+
+
+def test_pass_goes_on_after_a_timeout_and_the_next_yields_what_it_left(service, caplog):
+    job = service.submit([range(5)], numbers, epochs=2)
+    dataset = JobDataset(service.trainer, job, timeout=2)
+    first = iter(dataset)
+    with pytest.raises(TimeoutError, match="no worker"):
+        next(first)
+    service.serve(numbers)
+    assert next(first) == 0
+    assert sorted(map(int, dataset)) == [0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert caplog.text.count("what nobody took of epoch 0") == 1
+
+
+def test_text_goes_as_bytes(service):
+    service.serve(ferry.source(lambda task: [{"path": task.name.encode()}], name="names"))
+    assert bytes(service.read(["a.jpg"], "names")[0]["path"]) == b"a.jpg"
 
 
 def test_data_loader_processes_are_refused_and_exit_waits_for_no_task(programs):
