@@ -1,5 +1,7 @@
 #include "tensorferry/worker.h"
 
+#include <atomic>
+#include <cstdlib>
 #include <thread>
 
 #include "api/session_impl.h"
@@ -9,6 +11,26 @@
 #include "devices/locator.h"
 
 namespace tensorferry {
+namespace {
+
+// Such a thread may be the last to hold its worker, and UCX must not be unloaded under it.
+void StopOnAnotherThread(std::shared_ptr<WorkerRuntime> runtime) {
+  static std::atomic<int> stopping = 0;
+  static const ForkGuard guard;
+  [[maybe_unused]] static const int awaited_at_exit = std::atexit([] {
+    const Patience patience{Now() + std::chrono::seconds(10)};
+    while (!guard.forked() && stopping > 0 && patience.Pause(std::chrono::milliseconds(1))) {
+    }
+  });
+  ++stopping;
+  std::thread([runtime = std::move(runtime)]() mutable {
+    runtime->Stop();
+    runtime = nullptr;
+    --stopping;
+  }).detach();
+}
+
+}  // namespace
 
 absl::StatusOr<Worker> Worker::Start(const WorkerOptions& options) {
   absl::StatusOr<std::shared_ptr<WorkerRuntime>> runtime = WorkerRuntime::Start(options);
@@ -59,7 +81,7 @@ void Worker::Stop() {
   if (runtime_ == nullptr || runtime_->fork_guard().forked()) return;
   if (!ProgressEngine::InCallback()) return runtime_->Stop();
   // Stopping waits for the worker's threads, and a future's callback may be on one of them.
-  std::thread([runtime = runtime_] { runtime->Stop(); }).detach();
+  StopOnAnotherThread(runtime_);
 }
 
 bool Worker::AwaitStop(absl::Duration timeout) const {

@@ -96,6 +96,11 @@ class MasterServer::Impl {
 
   template <typename Listen, typename Handler, typename... OnDropped>
   void Serve(Listen listen, Handler handler, OnDropped... on_dropped) {
+    ServeMethod(MethodOf(service_, listen), handler, on_dropped...);
+  }
+
+  template <typename Method, typename Handler, typename... OnDropped>
+  void ServeMethod(const Method& method, Handler handler, OnDropped... on_dropped) {
     // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests change `times`.
     const auto serve = [this, handler]<typename Response>(const auto& request, CallTimes times,
                                                           const Reply<Response>& send) {
@@ -116,7 +121,7 @@ class MasterServer::Impl {
       }
       if (reply) handler(request, times, reply);
     };
-    server_.Serve(service_, listen, serve, on_dropped...);
+    server_.Serve(method, serve, on_dropped...);
   }
 
   // For a call that chooses among the workers, which a restarted master has yet to hear from.

@@ -17,6 +17,25 @@
 
 namespace tensorferry {
 
+// Asks gRPC for the next call of one method. It hides the generated service's type, whose name
+// grows with each method and would overflow a sanitizer's reports.
+template <typename Request, typename Response>
+struct RpcMethod {
+  using Writer = grpc::ServerAsyncResponseWriter<Response>;
+
+  std::function<void(grpc::ServerContext*, Request*, Writer*, grpc::CompletionQueue*,
+                     grpc::ServerCompletionQueue*, void*)>
+      listen;
+};
+
+template <typename Service, typename Base, typename Request, typename Response>
+RpcMethod<Request, Response> MethodOf(
+    Service& service,
+    void (Base::*listen)(grpc::ServerContext*, Request*, grpc::ServerAsyncResponseWriter<Response>*,
+                         grpc::CompletionQueue*, grpc::ServerCompletionQueue*, void*)) {
+  return {[&service, listen](auto... arguments) { (service.*listen)(arguments...); }};
+}
+
 // An asynchronous gRPC server with one thread, so that a waiting call costs no thread of its own.
 // Handlers run on that thread and must not block.
 class RpcServer {
@@ -42,15 +61,11 @@ class RpcServer {
   // A tag for one operation on queue().
   void* Then(std::function<void(bool ok)> next);
 
-  // Calls handler(request, times, reply) for each call of the method that `listen` requests.
+  // Calls handler(request, times, reply) for each call of the method.
   // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
-  template <typename Service, typename Base, typename Request, typename Response, typename Handler>
+  template <typename Request, typename Response, typename Handler>
   void Serve(
-      Service& service,
-      void (Base::*listen)(grpc::ServerContext*, Request*,
-                           grpc::ServerAsyncResponseWriter<Response>*, grpc::CompletionQueue*,
-                           grpc::ServerCompletionQueue*, void*),
-      const Handler& handler,
+      const RpcMethod<Request, Response>& method, const Handler& handler,
       const std::type_identity_t<std::function<void(const Request&)>>& on_dropped = nullptr) {
     struct Call {
       grpc::ServerContext context;
@@ -70,18 +85,17 @@ class RpcServer {
       if (on_dropped) on_dropped(call->request);
     });
     call->context.AsyncNotifyWhenDone(end);
-    (service.*listen)(
-        &call->context, &call->request, &call->writer, queue(), queue(),
-        Then([this, &service, listen, handler, on_dropped, call, reply, end](bool ok) {
-          if (!ok) return Discard(end);  // gRPC ends only the calls that began.
-          Serve(service, listen, handler, on_dropped);
-          if (absl::Status status = trust_.Admit(call->context); !status.ok()) {
-            return reply(status);
-          }
-          CallTimes times = TimesOf(call->context);
-          times.dropped = call->dropped.get_token();
-          handler(call->request, times, reply);
-        }));
+    method.listen(&call->context, &call->request, &call->writer, queue(), queue(),
+                  Then([this, method, handler, on_dropped, call, reply, end](bool ok) {
+                    if (!ok) return Discard(end);  // gRPC ends only the calls that began.
+                    Serve(method, handler, on_dropped);
+                    if (absl::Status status = trust_.Admit(call->context); !status.ok()) {
+                      return reply(status);
+                    }
+                    CallTimes times = TimesOf(call->context);
+                    times.dropped = call->dropped.get_token();
+                    handler(call->request, times, reply);
+                  }));
   }
 
  private:

@@ -21,9 +21,11 @@ WorkerServer::~WorkerServer() = default;
 absl::Status WorkerServer::Start(Handlers handlers) {
   return impl_->server.Start([&] {
     LinkStream::Listen(impl_->server, impl_->service, handlers.accept_link);
-    impl_->server.Serve(impl_->service, &v1::WorkerService::AsyncService::RequestDescribeWorker,
-                        [describe = handlers.describe](const auto&, const CallTimes&,
-                                                       const auto& reply) { reply(describe()); });
+    impl_->server.Serve(
+        MethodOf(impl_->service, &v1::WorkerService::AsyncService::RequestDescribeWorker),
+        [describe = handlers.describe](const auto&, const CallTimes&, const auto& reply) {
+          reply(describe());
+        });
   });
 }
 

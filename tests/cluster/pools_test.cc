@@ -82,7 +82,7 @@ TEST_F(Pools, WritesAndReadsByIndexNeedTheOwnersConsent) {
   const BlockLease lease = Must(pool().Lease({5}));
   EXPECT_THAT(remote().Write({.ticket = lease.ticket(), .index = {{6}}}, Layer(out_)).Wait(),
               Fails(kInvalidArgument));
-  EXPECT_EQ(cache_, before);
+  EXPECT_EQ(Unwatched([&] { return cache_; }), before);
   EXPECT_OK(remote().Write({.ticket = lease.ticket()}, Layer(out_)).Wait());
   EXPECT_EQ(Must(lease.Returned().Wait()), LeaseEnd::kReleased);
   EXPECT_EQ(BlockOfCache(5), out_);

@@ -176,7 +176,7 @@ TEST_P(Conformance, ReceiveCancelledAtFullSpeedIsNeverWrittenAgain) {
   Data out(kSize);
   const Future<Message> received = session().Recv("x", View(out), {.source = kB});
   const volatile uint8_t& first = out[0];
-  while (first == 0 && !received.done()) std::this_thread::yield();
+  while (Unwatched([&] { return first == 0; }) && !received.done()) std::this_thread::yield();
   received.Cancel();
   if (received.Wait().ok()) EXPECT_EQ(std::count(out.begin(), out.end(), 1), kSize);
   std::fill(out.rbegin(), out.rend(), 0xab);

@@ -72,7 +72,7 @@ TEST_P(Conformance, EveryWriteIsInPlaceTheMomentItIsOk) {
     const std::array expected = {Pattern(kSize, 0), Pattern(kSize, 1)};
     for (int i = 0; i < writes; ++i) {
       AwaitTest();
-      ASSERT_TRUE(memory == expected.at(i % 2)) << "write " << i;
+      ASSERT_TRUE(Unwatched([&] { return memory == expected.at(i % 2); })) << "write " << i;
       SignalTest();
     }
   });

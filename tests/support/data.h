@@ -7,6 +7,8 @@
 #include <random>
 #include <vector>
 
+#include "absl/base/dynamic_annotations.h"
+
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -25,6 +27,16 @@ inline Data Pattern(size_t size, uint64_t seed) {
     std::memcpy(&data[i], &mixed, std::min(sizeof(word), size - i));
   }
   return data;
+}
+
+// For a test that peeks at a transfer under way, or whose reads are ordered by way of another
+// process or the wire, which a thread sanitizer cannot follow.
+template <typename Read>
+auto Unwatched(const Read& read) {
+  ABSL_ANNOTATE_IGNORE_READS_BEGIN();
+  auto result = read();
+  ABSL_ANNOTATE_IGNORE_READS_END();
+  return result;
 }
 
 inline TensorView View(Data& data) { return {data.data(), {std::ssize(data)}}; }
