@@ -21,37 +21,25 @@ v1::Dataset Describe(std::string_view name, const Dataset& dataset) {
   return info;
 }
 
-absl::Status AddPages(const std::vector<Task>& tasks, v1::CreateDatasetRequest& request) {
-  const bool reads_files = IsFileOp(request.dataset().source().op());
-  size_t bytes = 0;
-  for (size_t i = request.first_page() * kTasksInPage;
-       i < tasks.size() && bytes < kPageBytesInCall;) {
-    v1::TaskPage& page = *request.add_pages();
-    for (const size_t end = std::min(i + kTasksInPage, tasks.size()); i < end; ++i) {
-      Task task = tasks[i];
-      if (reads_files) task.name = FromHere(task.name);
-      absl::Status status = CheckTask(task);
-      if (reads_files && task.name.empty()) {
-        status = Invalid("it names no file, and the dataset has no source of your own");
-      }
-      if (!status.ok()) return WithContext(DescribeTask(i, task), status);
-      AppendTask(task, page);
+absl::StatusOr<std::vector<v1::TaskPage>> PagesOf(const std::vector<Task>& tasks, bool are_files) {
+  std::vector<v1::TaskPage> pages(PagesFor(tasks.size()));
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    Task task = tasks[i];
+    if (are_files) task.name = FromHere(task.name);
+    absl::Status status = CheckTask(task);
+    if (are_files && task.name.empty()) {
+      status = Invalid("it names no file, and the dataset has no source of your own");
     }
-    bytes += page.ByteSizeLong();
+    if (!status.ok()) return WithContext(DescribeTask(i, task), status);
+    AppendTask(task, pages[i / kTasksInPage]);
   }
-  return absl::OkStatus();
+  return pages;
 }
 
-absl::StatusOr<uint64_t> DigestOf(const std::vector<Task>& tasks,
-                                  v1::CreateDatasetRequest request) {
+uint64_t DigestOf(const std::vector<v1::TaskPage>& pages) {
   uint64_t digest = 0;
-  while (request.first_page() < PagesFor(tasks.size())) {
-    request.clear_pages();
-    FERRY_RETURN_IF_ERROR(AddPages(tasks, request));
-    for (const v1::TaskPage& page : request.pages()) {
-      digest = Checksum(absl::StrCat(digest, " ", page.SerializeAsString()));
-    }
-    request.set_first_page(request.first_page() + request.pages_size());
+  for (const v1::TaskPage& page : pages) {
+    digest = Checksum(absl::StrCat(digest, " ", page.SerializeAsString()));
   }
   return digest;
 }
@@ -67,11 +55,15 @@ absl::Status Client::CreateDataset(std::string_view name, const Dataset& dataset
     v1::CreateDatasetRequest request;
     *request.mutable_dataset() = tensorferry::Describe(name, whole);
     FERRY_RETURN_IF_ERROR(CheckDataset(request.dataset()));
-    FERRY_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(whole.tasks, request));
-    request.mutable_dataset()->set_digest(digest);
-    while (request.first_page() < PagesFor(whole.tasks.size())) {
+    FERRY_ASSIGN_OR_RETURN(const auto pages,
+                           PagesOf(whole.tasks, IsFileOp(request.dataset().source().op())));
+    request.mutable_dataset()->set_digest(DigestOf(pages));
+    while (request.first_page() < pages.size()) {
       request.clear_pages();
-      FERRY_RETURN_IF_ERROR(AddPages(whole.tasks, request));
+      size_t bytes = 0;
+      for (size_t i = request.first_page(); i < pages.size() && bytes < kPageBytesInCall; ++i) {
+        bytes += (*request.add_pages() = pages[i]).ByteSizeLong();
+      }
       FERRY_ASSIGN_OR_RETURN(const auto response,
                              impl_->Call(request, Impl::Until(deadline, options)));
       request.set_first_page(response.next_page());

@@ -89,8 +89,8 @@ inline auto NumberIn(int least, int most) {
 }
 
 inline absl::StatusOr<int64_t> ParseWhole(const std::string& text) {
-  int64_t version = 0;
-  if (absl::SimpleAtoi(text, &version)) return version;
+  int64_t number = 0;
+  if (absl::SimpleAtoi(text, &number)) return number;
   return Invalid(Quoted(text), " is not a whole number");
 }
 

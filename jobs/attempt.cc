@@ -11,8 +11,6 @@ namespace {
 
 using Report = v1::AttemptReport;
 
-constexpr size_t kLongestError = 2000;
-
 }  // namespace
 
 template <typename Base>

@@ -19,15 +19,12 @@ using enum Job::Unsaved;
 
 constexpr size_t kSkipsDescribed = 1000;
 constexpr size_t kMostHistories = 10'000;
-constexpr size_t kLongestError = 2000;
 constexpr int kFailuresLogged = 100;
 constexpr Nanos kShortestPause = 250ms;
 constexpr Nanos kLongestPause = 30s;
 // On top of the heartbeat timeout, for a consumer whose last call never came.
 constexpr Nanos kSilenceOfConsumer = 5s;
 constexpr Nanos kLongestHeldUnseen = 2s;
-
-bool IsRunning(const Job::Turn& turn) { return turn.attempt() != 0 && !turn.delivered(); }
 
 }  // namespace
 

@@ -25,6 +25,8 @@ class Job {
 
   static constexpr int kMostFailures = 3;
 
+  static bool IsRunning(const Turn& turn) { return turn.attempt() != 0 && !turn.delivered(); }
+
   // `patience` is how long the master takes to notice a death.
   Job(Record head, Nanos patience) : head_(std::move(head)), patience_(patience) {}
   // Takes back its other records, in order.

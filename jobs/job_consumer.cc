@@ -20,12 +20,8 @@ constexpr Nanos kStarvingAfter = 1s;
 constexpr Nanos kLookForJobEvery = 50ms;
 
 absl::Status CheckOptions(const ConsumeOptions& options) {
-  if (options.prefetch < 1 || std::cmp_greater(options.prefetch, kMaxPrefetch)) {
-    return Invalid("prefetch must be from 1 to ", kMaxPrefetch);
-  }
-  if (options.max_tasks < 1 || std::cmp_greater(options.max_tasks, kMaxTasksOfConsumer)) {
-    return Invalid("max_tasks must be from 1 to ", kMaxTasksOfConsumer);
-  }
+  FERRY_RETURN_IF_ERROR(CheckRange("prefetch", options.prefetch, kMaxPrefetch));
+  FERRY_RETURN_IF_ERROR(CheckRange("max_tasks", options.max_tasks, kMaxTasksOfConsumer));
   return options.last_epoch.value_or(0) < 0 ? Invalid("last_epoch must be 0 or more")
                                             : absl::OkStatus();
 }

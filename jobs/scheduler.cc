@@ -42,7 +42,7 @@ class Scheduler {
       }
       ++lane->second.open;
       if (turn.attempt() == 0) lane->second.waiting.insert(number);
-      if (turn.attempt() != 0 && !turn.delivered()) ++lane->second.running[turn.incarnation()];
+      if (Job::IsRunning(turn)) ++lane->second.running[turn.incarnation()];
     }
   }
 

@@ -38,12 +38,12 @@ absl::Status CheckOutput(const v1::JobOutput& output) {
   return CheckSource(output.source());
 }
 
-absl::Status CheckRange(const char* name, uint64_t value, uint64_t most) {
+}  // namespace
+
+absl::Status CheckRange(const char* name, int64_t value, int64_t most) {
   if (value >= 1 && value <= most) return absl::OkStatus();
   return Invalid(name, " must be from 1 to ", most);
 }
-
-}  // namespace
 
 absl::Status CheckDatasetName(std::string_view name) {
   return CheckName("dataset", name, kMaxJobNameSize);

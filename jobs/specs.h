@@ -10,6 +10,11 @@
 
 namespace tensorferry {
 
+// Of what a failed task says.
+inline constexpr size_t kLongestError = 2000;
+
+// Whether an option is from 1 to `most`.
+absl::Status CheckRange(const char* name, int64_t value, int64_t most);
 absl::Status CheckDatasetName(std::string_view name);
 // Not CheckJobName, which is for the first part of a worker's name.
 absl::Status CheckNameOfJob(std::string_view name);
