@@ -1,0 +1,53 @@
+"""grpcio: one long response stream of raw bytes, without protobuf."""
+
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import Queue
+
+from .buffers import Array
+from .interfaces import TwoSided, Wait
+from .rank import Rank
+
+grpc = importlib.import_module("grpc")
+
+OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # The environment may name one.
+]
+# grpcio allocates and copies each message several times, which is faster while it fits a cache.
+MESSAGE_BYTES = 1 << 20
+
+
+class Driver(TwoSided):
+    def __init__(self, rank: Rank, array: Array) -> None:
+        self._slots = [_split(row.data.cast("B")) for row in array]
+        if rank.sends:
+            self._outbox: Queue[bytes] = Queue(rank.plan.window)
+            stream = grpc.unary_stream_rpc_method_handler(lambda *_: iter(self._outbox.get, None))
+            service = grpc.method_handlers_generic_handler("Compare", {"Stream": stream})
+            self._server = grpc.server(ThreadPoolExecutor(1), [service], options=OPTIONS)
+            port = self._server.add_insecure_port("127.0.0.1:0")
+            self._server.start()
+            rank.exchange(port)
+        else:
+            self._channel = grpc.insecure_channel(f"ipv4:127.0.0.1:{rank.exchange()}", OPTIONS)
+            self._inbox = self._channel.unary_stream("/Compare/Stream")(b"")
+
+    def start_send(self, slot: int) -> Wait:
+        # grpcio takes only `bytes`. After that copy, the slot is free.
+        for piece in self._slots[slot]:
+            self._outbox.put(piece.tobytes())
+        return lambda: None
+
+    def start_receive(self, slot: int) -> Wait:
+        return partial(self._receive, slot)
+
+    def _receive(self, slot: int) -> None:
+        for piece in self._slots[slot]:
+            piece[:] = next(self._inbox)
+
+
+def _split(slot: memoryview) -> list[memoryview]:
+    return [slot[start : start + MESSAGE_BYTES] for start in range(0, len(slot), MESSAGE_BYTES)]
