@@ -5,6 +5,7 @@ ferry_folder(base
   device_name.cc
   dtype.cc
   elementwise.cc
+  launch.cc
   log.cc
   network.cc
   status.cc

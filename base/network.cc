@@ -4,6 +4,7 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -97,6 +98,17 @@ std::string HostPort::ToString() const {
 absl::StatusOr<HostPort> Resolve(const HostPort& address) {
   FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
   return HostPort{Numeric(Preferred(list).ai_addr), address.port};
+}
+
+std::string HostName() {
+  std::array<char, NI_MAXHOST> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::string FullHostName() {
+  const absl::StatusOr<AddressList> list = LookUp(HostName(), /*port=*/0, AI_CANONNAME);
+  return list.ok() && (*list)->ai_canonname != nullptr ? (*list)->ai_canonname : HostName();
 }
 
 absl::Status CheckCanListen(const HostPort& address) {

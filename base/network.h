@@ -25,6 +25,10 @@ struct HostPort {
 // With the first of the host's numeric addresses, IPv4 before IPv6.
 absl::StatusOr<HostPort> Resolve(const HostPort& address);
 
+std::string HostName();
+// With its domain, if it has one.
+std::string FullHostName();
+
 // Binds `address` for a moment, to learn why a server could not.
 absl::Status CheckCanListen(const HostPort& address);
 

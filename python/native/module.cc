@@ -1,5 +1,6 @@
 // tensorferry._core: the C++ API with plain arguments. The Python files give it its shape.
 
+#include "base/launch.h"
 #include "devices/gpu.h"
 #include "python/native/calls.h"
 #include "python/native/client.h"
@@ -112,14 +113,25 @@ void BindMaster(nb::module_& module) {
     Read(given, "watchdog", options.watchdog);
     return Checked(Interruptibly([&](const std::stop_token&) { return Master::Start(options); }));
   });
-  module.def("authenticates", [](const nb::dict& given) {
-    const Credentials credentials = ReadCredentials(given);
-    return !(credentials.token + credentials.token_file).empty() || credentials.tls.mutual;
-  });
   nb::class_<Master>(module, "Master")
       .def_prop_ro("address", &Master::address)
       .def("wait", &AwaitStop<Master>)
       .def("stop", [](Master& master) { WithoutGil([&] { master.Stop(); }); });
+}
+
+void BindLaunch(nb::module_& module) {
+  module.def("read_launch", [] { return Checked(Launch::Read()); });
+  nb::class_<Launch>(module, "Launch")
+      .def_prop_ro("rank", &Launch::rank)
+      .def_prop_ro("local_rank", &Launch::local_rank)
+      .def_prop_ro("world_size", &Launch::world_size)
+      .def("place_master", [](const Launch& launch, const nb::dict& given, bool insecure) {
+        const Credentials credentials = ReadCredentials(given);
+        absl::StatusOr<Launch::OwnMaster> placed;
+        WithoutGil([&] { placed = launch.PlaceMaster(credentials, insecure); });
+        const Launch::OwnMaster master = Checked(std::move(placed));
+        return nb::make_tuple(master.address, master.listen);
+      });
 }
 
 }  // namespace
@@ -141,6 +153,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindOps(module);
   BindWorker(module);
   BindMaster(module);
+  BindLaunch(module);
   BindClient(module);
   BindJobs(module);
 }

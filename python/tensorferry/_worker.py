@@ -27,7 +27,6 @@ from ._consumer import Consumer
 from ._credentials import Tls, credentials
 from ._errors import Error, InvalidArgument
 from ._jobs import JobInfo, job_name
-from ._launch import LOOPBACK, Launch, as_others_reach
 from ._master import Master
 from ._ops import Function, Op, OpThreads
 from ._results import to_python
@@ -204,7 +203,11 @@ class Worker:
         "worker". `options` are the constructor's.
         """
         _events.start()
-        launch = Launch.read(os.environ)
+        if (launch := _core.read_launch()) is None:
+            raise InvalidArgument(
+                "this process was not started by torchrun, mpirun, Slurm or an indexed Job: none "
+                "of RANK, OMPI_COMM_WORLD_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX is set"
+            )
         master = master or os.environ.get("TENSORFERRY_MASTER")
         if master and not job:
             raise InvalidArgument("launches that share a master must each name their job=")
@@ -217,18 +220,9 @@ class Worker:
         with contextlib.ExitStack() as on_failure:
             embedded = []
             if not master:
-                host, port = launch.first_host(), launch.port()
-                if host != LOOPBACK and not (
-                    insecure or _core.authenticates(credentials(**guards))
-                ):
-                    raise InvalidArgument(
-                        "the ranks are on several hosts; give them one TENSORFERRY_TOKEN, or if "
-                        "their network is trusted, pass insecure=True or set TENSORFERRY_INSECURE=1"
-                    )
-                host = host if host == LOOPBACK else as_others_reach(host)
-                master = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+                master, listen = launch.place_master(credentials(**guards), bool(insecure))
                 if launch.rank == 0:
-                    own = on_failure.enter_context(_embed(host, port, insecure=insecure, **guards))
+                    own = on_failure.enter_context(_embed(listen, insecure=insecure, **guards))
                     embedded = [(own, {"master": master} | guards)]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
             on_failure.pop_all()
@@ -336,10 +330,9 @@ class Worker:
             session._stop_sharing()
 
 
-def _embed(host: str, port: int, **options: Any) -> Master:
-    everywhere = "[::]" if ":" in host else "0.0.0.0"
+def _embed(listen: str, **options: Any) -> Master:
     try:
-        return Master(f"{LOOPBACK if host == LOOPBACK else everywhere}:{port}", **options)
+        return Master(listen, **options)
     except Error as error:
         error.args = (f"{error}; if another launch has that port, set TENSORFERRY_PORT",)
         raise

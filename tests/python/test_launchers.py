@@ -1,12 +1,10 @@
 """`Worker.from_env` under real torchrun and mpirun, and with Slurm's and Kubernetes' variables."""
 
-import socket
 import sys
 
 import pytest
 
 import tensorferry as ferry
-from tensorferry._launch import Launch
 
 RING = """
     import os
@@ -101,36 +99,10 @@ def test_ranks_with_a_schedulers_variables(programs, free_port, rank, shared):
 
 
 @pytest.mark.parametrize(
-    ("env", "expected"),
-    [
-        (
-            "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_NODELIST=gpu[03-05,9]-ib,login",
-            (9, 1, "gpu03-ib", 7420),
-        ),
-        ("SLURM_PROCID=0 SLURM_JOB_NODELIST=a1,b[2-3]", (0, 0, "a1", 7420)),
-        (
-            "SLURM_PROCID=1 RANK=5 LOCAL_RANK=3 MASTER_ADDR=head MASTER_PORT=7420",
-            (5, 3, "head", 7421),
-        ),
-        (
-            "SLURM_STEP_NODELIST=r2n4 SLURM_JOB_NODELIST=r[1-2]n[4,6] OMPI_COMM_WORLD_RANK=2",
-            (2, 0, "r1n4", 7420),
-        ),
-        ("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head", (1, 0, "127.0.0.1", 7420)),
-        ("JOB_COMPLETION_INDEX=12", (12, 0, "run-12-0.pods.team.svc.cluster.local", 7420)),
-    ],
-)
-def test_where_each_launcher_puts_rank_0(env, expected, monkeypatch):
-    monkeypatch.setattr(socket, "getfqdn", lambda: "run-12-12.pods.team.svc.cluster.local")
-    launch = Launch.read(dict(pair.split("=") for pair in env.split()))
-    assert (launch.rank, launch.local_rank, launch.first_host(), launch.port()) == expected
-
-
-@pytest.mark.parametrize(
     ("env", "words"),
     [
         ("", "not started by torchrun"),
-        ("RANK=first", "RANK='first'"),
+        ("RANK=first", 'RANK="first"'),
         ("RANK=0 TENSORFERRY_MASTER=127.0.0.1:1", "name their job"),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=head", "insecure=True"),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", "set MASTER_ADDR"),

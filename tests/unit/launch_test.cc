@@ -1,0 +1,48 @@
+#include "base/launch.h"
+
+#include "absl/strings/str_split.h"
+
+#include "tests/support/matchers.h"
+
+namespace tensorferry {
+namespace {
+
+Launch Launched(const std::string& assignments) {
+  Launch::Environment variables;
+  for (absl::string_view each : absl::StrSplit(assignments, ' '))
+    variables.insert(absl::StrSplit(each, '='));
+  return Must(Launch::Read(variables)).value();
+}
+
+std::string Describe(const std::string& assignments) {
+  const Launch launch = Launched(assignments);
+  return absl::StrCat(launch.rank(), " ", launch.local_rank(), " ",
+                      Must(launch.FirstRank("run-12-12.pods.team.svc")).ToString());
+}
+
+TEST(Launch, FindsRankZeroUnderEachLauncher) {
+  EXPECT_EQ(Describe("SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_NODELIST=gpu[03-05,9]-ib,login"),
+            "9 1 gpu03-ib:7420");
+  EXPECT_EQ(Describe("SLURM_PROCID=0 SLURM_JOB_NODELIST=a1,b[2-3]"), "0 0 a1:7420");
+  EXPECT_EQ(Describe("SLURM_PROCID=1 RANK=5 LOCAL_RANK=3 MASTER_ADDR=head MASTER_PORT=7420"),
+            "5 3 head:7421");
+  EXPECT_EQ(
+      Describe("SLURM_STEP_NODELIST=r2n4 SLURM_JOB_NODELIST=r[1-2]n[4,6] OMPI_COMM_WORLD_RANK=2"),
+      "2 0 r1n4:7420");
+  EXPECT_EQ(Describe("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head"),
+            "1 0 127.0.0.1:7420");
+  EXPECT_EQ(Describe("JOB_COMPLETION_INDEX=12 TENSORFERRY_PORT=9"),
+            "12 0 run-12-0.pods.team.svc:9");
+  EXPECT_FALSE(Must(Launch::Read({{"WORLD_SIZE", "2"}})).has_value());
+}
+
+TEST(Launch, OpensItsMasterToOtherHostsOnlyWithAGuard) {
+  const Launch launch = Launched("RANK=1 WORLD_SIZE=2 MASTER_ADDR=10.1.2.3");
+  EXPECT_FALSE(launch.PlaceMaster({}, /*insecure=*/false).ok());
+  const Launch::OwnMaster master = Must(launch.PlaceMaster({.token = "t"}, /*insecure=*/false));
+  EXPECT_EQ(master.address, "10.1.2.3:7420");
+  EXPECT_EQ(master.listen, "0.0.0.0:7420");
+}
+
+}  // namespace
+}  // namespace tensorferry
