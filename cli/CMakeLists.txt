@@ -1,4 +1,5 @@
 add_executable(tensorferry_command
+  bench_command.cc
   console.cc
   datasets.cc
   doctor.cc
@@ -9,8 +10,7 @@ add_executable(tensorferry_command
   model_transfer.cc
   progress_bar.cc
   serve.cc
-  show_bench.cc
   show_status.cc)
 set_target_properties(tensorferry_command PROPERTIES OUTPUT_NAME tensorferry)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorferry_command PRIVATE ferry_perf ferry_formats tensorferry ferry_dataplane CLI11::CLI11)
+target_link_libraries(tensorferry_command PRIVATE ferry_bench ferry_formats tensorferry ferry_dataplane CLI11::CLI11)

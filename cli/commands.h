@@ -8,7 +8,6 @@
 #include "absl/status/status.h"
 #include <nlohmann/json.hpp>
 
-#include "perf/bench.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
@@ -62,7 +61,5 @@ absl::Status FetchModel(const ModelTransfer& transfer, const WorkerOptions& opti
                         Console& console);
 // Reads the sys and proc folders under `root`. Its trials use `options`.
 absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Console& console);
-absl::Status ShowBench(const BenchPlan& plan, Console& console);
-absl::Status ServeBenchPeer(const std::string& role, const std::string& bench, Console& console);
 
 }  // namespace tensorferry

@@ -73,13 +73,6 @@ inline absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
   return name.worker();
 }
 
-inline absl::StatusOr<DeviceId> ParseDevice(const std::string& text) {
-  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
-  FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
-  if (device) return *device;
-  return Invalid(Quoted(text), " is not a device, such as cpu or cuda:0");
-}
-
 inline auto NumberIn(int least, int most) {
   return [least, most](const std::string& text) -> absl::StatusOr<int> {
     int number = 0;
@@ -98,12 +91,6 @@ inline absl::StatusOr<int64_t> ParseCount(const std::string& text) {
   int64_t count = 0;
   if (absl::SimpleAtoi(text, &count) && count > 0) return count;
   return Invalid(Quoted(text), " is not a whole number from 1 up");
-}
-
-inline absl::StatusOr<std::string> ParseOp(std::string_view text) {
-  std::string op = absl::AsciiStrToLower(Absl(text));
-  if (op == "send" || op == "pingpong" || op == "read" || op == "write") return op;
-  return Invalid(Quoted(text), " is not an operation; choose send, pingpong, read or write");
 }
 
 inline absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {

@@ -7,9 +7,12 @@
 #include <span>
 #include <thread>
 
+#include "cli/bench_command_line.h"
 #include "cli/commands.h"
 #include "cli/job_command_line.h"
 #include "cli/shared_flags.h"
+#include "perf/bench/agent.h"
+#include "perf/bench/fleet.h"
 
 namespace tensorferry {
 namespace {
@@ -116,6 +119,7 @@ class CommandLine {
   void AddWorker() {
     Command command = Add("worker", "Run a stand-alone worker", [this](Console& console) {
       worker_.run_tasks = !no_tasks_;
+      if (!no_bench_) worker_.ops.push_back(bench::AgentOp(worker_));
       return RunWorker(worker_, console);
     });
     AddWorkerOptions(command);
@@ -126,6 +130,7 @@ class CommandLine {
     command.Option("--plugins", "LIST", worker_.plugins, ParseTexts,
                    "Shared libraries with ops for graphs and jobs");
     command.Switch("--no-tasks", no_tasks_, "Run no tasks of jobs");
+    command.Switch("--no-bench", no_bench_, "Take no part in `bench --master`");
     command.Option("--data-dirs", "LIST", worker_.data_dirs, ParseTexts,
                    "The folders that jobs' built-in sources and sink may use (all)");
     ShutdownOptions& shutdown = worker_.shutdown;
@@ -202,34 +207,20 @@ class CommandLine {
   }
 
   void AddBench() {
-    Command command =
-        Add("bench", "Measure transfers between two local processes", [this](Console& console) {
-          bench_.seconds = absl::ToDoubleSeconds(std::min(bench_time_, absl::Hours(24)));
-          if (bench_device_.type == DeviceType::kGpu) bench_.gpu = bench_device_.index;
-          bench_.allow_staging = !no_staging_;
-          return ShowBench(bench_, console);
-        });
-    command.Option("--op", "LIST", bench_.ops, ListOf<std::string>(ParseOp),
-                   "Any of send, pingpong, read and write (send,pingpong)");
-    command.Option("--sizes", "LIST", bench_.sizes, ListOf<uint64_t>(ParseByteSize),
-                   "Message sizes (8,64K,1M,64M)");
-    command.Option("--seconds", "SECONDS", bench_time_, ParseSeconds,
-                   "Timed length of each measurement (1)");
-    command.Option("--window", "N", bench_.window, NumberIn(1, 10'000),
-                   "Transfers in flight; 1 measures a blocking call");
-    command.Option("--device", "DEVICE", bench_device_, ParseDevice,
-                   "Where the tensors are: cpu or cuda:N (cpu)");
-    command.Switch("--no-staging", no_staging_,
-                   "Fail rather than move GPU memory through the host");
-    AddTransportAndTimeout(command, bench_.transport, bench_.timeout);
-    AddRdmaOptions(command, bench_.rdma);
+    Command command = Add(
+        "bench", "Measure transfers on this host, between a launcher's ranks, or between workers",
+        [this](Console& console) { return RunBenchCommand(bench_, worker_, console); });
+    AddBenchOptions(command, bench_);
+    command.Option("--master", "HOST:PORT", worker_.master, AsWritten(ParseAddress),
+                   "Measure this master's workers; under a launcher, meet there");
+    AddNetworkOptions(command);
 
-    Command peer(app_.add_subcommand(kBenchPeerCommand)->group(""));
-    peer->add_option("role", bench_role_)->required();
-    peer->add_option("case", bench_case_)->required();
-    peer->callback([this] {
+    Command child(app_.add_subcommand(bench::kRankCommand)->group(""));
+    child->add_option("master", worker_.master)->required();
+    child->add_option("rank", bench_rank_)->required();
+    child->callback([this] {
       action_ = [this](Console& console) {
-        return ServeBenchPeer(bench_role_, bench_case_, console);
+        return RunBenchChild(worker_.master, bench_rank_, console);
       };
     });
   }
@@ -240,7 +231,14 @@ class CommandLine {
         .Option("--name", "JOB/TASK", worker_.name, AsWritten(WorkerName::Parse),
                 "This worker's name, such as trainer/0")
         ->required();
-    AddTransportAndTimeout(command, worker_.transport, worker_.timeout);
+    AddNetworkOptions(command);
+  }
+
+  void AddNetworkOptions(Command& command) {
+    command.Option("--transport", "NAME", worker_.transport, ParseTransport,
+                   "auto, rdma, shm or tcp (auto)");
+    command.Option("--timeout", "SECONDS", worker_.timeout, ParseSeconds,
+                   "The longest that any one wait may take (600)");
     // Not --listen: its variable, set for a master, would claim the master's port.
     command.Option("--bind", "HOST:PORT", worker_.listen, AsWritten(ParseAddress),
                    "Where to listen (a free port, on the route to the master)");
@@ -264,14 +262,6 @@ class CommandLine {
                    "The traffic class");
   }
 
-  static void AddTransportAndTimeout(Command& command, Transport& transport,
-                                     absl::Duration& timeout) {
-    command.Option("--transport", "NAME", transport, ParseTransport,
-                   "auto, rdma, shm or tcp (auto)");
-    command.Option("--timeout", "SECONDS", timeout, ParseSeconds,
-                   "The longest that any one wait may take (600)");
-  }
-
   static void AddInsecure(Command& command, bool& insecure) {
     command.Switch("--insecure", insecure,
                    "Allow listening beyond loopback with neither a token nor mutual TLS");
@@ -286,16 +276,12 @@ class CommandLine {
   FileTransfer transfer_;
   ModelTransfer model_;
   JobCommandLine jobs_;
-  BenchPlan bench_{{"send", "pingpong"}, {8, 64 << 10, 1 << 20, 64 << 20}, {}, 0, Transport::kAuto,
-                   kDefaultTimeout};
-  absl::Duration bench_time_ = absl::Seconds(1);
-  DeviceId bench_device_;
-  bool no_staging_ = false;
+  BenchRequest bench_;
+  int bench_rank_ = 0;
+  bool no_bench_ = false;
   bool no_tasks_ = false;
   std::string doctor_root_ = "/";
   absl::Duration doctor_timeout_ = absl::Seconds(10);
-  std::string bench_role_;
-  std::string bench_case_;
 };
 
 }  // namespace

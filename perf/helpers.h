@@ -6,22 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "perf/checked.h"
 #include "perf/child_process.h"
 #include "perf/line_socket.h"
+#include "perf/statistics.h"
 
 namespace tensorferry {
-
-inline void Check(const absl::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.ToString());
-}
-
-template <typename T>
-T Checked(absl::StatusOr<T> result) {
-  Check(result.status());
-  return *std::move(result);
-}
 
 using Helpers = std::vector<std::unique_ptr<ChildProcess>>;
 
@@ -37,10 +27,6 @@ inline int AskAll(const Helpers& helpers, const std::string& command) {
   for (const auto& helper : helpers) SendLine(helper->socket(), command);
   for (const auto& helper : helpers) sum += std::stoi(AnswerOf(*helper));
   return sum;
-}
-
-inline double SecondsSince(Instant start) {
-  return std::chrono::duration<double>(Now() - start).count();
 }
 
 }  // namespace tensorferry

@@ -73,15 +73,6 @@ class Weights {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const Weights::Part kWhole = {{0, 0}, {kRows, kColumns}};
 
-// How far the process has grown since it was made.
-class Growth {
- public:
-  int mib() const { return static_cast<int>(StatusMib(getpid(), "VmHWM:") - before_) + 1; }
-
- private:
-  const double before_ = StatusMib(getpid(), "VmRSS:");
-};
-
 Helpers StartTrainers(const Master& master, const std::string& transport, int count, int tensors) {
   Helpers trainers;
   for (int task = 0; task < count; ++task) {
@@ -114,7 +105,7 @@ void ServeTrainer(const std::string& master, const std::string& transport, int t
       publication.value().Retire();
       answer = publication.value().bytes_sent() >> 10;
     } else {
-      answer = growth.mib();
+      answer = static_cast<uint64_t>(growth.mib()) + 1;
     }
     SendLine(STDIN_FILENO, absl::StrCat(answer));
   }
@@ -140,7 +131,7 @@ nlohmann::json MeasureSync(const std::string& transport, bool reshards) {
     seconds.emplace_back(syncing,
                          SecondsToReceive(reader.session, *trainers[0], weights.contiguous()));
   }
-  int most_mib = growth.mib();
+  int most_mib = static_cast<int>(growth.mib()) + 1;
   for (const auto& trainer : trainers) {
     SendLine(trainer->socket(), "growth");
     most_mib = std::max(most_mib, std::stoi(AnswerOf(*trainer)));

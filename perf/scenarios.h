@@ -24,6 +24,11 @@ nlohmann::json MeasureLargeGraph();
 nlohmann::json MeasureElements(const std::string& transport);
 nlohmann::json MeasureDispatch(bool has_consumers);
 nlohmann::json MeasureLargeJob();
+// Of "tensors", "keys" or "sessions".
+nlohmann::json MeasureMany(const std::string& what, int count);
+
+// That many messages of 8 bytes, for a tool that counts what they cost.
+void Exchange(const std::string& transport, bool announced, int count);
 
 void ServeBlocks(const std::string& master, const std::string& transport);
 void ServeGraph(const std::string& transport);
@@ -38,13 +43,14 @@ inline constexpr int kRounds = 5;
 // A worker in the one session.
 struct Member {
   Member(const std::string& name, const std::string& master, const std::string& transport,
-         const std::vector<Op>& ops = {})
+         const std::vector<Op>& ops = {}, size_t eager_limit = WorkerOptions().eager_limit)
       : worker(Checked(Worker::Start({.name = name,
                                       .master = master,
                                       .transport = Checked(ParseTransport(transport)),
                                       .timeout = absl::Minutes(2),
                                       .gpu = {.devices = std::vector<int>()},
                                       .credentials = {},
+                                      .eager_limit = eager_limit,
                                       .ops = ops}))),
         session(Checked(worker.Join("scenario"))) {}
 
@@ -54,11 +60,6 @@ struct Member {
 
 inline Master StartMaster() {
   return Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
-}
-
-inline double Median(std::vector<double> samples) {
-  std::sort(samples.begin(), samples.end());
-  return samples[samples.size() / 2];
 }
 
 // The round whose share of the baseline is the median. The machine's speed drifts between rounds.

@@ -30,6 +30,10 @@ int main(int argc, char** argv) try {
     print(MeasureDispatch(is("dispatch", 0)));
   } else if (is("job-large", 0)) {
     print(MeasureLargeJob());
+  } else if (is("many", 2)) {
+    print(MeasureMany(words[1], std::stoi(words[2])));
+  } else if (is("exchange", 3)) {
+    Exchange(words[1], words[2] == "announced", std::stoi(words[3]));
   } else if (is("serve-elements", 2)) {
     ServeElements(words[1], words[2]);
   } else if (is("serve-dispatcher", 1)) {
@@ -45,7 +49,9 @@ int main(int argc, char** argv) try {
   } else {
     throw std::runtime_error(
         "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step|elements TRANSPORT, "
-        "or scenarios planning|graph-large|dispatch|dispatch-batch|job-large");
+        "scenarios planning|graph-large|dispatch|dispatch-batch|job-large, "
+        "scenarios many tensors|keys|sessions COUNT, "
+        "or scenarios exchange TRANSPORT eager|announced COUNT");
   }
   return 0;
 } catch (const std::exception& error) {

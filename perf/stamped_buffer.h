@@ -21,13 +21,17 @@ enum class Coverage {
 // that a stale, missing or misplaced chunk shows.
 class StampedBuffer {
  public:
-  static absl::StatusOr<StampedBuffer> Allocate(uint64_t size);
+  // With `block_size`, a multiple of 8, each block has a stamp too.
+  static absl::StatusOr<StampedBuffer> Allocate(uint64_t size, uint64_t block_size = 0);
 
   TensorView view() const { return {data_.get(), {static_cast<int64_t>(size_)}}; }
   // The bytes that `coverage` covers.
   std::vector<TensorView> PartsFor(Coverage coverage) const;
   void Write(uint64_t number, Coverage coverage);
   bool Holds(uint64_t number, Coverage coverage) const;
+  // Whether each block `to[i]` is block `from[i]` of that message.
+  bool HoldsBlocks(uint64_t number, Coverage coverage, const std::vector<int64_t>& from,
+                   const std::vector<int64_t>& to) const;
 
  private:
   template <typename Visit>
@@ -35,6 +39,8 @@ class StampedBuffer {
 
   std::unique_ptr<uint8_t, decltype(&std::free)> data_{nullptr, std::free};
   uint64_t size_ = 0;
+  uint64_t block_size_ = 0;
+  uint64_t stamp_every_ = 0;
 };
 
 }  // namespace tensorferry

@@ -30,8 +30,10 @@ endfunction()
 # One part at a time, with no network.
 ferry_tests(unit
   backoff_test.cc
+  bench_test.cc
   device_name_test.cc
   dispatcher_test.cc
+  launch_test.cc
   link_property_test.cc
   link_test.cc
   master_logic_test.cc
@@ -42,7 +44,7 @@ ferry_tests(unit
   strided_test.cc
   tensor_file_test.cc
   text_and_network_test.cc
-  LINKS ferry_jobs ferry_perf GTest::gmock_main)
+  LINKS ferry_jobs ferry_bench GTest::gmock_main)
 
 # Several workers in one process.
 ferry_tests(cluster

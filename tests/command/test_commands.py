@@ -1,9 +1,7 @@
-"""`master`, `worker`, `status`, `bench`, and what all commands share."""
+"""`master`, `worker`, `status`, and what all commands share."""
 
 import json
-import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +18,11 @@ from conftest import Cluster, eventually, finish
         ("send f --master 127.0.0.1:1 --name a/0 --to /job:b", "no task"),
         ("bench --transport pigeon", "auto, rdma, shm or tcp"),
         ("bench --sizes 8,big", '"big" is not a size'),
-        ("bench --op jump", "send, pingpong, read or write"),
+        ("bench --op jump", "send, pingpong, read, write, kv or weights"),
+        ("bench --sizes 1M..1K", "must go up"),
+        ("bench --pattern ring", "fan-in or all-to-all"),
+        ("bench --fail-below 80", "such as 0.8 or 80%"),
+        ("bench --block-size 100", "multiple of 8"),
         ("bench --timeout nan", "not a time"),
     ],
 )
@@ -68,54 +70,6 @@ def test_status_shows_sessions_links_and_a_frozen_worker(commands, tmp_path):
     assert text.count("not answering") == 1
     receiver.kill()
     (tmp_path / "in.npy").unlink()
-
-
-def shared_segments():
-    return {line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()}
-
-
-@pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])
-def test_bench_rows(commands, asked, used):
-    before = shared_segments()
-    result = commands.run(
-        "bench",
-        "--sizes=8,1M",
-        "--seconds=0.02",
-        env={"TENSORFERRY_JSON": "1", "TENSORFERRY_TRANSPORT": asked},
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    rows = json.loads(result.stdout)["results"]
-    assert [(r["op"], r["bytes"]) for r in rows] == [
-        (op, n) for op in ("send", "pingpong") for n in (8, 1 << 20)
-    ]
-    for row in rows:
-        assert (row["transport"], row["device"], row["verified"]) == (used, "cpu", True)
-        assert bool(row["fallback_reason"]) == (used == "tcp")
-        assert row["source"] != row["destination"]
-        assert row["gib_per_s"] == pytest.approx(row["messages_per_s"] * row["bytes"] / 2**30)
-        assert 0 < row["p50_us"] <= row["p99_us"]
-    assert shared_segments() <= before
-
-
-def test_bench_prints_no_figure_for_a_transport_that_is_not_there(commands):
-    result = commands.run(
-        "bench", "--transport=rdma", "--op=send", "--sizes=8", "--json", env={"UCX_TLS": "^ib"}
-    )
-    assert result.returncode == 1
-    (row,) = json.loads(result.stdout)["results"]
-    assert (row["gib_per_s"], row["transport"], row["verified"]) == (None, None, False)
-    assert "cannot use the transport rdma" in row["error"]
-
-
-def test_bench_goes_on_after_a_dead_pair(commands):
-    bench = commands.start("bench", "--op=send", "--sizes=8,16", "--seconds=2")
-    children = eventually(Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text)
-    os.kill(int(children.split()[0]), signal.SIGKILL)
-    result = finish(bench)
-    assert result.returncode == 1
-    _, dead, alive = result.stdout.splitlines()
-    assert "killed by signal 9" in dead
-    assert alive.endswith("yes")
 
 
 def test_flag_beats_its_variable_and_other_commands_variables_are_ignored(cluster):

@@ -82,3 +82,11 @@ def test_bundle_runs_from_another_folder_on_its_own_libraries(simulated, tmp_pat
     assert {name.split(".")[0] for name in outside} <= {
         "libc", "libm", "libdl", "librt", "libpthread", "libresolv"
     }  # fmt: skip
+
+
+def test_bench_scenarios_with_a_gpu_each(commands, simulated):
+    flags = "--device=cuda", "--op=kv,weights", "--sizes=2M", "--seconds=0.05", "--json"
+    result = commands.run("bench", *flags, env=simulated)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads(result.stdout)["results"]
+    assert [(r["device"], r["gpu_path"]) for r in rows] == [("cuda", "cuda_ipc")] * 2

@@ -23,7 +23,11 @@ def test_worker_runs_a_plugin_and_status_shows_ops_and_steps(cluster, monkeypatc
         status = cluster.status()
         text = cluster.commands.run("status", "--master", cluster.address).stdout
     assert status["sessions"][0]["step_p99_us"] > 0
-    assert [op["name"] for op in status["ops"] if op["workers"]] == ["count", "scale"]
+    assert [op["name"] for op in status["ops"] if op["workers"]] == [
+        "count",
+        "scale",
+        "tensorferry_bench",
+    ]
     assert "nodes 2  steps 1 (0 failed)  p50 " in text
     assert "scale(float32) -> (float32)  CPU  /job:stage/replica:0/task:0" in text
 

@@ -2,29 +2,15 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import COMMAND, LONG_WAIT, Cluster, eventually, finish
+from network import needs_namespaces
 
-
-def can_make_namespaces():
-    tools = shutil.which("ip") and shutil.which("unshare")
-    return (
-        tools
-        and subprocess.run(
-            ["unshare", "--net", "--mount", "true"], capture_output=True, check=False
-        ).returncode
-        == 0
-    )
-
-
-pytestmark = pytest.mark.skipif(
-    not can_make_namespaces(), reason="needs iproute2 and the right to make namespaces"
-)
+pytestmark = needs_namespaces
 
 
 @pytest.fixture

@@ -25,5 +25,15 @@ TEST(StampedBuffer, ShowsAStaleMessageAStaleChunkAndAWrongByte) {
   EXPECT_FALSE(fresh.Holds(2, Coverage::kStamps));
 }
 
+TEST(StampedBuffer, ShowsABlockFromTheWrongPlace) {
+  constexpr uint64_t kBlock = 24;
+  StampedBuffer cache = Must(StampedBuffer::Allocate(4 * kBlock, kBlock));
+  cache.Write(0, Coverage::kEveryByte);
+  auto* bytes = static_cast<char*>(cache.view().data);
+  std::memcpy(bytes, bytes + 3 * kBlock, kBlock);
+  EXPECT_TRUE(cache.HoldsBlocks(0, Coverage::kEveryByte, {3, 1}, {0, 1}));
+  EXPECT_FALSE(cache.HoldsBlocks(0, Coverage::kStamps, {3, 1}, {0, 2}));
+}
+
 }  // namespace
 }  // namespace tensorferry

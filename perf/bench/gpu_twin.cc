@@ -1,4 +1,4 @@
-#include "perf/gpu_twin.h"
+#include "perf/bench/gpu_twin.h"
 
 #include <algorithm>
 

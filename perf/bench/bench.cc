@@ -1,0 +1,129 @@
+#include "perf/bench/bench.h"
+
+#include <future>
+
+#include "base/status.h"
+#include "perf/bench/findings.h"
+#include "perf/bench/trial.h"
+
+namespace tensorferry::bench {
+namespace {
+
+constexpr double kSlowBelow = 0.8;
+
+std::optional<Total> Sum(const std::vector<Row>& rows) {
+  Total total{rows[0].flow.work, rows[0].flow.bytes, rows[0].source_nic, 0, 0, 0};
+  for (const Row& row : rows) {
+    if (!row.ok() || row.flow.is_background) continue;
+    ++total.flows;
+    total.gib_per_s += row.gib_per_s();
+    total.messages_per_s += row.messages_per_s();
+  }
+  return total.flows > 1 ? std::optional(total) : std::nullopt;
+}
+
+// The trials of one work and size.
+class Series {
+ public:
+  Series(const Plan& plan, Fleet& fleet, const std::stop_token& cancel, const OnTrial& on_trial)
+      : plan_(plan), fleet_(fleet), cancel_(cancel), on_trial_(on_trial) {}
+
+  void Run(const Flow& kind, Report& report) {
+    for (std::vector<Trial>& round :
+         IntoRounds(TrialsOf(plan_, kind, fleet_.agents()), fleet_.agents())) {
+      std::vector<std::vector<Row>> results = RunRound(round);
+      for (size_t i = 0; i < results.size(); ++i) {
+        ran_.push_back({std::move(round[i]), rows_.size()});
+        std::ranges::move(results[i], std::back_inserter(rows_));
+      }
+    }
+    if (plan_.pattern == Pattern::kAllPairs || !plan_.nics.empty() || plan_.fail_below) {
+      Mark();
+      if (plan_.pattern == Pattern::kAllPairs) ConfirmSlowLinks();
+      std::ranges::move(DescribeMarks(rows_, fleet_.agents()), std::back_inserter(report.findings));
+    }
+    for (const Ran& ran : ran_) {
+      const std::span<Row> rows = RowsOf(ran);
+      if (const auto total = Sum({rows.begin(), rows.end()})) report.totals.push_back(*total);
+    }
+    std::ranges::move(rows_, std::back_inserter(report.rows));
+  }
+
+ private:
+  struct Ran {
+    Trial trial;
+    size_t first_row;
+  };
+
+  std::span<Row> RowsOf(const Ran& ran) {
+    return std::span(rows_).subspan(ran.first_row, ran.trial.flows.size());
+  }
+
+  // Nothing once it is cancelled.
+  std::vector<std::vector<Row>> RunRound(std::vector<Trial> round) {
+    if (cancel_.stop_requested()) return {};
+    const absl::Status mustered = fleet_.Muster();
+    std::vector<std::future<std::vector<Row>>> running;
+    for (Trial& trial : round) {
+      trial.impossible.Update(mustered);
+      running.push_back(std::async(std::launch::async, RunTrial, std::cref(plan_), std::cref(trial),
+                                   std::ref(fleet_), cancel_));
+    }
+    std::vector<std::vector<Row>> results;
+    results.reserve(running.size());
+    for (auto& trial : running) results.push_back(trial.get());
+    if (cancel_.stop_requested()) return {};
+    for (const std::vector<Row>& rows : results) on_trial_(rows, Sum(rows));
+    return results;
+  }
+
+  void Mark() { MarkLinks(rows_, plan_.fail_below.value_or(kSlowBelow)); }
+
+  // A link may have been slow only for other trials' traffic, or a passing load on its host.
+  void ConfirmSlowLinks() {
+    for (const Ran& ran : ran_) {
+      const std::span<Row> rows = RowsOf(ran);
+      if (std::ranges::none_of(rows, &Row::slow)) continue;
+      for (const std::vector<Row>& again : RunRound({ran.trial})) {
+        for (size_t i = 0; i < rows.size(); ++i) {
+          if (!again[i].ok() || again[i].messages_per_s() > rows[i].messages_per_s())
+            rows[i] = again[i];
+        }
+      }
+    }
+    Mark();
+  }
+
+  const Plan& plan_;
+  Fleet& fleet_;
+  const std::stop_token& cancel_;
+  const OnTrial& on_trial_;
+  std::vector<Ran> ran_;
+  std::vector<Row> rows_;
+};
+
+}  // namespace
+
+Report RunBench(const Plan& plan, Fleet& fleet, const std::stop_token& cancel,
+                const OnTrial& on_trial) {
+  Report report{plan, fleet.agents()};
+  for (const Flow& kind : Sweep(plan)) Series(plan, fleet, cancel, on_trial).Run(kind, report);
+  return report;
+}
+
+absl::Status Verdict(const Report& report) {
+  constexpr auto kFailed = absl::StatusCode::kUnknown;
+  const size_t all = report.rows.size();
+  if (all == 0) return Error(kFailed, "nothing was measured");
+  if (const size_t failed = all - std::ranges::count_if(report.rows, &Row::ok))
+    return Error(kFailed, failed, " of ", all, " measurements failed");
+  if (const auto slow = std::ranges::count_if(report.rows, &Row::slow);
+      slow > 0 && report.plan.fail_below) {
+    return Error(kFailed, slow, " of ", all, " measurements are below ", *report.plan.fail_below,
+                 " of a typical link");
+  }
+  if (report.regressions.empty()) return absl::OkStatus();
+  return Error(kFailed, "regressions from the baseline: ", report.regressions.size());
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,267 @@
+#include "perf/bench/fleet.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <future>
+
+#include "base/device_name.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "perf/bench/agent.h"
+#include "perf/helpers.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry::bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr char kRankJob[] = "bench";
+constexpr char kRanksSession[] = "tensorferry-bench";
+constexpr char kRanksConductor[] = "bench-conductor/0";
+constexpr Nanos kLookAgain = 5ms;
+
+std::string RankName(int rank) { return WorkerName{kRankJob, 0, rank}.ToString(); }
+
+// Requests are small, and a worker without a GPU starts sooner.
+WorkerOptions ForRequests(WorkerOptions options, std::string name) {
+  options.name = std::move(name);
+  options.gpu.devices.emplace();
+  return options;
+}
+
+// A session with the agents, in whose graph each has a node that runs its op.
+class Conductor : public Fleet {
+ public:
+  static absl::StatusOr<std::unique_ptr<Conductor>> Start(const WorkerOptions& options,
+                                                          const std::string& session,
+                                                          const std::vector<std::string>& filters) {
+    FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
+    FERRY_ASSIGN_OR_RETURN(Session joined, worker.Join(session, {.create = {.filters = filters},
+                                                                 .cancel = options.cancel}));
+    return std::make_unique<Conductor>(options, std::move(worker), std::move(joined));
+  }
+
+  Conductor(const WorkerOptions& options, Worker worker, Session session)
+      : timeout_(options.timeout),
+        cancel_(options.cancel),
+        worker_(std::move(worker)),
+        session_(std::move(session)) {}
+
+  ~Conductor() override {
+    if (has_ranks_) DismissRanks();
+    session_.Close({.timeout = absl::Seconds(2)}).IgnoreError();
+  }
+
+  // `check` may say that it is no use waiting.
+  absl::Status AwaitRanks(int count, const std::function<absl::Status()>& check) {
+    has_ranks_ = true;
+    const Patience patience{After(timeout_), cancel_};
+    std::vector<std::string> names(count);
+    for (int rank = 0; rank < count; ++rank) names[rank] = RankName(rank);
+    for (Instant remind = Now() + 10s;;) {
+      std::vector<std::string> missing = names;
+      for (const std::string& member : session_.Members(kRankJob)) std::erase(missing, member);
+      if (missing.empty()) return Enrol(names);
+      FERRY_RETURN_IF_ERROR(check());
+      if (!patience.Pause(kLookAgain))
+        return absl::DeadlineExceededError("these ranks never came: " + ListNames(missing));
+      if (Now() < remind) continue;
+      remind = kNever;
+      Log(LogLevel::kWarning, "still waiting for ", ListNames(missing));
+    }
+  }
+
+  absl::Status Enrol(const std::vector<std::string>& names) {
+    Graph graph;
+    for (const std::string& name : names) {
+      const NodeOptions there{.device = name};
+      const std::string request = graph.Placeholder(DType::kUInt8, {}, there);
+      nodes_.emplace_back(request, graph.Node(kAgentOp, {request}, {}, there));
+      agents_.push_back({name});
+    }
+    FERRY_RETURN_IF_ERROR(session_.Extend(graph, {.cancel = cancel_}).status());
+    std::vector<std::future<void>> surveys;
+    surveys.reserve(names.size());
+    for (int agent = 0; agent < std::ssize(names); ++agent) {
+      surveys.push_back(std::async(std::launch::async, [this, agent] {
+        const absl::StatusOr<nlohmann::json> answer = Ask(agent, "", timeout_, cancel_);
+        if (answer.ok()) agents_[agent].survey = answer->get<Survey>();
+      }));
+    }
+    for (std::future<void>& survey : surveys) survey.get();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request, absl::Duration timeout,
+                                     const std::stop_token& cancel) override {
+    const auto& [feed, fetch] = nodes_[agent];
+    const TensorView text(request.data(), DType::kUInt8, {std::ssize(request)});
+    const absl::StatusOr<Fetches> fetched =
+        session_.Run({{feed, text}}, {fetch}, {}, {.timeout = timeout}, cancel);
+    if (!fetched.ok()) {
+      absl::Status status = WithContext(agents_[agent].name + " does not answer", fetched.status());
+      if (!cancel.stop_requested()) agents_[agent].lost = status;
+      return status;
+    }
+    const Tensor& answer = fetched->front();
+    return nlohmann::json::parse(std::string_view(answer.data<char>(), answer.view().byte_size()));
+  }
+
+ private:
+  // The master may be in this process, so they get a moment to leave it.
+  void DismissRanks() {
+    const Patience patience{Now() + 5s, cancel_};
+    std::vector<std::string> waiting = session_.Members(kRankJob);
+    for (const Agent& agent : agents_) {
+      if (!agent.lost.ok()) std::erase(waiting, agent.name);
+    }
+    std::vector<Future<void>> notes;
+    notes.reserve(waiting.size());
+    for (const std::string& rank : waiting)
+      notes.push_back(session_.Send("done", TensorGroup(), {.to = rank}));
+    while (!waiting.empty() && patience.Pause(kLookAgain)) {
+      const std::vector<std::string> members = session_.Members(kRankJob);
+      std::erase_if(waiting, [&](const std::string& rank) {
+        return std::find(members.begin(), members.end(), rank) == members.end();
+      });
+    }
+  }
+
+  const absl::Duration timeout_;
+  const std::stop_token cancel_;
+  Worker worker_;
+  Session session_;
+  bool has_ranks_ = false;
+  std::vector<std::pair<std::string, std::string>> nodes_;  // Each agent's feed and fetch.
+};
+
+class Children : public Fleet {
+ public:
+  Children(const WorkerOptions& options, int count)
+      : options_{.name = kRanksConductor,
+                 .timeout = options.timeout,
+                 .gpu = {.devices = std::vector<int>()},
+                 .credentials = {},
+                 .cancel = options.cancel} {
+    for (int rank = 0; rank < count; ++rank)
+      agents_.push_back({RankName(rank), TakeSurvey("127.0.0.1")});
+  }
+
+  absl::Status Muster() override {
+    const auto is_lost = [](const Agent& agent) { return !agent.lost.ok(); };
+    if (conductor_ != nullptr && std::ranges::none_of(conductor_->agents(), is_lost))
+      return absl::OkStatus();
+    conductor_.reset();
+    children_.clear();
+    FERRY_ASSIGN_OR_RETURN(master_, Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+    options_.master = master_.value().address();
+    for (size_t rank = 0; rank < agents_.size(); ++rank) {
+      FERRY_ASSIGN_OR_RETURN(
+          std::unique_ptr<ChildProcess> child,
+          ChildProcess::Start({kRankCommand, options_.master, absl::StrCat(rank)}));
+      children_.push_back(std::move(child));
+    }
+    FERRY_ASSIGN_OR_RETURN(auto conductor, Conductor::Start(options_, kRanksSession, {}));
+    FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(static_cast<int>(agents_.size()), [this] {
+      absl::Status status;
+      for (int rank = 0; rank < std::ssize(agents_); ++rank) status.Update(CheckRuns(rank, Now()));
+      return status;
+    }));
+    conductor_ = std::move(conductor);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request, absl::Duration timeout,
+                                     const std::stop_token& cancel) override {
+    absl::StatusOr<nlohmann::json> answer = conductor_->Ask(agent, request, timeout, cancel);
+    if (!answer.ok() && !cancel.stop_requested())
+      FERRY_RETURN_IF_ERROR(CheckRuns(agent, Now() + 1s));
+    return answer;
+  }
+
+ private:
+  absl::Status CheckRuns(int rank, Instant until) {
+    if (!AwaitInput(children_[rank]->socket(), until)) return absl::OkStatus();
+    const int status = children_[rank]->Wait();
+    return Error(absl::StatusCode::kUnavailable, agents_[rank].name,
+                 WIFSIGNALED(status) ? " was killed by signal " : " exited with status ",
+                 WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+  }
+
+  WorkerOptions options_;
+  std::optional<Master> master_;
+  Helpers children_;
+  std::unique_ptr<Conductor> conductor_;
+};
+
+absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& options,
+                                                       const std::vector<std::string>& filters) {
+  FERRY_ASSIGN_OR_RETURN(Client client,
+                         Client::Connect({options.master, options.timeout, options.credentials}));
+  FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, {.cancel = options.cancel}));
+  std::set<WorkerName> able;
+  for (const OpInfo& op : ops) {
+    for (size_t i = 0; op.name == kAgentOp && i < op.workers.size(); ++i) {
+      FERRY_ASSIGN_OR_RETURN(WorkerName name, WorkerName::Parse(op.workers[i]));
+      able.insert(std::move(name));
+    }
+  }
+  constexpr char kWhich[] = "only a `tensorferry worker` without --no-bench can be measured";
+  std::vector<std::string> chosen;
+  for (const std::string& text : filters.empty() ? std::vector<std::string>{"/job:*"} : filters) {
+    FERRY_ASSIGN_OR_RETURN(const DeviceName filter, DeviceName::Parse(text));
+    bool matched = false;
+    for (const WorkerName& name : able) {
+      if (!filter.Matches(DeviceName::Of(name, {}))) continue;
+      matched = true;
+      if (std::ranges::count(chosen, name.ToString()) == 0) chosen.push_back(name.ToString());
+    }
+    if (!matched && !filters.empty())
+      return Error(absl::StatusCode::kNotFound, "no worker matches ", Quoted(text), "; ", kWhich);
+  }
+  if (chosen.size() >= 2) return chosen;
+  return Error(absl::StatusCode::kFailedPrecondition, "a benchmark needs two workers, and has ",
+               chosen.size(), "; ", kWhich);
+}
+
+}  // namespace
+
+std::unique_ptr<Fleet> Fleet::OfChildren(const WorkerOptions& options, int count) {
+  return std::make_unique<Children>(options, count);
+}
+
+absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfRanks(const WorkerOptions& options, int count) {
+  FERRY_ASSIGN_OR_RETURN(
+      auto conductor, Conductor::Start(ForRequests(options, kRanksConductor), kRanksSession, {}));
+  FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(count, absl::OkStatus));
+  return conductor;
+}
+
+absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfWorkers(const WorkerOptions& options,
+                                                        const std::vector<std::string>& filters) {
+  FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ChooseWorkers(options, filters));
+  const std::string run = absl::StrCat("bench-", absl::Hex(RandomId()));
+  FERRY_ASSIGN_OR_RETURN(auto conductor,
+                         Conductor::Start(ForRequests(options, run + "/0"), run, names));
+  FERRY_RETURN_IF_ERROR(conductor->Enrol(names));
+  return conductor;
+}
+
+absl::Status ServeAsRank(WorkerOptions options, int rank) {
+  const Op agent = AgentOp(options);
+  options = ForRequests(std::move(options), RankName(rank));
+  options.ops = {agent};
+  FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
+  const std::stop_callback stop(options.cancel, [&] { worker.Stop(); });
+  FERRY_ASSIGN_OR_RETURN(Session session,
+                         worker.Join(kRanksSession, {.wait_for = {{"bench-conductor", 1}}}));
+  return session.Recv("done", {.source = kRanksConductor, .timeout = absl::InfiniteDuration()})
+      .Wait()
+      .status();
+}
+
+}  // namespace tensorferry::bench

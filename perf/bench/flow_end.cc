@@ -1,0 +1,87 @@
+#include "perf/bench/flow_end.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace tensorferry::bench {
+namespace {
+
+size_t SlotCount(const Flow& flow, bool is_caller) {
+  const bool is_read_from = flow.work == Work::kRead && !is_caller;
+  return flow.work == Work::kPingPong || is_read_from ? 2 : flow.window;
+}
+
+// Half of a cache's blocks move at a time.
+uint64_t SlotSize(const Flow& flow) { return flow.work == Work::kKv ? 2 * flow.bytes : flow.bytes; }
+
+}  // namespace
+
+uint64_t BufferBytes(const Flow& flow, bool is_caller) {
+  uint64_t bytes = 0;
+  const bool overflows = flow.bytes > UINT64_MAX / 2 ||
+                         __builtin_mul_overflow(SlotCount(flow, is_caller), SlotSize(flow), &bytes);
+  return overflows ? UINT64_MAX : bytes;
+}
+
+FlowEnd::FlowEnd(const Flow& flow, const Assignment& assignment, int gpu)
+    : flow_(flow),
+      is_caller_(flow.caller() == assignment.agent),
+      peer_(TrialWorkerName(assignment.trial, is_caller_ ? flow.responder() : flow.caller())),
+      to_{.to = peer_},
+      from_{.source = peer_},
+      name_(absl::StrCat(flow.is_background ? "load" : "flow", flow.source, "-", flow.destination)),
+      slots_(SlotCount(flow, is_caller_), SlotSize(flow), flow.block_size, gpu) {}
+
+void FlowEnd::Attach(Session& session) {
+  session_ = &session;
+  Expose();
+}
+
+Routine FlowEnd::Run(const Pass& pass) {
+  coverage_ = pass.coverage;
+  key_ = absl::StrCat(name_, ".", pass.number);
+  is_timed_ = pass.is_timed;
+  least_ = coverage_ == Coverage::kEveryByte ? slots_.size() : 1;
+  messages_in_pass_ = 0;
+  start_ = Now();
+  end_ = After(absl::Seconds(pass.seconds), start_);
+  return is_caller_ ? Call() : Respond();
+}
+
+void FlowEnd::Count(Nanos latency, int messages) {
+  messages_in_pass_ += messages;
+  if (is_timed_) latencies_.Add(latency / messages);
+}
+
+Future<void> FlowEnd::EndPass() {
+  if (is_timed_) {
+    result_.messages_per_s.push_back(messages_in_pass_ / SecondsSince(start_));
+    result_.messages += messages_in_pass_;
+  }
+  return session_->End(key_, to_);
+}
+
+std::optional<Message> FlowEnd::Take(const Future<Message>& receive) {
+  absl::StatusOr<Message> message = receive.Wait();
+  if (!message.ok() && IsEndOfStream(message.status())) return std::nullopt;
+  return Checked(std::move(message));
+}
+
+EndResult FlowEnd::Result() const {
+  EndResult result = result_;
+  // By now it also says whether the buffers could be registered.
+  const Path path = Checked(session_->PathTo(peer_));
+  result.transport = NameOf(path.transport);
+  result.interface = path.interface;
+  result.fallback_reason = path.fallback_reason;
+  result.gpu_path = NameOf(path.gpu);
+  if (path.gpu != GpuPath::kNone && !path.gpu_fallback_reason.empty()) {
+    absl::StrAppend(&result.fallback_reason, path.fallback_reason.empty() ? "" : "; ",
+                    "GPU memory: ", path.gpu_fallback_reason);
+  }
+  result.p50_us = latencies_.QuantileMicros(0.5);
+  result.p99_us = latencies_.QuantileMicros(0.99);
+  result.p999_us = latencies_.QuantileMicros(0.999);
+  return result;
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,57 @@
+// A report, for people and for programs.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "perf/bench/row.h"
+
+namespace tensorferry::bench {
+
+// A row with an error has null for every figure.
+nlohmann::ordered_json ToJson(const Row& row, const Report& report);
+nlohmann::ordered_json ToJson(const Report& report);
+// The rows, with the columns that they have in JSON.
+std::string ToCsv(const Report& report);
+// One page that needs no other file and runs no script.
+std::string ToHtml(const Report& report);
+
+// Prints rows as they come.
+class Table {
+ public:
+  // The agents must outlive it.
+  Table(const Plan& plan, const std::vector<Agent>& agents, bool names_links);
+
+  std::string Heading() const;
+  std::string Line(const Row& row) const;
+  std::string Line(const Total& total) const;
+
+ private:
+  std::string Start(const std::string& work, const std::string& size,
+                    const std::string& link) const;
+
+  const std::vector<Agent>& agents_;
+  int link_width_ = 0;
+};
+
+// The links of one work and size on one rail, by source and destination.
+struct Matrix {
+  std::string title;
+  bool of_latency = false;
+  std::map<std::pair<int, int>, const Row*> cells = {};
+
+  // In microseconds or GiB/s.
+  double FigureOf(const Row& row) const { return of_latency ? row.result.p50_us : row.gib_per_s(); }
+};
+// None unless there are links between more than two agents.
+std::vector<Matrix> MatricesOf(const Report& report);
+// With a heading, as cells of text.
+std::vector<std::vector<std::string>> ToCells(const Matrix& matrix, const Report& report);
+
+// Three significant digits or more, and no exponent.
+std::string FormatFigure(double value);
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,127 @@
+// What the conductor of a benchmark asks of its agents, and their answers. Both travel as JSON, and
+// a field that is missing has its default, so that releases can differ.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include <nlohmann/json.hpp>
+
+#include "perf/bench/plan.h"
+
+namespace tensorferry::bench {
+
+struct Nic {
+  std::string name;
+  std::string address = {};  // Empty for an RDMA port.
+
+  bool is_rdma() const { return address.empty(); }
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Nic, name, address)
+
+// The answer to an empty request.
+struct Survey {
+  std::string host;
+  std::string machine;  // The same for all who share a kernel.
+  std::string network;  // The same for those of them who share its interfaces.
+  double free_mib = 0;
+  std::vector<Nic> nics;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Survey, host, machine, network, free_mib, nics)
+
+inline bool SameHost(const Survey& a, const Survey& b) {
+  return a.machine == b.machine && a.network == b.network;
+}
+
+// Transfers of one kind between two agents, which are known by their numbers.
+struct Flow {
+  // The end that starts the transfers and times them.
+  int caller() const { return work == Work::kRead ? destination : source; }
+  int responder() const { return work == Work::kRead ? source : destination; }
+
+  int source = 0;  // Of the bytes.
+  int destination = 0;
+  Work work = Work::kSend;
+  uint64_t bytes = 0;
+  int window = 1;
+  uint64_t block_size = 0;  // For kKv.
+  bool is_background = false;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Flow, source, destination, work, bytes, window,
+                                                block_size, is_background)
+
+inline std::set<int> AgentsOf(const std::vector<Flow>& flows) {
+  std::set<int> agents;
+  for (const Flow& flow : flows) agents.insert({flow.source, flow.destination});
+  return agents;
+}
+
+// One agent's part in a trial. It starts a worker for the purpose, called TRIAL/AGENT.
+struct Assignment {
+  std::string trial;
+  int agent = 0;
+  int agents = 0;
+  std::vector<Flow> flows;  // Those of which it is an end.
+  double seconds = 0;
+  int repeats = 1;
+  double timeout_seconds = 0;
+
+  // Where these are empty or negative, the agent's own settings hold.
+  std::string transport;
+  std::string interface;
+  std::vector<std::string> rdma_devices;
+  int rdma_rails = -1;
+  int rdma_gid_index = -1;
+  int rdma_service_level = -1;
+  int rdma_traffic_class = -1;
+
+  int gpu = -1;                // Host memory if negative.
+  bool gpu_is_a_turn = false;  // Whether `gpu` goes round the agent's GPUs.
+  bool allow_staging = true;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents, flows, seconds,
+                                                repeats, timeout_seconds, transport, interface,
+                                                rdma_devices, rdma_rails, rdma_gid_index,
+                                                rdma_service_level, rdma_traffic_class, gpu,
+                                                gpu_is_a_turn, allow_staging)
+
+struct EndResult {
+  std::string transport;
+  std::string interface;
+  std::string fallback_reason;
+  std::string gpu_path;
+  // Only from the caller.
+  std::vector<double> messages_per_s;  // Of each repeat.
+  double messages = 0;
+  double p50_us = 0;
+  double p99_us = 0;
+  double p999_us = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndResult, transport, interface, fallback_reason,
+                                                gpu_path, messages_per_s, messages, p50_us, p99_us,
+                                                p999_us)
+
+struct Outcome {
+  absl::StatusCode code = absl::StatusCode::kOk;
+  std::string error;
+  bool joined = false;          // Whether it got as far as meeting the others.
+  std::vector<EndResult> ends;  // In the order of its flows.
+  double cpu_seconds = 0;       // While it was timed.
+  double extra_mib = 0;         // How far it grew beyond its buffers, the worker included.
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, code, error, joined, ends, cpu_seconds,
+                                                extra_mib)
+
+// Errors may quote any bytes.
+inline std::string ToText(const nlohmann::json& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
+}
+
+inline std::string TrialWorkerName(const std::string& trial, int agent) {
+  return "/job:" + trial + "/replica:0/task:" + std::to_string(agent);
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,1 @@
+"""Measures Tensorferry beside its baselines. scripts/compare runs it."""

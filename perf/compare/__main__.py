@@ -1,0 +1,63 @@
+"""Measures Tensorferry and its baselines in turn, and fails if a target is missed."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from . import cost, ethernet, graphs, jobs, peers, scaling, sharing, transfers
+from .libraries import Unavailable, version_of
+
+SUITES = {
+    "transfers": transfers.targets,
+    "peers": peers.targets,
+    "ethernet": ethernet.targets,
+    "scaling": scaling.targets,
+    "cost": cost.targets,
+    "sharing": sharing.targets,
+    "graphs": graphs.targets,
+    "jobs": jobs.targets,
+}
+DEFAULT = ["transfers", "peers", "ethernet", "scaling"]
+
+
+def print_versions(with_peers: bool) -> None:
+    print(
+        "UCX:", subprocess.check_output(["ucx_info", "-v"], text=True).splitlines()[0].strip("# ")
+    )
+    for library, name in peers.NAMES.items() if with_peers else ():
+        try:
+            print(f"{name}: {version_of(library)}")
+        except Unavailable as reason:
+            print(f"{name} cannot run: {reason}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/compare [--current-ucx]", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (the first four)")
+    parser.add_argument("--rounds", type=int, default=5, help="measurements of each (5)")
+    parser.add_argument("--only", default="", help="only the targets whose name contains this")
+    arguments = parser.parse_args()
+    suites = arguments.suites or DEFAULT
+    if unknown := [name for name in suites if name not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    wanted = arguments.only.lower()
+    chosen = [[t for t in SUITES[name]() if wanted in t.name.lower()] for name in suites]
+    if not any(chosen) or arguments.rounds < 1:
+        parser.error("that leaves nothing to measure")
+    if len(Path("/proc/net/route").read_text().splitlines()) > 1:
+        parser.error("the baselines listen on every interface; use scripts/compare")
+
+    print_versions(with_peers="peers" in suites)
+    print("Under each figure: a baseline, its figure, ours over it (the range), and the target.")
+    all_met = True
+    for targets in chosen:
+        for _ in range(arguments.rounds):
+            for target in targets:
+                target.take_samples()
+        for target in targets:
+            all_met &= target.report()
+    return 0 if all_met else 1
+
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""Tensorferry beside NIXL, Mooncake, Gloo and gRPC, all from Python and over TCP."""
+
+from functools import partial
+
+from .libraries import measure
+from .ours import bench_figure
+from .target import Baseline, Target
+from .tools import KIB, MIB, iperf3
+
+NAMES = {"nixl": "NIXL", "mooncake": "Mooncake", "gloo": "Gloo", "grpc": "gRPC"}
+
+
+def stream(name: str, size: int, window: int, bounds: dict[str, float | None]) -> Target:
+    link = Baseline("iperf3", lambda: iperf3()["gib_per_s"])
+    peers = [
+        Baseline(
+            NAMES[library],
+            partial(measure, library, "stream", size, window),
+            least,
+            link=link if library in ("nixl", "mooncake") else None,
+        )
+        for library, least in bounds.items()
+    ]
+    ours = partial(measure, "tensorferry", "stream", size, window)
+    return Target(f"From Python, {name}", "GiB/s", ours, [link, *peers])
+
+
+def targets() -> list[Target]:
+    bounds: dict[str, float | None] = {"nixl": 1.5, "mooncake": 1.1, "grpc": 10, "gloo": None}
+    large = stream("64 MiB", 64 * MIB, 1, bounds | {"gloo": 1.5})
+    in_cpp = bench_figure("gib_per_s", "tcp", "send", 64 * MIB)
+    large.baselines.insert(0, Baseline("Tensorferry from C++", in_cpp, 0.95))
+    return [
+        stream("1 MiB", MIB, 4, bounds),
+        large,
+        Target(
+            "From Python, 20,000 scattered blocks",
+            "GiB/s",
+            partial(measure, "tensorferry", "scatter", 4 * KIB),
+            [
+                Baseline(NAMES[library], partial(measure, library, "scatter", 4 * KIB), 2)
+                for library in ("nixl", "mooncake")
+            ],
+        ),
+        Target(
+            "From Python, 8 B one way",
+            "us",
+            partial(measure, "tensorferry", "pingpong", 8),
+            [Baseline("Gloo", partial(measure, "gloo", "pingpong", 8), most=0.25)],
+        ),
+    ]

@@ -1,0 +1,48 @@
+"""Starting the programs that are measured."""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from .libraries import Unavailable
+
+
+@contextmanager
+def running(
+    command: Sequence[str], env: dict[str, str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def first_line(process: subprocess.Popen[str]) -> str:
+    assert process.stdout is not None
+    return process.stdout.readline().strip()
+
+
+def require(program: str) -> str:
+    if shutil.which(program) is None:
+        raise Unavailable(f"{program} is not installed")
+    return program
+
+
+def await_listener(server: subprocess.Popen[str], port: int) -> None:
+    deadline = time.monotonic() + 10
+    while f":{port:04X} 00000000:0000 0A" not in Path(f"/proc/{server.pid}/net/tcp").read_text():
+        if time.monotonic() > deadline or server.poll() is not None:
+            raise Unavailable("its server did not start listening")
+        time.sleep(0.01)
+
+
+def output_of_baseline(command: Sequence[str], env: dict[str, str] | None = None) -> str:
+    try:
+        return subprocess.check_output(command, env=env, text=True, timeout=120)
+    except subprocess.SubprocessError as error:
+        raise Unavailable(str(error)) from error

@@ -1,0 +1,79 @@
+"""A figure of ours, the baselines that it is held against, and the verdicts."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .libraries import Unavailable
+
+Measure = Callable[[], float]
+# A peer may be so fast that our target lies beyond the link. This share of the link then meets it.
+SHARE_OF_LINK = 0.95
+
+
+@dataclass
+class Baseline:
+    """Our figure over this one's must be within the bounds. Without `measure`, our own must."""
+
+    name: str = ""
+    measure: Measure | None = None
+    least: float | None = None
+    most: float | None = None
+    link: "Baseline | None" = None
+    samples: list[float] = field(default_factory=list)
+    unavailable: str = ""
+
+    def take_sample(self) -> None:
+        if self.unavailable:
+            return
+        try:
+            self.samples.append(self.measure() if self.measure else 1.0)
+        except Unavailable as reason:
+            self.unavailable = str(reason)
+
+    def ratios(self, ours: list[float]) -> list[float]:
+        return sorted(a / b for a, b in zip(ours, self.samples, strict=True))
+
+    def verdict(self, ours: list[float]) -> str:
+        ratio = statistics.median(self.ratios(ours))
+        if self.most is not None:
+            return f"<= {self.most:g} {'met' if ratio <= self.most else 'MISSED'}"
+        if self.least is None:
+            return ""
+        if ratio >= self.least:
+            return f">= {self.least:g} met"
+        if (link := self.link) and not link.unavailable:
+            beyond = self.least * statistics.median(link.ratios(self.samples)) > 1
+            if beyond and statistics.median(link.ratios(ours)) >= SHARE_OF_LINK:
+                return f">= {self.least:g} met by {SHARE_OF_LINK} of {link.name}"
+        return f">= {self.least:g} MISSED"
+
+    def describe(self, ours: list[float]) -> str:
+        if self.unavailable:
+            return f"  {self.name:40} cannot run: {self.unavailable}"
+        ratios = self.ratios(ours)
+        own = f"{statistics.median(self.samples):.4g}" if self.measure else ""
+        ratio = f"{statistics.median(ratios):.3g}{'x' if self.measure else ''}"
+        spread = f"({ratios[0]:.3g} to {ratios[-1]:.3g})"
+        return f"  {self.name:40} {own:>9} {ratio:>9} {spread:22} {self.verdict(ours)}".rstrip()
+
+
+@dataclass
+class Target:
+    name: str
+    unit: str
+    ours: Measure
+    baselines: list[Baseline]
+    samples: list[float] = field(default_factory=list)
+
+    def take_samples(self) -> None:
+        self.samples.append(self.ours())
+        for baseline in self.baselines:
+            baseline.take_sample()
+
+    def report(self) -> bool:
+        """Prints it, and says whether nothing was missed."""
+        print(f"{self.name}: {statistics.median(self.samples):.4g} {self.unit}")
+        lines = [baseline.describe(self.samples) for baseline in self.baselines]
+        print(*lines, sep="\n", flush=True)
+        return not any(line.endswith("MISSED") for line in lines)

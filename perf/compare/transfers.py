@@ -1,0 +1,119 @@
+"""Sends from C++, beside memcpy, iperf3 and ucx_perftest."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from .ours import Scenario, bench_figure
+from .processes import first_line, running
+from .target import Baseline, Target
+from .tools import (
+    GIB,
+    KIB,
+    MIB,
+    TCP,
+    TUNED_TCP,
+    iperf3,
+    memcpy_gib_per_s,
+    perftest_gib_per_s,
+    perftest_us,
+)
+
+STREAM = "ucp_am_bw -e"
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) * 1e-9
+
+
+def idle_percent() -> float:
+    """Of one core, for a registered worker with nothing to do."""
+    seconds = 3
+    with running(["tensorferry", "master", "--listen", "127.0.0.1:0"]) as master:
+        address = first_line(master).split()[-1]
+        with running(["tensorferry", "worker", "--master", address, "--name", "idle/0"]) as worker:
+            first_line(worker)
+            before = cpu_seconds(worker.pid)
+            time.sleep(seconds)
+            return 100 * (cpu_seconds(worker.pid) - before) / seconds
+
+
+def one_way_us() -> float:
+    return perftest_us("ucp_am_lat -e", 8, 100_000, TCP)
+
+
+def over_tcp(name: str, size: int, least: float) -> Target:
+    baselines = [
+        Baseline(
+            "ucx_perftest, tuned", partial(perftest_gib_per_s, STREAM, size, TUNED_TCP), least
+        ),
+        Baseline("ucx_perftest", partial(perftest_gib_per_s, STREAM, size, TCP)),
+        Baseline("iperf3", lambda: iperf3()["gib_per_s"]),
+    ]
+    return Target(
+        f"TCP, {name}", "GiB/s", bench_figure("gib_per_s", "tcp", "send", size), baselines
+    )
+
+
+def bandwidths() -> list[Target]:
+    return [
+        over_tcp("64 KiB", 64 * KIB, 1.2),
+        over_tcp("1 MiB", MIB, 0.95),
+        over_tcp("64 MiB", 64 * MIB, 0.95),
+        Target(
+            "Shared memory, 64 MiB",
+            "GiB/s",
+            bench_figure("gib_per_s", "shm", "send", 64 * MIB),
+            [
+                Baseline("ucx_perftest", partial(perftest_gib_per_s, "tag_bw", 64 * MIB, {}), 1.3),
+                Baseline("memcpy", partial(memcpy_gib_per_s, 64 * MIB), 1.0),
+            ],
+        ),
+        *(Scenario("scatter", t).share(f"Scattered blocks over {t}", 0.7) for t in ("shm", "tcp")),
+    ]
+
+
+def small_messages() -> list[Target]:
+    def latency(name: str, transport: str, most: float) -> Target:
+        ours = bench_figure("p50_us", transport, "pingpong", 8)
+        return Target(name, "us", ours, [Baseline("ucp_am_lat over TCP", one_way_us, most=most)])
+
+    def under_load(transport: str) -> Target:
+        ours = bench_figure("p99_us", transport, "pingpong", 8, "--background=1G", "--seconds=2")
+        return Target(
+            f"8 B while 1 GiB streams, {transport}, p99", "us", ours, [Baseline(most=5000)]
+        )
+
+    return [
+        latency("TCP, 8 B one way", "tcp", 1.25),
+        latency("Shared memory, 8 B one way", "shm", 0.2),
+        Target(
+            "TCP, a lone blocking send of 8 B",
+            "us",
+            bench_figure("p50_us", "tcp", "send", 8, "--window=1"),
+            [Baseline("ucp_am_lat's round trip", lambda: 2 * one_way_us(), most=1.5)],
+        ),
+        Target(
+            "TCP, 8 B messages",
+            "a second",
+            bench_figure("messages_per_s", "tcp", "send", 8),
+            [Baseline("ucx_perftest", lambda: 1e6 / perftest_us(STREAM, 8, 200_000, TCP), 5)],
+        ),
+        under_load("shm"),
+        under_load("tcp"),
+    ]
+
+
+def overheads() -> list[Target]:
+    def memory(transport: str) -> Target:
+        ours = bench_figure("receiver_extra_mib", transport, "send", GIB, "--repeats=1")
+        name = f"The receiver's extra memory for 1 GiB, {transport}"
+        return Target(name, "MiB", ours, [Baseline(most=64)])
+
+    idle = Target("An idle worker", "% of a core", idle_percent, [Baseline(most=1)])
+    return [idle, memory("shm"), memory("tcp")]
+
+
+def targets() -> list[Target]:
+    return [*bandwidths(), *small_messages(), *overheads()]
