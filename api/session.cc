@@ -18,8 +18,8 @@ absl::Status AsError(const absl::Status& status) {
 template <typename... Tensors>
 Future<void> Session::Impl::Send(std::string_view key, const SendOptions& options,
                                  const Tensors&... tensors) const {
-  auto send = std::make_shared<SendOperation>(runtime->engine(),
-                                              Key{std::string(key), options.step}, options.meta);
+  auto send = MakeRecycled<SendOperation>(runtime->engine(), Key{std::string(key), options.step},
+                                          options.meta);
   const absl::Status status = [&]() -> absl::Status {
     FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
     if constexpr (sizeof...(tensors) > 0) {
@@ -39,7 +39,7 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
 template <typename... Tensors>
 Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& options,
                                     const Tensors&... out) const {
-  auto receive = std::make_shared<ReceiveOperation>(
+  auto receive = MakeRecycled<ReceiveOperation>(
       runtime->engine(), Key{std::string(key), options.step}, runtime->allocation_limit());
   const absl::Status status = [&]() -> absl::Status {
     FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());

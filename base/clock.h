@@ -18,10 +18,14 @@ inline constexpr Instant kNever{Instant::duration::max() / 2};
 
 inline Instant Now() { return std::chrono::steady_clock::now(); }
 
-inline Instant After(absl::Duration timeout, Instant now = Now()) {
+inline Instant After(absl::Duration timeout, Instant now) {
   if (timeout <= absl::ZeroDuration()) return now;
   const Nanos span(absl::ToInt64Nanoseconds(timeout));
   return span >= kNever - now ? kNever : now + span;
+}
+
+inline Instant After(absl::Duration timeout) {
+  return timeout == absl::InfiniteDuration() ? kNever : After(timeout, Now());
 }
 
 inline absl::Duration TimeUntil(Instant deadline) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -11,11 +10,13 @@ namespace tensorferry {
 inline constexpr uint64_t kPrefetchDistance = 16'000;
 
 // The processor foresees only adjacent bytes. This has it load the start of a run that is soon to
-// be copied, which about doubles the speed of runs of a few KiB.
+// be copied, which about doubles the speed of short runs. Through a whole page it finds its own
+// way, and more hints would only be in it.
 inline void Prefetch(std::span<const std::byte> run) {
   constexpr size_t kCacheLine = 64;
-  constexpr size_t kEnough = 4096;
-  for (size_t at = 0; at < std::min(run.size(), kEnough); at += kCacheLine) {
+  constexpr size_t kPage = 4096;
+  const size_t length = run.size() < kPage ? run.size() : 2 * kCacheLine;
+  for (size_t at = 0; at < length; at += kCacheLine) {
     __builtin_prefetch(run.data() + at, /*for writing=*/0, /*into the second cache=*/2);
     asm volatile("");  // Or GCC drops the loop as having no effect.
   }

@@ -7,6 +7,7 @@
 #include "base/dtype.h"
 #include "base/prefetch.h"
 #include "base/status.h"
+#include "base/streaming_copy.h"
 
 namespace tensorferry {
 
@@ -122,6 +123,15 @@ void StridedBytes::Unpack(uint64_t offset, Bytes from, int64_t shift) const {
   ForEachRun(offset, from.size(), shift, [from](std::byte* run, uint64_t done, auto length) {
     std::memcpy(run, from.data() + done, length);
   });
+}
+
+void StridedBytes::Stream(uint64_t offset, Bytes from, int64_t shift) const {
+  for (uint64_t done = 0; done < from.size();) {
+    const MutableBytes run = RunAt(offset + done);
+    const uint64_t length = std::min<uint64_t>(run.size(), from.size() - done);
+    StreamingCopy(run.data() + shift, from.data() + done, length);
+    done += length;
+  }
 }
 
 }  // namespace tensorferry

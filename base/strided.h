@@ -36,6 +36,8 @@ class StridedBytes {
   // `shift` moves the whole tensor by that many bytes.
   void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0) const;
   void Unpack(uint64_t offset, Bytes from, int64_t shift = 0) const;
+  // Likewise, with StreamingCopy.
+  void Stream(uint64_t offset, Bytes from, int64_t shift) const;
 
  private:
   template <typename Copy>

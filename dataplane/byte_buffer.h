@@ -19,12 +19,7 @@ class ByteBuffer {
 
   // The added bytes.
   MutableBytes Extend(size_t count) {
-    if (count > capacity_ - size_) {
-      capacity_ = std::max(size_ + count, 2 * capacity_);
-      auto grown = std::make_unique_for_overwrite<std::byte[]>(capacity_);
-      std::copy_n(data_.get(), size_, grown.get());
-      data_ = std::move(grown);
-    }
+    if (count > capacity_ - size_) Grow(count);
     size_ += count;
     return bytes().last(count);
   }
@@ -32,6 +27,13 @@ class ByteBuffer {
   void Append(Bytes more) { std::copy(more.begin(), more.end(), Extend(more.size()).begin()); }
 
  private:
+  [[gnu::cold, gnu::noinline]] void Grow(size_t count) {
+    capacity_ = std::max(size_ + count, 2 * capacity_);
+    auto grown = std::make_unique_for_overwrite<std::byte[]>(capacity_);
+    std::copy_n(data_.get(), size_, grown.get());
+    data_ = std::move(grown);
+  }
+
   std::unique_ptr<std::byte[]> data_;
   size_t size_ = 0;
   size_t capacity_ = 0;

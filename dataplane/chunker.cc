@@ -98,7 +98,7 @@ std::optional<Chunk> Chunker::Next(const Lane& lane, bool may_offer, ByteBuffer&
                                    : NextOfPiece(lane, may_offer, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.offset = offset_;
-  offset_ += chunk->header.offered > 0 ? chunk->header.offered : chunk->data.size();
+  offset_ += chunk->header.offered > 0 ? chunk->header.offered : chunk->size();
   return chunk;
 }
 
@@ -117,6 +117,8 @@ std::optional<Chunk> Chunker::NextOfHost(const Lane& lane, bool may_offer, ByteB
       payload_.size() <= lane.largest_in_place()) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
+  if (lane.gathers() && most > 0)
+    return Chunk{{}, {}, /*reads_payload=*/true, nullptr, {&payload_, offset_, most}};
   scratch.clear();
   payload_.Pack(offset_, scratch.Extend(most));
   return Chunk{{}, scratch.bytes()};

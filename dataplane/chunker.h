@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/recycling.h"
 #include "dataplane/byte_buffer.h"
 #include "dataplane/frame.h"
 #include "dataplane/lane.h"
@@ -21,11 +22,14 @@ struct Chunk {
   bool reads_payload = false;  // The lane does, from where it lies.
   // Keeps `data`, or what an offer names, in place.
   std::shared_ptr<void> held = nullptr;
+  Gathering gathering = {};  // Instead of `data`.
+
+  size_t size() const { return data.size() + gathering.size; }
 };
 
 // Cuts a message into chunks, for one pull. Host memory is cut as the lane asks for it. GPU memory
 // is prepared a few pieces ahead, so that the GPU's copies overlap the lane's.
-class Chunker {
+class Chunker final : public Recycled<Chunker> {
  public:
   // Called when the GPU starts to read the payload. The result is called when it has stopped.
   using OnPacking = std::function<std::function<void(const absl::Status&)>()>;

@@ -19,6 +19,38 @@ std::optional<DeviceId> ReadDevice(FrameReader& frame) {
   return DeviceId{static_cast<DeviceType>(type), frame.Get<int32_t>()};
 }
 
+// Most are empty, and assigning even that takes a call.
+void ReadText(FrameReader& frame, std::string& empty) {
+  if (const std::string_view text = frame.GetText(); !text.empty()) empty = text;
+}
+
+bool ReadInto(Envelope& envelope, FrameReader& frame) {
+  using Kind = Envelope::Kind;
+  envelope.key = Key::Read(frame);
+  envelope.kind = frame.Get<Kind>();
+  envelope.source_device = ReadDevice(frame);
+  envelope.destination_device = ReadDevice(frame);
+  ReadText(frame, envelope.meta);
+  const auto count = frame.Get<uint32_t>();
+  if (count > kMaxTensorsInMessage) return false;
+  if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kEndOfStream ? 0 : 1))
+    return false;
+  for (uint32_t i = 0; i < count && frame.ok(); ++i) {
+    TensorSpec& tensor = envelope.tensors.emplace_back();
+    ReadText(frame, tensor.name);
+    tensor.dtype = frame.Get<DType>();
+    tensor.origin = frame.Get<Origin>();
+    tensor.shape.resize(frame.Get<uint8_t>());
+    for (int64_t& extent : tensor.shape) extent = frame.Get<int64_t>();
+    const absl::StatusOr<uint64_t> size = CheckedByteSize(SizeOf(tensor.dtype), tensor.shape);
+    if (SizeOf(tensor.dtype) == 0 || !size.ok() ||
+        __builtin_add_overflow(envelope.payload_size, *size, &envelope.payload_size)) {
+      return false;
+    }
+  }
+  return frame.ok() && envelope.kind <= Kind::kCall && envelope.CheckLimits().ok();
+}
+
 }  // namespace
 
 absl::Status Key::CheckLimits() const { return CheckSize("the name", name.size(), kMaxNameSize); }
@@ -43,30 +75,8 @@ void Envelope::Write(FrameWriter& frame) const {
 }
 
 std::optional<Envelope> Envelope::Read(FrameReader& frame) {
-  Envelope envelope;
-  envelope.key = Key::Read(frame);
-  envelope.kind = frame.Get<Kind>();
-  envelope.source_device = ReadDevice(frame);
-  envelope.destination_device = ReadDevice(frame);
-  envelope.meta = frame.GetText();
-  const auto count = frame.Get<uint32_t>();
-  if (count > kMaxTensorsInMessage) return {};
-  if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kEndOfStream ? 0 : 1))
-    return {};
-  for (uint32_t i = 0; i < count && frame.ok(); ++i) {
-    TensorSpec& tensor = envelope.tensors.emplace_back();
-    tensor.name = frame.GetText();
-    tensor.dtype = frame.Get<DType>();
-    tensor.origin = frame.Get<Origin>();
-    tensor.shape.resize(frame.Get<uint8_t>());
-    for (int64_t& extent : tensor.shape) extent = frame.Get<int64_t>();
-    const absl::StatusOr<uint64_t> size = CheckedByteSize(SizeOf(tensor.dtype), tensor.shape);
-    if (SizeOf(tensor.dtype) == 0 || !size.ok() ||
-        __builtin_add_overflow(envelope.payload_size, *size, &envelope.payload_size)) {
-      return {};
-    }
-  }
-  if (!frame.ok() || envelope.kind > Kind::kCall || !envelope.CheckLimits().ok()) return {};
+  std::optional<Envelope> envelope(std::in_place);
+  if (!ReadInto(*envelope, frame)) envelope.reset();
   return envelope;
 }
 

@@ -85,7 +85,11 @@ class FrameWriter {
     std::memcpy(Extend(sizeof(T)).data(), &value, sizeof(T));
     return *this;
   }
-  FrameWriter& PutText(std::string_view text);
+  FrameWriter& PutText(std::string_view text) {
+    Put(static_cast<uint32_t>(text.size()));
+    if (!text.empty()) out_.Append(std::as_bytes(std::span(text)));
+    return *this;
+  }
   FrameWriter& PutStatus(const absl::Status& status);
   MutableBytes Extend(size_t count) { return out_.Extend(count); }
 
@@ -109,7 +113,10 @@ class FrameReader {
     return value;
   }
   bool GetFlag() { return Get<uint8_t>() != 0; }
-  std::string_view GetText();
+  std::string_view GetText() {
+    const Bytes text = Take(Get<uint32_t>());
+    return {reinterpret_cast<const char*>(text.data()), text.size()};
+  }
   absl::Status GetStatus();
   Bytes Take(uint64_t count) {
     ok_ = ok_ && count <= rest_.size();

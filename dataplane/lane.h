@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/strided.h"
+#include "dataplane/payload.h"
 #include "dataplane/remote_memory.h"
 
 namespace tensorferry {
@@ -20,6 +21,13 @@ struct ChunkHeader {
   uint64_t offset = 0;
   // If not 0, the chunk is an offer: its data says where to fetch this many bytes.
   uint64_t offered = 0;
+};
+
+// Host bytes of a payload that are not adjacent.
+struct Gathering {
+  const Payload* payload = nullptr;
+  uint64_t offset = 0;
+  size_t size = 0;
 };
 
 // A reliable, ordered connection to one peer. Used under the engine's lock.
@@ -52,6 +60,9 @@ class Lane {
   virtual bool busy() const = 0;
   virtual void SendPacket(Bytes packet) = 0;
   virtual void SendChunk(const ChunkHeader& header, Bytes data) = 0;
+  // Whether it can pack a chunk straight into its transport's memory, which saves a copy.
+  virtual bool gathers() const { return false; }
+  virtual void GatherChunk(const ChunkHeader& /*header*/, const Gathering& /*bytes*/) {}
   // Null unless this end can read the other's memory.
   virtual Fetcher* fetcher() { return nullptr; }
   // Ends the connection without the peer's help. Repeatable.

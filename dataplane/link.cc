@@ -88,7 +88,7 @@ void Link::AddToNextPacket(uint32_t channel, bool& listed) {
 
 void Link::FlushAck() {
   if (unanswered_since_) quick_replies_ = 0;
-  unanswered_since_ = Now();
+  unanswered_since_ = engine_.polled_at();
   quick_replies_ == kQuickRepliesToTrust ? FlushNextRound() : Flush();
 }
 
@@ -166,7 +166,8 @@ std::optional<size_t> Link::SendChunk() {
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
-    lane_->SendChunk(chunk->header, chunk->data);
+    chunk->gathering.size > 0 ? lane_->GatherChunk(chunk->header, chunk->gathering)
+                              : lane_->SendChunk(chunk->header, chunk->data);
     Lent lent{std::move(channel), source, std::move(chunk->held), chunk->header.offered};
     bytes_on_offer_ += lent.offered;
     if (chunk->header.offered > 0) {
@@ -176,7 +177,7 @@ std::optional<size_t> Link::SendChunk() {
     } else {
       Return(lent);
     }
-    return chunk->data.size();
+    return chunk->size();
   }
   return std::nullopt;
 }

@@ -3,12 +3,16 @@
 #include <algorithm>
 
 #include "base/prefetch.h"
+#include "base/streaming_copy.h"
 
 namespace tensorferry {
 namespace {
 
 // Bounds the search for the end of a run, which is repeated for each chunk.
 constexpr size_t kMostBlocksInRun = 2048;
+// A larger destination would not stay in the caches. In shorter runs, too many lines are partial.
+constexpr uint64_t kLargestCached = 16 << 20;
+constexpr uint64_t kShortestStreamedRun = 2048;
 
 }  // namespace
 
@@ -123,10 +127,15 @@ void Payload::Pack(uint64_t offset, MutableBytes to) const {
 }
 
 void Payload::Unpack(uint64_t offset, Bytes from) const {
+  const bool is_large = size_ > kLargestCached;
   ForEachSlice(offset, from.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
+    const Bytes piece = from.subspan(done, slice.length);
+    if (is_large && part.bytes.run_size() >= kShortestStreamedRun)
+      return slice.tensor->Stream(slice.offset, piece, slice.shift);
     part.PrefetchBlockAfter(offset + done);
-    slice.tensor->Unpack(slice.offset, from.subspan(done, slice.length), slice.shift);
+    slice.tensor->Unpack(slice.offset, piece, slice.shift);
   });
+  if (is_large) EndStreaming();
 }
 
 }  // namespace tensorferry

@@ -14,12 +14,15 @@ using namespace std::chrono_literals;
 // Longer than a sleeping peer takes to wake and answer, or a slow exchange would stay slow.
 constexpr Nanos kSpin = 200us;
 constexpr Nanos kBulkSpin = 2ms;
-// From here on a poller offers its core to others, who may be the ones that it waits for.
-constexpr Nanos kYieldAfter = 15us;
+// From here on a poller offers its core to others, who may be the ones that it waits for. That is a
+// system call, so a round trip over TCP should be over by then.
+constexpr Nanos kYieldAfter = 30us;
 // While users poll, the background thread looks this often whether they have stopped. Waking it
 // whenever one does would cost more than the transfer.
 constexpr Nanos kStandby = 500us;
-constexpr Nanos kUserGone = 50us;
+// Longer than it takes to post a few hundred transfers, during which two pollers would only
+// contend.
+constexpr Nanos kUserGone = 400us;
 // For sources that cannot signal, such as a full queue to a frozen peer.
 constexpr Nanos kShortestNap = 50us;
 constexpr Nanos kLongestNap = 5ms;
@@ -39,8 +42,9 @@ void SleepOn(std::vector<pollfd> fds, Nanos span) {
 }
 
 // A task may add more, and those are left in `tasks`.
-void RunQueued(std::vector<ProgressEngine::Task>& tasks) {
+void RunQueued(std::vector<ProgressEngine::QueuedTask>& tasks) {
   const size_t count = tasks.size();
+  if (count == 0) return;
   for (size_t i = 0; i < count; ++i) std::exchange(tasks[i], nullptr)();
   tasks.erase(tasks.begin(), tasks.begin() + static_cast<ptrdiff_t>(count));
 }
@@ -118,7 +122,7 @@ void ProgressEngine::Open(Latch& latch) {
   latch_opened_.notify_all();
 }
 
-void ProgressEngine::NextRound(Task task) {
+void ProgressEngine::NextRound(QueuedTask task) {
   next_round_.push_back(std::move(task));
   WakeIfAsleep();
 }
@@ -139,6 +143,7 @@ void ProgressEngine::Drain() {
 }
 
 bool ProgressEngine::PollOnce(Instant now) {
+  polled_at_ = now;
   bool progressed = !next_round_.empty();
   RunQueued(next_round_);
   for (Source* source : sources_) progressed |= source->Poll();
@@ -166,8 +171,8 @@ void ProgressEngine::RunDeferred() {
 }
 
 template <typename Predicate>
-bool ProgressEngine::Spin(Predicate finished) {
-  Instant now = Now();
+bool ProgressEngine::Spin(Predicate finished, Instant& now) {
+  now = Now();
   Instant last_progress = now;
   while (true) {
     bool progressed = false;
@@ -192,19 +197,20 @@ bool ProgressEngine::Spin(Predicate finished) {
 }
 
 bool ProgressEngine::Await(Latch& latch, Instant deadline) {
-  const auto finished = [&](Instant now) { return latch.is_open() || now >= deadline; };
+  const auto finished = [&](Instant time) { return latch.is_open() || time >= deadline; };
   if (latch.is_open()) return true;
 
+  Instant now;
   if (InCallback()) {  // The thread that would poll for us may be this one.
-    while (!Spin(finished)) std::this_thread::sleep_for(kLongestNap);
+    while (!Spin(finished, now)) std::this_thread::sleep_for(kLongestNap);
     return latch.is_open();
   }
 
   if (!user_polling_.exchange(true)) {
     WakeIfAsleep();  // So that it stands by, and takes over what this call leaves behind.
-    const bool done = Spin(finished);
+    const bool done = Spin(finished, now);
     const bool hand_over = !done || sleepers_ > 0;
-    user_left_at_.store(hand_over ? Instant() : Now(), std::memory_order_relaxed);
+    user_left_at_.store(hand_over ? Instant() : now, std::memory_order_relaxed);
     user_polling_ = false;
     if (hand_over || wake_on_leaving_) Wake();
     if (done) return latch.is_open();
@@ -224,7 +230,8 @@ bool ProgressEngine::UserIsPolling() {
 
 void ProgressEngine::StandBy() {
   const Instant left_before = user_left_at_;
-  SleepOn({{wake_fd_.get(), POLLIN, 0}}, kStandby);
+  const bool between_waits = !user_polling_;
+  SleepOn({{wake_fd_.get(), POLLIN, 0}}, between_waits ? left_before + kStandby - Now() : kStandby);
   if (user_left_at_.load() != left_before) return;
   // One long wait: beside it a wake-up costs nothing, and looking again and again does.
   wake_on_leaving_ = true;
@@ -247,7 +254,8 @@ void ProgressEngine::RunBackground() {
     }
     if (progressed) {
       backoff = kShortestNap;
-      if (Spin([this](Instant) { return user_polling_ || stopping_; })) continue;
+      Instant now;
+      if (Spin([this](Instant) { return user_polling_ || stopping_; }, now)) continue;
     }
     SleepUntilWork(backoff);
   }

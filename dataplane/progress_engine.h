@@ -11,7 +11,10 @@
 #include <thread>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
+
 #include "base/clock.h"
+#include "base/recycling.h"
 #include "base/system.h"
 
 namespace tensorferry {
@@ -23,6 +26,7 @@ namespace tensorferry {
 class ProgressEngine {
  public:
   using Task = std::function<void()>;
+  using QueuedTask = absl::AnyInvocable<void()>;  // It holds a shared_ptr without allocating.
 
   // Something to poll.
   class Source {
@@ -67,7 +71,7 @@ class ProgressEngine {
     friend class ProgressEngine;
     ProgressEngine& engine_;
     Task task_;
-    std::optional<std::multimap<Instant, Timer*>::iterator> entry_;
+    std::optional<RecyclingMultimap<Instant, Timer*>::iterator> entry_;
   };
 
   // Opens once. Readable without the lock.
@@ -99,9 +103,9 @@ class ProgressEngine {
   void Remove(Source* source);
   void Open(Latch& latch);
   // Runs `task` just before the lock is released, and so outside any transport's callback.
-  void Defer(Task task) { deferred_.push_back(std::move(task)); }
+  void Defer(QueuedTask task) { deferred_.push_back(std::move(task)); }
   // Runs `task` when anyone next polls.
-  void NextRound(Task task);
+  void NextRound(QueuedTask task);
   // Calls `check` at every poll until it returns true, for what cannot wake a sleeper.
   void Watch(std::function<bool()> check);
   bool watching() const { return !watched_.empty(); }
@@ -111,15 +115,18 @@ class ProgressEngine {
   void Retire(std::shared_ptr<void> object) { retired_.push_back(std::move(object)); }
   // Bulk data is moving, so a pause is no reason to sleep yet.
   void KeepAwake();
+  // When the latest poll began, for those who can do without the clock's cost.
+  Instant polled_at() const { return polled_at_; }
   // Handles what has already arrived, so that news from the control plane does not overtake it.
   void Drain();
 
  private:
   bool PollOnce(Instant now);
   void RunDeferred();
-  // Polls until `finished`, or until nothing has happened for a while. Returns which.
+  // Polls until `finished`, or until nothing has happened for a while. Returns which, and leaves
+  // the time in `now`.
   template <typename Predicate>
-  bool Spin(Predicate finished);
+  bool Spin(Predicate finished, Instant& now);
   void RunBackground();
   bool UserIsPolling();
   void StandBy();
@@ -132,13 +139,14 @@ class ProgressEngine {
 
   // Under mutex_.
   std::vector<Source*> sources_;
-  std::multimap<Instant, Timer*> timers_;
-  std::vector<Task> deferred_;
-  std::vector<Task> next_round_;
+  RecyclingMultimap<Instant, Timer*> timers_;
+  std::vector<QueuedTask> deferred_;
+  std::vector<QueuedTask> next_round_;
   std::list<std::function<bool()>> watched_;
   std::vector<Task> callbacks_;
   std::vector<std::shared_ptr<void>> retired_;
   Instant asleep_until_;
+  Instant polled_at_;
 
   std::atomic<bool> bulk_ = false;
   std::atomic<bool> asleep_ = false;

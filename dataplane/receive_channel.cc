@@ -104,8 +104,10 @@ void ReceiveChannel::Attach(Inbox& inbox) {
 }
 
 bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
-  if (type == FrameType::kMessage) return OnMessage(frame);
-  if (type == FrameType::kWithdraw) {
+  if (type == FrameType::kMessage) {
+    if (!OnMessage(frame)) return false;
+    CheckIfSenderBlocked();
+  } else if (type == FrameType::kWithdraw) {
     const auto found = announced_.find(frame.Get<uint64_t>());
     const absl::Status status = frame.GetStatus();
     if (frame.ok() && found != announced_.end()) Withdraw(*found->second, status);
@@ -118,9 +120,10 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
       LandIfWhole(*arrival);
     }
   } else if (type == FrameType::kBlocked) {
-    sender_blocked_ = frame.GetFlag();
+    sender_waits_ = frame.GetFlag();
+    sender_blocked_ = false;
     wanted_.clear();
-    if (sender_blocked_ && inbox_ != nullptr) inbox_->OnSenderBlocked();
+    CheckIfSenderBlocked();
   } else {
     const absl::Status status = frame.GetStatus();
     Inbox* inbox = inbox_;
@@ -128,6 +131,14 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     if (inbox != nullptr) inbox->OnSenderClosed(status);
   }
   return frame.ok();
+}
+
+// Naming every key that a receive waits for is costly, and needless while receives free the credit.
+// With half of it free, an acknowledgement is sure to return some.
+void ReceiveChannel::CheckIfSenderBlocked() {
+  if (!sender_waits_ || sender_blocked_ || closed()) return;
+  sender_blocked_ = credit_taken_ - credit_freed_ >= link_->own_budget() / 2;
+  if (sender_blocked_ && inbox_ != nullptr) inbox_->OnSenderBlocked();
 }
 
 bool ReceiveChannel::OnMessage(FrameReader& frame) {

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 
+#include "base/recycling.h"
 #include "dataplane/envelope.h"
 #include "dataplane/landing.h"
 #include "dataplane/lane.h"
@@ -21,9 +22,9 @@ class ReceiveChannel;
 
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
 // Dropping it returns its credit.
-class Arrival {
+class Arrival final : public Recycled<Arrival> {
  public:
-  Arrival(std::shared_ptr<ReceiveChannel> channel, Envelope envelope, uint64_t sequence,
+  Arrival(std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope, uint64_t sequence,
           uint64_t cost)
       : envelope(std::move(envelope)),
         channel_(std::move(channel)),
@@ -126,6 +127,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   friend class Arrival;
 
   bool OnMessage(FrameReader& frame);
+  void CheckIfSenderBlocked();
   Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
   void PullAgain(Arrival& arrival);
   void LandIfWhole(Arrival& arrival);
@@ -143,14 +145,15 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   uint64_t next_sequence_ = 0;
   std::map<uint64_t, std::unique_ptr<Arrival>> early_;
-  std::map<uint64_t, Arrival*> announced_;
+  RecyclingMap<uint64_t, Arrival*> announced_;
 
   bool ack_owed_ = false;
   uint64_t credit_freed_ = 0;
   uint64_t credit_reported_ = 0;
   uint64_t credit_taken_ = 0;
 
-  bool sender_blocked_ = false;
+  bool sender_waits_ = false;    // For credit.
+  bool sender_blocked_ = false;  // And only a receive that is still to come would free it.
   absl::flat_hash_set<Key> wanted_;
 };
 

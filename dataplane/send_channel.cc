@@ -12,6 +12,8 @@ namespace {
 
 // With this many unanswered, the next message waits one round for others to share its packet.
 constexpr uint64_t kCoalesceFrom = 8;
+// But the receiver is idle meanwhile, so a packet leaves with every so many.
+constexpr uint64_t kMostCoalesced = 64;
 constexpr size_t kGpuPiecesAhead = 4;
 
 }  // namespace
@@ -45,6 +47,8 @@ void SendChannel::Hold(Outgoing& message) {
   message.number_ = message.urgent ? next_urgent_place_++ : next_place_++;
   if (message.envelope.kind == Envelope::Kind::kEndOfStream) {
     ends_.emplace(message.number_, &message);
+    ends_by_name_.emplace(message.envelope.key.name, message.number_);
+    due_ends_.insert(message.number_);
     return;
   }
   held_.emplace_hint(held_.end(), message.number_, &message);
@@ -52,9 +56,18 @@ void SendChannel::Hold(Outgoing& message) {
 }
 
 void SendChannel::Unhold(Outgoing& message) {
-  ends_.erase(message.number_);
+  const std::string_view name = message.envelope.key.name;
+  if (ends_.erase(message.number_) > 0) {
+    ends_by_name_.erase({name, message.number_});
+    due_ends_.erase(message.number_);
+    return;
+  }
   held_.erase(message.number_);
-  held_by_key_.erase({message.envelope.key.name, message.envelope.key.step, message.number_});
+  held_by_key_.erase({name, message.envelope.key.step, message.number_});
+  for (auto end = ends_by_name_.lower_bound({name, 0});
+       end != ends_by_name_.end() && end->first == name; ++end) {
+    due_ends_.insert(end->second);
+  }
 }
 
 Outgoing* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> step) const {
@@ -72,8 +85,8 @@ void SendChannel::Release() {
     Unhold(message);
     Transmit(message, /*granted=*/false);
   }
-  for (auto next = ends_.begin(); next != ends_.end();) {
-    Outgoing& end = *(next++)->second;
+  while (!due_ends_.empty()) {
+    Outgoing& end = *ends_.at(due_ends_.extract(due_ends_.begin()).value());
     if (FirstHeld(end.envelope.key.name, std::nullopt) != nullptr) continue;
     Unhold(end);
     Transmit(end, /*granted=*/false);
@@ -101,8 +114,9 @@ void SendChannel::Transmit(Outgoing& message, bool granted) {
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
                      (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
                      (!granted && message.payload.at_hand() && size < link_->eager_limit());
-  FrameWriter frame =
-      link_->WriteMessage(id_, /*may_wait=*/next_sequence_ - acked_ >= kCoalesceFrom);
+  const bool may_wait =
+      next_sequence_ - acked_ >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
+  FrameWriter frame = link_->WriteMessage(id_, may_wait);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
   message.envelope.Write(frame);
   if (eager) message.payload.Pack(0, frame.Extend(size));

@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 
+#include "base/recycling.h"
 #include "dataplane/chunker.h"
 #include "dataplane/envelope.h"
 #include "dataplane/lane.h"
@@ -116,9 +117,11 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   const ChannelRoute route_;
 
   // Not sent yet, by place in line.
-  std::map<uint64_t, Outgoing*> held_;
+  RecyclingMap<uint64_t, Outgoing*> held_;
   std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
-  std::map<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
+  RecyclingMap<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
+  std::set<std::pair<std::string_view, uint64_t>> ends_by_name_;
+  std::set<uint64_t> due_ends_;  // Those that may have nothing left to follow.
   uint64_t next_urgent_place_ = 0;
   uint64_t next_place_ = uint64_t{1} << 62;
 
@@ -128,7 +131,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   absl::flat_hash_set<Key> wanted_;
 
   // Sent, by sequence.
-  std::map<uint64_t, Outgoing*> on_wire_;
+  RecyclingMap<uint64_t, Outgoing*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
   std::deque<Outgoing*> pulled_;  // Those that have chunks left, and need not wait for a stream.

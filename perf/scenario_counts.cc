@@ -66,16 +66,18 @@ void MoveTensors(Pair& pair, Numbers& numbers) {
   Check(pair.receiver.session.Fetch("all", {out.begin(), out.end()}, {}).Wait().status());
 }
 
-// Every receive waits before the first send, and they are served last to first.
+// Every receive waits before the first send, and they are served and ended last to first.
 void MoveKeys(Pair& pair, Numbers& numbers) {
   Transfers transfers;
   for (size_t i = 0; i < numbers.sent.size(); ++i) {
     transfers.receives.push_back(
         pair.receiver.session.Recv(absl::StrCat(i), One(numbers.received[i]), pair.from));
   }
-  for (size_t i = numbers.sent.size(); i-- > 0;)
-    transfers.sends.push_back(
-        pair.sender.session.Send(absl::StrCat(i), One(numbers.sent[i]), pair.to));
+  for (size_t i = numbers.sent.size(); i-- > 0;) {
+    Session& session = pair.sender.session;
+    transfers.sends.push_back(session.Send(absl::StrCat(i), One(numbers.sent[i]), pair.to));
+    transfers.sends.push_back(session.End(absl::StrCat(i), pair.to));
+  }
   transfers.Await();
 }
 
@@ -107,7 +109,7 @@ nlohmann::json MeasureMany(const std::string& what, int count) {
 }
 
 void Exchange(const std::string& transport, bool announced, int count) {
-  constexpr int kInFlight = 500;  // So that idle polling is next to nothing beside them.
+  constexpr int kInFlight = 100;  // So that idle polling is next to nothing beside them.
   Pair pair(transport, announced ? 0 : WorkerOptions().eager_limit);
   Numbers numbers(count);
   Transfers transfers;

@@ -9,6 +9,7 @@ namespace tensorferry {
 namespace {
 
 constexpr uint64_t kLastTicket = std::numeric_limits<uint64_t>::max();
+constexpr size_t kManyKeys = 32;
 
 // The oldest of `source`'s entries that `accept` takes.
 template <typename Map, typename Accept>
@@ -42,10 +43,29 @@ bool HasAfter(const Map& map, Peer* source, uint64_t ticket) {
 MatchTable::MatchTable(ProgressEngine& engine, Peer& anyone)
     : anyone_(anyone), rematch_timer_(engine, [this] { Rematch(); }) {}
 
+MatchTable::Slots::iterator MatchTable::FindOrAdd(const Key& key) {
+  const auto [entry, is_new] = slots_.try_emplace(key);
+  if (is_new && !slots_by_name_.empty()) slots_by_name_.emplace(entry->first.name, &*entry);
+  return entry;
+}
+
+std::vector<MatchTable::Slots::value_type*> MatchTable::SlotsNamed(const std::string& name) {
+  if (slots_by_name_.empty()) {
+    for (auto& entry : slots_) slots_by_name_.emplace(entry.first.name, &entry);
+  }
+  std::vector<Slots::value_type*> named;
+  for (auto next = slots_by_name_.lower_bound({name, nullptr});
+       next != slots_by_name_.end() && next->first == name; ++next) {
+    named.push_back(next->second);
+  }
+  if (slots_.size() < kManyKeys) slots_by_name_.clear();
+  return named;
+}
+
 // Matching.
 
 void MatchTable::Post(ReceiveOperation& receive) {
-  const auto entry = slots_.try_emplace(receive.key()).first;
+  const auto entry = FindOrAdd(receive.key());
   receive.ticket_ = ++last_ticket_;
   ServeOrWait(entry->second, receive);
   Tidy(entry);
@@ -69,7 +89,7 @@ void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
 void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
   const Key& key = arrival->envelope.key;
   if (arrival->envelope.kind == Envelope::Kind::kEndOfStream) return OnEnd(source, key.name);
-  const auto entry = slots_.try_emplace(key).first;
+  const auto entry = FindOrAdd(key);
   Slot& slot = entry->second;
   arrival->ticket = ++last_ticket_;
   while (arrival != nullptr && !slot.unsettled) {
@@ -271,8 +291,8 @@ MatchTable::StreamEnd* MatchTable::FindEnd(Peer& source, const std::string& name
 void MatchTable::OnEnd(Peer& source, const std::string& name) {
   const auto [end, is_new] = ends_[name].try_emplace(&source);
   if (!is_new) return;
-  for (const auto& [key, slot] : slots_) {
-    if (key.name != name) continue;
+  for (const Slots::value_type* entry : SlotsNamed(name)) {
+    const Slot& slot = entry->second;
     end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.landing, &source);
   }
   UnsettleWaiting(name);
@@ -302,8 +322,8 @@ void MatchTable::NoteGone(Peer& source, const std::string& name) {
 }
 
 void MatchTable::UnsettleWaiting(const std::string& name) {
-  for (auto& entry : slots_) {
-    if (entry.first.name == name && !entry.second.waiting.empty()) Unsettle(entry);
+  for (Slots::value_type* entry : SlotsNamed(name)) {
+    if (!entry->second.waiting.empty()) Unsettle(*entry);
   }
 }
 
@@ -317,6 +337,7 @@ void MatchTable::ReopenStreams(Peer& source) {
 }
 
 bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) {
+  if (earlier_ends_.empty()) return false;
   const auto [first, last] = earlier_ends_.equal_range(receive.key().name);
   const auto due = std::find_if(first, last, [&](const auto& end) {
     const Place& place = end.second;
@@ -347,10 +368,13 @@ void MatchTable::UpdateWanted(Peer& source, const Slots::value_type& entry) {
 }
 
 void MatchTable::Tidy(Slots::iterator entry) {
-  std::erase_if(blocked_, [](const Peer* peer) { return !peer->inbound->sender_blocked(); });
+  if (!blocked_.empty())
+    std::erase_if(blocked_, [](const Peer* peer) { return !peer->inbound->sender_blocked(); });
   for (Peer* source : blocked_) UpdateWanted(*source, *entry);
   const Slot& slot = entry->second;
-  if (slot.arrived.empty() && slot.waiting.empty() && slot.landing.empty()) slots_.erase(entry);
+  if (!slot.arrived.empty() || !slot.waiting.empty() || !slot.landing.empty()) return;
+  if (!slots_by_name_.empty()) slots_by_name_.erase({entry->first.name, &*entry});
+  slots_.erase(entry);
 }
 
 }  // namespace tensorferry

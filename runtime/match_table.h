@@ -47,8 +47,8 @@ class MatchTable {
  private:
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
   using Place = std::pair<Peer*, uint64_t>;
-  using Receives = std::map<Place, ReceiveOperation*>;
-  using Arrivals = std::map<Place, std::unique_ptr<Arrival>>;
+  using Receives = RecyclingMap<Place, ReceiveOperation*>;
+  using Arrivals = RecyclingMap<Place, std::unique_ptr<Arrival>>;
 
   // Everything on one key. Unless it is unsettled, no waiting receive accepts any arrived message.
   struct Slot {
@@ -57,13 +57,18 @@ class MatchTable {
     Receives landing;  // At their messages' places.
     bool unsettled = false;
   };
-  using Slots = absl::node_hash_map<Key, Slot>;
+  using Slots = absl::node_hash_map<Key, Slot, absl::Hash<Key>, std::equal_to<>,
+                                    RecyclingAllocator<std::pair<const Key, Slot>>>;
 
   struct StreamEnd {
     size_t unreceived = 0;  // Messages before the mark, at all steps.
     bool told_anyone = false;
     bool told_by_name = false;
   };
+
+  Slots::iterator FindOrAdd(const Key& key);
+  // At every step.
+  std::vector<Slots::value_type*> SlotsNamed(const std::string& name);
 
   void ServeOrWait(Slot& slot, ReceiveOperation& receive);
   Arrivals::iterator OldestFor(Slot& slot, const ReceiveOperation& receive);
@@ -92,6 +97,8 @@ class MatchTable {
   Peer& anyone_;
   absl::Status refusal_;
   Slots slots_;
+  // Kept only once a stream has ended among many keys, since every message would pay for it.
+  std::set<std::pair<std::string_view, Slots::value_type*>> slots_by_name_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;
   std::multimap<std::string, Place> earlier_ends_;

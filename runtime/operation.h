@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <memory>
 #include <string>
 
@@ -57,7 +56,7 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
   std::shared_ptr<Operation> self_;
   Rendezvous* rendezvous_ = nullptr;
   Endpoint endpoint_;
-  std::list<Operation*>::iterator place_;
+  RecyclingList<Operation*>::iterator place_;
   absl::Duration timeout_;
   ProgressEngine::Timer deadline_;
 };

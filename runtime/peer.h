@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 #include "absl/status/status.h"
 
 #include "base/device_name.h"
+#include "base/recycling.h"
 #include "dataplane/link.h"
 
 namespace tensorferry {
@@ -36,7 +36,7 @@ struct Peer {
   std::shared_ptr<ReceiveChannel> inbound;
   std::unique_ptr<Inbox> inbox;
 
-  std::list<Operation*> operations;  // The unfinished ones that name it, oldest first.
+  RecyclingList<Operation*> operations;  // The unfinished ones that name it, oldest first.
   absl::flat_hash_set<std::string> streams_ended_here;
 };
 

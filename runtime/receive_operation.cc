@@ -70,10 +70,10 @@ bool ReceiveOperation::Accepts(const Envelope& envelope) const {
 }
 
 absl::Status ReceiveOperation::Prepare(const Peer& source, const Envelope& envelope) {
-  message_.source = source.text;
-  message_.meta = envelope.meta;
+  if (message_.source != source.text) message_.source = source.text;
+  if (!envelope.meta.empty()) message_.meta = envelope.meta;
   message_.is_group = envelope.kind == Envelope::Kind::kGroup;
-  payload_.earlier_work = earlier_work_;
+  if (!earlier_work_.empty()) payload_.earlier_work = earlier_work_;
   return destination_kind_ ? FitDestinations(envelope) : Allocate(envelope);
 }
 
@@ -158,7 +158,8 @@ void ReceiveOperation::Complete(const absl::Status& status) {
 void ReceiveOperation::OnPeerPresent() {
   if (settled_) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
-  rendezvous().LinkTo(peer());  // So that its death is noticed.
+  if (message_.source.empty()) message_.source = peer().text;  // Not once the caller waits.
+  rendezvous().LinkTo(peer());                                 // So that its death is noticed.
 }
 
 void ReceiveOperation::OnPeerLost(const absl::Status& status) {

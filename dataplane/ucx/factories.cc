@@ -14,7 +14,8 @@ namespace {
 
 using enum UcxSetting::Strength;
 
-constexpr LaneTuning kShmTuning = {.segment = 60 << 10};  // UCX's limit is 64 KiB.
+// UCX's limit is 64 KiB.
+constexpr LaneTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
 constexpr size_t kShmQueueLength = 16;
 // The kernel copies from memory that is not in the cache at half the speed of memcpy.
 constexpr LaneTuning kTcpTuning = {

@@ -10,6 +10,26 @@ constexpr size_t kHeaderRoom = 512;
 constexpr int kMostSocketSearches = 8;
 constexpr int kMostPollsBeforeClose = 64;
 
+// UCX's name for a buffer that is one Gathering. It calls back to have it packed.
+ucp_datatype_t GatheringType() {
+  static const ucp_datatype_t type = [] {
+    ucp_generic_dt_ops_t calls{};
+    calls.start_pack = [](void*, const void* bytes, size_t) { return const_cast<void*>(bytes); };
+    calls.packed_size = [](void* bytes) { return static_cast<Gathering*>(bytes)->size; };
+    calls.pack = [](void* state, size_t offset, void* to, size_t most) {
+      const auto& bytes = *static_cast<Gathering*>(state);
+      const size_t size = std::min(most, bytes.size - offset);
+      bytes.payload->Pack(bytes.offset + offset, {static_cast<std::byte*>(to), size});
+      return size;
+    };
+    calls.finish = [](void*) {};
+    ucp_datatype_t made = 0;
+    if (ucp_dt_create_generic(&calls, nullptr, &made) != UCS_OK) throw std::bad_alloc();
+    return made;
+  }();
+  return type;
+}
+
 }  // namespace
 
 UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning)
@@ -37,11 +57,17 @@ void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
   Send(sizeof(Header), data);
 }
 
-void UcxLane::Send(size_t header_size, Bytes data) {
+void UcxLane::GatherChunk(const ChunkHeader& header, const Gathering& bytes) {
+  sending_.chunk = header;
+  Send(sizeof(Header), {}, bytes);
+}
+
+void UcxLane::Send(size_t header_size, Bytes data, const Gathering& gathering) {
   if (!usable()) return;
   ++sending_.number;
   header_size_ = header_size;
   data_ = data;
+  gathering_ = gathering;
   if (!PostAndFindSocket()) worker_->RetryLater(shared_from_this());
 }
 
@@ -64,8 +90,15 @@ bool UcxLane::Post() {
   param.user_data = this;
   param.flags = UCP_AM_SEND_FLAG_EAGER;
   param.memory_type = UCS_MEMORY_TYPE_HOST;
-  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
-                                             data_.data(), data_.size(), &param);
+  const bool gathered = gathering_.size > 0;
+  if (gathered) {
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    param.datatype = GatheringType();
+  }
+  ucs_status_ptr_t request =
+      ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
+                      gathered ? static_cast<const void*>(&gathering_) : data_.data(),
+                      gathered ? 1 : data_.size(), &param);
   const bool put_off = tuning_.retries && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE;
   busy_ = put_off || UCS_PTR_IS_PTR(request);
   if (!busy_ && request != nullptr) Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));

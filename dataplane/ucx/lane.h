@@ -17,6 +17,7 @@ struct LaneTuning {
   // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
   bool retries = false;
   bool over_tcp = false;
+  bool gathers = false;
 };
 
 // A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
@@ -40,6 +41,8 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   bool busy() const override { return busy_; }
   void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
   void SendChunk(const ChunkHeader& header, Bytes data) override;
+  bool gathers() const override { return tuning_.gathers; }
+  void GatherChunk(const ChunkHeader& header, const Gathering& bytes) override;
   void Close() override;
 
   // For the worker.
@@ -56,7 +59,7 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   void Fail(const absl::Status& status);
 
  private:
-  void Send(size_t header_size, Bytes data);
+  void Send(size_t header_size, Bytes data, const Gathering& gathering = {});
   // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
   bool Post();
   bool PostAndFindSocket();
@@ -71,6 +74,7 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   Header sending_;  // UCX reads it until the send completes.
   size_t header_size_ = 0;
   Bytes data_;
+  Gathering gathering_;
   uint64_t received_ = 0;
   bool busy_ = false;
   bool failed_ = false;

@@ -65,7 +65,7 @@ class Conductor : public Fleet {
     for (Instant remind = Now() + 10s;;) {
       std::vector<std::string> missing = names;
       for (const std::string& member : session_.Members(kRankJob)) std::erase(missing, member);
-      if (missing.empty()) return Enrol(names);
+      if (missing.empty()) return Enrol(names), absl::OkStatus();
       FERRY_RETURN_IF_ERROR(check());
       if (!patience.Pause(kLookAgain))
         return absl::DeadlineExceededError("these ranks never came: " + ListNames(missing));
@@ -75,25 +75,23 @@ class Conductor : public Fleet {
     }
   }
 
-  absl::Status Enrol(const std::vector<std::string>& names) {
-    Graph graph;
-    for (const std::string& name : names) {
-      const NodeOptions there{.device = name};
-      const std::string request = graph.Placeholder(DType::kUInt8, {}, there);
-      nodes_.emplace_back(request, graph.Node(kAgentOp, {request}, {}, there));
-      agents_.push_back({name});
+  void Enrol(const std::vector<std::string>& names) {
+    for (const std::string& name : names) agents_.push_back({name});
+    nodes_.resize(names.size());
+    if (!AddNodes(0, names.size()).ok()) {  // One of them may have gone already.
+      for (size_t agent = 0; agent < names.size(); ++agent)
+        agents_[agent].lost = WithContext(names[agent] + " is gone", AddNodes(agent, agent + 1));
     }
-    FERRY_RETURN_IF_ERROR(session_.Extend(graph, {.cancel = cancel_}).status());
     std::vector<std::future<void>> surveys;
     surveys.reserve(names.size());
     for (int agent = 0; agent < std::ssize(names); ++agent) {
+      if (!agents_[agent].lost.ok()) continue;
       surveys.push_back(std::async(std::launch::async, [this, agent] {
         const absl::StatusOr<nlohmann::json> answer = Ask(agent, "", timeout_, cancel_);
         if (answer.ok()) agents_[agent].survey = answer->get<Survey>();
       }));
     }
     for (std::future<void>& survey : surveys) survey.get();
-    return absl::OkStatus();
   }
 
   absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request, absl::Duration timeout,
@@ -112,6 +110,16 @@ class Conductor : public Fleet {
   }
 
  private:
+  absl::Status AddNodes(size_t first, size_t last) {
+    Graph graph;
+    for (size_t agent = first; agent < last; ++agent) {
+      const NodeOptions there{.device = agents_[agent].name};
+      const std::string request = graph.Placeholder(DType::kUInt8, {}, there);
+      nodes_[agent] = {request, graph.Node(kAgentOp, {request}, {}, there)};
+    }
+    return session_.Extend(graph, {.cancel = cancel_}).status();
+  }
+
   // The master may be in this process, so they get a moment to leave it.
   void DismissRanks() {
     const Patience patience{Now() + 5s, cancel_};
@@ -247,7 +255,7 @@ absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfWorkers(const WorkerOptions& opt
   const std::string run = absl::StrCat("bench-", absl::Hex(RandomId()));
   FERRY_ASSIGN_OR_RETURN(auto conductor,
                          Conductor::Start(ForRequests(options, run + "/0"), run, names));
-  FERRY_RETURN_IF_ERROR(conductor->Enrol(names));
+  conductor->Enrol(names);
   return conductor;
 }
 

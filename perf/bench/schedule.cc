@@ -18,7 +18,7 @@ int DefaultWindow(uint64_t bytes) {
   // Beside a message this long, the round trip between two of them is nothing.
   if (bytes > 4 * kBytesInFlight) return 1;
   return static_cast<int>(
-      std::clamp<uint64_t>(kBytesInFlight / std::max<uint64_t>(bytes, 1), 2, 64));
+      std::clamp<uint64_t>(kBytesInFlight / std::max<uint64_t>(bytes, 1), 2, 256));
 }
 
 bool IsScenario(Work work) { return work == Work::kKv || work == Work::kWeights; }

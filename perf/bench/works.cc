@@ -81,11 +81,13 @@ class PingPong : public FlowEnd {
 
  private:
   Routine Call() override {
+    Future<void> ping;
+    Future<Message> pong;
     Instant now = Now();
     for (uint64_t begun = 0; Continues(begun, now); ++begun) {
       slots_.Write(0, ++number_, coverage_);
-      const Future<void> ping = session_->Send(key_, slots_.View(0), to_);
-      const Future<Message> pong = session_->Recv(key_, slots_.View(1), from_);
+      ping = session_->Send(key_, slots_.View(0), to_);
+      pong = session_->Recv(key_, slots_.View(1), from_);
       co_yield ping;
       Check(ping.Wait());
       co_yield pong;

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,12 +15,21 @@ from .tools import MIB, iperf3
 NEAR, FAR = "10.90.0.1", "10.90.0.2"
 
 
+def await_carrier(prefix: list[str]) -> None:
+    deadline = time.monotonic() + 10
+    while b"state UP" not in subprocess.check_output([*prefix, "ip", "link", "show", "wire"]):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the veth pair did not come up")
+        time.sleep(0.01)
+
+
 @contextmanager
 def far_host(offloads: str) -> Iterator[list[str]]:
     """What to put before a command that is to run there."""
-    with running(["unshare", "--net", "sh", "-c", "echo && exec cat"]) as holder:
+    hold = "mount -t sysfs none /sys && echo && exec cat"  # UCX finds interfaces there.
+    with running(["unshare", "--net", "--mount", "sh", "-c", hold]) as holder:
         first_line(holder)
-        there = ["nsenter", "--net", f"--target={holder.pid}"]
+        there = ["nsenter", "--net", "--mount", f"--target={holder.pid}"]
         subprocess.check_call(f"ip link add wire type veth peer wire netns {holder.pid}".split())
         features = " ".join(
             f"{name} {offloads}" for name in ("tx", "rx", "sg", "tso", "gso", "gro")
@@ -34,6 +44,8 @@ def far_host(offloads: str) -> Iterator[list[str]]:
                     "tc qdisc add dev wire root tbf rate 10gbit burst 1m latency 10ms",
                 ):
                     subprocess.check_output([*prefix, *line.split()])
+            await_carrier([])
+            await_carrier(there)
             yield there
         finally:
             subprocess.check_call(["ip", "link", "delete", "wire"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .ours import Scenario, bench_figure
 from .processes import first_line, running
-from .target import Baseline, Target
+from .target import Baseline, Measure, Target
 from .tools import (
     GIB,
     KIB,
@@ -75,9 +75,8 @@ def bandwidths() -> list[Target]:
 
 
 def small_messages() -> list[Target]:
-    def latency(name: str, transport: str, most: float) -> Target:
-        ours = bench_figure("p50_us", transport, "pingpong", 8)
-        return Target(name, "us", ours, [Baseline("ucp_am_lat over TCP", one_way_us, most=most)])
+    def pingpong(transport: str) -> Measure:
+        return bench_figure("p50_us", transport, "pingpong", 8)
 
     def under_load(transport: str) -> Target:
         ours = bench_figure("p99_us", transport, "pingpong", 8, "--background=1G", "--seconds=2")
@@ -86,8 +85,21 @@ def small_messages() -> list[Target]:
         )
 
     return [
-        latency("TCP, 8 B one way", "tcp", 1.25),
-        latency("Shared memory, 8 B one way", "shm", 0.2),
+        Target(
+            "TCP, 8 B one way",
+            "us",
+            pingpong("tcp"),
+            [Baseline("ucp_am_lat", one_way_us, most=1.25)],
+        ),
+        Target(
+            "Shared memory, 8 B one way",
+            "us",
+            pingpong("shm"),
+            [
+                Baseline("Tensorferry over TCP", pingpong("tcp"), most=0.2),
+                Baseline("ucp_am_lat over TCP", one_way_us),
+            ],
+        ),
         Target(
             "TCP, a lone blocking send of 8 B",
             "us",

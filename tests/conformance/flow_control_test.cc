@@ -62,6 +62,32 @@ TEST_P(Conformance, FullBudgetStopsTheSenderButNoPostedReceive) {
   EXPECT_TRUE(IsEndOfStream(session().Recv("flood", {.source = kB}).Wait().status()));
 }
 
+TEST_P(Conformance, ManyStreamsEndAfterTheirMessagesWhileTheSenderLacksCredit) {
+  constexpr int kStreams = 200;
+  worker_options_.receive_budget = kBudget;
+  PeerProcess& sender = AddPeer(kB, [&] {
+    AwaitTest();
+    std::list<Data> data;
+    std::list<Future<void>> sends;
+    for (int i = 0; i < kStreams; ++i) {
+      const std::string name = absl::StrCat(i);
+      sends.push_back(session().Send(name, View(data.emplace_back(Pattern(kSize, i))), {.to = kA}));
+      sends.push_back(session().End(name, {.to = kA}));
+    }
+    for (const Future<void>& send : sends) ASSERT_OK(send.Wait());
+  });
+  Start();
+  std::vector<Future<Message>> at_another_step(kStreams);
+  for (int i = 0; i < kStreams; ++i)
+    at_another_step[i] = session().Recv(absl::StrCat(i), {.source = kB, .step = 1});
+  sender.Signal();
+  for (int i = kStreams; i-- > 0;) {
+    ExpectPattern(absl::StrCat(i), kSize, i, {.source = kB});
+    EXPECT_TRUE(IsEndOfStream(at_another_step[i].Wait().status()));
+    EXPECT_TRUE(IsEndOfStream(session().Recv(absl::StrCat(i), {.source = kAny}).Wait().status()));
+  }
+}
+
 TEST_P(Conformance, FullBudgetLeavesOtherSendersAlone) {
   worker_options_.receive_budget = kBudget;
   PeerProcess& flooder = AddPeer(kB, [&] {

@@ -87,6 +87,25 @@ TEST_P(Conformance, StridedViewsOnBothSidesLeaveTheGapsAlone) {
   });
 }
 
+TEST_P(Conformance, RowsOfATensorThatIsTooLargeToCacheLeaveTheGapsAlone) {
+  if (IsEmulated()) GTEST_SKIP() << "it takes long in the guest, and copies as on any other link";
+  constexpr int64_t kRows = 6000;
+  constexpr int64_t kRow = 3001;
+  const Data source = Pattern(kRows * (kRow + 5), 1);
+  AddPeer(kB, [&] {
+    const TensorView rows(source.data(), {kRows, kRow}, {kRow + 5, 1});
+    ASSERT_OK(session().Send("x", rows, {.to = kA}).Wait());
+  });
+  Start();
+  Data out(kRows * (kRow + 2));
+  Data expected = out;
+  for (int64_t row = 0; row < kRows; ++row)
+    std::copy_n(&source[row * (kRow + 5)], kRow, &expected[row * (kRow + 2)]);
+  const TensorView rows(out.data(), {kRows, kRow}, {kRow + 2, 1});
+  ASSERT_OK(session().Recv("x", rows, {.source = kB}).Wait());
+  EXPECT_TRUE(out == expected);
+}
+
 TEST_P(Conformance, GroupKeepsNamesOrderAndMetadata) {
   const std::string meta("layer\0\xff", 7);
   const Data weight = Pattern(kLarge, 1);
