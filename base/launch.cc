@@ -16,6 +16,7 @@ namespace tensorferry {
 namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
+constexpr char kPmiRank[] = "PMI_RANK";  // MPICH's and Intel MPI's.
 constexpr char kSlurmRank[] = "SLURM_PROCID";
 constexpr char kPodIndex[] = "JOB_COMPLETION_INDEX";
 
@@ -27,10 +28,11 @@ struct Launcher {
 };
 
 // The innermost comes first: torchrun may run under the others, and mpirun under Slurm.
-constexpr std::array<Launcher, 4> kLaunchers = {{
+constexpr std::array<Launcher, 5> kLaunchers = {{
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {kPmiRank, "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"},
     {kSlurmRank, "SLURM_LOCALID", "SLURM_NTASKS", ""},
     {kPodIndex, "LOCAL_RANK", "WORLD_SIZE", ""},
 }};
@@ -87,19 +89,27 @@ absl::StatusOr<std::optional<Launch>> Launch::Read(Environment variables) {
     FERRY_ASSIGN_OR_RETURN(const std::optional<int> rank, launch.Number(launcher.rank));
     if (!rank) continue;
     FERRY_ASSIGN_OR_RETURN(const std::optional<int> local_rank, launch.Number(launcher.local_rank));
+    if (!local_rank && launcher.rank == std::string_view(kPmiRank)) continue;  // srun sets it too.
     FERRY_ASSIGN_OR_RETURN(const std::optional<int> local_size, launch.Number(launcher.local_size));
     FERRY_ASSIGN_OR_RETURN(launch.world_size_, launch.Number(launcher.world_size));
     launch.rank_variable_ = launcher.rank;
     launch.rank_ = *rank;
     launch.local_rank_ = local_rank.value_or(0);
     launch.on_one_host_ = launch.world_size_ == local_size.value_or(1);
-    if (launch.rank_variable_ == kSlurmRank) {
-      const std::string in_step = launch.Text("SLURM_STEP_NUM_NODES");
-      launch.on_one_host_ = (in_step.empty() ? launch.Text("SLURM_NNODES") : in_step) == "1";
-    }
+    if (launch.rank_variable_ == kSlurmRank) FERRY_RETURN_IF_ERROR(launch.ReadSlurmStep());
     return launch;
   }
   return std::nullopt;
+}
+
+absl::Status Launch::ReadSlurmStep() {
+  const std::string nodes = Text("SLURM_STEP_NUM_NODES");
+  on_one_host_ = (nodes.empty() ? Text("SLURM_NNODES") : nodes) == "1";
+  FERRY_ASSIGN_OR_RETURN(const std::optional<int> tasks, Number("SLURM_STEP_NUM_TASKS"));
+  // A batch script is told how many tasks its job has, but is no step and runs alone.
+  const bool is_script = !Text("SLURM_JOB_ID").empty() && Text("SLURM_STEP_NODELIST").empty();
+  if (tasks || (is_script && rank_ == 0)) world_size_ = tasks.value_or(1);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> Launch::FirstHost(const std::string& own_host) const {

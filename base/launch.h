@@ -1,4 +1,4 @@
-// What torchrun, Open MPI, Slurm or a Kubernetes indexed Job says about this process.
+// What torchrun, mpirun, Slurm or a Kubernetes indexed Job says about this process.
 #pragma once
 
 #include <map>
@@ -38,6 +38,7 @@ class Launch {
 
   std::string Text(const std::string& name) const;
   absl::StatusOr<std::optional<int>> Number(const std::string& name) const;
+  absl::Status ReadSlurmStep();
   absl::StatusOr<std::string> FirstHost(const std::string& own_host) const;
 
   Environment variables_;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <future>
 #include <set>
 #include <thread>
 
@@ -125,13 +126,19 @@ absl::Status RunUnderLauncher(const BenchRequest& request, WorkerOptions options
   }
   if (launch.rank() != 0) return bench::ServeAsRank(options, launch.rank());
 
-  const std::jthread own_rank([agent = options](const std::stop_token& done) mutable {
+  std::promise<absl::Status> served;
+  const std::shared_future<absl::Status> outcome = served.get_future();
+  const std::jthread own_rank([&served, agent = options](const std::stop_token& done) mutable {
     agent.cancel = done;
-    const absl::Status status = bench::ServeAsRank(agent, 0);
-    if (!status.ok() && !done.stop_requested()) Log(LogLevel::kError, status.message());
+    served.set_value(bench::ServeAsRank(agent, 0));
   });
+  const auto check_own_rank = [&] {
+    const bool ended = outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    return ended ? outcome.get() : absl::OkStatus();
+  };
   // The other ranks are waiting, and must be told even if the files are wrong.
-  FERRY_ASSIGN_OR_RETURN(const auto fleet, Fleet::OfRanks(options, launch.world_size().value()));
+  FERRY_ASSIGN_OR_RETURN(const auto fleet,
+                         Fleet::OfRanks(options, launch.world_size().value(), check_own_rank));
   Files files;
   FERRY_RETURN_IF_ERROR(files.Open(request));
   return Conduct(request, files, *fleet, /*is_local=*/false, console);
@@ -143,6 +150,7 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
   constexpr double kAsGoodAsNever = 1e6;  // JSON has no infinity.
   bench::Plan& plan = request.plan;
   plan.transport = std::exchange(options.transport, Transport::kAuto);
+  plan.data_interface = std::exchange(options.data_interface, "");
   plan.rdma = options.rdma;
   plan.allow_staging = !request.no_staging;
   plan.timeout_seconds = std::min(absl::ToDoubleSeconds(options.timeout), kAsGoodAsNever);

@@ -23,6 +23,7 @@ constexpr Nanos kStandby = 500us;
 // Longer than it takes to post a few hundred transfers, during which two pollers would only
 // contend.
 constexpr Nanos kUserGone = 400us;
+constexpr Nanos kUserGoneFromBulk = 50us;  // Chunks move only while somebody polls.
 // For sources that cannot signal, such as a full queue to a frozen peer.
 constexpr Nanos kShortestNap = 50us;
 constexpr Nanos kLongestNap = 5ms;
@@ -225,7 +226,8 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
 }
 
 bool ProgressEngine::UserIsPolling() {
-  return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < kUserGone;
+  const Nanos gone = bulk_.load(std::memory_order_relaxed) ? kUserGoneFromBulk : kUserGone;
+  return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
 }
 
 void ProgressEngine::StandBy() {

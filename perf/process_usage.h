@@ -4,6 +4,7 @@
 #include <sys/types.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 #include <filesystem>
 #include <fstream>
@@ -25,6 +26,25 @@ inline double MibIn(const std::string& path, std::string_view field) {
 
 inline double StatusMib(pid_t pid, std::string_view field) {
   return MibIn(absl::StrCat("/proc/", pid, "/status"), field);
+}
+
+// What this process can allocate before its host, job or container runs out.
+inline double FreeMib() {
+  double free = MibIn("/proc/meminfo", "MemAvailable:");
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool is_unified = line.starts_with("0::");
+    if (!is_unified && line.find(":memory:") == std::string::npos) continue;
+    std::filesystem::path group = line.substr(line.find(":/") + 2);
+    for (bool at_top = false; !at_top; group = group.parent_path()) {
+      at_top = group.empty();
+      std::ifstream file(is_unified ? "/sys/fs/cgroup" / group / "memory.max"
+                                    : "/sys/fs/cgroup/memory" / group / "memory.limit_in_bytes");
+      if (double limit = 0; file >> limit)
+        free = std::min(free, limit / 0x1p20 - StatusMib(getpid(), "VmRSS:"));
+    }
+  }
+  return free;
 }
 
 // How far this process's resident memory has peaked above what it was when this was made.

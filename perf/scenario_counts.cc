@@ -108,18 +108,18 @@ nlohmann::json MeasureMany(const std::string& what, int count) {
   return {{"seconds", seconds}, {"extra_mib", growth.mib()}};
 }
 
-void Exchange(const std::string& transport, bool announced, int count) {
+void Exchange(const std::string& transport, bool announced, int size, int count) {
   constexpr int kInFlight = 100;  // So that idle polling is next to nothing beside them.
   Pair pair(transport, announced ? 0 : WorkerOptions().eager_limit);
-  Numbers numbers(count);
+  Numbers numbers(size / static_cast<int>(sizeof(int64_t)));
+  const TensorView in(numbers.sent.data(), {std::ssize(numbers.sent)});
+  const TensorView out(numbers.received.data(), in.shape);
   Transfers transfers;
-  for (int first = 0; first < count; first += kInFlight) {
-    const int last = std::min(first + kInFlight, count);
-    for (int i = first; i < last; ++i)
-      transfers.receives.push_back(
-          pair.receiver.session.Recv("x", One(numbers.received[i]), pair.from));
-    for (int i = first; i < last; ++i)
-      transfers.sends.push_back(pair.sender.session.Send("x", One(numbers.sent[i]), pair.to));
+  for (int left = count; left > 0; left -= kInFlight) {
+    for (int i = 0; i < std::min(left, kInFlight); ++i)
+      transfers.receives.push_back(pair.receiver.session.Recv("x", out, pair.from));
+    for (int i = 0; i < std::min(left, kInFlight); ++i)
+      transfers.sends.push_back(pair.sender.session.Send("x", in, pair.to));
     transfers.Await();
   }
   numbers.Verify();

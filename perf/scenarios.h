@@ -27,8 +27,8 @@ nlohmann::json MeasureLargeJob();
 // Of "tensors", "keys" or "sessions".
 nlohmann::json MeasureMany(const std::string& what, int count);
 
-// That many messages of 8 bytes, for a tool that counts what they cost.
-void Exchange(const std::string& transport, bool announced, int count);
+// That many messages, for a tool that counts what they cost.
+void Exchange(const std::string& transport, bool announced, int size, int count);
 
 void ServeBlocks(const std::string& master, const std::string& transport);
 void ServeGraph(const std::string& transport);

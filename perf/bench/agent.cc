@@ -16,22 +16,6 @@
 namespace tensorferry::bench {
 namespace {
 
-// What can be allocated before the host or this process's container runs out.
-double FreeMib() {
-  double free = MibIn("/proc/meminfo", "MemAvailable:");
-  double limit = 0;
-  if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
-    free = std::min(free, limit / 0x1p20 - StatusMib(getpid(), "VmRSS:"));
-  return free;
-}
-
-// The same host with a free port.
-std::string OnAnotherPort(const std::string& address) {
-  const absl::StatusOr<HostPort> parsed =
-      HostPort::Parse(address.substr(0, address.find(":%port%")), 0, "");
-  return parsed.ok() && !parsed->host.empty() ? HostPort{parsed->host, 0}.ToString() : "";
-}
-
 int ChooseGpu(const WorkerOptions& own, const Assignment& assignment) {
   if (assignment.gpu < 0) return -1;
   std::vector<int> allowed = own.gpu.devices.value_or(std::vector<int>());
@@ -49,11 +33,9 @@ int ChooseGpu(const WorkerOptions& own, const Assignment& assignment) {
 }
 
 WorkerOptions TrialOptions(const WorkerOptions& own, const Assignment& assignment, int gpu) {
-  WorkerOptions options = own;
+  WorkerOptions options = OnOtherPorts(own);
   options.name = TrialWorkerName(assignment.trial, assignment.agent);
   options.timeout = absl::Seconds(assignment.timeout_seconds);
-  options.listen = OnAnotherPort(own.listen);
-  options.advertise = OnAnotherPort(own.advertise);
   options.ops.clear();
   options.plugins.clear();
   options.run_tasks = false;
@@ -135,6 +117,16 @@ nlohmann::json Answer(const WorkerOptions& own, std::string_view request,
 }
 
 }  // namespace
+
+WorkerOptions OnOtherPorts(WorkerOptions options) {
+  for (std::string* address : {&options.listen, &options.advertise}) {
+    const std::string host = HostPort::Parse(address->substr(0, address->find(":%port%")), 0, "")
+                                 .value_or(HostPort())
+                                 .host;
+    *address = host.empty() ? "" : HostPort{host, 0}.ToString();
+  }
+  return options;
+}
 
 Survey TakeSurvey(const std::string& master) {
   std::error_code ignored;

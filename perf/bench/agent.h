@@ -15,6 +15,9 @@ inline constexpr char kAgentOp[] = "tensorferry_bench";
 // nothing behind.
 Op AgentOp(WorkerOptions options);
 
+// For a second worker beside the one with these options.
+WorkerOptions OnOtherPorts(WorkerOptions options);
+
 // Of this process, as a worker of that master.
 Survey TakeSurvey(const std::string& master);
 

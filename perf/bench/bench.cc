@@ -11,17 +11,6 @@ namespace {
 
 constexpr double kSlowBelow = 0.8;
 
-std::optional<Total> Sum(const std::vector<Row>& rows) {
-  Total total{rows[0].flow.work, rows[0].flow.bytes, rows[0].source_nic, 0, 0, 0};
-  for (const Row& row : rows) {
-    if (!row.ok() || row.flow.is_background) continue;
-    ++total.flows;
-    total.gib_per_s += row.gib_per_s();
-    total.messages_per_s += row.messages_per_s();
-  }
-  return total.flows > 1 ? std::optional(total) : std::nullopt;
-}
-
 // The trials of one work and size.
 class Series {
  public:
@@ -44,7 +33,7 @@ class Series {
     }
     for (const Ran& ran : ran_) {
       const std::span<Row> rows = RowsOf(ran);
-      if (const auto total = Sum({rows.begin(), rows.end()})) report.totals.push_back(*total);
+      if (const auto total = Sum(rows)) report.totals.push_back(*total);
     }
     std::ranges::move(rows_, std::back_inserter(report.rows));
   }

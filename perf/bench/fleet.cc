@@ -56,7 +56,6 @@ class Conductor : public Fleet {
     session_.Close({.timeout = absl::Seconds(2)}).IgnoreError();
   }
 
-  // `check` may say that it is no use waiting.
   absl::Status AwaitRanks(int count, const std::function<absl::Status()>& check) {
     has_ranks_ = true;
     const Patience patience{After(timeout_), cancel_};
@@ -242,10 +241,12 @@ std::unique_ptr<Fleet> Fleet::OfChildren(const WorkerOptions& options, int count
   return std::make_unique<Children>(options, count);
 }
 
-absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfRanks(const WorkerOptions& options, int count) {
+absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfRanks(const WorkerOptions& options, int count,
+                                                      const std::function<absl::Status()>& check) {
   FERRY_ASSIGN_OR_RETURN(
-      auto conductor, Conductor::Start(ForRequests(options, kRanksConductor), kRanksSession, {}));
-  FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(count, absl::OkStatus));
+      auto conductor,
+      Conductor::Start(ForRequests(OnOtherPorts(options), kRanksConductor), kRanksSession, {}));
+  FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(count, check));
   return conductor;
 }
 

@@ -1,6 +1,7 @@
 // The processes that a benchmark measures, and how its conductor reaches them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -28,8 +29,9 @@ class Fleet {
 
   // Child processes under a master of their own, which are replaced if one is lost.
   static std::unique_ptr<Fleet> OfChildren(const WorkerOptions& options, int count);
-  // Processes that call ServeAsRank.
-  static absl::StatusOr<std::unique_ptr<Fleet>> OfRanks(const WorkerOptions& options, int count);
+  // Processes that call ServeAsRank. `check` may say that it is no use waiting for them.
+  static absl::StatusOr<std::unique_ptr<Fleet>> OfRanks(const WorkerOptions& options, int count,
+                                                        const std::function<absl::Status()>& check);
   // The stand-alone workers that match the filters, in their order; without filters, all.
   static absl::StatusOr<std::unique_ptr<Fleet>> OfWorkers(const WorkerOptions& options,
                                                           const std::vector<std::string>& filters);

@@ -54,7 +54,8 @@ void FlowEnd::Count(Nanos latency, int messages) {
 
 Future<void> FlowEnd::EndPass() {
   if (is_timed_) {
-    result_.messages_per_s.push_back(messages_in_pass_ / SecondsSince(start_));
+    result_.seconds.push_back(SecondsSince(start_));
+    result_.messages_per_s.push_back(messages_in_pass_ / result_.seconds.back());
     result_.messages += messages_in_pass_;
   }
   return session_->End(key_, to_);

@@ -43,6 +43,7 @@ struct Plan {
   std::optional<double> fail_below = {};
 
   Transport transport = Transport::kAuto;
+  std::string data_interface = {};
   RdmaOptions rdma = {};
   Placement placement = {};
   bool allow_staging = true;

@@ -95,14 +95,15 @@ struct EndResult {
   std::string gpu_path;
   // Only from the caller.
   std::vector<double> messages_per_s;  // Of each repeat.
+  std::vector<double> seconds;         // Likewise.
   double messages = 0;
   double p50_us = 0;
   double p99_us = 0;
   double p999_us = 0;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndResult, transport, interface, fallback_reason,
-                                                gpu_path, messages_per_s, messages, p50_us, p99_us,
-                                                p999_us)
+                                                gpu_path, messages_per_s, seconds, messages, p50_us,
+                                                p99_us, p999_us)
 
 struct Outcome {
   absl::StatusCode code = absl::StatusCode::kOk;

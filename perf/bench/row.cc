@@ -7,6 +7,30 @@
 
 namespace tensorferry::bench {
 
+// A repeat lasts until its last flow has ended. The sum of their rates would count the time twice
+// in which a late one had the link to itself.
+std::optional<Total> Sum(std::span<const Row> rows) {
+  int flows = 0;
+  std::vector<double> messages;
+  std::vector<double> longest;
+  for (const Row& row : rows) {
+    if (!row.ok() || row.flow.is_background) continue;
+    ++flows;
+    const std::vector<double>& seconds = row.result.seconds;
+    messages.resize(seconds.size());
+    longest.resize(seconds.size());
+    for (size_t i = 0; i < seconds.size(); ++i) {
+      messages[i] += row.result.messages_per_s.at(i) * seconds[i];
+      longest[i] = std::max(longest[i], seconds[i]);
+    }
+  }
+  if (flows < 2 || messages.empty()) return std::nullopt;
+  std::ranges::transform(messages, longest, messages.begin(), std::divides());
+  const Row& first = rows.front();
+  const double rate = Median(messages);
+  return Total{first.flow.work, first.flow.bytes, first.source_nic, flows, first.InGib(rate), rate};
+}
+
 std::string ShortName(const Agent& agent) {
   const absl::StatusOr<WorkerName> name = WorkerName::Parse(agent.name);
   if (!name.ok()) return agent.name;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,9 @@ struct Total {
   double gib_per_s;
   double messages_per_s;
 };
+
+// Nothing unless several ran side by side.
+std::optional<Total> Sum(std::span<const Row> rows);
 
 struct Report {
   Plan plan;

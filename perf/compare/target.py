@@ -11,6 +11,10 @@ Measure = Callable[[], float]
 SHARE_OF_LINK = 0.95
 
 
+def rounded(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
 @dataclass
 class Baseline:
     """Our figure over this one's must be within the bounds. Without `measure`, our own must."""
@@ -52,9 +56,9 @@ class Baseline:
         if self.unavailable:
             return f"  {self.name:40} cannot run: {self.unavailable}"
         ratios = self.ratios(ours)
-        own = f"{statistics.median(self.samples):.4g}" if self.measure else ""
-        ratio = f"{statistics.median(ratios):.3g}{'x' if self.measure else ''}"
-        spread = f"({ratios[0]:.3g} to {ratios[-1]:.3g})"
+        own = rounded(statistics.median(self.samples)) if self.measure else ""
+        ratio = rounded(statistics.median(ratios)) + ("x" if self.measure else "")
+        spread = f"({rounded(ratios[0])} to {rounded(ratios[-1])})"
         return f"  {self.name:40} {own:>9} {ratio:>9} {spread:22} {self.verdict(ours)}".rstrip()
 
 
@@ -73,7 +77,7 @@ class Target:
 
     def report(self) -> bool:
         """Prints it, and says whether nothing was missed."""
-        print(f"{self.name}: {statistics.median(self.samples):.4g} {self.unit}")
+        heading = f"{self.name}: {rounded(statistics.median(self.samples))} {self.unit}"
         lines = [baseline.describe(self.samples) for baseline in self.baselines]
-        print(*lines, sep="\n", flush=True)
+        print(heading, *lines, sep="\n", flush=True)
         return not any(line.endswith("MISSED") for line in lines)

@@ -79,7 +79,7 @@ def small_messages() -> list[Target]:
         return bench_figure("p50_us", transport, "pingpong", 8)
 
     def under_load(transport: str) -> Target:
-        ours = bench_figure("p99_us", transport, "pingpong", 8, "--background=1G", "--seconds=2")
+        ours = bench_figure("p99_us", transport, "send", 8, "--window=1", "--background=1G")
         return Target(
             f"8 B while 1 GiB streams, {transport}, p99", "us", ours, [Baseline(most=5000)]
         )

@@ -206,7 +206,8 @@ class Worker:
         if (launch := _core.read_launch()) is None:
             raise InvalidArgument(
                 "this process was not started by torchrun, mpirun, Slurm or an indexed Job: none "
-                "of RANK, OMPI_COMM_WORLD_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX is set"
+                "of RANK, OMPI_COMM_WORLD_RANK, PMI_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX "
+                "is set"
             )
         master = master or os.environ.get("TENSORFERRY_MASTER")
         if master and not job:

@@ -24,13 +24,15 @@ def links(report):
     return " ".join(sorted(r["source"][-1] + r["destination"][-1] for r in report["results"]))
 
 
-def shared_segments():
-    return {line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()}
+def orphaned_segments():
+    """Those of processes that are still running may be anybody's."""
+    rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    return {row[1] for row in rows if row[6] == "0"}
 
 
 @pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])
 def test_bench_rows(commands, asked, used):
-    before = shared_segments()
+    before = orphaned_segments()
     result = commands.run(
         "bench",
         "--sizes=8,1M",
@@ -50,7 +52,7 @@ def test_bench_rows(commands, asked, used):
         assert row["gib_per_s_min"] <= row["gib_per_s"] <= row["gib_per_s_max"]
         assert 0 < row["p50_us"] <= row["p99_us"] <= row["p999_us"]
         assert row["cpu_s_per_gib"] > 0
-    assert shared_segments() <= before
+    assert orphaned_segments() <= before
 
 
 def test_bench_prints_no_figure_for_a_transport_that_is_not_there(commands):
@@ -83,8 +85,7 @@ def test_bench_every_op_both_ways(commands, transport):
         (op, True) for op in ops for _ in range(4)
     ]
     assert links(report) == " ".join(["01"] * 12 + ["10"] * 12)
-    there, back = report["results"][2:4]
-    assert report["totals"][1]["gib_per_s"] == pytest.approx(there["gib_per_s"] + back["gib_per_s"])
+    assert [total["links"] for total in report["totals"]] == [2] * 12
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,11 @@ def test_bench_sweeps_a_range_beside_a_background_stream(commands):
 
 
 def test_bench_names_what_it_cannot_do(commands):
-    for flags, cause in ("900T", "would not fit"), ("8 --nic=mlx9", 'NIC to match "mlx9"'):
+    for flags, cause in [
+        ("900T", "would not fit"),
+        ("8 --nic=mlx9", 'NIC to match "mlx9"'),
+        ("8 --data-interface=eth9", '"eth9" is not up'),
+    ]:
         (row,) = measure(commands, "--op=send", "--sizes", *flags.split(), status=1)["results"]
         assert cause in row["error"]
 
@@ -215,14 +220,14 @@ def in_trial(cluster):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_bench_goes_on_without_a_lost_worker(commands, cluster, fault):
     workers = start_workers(cluster, [], [], [])
-    flags = "--pattern=fan-out", "--sizes=8,16,32", "--seconds=1", "--json"
+    flags = "--pattern=fan-out", "--sizes=8..1M", "--seconds=0.3"
     bench = commands.start("bench", "--master", cluster.address, *flags)
-    eventually(lambda: in_trial(cluster))
+    assert [bench.stdout.readline().split()[0] for _ in range(2)] == ["op", "send"]
     workers[2].send_signal(fault)
     result = finish(bench)
-    alive, lost = json.loads(result.stdout)["results"][-2:]
-    assert (result.returncode, alive["verified"]) == (1, True)
-    assert "/job:w/replica:0/task:2" in lost["error"]
+    alive, lost = [line for line in result.stdout.splitlines() if " -> " in line][-2:]
+    assert (result.returncode, alive.split()[-1]) == (1, "yes")
+    assert "/job:w/replica:0/task:2" in lost.partition("failed: ")[2]
 
 
 def test_workers_end_a_killed_bench(commands, cluster):

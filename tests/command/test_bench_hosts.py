@@ -49,6 +49,7 @@ def test_bench_with_slurms_variables_on_three_hosts(commands):
         for refused in map(finish, start_ranks(commands, network, env={})):
             assert (refused.returncode, "TENSORFERRY_TOKEN" in refused.stderr) == (1, True)
         flags = "--pattern=fan-in", "--op=send,kv", "--sizes=1M", "--seconds=0.05", "--json"
+        flags += ("--bind=:7500",)
         first, *others = map(finish, start_ranks(commands, network, *flags))
     assert [(r.returncode, r.stdout, r.stderr) for r in others] == [(0, "", "")] * 2
     assert (first.returncode, first.stderr) == (0, "")

@@ -108,6 +108,15 @@ TEST(Findings, ALinkIsComparedOnlyWithItsLike) {
               ElementsAre("send 8 B: w/1 -> w/2 is on a fallback, tcp: a port is down"));
 }
 
+TEST(Totals, CountEachSecondOnce) {
+  std::vector<Row> rows(3, {{.bytes = 1 << 30}});
+  for (int i = 0; i < 3; ++i) {
+    rows[i].result.seconds = {i + 1.0};
+    rows[i].result.messages_per_s = {1 / (i + 1.0)};
+  }
+  EXPECT_DOUBLE_EQ(Sum(rows).value().gib_per_s, 1);
+}
+
 TEST(Formats, TextFromOthersStaysText) {
   Report report{{.pattern = Pattern::kAllPairs}, Hosts(3), AllPairs(3, [](int, int) { return 1; })};
   report.agents[0].survey.host = "<script>";

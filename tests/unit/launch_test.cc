@@ -33,7 +33,15 @@ TEST(Launch, FindsRankZeroUnderEachLauncher) {
             "1 0 127.0.0.1:7420");
   EXPECT_EQ(Describe("JOB_COMPLETION_INDEX=12 TENSORFERRY_PORT=9"),
             "12 0 run-12-0.pods.team.svc:9");
+  EXPECT_EQ(Describe("PMI_RANK=3 MPI_LOCALRANKID=1 SLURM_PROCID=0 MASTER_ADDR=h"), "3 1 h:7420");
+  EXPECT_EQ(Describe("PMI_RANK=3 SLURM_PROCID=3 SLURM_LOCALID=2 MASTER_ADDR=h"), "3 2 h:7420");
   EXPECT_FALSE(Must(Launch::Read({{"WORLD_SIZE", "2"}})).has_value());
+}
+
+TEST(Launch, ABatchScriptIsAloneAndAStepHasItsOwnSize) {
+  const std::string job = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8";
+  EXPECT_EQ(Launched(job).world_size(), 1);
+  EXPECT_EQ(Launched(job + " SLURM_STEP_NODELIST=a SLURM_STEP_NUM_TASKS=2").world_size(), 2);
 }
 
 TEST(Launch, OpensItsMasterToOtherHostsOnlyWithAGuard) {
