@@ -127,7 +127,7 @@ void Payload::Pack(uint64_t offset, MutableBytes to) const {
 }
 
 void Payload::Unpack(uint64_t offset, Bytes from) const {
-  const bool is_large = size_ > kLargestCached;
+  const bool is_large = preceding_ + size_ > kLargestCached;
   ForEachSlice(offset, from.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
     const Bytes piece = from.subspan(done, slice.length);
     if (is_large && part.bytes.run_size() >= kShortestStreamedRun)

@@ -21,6 +21,8 @@ class Payload {
   void AppendBlocks(StridedBytes first, int64_t stride, std::shared_ptr<const BlockIndex> index,
                     Gpu* gpu);
   uint64_t size() const { return size_; }
+  // For a destination: that many bytes were written just before it, and have filled the caches.
+  void set_preceding(uint64_t bytes) { preceding_ = bytes; }
   // One that holds a part of it, if any does.
   Gpu* any_gpu() const { return any_gpu_; }
 
@@ -71,6 +73,7 @@ class Payload {
 
   absl::InlinedVector<Part, 1> parts_;
   uint64_t size_ = 0;
+  uint64_t preceding_ = 0;
   Gpu* any_gpu_ = nullptr;
 };
 

@@ -7,7 +7,13 @@ from .ours import bench_figure
 from .target import Baseline, Target
 from .tools import KIB, MIB, iperf3
 
-NAMES = {"nixl": "NIXL", "mooncake": "Mooncake", "gloo": "Gloo", "grpc": "gRPC"}
+NAMES = {
+    "nixl": "NIXL",
+    "mooncake": "Mooncake",
+    "gloo": "Gloo",
+    "grpc_unary": "gRPC, a call each",
+    "grpc": "gRPC, streamed in pieces",
+}
 
 
 def stream(name: str, size: int, window: int, bounds: dict[str, float | None]) -> Target:
@@ -26,7 +32,13 @@ def stream(name: str, size: int, window: int, bounds: dict[str, float | None]) -
 
 
 def targets() -> list[Target]:
-    bounds: dict[str, float | None] = {"nixl": 1.5, "mooncake": 1.1, "grpc": 10, "gloo": None}
+    bounds: dict[str, float | None] = {
+        "nixl": 1.5,
+        "mooncake": 1.1,
+        "gloo": None,
+        "grpc_unary": 10,
+        "grpc": 10,
+    }
     large = stream("64 MiB", 64 * MIB, 1, bounds | {"gloo": 1.5})
     in_cpp = bench_figure("gib_per_s", "tcp", "send", 64 * MIB)
     large.baselines.insert(0, Baseline("Tensorferry from C++", in_cpp, 0.95))

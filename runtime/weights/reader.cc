@@ -145,6 +145,8 @@ absl::Status Reader::AskForBatch(Queue& queue) {
   }
   if (batch.pieces.empty()) return absl::OkStatus();
 
+  if (staged == 0) destination.set_preceding(bytes_asked_);  // What is staged is read at once.
+  bytes_asked_ += batch.size;
   *read.mutable_fetch() = NameFor(queue);
   auto call = std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
   call->ReceiveWithAnswer(std::move(destination));

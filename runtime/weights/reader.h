@@ -57,6 +57,7 @@ class Reader {
   std::vector<Piece> orphans_;
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
+  uint64_t bytes_asked_ = 0;
   absl::Status failure_;  // This worker's own.
   CallWaiter calls_;
 };

@@ -17,6 +17,7 @@ LIBRARIES = {
     "tensorferry": Library("tensorferry", ("stream", "pingpong", "scatter")),
     "gloo": Library("torch", ("stream", "pingpong")),
     "grpc": Library("grpcio", ("stream",)),
+    "grpc_unary": Library("grpcio", ("stream",)),
     "nixl": Library("nixl-cu12", ("stream", "scatter")),
     "mooncake": Library("mooncake-transfer-engine-non-cuda", ("stream", "scatter")),
 }

@@ -4,6 +4,7 @@ import importlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Queue
+from typing import Any
 
 from .buffers import Array
 from .interfaces import TwoSided, Wait
@@ -20,19 +21,28 @@ OPTIONS = [
 MESSAGE_BYTES = 1 << 20
 
 
+def serve(rank: Rank, methods: dict[str, Any], threads: ThreadPoolExecutor) -> Any:
+    service = grpc.method_handlers_generic_handler("Compare", methods)
+    server = grpc.server(threads, [service], options=OPTIONS)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    rank.exchange(port)
+    return server
+
+
+def connect(rank: Rank) -> Any:
+    return grpc.insecure_channel(f"ipv4:127.0.0.1:{rank.exchange()}", OPTIONS)
+
+
 class Driver(TwoSided):
     def __init__(self, rank: Rank, array: Array) -> None:
         self._slots = [_split(row.data.cast("B")) for row in array]
         if rank.sends:
             self._outbox: Queue[bytes] = Queue(rank.plan.window)
             stream = grpc.unary_stream_rpc_method_handler(lambda *_: iter(self._outbox.get, None))
-            service = grpc.method_handlers_generic_handler("Compare", {"Stream": stream})
-            self._server = grpc.server(ThreadPoolExecutor(1), [service], options=OPTIONS)
-            port = self._server.add_insecure_port("127.0.0.1:0")
-            self._server.start()
-            rank.exchange(port)
+            self._server = serve(rank, {"Stream": stream}, ThreadPoolExecutor(1))
         else:
-            self._channel = grpc.insecure_channel(f"ipv4:127.0.0.1:{rank.exchange()}", OPTIONS)
+            self._channel = connect(rank)
             self._inbox = self._channel.unary_stream("/Compare/Stream")(b"")
 
     def start_send(self, slot: int) -> Wait:
