@@ -113,8 +113,7 @@ std::optional<Chunk> Chunker::NextOfHost(const Lane& lane, bool may_offer, ByteB
     host_pin_failed_ = true;
   }
   const size_t most = payload_.StretchAt(offset_, lane.max_send_size());
-  if (run.size() >= std::min(most, kShortestDirectRun) &&
-      payload_.size() <= lane.largest_in_place()) {
+  if (run.size() >= std::min(most, kShortestDirectRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
   if (lane.gathers() && most > 0)

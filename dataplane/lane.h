@@ -54,8 +54,6 @@ class Lane {
 
   // The most bytes in one packet or chunk.
   virtual size_t max_send_size() const = 0;
-  // A larger message goes faster if each chunk is copied to a small buffer first.
-  virtual uint64_t largest_in_place() const { return UINT64_MAX; }
   // Whether the last send's bytes are still in use. Sending must wait until they are not.
   virtual bool busy() const = 0;
   virtual void SendPacket(Bytes packet) = 0;

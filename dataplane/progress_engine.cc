@@ -24,6 +24,7 @@ constexpr Nanos kStandby = 500us;
 // contend.
 constexpr Nanos kUserGone = 400us;
 constexpr Nanos kUserGoneFromBulk = 50us;  // Chunks move only while somebody polls.
+constexpr Nanos kTimeSlice = 4ms;
 // For sources that cannot signal, such as a full queue to a frozen peer.
 constexpr Nanos kShortestNap = 50us;
 constexpr Nanos kLongestNap = 5ms;
@@ -230,6 +231,12 @@ bool ProgressEngine::UserIsPolling() {
   return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
 }
 
+bool ProgressEngine::MayStandBy(Instant now) {
+  // A user who left only just now may be waiting for this very core, and would lose a time slice.
+  if (now - user_left_at_.load(std::memory_order_relaxed) < kTimeSlice) std::this_thread::yield();
+  return user_polling_ || stopping_;
+}
+
 void ProgressEngine::StandBy() {
   const Instant left_before = user_left_at_;
   const bool between_waits = !user_polling_;
@@ -257,7 +264,7 @@ void ProgressEngine::RunBackground() {
     if (progressed) {
       backoff = kShortestNap;
       Instant now;
-      if (Spin([this](Instant) { return user_polling_ || stopping_; }, now)) continue;
+      if (Spin(std::bind_front(&ProgressEngine::MayStandBy, this), now)) continue;
     }
     SleepUntilWork(backoff);
   }

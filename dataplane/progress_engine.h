@@ -129,6 +129,8 @@ class ProgressEngine {
   bool Spin(Predicate finished, Instant& now);
   void RunBackground();
   bool UserIsPolling();
+  // Between the background thread's polls.
+  bool MayStandBy(Instant now);
   void StandBy();
   void SleepUntilWork(Nanos& backoff);
   void Wake();

@@ -17,9 +17,7 @@ using enum UcxSetting::Strength;
 // UCX's limit is 64 KiB.
 constexpr LaneTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
 constexpr size_t kShmQueueLength = 16;
-// The kernel copies from memory that is not in the cache at half the speed of memcpy.
-constexpr LaneTuning kTcpTuning = {
-    .segment = 512 << 10, .largest_in_place = 16 << 20, .over_tcp = true};
+constexpr LaneTuning kTcpTuning = {.segment = 512 << 10, .over_tcp = true};
 
 class UcxFactory : public LaneFactory {
  public:
@@ -106,7 +104,6 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engi
   // Sends that complete at once need no wire-up, and with these settings every send can.
   if (LoadedUcxVersion() < UcxVersion{1, 14}) {
     tuning.retries = true;
-    tuning.largest_in_place = UINT64_MAX;  // UCX then makes that copy itself.
     settings.insert(settings.end(), {{"ZCOPY_THRESH", "inf", kRequired},
                                      {"RNDV_THRESH", "inf", kRequired},
                                      {"BCOPY_THRESH", "auto", kRequired},

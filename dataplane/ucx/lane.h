@@ -13,7 +13,6 @@ namespace tensorferry {
 
 struct LaneTuning {
   size_t segment = 0;
-  uint64_t largest_in_place = UINT64_MAX;
   // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
   bool retries = false;
   bool over_tcp = false;
@@ -37,7 +36,6 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   LaneAddress address() const override { return {worker_->address(), token_}; }
   absl::Status Connect(const LaneAddress& peer) override;
   size_t max_send_size() const override;
-  uint64_t largest_in_place() const override { return tuning_.largest_in_place; }
   bool busy() const override { return busy_; }
   void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
   void SendChunk(const ChunkHeader& header, Bytes data) override;
