@@ -68,8 +68,9 @@ void Link::Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget) {
 
 // Sending.
 
-FrameWriter Link::Write(FrameType type, uint32_t channel) {
-  Flush();
+FrameWriter Link::Write(FrameType type, uint32_t channel, bool may_wait) {
+  const bool waits = may_wait && filling_.size() < lane_->max_send_size();
+  waits ? FlushNextRound() : Flush();
   return Append(type, channel);
 }
 
@@ -78,8 +79,7 @@ FrameWriter Link::WriteMessage(uint32_t channel, bool may_wait) {
     const bool quick = Now() - *since < kQuickReply;
     quick_replies_ = quick ? std::min(quick_replies_ + 1, kQuickRepliesToTrust) : 0;
   }
-  may_wait&& filling_.size() < lane_->max_send_size() ? FlushNextRound() : Flush();
-  return Append(FrameType::kMessage, channel);
+  return Write(FrameType::kMessage, channel, may_wait);
 }
 
 void Link::AddToNextPacket(uint32_t channel, bool& listed) {

@@ -36,6 +36,10 @@ struct LinkSettings {
   bool allow_staging = true;
 };
 
+// With this many transfers under way, the next one's frame waits a round for others to share its
+// packet.
+inline constexpr uint64_t kCoalesceFrom = 8;
+
 class LinkObserver {
  public:
   virtual ~LinkObserver() = default;
@@ -79,8 +83,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   uint64_t peer_budget() const { return peer_budget_; }
   // A frame that leaves with the next packet, whenever that is.
   FrameWriter Append(FrameType type, uint32_t channel) { return {filling_, type, channel}; }
-  // A frame that leaves before the lock is released.
-  FrameWriter Write(FrameType type, uint32_t channel);
+  // A frame that leaves before the lock is released, or if it may wait, at the next poll.
+  FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false);
   FrameWriter WriteMessage(uint32_t channel, bool may_wait);
   void Flush();
   // Has the channel's acknowledgement written into the next packet, unless it is `listed` already.

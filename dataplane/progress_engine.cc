@@ -23,7 +23,8 @@ constexpr Nanos kStandby = 500us;
 // Longer than it takes to post a few hundred transfers, during which two pollers would only
 // contend.
 constexpr Nanos kUserGone = 400us;
-constexpr Nanos kUserGoneFromBulk = 50us;  // Chunks move only while somebody polls.
+// One whose wait ran out may only be looking in between other work, which is too seldom for chunks.
+constexpr Nanos kLookerGone = 50us;
 constexpr Nanos kTimeSlice = 4ms;
 // For sources that cannot signal, such as a full queue to a frozen peer.
 constexpr Nanos kShortestNap = 50us;
@@ -213,6 +214,7 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
     const bool done = Spin(finished, now);
     const bool hand_over = !done || sleepers_ > 0;
     user_left_at_.store(hand_over ? Instant() : now, std::memory_order_relaxed);
+    user_only_looked_.store(!latch.is_open(), std::memory_order_relaxed);
     user_polling_ = false;
     if (hand_over || wake_on_leaving_) Wake();
     if (done) return latch.is_open();
@@ -227,7 +229,7 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
 }
 
 bool ProgressEngine::UserIsPolling() {
-  const Nanos gone = bulk_.load(std::memory_order_relaxed) ? kUserGoneFromBulk : kUserGone;
+  const Nanos gone = user_only_looked_.load(std::memory_order_relaxed) ? kLookerGone : kUserGone;
   return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
 }
 

@@ -155,6 +155,7 @@ class ProgressEngine {
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> user_polling_ = false;
   std::atomic<Instant> user_left_at_{};
+  std::atomic<bool> user_only_looked_ = false;
   std::atomic<bool> wake_on_leaving_ = false;
 
   // Threads that wait without polling.

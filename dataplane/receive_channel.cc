@@ -51,7 +51,7 @@ void Arrival::RequestBytes(bool takes_offers) {
     link.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
     takes_offers = false;
   }
-  link.Write(FrameType::kPull, channel_->id_)
+  link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_))
       .Put(sequence_)
       .Put(attempt_)
       .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged});
@@ -177,6 +177,12 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
     link_->AddToNextPacket(id_, ack_owed_);
   }
   return true;
+}
+
+bool ReceiveChannel::IsBusyBefore(uint64_t sequence) const {
+  if (announced_.size() <= kCoalesceFrom) return false;
+  const auto& [oldest, arrival] = *announced_.begin();
+  return oldest + kCoalesceFrom <= sequence && arrival->destination_ != nullptr;
 }
 
 Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {

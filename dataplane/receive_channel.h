@@ -128,6 +128,8 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   bool OnMessage(FrameReader& frame);
   void CheckIfSenderBlocked();
+  // Whether so many earlier messages are landing that this one is in no hurry.
+  bool IsBusyBefore(uint64_t sequence) const;
   Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
   void PullAgain(Arrival& arrival);
   void LandIfWhole(Arrival& arrival);

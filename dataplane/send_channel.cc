@@ -10,9 +10,7 @@
 namespace tensorferry {
 namespace {
 
-// With this many unanswered, the next message waits one round for others to share its packet.
-constexpr uint64_t kCoalesceFrom = 8;
-// But the receiver is idle meanwhile, so a packet leaves with every so many.
+// The receiver is idle while messages gather, so a packet leaves with every so many.
 constexpr uint64_t kMostCoalesced = 64;
 constexpr size_t kGpuPiecesAhead = 4;
 
@@ -114,8 +112,7 @@ void SendChannel::Transmit(Outgoing& message, bool granted) {
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
                      (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
                      (!granted && message.payload.at_hand() && size < link_->eager_limit());
-  const bool may_wait =
-      next_sequence_ - acked_ >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
+  const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
   FrameWriter frame = link_->WriteMessage(id_, may_wait);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
   message.envelope.Write(frame);
