@@ -31,6 +31,7 @@ th, td { padding: .25rem .6rem; text-align: right; white-space: nowrap }
 .rows td { border-top: 1px solid #dde2e8 }
 .rows :is(td, th):nth-child(-n+3) { text-align: left }
 .rows td[colspan] { text-align: left; white-space: normal }
+.heat th { text-align: center }
 .heat td { text-align: center; border: 2px solid #fff; padding: .6rem }
 .bad { color: #a11; font-weight: 600 } .heat .bad { outline: 2px solid #a11; outline-offset: -3px }
 </style></head><body>
@@ -47,14 +48,15 @@ std::string Summary(const Report& report) {
   const Plan& plan = report.plan;
   std::set<std::string> hosts;
   for (const Agent& agent : report.agents) hosts.insert(agent.survey.host);
-  return Tag("p", absl::StrFormat(
-                      "%s%s, in %s memory, with %d workers on %s. Each row ran for %g s in %d "
-                      "repeats, and %d of %d had their bytes verified. Written %s.",
-                      NameOf(plan.pattern), plan.both_ways ? ", both ways" : "",
-                      DescribeDevice(plan.placement), report.agents.size(),
-                      ListNames({hosts.begin(), hosts.end()}), plan.seconds, plan.repeats,
-                      std::ranges::count_if(report.rows, &Row::ok), report.rows.size(),
-                      absl::FormatTime("%Y-%m-%d %H:%M UTC", absl::Now(), absl::UTCTimeZone())));
+  return Tag(
+      "p",
+      absl::StrFormat(
+          "Pattern %s%s, in %s memory, with %d workers on %s. Each row ran for %g s in %d "
+          "repeats, and %d of %d had their bytes verified. Written %s.",
+          NameOf(plan.pattern), plan.both_ways ? ", both ways" : "", DescribeDevice(plan.placement),
+          report.agents.size(), ListNames({hosts.begin(), hosts.end()}), plan.seconds, plan.repeats,
+          std::ranges::count_if(report.rows, &Row::ok), report.rows.size(),
+          absl::FormatTime("%Y-%m-%d %H:%M UTC", absl::Now(), absl::UTCTimeZone())));
 }
 
 std::string List(const char* heading, const std::vector<std::string>& items) {
@@ -101,7 +103,7 @@ std::string Charts(const Report& report) {
   };
   return DrawChart(CurvesOf(report, bandwidth), "Bandwidth in GiB/s: median, slowest to fastest",
                    /*logarithmic=*/false) +
-         DrawChart(CurvesOf(report, latency), "Latency in microseconds: p50, up to p99",
+         DrawChart(CurvesOf(report, latency), "Microseconds from start to OK: p50, up to p99",
                    /*logarithmic=*/true);
 }
 
@@ -164,13 +166,13 @@ std::string Rows(const Report& report) {
 std::string ToHtml(const Report& report) {
   constexpr char kSideBySide[] = R"(<div class="side-by-side">)";
   std::string html = absl::StrCat(kHead, Summary(report), List("Regressions", report.regressions),
-                                  List("Findings", report.findings), Tag("h2", "By size"),
-                                  kSideBySide, Charts(report), "</div>\n");
+                                  List("Findings", report.findings));
   if (const std::vector<Matrix> matrices = MatricesOf(report); !matrices.empty()) {
     absl::StrAppend(&html, Tag("h2", "By link"), kSideBySide);
     for (const Matrix& matrix : matrices) html += HeatMap(matrix, report);
     html += "</div>\n";
   }
+  absl::StrAppend(&html, Tag("h2", "By size"), kSideBySide, Charts(report), "</div>\n");
   std::vector<std::string> totals;
   totals.reserve(report.totals.size());
   for (const Total& total : report.totals) {
