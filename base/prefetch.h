@@ -10,8 +10,8 @@ namespace tensorferry {
 inline constexpr uint64_t kPrefetchDistance = 16'000;
 
 // The processor foresees only adjacent bytes. This has it load the start of a run that is soon to
-// be copied, which about doubles the speed of short runs. Through a whole page it finds its own
-// way, and more hints would only be in it.
+// be copied, which about doubles the speed of short runs. In a page or more, it foresees the rest
+// by itself, and further hints slow the copy down.
 inline void Prefetch(std::span<const std::byte> run) {
   constexpr size_t kCacheLine = 64;
   constexpr size_t kPage = 4096;

@@ -1,5 +1,5 @@
-// Every transfer makes and drops the same few objects. Keeping their memory with the thread costs a
-// fifth of what malloc and free do.
+// Every transfer makes and drops the same few objects. Keeping their memory with the thread spares
+// it most of its calls to malloc and free.
 #pragma once
 
 #include <cstddef>

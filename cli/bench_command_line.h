@@ -32,8 +32,10 @@ inline absl::StatusOr<std::vector<uint64_t>> ParseSizes(const std::string& text)
     FERRY_ASSIGN_OR_RETURN(uint64_t size, ParseByteSize(ends.front()));
     FERRY_ASSIGN_OR_RETURN(const uint64_t last, ParseByteSize(ends.back()));
     if (size > last) return Invalid("the range ", Quoted(item), " must go up");
-    for (; size<last; size = size> last / 2 ? last : std::max<uint64_t>(2 * size, 1))
+    while (size < last) {
       sizes.push_back(size);
+      size = size > last / 2 ? last : std::max<uint64_t>(2 * size, 1);
+    }
     sizes.push_back(last);
   }
   return sizes;

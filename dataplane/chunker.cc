@@ -116,7 +116,7 @@ std::optional<Chunk> Chunker::NextOfHost(const Lane& lane, bool may_offer, ByteB
   if (run.size() >= std::min(most, kShortestDirectRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
-  if (lane.gathers() && most > 0)
+  if (lane.gathers())
     return Chunk{{}, {}, /*reads_payload=*/true, nullptr, {&payload_, offset_, most}};
   scratch.clear();
   payload_.Pack(offset_, scratch.Extend(most));

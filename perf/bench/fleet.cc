@@ -154,8 +154,8 @@ class Children : public Fleet {
                  .gpu = {.devices = std::vector<int>()},
                  .credentials = {},
                  .cancel = options.cancel} {
-    for (int rank = 0; rank < count; ++rank)
-      agents_.push_back({RankName(rank), TakeSurvey("127.0.0.1")});
+    const Survey this_host = TakeSurvey("127.0.0.1");
+    for (int rank = 0; rank < count; ++rank) agents_.push_back({RankName(rank), this_host});
   }
 
   absl::Status Muster() override {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/str_join.h"
-
 #include "base/status.h"
 #include "base/text.h"
 

@@ -188,11 +188,8 @@ class Write : public OnPool {
                           {.notice = key_, .meta = absl::StrCat(number_ * slots_.size() + slot)});
   }
 
-  RecvOptions AnswerTo(size_t slot) const {
-    return {.source = peer_, .step = static_cast<int64_t>(slot)};
-  }
   std::optional<Future<Message>> Conclude(size_t slot) override {
-    return session_->Recv(key_, AnswerTo(slot));
+    return session_->Recv(key_, {.source = peer_, .step = static_cast<int64_t>(slot)});
   }
 
   Routine Respond() override {
