@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(tensorferry VERSION 0.1.0 LANGUAGES C CXX)
+project(tensorferry VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "Moves tensors between processes over shared memory, RDMA or TCP")
 
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORFERRY_CUDA "Support GPU memory, if the CUDA toolkit is found" ON)
@@ -17,6 +18,10 @@ endforeach()
 
 if(TENSORFERRY_PYTHON)
   add_subdirectory(python)
+endif()
+
+if(NOT SKBUILD)  # A wheel has its own layout.
+  include(cmake/Install.cmake)
 endif()
 
 if(TENSORFERRY_TESTS)

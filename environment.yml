@@ -12,6 +12,7 @@ dependencies:
   - gtest
   - grpcio
   - libabseil
+  - libevent
   - libgrpc
   - libprotobuf
   - libsqlite
@@ -24,6 +25,7 @@ dependencies:
   - openssl
   - pip
   - pkg-config
+  - prometheus-cpp
   - pytest
   - python
   - pytorch-cpu

@@ -14,15 +14,17 @@ ferry_folder(api
   remote_pool.cc
   session.cc
   session_graph.cc
+  trace.cc
   worker.cc
   worker_addresses.cc
+  worker_report.cc
   worker_runtime.cc
   LINKS ferry_jobs)
 
 # The one library that users link.
 add_library(tensorferry SHARED $<TARGET_OBJECTS:ferry_api> $<TARGET_OBJECTS:ferry_base>)
 add_library(tensorferry::tensorferry ALIAS tensorferry)
-target_include_directories(tensorferry PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(tensorferry PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tensorferry PUBLIC cxx_std_20)
 target_link_libraries(tensorferry
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::time

@@ -52,6 +52,14 @@ WorkerInfo InfoOf(const v1::Worker& worker,
   return info;
 }
 
+void AddWaits(const v1::Waits& waits, ClusterInfo& info) {
+  info.waiting += waits.count();
+  for (const v1::Wait& wait : waits.oldest()) {
+    info.waits.push_back({wait.worker(), wait.session(), wait.what(), wait.cause(),
+                          absl::Nanoseconds(wait.waited_ns())});
+  }
+}
+
 absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
   for (const v1::Node& node : graph.node()) {
     if (!node.has_value()) continue;
@@ -177,7 +185,10 @@ absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
   for (int i = 0; i < response.workers_size(); ++i) {
     info.workers.push_back(InfoOf(response.workers(i), answers[i]));
     info.workers.back().lame_duck = lame_ducks.contains(response.workers(i).incarnation());
+    if (answers[i].ok()) AddWaits(answers[i]->waits(), info);
   }
+  AddWaits(response.waits(), info);
+  std::ranges::stable_sort(info.waits, std::greater(), &WaitInfo::waited);
   for (const v1::Session& session : response.sessions()) info.sessions.push_back(InfoOf(session));
   return info;
 }

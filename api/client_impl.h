@@ -11,13 +11,13 @@ namespace tensorferry {
 class Client::Impl {
  public:
   Impl(const HostPort& master, const Trust& trust, absl::Duration timeout)
-      : connection_(master, trust), timeout_(timeout) {}
+      : master_(master), connection_(master, trust), timeout_(timeout) {}
 
   template <typename Request>
   // NOLINTNEXTLINE(performance-unnecessary-value-param): some requests are given an id.
   auto Call(Request request, const CallOptions& options)
       -> decltype(std::declval<MasterClient>().Call(request, {})) {
-    FERRY_RETURN_IF_ERROR(connection_.Check());
+    FERRY_RETURN_IF_ERROR(CheckProcess());
     if constexpr (requires { request.request_id(); }) request.set_request_id(RandomId());
     return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
   }
@@ -29,6 +29,8 @@ class Client::Impl {
   static CallOptions Until(Instant deadline, const CallOptions& options) {
     return {TimeUntil(deadline), options.cancel};
   }
+  absl::Status CheckProcess() const { return connection_.Check(); }
+  const HostPort& master() const { return master_; }
   const Trust& trust() const { return connection_->trust; }
   LeaseKeeper& leases() { return connection_->leases; }
 
@@ -42,6 +44,7 @@ class Client::Impl {
     LeaseKeeper leases{master};
   };
 
+  const HostPort master_;
   ProcessLocal<Connection> connection_;
   const absl::Duration timeout_;
 };

@@ -51,6 +51,7 @@ class Master::Impl {
 
   ProcessLocal<MasterServer> server;
   std::string address;
+  std::string metrics_address;
 };
 
 absl::StatusOr<Master> Master::Start(const MasterOptions& options) {
@@ -58,6 +59,11 @@ absl::StatusOr<Master> Master::Start(const MasterOptions& options) {
   auto impl = std::make_unique<Impl>(settings);
   FERRY_RETURN_IF_ERROR(impl->server->Start());
   impl->address = impl->server->address().ToString();
+  if (!options.metrics.empty()) {
+    FERRY_ASSIGN_OR_RETURN(HostPort metrics, HostPort::Parse(options.metrics, kDefaultMetricsPort));
+    FERRY_ASSIGN_OR_RETURN(metrics.port, impl->server->ServeMetrics(metrics));
+    impl->metrics_address = metrics.ToString();
+  }
   return Master(std::move(impl));
 }
 
@@ -67,6 +73,8 @@ Master& Master::operator=(Master&&) noexcept = default;
 Master::~Master() = default;
 
 const std::string& Master::address() const { return impl_->address; }
+
+const std::string& Master::metrics_address() const { return impl_->metrics_address; }
 
 void Master::Stop() {
   if (!impl_->server.forked()) impl_->server->Stop();

@@ -55,6 +55,8 @@ const std::string& Worker::name() const { return runtime_->name(); }
 
 const std::string& Worker::address() const { return runtime_->address(); }
 
+const std::string& Worker::metrics_address() const { return runtime_->metrics_address(); }
+
 absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions& options) {
   const std::string name(session);
   const absl::StatusOr<WorkerRuntime::Hold> hold = runtime_->Join(name, options);

@@ -48,10 +48,19 @@ std::string WorkerAddresses::Advertised(int bound_port) const {
   return HostPort{advertise.host, advertise.port == 0 ? bound_port : advertise.port}.ToString();
 }
 
+std::string WorkerAddresses::AdvertisedMetrics(int bound_port) const {
+  const std::string& host = metrics.value().host;
+  return HostPort{IsWildcard(host) ? advertise.host : host, bound_port}.ToString();
+}
+
 absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, const Trust& trust,
                                                 const Patience& patience) {
   WorkerAddresses result;
   FERRY_ASSIGN_OR_RETURN(result.master, MasterClient::ParseAddress(options.master));
+  FERRY_ASSIGN_OR_RETURN(result.ports, PortRange::Parse(options.ports));
+  if (!options.metrics.empty()) {
+    FERRY_ASSIGN_OR_RETURN(result.metrics, HostPort::Parse(options.metrics, 0));
+  }
   FERRY_ASSIGN_OR_RETURN(const NetworkInterface route, AwaitRoute(result.master.host, patience));
 
   result.listen = {route.address, 0};
@@ -70,6 +79,10 @@ absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, co
   if (!options.data_interface.empty()) {
     FERRY_RETURN_IF_ERROR(trust.CheckMayListenOn(
         result.data_interface.address, "the data interface " + result.data_interface.name));
+  }
+  FERRY_ASSIGN_OR_RETURN(result.claims.emplace_back(), ClaimPort(result.listen, result.ports));
+  if (result.metrics) {
+    FERRY_ASSIGN_OR_RETURN(result.claims.emplace_back(), ClaimPort(*result.metrics, result.ports));
   }
   return result;
 }

@@ -2,11 +2,13 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
 #include "base/network.h"
+#include "base/port_range.h"
 #include "control/trust.h"
 #include "tensorferry/worker.h"
 
@@ -15,11 +17,16 @@ namespace tensorferry {
 struct WorkerAddresses {
   // What peers should dial, once the server has its port.
   std::string Advertised(int bound_port) const;
+  // Likewise what Prometheus should.
+  std::string AdvertisedMetrics(int bound_port) const;
 
   HostPort master;
   HostPort listen;
   HostPort advertise;  // Port 0 stands for the bound port.
+  std::optional<HostPort> metrics;
   NetworkInterface data_interface;
+  PortRange ports;
+  std::vector<FileDescriptor> claims;  // On the ports taken from those, until they are bound.
 };
 
 // Fills in what `options` leaves open from the route to the master, rather than from the host's

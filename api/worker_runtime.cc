@@ -1,5 +1,6 @@
 #include "api/worker_runtime.h"
 
+#include "api/worker_report.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -74,7 +75,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   auto engine = std::make_shared<ProgressEngine>();
   FERRY_ASSIGN_OR_RETURN(Transports transports,
                          Transports::Open(*engine, options.transport, addresses.data_interface,
-                                          options.rdma, &devices));
+                                          options.rdma, &devices, addresses.ports));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),
@@ -100,7 +101,11 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
               .allow_staging = options.gpu.allow_staging}),
       rendezvous_(*engine_, links_),
       sessions_(engine_, rendezvous_, devices_),
-      server_(addresses.listen, trust),
+      server_(addresses.listen, trust,
+              [this](auto use) {
+                const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+                use(engine_->timeline());
+              }),
       master_(addresses.master, trust),
       graceful_stop_(devices_.worker().ToString(), options.shutdown, stopping_.get_token(),
                      {std::bind_front(&WorkerRuntime::Drain, this), [this] { Stop(); }}) {
@@ -117,9 +122,16 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
   registration_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
-  registration_->Advertise(ops_->Signatures());
+  if (addresses.metrics) {
+    FERRY_ASSIGN_OR_RETURN(const int port, server_.ServeMetrics(*addresses.metrics, [this] {
+      return DescribeMetrics();
+    }));
+    metrics_address_ = addresses.AdvertisedMetrics(port);
+  }
+  registration_->Advertise(ops_->Signatures(), metrics_address_);
   {
     const ProgressEngine::Lock lock(*engine_);
+    engine_->meters().counts_transfers = addresses.metrics.has_value();
     rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
     sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
     sessions_.set_make_graphs([this](Rendezvous& rendezvous) {
@@ -136,12 +148,14 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
   }
   FERRY_RETURN_IF_ERROR(registration_->Start(patience));
   if (task_runner_) task_runner_->Start();
+  server_.set_serving(true);
   return absl::OkStatus();
 }
 
 // Stopping.
 
 void WorkerRuntime::Shutdown() {
+  server_.set_serving(false);
   registration_->TurnLameDuck();
   if (task_runner_) task_runner_->Retire();
   graceful_stop_.Begin();
@@ -155,6 +169,7 @@ void WorkerRuntime::Drain(const Patience& patience) {
     const std::lock_guard lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
     draining_.request_stop();
   }
+  server_.set_serving(false);
   size_t unfinished = 0;
   do {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
@@ -179,6 +194,7 @@ void WorkerRuntime::Stop() {
   AnnounceNews();
   links_.Shutdown();
   threads_.Join();
+  server_.StopMonitoring();  // While a profiler can still find this worker.
   if (registration_) registration_->Stop();
   const Instant deadline = Now() + kWaitForKernels;
   const int tasks = task_runner_ ? task_runner_->AwaitOps(deadline) : 0;
@@ -249,14 +265,18 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Enter(const std::string& sess
 
 absl::Status WorkerRuntime::AwaitMembers(uint64_t handle, const std::map<std::string, int>& wanted,
                                          const Patience& patience) {
+  if (wanted.empty()) return absl::OkStatus();
   absl::Status ended;
   std::string shortfall;
-  const bool in_time = wanted.empty() || AwaitNews(patience, [&] {
-                         const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
-                         ended = found.status();
-                         if (found.ok()) shortfall = (*found)->membership.DescribeShortfall(wanted);
-                         return !found.ok() || shortfall.empty();
-                       });
+  std::shared_ptr<const MemberWait> wait;
+  const bool in_time = AwaitNews(patience, [&] {
+    const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
+    ended = found.status();
+    if (!found.ok()) return true;
+    shortfall = (*found)->membership.DescribeShortfall(wanted);
+    if (!shortfall.empty() && wait == nullptr) wait = (*found)->NoteMemberWait(wanted);
+    return shortfall.empty();
+  });
   if (in_time) return ended;
   if (patience.cancel.stop_requested())
     return WithContext("cancelled", absl::CancelledError(shortfall));
@@ -417,6 +437,11 @@ void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
   links_.set_peer_timeout(heartbeat_timeout);
 }
 
+void WorkerRuntime::OnTraced(uint64_t trace_id) {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  engine_->timeline().Expect(trace_id, Now());
+}
+
 absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
   absl::Status status;
   {
@@ -444,12 +469,20 @@ void WorkerRuntime::OnForgotten(const absl::Status& reason) {
   AnnounceNews();
 }
 
+// For those who watch.
+
 v1::DescribeWorkerResponse WorkerRuntime::Describe() {
-  v1::DescribeWorkerResponse response;
   const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-  for (std::string& session : sessions_.Names()) response.add_sessions(std::move(session));
-  for (v1::LinkReport& link : links_.Report()) *response.add_links() = std::move(link);
-  return response;
+  return DescribeWorker(name(), sessions_, links_);
+}
+
+std::string WorkerRuntime::DescribeMetrics() {
+  const uint64_t missed = registration_->CountMissedHeartbeats();
+  const MetricsPage page = [&] {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    return WorkerMetrics(name(), sessions_, links_, engine_->meters(), missed);
+  }();
+  return page.ToText();
 }
 
 }  // namespace tensorferry

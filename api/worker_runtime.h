@@ -37,6 +37,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
 
   const std::string& name() const { return self_.name(); }
   const std::string& address() const { return self_.address(); }
+  const std::string& metrics_address() const { return metrics_address_; }
   absl::Duration timeout() const { return timeout_; }
   size_t allocation_limit() const override { return allocation_limit_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
@@ -104,8 +105,10 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
   void LeaveIf(uint64_t handle, const absl::Status& status, const std::string& reason,
                const std::function<bool(WorkerSession&)>& should_leave);
   v1::DescribeWorkerResponse Describe();
+  std::string DescribeMetrics();
 
   void OnRegistered(Nanos heartbeat_timeout) override;
+  void OnTraced(uint64_t trace_id) override;
   absl::Status OnMemberNews(const v1::MemberNews& news) override;
   void OnReset(const v1::ResourceReset& reset) override;
   void OnForgotten(const absl::Status& reason) override;
@@ -117,6 +120,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
   const DeviceManager devices_;
   const std::string key_ = RandomBytes(kWorkerKeySize);
   v1::Worker self_;
+  std::string metrics_address_;
   const std::shared_ptr<const OpRegistry> ops_;
   const std::shared_ptr<KernelThreads> kernel_threads_ = std::make_shared<KernelThreads>();
 

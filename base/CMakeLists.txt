@@ -5,11 +5,19 @@ ferry_folder(base
   device_name.cc
   dtype.cc
   elementwise.cc
+  event.cc
   launch.cc
   log.cc
+  metrics_page.cc
   network.cc
+  port_range.cc
   status.cc
   strided.cc
   system.cc
   text.cc
-  transport.cc)
+  timeline.cc
+  transport.cc
+  version.cc
+  LINKS prometheus-cpp::core)
+set_source_files_properties(version.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")

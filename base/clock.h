@@ -18,6 +18,8 @@ inline constexpr Instant kNever{Instant::duration::max() / 2};
 
 inline Instant Now() { return std::chrono::steady_clock::now(); }
 
+inline int64_t NanosecondsOf(Instant instant) { return Nanos(instant.time_since_epoch()).count(); }
+
 inline Instant After(absl::Duration timeout, Instant now) {
   if (timeout <= absl::ZeroDuration()) return now;
   const Nanos span(absl::ToInt64Nanoseconds(timeout));

@@ -57,6 +57,20 @@ std::string Numeric(const sockaddr* address) {
 
 bool IsHostCharacter(char c) { return absl::ascii_isalnum(c) || absl::StrContains(".-_:%", c); }
 
+absl::Status CannotListen(const HostPort& address) {
+  return ErrnoError(absl::StrCat("cannot listen on ", address.ToString()));
+}
+
+absl::StatusOr<FileDescriptor> Bind(const HostPort& address, Lingering lingering) {
+  FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
+  const addrinfo& local = Preferred(list);
+  FileDescriptor bound(socket(local.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int reuse = lingering == Lingering::kHarmless ? 1 : 0;
+  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse));
+  if (bind(bound.get(), local.ai_addr, local.ai_addrlen) == 0) return bound;
+  return CannotListen(address);
+}
+
 }  // namespace
 
 absl::StatusOr<HostPort> HostPort::Parse(std::string_view text, int default_port,
@@ -111,14 +125,21 @@ std::string FullHostName() {
   return list.ok() && (*list)->ai_canonname != nullptr ? (*list)->ai_canonname : HostName();
 }
 
-absl::Status CheckCanListen(const HostPort& address) {
-  FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
-  const addrinfo& local = Preferred(list);
-  const FileDescriptor probe(socket(local.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  if (bind(probe.get(), local.ai_addr, local.ai_addrlen) == 0) return absl::OkStatus();
-  return ErrnoError(absl::StrCat("cannot listen on ", address.ToString()));
+absl::StatusOr<FileDescriptor> Listen(const HostPort& address) {
+  FERRY_ASSIGN_OR_RETURN(FileDescriptor bound, Bind(address, Lingering::kHarmless));
+  if (listen(bound.get(), SOMAXCONN) == 0) return bound;
+  return CannotListen(address);
+}
+
+absl::Status CheckCanListen(const HostPort& address, Lingering lingering) {
+  return Bind(address, lingering).status();
+}
+
+int BoundPort(const FileDescriptor& socket) {
+  sockaddr_in6 local{};  // IPv4's port is in the same place.
+  socklen_t size = sizeof(local);
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local), &size);
+  return ntohs(local.sin6_port);
 }
 
 absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address) {

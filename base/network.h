@@ -29,8 +29,13 @@ std::string HostName();
 // With its domain, if it has one.
 std::string FullHostName();
 
-// Binds `address` for a moment, to learn why a server could not.
-absl::Status CheckCanListen(const HostPort& address);
+// A listening socket that does not block.
+absl::StatusOr<FileDescriptor> Listen(const HostPort& address);
+// Whether a port will do on which closed connections still linger. It will not for UCX.
+enum class Lingering : bool { kInTheWay, kHarmless };
+// Binds `address` for a moment, to learn whether a server could, or why not.
+absl::Status CheckCanListen(const HostPort& address, Lingering lingering = Lingering::kHarmless);
+int BoundPort(const FileDescriptor& socket);
 
 // These take a numeric address.
 // A socket that does not block, and turns writable once it has connected or failed to.

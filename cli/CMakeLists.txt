@@ -10,7 +10,7 @@ add_executable(tensorferry_command
   model_transfer.cc
   progress_bar.cc
   serve.cc
-  show_status.cc)
+  show_status.cc
+  trace.cc)
 set_target_properties(tensorferry_command PROPERTIES OUTPUT_NAME tensorferry)
-set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorferry_command PRIVATE ferry_bench ferry_formats tensorferry ferry_dataplane CLI11::CLI11)

@@ -32,6 +32,9 @@ class Console {
   bool reported_ = false;
 };
 
+// How --json shows a failure.
+nlohmann::ordered_json ErrorObject(const absl::Status& status);
+
 struct FileTransfer {
   std::string path;
   std::string peer;
@@ -47,11 +50,20 @@ struct ModelTransfer {
   std::string session = "files";
 };
 
+struct TraceRequest {
+  std::string path;
+  absl::Duration duration = absl::Seconds(5);
+};
+
 // These two serve until they are interrupted.
 absl::Status RunMaster(const MasterOptions& options, Console& console);
 absl::Status RunWorker(const WorkerOptions& options, Console& console);
 
 absl::Status ShowStatus(const ClientOptions& options, Console& console);
+// Until it is interrupted, and through the master's absences.
+absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console);
+absl::Status RecordTrace(const TraceRequest& request, const ClientOptions& options,
+                         Console& console);
 absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options, Console& console);
 absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& options,
                          Console& console);

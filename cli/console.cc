@@ -25,11 +25,13 @@ void Console::Say(const std::string& text) const {
 }
 
 void Console::ReportError(const absl::Status& status) {
-  const std::string message = Printable(Std(status.message()));
-  std::fprintf(stderr, "tensorferry: error: %s\n", message.c_str());
-  if (json_ && !reported_) {
-    Report("", {{"error", message}, {"code", absl::StatusCodeToString(status.code())}});
-  }
+  std::fprintf(stderr, "tensorferry: error: %s\n", Printable(Std(status.message())).c_str());
+  if (json_ && !reported_) Report("", ErrorObject(status));
+}
+
+nlohmann::ordered_json ErrorObject(const absl::Status& status) {
+  return {{"error", Printable(Std(status.message()))},
+          {"code", absl::StatusCodeToString(status.code())}};
 }
 
 }  // namespace tensorferry

@@ -7,10 +7,15 @@
 #include <span>
 #include <thread>
 
+#include "base/port_range.h"
+#include "base/version.h"
 #include "cli/bench_command_line.h"
 #include "cli/commands.h"
 #include "cli/job_command_line.h"
 #include "cli/shared_flags.h"
+#include "control/reply.h"
+#include "dataplane/frame.h"
+#include "dataplane/ucx/context.h"
 #include "perf/bench/agent.h"
 #include "perf/bench/fleet.h"
 
@@ -40,11 +45,16 @@ std::stop_token WatchForInterrupt() {
   return interrupt.get_token();
 }
 
+std::string DescribeVersions() {
+  return absl::StrCat("tensorferry ", Version(), "\nUCX ", LoadedUcxRelease(), "\nlink protocol ",
+                      kProtocolVersion, "\ncontrol protocol ", kControlProtocolVersion);
+}
+
 class CommandLine {
  public:
   CommandLine() {
     app_.require_subcommand(1);
-    app_.set_version_flag("--version", "tensorferry " TENSORFERRY_VERSION);
+    app_.set_version_flag("--version", DescribeVersions);
     AddMaster();
     AddWorker();
     AddFileTransfer("send", "Send a .safetensors or .npy file to a waiting `recv`", "--to",
@@ -54,6 +64,7 @@ class CommandLine {
     AddFetch();
     jobs_.AddTo(app_, std::bind_front(&CommandLine::AddTo, this));
     AddStatus();
+    AddTrace();
     AddDoctor();
     AddBench();
   }
@@ -99,6 +110,8 @@ class CommandLine {
                           [this](Console& console) { return RunMaster(master_, console); });
     command.Option("--listen", "HOST:PORT", master_.listen, AsWritten(ParseAddress),
                    "Where to listen (127.0.0.1:7420); port 0 takes a free one");
+    command.Option("--metrics", "HOST[:PORT]", master_.metrics, AsWritten(ParseAddress),
+                   "Serve Prometheus's metrics and the workers' addresses there (port 7421)");
     AddCredentials(command, master_.credentials);
     AddInsecure(command, master_.insecure);
     command.Option("--heartbeat-interval", "SECONDS", master_.heartbeat_interval, ParseSeconds,
@@ -188,9 +201,25 @@ class CommandLine {
   }
 
   void AddStatus() {
-    Command command = Add("status", "Show workers, devices, sessions and links",
-                          [this](Console& console) { return ShowStatus(client_, console); });
+    Command command = Add("status", "Show workers, sessions, links, and what waits for what",
+                          [this](Console& console) {
+                            return watch_ ? WatchStatus(client_, watch_interval_, console)
+                                          : ShowStatus(client_, console);
+                          });
     AddClientOptions(command, client_);
+    command.Switch("--watch", watch_, "Show it again and again, until interrupted");
+    command.Option("--interval", "SECONDS", watch_interval_, ParseSeconds,
+                   "The time in between (1)");
+  }
+
+  void AddTrace() {
+    Command command =
+        Add("trace", "Write one timeline of the cluster's work, for Perfetto",
+            [this](Console& console) { return RecordTrace(trace_, client_, console); });
+    command->add_option("FILE", trace_.path, "The file to write, such as trace.json")->required();
+    AddClientOptions(command, client_);
+    command.Option("--seconds", "SECONDS", trace_.duration, ParseSeconds,
+                   "How long to record, unless interrupted (5)");
   }
 
   void AddDoctor() {
@@ -231,6 +260,8 @@ class CommandLine {
         .Option("--name", "JOB/TASK", worker_.name, AsWritten(WorkerName::Parse),
                 "This worker's name, such as trainer/0")
         ->required();
+    command.Option("--metrics", "HOST[:PORT]", worker_.metrics, AsWritten(ParseAddress),
+                   "Serve Prometheus's metrics there (a free port)");
     AddNetworkOptions(command);
   }
 
@@ -246,6 +277,8 @@ class CommandLine {
                    "What peers dial; %port% is the bound port");
     command.Option("--data-interface", "NAME", worker_.data_interface, AnyText,
                    "The interface for TCP (the one that routes to the master)");
+    command.Option("--ports", "FIRST-LAST", worker_.ports, AsWritten(PortRange::Parse),
+                   "The ports that it may take, such as 7500-7599 (any)");
     AddRdmaOptions(command, worker_.rdma);
     AddCredentials(command, worker_.credentials);
     AddInsecure(command, worker_.insecure);
@@ -277,6 +310,9 @@ class CommandLine {
   ModelTransfer model_;
   JobCommandLine jobs_;
   BenchRequest bench_;
+  TraceRequest trace_;
+  bool watch_ = false;
+  absl::Duration watch_interval_ = absl::Seconds(1);
   int bench_rank_ = 0;
   bool no_bench_ = false;
   bool no_tasks_ = false;

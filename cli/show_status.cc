@@ -1,8 +1,13 @@
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -11,6 +16,8 @@ namespace tensorferry {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr size_t kMostWaitsShown = 20;
 
 // Of the last steps. Null if there are none.
 Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
@@ -21,10 +28,9 @@ Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
 }
 
 Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
-  Json result = {{"workers", Json::array()},
-                 {"sessions", Json::array()},
-                 {"links", Json::array()},
-                 {"ops", Json::array()}};
+  Json result = {{"workers", Json::array()}, {"sessions", Json::array()},
+                 {"links", Json::array()},   {"ops", Json::array()},
+                 {"waits", Json::array()},   {"waiting", cluster.waiting}};
   for (const WorkerInfo& worker : cluster.workers) {
     result["workers"].push_back(
         {{"name", worker.name},
@@ -62,6 +68,13 @@ Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
                              {"on_host", op.on_host},
                              {"on_gpu", op.on_gpu},
                              {"workers", op.workers}});
+  }
+  for (const WaitInfo& wait : cluster.waits) {
+    result["waits"].push_back({{"worker", wait.worker},
+                               {"session", wait.session},
+                               {"what", wait.what},
+                               {"cause", wait.cause},
+                               {"seconds", absl::ToDoubleSeconds(wait.waited)}});
   }
   return result;
 }
@@ -111,6 +124,18 @@ std::string DescribeOps(const std::vector<OpInfo>& ops) {
   return lines.empty() ? "" : "\n" + Section("Ops", lines);
 }
 
+std::string DescribeWaits(const ClusterInfo& cluster) {
+  std::string text = absl::StrCat("\nWaiting (", cluster.waiting, ")");
+  const size_t shown = std::min(cluster.waits.size(), kMostWaitsShown);
+  for (const WaitInfo& wait : std::span(cluster.waits).first(shown)) {
+    absl::StrAppendFormat(&text, "\n  %.1f s  %s in %s  %s: %s", absl::ToDoubleSeconds(wait.waited),
+                          Printable(wait.worker), Quoted(wait.session), Printable(wait.what),
+                          Printable(wait.cause));
+  }
+  if (cluster.waiting > shown) absl::StrAppend(&text, "\n  and ", cluster.waiting - shown, " more");
+  return text;
+}
+
 std::string ToText(const ClusterInfo& cluster) {
   std::vector<std::string> workers;
   std::vector<std::string> sessions;
@@ -132,14 +157,38 @@ std::string ToText(const ClusterInfo& cluster) {
                       Section("Links", links));
 }
 
+// `heading` goes before the text.
+absl::Status Show(Client& client, const std::string& heading, Console& console) {
+  const CallOptions call{.cancel = console.interrupt()};
+  FERRY_ASSIGN_OR_RETURN(const ClusterInfo cluster, client.Describe(call));
+  FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, call));
+  console.Report(heading + ToText(cluster) + DescribeOps(ops) + DescribeWaits(cluster),
+                 ToJson(cluster, ops));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ShowStatus(const ClientOptions& options, Console& console) {
   FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect(options));
-  FERRY_ASSIGN_OR_RETURN(const ClusterInfo cluster,
-                         client.Describe({.cancel = console.interrupt()}));
-  FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, {.cancel = console.interrupt()}));
-  console.Report(ToText(cluster) + DescribeOps(ops), ToJson(cluster, ops));
+  return Show(client, "", console);
+}
+
+absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console) {
+  FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect(options));
+  const char* fresh_page = isatty(STDOUT_FILENO) == 1 ? "\x1b[H\x1b[2J" : "\n";
+  const Patience until_interrupted{.cancel = console.interrupt()};
+  do {
+    const std::string heading =
+        absl::StrCat(fresh_page, Printable(options.master), " at ",
+                     absl::FormatTime("%H:%M:%S", absl::Now(), absl::LocalTimeZone()), "\n");
+    const absl::Status status = Show(client, heading, console);
+    if (until_interrupted.exhausted()) break;
+    if (!status.ok() && !absl::IsDeadlineExceeded(status)) return status;
+    if (!status.ok())
+      console.Report(heading + Printable(Std(status.message())), ErrorObject(status));
+    if (std::ferror(stdout) != 0) return absl::UnavailableError("cannot write to standard output");
+  } while (until_interrupted.Pause(After(interval) - Now()));
   return absl::OkStatus();
 }
 

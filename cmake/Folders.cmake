@@ -1,7 +1,8 @@
 # What every target of the project compiles with.
 add_library(ferry_common INTERFACE)
 target_include_directories(ferry_common INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(ferry_common SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(ferry_common SYSTEM INTERFACE
+  ${PROJECT_BINARY_DIR}/generated ${PROJECT_BINARY_DIR}/generated/tensorferry)
 target_link_libraries(ferry_common INTERFACE
   absl::cord absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
   absl::status absl::statusor absl::str_format absl::strings absl::synchronization absl::time

@@ -5,24 +5,31 @@ ferry_folder(control
   dismissals.cc
   editions.cc
   graph_desk.cc
+  http_server.cc
   journal.cc
   lease_keeper.cc
   link_stream.cc
   master_client.cc
+  master_metrics.cc
   master_server.cc
   member_choice.cc
+  monitoring.cc
   port_probes.cc
+  profiler.cc
   registration.cc
   request_log.cc
   roster.cc
   rpc.cc
   rpc_server.cc
+  schema.cc
   session_admin.cc
   session_config.cc
   session_record.cc
   session_table.cc
+  standard_services.cc
   step_counts.cc
   tls.cc
+  trace_collector.cc
   trust.cc
   worker_server.cc
-  LINKS ferry_base ferry_services OpenSSL::SSL SQLite::SQLite3)
+  LINKS ferry_formats ferry_services OpenSSL::SSL PkgConfig::Libevent SQLite::SQLite3)

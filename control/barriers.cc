@@ -32,8 +32,9 @@ void Barriers::Arrive(const v1::BarrierRequest& request, const CallTimes& times,
   if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), times.now);
   barrier.session = *session;
   barrier.gave_up.erase(request.member_id());
-  const Waiter earlier = std::exchange(barrier.waiters[request.member_id()],
-                                       {RequestLog::Receipt(request), times.deadline, reply});
+  const Waiter earlier =
+      std::exchange(barrier.waiters[request.member_id()],
+                    {RequestLog::Receipt(request), times.now, times.deadline, reply});
   if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
   if (barrier.waiters.size() < expected) return;
 
@@ -107,6 +108,21 @@ void Barriers::Expire(Barrier& barrier, const std::string& job, Instant now) {
     }
     barrier.gave_up.insert(waiter->first);
     barrier.waiters.extract(waiter).mapped().reply(*timed_out);
+  }
+}
+
+void Barriers::AddWaits(WaitList& waits) const {
+  for (const auto& entry : barriers_) {
+    const Barrier& barrier = entry.second;
+    std::string missing;
+    for (const auto& waiter : barrier.waiters) {
+      waits.Add(waiter.second.since, [&] {
+        if (missing.empty()) missing = DescribeMissing(barrier, std::get<2>(entry.first));
+        return WaitList::Description{barrier.session->seats().at(waiter.first).name(),
+                                     barrier.session->name(),
+                                     "barrier " + Quoted(std::get<1>(entry.first)), missing};
+      });
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "control/session_table.h"
+#include "control/wait_list.h"
 
 namespace tensorferry {
 
@@ -18,6 +19,7 @@ class Barriers {
               const Reply<v1::BarrierResponse>& reply);
   void Withdraw(const v1::BarrierRequest& request);
 
+  void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
   // Answers everything that waits.
   void Shutdown();
@@ -27,6 +29,7 @@ class Barriers {
 
   struct Waiter {
     v1::StoredRequest receipt;
+    Instant since;
     Instant deadline;
     Reply<v1::BarrierResponse> reply;
   };

@@ -98,7 +98,7 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTim
     return reply(std::move(response)), true;
   };
   Await(**session, request.name(),
-        {request.member_id(), times, try_answer,
+        {request.member_id(), "wait for a version of", times, try_answer,
          [request](const Editions& editions) { return editions.DescribeWait(request); }, reply});
 }
 
@@ -115,13 +115,16 @@ void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const CallT
     return absl::StrCat(readers.size(), " of ", request.readers(), " readers have fetched it",
                         readers.empty() ? "" : ": ", ListNames({readers.begin(), readers.end()}));
   };
-  Await(**session, request.name(), {request.member_id(), times, try_answer, describe_wait, reply});
+  Await(**session, request.name(),
+        {request.member_id(), "wait for readers of", times, try_answer, describe_wait, reply});
 }
 
 void Directory::Await(const SessionRecord& session, const std::string& name, Waiter waiter) {
   if (absl::Status status = CheckSize("the name", name.size(), kMaxPublishedNameSize); !status.ok())
     return waiter.fail(status);
-  Topic& topic = books_[session.id()].topics[name];
+  Book& book = books_[session.id()];
+  book.session = &session;
+  Topic& topic = book.topics[name];
   if (!waiter.try_answer(topic.editions)) topic.waiters.push_back(std::move(waiter));
 }
 
@@ -148,6 +151,22 @@ void Directory::OnGoing(const SessionRecord& session, const std::string& member,
     Topic& topic = book.topics[offer.first];
     topic.editions.Remove(offer.second, how, session.version());
     AnswerWaiters(topic);
+  }
+}
+
+void Directory::AddWaits(WaitList& waits) const {
+  for (const auto& [id, book] : books_) {
+    const SessionRecord* session = book.session;
+    for (const auto& topic : book.topics) {
+      for (const Waiter& waiter : topic.second.waiters) {
+        waits.Add(waiter.times.now, [&] {
+          return WaitList::Description{session->seats().at(waiter.member_id).name(),
+                                       session->name(),
+                                       absl::StrCat(waiter.what, " ", Quoted(topic.first)),
+                                       waiter.describe_wait(topic.second.editions)};
+        });
+      }
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "control/editions.h"
 #include "control/session_table.h"
+#include "control/wait_list.h"
 
 namespace tensorferry {
 
@@ -26,6 +27,7 @@ class Directory {
   void AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
                     const Reply<v1::AwaitFetchedResponse>& reply);
 
+  void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
   // Answers everything that waits.
   void Shutdown();
@@ -33,6 +35,7 @@ class Directory {
  private:
   struct Waiter {
     uint64_t member_id;
+    const char* what;  // Such as "wait for readers of".
     CallTimes times;
     // Whether it was answered.
     std::function<bool(const Editions&)> try_answer;
@@ -53,6 +56,7 @@ class Directory {
   };
 
   struct Book {
+    const SessionRecord* session = nullptr;  // Once anyone has waited.
     std::map<std::string, Topic> topics;
     std::map<uint64_t, Holder> holders;  // By member id.
   };

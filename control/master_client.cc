@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 
 #include "base/limits.h"
+#include "control/fan_out.h"
 #include "control/rpc.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"
@@ -130,34 +131,14 @@ Patience UntilMasterExplains(const Patience& patience) {
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
     const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {
-  struct Call {
-    std::unique_ptr<v1::WorkerService::Stub> stub;
-    grpc::ClientContext context;
-    v1::DescribeWorkerResponse response;
-    grpc::Status status;
+  std::vector<std::unique_ptr<v1::WorkerService::Stub>> stubs(addresses.size());
+  const auto ask = [&](size_t i, grpc::ClientContext* context, grpc::CompletionQueue* queue) {
+    stubs[i] = v1::WorkerService::NewStub(OpenChannel(addresses[i], trust));
+    return stubs[i]->AsyncDescribeWorker(context, {}, queue);
   };
-  grpc::CompletionQueue queue;
-  std::vector<Call> calls(addresses.size());
-  for (size_t i = 0; i < calls.size(); ++i) {
-    Call& call = calls[i];
-    call.stub = v1::WorkerService::NewStub(OpenChannel(addresses[i], trust));
-    trust.Sign(call.context);
-    SetDeadline(call.context, deadline);
-    call.stub->AsyncDescribeWorker(&call.context, {}, &queue)
-        ->Finish(&call.response, &call.status, &call);
-  }
-  queue.Shutdown();
-  void* tag = nullptr;
-  for (bool ok = false; queue.Next(&tag, &ok);) {
-  }
-
   std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
-  for (Call& call : calls) {
-    if (call.status.ok()) {
-      results.emplace_back(std::move(call.response));
-    } else {
-      results.emplace_back(FromGrpc(call.status));
-    }
+  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(stubs.size(), trust, deadline, ask)) {
+    results.push_back(std::move(answer.response));
   }
   return results;
 }

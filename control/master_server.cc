@@ -5,10 +5,14 @@
 #include <mutex>
 #include <thread>
 
+#include "absl/strings/strip.h"
+
 #include "base/log.h"
 #include "control/barriers.h"
 #include "control/directory.h"
 #include "control/dismissals.h"
+#include "control/master_metrics.h"
+#include "control/monitoring.h"
 #include "control/port_probes.h"
 #include "control/request_log.h"
 #include "control/rpc_server.h"
@@ -20,6 +24,15 @@ namespace {
 
 bool ChoosesWorkers(const v1::JoinSessionRequest& join) { return !join.config().filters().empty(); }
 bool ChoosesWorkers(const google::protobuf::MessageLite& /*other*/) { return true; }
+
+// The others come all the time, whatever the cluster does.
+template <typename Request>
+constexpr bool IsWorthTracing(const Request& /*request*/) {
+  return !std::is_same_v<Request, v1::HeartbeatRequest> &&
+         !std::is_same_v<Request, v1::RenewSessionsRequest> &&
+         !std::is_same_v<Request, v1::PullTasksRequest> &&
+         !std::is_same_v<Request, v1::DescribeClusterRequest>;
+}
 
 absl::Status MasterRestarting() {
   return absl::DeadlineExceededError("the master has just restarted, and waits for its workers");
@@ -35,7 +48,11 @@ class MasterServer::Impl {
         graphs_(roster_, table_, settings.graph_rules),
         admin_(roster_, table_, graphs_, settings.session_lease, settings.max_sessions),
         jobs_(settings.make_jobs ? settings.make_jobs(roster_) : nullptr),
-        server_(service_, settings.listen, settings.trust) {}
+        server_(service_, settings.listen, settings.trust),
+        monitoring_(server_, v1::MasterService::service_full_name(), [this](auto use) {
+          const std::lock_guard lock(mutex_);
+          use(timeline_);
+        }) {}
 
   absl::Status Start() {
     FERRY_RETURN_IF_ERROR(Restore());
@@ -46,11 +63,28 @@ class MasterServer::Impl {
       ServeGraphs();
       if (jobs_) ServeJobs();
       ServeShutdowns();
+      monitoring_.Serve();
+      monitoring_.set_serving(true);
       ticker_ = std::jthread([this] { RunClock(); });
     });
   }
 
+  absl::StatusOr<int> ServeMetrics(const HostPort& address) {
+    const auto metrics = [this] {
+      std::unique_lock lock(mutex_);
+      const MetricsPage page = MasterMetrics(roster_, table_, jobs_.get());
+      lock.unlock();
+      return page.ToText();
+    };
+    const auto targets = [this] {
+      const std::lock_guard lock(mutex_);
+      return HttpServer::Page{ListMetricsTargets(roster_), "application/json"};
+    };
+    return monitoring_.ServeMetrics(address, metrics, {{"/targets", targets}});
+  }
+
   void Stop() {
+    monitoring_.Stop();
     {
       const std::lock_guard lock(mutex_);
       stopping_.request_stop();
@@ -112,6 +146,7 @@ class MasterServer::Impl {
         if (!response.ok() && stopping_.stop_requested()) response = MasterStopping();
         send(std::move(response));
       };
+      if (timeline_.on() && IsWorthTracing(request)) reply = Traced(request, times.now, reply);
       if constexpr (requires { request.step_reports(); }) {
         table_.HearSteps(request.caller(), request.step_reports());
       }
@@ -122,6 +157,25 @@ class MasterServer::Impl {
       if (reply) handler(request, times, reply);
     };
     server_.Serve(method, serve, on_dropped...);
+  }
+
+  template <typename Request, typename Response>
+  Reply<Response> Traced(const Request& request, Instant begin, const Reply<Response>& reply) {
+    std::string caller;
+    if constexpr (requires { request.caller().incarnation(); }) {
+      const Roster::Entry* entry = roster_.Find(request.caller().incarnation());
+      if (entry != nullptr) caller = entry->worker.name();
+    }
+    return [=, this](absl::StatusOr<Response> response) {
+      if (timeline_.on()) {
+        timeline_.Add({.begin = begin,
+                       .end = Now(),
+                       .activity = Activity::kRpc,
+                       .code = Event::CodeOf(response.status())},
+                      Std(absl::StripSuffix(Request::descriptor()->name(), "Request")), "", caller);
+      }
+      reply(std::move(response));
+    };
   }
 
   // For a call that chooses among the workers, which a restarted master has yet to hear from.
@@ -143,7 +197,14 @@ class MasterServer::Impl {
   }
 
   void ServeWorkers() {
-    Serve(&Service::RequestRegister, std::bind_front(&Roster::Register, &roster_));
+    Serve(&Service::RequestRegister,
+          [this](const auto& request, const CallTimes& times, const auto& reply) {
+            roster_.Register(request, times,
+                             [this, reply](absl::StatusOr<v1::RegisterResponse> response) {
+                               if (response.ok()) response->set_trace_id(timeline_.profiler(Now()));
+                               reply(std::move(response));
+                             });
+          });
     Serve(&Service::RequestUnregister,
           [this](const auto& request, const CallTimes&, const auto& reply) {
             roster_.Unregister(request.caller());
@@ -188,7 +249,15 @@ class MasterServer::Impl {
             reply(admin_.ListDevices(request));
           });
     Serve(&Service::RequestDescribeCluster,
-          [this](const auto&, const CallTimes&, const auto& reply) { reply(admin_.Describe()); });
+          [this](const auto& request, const CallTimes& times, const auto& reply) {
+            v1::DescribeClusterResponse response = admin_.Describe(request.only_workers());
+            if (request.only_workers()) return reply(std::move(response));
+            WaitList waits;
+            barriers_.AddWaits(waits);
+            directory_.AddWaits(waits);
+            *response.mutable_waits() = waits.ToProto(times.now);
+            reply(std::move(response));
+          });
   }
 
   void ServeDirectory() {
@@ -287,6 +356,7 @@ class MasterServer::Impl {
   Instant last_tick_;
   Instant settled_at_;
   std::vector<std::function<void(Instant)>> unsettled_calls_;
+  Timeline timeline_;
   RequestLog requests_;
   Roster roster_;
   PortProbes probes_{roster_};
@@ -302,6 +372,7 @@ class MasterServer::Impl {
 
   Service service_;
   RpcServer server_;
+  Monitoring monitoring_;
   std::jthread ticker_;
 };
 
@@ -311,6 +382,10 @@ MasterServer::MasterServer(const MasterSettings& settings)
 MasterServer::~MasterServer() { Stop(); }
 
 absl::Status MasterServer::Start() { return impl_->Start(); }
+
+absl::StatusOr<int> MasterServer::ServeMetrics(const HostPort& address) {
+  return impl_->ServeMetrics(address);
+}
 
 void MasterServer::Stop() { impl_->Stop(); }
 

@@ -35,6 +35,8 @@ class MasterServer {
 
   // Repeatable, but not after Stop.
   absl::Status Start();
+  // After Start. Returns the bound port.
+  absl::StatusOr<int> ServeMetrics(const HostPort& address);
   // Repeatable.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const;

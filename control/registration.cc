@@ -60,6 +60,7 @@ absl::Status Registration::Register(const Patience& patience) {
   *request.mutable_worker() = self_;
   request.set_key(caller_.key());
   *request.mutable_ops() = ops_;
+  request.set_metrics_address(metrics_address_);
   FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, patience));
   if (response.protocol_version() != kControlProtocolVersion) {
     return Error(absl::StatusCode::kFailedPrecondition, "the master at ", master_.address(),
@@ -70,8 +71,11 @@ absl::Status Registration::Register(const Patience& patience) {
   seen_news_ = 0;
   registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
+  if (response.trace_id() != 0) listener_.OnTraced(response.trace_id());
   directory_.OnRegistered();
   const std::lock_guard lock(mutex_);
+  heartbeat_interval_ =
+      std::chrono::milliseconds(std::max<int64_t>(response.heartbeat_interval_ms(), 1));
   for (auto& [member_id, standing] : standings_) {
     standing.set_inherited(true);
     unconfirmed_standings_.insert(member_id);
@@ -82,6 +86,7 @@ absl::Status Registration::Register(const Patience& patience) {
 void Registration::Run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-heartbeat");
   Instant heard = Now();
+  NoteAnswer();
   absl::StatusCode last_outcome = absl::StatusCode::kOk;
   Backoff backoff;
   while (!stop.stop_requested()) {
@@ -94,6 +99,7 @@ void Registration::Run(const std::stop_token& stop) {
     if (status.ok() || now > patience.deadline + longest) heard = now;
     if (status.ok()) backoff = {};
     if (status.ok() || absl::IsCancelled(status)) {
+      NoteAnswer();
       last_outcome = absl::StatusCode::kOk;
       continue;
     }
@@ -113,6 +119,17 @@ void Registration::Run(const std::stop_token& stop) {
     }
     Patience{heard + watchdog_, stop}.Pause(backoff.Next());
   }
+}
+
+void Registration::NoteAnswer() {
+  const std::lock_guard lock(mutex_);
+  const Instant now = Now();  // Under the lock, so that the count never falls.
+  missed_before_ += HeartbeatsMissedIn(now - std::exchange(answered_at_, now), heartbeat_interval_);
+}
+
+uint64_t Registration::CountMissedHeartbeats() {
+  const std::lock_guard lock(mutex_);
+  return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
 }
 
 absl::Status Registration::Beat(const Patience& patience) {

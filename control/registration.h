@@ -27,6 +27,7 @@ class Registration {
    public:
     virtual ~Listener() = default;
     virtual void OnRegistered(Nanos heartbeat_timeout) = 0;
+    virtual void OnTraced(uint64_t /*trace_id*/) {}
     // An error makes the worker leave that session.
     virtual absl::Status OnMemberNews(const v1::MemberNews& news) = 0;
     virtual void OnReset(const v1::ResourceReset& reset) = 0;
@@ -42,7 +43,10 @@ class Registration {
   ~Registration() { Stop(); }
 
   // Before Start.
-  void Advertise(OpSignatures ops) { ops_ = std::move(ops); }
+  void Advertise(OpSignatures ops, std::string metrics_address = {}) {
+    ops_ = std::move(ops);
+    metrics_address_ = std::move(metrics_address);
+  }
   // Registers, and starts the heartbeats.
   absl::Status Start(const Patience& patience);
   // Unregisters. Repeatable, from one thread at a time.
@@ -63,6 +67,7 @@ class Registration {
   void Follow(uint64_t member_id);
   void TurnLameDuck();
   void CountStep(uint64_t member_id, Nanos latency, bool failed);
+  uint64_t CountMissedHeartbeats();
   const v1::Caller& caller() const { return caller_; }
   DirectoryClient& directory() { return directory_; }
 
@@ -71,6 +76,7 @@ class Registration {
   void Run(const std::stop_token& stop);
   absl::Status Beat(const Patience& patience);
   void Hear(const v1::HeartbeatResponse& response);
+  void NoteAnswer();
   void Forget(const absl::Status& reason);
   // Calls the master with the unconfirmed leavings and steps added to `request`.
   template <typename Request>
@@ -80,6 +86,7 @@ class Registration {
   const v1::Worker self_;
   v1::Caller caller_;
   OpSignatures ops_;
+  std::string metrics_address_;
   Listener& listener_;
   const Nanos watchdog_;
   DirectoryClient directory_{master_, caller_};
@@ -96,7 +103,10 @@ class Registration {
   std::set<uint64_t> unconfirmed_standings_;
   StepReporter steps_;
   bool lame_duck_ = false;
-  std::stop_source beat_;  // Ends the waiting heartbeat, so that the next says something new.
+  Nanos heartbeat_interval_ = std::chrono::seconds(1);
+  Instant answered_at_ = kNever;
+  uint64_t missed_before_ = 0;  // That answer.
+  std::stop_source beat_;       // Ends the waiting heartbeat, so that the next says something new.
 
   std::jthread thread_;
 };

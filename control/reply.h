@@ -28,6 +28,11 @@ inline absl::Status CallerGone() { return absl::CancelledError("the caller has g
 // A worker takes up to this long to find that its master is back.
 inline constexpr Nanos kReconnectTime = std::chrono::seconds(2);
 
+// Each heartbeat waits an interval for its answer, and gets half of one more.
+inline uint64_t HeartbeatsMissedIn(Nanos silence, Nanos interval) {
+  return std::max<int64_t>((silence - interval / 2) / interval, 0);
+}
+
 // A master and a worker with different versions refuse each other.
 inline constexpr uint32_t kControlProtocolVersion = 1;
 

@@ -88,6 +88,7 @@ bool Roster::Settle(const Claim& claim, Instant now) {
   record.worker = worker;
   record.key = claim.request.key();
   record.ops = claim.request.ops();
+  record.metrics_address = claim.request.metrics_address();
   record.name = claim.name;
   record.restored = false;
   record.heard = record.next_trial = now;
@@ -121,6 +122,7 @@ void Roster::Unregister(const v1::Caller& caller) {
 void Roster::Remove(uint64_t incarnation, bool died, const std::string& reason) {
   Record record = std::move(records_.extract(incarnation).mapped());
   by_name_.erase(record.name);
+  lost_ += died ? 1 : 0;
   Log(died ? LogLevel::kWarning : LogLevel::kInfo, record.worker.name(), " is gone: ", reason);
   if (record.waiting_heartbeat) record.waiting_heartbeat(Unknown());
   observer_->OnRemoved(incarnation, died, reason);
@@ -175,6 +177,7 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& tim
   AnswerWithoutNews(record);  // One that its caller has given up on.
   record.heard = times.now;
   record.late = false;
+  record.missed = 0;
   record.waiting_heartbeat = std::move(reply);
   record.answer_by = std::min(times.deadline, times.now + interval_);
   record.probe_at = kNever;
@@ -359,6 +362,8 @@ void Roster::Tick(Instant now, Instant caught_up) {
     if (now >= std::min(record.answer_by, record.news_due)) Answer(record);
     if (deaf && record.heard < now) record.heard = std::min(now, record.heard + gap);
     const Nanos silence = heard_until - record.heard;
+    const uint64_t missed = std::max(record.missed, HeartbeatsMissedIn(silence, interval_));
+    missed_heartbeats_ += missed - std::exchange(record.missed, missed);
     if (silence >= timeout_) {
       dead.push_back(incarnation);
     } else if (silence >= (interval_ + timeout_) / 2 && !std::exchange(record.late, true)) {

@@ -33,6 +33,7 @@ class Roster {
     google::protobuf::RepeatedPtrField<v1::OpSignature> ops;
     bool lame_duck = false;
     bool dismissed = false;
+    std::string metrics_address = {};
   };
 
   class Observer {
@@ -62,6 +63,8 @@ class Roster {
   const Entry* Find(uint64_t incarnation) const;
   const Entry* Find(const WorkerName& name) const;
   Nanos timeout() const { return timeout_; }
+  uint64_t lost() const { return lost_; }
+  uint64_t missed_heartbeats() const { return missed_heartbeats_; }
   // In order of name.
   std::vector<const Entry*> List() const;
 
@@ -112,6 +115,7 @@ class Roster {
     bool restored = false;  // And not registered since.
     Instant heard;
     bool late = false;
+    uint64_t missed = 0;  // Heartbeats, since it was heard.
     Reply<v1::HeartbeatResponse> waiting_heartbeat;
     Instant answer_by;
     Instant answered_at;
@@ -162,6 +166,8 @@ class Roster {
   std::list<Claim> claims_;
   std::list<std::shared_ptr<Confirmation>> confirmations_;
   std::optional<Instant> last_tick_;
+  uint64_t lost_ = 0;
+  uint64_t missed_heartbeats_ = 0;
   // A thousand that join at once must learn of a million members, which takes seconds. Told all at
   // once, their heartbeats would time out in the queue, and they be told again without end. While
   // calls are waiting, a tick tells a tenth of this.

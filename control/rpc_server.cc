@@ -34,10 +34,15 @@ absl::Status RpcServer::Start(const std::function<void()>& serve) {
   return absl::OkStatus();
 }
 
-absl::Status RpcServer::Bind() {
-  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address_));
+absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
+  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address));
   FERRY_RETURN_IF_ERROR(
-      trust_.CheckMayListenOn(numeric.host, "listening on " + address_.ToString()));
+      trust_.CheckMayListenOn(numeric.host, "listening on " + address.ToString()));
+  return numeric;
+}
+
+absl::Status RpcServer::Bind() {
+  FERRY_ASSIGN_OR_RETURN(const HostPort numeric, Vet(address_));
   // gRPC only logs why it could not bind.
   FERRY_RETURN_IF_ERROR(CheckCanListen(numeric));
 
@@ -50,7 +55,8 @@ absl::Status RpcServer::Bind() {
   builder.SetMaxReceiveMessageSize(kMaxRequestSize);
   int port = 0;
   builder.AddListeningPort(numeric.ToString(), trust_.ForServer(), &port);
-  builder.RegisterService(&service_);
+  for (grpc::Service* service : services_) builder.RegisterService(service);
+  if (generic_service_ != nullptr) builder.RegisterAsyncGenericService(generic_service_);
   queue_ = builder.AddCompletionQueue();
   server_ = builder.BuildAndStart();
   if (server_ == nullptr) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "absl/status/status.h"
 #include <grpcpp/grpcpp.h>
@@ -41,8 +42,14 @@ RpcMethod<Request, Response> MethodOf(
 class RpcServer {
  public:
   RpcServer(grpc::Service& service, HostPort listen, Trust trust)
-      : service_(service), address_(std::move(listen)), trust_(std::move(trust)) {}
+      : services_{&service}, address_(std::move(listen)), trust_(std::move(trust)) {}
   ~RpcServer() { Stop(); }
+
+  // Before Start. The second gets the calls that no service knows.
+  void Add(grpc::Service& service) { services_.push_back(&service); }
+  void Add(grpc::AsyncGenericService& service) { generic_service_ = &service; }
+  // The address in numbers, if a server with this trust may listen there.
+  absl::StatusOr<HostPort> Vet(const HostPort& address) const;
 
   // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop.
   absl::Status Start(const std::function<void()>& serve);
@@ -60,6 +67,8 @@ class RpcServer {
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
   // A tag for one operation on queue().
   void* Then(std::function<void(bool ok)> next);
+  // For a tag that will never come.
+  void Discard(void* tag);
 
   // Calls handler(request, times, reply) for each call of the method.
   // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
@@ -100,12 +109,12 @@ class RpcServer {
 
  private:
   CallTimes TimesOf(const grpc::ServerContext& context) const;
-  void Discard(void* tag);
   absl::Status Bind();
   void Run();
   bool Next(void** tag, bool* ok);
 
-  grpc::Service& service_;
+  std::vector<grpc::Service*> services_;
+  grpc::AsyncGenericService* generic_service_ = nullptr;
   HostPort address_;
   const Trust trust_;
 

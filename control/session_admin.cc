@@ -273,12 +273,13 @@ absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
   return response;
 }
 
-v1::DescribeClusterResponse SessionAdmin::Describe() const {
+v1::DescribeClusterResponse SessionAdmin::Describe(bool only_workers) const {
   v1::DescribeClusterResponse response;
   for (const Roster::Entry* entry : roster_.List()) {
     *response.add_workers() = entry->worker;
     if (entry->lame_duck) response.add_lame_ducks(entry->worker.incarnation());
   }
+  if (only_workers) return response;
   for (const auto& [name, record] : table_.records()) {
     v1::Session& session = *response.add_sessions() = record.Describe();
     const StepCounts& counts = record.steps.counts();

@@ -39,7 +39,7 @@ class SessionAdmin {
   void Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
              const Reply<v1::LeaveSessionResponse>& reply);
   absl::StatusOr<v1::ListDevicesResponse> ListDevices(const v1::ListDevicesRequest& request) const;
-  v1::DescribeClusterResponse Describe() const;
+  v1::DescribeClusterResponse Describe(bool only_workers = false) const;
 
   void Tick(Instant now);
   // Answers everything that waits.

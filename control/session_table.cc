@@ -229,6 +229,7 @@ void SessionTable::Tick(Instant now) {
         absl::FormatDuration(lease),
         " (set by its option `lease` or the master's --session-lease)");
     Log(record.seats().empty() ? LogLevel::kInfo : LogLevel::kWarning, reason);
+    ++expired_;
     Force({{Ending(record, reason)}});
   }
 }

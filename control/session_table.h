@@ -28,6 +28,8 @@ class SessionTable : private Roster::Observer {
   void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
 
   const std::map<std::string, SessionRecord>& records() const { return records_; }
+  // How many sessions have outlived their lease.
+  uint64_t expired() const { return expired_; }
   // With an `id`, only that session of the name will do.
   absl::StatusOr<const SessionRecord*> Find(const std::string& name, uint64_t id = 0) const;
   // Null if there is no such membership.
@@ -74,7 +76,8 @@ class SessionTable : private Roster::Observer {
   std::map<std::string, SessionRecord> records_;
   std::map<uint64_t, SessionRecord*> by_id_;
   std::map<std::pair<uint64_t, uint64_t>, SessionRecord*> memberships_;  // By incarnation and id.
-  Instant now_;                                                          // As of the last tick.
+  uint64_t expired_ = 0;
+  Instant now_;  // As of the last tick.
 };
 
 absl::Status UnknownSession(absl::StatusCode code, const std::string& name);

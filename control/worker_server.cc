@@ -1,25 +1,31 @@
 #include "control/worker_server.h"
 
 #include "control/link_stream.h"
+#include "control/monitoring.h"
 #include "control/rpc_server.h"
 #include "proto/services.grpc.pb.h"
 
 namespace tensorferry {
 
 struct WorkerServer::Impl {
-  Impl(HostPort listen, Trust trust) : server(service, std::move(listen), std::move(trust)) {}
+  Impl(HostPort listen, Trust trust, Profiler::WithTimeline with_timeline)
+      : server(service, std::move(listen), std::move(trust)),
+        monitoring(server, v1::WorkerService::service_full_name(), std::move(with_timeline)) {}
 
   v1::WorkerService::AsyncService service;
   RpcServer server;
+  Monitoring monitoring;
 };
 
-WorkerServer::WorkerServer(HostPort listen, Trust trust)
-    : impl_(std::make_unique<Impl>(std::move(listen), std::move(trust))) {}
+WorkerServer::WorkerServer(HostPort listen, Trust trust, Profiler::WithTimeline with_timeline)
+    : impl_(std::make_unique<Impl>(std::move(listen), std::move(trust), std::move(with_timeline))) {
+}
 
-WorkerServer::~WorkerServer() = default;
+WorkerServer::~WorkerServer() { Stop(); }
 
 absl::Status WorkerServer::Start(Handlers handlers) {
   return impl_->server.Start([&] {
+    impl_->monitoring.Serve();
     LinkStream::Listen(impl_->server, impl_->service, handlers.accept_link);
     impl_->server.Serve(
         MethodOf(impl_->service, &v1::WorkerService::AsyncService::RequestDescribeWorker),
@@ -29,7 +35,19 @@ absl::Status WorkerServer::Start(Handlers handlers) {
   });
 }
 
-void WorkerServer::Stop() { impl_->server.Stop(); }
+absl::StatusOr<int> WorkerServer::ServeMetrics(const HostPort& address,
+                                               std::function<std::string()> metrics) {
+  return impl_->monitoring.ServeMetrics(address, std::move(metrics));
+}
+
+void WorkerServer::set_serving(bool serving) { impl_->monitoring.set_serving(serving); }
+
+void WorkerServer::StopMonitoring() { impl_->monitoring.Stop(); }
+
+void WorkerServer::Stop() {
+  StopMonitoring();
+  impl_->server.Stop();
+}
 
 bool WorkerServer::AwaitStop(absl::Duration timeout) const {
   return impl_->server.AwaitStop(timeout);

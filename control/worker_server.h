@@ -9,6 +9,7 @@
 
 #include "base/duplex.h"
 #include "base/network.h"
+#include "control/profiler.h"
 #include "control/trust.h"
 #include "proto/control.pb.h"
 
@@ -25,10 +26,16 @@ class WorkerServer {
     std::function<v1::DescribeWorkerResponse()> describe;
   };
 
-  WorkerServer(HostPort listen, Trust trust);
+  WorkerServer(HostPort listen, Trust trust, Profiler::WithTimeline with_timeline = {});
   ~WorkerServer();
 
   absl::Status Start(Handlers handlers);
+  // After Start. Returns the bound port.
+  absl::StatusOr<int> ServeMetrics(const HostPort& address, std::function<std::string()> metrics);
+  // What health checks are told.
+  void set_serving(bool serving);
+  // Waits for a profiler's last call, and ends the metrics. Stop does so too.
+  void StopMonitoring();
   // Close the dialled streams first.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const;

@@ -57,9 +57,11 @@ void Link::RemoveReceiveChannel(uint32_t id) {
 }
 
 void Link::Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget) {
+  path_ = std::move(path);
+  meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;
+  meters().staging_fallbacks += path_.gpu == GpuPath::kStaged ? 1 : 0;
   lane_ = std::move(lane);
   lane_->set_listener(shared_from_this());
-  path_ = std::move(path);
   peer_budget_ = peer_budget;
   heard_ = true;
   for (auto& [id, channel] : send_channels_) channel->OnLinkUp();
@@ -224,6 +226,7 @@ void Link::NoteBulkProgress() {
 
 void Link::NoteCopying(const absl::Status& cause) {
   if (std::exchange(noted_copying_, true)) return;
+  ++meters().copy_fallbacks;
   const std::string remark =
       absl::StrCat("some memory is copied rather than read in place: ", cause.message());
   Log(LogLevel::kWarning, "on the link to ", peer_.name, ", ", remark);
@@ -244,6 +247,7 @@ absl::Status Link::CheckMayStage() const {
 
 void Link::NoteStaging(const absl::Status& cause) {
   if (std::exchange(path_.gpu, GpuPath::kStaged) == GpuPath::kStaged) return;
+  ++meters().staging_fallbacks;
   path_.gpu_fallback_reason = std::string(cause.message());
   Log(LogLevel::kWarning, "on the link to ", peer_.name,
       ", GPU memory falls back to staging: ", cause.message());
@@ -284,6 +288,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       ponged_ = true;
       return true;
     case FrameType::kGoodbye:
+      parting_ = true;
       Fail(Error(absl::StatusCode::kUnavailable, peer_.name, " has stopped"));
       return true;
     case FrameType::kFetched: {
@@ -372,7 +377,16 @@ void Link::CheckLiveness() {
   }
 }
 
-void Link::SayGoodbye() { Write(FrameType::kGoodbye, 0); }
+void Link::SayGoodbye() {
+  parting_ = true;
+  Write(FrameType::kGoodbye, 0);
+}
+
+uint64_t Link::CountHeldBytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [id, channel] : receive_channels_) bytes += channel->held_bytes();
+  return bytes;
+}
 
 void Link::OnLaneFailed(const absl::Status& status) { FailAsLost(Std(status.message())); }
 
@@ -392,6 +406,7 @@ void Link::Fail(const absl::Status& status) {
 }
 
 void Link::TearDown() {
+  meters().link_failures += parting_ ? 0 : 1;
   liveness_timer_.Cancel();
   reclaim_timer_.Cancel();
   while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);

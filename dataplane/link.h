@@ -63,6 +63,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   bool is_up() const { return lane_ != nullptr; }
   bool failed() const { return !failure_.ok(); }
   const Path& path() const { return path_; }
+  // Of the messages that have come and not been received.
+  uint64_t CountHeldBytes() const;
 
   // It holds its messages until the link is up.
   std::shared_ptr<SendChannel> OpenChannel(const ChannelRoute& route);
@@ -128,6 +130,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
     uint64_t offered;
   };
 
+  Meters::OfTransport& meters() { return engine_.meters().of(path_.transport); }
   void Return(const Lent& lent);
   bool OnFrame(const FrameHeader& header, FrameReader frame);
   void FailAsMalformed();
@@ -150,6 +153,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   Path path_;
   uint64_t peer_budget_ = 0;
   absl::Status failure_;
+  bool parting_ = false;  // One end has said goodbye.
 
   std::map<uint32_t, std::shared_ptr<SendChannel>> send_channels_;
   std::map<uint32_t, std::shared_ptr<ReceiveChannel>> receive_channels_;

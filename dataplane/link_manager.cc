@@ -201,6 +201,12 @@ std::vector<v1::LinkReport> LinkManager::Report() const {
   return reports;
 }
 
+uint64_t LinkManager::CountHeldBytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [incarnation, entry] : entries_) bytes += entry.link->CountHeldBytes();
+  return bytes;
+}
+
 void LinkManager::FailLinks(bool only_unconnected) {
   const ProgressEngine::Lock lock(engine_);
   accepting_ = false;

@@ -33,6 +33,7 @@ class LinkManager : private LinkObserver {
   // The link to `peer`, which may still be connecting.
   std::shared_ptr<Link> Connect(const PeerAddress& peer);
   std::vector<v1::LinkReport> Report() const;
+  uint64_t CountHeldBytes() const;
 
   // Without the lock.
 

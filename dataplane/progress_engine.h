@@ -14,8 +14,10 @@
 #include "absl/functional/any_invocable.h"
 
 #include "base/clock.h"
+#include "base/meters.h"
 #include "base/recycling.h"
 #include "base/system.h"
+#include "base/timeline.h"
 
 namespace tensorferry {
 
@@ -119,6 +121,10 @@ class ProgressEngine {
   Instant polled_at() const { return polled_at_; }
   // Handles what has already arrived, so that news from the control plane does not overtake it.
   void Drain();
+  Meters& meters() { return meters_; }
+  Timeline& timeline() { return timeline_; }
+  // Whether either wants to hear of transfers.
+  bool recording() const { return meters_.counts_transfers || timeline_.on(); }
 
  private:
   bool PollOnce(Instant now);
@@ -149,6 +155,8 @@ class ProgressEngine {
   std::vector<std::shared_ptr<void>> retired_;
   Instant asleep_until_;
   Instant polled_at_;
+  Timeline timeline_;
+  Meters meters_;
 
   std::atomic<bool> bulk_ = false;
   std::atomic<bool> asleep_ = false;

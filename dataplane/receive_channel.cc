@@ -91,7 +91,8 @@ ReceiveChannel::ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& rout
       engine_(link.engine()),
       id_(id),
       route_(route),
-      peer_incarnation_(link.peer().incarnation) {}
+      peer_incarnation_(link.peer().incarnation),
+      transport_(link.path().transport) {}
 
 void ReceiveChannel::Attach(Inbox& inbox) {
   inbox_ = &inbox;
@@ -137,7 +138,7 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
 // With half of it free, an acknowledgement is sure to return some.
 void ReceiveChannel::CheckIfSenderBlocked() {
   if (!sender_waits_ || sender_blocked_ || closed()) return;
-  sender_blocked_ = credit_taken_ - credit_freed_ >= link_->own_budget() / 2;
+  sender_blocked_ = held_bytes() >= link_->own_budget() / 2;
   if (sender_blocked_ && inbox_ != nullptr) inbox_->OnSenderBlocked();
 }
 

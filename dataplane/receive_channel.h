@@ -13,6 +13,7 @@
 #include "dataplane/landing.h"
 #include "dataplane/lane.h"
 #include "dataplane/payload.h"
+#include "tensorferry/path.h"
 
 namespace tensorferry {
 
@@ -105,6 +106,8 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   bool closed() const { return link_ == nullptr; }
   const ChannelRoute& route() const { return route_; }
   uint64_t peer_incarnation() const { return peer_incarnation_; }
+  Transport transport() const { return transport_; }
+  uint64_t held_bytes() const { return credit_taken_ - credit_freed_; }
 
   // The inbox must outlive the channel or refuse it first.
   void Attach(Inbox& inbox);
@@ -143,6 +146,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   const uint32_t id_;
   const ChannelRoute route_;
   const uint64_t peer_incarnation_;
+  const Transport transport_;
   Inbox* inbox_ = nullptr;
 
   uint64_t next_sequence_ = 0;

@@ -10,24 +10,26 @@
 #include "dataplane/ucx/environment.h"
 #include "dataplane/ucx/factories.h"
 #include "dataplane/ucx/features.h"
+#include "dataplane/ucx/pinner.h"
 
 namespace tensorferry {
 namespace {
 
 Transports::Entry OpenOne(ProgressEngine& engine, Transport transport,
                           const NetworkInterface& interface, const RdmaOptions& rdma,
-                          const RdmaGpus& gpus) {
+                          const RdmaGpus& gpus, const PortRange& ports) {
   FERRY_RETURN_IF_ERROR(CheckUcxAllows(transport));
   if (transport == Transport::kShm) return MakeSharedMemoryFactory(engine);
   if (transport == Transport::kRdma) return MakeRdmaFactory(engine, rdma, gpus);
-  return MakeTcpFactory(engine, interface);
+  return MakeTcpFactory(engine, interface, ports);
 }
 
 }  // namespace
 
 absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wanted,
                                             const NetworkInterface& interface,
-                                            const RdmaOptions& rdma, const DeviceManager* devices) {
+                                            const RdmaOptions& rdma, const DeviceManager* devices,
+                                            const PortRange& ports) {
   FERRY_RETURN_IF_ERROR(CheckOnlyOneUcxIsLoaded());
   v1::GpuSupport support;
   RdmaGpus gpus;
@@ -51,10 +53,14 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
                                  Absl(NameOf(wanted)));
       continue;
     }
-    const Entry& entry = entries[transport] = OpenOne(engine, transport, interface, rdma, gpus);
+    const Entry& entry = entries[transport] =
+        OpenOne(engine, transport, interface, rdma, gpus, ports);
     // A device that was asked for by name and does not exist is a mistake, not a reason to fall
-    // back.
-    if (absl::IsInvalidArgument(entry.status())) return entry.status();
+    // back. So are too few ports.
+    if (absl::IsInvalidArgument(entry.status()) ||
+        (transport == Transport::kTcp && absl::IsResourceExhausted(entry.status()))) {
+      return entry.status();
+    }
     any |= entry.ok();
     absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(transport)), ": ",
                     entry.status().message());
@@ -67,6 +73,8 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
   return Error(absl::StatusCode::kFailedPrecondition, "cannot use the transport ",
                Absl(NameOf(wanted)), " (", reasons, ")");
 }
+
+uint64_t Transports::CountRegisteredBytes() { return CountPinnedBytes(); }
 
 void Transports::Describe(v1::LinkHello& hello) const {
   hello.set_ucx_major(LoadedUcxVersion().major);

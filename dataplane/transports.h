@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/network.h"
+#include "base/port_range.h"
 #include "dataplane/lane.h"
 #include "dataplane/progress_engine.h"
 #include "devices/device_manager.h"
@@ -20,11 +21,15 @@ class Transports {
  public:
   using Entry = absl::StatusOr<std::unique_ptr<LaneFactory>>;
 
-  // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone.
+  // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone, and one of
+  // `ports`.
   static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
                                          const NetworkInterface& interface,
                                          const RdmaOptions& rdma = {},
-                                         const DeviceManager* devices = nullptr);
+                                         const DeviceManager* devices = nullptr,
+                                         const PortRange& ports = {});
+  // For RDMA, in this process.
+  static uint64_t CountRegisteredBytes();
 
   explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
 

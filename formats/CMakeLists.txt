@@ -8,4 +8,5 @@ ferry_folder(formats
   safetensors.cc
   store_model.cc
   tensor_file.cc
-  LINKS ferry_base nlohmann_json::nlohmann_json)
+  trace_file.cc
+  LINKS ferry_base ferry_proto nlohmann_json::nlohmann_json)

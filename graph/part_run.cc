@@ -25,6 +25,8 @@ void PartRun::Start() {
   part_->runs.insert(this);
   call_->OnEnd([self = shared_from_this()](const absl::Status& status) {
     self->part_->runs.erase(self.get());
+    self->engine_.timeline().AddSince(self->begun_at_, Activity::kPart, "",
+                                      self->part_->port->session(), status, self->step_);
     if (!status.ok()) self->Abort();
   });
   ready_.reserve(waits_.size());
@@ -109,21 +111,28 @@ void PartRun::Receive(uint32_t number) {
 
 void PartRun::Compute(uint32_t number, std::vector<Tensor> inputs) {
   KernelCall call(*part_->nodes[number].kernel, std::move(inputs));
-  if (call.IsQuick()) return OnComputed(number, call, call.Run());
+  if (call.IsQuick()) {
+    const Instant begin = engine_.timeline().on() ? Now() : begun_at_;
+    return OnComputed(number, call, begin, call.Run());
+  }
   if (!cancel_.stop_possible()) cancel_ = std::stop_source();
   const absl::Status submitted =
       part_->workshop.threads->Submit([self = shared_from_this(), number, call = std::move(call),
                                        cancelled = cancel_.get_token()]() mutable {
+        const Instant begin = Now();
         const absl::Status status =
             cancelled.stop_requested() ? FailedElsewhere() : call.Run(cancelled);
         const ProgressEngine::Lock lock(self->engine_);
-        self->OnComputed(number, call, status);
+        self->OnComputed(number, call, begin, status);
         self->RunReady();
       });
   if (!submitted.ok()) OnEnded(number, submitted);
 }
 
-void PartRun::OnComputed(uint32_t number, KernelCall& call, const absl::Status& status) {
+void PartRun::OnComputed(uint32_t number, KernelCall& call, Instant begin,
+                         const absl::Status& status) {
+  engine_.timeline().AddSince(begin, Activity::kOp, call.node(), part_->port->session(), status,
+                              step_);
   uint32_t output = part_->nodes[number].first_output;
   for (std::optional<Tensor>& tensor : call.outputs()) {
     Keep(output++, std::exchange(tensor, std::nullopt).value_or(Tensor()));

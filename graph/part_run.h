@@ -28,7 +28,7 @@ class PartRun : public std::enable_shared_from_this<PartRun> {
   void Send(uint32_t node, Tensor tensor);
   void Receive(uint32_t node);
   void Compute(uint32_t node, std::vector<Tensor> inputs);
-  void OnComputed(uint32_t node, KernelCall& call, const absl::Status& status);
+  void OnComputed(uint32_t node, KernelCall& call, Instant begin, const absl::Status& status);
   void Keep(uint32_t output, Tensor tensor);
   void OnEnded(uint32_t node, const absl::Status& status);
   void GiveUpTurn(uint32_t node);
@@ -38,6 +38,7 @@ class PartRun : public std::enable_shared_from_this<PartRun> {
   ProgressEngine& engine_;
   const std::shared_ptr<ServedCall> call_;
   const int64_t step_;
+  const Instant begun_at_ = engine_.polled_at();
 
   std::vector<uint32_t> waits_;
   std::vector<uint32_t> uses_;

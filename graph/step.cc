@@ -141,6 +141,7 @@ void Step::Advance() {
   if (port_.rendezvous() != nullptr) {
     registered_->caller().count_step(Now() - begun_at_, !failure_.ok());
   }
+  engine().timeline().AddSince(begun_at_, Activity::kStep, "", port_.session(), failure_, id_);
   if (launched_) registered_->OnEnded(*this, /*launched=*/true);
   Conclude(failure_);
   if (const auto signal = std::exchange(signal_, nullptr)) {

@@ -81,7 +81,9 @@ void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
   const std::shared_ptr<void> busy(nullptr, [shop = shop_](void*) { --shop->busy; });
   const auto launch = [&](absl::Status (Attempt::*run)(), bool is_last) {
     const absl::Status started = threads.Submit([self = shared_from_this(), busy, run, is_last] {
+      const Instant begin = Now();
       const absl::Status status = self->concluded_ ? absl::OkStatus() : (*self.*run)();
+      if (is_last) self->Record(begin, status);
       if (!status.ok() || is_last)
         self->Conclude(status.ok() ? Report::FINISHED : Report::FAILED, status);
     });
@@ -89,6 +91,15 @@ void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
   };
   launch(&Attempt::RunSource, /*is_last=*/!has_sink());
   if (has_sink()) launch(&Attempt::RunSink, /*is_last=*/true);
+}
+
+void Attempt::Record(Instant begin, const absl::Status& status) const {
+  ProgressEngine& engine = *shop_->engine;
+  if (!engine.timeline().on()) return;
+  const std::string name = absl::StrCat(job_->spec().name(), ": task ", assignment_.index(),
+                                        task_.name.empty() ? "" : " ", task_.name);
+  const ProgressEngine::Lock lock(engine, ProgressEngine::Callbacks::kLeaveToOthers);
+  engine.timeline().AddSince(begin, Activity::kTask, name, "", status, assignment_.epoch());
 }
 
 void Attempt::Conclude(Report::Outcome outcome, const absl::Status& error) {

@@ -47,6 +47,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   class Source;
   class Sink;
 
+  void Record(Instant begin, const absl::Status& status) const;
   absl::Status RunSource();
   absl::Status RunSink();
   template <typename Context>

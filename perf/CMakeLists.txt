@@ -23,7 +23,8 @@ add_executable(scale scale_main.cc)
 target_link_libraries(scale PRIVATE ferry_scale)
 
 ferry_folder(scenarios
-  scenario_blocks.cc scenario_counts.cc scenario_graphs.cc scenario_jobs.cc scenario_weights.cc
+  scenario_blocks.cc scenario_counts.cc scenario_graphs.cc scenario_jobs.cc scenario_recording.cc
+  scenario_weights.cc
   LINKS ferry_perf ferry_api)
 add_executable(scenarios scenarios_main.cc)
 target_link_libraries(scenarios PRIVATE ferry_scenarios)

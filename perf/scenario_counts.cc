@@ -9,9 +9,9 @@ namespace tensorferry::scenarios {
 namespace {
 
 struct Pair {
-  Pair(const std::string& transport, size_t eager_limit)
-      : sender("sender/0", master.address(), transport, {}, eager_limit),
-        receiver("receiver/0", master.address(), transport) {
+  Pair(const std::string& transport, const Member::Adjust& adjust = {})
+      : sender("sender/0", master.address(), transport, adjust),
+        receiver("receiver/0", master.address(), transport, adjust) {
     Checked(sender.session.PathTo("receiver/0"));
   }
 
@@ -98,7 +98,7 @@ void MoveSessions(Pair& pair, Numbers& numbers) {
 nlohmann::json MeasureMany(const std::string& what, int count) {
   const std::map<std::string, void (*)(Pair&, Numbers&)> moves = {
       {"tensors", MoveTensors}, {"keys", MoveKeys}, {"sessions", MoveSessions}};
-  Pair pair("auto", WorkerOptions().eager_limit);
+  Pair pair("auto");
   Numbers numbers(count);
   const Growth growth;
   const Instant start = Now();
@@ -108,9 +108,14 @@ nlohmann::json MeasureMany(const std::string& what, int count) {
   return {{"seconds", seconds}, {"extra_mib", growth.mib()}};
 }
 
-void Exchange(const std::string& transport, bool announced, int size, int count) {
+void Exchange(const std::string& transport, const std::string& form, int size, int count) {
   constexpr int kInFlight = 100;  // So that idle polling is next to nothing beside them.
-  Pair pair(transport, announced ? 0 : WorkerOptions().eager_limit);
+  Pair pair(transport, [&](WorkerOptions& options) {
+    if (form == "announced") options.eager_limit = 0;
+    if (form == "recorded") WithMetrics(options);
+  });
+  std::optional<Trace> trace;
+  if (form == "recorded") trace = StartUnwrittenTrace(pair.master);
   Numbers numbers(size / static_cast<int>(sizeof(int64_t)));
   const TensorView in(numbers.sent.data(), {std::ssize(numbers.sent)});
   const TensorView out(numbers.received.data(), in.shape);

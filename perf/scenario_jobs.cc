@@ -69,7 +69,7 @@ std::list<Member> StartCounters(const std::string& master, std::atomic<int64_t>&
                                 }}};
   std::list<Member> workers;
   for (int i = 0; i < kWorkers; ++i)
-    workers.emplace_back(absl::StrCat("data/", i), master, "auto", ops);
+    workers.emplace_back(absl::StrCat("data/", i), master, "auto", WithOps(ops));
   return workers;
 }
 
@@ -116,7 +116,7 @@ void ServeElements(const std::string& master, const std::string& transport) {
     }
     return status;
   };
-  Member data("data/0", master, transport, {{.name = "stamped", .source = source}});
+  Member data("data/0", master, transport, WithOps({{.name = "stamped", .source = source}}));
   while (ReceiveLine(STDIN_FILENO)) {
     std::array<std::optional<Future<void>>, 2> sends;
     for (int64_t i = 0; i < kElementsInRound; ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -24,13 +25,16 @@ nlohmann::json MeasureLargeGraph();
 nlohmann::json MeasureElements(const std::string& transport);
 nlohmann::json MeasureDispatch(bool has_consumers);
 nlohmann::json MeasureLargeJob();
+nlohmann::json MeasureRecording(const std::string& transport, int size);
 // Of "tensors", "keys" or "sessions".
 nlohmann::json MeasureMany(const std::string& what, int count);
 
-// That many messages, for a tool that counts what they cost.
-void Exchange(const std::string& transport, bool announced, int size, int count);
+// That many messages, for a tool that counts what they cost. `form` is "eager", "announced", or
+// "recorded": eager, with metrics and a trace.
+void Exchange(const std::string& transport, const std::string& form, int size, int count);
 
 void ServeBlocks(const std::string& master, const std::string& transport);
+void ServeEcho(const std::string& master, const std::string& transport, int size);
 void ServeGraph(const std::string& transport);
 void ServeElements(const std::string& master, const std::string& transport);
 void ServeDispatcher(const std::string& state_dir);
@@ -42,21 +46,33 @@ inline constexpr int kRounds = 5;
 
 // A worker in the one session.
 struct Member {
+  using Adjust = std::function<void(WorkerOptions&)>;
+
   Member(const std::string& name, const std::string& master, const std::string& transport,
-         const std::vector<Op>& ops = {}, size_t eager_limit = WorkerOptions().eager_limit)
-      : worker(Checked(Worker::Start({.name = name,
-                                      .master = master,
-                                      .transport = Checked(ParseTransport(transport)),
-                                      .timeout = absl::Minutes(2),
-                                      .gpu = {.devices = std::vector<int>()},
-                                      .credentials = {},
-                                      .eager_limit = eager_limit,
-                                      .ops = ops}))),
+         const Adjust& adjust = {})
+      : worker(Start({.name = name,
+                      .master = master,
+                      .transport = Checked(ParseTransport(transport)),
+                      .timeout = absl::Minutes(2),
+                      .gpu = {.devices = std::vector<int>()},
+                      .credentials = {}},
+                     adjust)),
         session(Checked(worker.Join("scenario"))) {}
+
+  static Worker Start(WorkerOptions options, const Adjust& adjust) {
+    if (adjust) adjust(options);
+    return Checked(Worker::Start(options));
+  }
 
   Worker worker;
   Session session;
 };
+
+inline Member::Adjust WithOps(std::vector<Op> ops) {
+  return [ops = std::move(ops)](WorkerOptions& options) { options.ops = ops; };
+}
+inline void WithMetrics(WorkerOptions& options) { options.metrics = "127.0.0.1"; }
+Trace StartUnwrittenTrace(const Master& master);
 
 inline Master StartMaster() {
   return Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));

@@ -33,7 +33,11 @@ int main(int argc, char** argv) try {
   } else if (is("many", 2)) {
     print(MeasureMany(words[1], std::stoi(words[2])));
   } else if (is("exchange", 4)) {
-    Exchange(words[1], words[2] == "announced", std::stoi(words[3]), std::stoi(words[4]));
+    Exchange(words[1], words[2], std::stoi(words[3]), std::stoi(words[4]));
+  } else if (is("recording", 2)) {
+    print(MeasureRecording(words[1], std::stoi(words[2])));
+  } else if (is("serve-echo", 3)) {
+    ServeEcho(words[1], words[2], std::stoi(words[3]));
   } else if (is("serve-elements", 2)) {
     ServeElements(words[1], words[2]);
   } else if (is("serve-dispatcher", 1)) {
@@ -51,7 +55,8 @@ int main(int argc, char** argv) try {
         "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step|elements TRANSPORT, "
         "scenarios planning|graph-large|dispatch|dispatch-batch|job-large, "
         "scenarios many tensors|keys|sessions COUNT, "
-        "or scenarios exchange TRANSPORT eager|announced BYTES COUNT");
+        "scenarios recording TRANSPORT BYTES, "
+        "or scenarios exchange TRANSPORT eager|announced|recorded BYTES COUNT");
   }
   return 0;
 } catch (const std::exception& error) {

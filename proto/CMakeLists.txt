@@ -1,17 +1,18 @@
+# Protobuf aborts a process in which two files have one name, so ours are tensorferry/proto/*.
 set(root ${PROJECT_BINARY_DIR}/generated)
-set(messages control directory graph jobs journal link peer)
+set(protoc protobuf::protoc -Itensorferry/proto=${CMAKE_CURRENT_SOURCE_DIR})
+set(messages control directory graph health jobs journal link peer profiler reflection)
 list(TRANSFORM messages APPEND .proto OUTPUT_VARIABLE protos)
 list(APPEND protos services.proto)
-list(TRANSFORM messages REPLACE ".+" "${root}/proto/\\0.pb.cc")
-set(services ${root}/proto/services.pb.cc ${root}/proto/services.grpc.pb.cc)
+list(TRANSFORM messages REPLACE ".+" "${root}/tensorferry/proto/\\0.pb.cc")
+set(services ${root}/tensorferry/proto/services.pb.cc ${root}/tensorferry/proto/services.grpc.pb.cc)
 string(REPLACE ".cc" ".h" headers "${messages};${services}")
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 
 add_custom_command(
   OUTPUT ${messages} ${services} ${headers}
-  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR} --cpp_out=${root} ${protos}
-  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR} --grpc_out=${root}
-          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+  COMMAND ${protoc} --cpp_out=${root} ${protos}
+  COMMAND ${protoc} --grpc_out=${root} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
           ${CMAKE_CURRENT_SOURCE_DIR}/services.proto
   DEPENDS ${protos})
 

@@ -18,7 +18,6 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/weights.cc)
 target_link_libraries(_core PRIVATE ferry_api absl::cleanup)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
 
 # The build folder's python/ can go on PYTHONPATH.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorferry)

@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/device_manager.h"
+#include "tensorferry/errors.h"
 
 namespace tensorferry {
 
@@ -17,18 +18,27 @@ void Operation::Begin(Rendezvous& rendezvous, const Endpoint& endpoint, absl::Du
   endpoint_ = endpoint;
   place_ = peer().operations.insert(peer().operations.end(), this);
   timeout_ = timeout;
-  deadline_.Set(After(timeout));
+  begun_at_ = Now();
+  deadline_.Set(After(timeout, begun_at_));
+}
+
+std::string Operation::DescribeWithPeer() const {
+  return absl::StrCat(Describe(), " ", peer().text);
+}
+
+std::string Operation::ExplainWait() const {
+  if (!peer().is_anyone && !peer().present() && peer().departure.ok()) {
+    return absl::StrCat(peer().text, " has not joined the session");
+  }
+  if (peer().link != nullptr && !peer().link->is_up()) {
+    return absl::StrCat("the link to ", peer().address.address, " is still being set up");
+  }
+  return DescribeWait();
 }
 
 void Operation::OnDeadline() {
-  std::string cause = DescribeWait();
-  if (!peer().is_anyone && !peer().present() && peer().departure.ok()) {
-    cause = absl::StrCat(peer().text, " has not joined the session");
-  } else if (peer().link != nullptr && !peer().link->is_up()) {
-    cause = absl::StrCat("the link to ", peer().address.address, " is still being set up");
-  }
   Interrupt(Error(absl::StatusCode::kDeadlineExceeded, "timed out after ",
-                  absl::FormatDuration(timeout_), ": ", cause),
+                  absl::FormatDuration(timeout_), ": ", ExplainWait()),
             absl::AbortedError("the other end timed out"));
 }
 
@@ -52,7 +62,21 @@ void Operation::Refuse(const absl::Status& status, std::string_view peer,
   Conclude(InContext(AsRefusal(status), Quoted(peer), session));
 }
 
+[[gnu::noinline]] void Operation::Record(const absl::Status& status) {
+  if (!status.ok() && IsEndOfStream(status)) return;
+  const Summary summary = Summarise();
+  Event event{.begin = begun_at_,
+              .step = summary.key != nullptr ? summary.key->step : 0,
+              .bytes = summary.bytes,
+              .activity = summary.activity,
+              .code = Event::CodeOf(status)};
+  Peer& other = summary.source != nullptr ? *summary.source : peer();
+  if (summary.key != nullptr) return other.Record(engine(), event, summary.key->name);
+  other.Record(engine(), event, engine().timeline().on() ? DescribeWithPeer() : "");
+}
+
 void Operation::Finish(const absl::Status& status) {
+  if (engine().recording()) Record(status);
   deadline_.Cancel();
   peer().operations.erase(place_);
   Conclude(status.ok() ? status : InContext(status, peer().text, peer().session));

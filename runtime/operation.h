@@ -32,6 +32,20 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
   // The peer departed, or the link to it failed.
   virtual void OnPeerLost(const absl::Status& status) = 0;
 
+  // For those who watch.
+  struct Summary {
+    Activity activity = Activity::kCall;
+    uint64_t bytes = 0;
+    const Key* key = nullptr;
+    Peer* source = nullptr;  // If `peer` stands for any.
+  };
+  virtual Summary Summarise() const { return {}; }
+  Instant begun_at() const { return begun_at_; }
+  // Such as `send "x" (step 3) to /job:a/replica:0/task:0`.
+  std::string DescribeWithPeer() const;
+  // Why it has not finished.
+  std::string ExplainWait() const;
+
   // Valid from Begin until it is interrupted or finishes.
   Peer& peer() const { return *endpoint_.peer; }
 
@@ -50,6 +64,7 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
 
  private:
   void OnDeadline();
+  void Record(const absl::Status& status);
   absl::Status InContext(const absl::Status& status, std::string_view peer,
                          std::string_view session) const;
 
@@ -57,6 +72,7 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
   Rendezvous* rendezvous_ = nullptr;
   Endpoint endpoint_;
   RecyclingList<Operation*>::iterator place_;
+  Instant begun_at_;
   absl::Duration timeout_;
   ProgressEngine::Timer deadline_;
 };

@@ -18,8 +18,11 @@ namespace tensorferry {
 class Operation;
 
 // What one session knows of one worker name, whoever holds it at the moment.
-struct Peer {
+struct Peer : std::enable_shared_from_this<Peer> {
   bool present() const { return member_id != 0; }
+  // Tells the meters and the timeline of something with this peer that has just ended. It fills in
+  // the end and the transport.
+  void Record(ProgressEngine& engine, Event& event, std::string_view what);
 
   std::string session;  // For errors.
   std::string text;     // The name in full.
@@ -31,6 +34,8 @@ struct Peer {
   PeerAddress address;
   std::vector<DeviceId> devices;
 
+  Transport transport = Transport::kAuto;  // Of its latest link.
+  Timeline::ScopeMemo scope;
   std::shared_ptr<Link> link;
   std::shared_ptr<SendChannel> outbound;
   std::shared_ptr<ReceiveChannel> inbound;
@@ -39,6 +44,16 @@ struct Peer {
   RecyclingList<Operation*> operations;  // The unfinished ones that name it, oldest first.
   absl::flat_hash_set<std::string> streams_ended_here;
 };
+
+inline void Peer::Record(ProgressEngine& engine, Event& event, std::string_view what) {
+  // Reading the clock would add 2% to a small message, which ends in the poll that brought it.
+  const bool is_quick = event.code == 0 && event.bytes < (32 << 10);
+  event.end = is_quick ? std::max(engine.polled_at(), event.begin) : Now();
+  event.transport = transport;
+  Meters& meters = engine.meters();
+  if (meters.counts_transfers && IsTransfer(event.activity)) meters.Count(event);
+  if (engine.timeline().on()) engine.timeline().Add(event, what, session, text, &scope);
+}
 
 // A parsed `to` or `source`.
 struct Endpoint {

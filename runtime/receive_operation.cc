@@ -69,7 +69,8 @@ bool ReceiveOperation::Accepts(const Envelope& envelope) const {
          Agree(device_, envelope.destination_device);
 }
 
-absl::Status ReceiveOperation::Prepare(const Peer& source, const Envelope& envelope) {
+absl::Status ReceiveOperation::Prepare(Peer& source, const Envelope& envelope) {
+  if (peer().is_anyone) chosen_source_ = source.shared_from_this();
   if (message_.source != source.text) message_.source = source.text;
   if (!envelope.meta.empty()) message_.meta = envelope.meta;
   message_.is_group = envelope.kind == Envelope::Kind::kGroup;
@@ -150,6 +151,7 @@ void ReceiveOperation::Complete(const absl::Status& status) {
     const absl::Status& outcome = status.ok() ? last_writes : status;
     if (!outcome.ok()) Unprepare();
     Finish(outcome);
+    if (chosen_source_ != nullptr) engine().Retire(std::move(chosen_source_));
   };
   landing_ == nullptr ? finish(absl::OkStatus())
                       : std::exchange(landing_, nullptr)->ReleaseDestination(finish);

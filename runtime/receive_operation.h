@@ -33,6 +33,9 @@ class ReceiveOperation : public Operation {
   bool has_message() const { return landing_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
+  Summary Summarise() const override {
+    return {Activity::kReceive, payload_.size(), &key_, chosen_source_.get()};
+  }
   void OnPeerPresent() override;
   void OnPeerLost(const absl::Status& status) override;
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
@@ -50,7 +53,7 @@ class ReceiveOperation : public Operation {
   // Whether the devices that both ends named agree.
   bool Accepts(const Envelope& envelope) const;
   // Makes `payload_` the place for that message's bytes.
-  absl::Status Prepare(const Peer& source, const Envelope& envelope);
+  absl::Status Prepare(Peer& source, const Envelope& envelope);
   absl::Status FitDestinations(const Envelope& envelope);
   absl::Status Allocate(const Envelope& envelope);
   void Unprepare();
@@ -68,7 +71,8 @@ class ReceiveOperation : public Operation {
   GpuEvents earlier_work_;
   Payload payload_;
   Message message_;
-  bool settled_ = false;  // It may still wait for writes to its buffers to end.
+  std::shared_ptr<Peer> chosen_source_;  // If it takes from any.
+  bool settled_ = false;                 // It may still wait for writes to its buffers to end.
 
   // The match table's.
   uint64_t ticket_ = 0;

@@ -136,7 +136,10 @@ std::shared_ptr<Peer> Rendezvous::PeerNamed(const WorkerName& name) {
 // Links and channels.
 
 Link& Rendezvous::LinkTo(Peer& peer) {
-  if (peer.link == nullptr) peer.link = links_.Connect(peer.address);
+  if (peer.link == nullptr) {
+    peer.link = links_.Connect(peer.address);
+    peer.transport = peer.link->path().transport;
+  }
   return *peer.link;
 }
 
@@ -161,6 +164,7 @@ bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
     return true;
   }
   Peer& peer = *found->second;
+  peer.transport = channel->transport();
   if (channel->route().for_calls != 0) return calls_.Attach(peer, channel), true;
   if (peer.inbound != nullptr) peer.inbound->Refuse(stranger, stranger);
   peer.inbound = channel;
@@ -174,7 +178,10 @@ Peer* Rendezvous::PeerOn(const Link& link) const {
 }
 
 void Rendezvous::OnLinkUp(const Link& link) {
-  if (const Peer* peer = PeerOn(link)) ForEachOperation(*peer, std::mem_fn(&Operation::OnLinkUp));
+  Peer* peer = PeerOn(link);
+  if (peer == nullptr) return;
+  peer->transport = link.path().transport;
+  ForEachOperation(*peer, std::mem_fn(&Operation::OnLinkUp));
 }
 
 void Rendezvous::OnLinkFailed(const Link& link, const absl::Status& status) {
@@ -289,6 +296,13 @@ size_t Rendezvous::CountUnfinished() const {
   size_t count = anyone_.peer->operations.size() + calls_.CountUnfinished();
   for (const auto& [name, peer] : peers_) count += peer->operations.size();
   return count;
+}
+
+void Rendezvous::ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) const {
+  for (Operation* operation : anyone_.peer->operations) visit(*operation);
+  for (const auto& [name, peer] : peers_) {
+    for (Operation* operation : peer->operations) visit(*operation);
+  }
 }
 
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {

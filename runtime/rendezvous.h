@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 #include "dataplane/link_manager.h"
@@ -54,6 +55,8 @@ class Rendezvous {
   // What a peer that asks for something new is told.
   absl::Status CheckServing() const;
   size_t CountUnfinished() const;
+  // `visit` must not end any.
+  void ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) const;
 
   void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
   const DeviceManager& devices() const { return devices_; }

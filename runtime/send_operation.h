@@ -23,6 +23,10 @@ class SendOperation : public Operation, public Outgoing {
   absl::Status CheckDevices(const DeviceManager& devices) const;
 
   std::optional<int64_t> step() const override;
+  Summary Summarise() const override {
+    return {is_end() ? Activity::kCall : Activity::kSend, envelope.payload_size,
+            is_end() ? nullptr : &envelope.key};
+  }
   void OnPeerPresent() override;
   void OnPeerLost(const absl::Status& status) override;
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;

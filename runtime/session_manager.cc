@@ -113,13 +113,13 @@ void SessionManager::ClearContainers(const v1::ResourceReset& reset) {
   }
 }
 
-std::vector<std::string> SessionManager::Names() const {
-  std::vector<std::string> names;
+std::vector<const WorkerSession*> SessionManager::List() const {
+  std::vector<const WorkerSession*> list;
   for (const auto& [handle, session] : sessions_) {
-    if (handle != kDefaultHandle) names.push_back(session->name);
+    if (handle != kDefaultHandle) list.push_back(session.get());
   }
-  std::sort(names.begin(), names.end());
-  return names;
+  std::ranges::sort(list, {}, &WorkerSession::name);
+  return list;
 }
 
 }  // namespace tensorferry

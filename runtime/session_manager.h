@@ -20,8 +20,22 @@
 
 namespace tensorferry {
 
+// A join that waits for members.
+struct MemberWait {
+  std::map<std::string, int> wanted;
+  Instant since = Now();
+};
+
 // One worker's part of a session.
 struct WorkerSession {
+  // It is among `member_waits` while the result lives.
+  std::shared_ptr<const MemberWait> NoteMemberWait(const std::map<std::string, int>& wanted) {
+    auto wait = std::make_shared<const MemberWait>(MemberWait{wanted});
+    std::erase_if(member_waits, [](const auto& earlier) { return earlier.expired(); });
+    member_waits.push_back(wait);
+    return wait;
+  }
+
   std::string name;
   DeviceManager devices;
   Rendezvous* rendezvous = nullptr;
@@ -32,6 +46,7 @@ struct WorkerSession {
   uint64_t id = 0;  // The session's, at the master.
   Membership membership = {};
   std::vector<std::weak_ptr<ChangeQueue>> watchers = {};
+  std::vector<std::weak_ptr<const MemberWait>> member_waits = {};
   int holders = 0;             // The Session objects on it.
   std::stop_source left = {};  // Requested when this worker leaves by its own choice.
 };
@@ -71,7 +86,8 @@ class SessionManager {
   // Of the worker's own devices, which shared sessions borrow.
   void ClearContainers(const v1::ResourceReset& reset);
 
-  std::vector<std::string> Names() const;
+  // By name, without the default one.
+  std::vector<const WorkerSession*> List() const;
 
  private:
   void Add(uint64_t handle, std::string name, DeviceManager devices);

@@ -28,13 +28,14 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 # Where each library's headers may be included, besides tests/ and perf/.
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/", "graph/", "jobs/"],
-    r"sqlite3|openssl/": ["control/"],
+    r"sqlite3|openssl/|event2/": ["control/"],
+    r"prometheus/": ["base/"],
     r"uc[mpst]/|infiniband/|rdma/": ["dataplane/"],
     r"cuda[._/]|nvml": ["devices/cuda/"],
     r"google/protobuf/": [
         f"{folder}/" for folder, depth in LAYER_OF.items() if depth >= LAYER_OF["proto"]
     ],
-    r"nlohmann/": ["formats/", "cli/"],
+    r"nlohmann/": ["formats/", "control/", "cli/"],
     r"CLI/": ["cli/"],
     r"g(test|mock)/": [],
 }

@@ -40,7 +40,7 @@ apt_install() {
 install_build_tools() {
   apt_install g++ cmake ninja-build ccache pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev \
     protobuf-compiler protobuf-compiler-grpc libucx-dev libcli11-dev nlohmann-json3-dev \
-    libibverbs-dev libsqlite3-dev libssl-dev libgtest-dev libgmock-dev
+    libibverbs-dev libsqlite3-dev libssl-dev libevent-dev prometheus-cpp-dev libgtest-dev libgmock-dev
 }
 
 # Builds the given targets.
@@ -79,6 +79,19 @@ use_python_package() {
 }
 
 find_conda() { type -P micromamba || type -P mamba || type -P conda; }
+
+# Puts the programs that tests need and Debian lacks on the PATH, where conda can bring them.
+use_conda_tools() {
+  local prefix=$root/build/tools conda
+  conda=$(find_conda) || return 0  # Their tests then skip, and say why.
+  if [[ ! -x $prefix/bin/grpcurl || ! -x $prefix/bin/kubectl ]]; then
+    say "installing grpcurl and kubectl into build/tools"
+    rm -rf "$prefix"
+    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+      grpcurl kubernetes-client >&2
+  fi
+  PATH=$PATH:$prefix/bin
+}
 
 # Makes the programs that follow load the current UCX from conda-forge. UCX keeps its ABI, so nothing
 # is built again.

@@ -44,6 +44,7 @@ ferry_tests(unit
   strided_test.cc
   tensor_file_test.cc
   text_and_network_test.cc
+  timeline_test.cc
   LINKS ferry_jobs ferry_bench GTest::gmock_main)
 
 # Several workers in one process.

@@ -93,6 +93,8 @@ UcxVersion LoadedUcxVersion() {
   return version;
 }
 
+const char* LoadedUcxRelease() { return ucp_get_version_string(); }
+
 absl::Status UcxError(std::string_view what, ucs_status_t status) {
   return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status));
 }

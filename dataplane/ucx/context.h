@@ -23,6 +23,8 @@ inline constexpr UcxVersion kUcxWithNewProtocols = {1, 16};
 
 // Of the library in this process, which may be newer than the headers.
 UcxVersion LoadedUcxVersion();
+// Such as "1.13.1".
+const char* LoadedUcxRelease();
 
 absl::Status UcxError(std::string_view what, ucs_status_t status);
 

@@ -29,7 +29,7 @@ class UcxFactory : public LaneFactory {
 
  protected:
   UcxWorkerSource workers_;
-  const std::shared_ptr<UcxContext> context_;
+  std::shared_ptr<UcxContext> context_;
   const LaneTuning tuning_;
 };
 
@@ -47,13 +47,31 @@ class SharedMemoryFactory : public UcxFactory {
 
 class TcpFactory : public UcxFactory {
  public:
-  TcpFactory(ProgressEngine& engine, std::shared_ptr<UcxContext> context, const LaneTuning& tuning,
-             NetworkInterface interface)
-      : UcxFactory(engine, std::move(context), tuning),
+  TcpFactory(ProgressEngine& engine, std::vector<UcxSetting> settings, const LaneTuning& tuning,
+             NetworkInterface interface, const PortRange& ports)
+      : UcxFactory(engine, nullptr, tuning),
+        settings_(std::move(settings)),
         interface_(std::move(interface)),
-        remark_(RemarkOnInterface(interface_, ListInterfaces())) {}
+        remark_(RemarkOnInterface(interface_, ListInterfaces())),
+        ports_(ports) {}
+
+  // UCX is given one port: given a range of which none is free, it tries for ever.
+  absl::Status MakeContext() {
+    HostPort address{interface_.address, 0};
+    FERRY_ASSIGN_OR_RETURN(FileDescriptor claim, ClaimPort(address, ports_, Lingering::kInTheWay));
+    std::vector<UcxSetting> settings = settings_;
+    if (!ports_.any()) settings.push_back({"TCP_PORT_RANGE", absl::StrCat(address.port), kDerived});
+    FERRY_ASSIGN_OR_RETURN(context_, UcxContext::Create(settings));
+    claim_ = std::move(claim);
+    address_ = std::move(address);
+    return absl::OkStatus();
+  }
 
   absl::StatusOr<OpenedLane> Open() override {
+    // The port was given up with the last lane, whose connections may still linger on it.
+    if (!ports_.any() && workers_.idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
+      FERRY_RETURN_IF_ERROR(MakeContext());
+    }
     // One port, and one system call to poll every lane.
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(context_));
     return OpenedLane{std::make_shared<UcxLane>(std::move(worker), tuning_), interface_.name,
@@ -61,8 +79,12 @@ class TcpFactory : public UcxFactory {
   }
 
  private:
+  const std::vector<UcxSetting> settings_;
   const NetworkInterface interface_;
   const std::string remark_;
+  const PortRange ports_;
+  HostPort address_;
+  FileDescriptor claim_;
 };
 
 }  // namespace
@@ -85,7 +107,8 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEng
 }
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
-                                                            const NetworkInterface& interface) {
+                                                            const NetworkInterface& interface,
+                                                            const PortRange& ports) {
   LaneTuning tuning = kTcpTuning;
   if (const std::optional<std::string> chosen = UcxVariable("TCP_TX_SEG_SIZE")) {
     tuning.segment = ParseByteSize(*chosen).value_or(0);
@@ -113,8 +136,10 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engi
     settings.push_back({"TCP_AF_PRIO", "inet6,inet", kDefault});
   if (LoadedUcxVersion() >= UcxVersion{1, 16})
     settings.push_back({"TCP_BRIDGE_ENABLE", "y", kDefault});
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxContext> context, UcxContext::Create(settings));
-  return std::make_unique<TcpFactory>(engine, std::move(context), tuning, interface);
+  auto factory =
+      std::make_unique<TcpFactory>(engine, std::move(settings), tuning, interface, ports);
+  FERRY_RETURN_IF_ERROR(factory->MakeContext());
+  return factory;
 }
 
 }  // namespace tensorferry

@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/network.h"
+#include "base/port_range.h"
 #include "dataplane/lane.h"
 #include "dataplane/progress_engine.h"
 #include "tensorferry/path.h"
@@ -24,6 +25,7 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& eng
                                                              const RdmaGpus& gpus);
 
 absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
-                                                            const NetworkInterface& interface);
+                                                            const NetworkInterface& interface,
+                                                            const PortRange& ports = {});
 
 }  // namespace tensorferry

@@ -3,12 +3,16 @@
 #include <sys/mman.h>
 #include <ucm/api/ucm.h>
 
+#include <atomic>
+
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/frame.h"
 
 namespace tensorferry {
 namespace {
+
+std::atomic<uint64_t> pinned_bytes = 0;
 
 // UCX's cache goes by address, and its hooks can miss GPU memory being freed. A buffer id is never
 // used again, so a new one tells us to drop whatever UCX has at that address.
@@ -47,6 +51,7 @@ UcxPinnedRange::~UcxPinnedRange() {
         std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
   } else if (handle != nullptr) {
     ucp_mem_unmap(context->get(), handle);
+    pinned_bytes -= range.size();
   }
 }
 
@@ -111,6 +116,7 @@ absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range, 
   size_t key_size = 0;
   if (status == UCS_OK) {
     pinned->handle = handle;
+    pinned_bytes += range.size();
     status = ucp_rkey_pack(context_->get(), handle, &key, &key_size);
   }
   if (status != UCS_OK) {
@@ -127,6 +133,8 @@ absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range, 
   }
   return pinned;
 }
+
+uint64_t CountPinnedBytes() { return pinned_bytes; }
 
 bool UcxSeesUnmapping() {
   // UCX reports what mremap moves away, but not what it lands on.

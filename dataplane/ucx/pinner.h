@@ -60,6 +60,9 @@ class UcxPinner : public MemoryPinner {
   std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;
 };
 
+// By every pinner of this process, without what only UCX's cache holds.
+uint64_t CountPinnedBytes();
+
 // Whether UCX's hooks see memory being unmapped in this process.
 bool UcxSeesUnmapping();
 

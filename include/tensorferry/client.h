@@ -16,6 +16,7 @@
 #include "tensorferry/job.h"
 #include "tensorferry/options.h"
 #include "tensorferry/path.h"
+#include "tensorferry/trace.h"
 
 namespace tensorferry {
 
@@ -57,9 +58,21 @@ struct WorkerInfo {
   std::vector<LinkInfo> links;
 };
 
+// Something that has begun and not ended. The texts are for people, and may change.
+struct WaitInfo {
+  std::string worker;
+  std::string session;
+  std::string what;   // Such as `receive "x" from /job:a/replica:0/task:0`.
+  std::string cause;  // Such as "no such message has been sent".
+  absl::Duration waited;
+};
+
 struct ClusterInfo {
   std::vector<WorkerInfo> workers;
   std::vector<SessionInfo> sessions;
+  // Longest first: up to 100 from each worker, and as many from the master.
+  std::vector<WaitInfo> waits;
+  uint64_t waiting = 0;  // How many there are in all.
 };
 
 struct ClientOptions {
@@ -112,6 +125,9 @@ class TENSORFERRY_API Client {
   absl::StatusOr<std::vector<OpInfo>> ListOps(std::string_view session = {},
                                               const CallOptions& options = {});
   absl::StatusOr<ClusterInfo> Describe(const CallOptions& options = {});
+  // Returns once the master and its workers record transfers, steps and tasks, for one timeline at
+  // `path` that Perfetto opens. Later workers are included. One trace records at a time.
+  absl::StatusOr<Trace> StartTrace(const std::string& path, const CallOptions& options = {});
 
   // Repeatable with the same contents; with others, a name in use is ALREADY_EXISTS.
   absl::Status CreateDataset(std::string_view name, const Dataset& dataset,

@@ -28,6 +28,8 @@ struct MasterOptions {
   std::string state_dir = {};
   // The master stops once nobody has called it for this long.
   absl::Duration watchdog = absl::InfiniteDuration();
+  // Where to serve Prometheus's metrics, in plain HTTP: "HOST:PORT", or "HOST" for port 7421.
+  std::string metrics = {};
 };
 
 // Keeps track of workers and sessions, and never sees a tensor. Dropping it stops it.
@@ -40,7 +42,8 @@ class TENSORFERRY_API Master {
   Master& operator=(Master&&) noexcept;
   ~Master();
 
-  const std::string& address() const;  // With the bound port.
+  const std::string& address() const;          // With the bound port.
+  const std::string& metrics_address() const;  // Likewise; empty if it serves none.
 
   // Repeatable. Transfers between connected workers go on.
   void Stop();

@@ -14,4 +14,5 @@
 #include "tensorferry/session.h"
 #include "tensorferry/step.h"
 #include "tensorferry/tensor.h"
+#include "tensorferry/trace.h"
 #include "tensorferry/worker.h"

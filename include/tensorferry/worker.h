@@ -46,6 +46,11 @@ struct WorkerOptions {
   std::string advertise = {};
   // The network interface for tensors over TCP. Unset: the one that routes to the master.
   std::string data_interface = {};
+  // The ports that it may take where none is named, such as "7500-7599": one each for control,
+  // tensors over TCP, and metrics. Unset: any.
+  std::string ports = {};
+  // Where to serve Prometheus's metrics, in plain HTTP: "HOST:PORT", or "HOST" for a free port.
+  std::string metrics = {};
   RdmaOptions rdma = {};
   GpuOptions gpu = {};
   Credentials credentials = Credentials::FromEnvironment();
@@ -105,8 +110,9 @@ class TENSORFERRY_API Worker {
   Worker& operator=(Worker&&) noexcept;
   ~Worker();
 
-  const std::string& name() const;     // In full: "/job:J/replica:R/task:T".
-  const std::string& address() const;  // What peers dial.
+  const std::string& name() const;             // In full: "/job:J/replica:R/task:T".
+  const std::string& address() const;          // What peers dial.
+  const std::string& metrics_address() const;  // What Prometheus dials; empty if it serves none.
 
   // Creates the session or attaches to it.
   absl::StatusOr<Session> Join(std::string_view session, const JoinOptions& options = {});

@@ -125,6 +125,7 @@ WorkerOptions OnOtherPorts(WorkerOptions options) {
                                  .host;
     *address = host.empty() ? "" : HostPort{host, 0}.ToString();
   }
+  options.metrics.clear();
   return options;
 }
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import cost, ethernet, graphs, jobs, peers, scaling, sharing, transfers
+from . import cost, ethernet, graphs, jobs, peers, recording, scaling, sharing, transfers
 from .libraries import Unavailable, version_of
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     "ethernet": ethernet.targets,
     "scaling": scaling.targets,
     "cost": cost.targets,
+    "recording": recording.targets,
     "sharing": sharing.targets,
     "graphs": graphs.targets,
     "jobs": jobs.targets,

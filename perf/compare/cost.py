@@ -40,8 +40,8 @@ def number_in(pattern: str, text: str) -> float:
     return float(re.findall(pattern, text)[-1].replace(",", ""))
 
 
-def instructions(exchange: Exchange) -> float:
-    report = exchange.diagnostics("valgrind", "--tool=callgrind", "--fair-sched=yes")
+def instructions(exchange: Exchange, options: tuple[str, ...] = ()) -> float:
+    report = exchange.diagnostics("valgrind", "--tool=callgrind", "--fair-sched=yes", *options)
     return number_in(r"I +refs: +([\d,]+)", report)
 
 

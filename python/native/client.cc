@@ -31,7 +31,12 @@ nb::tuple Describe(Client& client, Seconds timeout) {
                                   links, worker.lame_duck));
   }
   for (const SessionInfo& session : cluster.sessions) sessions.append(ToTuple(session));
-  return nb::make_tuple(workers, sessions);
+  nb::list waits;
+  for (const WaitInfo& wait : cluster.waits) {
+    waits.append(nb::make_tuple(Text(wait.worker), Text(wait.session), Text(wait.what),
+                                Text(wait.cause), absl::ToDoubleSeconds(wait.waited)));
+  }
+  return nb::make_tuple(workers, sessions, waits, cluster.waiting);
 }
 
 nb::list ListOps(Client& client, const std::string& session, Seconds timeout) {
@@ -42,6 +47,25 @@ nb::list ListOps(Client& client, const std::string& session, Seconds timeout) {
         nb::make_tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers, op.kind));
   }
   return rows;
+}
+
+// Dropping a trace calls every server once more.
+struct HeldTrace {
+  nb::tuple Finish() {
+    absl::StatusOr<TraceInfo> outcome;
+    WithoutGil([&] { outcome = trace->Finish(); });
+    const TraceInfo info = Checked(std::move(outcome));
+    return nb::make_tuple(info.servers, info.spans, info.dropped, info.problems);
+  }
+
+  std::unique_ptr<Trace, void (*)(Trace*)> trace;
+};
+
+HeldTrace StartTrace(Client& client, const nb::bytes& path, Seconds timeout) {
+  const std::string name(path.c_str(), path.size());
+  Trace trace = Checked(
+      CallMaster(timeout, [&](const CallOptions& call) { return client.StartTrace(name, call); }));
+  return {{new Trace(std::move(trace)), [](Trace* unused) { WithoutGil([&] { delete unused; }); }}};
 }
 
 // One Client::Coordinate, on a thread of its own. It stands still where the hook would run, so that
@@ -110,6 +134,7 @@ void BindClient(nb::module_& module) {
       .def(nb::init<Client&, Seconds>(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
       .def("await_lame_ducks", &Coordination::AwaitLameDucks)
       .def("dismiss", &Coordination::Dismiss);
+  nb::class_<HeldTrace>(module, "Trace").def("finish", &HeldTrace::Finish);
   nb::class_<Client>(module, "Client")
       .def("create_session",
            [](Client& client, const std::string& name, const Graph& graph, const nb::dict& given,
@@ -155,6 +180,7 @@ void BindClient(nb::module_& module) {
                return client.ListDevices(session, call);
              }));
            })
+      .def("start_trace", &StartTrace)
       .def("list_ops", &ListOps)
       .def("describe", &Describe);
 }

@@ -1,6 +1,7 @@
 // tensorferry._core: the C++ API with plain arguments. The Python files give it its shape.
 
 #include "base/launch.h"
+#include "base/version.h"
 #include "devices/gpu.h"
 #include "python/native/calls.h"
 #include "python/native/client.h"
@@ -41,6 +42,8 @@ Worker StartWorker(const nb::dict& given) {
   Read(given, "listen", options.listen);
   Read(given, "advertise", options.advertise);
   Read(given, "data_interface", options.data_interface);
+  Read(given, "ports", options.ports);
+  Read(given, "metrics", options.metrics);
   Read(given, "insecure", options.insecure);
   Read(given, "eager_limit", options.eager_limit);
   Read(given, "receive_budget", options.receive_budget);
@@ -81,6 +84,7 @@ void BindWorker(nb::module_& module) {
   nb::class_<Worker>(module, "Worker")
       .def_prop_ro("name", &Worker::name)
       .def_prop_ro("address", &Worker::address)
+      .def_prop_ro("metrics_address", &Worker::metrics_address)
       .def("join",
            [](Worker& worker, const std::string& session,
               const std::map<std::string, int>& wait_for, const nb::dict& given, Seconds timeout) {
@@ -109,12 +113,14 @@ void BindMaster(nb::module_& module) {
     Read(given, "heartbeat_misses", options.heartbeat_misses);
     Read(given, "session_lease", options.session_lease);
     Read(given, "max_sessions", options.max_sessions);
+    Read(given, "metrics", options.metrics);
     Read(given, "state_dir", options.state_dir);
     Read(given, "watchdog", options.watchdog);
     return Checked(Interruptibly([&](const std::stop_token&) { return Master::Start(options); }));
   });
   nb::class_<Master>(module, "Master")
       .def_prop_ro("address", &Master::address)
+      .def_prop_ro("metrics_address", &Master::metrics_address)
       .def("wait", &AwaitStop<Master>)
       .def("stop", [](Master& master) { WithoutGil([&] { master.Stop(); }); });
 }
@@ -140,7 +146,7 @@ void BindLaunch(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace tensorferry::python;
   nb::set_leak_warnings(false);  // A daemon thread may hold objects to the end.
-  module.attr("VERSION") = TENSORFERRY_VERSION;
+  module.attr("VERSION") = tensorferry::Version();
   module.attr("DEFAULT_PORT") = tensorferry::kDefaultMasterPort;
   module.def("set_error_types", &SetErrorTypes);
   BindEvents(module);

@@ -1,7 +1,7 @@
 """Moves tensors between processes over shared memory, RDMA or TCP."""
 
 from . import _core
-from ._client import Client, ClusterInfo, OpInfo, SessionInfo, WorkerInfo
+from ._client import Client, ClusterInfo, OpInfo, SessionInfo, WaitInfo, WorkerInfo
 from ._consumer import Consumer
 from ._credentials import Tls
 from ._datasets import Dataset, DatasetInfo, Task, ranges
@@ -29,6 +29,7 @@ from ._results import Tensor
 from ._session import ANY, Message, Path, Session
 from ._shards import Shard
 from ._steps import Callable, PartialRun
+from ._trace import Trace, TraceInfo
 from ._watch import MemberChange, MemberWatch
 from ._worker import Registration, Worker
 
@@ -78,7 +79,10 @@ __all__ = [
     "Task",
     "Tensor",
     "Tls",
+    "Trace",
+    "TraceInfo",
     "Unavailable",
+    "WaitInfo",
     "Worker",
     "WorkerHistory",
     "WorkerInfo",

@@ -1,5 +1,6 @@
 """The control plane's own calls."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,11 +15,12 @@ from ._arguments import (
     text,
     whole,
 )
-from ._credentials import Tls, credentials
+from ._credentials import FilePath, Tls, credentials
 from ._errors import Cancelled, InvalidArgument
 from ._graph import Graph, native_graph
 from ._jobs import JobCalls
 from ._session import Path
+from ._trace import Trace
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,24 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
+class WaitInfo:
+    """Something that has begun and not ended. The texts are for people, and may change."""
+
+    worker: str
+    session: str
+    what: str
+    cause: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class ClusterInfo:
     workers: list[WorkerInfo]
     sessions: list[SessionInfo]
+    waits: list[WaitInfo]
+    """Longest first: up to 100 from each worker, and as many from the master."""
+    waiting: int
+    """How many there are in all."""
 
 
 class Client(JobCalls):
@@ -188,14 +205,24 @@ class Client(JobCalls):
 
     def describe(self, *, timeout: Timeout = None) -> ClusterInfo:
         """What `tensorferry status` shows."""
-        workers, sessions = self._native.describe(seconds(timeout))
+        workers, sessions, waits, waiting = self._native.describe(seconds(timeout))
         return ClusterInfo(
             [
                 WorkerInfo(*row[:5], {peer: Path(*path) for peer, path in row[5].items()}, row[6])
                 for row in workers
             ],
             [SessionInfo(*row) for row in sessions],
+            [WaitInfo(*row) for row in waits],
+            waiting,
         )
+
+    def trace(self, path: FilePath, *, timeout: Timeout = None) -> Trace:
+        """Has the master and its workers record transfers, steps and tasks, for Perfetto.
+
+        The file is written at the end of a `with` block, or by `finish`. Workers that start later
+        are included. One trace records at a time.
+        """
+        return Trace(self._native.start_trace(os.fsencode(path), seconds(timeout)))
 
     def close(self) -> None:
         """Lets go of its sessions. Repeatable."""

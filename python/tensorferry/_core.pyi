@@ -12,6 +12,7 @@ Received: TypeAlias = tuple[str, bytes, Any]
 Placed: TypeAlias = tuple[str, View, tuple[int, ...], tuple[int, ...]]
 _Path: TypeAlias = tuple[str, str, str, str, str]
 _Session: TypeAlias = tuple[str, int, list[str], int, int, int, list[float]]
+_Wait: TypeAlias = tuple[str, str, str, str, float]
 _Op: TypeAlias = tuple[str, list[str], list[str], bool, bool, list[str], str]
 # Destinations, device, timeout and stream.
 _StepOptions: TypeAlias = tuple[list[View], str, float | None, int]
@@ -184,6 +185,7 @@ class OpQueue:
 class Worker:
     name: str
     address: str
+    metrics_address: str
     def join(
         self, name: str, wait_for: dict[str, int], create: Options, timeout: float | None, /
     ) -> Session: ...
@@ -194,6 +196,7 @@ class Worker:
 
 class Master:
     address: str
+    metrics_address: str
     def wait(self, seconds: float, /) -> bool: ...
     def stop(self) -> None: ...
 
@@ -212,7 +215,13 @@ class Client:
     def shutdown_master(self, timeout: float | None, /) -> None: ...
     def list_devices(self, session: str, timeout: float | None, /) -> list[str]: ...
     def list_ops(self, session: str, timeout: float | None, /) -> list[_Op]: ...
-    def describe(self, timeout: float | None, /) -> tuple[list[_Worker], list[_Session]]: ...
+    def describe(
+        self, timeout: float | None, /
+    ) -> tuple[list[_Worker], list[_Session], list[_Wait], int]: ...
+    def start_trace(self, path: bytes, timeout: float | None, /) -> Trace: ...
+
+class Trace:
+    def finish(self) -> tuple[list[str], int, int, list[str]]: ...
 
 class Consumer:
     epochs: int

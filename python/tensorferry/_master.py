@@ -24,10 +24,12 @@ class Master:
         max_sessions: The most sessions at once. By default, 10,000.
         state_dir: A folder in which sessions, datasets and jobs outlive the master.
         watchdog: It stops once nobody has called it for this many seconds.
+        metrics: Where to serve Prometheus's metrics: "HOST:PORT", or "HOST" for port 7421.
     """
 
     address: str
     """With the bound port."""
+    metrics_address: str | None
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Master:
         max_sessions: int | None = None,
         state_dir: FilePath | None = None,
         watchdog: Timeout = None,
+        metrics: str | None = None,
     ) -> None:
         _events.start()
         self._native = native = _core.start_master(
@@ -54,10 +57,12 @@ class Master:
                 "max_sessions": max_sessions,
                 "state_dir": None if state_dir is None else os.fspath(state_dir),
                 "watchdog": seconds(watchdog),
+                "metrics": metrics,
             }
             | credentials(token, tls)
         )
         self.address = native.address
+        self.metrics_address = native.metrics_address or None
         self._stop = weakref.finalize(self, native.stop)
 
     def __enter__(self) -> "Master":

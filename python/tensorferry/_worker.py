@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -60,6 +61,14 @@ def _paths(one_or_more: Path | Iterable[Path]) -> list[str]:
     return [os.fspath(path) for path in paths]
 
 
+def _port_range(ports: str | range | None) -> str | None:
+    if not isinstance(ports, range):
+        return ports
+    if ports.step != 1:
+        raise InvalidArgument(f"ports must be consecutive, unlike {ports}")
+    return f"{ports.start}-{ports.stop - 1}"
+
+
 def _stop(
     native: _core.Worker,
     ops: _core.OpQueue,
@@ -97,6 +106,8 @@ class Worker:
         listen: Where its control service listens. By default, on the route to the master.
         advertise: What peers dial, if not that. "%port%" stands for the bound port.
         data_interface: The network interface for tensors over TCP.
+        ports: Those that it may take where none is named: "7500-7599", or a range. By default, any.
+        metrics: Where to serve Prometheus's metrics: "HOST:PORT", or "HOST" for a free port.
         gpus: The GPUs to use, by CUDA's numbers. By default, all.
         allow_staging: If false, GPU memory that has no direct path is an error.
         eager_limit: Messages under this many bytes do not wait for their receive.
@@ -109,6 +120,7 @@ class Worker:
     name: str
     """In full: "/job:J/replica:R/task:T"."""
     address: str
+    metrics_address: str | None
     task: int
     device: str
     """Such as "cuda:1" if it was given one GPU, or else "cpu"."""
@@ -136,6 +148,8 @@ class Worker:
         listen: str | None = None,
         advertise: str | None = None,
         data_interface: str | None = None,
+        ports: str | range | None = None,
+        metrics: str | None = None,
         gpus: Iterable[int] | None = None,
         allow_staging: bool = True,
         eager_limit: int | None = None,
@@ -170,6 +184,8 @@ class Worker:
                 "listen": listen,
                 "advertise": advertise,
                 "data_interface": data_interface,
+                "ports": _port_range(ports),
+                "metrics": metrics,
                 "gpus": gpus,
                 "allow_staging": allow_staging,
                 "eager_limit": eager_limit,
@@ -190,6 +206,7 @@ class Worker:
         op_threads.start()
         self.name = self._native.name
         self.address = self._native.address
+        self.metrics_address = self._native.metrics_address or None
         self.task = int(self.name.rpartition(":")[2])
         self.device = f"cuda:{gpus[0]}" if gpus and len(gpus) == 1 else "cpu"
 
@@ -200,7 +217,8 @@ class Worker:
         """Takes task and GPU from torchrun, Open MPI, Slurm or a Kubernetes indexed Job.
 
         Without `master` or TENSORFERRY_MASTER, rank 0 embeds a master, and `job` may be left as
-        "worker". `options` are the constructor's.
+        "worker". `options` are the constructor's; TENSORFERRY_PORTS, _METRICS and _INSECURE stand
+        in for theirs.
         """
         _events.start()
         if (launch := _core.read_launch()) is None:
@@ -214,6 +232,8 @@ class Worker:
             raise InvalidArgument("launches that share a master must each name their job=")
         insecure = os.environ.get("TENSORFERRY_INSECURE", "").lower() in ("1", "true", "yes", "on")
         insecure = options.setdefault("insecure", insecure)
+        options.setdefault("ports", os.environ.get("TENSORFERRY_PORTS"))
+        metrics = options.setdefault("metrics", os.environ.get("TENSORFERRY_METRICS"))
         guards = {"token": options.get("token"), "tls": options.get("tls")}
         if "gpus" not in options and (count := _core.count_gpus()):
             options["gpus"] = [launch.local_rank % count]
@@ -223,7 +243,8 @@ class Worker:
             if not master:
                 master, listen = launch.place_master(credentials(**guards), bool(insecure))
                 if launch.rank == 0:
-                    own = on_failure.enter_context(_embed(listen, insecure=insecure, **guards))
+                    own = _embed(listen, insecure=insecure, metrics=_host_of(metrics), **guards)
+                    on_failure.enter_context(own)
                     embedded = [(own, {"master": master} | guards)]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
             on_failure.pop_all()
@@ -329,6 +350,14 @@ class Worker:
         self._stop()
         for session in list(self._sessions):
             session._stop_sharing()
+
+
+def _host_of(address: str | None) -> str | None:
+    """Without its port, which is the worker's."""
+    if address is None or (address.count(":") > 1 and "]:" not in address):
+        return address
+    host = re.sub(r"(^|:)\d+/?$", "", address.strip())
+    return host or ("127.0.0.1" if address else None)
 
 
 def _embed(listen: str, **options: Any) -> Master:

@@ -34,6 +34,7 @@ class CallLine : public Inbox {
  public:
   CallLine(CallTable& table, Peer& peer) : table_(table), peer_(peer) {}
 
+  Peer& peer() const { return peer_; }
   uint64_t member_id() const { return peer_.member_id; }
   // The peer must be present.
   const std::shared_ptr<SendChannel>& channel();

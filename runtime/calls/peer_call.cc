@@ -11,6 +11,11 @@ PeerCall::PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request,
       request_(std::move(request)),
       description_(std::move(description)) {}
 
+Operation::Summary PeerCall::Summarise() const {
+  if (payload.size() > 0) return {Activity::kWrite, payload.size()};
+  return {destination_.size() > 0 ? Activity::kRead : Activity::kCall, destination_.size()};
+}
+
 void PeerCall::OnPeerPresent() {
   if (channel_ != nullptr || outcome_) return;
   envelope = CallEnvelope(kAsk, 0, std::move(request_), payload.size());

@@ -28,6 +28,7 @@ class PeerCall : public Operation, private Outgoing {
   const std::string& answer() const { return answer_; }
 
   std::optional<int64_t> step() const override { return std::nullopt; }
+  Summary Summarise() const override;
   void OnPeerPresent() override;
   void OnPeerLost(const absl::Status& status) override { Interrupt(status, status); }
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;

@@ -63,7 +63,16 @@ void ServedCall::OnSent(const absl::Status& status, bool /*may_have_arrived*/) {
   EndIfFree();
 }
 
+void ServedCall::Record(const absl::Status& status) {
+  Event event{.begin = asked_at_,
+              .bytes = payload.size() + destination_.size(),
+              .activity = payload.size() > 0 ? Activity::kServeRead : Activity::kServeWrite,
+              .code = Event::CodeOf(status)};
+  if (event.bytes > 0) line_->peer().Record(engine_, event, "");
+}
+
 void ServedCall::Settle(const absl::Status& status) {
+  if (engine_.recording()) Record(status);
   outcome_ = status;
   std::exchange(line_, nullptr)->RemoveServed(id_);
   if (const auto ask = std::exchange(ask_, nullptr); ask != nullptr && !ask->eager()) {

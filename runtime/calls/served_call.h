@@ -41,6 +41,7 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
  private:
   void OnSent(const absl::Status& status, bool may_have_arrived) override;
   void Settle(const absl::Status& status);
+  void Record(const absl::Status& status);
   void EndIfFree();
 
   ProgressEngine& engine_;
@@ -48,6 +49,7 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
   const std::shared_ptr<SendChannel> channel_;
   const uint64_t caller_id_;
   const int64_t id_;
+  const Instant asked_at_ = engine_.polled_at();
   std::unique_ptr<Arrival> ask_;  // While its bytes wait to be taken.
   v1::PeerRequest request_;
 

@@ -33,6 +33,7 @@ void Fetch::Interrupt(const absl::Status& status, const absl::Status& /*for_peer
 }
 
 void Fetch::Run() {
+  const Instant begin = Now();
   absl::Status status = Transfer({request_.deadline, interrupted_.get_token()});
   if (!status.ok()) {
     if (replica_ != nullptr) Retire(member_, replica_, {Now()});
@@ -40,6 +41,8 @@ void Fetch::Run() {
   }
   const ProgressEngine::Lock lock(engine(), member_.callbacks);
   if (!status.ok() && !interruption_.ok()) status = interruption_;
+  engine().timeline().AddSince(begin, Activity::kFetch, request_.name, request_.session, status,
+                               request_.options.version.value_or(0));
   Conclude(InContext(status));
 }
 

@@ -31,7 +31,7 @@ TEST_F(TwoNodes, MessageAfterItsSessionIsRefusedAndCreatesNothing) {
   EXPECT_THAT(a_.Send(View(data_), "b/0").Wait(),
               Fails(kUnavailable, "the peer left", "not delivered"));
   const ProgressEngine::Lock lock(*b_.engine);
-  EXPECT_TRUE(b_.sessions.Names().empty());
+  EXPECT_TRUE(b_.sessions.List().empty());
 }
 
 TEST_F(TwoNodes, StrangerToTheSessionIsRefused) {

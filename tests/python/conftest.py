@@ -5,11 +5,22 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 
 import pytest
 
 import tensorferry as ferry
+
+ODD_NAME = 'a "b" \\ \n\x1b[2J </script> 模型'
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
 
 
 @dataclass

@@ -5,25 +5,18 @@ import gc
 import logging
 import math
 import pickle
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
 import pytest
+from conftest import eventually
 
 import tensorferry as ferry
 
 A, B = "/job:a/replica:0/task:0", "/job:b/replica:0/task:0"
 LARGE = 1 << 18
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@
 
 #include "base/system.h"
 #include "dataplane/rdma/ports.h"
+#include "dataplane/transports.h"
 #include "dataplane/ucx/pinner.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/scoped_variable.h"
@@ -135,7 +136,11 @@ TEST_F(Rdma, RegisteredPoolServesItsViewsAndMayOutliveTheWorker) {
   ExpectTransfer(a, "b/0", b, 9);
   const Data pool = Pattern(kSize, 1);
   const uint64_t before = PinnedKib();
+  const uint64_t counted = Transports::CountRegisteredBytes();
+  Must(workers_.front().Register(TensorView(pool.data(), {1})));
+  EXPECT_EQ(Transports::CountRegisteredBytes(), counted);
   const RegisteredMemory registered = Must(workers_.front().Register(View(pool)));
+  EXPECT_EQ(Transports::CountRegisteredBytes(), counted + kSize);
   EXPECT_GE(PinnedKib(), before + (kSize >> 11));
   constexpr int64_t kPart = 100'001;
   const Future<void> sent = a.Send("x", TensorView(&pool[kPart], {kPart}), {.to = "b/0"});

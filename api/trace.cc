@@ -1,0 +1,65 @@
+#include "tensorferry/trace.h"
+
+#include <mutex>
+#include <optional>
+
+#include "api/client_impl.h"
+#include "control/trace_collector.h"
+
+namespace tensorferry {
+namespace {
+
+class Recording {
+ public:
+  Recording(const HostPort& master, const Trust& trust, std::unique_ptr<OutputFile> file)
+      : file_(std::move(file)), collector_(master, trust) {}
+
+  absl::Status Start(const Patience& patience) { return collector_.Start(patience); }
+
+  absl::StatusOr<TraceInfo> Finish() {
+    const std::lock_guard lock(mutex_);
+    if (!outcome_) outcome_ = Write(collector_.Stop());
+    return *outcome_;
+  }
+
+ private:
+  absl::StatusOr<TraceInfo> Write(const TraceCollector::Result& result) {
+    FERRY_RETURN_IF_ERROR(WriteTrace(result.servers, *file_));
+    FERRY_RETURN_IF_ERROR(file_->Commit());
+    TraceInfo info{{}, result.spans, result.dropped, result.problems};
+    for (const TracedServer& server : result.servers) info.servers.push_back(server.name);
+    return info;
+  }
+
+  const std::unique_ptr<OutputFile> file_;
+  TraceCollector collector_;
+  std::mutex mutex_;
+  std::optional<absl::StatusOr<TraceInfo>> outcome_;
+};
+
+}  // namespace
+
+class Trace::Impl : public ProcessLocal<Recording> {
+  using ProcessLocal::ProcessLocal;
+};
+
+absl::StatusOr<Trace> Client::StartTrace(const std::string& path, const CallOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path));
+  FERRY_RETURN_IF_ERROR(impl_->CheckProcess());
+  auto trace = std::make_unique<Trace::Impl>(impl_->master(), impl_->trust(), std::move(file));
+  FERRY_RETURN_IF_ERROR(WithContext(
+      "cannot trace", (*trace)->Start({After(impl_->TimeoutOf(options)), options.cancel})));
+  return Trace(std::move(trace));
+}
+
+Trace::Trace(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Trace::Trace(Trace&&) noexcept = default;
+Trace& Trace::operator=(Trace&&) noexcept = default;
+Trace::~Trace() = default;
+
+absl::StatusOr<TraceInfo> Trace::Finish() {
+  FERRY_RETURN_IF_ERROR(impl_->Check());
+  return (*impl_)->Finish();
+}
+
+}  // namespace tensorferry

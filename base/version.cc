@@ -1,0 +1,7 @@
+#include "base/version.h"
+
+namespace tensorferry {
+
+const char* Version() { return TENSORFERRY_VERSION; }
+
+}  // namespace tensorferry

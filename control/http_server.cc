@@ -1,0 +1,116 @@
+#include "control/http_server.h"
+
+#include <event2/buffer.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "base/status.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr int kLargestRequest = 16 << 10;
+constexpr int kIdleSeconds = 10;
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+class EventServer : public HttpServer {
+ public:
+  EventServer(FileDescriptor socket, Pages pages)
+      : socket_(std::move(socket)), pages_(std::move(pages)) {}
+
+  ~EventServer() override {
+    if (!thread_.joinable()) return;
+    eventfd_write(stop_.get(), 1);
+    thread_.join();
+  }
+
+  // Whether it could.
+  bool Start() {
+    if (base_ == nullptr || !stop_.valid()) return false;
+    const auto end_loop = [](int, int16_t, void* base) {
+      event_base_loopbreak(static_cast<event_base*>(base));
+    };
+    on_stop_.reset(event_new(base_.get(), stop_.get(), EV_READ, end_loop, base_.get()));
+    http_.reset(evhttp_new(base_.get()));
+    if (on_stop_ == nullptr || http_ == nullptr || event_add(on_stop_.get(), nullptr) != 0)
+      return false;
+    evconnlistener* listener =
+        evconnlistener_new(base_.get(), nullptr, nullptr, LEV_OPT_CLOSE_ON_EXEC, 0, socket_.get());
+    if (listener == nullptr || evhttp_bind_listener(http_.get(), listener) == nullptr) return false;
+    // Out of descriptors, it would spin and fill the log.
+    evconnlistener_set_error_cb(listener, [](evconnlistener*, void*) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    });
+    evhttp_set_allowed_methods(http_.get(), EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
+    evhttp_set_max_headers_size(http_.get(), kLargestRequest);
+    evhttp_set_max_body_size(http_.get(), kLargestRequest);
+    evhttp_set_timeout(http_.get(), kIdleSeconds);
+    const auto answer = [](evhttp_request* request, void* self) {
+      static_cast<const EventServer*>(self)->Answer(request);
+    };
+    evhttp_set_gencb(http_.get(), answer, this);
+    thread_ = std::thread([this] { Run(); });
+    return true;
+  }
+
+  int port() const override { return BoundPort(socket_); }
+
+ private:
+  void Run() {
+    pthread_setname_np(pthread_self(), "ferry-metrics");
+    // A scraper that hangs up must not end the host program.
+    sigset_t broken_pipe;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+    event_base_dispatch(base_.get());
+  }
+
+  Page Find(const char* path) const {
+    const auto found = pages_.find(path != nullptr ? path : "");
+    if (found != pages_.end()) return found->second();
+    Page missing{.body = "The pages here are:\n", .status = HTTP_NOTFOUND};
+    for (const auto& [name, make] : pages_) absl::StrAppend(&missing.body, name, "\n");
+    return missing;
+  }
+
+  void Answer(evhttp_request* request) const {
+    const Page page = Find(evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request)));
+    evkeyvalq* headers = evhttp_request_get_output_headers(request);
+    evhttp_add_header(headers, "Content-Type", page.type);
+    // Or a browser might take a name in a label for markup.
+    evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
+      evbuffer_add(evhttp_request_get_output_buffer(request), page.body.data(), page.body.size());
+    }
+    evhttp_send_reply(request, page.status, nullptr, nullptr);
+  }
+
+  const FileDescriptor socket_;
+  const Pages pages_;
+  const FileDescriptor stop_{eventfd(0, EFD_CLOEXEC)};
+  const Owned<event_base> base_{event_base_new(), event_base_free};
+  Owned<event> on_stop_{nullptr, event_free};
+  Owned<evhttp> http_{nullptr, evhttp_free};
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const HostPort& address,
+                                                              Pages pages) {
+  FERRY_ASSIGN_OR_RETURN(FileDescriptor socket, Listen(address));
+  auto server = std::make_unique<EventServer>(std::move(socket), std::move(pages));
+  if (server->Start()) return server;
+  return ErrnoError("cannot serve HTTP on " + address.ToString());
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,43 @@
+import json
+import re
+import shutil
+import urllib.request
+from pathlib import Path
+
+from manual import stage
+
+if not shutil.which("grpcurl"):
+    stage.skip("needs grpcurl on the PATH")
+
+
+def get(address, path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"http://{address}{path}").read().decode()
+
+
+def spans():
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    return [(event["cat"], event["name"]) for event in events if event["ph"] == "X"]
+
+
+servers = stage.start("--metrics")
+stage.eventually(lambda: "ready" in servers.output)
+session, rollout = stage.sessions("trainer/0", "rollout/0")
+
+waiting = rollout.irecv("x", source="trainer/0")
+stage.start("--watch").expect("no such message has been sent")
+
+# The tables name every metric.
+((worker,),) = (group["targets"] for group in json.loads(get("127.0.0.1:7421", "/targets")))
+served = get("127.0.0.1:7421", "/metrics") + get(worker, "/metrics")
+names = set(re.findall(r"# TYPE tensorferry_(?:master_)?(\w+)", served))
+assert len(names) > 20
+assert {name for name in names if f"`{name}`" not in stage.PAGE.path.read_text()} == set()
+
+assert "/job:w/replica:0/task:0" in stage.shell("tensorferry trace")
+assert spans() == []
+stage.python(".trace(", session=session)
+assert ("send", "x") in spans()
+
+answers = stage.shell("grpcurl")
+assert all(text in answers for text in ('"SERVING"', "ProfilerService", "/job:w/replica:0/task:0"))
