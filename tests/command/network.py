@@ -3,9 +3,18 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
-from conftest import eventually
+from conftest import LONG_WAIT, eventually
+
+GET = """
+import http.client, sys
+connection = http.client.HTTPConnection(sys.argv[1], timeout=float(sys.argv[3]))
+connection.request("GET", sys.argv[2])
+response = connection.getresponse()
+print(response.status, response.read().decode(), end="")
+"""
 
 
 def can_make_namespaces():
@@ -65,6 +74,19 @@ class Network:
     def on(self, host):
         """The options that start a command there."""
         return {"prefix": ["ip", "netns", "exec", self.hosts[host]]}
+
+    def run(self, host, *command, **options):
+        """Runs any program there."""
+        line = [*self.on(host)["prefix"], *map(str, command)]
+        return subprocess.run(line, capture_output=True, text=True, timeout=LONG_WAIT, **options)
+
+    def get(self, host, address, path, timeout=LONG_WAIT / 2):
+        """The status and body of an HTTP request from there, or None and why there was none."""
+        result = self.run(host, sys.executable, "-c", GET, address, path, timeout)
+        if result.returncode:
+            return None, result.stderr.splitlines()[-1]
+        status, body = result.stdout.split(" ", 1)
+        return int(status), body
 
     def limit(self, host, rail, rate):
         """In both directions."""
