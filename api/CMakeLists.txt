@@ -19,6 +19,7 @@ ferry_folder(api
   worker_addresses.cc
   worker_report.cc
   worker_runtime.cc
+  worker_runtime_sessions.cc
   LINKS ferry_jobs)
 
 # The one library that users link.
@@ -30,4 +31,6 @@ target_link_libraries(tensorferry
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::time
   PRIVATE ferry_jobs)
 target_link_options(tensorferry PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# A release keeps source compatibility only, so a program must not load another's library unawares.
+set_target_properties(tensorferry PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -107,7 +107,7 @@ absl::StatusOr<std::vector<JobInfo>> Client::ListJobs(const CallOptions& options
   return jobs;
 }
 
-absl::StatusOr<JobInfo> Client::AwaitJob(std::string_view name, const CallOptions& options) {
+absl::StatusOr<JobInfo> Client::WaitJob(std::string_view name, const CallOptions& options) {
   using namespace std::chrono_literals;
   const Patience patience{After(impl_->TimeoutOf(options)), options.cancel};
   for (Nanos pause = 5ms;; pause = std::min<Nanos>(2 * pause, 200ms)) {

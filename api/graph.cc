@@ -18,11 +18,20 @@ Attrs TypeAndShape(DType dtype, const std::optional<Dims>& shape) {
   return attrs;
 }
 
+absl::Status CheckSelfContained(const v1::Graph& graph) {
+  for (const v1::Node& node : graph.node()) {
+    if (!node.value().has_held()) continue;
+    return AtNode(node.name(), Invalid("only workers set `held`; give data, reals or integers"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Graph> Graph::FromText(std::string_view text) {
   Graph graph;
   FERRY_ASSIGN_OR_RETURN(graph.impl_->graph, ParseGraphText(text));
+  FERRY_RETURN_IF_ERROR(CheckSelfContained(graph.impl_->graph));
   return graph;
 }
 
@@ -33,6 +42,7 @@ absl::StatusOr<Graph> Graph::FromBytes(std::string_view bytes) {
   if (bytes.size() <= INT_MAX &&
       parsed.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) &&
       (bytes.empty() || parsed.node_size() > 0)) {
+    FERRY_RETURN_IF_ERROR(CheckSelfContained(parsed));
     return graph;
   }
   return Invalid("the bytes are not a graph in binary form; it may be cut short, or be text");

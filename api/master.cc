@@ -11,6 +11,8 @@
 namespace tensorferry {
 namespace {
 
+constexpr int kDefaultMetricsPort = 7421;
+
 absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
   if (options.heartbeat_interval < absl::Milliseconds(1) ||
       options.heartbeat_interval > absl::Hours(1)) {

@@ -91,6 +91,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
  private:
   class Call;
 
+  static absl::Status Stopped() { return absl::CancelledError("this worker has stopped"); }
   absl::Status Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
                      const Patience& patience);
   void Drain(const Patience& patience);

@@ -16,6 +16,11 @@ bool Patience::Pause(Nanos span) const {
   return !exhausted();
 }
 
+absl::Status Patience::GaveUp(const std::string& cause) const {
+  if (cancel.stop_requested()) return absl::CancelledError("cancelled");
+  return absl::DeadlineExceededError("timed out: " + cause);
+}
+
 Nanos Backoff::Next() {
   const Nanos half = longest_ / 2;
   longest_ = std::min<Nanos>(2 * longest_, std::chrono::milliseconds(500));

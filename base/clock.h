@@ -6,6 +6,7 @@
 #include <stop_token>
 #include <string>
 
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 namespace tensorferry {
@@ -45,6 +46,8 @@ struct Patience {
   bool exhausted() const { return cancel.stop_requested() || Now() >= deadline; }
   // Sleeps for `span` at most. Returns whether there is time left to try again.
   bool Pause(Nanos span) const;
+  // The error of a wait that has outlasted it: CANCELLED, or DEADLINE_EXCEEDED with `cause`.
+  absl::Status GaveUp(const std::string& cause) const;
 };
 
 // Pauses between retries. They double, and are partly random so that callers spread out.

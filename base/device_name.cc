@@ -88,15 +88,6 @@ bool Differ(const std::optional<T>& a, const std::optional<T>& b) {
   return a && b && *a != *b;
 }
 
-const char* FirstDifference(const DeviceName& a, const DeviceName& b) {
-  if (Differ(a.job, b.job)) return "job";
-  if (Differ(a.replica, b.replica)) return "replica";
-  if (Differ(a.task, b.task)) return "task";
-  if (Differ(a.type, b.type)) return "device type";
-  if (Differ(a.index, b.index)) return "device index";
-  return nullptr;
-}
-
 const char* TypeName(DeviceType type) { return type == DeviceType::kCpu ? "CPU" : "GPU"; }
 
 }  // namespace
@@ -139,16 +130,8 @@ std::string DeviceName::ToString() const {
 }
 
 bool DeviceName::Matches(const DeviceName& other) const {
-  return FirstDifference(*this, other) == nullptr;
-}
-
-absl::StatusOr<DeviceName> DeviceName::Merge(const DeviceName& other) const {
-  if (const char* field = FirstDifference(*this, other)) {
-    return Invalid(ToString(), " and ", other.ToString(), " differ in their ", field);
-  }
-  return DeviceName{job ? job : other.job, replica ? replica : other.replica,
-                    task ? task : other.task, type ? type : other.type,
-                    index ? index : other.index};
+  return !Differ(job, other.job) && !Differ(replica, other.replica) && !Differ(task, other.task) &&
+         !Differ(type, other.type) && !Differ(index, other.index);
 }
 
 absl::StatusOr<WorkerName> DeviceName::worker() const {

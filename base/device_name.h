@@ -36,8 +36,6 @@ struct DeviceName {
 
   // Whether no field that is set in both differs.
   bool Matches(const DeviceName& other) const;
-  // Every field that is set in either; an error where they differ.
-  absl::StatusOr<DeviceName> Merge(const DeviceName& other) const;
 
   // An error unless job and task are set.
   absl::StatusOr<WorkerName> worker() const;

@@ -136,7 +136,7 @@ absl::StatusOr<std::string> Launch::FirstHost(const std::string& own_host) const
 
 absl::StatusOr<HostPort> Launch::FirstRank(const std::string& own_host) const {
   FERRY_ASSIGN_OR_RETURN(std::string host, FirstHost(own_host));
-  FERRY_ASSIGN_OR_RETURN(const std::optional<int> port, Number("TENSORFERRY_PORT"));
+  FERRY_ASSIGN_OR_RETURN(const std::optional<int> port, Number("TENSORFERRY_LAUNCH_PORT"));
   const bool taken = Text("MASTER_PORT") == absl::StrCat(kDefaultMasterPort);
   return HostPort{std::move(host), port > 0 ? *port : kDefaultMasterPort + (taken ? 1 : 0)};
 }

@@ -119,8 +119,8 @@ absl::Status RunUnderLauncher(const BenchRequest& request, WorkerOptions options
     if (launch.rank() == 0) {
       absl::StatusOr<Master> started =
           Master::Start({own.listen, options.credentials, options.insecure});
-      FERRY_RETURN_IF_ERROR(
-          WithContext("cannot start a master (TENSORFERRY_PORT sets its port)", started.status()));
+      FERRY_RETURN_IF_ERROR(WithContext(
+          "cannot start a master (TENSORFERRY_LAUNCH_PORT sets its port)", started.status()));
       master = *std::move(started);
     }
   }

@@ -106,8 +106,8 @@ inline absl::StatusOr<bool> ParseShutdownMode(const std::string& text) {
   return Invalid(Quoted(text), " is not a shutdown mode; choose drain or wait-for-coordinator");
 }
 
-// Builds one subcommand. Every flag that is not hidden can also be given as its TENSORFERRY_*
-// variable.
+// Builds one subcommand. Every flag that is not hidden can also be given as a TENSORFERRY_*
+// variable, which is named after the flag unless `envname` has named it.
 class Command {
  public:
   explicit Command(CLI::App* app) : app_(app) {
@@ -116,7 +116,7 @@ class Command {
     app->preparse_callback([app](size_t /*arguments*/) {
       for (CLI::Option* option : app->get_options()) {
         if (!option->nonpositional() || option == app->get_help_ptr() ||
-            option->get_group().empty())
+            option->get_group().empty() || !option->get_envname().empty())
           continue;
         const std::string flag = absl::StrReplaceAll(option->get_lnames().front(), {{"-", "_"}});
         option->envname("TENSORFERRY_" + absl::AsciiStrToUpper(flag));

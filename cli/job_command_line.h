@@ -85,14 +85,17 @@ class JobCommandLine {
           return SubmitJob(name_, job_, wait_, client, console);
         });
     submit->add_option("DATASET", name_, "What it reads")->required();
-    submit.Option("--as", "NAME", job_.name, SomeText, "The job's name (a random one)");
+    submit.Option("--as", "NAME", job_.name, SomeText, "The job's name (a random one)")
+        ->envname("TENSORFERRY_JOB_NAME");
     submit.Option("--epochs", "N", job_.epochs, NumberIn(1, INT32_MAX),
                   "Passes over the dataset (1)");
     submit.Option("--shuffle-seed", "N", job_.shuffle_seed, ParseWhole, "Shuffle the tasks");
     submit.Switch("--skip-failed", job_.skip_failed,
                   "Skip a task that has failed three times, rather than fail the job");
-    submit.Option("--workers", "LIST", job_.filters, ParseTexts,
-                  "Filters for the workers that may run it, such as /job:data (all)");
+    submit
+        .Option("--workers", "LIST", job_.filters, ParseTexts,
+                "Filters for the workers that may run it, such as /job:data (all)")
+        ->envname("TENSORFERRY_JOB_WORKERS");
     submit.Option("--min-consumers", "N", job_.min_consumers, NumberIn(1, kMaxConsumers),
                   "Begin once it has this many (1)");
     submit.Option("--tasks-per-worker", "N", job_.tasks_per_worker, NumberIn(1, kMaxTasksOfWorker),

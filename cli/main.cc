@@ -7,7 +7,6 @@
 #include <span>
 #include <thread>
 
-#include "base/port_range.h"
 #include "base/version.h"
 #include "cli/bench_command_line.h"
 #include "cli/commands.h"
@@ -135,7 +134,7 @@ class CommandLine {
       if (!no_bench_) worker_.ops.push_back(bench::AgentOp(worker_));
       return RunWorker(worker_, console);
     });
-    AddWorkerOptions(command);
+    AddWorkerOptions(command, worker_);
     command.Option("--gpus", "LIST", worker_.gpu.devices, ParseGpus,
                    "The GPUs to use, such as 0,1 or none (all)");
     command.Option("--watchdog", "SECONDS", worker_.watchdog, ParseSeconds,
@@ -164,7 +163,7 @@ class CommandLine {
     command->add_option("FILE", transfer_.path, "The file")->required();
     command.Option(peer_flag, "PEER", transfer_.peer, AsWritten(ParsePeer), "The other end's name")
         ->required();
-    AddWorkerOptions(command);
+    AddWorkerOptions(command, worker_);
     command.Option("--session", "NAME", transfer_.session, AnyText,
                    "The session to meet in (files)");
   }
@@ -176,7 +175,7 @@ class CommandLine {
     });
     command.Option("--readers", "N", model_.readers, NumberIn(1, 100'000),
                    "Serve until this many workers have fetched it");
-    AddWorkerOptions(command);
+    AddWorkerOptions(command, worker_);
     command->get_option("--name")->required(false);
     command.Option("--session", "NAME", model_.session, AnyText, "The session to meet in (files)");
     return command;
@@ -189,14 +188,16 @@ class CommandLine {
     command->add_option("PATH", model_.path, "The file or folder")->required();
     command.Option("--as", "NAME", model_.name, SomeText,
                    "What readers ask for (the file's or folder's name, without .safetensors)");
-    command.Option("--version", "N", model_.version, ParseWhole, "Its version (0)");
+    command.Option("--version", "N", model_.version, ParseWhole, "Its version (0)")
+        ->envname("TENSORFERRY_MODEL_VERSION");
   }
 
   void AddFetch() {
     Command command = AddModelTransfer("fetch", "Store what is published as files", FetchModel);
     command->add_option("NAME", model_.name, "What to fetch")->required();
     command->add_option("PATH", model_.path, "The file or folder to write")->required();
-    command.Option("--version", "N", model_.version, ParseWhole, "Which version (the highest)");
+    command.Option("--version", "N", model_.version, ParseWhole, "Which version (the highest)")
+        ->envname("TENSORFERRY_MODEL_VERSION");
     command.Switch("--serve", model_.serve, "Serve other readers too, until interrupted");
   }
 
@@ -218,8 +219,10 @@ class CommandLine {
             [this](Console& console) { return RecordTrace(trace_, client_, console); });
     command->add_option("FILE", trace_.path, "The file to write, such as trace.json")->required();
     AddClientOptions(command, client_);
-    command.Option("--seconds", "SECONDS", trace_.duration, ParseSeconds,
-                   "How long to record, unless interrupted (5)");
+    command
+        .Option("--seconds", "SECONDS", trace_.duration, ParseSeconds,
+                "How long to record, unless interrupted (5)")
+        ->envname("TENSORFERRY_TRACE_SECONDS");
   }
 
   void AddDoctor() {
@@ -228,8 +231,10 @@ class CommandLine {
                             worker_.timeout = doctor_timeout_;
                             return RunDoctor(doctor_root_, worker_, console);
                           });
-    command.Option("--root", "DIR", doctor_root_, AnyText,
-                   "Read devices from a copy of sys and proc under DIR");
+    command
+        .Option("--root", "DIR", doctor_root_, AnyText,
+                "Read devices from a copy of sys and proc under DIR")
+        ->envname("TENSORFERRY_DOCTOR_ROOT");
     command.Option("--timeout", "SECONDS", doctor_timeout_, ParseSeconds,
                    "How long to wait in each trial (10)");
     AddRdmaOptions(command, worker_.rdma);
@@ -242,7 +247,7 @@ class CommandLine {
     AddBenchOptions(command, bench_);
     command.Option("--master", "HOST:PORT", worker_.master, AsWritten(ParseAddress),
                    "Measure this master's workers; under a launcher, meet there");
-    AddNetworkOptions(command);
+    AddNetworkOptions(command, worker_);
 
     Command child(app_.add_subcommand(bench::kRankCommand)->group(""));
     child->add_option("master", worker_.master)->required();
@@ -252,52 +257,6 @@ class CommandLine {
         return RunBenchChild(worker_.master, bench_rank_, console);
       };
     });
-  }
-
-  void AddWorkerOptions(Command& command) {
-    AddMasterAddress(command, worker_.master);
-    command
-        .Option("--name", "JOB/TASK", worker_.name, AsWritten(WorkerName::Parse),
-                "This worker's name, such as trainer/0")
-        ->required();
-    command.Option("--metrics", "HOST[:PORT]", worker_.metrics, AsWritten(ParseAddress),
-                   "Serve Prometheus's metrics there (a free port)");
-    AddNetworkOptions(command);
-  }
-
-  void AddNetworkOptions(Command& command) {
-    command.Option("--transport", "NAME", worker_.transport, ParseTransport,
-                   "auto, rdma, shm or tcp (auto)");
-    command.Option("--timeout", "SECONDS", worker_.timeout, ParseSeconds,
-                   "The longest that any one wait may take (600)");
-    // Not --listen: its variable, set for a master, would claim the master's port.
-    command.Option("--bind", "HOST:PORT", worker_.listen, AsWritten(ParseAddress),
-                   "Where to listen (a free port, on the route to the master)");
-    command.Option("--advertise", "HOST:PORT", worker_.advertise, AnyText,
-                   "What peers dial; %port% is the bound port");
-    command.Option("--data-interface", "NAME", worker_.data_interface, AnyText,
-                   "The interface for TCP (the one that routes to the master)");
-    command.Option("--ports", "FIRST-LAST", worker_.ports, AsWritten(PortRange::Parse),
-                   "The ports that it may take, such as 7500-7599 (any)");
-    AddRdmaOptions(command, worker_.rdma);
-    AddCredentials(command, worker_.credentials);
-    AddInsecure(command, worker_.insecure);
-  }
-
-  static void AddRdmaOptions(Command& command, RdmaOptions& rdma) {
-    command.Option("--rdma-devices", "LIST", rdma.devices, ParseTexts,
-                   "The RDMA ports to use, such as mlx5_0,mlx5_1:1 (the fastest and nearest)");
-    command.Option("--rdma-rails", "N", rdma.rails, NumberIn(1, 4), "How many to choose (2)");
-    command.Option("--rdma-gid-index", "N", rdma.gid_index, NumberIn(0, 255), "The GID index");
-    command.Option("--rdma-service-level", "N", rdma.service_level, NumberIn(0, 15),
-                   "The service level");
-    command.Option("--rdma-traffic-class", "N", rdma.traffic_class, NumberIn(0, 255),
-                   "The traffic class");
-  }
-
-  static void AddInsecure(Command& command, bool& insecure) {
-    command.Switch("--insecure", insecure,
-                   "Allow listening beyond loopback with neither a token nor mutual TLS");
   }
 
   CLI::App app_{"Moves tensors between processes.", "tensorferry"};

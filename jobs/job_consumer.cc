@@ -94,10 +94,7 @@ absl::Status JobConsumer::AwaitJob(const std::string& name, const Patience& pati
     }
     const bool just_late = absent && absl::IsDeadlineExceeded(response.status());
     if (!absl::IsNotFound(response.status()) && !just_late) return response.status();
-    if (patience.Pause(kLookForJobEvery)) continue;
-    return patience.cancel.stop_requested()
-               ? absl::CancelledError("cancelled")
-               : absl::DeadlineExceededError("no such job was submitted in time");
+    if (!patience.Pause(kLookForJobEvery)) return patience.GaveUp("no such job was submitted");
   }
 }
 

@@ -92,7 +92,7 @@ double RunCounting(JournalledMaster& master, int64_t tasks, bool has_consumers) 
     Consumer consumer = Checked(trainer.worker.Consume("count", {.max_tasks = 128}));
     while (const auto element = Checked(consumer.Next())) sum += *element->tensor.data<int64_t>();
   }
-  Check(master.client.AwaitJob("count").status());
+  Check(master.client.WaitJob("count").status());
   if (sum != tasks * (tasks - 1) / 2) throw std::runtime_error("tasks were lost or repeated");
   return static_cast<double>(tasks) / SecondsSince(start);
 }

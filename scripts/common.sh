@@ -84,11 +84,11 @@ find_conda() { type -P micromamba || type -P mamba || type -P conda; }
 use_conda_tools() {
   local prefix=$root/build/tools conda
   conda=$(find_conda) || return 0  # Their tests then skip, and say why.
-  if [[ ! -x $prefix/bin/grpcurl || ! -x $prefix/bin/kubectl ]]; then
-    say "installing grpcurl and kubectl into build/tools"
+  if [[ ! -x $prefix/bin/grpcurl || ! -x $prefix/bin/kube-apiserver ]]; then
+    say "installing grpcurl and Kubernetes into build/tools"
     rm -rf "$prefix"
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-      grpcurl kubernetes-client >&2
+      grpcurl etcd kubernetes-{client,server}=1.34 >&2
   fi
   PATH=$PATH:$prefix/bin
 }

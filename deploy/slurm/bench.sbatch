@@ -16,7 +16,7 @@ export TENSORFERRY_CSV=${TENSORFERRY_CSV:-fabric-$SLURM_JOB_ID.csv}
 
 # Rank 0 starts a master for this job alone, beside any that the cluster already has.
 unset TENSORFERRY_MASTER
-export TENSORFERRY_PORT=${TENSORFERRY_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export TENSORFERRY_LAUNCH_PORT=${TENSORFERRY_LAUNCH_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 if [[ -z ${TENSORFERRY_TOKEN:-}${TENSORFERRY_TOKEN_FILE:-} ]]; then
   TENSORFERRY_TOKEN=$(head -c 32 /dev/urandom | base64)
   export TENSORFERRY_TOKEN

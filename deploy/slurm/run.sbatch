@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a master on the first node, and a command on every task.
 # Usage: sbatch --nodes=4 --ntasks-per-node=8 run.sbatch python ring.py
-# MASTER_ADDR and TENSORFERRY_PORT choose the master's address; workers use the network that it is on.
+# MASTER_ADDR and TENSORFERRY_LAUNCH_PORT choose the master's address; workers use the network that it is on.
 #SBATCH --job-name=tensorferry
 #SBATCH --output=tensorferry-%j.out
 set -euo pipefail
@@ -35,7 +35,7 @@ if [[ -z ${TENSORFERRY_TOKEN:-}${TENSORFERRY_TOKEN_FILE:-} ]]; then
 fi
 
 # On a free port, since jobs may share a node.
-listen=${MASTER_ADDR:-$(own_address)}:${TENSORFERRY_PORT:-0}
+listen=${MASTER_ADDR:-$(own_address)}:${TENSORFERRY_LAUNCH_PORT:-0}
 exec {master_output}< <(exec tensorferry master --listen "$listen")
 master=$!
 read -r -u "$master_output" _ _ TENSORFERRY_MASTER || die "the master did not start"

@@ -145,7 +145,7 @@ class TENSORFERRY_API Client {
   // The running jobs and the last 100 others, oldest first, without `workers` and `skipped_tasks`.
   absl::StatusOr<std::vector<JobInfo>> ListJobs(const CallOptions& options = {});
   // Waits for its end. ABORTED unless it has succeeded.
-  absl::StatusOr<JobInfo> AwaitJob(std::string_view name, const CallOptions& options = {});
+  absl::StatusOr<JobInfo> WaitJob(std::string_view name, const CallOptions& options = {});
   // A job that has ended stays as it is.
   absl::StatusOr<JobInfo> CancelJob(std::string_view name, const CallOptions& options = {});
 

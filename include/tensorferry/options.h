@@ -14,7 +14,6 @@
 namespace tensorferry {
 
 inline constexpr int kDefaultMasterPort = 7420;
-inline constexpr int kDefaultMetricsPort = 7421;  // The master's.
 inline constexpr absl::Duration kDefaultTimeout = absl::Seconds(600);
 
 // Bounds a blocking call.

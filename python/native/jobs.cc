@@ -153,7 +153,7 @@ void BindJobs(nb::module_& module) {
     });
   };
   by_name("describe_job", &Client::DescribeJob);
-  by_name("await_job", &Client::AwaitJob);
+  by_name("wait_job", &Client::WaitJob);
   by_name("cancel_job", &Client::CancelJob);
   module.def("list_jobs", [](Client& client, Seconds timeout) {
     nb::list rows;

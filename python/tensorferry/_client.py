@@ -46,7 +46,7 @@ class OpInfo:
     on_host: bool
     on_gpu: bool
     workers: list[str]
-    """None for a built-in op, which every worker has."""
+    """Empty for a built-in op, which every worker has."""
     kind: str = "kernel"
     """Or "source" or "sink"."""
 

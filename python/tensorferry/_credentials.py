@@ -1,7 +1,7 @@
 """What guards the control plane."""
 
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import KW_ONLY, astuple, dataclass
 
 from ._errors import InvalidArgument
 
@@ -17,6 +17,7 @@ class Tls:
     cert: FilePath = ""
     """With its `key`. Masters and workers need one; a client only if `mutual`."""
     key: FilePath = ""
+    _: KW_ONLY
     server_name: str = ""
     """The name that every server's certificate must have. By default, the host that is dialled."""
     mutual: bool = False

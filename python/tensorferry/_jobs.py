@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from . import _core
@@ -26,6 +26,7 @@ class Output:
     dataset: str
     """Made once the whole job has succeeded, with a task for each file."""
     folder: str | os.PathLike[str]
+    _: KW_ONLY
     sink: str | Function = "safetensors"
     sink_args: Mapping[str, Any] | None = None
     source: str | Function = "safetensors"
@@ -195,7 +196,7 @@ class JobCalls:
 
     def wait_job(self, job: str | JobInfo, *, timeout: Timeout = None) -> JobInfo:
         """Waits for its end. Raises `Aborted` unless it has succeeded."""
-        return _info(_core.await_job(self._native, job_name(job), seconds(timeout)))
+        return _info(_core.wait_job(self._native, job_name(job), seconds(timeout)))
 
     def cancel_job(self, job: str | JobInfo, *, timeout: Timeout = None) -> JobInfo:
         """A job that has ended stays as it is."""

@@ -4,8 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import re
-import time
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,19 +21,15 @@ from ._arguments import (
     text,
     whole,
 )
-from ._client import Client
 from ._consumer import Consumer
 from ._credentials import Tls, credentials
-from ._errors import Error, InvalidArgument
+from ._embedded_master import EmbeddedMaster
+from ._errors import InvalidArgument
 from ._jobs import JobInfo, job_name
-from ._master import Master
 from ._ops import Function, Op, OpThreads
 from ._results import to_python
 from ._session import Session
 from ._views import NUMPY, TORCH, Viewer
-
-# Seconds for which an embedded master waits for the other ranks to finish.
-_LINGER = 10
 
 Path = str | os.PathLike[str]
 
@@ -69,21 +63,11 @@ def _port_range(ports: str | range | None) -> str | None:
     return f"{ports.start}-{ports.stop - 1}"
 
 
-def _stop(
-    native: _core.Worker,
-    ops: _core.OpQueue,
-    embedded: list[tuple[Master, dict[str, Any]]],
-    owner: int,
-) -> None:
+def _stop(native: _core.Worker, ops: _core.OpQueue, embedded: list[EmbeddedMaster]) -> None:
     native.stop()
     ops.close()
-    while embedded and os.getpid() == owner:
-        master, way_in = embedded.pop()
-        with master, contextlib.suppress(Error):
-            deadline = time.monotonic() + _LINGER
-            with Client(**way_in, timeout=1) as client:
-                while client.list_devices() and time.monotonic() < deadline:
-                    time.sleep(0.02)
+    while embedded:
+        embedded.pop().stop_after_workers()
 
 
 class Worker:
@@ -198,11 +182,9 @@ class Worker:
             }
             | credentials(token, tls)
         )
-        self._embedded: list[tuple[Master, dict[str, Any]]] = []
+        self._embedded: list[EmbeddedMaster] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._stop = weakref.finalize(
-            self, _stop, self._native, op_threads.queue, self._embedded, os.getpid()
-        )
+        self._stop = weakref.finalize(self, _stop, self._native, op_threads.queue, self._embedded)
         op_threads.start()
         self.name = self._native.name
         self.address = self._native.address
@@ -243,9 +225,9 @@ class Worker:
             if not master:
                 master, listen = launch.place_master(credentials(**guards), bool(insecure))
                 if launch.rank == 0:
-                    own = _embed(listen, insecure=insecure, metrics=_host_of(metrics), **guards)
-                    on_failure.enter_context(own)
-                    embedded = [(own, {"master": master} | guards)]
+                    own = EmbeddedMaster(master, listen, insecure, metrics, guards)
+                    on_failure.callback(own.stop)
+                    embedded = [own]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
             on_failure.pop_all()
         worker._embedded.extend(embedded)
@@ -350,19 +332,3 @@ class Worker:
         self._stop()
         for session in list(self._sessions):
             session._stop_sharing()
-
-
-def _host_of(address: str | None) -> str | None:
-    """Without its port, which is the worker's."""
-    if address is None or (address.count(":") > 1 and "]:" not in address):
-        return address
-    host = re.sub(r"(^|:)\d+/?$", "", address.strip())
-    return host or ("127.0.0.1" if address else None)
-
-
-def _embed(listen: str, **options: Any) -> Master:
-    try:
-        return Master(listen, **options)
-    except Error as error:
-        error.args = (f"{error}; if another launch has that port, set TENSORFERRY_PORT",)
-        raise

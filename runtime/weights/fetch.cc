@@ -73,7 +73,7 @@ absl::Status Fetch::Transfer(const Patience& patience) {
   for (const auto& replica : in_the_way) Retire(member_, replica, drain);
   for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, patience));
-    if (!ended) return GaveUp(patience, "the work before it on its stream has not finished");
+    if (!ended) return patience.GaveUp("the work before it on its stream has not finished");
   }
 
   if (replica_ != nullptr) {

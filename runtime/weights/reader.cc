@@ -62,7 +62,7 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& p
     if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(patience));
     FERRY_RETURN_IF_ERROR(AskForMore());
     if (calls_.idle()) return absl::OkStatus();
-    if (!calls_.Await(patience)) return GaveUp(patience, DescribeWait());
+    if (!calls_.Await(patience)) return patience.GaveUp(DescribeWait());
     FERRY_RETURN_IF_ERROR(failure_);
   }
 }

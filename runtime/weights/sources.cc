@@ -16,11 +16,6 @@ constexpr size_t kMostSourcesOfOneLayout = 4;
 
 }  // namespace
 
-absl::Status GaveUp(const Patience& patience, std::string_view cause) {
-  if (patience.cancel.stop_requested()) return absl::CancelledError("cancelled");
-  return Error(absl::StatusCode::kDeadlineExceeded, "timed out: ", Absl(cause));
-}
-
 absl::Status Sources::Find(std::optional<int64_t> version, const Patience& patience) {
   v1::FindVersionRequest request;
   request.set_member_id(member_.handle);
@@ -64,8 +59,7 @@ absl::Status Sources::AwaitMembers(const Patience& patience) const {
       return absl::OkStatus();
     }));
     if (known) return absl::OkStatus();
-    if (!patience.Pause(1ms))
-      return GaveUp(patience, "the master has not told who its sources are");
+    if (!patience.Pause(1ms)) return patience.GaveUp("the master has not told who its sources are");
   }
 }
 
@@ -92,7 +86,7 @@ absl::Status Sources::Learn(const Patience& patience) {
     if (calls.idle()) break;
     while (!calls.idle()) {
       if (!calls.Await(patience))
-        return GaveUp(patience, ListNames(calls.Peers()) + " has not said what it has");
+        return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
     }
   }
   // By rank, so that every reader sees the names in the same order.

@@ -71,7 +71,4 @@ class Sources {
   uint64_t own_rank_ = 0;
 };
 
-// What a fetch whose patience has run out ends with.
-absl::Status GaveUp(const Patience& patience, std::string_view cause);
-
 }  // namespace tensorferry

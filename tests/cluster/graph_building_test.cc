@@ -170,6 +170,8 @@ TEST_F(Graphs, TextAndBytesGiveTheSameGraphBack) {
   EXPECT_THAT(FirstOf(a.Run({}, {"größte:0"})), ElementsAre(2));
   EXPECT_THAT(Graph::FromText("node {\n nmae: 1 }"), Fails(kInvalidArgument, "line 2", "nmae"));
   EXPECT_THAT(Graph::FromBytes(graph_.ToText()), Fails(kInvalidArgument, "binary form"));
+  EXPECT_THAT(Graph::FromText(R"(node { name: "c" op: "constant" value { held { id: 1 } } })"),
+              Fails(kInvalidArgument, "\"c\"", "only workers set `held`"));
 }
 
 TEST_F(Graphs, GraphAndVariablesSurviveARestartOfTheMaster) {

@@ -46,7 +46,7 @@ TEST_F(Jobs, TaskThatFailsThreeTimesFailsItsJobOrIsSkippedAndOtherJobsGoOn) {
   EXPECT_EQ(std::set(taken.begin(), taken.end()).size(), taken.size());
   std::erase_if(taken, [](int64_t number) { return number >= 10 && number < 13; });
   EXPECT_EQ(taken.size(), 20);
-  const JobInfo job = Must(client_.AwaitJob("j"));
+  const JobInfo job = Must(client_.WaitJob("j"));
   EXPECT_EQ(std::tie(job.finished, job.skipped, job.skipped_tasks.at(0).task), std::tuple(2, 1, 1));
   EXPECT_THAT(job.skipped_tasks[0].error, HasSubstr("bad"));
   EXPECT_EQ(Take(bystander), Below(30));
@@ -74,7 +74,7 @@ TEST_F(Jobs, StuckTaskGoesOnElsewhereButAWaitingOneIsNotStuck) {
   Ints taken = Take(consumer, 17);
   snag.let_go = true;
   EXPECT_EQ(Sorted(taken, Take(consumer)), Below(30));
-  EXPECT_EQ(Must(client_.AwaitJob("j")).workers[0].failed, 1);
+  EXPECT_EQ(Must(client_.WaitJob("j")).workers[0].failed, 1);
 }
 
 TEST_F(Jobs, DrainingWorkerGivesItsTasksBackWithoutBlame) {
@@ -87,7 +87,7 @@ TEST_F(Jobs, DrainingWorkerGivesItsTasksBackWithoutBlame) {
   leaving.Shutdown();
   const Worker added = StartSource("data/1");
   EXPECT_EQ(Sorted(taken, Take(consumer)), Below(30));
-  const JobInfo job = Must(client_.AwaitJob("j"));
+  const JobInfo job = Must(client_.WaitJob("j"));
   EXPECT_EQ(job.workers[0].failed, 0);
   EXPECT_EQ(job.workers[1].finished, 2);
   snag.let_go = true;
@@ -111,7 +111,7 @@ TEST_F(Jobs, WorkerThatCannotReachAConsumerLeavesItToTheOthers) {
   ASSERT_TRUE(Eventually([&] { return absl::StrContains(Info().waiting_for, "cannot reach"); }));
   const Worker near = StartSource("data/1");
   EXPECT_EQ(Sorted(Take(consumer)), Below(30));
-  EXPECT_EQ(Must(client_.AwaitJob("j")).workers[0].failed, 0);
+  EXPECT_EQ(Must(client_.WaitJob("j")).workers[0].failed, 0);
 }
 
 TEST_F(Jobs, WorkersThatStopAmongQuickTasksAreNeverBlamed) {

@@ -89,7 +89,7 @@ TEST_F(Jobs, ConsumersShareEveryElementOfEveryEpoch) {
   EXPECT_FALSE(mine.empty() || others.empty());
   EXPECT_EQ(Sorted(mine, others), Sorted(Below(120), Below(120)));
 
-  const JobInfo job = Must(client_.AwaitJob("j"));
+  const JobInfo job = Must(client_.WaitJob("j"));
   EXPECT_EQ(std::tie(job.tasks, job.finished, job.elements), std::tuple(24, 24, 240));
   ASSERT_EQ(job.workers.size(), 2);
   EXPECT_EQ(job.workers[0].finished + job.workers[1].finished, 24);
@@ -144,7 +144,7 @@ TEST_F(Jobs, ConsumerThatClosesOrStopsHandsOverExactlyWhatItHasNotTaken) {
   EXPECT_THAT(second.Next(), Fails(kCancelled, "stopped"));
   Consumer third = Consume();
   EXPECT_EQ(Sorted(taken, Take(third)), Below(60));
-  EXPECT_EQ(Must(client_.AwaitJob("j")).elements, 60);
+  EXPECT_EQ(Must(client_.WaitJob("j")).elements, 60);
 }
 
 TEST_F(Jobs, JobSucceedsOnceItsLastElementIsTaken) {
@@ -152,7 +152,7 @@ TEST_F(Jobs, JobSucceedsOnceItsLastElementIsTaken) {
   Submit(PatternDataset(2));
   Consumer consumer = Consume();
   EXPECT_EQ(Take(consumer, 20), Below(20));
-  EXPECT_OK(client_.AwaitJob("j"));
+  EXPECT_OK(client_.WaitJob("j"));
   const LogCapture log;
   EXPECT_FALSE(Must(Consume().Next()).has_value());
   EXPECT_THAT(log.text(), HasSubstr("has finished already"));
@@ -168,7 +168,7 @@ TEST_F(Jobs, WaitsSayWhatIsMissingAndCanBeCancelledOrGoOn) {
   auto waiting = std::async([&] { return consumer.Next({.cancel = cancel.get_token()}); });
   const Worker worker = StartSource("data/0");
   ASSERT_TRUE(Eventually([&] { return Info().waiting_for.starts_with("it has 1 of the 2"); }));
-  EXPECT_THAT(client_.AwaitJob("j", {absl::ZeroDuration()}), Fails(kDeadlineExceeded, "0 of 1"));
+  EXPECT_THAT(client_.WaitJob("j", {absl::ZeroDuration()}), Fails(kDeadlineExceeded, "0 of 1"));
   cancel.request_stop();
   EXPECT_THAT(waiting.get(), Fails(kCancelled));
   Consumer second = Consume();
@@ -198,7 +198,7 @@ TEST_F(Jobs, JobThatNobodyConsumesIsCollectedAndOldOnesAreForgotten) {
   ASSERT_TRUE(Eventually([&] { return Info().elapsed > absl::Seconds(2.2); }));
   EXPECT_EQ(Info().state, State::kRunning);
   consumer.Close();
-  EXPECT_THAT(client_.AwaitJob("j"), Fails(kAborted, "collected", "lease"));
+  EXPECT_THAT(client_.WaitJob("j"), Fails(kAborted, "collected", "lease"));
 
   for (int i = 0; i < 100; ++i) ASSERT_OK(client_.CancelJob(Must(client_.SubmitJob("d")).name));
   EXPECT_TRUE(Eventually([&] { return absl::IsNotFound(client_.DescribeJob("j").status()); }));
@@ -214,7 +214,7 @@ TEST_F(Jobs, BatchJobCommitsItsOutputOnlyOnceAllHasSucceeded) {
   });
   const JobOptions job{.output = {{"out", folder_}}};
   Submit(PatternDataset(3, 1000), job);
-  EXPECT_THAT(client_.AwaitJob("j"), Fails(kAborted, "task 2 (20 to 30) failed 3 times"));
+  EXPECT_THAT(client_.WaitJob("j"), Fails(kAborted, "task 2 (20 to 30) failed 3 times"));
   EXPECT_THAT(client_.ReadDataset("out"), Fails(kNotFound));
 
   broken = false;
@@ -222,7 +222,7 @@ TEST_F(Jobs, BatchJobCommitsItsOutputOnlyOnceAllHasSucceeded) {
   ASSERT_TRUE(Eventually([&] { return Info().finished == 2; }));
   EXPECT_THAT(client_.ReadDataset("out"), Fails(kNotFound));
   open = true;
-  EXPECT_EQ(Must(client_.AwaitJob("j")).elements, 30);
+  EXPECT_EQ(Must(client_.WaitJob("j")).elements, 30);
   ASSERT_OK(client_.SubmitJob("out", {.name = "j"}));
   Consumer consumer = Consume();
   EXPECT_EQ(Take(consumer), Below(30));
@@ -236,7 +236,7 @@ TEST_F(Jobs, SinkThatLeavesElementsFailsAndSkippedTasksAreLeftOut) {
                 }};
   const Worker worker = StartWorker("data/0", {.ops = {Patterns(), sink}});
   Submit(PatternDataset(3), {.skip_failed = true, .output = {{"out", "s3://bucket/", "picky"}}});
-  const JobInfo job = Must(client_.AwaitJob("j"));
+  const JobInfo job = Must(client_.WaitJob("j"));
   ASSERT_EQ(job.skipped_tasks.size(), 1);
   EXPECT_THAT(job.skipped_tasks[0].error, HasSubstr("before it had taken every element"));
   const auto named = [](const char* end) {

@@ -76,3 +76,13 @@ def test_flag_beats_its_variable_and_other_commands_variables_are_ignored(cluste
     variables = {"TENSORFERRY_NAME": "variable/0", "TENSORFERRY_SIZES": "nonsense"}
     worker = cluster.start("worker", "flag/0", "--json", env=variables)
     assert json.loads(worker.stdout.readline())["name"] == "/job:flag/replica:0/task:0"
+
+
+@pytest.mark.parametrize(
+    ("subcommand", "own", "common"),
+    [("job submit", "JOB_WORKERS", "WORKERS"), ("fetch", "MODEL_VERSION", "VERSION")],
+)
+def test_flags_with_common_names_have_variables_of_their_own(commands, subcommand, own, common):
+    usage = commands.run(*subcommand.split(), "--help").stdout
+    assert f"TENSORFERRY_{own}" in usage
+    assert f"TENSORFERRY_{common}" not in usage

@@ -25,7 +25,7 @@ def machine(tmp_path):
 
 
 def test_actors_sync_weights(machine):
-    output = machine.output(0, "python3", DEPLOY / "ray/weight_sync.py", "--versions=2")
+    output = machine.output(0, "python3", DEPLOY / "ray/actors.py", "--versions=2")
     assert [line for line in output.splitlines() if line.startswith("rollout/")] == [
         f"rollout/{task} fetched version {version} by shm: mean {version}"
         for version in (1, 2)

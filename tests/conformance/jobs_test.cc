@@ -27,7 +27,7 @@ TEST_P(Conformance, EachElementComesOnceThoughOneWorkerDiesAndOneFreezes) {
   ASSERT_TRUE(Eventually([&] { return Must(client.DescribeJob("j")).workers.at(1).failed == 1; }));
   c.Resume();
   EXPECT_EQ(Sorted(taken, Take(consumer)), Below(8 * kInTask));
-  EXPECT_EQ(Must(client.AwaitJob("j")).workers.at(0).failed, 1);
+  EXPECT_EQ(Must(client.WaitJob("j")).workers.at(0).failed, 1);
 }
 
 }  // namespace

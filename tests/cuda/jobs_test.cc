@@ -24,7 +24,7 @@ TEST_P(OnGpu, ElementsLandOnTheGpuInOrderAndASinkTakesThemFromOne) {
   const std::string folder = absl::StrCat(testing::TempDir(), "gpu-job-", getpid());
   Client client = Must(Client::Connect({master().address()}));
   ASSERT_OK(client.CreateDataset("made", {{{"only"}}, "on_gpu"}));
-  ASSERT_OK(client.AwaitJob(Must(client.SubmitJob("made", {.output = {{"stored", folder}}})).name));
+  ASSERT_OK(client.WaitJob(Must(client.SubmitJob("made", {.output = {{"stored", folder}}})).name));
   for (const char* dataset : {"made", "stored"}) {
     const std::string job = Must(client.SubmitJob(dataset, {.filters = {kB}})).name;
     Consumer consumer = Must(worker().Consume(job, {.device = "cuda:0"}));

@@ -60,7 +60,7 @@ def test_random_graphs_match_numpy(pair):
                     feeds[node := graph.placeholder(y.dtype, device=device)] = y
             elif kind == 2:
                 dim, start, stop = random.integers(-2, 2), *random.integers(-6, 95, 2)
-                node = graph.slice(name, start, stop, dim, device=device)
+                node = graph.slice(name, start, stop, dim=dim, device=device)
                 y = x.swapaxes(0, dim)[start:stop].swapaxes(0, dim)
             elif kind == 3:
                 other = random.choice([n for n in fellows if values[n].shape == x.shape])

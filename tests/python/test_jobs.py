@@ -216,7 +216,9 @@ def test_python_sink_and_the_source_of_what_it_wrote(service, tmp_path):
         yield from json.loads(Path(task.name).read_text())
 
     service.serve(numbers, to_json, from_json)
-    output = ferry.Output("texts", tmp_path, to_json, {"indent": 1}, from_json)
+    output = ferry.Output(
+        "texts", tmp_path, sink=to_json, sink_args={"indent": 1}, source=from_json
+    )
     service.client.wait_job(service.submit(ferry.ranges(10, 4), numbers, output=output))
     assert list(service.trainer.consume(service.client.submit_job("texts"))) == list(range(10))
 

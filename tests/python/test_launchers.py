@@ -92,7 +92,7 @@ def test_mpirun(programs, isolated):
 )
 def test_ranks_with_a_schedulers_variables(programs, free_port, rank, shared):
     ranks = [
-        programs.start(RING, env=shared | {rank: str(i), "TENSORFERRY_PORT": free_port})
+        programs.start(RING, env=shared | {rank: str(i), "TENSORFERRY_LAUNCH_PORT": free_port})
         for i in (1, 0)
     ]
     assert [programs.finish(each) for each in ranks] == ["1 got 0\n", "0 got 1\n"]
@@ -117,7 +117,7 @@ def test_what_is_missing_is_named(env, words, monkeypatch):
 
 def test_port_of_another_launch_is_named(master, monkeypatch):
     port = master.address.rpartition(":")[2]
-    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "TENSORFERRY_PORT": port}.items():
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "TENSORFERRY_LAUNCH_PORT": port}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(ferry.Error, match=f"{port}.*set TENSORFERRY_PORT"):
+    with pytest.raises(ferry.Error, match=f"{port}.*set TENSORFERRY_LAUNCH_PORT"):
         ferry.Worker.from_env()

@@ -72,6 +72,19 @@ def test_prepared_read_of_some_layers_runs_again_with_a_notice(pair):
         assert pair.a.recv_message("read", source=ferry.ANY).meta == {"step": step}
 
 
+def test_prepared_write_sends_what_its_tensor_holds_at_each_run(pair):
+    cache = np.zeros((3, 2), np.int32)
+    with pair.a.expose("kv", cache, writable=True):
+        remote = pair.b.open("kv", "a/0")
+        remote.iwrite(np.array([[1, 2]], np.int32), index=[0]).wait()
+        block = np.zeros((1, 2), np.int32)
+        prepared = remote.prepare_write(block, index=[2])
+        for step in (5, 6):
+            block[:] = step
+            prepared.run()
+            assert cache.tolist() == [[1, 2], [0, 0], [step, step]]
+
+
 def test_return_of_a_lease_can_be_awaited_after_a_wait_was_given_up(pair):
     pool = pair.a.expose("kv", np.ones((2, 3)))
     lease = pool.lease([1])

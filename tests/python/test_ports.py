@@ -76,9 +76,7 @@ def test_a_named_port_is_kept(run):
     """)
 
 
-@pytest.mark.parametrize(
-    "ports", ["7500", "9-1", "0-9", "1-65536", "a", range(1, 9, 2), range(0)]
-)
+@pytest.mark.parametrize("ports", ["7500", "9-1", "0-9", "1-65536", "a", range(1, 9, 2), range(0)])
 def test_what_is_no_range_is_refused(master, ports):
     with pytest.raises(ferry.InvalidArgument, match="ports"):
         ferry.Worker("a/0", master.address, ports=ports)

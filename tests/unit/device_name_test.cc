@@ -68,7 +68,7 @@ std::string RandomSpelling(std::mt19937& random, const DeviceName& name) {
   return absl::StrCat(random() % 2 == 0 ? "/" : "", absl::StrJoin(parts, "/"));
 }
 
-TEST(DeviceName, RandomNamesParseFromAnySpellingAndMergeExactlyWhenTheyMatch) {
+TEST(DeviceName, RandomNamesParseFromAnySpellingAndMatchBothWays) {
   std::mt19937 random(1);
   for (int i = 0; i < 2000; ++i) {
     const DeviceName a = RandomName(random);
@@ -76,12 +76,7 @@ TEST(DeviceName, RandomNamesParseFromAnySpellingAndMergeExactlyWhenTheyMatch) {
     const std::string spelling = RandomSpelling(random, a);
     ASSERT_EQ(Name(spelling.c_str()), a) << spelling;
     ASSERT_EQ(Name(a.ToString().c_str()), a);
-    const absl::StatusOr<DeviceName> merged = a.Merge(b);
-    ASSERT_EQ(merged.ok(), b.Matches(a)) << a.ToString() << " and " << b.ToString();
-    if (!merged.ok()) continue;
-    ASSERT_EQ(Must(b.Merge(a)), *merged);
-    const DeviceName other = RandomName(random);
-    ASSERT_EQ(merged->Matches(other), a.Matches(other) && b.Matches(other));
+    ASSERT_EQ(a.Matches(b), b.Matches(a)) << a.ToString() << " and " << b.ToString();
   }
 }
 
@@ -110,11 +105,6 @@ TEST(DeviceName, MatchesUnlessAFieldDiffers) {
   EXPECT_FALSE(Name("/gpu:*").Matches(Name("a/0/cpu:0")));
   EXPECT_TRUE(Name("/job:a").Matches(Name("/task:3")));
   EXPECT_FALSE(Name("/task:1").Matches(Name("/task:10")));
-}
-
-TEST(DeviceName, Merges) {
-  EXPECT_EQ(Must(Name("/job:a").Merge(Name("/task:7"))), Name("/job:a/task:7"));
-  EXPECT_THAT(Name("/job:a").Merge(Name("/job:b")), Fails(kInvalidArgument, "their job"));
 }
 
 TEST(WorkerName, NeedsJobAndTaskAndNoDevice) {

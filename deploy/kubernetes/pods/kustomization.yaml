@@ -13,7 +13,7 @@ patches:
         template:
           spec:
             automountServiceAccountToken: false
-            # A Service named tensorferry would set TENSORFERRY_PORT.
+            # A Service's variables could begin with TENSORFERRY_ too.
             enableServiceLinks: false
             securityContext:
               runAsNonRoot: true

@@ -1,0 +1,48 @@
+"""The master that rank 0 of a launch runs for the others."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Any
+
+from ._client import Client
+from ._errors import Error
+from ._master import Master
+
+# Seconds for which it waits for the other ranks to finish.
+_LINGER = 10
+
+
+class EmbeddedMaster:
+    def __init__(
+        self, address: str, listen: str, insecure: bool, metrics: str | None, guards: dict[str, Any]
+    ) -> None:
+        try:
+            self._master = Master(listen, insecure=insecure, metrics=_host_of(metrics), **guards)
+        except Error as error:
+            error.args = (f"{error}; if another launch has that port, set TENSORFERRY_LAUNCH_PORT",)
+            raise
+        self._address = address
+        self._guards = guards
+        self._process = os.getpid()
+
+    def stop(self) -> None:
+        self._master.close()
+
+    def stop_after_workers(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._master, contextlib.suppress(Error):
+            deadline = time.monotonic() + _LINGER
+            with Client(self._address, timeout=1, **self._guards) as client:
+                while client.list_devices() and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+
+def _host_of(address: str | None) -> str | None:
+    """Without its port, which is the worker's."""
+    if address is None or (address.count(":") > 1 and "]:" not in address):
+        return address
+    host = re.sub(r"(^|:)\d+/?$", "", address.strip())
+    return host or ("127.0.0.1" if address else None)
