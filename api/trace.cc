@@ -4,15 +4,21 @@
 #include <optional>
 
 #include "api/client_impl.h"
+#include "base/text.h"
 #include "control/trace_collector.h"
 
 namespace tensorferry {
 namespace {
 
+absl::Status CannotWrite(const std::string& path, const absl::Status& status) {
+  return WithContext("cannot write the trace to " + Quoted(path), status);
+}
+
 class Recording {
  public:
-  Recording(const HostPort& master, const Trust& trust, std::unique_ptr<OutputFile> file)
-      : file_(std::move(file)), collector_(master, trust) {}
+  Recording(const HostPort& master, const Trust& trust, std::string path,
+            std::unique_ptr<OutputFile> file)
+      : path_(std::move(path)), file_(std::move(file)), collector_(master, trust) {}
 
   absl::Status Start(const Patience& patience) { return collector_.Start(patience); }
 
@@ -24,13 +30,14 @@ class Recording {
 
  private:
   absl::StatusOr<TraceInfo> Write(const TraceCollector::Result& result) {
-    FERRY_RETURN_IF_ERROR(WriteTrace(result.servers, *file_));
-    FERRY_RETURN_IF_ERROR(file_->Commit());
+    FERRY_RETURN_IF_ERROR(CannotWrite(path_, WriteTrace(result.servers, *file_)));
+    FERRY_RETURN_IF_ERROR(CannotWrite(path_, file_->Commit()));
     TraceInfo info{{}, result.spans, result.dropped, result.problems};
     for (const TracedServer& server : result.servers) info.servers.push_back(server.name);
     return info;
   }
 
+  const std::string path_;
   const std::unique_ptr<OutputFile> file_;
   TraceCollector collector_;
   std::mutex mutex_;
@@ -44,9 +51,11 @@ class Trace::Impl : public ProcessLocal<Recording> {
 };
 
 absl::StatusOr<Trace> Client::StartTrace(const std::string& path, const CallOptions& options) {
-  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path));
+  absl::StatusOr<std::unique_ptr<OutputFile>> file = OutputFile::Create(path);
+  FERRY_RETURN_IF_ERROR(CannotWrite(path, file.status()));
   FERRY_RETURN_IF_ERROR(impl_->CheckProcess());
-  auto trace = std::make_unique<Trace::Impl>(impl_->master(), impl_->trust(), std::move(file));
+  auto trace =
+      std::make_unique<Trace::Impl>(impl_->master(), impl_->trust(), path, *std::move(file));
   FERRY_RETURN_IF_ERROR(WithContext(
       "cannot trace", (*trace)->Start({After(impl_->TimeoutOf(options)), options.cancel})));
   return Trace(std::move(trace));

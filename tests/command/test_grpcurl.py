@@ -7,9 +7,10 @@ import signal
 import subprocess
 from dataclasses import dataclass, field, replace
 
+import grpc
 import pytest
 from certificates import make_certificates, tls
-from conftest import Cluster, eventually, finish
+from conftest import LONG_WAIT, Cluster, eventually, finish
 from tools import needs
 
 pytestmark = needs("grpcurl")
@@ -17,6 +18,7 @@ pytestmark = needs("grpcurl")
 TOKEN = "hunter2-hunter2"
 HEALTH = "grpc.health.v1.Health"
 MASTER, WORKER = "tensorferry.v1.MasterService", "tensorferry.v1.WorkerService"
+PROFILER = "tensorferry.v1.ProfilerService"
 REFLECTION = [f"grpc.reflection.{version}.ServerReflection" for version in ("v1", "v1alpha")]
 
 
@@ -58,6 +60,14 @@ class Grpcurl:
         return (line.split('"')[3] for line in watcher.stdout if '"status"' in line)
 
 
+def list_services(address, reflection):
+    """By one version of reflection; grpcurl would take whichever answers."""
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.stream_stream(f"/{reflection}/ServerReflectionInfo")
+        question = bytes([7 << 3 | 2, 0])  # Field 7, list_services, is empty text.
+        return b"".join(call(iter([question]), timeout=LONG_WAIT))
+
+
 def start_servers(commands, own_flags=(), grpcurl_flags=("-plaintext",), env=None):
     """A grpcurl for a master and one for its worker, by the service that each has."""
     cluster = Cluster(commands, "127.0.0.1:0", *own_flags, heartbeat_misses=100, env=env)
@@ -79,7 +89,8 @@ def servers(request, commands, tmp_path):
 
 def test_services_are_listed_described_and_called(servers):
     for service, server in servers.items():
-        assert {service, HEALTH, *REFLECTION} <= set(server.output("list").split())
+        assert {service, HEALTH, PROFILER} == set(server.output("list").split())
+        assert "rpc Record" in server.output("describe", PROFILER)
         assert "rpc Watch" in server.output("describe", HEALTH)
         assert server.health() == server.health(service) == next(server.watch()) == "SERVING"
     master, worker = servers[MASTER], servers[WORKER]
@@ -95,8 +106,7 @@ def test_services_are_listed_described_and_called(servers):
 def test_both_versions_of_reflection_answer(commands):
     for service, server in start_servers(commands).items():
         for reflection in REFLECTION:
-            answer = server.call(f"{reflection}/ServerReflectionInfo", list_services="")
-            assert {"name": service} in answer["listServicesResponse"]["service"]
+            assert service.encode() in list_services(server.address, reflection)
 
 
 def test_unknown_names_are_not_found(commands):
@@ -117,8 +127,8 @@ def test_reflection_needs_the_token_and_health_does_not(commands, tmp_path):
         stranger = replace(server, flags=["-plaintext", "-protoset", saved])
         assert stranger.health() == next(stranger.watch()) == "SERVING"
         for reflection in REFLECTION:
-            method, request = f"{reflection}/ServerReflectionInfo", '{"list_services": ""}'
-            assert "Code: Unauthenticated" in stranger.refusal(method, flags=["-d", request])
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                list_services(server.address, reflection)
 
 
 def test_worker_serves_from_registering_until_it_is_a_lame_duck(commands):

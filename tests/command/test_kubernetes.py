@@ -146,7 +146,7 @@ def test_master_and_workers_get_ready_and_outlive_a_restart(network, start, tmp_
     rows = json.loads(ask("bench", "--pattern=fan-out", **BRIEFLY))["results"]
     assert [(row["transport"], row["verified"]) for row in rows] == [("tcp", True)] * 3
 
-    ask("dataset", "create", "kept", "--range=10")
+    ask("dataset", "create", "kept", "--source=any", "--range=10", "--task-size=5")
     first_master.terminate()
     assert finish(first_master).returncode == 0
     assert start(master, TENSORFERRY_HEARTBEAT_MISSES="100").stdout.readline()

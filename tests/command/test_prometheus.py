@@ -85,7 +85,6 @@ def prometheus(tmp_path_factory):
             commands.start(*worker, "--name=doomed/0", "--metrics=127.0.0.1"),
         ]
         assert [each.stdout.readline() for each in workers] == ["ready\n"] * 3
-        workers[-1].kill()
         program = subprocess.Popen(
             [sys.executable, HERE / "metered_program.py", master["listening"], SESSION],
             env=os.environ | {"PYTHONPATH": str(PACKAGE_FOLDER)},
@@ -94,6 +93,7 @@ def prometheus(tmp_path_factory):
         )
         commands.processes.append(program)
         assert program.stdout.readline() == b"done\n"
+        workers[-1].kill()
         eventually(lambda: "doomed" not in get(master["metrics"], "/targets"))
 
         server = Prometheus(commands, tmp_path_factory.mktemp("prometheus"), master["metrics"])
@@ -132,9 +132,9 @@ class TestScraped:
         labels = "worker", "transport", "operation"
         counts = {
             (SENDER, "shm", "send"): 3,
-            (NEAR, "shm", "recv"): 3,
+            (NEAR, "shm", "receive"): 3,
             (SENDER, "tcp", "send"): 5,
-            (FAR, "tcp", "recv"): 5,
+            (FAR, "tcp", "receive"): 5,
         }
         histogram = "tensorferry_transfer_seconds"
         assert prometheus.values(f"{histogram}_count", *labels) == counts
@@ -148,7 +148,7 @@ class TestScraped:
     def test_failures(self, prometheus):
         labels = "worker", "transport", "operation", "code"
         assert prometheus.values("tensorferry_transfer_failures_total", *labels) == {
-            (FAR, "tcp", "recv", "DEADLINE_EXCEEDED"): 2
+            (FAR, "tcp", "receive", "DEADLINE_EXCEEDED"): 2
         }
         firing = 'ALERTS{alertname="TensorferryTransfersFailing", alertstate="firing"}'
         assert eventually(lambda: prometheus.values(firing, "worker")) == {(FAR,): 1}

@@ -63,7 +63,7 @@ def test_a_data_port_that_is_taken_between_links_is_replaced_or_missed_by_name(r
             except ferry.Error as error:
                 print(error)
         with socket.create_server(("127.0.0.1", 7501)):
-            cross(a, start(2, "7520-7521"))
+            cross(a, c := start(2, "7520-7521"))
             assert listening() - {7511} == {7500, 7501, 7502, 7510, 7520, 7521}, listening()
     """)
     assert "no port of 7500-7502 is free" in failure

@@ -35,7 +35,7 @@ assert len(names) > 20
 assert {name for name in names if f"`{name}`" not in stage.PAGE.path.read_text()} == set()
 
 assert "/job:w/replica:0/task:0" in stage.shell("tensorferry trace")
-assert spans() == []
+assert ("send", "x") not in spans()
 stage.python(".trace(", session=session)
 assert ("send", "x") in spans()
 
