@@ -11,9 +11,11 @@ using namespace std::chrono_literals;
 
 constexpr Nanos kLongestLinger = 2s;
 
-std::string NameOfClock() {
-  return absl::StrCat(ReadLine("/proc/sys/kernel/random/boot_id"), " ", HostName(), " ",
-                      ReadLine("/proc/self/timens_offsets"));
+const std::string& NameOfClock() {
+  static const auto* const name = new std::string(
+      Printable(absl::StrCat(ReadLine("/proc/sys/kernel/random/boot_id"), " ", HostName(), " ",
+                             ReadLine("/proc/self/timens_offsets"))));
+  return *name;
 }
 
 // List by list, which costs a few instructions for each number.
@@ -57,7 +59,7 @@ absl::StatusOr<v1::RecordResponse> Profiler::Record(const v1::RecordRequest& req
   FERRY_RETURN_IF_ERROR(status);
   v1::RecordResponse response;
   response.set_now_ns(NanosecondsOf(now));
-  response.set_clock(Printable(NameOfClock()));
+  response.set_clock(NameOfClock());
   response.set_dropped(batch_.dropped);
   response.set_last(batch_.last);
   Encode(batch_, *response.mutable_spans());

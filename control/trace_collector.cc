@@ -18,7 +18,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kShortestPause = 100ms;
+// Each round interrupts every server. One buffer holds this long at a million spans a second.
+constexpr Nanos kShortestPause = 250ms;
 constexpr Nanos kLongestPause = 1s;
 constexpr Nanos kListingTime = 500ms;
 constexpr Nanos kAnswerTime = 3s;

@@ -112,10 +112,10 @@ void Exchange(const std::string& transport, const std::string& form, int size, i
   constexpr int kInFlight = 100;  // So that idle polling is next to nothing beside them.
   Pair pair(transport, [&](WorkerOptions& options) {
     if (form == "announced") options.eager_limit = 0;
-    if (form == "recorded") WithMetrics(options);
+    if (form == "metered" || form == "traced") WithMetrics(options);
   });
   std::optional<Trace> trace;
-  if (form == "recorded") trace = StartUnwrittenTrace(pair.master);
+  if (form == "traced") trace = StartUnwrittenTrace(pair.master);
   Numbers numbers(size / static_cast<int>(sizeof(int64_t)));
   const TensorView in(numbers.sent.data(), {std::ssize(numbers.sent)});
   const TensorView out(numbers.received.data(), in.shape);

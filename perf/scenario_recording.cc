@@ -1,4 +1,4 @@
-// What metrics and a trace together add to a ping-pong between two processes.
+// What metrics, and a trace as well, add to a ping-pong between two processes.
 
 #include <filesystem>
 
@@ -7,8 +7,9 @@
 namespace tensorferry::scenarios {
 namespace {
 
-constexpr int kSlices = 41;
-constexpr double kSliceSeconds = 0.2;  // Short, since the machine's speed drifts.
+constexpr int kSlices = 21;
+// Short, since the machine's speed drifts, but with two of a trace's collections.
+constexpr double kSliceSeconds = 0.55;
 
 // Each process has a worker without metrics, task 0, and one with.
 struct End {
@@ -76,14 +77,21 @@ nlohmann::json MeasureRecording(const std::string& transport, int size) {
   for (int task : {0, 1}) PingPong(end, task, 100, *echo, reply);
   const auto count = static_cast<int>(kSliceSeconds / 2 / PingPong(end, 0, 200, *echo, reply)) + 1;
 
-  std::vector<std::pair<double, double>> seconds;
+  std::vector<std::pair<double, double>> with_metrics;
+  std::vector<std::pair<double, double>> with_trace;
   for (int slice = 0; slice < kSlices; ++slice) {
+    const double metered = PingPong(end, 1, count, *echo, reply);
     const double off = PingPong(end, 0, count, *echo, reply);
+    with_metrics.emplace_back(metered, off);
     const Trace trace = StartUnwrittenTrace(master);
-    seconds.emplace_back(PingPong(end, 1, count, *echo, reply), off);
+    with_trace.emplace_back(PingPong(end, 1, count, *echo, reply), off);
   }
-  const auto [on, off] = MedianRound(seconds);
-  return {{"on_us", on * 1e6}, {"off_us", off * 1e6}};
+  const auto [metered, unmetered] = MedianRound(with_metrics);
+  const auto [traced, untraced] = MedianRound(with_trace);
+  return {{"metered_us", metered * 1e6},
+          {"unmetered_us", unmetered * 1e6},
+          {"traced_us", traced * 1e6},
+          {"untraced_us", untraced * 1e6}};
 }
 
 }  // namespace tensorferry::scenarios

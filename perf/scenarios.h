@@ -30,7 +30,7 @@ nlohmann::json MeasureRecording(const std::string& transport, int size);
 nlohmann::json MeasureMany(const std::string& what, int count);
 
 // That many messages, for a tool that counts what they cost. `form` is "eager", "announced", or
-// "recorded": eager, with metrics and a trace.
+// "metered": eager, with metrics. "traced": with a trace as well.
 void Exchange(const std::string& transport, const std::string& form, int size, int count);
 
 void ServeBlocks(const std::string& master, const std::string& transport);

@@ -56,7 +56,7 @@ int main(int argc, char** argv) try {
         "scenarios planning|graph-large|dispatch|dispatch-batch|job-large, "
         "scenarios many tensors|keys|sessions COUNT, "
         "scenarios recording TRANSPORT BYTES, "
-        "or scenarios exchange TRANSPORT eager|announced|recorded BYTES COUNT");
+        "or scenarios exchange TRANSPORT eager|announced|metered|traced BYTES COUNT");
   }
   return 0;
 } catch (const std::exception& error) {

@@ -62,14 +62,16 @@ void Operation::Refuse(const absl::Status& status, std::string_view peer,
   Conclude(InContext(AsRefusal(status), Quoted(peer), session));
 }
 
-[[gnu::noinline]] void Operation::Record(const absl::Status& status) {
+// Apart from Finish, which stays small, and in one piece, which saves a quarter of its
+// instructions.
+[[gnu::noinline, gnu::flatten]] void Operation::Record(const absl::Status& status) {
   if (!status.ok() && IsEndOfStream(status)) return;
   const Summary summary = Summarise();
   Event event{.begin = begun_at_,
               .step = summary.key != nullptr ? summary.key->step : 0,
               .bytes = summary.bytes,
               .activity = summary.activity,
-              .code = Event::CodeOf(status)};
+              .code = status.ok() ? uint8_t{0} : Event::CodeOf(status)};
   Peer& other = summary.source != nullptr ? *summary.source : peer();
   if (summary.key != nullptr) return other.Record(engine(), event, summary.key->name);
   other.Record(engine(), event, engine().timeline().on() ? DescribeWithPeer() : "");
