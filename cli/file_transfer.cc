@@ -94,6 +94,7 @@ class FileEnd {
   // ago. Joining anew forgets that run.
   absl::StatusOr<Session> Meet(Worker& worker, const Patience& patience) {
     constexpr int kMostTries = 40;
+    absl::Status first;  // Later failures may only echo the other end's tries.
     for (int tries = 1;; ++tries) {
       FERRY_ASSIGN_OR_RETURN(Session session, worker.Join(transfer_.session));
       absl::Status status = Begin(
@@ -103,8 +104,11 @@ class FileEnd {
               : absl::Ceil(absl::FromChrono(patience.deadline - Now()), absl::Milliseconds(100)));
       if (status.ok()) return session;
       const bool passing = absl::IsUnavailable(status) || absl::IsAborted(status);
-      if (!passing || tries == kMostTries || !patience.Pause(std::chrono::milliseconds(200)))
-        return status;
+      first.Update(status);
+      if (passing) session.Abort(first);
+      if (passing && tries < kMostTries && patience.Pause(std::chrono::milliseconds(200))) continue;
+      if (status == first) return status;
+      return Error(status.code(), status.message(), "; the first try: ", first.message());
     }
   }
 

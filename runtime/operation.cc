@@ -27,7 +27,8 @@ std::string Operation::DescribeWithPeer() const {
 }
 
 std::string Operation::ExplainWait() const {
-  if (!peer().is_anyone && !peer().present() && peer().departure.ok()) {
+  if (!peer().departure.ok()) return std::string(peer().departure.message());
+  if (!peer().is_anyone && !peer().present()) {
     return absl::StrCat(peer().text, " has not joined the session");
   }
   if (peer().link != nullptr && !peer().link->is_up()) {

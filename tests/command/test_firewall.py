@@ -84,11 +84,11 @@ def test_cluster_works_through_the_open_ports(commands, network, trust, tmp_path
 def test_ports_outside_the_range_are_closed(commands, network, trust, tmp_path):
     cluster = start_master(commands, network, trust)
     np.save(tmp_path / "in.npy", np.arange(8))
-    sender = cluster.send(tmp_path / "in.npy", *trust, **network.on(1))
-    receiver = cluster.recv(tmp_path / "out.npy", *trust, **network.on(2))
-    ends = [finish(sender), finish(receiver)]
-    print(ends, flush=True)
-    assert [end.returncode for end in ends] == [1, 1]
+    sender = cluster.send(tmp_path / "in.npy", "--timeout=15", *trust, **network.on(1))
+    receiver = cluster.recv(tmp_path / "out.npy", "--timeout=15", *trust, **network.on(2))
+    for end in finish(sender), finish(receiver):
+        assert (end.returncode, "cannot reach" in end.stderr) == (1, True), end.stderr
+        assert "no room" not in end.stderr
     assert not (tmp_path / "out.npy").exists()
 
 
