@@ -182,7 +182,7 @@ absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, 
     const std::string heading =
         absl::StrCat(fresh_page, Printable(options.master), " at ",
                      absl::FormatTime("%H:%M:%S", absl::Now(), absl::LocalTimeZone()), "\n");
-    const absl::Status status = Show(client, heading, console);
+    absl::Status status = Show(client, heading, console);
     if (until_interrupted.exhausted()) break;
     if (!status.ok() && !absl::IsDeadlineExceeded(status)) return status;
     if (!status.ok())

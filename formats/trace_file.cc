@@ -34,7 +34,7 @@ std::string Microseconds(int64_t nanoseconds) {
 }
 
 absl::Status AddSpans(const v1::Spans& batch, int64_t zero_ns, std::vector<Span>& spans) {
-  const absl::Status malformed = absl::DataLossError("its spans are malformed");
+  absl::Status malformed = absl::DataLossError("its spans are malformed");
   for (int size : {batch.end_ns_size(), batch.activities_size(), batch.steps_size(),
                    batch.sizes_size(), batch.transports_size(), batch.codes_size(),
                    batch.scope_indices_size(), batch.name_sizes_size()}) {

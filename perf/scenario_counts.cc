@@ -9,7 +9,7 @@ namespace tensorferry::scenarios {
 namespace {
 
 struct Pair {
-  Pair(const std::string& transport, const Member::Adjust& adjust = {})
+  explicit Pair(const std::string& transport, const Member::Adjust& adjust = {})
       : sender("sender/0", master.address(), transport, adjust),
         receiver("receiver/0", master.address(), transport, adjust) {
     Checked(sender.session.PathTo("receiver/0"));
