@@ -111,6 +111,8 @@ def test_a_read_counts_at_both_ends_and_an_end_of_stream_is_no_failure(metered):
     blocks = np.zeros((4, 100), np.uint8)
     with a.expose("kv", [blocks], block_dim=0):
         b.open("kv", owner="a/0").read(index=[1, 2], out=[blocks.copy()], out_index=[0, 1])
+        # The owner hears later that the bytes arrived, and closing the pool would cancel that.
+        eventually(lambda: metric(owner, "transferred_bytes_total", direction="sent") > 0)
     a.end("x", to="b/0")
     with pytest.raises(ferry.EndOfStream):
         b.recv("x", source="a/0")
