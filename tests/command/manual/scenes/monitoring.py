@@ -35,7 +35,7 @@ assert len(names) > 20
 assert {name for name in names if f"`{name}`" not in stage.PAGE.path.read_text()} == set()
 
 assert "/job:w/replica:0/task:0" in stage.shell("tensorferry trace")
-assert ("send", "x") not in spans()
+assert {kind for kind, _ in spans()} <= {"rpc"}  # Those of `status --watch`.
 stage.python(".trace(", session=session)
 assert ("send", "x") in spans()
 
