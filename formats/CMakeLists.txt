@@ -3,6 +3,7 @@ ferry_folder(formats
   input_file.cc
   load_model.cc
   npy.cc
+  numpy_dtype.cc
   output_file.cc
   python_literal.cc
   safetensors.cc

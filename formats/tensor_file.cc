@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/file_errors.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
 
@@ -14,8 +15,9 @@ namespace {
 constexpr uint64_t kLargestHeader = 100'000'000;
 
 absl::Status Truncated(const char* part, uint64_t needed, uint64_t file_size) {
-  return Invalid("the file is truncated: its ", part, " at byte ", needed, ", but it has only ",
-                 file_size, " bytes");
+  return Revealing("the file is truncated",
+                   Invalid("the file is truncated: its ", part, " at byte ", needed,
+                           ", but it has only ", file_size, " bytes"));
 }
 
 absl::Status NotATensorFile(std::string_view preamble) {
@@ -25,7 +27,7 @@ absl::Status NotATensorFile(std::string_view preamble) {
   if (preamble.starts_with("version https:")) {
     return Invalid("the file is a Git LFS pointer, not the tensors; run `git lfs pull`");
   }
-  return Invalid("the file is neither .safetensors nor .npy: it starts with ", Quoted(preamble));
+  return Invalid("the file is neither .safetensors nor .npy");
 }
 
 }  // namespace
@@ -41,7 +43,7 @@ absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_siz
                                                               : SafetensorsHeaderSize(preamble));
   if (size > file_size) return Truncated("header ends", size, file_size);
   if (size > kLargestHeader) {
-    return Invalid("the header takes ", size, " bytes; the limit is ", kLargestHeader);
+    return Invalid("the header is larger than the limit of ", kLargestHeader, " bytes");
   }
   return size;
 }
@@ -54,8 +56,10 @@ absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_si
   const uint64_t end =
       file.tensors.empty() ? size : file.tensors.back().offset + file.tensors.back().size;
   if (end > file_size) return Truncated("tensors end", end, file_size);
-  if (end < file_size) {
-    return Invalid("the file has ", file_size - end, " bytes after its last tensor");
+  // NumPy ignores what follows the array, and appends further arrays there.
+  if (end < file_size && file.format != FileFormat::kNpy) {
+    return Revealing("the file has bytes after its last tensor",
+                     Invalid("the file has ", file_size - end, " bytes after its last tensor"));
   }
   return file;
 }

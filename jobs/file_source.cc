@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/file_errors.h"
 #include "formats/input_file.h"
 #include "jobs/file_ops.h"
 
@@ -42,9 +43,13 @@ class FileSource {
   absl::Status Run(const Batching& batching) {
     for (const StoredTensor& stored : tensors()) {
       if (stored.dtype) continue;
-      return Invalid(is_npy() ? "the array" : Quoted(stored.name),
-                     " has elements that are not numbers of a known type");
+      return Invalid(is_npy() ? "the array has elements that are not numbers of a known type"
+                              : "a tensor is F6, or F4 with an odd last dimension, for which "
+                                "programs have no dtype");
     }
+    // They may be further arrays, which a job must not pass over.
+    if (is_npy() && tensors()[0].offset + tensors()[0].size < file_.size())
+      return Invalid("the file has bytes after its array; store one array in each file");
     const auto& metadata = file_.contents().metadata;
     if (const auto count = metadata.find(kElementCountKey); count != metadata.end()) {
       if (batching.rows)
@@ -74,7 +79,7 @@ class FileSource {
     const StoredTensor& first = tensors()[0];
     for (const StoredTensor& stored : tensors()) {
       if (stored.shape.empty()) {
-        return Invalid(is_npy() ? "the array" : Quoted(stored.name), " is a scalar, with no rows");
+        return Invalid(is_npy() ? "the array" : "a tensor", " is a scalar, with no rows");
       }
       if (stored.shape[0] == first.shape[0]) continue;
       return Invalid(Quoted(first.name), " has ", first.shape[0], " rows, but ",
@@ -102,7 +107,8 @@ class FileSource {
       int64_t element = 0;
       if (!absl::SimpleAtoi(stored.name.substr(0, stored.name.find('/')), &element) ||
           element < 0 || element >= count) {
-        return Invalid(Quoted(stored.name), " belongs to none of its ", count, " elements");
+        return Invalid("a tensor belongs to none of the elements that its ", kElementCountKey,
+                       " counts");
       }
       by_element.emplace(element, &stored);
     }
@@ -174,8 +180,9 @@ class FileSource {
 absl::Status ReadTensorFile(const FileWorkplace& workplace, SourceContext& context) {
   FERRY_ASSIGN_OR_RETURN(const Batching batching, Batching::From(context.args()));
   FERRY_RETURN_IF_ERROR(workplace.dirs.Check(context.task().name));
-  FERRY_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(context.task().name));
-  return FileSource(workplace, context, std::move(file)).Run(batching);
+  absl::StatusOr<InputFile> file = InputFile::Open(context.task().name);
+  if (!file.ok()) return WithoutContents(file.status());
+  return FileSource(workplace, context, *std::move(file)).Run(batching);
 }
 
 }  // namespace tensorferry

@@ -80,6 +80,8 @@ ARRAYS = {
     "longdouble": MATRIX.astype(np.longdouble),
     "text": np.array(["a", "naïve"]),
     "time": np.array(["2020-01-01"], "M8[ns]"),
+    "nested sub-arrays": np.ones(2, [("a", ("<f8", (2,)), (3,))]),
+    "titles": np.ones(2, [((-1.5, "a"), "u1"), ((b"\xff", "b\\"), "f4")]),
     "records": np.ones(3, np.dtype([("a", "u1"), ("it's", [("c", ">f8", (2, 2))])], align=True)),
 }
 
@@ -99,6 +101,15 @@ def test_npy_arrives_as_written(cluster, tmp_path, array, version):
     cluster.copy(source, copy)
     assert copy.read_bytes() == source.read_bytes()
     assert np.array_equal(np.load(copy), array)
+
+
+def test_npy_with_several_arrays_arrives_whole(cluster, tmp_path):
+    with (tmp_path / "in.npy").open("wb") as file:
+        np.save(file, MATRIX)
+        np.save(file, MATRIX.T)
+    cluster.copy(tmp_path / "in.npy", tmp_path / "out.npy")
+    with (tmp_path / "out.npy").open("rb") as file:
+        assert [np.load(file).shape, np.load(file).shape] == [(3, 4), (4, 3)]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +151,7 @@ DAMAGED = {
     "cannot hold a header": b"\x93NUM",
     "header ends at byte": safetensors_bytes({"a": entry("U8", [1], 0, 1)})[:20],
     "tensors end at byte": safetensors_bytes({"a": entry("F32", [2], 0, 8)}, b"1234"),
-    "3 bytes after its last tensor": npy_bytes(F4, bytes(11)),
+    "3 bytes after its last tensor": safetensors_bytes({"a": entry("U8", [1], 0, 1)}, b"1234"),
     "truncated": npy_bytes(F4, bytes(7)),
     "not valid JSON": safetensors_bytes('{"a": '),
     'has "a" twice': safetensors_bytes(f'{{"a": {ONE}, "a": {ONE}}}', b"1"),
@@ -171,6 +182,7 @@ def test_damaged_file_is_refused_with_its_cause(cluster, tmp_path, cause):
     result = finish(cluster.send("f", cwd=tmp_path))
     assert result.returncode == 1
     assert cause in result.stderr
+    assert "a,b,c" not in result.stderr
 
 
 def test_paths_that_cannot_work_fail_before_anything_waits(cluster, tmp_path):

@@ -33,7 +33,7 @@ inline void FuzzTensorFile(const std::string& start) {
       }
       end += tensor.size;
     }
-    FUZZ_REQUIRE(end == file_size);
+    FUZZ_REQUIRE(end == file_size || file->format == FileFormat::kNpy);
   }
 }
 
