@@ -1,11 +1,13 @@
 // `publish` and `fetch`. A model's tensors are an ordinary publication, which programs can fetch in
-// any layout. Its metadata names a second one, with what else the files hold.
+// any layout. Its `meta` has the files' own metadata, and names a second one with what else they
+// hold.
 
 #include <filesystem>
 
 #include "absl/strings/str_format.h"
 
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -19,7 +21,11 @@ namespace {
 
 constexpr std::string_view kFilesPrefix = "tensorferry-files-";
 constexpr char kFolder[] = "folder";
-// A `fetch` asks for the files just after the tensors, and a program never does.
+// After a file's name. No published file is hidden, so none has such a name.
+constexpr std::string_view kHeaderSuffix = "/.header";
+// Python decodes a `meta` that starts with this.
+constexpr std::string_view kJsonMark("\0ferry:json:", 12);
+// A `fetch` asks for the files just after the tensors, and a program seldom does.
 constexpr absl::Duration kWaitForFiles = absl::Seconds(3);
 constexpr absl::Duration kDrain = absl::Seconds(10);
 
@@ -40,6 +46,55 @@ std::string Describe(const Model& model) {
   const size_t count = model.tensors.size();
   return absl::StrCat(count, count == 1 ? " tensor, " : " tensors, ",
                       FormatByteSize(model.TensorBytes()));
+}
+
+std::string MakeMeta(const std::string& files_name, const Metadata& metadata) {
+  nlohmann::json meta = {{"files", files_name}, {"metadata", metadata}};
+  // Programs then read the metadata from the headers.
+  if (kJsonMark.size() + meta.dump().size() > kMaxPublishedMetaSize) meta["metadata"] = nullptr;
+  return std::string(kJsonMark) + meta.dump();
+}
+
+// Nothing if the tensors never were in files.
+std::optional<std::string> FilesNameIn(std::string_view meta) {
+  if (!meta.starts_with(kJsonMark)) return std::nullopt;
+  const auto root =
+      nlohmann::json::parse(meta.substr(kJsonMark.size()), nullptr, /*allow_exceptions=*/false);
+  const auto name = root.find("files");
+  if (name == root.end() || !name->is_string() ||
+      !name->get<std::string>().starts_with(kFilesPrefix))
+    return std::nullopt;
+  return name->get<std::string>();
+}
+
+// All of a model but its tensors. An empty folder's name ends in a slash.
+ShardGroup FilesOf(const Model& model) {
+  ShardGroup files;
+  const auto add = [&](std::string name, std::string_view bytes) {
+    files.emplace_back(std::move(name), TensorView(static_cast<const void*>(bytes.data()),
+                                                   DType::kUInt8, {std::ssize(bytes)}));
+  };
+  for (const auto& [path, header] : model.headers) add(path + std::string(kHeaderSuffix), header);
+  for (const auto& [path, bytes] : model.other_files) add(path, bytes);
+  for (const std::string& path : model.empty_folders) add(path + "/", "");
+  return files;
+}
+
+Model ModelOf(const Fetched& tensors, const Fetched& files) {
+  Model model{.is_folder = files.meta == kFolder};
+  for (const auto& [name, tensor] : tensors.tensors)
+    model.tensors.emplace_back(name, tensor.view());
+  for (const auto& [name, file] : files.tensors) {
+    const std::string_view bytes(file.data<char>(), file.view().byte_size());
+    if (name.ends_with(kHeaderSuffix)) {
+      model.headers[name.substr(0, name.size() - kHeaderSuffix.size())] = bytes;
+    } else if (name.ends_with('/')) {
+      model.empty_folders.insert(name.substr(0, name.size() - 1));
+    } else {
+      model.other_files[name] = bytes;
+    }
+  }
+  return model;
 }
 
 // Until it is interrupted, or `readers` workers have fetched the version.
@@ -66,20 +121,17 @@ absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options
   FERRY_ASSIGN_OR_RETURN(Session session,
                          worker.Join(transfer.session, {.cancel = console.interrupt()}));
 
-  ShardGroup heads;
-  for (const auto& [file, head] : model.heads) {
-    heads.emplace_back(
-        file, TensorView(static_cast<const void*>(head.data()), DType::kUInt8, {std::ssize(head)}));
-  }
   const std::string files_name = absl::StrCat(Absl(kFilesPrefix), absl::Hex(RandomId()));
   FERRY_ASSIGN_OR_RETURN(
       const Publication files,
-      session.Publish(files_name, heads,
+      session.Publish(files_name, FilesOf(model),
                       {.meta = model.is_folder ? kFolder : "", .cancel = console.interrupt()}));
   FERRY_ASSIGN_OR_RETURN(
       const Publication tensors,
       session.Publish(name, ShardGroup(model.tensors.begin(), model.tensors.end()),
-                      {.version = version, .meta = files_name, .cancel = console.interrupt()}));
+                      {.version = version,
+                       .meta = MakeMeta(files_name, loaded.metadata),
+                       .cancel = console.interrupt()}));
   std::vector<std::string> left_out;
   left_out.reserve(loaded.left_out.size());
   for (const std::string& file : loaded.left_out) left_out.push_back(Printable(file));
@@ -124,8 +176,8 @@ absl::Status Fetch(const ModelTransfer& transfer, const WorkerOptions& options, 
       FetchShowingProgress(session, transfer.name, {.version = transfer.version, .serve = serves},
                            console.interrupt()));
   Fetched files;
-  if (tensors.meta.starts_with(kFilesPrefix)) {
-    const Future<Fetched> fetch = session.Fetch(tensors.meta, {.version = 0, .serve = serves});
+  if (const std::optional<std::string> files_name = FilesNameIn(tensors.meta)) {
+    const Future<Fetched> fetch = session.Fetch(*files_name, {.version = 0, .serve = serves});
     const std::stop_callback cancel(console.interrupt(), [&] { fetch.Cancel(); });
     absl::StatusOr<Fetched> fetched = fetch.Wait();
     if (absl::IsAborted(fetched.status())) {
@@ -136,12 +188,7 @@ absl::Status Fetch(const ModelTransfer& transfer, const WorkerOptions& options, 
     FERRY_ASSIGN_OR_RETURN(files, std::move(fetched));
   }
 
-  Model model{files.meta == kFolder, {}, {}};
-  for (const auto& [name, tensor] : tensors.tensors)
-    model.tensors.emplace_back(name, tensor.view());
-  for (const auto& [name, head] : files.tensors) {
-    model.heads[name] = {head.data<char>(), head.view().byte_size()};
-  }
+  const Model model = ModelOf(tensors, files);
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, StoreModel(model, transfer.path));
   const double seconds = std::chrono::duration<double>(Now() - start).count();
   console.Report(

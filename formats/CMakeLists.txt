@@ -2,6 +2,8 @@ ferry_folder(formats
   file_tasks.cc
   input_file.cc
   load_model.cc
+  model_folder.cc
+  model_layout.cc
   npy.cc
   numpy_dtype.cc
   output_file.cc

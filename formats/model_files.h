@@ -1,8 +1,9 @@
-// A model on disk: one .safetensors file, or a folder of shards beside files such as config.json.
+// A model on disk: one .safetensors file, or a tree of them beside files such as config.json.
 #pragma once
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,35 +11,40 @@
 #include "absl/status/statusor.h"
 
 #include "base/strided.h"
+#include "formats/tensor_file.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
+
+// By path within a model's folder.
+using FileBytes = std::map<std::string, std::string_view>;
 
 // A model in memory. It points to memory that something else owns.
 struct Model {
   uint64_t TensorBytes() const;
 
   bool is_folder = false;
-  TensorGroup tensors;  // Row-major.
-  // By file name: a .safetensors file's header, or all of any other file. Empty if the tensors
-  // never were in files.
-  std::map<std::string, std::string_view> heads;
+  TensorGroup tensors = {};  // Row-major, and named as LayOut says.
+  FileBytes headers = {};  // Of the files that hold `tensors`. Empty if those never were in files.
+  FileBytes other_files = {};
+  std::set<std::string> empty_folders = {};
 };
 
 struct LoadedModel {
   Model model;
-  std::vector<std::string> left_out;  // Subfolders, and weights in other formats.
+  Metadata metadata;
+  std::vector<std::string> left_out;
   std::vector<std::shared_ptr<void>> memory;
 };
 
-// Of a folder with an index, it takes the shards that the index names.
+// ChooseFiles says what it takes of a folder.
 absl::StatusOr<LoadedModel> LoadModel(const std::string& path);
 
 // Whether a model could be stored there.
 absl::Status CheckModelPath(const std::string& path);
 
 // Writes the files byte for byte as they were, or else all tensors into one. None appears before
-// all are written. Returns their paths.
+// all are written, and none outside `path`. Returns their paths.
 absl::StatusOr<std::vector<std::string>> StoreModel(const Model& model, const std::string& path);
 
 }  // namespace tensorferry

@@ -76,7 +76,7 @@ absl::Status OutputFile::Append(Bytes bytes) {
   return absl::OkStatus();
 }
 
-absl::Status OutputFile::Commit() {
+absl::Status OutputFile::Close() {
   if (fsync(fd_.get()) != 0) return ErrnoError("cannot write the file");
   // A link cannot replace a file, so it goes by way of the temporary name.
   if (!has_name_ && linkat(AT_FDCWD, absl::StrCat("/proc/self/fd/", fd_.get()).c_str(), AT_FDCWD,
@@ -84,6 +84,12 @@ absl::Status OutputFile::Commit() {
     return ErrnoError("cannot name the file");
   }
   has_name_ = true;
+  fd_ = FileDescriptor();
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::Commit() {
+  if (fd_.valid()) FERRY_RETURN_IF_ERROR(Close());
   if (rename(temporary_.c_str(), path_.c_str()) != 0) return ErrnoError("cannot name the file");
   has_name_ = false;
   const FileDescriptor folder(open(path_.parent_path().c_str(), O_RDONLY | O_CLOEXEC));

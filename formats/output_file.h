@@ -28,6 +28,8 @@ class OutputFile {
   // Fails early if the disk is too small.
   absl::Status Reserve(uint64_t size);
   absl::Status Append(Bytes bytes);
+  // Makes it durable under a temporary name, which frees its descriptor. Commit does so if need be.
+  absl::Status Close();
   // Makes it durable, and replaces what had the name.
   absl::Status Commit();
 

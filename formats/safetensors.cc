@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <limits>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -12,7 +13,7 @@
 #include "base/dtype.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/shape.h"
+#include "formats/file_errors.h"
 
 namespace tensorferry {
 namespace {
@@ -49,7 +50,7 @@ constexpr auto kTypes = std::to_array<StoredType>({
     {"F8_E8M0", 8, DType::kFloat8E8M0FNU},
     {"F6_E2M3", 6, std::nullopt},
     {"F6_E3M2", 6, std::nullopt},
-    {"F4", 4, std::nullopt},
+    {"F4", 4, DType::kFloat4E2M1FNx2},
 });
 
 // Finds what parsing into a map would hide: a name given twice. It also bounds the nesting.
@@ -68,7 +69,8 @@ class StructureCheck : public nlohmann::json_sax<Json> {
   bool end_array() override { return Exit(); }
   bool key(string_t& name) override {
     return names_.back().insert(name).second ||
-           Fail(Invalid("the header has ", Quoted(name), " twice"));
+           Fail(Revealing("the header has a name twice",
+                          Invalid("the header has ", Quoted(name), " twice")));
   }
   bool parse_error(size_t position, const std::string&, const Json::exception&) override {
     return Fail(Invalid("the header is not valid JSON at byte ", kSizeField + position));
@@ -94,35 +96,64 @@ class StructureCheck : public nlohmann::json_sax<Json> {
   absl::Status status_;
 };
 
+// Nothing unless `list` is an array of whole numbers from 0 up.
+std::optional<Dims> DimsFrom(const Json& list) {
+  if (!list.is_array()) return std::nullopt;
+  Dims dims;
+  for (const Json& item : list) {
+    if (!item.is_number_unsigned() || item.get<uint64_t>() > std::numeric_limits<int64_t>::max()) {
+      return std::nullopt;
+    }
+    dims.push_back(item.get<int64_t>());
+  }
+  return dims;
+}
+
 absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, uint64_t header_size) {
   if (!entry.is_object()) return Invalid("its entry is not an object");
   const Json type_name = entry.value("dtype", Json());
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](const StoredType& known) {
     return type_name.is_string() && type_name.get_ref<const std::string&>() == known.name;
   });
-  if (type == kTypes.end())
-    return Invalid("its dtype ", Printable(type_name.dump()), " is unknown");
-  const std::optional<Dims> shape = DimsFrom(entry.value("shape", Json()));
+  if (type == kTypes.end()) {
+    if (!type_name.is_string()) return Invalid("its dtype is missing or not text");
+    return Revealing("its dtype is unknown",
+                     Invalid("its dtype ", Quoted(type_name.get<std::string>()), " is unknown"));
+  }
+  std::optional<Dims> shape = DimsFrom(entry.value("shape", Json()));
   if (!shape) return Invalid("its shape is not a list of whole numbers from 0 up");
   const Dims offsets = DimsFrom(entry.value("data_offsets", Json())).value_or(Dims());
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
     return Invalid("its data_offsets are not a start and an end");
   }
-  FERRY_ASSIGN_OR_RETURN(const uint64_t bits, CheckedByteSize(type->bits, *shape));
+  const absl::StatusOr<uint64_t> bits = CheckedByteSize(type->bits, *shape);
+  if (!bits.ok()) return Revealing("its shape is too large", bits.status());
   const auto size = static_cast<uint64_t>(offsets[1] - offsets[0]);
-  if (bits % 8 != 0) return Invalid("its ", bits, " bits do not fill whole bytes");
-  if (bits / 8 != size) {
-    return Invalid(Absl(type->name), "[", absl::StrJoin(*shape, ","), "] takes ", bits / 8,
-                   " bytes, but its data_offsets span ", size);
+  if (*bits % 8 != 0) return Invalid("its bits do not fill whole bytes");
+  if (*bits / 8 != size) {
+    return Revealing("its shape does not fit its data_offsets",
+                     Invalid(Absl(type->name), "[", absl::StrJoin(*shape, ","), "] takes ",
+                             *bits / 8, " bytes, but its data_offsets span ", size));
   }
-  return StoredTensor{"", type->dtype, *shape, header_size + offsets[0], size};
+  std::optional<DType> dtype = type->dtype;
+  // The file counts F4 values, and programs count pairs along the last dimension.
+  if (dtype == DType::kFloat4E2M1FNx2) {
+    if (shape->back() % 2 == 0) {
+      shape->back() /= 2;
+    } else {
+      dtype.reset();
+    }
+  }
+  return StoredTensor{"", dtype, *shape, header_size + offsets[0], size};
 }
 
-absl::Status ParseMetadata(const Json& entry, std::map<std::string, std::string>& metadata) {
+absl::Status ParseMetadata(const Json& entry, Metadata& metadata) {
   if (!entry.is_object() && !entry.is_null()) return Invalid("__metadata__ is not an object");
   for (const auto& [key, value] : entry.items()) {
-    if (!value.is_string())
-      return Invalid("the __metadata__ value of ", Quoted(key), " is not text");
+    if (!value.is_string()) {
+      return Revealing("a __metadata__ value is not text",
+                       Invalid("the __metadata__ value of ", Quoted(key), " is not text"));
+    }
     metadata[key] = value.get<std::string>();
   }
   return absl::OkStatus();
@@ -135,12 +166,14 @@ absl::Status SortAndCheckLayout(std::vector<StoredTensor>& tensors, uint64_t hea
   uint64_t end = header_size;
   for (size_t i = 0; i < tensors.size(); end += tensors[i++].size) {
     if (tensors[i].offset < end) {
-      return Invalid("the tensors ", Quoted(tensors[i - 1].name), " and ", Quoted(tensors[i].name),
-                     " overlap");
+      return Revealing("two tensors overlap",
+                       Invalid("the tensors ", Quoted(tensors[i - 1].name), " and ",
+                               Quoted(tensors[i].name), " overlap"));
     }
     if (tensors[i].offset > end) {
-      return Invalid("there is a gap of ", tensors[i].offset - end, " bytes before the tensor ",
-                     Quoted(tensors[i].name));
+      return Revealing("there is a gap before a tensor",
+                       Invalid("there is a gap of ", tensors[i].offset - end,
+                               " bytes before the tensor ", Quoted(tensors[i].name)));
     }
   }
   return absl::OkStatus();
@@ -174,19 +207,21 @@ absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header) {
       continue;
     }
     absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, header.size());
-    if (!tensor.ok()) return WithContext("the tensor " + Quoted(name), tensor.status());
+    if (!tensor.ok()) {
+      return Revealing(
+          absl::StrCat("a tensor is malformed: ", WithoutContents(tensor.status()).message()),
+          WithContext("the tensor " + Quoted(name), tensor.status()));
+    }
     file.tensors.emplace_back(*std::move(tensor)).name = name;
   }
   FERRY_RETURN_IF_ERROR(SortAndCheckLayout(file.tensors, header.size()));
   return file;
 }
 
-absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors,
-                                                  std::map<std::string, std::string> metadata) {
+absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors, const Metadata& metadata) {
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
     return SizeOf(a.second.dtype) > SizeOf(b.second.dtype);
   });
-  metadata["format"] = "pt";  // Without it, transformers refuses the file.
   Json root = {{"__metadata__", metadata}};
   uint64_t end = 0;
   for (const auto& [name, tensor] : tensors) {
@@ -199,9 +234,16 @@ absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors,
     }
     if (!IsUtf8(name) || root.contains(name))
       return Invalid(".safetensors cannot have a tensor named ", Quoted(name));
-    root[name] = {{"dtype", type->name},
-                  {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
-                  {"data_offsets", {end, end + tensor.byte_size()}}};
+    std::vector shape(tensor.shape.begin(), tensor.shape.end());
+    if (tensor.dtype == DType::kFloat4E2M1FNx2) {
+      if (shape.empty() || __builtin_mul_overflow(shape.back(), 2, &shape.back())) {
+        return Invalid(".safetensors has no shape for ", Quoted(name), ", which is ",
+                       DescribeTensor(tensor.dtype, tensor.shape),
+                       "; F4 doubles the last dimension");
+      }
+    }
+    root[name] = {
+        {"dtype", type->name}, {"shape", shape}, {"data_offsets", {end, end + tensor.byte_size()}}};
     end += tensor.byte_size();
   }
   std::string text = root.dump();

@@ -7,6 +7,9 @@
 
 namespace tensorferry {
 
+// Without this in a file's metadata, transformers refuses it.
+inline constexpr std::pair<const char*, const char*> kPyTorchFormat = {"format", "pt"};
+
 // These take at least the file's first 10 bytes.
 bool IsSafetensors(std::string_view preamble);
 absl::StatusOr<uint64_t> SafetensorsHeaderSize(std::string_view preamble);
@@ -14,7 +17,6 @@ absl::StatusOr<uint64_t> SafetensorsHeaderSize(std::string_view preamble);
 absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header);
 
 // With its size field. It puts the widest elements first, so that each tensor is aligned.
-absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors,
-                                                  std::map<std::string, std::string> metadata = {});
+absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors, const Metadata& metadata);
 
 }  // namespace tensorferry

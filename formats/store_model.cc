@@ -1,11 +1,14 @@
 #include <algorithm>
+#include <climits>
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/model_files.h"
+#include "formats/model_layout.h"
 #include "formats/output_file.h"
 #include "formats/safetensors.h"
 
@@ -15,71 +18,162 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kUsualName[] = "model.safetensors";
+// Files beyond these wait under temporary names, since a process may have only 1,024 descriptors.
+constexpr size_t kMostOpenFiles = 128;
 
-using Tensors = std::map<std::string_view, const TensorView*>;
+// Each file's bytes in order, by its path within the folder.
+using Contents = std::map<std::string, std::vector<Bytes>>;
+
+Bytes BytesOf(std::string_view text) { return std::as_bytes(std::span(text)); }
 
 bool NamesFolder(const std::string& path) {
   std::error_code error;
   return path.ends_with('/') || fs::is_directory(path, error);
 }
 
-// The names come from another worker.
-absl::Status CheckFileName(const std::string& name) {
-  if (!name.empty() && name[0] != '.' && name.find_first_of(std::string("/\0", 2)) == name.npos) {
-    return absl::OkStatus();
+// The headers and the tensors are two publications, and a program may have replaced the tensors.
+absl::StatusOr<Contents> JoinHeadersAndTensors(const Model& model) {
+  FERRY_ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(model.headers));
+  std::map<std::string_view, const TensorView*> views;
+  for (const auto& [name, tensor] : model.tensors) views[name] = &tensor;
+  Contents contents;
+  for (const auto& [file, tensors] : layout.files) {
+    std::vector<Bytes>& parts = contents[file] = {BytesOf(model.headers.at(file))};
+    for (const ModelTensor& tensor : tensors) {
+      const auto found = views.extract(tensor.name);
+      const TensorView* view = found ? found.mapped() : nullptr;
+      if (view == nullptr || view->dtype != tensor.dtype || view->shape != tensor.shape) {
+        return Error(absl::StatusCode::kDataLoss, "the header of ", Quoted(file),
+                     " does not fit the tensor ", Quoted(tensor.name));
+      }
+      parts.emplace_back(static_cast<const std::byte*>(view->data), tensor.stored.size);
+    }
   }
-  return Invalid("the publisher has a file named ", Quoted(name), ", which is not a plain name");
+  if (views.empty()) return contents;
+  return Error(absl::StatusCode::kDataLoss, "no file's header has the tensor ",
+               Quoted(views.begin()->first));
+}
+
+// Of one file with all the model's tensors and metadata.
+absl::StatusOr<std::string> MergedHeader(const Model& model) {
+  FERRY_ASSIGN_OR_RETURN(ModelLayout layout, LayOut(model.headers));
+  for (const auto& [file, tensors] : layout.files) {
+    for (const ModelTensor& tensor : tensors) {
+      if (tensor.stored.dtype) continue;
+      return Invalid("the tensor ", Quoted(tensor.stored.name), " of ", Quoted(file),
+                     " is F6, or F4 with an odd last dimension, and cannot be rewritten into "
+                     "another file; fetch into a folder");
+    }
+  }
+  if (layout.metadata.empty()) layout.metadata.insert(kPyTorchFormat);
+  FERRY_ASSIGN_OR_RETURN(std::string header, MakeSafetensorsHeader(model.tensors, layout.metadata));
+  FERRY_RETURN_IF_ERROR(HeaderSize(header, header.size() + model.TensorBytes()).status());
+  return header;
+}
+
+// Paths come from another worker. These rules also exclude ".." and a leading slash.
+absl::Status CheckPlainPath(const std::string& path) {
+  for (const absl::string_view part : absl::StrSplit(path, '/')) {
+    if (part.empty() || part[0] == '.' || part.size() > NAME_MAX || absl::StrContains(part, '\0') ||
+        path.size() >= PATH_MAX) {
+      return Invalid("the publisher has a file named ", Quoted(path),
+                     ", which is not a plain path within a folder");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The subfolders that the model needs, each after those that it is in.
+absl::StatusOr<std::set<std::string>> SubfoldersOf(const Contents& contents,
+                                                   const std::set<std::string>& empty_folders) {
+  std::set<std::string> folders = empty_folders;
+  const auto add_parents = [&](const std::string& path) {
+    FERRY_RETURN_IF_ERROR(CheckPlainPath(path));
+    for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1))
+      folders.insert(path.substr(0, end));
+    return absl::OkStatus();
+  };
+  for (const auto& [path, parts] : contents) FERRY_RETURN_IF_ERROR(add_parents(path));
+  for (const std::string& path : empty_folders) FERRY_RETURN_IF_ERROR(add_parents(path));
+  for (const std::string& folder : folders) {
+    if (contents.contains(folder))
+      return Invalid("the publisher has both a file and a folder named ", Quoted(folder));
+  }
+  return folders;
+}
+
+absl::Status CheckNotInTheWay(const fs::path& root, const std::string& subfolder) {
+  std::error_code error;
+  const fs::file_status status = fs::symlink_status(root / subfolder, error);
+  if (!fs::exists(status) || fs::is_directory(status)) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "the model has the subfolder ",
+               Quoted(subfolder), ", but here that is ",
+               fs::is_symlink(status) ? "a link, which may lead out of the folder" : "a file",
+               "; move it away, or choose another folder");
 }
 
 // Programs that load the folder might take the old weights in place of the new.
-absl::Status CheckNoOtherWeights(const fs::path& folder, const Model& model) {
-  std::error_code error;
+absl::Status CheckNoOtherWeights(const fs::path& root, std::set<std::string> folders,
+                                 const Contents& contents) {
   std::vector<std::string> others;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    const bool weights = FormatOfPath(name) == FileFormat::kSafetensors ||
-                         absl::EndsWithIgnoreCase(name, ".safetensors.index.json");
-    if (weights && name[0] != '.' && !model.heads.contains(name)) others.push_back(Quoted(name));
+  folders.emplace();
+  for (const fs::path folder : folders) {
+    std::error_code error;
+    for (fs::directory_iterator entry(root / folder, error), end; entry != end;
+         entry.increment(error)) {
+      const std::string name = entry->path().filename();
+      const bool weights = FormatOfPath(name) == FileFormat::kSafetensors ||
+                           absl::EndsWithIgnoreCase(name, ".safetensors.index.json");
+      if (weights && name[0] != '.' && !contents.contains(folder / name))
+        others.push_back(Quoted((folder / name).native()));
+    }
   }
   if (others.empty()) return absl::OkStatus();
   std::sort(others.begin(), others.end());
   return Error(absl::StatusCode::kFailedPrecondition,
-               "the folder has weights that this model would "
-               "not replace: ",
-               ListNames(others), "; move them away, or choose another folder");
+               "the folder has weights that this model would not replace: ", ListNames(others),
+               "; move them away, or choose another folder");
 }
 
-absl::StatusOr<std::vector<Bytes>> PartsOf(const std::string& name, std::string_view head,
-                                           const Tensors& tensors) {
-  std::vector<Bytes> parts = {std::as_bytes(std::span(head))};
-  if (FormatOfPath(name) != FileFormat::kSafetensors) return parts;
-  if (head.size() < 10 || !IsSafetensors(head)) return absl::DataLossError("its header is damaged");
-  FERRY_ASSIGN_OR_RETURN(const TensorFile contents, ParseSafetensorsHeader(head));
-  for (const StoredTensor& stored : contents.tensors) {
-    const auto found = tensors.find(stored.name);
-    if (found == tensors.end() || found->second->byte_size() != stored.size) {
-      return Error(absl::StatusCode::kDataLoss, "its header does not fit the tensor ",
-                   Quoted(stored.name));
-    }
-    parts.emplace_back(static_cast<const std::byte*>(found->second->data), stored.size);
-  }
-  return parts;
-}
-
-absl::StatusOr<std::unique_ptr<OutputFile>> Write(const std::string& path, const std::string& name,
-                                                  std::string_view head, const Tensors& tensors,
-                                                  bool in_folder) {
-  FERRY_RETURN_IF_ERROR(CheckFileName(name));
-  FERRY_ASSIGN_OR_RETURN(const std::vector<Bytes> parts, PartsOf(name, head, tensors));
-  // A folder's links may lead to files that other models share, as in Hugging Face's cache.
-  using enum OutputFile::Link;
-  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file,
-                         OutputFile::Create(path, in_folder ? kReplace : kFollow));
+absl::StatusOr<std::unique_ptr<OutputFile>> Write(const std::string& path,
+                                                  const std::vector<Bytes>& parts,
+                                                  OutputFile::Link link) {
+  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path, link));
   uint64_t size = 0;
   for (Bytes part : parts) size += part.size();
   FERRY_RETURN_IF_ERROR(file->Reserve(size));
   for (Bytes part : parts) FERRY_RETURN_IF_ERROR(file->Append(part));
   return file;
+}
+
+absl::StatusOr<std::vector<std::string>> StoreFolder(const Model& model, const Contents& contents,
+                                                     bool is_whole_model, const fs::path& root) {
+  FERRY_ASSIGN_OR_RETURN(const std::set<std::string> folders,
+                         SubfoldersOf(contents, model.empty_folders));
+  for (const std::string& folder : folders) FERRY_RETURN_IF_ERROR(CheckNotInTheWay(root, folder));
+  if (is_whole_model) FERRY_RETURN_IF_ERROR(CheckNoOtherWeights(root, folders, contents));
+
+  std::vector<std::string> paths;
+  std::vector<std::unique_ptr<OutputFile>> files;
+  for (const auto& [name, parts] : contents) {
+    paths.push_back(root / name);
+    // A folder's links may lead to files that other models share, as in Hugging Face's cache.
+    absl::StatusOr<std::unique_ptr<OutputFile>> file =
+        Write(paths.back(), parts, OutputFile::Link::kReplace);
+    const absl::Status status =
+        file.ok() && files.size() >= kMostOpenFiles ? (*file)->Close() : file.status();
+    FERRY_RETURN_IF_ERROR(WithContext(Printable(paths.back()), status));
+    files.push_back(*std::move(file));
+  }
+  for (const std::string& folder : model.empty_folders) {
+    std::error_code error;
+    fs::create_directories(root / folder, error);
+    if (error) return absl::ErrnoToStatus(error.value(), "cannot make " + Quoted(folder));
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    FERRY_RETURN_IF_ERROR(WithContext(Printable(paths[i]), files[i]->Commit()));
+  }
+  return paths;
 }
 
 }  // namespace
@@ -94,30 +188,29 @@ absl::Status CheckModelPath(const std::string& path) {
 absl::StatusOr<std::vector<std::string>> StoreModel(const Model& model, const std::string& path) {
   const bool to_folder =
       NamesFolder(path) || (model.is_folder && FormatOfPath(path) != FileFormat::kSafetensors);
-  Model stored{model.is_folder, {}, model.heads};
-  std::string own_header;
-  if (model.heads.empty() || (!to_folder && (model.is_folder || model.heads.size() > 1))) {
-    FERRY_ASSIGN_OR_RETURN(own_header, MakeSafetensorsHeader(model.tensors));
-    stored.heads = {{kUsualName, own_header}};
+  Contents contents;
+  if (!model.headers.empty()) {
+    FERRY_ASSIGN_OR_RETURN(contents, JoinHeadersAndTensors(model));
   }
-  if (to_folder && (model.is_folder || model.heads.empty()))
-    FERRY_RETURN_IF_ERROR(CheckNoOtherWeights(path, stored));
-
-  Tensors tensors;
-  for (const auto& [name, tensor] : model.tensors) tensors[name] = &tensor;
-  std::vector<std::string> paths;
-  std::vector<std::unique_ptr<OutputFile>> files;
-  for (const auto& [name, head] : stored.heads) {
-    paths.push_back(to_folder ? (fs::path(path) / name).string() : path);
-    absl::StatusOr<std::unique_ptr<OutputFile>> file =
-        Write(paths.back(), name, head, tensors, to_folder);
-    if (!file.ok()) return WithContext(Printable(paths.back()), file.status());
-    files.push_back(*std::move(file));
+  const bool one_file = contents.size() == 1 && !absl::StrContains(contents.begin()->first, '/');
+  std::string header;
+  if (contents.empty() || (!to_folder && !one_file)) {
+    FERRY_ASSIGN_OR_RETURN(header, MergedHeader(model));
+    FERRY_ASSIGN_OR_RETURN(contents, JoinHeadersAndTensors({.tensors = model.tensors,
+                                                            .headers = {{kUsualName, header}}}));
   }
-  for (size_t i = 0; i < files.size(); ++i) {
-    FERRY_RETURN_IF_ERROR(WithContext(Printable(paths[i]), files[i]->Commit()));
+  if (to_folder) {
+    for (const auto& [name, bytes] : model.other_files) {
+      if (!contents.emplace(name, std::vector{BytesOf(bytes)}).second)
+        return Invalid("the publisher has two files named ", Quoted(name));
+    }
+    return StoreFolder(model, contents, model.is_folder || model.headers.empty(), path);
   }
-  return paths;
+  absl::StatusOr<std::unique_ptr<OutputFile>> file =
+      Write(path, contents.begin()->second, OutputFile::Link::kFollow);
+  FERRY_RETURN_IF_ERROR(
+      WithContext(Printable(path), file.ok() ? (*file)->Commit() : file.status()));
+  return std::vector{path};
 }
 
 }  // namespace tensorferry

@@ -16,11 +16,13 @@ namespace tensorferry {
 
 enum class FileFormat { kSafetensors, kNpy };
 
+using Metadata = std::map<std::string, std::string>;
+
 struct StoredTensor {
   std::string name;            // Empty in a .npy file.
-  std::optional<DType> dtype;  // Unset for elements that no DType describes, such as records.
-  Dims shape;
-  uint64_t offset = 0;  // From the start of the file.
+  std::optional<DType> dtype;  // Unset for elements that no DType describes, such as records or F6.
+  Dims shape;                  // In elements of `dtype`, if there is one.
+  uint64_t offset = 0;         // From the start of the file.
   uint64_t size = 0;
   bool column_major = false;
   bool big_endian = false;
@@ -28,8 +30,9 @@ struct StoredTensor {
 
 struct TensorFile {
   FileFormat format = FileFormat::kSafetensors;
-  std::vector<StoredTensor> tensors;  // By offset. They cover everything after the header.
-  std::map<std::string, std::string> metadata;
+  // By offset. They cover everything after the header, but anything may follow a .npy array.
+  std::vector<StoredTensor> tensors;
+  Metadata metadata;
 };
 
 // Enough of a file's start for HeaderSize.
@@ -38,7 +41,8 @@ inline constexpr size_t kFilePreambleSize = 16;
 // How many bytes come before the tensors. The content decides the format, not the file's name.
 absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_size);
 
-// Checks the header against itself and against the file's size.
+// Checks the header against itself and against the file's size. Pass an error through
+// WithoutContents before another program gets it.
 absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_size);
 
 // ".safetensors" or ".npy".

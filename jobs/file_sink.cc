@@ -30,10 +30,11 @@ absl::Status WriteSafetensors(const FileWorkplace& workplace, SinkContext& conte
   }
   FERRY_ASSIGN_OR_RETURN(
       const std::string header,
-      MakeSafetensorsHeader(model.tensors, {{kElementCountKey, absl::StrCat(elements.size())}}));
+      MakeSafetensorsHeader(model.tensors,
+                            {kPyTorchFormat, {kElementCountKey, absl::StrCat(elements.size())}}));
   // What cannot be read back must not be committed.
   FERRY_RETURN_IF_ERROR(HeaderSize(header, header.size() + bytes).status());
-  model.heads["shard.safetensors"] = header;
+  model.headers["shard.safetensors"] = header;
   return StoreModel(model, path).status();
 }
 

@@ -49,7 +49,7 @@ def test_folder_arrives_byte_for_byte_or_as_one_file(cluster, model, tmp_path):
     merged = start(cluster, "fetch", "my model", tmp_path / "one.safetensors", "--version", 4)
     results = [finish(each) for each in (copy, merged, publisher)]
     assert [(each.returncode, each.stderr) for each in results] == [(0, "")] * 3
-    assert "left out: onnx, pytorch_model.bin, consolidated.safetensors" in results[2].stdout
+    assert "left out: consolidated.safetensors, pytorch_model.bin\n" in results[2].stdout
     assert json.loads(results[0].stdout)["version"] == 4
     expected = contents(model)
     del expected["pytorch_model.bin"], expected["consolidated.safetensors"]

@@ -25,10 +25,10 @@ TEST(TensorFile, SafetensorsInOrderOfOffset) {
   const TensorFile file = Must(ParseHeader(header, header.size() + 16));
   EXPECT_THAT(file.metadata, testing::ElementsAre(testing::Pair("format", "pt")));
   EXPECT_THAT(file.tensors,
-              testing::ElementsAre(
-                  testing::FieldsAre("z", std::nullopt, Dims{8}, header.size(), 4, false, false),
-                  testing::FieldsAre("a", DType::kBFloat16, Dims{2, 3}, header.size() + 4, 12,
-                                     false, false)));
+              testing::ElementsAre(testing::FieldsAre("z", DType::kFloat4E2M1FNx2, Dims{4},
+                                                      header.size(), 4, false, false),
+                                   testing::FieldsAre("a", DType::kBFloat16, Dims{2, 3},
+                                                      header.size() + 4, 12, false, false)));
 }
 
 TEST(TensorFile, NpyAsPythonTwoWroteIt) {
@@ -52,7 +52,10 @@ TEST(TensorFile, DamagedHeadersAreRefusedOrConsistent) {
           round % 2 == 0 ? static_cast<char>(random()) : whole[random() % whole.size()];
       const absl::StatusOr<TensorFile> file = ParseHeader(header, header.size() + 12);
       refused += file.ok() ? 0 : 1;
-      if (file.ok()) ASSERT_EQ(file->tensors.at(0).size, 12) << header;
+      if (!file.ok()) continue;
+      // Other bytes may follow a .npy file's array.
+      const uint64_t size = file->tensors.at(0).size;
+      ASSERT_TRUE(file->format == FileFormat::kNpy ? size <= 12 : size == 12) << header;
     }
   }
   EXPECT_GT(refused, 4000);
