@@ -15,6 +15,7 @@ dependencies:
   - libevent
   - libgrpc
   - libprotobuf
+  - liblzma-devel
   - libsqlite
   - ml_dtypes
   - nanobind

@@ -1,6 +1,7 @@
 #include "tensorferry/publication.h"
 
 #include "api/session_impl.h"
+#include "base/elementwise.h"
 #include "base/limits.h"
 #include "runtime/weights/fetch.h"
 
@@ -9,24 +10,32 @@ namespace tensorferry {
 struct Publication::Impl {
   Impl(SessionAnchor anchor, std::shared_ptr<OfferedVersion> version)
       : anchor(std::move(anchor)), version(std::move(version)) {}
-  ~Impl() { Retire({absl::ZeroDuration()}); }
+  ~Impl() {
+    if (!anchor.forked() && !DrainsByItself()) Retire({absl::ZeroDuration()});
+  }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
   size_t Retire(const CallOptions& options) {
     if (anchor.forked()) return 0;
-    retired.request_stop();
     tensorferry::Retire(anchor.member(), version,
                         {After(anchor.TimeoutOf(options.timeout)), options.cancel});
-    std::shared_ptr<void> memory;  // Freed after the lock.
+    std::shared_ptr<void> memory;  // These are freed after the lock.
+    std::shared_ptr<SnapshotMemory> snapshot;
     const ProgressEngine::Lock lock(*anchor.engine());
     memory.swap(version->memory);
+    snapshot.swap(version->snapshot);
     return version->revoked_fetches();
+  }
+
+  // A displaced snapshot uses no memory of the caller's, so its readers keep their grace.
+  bool DrainsByItself() const {
+    const ProgressEngine::Lock lock(*anchor.engine());
+    return version->grace && !version->offer.borrowed();
   }
 
   const SessionAnchor anchor;
   const std::shared_ptr<OfferedVersion> version;
-  std::stop_source retired;
 };
 
 namespace {
@@ -65,6 +74,31 @@ absl::Status CheckName(std::string_view name) {
   return CheckSize("the name", name.size(), kMaxPublishedNameSize);
 }
 
+absl::Status CheckOptions(const PublishOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxPublishedMetaSize));
+  if (options.publishers < 1) return Invalid("publishers must be at least 1");
+  if (options.keep && *options.keep < 1) return Invalid("keep must be at least 1");
+  if (!options.copy && (options.dtype || !options.device.empty())) {
+    return Invalid("`dtype` and `device` are those of a snapshot, which copy=False does not take");
+  }
+  if (options.dtype && !IsCommonFloat(*options.dtype)) {
+    return Invalid("dtype must be float16, bfloat16, float32 or float64, not ",
+                   Absl(NameOf(*options.dtype)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SnapshotOptions> SnapshotOptionsOf(const PublishOptions& options,
+                                                  const WorkerSession& session) {
+  SnapshotOptions snapshot{options.dtype, std::nullopt, session.rendezvous->allows_staging(),
+                           options.stream};
+  if (options.device.empty()) return snapshot;
+  FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(options.device));
+  FERRY_ASSIGN_OR_RETURN(const Device* device, session.devices.Find(name));
+  if (device != nullptr) snapshot.device = device->gpu;
+  return snapshot;
+}
+
 // Fills in where the bytes go.
 absl::Status SetDestination(FetchRequest& request, const ShardGroup* out,
                             const DeviceManager& devices) {
@@ -73,6 +107,7 @@ absl::Status SetDestination(FetchRequest& request, const ShardGroup* out,
   if (!request.options.device.empty()) return Invalid("give `out` or `device`, not both");
   request.locator.emplace(devices);
   FERRY_ASSIGN_OR_RETURN(request.out, CheckShards(*out, Access::kWrite, *request.locator));
+  FERRY_RETURN_IF_ERROR(CheckApart(*request.out));
   FERRY_ASSIGN_OR_RETURN(request.earlier_work, request.locator->Mark(request.options.stream));
   return absl::OkStatus();
 }
@@ -95,6 +130,7 @@ absl::Status BindDevices(FetchRequest& request, const DeviceManager& devices) {
 
 int64_t Publication::version() const { return impl_->version->offer.version(); }
 
+uint64_t Publication::run() const { return impl_->version->run; }
 uint64_t Publication::bytes_sent() const { return impl_->version->bytes_sent(); }
 
 bool Publication::retired() const { return impl_->version->retiring(); }
@@ -109,7 +145,7 @@ absl::Status Publication::WaitFetched(int readers, const CallOptions& options) c
   request.set_name(offer.name());
   request.set_edition(impl_->version->edition);
   request.set_readers(readers);
-  const std::stop_token retired = impl_->retired.get_token();
+  const std::stop_token retired = impl_->version->retired.get_token();
   absl::Status status =
       readers < 0 ? Invalid("readers must not be negative")
                   : anchor.runtime->AskMaster(
@@ -130,16 +166,20 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
   absl::StatusOr<Publication> published = [&]() -> absl::StatusOr<Publication> {
     FERRY_ASSIGN_OR_RETURN(const SessionAnchor anchor, impl_->Anchor());
     FERRY_RETURN_IF_ERROR(CheckName(name));
-    FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxPublishedMetaSize));
-    if (options.publishers < 1) return Invalid("publishers must be at least 1");
+    FERRY_RETURN_IF_ERROR(CheckOptions(options));
     Locator locator(anchor.runtime->devices());
-    FERRY_ASSIGN_OR_RETURN(auto checked, CheckShards(shards, Access::kRead, locator));
-    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
-    FERRY_RETURN_IF_ERROR(impl_->With(
-        [&](const WorkerSession& session) { return locator.CheckAmong(session.devices); }));
+    PublishRequest request;
+    request.keep = options.keep;
+    FERRY_ASSIGN_OR_RETURN(request.shards, CheckShards(shards, Access::kRead, locator));
+    FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.Mark(options.stream));
+    FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
+      if (options.copy) {
+        FERRY_ASSIGN_OR_RETURN(request.snapshot, SnapshotOptionsOf(options, session));
+      }
+      return locator.CheckAmong(session.devices);
+    }));
 
     const auto version = std::make_shared<OfferedVersion>();
-    FERRY_RETURN_IF_ERROR(version->SetShards(std::move(checked), std::move(earlier_work)));
     version->offer.set_name(std::string(name));
     version->offer.set_version(options.version);
     version->offer.set_publishers(options.publishers);
@@ -147,7 +187,7 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     Publication publication(std::make_shared<Publication::Impl>(anchor, version));
     FERRY_RETURN_IF_ERROR(anchor.runtime->AskMaster(
         anchor.handle, {options.timeout, options.cancel}, [&](const Patience& patience) {
-          return Offer(anchor.member(), version, patience).status();
+          return tensorferry::Publish(anchor.member(), version, std::move(request), patience);
         }));
     return publication;
   }();
@@ -159,18 +199,13 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
 
 absl::StatusOr<int64_t> Session::WaitVersion(std::string_view name, std::optional<int64_t> after,
                                              const CallOptions& options) {
-  v1::FindVersionRequest request;
-  request.set_member_id(impl_->handle);
-  request.set_name(std::string(name));
-  if (after) request.set_after(*after);
   int64_t version = 0;
   absl::Status status = impl_->Anchor().status();
   if (status.ok()) {
     status = impl_->runtime->AskMaster(impl_->handle, options, [&](const Patience& patience) {
-      const absl::StatusOr<v1::Edition> edition =
-          impl_->runtime->directory().Find(request, patience);
-      if (edition.ok()) version = edition->version();
-      return edition.status();
+      FERRY_ASSIGN_OR_RETURN(version, impl_->runtime->directory().WaitVersion(
+                                          impl_->handle, std::string(name), after, patience));
+      return absl::OkStatus();
     });
   }
   if (status.ok()) return version;

@@ -96,6 +96,27 @@ Future<Message> Session::Recv(std::string_view name, const TensorGroup& out,
   return impl_->Recv(name, options, out);
 }
 
+absl::Status Session::Unreceive(const Future<Message>& receive) {
+  auto* operation = dynamic_cast<ReceiveOperation*>(receive.state_.get());
+  if (operation == nullptr) return Invalid("that future is not a receive's");
+  bool has_taken = false;
+  FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
+    has_taken = operation->has_source();
+    if (operation->done() && !has_taken) return absl::OkStatus();
+    if (!operation->IsOf(*session.rendezvous)) return Invalid("that receive is another session's");
+    session.rendezvous->matches().Withdraw(*operation, absl::CancelledError("cancelled"));
+    return absl::OkStatus();
+  }));
+  if (!has_taken) return absl::OkStatus();
+  // Only a GPU's last copies can still be under way.
+  operation->Wait(absl::InfiniteDuration()).IgnoreError();
+  FERRY_ASSIGN_OR_RETURN(ByteBuffer bytes, operation->CopyBytes());
+  return impl_->With([&](const WorkerSession& session) {
+    session.rendezvous->PutBack(*operation, std::move(bytes));
+    return absl::OkStatus();
+  });
+}
+
 std::vector<std::string> Session::Members(std::string_view job) const {
   std::vector<std::string> names;
   impl_

@@ -1,5 +1,7 @@
 ferry_folder(base
+  available_memory.cc
   box.cc
+  checksum.cc
   clock.cc
   credentials.cc
   device_name.cc
@@ -10,6 +12,7 @@ ferry_folder(base
   log.cc
   metrics_page.cc
   network.cc
+  overlap.cc
   port_range.cc
   status.cc
   strided.cc
@@ -18,6 +21,6 @@ ferry_folder(base
   timeline.cc
   transport.cc
   version.cc
-  LINKS prometheus-cpp::core)
+  LINKS prometheus-cpp::core LibLZMA::LibLZMA)
 set_source_files_properties(version.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")

@@ -12,6 +12,7 @@ namespace tensorferry {
 namespace {
 
 constexpr char kEndOfStream[] = "tensorferry/end_of_stream";
+constexpr char kWrongArgument[] = "tensorferry/wrong_argument";
 constexpr char kMayHaveArrived[] = "tensorferry/may_have_arrived";
 
 }  // namespace
@@ -29,6 +30,17 @@ absl::Status ErrnoError(std::string_view what) { return absl::ErrnoToStatus(errn
 absl::Status RemoteError(int code, std::string_view message) {
   const bool known = code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
   return {known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kUnknown, Absl(message)};
+}
+
+absl::Status AsRefusedCall(absl::Status status) {
+  if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) {
+    status.SetPayload(kWrongArgument, absl::Cord());
+  }
+  return status;
+}
+
+bool IsWrongArgument(const absl::Status& status) {
+  return status.GetPayload(kWrongArgument).has_value();
 }
 
 absl::Status EndOfStreamError(std::string_view source) {

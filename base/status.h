@@ -43,6 +43,11 @@ absl::Status ErrnoError(std::string_view what);
 // An error from a code that another process sent; never OK.
 absl::Status RemoteError(int code, std::string_view message);
 
+// For a call that could not begin. It marks an error that lies in the arguments, which Python then
+// raises at the call rather than from the future.
+absl::Status AsRefusedCall(absl::Status status);
+bool IsWrongArgument(const absl::Status& status);
+
 absl::Status EndOfStreamError(std::string_view source);
 
 // A failed send's status, saying in words and to MayHaveArrived what became of the message.

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "base/dtype.h"
+#include "base/overlap.h"
 #include "base/prefetch.h"
 #include "base/status.h"
 #include "base/streaming_copy.h"
@@ -22,6 +23,7 @@ absl::StatusOr<StridedBytes> StridedBytes::From(const TensorView& view, Access a
   }
   if (access == Access::kWrite && view.read_only) return Invalid("the destination is read-only");
   result.base_ = static_cast<std::byte*>(view.data);
+  result.guard_ = view.guard;
   result.run_ = result.size_;
   if (result.size_ == 0) return result;
   if (view.data == nullptr) return Invalid("the view's data is null");
@@ -50,6 +52,24 @@ absl::StatusOr<StridedBytes> StridedBytes::From(const TensorView& view, Access a
       axes.push_back({static_cast<uint64_t>(extent), stride});
     }
   }
+  if (access == Access::kWrite && !result.axes_.empty() && OverlapsItself(result)) {
+    return Invalid("the destination's elements overlap: its strides reach some bytes twice");
+  }
+  return result;
+}
+
+bool StridedBytes::IsSameMemory(const StridedBytes& other) const {
+  return base_ == other.base_ && run_ == other.run_ &&
+         std::ranges::equal(axes_, other.axes_, [](const StridedAxis& a, const StridedAxis& b) {
+           return a.extent == b.extent && a.stride == b.stride;
+         });
+}
+
+StridedBytes StridedBytes::Repeated(int64_t shift, StridedAxis outer) const {
+  StridedBytes result = *this;
+  result.base_ += shift;
+  result.size_ *= outer.extent;
+  if (outer.extent > 1 && size_ > 0) result.axes_.push_back(outer);
   return result;
 }
 

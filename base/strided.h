@@ -27,6 +27,11 @@ class StridedBytes {
   std::byte* base() const { return base_; }
   uint64_t run_size() const { return run_; }
   std::span<const StridedAxis> axes() const { return {axes_.data(), axes_.size()}; }
+  const internal::MemoryGuard* guard() const { return guard_; }
+  // Whether both have the same bytes in the same order.
+  bool IsSameMemory(const StridedBytes& other) const;
+  // Moved by `shift` bytes, and repeated along one more axis.
+  StridedBytes Repeated(int64_t shift, StridedAxis outer) const;
   // From its lowest address to its highest, gaps included.
   MutableBytes Extent() const;
   // The adjacent bytes from `offset` to the end of their run.
@@ -46,6 +51,7 @@ class StridedBytes {
   std::byte* base_ = nullptr;
   uint64_t size_ = 0;
   uint64_t run_ = 0;
+  const internal::MemoryGuard* guard_ = nullptr;
   absl::InlinedVector<StridedAxis, 2> axes_;  // Innermost first.
 };
 

@@ -124,14 +124,16 @@ absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options
   const std::string files_name = absl::StrCat(Absl(kFilesPrefix), absl::Hex(RandomId()));
   FERRY_ASSIGN_OR_RETURN(
       const Publication files,
-      session.Publish(files_name, FilesOf(model),
-                      {.meta = model.is_folder ? kFolder : "", .cancel = console.interrupt()}));
+      session.Publish(
+          files_name, FilesOf(model),
+          {.meta = model.is_folder ? kFolder : "", .cancel = console.interrupt(), .copy = false}));
   FERRY_ASSIGN_OR_RETURN(
       const Publication tensors,
       session.Publish(name, ShardGroup(model.tensors.begin(), model.tensors.end()),
                       {.version = version,
                        .meta = MakeMeta(files_name, loaded.metadata),
-                       .cancel = console.interrupt()}));
+                       .cancel = console.interrupt(),
+                       .copy = false}));
   std::vector<std::string> left_out;
   left_out.reserve(loaded.left_out.size());
   for (const std::string& file : loaded.left_out) left_out.push_back(Printable(file));

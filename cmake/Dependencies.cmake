@@ -8,6 +8,7 @@ find_package(OpenSSL 1.1.1 REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Libevent REQUIRED IMPORTED_TARGET libevent_extra>=2.1 libevent_core)
+find_package(LibLZMA REQUIRED)
 find_package(SQLite3 3.24 REQUIRED)
 find_package(UCX 1.13 MODULE REQUIRED)
 

@@ -45,7 +45,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   Book& book = books_[session.id()];
   Holder& holder = book.holders[holdings.member_id()];
   if (holdings.sequence() <= holder.sequence) return &holder;
-  holder.sequence = holdings.sequence();
+  const bool is_first = std::exchange(holder.sequence, holdings.sequence()) == 0;
   const SessionRecord::Seat& seat = session.seats().at(holdings.member_id());
   holder.name = seat.name();
   holder.fetched.assign(holdings.fetched().begin(), holdings.fetched().end());
@@ -54,6 +54,12 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   const auto editions_of = [&](const std::string& name) -> Editions& {
     return (*changed.insert(&book.topics[name]).first)->editions;
   };
+  // Its last fetches and retirements may be from before this master.
+  if (is_first) {
+    for (const v1::Receipt& each : holdings.fetched()) editions_of(each.name()).RecallFetched(each);
+    for (const v1::Receipt& each : holdings.retired())
+      editions_of(each.name()).RecallRetired(each, seat);
+  }
   for (const v1::Receipt& receipt : holdings.fetched()) {
     if (book.topics.contains(receipt.name()))
       editions_of(receipt.name()).CountFetch(receipt, seat.name());
@@ -67,7 +73,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   for (const v1::Offer& offer : holdings.offers()) {
     const auto [entry, is_new] = holder.offers.try_emplace(offer.id());
     auto& [name, place] = entry->second;
-    if (is_new) entry->second = {offer.name(), editions_of(offer.name()).Add(seat, offer)};
+    if (is_new) entry->second = {offer.name(), editions_of(offer.name()).Add(session, seat, offer)};
     if (is_new && offer.edition() != 0 && !offer.replica()) Recount(book, offer);
     if (offer.replica() && !offer.filling()) editions_of(name).MarkFilled(place);
   }
@@ -144,14 +150,10 @@ void Directory::OnGoing(const SessionRecord& session, const std::string& member,
       if (waiter.member_id != gone->id()) return false;
       return waiter.fail(Error(absl::StatusCode::kAborted, "this worker ", how)), true;
     });
-  }
-  const auto holder = book.holders.extract(gone->id());
-  if (!holder) return;
-  for (const auto& [id, offer] : holder.mapped().offers) {
-    Topic& topic = book.topics[offer.first];
-    topic.editions.Remove(offer.second, how, session.version());
+    topic.editions.OnDeparture(gone->id(), how, session.version());
     AnswerWaiters(topic);
   }
+  book.holders.erase(gone->id());
 }
 
 void Directory::AddWaits(WaitList& waits) const {

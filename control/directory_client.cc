@@ -12,6 +12,11 @@ constexpr Nanos kFlushTimeout = std::chrono::seconds(2);
 constexpr int kReceiptsKept = 64;
 constexpr size_t kMostInHeartbeat = 4 << 20;
 
+v1::Receipt& AddReceipt(google::protobuf::RepeatedPtrField<v1::Receipt>& receipts) {
+  if (receipts.size() == kReceiptsKept) receipts.erase(receipts.begin());
+  return *receipts.Add();
+}
+
 }  // namespace
 
 v1::Holdings& DirectoryClient::Change(uint64_t member_id) {
@@ -42,6 +47,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
       highest->second = std::max(highest->second, offer.version());
     }
     *Change(member_id).add_offers() = std::move(offer);
+    members_[member_id].unplaced[offer_id] = last_sequence_;
   }
   const auto place = [&]() -> absl::StatusOr<v1::Placement> {
     FERRY_ASSIGN_OR_RETURN(const v1::AdvertiseResponse response, Advertise(member_id, patience));
@@ -49,9 +55,11 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
     for (const v1::Placement& each : response.placements()) {
       v1::Offer* placed = each.offer_id() == offer_id ? FindOffer(member_id, offer_id) : nullptr;
       if (placed == nullptr) continue;
-      if (!each.refusal().empty()) return absl::InvalidArgumentError(each.refusal());
+      if (!each.refusal().empty()) return RemoteError(each.refusal_code(), each.refusal());
       placed->set_edition(each.edition());
       placed->set_rank(each.rank());
+      *placed->mutable_stamp() = each.stamp();
+      members_[member_id].unplaced.erase(offer_id);
       return each;
     }
     return absl::AbortedError("it was retired meanwhile");
@@ -93,6 +101,32 @@ absl::StatusOr<v1::Edition> DirectoryClient::Find(v1::FindVersionRequest request
   return std::move(*response.mutable_edition());
 }
 
+absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const std::string& name,
+                                                     std::optional<int64_t> after,
+                                                     const Patience& patience) {
+  v1::FindVersionRequest request;
+  request.set_member_id(member_id);
+  request.set_name(name);
+  if (after) request.set_after(*after);
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = members_.find(member_id); found != members_.end()) {
+      uint64_t known = found->second.reported_runs[name];
+      // A caller that waits for what follows a version that it fetched knows that one's run.
+      for (const v1::Receipt& fetched : found->second.holdings.fetched()) {
+        if (fetched.name() == name && (after <= fetched.version() || !fetched.stamp().restarted()))
+          known = std::max(known, fetched.stamp().run());
+      }
+      request.set_known_run(known);
+    }
+  }
+  FERRY_ASSIGN_OR_RETURN(const v1::Edition edition, Find(std::move(request), patience));
+  const std::lock_guard lock(mutex_);
+  uint64_t& reported = members_[member_id].reported_runs[name];
+  reported = std::max(reported, edition.stamp().run());
+  return edition.version();
+}
+
 absl::Status DirectoryClient::AwaitFetched(v1::AwaitFetchedRequest request,
                                            const Patience& patience) {
   *request.mutable_caller() = caller_;
@@ -101,8 +135,19 @@ absl::Status DirectoryClient::AwaitFetched(v1::AwaitFetchedRequest request,
 
 void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
   const std::lock_guard lock(mutex_);
-  if (FindOffer(member_id, offer_id) == nullptr) return;
-  auto& offers = *Change(member_id).mutable_offers();
+  const v1::Offer* retired = FindOffer(member_id, offer_id);
+  if (retired == nullptr) return;
+  v1::Holdings& holdings = Change(member_id);
+  members_[member_id].unplaced.erase(offer_id);
+  if (!retired->replica() && retired->edition() != 0) {
+    v1::Receipt& receipt = AddReceipt(*holdings.mutable_retired());
+    receipt.set_name(retired->name());
+    receipt.set_version(retired->version());
+    receipt.set_edition(retired->edition());
+    receipt.set_publishers(retired->publishers());
+    *receipt.mutable_stamp() = retired->stamp();
+  }
+  auto& offers = *holdings.mutable_offers();
   offers.erase(std::find_if(offers.begin(), offers.end(),
                             [&](const v1::Offer& offer) { return offer.id() == offer_id; }));
 }
@@ -110,9 +155,7 @@ void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
 void DirectoryClient::NoteFetched(uint64_t member_id, const v1::Receipt& receipt,
                                   uint64_t replica_id) {
   const std::lock_guard lock(mutex_);
-  auto& receipts = *Change(member_id).mutable_fetched();
-  if (receipts.size() == kReceiptsKept) receipts.erase(receipts.begin());
-  *receipts.Add() = receipt;
+  AddReceipt(*Change(member_id).mutable_fetched()) = receipt;
   if (v1::Offer* replica = FindOffer(member_id, replica_id)) replica->set_filling(false);
 }
 
@@ -124,12 +167,17 @@ void DirectoryClient::Forget(uint64_t member_id) {
 void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, member] : members_) {
-    const auto& offers = member.holdings.offers();
-    // A new offer must wait until a restarted master has heard of the old ones.
-    const bool offering = std::any_of(offers.begin(), offers.end(),
-                                      [](const v1::Offer& offer) { return offer.rank() == 0; });
-    if (member.confirmed == member.holdings.sequence() || offering) continue;
-    *heartbeat.add_holdings() = member.holdings;
+    // A new offer must wait until a restarted master has heard of everyone's old ones. So these
+    // holdings are those from before it.
+    uint64_t sequence = member.holdings.sequence();
+    for (const auto& [offer_id, first] : member.unplaced) sequence = std::min(sequence, first - 1);
+    if (member.confirmed >= sequence) continue;
+    v1::Holdings& holdings = *heartbeat.add_holdings() = member.holdings;
+    holdings.set_sequence(sequence);
+    auto& offers = *holdings.mutable_offers();
+    offers.erase(std::remove_if(offers.begin(), offers.end(),
+                                [](const v1::Offer& offer) { return offer.rank() == 0; }),
+                 offers.end());
     if (heartbeat.ByteSizeLong() > kMostInHeartbeat) return;
   }
 }
@@ -147,7 +195,10 @@ void DirectoryClient::NoteConfirmed(const v1::Holdings& holdings) {
 
 void DirectoryClient::OnRegistered() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, member] : members_) Change(id);
+  for (auto& [id, member] : members_) {
+    Change(id);
+    member.confirmed = 0;
+  }
 }
 
 }  // namespace tensorferry

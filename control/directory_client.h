@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -26,6 +27,9 @@ class DirectoryClient {
   absl::StatusOr<v1::Placement> Offer(uint64_t member_id, v1::Offer offer,
                                       const Patience& patience);
   absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const Patience& patience);
+  // It tells of a new run once, whatever `after` is.
+  absl::StatusOr<int64_t> WaitVersion(uint64_t member_id, const std::string& name,
+                                      std::optional<int64_t> after, const Patience& patience);
   absl::Status AwaitFetched(v1::AwaitFetchedRequest request, const Patience& patience);
   // Tells of what was noted. It gives up soon, since a heartbeat will do as well.
   void Flush(uint64_t member_id, const std::stop_token& cancel);
@@ -47,6 +51,8 @@ class DirectoryClient {
     v1::Holdings holdings;
     uint64_t confirmed = 0;
     std::map<std::string, int64_t> highest_published;
+    std::map<std::string, uint64_t> reported_runs;
+    std::map<uint64_t, uint64_t> unplaced;  // Offers, each with the first sequence that has it.
   };
 
   v1::Holdings& Change(uint64_t member_id);
@@ -58,7 +64,7 @@ class DirectoryClient {
   const v1::Caller& caller_;
   std::mutex mutex_;
   std::map<uint64_t, Member> members_;
-  uint64_t last_sequence_ = 0;
+  uint64_t last_sequence_ = 1;  // The one before the first must be valid too.
 };
 
 }  // namespace tensorferry

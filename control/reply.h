@@ -34,6 +34,6 @@ inline uint64_t HeartbeatsMissedIn(Nanos silence, Nanos interval) {
 }
 
 // A master and a worker with different versions refuse each other.
-inline constexpr uint32_t kControlProtocolVersion = 1;
+inline constexpr uint32_t kControlProtocolVersion = 2;
 
 }  // namespace tensorferry

@@ -1,4 +1,5 @@
 ferry_folder(dataplane
+  checksum_job.cc
   chunker.cc
   envelope.cc
   frame.cc

@@ -37,6 +37,7 @@ class Chunker final : public Recycled<Chunker> {
   Chunker(Link& link, const Payload& payload, PullTerms terms);
 
   const PullTerms& terms() const { return terms_; }
+  uint64_t offset() const { return offset_; }
   bool done() const { return offset_ == payload_.size(); }
   bool made_offers() const { return made_offers_; }
 

@@ -17,7 +17,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -32,11 +32,12 @@ enum class FrameType : uint8_t {
   kMessage,   // Form, Envelope, and if eager the payload
   kWithdraw,  // sequence, status: an announced message will not come
   kConfirm,   // sequence, attempt: the memory was held until all of it had been fetched
+  kDiffers,   // sequence, attempt, place: those TiedRanges of the pull differ, so it is void
   kBlocked,   // flag: whether messages wait for credit
   kClose,     // status
   // From a channel's receiver.
   kAck,     // messages held so far, credit returned so far
-  kPull,    // sequence, attempt, PullTerms as flags: send the chunks, from the start
+  kPull,    // sequence, attempt, PullTerms as flags, a count, TiedRanges: send all the chunks
   kUnpull,  // sequence: stop, and wait for another pull
   kLanded,  // sequence
   kReject,  // sequence, status

@@ -315,6 +315,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
     case FrameType::kMessage:
     case FrameType::kWithdraw:
     case FrameType::kConfirm:
+    case FrameType::kDiffers:
     case FrameType::kBlocked:
     case FrameType::kClose:
       return forward(receive_channels_);

@@ -29,6 +29,7 @@ class LinkManager : private LinkObserver {
 
   // Comes before any link.
   void Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer);
+  const LinkSettings& settings() const { return settings_; }
   void set_peer_timeout(Nanos timeout) { settings_.peer_timeout = timeout; }
   // The link to `peer`, which may still be connecting.
   std::shared_ptr<Link> Connect(const PeerAddress& peer);

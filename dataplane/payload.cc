@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/prefetch.h"
+#include "base/status.h"
 #include "base/streaming_copy.h"
 
 namespace tensorferry {
@@ -49,6 +50,7 @@ void Payload::AppendBlocks(StridedBytes first, int64_t stride,
   Part part{size_, std::move(first), gpu, std::move(index), stride};
   if (part.size() == 0) return;
   size_ += part.size();
+  guarded_ |= part.bytes.guard() != nullptr;
   parts_.push_back(std::move(part));
   if (any_gpu_ == nullptr) any_gpu_ = gpu;
 }
@@ -117,6 +119,52 @@ std::vector<Slice> Payload::SlicesAt(uint64_t offset, uint64_t length) const {
   ForEachSlice(offset, length,
                [&](const Slice& slice, uint64_t, const Part&) { slices.push_back(slice); });
   return slices;
+}
+
+absl::Status Payload::CheckGuards(uint64_t offset, uint64_t length) const {
+  for (const Part* part = PartAt(offset); part != parts_.end() && part->start < offset + length;
+       ++part) {
+    if (part->bytes.guard() != nullptr) FERRY_RETURN_IF_ERROR(part->bytes.guard()->Check());
+  }
+  return absl::OkStatus();
+}
+
+bool Payload::AreSameMemory(const TiedRanges& ranges) const {
+  return std::ranges::equal(
+      SlicesAt(ranges.first, ranges.length), SlicesAt(ranges.other, ranges.length),
+      [](const Slice& a, const Slice& b) {
+        return a.tensor->IsSameMemory(*b.tensor) &&
+               std::tie(a.offset, a.length, a.shift) == std::tie(b.offset, b.length, b.shift);
+      });
+}
+
+void Payload::AddTie(TiedRanges ranges, absl::Status error) {
+  ties_.emplace_back(ranges, std::move(error));
+}
+
+absl::Status Payload::CheckAsDestination(std::span<const std::string_view> names) {
+  std::vector<Destination> destinations;
+  destinations.reserve(parts_.size());
+  for (const Part& part : parts_) {
+    destinations.push_back(
+        {names[destinations.size()], &part.bytes, part.index.get(), part.block_stride});
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Tie> ties, CheckDestinations(destinations));
+  for (const auto& [first, other] : ties) {
+    AddTie({parts_[first].start, parts_[other].start, parts_[first].size()},
+           TieError(names[first], names[other]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Payload::CheckTiesAndMemory(Bytes message) const {
+  for (const auto& [tied, error] : ties_) {
+    if (!std::ranges::equal(message.subspan(tied.first, tied.length),
+                            message.subspan(tied.other, tied.length))) {
+      return error;
+    }
+  }
+  return CheckMemory(0, size_);
 }
 
 void Payload::Pack(uint64_t offset, MutableBytes to) const {

@@ -7,10 +7,18 @@
 #include "absl/container/inlined_vector.h"
 
 #include "base/block_index.h"
+#include "base/overlap.h"
 #include "base/strided.h"
 #include "devices/gpu.h"
 
 namespace tensorferry {
+
+// Two ranges of a destination that are the same memory, and whose sources must therefore be equal.
+struct TiedRanges {
+  uint64_t first;
+  uint64_t other;
+  uint64_t length;
+};
 
 // The memory of one message's tensors, addressed as one sequence of bytes.
 class Payload {
@@ -47,6 +55,23 @@ class Payload {
   void Pack(uint64_t offset, MutableBytes to) const;
   void Unpack(uint64_t offset, Bytes from) const;
 
+  // Fails if a tensor in the range has freed or left its memory.
+  absl::Status CheckMemory(uint64_t offset, uint64_t length) const {
+    return guarded_ ? CheckGuards(offset, length) : absl::OkStatus();
+  }
+  bool AreSameMemory(const TiedRanges& ranges) const;
+
+  // For a destination. A source in which the ranges differ is refused with `error`.
+  void AddTie(TiedRanges ranges, absl::Status error);
+  // Checks its tensors as destinations, and adds their ties. `names` has one for each that is not
+  // empty.
+  absl::Status CheckAsDestination(std::span<const std::string_view> names);
+  const std::vector<std::pair<TiedRanges, absl::Status>>& ties() const { return ties_; }
+  // Whether a message that came whole may be written to it.
+  absl::Status CheckWritable(Bytes message) const {
+    return ties_.empty() ? CheckMemory(0, size_) : CheckTiesAndMemory(message);
+  }
+
   // The caller's GPU work that must end before the memory is touched.
   GpuEvents earlier_work;
 
@@ -67,6 +92,8 @@ class Payload {
     int64_t block_stride;
   };
 
+  absl::Status CheckGuards(uint64_t offset, uint64_t length) const;
+  absl::Status CheckTiesAndMemory(Bytes message) const;
   const Part* PartAt(uint64_t offset) const;
   template <typename Visit>
   void ForEachSlice(uint64_t offset, uint64_t length, Visit visit) const;
@@ -75,6 +102,8 @@ class Payload {
   uint64_t size_ = 0;
   uint64_t preceding_ = 0;
   Gpu* any_gpu_ = nullptr;
+  bool guarded_ = false;
+  std::vector<std::pair<TiedRanges, absl::Status>> ties_;
 };
 
 }  // namespace tensorferry

@@ -10,9 +10,19 @@ constexpr Nanos kIpcPatience = std::chrono::milliseconds(50);
 
 }  // namespace
 
-Arrival::~Arrival() { channel_->Forget(*this); }
+Arrival::Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox)
+    : Arrival(engine, nullptr, std::move(envelope), 0, 0) {
+  eager_ = true;
+  kept_ = std::move(bytes);
+  bytes_ = kept_.bytes();
+  inbox_ = &inbox;
+}
 
-bool Arrival::channel_closed() const { return channel_->closed(); }
+Arrival::~Arrival() {
+  if (channel_ != nullptr) channel_->Forget(*this);
+}
+
+bool Arrival::channel_closed() const { return channel_ == nullptr || channel_->closed(); }
 
 void Arrival::KeepBytes() {
   if (!kept_.empty()) return;
@@ -25,7 +35,7 @@ void Arrival::Pull(const Payload& destination) {
   ++attempt_;
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
-  stream_wait_ = AfterWork(channel_->engine_, destination.earlier_work,
+  stream_wait_ = AfterWork(engine_, destination.earlier_work,
                            std::bind_front(&Arrival::OnDestinationFree, this));
 }
 
@@ -33,7 +43,8 @@ void Arrival::OnDestinationFree(const absl::Status& status) {
   stream_wait_.reset();
   if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
   if (!eager_) return RequestBytes(/*takes_offers=*/true);
-  const absl::Status written = landing().Write(0, bytes_);
+  absl::Status written = destination_->CheckWritable(bytes_);
+  if (written.ok()) written = landing().Write(0, bytes_);
   if (written.ok()) return inbox_->OnLanded(*this);
   inbox_->OnLandingFailed(*this, written);
 }
@@ -51,17 +62,19 @@ void Arrival::RequestBytes(bool takes_offers) {
     link.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
     takes_offers = false;
   }
-  link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_))
-      .Put(sequence_)
-      .Put(attempt_)
-      .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged});
   link.engine().KeepAwake();
+  FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
+  pull.Put(sequence_)
+      .Put(attempt_)
+      .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged})
+      .Put<uint32_t>(destination_->ties().size());
+  for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
 }
 
 Landing& Arrival::landing() {
   if (landing_ == nullptr) {
     landing_ = std::make_shared<Landing>(
-        channel_->engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
+        engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
   }
   return *landing_;
 }
@@ -81,8 +94,16 @@ void Arrival::Unpull() {
   channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
 }
 
+void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
+  Unpull();
+  taken_ = 0;
+  awaits_confirmation_ = false;
+  ReleaseDestination(std::move(done));
+  landing_.reset();  // Its writes keep it alive.
+}
+
 void Arrival::Reject(const absl::Status& status) {
-  if (channel_->closed()) return;
+  if (channel_closed()) return;
   channel_->link_->Write(FrameType::kReject, channel_->id_).Put(sequence_).PutStatus(status);
 }
 
@@ -119,6 +140,15 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
       if (arrival->landing_ == nullptr || arrival->landing_->fetching()) return false;
       arrival->awaits_confirmation_ = false;
       LandIfWhole(*arrival);
+    }
+  } else if (type == FrameType::kDiffers) {
+    const auto sequence = frame.Get<uint64_t>();
+    Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+    const auto place = frame.Get<uint32_t>();
+    if (arrival != nullptr && frame.ok()) {
+      const auto& ties = arrival->destination_->ties();
+      if (place >= ties.size()) return false;
+      inbox_->OnLandingFailed(*arrival, absl::Status(ties[place].second));
     }
   } else if (type == FrameType::kBlocked) {
     sender_waits_ = frame.GetFlag();
@@ -160,7 +190,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   credit_taken_ += cost;
   const uint64_t sequence = next_sequence_++;
   auto arrival =
-      std::make_unique<Arrival>(shared_from_this(), *std::move(envelope), sequence, cost);
+      std::make_unique<Arrival>(engine_, shared_from_this(), *std::move(envelope), sequence, cost);
   arrival->eager_ = form == Form::kEager;
   arrival->bytes_ = bytes;
   arrival->inbox_ = inbox_;
@@ -203,7 +233,9 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
     return false;
 
   absl::StatusOr<bool> taken = true;
-  if (header.offered > 0) {
+  if (absl::Status memory = arrival->destination_->CheckMemory(header.offset, size); !memory.ok()) {
+    taken = std::move(memory);
+  } else if (header.offered > 0) {
     if (data.size() <= sizeof(uint64_t)) return false;
     const Bytes key = data.subspan(sizeof(uint64_t));
     const RemoteBytes from{FrameReader(data).Get<uint64_t>(),
@@ -248,6 +280,10 @@ void ReceiveChannel::LandIfWhole(Arrival& arrival) {
   if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
   if (arrival.landing_ != nullptr && !arrival.landing_->status().ok()) {
     return inbox_->OnLandingFailed(arrival, absl::Status(arrival.landing_->status()));
+  }
+  const Payload& destination = *arrival.destination_;
+  if (absl::Status memory = destination.CheckMemory(0, destination.size()); !memory.ok()) {
+    return inbox_->OnLandingFailed(arrival, memory);
   }
   link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
   inbox_->OnLanded(arrival);

@@ -25,12 +25,15 @@ class ReceiveChannel;
 // Dropping it returns its credit.
 class Arrival final : public Recycled<Arrival> {
  public:
-  Arrival(std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope, uint64_t sequence,
-          uint64_t cost)
+  Arrival(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
+          uint64_t sequence, uint64_t cost)
       : envelope(std::move(envelope)),
+        engine_(engine),
         channel_(std::move(channel)),
         sequence_(sequence),
         cost_(cost) {}
+  // A message that was received and is put back. It is eager, has no channel and takes no credit.
+  Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox);
   ~Arrival();
   Arrival(const Arrival&) = delete;
   Arrival& operator=(const Arrival&) = delete;
@@ -48,6 +51,8 @@ class Arrival final : public Recycled<Arrival> {
   bool waits_for_stream() const { return stream_wait_ != nullptr; }
   // Undoes a pull that has not started.
   void Unpull();
+  // Undoes any pull. It calls `done` as ReleaseDestination does, and can be pulled again at once.
+  void Rewind(std::function<void(const absl::Status&)> done);
   // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
   // the arrival afterwards.
   void ReleaseDestination(std::function<void(const absl::Status&)> done);
@@ -66,6 +71,7 @@ class Arrival final : public Recycled<Arrival> {
   void RequestBytes(bool takes_offers);
   Landing& landing();
 
+  ProgressEngine& engine_;
   const std::shared_ptr<ReceiveChannel> channel_;
   const uint64_t sequence_;
   const uint64_t cost_;

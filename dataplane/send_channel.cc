@@ -109,9 +109,11 @@ void SendChannel::Grant(const Key& key) {
 
 void SendChannel::Transmit(Outgoing& message, bool granted) {
   const uint64_t size = message.payload.size();
+  // A message whose memory is gone is announced, and fails once it is pulled.
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
                      (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
-                     (!granted && message.payload.at_hand() && size < link_->eager_limit());
+                     (!granted && message.payload.at_hand() && size < link_->eager_limit() &&
+                      message.payload.CheckMemory(0, size).ok());
   const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
   FrameWriter frame = link_->WriteMessage(id_, may_wait);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
@@ -147,8 +149,8 @@ bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
     // The receiver answered everything that it took before it refused.
     for (auto& [sequence, message] : on_wire_) message->sent_in_full_ = false;
     Shut(status);
-  } else {
-    OnAnswer(type, frame);
+  } else if (!OnAnswer(type, frame)) {
+    return false;
   }
   return frame.ok();
 }
@@ -168,37 +170,83 @@ bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
   return true;
 }
 
-void SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
+bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   const auto found = on_wire_.find(frame.Get<uint64_t>());
-  if (!frame.ok() || found == on_wire_.end()) return;  // Withdrawn meanwhile.
+  if (!frame.ok() || found == on_wire_.end()) return true;  // Withdrawn meanwhile.
   Outgoing& message = *found->second;
-  if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false});
-  if (message.state_ == Outgoing::State::kUnacked) return;
+  if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false}), true;
+  if (message.state_ == Outgoing::State::kUnacked) return true;
   if (type == FrameType::kLanded) {
     if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
-    return;
+    return true;
   }
   if (message.state_ == Outgoing::State::kStreaming) std::erase(pulled_, &message);
   message.state_ = Outgoing::State::kAnnounced;
   message.sent_in_full_ = false;
-  message.chunker_.reset();
-  message.stream_wait_.reset();
-  if (type == FrameType::kPull) OnPull(message, frame);
+  EndAttempt(message);
+  return type != FrameType::kPull || OnPull(message, frame);
 }
 
-void SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
-  message.state_ = Outgoing::State::kStreaming;
+void SendChannel::EndAttempt(Outgoing& message) {
+  message.chunker_.reset();
+  message.stream_wait_.reset();
+  message.comparison_.reset();
+}
+
+bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
-  message.chunker_ = std::make_unique<Chunker>(
-      *link_, message.payload, PullTerms{frame.GetFlag(), frame.GetFlag(), frame.GetFlag()});
-  const auto start = [this, &message](const absl::Status& status) {
-    if (!status.ok()) return FailOnGpu(message, status);
-    message.stream_wait_.reset();
-    pulled_.push_back(&message);
-    link_->OfferChunks(id_);
+  const PullTerms terms{frame.GetFlag(), frame.GetFlag(), frame.GetFlag()};
+  std::vector<TiedRanges> ties;
+  for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {
+    const TiedRanges& tied = ties.emplace_back(frame.Get<TiedRanges>());
+    const uint64_t size = message.payload.size();
+    if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
+  }
+  message.state_ = Outgoing::State::kStreaming;
+  message.chunker_ = std::make_unique<Chunker>(*link_, message.payload, terms);
+  if (!ties.empty()) {
+    CompareThenStream(message, ties);
+  } else if (message.payload.earlier_work.empty()) {
+    Stream(message, absl::OkStatus());
+  } else {
+    message.stream_wait_ =
+        AfterWork(link_->engine(), message.payload.earlier_work,
+                  std::bind_front(&SendChannel::Stream, this, std::ref(message)));
+  }
+  return true;
+}
+
+void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties) {
+  std::vector<uint32_t> places;
+  std::vector<ByteRange> ranges;
+  for (uint32_t place = 0; place < ties.size(); ++place) {
+    const TiedRanges& tied = ties[place];
+    if (message.payload.AreSameMemory(tied)) continue;
+    places.push_back(place);
+    ranges.insert(ranges.end(), {{tied.first, tied.length}, {tied.other, tied.length}});
+  }
+  const auto judge = [this, &message, places](const absl::StatusOr<std::vector<uint64_t>>& sums) {
+    for (size_t i = 0; sums.ok() && i < places.size(); ++i) {
+      if ((*sums)[2 * i] == (*sums)[2 * i + 1]) continue;
+      message.state_ = Outgoing::State::kAnnounced;
+      EndAttempt(message);
+      link_->Write(FrameType::kDiffers, id_)
+          .Put(message.number_)
+          .Put(message.attempt_)
+          .Put(places[i]);
+      return;
+    }
+    Stream(message, sums.status());
   };
-  if (message.payload.earlier_work.empty()) return start(absl::OkStatus());
-  message.stream_wait_ = AfterWork(link_->engine(), message.payload.earlier_work, start);
+  message.comparison_ = ChecksumJob::Start(link_->engine(), message.payload, std::move(ranges),
+                                           /*sampled=*/false, judge);
+}
+
+void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
+  if (!readiness.ok()) return FailAtSource(message, readiness);
+  message.stream_wait_.reset();
+  pulled_.push_back(&message);
+  link_->OfferChunks(id_);
 }
 
 std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
@@ -209,6 +257,12 @@ std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuff
   });
   if (next == pulled_.end()) return std::nullopt;
   Outgoing& message = **next;
+  const absl::Status memory =
+      message.payload.CheckMemory(message.chunker_->offset(), lane.max_send_size());
+  if (!memory.ok()) {
+    FailAtSource(message, memory);
+    return NextChunk(lane, may_offer, scratch, source);
+  }
   std::optional<Chunk> chunk = message.chunker_->Next(lane, may_offer, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.channel = id_;
@@ -239,20 +293,20 @@ void SendChannel::PrepareGpuPieces() {
     if (pieces.ok()) {
       room -= std::clamp<size_t>(*pieces, 1, room);
     } else {
-      FailOnGpu(message, pieces.status());
+      FailAtSource(message, pieces.status());
       --i;
     }
   }
 }
 
 void SendChannel::OnPacked(Outgoing& message, const absl::Status& status) {
-  if (!status.ok() && !message.settled()) FailOnGpu(message, status);
+  if (!status.ok() && !message.settled()) FailAtSource(message, status);
   if (!closed()) link_->OfferChunks(id_);
   --message.packers_;
   ReturnIfUnread(message);
 }
 
-void SendChannel::FailOnGpu(Outgoing& message, const absl::Status& status) {
+void SendChannel::FailAtSource(Outgoing& message, const absl::Status& status) {
   Withdraw(message, status, WithContext("the sender failed", status));
 }
 
@@ -305,8 +359,7 @@ void SendChannel::Finish(Outgoing& message, Outcome outcome) {
     if (place != pulled_.end()) pulled_.erase(place);
   }
   message.state_ = Outgoing::State::kFinished;
-  message.chunker_.reset();
-  message.stream_wait_.reset();
+  EndAttempt(message);
   message.outcome_ = std::move(outcome);
   if (message.readers_ > 0) message.reclaim_ = link_->Reclaim();
   ReturnIfUnread(message);

@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 
 #include "base/recycling.h"
+#include "dataplane/checksum_job.h"
 #include "dataplane/chunker.h"
 #include "dataplane/envelope.h"
 #include "dataplane/lane.h"
@@ -56,6 +57,7 @@ class Outgoing {
   uint32_t attempt_ = 0;
   std::unique_ptr<Chunker> chunker_;  // Of this attempt.
   std::shared_ptr<void> stream_wait_;
+  std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
   int readers_ = 0;  // The lane and the peer.
   int packers_ = 0;  // The GPU.
@@ -100,11 +102,14 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   Outgoing* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
   void Transmit(Outgoing& message, bool granted);
   bool OnAck(uint64_t held, uint64_t credit_returned);
-  void OnAnswer(FrameType type, FrameReader& frame);
-  void OnPull(Outgoing& message, FrameReader& frame);
+  bool OnAnswer(FrameType type, FrameReader& frame);
+  bool OnPull(Outgoing& message, FrameReader& frame);
+  void CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties);
+  void Stream(Outgoing& message, const absl::Status& readiness);
+  static void EndAttempt(Outgoing& message);
   void PrepareGpuPieces();
   void OnPacked(Outgoing& message, const absl::Status& status);
-  void FailOnGpu(Outgoing& message, const absl::Status& status);
+  void FailAtSource(Outgoing& message, const absl::Status& status);
   static void ReturnIfUnread(Outgoing& message);
   void ConfirmIfDue(Outgoing& message);
   void Finish(Outgoing& message, Outcome outcome);

@@ -32,5 +32,6 @@ target_sources(ferry_devices PRIVATE
   cuda/cuda_gpu.cc
   cuda/driver.cc
   cuda/ipc.cc
-  cuda/janitor.cc)
+  cuda/janitor.cc
+  cuda/stream_copier.cc)
 target_include_directories(ferry_devices SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})

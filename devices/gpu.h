@@ -58,6 +58,14 @@ struct GpuBuffer {
   std::shared_ptr<void> owner;
 };
 
+// Copies a tensor on a GPU to adjacent bytes, on any GPU or in pinned host memory.
+struct GpuCopy {
+  StridedBytes from;
+  DType from_dtype;
+  std::byte* to;
+  DType to_dtype;  // If it is another, both have arithmetic.
+};
+
 // Lives as long as the process. Any thread may call it, and no call waits for the GPU. It takes no
 // GPU memory before its first use.
 class Gpu {
@@ -81,6 +89,9 @@ class Gpu {
   // For results. A dropped block is reused only after the work that was queued by then.
   virtual std::shared_ptr<MemoryPool> memory() = 0;
   virtual absl::StatusOr<GpuBuffer> Stage(size_t size, Place place) = 0;
+  // Of exactly that size, and freed rather than pooled.
+  virtual absl::StatusOr<GpuBuffer> Allocate(size_t size, Place place) = 0;
+
   // On this GPU or another; nothing for host memory.
   virtual std::optional<GpuAllocation> AllocationAt(const void* address) const = 0;
 
@@ -97,6 +108,11 @@ class Gpu {
   virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Unpack(const std::byte* from,
                                                            std::span<const Slice> to) = 0;
 
+  virtual bool HasStream(void* stream) = 0;
+  // Queues the copies on a caller's stream of this GPU, so that the caller's later work follows
+  // them. Keep the event until it has passed.
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> CopyOnStream(std::span<const GpuCopy> copies,
+                                                                 void* stream) = 0;
   // Queues it. Its memory is on this GPU.
   virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job) = 0;
 

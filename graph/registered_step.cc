@@ -38,6 +38,23 @@ bool Overlap(std::span<const TensorView> feeds, std::span<const TensorView> dest
   });
 }
 
+// Different tensors of a step have no values yet, so only one tensor may go to one place twice.
+absl::Status CheckOverlap(const v1::StepPlan& plan, std::span<const int> fetches,
+                          const StepTransfers& transfers) {
+  if (fetches.size() < 2) return absl::OkStatus();
+  std::vector<Destination> out;
+  out.reserve(fetches.size());
+  for (size_t i = 0; i < fetches.size(); ++i) {
+    out.push_back(
+        {plan.fetches(fetches[i]).tensor(), &transfers.receives[i].first->lone_destination()});
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Tie> ties, CheckDestinations(out));
+  for (const auto& [first, other] : ties) {
+    if (out[first].name != out[other].name) return OverlapError(out[first].name, out[other].name);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 RegisteredStep::RegisteredStep(Caller caller, v1::StepPlan plan, size_t max_in_flight)
@@ -91,6 +108,7 @@ absl::StatusOr<StepTransfers> RegisteredStep::Prepare(int64_t step, std::span<co
     if (!status.ok()) return WithContext("the destination of " + Quoted(fetch.tensor()), status);
     transfers.receives.emplace_back(std::move(receive), &fetch.edge());
   }
+  if (!transfers.allocates) FERRY_RETURN_IF_ERROR(CheckOverlap(plan_, fetches, transfers));
   transfers.in_place = Overlap(values, options.out);
   FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(options.stream));
   for (const auto& [send, edge] : transfers.sends) send->payload.earlier_work = earlier_work;

@@ -17,7 +17,7 @@ class Step : public Completion, public std::enable_shared_from_this<Step> {
   // Once it is OK.
   const Fetches& fetches() const { return fetches_; }
   // Ends one that could not begin. Needs no lock if nobody else has it.
-  void Refuse(const absl::Status& status) { Conclude(InContext(status)); }
+  void Refuse(const absl::Status& status) { Conclude(AsRefusedCall(InContext(status))); }
 
   // Under the engine's lock.
 

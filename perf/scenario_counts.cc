@@ -62,7 +62,8 @@ void MoveTensors(Pair& pair, Numbers& numbers) {
   Check(sent.Wait());
   numbers.Verify();
   std::ranges::fill(numbers.received, -1);
-  const Publication offer = Checked(pair.sender.session.Publish("all", {in.begin(), in.end()}));
+  const Publication offer =
+      Checked(pair.sender.session.Publish("all", {in.begin(), in.end()}, {.copy = false}));
   Check(pair.receiver.session.Fetch("all", {out.begin(), out.end()}, {}).Wait().status());
 }
 

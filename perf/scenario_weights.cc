@@ -97,8 +97,8 @@ void ServeTrainer(const std::string& master, const std::string& transport, int t
     if (command == "publish") {
       publication.reset();
       weights.Fill(++version);
-      publication = Checked(trainer.session.Publish("policy", weights.shards(),
-                                                    {.version = version, .publishers = trainers}));
+      publication = Checked(trainer.session.Publish(
+          "policy", weights.shards(), {.version = version, .publishers = trainers, .copy = false}));
     } else if (command == "send") {
       Check(trainer.session.Send("contiguous", weights.contiguous(), {.to = "reader/0"}).Wait());
     } else if (command == "sent") {
@@ -139,6 +139,32 @@ nlohmann::json MeasureSync(const std::string& transport, bool reshards) {
   nlohmann::json figures = Compare(BytesOf(kTensors), seconds);
   figures["extra_mib"] = most_mib;
   return figures;
+}
+
+// Each round has a publish, whose memory is reused from the fourth on, and one large memcpy.
+nlohmann::json MeasureSnapshot() {
+  constexpr int kColdVersions = 3;
+  const Master master = StartMaster();
+  Member trainer("trainer/0", master.address(), "auto");
+  const Weights weights(kTensors, {kWhole});
+  const Weights copy(kTensors, {kWhole});
+  std::vector<Publication> publications;
+  std::vector<std::pair<double, double>> seconds;
+  int version = 0;
+  while (++version <= kColdVersions + kRounds) {
+    weights.Fill(version);
+    const Instant start = Now();
+    publications.push_back(
+        Checked(trainer.session.Publish("policy", weights.shards(), {.version = version})));
+    const double publishing = SecondsSince(start);
+    const Instant copy_start = Now();
+    std::memcpy(copy.contiguous().data, weights.contiguous().data, BytesOf(kTensors));
+    if (version > kColdVersions) seconds.emplace_back(publishing, SecondsSince(copy_start));
+  }
+  Member reader("reader/0", master.address(), "auto");
+  Check(reader.session.Fetch("policy", copy.shards(), {.version = version - 2}).Wait().status());
+  copy.Verify(version - 2);
+  return Compare(BytesOf(kTensors), seconds);
 }
 
 void ServeRollout(const std::string& master, const std::string& transport, int task, int tensors) {
@@ -197,7 +223,8 @@ nlohmann::json MeasurePlanning() {
         trainers.emplace_back(absl::StrCat("trainer/", task), master.address(), "auto").session;
     const ShardGroup shards =
         shards_of(rows.emplace_back(kManyTensors * kWays, task), {task, 0}, {1, kWays});
-    publications.push_back(Checked(session.Publish("policy", shards, {.publishers = kWays})));
+    publications.push_back(
+        Checked(session.Publish("policy", shards, {.publishers = kWays, .copy = false})));
   }
 
   std::vector<int32_t> column(kManyTensors * kWays, -1);

@@ -19,6 +19,7 @@ nlohmann::json MeasureScatter(const std::string& transport);
 nlohmann::json MeasureSync(const std::string& transport, bool reshards);
 nlohmann::json MeasureFanOut(const std::string& transport);
 nlohmann::json MeasurePlanning();
+nlohmann::json MeasureSnapshot();
 nlohmann::json MeasureGraphMove(const std::string& transport);
 nlohmann::json MeasureTrivialStep(const std::string& transport);
 nlohmann::json MeasureLargeGraph();

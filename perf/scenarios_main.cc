@@ -18,6 +18,8 @@ int main(int argc, char** argv) try {
     print(MeasureFanOut(words[1]));
   } else if (is("planning", 0)) {
     print(MeasurePlanning());
+  } else if (is("snapshot", 0)) {
+    print(MeasureSnapshot());
   } else if (is("graph-move", 1)) {
     print(MeasureGraphMove(words[1]));
   } else if (is("graph-step", 1)) {
@@ -53,7 +55,7 @@ int main(int argc, char** argv) try {
   } else {
     throw std::runtime_error(
         "usage: scenarios scatter|sync|reshard|fan-out|graph-move|graph-step|elements TRANSPORT, "
-        "scenarios planning|graph-large|dispatch|dispatch-batch|job-large, "
+        "scenarios planning|snapshot|graph-large|dispatch|dispatch-batch|job-large, "
         "scenarios many tensors|keys|sessions COUNT, "
         "scenarios recording TRANSPORT BYTES, "
         "or scenarios exchange TRANSPORT eager|announced|metered|traced BYTES COUNT");

@@ -23,6 +23,9 @@ ferry_folder(runtime
   session_port.cc
   weights/call_waiter.cc
   weights/catalog.cc
+  weights/checksum_queries.cc
+  weights/checksum_server.cc
+  weights/comparison.cc
   weights/converter.cc
   weights/fetch.cc
   weights/manifest.cc
@@ -31,6 +34,7 @@ ferry_folder(runtime
   weights/publication_table.cc
   weights/publishing.cc
   weights/reader.cc
+  weights/snapshot.cc
   weights/sources.cc
   weights/targets.cc
   LINKS ferry_control ferry_dataplane ferry_devices)

@@ -41,7 +41,7 @@ bool HasAfter(const Map& map, Peer* source, uint64_t ticket) {
 }  // namespace
 
 MatchTable::MatchTable(ProgressEngine& engine, Peer& anyone)
-    : anyone_(anyone), rematch_timer_(engine, [this] { Rematch(); }) {}
+    : engine_(engine), anyone_(anyone), rematch_timer_(engine, [this] { Rematch(); }) {}
 
 MatchTable::Slots::iterator MatchTable::FindOrAdd(const Key& key) {
   const auto [entry, is_new] = slots_.try_emplace(key);
@@ -129,9 +129,9 @@ MatchTable::Receives::iterator MatchTable::OldestFor(Slot& slot, Peer& source,
 void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
                        std::unique_ptr<Arrival>& arrival) {
   if (arrival->lost.ok()) {
-    if (absl::Status status = receive.Prepare(source, arrival->envelope); !status.ok()) {
-      return receive.Complete(status);
-    }
+    absl::Status status = receive.Prepare(source, arrival->envelope);
+    if (status.ok() && arrival->eager()) status = receive.payload_.CheckWritable(arrival->bytes());
+    if (!status.ok()) return receive.Complete(status);
   }
   const Place place{&source, arrival->ticket};
   const bool at_once = arrival->eager() && receive.payload_.at_hand();
@@ -145,14 +145,23 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
   receive.payload_.Unpack(0, arrival->bytes());
   MarkOvertaken(slot, place);
   NoteGone(source, receive.key().name);
+  NoteTaken(receive, source, *arrival);
   receive.Complete(std::exchange(arrival, nullptr)->lost);
+}
+
+void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival) {
+  receive.source_ = &source;
+  receive.message_ticket_ = arrival.ticket;
+  receive.envelope_ = std::move(arrival.envelope);
 }
 
 void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
   const auto entry = slots_.find(arrival.envelope.key);
   const Place place{&source, arrival.ticket};
   MarkOvertaken(entry->second, place);
-  EndLanding(entry->second, entry->second.landing.find(place), absl::OkStatus());
+  const auto landing = entry->second.landing.find(place);
+  NoteTaken(*landing->second, source, arrival);
+  EndLanding(entry->second, landing, absl::OkStatus());
   Tidy(entry);
 }
 
@@ -215,6 +224,46 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
   }
   slot.waiting.erase({&receive.peer(), receive.ticket_});
   receive.Complete(status);
+  Tidy(entry);
+}
+
+void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status) {
+  if (receive.settled_) return;
+  if (receive.landing_ == nullptr) return Cancel(receive, status, status);
+  const auto entry = slots_.find(receive.key());
+  Slot& slot = entry->second;
+  const Place place{receive.landing_from_, receive.landing_->ticket};
+  const auto later = slot.landing.erase(slot.landing.find(place));
+  const auto last = slot.landing.upper_bound({place.first, kLastTicket});
+  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
+  Arrival& arrival = *slot.arrived.emplace(place, std::move(receive.landing_)).first->second;
+  arrival.Rewind(receive.Settle(status));
+  Tidy(entry);
+}
+
+void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes) {
+  const std::string& name = receive.key().name;
+  StreamEnd* end = FindEnd(source, name);
+  const Place place{&source, receive.message_ticket_};
+  if (receive.envelope_.kind == Envelope::Kind::kEndOfStream) {
+    if (end != nullptr && end->told_anyone) {
+      end->told_anyone = false;
+    } else {
+      earlier_ends_.emplace(name, place);
+    }
+    return UnsettleWaiting(name);
+  }
+  auto arrival = std::make_unique<Arrival>(engine_, std::move(receive.envelope_), std::move(bytes),
+                                           *source.inbox);
+  arrival->ticket = place.second;
+  arrival->lost = receive.status();
+  const auto entry = FindOrAdd(receive.key());
+  Slot& slot = entry->second;
+  slot.arrived.emplace(place, std::move(arrival));
+  if (end != nullptr) ++end->unreceived;
+  const auto later = slot.landing.upper_bound(place);
+  const auto last = slot.landing.upper_bound({&source, kLastTicket});
+  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
   Tidy(entry);
 }
 
@@ -298,6 +347,11 @@ void MatchTable::OnEnd(Peer& source, const std::string& name) {
   UnsettleWaiting(name);
 }
 
+void MatchTable::NoteEndTaken(ReceiveOperation& receive, const Place& place) {
+  std::tie(receive.source_, receive.message_ticket_) = place;
+  receive.envelope_.kind = Envelope::Kind::kEndOfStream;
+}
+
 bool MatchTable::ServeEnd(ReceiveOperation& receive) {
   Peer* ended = nullptr;
   if (&receive.peer() != &anyone_) {
@@ -309,6 +363,7 @@ bool MatchTable::ServeEnd(ReceiveOperation& receive) {
     for (auto& [source, end] : ends->second) {
       if (end.unreceived > 0 || std::exchange(end.told_anyone, true)) continue;
       ended = source;
+      NoteEndTaken(receive, {source, last_ticket_});
       break;
     }
   }
@@ -350,6 +405,7 @@ bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket
            next_ticket > place.second && std::none_of(slots_.begin(), slots_.end(), has_older);
   });
   if (due == last) return false;
+  NoteEndTaken(receive, due->second);
   receive.Complete(EndOfStreamError(earlier_ends_.extract(due).mapped().first->text));
   return true;
 }

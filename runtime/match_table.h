@@ -28,6 +28,10 @@ class MatchTable {
   // Fails the receive. Its message, if it has one, fails too only if it cannot be put back.
   void Cancel(ReceiveOperation& receive, const absl::Status& status, const absl::Status& for_peer);
 
+  // Ends an unsettled receive with `status`, and keeps its message however much of it has come.
+  void Withdraw(ReceiveOperation& receive, const absl::Status& status);
+  // Gives what a finished receive took its old place in line: a message, a loss or an end.
+  void PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes);
   void Arrive(Peer& source, std::unique_ptr<Arrival> arrival);
   void OnLanded(Peer& source, Arrival& arrival);
   void OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status);
@@ -76,6 +80,8 @@ class MatchTable {
   // Takes `arrival` unless the receive fails on it.
   void Match(Slot& slot, ReceiveOperation& receive, Peer& source,
              std::unique_ptr<Arrival>& arrival);
+  static void NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival);
+  static void NoteEndTaken(ReceiveOperation& receive, const Place& place);
   static void MarkOvertaken(Slot& slot, const Place& delivered);
   static bool CanRewind(const Slot& slot, Receives::const_iterator first);
   void Rewind(Slots::value_type& entry, Receives::iterator first, Receives::iterator last);
@@ -94,6 +100,7 @@ class MatchTable {
   void Tidy(Slots::iterator entry);
   void UpdateWanted(Peer& source, const Slots::value_type& entry);
 
+  ProgressEngine& engine_;
   Peer& anyone_;
   absl::Status refusal_;
   Slots slots_;

@@ -60,7 +60,7 @@ absl::Status Operation::InContext(const absl::Status& status, std::string_view p
 
 void Operation::Refuse(const absl::Status& status, std::string_view peer,
                        std::string_view session) {
-  Conclude(InContext(AsRefusal(status), Quoted(peer), session));
+  Conclude(AsRefusedCall(InContext(AsRefusal(status), Quoted(peer), session)));
 }
 
 // Apart from Finish, which stays small, and in one piece, which saves a quarter of its

@@ -40,6 +40,7 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
     Peer* source = nullptr;  // If `peer` stands for any.
   };
   virtual Summary Summarise() const { return {}; }
+  bool IsOf(const Rendezvous& rendezvous) const { return rendezvous_ == &rendezvous; }
   Instant begun_at() const { return begun_at_; }
   // Such as `send "x" (step 3) to /job:a/replica:0/task:0`.
   std::string DescribeWithPeer() const;

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "devices/local_work.h"
 #include "runtime/rendezvous.h"
 #include "runtime/send_operation.h"
 
@@ -35,7 +36,12 @@ absl::Status ReceiveOperation::SetDestination(const TensorGroup& out, Locator& l
     if (absl::Status status = Add(name, tensor, locator); !status.ok())
       return WithContext(Quoted(name), status);
   }
-  return CheckDistinctNames(out);
+  FERRY_RETURN_IF_ERROR(CheckDistinctNames(out));
+  std::vector<Destination> all;
+  all.reserve(out.size());
+  for (const Buffer& each : destinations_) all.push_back({each.spec.name, &each.bytes});
+  FERRY_ASSIGN_OR_RETURN(ties_, CheckDestinations(all));
+  return absl::OkStatus();
 }
 
 absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& out,
@@ -54,7 +60,7 @@ absl::Status ReceiveOperation::BindDevices(const DeviceManager& devices,
     FERRY_ASSIGN_OR_RETURN(const Device* found, devices.Find(name));
     if (found != nullptr) device_ = found->id;
   }
-  for (const Destination& destination : destinations_) {
+  for (const Buffer& destination : destinations_) {
     FERRY_RETURN_IF_ERROR(devices.Find(destination.device).status());
     if (device_ && *device_ != destination.device) {
       return Invalid("the destination is on ", ToString(destination.device), ", not ",
@@ -86,13 +92,13 @@ absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
                : Misfit(DescribeSpec(envelope.tensors[0]), group_of(destinations_.size()));
   }
   // Filled only if the two ends list their tensors in different orders.
-  absl::flat_hash_map<absl::string_view, const Destination*> by_name;
+  absl::flat_hash_map<absl::string_view, const Buffer*> by_name;
   for (size_t i = 0; i < envelope.tensors.size(); ++i) {
     const TensorSpec& sent = envelope.tensors[i];
-    const Destination* destination = i < destinations_.size() ? &destinations_[i] : nullptr;
+    const Buffer* destination = i < destinations_.size() ? &destinations_[i] : nullptr;
     if (destination == nullptr || destination->spec.name != sent.name) {
       if (by_name.empty()) {
-        for (const Destination& each : destinations_) by_name[each.spec.name] = &each;
+        for (const Buffer& each : destinations_) by_name[each.spec.name] = &each;
       }
       destination = by_name[sent.name];
     }
@@ -103,7 +109,10 @@ absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
     }
     payload_.Append(destination->bytes, destination->gpu);
   }
-  if (envelope.tensors.size() == destinations_.size()) return absl::OkStatus();
+  if (envelope.tensors.size() == destinations_.size()) {
+    if (!ties_.empty()) AddTies(envelope);
+    return absl::OkStatus();
+  }
   absl::flat_hash_set<absl::string_view> sent_names;
   for (const TensorSpec& sent : envelope.tensors) sent_names.insert(sent.name);
   const auto* extra =
@@ -112,6 +121,47 @@ absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
   return Misfit(group_of(envelope.tensors.size()), extra == destinations_.end()
                                                        ? group_of(destinations_.size())
                                                        : Quoted(extra->spec.name) + " as well");
+}
+
+void ReceiveOperation::AddTies(const Envelope& envelope) {
+  absl::flat_hash_map<absl::string_view, uint64_t> offsets;
+  uint64_t offset = 0;
+  for (const TensorSpec& sent : envelope.tensors) {
+    offsets[sent.name] = offset;
+    offset += CheckedByteSize(SizeOf(sent.dtype), sent.shape).value_or(0);
+  }
+  for (const Tie& tie : ties_) {
+    const std::string& first = destinations_[tie.first].spec.name;
+    const std::string& other = destinations_[tie.other].spec.name;
+    payload_.AddTie({offsets[first], offsets[other], destinations_[tie.first].bytes.size()},
+                    TieError(first, other));
+  }
+}
+
+absl::StatusOr<ByteBuffer> ReceiveOperation::CopyBytes() const {
+  FERRY_RETURN_IF_ERROR(payload_.CheckMemory(0, payload_.size()));
+  ByteBuffer bytes;
+  std::byte* to = nullptr;
+  try {
+    to = bytes.Extend(payload_.size()).data();
+  } catch (const std::bad_alloc&) {
+    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                 FormatByteSize(payload_.size()));
+  }
+  for (uint64_t offset = 0; offset < payload_.size();) {
+    const uint64_t length = payload_.StretchAt(offset, Gpu::kStageSize);
+    if (Gpu* gpu = payload_.GpuAt(offset)) {
+      FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu->Stage(length, Gpu::Place::kPinnedHost));
+      FERRY_ASSIGN_OR_RETURN(const auto copy,
+                             gpu->Pack(payload_.SlicesAt(offset, length), stage.bytes.data()));
+      FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
+      std::ranges::copy(stage.bytes, to + offset);
+    } else {
+      payload_.Pack(offset, {to + offset, length});
+    }
+    offset += length;
+  }
+  return bytes;
 }
 
 absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
@@ -146,15 +196,21 @@ void ReceiveOperation::Unprepare() {
 }
 
 void ReceiveOperation::Complete(const absl::Status& status) {
+  if (landing_ == nullptr) return End(status);
+  std::exchange(landing_, nullptr)->ReleaseDestination(Settle(status));
+}
+
+std::function<void(const absl::Status&)> ReceiveOperation::Settle(const absl::Status& status) {
   settled_ = true;
-  const auto finish = [this, status](const absl::Status& last_writes) {
-    const absl::Status& outcome = status.ok() ? last_writes : status;
-    if (!outcome.ok()) Unprepare();
-    Finish(outcome);
-    if (chosen_source_ != nullptr) engine().Retire(std::move(chosen_source_));
-  };
-  landing_ == nullptr ? finish(absl::OkStatus())
-                      : std::exchange(landing_, nullptr)->ReleaseDestination(finish);
+  return
+      [this, status](const absl::Status& last_writes) { End(status.ok() ? last_writes : status); };
+}
+
+void ReceiveOperation::End(const absl::Status& outcome) {
+  settled_ = true;
+  if (!outcome.ok()) Unprepare();
+  Finish(outcome);
+  if (chosen_source_ != nullptr) engine().Retire(std::move(chosen_source_));
 }
 
 void ReceiveOperation::OnPeerPresent() {

@@ -27,9 +27,15 @@ class ReceiveOperation : public Operation {
   // `device` is the caller's choice, or empty.
   absl::Status BindDevices(const DeviceManager& devices, const std::string& device);
 
+  // Of a destination that is one tensor.
+  const StridedBytes& lone_destination() const { return destinations_[0].bytes; }
   const Key& key() const { return key_; }
   const Message& message() const { return message_; }
   Tensor TakeTensor() { return std::exchange(message_.tensor, {}); }
+  // For putting back what it has taken, once it is done. Only the first needs no lock.
+  absl::StatusOr<ByteBuffer> CopyBytes() const;
+  bool has_source() const { return source_ != nullptr; }
+  Peer* TakeSource() { return std::exchange(source_, nullptr); }
   bool has_message() const { return landing_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
@@ -43,7 +49,7 @@ class ReceiveOperation : public Operation {
  private:
   friend class MatchTable;
 
-  struct Destination {
+  struct Buffer {
     TensorSpec spec;
     DeviceId device;
     StridedBytes bytes;
@@ -55,9 +61,13 @@ class ReceiveOperation : public Operation {
   // Makes `payload_` the place for that message's bytes.
   absl::Status Prepare(Peer& source, const Envelope& envelope);
   absl::Status FitDestinations(const Envelope& envelope);
+  void AddTies(const Envelope& envelope);
   absl::Status Allocate(const Envelope& envelope);
   void Unprepare();
   void Complete(const absl::Status& status);
+  // Settles it. The result ends it, and is to be called once its buffers are free.
+  std::function<void(const absl::Status&)> Settle(const absl::Status& status);
+  void End(const absl::Status& outcome);
   absl::Status Add(const std::string& name, const TensorView& out, Locator& locator);
   std::string Describe() const override;
   std::string DescribeWait() const override;
@@ -65,7 +75,8 @@ class ReceiveOperation : public Operation {
   const Key key_;
   const size_t allocation_limit_;
   std::optional<Envelope::Kind> destination_kind_;  // Unset: allocate.
-  absl::InlinedVector<Destination, 1> destinations_;
+  absl::InlinedVector<Buffer, 1> destinations_;
+  std::vector<Tie> ties_;  // Among those.
   const DeviceManager* devices_ = nullptr;
   std::optional<DeviceId> device_;
   GpuEvents earlier_work_;
@@ -78,6 +89,10 @@ class ReceiveOperation : public Operation {
   uint64_t ticket_ = 0;
   std::unique_ptr<Arrival> landing_;
   Peer* landing_from_ = nullptr;
+  // Of the message or end of stream that it has taken, and that no other receive would see.
+  Peer* source_ = nullptr;
+  uint64_t message_ticket_ = 0;
+  Envelope envelope_;
   bool overtaken_ = false;  // A later message on its key has been delivered.
 };
 

@@ -58,7 +58,8 @@ class Rendezvous::PeerInbox : public Inbox {
 
 Rendezvous::Rendezvous(ProgressEngine& engine, LinkManager& links, std::string session,
                        uint64_t member_id, const DeviceManager& devices)
-    : links_(links),
+    : engine_(engine),
+      links_(links),
       session_(std::move(session)),
       member_id_(member_id),
       devices_(devices),
@@ -102,6 +103,13 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
     receive.Interrupt(ShuttingDown(), ShuttingDown());
   if (!receive.done()) Route(receive);
   return absl::OkStatus();
+}
+
+void Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
+  Peer* source = receive.TakeSource();
+  if (source != nullptr && aborted_steps_.Find(receive.key().step).ok()) {
+    matches_.PutBack(receive, *source, std::move(bytes));
+  }
 }
 
 void Rendezvous::Route(Operation& operation) {

@@ -38,6 +38,8 @@ class Rendezvous {
   absl::Status Send(SendOperation& send, const std::string& to, absl::Duration timeout);
   absl::Status Receive(ReceiveOperation& receive, const RecvOptions& options,
                        absl::Duration timeout);
+  // Puts back what a finished receive has taken, unless its step has been aborted.
+  void PutBack(ReceiveOperation& receive, ByteBuffer bytes);
   // For an operation that needs only its peer.
   absl::Status Begin(Operation& operation, const std::string& peer, absl::Duration timeout);
   // Likewise, even while draining.
@@ -73,6 +75,8 @@ class Rendezvous {
   Link& LinkTo(Peer& peer);
   SendChannel& ChannelTo(Peer& peer);
   std::shared_ptr<SendChannel> OpenChannel(Peer& peer, bool for_calls);
+  bool allows_staging() const { return links_.settings().allow_staging; }
+  ProgressEngine& engine() { return engine_; }
   CallTable& calls() { return calls_; }
   MatchTable& matches() { return matches_; }
 
@@ -88,6 +92,7 @@ class Rendezvous {
   void NotifyLost(Peer& peer, const absl::Status& status);
   absl::Status StepAbortedForPeer(const absl::Status& status) const;
 
+  ProgressEngine& engine_;
   LinkManager& links_;
   const std::string session_;
   const uint64_t member_id_;

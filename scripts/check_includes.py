@@ -28,6 +28,7 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 # Where each library's headers may be included, besides tests/ and perf/.
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/", "graph/", "jobs/"],
+    r"lzma": ["base/"],
     r"sqlite3|openssl/|event2/": ["control/"],
     r"prometheus/": ["base/"],
     r"uc[mpst]/|infiniband/|rdma/": ["dataplane/"],

@@ -40,7 +40,8 @@ apt_install() {
 install_build_tools() {
   apt_install g++ cmake ninja-build ccache pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev \
     protobuf-compiler protobuf-compiler-grpc libucx-dev libcli11-dev nlohmann-json3-dev \
-    libibverbs-dev libsqlite3-dev libssl-dev libevent-dev prometheus-cpp-dev libgtest-dev libgmock-dev
+    libibverbs-dev liblzma-dev libsqlite3-dev libssl-dev libevent-dev prometheus-cpp-dev \
+    libgtest-dev libgmock-dev
 }
 
 # Builds the given targets.

@@ -29,8 +29,10 @@ endfunction()
 
 # One part at a time, with no network.
 ferry_tests(unit
+  available_memory_test.cc
   backoff_test.cc
   bench_test.cc
+  checksum_test.cc
   device_name_test.cc
   dispatcher_test.cc
   launch_test.cc
@@ -38,6 +40,7 @@ ferry_tests(unit
   link_test.cc
   master_logic_test.cc
   memory_pool_test.cc
+  overlap_test.cc
   path_choice_test.cc
   rdma_ports_test.cc
   stamped_buffer_test.cc
@@ -66,6 +69,7 @@ ferry_tests(cluster
 
 # The shared library, between processes, over every transport.
 ferry_tests(conformance
+  destinations_test.cc
   ending_test.cc
   faults_test.cc
   flow_control_test.cc
@@ -124,11 +128,12 @@ if(TENSORFERRY_HAS_CUDA)
     mirrored_memory.cc
     paths_test.cc
     sharing_test.cc
+    snapshots_test.cc
     streams_test.cc
     LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
-    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,graphs_test|host_memory|jobs_test|pools_test|weights_test>")
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,destinations_test|graphs_test|host_memory|jobs_test|pools_test|weights_test>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
   add_executable(cuda_soak

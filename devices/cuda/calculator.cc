@@ -16,7 +16,7 @@ constexpr uint64_t kMostBlocks = 4096;
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(Elementwise job) {
+absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(const Elementwise& job) {
   FERRY_ASSIGN_OR_RETURN(CUcontext context, context_.get());
   const CudaScope scope(context);
   FERRY_RETURN_IF_ERROR(scope.status());
@@ -25,16 +25,25 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(Elementwise jo
     FERRY_RETURN_IF_ERROR(
         FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, /*priority=*/0));
   }
+  FERRY_RETURN_IF_ERROR(Launch(stream_, job));
+  absl::StatusOr<std::shared_ptr<GpuEvent>> event = CudaEvent::OnStream(context, stream_);
+  if (!event.ok()) Cuda().cuStreamSynchronize(stream_);
+  return event;
+}
+
+absl::Status CudaCalculator::ComputeOn(CUstream stream, const Elementwise& job) {
+  const std::lock_guard lock(mutex_);
+  return Launch(stream, job);
+}
+
+absl::Status CudaCalculator::Launch(CUstream stream, Elementwise job) {
   if (kernel_ == nullptr) {
     FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kElementwiseKernelPtx, kElementwiseKernelName));
   }
   void* argument = &job;
   const uint64_t blocks = std::min(job.count / kThreadsPerBlock + 1, kMostBlocks);
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuLaunchKernel, kernel_, blocks, 1, 1, kThreadsPerBlock, 1, 1,
-                                   /*sharedMemBytes=*/0, stream_, &argument, nullptr));
-  absl::StatusOr<std::shared_ptr<GpuEvent>> event = CudaEvent::OnStream(context, stream_);
-  if (!event.ok()) Cuda().cuStreamSynchronize(stream_);
-  return event;
+  return FERRY_CUDA(cuLaunchKernel, kernel_, blocks, 1, 1, kThreadsPerBlock, 1, 1,
+                    /*sharedMemBytes=*/0, stream, &argument, nullptr);
 }
 
 }  // namespace tensorferry

@@ -11,9 +11,13 @@ class CudaCalculator {
  public:
   explicit CudaCalculator(PrimaryContext& context) : context_(context) {}
 
-  absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(Elementwise job);
+  absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job);
+  // The same on another stream, whose context is current.
+  absl::Status ComputeOn(CUstream stream, const Elementwise& job);
 
  private:
+  absl::Status Launch(CUstream stream, Elementwise job);
+
   PrimaryContext& context_;
   std::mutex mutex_;
   CUstream stream_ = nullptr;

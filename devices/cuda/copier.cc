@@ -64,11 +64,17 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCopier::Copy(std::span<const Slice
   const std::lock_guard lock(mutex_);
   if (stream_ == nullptr) FERRY_RETURN_IF_ERROR(CreateStream());
   const auto held = std::make_shared<Held>();
-  const absl::Status queued = Queue(slices, packed, *held);
+  const absl::Status queued = Queue(stream_, slices, packed, *held);
   absl::StatusOr<std::shared_ptr<GpuEvent>> event =
       queued.ok() ? CudaEvent::OnStream(context, stream_, held) : queued;
   if (!event.ok()) Cuda().cuStreamSynchronize(stream_);  // A part of it may have been queued.
   return event;
+}
+
+absl::Status CudaCopier::CopyOn(CUstream stream, const Slice& slice, std::byte* packed,
+                                Held& held) {
+  const std::lock_guard lock(mutex_);
+  return Queue(stream, {&slice, 1}, packed, held);
 }
 
 absl::Status CudaCopier::CreateStream() {
@@ -78,16 +84,17 @@ absl::Status CudaCopier::CreateStream() {
   return FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest);
 }
 
-absl::Status CudaCopier::Queue(std::span<const Slice> slices, std::byte* packed, Held& held) {
+absl::Status CudaCopier::Queue(CUstream stream, std::span<const Slice> slices, std::byte* packed,
+                               Held& held) {
   if (const std::vector<MutableBytes> runs = FewRunsOf(slices); !runs.empty()) {
     for (MutableBytes run : runs) {
-      FERRY_RETURN_IF_ERROR(QueueCopy(run.data(), packed, run.size()));
+      FERRY_RETURN_IF_ERROR(QueueCopy(stream, run.data(), packed, run.size()));
       packed += run.size();
     }
     return absl::OkStatus();
   }
   if (direction_ == Direction::kPack && gpu_.AllocationAt(packed)) {
-    return QueueKernel(slices, packed, held);
+    return QueueKernel(stream, slices, packed, held);
   }
   // The kernel works within this GPU: another's memory may be out of its reach, and small accesses
   // across the bus are slow.
@@ -96,18 +103,20 @@ absl::Status CudaCopier::Queue(std::span<const Slice> slices, std::byte* packed,
   FERRY_ASSIGN_OR_RETURN(const GpuBuffer near, gpu_.Stage(size, Gpu::Place::kOnGpu));
   held.push_back(near.owner);
   const bool unpack = direction_ == Direction::kUnpack;
-  if (unpack) FERRY_RETURN_IF_ERROR(QueueCopy(near.bytes.data(), packed, size));
-  FERRY_RETURN_IF_ERROR(QueueKernel(slices, near.bytes.data(), held));
-  return unpack ? absl::OkStatus() : QueueCopy(near.bytes.data(), packed, size);
+  if (unpack) FERRY_RETURN_IF_ERROR(QueueCopy(stream, near.bytes.data(), packed, size));
+  FERRY_RETURN_IF_ERROR(QueueKernel(stream, slices, near.bytes.data(), held));
+  return unpack ? absl::OkStatus() : QueueCopy(stream, near.bytes.data(), packed, size);
 }
 
-absl::Status CudaCopier::QueueCopy(std::byte* tensor_side, std::byte* packed_side, size_t size) {
+absl::Status CudaCopier::QueueCopy(CUstream stream, std::byte* tensor_side, std::byte* packed_side,
+                                   size_t size) {
   const auto [to, from] = direction_ == Direction::kPack ? std::pair(packed_side, tensor_side)
                                                          : std::pair(tensor_side, packed_side);
-  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream_);
+  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream);
 }
 
-absl::Status CudaCopier::QueueKernel(std::span<const Slice> slices, std::byte* packed, Held& held) {
+absl::Status CudaCopier::QueueKernel(CUstream stream, std::span<const Slice> slices,
+                                     std::byte* packed, Held& held) {
   if (kernel_ == nullptr) {
     FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kPackKernelPtx, kPackKernelName));
   }
@@ -125,9 +134,9 @@ absl::Status CudaCopier::QueueKernel(std::span<const Slice> slices, std::byte* p
   uint32_t unpack = direction_ == Direction::kUnpack ? 1 : 0;
   std::array<void*, 3> arguments = {&tiles_on_gpu, &axes_on_gpu, &unpack};
   FERRY_RETURN_IF_ERROR(
-      FERRY_CUDA(cuMemcpyAsync, tiles_on_gpu, DevicePointer(on_host.bytes.data()), size, stream_));
+      FERRY_CUDA(cuMemcpyAsync, tiles_on_gpu, DevicePointer(on_host.bytes.data()), size, stream));
   return FERRY_CUDA(cuLaunchKernel, kernel_, plan.tiles.size(), 1, 1, kThreadsPerTile, 1, 1,
-                    /*sharedMemBytes=*/0, stream_, arguments.data(), nullptr);
+                    /*sharedMemBytes=*/0, stream, arguments.data(), nullptr);
 }
 
 }  // namespace tensorferry

@@ -17,14 +17,18 @@ class CudaCopier {
 
   absl::StatusOr<std::shared_ptr<GpuEvent>> Copy(std::span<const Slice> slices, std::byte* packed);
 
- private:
   // What queued work uses until it has run.
   using Held = std::vector<std::shared_ptr<void>>;
+  // The same on another stream, whose context is current.
+  absl::Status CopyOn(CUstream stream, const Slice& slice, std::byte* packed, Held& held);
 
+ private:
   absl::Status CreateStream();
-  absl::Status Queue(std::span<const Slice> slices, std::byte* packed, Held& held);
-  absl::Status QueueCopy(std::byte* tensor_side, std::byte* packed_side, size_t size);
-  absl::Status QueueKernel(std::span<const Slice> slices, std::byte* packed, Held& held);
+  absl::Status Queue(CUstream stream, std::span<const Slice> slices, std::byte* packed, Held& held);
+  absl::Status QueueCopy(CUstream stream, std::byte* tensor_side, std::byte* packed_side,
+                         size_t size);
+  absl::Status QueueKernel(CUstream stream, std::span<const Slice> slices, std::byte* packed,
+                           Held& held);
 
   Gpu& gpu_;
   PrimaryContext& context_;

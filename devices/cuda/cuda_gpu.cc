@@ -4,16 +4,22 @@
 
 #include "absl/strings/ascii.h"
 
+#include "base/text.h"
 #include "devices/cuda/allocator.h"
 #include "devices/cuda/calculator.h"
 #include "devices/cuda/copier.h"
 #include "devices/cuda/ipc.h"
+#include "devices/cuda/stream_copier.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr size_t kIdleResults = size_t{512} << 20;
 constexpr size_t kIdleStages = size_t{64} << 20;
+
+bool IsDefault(CUstream stream) {
+  return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
 
 std::shared_ptr<MemoryPool> StagePool(PrimaryContext& context, Gpu::Place place) {
   return std::make_shared<MemoryPool>(std::make_unique<CudaAllocator>(context, place), kIdleStages);
@@ -72,6 +78,19 @@ class CudaGpu : public Gpu {
                        block.status());
   }
 
+  absl::StatusOr<GpuBuffer> Allocate(size_t size, Place place) override {
+    CudaAllocator& allocator = place == Place::kOnGpu ? on_gpu_ : on_host_;
+    void* memory = allocator.Allocate(size);
+    if (memory == nullptr) {
+      return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ", FormatByteSize(size),
+                   place == Place::kOnGpu ? " on GPU " : " of pinned memory for GPU ", index_);
+    }
+    return GpuBuffer{{static_cast<std::byte*>(memory), size},
+                     {memory, [&allocator, size, guard = ForkGuard()](void* unused) {
+                        if (!guard.forked()) allocator.Free(unused, size);
+                      }}};
+  }
+
   std::optional<GpuAllocation> AllocationAt(const void* address) const override {
     return CudaAllocationAt(address);
   }
@@ -83,7 +102,7 @@ class CudaGpu : public Gpu {
   absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* handle) override {
     auto* stream = static_cast<CUstream>(handle);
     CUcontext context = nullptr;
-    if (stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+    if (IsDefault(stream)) {
       FERRY_ASSIGN_OR_RETURN(context, context_.get());
     } else {
       FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuStreamGetCtx, stream, &context));
@@ -112,6 +131,17 @@ class CudaGpu : public Gpu {
     return calculator_.Compute(job);
   }
 
+  bool HasStream(void* handle) override {
+    auto* stream = static_cast<CUstream>(handle);
+    CUcontext context = nullptr;
+    return IsDefault(stream) || (Cuda().cuStreamGetCtx(stream, &context) == CUDA_SUCCESS &&
+                                 context == context_.get().value_or(nullptr));
+  }
+  absl::StatusOr<std::shared_ptr<GpuEvent>> CopyOnStream(std::span<const GpuCopy> copies,
+                                                         void* stream) override {
+    return stream_copier_.Copy(copies, static_cast<CUstream>(stream));
+  }
+
   absl::StatusOr<std::string> Export(const GpuAllocation& allocation) override {
     return ipc_.Export(allocation);
   }
@@ -130,6 +160,9 @@ class CudaGpu : public Gpu {
   CudaCopier packer_{*this, context_, CudaCopier::Direction::kPack};
   CudaCopier unpacker_{*this, context_, CudaCopier::Direction::kUnpack};
   CudaCalculator calculator_{context_};
+  CudaStreamCopier stream_copier_{*this, context_};
+  CudaAllocator on_gpu_{context_, Place::kOnGpu};
+  CudaAllocator on_host_{context_, Place::kPinnedHost};
   CudaIpc ipc_{context_};
 };
 

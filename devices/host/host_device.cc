@@ -31,6 +31,10 @@ class HostAllocator : public Allocator {
 
 }  // namespace
 
+absl::StatusOr<std::shared_ptr<void>> AllocateOnHost(size_t size) {
+  return std::make_shared<MemoryPool>(std::make_unique<HostAllocator>(), 0)->Allocate(size);
+}
+
 Device MakeHostDevice(int index) {
   return {{DeviceType::kCpu, index},
           std::make_shared<MemoryPool>(std::make_unique<HostAllocator>(), kIdleLimit)};

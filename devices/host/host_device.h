@@ -6,5 +6,7 @@ namespace tensorferry {
 
 // Pooled host memory, aligned to 64 bytes.
 Device MakeHostDevice(int index = 0);
+// Likewise aligned, but freed rather than pooled.
+absl::StatusOr<std::shared_ptr<void>> AllocateOnHost(size_t size);
 
 }  // namespace tensorferry

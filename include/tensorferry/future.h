@@ -12,6 +12,9 @@
 #include "tensorferry/export.h"
 
 namespace tensorferry {
+
+class Session;
+
 namespace internal {
 
 class TENSORFERRY_API FutureState {
@@ -74,6 +77,8 @@ class [[nodiscard]] Future {
   }
 
  private:
+  friend class Session;
+
   std::shared_ptr<internal::FutureState> state_;
   const T* value_ = nullptr;  // Owned by state_.
 };

@@ -40,14 +40,28 @@ struct PublishOptions {
   std::string meta = {};  // Any bytes, up to 4 KiB. Readers get the first that is not empty.
   std::optional<absl::Duration> timeout = {};
   std::stop_token cancel = {};
-  void* stream = nullptr;  // Readers wait for the work that is on it now.
+  // The tensors are taken after the work that is on it now. A snapshot of GPU memory is queued on
+  // it, so later work on it may change them.
+  void* stream = nullptr;
+
+  // Whether readers get a snapshot. Otherwise they read the tensors where they lie, which must then
+  // stay unchanged until the publication is retired.
+  bool copy = true;
+  // What the snapshot casts float16, bfloat16, float32 and float64 to: one of those.
+  std::optional<DType> dtype = {};
+  // Where the snapshot is. Unset: in host memory, or on each tensor's GPU if staging is forbidden.
+  std::string device = {};
+  // How many versions of the name this worker holds; it retires those that it published earlier.
+  // Their fetches under way get at least 10 s. Unset: all.
+  std::optional<int> keep = 2;
 };
 
-// A worker's offer of one version, whose tensors must stay unchanged until it is retired. Copies
-// share it, and dropping the last retires it without draining. Any thread may call it.
+// A worker's offer of one version. Copies share it, and dropping the last retires it without
+// draining. Any thread may call it.
 class TENSORFERRY_API Publication {
  public:
   int64_t version() const;
+  uint64_t run() const;  // As in Fetched.
   // What this worker has delivered of it so far.
   uint64_t bytes_sent() const;
   // Whether it refuses new fetches.
@@ -56,7 +70,7 @@ class TENSORFERRY_API Publication {
   // Returns once that many workers have fetched the version, from whichever sources.
   absl::Status WaitFetched(int readers, const CallOptions& options = {}) const;
   // Refuses new fetches, lets those under way go on until the timeout, and fails the rest. It
-  // returns their number, once the tensors may change. Repeatable.
+  // returns their number, once no peer uses the tensors. Repeatable.
   size_t Retire(const CallOptions& options = {}) const;
 
  private:
@@ -74,7 +88,7 @@ struct FetchProgress {
 };
 
 struct FetchOptions {
-  std::optional<int64_t> version = {};  // Unset: the highest that is visible, or else the next.
+  std::optional<int64_t> version = {};  // Unset: the newest run's highest, or else its next.
   // Lets float16, bfloat16, float32 and float64 be fetched as one another.
   bool cast = false;
   // Whether others may fetch from this worker, from the moment each part is here. Tensors that were
@@ -92,6 +106,9 @@ struct Fetched {
   // What was allocated: every tensor whole. Those that were one in the publisher's memory are one.
   std::vector<std::pair<std::string, Tensor>> tensors;
   std::optional<Publication> publication;  // With `serve`.
+  // Names the run of its publishers. It is higher after they have restarted from an earlier
+  // version.
+  uint64_t run = 0;
 };
 
 }  // namespace tensorferry

@@ -110,14 +110,20 @@ class TENSORFERRY_API Session {
   // OK once the bytes are in place. The first form allocates. The others fill `out`, which is the
   // library's until the future is done; a message of other names, dtypes or shapes leaves it
   // untouched and stays receivable. A receive that fails before its first byte consumes nothing.
+  // Tensors in `out` may overlap only as the same memory, and only if their sources are equal.
   Future<Message> Recv(std::string_view name, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorGroup& out, const RecvOptions& options);
+  // Gives up one of this session's receives without losing its message, which the next receive on
+  // that key gets. An unfinished one ends as CANCELLED, and its send goes on waiting. A finished
+  // one's message is copied from its buffers, which must still hold it. Repeatable.
+  absl::Status Unreceive(const Future<Message>& receive);
 
-  // Offers this worker's shards of a version, without copying them.
+  // Offers this worker's shards of a version: a snapshot of them, unless `options.copy` is false.
   absl::StatusOr<Publication> Publish(std::string_view name, const ShardGroup& shards,
                                       const PublishOptions& options = {});
-  // Waits until a version above `after` is visible, and returns the highest.
+  // Waits until a version above `after` is visible, and returns the highest. Once after the
+  // publishers have restarted, it returns their new run's highest whatever `after` is.
   absl::StatusOr<int64_t> WaitVersion(std::string_view name, std::optional<int64_t> after = {},
                                       const CallOptions& options = {});
   // OK once exactly one version is in place. It waits for a version that is still to come, and

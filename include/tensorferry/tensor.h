@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
 
 namespace tensorferry {
 
@@ -72,6 +73,14 @@ constexpr DTypeInfo InfoOf(DType dtype) {
   const auto index = static_cast<size_t>(dtype);
   return index < kDTypes.size() ? kDTypes[index] : DTypeInfo{"unknown", 0};
 }
+
+// Tells whether a view's memory is still its tensor's, for a language whose tensors can free or
+// move it. Any thread may call it.
+class MemoryGuard {
+ public:
+  virtual ~MemoryGuard() = default;
+  virtual absl::Status Check() const = 0;
+};
 
 }  // namespace internal
 
@@ -143,6 +152,7 @@ struct TensorView {
   DeviceId device;
   bool read_only = false;  // Refused as a destination.
   Origin origin = Origin::kOther;
+  const internal::MemoryGuard* guard = nullptr;  // For language bindings.
 };
 
 // Named tensors that travel as one message.

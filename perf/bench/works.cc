@@ -300,7 +300,7 @@ class Weights : public FlowEnd {
 
  private:
   Routine Call() override {
-    PublishOptions options;
+    PublishOptions options{.copy = false};
     for (uint64_t begun = 0; Continues(begun, Now()); ++begun) {
       slots_.Write(0, ++number_, coverage_);
       options.version = static_cast<int64_t>(number_);

@@ -33,6 +33,7 @@ def targets_over(transport: str) -> list[Target]:
 
 
 def targets() -> list[Target]:
+    snapshot = Scenario("snapshot")
     return [
         *targets_over("shm"),
         *targets_over("tcp"),
@@ -41,6 +42,12 @@ def targets() -> list[Target]:
             "GiB/s",
             Scenario("scatter", "tcp").figure("gib_per_s"),
             [Baseline("ucp_get", gets_gib_per_s, 5)],
+        ),
+        Target(
+            "A snapshot of 1 GiB",
+            "GiB/s",
+            snapshot.figure("gib_per_s"),
+            [Baseline("memcpy", snapshot.figure("contiguous_gib_per_s"), 1 / 1.2)],
         ),
         Scenario("planning").limit("Planning 100,000 tensors", "seconds", "s", 1),
     ]

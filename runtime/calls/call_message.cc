@@ -49,8 +49,9 @@ void Post(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const ch
 
 void Intake::Start(std::unique_ptr<Arrival> arrival, const Payload& destination, Done done) {
   if (arrival->eager() && (destination.at_hand() || destination.size() == 0)) {
-    destination.Unpack(0, arrival->bytes());
-    return done(absl::OkStatus());
+    const absl::Status status = destination.CheckWritable(arrival->bytes());
+    if (status.ok()) destination.Unpack(0, arrival->bytes());
+    return done(status);
   }
   done_ = std::move(done);
   arrival_ = std::move(arrival);

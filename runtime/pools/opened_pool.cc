@@ -91,7 +91,9 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
 
   v1::PeerRequest request;
   v1::MoveBlocks& move = *request.mutable_move_blocks();
+  std::vector<std::string_view> names;
   for (const PagedTensor& tensor : tensors) {
+    const uint64_t size_before = plan.local.size();
     const absl::StatusOr<uint32_t> place = Fit(tensor, blocks);
     if (!place.ok()) return InLayer(tensor.name, place.status());
     move.add_layers(*place);
@@ -100,7 +102,9 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
                                        : "in the caller's tensors, for which no index was given",
                     tensor.AppendTo(plan.local, Box::Whole(tensor.view.shape), index)));
     plan.extents.emplace_back(tensor.extent, tensor.gpu);
+    if (plan.local.size() > size_before) names.push_back(tensor.name);
   }
+  if (!write) FERRY_RETURN_IF_ERROR(plan.local.CheckAsDestination(names));
   if (in_this_process_) DescribeCallersBlocks(tensors, *index, move);
   *move.mutable_lease() = NameOf(plan.lease_id);
   move.set_write(write);

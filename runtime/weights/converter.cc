@@ -24,6 +24,7 @@ absl::Status Convert(const std::byte* from, const Target& target, const Box& box
                                               Gpu::Place::kPinnedHost));
   }
   for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
+    if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
     const Slice slice{&to, offset, std::min<uint64_t>(buffer.bytes.size(), to.size() - offset)};
     const size_t count = slice.length / SizeOf(to_dtype);
     ComputeOnHost(CastOf(from_dtype, from, to_dtype, buffer.bytes.data(), count));

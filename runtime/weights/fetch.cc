@@ -4,6 +4,7 @@
 
 #include "base/footprint.h"
 #include "devices/local_work.h"
+#include "runtime/weights/comparison.h"
 #include "runtime/weights/reader.h"
 #include "runtime/weights/targets.h"
 
@@ -64,34 +65,110 @@ absl::Status Fetch::Transfer(const Patience& patience) {
   FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, patience));
   request_.options.version = result_.version = sources.edition().version();
   result_.meta = sources.edition().meta();
+  result_.run = sources.edition().stamp().run();
 
-  FERRY_ASSIGN_OR_RETURN(const auto in_the_way, ReplicasInTheWay(sources.edition().id()));
+  FERRY_ASSIGN_OR_RETURN(Versions in_the_way, ReplicasInTheWay(sources.edition().id()));
+  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, in_the_way, patience));
   for (const auto& replica : in_the_way) sources.Exclude(replica->offer.id());
   std::vector<Assignment> assignments;
-  FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets, ChooseTargets(sources, assignments));
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets,
+                         ChooseTargets(sources, kept, assignments));
+  const auto assign_again = [&] {
+    std::vector<Piece> uncovered;
+    assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
+    return uncovered.empty() ? absl::OkStatus() : sources.Loss();
+  };
+  const size_t failures = sources.failures();
+  FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, patience));
+  FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, patience));
+  if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
+
   const Patience drain{std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel};
   for (const auto& replica : in_the_way) Retire(member_, replica, drain);
   for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, patience));
     if (!ended) return patience.GaveUp("the work before it on its stream has not finished");
   }
-
   if (replica_ != nullptr) {
     FERRY_RETURN_IF_ERROR(Serve(sources, targets, patience));
-    std::vector<Piece> uncovered;
-    assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
-    if (!uncovered.empty()) return sources.Loss();
+    FERRY_RETURN_IF_ERROR(assign_again());
   }
   FERRY_RETURN_IF_ERROR(
       Reader(member_, sources, targets, replica_.get(), request_.options.progress.get())
           .Read(std::move(assignments), patience));
+  for (const Target& target : targets) {
+    const internal::MemoryGuard* guard = target.shard.view.guard;
+    if (guard != nullptr) FERRY_RETURN_IF_ERROR(guard->Check());
+  }
+  if (replica_ != nullptr) FinishServing(kept, patience);
   Report(sources);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::shared_ptr<OfferedVersion>>> Fetch::ReplicasInTheWay(
-    uint64_t edition) const {
-  std::vector<std::shared_ptr<OfferedVersion>> offered;
+// Without its publishers, this worker's copy of a version may be the last. Two readers that counted
+// on each other's would retire both.
+absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& in_the_way,
+                                                      const Patience& patience) {
+  const auto same = std::partition(in_the_way.begin(), in_the_way.end(), [&](const auto& replica) {
+    return replica->edition != sources.edition().id() || replica->retiring();
+  });
+  if (same == in_the_way.end()) return Versions();
+  FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(patience));
+  if (replaceable) return Versions();
+  Versions kept(same, in_the_way.end());
+  in_the_way.erase(same, in_the_way.end());
+  return kept;
+}
+
+absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& replica) const {
+  const std::vector<LocalShard>& shards = replica.shards();
+  absl::flat_hash_map<std::pair<absl::string_view, const void*>, uint32_t> places;
+  for (uint32_t i = 0; i < shards.size(); ++i) {
+    places[{shards[i].spec.name, shards[i].view.data}] = i;
+  }
+  const Footprint served = FootprintOfExtents(shards);
+  std::vector<uint32_t> reused;
+  for (Target& target : targets) {
+    if (!served.Touches(target.shard.extent)) continue;
+    const auto found = places.find({target.shard.spec.name, target.shard.view.data});
+    if (found == places.end() || !AreOne(shards[found->second], target.shard)) {
+      return Error(absl::StatusCode::kFailedPrecondition, "its publishers have gone, and ",
+                   Quoted(target.shard.spec.name),
+                   " would overwrite what this worker serves of it; fetch it into other memory");
+    }
+    target.in_place = true;
+    reused.push_back(found->second);
+  }
+  return member_.With([&](const WorkerSession&) {
+    if (replica.retiring()) return absl::AbortedError("this worker has retired the last of it");
+    if (!replica.watched()) {
+      return absl::FailedPreconditionError("another fetch is still filling that memory");
+    }
+    for (uint32_t place : reused) {
+      FERRY_RETURN_IF_ERROR(WithContext("only this worker has it", replica.CheckUnchanged(place)));
+    }
+    return absl::OkStatus();
+  });
+}
+
+void Fetch::FinishServing(const Versions& kept, const Patience& patience) const {
+  std::vector<std::optional<uint64_t>> samples = replica_->TakeSamples();
+  {
+    const ProgressEngine::Lock lock(engine(), member_.callbacks);
+    replica_->Watch(std::move(samples));
+  }
+  // A reader that polls would otherwise gather a publication with each fetch.
+  for (const std::shared_ptr<OfferedVersion>& old : kept) {
+    if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
+          return a.view.data == b.view.data && AreOne(a, b);
+        })) {
+      Retire(member_, old, {std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel});
+    }
+  }
+}
+
+absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const {
+  Versions offered;
   FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
     if (request_.out) offered = session.publications->List();
     return absl::OkStatus();
@@ -113,7 +190,7 @@ absl::StatusOr<std::vector<std::shared_ptr<OfferedVersion>>> Fetch::ReplicasInTh
   return offered;
 }
 
-absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources,
+absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const Versions& kept,
                                                          std::vector<Assignment>& assignments) {
   const Catalog& catalog = sources.catalog();
   const bool allocates = !request_.out;
@@ -129,6 +206,9 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources,
     FERRY_RETURN_IF_ERROR(problems.ToStatus());
     FERRY_ASSIGN_OR_RETURN(result_.tensors, AllocateTargets(targets, catalog, request_.device,
                                                             request_.allocation_limit));
+  }
+  if (problems.ToStatus().ok()) {
+    for (const auto& replica : kept) FERRY_RETURN_IF_ERROR(MarkInPlace(targets, *replica));
   }
   std::vector<Piece> uncovered;
   assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
@@ -149,6 +229,9 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   auto [shards, fillers] = ServableShards(targets, sources.catalog());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
   replica_->AwaitFilling(std::move(fillers));
+  for (uint32_t i = 0; i < targets.size(); ++i) {
+    if (targets[i].in_place) replica_->NoteFilled(i, targets[i].shard.spec.box);
+  }
   replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
   const v1::Edition& edition = sources.edition();
   v1::Offer& offer = replica_->offer;
@@ -157,7 +240,9 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   offer.set_publishers(edition.publishers());
   offer.set_meta(edition.meta());
   offer.set_edition(edition.id());
+  *offer.mutable_stamp() = edition.stamp();
   offer.set_replica(true);
+  offer.set_borrowed(true);
   offer.set_filling(true);
   offer.set_tensor_count(sources.CountTensors());
   FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, patience));
@@ -171,6 +256,8 @@ void Fetch::Report(const Sources& sources) const {
   receipt.set_name(request_.name);
   receipt.set_version(result_.version);
   receipt.set_edition(sources.edition().id());
+  receipt.set_publishers(sources.edition().publishers());
+  *receipt.mutable_stamp() = sources.edition().stamp();
   member_
       .With([&](const WorkerSession& session) {
         session.publications->RememberManifests(request_.name, sources.manifests());

@@ -31,7 +31,7 @@ class Fetch : public Completion {
   // On its thread. It leaves users' callbacks to others, who may be waiting for it.
   void Run();
   // In place of Run. Needs no lock if nobody else has the fetch.
-  void Refuse(const absl::Status& status) { Conclude(InContext(status)); }
+  void Refuse(const absl::Status& status) { Conclude(AsRefusedCall(InContext(status))); }
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
 
   // Null unless it serves.
@@ -40,14 +40,21 @@ class Fetch : public Completion {
   Fetched TakeResult() { return std::move(result_); }
 
  private:
+  using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
+
   absl::Status Transfer(const Patience& patience);
-  absl::StatusOr<std::vector<Target>> ChooseTargets(Sources& sources,
+  absl::StatusOr<std::vector<Target>> ChooseTargets(Sources& sources, const Versions& kept,
                                                     std::vector<Assignment>& assignments);
   // Fails if it would overwrite a publisher's tensors.
-  absl::StatusOr<std::vector<std::shared_ptr<OfferedVersion>>> ReplicasInTheWay(
-      uint64_t edition) const;
+  absl::StatusOr<Versions> ReplicasInTheWay(uint64_t edition) const;
+  // Moves those that must not be retired from `in_the_way` to the result.
+  static absl::StatusOr<Versions> ReplicasToKeep(Sources& sources, Versions& in_the_way,
+                                                 const Patience& patience);
+  // Marks the targets that `replica` has filled, and fails if others would overwrite it.
+  absl::Status MarkInPlace(std::vector<Target>& targets, OfferedVersion& replica) const;
   absl::Status Serve(Sources& sources, const std::vector<Target>& targets,
                      const Patience& patience);
+  void FinishServing(const Versions& kept, const Patience& patience) const;
   void Report(const Sources& sources) const;
   absl::Status InContext(const absl::Status& status) const;
 

@@ -5,7 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/limits.h"
-#include "proto/peer.pb.h"
+#include "base/overlap.h"
 
 namespace tensorferry {
 namespace {
@@ -36,16 +36,20 @@ absl::StatusOr<LocalShard> CheckShard(const std::string& name, const Shard& shar
   return LocalShard{std::move(spec), view, bytes.Extent(), gpu};
 }
 
+}  // namespace
+
 bool AreOne(const LocalShard& a, const LocalShard& b) {
   return a.spec.dtype == b.spec.dtype && a.spec.global_shape == b.spec.global_shape &&
          a.spec.box.offset == b.spec.box.offset && a.view.shape == b.view.shape &&
          StridesOf(a.view) == StridesOf(b.view);
 }
 
-}  // namespace
-
 absl::StatusOr<StridedBytes> LocalShard::BytesOf(const Box& part) const {
   return StridedBytes::From(PartOf(view, spec.box, part), Access::kRead);
+}
+
+StridedBytes LocalShard::bytes() const {
+  return StridedBytes::From(view, Access::kRead).value_or(StridedBytes());  // It was checked.
 }
 
 absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Access access,
@@ -60,6 +64,22 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Acc
   }
   FindTies(shards);
   return shards;
+}
+
+absl::Status CheckApart(const std::vector<LocalShard>& shards) {
+  std::vector<StridedBytes> bytes(shards.size());
+  std::vector<Destination> destinations(shards.size());
+  for (size_t i = 0; i < shards.size(); ++i) {
+    bytes[i] = shards[i].bytes();
+    destinations[i] = {shards[i].spec.name, &bytes[i]};
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Tie> ties, CheckDestinations(destinations));
+  for (const Tie& tie : ties) {
+    const ShardSpec& first = shards[tie.first].spec;
+    const ShardSpec& other = shards[tie.other].spec;
+    if (first.tie != other.tie) return OverlapError(first.name, other.name);
+  }
+  return absl::OkStatus();
 }
 
 void FindTies(std::vector<LocalShard>& shards) {
@@ -126,6 +146,12 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded) {
       return malformed;
   }
   return manifest;
+}
+
+void AddPiece(v1::ReadShards& pieces, uint32_t shard, const Box& box) {
+  pieces.add_shards(shard);
+  pieces.mutable_dims()->Add(box.offset.begin(), box.offset.end());
+  pieces.mutable_dims()->Add(box.shape.begin(), box.shape.end());
 }
 
 }  // namespace tensorferry

@@ -9,6 +9,7 @@
 
 #include "base/box.h"
 #include "devices/locator.h"
+#include "proto/peer.pb.h"
 #include "tensorferry/publication.h"
 
 namespace tensorferry {
@@ -30,6 +31,7 @@ using Manifest = std::vector<ShardSpec>;
 struct LocalShard {
   // The part must lie within its box.
   absl::StatusOr<StridedBytes> BytesOf(const Box& part) const;
+  StridedBytes bytes() const;
 
   ShardSpec spec;
   TensorView view;
@@ -37,12 +39,22 @@ struct LocalShard {
   Gpu* gpu = nullptr;
 };
 
+// Whether two shards with one address are the same part of a tensor, laid out alike.
+bool AreOne(const LocalShard& a, const LocalShard& b);
+
 // With their ties.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Access access,
                                                     Locator& locator);
+// For a fetch's destinations, which may be the same memory only as tied shards.
+absl::Status CheckApart(const std::vector<LocalShard>& shards);
 void FindTies(std::vector<LocalShard>& shards);
 
 absl::StatusOr<std::string> EncodeManifest(const std::vector<LocalShard>& shards);
 absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded);
+
+inline constexpr size_t kMaxPiecesInCall = 4096;
+
+// `shard` is a place in the owner's manifest.
+void AddPiece(v1::ReadShards& pieces, uint32_t shard, const Box& box);
 
 }  // namespace tensorferry

@@ -3,14 +3,17 @@
 #include <atomic>
 #include <list>
 #include <memory>
+#include <optional>
 #include <set>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "dataplane/payload.h"
 #include "proto/directory.pb.h"
 #include "runtime/calls/served_call.h"
-#include "runtime/weights/manifest.h"
+#include "runtime/weights/checksum_server.h"
+#include "runtime/weights/snapshot.h"
 
 namespace tensorferry {
 
@@ -22,6 +25,14 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
   // Each shard is missing until the target that `fillers` gives for it has been filled.
   void AwaitFilling(std::vector<uint32_t> fillers);
+  // For borrowed memory. The first needs no lock. From the second on, a read of a shard whose
+  // samples have changed fails. Only host memory is sampled.
+  std::vector<std::optional<uint64_t>> TakeSamples() const;
+  void Watch(std::vector<std::optional<uint64_t>> samples) { samples_ = std::move(samples); }
+  bool watched() const { return !samples_.empty(); }
+  absl::Status CheckUnchanged(uint32_t place);
+  // Not OK once it has found a change.
+  const absl::Status& change() const { return change_; }
   const std::vector<LocalShard>& shards() const { return shards_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
 
@@ -33,6 +44,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   // read, and from then on has until the end of a retirement.
   absl::Status Describe(ServedCall& call) const;
   absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal);
+  absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine);
   void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id);
   size_t CountAttached() const { return attached_.size(); }
 
@@ -46,18 +58,25 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
 
   v1::Offer offer;  // Its edition is the directory's to give.
   std::atomic<uint64_t> edition = 0;
+  std::atomic<uint64_t> run = 0;
   std::shared_ptr<void> memory;  // Owns what a fetch allocated.
+  std::shared_ptr<SnapshotMemory> snapshot;
+  uint64_t order = 0;  // In its table.
+  // Set once newer versions have displaced it: until when its fetches may surely go on.
+  std::optional<Instant> grace;
+  std::stop_source retired;  // Request it without the lock.
 
  private:
   struct Reading {
-    std::shared_ptr<ServedCall> call;
-    Payload bytes;
+    ChecksumServer::Request request;
+    ProgressEngine* checksums_on = nullptr;         // Null if the bytes themselves are wanted.
     std::vector<std::pair<uint32_t, Box>> awaited;  // By target; the last is checked first.
   };
 
-  absl::Status Select(const v1::ReadShards& read, Reading& reading) const;
+  absl::Status Select(const v1::ReadShards& read, Reading& reading);
   // Whether it needs no more waiting.
-  bool TryAnswer(Reading& reading) const;
+  bool TryAnswer(Reading& reading);
+  absl::Status CheckUnchanged(const v1::ReadShards& read);
   void NoteIfDrained();
 
   std::vector<LocalShard> shards_;
@@ -65,6 +84,9 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   GpuEvents earlier_work_;
   std::atomic<uint64_t> bytes_sent_ = 0;
 
+  std::vector<std::optional<uint64_t>> samples_;
+  absl::Status change_;
+  ChecksumServer checksums_;
   std::vector<uint32_t> fillers_;
   std::vector<std::vector<Box>> missing_;  // By target.
   std::list<Reading> waiting_;

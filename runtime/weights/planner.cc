@@ -14,6 +14,7 @@ std::vector<Piece> PiecesOf(const std::vector<Target>& targets) {
   std::vector<Piece> pieces;
   pieces.reserve(targets.size());
   for (uint32_t i : order) {
+    if (targets[i].in_place) continue;
     const uint64_t most = kLargestPiece / SizeOf(targets[i].published_dtype);
     for (Box& box : Split(targets[i].shard.spec.box, most)) pieces.push_back({i, std::move(box)});
   }

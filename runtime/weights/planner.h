@@ -20,6 +20,9 @@ struct Target {
   LocalShard shard;
   const Catalog::Holdings* published;
   DType published_dtype = (*published)[0].spec->dtype;
+  // Other published tensors that the reader wants in the same memory.
+  std::vector<const Catalog::Holdings*> twins = {};
+  bool in_place = false;  // An earlier fetch has filled it, so it has no pieces.
 };
 
 // A part of a target, placed in the whole tensor.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -22,8 +23,12 @@ class PublicationTable : public CallService {
   absl::Status Add(const std::shared_ptr<OfferedVersion>& version);
   // Including those that are still draining.
   std::vector<std::shared_ptr<OfferedVersion>> List() const;
-  // It stays until its memory is free.
+  // Those that this worker has published under a name, oldest first.
+  std::vector<std::shared_ptr<OfferedVersion>> ListPublished(const std::string& name) const;
+  // It stays until its memory is free. Its snapshot's memory is then kept as its name's spare.
   void RemoveWhenFree(const std::shared_ptr<OfferedVersion>& version);
+  // That name's spare, or else one of another name that fits, or else null.
+  std::shared_ptr<SnapshotMemory> TakeSpare(const std::string& name, const SnapshotWriter& writer);
 
   // So that the session's end interrupts it.
   void AddFetch(const std::shared_ptr<Completion>& fetch);
@@ -39,8 +44,15 @@ class PublicationTable : public CallService {
  private:
   using Versions = std::map<uint64_t, std::shared_ptr<OfferedVersion>>;  // By offer id.
 
+  using Spares =
+      std::list<std::pair<std::string, std::shared_ptr<SnapshotMemory>>>;  // Oldest first.
+
+  void EndFetch(ServedCall& call, const std::shared_ptr<OfferedVersion>& version);
+
   Rendezvous& rendezvous_;
   const std::shared_ptr<Versions> versions_ = std::make_shared<Versions>();
+  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+  uint64_t last_order_ = 0;
   std::vector<std::weak_ptr<Completion>> fetches_;
   std::map<std::string, Manifests> manifests_;
 };

@@ -34,6 +34,19 @@ absl::StatusOr<uint64_t> Offer(const MemberContext& member,
                                const std::shared_ptr<OfferedVersion>& version,
                                const Patience& patience);
 
+// A publisher's checked arguments.
+struct PublishRequest {
+  std::vector<LocalShard> shards;
+  GpuEvents earlier_work;
+  std::optional<SnapshotOptions> snapshot;  // Unset: borrow.
+  std::optional<int> keep;
+};
+
+// Gives `version`, whose offer has its name and number, its shards, and offers it. Then it retires
+// the versions beyond `keep`, without waiting for their readers. After an error, retire it.
+absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
+                     PublishRequest request, const Patience& patience);
+
 // Drains it for as long as `patience` lasts, and returns once its memory is free. Repeatable.
 void Retire(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
             const Patience& patience);

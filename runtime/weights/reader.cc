@@ -6,7 +6,6 @@ namespace tensorferry {
 namespace {
 
 constexpr int kBatchesInFlight = 4;  // For each source.
-constexpr size_t kMostPiecesInBatch = 4096;
 constexpr int kMostStagings = 4;
 constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
 
@@ -28,13 +27,32 @@ Reader::~Reader() {
   calls_.Abandon();
   const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
   for (const auto& [id, queue] : queues_) {
-    if (queue.unreachable) continue;
-    v1::PeerRequest request;
-    *request.mutable_end_fetch() = NameFor(queue);
-    const auto farewell =
-        std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "end a fetch from");
-    member_.port->Continue(*farewell, queue.source.member(), kFarewellTimeout);
+    if (queue.ended) continue;
+    member_.port->Continue(*MakeFarewell(queue), queue.source.member(), kFarewellTimeout);
   }
+}
+
+std::shared_ptr<PeerCall> Reader::MakeFarewell(const Queue& queue) const {
+  v1::PeerRequest request;
+  *request.mutable_end_fetch() = NameFor(queue);
+  return std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+}
+
+// Borrowed memory may have changed while it was read. A source that has gone cannot tell.
+absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
+  for (auto& [id, queue] : queues_) {
+    if (!queue.source.offer().borrowed() || !queue.delivered || queue.ended) continue;
+    calls_.Add(MakeFarewell(queue), queue.source.member(),
+               [this, &ended = queue.ended](const PeerCall& call) {
+                 ended = true;
+                 if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
+               });
+  }
+  while (!calls_.idle()) {
+    if (!calls_.Await(patience))
+      return patience.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
+  }
+  return failure_;
 }
 
 v1::FetchName Reader::NameFor(const Queue& queue) const {
@@ -52,6 +70,7 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& p
   if (progress_ != nullptr) {
     uint64_t total = 0;
     for (const Target& target : targets_) {
+      if (target.in_place) continue;
       total += target.shard.spec.box.volume() * tensorferry::SizeOf(target.published_dtype);
     }
     progress_->done = 0;
@@ -61,7 +80,7 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& p
   while (true) {
     if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(patience));
     FERRY_RETURN_IF_ERROR(AskForMore());
-    if (calls_.idle()) return absl::OkStatus();
+    if (calls_.idle()) return ConfirmUnchanged(patience);
     if (!calls_.Await(patience)) return patience.GaveUp(DescribeWait());
     FERRY_RETURN_IF_ERROR(failure_);
   }
@@ -121,7 +140,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
   Batch batch;
   Payload destination;
   uint64_t staged = 0;
-  for (; !queue.pieces.empty() && batch.pieces.size() < kMostPiecesInBatch;
+  for (; !queue.pieces.empty() && batch.pieces.size() < kMaxPiecesInCall;
        queue.pieces.pop_front()) {
     Piece& piece = queue.pieces.front();
     const Target& target = targets_[piece.target];
@@ -138,9 +157,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
     destination.Append(*std::move(bytes), target.is_cast() ? nullptr : target.shard.gpu);
     if (target.is_cast()) staged += Padded(size);
     batch.size += size;
-    read.add_shards(piece.source_shard);
-    read.mutable_dims()->Add(piece.box.offset.begin(), piece.box.offset.end());
-    read.mutable_dims()->Add(piece.box.shape.begin(), piece.box.shape.end());
+    AddPiece(read, piece.source_shard, piece.box);
     batch.pieces.push_back(std::move(piece));
   }
   if (batch.pieces.empty()) return absl::OkStatus();
@@ -162,13 +179,19 @@ void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& statu
   --queue.in_flight;
   if (batch.staging != nullptr) spare_stagings_.push_back(batch.staging);
   if (!status.ok()) {
+    // No other source helps if a destination has lost its memory.
+    for (const Piece& piece : batch.pieces) {
+      const internal::MemoryGuard* guard = targets_[piece.target].shard.view.guard;
+      if (guard != nullptr) failure_.Update(guard->Check());
+    }
     sources_.NoteFailure(queue.source, status);
-    queue.unreachable |= absl::IsUnavailable(status);
+    queue.ended |= absl::IsUnavailable(status);
     orphans_.insert(orphans_.end(), batch.pieces.begin(), batch.pieces.end());
     orphans_.insert(orphans_.end(), queue.pieces.begin(), queue.pieces.end());
     queue.pieces.clear();
     return;
   }
+  queue.delivered = true;
   const std::byte* staged = batch.staging.get();
   for (const Piece& piece : batch.pieces) {
     if (!targets_[piece.target].is_cast()) continue;

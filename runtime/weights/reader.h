@@ -27,7 +27,8 @@ class Reader {
     v1::Source source;
     std::deque<Piece> pieces;
     int in_flight = 0;
-    bool unreachable = false;
+    bool delivered = false;
+    bool ended = false;  // Told so, or unreachable.
   };
 
   struct Batch {
@@ -39,6 +40,8 @@ class Reader {
   void Enqueue(std::vector<Assignment> assignments);
   absl::Status Reassign(const Patience& patience);
   absl::Status AskForMore();
+  absl::Status ConfirmUnchanged(const Patience& patience);
+  std::shared_ptr<PeerCall> MakeFarewell(const Queue& queue) const;
   absl::Status AskForBatch(Queue& queue);
   bool TakeStaging(Batch& batch);
   void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);

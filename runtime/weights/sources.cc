@@ -117,8 +117,46 @@ absl::Status Sources::Loss() const {
                                                     : edition_.loss());
 }
 
+std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const {
+  std::vector<std::vector<const v1::Source*>> by_layout(catalog_.layout_count());
+  for (const v1::Source& source : edition_.sources()) {
+    const v1::Offer& offer = source.offer();
+    const auto layout = layout_numbers_.find(offer.layout());
+    if (!offer.replica() && !excluded_.contains(offer.id()) && layout != layout_numbers_.end())
+      by_layout[layout->second].push_back(&source);
+  }
+  for (std::vector<const v1::Source*>& publishers : by_layout) {
+    std::ranges::sort(publishers, {}, [](const v1::Source* each) { return each->offer().rank(); });
+  }
+  return by_layout;
+}
+
+absl::StatusOr<bool> Sources::PublishersHaveAll(const Patience& patience) {
+  if (!complete_) return false;
+  std::set<uint64_t> unconfirmed;
+  CallWaiter calls(member_);
+  for (const v1::Source& source : edition_.sources()) {
+    if (source.offer().replica()) continue;
+    unconfirmed.insert(source.offer().layout());
+    v1::PeerRequest request;  // Of no pieces.
+    request.mutable_checksum_shards()->mutable_pieces()->mutable_fetch()->set_offer_id(
+        source.offer().id());
+    calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
+              source.member(), [&](const PeerCall& call) {
+                if (!call.status().ok()) return NoteFailure(source, call.status());
+                unconfirmed.erase(source.offer().layout());
+              });
+  }
+  while (!calls.idle() && !unconfirmed.empty()) {
+    if (!calls.Await(patience))
+      return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
+  }
+  return unconfirmed.empty();
+}
+
 void Sources::NoteFailure(const v1::Source& source, const absl::Status& status) {
   Exclude(source.offer().id());
+  ++failures_;
   if (failure_.ok() || !source.offer().replica()) failure_ = status;
 }
 

@@ -40,6 +40,13 @@ class Sources {
   // Why something that was published cannot be had.
   absl::Status Loss() const;
 
+  // How often a source has failed.
+  size_t failures() const { return failures_; }
+  // By the catalog's numbers, in order of rank. They last until the next Refresh.
+  std::vector<std::vector<const v1::Source*>> PublishersByLayout() const;
+  // Asks the publishers whether they still have all of it.
+  absl::StatusOr<bool> PublishersHaveAll(const Patience& patience);
+
   void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
   void NoteFailure(const v1::Source& source, const absl::Status& status);
   // A reader that serves reads only from those that cannot be waiting for it.
@@ -68,6 +75,7 @@ class Sources {
 
   std::set<uint64_t> excluded_;  // Offers.
   absl::Status failure_;
+  size_t failures_ = 0;
   uint64_t own_rank_ = 0;
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/elementwise.h"
+#include "base/overlap.h"
 #include "base/status.h"
 #include "base/system.h"
 
@@ -72,7 +73,8 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catal
                                Problems& problems) {
   std::vector<Target> targets;
   targets.reserve(out.size());
-  std::vector<const Catalog::Holdings*> fillers(out.size());  // By tie.
+  std::vector<bool> published_ties(out.size());
+  std::vector<std::optional<size_t>> targets_by_tie(out.size());
   std::vector<const ShardSpec*> unpublished;
   for (LocalShard& shard : out) {
     const Catalog::Holdings* published = catalog.Find(shard.spec.name);
@@ -80,22 +82,25 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catal
       unpublished.push_back(&shard.spec);
       continue;
     }
-    const Catalog::Holdings*& filler = fillers[shard.spec.tie];
-    const bool first = filler == nullptr;
-    if (first) filler = published;
+    published_ties[shard.spec.tie] = true;
     if (!PublishersAgree(*published, problems) ||
         !Fits(shard.spec, *(*published)[0].spec, cast, problems))
       continue;
-    if (first) {
+    std::optional<size_t>& place = targets_by_tie[shard.spec.tie];
+    if (!place) {
+      place = targets.size();
       targets.push_back({std::move(shard), published});
-    } else if (catalog.TieOf(*filler) != catalog.TieOf(*published)) {
-      problems.AddMisfit(
-          absl::StrCat(Quoted((*filler)[0].spec->name), " and ", Quoted(shard.spec.name),
-                       " are one tensor here but published as two; ask for one of them"));
+      continue;
+    }
+    Target& target = targets[*place];
+    if (target.published_dtype != (*published)[0].spec->dtype) {
+      problems.AddMisfit(std::string(TieError(target.shard.spec.name, shard.spec.name).message()));
+    } else if (catalog.TieOf(*target.published) != catalog.TieOf(*published)) {
+      target.twins.push_back(published);
     }
   }
   for (const ShardSpec* spec : unpublished) {
-    if (fillers[spec->tie] == nullptr) problems.AddMissing(spec->name);
+    if (!published_ties[spec->tie]) problems.AddMissing(spec->name);
   }
   return targets;
 }
@@ -164,8 +169,9 @@ std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
     const Target& target = targets[i];
     if (target.is_cast()) continue;
     const auto tied = aliases.find(catalog.TieOf(*target.published));
-    const std::vector own = {&target.shard.spec.name};
-    for (const std::string* name : tied != aliases.end() ? tied->second : own) {
+    std::vector names = tied != aliases.end() ? tied->second : std::vector{&target.shard.spec.name};
+    for (const Catalog::Holdings* twin : target.twins) names.push_back(&(*twin)[0].spec->name);
+    for (const std::string* name : names) {
       ShardSpec& spec = shards.emplace_back(target.shard).spec;
       spec.name = *name;
       spec.origin = (*target.published)[0].spec->origin;

@@ -24,8 +24,8 @@ class Versions : public LocalCluster {
     return Must(session.Publish("policy", {{"w", shard}}, {.version = version, .publishers = 2}));
   }
   Publication PublishWhole(Session& session, int64_t version) {
-    return Must(
-        session.Publish("policy", {{"w", TensorView(whole_.data(), {2})}}, {.version = version}));
+    return Must(session.Publish("policy", {{"w", TensorView(whole_.data(), {2})}},
+                                {.version = version, .copy = false}));
   }
 
   static absl::StatusOr<std::array<int32_t, 2>> Get(Session& session, const FetchOptions& options) {
@@ -90,7 +90,12 @@ TEST_F(Versions, RestartedTrainerDoesNotCompleteTheVersionOfItsPredecessor) {
   const Publication again =
       Must(Join("trainer/2").Publish("policy", {{"w", half}}, {.publishers = 3}));
   EXPECT_THAT(reader_.WaitVersion("policy", {}, {kAMoment}),
-              Fails(kDeadlineExceeded, "1 of its 3", "task:2", "new version number"));
+              Fails(kDeadlineExceeded, "1 of its 3", "task:2", "publish it again"));
+  const Publication second_try = Must(a_.Publish("policy", {{"w", half}}, {.publishers = 3}));
+  EXPECT_TRUE(survivor.retired());
+  EXPECT_GT(second_try.run(), survivor.run());
+  EXPECT_THAT(reader_.WaitVersion("policy", {}, {kAMoment}),
+              Fails(kDeadlineExceeded, "2 of its 3"));
 }
 
 TEST_F(Versions, NumberThatWasNeverCompleteCannotBeUsedAgain) {

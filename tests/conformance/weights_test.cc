@@ -40,10 +40,10 @@ TEST_P(Conformance, RowsOfTwoTrainersBecomeColumnsOfOneReader) {
 TEST_P(Conformance, SourceThatDiesMidFetchIsReplacedByAnother) {
   // Both have all of it, and the reader gives each a half.
   PeerProcess& doomed = AddPeer(kB, [&] {
-    const TrappedMemory memory(2 * kHuge, 0);
+    const TrappedMemory memory(2 * kHuge, 2 * kRow);  // In row 1, which is not sampled.
     const TensorView rows(memory.data(), {kHuge / kRow, kRow}, {2 * kRow, 1});
-    std::ignore =
-        Must(session().Publish("policy", {{"w", rows}}, {.publishers = 2})).WaitFetched(1);
+    std::ignore = Must(session().Publish("policy", {{"w", rows}}, {.publishers = 2, .copy = false}))
+                      .WaitFetched(1);
   });
   AddPeer(kC, [&] {
     Data zeros(kHuge);
@@ -68,7 +68,8 @@ TEST_P(Conformance, FetchFromItsOnlySourceFailsWhenThatDiesAndCanBeRepeated) {
   ShortenHeartbeats();
   PeerProcess& doomed = AddPeer(kB, [&] {
     const TrappedSource source;
-    std::ignore = Must(session().Publish("policy", {{"w", source.view()}})).WaitFetched(1);
+    std::ignore =
+        Must(session().Publish("policy", {{"w", source.view()}}, {.copy = false})).WaitFetched(1);
   });
   PeerProcess& successor = AddPeer(kC, [&] {
     AwaitTest();
@@ -98,10 +99,85 @@ TEST_P(Conformance, RetiringCutsOffAFrozenReaderWhoseFetchThenFails) {
   });
   Start();
   Data weights(kHuge, 1);
-  const Publication published = Must(session().Publish("policy", {{"w", Rows(weights)}}));
+  const Publication published =
+      Must(session().Publish("policy", {{"w", Rows(weights)}}, {.copy = false}));
   reader.AwaitFrozen();
   EXPECT_EQ(published.Retire({absl::Milliseconds(100)}), 1);
   std::fill(weights.begin(), weights.end(), 2);
+  reader.Resume();
+  reader.Await();
+}
+
+TEST_P(Conformance, FetchOfADisplacedVersionGoesOnAndItsMemoryIsNotReusedMeanwhile) {
+  if (IsEmulated()) GTEST_SKIP() << "it moves more than the emulator can in good time";
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  PeerProcess& reader = AddPeer(kB, [&] {
+    const TrappedRows out;
+    EXPECT_OK(session().Fetch("policy", {{"w", out.view()}}, {.version = 1}).Wait());
+    EXPECT_FALSE(out.Has(2) || out.Has(3));
+    SignalTest();
+  });
+  Start();
+  Data weights(kHuge);
+  const auto publish = [&](uint8_t version, absl::Duration timeout) {
+    std::fill(weights.begin(), weights.end(), version);
+    return session().Publish("policy", {{"w", Rows(weights)}},
+                             {.version = version, .timeout = timeout, .keep = 1});
+  };
+  std::optional<Publication> first = Must(publish(1, kLongWait));
+  reader.AwaitFrozen();
+  const Publication second = Must(publish(2, kLongWait));
+  EXPECT_TRUE(first->retired());
+  first.reset();
+  EXPECT_THAT(publish(3, absl::Milliseconds(100)),
+              Fails(kDeadlineExceeded, "version 1 was still being fetched"));
+  reader.Resume();
+  EXPECT_OK(publish(3, kLongWait));
+  reader.Await();
+}
+
+TEST_P(Conformance, FrozenReaderHoldsUpATrainerOnlyForItsGrace) {
+  if (IsEmulated() || !GetParam().eager) GTEST_SKIP() << "it waits 10 s, which once is enough";
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  PeerProcess& reader = AddPeer(kB, [&] {
+    const TrappedRows out;
+    EXPECT_FALSE(session().Fetch("policy", {{"w", out.view()}}, {.version = 1}).Wait().ok());
+    EXPECT_FALSE(out.Has(2) || out.Has(3));
+    SignalTest();
+  });
+  Start();
+  Data weights(kHuge);
+  std::list<Publication> published;
+  for (uint8_t version = 1; version <= 3; ++version) {
+    std::fill(weights.begin(), weights.end(), version);
+    published.push_back(
+        Must(session().Publish("policy", {{"w", Rows(weights)}}, {.version = version, .keep = 1})));
+    if (version == 1) reader.AwaitFrozen();
+  }
+  reader.Resume();
+  reader.Await();
+}
+
+TEST_P(Conformance, FetchFailsIfBorrowedTensorsChangeWhileTheyAreRead) {
+  if (IsEmulated()) GTEST_SKIP() << "it moves more than the emulator can in good time";
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  constexpr int64_t kRows = 6 << 10;  // So few that all are asked for at once.
+  PeerProcess& reader = AddPeer(kB, [&] {
+    const TrappedRows out;
+    TensorView some = out.view();
+    some.shape[0] = kRows;
+    EXPECT_THAT(session().Fetch("policy", {{"w", some}}, {}).Wait(),
+                Fails(kFailedPrecondition, kA, "has changed \"w\""));
+    SignalTest();
+  });
+  Start();
+  Data weights(kRows * kRow, 1);
+  const Publication published =
+      Must(session().Publish("policy", {{"w", Rows(weights)}}, {.copy = false}));
+  reader.AwaitFrozen();
+  ABSL_ANNOTATE_IGNORE_WRITES_BEGIN();
+  std::fill(weights.begin(), weights.end(), 2);
+  ABSL_ANNOTATE_IGNORE_WRITES_END();
   reader.Resume();
   reader.Await();
 }
@@ -117,7 +193,8 @@ TEST_P(Conformance, RetiringWaitsForAFetchUnderWayAndAdmitsNoOther) {
   });
   Start();
   Data weights(kHuge, 1);
-  const Publication published = Must(session().Publish("policy", {{"w", Rows(weights)}}));
+  const Publication published =
+      Must(session().Publish("policy", {{"w", Rows(weights)}}, {.copy = false}));
   reader.AwaitFrozen();
   std::jthread trainer([&] {
     EXPECT_EQ(published.Retire(), 0);

@@ -88,7 +88,8 @@ TEST_F(Rdma, LongRunsOfPoolsAndPublicationsAreReadWithoutTheOwnersCpu) {
       mmap(nullptr, kLength, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   std::copy(contents.begin(), contents.end(), memory);
   const Pool pool = Must(a.Expose("kv", {{"", TensorView(memory, {64, kBlock})}}));
-  const Publication published = Must(a.Publish("policy", {{"w", TensorView(memory, {kLength})}}));
+  const Publication published =
+      Must(a.Publish("policy", {{"w", TensorView(memory, {kLength})}}, {.copy = false}));
   ASSERT_EQ(mprotect(memory, kLength, PROT_NONE), 0);
 
   // Consecutive blocks make one run.

@@ -121,7 +121,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
 TEST_F(LinkProtocol, RepeatedAndStaleAnswersFinishASendOnce) {
   Do([&] { channel_->Send(eager_); });
   Peer(kLanded).Put<uint64_t>(0);
-  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put(PullTerms());
+  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
   Deliver();
   EXPECT_TRUE(eager_.outcomes.empty());
   for (int i = 0; i < 2; ++i) Peer(kAck).Put<uint64_t>(1).Put<uint64_t>(0);
@@ -140,7 +140,7 @@ TEST_F(LinkProtocol, AcknowledgingWhatWasNeverSentFailsTheLink) {
 TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
   lane_->stalls = true;
   Do([&] { channel_->Send(announced_); });
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms());
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
   Deliver();
   Do([&] { channel_->Withdraw(announced_, absl::CancelledError(), absl::AbortedError("")); });
   EXPECT_TRUE(announced_.outcomes.empty());
@@ -154,7 +154,7 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
 TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
   Do([&] { channel_->Send(announced_); });
   lane_->stalls = true;
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms());
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
   Deliver();
   std::list<Sent> backlog;
   Do([&] {
