@@ -46,7 +46,7 @@ def train(master: str, rank: int, weights: dict[str, torch.Tensor]) -> None:
     with ferry.Worker(f"trainer/{rank}", master) as worker, worker.join("sync") as session:
         published = session.publish("policy", rows, version=VERSION, publishers=TRAINERS)
         published.wait_fetched(readers=READERS)
-        published.retire()  # Only now may the optimizer change the weights.
+        published.retire()
         print(f"trainer {rank} sent {published.bytes_sent / 2**20:.1f} MiB", flush=True)
 
 

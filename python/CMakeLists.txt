@@ -13,6 +13,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/ops.cc
   native/pools.cc
   native/session.cc
+  native/storage.cc
   native/tensors.cc
   native/transfer.cc
   native/weights.cc)

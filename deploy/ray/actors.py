@@ -33,14 +33,10 @@ class Member:
 
 
 class Trainer(Member):
-    published: ferry.Publication | None = None
-
     @ray.method
     def train(self, version: int) -> None:
-        if self.published:
-            self.published.retire()
         weights = {"w": np.full(SHAPE, version, np.float32)}
-        self.published = self.session.publish(MODEL, weights, version=version)
+        self.session.publish(MODEL, weights, version=version)
 
 
 class Rollout(Member):

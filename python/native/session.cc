@@ -69,6 +69,13 @@ void BindSession(nb::module_& module) {
       .def_prop_ro("worker_name", &Session::worker_name)
       .def("send", &Send)
       .def("recv", &Recv)
+      .def("unreceive",
+           [](Session& session, const Transfer& receive) {
+             const Future<Message>& future = receive.future<Message>();
+             absl::Status status;
+             WithoutGil([&] { status = session.Unreceive(future); });
+             Check(status);
+           })
       .def("end",
            [](Session& session, std::string_view name, const std::string& to,
               std::optional<double> timeout) {

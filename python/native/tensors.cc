@@ -9,7 +9,9 @@
 
 #include "base/status.h"
 #include "devices/gpu.h"
+#include "devices/local_work.h"
 #include "python/native/calls.h"
+#include "python/native/storage.h"
 
 namespace tensorferry::python {
 namespace {
@@ -122,6 +124,14 @@ nb::ndarray<nb::array_api> Export(nb::pointer_and_handle<Tensor> tensor, bool as
           on_gpu ? view.device.index : 0};
 }
 
+void AwaitStream(const HeldView& held, uintptr_t stream) {
+  if (held.view.device.type != DeviceType::kGpu) return;
+  Gpu& gpu = *Checked(DiscoverGpus()).at(held.view.device.index);
+  const std::shared_ptr<GpuEvent> end = Checked(gpu.Mark(Stream(stream)));
+  Check(Interruptibly(
+      [&](const std::stop_token& cancel) { return AwaitGpu(*end, {.cancel = cancel}).status(); }));
+}
+
 int GpuAt(uintptr_t address) {
   const std::vector<Gpu*> gpus = Checked(DiscoverGpus());
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -158,7 +168,8 @@ void BindTensors(nb::module_& module) {
     dtypes.append(Text(NameOf(static_cast<DType>(i))));
   module.attr("DTYPES") = dtypes;
 
-  nb::class_<HeldView>(module, "View");  // NOLINT(bugprone-unused-raii): it registers the type.
+  nb::class_<HeldView>(module, "View").def("protect", &Protect).def("await_stream", &AwaitStream);
+  module.def("alias_bytes", &AliasBytes);
   module.def("view_of_address", &FromAddress);
   module.def("view_of_buffer", &FromBuffer);
   module.def("view_of_capsule", &FromCapsule);

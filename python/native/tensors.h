@@ -13,6 +13,9 @@ namespace tensorferry::python {
 struct HeldView {
   TensorView view;
   std::shared_ptr<void> owner;
+  // For a PyTorch tensor on the host: see storage.h.
+  nanobind::object storage_owners = {};
+  std::unique_ptr<internal::MemoryGuard> guard = {};
 };
 
 Dims DimsOf(const nanobind::tuple& numbers);

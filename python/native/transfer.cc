@@ -1,5 +1,6 @@
 #include "python/native/transfer.h"
 
+#include "base/status.h"
 #include "python/native/events.h"
 
 namespace tensorferry::python {
@@ -8,9 +9,16 @@ void Transfer::Announce(uint64_t token) const {
   future_->OnDone([token] { PostDone(token); });
 }
 
+void Transfer::CheckArguments() const {
+  if (!done()) return;
+  if (const absl::Status status = future_->Wait(absl::ZeroDuration()); IsWrongArgument(status)) {
+    Check(status);
+  }
+}
+
 bool Transfer::Wait(double seconds) const {
   for (absl::Duration left = absl::Seconds(seconds); !done(); left -= kSignalCheck) {
-    WithoutGil([&] { future_->Wait(std::min(left, kSignalCheck)); });
+    WithoutGil([&] { future_->Wait(std::min(left, kSignalCheck)).IgnoreError(); });
     if (done() || left <= kSignalCheck) break;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }
@@ -29,6 +37,7 @@ void BindTransfer(nb::module_& module) {
       .def("cancel", &Transfer::Cancel)
       .def("hold", &Transfer::Hold)
       .def("announce", &Transfer::Announce)
+      .def("check_arguments", &Transfer::CheckArguments)
       .def("wait", &Transfer::Wait)
       .def("result", &Transfer::Result);
 }

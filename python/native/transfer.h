@@ -29,6 +29,13 @@ class Transfer {
   // Here the garbage collector cannot see it, and so never finalises it along with the future.
   void Hold(nb::object session) { session_ = std::move(session); }
   void Announce(uint64_t token) const;
+  // Raises the error of a call that was refused for its arguments.
+  void CheckArguments() const;
+  // It must be of that type.
+  template <typename T>
+  const Future<T>& future() const {
+    return dynamic_cast<const Of<T>&>(*future_).future;
+  }
   // Whether it is done. Raises what a signal handler raises.
   bool Wait(double seconds) const;
   // It must be done.
@@ -40,22 +47,34 @@ class Transfer {
     virtual bool done() const = 0;
     virtual void Cancel() const = 0;
     virtual void OnDone(std::function<void()> callback) const = 0;
-    virtual void Wait(absl::Duration timeout) const = 0;
+    virtual absl::Status Wait(absl::Duration timeout) const = 0;
     virtual nb::object Result(nb::handle views) const = 0;
   };
 
-  template <typename T, typename Convert>
-  struct Typed : AnyFuture {
-    Typed(Future<T> future, Convert convert) : future(std::move(future)), convert(convert) {}
+  template <typename T>
+  struct Of : AnyFuture {
+    explicit Of(Future<T> future) : future(std::move(future)) {}
     bool done() const override { return future.done(); }
     void Cancel() const override { future.Cancel(); }
     void OnDone(std::function<void()> callback) const override {
       future.OnDone(std::move(callback));
     }
-    void Wait(absl::Duration timeout) const override { std::ignore = future.Wait(timeout); }
-    nb::object Result(nb::handle views) const override { return convert(future, views); }
+    absl::Status Wait(absl::Duration timeout) const override {
+      if constexpr (std::is_void_v<T>) {
+        return future.Wait(timeout);
+      } else {
+        return future.Wait(timeout).status();
+      }
+    }
 
     Future<T> future;
+  };
+
+  template <typename T, typename Convert>
+  struct Typed : Of<T> {
+    Typed(Future<T> future, Convert convert) : Of<T>(std::move(future)), convert(convert) {}
+    nb::object Result(nb::handle views) const override { return convert(this->future, views); }
+
     Convert convert;
   };
 

@@ -55,21 +55,27 @@ ShardGroup ShardsOf(const nb::list& shards) {
 
 HeldPublication Publish(Session& session, const std::string& name, const nb::list& shards,
                         int64_t version, int publishers, const nb::bytes& meta, Seconds timeout,
-                        uintptr_t stream) {
+                        uintptr_t stream, bool copy, std::optional<uint8_t> dtype,
+                        std::string device, std::optional<int> keep) {
   const ShardGroup group = ShardsOf(shards);
   PublishOptions options{version,          publishers, {meta.c_str(), meta.size()},
                          Timeout(timeout), {},         Stream(stream)};
+  options.copy = copy;
+  if (dtype) options.dtype = DType{*dtype};
+  options.device = std::move(device);
+  options.keep = keep;
+  const nb::object borrowed = copy ? nb::object() : nb::object(shards);
   const auto publish = [&](const std::stop_token& cancel) {
     options.cancel = cancel;
     return session.Publish(name, group, options);
   };
-  if (stream != kPerThreadStream) return {shards, Checked(Interruptibly(publish))};
+  if (stream != kPerThreadStream) return {borrowed, Checked(Interruptibly(publish))};
   absl::StatusOr<Publication> published;
   WithoutGil([&] { published = publish({}); });
-  return {shards, Checked(std::move(published))};
+  return {borrowed, Checked(std::move(published))};
 }
 
-// (version, meta, what was allocated, the publication or None).
+// (version, run, meta, what was allocated, the publication or None).
 nb::object Outcome(const Future<Fetched>& future, nb::handle views) {
   Fetched fetched = Checked(future.Wait());
   nb::dict tensors;
@@ -78,8 +84,8 @@ nb::object Outcome(const Future<Fetched>& future, nb::handle views) {
   if (fetched.publication) {
     publication = nb::cast(HeldPublication(nb::borrow(views), *std::move(fetched.publication)));
   }
-  return nb::make_tuple(fetched.version, nb::bytes(fetched.meta.data(), fetched.meta.size()),
-                        tensors, publication);
+  return nb::make_tuple(fetched.version, fetched.run,
+                        nb::bytes(fetched.meta.data(), fetched.meta.size()), tensors, publication);
 }
 
 Transfer Fetch(Session& session, std::string_view name, const std::optional<nb::list>& shards,
@@ -104,6 +110,7 @@ void BindWeights(nb::module_& module) {
   });
   nb::class_<HeldPublication>(module, "Publication")
       .def_prop_ro("version", [](const HeldPublication& held) { return held.get().version(); })
+      .def_prop_ro("run", [](const HeldPublication& held) { return held.get().run(); })
       .def_prop_ro("retired", [](const HeldPublication& held) { return held.get().retired(); })
       .def_prop_ro("bytes_sent",
                    [](const HeldPublication& held) { return held.get().bytes_sent(); })

@@ -135,7 +135,9 @@ def encode_meta(meta: object) -> bytes:
         raw = bytes(meta)
         return raw if raw and not raw.startswith(_MARK) else _BYTES + raw
     try:
-        return _JSON + json.dumps(meta, separators=(",", ":")).encode()
+        return _JSON + json.dumps(meta, separators=(",", ":"), ensure_ascii=False).encode(
+            errors="backslashreplace"  # Which gives a lone surrogate JSON's own escape.
+        )
     except TypeError as error:
         raise TypeError(f"meta must be bytes, or what JSON can hold: {error}") from None
 

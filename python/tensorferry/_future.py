@@ -11,26 +11,31 @@ from typing import Any, Generic, TypeVar
 from . import _core, _events
 from ._arguments import Timeout, seconds_or
 from ._errors import Cancelled, DeadlineExceeded, EndOfStream, Error
+from ._views import Viewer
 
 T = TypeVar("T")
 _UNSET: Any = object()
 _GIVEN_BACK: Any = object()
 
+Unreceive = Callable[[_core.Transfer], None]
 
-def finish(transfer: _core.Transfer) -> Any:
+
+def finish(transfer: _core.Transfer, unreceive: Unreceive | None = None) -> Any:
     """Waits for a blocking call's transfer, and leaves its buffers free however the wait ends."""
     try:
         transfer.wait(math.inf)
     except BaseException:
-        transfer.cancel()
+        transfer.cancel() if unreceive is None else unreceive(transfer)
         transfer.wait(math.inf)
         raise
     return transfer.result()
 
 
-def _report(transfer: _core.Transfer) -> None:
+def _see_through(transfer: _core.Transfer, then: Callable[[], None] | None) -> None:
     try:
         transfer.result()
+        if then:
+            then()
     except (Cancelled, EndOfStream):
         pass
     except Error as error:
@@ -44,28 +49,51 @@ class Future(Generic[T]):
     them alive, unless it is a receive without `out`, whose message is left for the next one.
     """
 
-    __slots__ = "_convert", "_give_back", "_is_wanted", "_lock", "_seen", "_transfer", "_value"
+    __slots__ = (
+        "_awaits",
+        "_convert",
+        "_is_wanted",
+        "_lock",
+        "_seen",
+        "_then",
+        "_transfer",
+        "_unreceive",
+        "_value",
+        "_viewer",
+    )
 
     def __init__(
         self,
         transfer: _core.Transfer,
         session: object,
         convert: Callable[[Any], T],
-        give_back: Callable[[_core.Transfer], None] | None = None,
+        viewer: Viewer | None = None,
+        *,
+        then: Callable[[], None] | None = None,
+        unreceive: Unreceive | None = None,
         is_wanted: bool = True,
     ) -> None:
+        self._seen = True
+        transfer.check_arguments()
         transfer.hold(session)  # Dropping that would cancel the transfer.
         self._transfer = transfer
         self._convert = convert
-        self._give_back = give_back
+        self._viewer = viewer  # To release once it is done.
+        self._then = then  # Completes a transfer that is OK.
+        self._unreceive = unreceive
         self._is_wanted = is_wanted  # Even if nobody looks at the result.
-        self._seen = False
         self._value: T = _UNSET
         self._lock = threading.Lock()
+        self._awaits: dict[object, Generator[Any, None, T]] = {}  # By task.
+        self._seen = False
 
     def done(self) -> bool:
         """Whether it has ended, well or not. Its tensors are then free."""
-        return self._transfer.done()
+        if not self._transfer.done():
+            return False
+        if self._viewer:
+            self._viewer.release()
+        return True
 
     def cancel(self) -> None:
         """Asks it to end with `Cancelled`, without waiting. A finished one keeps its outcome."""
@@ -76,55 +104,102 @@ class Future(Generic[T]):
 
         `timeout` and Ctrl-C end only this wait: the transfer goes on under its own timeout.
         """
-        if not self._transfer.wait(seconds_or(timeout, math.inf)):
+        if not (self._transfer.wait(seconds_or(timeout, math.inf)) and self.done()):
             raise DeadlineExceeded(f"not done after a wait of {timeout} s; the transfer goes on")
         with self._lock:
             self._seen = True
             if self._value is _GIVEN_BACK:
                 raise Cancelled("the task that awaited this receive was cancelled")
             if self._value is _UNSET:
-                self._value = self._convert(self._transfer.result())
+                outcome = self._transfer.result()
+                if self._then:
+                    self._then()
+                self._value = self._convert(outcome)
         return self._value
 
     def __await__(self) -> Generator[Any, None, T]:
-        """Cancelling the task that awaits cancels the transfer."""
+        """Cancelling the task that awaits cancels the transfer. A receive leaves its message."""
         import asyncio
 
-        if not self.done():
-            loop = asyncio.get_running_loop()
-            ended = asyncio.Event()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(ended.set)
-
-            _events.when_done(self._transfer, wake)
-            try:
-                yield from ended.wait().__await__()
-            except asyncio.CancelledError:
-                self.cancel()
-                if not self.done():
-                    yield from ended.wait().__await__()
-                with self._lock:
-                    self._seen = True
-                    if self._give_back and self._value is _UNSET:
-                        self._value = _GIVEN_BACK
-                        self._give_back(self._transfer)
-                raise
+        try:
+            yield from self._until_done()
+        except asyncio.CancelledError:
+            yield from self._give_up()
+            raise
         return self.wait()
+
+    # These three make it a coroutine. Otherwise asyncio would wrap it in one, and a task that is
+    # cancelled before its first step, as by `wait_for(future, 0)`, would never tell it.
+
+    def send(self, _value: None) -> Any:
+        return self._resume(self.__await__, next)
+
+    def throw(self, error: Any, *_details: Any) -> Any:
+        def unstarted() -> Generator[Any, None, T]:
+            yield from self._give_up()
+            raise error
+
+        return self._resume(unstarted, lambda steps: steps.throw(error))
+
+    def close(self) -> None:
+        self._awaits.clear()
+
+    def _resume(
+        self,
+        start: Callable[[], Generator[Any, None, T]],
+        go_on: Callable[[Generator[Any, None, T]], Any],
+    ) -> Any:
+        import asyncio
+
+        task = asyncio.current_task()
+        if steps := self._awaits.pop(task, None):
+            awaited = go_on(steps)
+        else:
+            awaited = next(steps := start())
+        self._awaits[task] = steps
+        return awaited
+
+    def _until_done(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        if self.done():
+            return
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        _events.when_done(self._transfer, wake)
+        yield from ended.wait().__await__()
+
+    def _give_up(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        with self._lock:
+            if self._unreceive and not self._seen:
+                self._value = _GIVEN_BACK
+                self._unreceive(self._transfer)
+            else:
+                self.cancel()
+            self._seen = True
+        while not self.done():  # The task must not go on while its tensors are in use.
+            with contextlib.suppress(asyncio.CancelledError):
+                yield from self._until_done()
 
     def __del__(self) -> None:
         if self._seen:
             return
-        settle = self._give_back
-        if self._is_wanted or settle is None:
-            settle = _report
+        if self._unreceive and not self._is_wanted:
+            self._unreceive(self._transfer)
+            if not self.done():
+                _events.when_done(self._transfer, lambda: None)
+        elif self.done():
+            _see_through(self._transfer, self._then)
         else:
-            self.cancel()
-        if self.done():
-            settle(self._transfer)
-        else:
-            _events.when_done(self._transfer, functools.partial(settle, self._transfer))
+            then = functools.partial(_see_through, self._transfer, self._then)
+            _events.when_done(self._transfer, then)
 
 
 def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
@@ -142,4 +217,5 @@ def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
             raise DeadlineExceeded(
                 f"{count} of {len(pending)} transfers are not done after {timeout} s; they go on"
             )
+        future.done()  # Releases its tensors, even if an earlier one raises.
     return [future.wait() for future in pending]

@@ -121,8 +121,8 @@ class Graph:
         tensor = as_tensor(value, None if dtype is None else dtype_name(dtype))
         if dtype is not None and dtype_name(getattr(tensor, "dtype", dtype)) != dtype_name(dtype):
             raise InvalidArgument(f"the value is {tensor.dtype}, not {dtype}; convert it first")
-        view = Viewer(None, writes=False).view(tensor)
-        return self._native.constant(view, *self._options(name, device, after))
+        with Viewer(None, writes=False, blocks=True) as viewer:
+            return self._native.constant(viewer.view(tensor), *self._options(name, device, after))
 
     def variable(
         self,

@@ -251,9 +251,9 @@ def _call(call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[st
             f"it returned {len(values)} values, but was declared with outputs={len(op.outputs)}"
         )
     for index, (value, kind) in enumerate(zip(values, op.outputs, strict=True)):
-        viewer = Viewer(None, writes=False)
-        view = viewer.view(as_tensor(value, kind if kind in _core.DTYPES else None))
-        call.set_output(index, view, viewer.stream)
+        with Viewer(None, writes=False, blocks=True) as viewer:
+            view = viewer.view(as_tensor(value, kind if kind in _core.DTYPES else None))
+            call.set_output(index, view, viewer.stream)
 
 
 def _run_source(call: _core.OpCall, op: Op) -> None:
@@ -264,9 +264,9 @@ def _run_source(call: _core.OpCall, op: Op) -> None:
         raise TypeError(f"a source must yield its elements, not return {type(values).__name__}")
     with contextlib.closing(values) if inspect.isgenerator(values) else contextlib.nullcontext():
         for value in values:
-            viewer = Viewer(None, writes=False)
-            views = view_element(value, viewer)
-            call.emit(views, viewer.stream)
+            with Viewer(None, writes=False, blocks=True) as viewer:
+                views = view_element(value, viewer)
+                call.emit(views, viewer.stream)
 
 
 def _run_sink(call: _core.OpCall, op: Op) -> None:

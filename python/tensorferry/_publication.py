@@ -1,37 +1,49 @@
 """What publishing and fetching return."""
 
-from typing import Any
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._arguments import Timeout, seconds, whole
+
+if TYPE_CHECKING:
+    from ._sharing import Sharing
 
 
 class Fetched(dict[str, Any]):
     """The tensors of one version: those that were allocated, or the values of `out`."""
 
     version: int
+    run: int
+    """Names its publishers' run. It is higher after they have restarted from an earlier version."""
     meta: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is saved as a state dict is, so that `torch.load` needs no class of ours."""
+        return OrderedDict, (), vars(self), None, iter(self.items())
 
 
 class Publication:
-    """A worker's offer of one version, whose tensors must stay unchanged until it is retired.
+    """A worker's offer of one version. Unless it is a snapshot, its tensors must not change.
 
-    It lasts until `retire`, the end of a `with`, or until its session is left, even if this object
-    is dropped.
+    It lasts until `retire`, the end of a `with`, until newer versions displace it, or until its
+    session is left, even if this object is dropped.
     """
 
     name: str
     version: int
+    run: int
     tensors: dict[str, Any]
     meta: Any
 
     def __init__(
-        self, native: _core.Publication, session: object, name: str, tensors: Any, meta: Any
+        self, native: _core.Publication, session: "Sharing", name: str, tensors: Any, meta: Any
     ) -> None:
         self._native = native
         self._session = session  # Dropping that would retire it.
         self.name = name
         self.version = native.version
+        self.run = native.run
         self.tensors = tensors
         self.meta = meta
 
@@ -61,6 +73,8 @@ class Publication:
     def retire(self, timeout: Timeout = None) -> int:
         """Refuses new fetches, lets those under way go on until `timeout`, and fails the rest.
 
-        Returns their number, once the tensors may change. Repeatable.
+        Returns their number, once no peer uses the tensors. Repeatable.
         """
-        return self._native.retire(seconds(timeout))
+        limit = seconds(timeout)
+        self._session._publications.pop(self._native, None)
+        return self._native.retire(limit)

@@ -115,11 +115,11 @@ class RemotePool:
         release: Whether success releases the ticket.
         notice: Success sends the owner a message of this name, with `meta`.
         """
-        viewer = Viewer(stream, writes=True, blocks=True)
-        blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
-        options = _options(release, notice, meta, timeout, viewer.stream)
-        finish(self._native.move(False, blocks, views, options))
-        return out
+        with Viewer(stream, writes=True, blocks=True) as viewer:
+            blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
+            options = _options(release, notice, meta, timeout, viewer.stream)
+            finish(self._native.move(False, blocks, views, options))
+            return out
 
     def iread(
         self,
@@ -136,12 +136,15 @@ class RemotePool:
         stream: Any = None,
     ) -> Future[Any]:
         """As `read`, without waiting."""
-        viewer = Viewer(stream, writes=True)
-        blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
-        options = _options(release, notice, meta, timeout, viewer.stream)
-        return Future(
-            self._native.move(False, blocks, views, options), self._session, lambda _: out
-        )
+        with Viewer(stream, writes=True) as viewer:
+            blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
+            options = _options(release, notice, meta, timeout, viewer.stream)
+            return Future(
+                self._native.move(False, blocks, views, options),
+                self._session,
+                lambda _: out,
+                viewer,
+            )
 
     def write(
         self,
@@ -158,10 +161,10 @@ class RemotePool:
         stream: Any = None,
     ) -> None:
         """The mirror of `read`. It returns once the bytes are in the owner's memory."""
-        viewer = Viewer(stream, writes=False, blocks=True)
-        blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
-        options = _options(release, notice, meta, timeout, viewer.stream)
-        finish(self._native.move(True, blocks, views, options))
+        with Viewer(stream, writes=False, blocks=True) as viewer:
+            blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
+            options = _options(release, notice, meta, timeout, viewer.stream)
+            finish(self._native.move(True, blocks, views, options))
 
     def iwrite(
         self,
@@ -178,12 +181,15 @@ class RemotePool:
         stream: Any = None,
     ) -> Future[None]:
         """As `write`, without waiting."""
-        viewer = Viewer(stream, writes=False)
-        blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
-        options = _options(release, notice, meta, timeout, viewer.stream)
-        return Future(
-            self._native.move(True, blocks, views, options), self._session, lambda _: None
-        )
+        with Viewer(stream, writes=False) as viewer:
+            blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
+            options = _options(release, notice, meta, timeout, viewer.stream)
+            return Future(
+                self._native.move(True, blocks, views, options),
+                self._session,
+                lambda _: None,
+                viewer,
+            )
 
     def prepare_read(
         self,
@@ -226,10 +232,12 @@ class RemotePool:
         local_index: Index,
         slices: Slices,
     ) -> PreparedTransfer:
-        viewer = Viewer(None, writes=not writes, lasts=True)
-        blocks, views = self._lay_out(local, ticket, index, local_index, slices, viewer)
-        sample = one_for_each_stream(self._name_layers(local).values())
-        return PreparedTransfer(self._native.prepare(writes, blocks, views), self._session, sample)
+        with Viewer(None, writes=not writes, follows=True) as viewer:
+            blocks, views = self._lay_out(local, ticket, index, local_index, slices, viewer)
+            sample = one_for_each_stream(self._name_layers(local).values())
+            return PreparedTransfer(
+                self._native.prepare(writes, blocks, views), self._session, sample
+            )
 
     def _name_layers(self, local: Any) -> Mapping[str, Any]:
         if isinstance(local, Mapping):

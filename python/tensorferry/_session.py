@@ -1,20 +1,20 @@
 """Sending and receiving."""
 
-import contextlib
 import functools
 import weakref
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from . import _core
 from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
-from ._errors import Error
+from ._errors import Aborted, Cancelled, Error
+from ._events import logger
 from ._future import Future, finish
+from ._modules import destination_of, tensors_of
 from ._results import to_python
 from ._steps import Steps
-from ._views import Viewer
+from ._views import Viewer, Views, is_known
 from ._watch import MemberWatch
 
 T = TypeVar("T")
@@ -81,7 +81,6 @@ class Session(Steps):
     def __init__(self, native: _core.Session, name: str, worker: object, device: str) -> None:
         super().__init__(native, device)
         self._worker = worker  # Dropping that would stop it.
-        self._given_back: dict[tuple[object, ...], deque[tuple[_core.Transfer, object]]] = {}
         self.name = name
         self.worker_name = native.worker_name
         weakref.finalize(self, native.leave).atexit = False  # type: ignore[misc, unused-ignore]
@@ -106,12 +105,13 @@ class Session(Steps):
         timeout: Timeout = None,
         stream: Any = None,
     ) -> None:
-        """Sends a tensor or a dict of tensors, and returns once the worker `to` holds it.
+        """Sends a tensor, a dict of them or a module, and returns once the worker `to` holds it.
 
         That may be only after its receive is posted, so an exchange needs `isend`. `meta` is bytes,
         or what JSON can hold, up to 64 KiB.
         """
-        finish(self._send(name, value, to, step, meta, timeout, stream, blocks=True))
+        with Viewer(stream, writes=False, blocks=True) as viewer:
+            finish(self._send(name, value, to, step, meta, timeout, viewer))
 
     def isend(
         self,
@@ -125,7 +125,9 @@ class Session(Steps):
         stream: Any = None,
     ) -> Future[None]:
         """As `send`, without waiting. The tensors must stay unchanged until the future is done."""
-        return Future(self._send(name, value, to, step, meta, timeout, stream), self, _nothing)
+        with Viewer(stream, writes=False) as viewer:
+            transfer = self._send(name, value, to, step, meta, timeout, viewer)
+            return Future(transfer, self, _nothing, viewer)
 
     def recv(
         self,
@@ -238,11 +240,9 @@ class Session(Steps):
         step: int,
         meta: Any,
         timeout: Timeout,
-        stream: Any,
-        blocks: bool = False,
+        viewer: Viewer,
     ) -> _core.Transfer:
-        viewer = Viewer(stream, writes=False, blocks=blocks)
-        views = viewer.view_all(value)
+        views = viewer.view_all(value if is_known(value) else tensors_of(value))
         raw = b"" if meta is None else encode_meta(meta)
         return self._native.send(
             text(name, "name"),
@@ -265,14 +265,18 @@ class Session(Steps):
         timeout: Timeout,
         stream: Any,
     ) -> T:
-        transfer = self._post(
-            name, source, step, out, device, timeout, Viewer(stream, writes=True, blocks=True)
-        )
-        try:
-            return convert(out, finish(transfer))
-        except BaseException:  # Such as Ctrl-C, just as the message came.
-            self._give_back((name, source, step, device), out, transfer)
-            raise
+        tensors, then = (out, None) if out is None or is_known(out) else destination_of(out)
+        with Viewer(stream, writes=True, blocks=True) as viewer:
+            views = None if out is None else viewer.view_all(tensors)
+            transfer = self._post(name, source, step, views, device, timeout, viewer)
+            outcome = finish(transfer, self._unreceive)
+            try:
+                if then:
+                    then()
+                return convert(out, outcome)
+            except KeyboardInterrupt:  # Just as the message came.
+                self._unreceive(transfer)
+                raise
 
     def _irecv(
         self,
@@ -285,26 +289,29 @@ class Session(Steps):
         timeout: Timeout,
         stream: Any,
     ) -> Future[T]:
-        transfer = self._post(name, source, step, out, device, timeout, Viewer(stream, writes=True))
-        give_back = functools.partial(self._give_back, (name, source, step, device), out)
-        return Future(transfer, self, functools.partial(convert, out), give_back, out is not None)
+        tensors, then = destination_of(out)
+        with Viewer(stream, writes=True) as viewer:
+            views = None if out is None else viewer.view_all(tensors)
+            return Future(
+                self._post(name, source, step, views, device, timeout, viewer),
+                self,
+                functools.partial(convert, out),
+                viewer,
+                then=then,
+                unreceive=self._unreceive,
+                is_wanted=out is not None,
+            )
 
     def _post(
         self,
         name: str,
         source: str,
         step: int,
-        out: Any,
+        views: Views | None,
         device: Any,
         timeout: Timeout,
         viewer: Viewer,
     ) -> _core.Transfer:
-        if self._given_back and (
-            waiting := self._given_back.get((name, source, step, device, id(out)))
-        ):
-            with contextlib.suppress(IndexError):  # Another thread took it.
-                return waiting.popleft()[0]
-        views = None if out is None else viewer.view_all(out)
         where = "" if device is None else self._name_of(device)
         return self._native.recv(
             text(name, "name"),
@@ -316,9 +323,11 @@ class Session(Steps):
             viewer.stream,
         )
 
-    def _give_back(self, call: tuple[object, ...], out: object, transfer: _core.Transfer) -> None:
-        """Keeps a message that came too late for its caller, for the same call made again."""
-        if transfer.done():
-            with contextlib.suppress(Error):
-                transfer.result()
-                self._given_back.setdefault((*call, id(out)), deque()).append((transfer, out))
+    def _unreceive(self, transfer: _core.Transfer) -> None:
+        try:
+            self._native.unreceive(transfer)
+        except (Aborted, Cancelled):  # No receive can follow.
+            transfer.cancel()
+        except Error as error:
+            transfer.cancel()
+            logger.warning("the message of a cancelled receive may be lost: %s", error)

@@ -8,7 +8,7 @@ from . import _core
 from ._arguments import whole
 from ._dtensor import is_dtensor, parts_of_dtensor
 from ._errors import InvalidArgument
-from ._views import Viewer
+from ._views import NotATensorError, Viewer
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,18 +21,25 @@ class Shard:
     global_shape: Sequence[int]
 
 
-def view_shards(tensors: Mapping[str, Any], viewer: Viewer) -> "list[_core.Placed]":
+def view_shards(
+    tensors: Mapping[str, Any], viewer: Viewer, skip_non_tensors: bool
+) -> "list[_core.Placed]":
     if not isinstance(tensors, Mapping):
-        raise TypeError(
-            f"the tensors must be a dict, such as a model's state_dict(), not {type(tensors)}"
-        )
+        raise TypeError(f"the tensors must be a dict or a torch.nn.Module, not {type(tensors)}")
     placed = []
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"a dict of tensors needs str keys, not {name!r}")
+        if value is None:
+            continue
         try:
             for tensor, offset, shape in _parts_of(value):
-                placed.append((name, viewer.view(tensor), offset, shape))
+                placed.append((name, viewer.view_named(name, tensor), offset, shape))
+        except NotATensorError as error:
+            if not skip_non_tensors:
+                raise TypeError(
+                    f"{name!r}: {error}; skip_non_tensors=True leaves them out"
+                ) from None
         except (TypeError, InvalidArgument) as error:
             raise type(error)(f"{name!r}: {error}") from None
     return placed

@@ -2,19 +2,31 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from weakref import WeakKeyDictionary
 
 from . import _core
-from ._arguments import Timeout, decode_meta, device_name, encode_meta, seconds, text, whole
+from ._arguments import Timeout, decode_meta, device_name, encode_meta, int64, seconds, text, whole
 from ._future import Future, finish
+from ._modules import destination_of, tensors_of
 from ._pool import Pool, name_layers
 from ._publication import Fetched, Publication
 from ._remote_pool import RemotePool
 from ._results import to_python
 from ._shards import view_shards
-from ._views import Viewer, one_for_each_stream
+from ._views import Viewer, dtype_code, one_for_each_stream
 
-Tensors = Mapping[str, Any]
+if TYPE_CHECKING:
+    import torch
+
+Tensors: TypeAlias = "Mapping[str, Any] | torch.nn.Module"
+
+
+_DRAIN = 5.0  # As for a publication that a fetch overwrites.
+
+
+def _count(value: Any, what: str) -> int:
+    return max(0, min(whole(value, what), 1 << 30))
 
 
 class Sharing:
@@ -24,8 +36,12 @@ class Sharing:
         self._native = native
         self._device = device
         # They last even if their callers drop them.
-        self._publications: set[_core.Publication] = set()
+        self._publications: dict[_core.Publication, str | None] = {}  # Named if published here.
         self._pools: set[_core.Pool] = set()
+        # What is served from copies of a module's tensors, which no later fetch overwrites.
+        self._served_copies: WeakKeyDictionary[Any, dict[str, _core.Publication]] = (
+            WeakKeyDictionary()
+        )
 
     def publish(
         self,
@@ -35,32 +51,62 @@ class Sharing:
         version: int = 0,
         publishers: int = 1,
         meta: Any = None,
+        copy: bool = True,
+        dtype: Any = None,
+        device: Any = None,
+        keep: int | None = 2,
+        skip_non_tensors: bool = False,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Publication:
-        """Offers this worker's part of a version, without copying it.
+        """Offers this worker's part of a version. The tensors may change as soon as it returns.
 
-        Each value of `tensors` is a whole tensor, a DTensor, a `Shard` or a list of them. The
-        version is visible once `publishers` workers have published it. `meta` is as for `send`, up
-        to 4 KiB.
+        tensors: A `torch.nn.Module`, or a dict whose values are whole tensors, DTensors, `Shard`s
+            or lists of them. Those that are None are left out.
+        publishers: The version is visible once that many workers have published it.
+        meta: As for `send`, up to 4 KiB.
+        copy: With False there is no snapshot: readers read the tensors where they lie, which must
+            stay unchanged until the publication is retired.
+        dtype: What the snapshot casts float16, bfloat16, float32 and float64 tensors to.
+        device: Where the snapshot is. By default in host memory, or with `allow_staging=False` on
+            each tensor's GPU.
+        keep: How many versions of `name` this worker holds, or None for all. It retires earlier
+            ones, whose fetches under way get at least 10 s.
+        skip_non_tensors: Leaves out values that are no tensors, rather than refusing them.
         """
-        viewer = Viewer(stream, writes=False, lasts=True)
-        shards = view_shards(tensors, viewer)
-        native = _core.publish(
-            self._native,
-            text(name, "name"),
-            shards,
-            whole(version, "version"),
-            whole(publishers, "publishers"),
-            b"" if meta is None else encode_meta(meta),
-            seconds(timeout),
-            viewer.stream,
-        )
-        return self._keep(native, name, dict(tensors), meta)
+        named = tensors_of(tensors)
+        # The call waits for these, after which nobody reads them.
+        drained = [
+            each for each, of in list(self._publications.items()) if of == name and each.retired
+        ]
+        with Viewer(stream, writes=False, lasts=not copy) as viewer:
+            native = _core.publish(
+                self._native,
+                text(name, "name"),
+                view_shards(named, viewer, skip_non_tensors),
+                int64(version, "version"),
+                _count(publishers, "publishers"),
+                b"" if meta is None else encode_meta(meta),
+                seconds(timeout),
+                viewer.stream,
+                bool(copy),
+                None if dtype is None else dtype_code(dtype),
+                "" if device is None else self._name_of(device),
+                None if keep is None else _count(keep, "keep"),
+            )
+            self._publications[native] = name
+            if copy:
+                viewer.release()
+                viewer.await_copies()
+        self._forget(drained)
+        return Publication(native, self, name, dict(named), meta)
 
     def wait_version(self, name: str, *, after: int | None = None, timeout: Timeout = None) -> int:
-        """Waits until a version above `after` is visible, and returns the highest."""
-        after = None if after is None else whole(after, "after")
+        """Waits until a version above `after` is visible, and returns the highest.
+
+        Once after the publishers have restarted, it returns their new run's whatever `after` is.
+        """
+        after = None if after is None else int64(after, "after")
         return _core.wait_version(self._native, text(name, "name"), after, seconds(timeout))
 
     @overload
@@ -69,10 +115,11 @@ class Sharing:
         name: str,
         *,
         version: int | None = None,
-        out: Tensors | None = None,
+        out: "Tensors | None" = None,
         cast: bool = False,
         serve: Literal[False] = False,
         device: Any = None,
+        skip_non_tensors: bool = False,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Fetched: ...
@@ -83,10 +130,11 @@ class Sharing:
         name: str,
         *,
         version: int | None = None,
-        out: Tensors | None = None,
+        out: "Tensors | None" = None,
         cast: bool = False,
         serve: Literal[True],
         device: Any = None,
+        skip_non_tensors: bool = False,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Publication: ...
@@ -96,39 +144,52 @@ class Sharing:
         name: str,
         *,
         version: int | None = None,
-        out: Tensors | None = None,
+        out: "Tensors | None" = None,
         cast: bool = False,
         serve: bool = False,
         device: Any = None,
+        skip_non_tensors: bool = False,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Fetched | Publication:
-        """Gets exactly one version: that one, or the highest. It waits for one still to come.
+        """Gets exactly one version: that one, or the latest. It waits for one still to come.
 
-        out: What to fill, by published name, with values as for `publish`. Without it every tensor
-            is allocated whole, on `device` or in host memory.
+        out: A module or a dict to fill, by published name, as for `publish`. Without it every
+            tensor is allocated whole, on `device` or in host memory.
         cast: Lets float16, bfloat16, float32 and float64 be fetched as one another.
         serve: Lets others fetch from this worker, and returns that publication. A later fetch into
             the same memory retires it.
         """
-        outcome = finish(self._fetch(name, version, out, cast, serve, device, timeout, stream))
-        return self._fetched(name, out, outcome)
+        tensors, then = destination_of(out)
+        with Viewer(stream, writes=True, blocks=not serve) as viewer:
+            shards = None if out is None else view_shards(tensors, viewer, skip_non_tensors)
+            outcome = finish(
+                self._fetch(name, version, shards, cast, serve, device, timeout, viewer)
+            )
+        if then:
+            then()
+        return self._fetched(name, tensors, out if then else None, outcome)
 
     def ifetch(
         self,
         name: str,
         *,
         version: int | None = None,
-        out: Tensors | None = None,
+        out: "Tensors | None" = None,
         cast: bool = False,
         serve: bool = False,
         device: Any = None,
+        skip_non_tensors: bool = False,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Future[Any]:
         """As `fetch`, without waiting."""
-        transfer = self._fetch(name, version, out, cast, serve, device, timeout, stream)
-        return Future(transfer, self, functools.partial(self._fetched, name, out))
+        tensors, then = destination_of(out)
+        with Viewer(stream, writes=True) as viewer:
+            shards = None if out is None else view_shards(tensors, viewer, skip_non_tensors)
+            transfer = self._fetch(name, version, shards, cast, serve, device, timeout, viewer)
+            convert = functools.partial(self._fetched, name, tensors, out if then else None)
+            return Future(transfer, self, convert, None if serve else viewer, then=then)
 
     def expose(
         self,
@@ -145,18 +206,17 @@ class Sharing:
         `block_dim` is the dimension that counts blocks. With `require_lease`, peers reach blocks
         only with a ticket.
         """
-        viewer = Viewer(stream, writes=writable, lasts=True)
         named = name_layers(layers)
-        views = viewer.view_dict(named)
-        native = _core.expose(
-            self._native,
-            text(name, "name"),
-            views,
-            whole(block_dim, "block_dim"),
-            bool(writable),
-            bool(require_lease),
-            viewer.stream,
-        )
+        with Viewer(stream, writes=writable, follows=True) as viewer:
+            native = _core.expose(
+                self._native,
+                text(name, "name"),
+                viewer.view_dict(named),
+                whole(block_dim, "block_dim"),
+                bool(writable),
+                bool(require_lease),
+                viewer.stream,
+            )
         self._pools.add(native)
         return Pool(native, name, one_for_each_stream(named.values()), self._close_pool)
 
@@ -171,20 +231,18 @@ class Sharing:
         self,
         name: str,
         version: int | None,
-        out: Tensors | None,
+        shards: "list[_core.Placed] | None",
         cast: bool,
         serve: bool,
         device: Any,
         timeout: Timeout,
-        stream: Any,
+        viewer: Viewer,
     ) -> _core.Transfer:
-        viewer = Viewer(stream, writes=True)
-        shards = None if out is None else view_shards(out, viewer)
         return _core.fetch(
             self._native,
             text(name, "name"),
             shards,
-            None if version is None else whole(version, "version"),
+            None if version is None else int64(version, "version"),
             bool(cast),
             bool(serve),
             "" if device is None else self._name_of(device),
@@ -192,18 +250,32 @@ class Sharing:
             viewer.stream,
         )
 
-    def _fetched(self, name: str, out: Tensors | None, outcome: Any) -> Fetched | Publication:
-        version, meta, allocated, publication = outcome
+    def _fetched(self, name: str, out: Any, copied: Any, outcome: Any) -> Fetched | Publication:
+        """`copied` is the module that has loaded `out`, if one had to."""
+        version, run, meta, allocated, native = outcome
         fetched = Fetched(out or {key: to_python(tensor) for key, tensor in allocated.items()})
-        fetched.version, fetched.meta = version, decode_meta(meta)
-        if publication is None:
+        fetched.version, fetched.run, fetched.meta = version, run, decode_meta(meta)
+        # Those that a fetch has overwritten.
+        self._forget(
+            [each for each, of in list(self._publications.items()) if of is None and each.retired]
+        )
+        if copied is not None:
+            served = self._served_copies.setdefault(copied, {})
+            earlier = served.get(name)
+            if earlier and (native or (earlier.run, earlier.version) != (run, version)):
+                earlier.retire(_DRAIN)
+                self._forget([earlier])
+            if native is not None:
+                served[name] = native
+        if native is None:
             return fetched
-        return self._keep(publication, name, fetched, fetched.meta)
+        self._publications[native] = None
+        return Publication(native, self, name, fetched, fetched.meta)
 
-    def _keep(self, native: _core.Publication, name: str, tensors: Any, meta: Any) -> Publication:
-        self._publications -= {each for each in list(self._publications) if each.retired}
-        self._publications.add(native)
-        return Publication(native, self, name, tensors, meta)
+    def _forget(self, publications: list[_core.Publication]) -> None:
+        for publication in publications:
+            publication.retire(0)
+            self._publications.pop(publication, None)
 
     def _close_pool(self, pool: _core.Pool) -> None:
         pool.close()
@@ -212,9 +284,7 @@ class Sharing:
     def _stop_sharing(self) -> None:
         for pool in list(self._pools):
             self._close_pool(pool)
-        for publication in list(self._publications):
-            publication.retire(0)
-            self._publications.discard(publication)
+        self._forget(list(self._publications))
 
     def _name_of(self, device: object) -> str:
         return device_name(device, self._device)

@@ -30,7 +30,7 @@ class _Arguments:
         out: Any,
         device: Any,
         timeout: Timeout,
-        stream: Any,
+        viewer: Viewer,
     ) -> None:
         if not isinstance(feeds, Mapping | None):
             raise TypeError(f"feeds must be a dict from names to tensors, not {type(feeds)}")
@@ -42,14 +42,18 @@ class _Arguments:
                 raise InvalidArgument(f"there are {len(fetches)} fetches, but {len(out)} in out")
         self._lone_fetch = lone_fetch
         self._out = out
-        viewer = Viewer(stream, writes=False)
         self.feeds = viewer.view_dict(
             {name: as_tensor(value, None) for name, value in (feeds or {}).items()}
         )
         viewer.writes = True
-        targets = [
-            viewer.view(each) for each in ([] if out is None else [out] if lone_fetch else out)
-        ]
+        named = (
+            []
+            if out is None
+            else [(fetches, out)]
+            if lone_fetch
+            else zip(fetches, out, strict=True)
+        )
+        targets = [viewer.view_named(str(name), each) for name, each in named]
         where = "" if device is None else session._name_of(device)
         self.options = targets, where, seconds(timeout), viewer.stream
 
@@ -97,8 +101,9 @@ class Callable:
         stream: Any = None,
     ) -> Any:
         """As `Session.run`. Without `feeds` or `out`, it uses those that it is bound to."""
-        transfer, arguments = self._start(feeds, out, device, timeout, stream)
-        return arguments.result(finish(transfer))
+        with Viewer(stream, writes=False, blocks=True) as viewer:
+            transfer, arguments = self._start(feeds, out, device, timeout, viewer)
+            return arguments.result(finish(transfer))
 
     __call__ = run
 
@@ -111,8 +116,9 @@ class Callable:
         stream: Any = None,
     ) -> Future[Any]:
         """As `run`, without waiting. The tensors are in use until the future is done."""
-        transfer, arguments = self._start(feeds, out, device, timeout, stream)
-        return Future(transfer, self._session, arguments.result)
+        with Viewer(stream, writes=False) as viewer:
+            transfer, arguments = self._start(feeds, out, device, timeout, viewer)
+            return Future(transfer, self._session, arguments.result, viewer)
 
     def release(self) -> None:
         """Lets the workers forget it once the steps that were started have ended."""
@@ -123,14 +129,14 @@ class Callable:
         return self._native.to_dot()
 
     def _start(
-        self, feeds: tuple[Any, ...], out: Any, device: Any, timeout: Timeout, stream: Any
+        self, feeds: tuple[Any, ...], out: Any, device: Any, timeout: Timeout, viewer: Viewer
     ) -> tuple[_core.Transfer, _Arguments]:
         values = feeds or self._bound
         if len(values) != len(self._feeds):
             raise InvalidArgument(f"it takes the feeds {self._feeds}, but was given {len(values)}")
         named = dict(zip(self._feeds, values, strict=True))
         out = self._out if out is None else out
-        arguments = _Arguments(self._session, named, self._fetches, out, device, timeout, stream)
+        arguments = _Arguments(self._session, named, self._fetches, out, device, timeout, viewer)
         return self._native.run(list(arguments.feeds.values()), arguments.options), arguments
 
 
@@ -165,10 +171,11 @@ class PartialRun:
         The call that names the last of them also waits for the targets.
         """
         fetches = _listed(fetches)
-        arguments = _Arguments(self._session, feeds, fetches, out, device, timeout, stream)
-        return arguments.result(
-            self._native.run(arguments.feeds, names(fetches, "fetches"), arguments.options)
-        )
+        with Viewer(stream, writes=False, blocks=True) as viewer:
+            arguments = _Arguments(self._session, feeds, fetches, out, device, timeout, viewer)
+            return arguments.result(
+                self._native.run(arguments.feeds, names(fetches, "fetches"), arguments.options)
+            )
 
     def cancel(self) -> None:
         """Aborts the step, unless it is over."""
@@ -202,16 +209,17 @@ class Steps(Sharing):
         on `device` or in host memory. A step that fails is aborted on every worker.
         """
         fetches = _listed(fetches)
-        arguments = _Arguments(self, feeds, fetches, out, device, timeout, stream)
-        return arguments.result(
-            _core.run(
-                self._native,
-                arguments.feeds,
-                names(fetches, "fetches"),
-                names(targets, "targets"),
-                arguments.options,
+        with Viewer(stream, writes=False, blocks=True) as viewer:
+            arguments = _Arguments(self, feeds, fetches, out, device, timeout, viewer)
+            return arguments.result(
+                _core.run(
+                    self._native,
+                    arguments.feeds,
+                    names(fetches, "fetches"),
+                    names(targets, "targets"),
+                    arguments.options,
+                )
             )
-        )
 
     def make_callable(
         self,

@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _core
 from ._errors import InvalidArgument
+from ._storage import Hold, can_hold
 
 # As tensorferry::Origin.
 OTHER, NUMPY, TORCH = range(3)
@@ -22,10 +24,17 @@ _FORMAT_KINDS = (
 )
 _DLPACK_CUDA = 2, 13
 _LEGACY_STREAM = 1
+# Only another thread could free the tensor of a call that blocks. Below this size, holding its
+# bytes would double the call's time, so its storage is only watched.
+_SMALLEST_HELD = 64 << 10
 
 _VIEWERS: dict[type, Callable[["Viewer", Any], _core.View]] = {}  # Quicker than isinstance.
 
 Views = _core.View | dict[str, _core.View]
+
+
+class NotATensorError(TypeError):
+    pass
 
 
 def _code(name: str, shown: object) -> int:
@@ -54,6 +63,10 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
+def dtype_code(dtype: Any) -> int:
+    return _CODES[dtype_name(dtype)]
+
+
 def as_tensor(value: Any, dtype: str | None) -> Any:
     """Makes an array of Python's own numbers and lists, and leaves anything else."""
     if type(value) not in (bool, int, float, complex, list, tuple):
@@ -70,6 +83,11 @@ def _handle_of(stream: Any) -> int:
     return handle
 
 
+def is_known(value: object) -> bool:
+    """A quick test that most tensors pass."""
+    return type(value) in _VIEWERS
+
+
 def one_for_each_stream(tensors: Iterable[Any]) -> list[Any]:
     """Enough of the tensors for `Viewer.stream_of`."""
     by_device = {(type(each), str(getattr(each, "device", ""))): each for each in tensors}
@@ -77,19 +95,61 @@ def one_for_each_stream(tensors: Iterable[Any]) -> list[Any]:
 
 
 class Viewer:
-    """Views one call's tensors, and finds the stream that the call must wait for."""
+    """Views one call's tensors, and finds the stream that the call must wait for.
 
-    __slots__ = "_blocks", "_chosen", "_lasts", "_torch_streams", "stream", "writes"
+    A view holds its tensor's bytes until it is dropped. A traceback can put that off, so leaving a
+    `with` releases them: always if the call `blocks`, and otherwise if it has failed.
+    """
+
+    __slots__ = (
+        "_blocks",
+        "_chosen",
+        "_follows",
+        "_holds",
+        "_lasts",
+        "_name",
+        "_torch_streams",
+        "_unordered",
+        "stream",
+        "writes",
+    )
 
     def __init__(
-        self, stream: object, writes: bool, blocks: bool = False, lasts: bool = False
+        self,
+        stream: object,
+        writes: bool,
+        blocks: bool = False,
+        lasts: bool = False,
+        follows: bool = False,
     ) -> None:
-        self._lasts = lasts  # Then a copy would not follow later changes.
+        self._lasts = lasts or follows  # Then a copy would not follow later changes.
+        self._follows = follows  # Peers expect what the tensors hold at the time.
         self._blocks = blocks
         self._chosen = stream is not None
         self.writes = writes
+        self._name = ""
+        self._holds: list[Hold] = []
+        self._unordered: list[_core.View] = []
         self._torch_streams: dict[int, Any] = {}
         self.stream = 0 if stream is None else _handle_of(stream)
+
+    def __enter__(self) -> "Viewer":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._holds and (kind or self._blocks):
+            self.release()
+
+    def release(self) -> None:
+        """For when the library no longer uses the tensors."""
+        holds, self._holds = self._holds, []
+        for hold in holds:
+            hold.release()
+
+    def await_copies(self) -> None:
+        """Another library's later work on its arrays need not follow what we queued on `stream`."""
+        for view in self._unordered:
+            view.await_stream(self.stream)
 
     @staticmethod
     def stream_of(tensors: list[Any], stream: object) -> int:
@@ -110,10 +170,14 @@ class Viewer:
             if not isinstance(name, str):
                 raise TypeError(f"a dict of tensors needs str keys, not {name!r}")
             try:
-                views[name] = self.view(tensor)
+                views[name] = self.view_named(name, tensor)
             except (TypeError, InvalidArgument) as error:
                 raise type(error)(f"{name!r}: {error}") from None
         return views
+
+    def view_named(self, name: str, tensor: Any) -> _core.View:
+        self._name = name
+        return self.view(tensor)
 
     def view(self, tensor: Any) -> _core.View:
         if known := _VIEWERS.get(type(tensor)):
@@ -141,7 +205,13 @@ class Viewer:
             array = array.astype(array.dtype.newbyteorder("="))
         code = _code_of_dtype(array.dtype)
         # A scalar of ml_dtypes would show itself as bytes.
-        return _core.view_of_buffer(array if array.ndim or self.writes else array[...], code, NUMPY)
+        view = _core.view_of_buffer(array if array.ndim or self.writes else array[...], code, NUMPY)
+        base = array.base
+        while isinstance(base, sys.modules["numpy"].ndarray):
+            base = base.base
+        if base is not None and hasattr(base, "untyped_storage"):  # From `Tensor.numpy()`.
+            self._protect(view, base, base)
+        return view
 
     def _of_torch(self, tensor: Any) -> _core.View:
         torch = sys.modules["torch"]
@@ -150,12 +220,16 @@ class Viewer:
             self._blocks
             and type(tensor) is torch.Tensor
             and tensor.is_cpu
+            and tensor.dtype in _codes_by_dtype  # DLPack gives some of the others a wrong type.
             and not (tensor.is_conj() or tensor.is_neg() or tensor.storage_offset())
         ):
             try:
-                return _core.view_of_capsule(torch.utils.dlpack.to_dlpack(tensor), TORCH)
+                view = _core.view_of_capsule(torch.utils.dlpack.to_dlpack(tensor), TORCH)
             except (BufferError, RuntimeError):
                 pass  # The long way can do more, or says why not.
+            else:
+                self._protect(view, tensor, tensor)
+                return view
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("a sparse or nested tensor cannot be transferred; send its parts")
         if tensor.is_conj() or tensor.is_neg():
@@ -176,8 +250,8 @@ class Viewer:
             raise TypeError(
                 f"this {type(tensor).__name__} has no memory of its own; pass its local tensor"
             )
-        # An alias keeps the memory even if the caller assigns to `data`.
-        return _core.view_of_address(
+        alias = tensor.detach()  # It keeps the storage even if the caller assigns to `data`.
+        view = _core.view_of_address(
             address,
             _code_of_dtype(tensor.dtype),
             tensor.shape,
@@ -185,7 +259,26 @@ class Viewer:
             gpu,
             False,
             TORCH,
-            tensor.detach(),
+            alias,
+        )
+        if gpu < 0:
+            self._protect(view, tensor, alias)
+        return view
+
+    def _protect(self, view: _core.View, tensor: Any, alias: Any) -> None:
+        """Holds a host tensor's bytes, or else has its transfers fail once they have gone."""
+        storage = tensor.untyped_storage()
+        size, hold = storage.nbytes(), None
+        if size >= (_SMALLEST_HELD if self._blocks else 1) and can_hold(tensor, storage):
+            self._holds.append(hold := Hold(storage))
+        # Held bytes are still right for a source whose tensor has moved on.
+        follows = self.writes or self._follows
+        watched = tensor if follows else alias
+        # With a weak reference, `swap_tensors` refuses to take the watched object away.
+        owners = watched, weakref.ref(watched), storage, hold
+        watches = follows or hold is None
+        view.protect(
+            owners, self._name, watched._cdata, storage._cdata, storage.data_ptr(), size, watches
         )
 
     def _follow_torch_stream(self, gpu: int, stream: Any) -> None:
@@ -215,7 +308,7 @@ class Viewer:
             capsule = tensor.__dlpack__(max_version=(1, 1), copy=False, **options)
         except TypeError:  # It is from before DLPack 1.
             capsule = tensor.__dlpack__(**options)
-        return _core.view_of_capsule(capsule, OTHER)
+        return self._of_other_library(_core.view_of_capsule(capsule, OTHER))
 
     def _of_cuda_array(self, tensor: Any) -> _core.View:
         interface = tensor.__cuda_array_interface__
@@ -228,15 +321,21 @@ class Viewer:
             self._follow(interface["stream"])
         gpu = _core.gpu_at(address) if address else -1
         strides = tuple(stride // size for stride in strides)
-        return _core.view_of_address(
+        view = _core.view_of_address(
             address, code, tuple(interface["shape"]), strides, gpu, bool(read_only), OTHER, tensor
         )
+        return self._of_other_library(view)
+
+    def _of_other_library(self, view: _core.View) -> _core.View:
+        if not self._chosen:
+            self._unordered.append(view)
+        return view
 
     def _of_buffer(self, exporter: Any) -> _core.View:
         try:
             buffer = memoryview(exporter)
         except TypeError:
-            raise TypeError(
+            raise NotATensorError(
                 f"{type(exporter).__name__} is not a tensor: it has neither DLPack, the buffer "
                 "protocol nor __cuda_array_interface__. Other values can go in meta="
             ) from None

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -49,6 +50,16 @@ def pair(master):
         ferry.Worker("b/0", master.address, timeout=60) as b,
     ):
         yield Pair(master, a.join("test"), b.join("test"))
+
+
+@pytest.fixture
+def join(master):
+    def start(name):
+        worker = stack.enter_context(ferry.Worker(name, master.address, timeout=60))
+        return stack.enter_context(worker.join("test"))
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import gc
 import itertools
 import sys
 import weakref
-from contextlib import ExitStack
 from pathlib import Path
 
 import ml_dtypes
@@ -40,14 +39,6 @@ def in_random_layout(random, values):
     view = view[slices_of([0] * values.ndim, values.shape)]
     view[...] = values
     return view, memory
-
-
-@pytest.fixture
-def join(master):
-    with ExitStack() as workers:
-        yield lambda name: workers.enter_context(
-            ferry.Worker(name, master.address, timeout=60)
-        ).join("test")
 
 
 def test_random_layouts_match_numpy_slicing(join):
@@ -148,7 +139,7 @@ def test_tied_weights_move_once_and_stay_tied(pair):
 def test_ties_on_one_side_alone_invent_no_values(pair):
     one, two, own = np.ones(2), np.full(2, 2.0), np.zeros(2)
     pair.a.publish("untied", {"wte": one, "lm_head": two})
-    with pytest.raises(ValueError, match="published as two"):
+    with pytest.raises(ValueError, match="their sources differ"):
         pair.b.fetch("untied", out={"wte": own, "lm_head": own})
     half = ferry.Shard(one, (0,), (4,))
     pair.a.publish("partly", {"a": [half, ferry.Shard(two, (2,), (4,))], "b": half})
@@ -166,7 +157,7 @@ def test_reader_that_casts_everything_does_not_keep_a_version_visible(pair):
 def test_dropped_publication_keeps_its_tensors_until_the_session_is_left(pair):
     tensor = np.arange(5)
     alive = weakref.ref(tensor)
-    pair.a.publish("policy", {"w": tensor})
+    pair.a.publish("policy", {"w": tensor}, copy=False)
     del tensor
     gc.collect()
     assert pair.b.fetch("policy")["w"].tolist() == [0, 1, 2, 3, 4]
@@ -190,7 +181,7 @@ def test_fetch_can_be_awaited_before_its_version_exists(pair):
     ("tensors", "error", "words"),
     [
         ([np.ones(1)], TypeError, "must be a dict"),
-        ({"w": None}, TypeError, "'w': NoneType is not a tensor"),
+        ({"w": "text"}, TypeError, "'w': str is not a tensor"),
         ({"w": ferry.Shard(np.ones(2), (0.5,), (4,))}, TypeError, "'w': each of offset"),
         ({"w": ferry.Shard(np.ones(2), (3,), (4,))}, ValueError, "does not lie within"),
         ({"w": ferry.Shard(np.ones(2), (0, 0), (4,))}, ValueError, "its offset 2"),
@@ -254,6 +245,13 @@ def test_dtensors_know_their_place(master, pair, programs):
         """,
         master.address,
     )
+
+
+def test_example_trains_through_a_restart(programs):
+    example = programs.launch(sys.executable, EXAMPLES / "training_loop.py")
+    output = programs.finish(example, quiet=False)  # The master warns of the death.
+    assert "the trainer was killed" in output
+    assert output.endswith("the rollout saw 2 runs, and ended with the trainer's last weights\n")
 
 
 def test_example_reshards_a_generated_model(programs):

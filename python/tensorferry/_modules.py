@@ -1,0 +1,51 @@
+"""A `torch.nn.Module` as the tensors to send or to fill."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ._dtensor import is_dtensor
+from ._errors import InvalidArgument
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def tensors_of(value: Any) -> Any:
+    """A module's state dict, and anything else as it is."""
+    return value.state_dict() if is_module(value) else value
+
+
+def destination_of(out: Any) -> tuple[Any, Callable[[], None] | None]:
+    """What to fill for `out`, and what to call then if that is not the module's own memory."""
+    if not is_module(out):
+        return out, None
+    state = out.state_dict()
+    own = {_storage_of(each) for each in itertools.chain(out.parameters(), out.buffers())}
+    tensor = sys.modules["torch"].Tensor
+    copies = [
+        name
+        for name, value in state.items()
+        if hasattr(value, "shape") and not (isinstance(value, tensor) and _storage_of(value) in own)
+    ]
+
+    def load() -> None:
+        try:
+            out.load_state_dict(state)
+        except RuntimeError as error:
+            raise InvalidArgument(
+                f"the model's state dict has copies, such as {copies[0]!r}, and the model cannot "
+                f"load them back, so it is only partly updated: {error}"
+            ) from error
+
+    return state, load if copies else None
+
+
+def _storage_of(tensor: Any) -> int:
+    local = tensor.detach().to_local() if is_dtensor(tensor) else tensor
+    return (
+        int(local.untyped_storage()._cdata) if local.layout == sys.modules["torch"].strided else 0
+    )
