@@ -14,7 +14,7 @@ install(DIRECTORY deploy examples DESTINATION ${CMAKE_INSTALL_DATADIR}/tensorfer
         USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE PATTERN CMakeLists.txt EXCLUDE)
 install(DIRECTORY deploy/systemd/ DESTINATION lib/systemd/system FILES_MATCHING PATTERN *.service)
 install(DIRECTORY docs TYPE DOC)
-install(FILES LICENSE README.md TYPE DOC)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensorferry)
 install(EXPORT tensorferry NAMESPACE tensorferry:: FILE targets.cmake DESTINATION ${package_dir})

@@ -71,5 +71,5 @@ def spans(text):
 
 
 def all_pages():
-    paths = ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))
+    paths = *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))
     return [Page(path) for path in paths]

@@ -95,8 +95,14 @@ def sessions(*names, **options):
     return joined
 
 
-def model(**tensors):
-    return types.SimpleNamespace(state_dict=lambda: tensors)
+def model(**arrays):
+    """A module whose buffers are those arrays' memory."""
+    import torch
+
+    module = torch.nn.Module()
+    for name, array in arrays.items():
+        module.register_buffer(name, torch.from_numpy(array))
+    return module
 
 
 # Commands.

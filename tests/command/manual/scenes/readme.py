@@ -26,9 +26,10 @@ stage.command(
 ).finish()
 
 Path("rank.py").write_text(f"""
-import os, types, numpy
+import os, numpy, torch
 weights = numpy.arange(4) * (os.environ["RANK"] == "0")
-model = types.SimpleNamespace(state_dict=lambda: {{"w": weights}})
+model = torch.nn.Module()
+model.register_buffer("w", torch.from_numpy(weights))
 {stage.block("from_env").text}
 print(weights)
 """)
@@ -43,7 +44,7 @@ assert filecmp.cmp("model.safetensors", "copy.safetensors", shallow=False)
 
 session, other = stage.sessions("prefill/0", "trainer/1")
 other.publish("policy", {"w": ferry.Shard(rows[256:], (256, 0), (512, 2))}, version=7, publishers=2)
-trainer = stage.model(w=ferry.Shard(rows[:256], (0, 0), (512, 2)))
+trainer = {"w": ferry.Shard(rows[:256], (0, 0), (512, 2))}
 copy, layers = np.zeros_like(rows), [np.arange(200).reshape(2, 100)]
 stage.python(
     "publish", session=session, trainer=trainer, rollout=stage.model(w=copy), layers=layers

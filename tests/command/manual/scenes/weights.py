@@ -1,22 +1,24 @@
 import numpy as np
+import torch
 from manual import stage
-
-import tensorferry as ferry
 
 stage.master()
 trainers = stage.sessions("trainer/0", "trainer/1")
 readers = stage.sessions("rollout/0", "rollout/1", "rollout/2")
 whole = np.arange(32.0).reshape(8, 4)
-halves = [ferry.Shard(whole[first : first + 4], (first, 0), (8, 4)) for first in (0, 4)]
-publishing = [
-    stage.meanwhile(stage.python, "session.publish", session=session, model=stage.model(w=half))
-    for session, half in zip(trainers, halves, strict=True)
-]
+
+
+def train(model):
+    model.w += 1
+
+
+for session in trainers:
+    model = stage.model(w=whole.copy())
+    stage.python("session.publish", session=session, model=model, train=train, torch=torch)
 for session in readers:
-    copy = np.zeros_like(whole)
-    assert stage.python("wait_version", session=session, model=stage.model(w=copy)).version == 7
-    assert np.array_equal(copy, whole)
-assert all(each.result().published.retired for each in publishing)
+    model = stage.model(w=np.zeros_like(whole)).bfloat16()
+    assert stage.python("wait_version", session=session, model=model).fetched.version == 7
+    assert model.w.tolist() == (whole + 7).tolist()
 
 trainers[0].publish("attention", {"q": whole, "k": whole + 100, "v": whole + 200})
 qkv = np.zeros((12, 4))
