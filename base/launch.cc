@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -34,7 +35,7 @@ constexpr std::array<Launcher, 5> kLaunchers = {{
      "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {kPmiRank, "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"},
     {kSlurmRank, "SLURM_LOCALID", "SLURM_NTASKS", ""},
-    {kPodIndex, "LOCAL_RANK", "WORLD_SIZE", ""},
+    {kPodIndex, "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
 }};
 
 // Slurm's `gpu[03-05,9]-ib,login` starts with gpu03-ib.
@@ -56,7 +57,12 @@ std::string AsOthersReach(const std::string& host) {
   const absl::StatusOr<HostPort> resolved = Resolve({host, 0});
   if (!resolved.ok() || !IsLoopback(resolved->host)) return host;
   const absl::StatusOr<NetworkInterface> default_route = RouteTo("192.0.2.1");
-  return default_route.ok() ? default_route->address : host;
+  if (default_route.ok()) return default_route->address;
+  for (const NetworkInterface& interface : ListInterfaces()) {  // A closed network has none.
+    const std::string& address = interface.address;
+    if (!IsLoopback(address) && !absl::StartsWith(address, "fe80")) return address;
+  }
+  return host;
 }
 
 }  // namespace
@@ -96,6 +102,7 @@ absl::StatusOr<std::optional<Launch>> Launch::Read(Environment variables) {
     launch.rank_ = *rank;
     launch.local_rank_ = local_rank.value_or(0);
     launch.on_one_host_ = launch.world_size_ == local_size.value_or(1);
+    launch.on_several_hosts_ = local_size && launch.world_size_ > *local_size;
     if (launch.rank_variable_ == kSlurmRank) FERRY_RETURN_IF_ERROR(launch.ReadSlurmStep());
     return launch;
   }
@@ -105,6 +112,7 @@ absl::StatusOr<std::optional<Launch>> Launch::Read(Environment variables) {
 absl::Status Launch::ReadSlurmStep() {
   const std::string nodes = Text("SLURM_STEP_NUM_NODES");
   on_one_host_ = (nodes.empty() ? Text("SLURM_NNODES") : nodes) == "1";
+  on_several_hosts_ = !nodes.empty() && !on_one_host_;
   FERRY_ASSIGN_OR_RETURN(const std::optional<int> tasks, Number("SLURM_STEP_NUM_TASKS"));
   // A batch script is told how many tasks its job has, but is no step and runs alone.
   const bool is_script = !Text("SLURM_JOB_ID").empty() && Text("SLURM_STEP_NODELIST").empty();
@@ -141,12 +149,30 @@ absl::StatusOr<HostPort> Launch::FirstRank(const std::string& own_host) const {
   return HostPort{std::move(host), port > 0 ? *port : kDefaultMasterPort + (taken ? 1 : 0)};
 }
 
+// Some launchers give MASTER_ADDR=localhost to rank 0, and its real name to the others.
+bool Launch::MustOpenToOtherHosts(bool guarded) const {
+  if (on_several_hosts_) return true;
+  if (on_one_host_ || world_size_.value_or(1) == 1) return false;
+  // Kubeflow is one of them, and does not say how many ranks a pod has.
+  if (guarded && !Text("KUBERNETES_SERVICE_HOST").empty()) return true;
+  if (rank_ == 0) {
+    Log(LogLevel::kWarning,
+        "MASTER_ADDR is a loopback address, so ranks on other hosts cannot reach the master; set "
+        "it to this host's address, or if all ranks are here, set LOCAL_WORLD_SIZE to their "
+        "number");
+  }
+  return false;
+}
+
 absl::StatusOr<Launch::OwnMaster> Launch::PlaceMaster(const Credentials& credentials,
                                                       bool insecure) const {
   FERRY_ASSIGN_OR_RETURN(HostPort first, FirstRank());
-  if (first.host == kLoopback) return OwnMaster{first.ToString(), first.ToString()};
-  if (!insecure && credentials.token.empty() && credentials.token_file.empty() &&
-      !credentials.tls.mutual) {
+  const bool guarded = insecure || !credentials.token.empty() || !credentials.token_file.empty() ||
+                       credentials.tls.mutual;
+  if (first.host == kLoopback && !MustOpenToOtherHosts(guarded)) {
+    return OwnMaster{first.ToString(), first.ToString()};
+  }
+  if (!guarded) {
     return Invalid(
         "the ranks are on several hosts; give them one TENSORFERRY_TOKEN, or if their network is "
         "trusted, set TENSORFERRY_INSECURE=1 (the same as --insecure or insecure=True)");

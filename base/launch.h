@@ -39,6 +39,8 @@ class Launch {
   std::string Text(const std::string& name) const;
   absl::StatusOr<std::optional<int>> Number(const std::string& name) const;
   absl::Status ReadSlurmStep();
+  // For a launch whose first host has a loopback name.
+  bool MustOpenToOtherHosts(bool guarded) const;
   absl::StatusOr<std::string> FirstHost(const std::string& own_host) const;
 
   Environment variables_;
@@ -47,6 +49,7 @@ class Launch {
   int local_rank_ = 0;
   std::optional<int> world_size_;
   bool on_one_host_ = false;
+  bool on_several_hosts_ = false;  // Neither is set if the launcher does not say.
 };
 
 }  // namespace tensorferry

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_split.h"
 
+#include "tests/support/log_capture.h"
 #include "tests/support/matchers.h"
 
 namespace tensorferry {
@@ -50,6 +51,22 @@ TEST(Launch, OpensItsMasterToOtherHostsOnlyWithAGuard) {
   const Launch::OwnMaster master = Must(launch.PlaceMaster({.token = "t"}, /*insecure=*/false));
   EXPECT_EQ(master.address, "10.1.2.3:7420");
   EXPECT_EQ(master.listen, "0.0.0.0:7420");
+}
+
+TEST(Launch, LocalhostIsOpenedOnlyIfTheRanksSpanHosts) {
+  const std::string first = "RANK=0 WORLD_SIZE=4 MASTER_ADDR=localhost";
+  const auto listen = [](const std::string& assignments) {
+    return Must(Launched(assignments).PlaceMaster({.token = "t"}, /*insecure=*/false)).listen;
+  };
+  EXPECT_THAT(listen(first + " LOCAL_WORLD_SIZE=2"), testing::AnyOf("0.0.0.0:7420", "[::]:7420"));
+  EXPECT_THAT(Launched(first + " LOCAL_WORLD_SIZE=2").PlaceMaster({}, /*insecure=*/false),
+              Fails(kInvalidArgument, "several hosts"));
+
+  LogCapture log;
+  EXPECT_EQ(listen(first + " LOCAL_WORLD_SIZE=4"), "127.0.0.1:7420");
+  EXPECT_EQ(log.text(), "");
+  EXPECT_EQ(listen(first), "127.0.0.1:7420");
+  EXPECT_THAT(log.text(), testing::HasSubstr("ranks on other hosts cannot reach the master"));
 }
 
 }  // namespace
