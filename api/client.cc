@@ -8,7 +8,9 @@
 #include "api/client_impl.h"
 #include "api/graph_impl.h"
 #include "base/device_name.h"
+#include "base/resources.h"
 #include "base/status.h"
+#include "control/grpc_start.h"
 #include "control/session_config.h"
 #include "graph/literal.h"
 #include "graph/nodes.h"
@@ -72,9 +74,13 @@ absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
 
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const HostPort master, MasterClient::ParseAddress(options.master));
-  FERRY_ASSIGN_OR_RETURN(const Trust trust,
-                         Trust::Load(options.credentials, Trust::Role::kCallsOnly));
-  return Client(std::make_unique<Impl>(master, trust, options.timeout));
+  FERRY_ASSIGN_OR_RETURN(const Trust trust, Trust::Load(options.credentials,
+                                                        Trust::Role::kCallsOnly));
+  FERRY_RETURN_IF_ERROR(StartGrpc());
+  std::unique_ptr<Impl> impl;
+  FERRY_RETURN_IF_ERROR(
+      CatchExhaustion([&] { impl = std::make_unique<Impl>(master, trust, options.timeout); }));
+  return Client(std::move(impl));
 }
 
 Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

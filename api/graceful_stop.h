@@ -29,7 +29,11 @@ class GracefulStop {
         stopped_(std::move(stopped)),
         steps_(std::move(steps)) {}
 
+  // The thread starts with the worker, so that a process that has run out of threads can stop.
+  absl::Status Start();
   void Begin();
+  // Stops the worker without waiting or draining.
+  void StopNow();
   // Ends the wait for the coordinator. After a failure nothing is drained either.
   void Dismiss(const absl::Status& failure);
   absl::Status failure() const;
@@ -44,7 +48,9 @@ class GracefulStop {
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
+  bool begun_ = false;
   bool dismissed_ = false;
+  bool drains_ = true;
   absl::Status failure_;
   std::jthread thread_;
 };

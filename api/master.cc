@@ -1,7 +1,9 @@
 #include "tensorferry/master.h"
 
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "control/grpc_start.h"
 #include "control/master_server.h"
 #include "graph/rules.h"
 #include "jobs/dispatcher.h"
@@ -12,6 +14,7 @@ namespace tensorferry {
 namespace {
 
 constexpr int kDefaultMetricsPort = 7421;
+constexpr int kThreadsToStart = 3;
 
 absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
   if (options.heartbeat_interval < absl::Milliseconds(1) ||
@@ -58,6 +61,9 @@ class Master::Impl {
 
 absl::StatusOr<Master> Master::Start(const MasterOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const MasterSettings settings, SettingsFrom(options));
+  absl::Status room = StartGrpc();
+  if (room.ok()) room = CheckRoomForThreads(kThreadsToStart);
+  FERRY_RETURN_IF_ERROR(WithContext("cannot start a master", room));
   auto impl = std::make_unique<Impl>(settings);
   FERRY_RETURN_IF_ERROR(impl->server->Start());
   impl->address = impl->server->address().ToString();

@@ -6,9 +6,9 @@
 #include <functional>
 #include <list>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
+#include "base/resources.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -20,17 +20,15 @@ class TaskThreads {
     const std::lock_guard lock(mutex_);
     entries_.remove_if([](const Entry& entry) { return entry.ended.load(); });
     Entry& entry = entries_.emplace_back();
-    try {
+    absl::Status status = CatchExhaustion([&] {
       entry.thread = std::jthread([&entry, name, task = std::move(task)]() mutable {
         pthread_setname_np(pthread_self(), name);
         std::exchange(task, nullptr)();
         entry.ended = true;
       });
-    } catch (const std::system_error& error) {
-      entries_.pop_back();
-      return Error(absl::StatusCode::kResourceExhausted, "cannot start a thread: ", error.what());
-    }
-    return absl::OkStatus();
+    });
+    if (!status.ok()) entries_.pop_back();
+    return status;
   }
 
   // The tasks must have been told to end.

@@ -6,6 +6,7 @@
 
 #include "api/session_impl.h"
 #include "api/worker_runtime.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/locator.h"
@@ -14,7 +15,7 @@ namespace tensorferry {
 namespace {
 
 // Such a thread may be the last to hold its worker, and UCX must not be unloaded under it.
-void StopOnAnotherThread(std::shared_ptr<WorkerRuntime> runtime) {
+void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
   static std::atomic<int> stopping = 0;
   static const ForkGuard guard;
   [[maybe_unused]] static const int awaited_at_exit = std::atexit([] {
@@ -23,17 +24,26 @@ void StopOnAnotherThread(std::shared_ptr<WorkerRuntime> runtime) {
     }
   });
   ++stopping;
-  std::thread([runtime = std::move(runtime)]() mutable {
-    runtime->Stop();
-    runtime = nullptr;
-    --stopping;
-  }).detach();
+  const absl::Status started = CatchExhaustion([&] {
+    std::thread([held = runtime]() mutable {
+      held->Stop();
+      held = nullptr;
+      --stopping;
+    }).detach();
+  });
+  if (started.ok()) return;
+  --stopping;
+  // The worker's own thread can stop it but not destroy it, so the stopped worker is kept.
+  runtime->StopSoon();
+  std::ignore = new (std::nothrow) std::shared_ptr<WorkerRuntime>(runtime);
 }
 
 }  // namespace
 
 absl::StatusOr<Worker> Worker::Start(const WorkerOptions& options) {
-  absl::StatusOr<std::shared_ptr<WorkerRuntime>> runtime = WorkerRuntime::Start(options);
+  absl::StatusOr<std::shared_ptr<WorkerRuntime>> runtime;
+  const absl::Status had_room = CatchExhaustion([&] { runtime = WorkerRuntime::Start(options); });
+  if (!had_room.ok()) runtime = had_room;
   if (runtime.ok()) return Worker(*std::move(runtime));
   return WithContext(absl::StrCat("cannot start the worker ", Quoted(options.name)),
                      runtime.status());

@@ -2,8 +2,10 @@
 
 #include "api/worker_report.h"
 #include "base/log.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "control/grpc_start.h"
 #include "devices/worker_devices.h"
 #include "graph/graph_service.h"
 
@@ -14,6 +16,10 @@ constexpr auto kOnControlThread = ProgressEngine::Callbacks::kLeaveToOthers;
 constexpr size_t kLargestEagerLimit = 16 << 20;
 constexpr size_t kSmallestBudget = 4 << 10;
 constexpr Nanos kWaitForKernels = std::chrono::seconds(5);
+// With fewer, looking for routes and transports would fail for reasons that mislead.
+constexpr int kDescriptorsToStart = 24;
+// Those that every worker has, and UCX's.
+constexpr int kThreadsToStart = 6;
 
 absl::Status CheckLimits(const WorkerOptions& options) {
   if (options.eager_limit > kLargestEagerLimit) {
@@ -44,6 +50,9 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   const Patience patience{After(options.timeout), options.cancel};
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
+  FERRY_RETURN_IF_ERROR(StartGrpc());
+  FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptorsToStart));
+  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(kThreadsToStart));
   FERRY_ASSIGN_OR_RETURN(auto ops, OpRegistry::Load(options.ops, options.plugins));
   FERRY_ASSIGN_OR_RETURN(const Trust trust,
                          Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
@@ -60,7 +69,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
-  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, patience));
+  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, trust, patience));
   return runtime;
 }
 
@@ -93,9 +102,10 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
 }
 
 absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
-                                  const Patience& patience) {
+                                  const Trust& trust, const Patience& patience) {
   FERRY_ASSIGN_OR_RETURN(DataDirs data_dirs, DataDirs::From(options.data_dirs));
   const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
+  FERRY_RETURN_IF_ERROR(graceful_stop_.Start());
   FERRY_RETURN_IF_ERROR(server_.Start({std::bind_front(&LinkManager::Accept, &links_),
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
@@ -122,10 +132,10 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
   }
   const std::lock_guard lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
   if (options.run_tasks.value_or(ops_->HasSourcesOrSinks())) {
-    task_runner_.emplace(*this, ops_, std::move(data_dirs));
+    task_runner_.emplace(*this, ops_, std::move(data_dirs), trust.admits_anyone());
   }
   FERRY_RETURN_IF_ERROR(registration_->Start(patience));
-  if (task_runner_) task_runner_->Start();
+  if (task_runner_) FERRY_RETURN_IF_ERROR(task_runner_->Start());
   server_.set_serving(true);
   return absl::OkStatus();
 }

@@ -86,6 +86,8 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
   void Shutdown();
   absl::Status failure() const { return graceful_stop_.failure(); }
   void Stop();
+  // Has a thread of the worker call Stop.
+  void StopSoon() { graceful_stop_.StopNow(); }
   bool AwaitStop(absl::Duration timeout) const { return server_.AwaitStop(timeout); }
 
  private:
@@ -93,7 +95,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
 
   static absl::Status Stopped() { return absl::CancelledError("this worker has stopped"); }
   absl::Status Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
-                     const Patience& patience);
+                     const Trust& trust, const Patience& patience);
   void Drain(const Patience& patience);
   absl::StatusOr<Hold> Enter(const std::string& session, const v1::SessionConfig& config,
                              const Patience& patience);

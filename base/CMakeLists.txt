@@ -2,6 +2,7 @@ ferry_folder(base
   available_memory.cc
   box.cc
   checksum.cc
+  child_sockets.cc
   clock.cc
   credentials.cc
   device_name.cc
@@ -14,6 +15,8 @@ ferry_folder(base
   network.cc
   overlap.cc
   port_range.cc
+  resources.cc
+  socket_address.cc
   status.cc
   strided.cc
   system.cc

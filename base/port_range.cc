@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 
+#include "base/child_sockets.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -22,6 +23,7 @@ absl::StatusOr<FileDescriptor> TryToLock(int port) {
   name.sun_family = AF_UNIX;
   absl::StrCat("tensorferry-port-", port).copy(&name.sun_path[1], sizeof(name.sun_path) - 1);
   if (lock.valid() && bind(lock.get(), reinterpret_cast<sockaddr*>(&name), sizeof(name)) == 0) {
+    CloseInChildren(lock.get());
     return lock;
   }
   return ErrnoError(absl::StrCat("cannot claim the port ", port));

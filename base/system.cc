@@ -1,17 +1,28 @@
 #include "base/system.h"
 
 #include <pthread.h>
+#include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <fstream>
-#include <random>
+#include <system_error>
 
 namespace tensorferry {
 namespace {
 
 // Changes only in a child that has just been forked, which has one thread.
 unsigned fork_generation = 0;
+
+// getrandom needs no descriptor, and fails only on a kernel older than 3.17.
+void FillRandomly(void* bytes, size_t size) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t count = getrandom(static_cast<char*>(bytes) + done, size - done, 0);
+    if (count < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category());
+    if (count > 0) done += count;
+  }
+}
 
 }  // namespace
 
@@ -33,14 +44,14 @@ absl::Status ForkGuard::Check() const {
 }
 
 uint64_t RandomId() {
-  std::random_device source("/dev/urandom");
-  return std::uniform_int_distribution<uint64_t>(1)(source);
+  uint64_t id = 0;
+  while (id == 0) FillRandomly(&id, sizeof(id));
+  return id;
 }
 
 std::string RandomBytes(size_t count) {
-  std::random_device source("/dev/urandom");
   std::string bytes(count, '\0');
-  for (char& byte : bytes) byte = static_cast<char>(source());
+  FillRandomly(bytes.data(), count);
   return bytes;
 }
 

@@ -1,10 +1,13 @@
 ferry_folder(control
+  acceptor.cc
   barriers.cc
+  connect_hook.cc
   directory.cc
   directory_client.cc
   dismissals.cc
   editions.cc
   graph_desk.cc
+  grpc_start.cc
   http_server.cc
   journal.cc
   lease_keeper.cc
@@ -26,6 +29,7 @@ ferry_folder(control
   session_config.cc
   session_record.cc
   session_table.cc
+  socket_owners.cc
   standard_services.cc
   step_counts.cc
   tls.cc

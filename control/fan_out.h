@@ -13,15 +13,17 @@ struct TimedAnswer {
   Instant answered_at;
 };
 
-// Makes `count` calls at once. start(i, context, queue) begins each, and returns its reader.
+// Makes a call on each channel at once. start(i, context, queue) begins each, and returns its
+// reader.
 template <typename Response, typename Start>
-std::vector<TimedAnswer<Response>> FanOut(size_t count, const Trust& trust, Instant deadline,
-                                          Start start) {
+std::vector<TimedAnswer<Response>> FanOut(const std::vector<RpcChannel>& channels,
+                                          const Trust& trust, Instant deadline, Start start) {
   struct Call {
     grpc::ClientContext context;
     Response response;
     grpc::Status status;
   };
+  const size_t count = channels.size();
   grpc::CompletionQueue queue;
   std::vector<Call> calls(count);
   std::vector<TimedAnswer<Response>> answers(count);
@@ -41,7 +43,7 @@ std::vector<TimedAnswer<Response>> FanOut(size_t count, const Trust& trust, Inst
     if (call.status.ok()) {
       answer.response = std::move(call.response);
     } else {
-      answer.response = FromGrpc(call.status);
+      answer.response = channels[&call - calls.data()].Explain(call.status);
     }
   }
   return answers;

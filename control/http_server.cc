@@ -1,22 +1,31 @@
 #include "control/http_server.h"
 
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
 #include <event2/listener.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include <csignal>
+#include <list>
 #include <thread>
 
+#include "base/child_sockets.h"
+#include "base/resources.h"
 #include "base/status.h"
+#include "control/acceptor.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr int kLargestRequest = 16 << 10;
 constexpr int kIdleSeconds = 10;
+constexpr timeval kPauseWhenFull = {0, 1000};
+// libevent ends the process if it cannot open its own.
+constexpr int kDescriptorsToStart = 8;
 
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
@@ -33,7 +42,7 @@ class EventServer : public HttpServer {
   }
 
   // Whether it could.
-  bool Start() {
+  bool Prepare() {
     if (base_ == nullptr || !stop_.valid()) return false;
     const auto end_loop = [](int, int16_t, void* base) {
       event_base_loopbreak(static_cast<event_base*>(base));
@@ -42,11 +51,17 @@ class EventServer : public HttpServer {
     http_.reset(evhttp_new(base_.get()));
     if (on_stop_ == nullptr || http_ == nullptr || event_add(on_stop_.get(), nullptr) != 0)
       return false;
-    evconnlistener* listener =
+    const auto resume = [](int, int16_t, void* self) {
+      evconnlistener_enable(static_cast<EventServer*>(self)->listener_);
+    };
+    on_resume_.reset(evtimer_new(base_.get(), resume, this));
+    if (on_resume_ == nullptr) return false;
+    listener_ =
         evconnlistener_new(base_.get(), nullptr, nullptr, LEV_OPT_CLOSE_ON_EXEC, 0, socket_.get());
-    if (listener == nullptr || evhttp_bind_listener(http_.get(), listener) == nullptr) return false;
+    if (listener_ == nullptr || evhttp_bind_listener(http_.get(), listener_) == nullptr)
+      return false;
     // Out of descriptors, it would spin and fill the log.
-    evconnlistener_set_error_cb(listener, [](evconnlistener*, void*) {
+    evconnlistener_set_error_cb(listener_, [](evconnlistener*, void*) {
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     });
     evhttp_set_allowed_methods(http_.get(), EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
@@ -57,8 +72,15 @@ class EventServer : public HttpServer {
       static_cast<const EventServer*>(self)->Answer(request);
     };
     evhttp_set_gencb(http_.get(), answer, this);
-    thread_ = std::thread([this] { Run(); });
+    const auto connect = [](event_base*, void* self) {
+      return static_cast<EventServer*>(self)->AddConnection();
+    };
+    evhttp_set_bevcb(http_.get(), connect, this);
     return true;
+  }
+
+  absl::Status Start() {
+    return CatchExhaustion([this] { thread_ = std::thread([this] { Run(); }); });
   }
 
   int port() const override { return BoundPort(socket_); }
@@ -72,6 +94,27 @@ class EventServer : public HttpServer {
     sigaddset(&broken_pipe, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
     event_base_dispatch(base_.get());
+  }
+
+  // The oldest connection gives way, so that idle ones cannot take the process's descriptors.
+  bufferevent* AddConnection() {
+    connections_.remove_if([](const Owned<bufferevent>& connection) {
+      bufferevent_event_cb on_event = nullptr;
+      bufferevent_getcb(connection.get(), nullptr, nullptr, &on_event, nullptr);
+      return on_event == nullptr;  // libevent has closed it.
+    });
+    if (connections_.size() >= MaxUnadmittedConnections()) {
+      shutdown(bufferevent_getfd(connections_.front().get()), SHUT_RDWR);
+      connections_.pop_front();
+      // Or libevent would accept all that wait before it closed that one.
+      evconnlistener_disable(listener_);
+      evtimer_add(on_resume_.get(), &kPauseWhenFull);
+    }
+    bufferevent* connection = bufferevent_socket_new(base_.get(), -1, 0);
+    if (connection == nullptr) return nullptr;
+    bufferevent_incref(connection);
+    connections_.emplace_back(connection, [](bufferevent* held) { bufferevent_decref(held); });
+    return connection;
   }
 
   Page Find(const char* path) const {
@@ -99,7 +142,10 @@ class EventServer : public HttpServer {
   const FileDescriptor stop_{eventfd(0, EFD_CLOEXEC)};
   const Owned<event_base> base_{event_base_new(), event_base_free};
   Owned<event> on_stop_{nullptr, event_free};
+  Owned<event> on_resume_{nullptr, event_free};
+  std::list<Owned<bufferevent>> connections_;  // Oldest first.
   Owned<evhttp> http_{nullptr, evhttp_free};
+  evconnlistener* listener_ = nullptr;  // http_ owns it.
   std::thread thread_;
 };
 
@@ -107,10 +153,13 @@ class EventServer : public HttpServer {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const HostPort& address,
                                                               Pages pages) {
+  FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptorsToStart));
   FERRY_ASSIGN_OR_RETURN(FileDescriptor socket, Listen(address));
+  CloseInChildren(socket.get());
   auto server = std::make_unique<EventServer>(std::move(socket), std::move(pages));
-  if (server->Start()) return server;
-  return ErrnoError("cannot serve HTTP on " + address.ToString());
+  if (!server->Prepare()) return ErrnoError("cannot serve HTTP on " + address.ToString());
+  FERRY_RETURN_IF_ERROR(server->Start());
+  return server;
 }
 
 }  // namespace tensorferry

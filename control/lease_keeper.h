@@ -14,6 +14,7 @@ namespace tensorferry {
 // A client's heartbeat: renews the sessions that it holds until they end. Any thread may call it.
 class LeaseKeeper {
  public:
+  // It starts a thread: see CatchExhaustion.
   explicit LeaseKeeper(MasterClient& master)
       : master_(master), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 

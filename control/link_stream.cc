@@ -11,7 +11,8 @@ class DialledStream : public LinkStream {
  public:
   DialledStream(RpcServer& server, const std::string& address)
       : LinkStream(server),
-        stub_(v1::WorkerService::NewStub(OpenChannel(address, server.trust()))),
+        channel_(OpenChannel(address, server.trust())),
+        stub_(v1::WorkerService::NewStub(channel_.channel)),
         stream_(stub_->PrepareAsyncLink(&context_, server.queue())) {
     server.trust().Sign(context_);
   }
@@ -28,9 +29,10 @@ class DialledStream : public LinkStream {
   }
   absl::Status outcome() const override {
     if (CameFromServer(status_)) return FromGrpc(status_);
-    return status_.ok() ? Closed() : absl::UnavailableError(FromGrpc(status_).message());
+    return status_.ok() ? Closed() : absl::UnavailableError(channel_.Explain(status_).message());
   }
 
+  const RpcChannel channel_;
   const std::unique_ptr<v1::WorkerService::Stub> stub_;
   grpc::ClientContext context_;
   const std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal>> stream_;
@@ -68,7 +70,7 @@ void LinkStream::Listen(RpcServer& server, v1::WorkerService::AsyncService& serv
                       server.Then([&server, &service, accept, next](bool ok) {
                         if (!ok) return;
                         Listen(server, service, accept);
-                        const absl::Status status = server.trust().Admit(next->context);
+                        const absl::Status status = server.Admit(next->context);
                         if (status.ok()) return accept(next);
                         next->stream.Finish(ToGrpc(status), server.Then([next](bool) {}));
                       }));

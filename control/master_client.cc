@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "control/fan_out.h"
 #include "control/rpc.h"
+#include "control/socket_owners.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"
 
@@ -22,7 +23,7 @@ class MasterClient::Impl {
         master_(master),
         trust_(std::move(trust)),
         channel_(OpenChannel(address, trust_, KeepAlive::kYes)),
-        stub_(channel_) {}
+        stub_(channel_.channel) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -57,9 +58,9 @@ class MasterClient::Impl {
   // An error if there is to be none.
   absl::Status PrepareRetry(const grpc::Status& failure, const Patience& patience, bool waits,
                             Attempts& attempts) {
-    absl::Status status = FromGrpc(failure);
+    absl::Status status = channel_.Explain(failure);
     if (absl::IsUnauthenticated(status)) return Refusal(status);
-    if (CameFromServer(failure)) return status;
+    if (CameFromServer(failure) || status == OwnersUnknown()) return status;
     if (absl::IsUnimplemented(status)) {
       return Error(absl::StatusCode::kFailedPrecondition, "the server at ", address,
                    " is not a Tensorferry master, or is of an older release");
@@ -76,8 +77,8 @@ class MasterClient::Impl {
       }
       if (patience.Pause(attempts.backoff.Next())) {
         // Without a waiting call, nothing else would drive the next attempt to connect.
-        channel_->WaitForConnected(std::chrono::system_clock::now() +
-                                   std::chrono::milliseconds(20));
+        channel_.channel->WaitForConnected(std::chrono::system_clock::now() +
+                                           std::chrono::milliseconds(20));
         return absl::OkStatus();
       }
     }
@@ -96,7 +97,7 @@ class MasterClient::Impl {
 
   const HostPort master_;
   const Trust trust_;
-  const std::shared_ptr<grpc::Channel> channel_;
+  const RpcChannel channel_;
   Stub stub_;
   std::atomic<bool> has_answered_ = false;
 };
@@ -131,13 +132,16 @@ Patience UntilMasterExplains(const Patience& patience) {
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
     const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {
+  std::vector<RpcChannel> channels;
+  channels.reserve(addresses.size());
+  for (const std::string& address : addresses) channels.push_back(OpenChannel(address, trust));
   std::vector<std::unique_ptr<v1::WorkerService::Stub>> stubs(addresses.size());
   const auto ask = [&](size_t i, grpc::ClientContext* context, grpc::CompletionQueue* queue) {
-    stubs[i] = v1::WorkerService::NewStub(OpenChannel(addresses[i], trust));
+    stubs[i] = v1::WorkerService::NewStub(channels[i].channel);
     return stubs[i]->AsyncDescribeWorker(context, {}, queue);
   };
   std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
-  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(stubs.size(), trust, deadline, ask)) {
+  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(channels, trust, deadline, ask)) {
     results.push_back(std::move(answer.response));
   }
   return results;

@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 
 #include "base/log.h"
+#include "base/resources.h"
 #include "control/barriers.h"
 #include "control/directory.h"
 #include "control/dismissals.h"
@@ -65,7 +66,7 @@ class MasterServer::Impl {
       ServeShutdowns();
       monitoring_.Serve();
       monitoring_.set_serving(true);
-      ticker_ = std::jthread([this] { RunClock(); });
+      return CatchExhaustion([this] { ticker_ = std::jthread([this] { RunClock(); }); });
     });
   }
 
@@ -271,12 +272,25 @@ class MasterServer::Impl {
     Serve(&Service::RequestListOps, std::bind_front(&GraphDesk::ListOps, &graphs_));
   }
 
+  // Workers guard their files by it.
+  template <typename Response>
+  Reply<Response> WithOpenness(const Reply<Response>& reply) const {
+    if constexpr (std::is_same_v<Response, v1::PullTasksResponse>) {
+      return [reply, open = settings_.trust.admits_anyone()](absl::StatusOr<Response> response) {
+        if (response.ok()) response->set_master_admits_anyone(open);
+        reply(std::move(response));
+      };
+    } else {
+      return reply;
+    }
+  }
+
   void ServeJobs() {
     const auto handler = [this](const auto& request, const CallTimes& times, const auto& reply) {
       if constexpr (requires { jobs_->Answer(request); }) {
         reply(jobs_->Answer(request));
       } else {
-        jobs_->Serve(request, times, reply);
+        jobs_->Serve(request, times, WithOpenness(reply));
       }
       if (jobs_->has_news()) job_news_.notify_one();
     };

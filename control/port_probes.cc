@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "base/child_sockets.h"
 #include "base/network.h"
 
 namespace tensorferry {
@@ -33,6 +34,7 @@ void PortProbes::Tick(Instant now) {
       absl::StatusOr<FileDescriptor> socket =
           BeginConnecting(HostPort::Parse(worker->address(), 0).value_or(HostPort()));
       if (!socket.ok()) continue;
+      CloseInChildren(socket->get());
       probes_.push_back({worker->incarnation(), *std::move(socket), now + kProbeTimeout});
     }
   }

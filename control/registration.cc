@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/log.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -50,8 +51,10 @@ auto Registration::CallWithLeavings(Request request, const Patience& patience) {
 
 absl::Status Registration::Start(const Patience& patience) {
   FERRY_RETURN_IF_ERROR(Register(patience));
-  thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
-  return absl::OkStatus();
+  absl::Status status = CatchExhaustion(
+      [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); });
+  if (!status.ok()) Unregister();
+  return status;
 }
 
 absl::Status Registration::Register(const Patience& patience) {
@@ -220,6 +223,10 @@ void Registration::Stop() {
   if (!thread_.joinable()) return;
   thread_.request_stop();
   thread_.join();
+  Unregister();
+}
+
+void Registration::Unregister() {
   v1::UnregisterRequest request;
   *request.mutable_caller() = caller_;
   {

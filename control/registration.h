@@ -73,6 +73,7 @@ class Registration {
 
  private:
   absl::Status Register(const Patience& patience);
+  void Unregister();
   void Run(const std::stop_token& stop);
   absl::Status Beat(const Patience& patience);
   void Hear(const v1::HeartbeatResponse& response);

@@ -1,8 +1,14 @@
 #include "control/rpc.h"
 
+#include "absl/strings/match.h"
+
+#include "base/child_sockets.h"
+#include "base/socket_address.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "control/connect_hook.h"
 #include "control/reply.h"
+#include "control/socket_owners.h"
 
 namespace tensorferry {
 namespace {
@@ -13,10 +19,38 @@ constexpr size_t kLongestStatus = 2000;
 // A google.rpc.Status with only an unknown field, which is what other clients expect here.
 constexpr char kServerMark[] = "\x78\x01";
 
+// `address` in numbers, if it is on loopback.
+std::optional<HostPort> OnLoopback(const std::string& address) {
+  const absl::StatusOr<HostPort> parsed = HostPort::Parse(address, 0);
+  absl::StatusOr<HostPort> numeric = parsed.ok() ? Resolve(*parsed) : parsed;
+  if (!numeric.ok()) return std::nullopt;
+  std::string& host = numeric->host;
+  host = PlainHost(host);
+  if (IsWildcard(host)) host = host == "::" ? "::1" : "127.0.0.1";  // As the kernel takes it.
+  return IsLoopback(host) ? std::optional(*numeric) : std::nullopt;
+}
+
+absl::Status CheckServingUser(const HostPort& server) {
+  FERRY_ASSIGN_OR_RETURN(SocketOwners owners, SocketOwners::Open());
+  return owners.CheckListener(server);
+}
+
 }  // namespace
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Trust& trust,
-                                           KeepAlive keep_alive) {
+absl::Status RpcChannel::Explain(const grpc::Status& status) const {
+  if (!checked || status.ok() || CameFromServer(status)) return FromGrpc(status);
+  // gRPC says only that the hook refused, and to a call that waited for a connection, not even
+  // that.
+  const bool by_hook = absl::StrContains(status.error_message(), "socket_mutator");
+  if (by_hook || status.error_code() == grpc::DEADLINE_EXCEEDED) {
+    absl::Status cause = CheckServingUser(*checked);
+    if (absl::IsUnauthenticated(cause) || (by_hook && !cause.ok())) return cause;
+  }
+  if (by_hook) return absl::UnavailableError("Connection refused");  // It listens only now.
+  return FromGrpc(status);
+}
+
+RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive keep_alive) {
   grpc::ChannelArguments arguments;
   // A cluster's http_proxy is meant for the internet.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -34,8 +68,16 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Tru
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
   const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(arguments);
-  // The scheme keeps a host named "unix" or "xds" from being read as one.
-  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+  const auto checked = trust.checks_serving_user() ? OnLoopback(address) : std::nullopt;
+  // Before every connection, since another user may take the port of a server that has stopped.
+  SetConnectHook(arguments, [checked](int socket) {
+    CloseInChildren(socket);
+    return !checked || CheckServingUser(*checked).ok();
+  });
+  // The scheme keeps a host named "unix" or "xds" from being read as one. gRPC dials the checked
+  // address and no other that the name has.
+  const std::string target = "dns:///" + (checked ? checked->ToString() : address);
+  return {grpc::CreateCustomChannel(target, credentials, arguments), checked};
 }
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline) {

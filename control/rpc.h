@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -14,9 +15,17 @@ namespace tensorferry {
 
 enum class KeepAlive { kNo, kYes };
 
+struct RpcChannel {
+  // FromGrpc, but with the cause if the check of the server's user kept the call from being made.
+  absl::Status Explain(const grpc::Status& status) const;
+
+  std::shared_ptr<grpc::Channel> channel;
+  std::optional<HostPort> checked;  // The server, if its user is checked.
+};
+
 // Connects on first use. With keep-alive, it drops a connection that stays silent.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Trust& trust,
-                                           KeepAlive keep_alive = KeepAlive::kNo);
+RpcChannel OpenChannel(const std::string& address, const Trust& trust,
+                       KeepAlive keep_alive = KeepAlive::kNo);
 inline constexpr int kKeepAliveMs = 10'000;
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline);

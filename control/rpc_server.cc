@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 
 #include "base/limits.h"
+#include "base/resources.h"
+#include "base/socket_address.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -20,18 +22,31 @@ constexpr Nanos kShutdownGrace = 100ms;
 // An empty queue alone does not show that every socket has been read.
 constexpr Nanos kLull = 1ms;
 
+// gRPC writes "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
+HostPort CallerOf(const grpc::ServerContext& call) {
+  const std::string uri = absl::StrReplaceAll(call.peer(), {{"%5B", "["}, {"%5D", "]"}});
+  HostPort caller = HostPort::Parse(uri.substr(uri.find(':') + 1), 0, "").value_or(HostPort());
+  caller.host = PlainHost(caller.host);
+  return caller;
+}
+
 }  // namespace
 
-absl::Status RpcServer::Start(const std::function<void()>& serve) {
+absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
   const std::lock_guard lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) {
     return absl::FailedPreconditionError("a server that has stopped cannot start again");
   }
   if (server_ != nullptr) return absl::OkStatus();
   FERRY_RETURN_IF_ERROR(Bind());
-  serve();
-  thread_ = std::thread([this] { Run(); });
-  return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(Build());
+  FERRY_RETURN_IF_ERROR(serve());
+  return acceptor_->Start([this](int listener, int connection) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = listener;
+    parameters.fd = connection;
+    intake_->HandleNewConnection(&parameters);
+  });
 }
 
 absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
@@ -42,19 +57,23 @@ absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
 }
 
 absl::Status RpcServer::Bind() {
-  FERRY_ASSIGN_OR_RETURN(const HostPort numeric, Vet(address_));
-  // gRPC only logs why it could not bind.
-  FERRY_RETURN_IF_ERROR(CheckCanListen(numeric));
+  FERRY_ASSIGN_OR_RETURN(bound_, Vet(address_));
+  FERRY_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(bound_));
+  address_.port = bound_.port = acceptor_->port();
+  if (!trust_.checks_calling_user()) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(owners_, SocketOwners::Open());
+  // A kernel without tcp_diag finds no socket at all.
+  return absl::IsUnavailable(owners_->CheckListener(bound_)) ? OwnersUnknown() : absl::OkStatus();
+}
 
+absl::Status RpcServer::Build() {
   grpc::ServerBuilder builder;
-  // Or a second master on the port would silently take half of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepAliveMs / 2);
   builder.SetMaxReceiveMessageSize(kMaxRequestSize);
-  int port = 0;
-  builder.AddListeningPort(numeric.ToString(), trust_.ForServer(), &port);
+  intake_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, trust_.ForServer());
   for (grpc::Service* service : services_) builder.RegisterService(service);
   if (generic_service_ != nullptr) builder.RegisterAsyncGenericService(generic_service_);
   queue_ = builder.AddCompletionQueue();
@@ -62,7 +81,16 @@ absl::Status RpcServer::Bind() {
   if (server_ == nullptr) {
     return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address_.ToString());
   }
-  address_.port = port;
+  absl::Status status = CatchExhaustion([this] { thread_ = std::thread([this] { Run(); }); });
+  if (!status.ok()) server_.reset();
+  return status;
+}
+
+absl::Status RpcServer::Admit(const grpc::ServerContext& call) {
+  FERRY_RETURN_IF_ERROR(trust_.CheckToken(call));
+  const HostPort caller = CallerOf(call);
+  if (owners_) FERRY_RETURN_IF_ERROR(owners_->CheckCaller(caller, bound_));
+  acceptor_->NoteAdmitted(caller);
   return absl::OkStatus();
 }
 
@@ -107,6 +135,7 @@ void RpcServer::Stop() {
   const std::lock_guard lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) return;
   if (server_ != nullptr) {
+    acceptor_->Stop();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     {
       std::unique_lock tags_lock(tags_mutex_);
@@ -116,13 +145,13 @@ void RpcServer::Stop() {
     thread_.join();
     server_.reset();
   }
+  acceptor_.reset();
+  owners_.reset();
   stopped_.set_value();
 }
 
 CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) const {
-  const std::string peer = context.peer();
-  const bool authorised = trust_.authenticates() || peer.starts_with("ipv4:127.") ||
-                          absl::StrContains(peer, "[::1]") || absl::StrContains(peer, "%5B::1%5D");
+  const bool authorised = !trust_.admits_anyone() || IsLoopback(CallerOf(context).host);
   const Instant now = Now();
   const Nanos left = context.deadline() - std::chrono::system_clock::now();
   if (left >= kNever - now) return {now, kNever, authorised};

@@ -6,6 +6,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -13,8 +14,10 @@
 #include <grpcpp/grpcpp.h>
 
 #include "base/network.h"
+#include "control/acceptor.h"
 #include "control/reply.h"
 #include "control/rpc.h"
+#include "control/socket_owners.h"
 
 namespace tensorferry {
 
@@ -51,8 +54,8 @@ class RpcServer {
   // The address in numbers, if a server with this trust may listen there.
   absl::StatusOr<HostPort> Vet(const HostPort& address) const;
 
-  // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop.
-  absl::Status Start(const std::function<void()>& serve);
+  // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop or a failure.
+  absl::Status Start(const std::function<absl::Status()>& serve);
   // Repeatable. Handlers must have answered, and outgoing calls on queue() must have been ended.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const {
@@ -64,6 +67,8 @@ class RpcServer {
   // Calls that came before this have all been handled.
   Instant caught_up() const { return std::min(Now(), busy_since_.load()); }
   const Trust& trust() const { return trust_; }
+  // Whether the caller may be served. Only for the server's thread.
+  absl::Status Admit(const grpc::ServerContext& call);
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
   // A tag for one operation on queue().
   void* Then(std::function<void(bool ok)> next);
@@ -98,7 +103,7 @@ class RpcServer {
                   Then([this, method, handler, on_dropped, call, reply, end](bool ok) {
                     if (!ok) return Discard(end);  // gRPC ends only the calls that began.
                     Serve(method, handler, on_dropped);
-                    if (absl::Status status = trust_.Admit(call->context); !status.ok()) {
+                    if (absl::Status status = Admit(call->context); !status.ok()) {
                       return reply(status);
                     }
                     CallTimes times = TimesOf(call->context);
@@ -110,6 +115,7 @@ class RpcServer {
  private:
   CallTimes TimesOf(const grpc::ServerContext& context) const;
   absl::Status Bind();
+  absl::Status Build();
   void Run();
   bool Next(void** tag, bool* ok);
 
@@ -119,6 +125,10 @@ class RpcServer {
   const Trust trust_;
 
   std::mutex lifecycle_mutex_;
+  std::unique_ptr<Acceptor> acceptor_;
+  std::optional<SocketOwners> owners_;  // If callers' users are checked.
+  HostPort bound_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;

@@ -69,7 +69,7 @@ void StandardServices::Route(const CallPtr& call) {
       method != "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo") {
     return Finish(call, {grpc::UNIMPLEMENTED, "this server has no such method"});
   }
-  const absl::Status admitted = server_.trust().Admit(call->context);
+  const absl::Status admitted = server_.Admit(call->context);
   admitted.ok() ? Read(call, &StandardServices::Answer) : Finish(call, ToGrpc(admitted));
 }
 

@@ -11,6 +11,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/child_sockets.h"
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -120,6 +121,7 @@ TlsTrial TryTls(const HostPort& server, const std::string& name, const TlsPem& p
   const absl::StatusOr<FileDescriptor> socket = BeginConnecting(*numeric);
   const Owned<SSL> tls(SSL_new(context.get()), SSL_free);
   if (!socket.ok() || tls == nullptr) return {};
+  CloseInChildren(socket->get());
   SSL_set_alpn_protos(tls.get(), reinterpret_cast<const unsigned char*>("\x02h2"), 3);
   if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls.get()), name.c_str()) != 1) {
     SSL_set1_host(tls.get(), name.c_str());

@@ -7,6 +7,7 @@
 #include <set>
 #include <thread>
 
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/fan_out.h"
@@ -40,6 +41,7 @@ class ClockOffset {
 
 struct Server {
   TracedServer traced;
+  RpcChannel channel;
   std::unique_ptr<v1::ProfilerService::Stub> stub;  // Null once it has no more to give.
   uint64_t incarnation = 0;                         // 0 for the master.
   const ClockOffset* offset = nullptr;              // Once it has answered.
@@ -61,7 +63,9 @@ class TraceCollector::Impl {
     // The master tells later workers itself, but not those that came just before it began.
     if (status.ok()) Round(/*stop=*/false);
     // Even after a failure, since it ends what the workers have begun.
-    thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+    status.Update(CatchExhaustion(
+        [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); }));
+    if (!thread_.joinable()) Collect(/*stop=*/true);
     return status;
   }
 
@@ -100,9 +104,9 @@ class TraceCollector::Impl {
 
   void Add(std::string name, const std::string& address, uint64_t incarnation) {
     if (!known_.insert(incarnation).second) return;
-    servers_.push_back({{std::move(name)},
-                        v1::ProfilerService::NewStub(OpenChannel(address, trust_)),
-                        incarnation});
+    const RpcChannel channel = OpenChannel(address, trust_);
+    servers_.push_back(
+        {{std::move(name)}, channel, v1::ProfilerService::NewStub(channel.channel), incarnation});
   }
 
   absl::Status FindWorkers(const Patience& patience) {
@@ -126,11 +130,17 @@ class TraceCollector::Impl {
     request.set_id(id_);
     request.set_stop(stop);
     std::vector<Server*> asked;
+    std::vector<RpcChannel> channels;
     for (Server& server : servers_) {
-      if (server.stub != nullptr) asked.push_back(&server);
+      if (server.stub == nullptr) {
+        server.channel = {};
+        continue;
+      }
+      asked.push_back(&server);
+      channels.push_back(server.channel);
     }
     auto answers = FanOut<v1::RecordResponse>(
-        asked.size(), trust_, Now() + kAnswerTime, [&](size_t i, auto* context, auto* queue) {
+        channels, trust_, Now() + kAnswerTime, [&](size_t i, auto* context, auto* queue) {
           return asked[i]->stub->AsyncRecord(context, request, queue);
         });
     for (size_t i = 0; i < asked.size(); ++i) {

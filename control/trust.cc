@@ -117,7 +117,7 @@ std::shared_ptr<grpc::ServerCredentials> Trust::ForServer() const {
   return grpc::SslServerCredentials(options);
 }
 
-absl::Status Trust::Admit(const grpc::ServerContext& call) const {
+absl::Status Trust::CheckToken(const grpc::ServerContext& call) const {
   if (token_.empty()) return absl::OkStatus();
   const auto shown = call.client_metadata().find(kTokenKey);
   if (shown == call.client_metadata().end()) {

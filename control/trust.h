@@ -25,19 +25,24 @@ class Trust {
 
   // Neither token nor TLS.
   Trust() = default;
-  // Reads and checks the files. `insecure` waives CheckMayListenOn.
+  // Reads and checks the files. `insecure` waives CheckMayListenOn, and the checks of users.
   static absl::StatusOr<Trust> Load(const Credentials& credentials, Role role,
                                     bool insecure = false);
 
   // Whether a server knows its callers to be of the cluster.
   bool authenticates() const { return !token_.empty() || mutual_; }
+  // Without that, whether a server takes calls only from its own user and root, or from anyone.
+  bool checks_calling_user() const { return !authenticates() && !insecure_; }
+  bool admits_anyone() const { return !authenticates() && insecure_; }
+  // Whether a caller likewise checks a server on loopback. With TLS the certificate does that.
+  bool checks_serving_user() const { return checks_calling_user() && !tls_; }
   // `address` is numeric; `what` is for the error.
   absl::Status CheckMayListenOn(const std::string& address, std::string_view what) const;
 
   std::shared_ptr<grpc::ChannelCredentials> ForChannel(grpc::ChannelArguments& arguments) const;
   void Sign(grpc::ClientContext& call) const;
   std::shared_ptr<grpc::ServerCredentials> ForServer() const;
-  absl::Status Admit(const grpc::ServerContext& call) const;
+  absl::Status CheckToken(const grpc::ServerContext& call) const;
 
   // An error if TLS is why `server` cannot be called, which gRPC does not say. Takes up to a
   // second.

@@ -32,6 +32,7 @@ absl::Status WorkerServer::Start(Handlers handlers) {
         [describe = handlers.describe](const auto&, const CallTimes&, const auto& reply) {
           reply(describe());
         });
+    return absl::OkStatus();
   });
 }
 

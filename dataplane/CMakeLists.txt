@@ -18,6 +18,7 @@ ferry_folder(dataplane
   receive_channel.cc
   send_channel.cc
   transports.cc
+  ucx/async_thread.cc
   ucx/context.cc
   ucx/environment.cc
   ucx/factories.cc
@@ -26,6 +27,7 @@ ferry_folder(dataplane
   ucx/pinner.cc
   ucx/rdma_factory.cc
   ucx/rdma_lane.cc
+  ucx/sockets.cc
   ucx/tcp_socket.cc
   ucx/worker.cc
   LINKS ferry_devices ferry_proto UCX::UCX ${CMAKE_DL_LIBS})

@@ -5,6 +5,8 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 
 namespace tensorferry {
 namespace {
@@ -93,8 +95,11 @@ void ProgressEngine::Timer::Cancel() {
   entry_.reset();
 }
 
-ProgressEngine::ProgressEngine()
-    : wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), background_([this] { RunBackground(); }) {}
+ProgressEngine::ProgressEngine() : wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  // As std::thread does, so that one CatchExhaustion covers both.
+  if (!wake_fd_.valid()) throw std::system_error(errno, std::generic_category());
+  background_ = std::thread([this] { RunBackground(); });
+}
 
 ProgressEngine::~ProgressEngine() { Stop(); }
 

@@ -2,11 +2,10 @@
 
 #include <pthread.h>
 
-#include <system_error>
 #include <thread>
 
 #include "base/log.h"
-#include "base/status.h"
+#include "base/resources.h"
 
 namespace tensorferry {
 namespace {
@@ -24,13 +23,12 @@ absl::Status KernelThreads::Submit(std::function<void()> task) {
         " ops at once, and further ones wait; those of aborted steps count until they return");
   }
   if (idle_ <= tasks_.size() && threads_ < most_threads_) {
-    try {
-      std::thread([self = shared_from_this()] { self->Serve(); }).detach();
+    absl::Status started = CatchExhaustion(
+        [this] { std::thread([self = shared_from_this()] { self->Serve(); }).detach(); });
+    if (started.ok()) {
       ++threads_;
-    } catch (const std::system_error& error) {
-      if (threads_ == 0) {
-        return Error(absl::StatusCode::kResourceExhausted, "cannot start a thread: ", error.what());
-      }
+    } else if (threads_ == 0 || when_refused_ == WhenRefused::kFail) {
+      return started;
     }
   }
   tasks_.push_back(std::move(task));

@@ -17,7 +17,11 @@ namespace tensorferry {
 // may call it.
 class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
  public:
-  explicit KernelThreads(int most_threads = 256) : most_threads_(most_threads) {}
+  // What Submit does when the system gives it no further thread.
+  enum class WhenRefused { kQueue, kFail };
+
+  explicit KernelThreads(int most_threads = 256, WhenRefused when_refused = WhenRefused::kQueue)
+      : most_threads_(most_threads), when_refused_(when_refused) {}
 
   absl::Status Submit(std::function<void()> task);
   // Lets the threads end once the tasks have run. Returns how many still run at the deadline.
@@ -27,6 +31,7 @@ class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
   void Serve();
 
   const int most_threads_;
+  const WhenRefused when_refused_;
   std::mutex mutex_;
   std::condition_variable work_arrived_;
   std::condition_variable thread_ended_;

@@ -133,6 +133,10 @@ absl::Status Attempt::CallOp(const v1::OpUse& use, OpContext& context) {
     return CallUsersCode(own->op.*OpContext::kOwn, context);
   }
   if (!IsFileOp(use.op())) return Invalid("the worker has no op ", Quoted(use.op()));
+  if (shop_->open_to_anyone && shop_->dirs.allows_all()) {
+    return absl::PermissionDeniedError(
+        "the worker or its master is --insecure, so tasks on files need the worker's --data-dirs");
+  }
   FERRY_ASSIGN_OR_RETURN(const Device* host, shop_->devices.Find(DeviceId()));
   const FileWorkplace workplace{shop_->dirs, *host, shop_->allocation_limit};
   return CallUsersCode(std::bind_front(OpContext::kBuiltIn, workplace), context);

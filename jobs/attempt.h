@@ -23,6 +23,8 @@ struct TaskShop {
   const DataDirs dirs;
   const size_t allocation_limit;
 
+  // Whether the worker, or a master that it has had, admits anyone.
+  std::atomic<bool> open_to_anyone = false;
   std::atomic<size_t> busy = 0;  // Attempts whose source or sink has not returned.
   std::mutex mutex = {};
   std::condition_variable_any changed = {};

@@ -13,6 +13,7 @@ class DataDirs {
  public:
   static absl::StatusOr<DataDirs> From(const std::vector<std::string>& folders);
 
+  bool allows_all() const { return folders_.empty(); }
   // Links are followed first.
   absl::Status Check(const std::string& path) const;
 

@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/resources.h"
 #include "jobs/specs.h"
 #include "runtime/rendezvous.h"
 
@@ -70,7 +71,13 @@ absl::Status JobConsumer::Start(const std::string& job, const Patience& patience
     FERRY_RETURN_IF_ERROR(PostReceives());
   }
   FERRY_RETURN_IF_ERROR(Attach(until_stop));
-  reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
+  absl::Status started = CatchExhaustion([this] {
+    reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
+  });
+  if (!started.ok()) {
+    Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
+    return started;
+  }
   on_stop_.emplace(host_.draining(),
                    [this] { Close(absl::CancelledError("this worker has stopped")); });
   return absl::OkStatus();

@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/resources.h"
 
 namespace tensorferry {
 namespace {
@@ -16,16 +17,20 @@ constexpr Nanos kLookForStallsEvery = 100ms;
 
 }  // namespace
 
-TaskRunner::TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs)
+TaskRunner::TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs,
+                       bool open_to_anyone)
     : host_(host),
       shop_(new TaskShop{host.engine(), host.devices(), std::move(ops), std::move(dirs),
-                         host.allocation_limit()}),
+                         host.allocation_limit(), open_to_anyone}),
       // A source and its sink wait for each other, so neither may wait for a thread.
-      threads_(std::make_shared<KernelThreads>(4 * kMaxTasksOfWorker)) {}
+      threads_(std::make_shared<KernelThreads>(4 * kMaxTasksOfWorker,
+                                               KernelThreads::WhenRefused::kFail)) {}
 
-void TaskRunner::Start() {
-  puller_ = std::jthread([this] { PullUntilRetired(); });
-  reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
+absl::Status TaskRunner::Start() {
+  return CatchExhaustion([this] {
+    reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
+    puller_ = std::jthread([this] { PullUntilRetired(); });
+  });
 }
 
 void TaskRunner::Stop() {
@@ -72,6 +77,7 @@ absl::Status TaskRunner::Pull() {
   FERRY_ASSIGN_OR_RETURN(
       v1::PullTasksResponse response,
       host_.master().Call(request, {Now() + kLongestCall, retired_.get_token()}));
+  if (response.master_admits_anyone()) shop_->open_to_anyone = true;
   if (!response.unwanted_attempts().empty()) {
     const auto attempts = Attempts();
     for (uint64_t id : response.unwanted_attempts()) {

@@ -13,10 +13,12 @@ namespace tensorferry {
 // that a pull never has to be given up.
 class TaskRunner {
  public:
-  TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs);
+  // `open_to_anyone`: whether the worker is insecure, and has no credentials.
+  TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs,
+             bool open_to_anyone);
 
   // Once the worker is registered.
-  void Start();
+  absl::Status Start();
   // Gives its tasks back, and takes no more. It does not block. Repeatable.
   void Retire() { retired_.request_stop(); }
   // Retires, and tells the master if it is there.

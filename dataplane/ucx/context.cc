@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/ucx/async_thread.h"
 #include "dataplane/ucx/environment.h"
 
 namespace tensorferry {
@@ -129,11 +130,13 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSe
     params.field_mask |= UCP_PARAM_FIELD_MT_WORKERS_SHARED;
     params.mt_workers_shared = 1;
   }
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> thread, HoldUcxThread());
   ucp_context_h handle = nullptr;
   if (ucs_status_t status = ucp_init(&params, config.get(), &handle); status != UCS_OK) {
     return UcxError("UCX cannot open it", status);
   }
-  return std::make_shared<UcxContext>(handle);
+  return std::shared_ptr<UcxContext>(new UcxContext(handle),
+                                     [thread](UcxContext* unused) { delete unused; });
 }
 
 }  // namespace tensorferry

@@ -2,11 +2,13 @@
 
 #include "absl/strings/match.h"
 
+#include "base/child_sockets.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/transports.h"
 #include "dataplane/ucx/environment.h"
 #include "dataplane/ucx/lane.h"
+#include "dataplane/ucx/sockets.h"
 #include "dataplane/ucx/worker_source.h"
 
 namespace tensorferry {
@@ -72,8 +74,10 @@ class TcpFactory : public UcxFactory {
     if (!ports_.any() && workers_.idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
     }
+    const auto listeners = workers_.idle() ? std::optional(ListListeners()) : std::nullopt;
     // One port, and one system call to poll every lane.
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(context_));
+    if (listeners) CloseListenerInChildren(worker->address(), *listeners);
     return OpenedLane{std::make_shared<UcxLane>(std::move(worker), tuning_), interface_.name,
                       remark_};
   }

@@ -1,6 +1,7 @@
 #include "dataplane/ucx/lane.h"
 
 #include "base/system.h"
+#include "dataplane/ucx/sockets.h"
 
 namespace tensorferry {
 namespace {
@@ -75,6 +76,7 @@ bool UcxLane::PostAndFindSocket() {
   if (socket_ || !tuning_.over_tcp || received_ == 0 || socket_searches_ == kMostSocketSearches) {
     return Post();
   }
+  if (socket_searches_ == 0) CloseWatchedInChildren(worker_->event_fd());
   bool taken = false;
   socket_ = UcxTcpSocket::WrittenBy(worker_->event_fd(), [&] { taken = Post(); });
   if (taken) ++socket_searches_;

@@ -5,9 +5,9 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <fstream>
 #include <map>
-#include <string>
+
+#include "dataplane/ucx/sockets.h"
 
 namespace tensorferry {
 namespace {
@@ -19,20 +19,6 @@ std::optional<uint64_t> BytesWritten(int fd) {
   return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
 }
 
-// Epoll descriptors nest, but the kernel allows no loop.
-void ListSockets(int epoll, std::map<int, uint64_t>& written) {
-  std::ifstream info("/proc/self/fdinfo/" + std::to_string(epoll));
-  int fd = -1;
-  for (std::string word; info >> word;) {
-    if (word != "tfd:" || !(info >> fd)) continue;
-    if (const std::optional<uint64_t> bytes = BytesWritten(fd)) {
-      written[fd] = *bytes;
-    } else {
-      ListSockets(fd, written);
-    }
-  }
-}
-
 ino_t InodeOf(int fd) {
   struct stat info {};
   return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
@@ -42,7 +28,9 @@ ino_t InodeOf(int fd) {
 
 std::optional<UcxTcpSocket> UcxTcpSocket::WrittenBy(int epoll, const std::function<void()>& send) {
   std::map<int, uint64_t> sockets;
-  ListSockets(epoll, sockets);
+  for (const int fd : WatchedSockets(epoll)) {
+    if (const std::optional<uint64_t> bytes = BytesWritten(fd)) sockets[fd] = *bytes;
+  }
   send();
   std::erase_if(sockets, [](const auto& socket) {
     return BytesWritten(socket.first).value_or(0) <= socket.second;

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "dataplane/ucx/lane.h"
+#include "dataplane/ucx/sockets.h"
 
 namespace tensorferry {
 
@@ -49,6 +50,7 @@ absl::Status UcxWorker::Prepare() {
   if (status != UCS_OK) return UcxError("UCX cannot prepare a worker", status);
   address_.assign(reinterpret_cast<const char*>(address), size);
   ucp_worker_release_address(handle_, address);
+  CloseWatchedInChildren(event_fd_);
   return absl::OkStatus();
 }
 

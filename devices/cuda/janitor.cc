@@ -7,6 +7,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/log.h"
+#include "base/resources.h"
+
 namespace tensorferry {
 namespace {
 
@@ -18,7 +21,13 @@ class Janitor {
   void Add(std::function<bool()> chore) {
     const std::lock_guard lock(mutex_);
     added_.push_back(std::move(chore));
-    if (!std::exchange(running_, true)) std::thread([this] { Run(); }).detach();
+    if (running_) return;
+    const absl::Status status =
+        CatchExhaustion([this] { std::thread([this] { Run(); }).detach(); });
+    running_ = status.ok();  // If not, the next chore tries again, and this one waits for that.
+    if (!running_ && added_.size() == 1) {
+      Log(LogLevel::kWarning, "GPU memory will be freed late: ", status.message());
+    }
   }
 
  private:
