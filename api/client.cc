@@ -9,6 +9,7 @@
 #include "api/graph_impl.h"
 #include "base/device_name.h"
 #include "base/resources.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "control/grpc_start.h"
 #include "control/session_config.h"
@@ -73,9 +74,10 @@ absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckVariables(options));
   FERRY_ASSIGN_OR_RETURN(const HostPort master, MasterClient::ParseAddress(options.master));
   FERRY_ASSIGN_OR_RETURN(const Trust trust, Trust::Load(options.credentials,
-                                                        Trust::Role::kCallsOnly));
+                                                        Trust::Role::kCallsOnly, options.insecure));
   FERRY_RETURN_IF_ERROR(StartGrpc());
   std::unique_ptr<Impl> impl;
   FERRY_RETURN_IF_ERROR(

@@ -1,6 +1,7 @@
 #include "tensorferry/master.h"
 
 #include "base/resources.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/grpc_start.h"
@@ -17,6 +18,7 @@ constexpr int kDefaultMetricsPort = 7421;
 constexpr int kThreadsToStart = 3;
 
 absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckVariables(options));
   if (options.heartbeat_interval < absl::Milliseconds(1) ||
       options.heartbeat_interval > absl::Hours(1)) {
     return Invalid("the heartbeat interval must be between 1 ms and an hour");

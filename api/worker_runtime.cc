@@ -3,6 +3,7 @@
 #include "api/worker_report.h"
 #include "base/log.h"
 #include "base/resources.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "control/grpc_start.h"
@@ -48,6 +49,7 @@ absl::Status CheckLimits(const WorkerOptions& options) {
 
 absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const WorkerOptions& options) {
   const Patience patience{After(options.timeout), options.cancel};
+  FERRY_RETURN_IF_ERROR(CheckVariables(options));
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
   FERRY_RETURN_IF_ERROR(StartGrpc());

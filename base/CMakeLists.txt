@@ -16,6 +16,7 @@ ferry_folder(base
   overlap.cc
   port_range.cc
   resources.cc
+  settings.cc
   socket_address.cc
   status.cc
   strided.cc

@@ -8,6 +8,8 @@
 
 #include "base/launch.h"
 #include "base/log.h"
+#include "base/resources.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "cli/table.h"
@@ -117,8 +119,11 @@ absl::Status RunUnderLauncher(const BenchRequest& request, WorkerOptions options
                            launch.PlaceMaster(options.credentials, options.insecure));
     options.master = own.address;
     if (launch.rank() == 0) {
-      absl::StatusOr<Master> started =
-          Master::Start({own.listen, options.credentials, options.insecure});
+      MasterOptions embedded = BuiltIn<MasterOptions>();
+      embedded.listen = own.listen;
+      embedded.credentials = options.credentials;
+      embedded.insecure = options.insecure;
+      absl::StatusOr<Master> started = Master::Start(embedded);
       FERRY_RETURN_IF_ERROR(WithContext(
           "cannot start a master (TENSORFERRY_LAUNCH_PORT sets its port)", started.status()));
       master = *std::move(started);
@@ -128,10 +133,13 @@ absl::Status RunUnderLauncher(const BenchRequest& request, WorkerOptions options
 
   std::promise<absl::Status> served;
   const std::shared_future<absl::Status> outcome = served.get_future();
-  const std::jthread own_rank([&served, agent = options](const std::stop_token& done) mutable {
-    agent.cancel = done;
-    served.set_value(bench::ServeAsRank(agent, 0));
-  });
+  std::jthread own_rank;
+  FERRY_RETURN_IF_ERROR(CatchExhaustion([&] {
+    own_rank = std::jthread([&served, agent = options](const std::stop_token& done) mutable {
+      agent.cancel = done;
+      served.set_value(bench::ServeAsRank(agent, 0));
+    });
+  }));
   const auto check_own_rank = [&] {
     const bool ended = outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
     return ended ? outcome.get() : absl::OkStatus();
@@ -180,8 +188,10 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
 
 absl::Status RunBenchChild(const std::string& master, int rank, const Console& console) {
   dup2(STDERR_FILENO, STDOUT_FILENO);  // Nobody reads it, and UCX may be told to log there.
-  const absl::Status status = bench::ServeAsRank(
-      {.master = master, .credentials = {}, .cancel = console.interrupt()}, rank);
+  WorkerOptions options = bench::PrivateWorkerOptions();
+  options.master = master;
+  options.cancel = console.interrupt();
+  const absl::Status status = bench::ServeAsRank(options, rank);
   return console.interrupt().stop_requested() ? absl::OkStatus() : status;
 }
 

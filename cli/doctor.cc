@@ -10,6 +10,7 @@
 #include "cli/host_survey.h"
 #include "dataplane/rdma/mtu.h"
 #include "dataplane/ucx/features.h"
+#include "perf/bench/fleet.h"
 
 namespace tensorferry {
 namespace {
@@ -115,8 +116,9 @@ void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
 
 // Moves a tensor between two workers in this process, by way of a GPU if there is one.
 absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
-  FERRY_ASSIGN_OR_RETURN(const Master master,
-                         Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+  const MasterOptions own = bench::PrivateMasterOptions();
+  FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start(own));
+  options.insecure = own.insecure;
   options.credentials = {};  // A cluster's certificate need not be for loopback.
   options.master = master.address();
   options.transport = transport;

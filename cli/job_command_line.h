@@ -137,7 +137,7 @@ class JobCommandLine {
   }
 
   Add add_;
-  ClientOptions client_{.timeout = absl::Seconds(10)};
+  ClientOptions client_ = CommandClientOptions();
   std::string name_;
   NewDataset dataset_;
   JobOptions job_;

@@ -7,6 +7,7 @@
 #include <span>
 #include <thread>
 
+#include "base/resources.h"
 #include "base/version.h"
 #include "cli/bench_command_line.h"
 #include "cli/commands.h"
@@ -107,51 +108,18 @@ class CommandLine {
   void AddMaster() {
     Command command = Add("master", "Run a master",
                           [this](Console& console) { return RunMaster(master_, console); });
-    command.Option("--listen", "HOST:PORT", master_.listen, AsWritten(ParseAddress),
-                   "Where to listen (127.0.0.1:7420); port 0 takes a free one");
-    command.Option("--metrics", "HOST[:PORT]", master_.metrics, AsWritten(ParseAddress),
-                   "Serve Prometheus's metrics and the workers' addresses there (port 7421)");
+    command.Settings(master_);
     AddCredentials(command, master_.credentials);
-    AddInsecure(command, master_.insecure);
-    command.Option("--heartbeat-interval", "SECONDS", master_.heartbeat_interval, ParseSeconds,
-                   "Time between a worker's heartbeats (1)");
-    command.Option("--heartbeat-misses", "N", master_.heartbeat_misses, NumberIn(2, 10'000),
-                   "Missed heartbeats after which a worker is removed (5)");
-    command.Option("--session-lease", "SECONDS", master_.session_lease, ParseSeconds,
-                   "How long a session that nobody holds is kept (60)");
-    command.Option("--max-sessions", "N", master_.max_sessions, NumberIn(1, 10'000'000),
-                   "The most sessions at once (10000)");
-    command.Option("--state-dir", "DIR", master_.state_dir, SomeText,
-                   "A folder in which sessions and jobs outlive the master");
-    // Not --watchdog: a master and its workers may share an environment.
-    command.Option("--idle-watchdog", "SECONDS", master_.watchdog, ParseSeconds,
-                   "Stop once nobody has called for this long (inf)");
   }
 
   void AddWorker() {
     Command command = Add("worker", "Run a stand-alone worker", [this](Console& console) {
-      worker_.run_tasks = !no_tasks_;
+      worker_.run_tasks = worker_.run_tasks.value_or(true);
       if (!no_bench_) worker_.ops.push_back(bench::AgentOp(worker_));
       return RunWorker(worker_, console);
     });
-    AddWorkerOptions(command, worker_);
-    command.Option("--gpus", "LIST", worker_.gpu.devices, ParseGpus,
-                   "The GPUs to use, such as 0,1 or none (all)");
-    command.Option("--watchdog", "SECONDS", worker_.watchdog, ParseSeconds,
-                   "Stop once the master has been silent for this long (inf)");
-    command.Option("--plugins", "LIST", worker_.plugins, ParseTexts,
-                   "Shared libraries with ops for graphs and jobs");
-    command.Switch("--no-tasks", no_tasks_, "Run no tasks of jobs");
+    AddWorkerOptions(command, worker_, FlagScope::kServer);
     command.Switch("--no-bench", no_bench_, "Take no part in `bench --master`");
-    command.Option("--data-dirs", "LIST", worker_.data_dirs, ParseTexts,
-                   "The folders that jobs' built-in sources and sink may use (all)");
-    ShutdownOptions& shutdown = worker_.shutdown;
-    command.Option("--shutdown-mode", "MODE", shutdown.wait_for_coordinator, ParseShutdownMode,
-                   "On SIGTERM: drain, or wait-for-coordinator first (drain)");
-    command.Option("--coordinator-timeout", "SECONDS", shutdown.coordinator_timeout, ParseSeconds,
-                   "How long to wait for the coordinator (60)");
-    command.Option("--drain-timeout", "SECONDS", shutdown.drain_timeout, ParseSeconds,
-                   "How long the transfers under way then get (10)");
   }
 
   void AddFileTransfer(const char* name, const char* help, const char* peer_flag,
@@ -237,7 +205,7 @@ class CommandLine {
         ->envname("TENSORFERRY_DOCTOR_ROOT");
     command.Option("--timeout", "SECONDS", doctor_timeout_, ParseSeconds,
                    "How long to wait in each trial (10)");
-    AddRdmaOptions(command, worker_.rdma);
+    command.Settings(worker_, FlagScope::kRdma);
   }
 
   void AddBench() {
@@ -247,7 +215,7 @@ class CommandLine {
     AddBenchOptions(command, bench_);
     command.Option("--master", "HOST:PORT", worker_.master, AsWritten(ParseAddress),
                    "Measure this master's workers; under a launcher, meet there");
-    AddNetworkOptions(command, worker_);
+    AddWorkerOptions(command, worker_, FlagScope::kNetwork);
 
     Command child(app_.add_subcommand(bench::kRankCommand)->group(""));
     child->add_option("master", worker_.master)->required();
@@ -262,9 +230,9 @@ class CommandLine {
   CLI::App app_{"Moves tensors between processes.", "tensorferry"};
   Action action_;
   bool json_ = false;
-  MasterOptions master_;
-  WorkerOptions worker_;
-  ClientOptions client_{.timeout = absl::Seconds(10)};
+  MasterOptions master_ = BuiltIn<MasterOptions>();
+  WorkerOptions worker_ = BuiltIn<WorkerOptions>();
+  ClientOptions client_ = CommandClientOptions();
   FileTransfer transfer_;
   ModelTransfer model_;
   JobCommandLine jobs_;
@@ -274,7 +242,6 @@ class CommandLine {
   absl::Duration watch_interval_ = absl::Seconds(1);
   int bench_rank_ = 0;
   bool no_bench_ = false;
-  bool no_tasks_ = false;
   std::string doctor_root_ = "/";
   absl::Duration doctor_timeout_ = absl::Seconds(10);
 };
@@ -283,7 +250,10 @@ class CommandLine {
 }  // namespace tensorferry
 
 int main(int argc, char** argv) try {
-  const std::stop_token interrupt = tensorferry::WatchForInterrupt();
+  std::stop_token interrupt;
+  const absl::Status watching =
+      tensorferry::CatchExhaustion([&] { interrupt = tensorferry::WatchForInterrupt(); });
+  if (!watching.ok()) throw std::runtime_error(std::string(watching.message()));
   return tensorferry::CommandLine().Run(argc, argv, interrupt);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "tensorferry: error: %s\n", error.what());

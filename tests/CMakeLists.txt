@@ -43,6 +43,7 @@ ferry_tests(unit
   overlap_test.cc
   path_choice_test.cc
   rdma_ports_test.cc
+  settings_test.cc
   stamped_buffer_test.cc
   strided_test.cc
   tensor_file_test.cc

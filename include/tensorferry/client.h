@@ -75,10 +75,20 @@ struct ClusterInfo {
   uint64_t waiting = 0;  // How many there are in all.
 };
 
+struct ClientOptions;
+
+namespace internal {
+TENSORFERRY_API ClientOptions ClientDefaults();
+}  // namespace internal
+
+// A member that you leave out takes its TENSORFERRY_* variable, if that is set.
 struct ClientOptions {
-  std::string master = {};
-  absl::Duration timeout = kDefaultTimeout;  // Calls wait this long for an absent master.
+  std::string master = internal::ClientDefaults().master;
+  // Calls wait this long for an absent master. Unset: kDefaultTimeout.
+  absl::Duration timeout = internal::ClientDefaults().timeout;
   Credentials credentials = Credentials::FromEnvironment();
+  // With neither a token nor TLS, trusts a master and workers of the host's other users.
+  bool insecure = internal::ClientDefaults().insecure;
 };
 
 struct ResetOptions {

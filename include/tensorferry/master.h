@@ -11,25 +11,35 @@
 
 namespace tensorferry {
 
+struct MasterOptions;
+
+namespace internal {
+TENSORFERRY_API MasterOptions MasterDefaults();
+}  // namespace internal
+
+// A member that you leave out takes the TENSORFERRY_* variable of the `master` command's flag, if
+// that is set.
 struct MasterOptions {
-  std::string listen = "127.0.0.1:7420";  // Port 0 takes a free one.
+  // Port 0 takes a free one. Unset: 127.0.0.1:7420.
+  std::string listen = internal::MasterDefaults().listen;
   Credentials credentials = Credentials::FromEnvironment();
-  // Allows listening beyond loopback with neither a token nor mutual TLS.
-  bool insecure = false;
+  // With neither a token nor mutual TLS, trusts the host's other users, and allows listening beyond
+  // loopback.
+  bool insecure = internal::MasterDefaults().insecure;
   // A worker is removed after this many missed heartbeats in a row. Workers wait as long for a
-  // silent peer.
-  absl::Duration heartbeat_interval = absl::Seconds(1);
-  int heartbeat_misses = 5;
-  // For sessions that name no lease of their own.
-  absl::Duration session_lease = absl::Seconds(60);
-  int max_sessions = 10'000;
+  // silent peer. Unset: 5, at intervals of 1 s.
+  absl::Duration heartbeat_interval = internal::MasterDefaults().heartbeat_interval;
+  int heartbeat_misses = internal::MasterDefaults().heartbeat_misses;
+  // For sessions that name no lease of their own. Unset: 60 s.
+  absl::Duration session_lease = internal::MasterDefaults().session_lease;
+  int max_sessions = internal::MasterDefaults().max_sessions;  // Unset: 10,000.
   // A folder in which sessions, datasets and jobs outlive the master. Unset: a restarted master
   // has none.
-  std::string state_dir = {};
-  // The master stops once nobody has called it for this long.
-  absl::Duration watchdog = absl::InfiniteDuration();
+  std::string state_dir = internal::MasterDefaults().state_dir;
+  // The master stops once nobody has called it for this long. Unset: never.
+  absl::Duration watchdog = internal::MasterDefaults().watchdog;
   // Where to serve Prometheus's metrics, in plain HTTP: "HOST:PORT", or "HOST" for port 7421.
-  std::string metrics = {};
+  std::string metrics = internal::MasterDefaults().metrics;
 };
 
 // Keeps track of workers and sessions, and never sees a tensor. Dropping it stops it.

@@ -33,33 +33,44 @@ struct ShutdownOptions {
   absl::Duration drain_timeout = absl::Seconds(10);
 };
 
+struct WorkerOptions;
+
+namespace internal {
+TENSORFERRY_API WorkerOptions WorkerDefaults();
+}  // namespace internal
+
+// A member that you leave out takes the TENSORFERRY_* variable of the `worker` command's flag, if
+// that is set. Giving `rdma`, `gpu`, `credentials` or `shutdown` replaces all of its variables.
 struct WorkerOptions {
-  std::string name = {};    // "/job:J/replica:R/task:T", "J/T" or "J/R/T".
-  std::string master = {};  // "HOST:PORT", or "HOST" for the default port.
-  Transport transport = Transport::kAuto;
-  // For Start, and for every later call that names none.
-  absl::Duration timeout = kDefaultTimeout;
+  // "/job:J/replica:R/task:T", "J/T" or "J/R/T".
+  std::string name = internal::WorkerDefaults().name;
+  // "HOST:PORT", or "HOST" for the default port.
+  std::string master = internal::WorkerDefaults().master;
+  Transport transport = internal::WorkerDefaults().transport;  // Unset: kAuto.
+  // For Start, and for every later call that names none. Unset: kDefaultTimeout.
+  absl::Duration timeout = internal::WorkerDefaults().timeout;
 
   // Where the control service listens. Unset: a free port on the address that routes to the master.
-  std::string listen = {};
+  std::string listen = internal::WorkerDefaults().listen;
   // What peers dial, if not that. "%port%" stands for the bound port.
-  std::string advertise = {};
+  std::string advertise = internal::WorkerDefaults().advertise;
   // The network interface for tensors over TCP. Unset: the one that routes to the master.
-  std::string data_interface = {};
+  std::string data_interface = internal::WorkerDefaults().data_interface;
   // The ports that it may take where none is named, such as "7500-7599": one each for control,
   // tensors over TCP, and metrics. Unset: any.
-  std::string ports = {};
+  std::string ports = internal::WorkerDefaults().ports;
   // Where to serve Prometheus's metrics, in plain HTTP: "HOST:PORT", or "HOST" for a free port.
-  std::string metrics = {};
-  RdmaOptions rdma = {};
-  GpuOptions gpu = {};
+  std::string metrics = internal::WorkerDefaults().metrics;
+  RdmaOptions rdma = internal::WorkerDefaults().rdma;
+  GpuOptions gpu = internal::WorkerDefaults().gpu;
   Credentials credentials = Credentials::FromEnvironment();
-  // Allows listening beyond loopback with neither a token nor mutual TLS.
-  bool insecure = false;
+  // With neither a token nor mutual TLS, trusts the host's other users, and allows listening beyond
+  // loopback. The built-in sources and sink then need `data_dirs`.
+  bool insecure = internal::WorkerDefaults().insecure;
 
-  // The worker stops once the master has been silent for this long.
-  absl::Duration watchdog = absl::InfiniteDuration();
-  ShutdownOptions shutdown = {};
+  // The worker stops once the master has been silent for this long. Unset: never.
+  absl::Duration watchdog = internal::WorkerDefaults().watchdog;
+  ShutdownOptions shutdown = internal::WorkerDefaults().shutdown;
 
   // Messages smaller than this are sent without waiting for their receive; 0 turns that off.
   size_t eager_limit = (size_t{32} << 10) + 1;
@@ -70,11 +81,11 @@ struct WorkerOptions {
 
   // What graphs and jobs may run here besides the built-in ops, and paths of plug-ins with more.
   std::vector<Op> ops = {};
-  std::vector<std::string> plugins = {};
+  std::vector<std::string> plugins = internal::WorkerDefaults().plugins;
   // Whether it runs jobs' tasks. Unset: if it has a source or sink of its own.
-  std::optional<bool> run_tasks = {};
+  std::optional<bool> run_tasks = internal::WorkerDefaults().run_tasks;
   // The folders in which the built-in sources and sink may work. Unset: all.
-  std::vector<std::string> data_dirs = {};
+  std::vector<std::string> data_dirs = internal::WorkerDefaults().data_dirs;
 
   std::stop_token cancel = {};  // Ends Start's wait for the master.
 };

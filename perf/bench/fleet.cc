@@ -7,6 +7,7 @@
 
 #include "base/device_name.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -149,11 +150,9 @@ class Conductor : public Fleet {
 class Children : public Fleet {
  public:
   Children(const WorkerOptions& options, int count)
-      : options_{.name = kRanksConductor,
-                 .timeout = options.timeout,
-                 .gpu = {.devices = std::vector<int>()},
-                 .credentials = {},
-                 .cancel = options.cancel} {
+      : options_(ForRequests(PrivateWorkerOptions(), kRanksConductor)) {
+    options_.timeout = options.timeout;
+    options_.cancel = options.cancel;
     const Survey this_host = TakeSurvey("127.0.0.1");
     for (int rank = 0; rank < count; ++rank) agents_.push_back({RankName(rank), this_host});
   }
@@ -164,7 +163,7 @@ class Children : public Fleet {
       return absl::OkStatus();
     conductor_.reset();
     children_.clear();
-    FERRY_ASSIGN_OR_RETURN(master_, Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+    FERRY_ASSIGN_OR_RETURN(master_, Master::Start(PrivateMasterOptions()));
     options_.master = master_.value().address();
     for (size_t rank = 0; rank < agents_.size(); ++rank) {
       FERRY_ASSIGN_OR_RETURN(
@@ -207,8 +206,8 @@ class Children : public Fleet {
 
 absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& options,
                                                        const std::vector<std::string>& filters) {
-  FERRY_ASSIGN_OR_RETURN(Client client,
-                         Client::Connect({options.master, options.timeout, options.credentials}));
+  FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect({options.master, options.timeout,
+                                                         options.credentials, options.insecure}));
   FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, {.cancel = options.cancel}));
   std::set<WorkerName> able;
   for (const OpInfo& op : ops) {
@@ -236,6 +235,21 @@ absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& opti
 }
 
 }  // namespace
+
+MasterOptions PrivateMasterOptions() {
+  MasterOptions options = BuiltIn<MasterOptions>();
+  options.listen = "127.0.0.1:0";
+  options.credentials = {};
+  options.insecure = internal::MasterDefaults().insecure;  // Some kernels leave no other way.
+  return options;
+}
+
+WorkerOptions PrivateWorkerOptions() {
+  WorkerOptions options = BuiltIn<WorkerOptions>();
+  options.credentials = {};
+  options.insecure = internal::WorkerDefaults().insecure;
+  return options;
+}
 
 std::unique_ptr<Fleet> Fleet::OfChildren(const WorkerOptions& options, int count) {
   return std::make_unique<Children>(options, count);

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 
 #include "perf/bench/protocol.h"
+#include "tensorferry/master.h"
 #include "tensorferry/worker.h"
 
 namespace tensorferry::bench {
@@ -53,5 +54,10 @@ class Fleet {
 
 // Is an agent until the conductor is done.
 absl::Status ServeAsRank(WorkerOptions options, int rank);
+
+// For a master or worker that serves only this process and its children, and so takes nothing from
+// the variables that are meant for a cluster.
+MasterOptions PrivateMasterOptions();
+WorkerOptions PrivateWorkerOptions();
 
 }  // namespace tensorferry::bench

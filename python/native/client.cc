@@ -128,6 +128,7 @@ void BindClient(nb::module_& module) {
     ClientOptions options{.credentials = ReadCredentials(given)};
     Read(given, "master", options.master);
     Read(given, "timeout", options.timeout);
+    Read(given, "insecure", options.insecure);
     return Checked(Client::Connect(options));
   });
   nb::class_<Coordination>(module, "Coordination")

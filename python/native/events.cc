@@ -2,12 +2,14 @@
 
 #include <sys/eventfd.h>
 
+#include <cerrno>
 #include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/log.h"
+#include "base/resources.h"
 #include "python/native/calls.h"
 
 namespace tensorferry::python {
@@ -17,7 +19,9 @@ namespace {
 constexpr size_t kMostLines = 10'000;
 
 struct Mailbox {
-  const int bell = eventfd(0, EFD_CLOEXEC);
+  explicit Mailbox(int bell) : bell(bell) {}
+
+  const int bell;
   std::mutex mutex;
   std::vector<uint64_t> done;
   std::vector<std::pair<LogLevel, std::string>> lines;
@@ -25,8 +29,12 @@ struct Mailbox {
 
 Mailbox* mailbox = nullptr;  // Never destroyed: threads may post while the process exits.
 
+// Repeatable, since the thread that reads the bell may not start at the first try.
 int Open() {
-  mailbox = new Mailbox;
+  if (mailbox != nullptr) return mailbox->bell;
+  const int bell = eventfd(0, EFD_CLOEXEC);
+  if (bell < 0) Check(ExhaustionError(errno));
+  mailbox = new Mailbox(bell);
   SetLogSink([](LogLevel level, std::string_view line) {
     const std::lock_guard lock(mailbox->mutex);
     if (mailbox->lines.size() < kMostLines) mailbox->lines.emplace_back(level, line);

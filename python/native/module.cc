@@ -1,6 +1,7 @@
 // tensorferry._core: the C++ API with plain arguments. The Python files give it its shape.
 
 #include "base/launch.h"
+#include "base/resources.h"
 #include "base/version.h"
 #include "devices/gpu.h"
 #include "python/native/calls.h"
@@ -34,7 +35,7 @@ bool AwaitStop(const Server& server, double seconds) {
 
 Worker StartWorker(const nb::dict& given) {
   WorkerOptions options{.credentials = ReadCredentials(given)};
-  std::string transport;
+  std::string transport(NameOf(options.transport));
   Read(given, "name", options.name);
   Read(given, "master", options.master);
   Read(given, "transport", transport);
@@ -78,7 +79,34 @@ Worker StartWorker(const nb::dict& given) {
   }));
 }
 
+// Those of a worker's defaults, variables included, that the Python files need too.
+nb::dict WorkerDefaults() {
+  const WorkerOptions options;
+  nb::dict defaults;
+  defaults["master"] = Text(options.master);
+  defaults["timeout"] = absl::ToDoubleSeconds(options.timeout);
+  defaults["metrics"] = Text(options.metrics);
+  defaults["insecure"] = options.insecure;
+  defaults["gpus"] = options.gpu.devices;
+  return defaults;
+}
+
+// Blocking calls run on threads of their own, and std::async throws if it cannot start one.
+void TranslateExhaustion(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::resource_unavailable_try_again) throw;
+      Check(ExhaustionError(EAGAIN));
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+}
+
 void BindWorker(nb::module_& module) {
+  module.def("worker_defaults", &WorkerDefaults);
   module.def("start_worker", &StartWorker);
   nb::class_<RegisteredMemory>(module, "Registration");  // NOLINT(bugprone-unused-raii)
   nb::class_<Worker>(module, "Worker")
@@ -147,8 +175,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace tensorferry::python;
   nb::set_leak_warnings(false);  // A daemon thread may hold objects to the end.
   module.attr("VERSION") = tensorferry::Version();
-  module.attr("DEFAULT_PORT") = tensorferry::kDefaultMasterPort;
   module.def("set_error_types", &SetErrorTypes);
+  nb::register_exception_translator(TranslateExhaustion);
   BindEvents(module);
   BindTensors(module);
   BindTransfer(module);

@@ -16,7 +16,6 @@ from ._errors import InvalidArgument
 Timeout = float | timedelta | None
 Cluster = Mapping[str, str | Sequence[str]]
 Attr = bool | int | float | str | list[int]
-DEFAULT_TIMEOUT = 600.0
 
 # Bytes travel as they are, which is what C++ sends and expects. Anything else is marked.
 _MARK = b"\0ferry:"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from . import _core, _events
 from ._arguments import (
-    DEFAULT_TIMEOUT,
     Cluster,
     Timeout,
     seconds,
@@ -88,19 +87,22 @@ class Client(JobCalls):
     """Manages sessions, datasets and jobs from a program that need not be a worker.
 
     Calls wait up to `timeout` seconds for an absent master. `token` and `tls` are as for `Master`.
+    Without them, `insecure` trusts a master of another user of the host. An argument that is left
+    as None takes its TENSORFERRY_* variable, if that is set.
     """
 
     def __init__(
         self,
-        master: str,
+        master: str | None = None,
         *,
-        timeout: Timeout = DEFAULT_TIMEOUT,
+        timeout: Timeout = None,
         token: str | None = None,
         tls: Tls | None = None,
+        insecure: bool | None = None,
     ) -> None:
         _events.start()
         self._open: _core.Client | None = _core.connect(
-            {"master": text(master, "master"), "timeout": seconds(timeout)}
+            {"master": master, "timeout": seconds(timeout), "insecure": insecure}
             | credentials(token, tls)
         )
 

@@ -15,11 +15,9 @@ _LINGER = 10
 
 
 class EmbeddedMaster:
-    def __init__(
-        self, address: str, listen: str, insecure: bool, metrics: str | None, guards: dict[str, Any]
-    ) -> None:
+    def __init__(self, address: str, listen: str, metrics: str, guards: dict[str, Any]) -> None:
         try:
-            self._master = Master(listen, insecure=insecure, metrics=_host_of(metrics), **guards)
+            self._master = Master(listen, metrics=_host_of(metrics), **guards)
         except Error as error:
             error.args = (f"{error}; if another launch has that port, set TENSORFERRY_LAUNCH_PORT",)
             raise
@@ -40,9 +38,9 @@ class EmbeddedMaster:
                     time.sleep(0.02)
 
 
-def _host_of(address: str | None) -> str | None:
+def _host_of(address: str) -> str:
     """Without its port, which is the worker's."""
-    if address is None or (address.count(":") > 1 and "]:" not in address):
+    if not address or (address.count(":") > 1 and "]:" not in address):
         return address
     host = re.sub(r"(^|:)\d+/?$", "", address.strip())
-    return host or ("127.0.0.1" if address else None)
+    return host or "127.0.0.1"

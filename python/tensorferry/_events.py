@@ -1,22 +1,26 @@
 """The one Python thread that the package runs. It passes on logs and finished transfers."""
 
 import atexit
+import contextlib
 import itertools
 import logging
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from . import _core
-from ._errors import Error
+from ._errors import Error, ResourceExhausted
 
 logger = logging.getLogger("tensorferry")
 
 _LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+_LEVELS_BY_NAME = {logging.getLevelName(level).lower(): level for level in _LEVELS}
 _tokens = itertools.count()
 _waiting: dict[int, tuple[_core.Transfer, Callable[[], None]]] = {}
 _starting = threading.Lock()
 _started_in: int | None = None
+_level_from_variable = False
 
 
 def start() -> None:
@@ -32,9 +36,41 @@ def start() -> None:
     with _starting:
         if _started_in is None:
             bell = _core.open_events()
-            threading.Thread(target=_run, args=[bell], name="tensorferry", daemon=True).start()
+            _apply_log_level()
+            with starting_threads():
+                threading.Thread(target=_run, args=[bell], name="tensorferry", daemon=True).start()
             atexit.register(_deliver_at_exit)
             _started_in = os.getpid()
+
+
+@contextlib.contextmanager
+def starting_threads() -> Iterator[None]:
+    """Turns Python's error for a thread that cannot start into ours."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ResourceExhausted(
+            "cannot start a thread; raise `ulimit -u`, the container's pids.max or `ulimit -v`"
+        ) from error
+
+
+def _apply_log_level() -> None:
+    """A level that the program has given the logger beats the variable."""
+    global _level_from_variable
+    level = _LEVELS_BY_NAME.get(os.environ.get("TENSORFERRY_LOG_LEVEL", "").lower())
+    if level is not None and logger.level == logging.NOTSET:
+        logger.setLevel(level)
+        _level_from_variable = True
+
+
+def _log(level: int, line: str) -> None:
+    # Without handlers, logging would print only warnings and errors.
+    if _level_from_variable and not logger.hasHandlers():
+        if logger.isEnabledFor(level):
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # No standard error.
+                sys.stderr.write(f"tensorferry: {logging.getLevelName(level).lower()}: {line}\n")
+    else:
+        logger.log(level, "%s", line)
 
 
 def when_done(transfer: _core.Transfer, callback: Callable[[], None]) -> None:
@@ -52,7 +88,7 @@ def _run(bell: int) -> None:
 def _deliver() -> None:
     tokens, lines = _core.take_events()
     for level, line in lines:
-        logger.log(_LEVELS[level], "%s", line)
+        _log(_LEVELS[level], line)
     for token in tokens:
         try:
             _waiting.pop(token)[1]()

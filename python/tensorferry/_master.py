@@ -5,22 +5,26 @@ import os
 import weakref
 
 from . import _core, _events
-from ._arguments import Timeout, seconds, seconds_or, text
+from ._arguments import Timeout, seconds, seconds_or
 from ._credentials import FilePath, Tls, credentials
 
 
 class Master:
     """Keeps track of workers and sessions, and never sees a tensor. It serves once it is made.
 
+    An argument that is left as None takes the TENSORFERRY_* variable of the `master` command's
+    flag, if that is set.
+
     Args:
-        listen: Where to listen. Port 0 takes a free one.
+        listen: Where to listen; by default, 127.0.0.1:7420. Port 0 takes a free one.
         token: A secret that every caller must have. By default, from TENSORFERRY_TOKEN or the file
             that TENSORFERRY_TOKEN_FILE names.
         tls: Encrypts the control plane. By default, from TENSORFERRY_TLS_CA and the like.
-        insecure: Allows listening beyond loopback with neither a token nor mutual TLS.
-        heartbeat_interval: Seconds between a worker's heartbeats.
-        heartbeat_misses: How many in a row a worker may miss before it is removed.
-        session_lease: Seconds for which a session that nobody holds is kept.
+        insecure: With neither a token nor mutual TLS, trusts the host's other users, and allows
+            listening beyond loopback.
+        heartbeat_interval: Seconds between a worker's heartbeats. By default, 1.
+        heartbeat_misses: How many in a row a worker may miss before it is removed. By default, 5.
+        session_lease: Seconds for which a session that nobody holds is kept. By default, 60.
         max_sessions: The most sessions at once. By default, 10,000.
         state_dir: A folder in which sessions, datasets and jobs outlive the master.
         watchdog: It stops once nobody has called it for this many seconds.
@@ -33,14 +37,14 @@ class Master:
 
     def __init__(
         self,
-        listen: str = f"127.0.0.1:{_core.DEFAULT_PORT}",
+        listen: str | None = None,
         *,
         token: str | None = None,
         tls: Tls | None = None,
-        insecure: bool = False,
-        heartbeat_interval: Timeout = 1,
-        heartbeat_misses: int = 5,
-        session_lease: Timeout = 60,
+        insecure: bool | None = None,
+        heartbeat_interval: Timeout = None,
+        heartbeat_misses: int | None = None,
+        session_lease: Timeout = None,
         max_sessions: int | None = None,
         state_dir: FilePath | None = None,
         watchdog: Timeout = None,
@@ -49,7 +53,7 @@ class Master:
         _events.start()
         self._native = native = _core.start_master(
             {
-                "listen": text(listen, "listen"),
+                "listen": listen,
                 "insecure": insecure,
                 "heartbeat_interval": seconds(heartbeat_interval),
                 "heartbeat_misses": heartbeat_misses,

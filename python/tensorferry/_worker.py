@@ -10,7 +10,6 @@ from typing import Any
 
 from . import _core, _events
 from ._arguments import (
-    DEFAULT_TIMEOUT,
     Cluster,
     Timeout,
     device_name,
@@ -50,7 +49,9 @@ class Registration:
         self._held.clear()
 
 
-def _paths(one_or_more: Path | Iterable[Path]) -> list[str]:
+def _paths(one_or_more: Path | Iterable[Path] | None) -> list[str] | None:
+    if one_or_more is None:
+        return None
     paths = [one_or_more] if isinstance(one_or_more, str | os.PathLike) else one_or_more
     return [os.fspath(path) for path in paths]
 
@@ -73,20 +74,25 @@ def _stop(native: _core.Worker, ops: _core.OpQueue, embedded: list[EmbeddedMaste
 class Worker:
     """A named member of a cluster, usually one to a process. It is registered once it is made.
 
+    An argument that is left as None takes the TENSORFERRY_* variable of the `worker` command's
+    flag, if that is set.
+
     Args:
         name: "JOB/TASK", "JOB/REPLICA/TASK" or "/job:J/replica:R/task:T".
         master: "HOST:PORT", or "HOST" for port 7420. An absent one is retried until `timeout`.
-        transport: "auto", "rdma", "shm" or "tcp".
-        timeout: Seconds, for this call and every later one that names none. `math.inf` is never.
+        transport: "auto" (the default), "rdma", "shm" or "tcp".
+        timeout: Seconds, for this call and every later one that names none. By default, 600.
+            `math.inf` is never.
         token, tls, insecure: As for `Master`.
         ops: Functions that graphs and jobs may run here: see `op`, `source` and `sink`.
         plugins: Paths of shared libraries with more ops.
         run_tasks: Whether it runs jobs' tasks. By default, if it has a source or sink of its own.
-        data_dirs: The folders in which the built-in sources and sink may work. By default, all.
+        data_dirs: The folders in which the built-in sources and sink may work. By default, all,
+            or none if the worker or its master is `insecure`.
         watchdog: It stops once the master has been silent for this many seconds.
         wait_for_coordinator: Whether `shutdown` waits to be told to go: see `Client.coordinate`.
-        coordinator_timeout: Seconds for which it waits for that.
-        drain_timeout: Seconds that the transfers under way then get.
+        coordinator_timeout: Seconds for which it waits for that. By default, 60.
+        drain_timeout: Seconds that the transfers under way then get. By default, 10.
         listen: Where its control service listens. By default, on the route to the master.
         advertise: What peers dial, if not that. "%port%" stands for the bound port.
         data_interface: The network interface for tensors over TCP.
@@ -113,22 +119,22 @@ class Worker:
 
     def __init__(
         self,
-        name: str,
-        master: str,
+        name: str | None = None,
+        master: str | None = None,
         *,
-        transport: str = "auto",
-        timeout: Timeout = DEFAULT_TIMEOUT,
+        transport: str | None = None,
+        timeout: Timeout = None,
         token: str | None = None,
         tls: Tls | None = None,
-        insecure: bool = False,
+        insecure: bool | None = None,
         ops: Iterable[Op | Function] = (),
-        plugins: Path | Iterable[Path] = (),
+        plugins: Path | Iterable[Path] | None = None,
         run_tasks: bool | None = None,
-        data_dirs: Path | Iterable[Path] = (),
+        data_dirs: Path | Iterable[Path] | None = None,
         watchdog: Timeout = None,
-        wait_for_coordinator: bool = False,
-        coordinator_timeout: Timeout = 60,
-        drain_timeout: Timeout = 10,
+        wait_for_coordinator: bool | None = None,
+        coordinator_timeout: Timeout = None,
+        drain_timeout: Timeout = None,
         listen: str | None = None,
         advertise: str | None = None,
         data_interface: str | None = None,
@@ -139,20 +145,21 @@ class Worker:
         eager_limit: int | None = None,
         receive_budget: int | None = None,
         allocation_limit: int | None = None,
-        rdma_devices: str | Iterable[str] = (),
+        rdma_devices: str | Iterable[str] | None = None,
         rdma_rails: int | None = None,
         rdma_gid_index: int | None = None,
         rdma_service_level: int | None = None,
         rdma_traffic_class: int | None = None,
     ) -> None:
         _events.start()
-        gpus = None if gpus is None else list(gpus)
+        defaults = _core.worker_defaults()
+        gpus = defaults["gpus"] if gpus is None else list(gpus)
         op_threads = OpThreads(ops)
-        self._timeout = seconds_or(timeout, DEFAULT_TIMEOUT)
+        self._timeout = seconds_or(timeout, defaults["timeout"])
         self._native = _core.start_worker(
             {
-                "name": text(name, "name"),
-                "master": text(master, "master"),
+                "name": name,
+                "master": master,
                 "transport": transport,
                 "timeout": self._timeout,
                 "insecure": insecure,
@@ -174,7 +181,7 @@ class Worker:
                 "allow_staging": allow_staging,
                 "eager_limit": eager_limit,
                 "receive_budget": receive_budget,
-                "rdma_devices": strings(rdma_devices),
+                "rdma_devices": None if rdma_devices is None else strings(rdma_devices),
                 "rdma_rails": rdma_rails,
                 "rdma_gid_index": rdma_gid_index,
                 "rdma_service_level": rdma_service_level,
@@ -185,7 +192,10 @@ class Worker:
         self._embedded: list[EmbeddedMaster] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._stop = weakref.finalize(self, _stop, self._native, op_threads.queue, self._embedded)
-        op_threads.start()
+        with contextlib.ExitStack() as on_failure, _events.starting_threads():
+            on_failure.callback(self._stop)
+            op_threads.start()
+            on_failure.pop_all()
         self.name = self._native.name
         self.address = self._native.address
         self.metrics_address = self._native.metrics_address or None
@@ -199,8 +209,8 @@ class Worker:
         """Takes task and GPU from torchrun, Open MPI, Slurm or a Kubernetes indexed Job.
 
         Without `master` or TENSORFERRY_MASTER, rank 0 embeds a master, and `job` may be left as
-        "worker". `options` are the constructor's; TENSORFERRY_PORTS, _METRICS and _INSECURE stand
-        in for theirs.
+        "worker". `options` are the constructor's. Without `gpus`, the worker takes one of
+        TENSORFERRY_GPUS, or else of all.
         """
         _events.start()
         if (launch := _core.read_launch()) is None:
@@ -209,23 +219,24 @@ class Worker:
                 "of RANK, OMPI_COMM_WORLD_RANK, PMI_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX "
                 "is set"
             )
-        master = master or os.environ.get("TENSORFERRY_MASTER")
+        defaults = _core.worker_defaults()
+        master = master or defaults["master"]
         if master and not job:
             raise InvalidArgument("launches that share a master must each name their job=")
-        insecure = os.environ.get("TENSORFERRY_INSECURE", "").lower() in ("1", "true", "yes", "on")
-        insecure = options.setdefault("insecure", insecure)
-        options.setdefault("ports", os.environ.get("TENSORFERRY_PORTS"))
-        metrics = options.setdefault("metrics", os.environ.get("TENSORFERRY_METRICS"))
-        guards = {"token": options.get("token"), "tls": options.get("tls")}
-        if "gpus" not in options and (count := _core.count_gpus()):
-            options["gpus"] = [launch.local_rank % count]
+        chosen = defaults | {name: value for name, value in options.items() if value is not None}
+        token, tls, insecure = options.get("token"), options.get("tls"), chosen["insecure"]
+        if "gpus" not in options:
+            allowed = range(_core.count_gpus()) if defaults["gpus"] is None else defaults["gpus"]
+            if allowed:
+                options["gpus"] = [allowed[launch.local_rank % len(allowed)]]
 
         with contextlib.ExitStack() as on_failure:
             embedded = []
             if not master:
-                master, listen = launch.place_master(credentials(**guards), bool(insecure))
+                master, listen = launch.place_master(credentials(token, tls), bool(insecure))
                 if launch.rank == 0:
-                    own = EmbeddedMaster(master, listen, insecure, metrics, guards)
+                    guards = {"token": token, "tls": tls, "insecure": insecure}
+                    own = EmbeddedMaster(master, listen, chosen["metrics"], guards)
                     on_failure.callback(own.stop)
                     embedded = [own]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
