@@ -170,8 +170,10 @@ absl::StatusOr<Editions::Edition*> Editions::Place(const SessionRecord& session,
   }
 
   const Edition* current = Current(version);
-  const bool restarts = admitting == nullptr && lost_publisher && version <= run_.highest &&
-                        (current == nullptr || !current->Intact());
+  // A survivor that repeats itself has gone back. A stranger must not displace an intact version.
+  const bool repeats = current != nullptr && current->layouts.contains(owner.id());
+  const bool goes_back = version <= run_.highest && (current == nullptr || !current->Intact());
+  const bool restarts = admitting == nullptr && lost_publisher && (repeats || goes_back);
   if (restarts || run_.id == 0) run_ = {std::max(session.version(), run_.id + 1), restarts};
   // Survivors may have gone back to that number before the master knew of the departure.
   if (restarts && rolled_back != nullptr) {

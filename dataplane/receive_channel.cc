@@ -1,5 +1,7 @@
 #include "dataplane/receive_channel.h"
 
+#include "base/available_memory.h"
+#include "base/resources.h"
 #include "dataplane/gpu_wait.h"
 #include "dataplane/link.h"
 
@@ -7,6 +9,9 @@ namespace tensorferry {
 namespace {
 
 constexpr Nanos kIpcPatience = std::chrono::milliseconds(50);
+// A spooled message is copied to its destination in one go, under the engine's lock.
+constexpr uint64_t kLargestSpool = uint64_t{4} << 30;
+constexpr uint64_t kLargestUncheckedSpool = 16 << 20;
 
 }  // namespace
 
@@ -19,6 +24,9 @@ Arrival::Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, 
 }
 
 Arrival::~Arrival() {
+  if (spool_ != nullptr && landing_ != nullptr) {
+    landing_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
+  }
   if (channel_ != nullptr) channel_->Forget(*this);
 }
 
@@ -31,6 +39,10 @@ void Arrival::KeepBytes() {
 }
 
 void Arrival::Pull(const Payload& destination) {
+  if (spool_ != nullptr) {
+    after_spool_ = &destination;
+    return;
+  }
   destination_ = &destination;
   ++attempt_;
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
@@ -80,6 +92,8 @@ Landing& Arrival::landing() {
 }
 
 void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) {
+  after_spool_ = nullptr;
+  if (spool_ != nullptr) return done(absl::OkStatus());
   destination_ = nullptr;
   stream_wait_.reset();
   if (landing_ == nullptr) return done(absl::OkStatus());
@@ -88,6 +102,8 @@ void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) 
 }
 
 void Arrival::Unpull() {
+  after_spool_ = nullptr;
+  if (spool_ != nullptr) return;
   destination_ = nullptr;
   stream_wait_.reset();
   if (eager_ || channel_->closed()) return;
@@ -95,11 +111,36 @@ void Arrival::Unpull() {
 }
 
 void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
+  if (spool_ != nullptr) return ReleaseDestination(std::move(done));
   Unpull();
   taken_ = 0;
   awaits_confirmation_ = false;
   ReleaseDestination(std::move(done));
   landing_.reset();  // Its writes keep it alive.
+  if (!eager_ && !channel_closed()) StartSpooling();
+}
+
+void Arrival::StartSpooling() {
+  const uint64_t size = envelope.payload_size;
+  if (size > kLargestUncheckedSpool && size > std::min(kLargestSpool, AvailableMemory() / 2))
+    return;
+  if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
+  const TensorView view(kept_.bytes().data(), DType::kUInt8, {static_cast<int64_t>(size)});
+  auto spool = std::make_unique<Payload>();
+  spool->Append(StridedBytes::From(view, Access::kWrite).value_or(StridedBytes()));
+  Pull(*spool);
+  spool_ = std::move(spool);
+}
+
+// From here on it is like a message that came whole.
+void Arrival::OnSpooled() {
+  if (landing_ != nullptr) std::exchange(landing_, nullptr)->Release([] {});
+  spool_.reset();
+  destination_ = nullptr;
+  taken_ = 0;
+  eager_ = true;
+  bytes_ = kept_.bytes();
+  if (after_spool_ != nullptr) Pull(*std::exchange(after_spool_, nullptr));
 }
 
 void Arrival::Reject(const absl::Status& status) {
@@ -286,7 +327,9 @@ void ReceiveChannel::LandIfWhole(Arrival& arrival) {
     return inbox_->OnLandingFailed(arrival, memory);
   }
   link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
-  inbox_->OnLanded(arrival);
+  if (arrival.spool_ == nullptr) return inbox_->OnLanded(arrival);
+  announced_.erase(arrival.sequence_);
+  arrival.OnSpooled();
 }
 
 void ReceiveChannel::SetWanted(const Key& key, bool wanted) {

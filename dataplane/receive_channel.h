@@ -47,11 +47,13 @@ class Arrival final : public Recycled<Arrival> {
   // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
   void Pull(const Payload& destination);
   // Whether the pull has written anything.
-  bool started() const { return taken_ > 0 || landing_ != nullptr; }
+  bool started() const { return spool_ == nullptr && (taken_ > 0 || landing_ != nullptr); }
   bool waits_for_stream() const { return stream_wait_ != nullptr; }
   // Undoes a pull that has not started.
   void Unpull();
   // Undoes any pull. It calls `done` as ReleaseDestination does, and can be pulled again at once.
+  // The bytes then come into a buffer of its own if there is room, since pulls that are each undone
+  // part-way would otherwise never get to the end.
   void Rewind(std::function<void(const absl::Status&)> done);
   // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
   // the arrival afterwards.
@@ -70,6 +72,8 @@ class Arrival final : public Recycled<Arrival> {
   void OnDestinationFree(const absl::Status& status);
   void RequestBytes(bool takes_offers);
   Landing& landing();
+  void StartSpooling();
+  void OnSpooled();
 
   ProgressEngine& engine_;
   const std::shared_ptr<ReceiveChannel> channel_;
@@ -79,6 +83,8 @@ class Arrival final : public Recycled<Arrival> {
   Bytes bytes_;
   ByteBuffer kept_;
   const Payload* destination_ = nullptr;
+  std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
+  const Payload* after_spool_ = nullptr;
   uint32_t attempt_ = 0;
   uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
   bool awaits_confirmation_ = false;

@@ -115,7 +115,7 @@ class TENSORFERRY_API Session {
   Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorGroup& out, const RecvOptions& options);
   // Gives up one of this session's receives without losing its message, which the next receive on
-  // that key gets. An unfinished one ends as CANCELLED, and its send goes on waiting. A finished
+  // that key gets. An unfinished one ends as CANCELLED, and its send goes on. A finished
   // one's message is copied from its buffers, which must still hold it. Repeatable.
   absl::Status Unreceive(const Future<Message>& receive);
 

@@ -42,6 +42,24 @@ def _see_through(transfer: _core.Transfer, then: Callable[[], None] | None) -> N
         _events.logger.warning("a transfer whose future was dropped failed: %s", error)
 
 
+@functools.cache
+def _waiter_type() -> Any:
+    import asyncio
+
+    class Waiter(asyncio.Future[None]):
+        """Acts within `task.cancel()`. By the task's next turn, `out` may have been used again."""
+
+        def __init__(self, on_cancel: Callable[[], None]) -> None:
+            super().__init__()
+            self._on_cancel = on_cancel
+
+        def cancel(self, msg: Any = None) -> bool:
+            self._on_cancel()
+            return super().cancel(msg)
+
+    return Waiter
+
+
 class Future(Generic[T]):
     """The outcome of `isend`, `irecv`, `ifetch` and the like. It can be awaited.
 
@@ -165,25 +183,28 @@ class Future(Generic[T]):
         if self.done():
             return
         loop = asyncio.get_running_loop()
-        ended = asyncio.Event()
+        waiter = _waiter_type()(self._take_back)
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(ended.set)
+                loop.call_soon_threadsafe(lambda: waiter.done() or waiter.set_result(None))
 
         _events.when_done(self._transfer, wake)
-        yield from ended.wait().__await__()
+        yield from waiter
 
-    def _give_up(self) -> Generator[Any, None, None]:
-        import asyncio
-
+    def _take_back(self) -> None:
         with self._lock:
             if self._unreceive and not self._seen:
                 self._value = _GIVEN_BACK
                 self._unreceive(self._transfer)
-            else:
+            elif self._value is not _GIVEN_BACK:
                 self.cancel()
             self._seen = True
+
+    def _give_up(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        self._take_back()
         while not self.done():  # The task must not go on while its tensors are in use.
             with contextlib.suppress(asyncio.CancelledError):
                 yield from self._until_done()

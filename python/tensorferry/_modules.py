@@ -20,28 +20,31 @@ def tensors_of(value: Any) -> Any:
 
 
 def destination_of(out: Any) -> tuple[Any, Callable[[], None] | None]:
-    """What to fill for `out`, and what to call then if that is not the module's own memory."""
+    """What to fill for `out`, and for a module what to call then."""
     if not is_module(out):
         return out, None
     state = out.state_dict()
-    own = {_storage_of(each) for each in itertools.chain(out.parameters(), out.buffers())}
-    tensor = sys.modules["torch"].Tensor
-    copies = [
-        name
-        for name, value in state.items()
-        if hasattr(value, "shape") and not (isinstance(value, tensor) and _storage_of(value) in own)
-    ]
 
-    def load() -> None:
+    def load_copies() -> None:
+        # Only now, since the module may have moved its tensors meanwhile.
+        own = {_storage_of(each) for each in itertools.chain(out.parameters(), out.buffers())}
+        tensor = sys.modules["torch"].Tensor
+        copies = [
+            name
+            for name, value in state.items()
+            if hasattr(value, "shape")
+            and not (isinstance(value, tensor) and _storage_of(value) in own)
+        ]
         try:
-            out.load_state_dict(state)
+            if copies:
+                out.load_state_dict(state)
         except RuntimeError as error:
             raise InvalidArgument(
                 f"the model's state dict has copies, such as {copies[0]!r}, and the model cannot "
                 f"load them back, so it is only partly updated: {error}"
             ) from error
 
-    return state, load if copies else None
+    return state, load_copies
 
 
 def _storage_of(tensor: Any) -> int:

@@ -34,6 +34,7 @@ class Publication:
     version: int
     run: int
     tensors: dict[str, Any]
+    """Those that were given or fetched, and not a snapshot's copies of them."""
     meta: Any
 
     def __init__(

@@ -38,8 +38,8 @@ class Sharing:
         # They last even if their callers drop them.
         self._publications: dict[_core.Publication, str | None] = {}  # Named if published here.
         self._pools: set[_core.Pool] = set()
-        # What is served from copies of a module's tensors, which no later fetch overwrites.
-        self._served_copies: WeakKeyDictionary[Any, dict[str, _core.Publication]] = (
+        # What each module serves. If its state dict holds copies, no later fetch overwrites those.
+        self._served_by_module: WeakKeyDictionary[Any, dict[str, _core.Publication]] = (
             WeakKeyDictionary()
         )
 
@@ -250,8 +250,8 @@ class Sharing:
             viewer.stream,
         )
 
-    def _fetched(self, name: str, out: Any, copied: Any, outcome: Any) -> Fetched | Publication:
-        """`copied` is the module that has loaded `out`, if one had to."""
+    def _fetched(self, name: str, out: Any, module: Any, outcome: Any) -> Fetched | Publication:
+        """`module` is the one whose state dict `out` is, if any."""
         version, run, meta, allocated, native = outcome
         fetched = Fetched(out or {key: to_python(tensor) for key, tensor in allocated.items()})
         fetched.version, fetched.run, fetched.meta = version, run, decode_meta(meta)
@@ -259,8 +259,8 @@ class Sharing:
         self._forget(
             [each for each, of in list(self._publications.items()) if of is None and each.retired]
         )
-        if copied is not None:
-            served = self._served_copies.setdefault(copied, {})
+        if module is not None:
+            served = self._served_by_module.setdefault(module, {})
             earlier = served.get(name)
             if earlier and (native or (earlier.run, earlier.version) != (run, version)):
                 earlier.retire(_DRAIN)

@@ -10,7 +10,7 @@ size_t ChecksumQueries::Add(const v1::Source& source, uint32_t shard, const Box&
   if (batches.empty() || batches.back().queries.size() == kMaxPiecesInCall) {
     v1::ChecksumShards& asked =
         *batches.emplace_back(Batch{&source}).request.mutable_checksum_shards();
-    asked.mutable_pieces()->mutable_fetch()->set_offer_id(source.offer().id());
+    *asked.mutable_pieces()->mutable_fetch() = sources_.AttachTo(source);
     asked.set_sampled(sampled);
   }
   AddPiece(*batches.back().request.mutable_checksum_shards()->mutable_pieces(), shard, box);

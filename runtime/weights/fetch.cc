@@ -81,6 +81,9 @@ absl::Status Fetch::Transfer(const Patience& patience) {
   const size_t failures = sources.failures();
   FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, patience));
   FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, patience));
+  if (!in_the_way.empty() || !request_.earlier_work.empty()) {
+    FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, patience));
+  }
   if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
 
   const Patience drain{std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel};

@@ -112,14 +112,20 @@ absl::Status OfferedVersion::Select(const v1::ReadShards& read, Reading& reading
   return CheckUnchanged(read);
 }
 
-absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
-                                  const absl::Status& refusal) {
+absl::Status OfferedVersion::Admit(ServedCall& call, const v1::ReadShards& read,
+                                   const absl::Status& refusal, Reading& reading) {
   const std::pair fetch(call.caller_id(), read.fetch().fetch_id());
   if (!attached_.contains(fetch)) FERRY_RETURN_IF_ERROR(retiring_ ? Retired() : refusal);
-  Reading reading;
   reading.request.call = call.shared_from_this();
   FERRY_RETURN_IF_ERROR(Select(read, reading));
   attached_.insert(fetch);
+  return absl::OkStatus();
+}
+
+absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
+                                  const absl::Status& refusal) {
+  Reading reading;
+  FERRY_RETURN_IF_ERROR(Admit(call, read, refusal, reading));
   call.OnEnd([self = shared_from_this(), &read,
               size = reading.request.bytes.size()](const absl::Status& status) {
     if (!status.ok()) return;
@@ -132,13 +138,11 @@ absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
 }
 
 absl::Status OfferedVersion::Checksum(ServedCall& call, const v1::ChecksumShards& asked,
-                                      ProgressEngine& engine) {
-  if (retiring_) return Retired();
+                                      ProgressEngine& engine, const absl::Status& refusal) {
   Reading reading;
-  reading.request.call = call.shared_from_this();
   reading.request.sampled = asked.sampled();
   reading.checksums_on = &engine;
-  FERRY_RETURN_IF_ERROR(Select(asked.pieces(), reading));
+  FERRY_RETURN_IF_ERROR(Admit(call, asked.pieces(), refusal, reading));
   calls_.Add(call);
   if (!TryAnswer(reading)) waiting_.push_back(std::move(reading));
   return absl::OkStatus();

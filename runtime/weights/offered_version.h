@@ -41,10 +41,11 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   void AnswerWhatIsFilled();
 
   // For peers. After an error the call is still to be failed. A fetch is attached by its first
-  // read, and from then on has until the end of a retirement.
+  // read or checksum, and from then on has until the end of a retirement.
   absl::Status Describe(ServedCall& call) const;
   absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal);
-  absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine);
+  absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine,
+                        const absl::Status& refusal);
   void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id);
   size_t CountAttached() const { return attached_.size(); }
 
@@ -77,6 +78,9 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   // Whether it needs no more waiting.
   bool TryAnswer(Reading& reading);
   absl::Status CheckUnchanged(const v1::ReadShards& read);
+  // Attaches its fetch.
+  absl::Status Admit(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal,
+                     Reading& reading);
   void NoteIfDrained();
 
   std::vector<LocalShard> shards_;

@@ -105,7 +105,8 @@ bool PublicationTable::Serve(ServedCall& call) {
   } else if (request.has_read_shards()) {
     status = version.Read(call, request.read_shards(), rendezvous_.CheckServing());
   } else if (request.has_checksum_shards()) {
-    status = version.Checksum(call, request.checksum_shards(), rendezvous_.engine());
+    status = version.Checksum(call, request.checksum_shards(), rendezvous_.engine(),
+                              rendezvous_.CheckServing());
   } else {
     EndFetch(call, found->second);
   }

@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kBatchesInFlight = 4;  // For each source.
 constexpr int kMostStagings = 4;
-constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
 
 // Keeps the next piece in a staging buffer aligned.
 uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
@@ -25,26 +24,18 @@ Reader::Reader(const MemberContext& member, Sources& sources, const std::vector<
 
 Reader::~Reader() {
   calls_.Abandon();
-  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
-  for (const auto& [id, queue] : queues_) {
-    if (queue.ended) continue;
-    member_.port->Continue(*MakeFarewell(queue), queue.source.member(), kFarewellTimeout);
-  }
-}
-
-std::shared_ptr<PeerCall> Reader::MakeFarewell(const Queue& queue) const {
-  v1::PeerRequest request;
-  *request.mutable_end_fetch() = NameFor(queue);
-  return std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+  sources_.Detach();
 }
 
 // Borrowed memory may have changed while it was read. A source that has gone cannot tell.
 absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
-  for (auto& [id, queue] : queues_) {
-    if (!queue.source.offer().borrowed() || !queue.delivered || queue.ended) continue;
-    calls_.Add(MakeFarewell(queue), queue.source.member(),
-               [this, &ended = queue.ended](const PeerCall& call) {
-                 ended = true;
+  for (const auto& [id, queue] : queues_) {
+    if (!queue.source.offer().borrowed() || !queue.delivered) continue;
+    std::shared_ptr<PeerCall> farewell = sources_.MakeFarewell(queue.source);
+    if (farewell == nullptr) continue;
+    calls_.Add(std::move(farewell), queue.source.member(),
+               [this, &source = queue.source](const PeerCall& call) {
+                 sources_.NoteDetached(source);
                  if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
                });
   }
@@ -53,13 +44,6 @@ absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
       return patience.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
   }
   return failure_;
-}
-
-v1::FetchName Reader::NameFor(const Queue& queue) const {
-  v1::FetchName name;
-  name.set_offer_id(queue.source.offer().id());
-  name.set_fetch_id(fetch_id_);
-  return name;
 }
 
 uint64_t Reader::SizeOf(const Piece& piece) const {
@@ -164,7 +148,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
 
   if (staged == 0) destination.set_preceding(bytes_asked_);  // What is staged is read at once.
   bytes_asked_ += batch.size;
-  *read.mutable_fetch() = NameFor(queue);
+  *read.mutable_fetch() = sources_.AttachTo(queue.source);
   auto call = std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
   call->ReceiveWithAnswer(std::move(destination));
   ++queue.in_flight;
@@ -185,7 +169,6 @@ void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& statu
       if (guard != nullptr) failure_.Update(guard->Check());
     }
     sources_.NoteFailure(queue.source, status);
-    queue.ended |= absl::IsUnavailable(status);
     orphans_.insert(orphans_.end(), batch.pieces.begin(), batch.pieces.end());
     orphans_.insert(orphans_.end(), queue.pieces.begin(), queue.pieces.end());
     queue.pieces.clear();

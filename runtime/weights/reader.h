@@ -28,7 +28,6 @@ class Reader {
     std::deque<Piece> pieces;
     int in_flight = 0;
     bool delivered = false;
-    bool ended = false;  // Told so, or unreachable.
   };
 
   struct Batch {
@@ -41,20 +40,17 @@ class Reader {
   absl::Status Reassign(const Patience& patience);
   absl::Status AskForMore();
   absl::Status ConfirmUnchanged(const Patience& patience);
-  std::shared_ptr<PeerCall> MakeFarewell(const Queue& queue) const;
   absl::Status AskForBatch(Queue& queue);
   bool TakeStaging(Batch& batch);
   void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);
   uint64_t SizeOf(const Piece& piece) const;
   std::string DescribeWait() const;
-  v1::FetchName NameFor(const Queue& queue) const;
 
   const MemberContext& member_;
   Sources& sources_;
   const std::vector<Target>& targets_;
   OfferedVersion* const replica_;
   FetchProgress* const progress_;
-  const uint64_t fetch_id_ = RandomId();
 
   std::map<uint64_t, Queue> queues_;  // By offer.
   std::vector<Piece> orphans_;

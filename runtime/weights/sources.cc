@@ -11,6 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Nanos kRefreshTimeout = 1s;
+constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
 // More would only cost links.
 constexpr size_t kMostSourcesOfOneLayout = 4;
 
@@ -44,6 +45,11 @@ absl::Status Sources::Refresh(const Patience& patience) {
   absl::StatusOr<v1::Edition> found = member_.directory.Find(
       request, {std::min(patience.deadline, Now() + kRefreshTimeout), patience.cancel});
   if (found.ok()) edition_ = *std::move(found);
+  // A source that has begun to retire is no longer listed, but still serves this fetch.
+  for (const auto& entry : attached_) {
+    const auto is_it = [&](const v1::Source& each) { return each.offer().id() == entry.first; };
+    if (std::ranges::none_of(edition_.sources(), is_it)) *edition_.add_sources() = entry.second;
+  }
   return Learn(patience);
 }
 
@@ -131,32 +137,77 @@ std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const 
   return by_layout;
 }
 
-absl::StatusOr<bool> Sources::PublishersHaveAll(const Patience& patience) {
-  if (!complete_) return false;
-  std::set<uint64_t> unconfirmed;
+absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::Source*>& sources,
+                                                  const Patience& patience) {
+  std::set<uint64_t> layouts;
   CallWaiter calls(member_);
-  for (const v1::Source& source : edition_.sources()) {
-    if (source.offer().replica()) continue;
-    unconfirmed.insert(source.offer().layout());
+  for (const v1::Source* source : sources) {
     v1::PeerRequest request;  // Of no pieces.
-    request.mutable_checksum_shards()->mutable_pieces()->mutable_fetch()->set_offer_id(
-        source.offer().id());
+    *request.mutable_checksum_shards()->mutable_pieces()->mutable_fetch() = AttachTo(*source);
     calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
-              source.member(), [&](const PeerCall& call) {
-                if (!call.status().ok()) return NoteFailure(source, call.status());
-                unconfirmed.erase(source.offer().layout());
+              source->member(), [&, source](const PeerCall& call) {
+                if (!call.status().ok()) return NoteFailure(*source, call.status());
+                layouts.insert(source->offer().layout());
               });
   }
-  while (!calls.idle() && !unconfirmed.empty()) {
+  while (!calls.idle()) {
     if (!calls.Await(patience))
       return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
   }
-  return unconfirmed.empty();
+  return layouts;
+}
+
+absl::StatusOr<bool> Sources::PublishersHaveAll(const Patience& patience) {
+  if (!complete_) return false;
+  std::vector<const v1::Source*> publishers;
+  for (const v1::Source& source : edition_.sources()) {
+    if (!source.offer().replica()) publishers.push_back(&source);
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, Greet(publishers, patience));
+  return std::ranges::all_of(
+      publishers, [&](const v1::Source* each) { return layouts.contains(each->offer().layout()); });
+}
+
+absl::Status Sources::HoldPublishers(const std::vector<Assignment>& assignments,
+                                     const Patience& patience) {
+  std::vector<const v1::Source*> publishers;
+  for (const Assignment& each : assignments) {
+    const v1::Offer& offer = each.source.offer();
+    if (!offer.replica() && !attached_.contains(offer.id())) publishers.push_back(&each.source);
+  }
+  return Greet(publishers, patience).status();
+}
+
+v1::FetchName Sources::AttachTo(const v1::Source& source) {
+  attached_.try_emplace(source.offer().id(), source);
+  v1::FetchName name;
+  name.set_offer_id(source.offer().id());
+  name.set_fetch_id(fetch_id_);
+  return name;
+}
+
+std::shared_ptr<PeerCall> Sources::MakeFarewell(const v1::Source& source) const {
+  const uint64_t offer_id = source.offer().id();
+  if (!attached_.contains(offer_id)) return nullptr;
+  v1::PeerRequest request;
+  request.mutable_end_fetch()->set_offer_id(offer_id);
+  request.mutable_end_fetch()->set_fetch_id(fetch_id_);
+  return std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+}
+
+void Sources::Detach() {
+  if (attached_.empty()) return;
+  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  for (const auto& [offer_id, source] : attached_) {
+    member_.port->Continue(*MakeFarewell(source), source.member(), kFarewellTimeout);
+  }
+  attached_.clear();
 }
 
 void Sources::NoteFailure(const v1::Source& source, const absl::Status& status) {
   Exclude(source.offer().id());
   ++failures_;
+  if (absl::IsUnavailable(status)) NoteDetached(source);
   if (failure_.ok() || !source.offer().replica()) failure_ = status;
 }
 

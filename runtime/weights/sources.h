@@ -23,6 +23,9 @@ class Sources {
  public:
   Sources(const MemberContext& member, std::string name, Manifests known)
       : member_(member), name_(std::move(name)), known_(std::move(known)) {}
+  ~Sources() { Detach(); }
+  Sources(const Sources&) = delete;
+  Sources& operator=(const Sources&) = delete;
 
   // Waits for the version, and settles on its edition.
   absl::Status Find(std::optional<int64_t> version, const Patience& patience);
@@ -47,6 +50,17 @@ class Sources {
   // Asks the publishers whether they still have all of it.
   absl::StatusOr<bool> PublishersHaveAll(const Patience& patience);
 
+  // Names the fetch in a call to `source`. That attaches it there, so that a retirement waits for
+  // it.
+  v1::FetchName AttachTo(const v1::Source& source);
+  // Attaches it to the publishers among those now, for a fetch that must wait before it reads.
+  absl::Status HoldPublishers(const std::vector<Assignment>& assignments, const Patience& patience);
+  // The call that detaches it from one source, or null if it is not attached.
+  std::shared_ptr<PeerCall> MakeFarewell(const v1::Source& source) const;
+  void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
+  // Tells all the others, without waiting.
+  void Detach();
+
   void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
   void NoteFailure(const v1::Source& source, const absl::Status& status);
   // A reader that serves reads only from those that cannot be waiting for it.
@@ -56,6 +70,9 @@ class Sources {
                                  const std::vector<Piece>& needed, std::vector<Piece>& uncovered);
 
  private:
+  // Attaches it to each. Returns the layouts of those that still have the version.
+  absl::StatusOr<std::set<uint64_t>> Greet(const std::vector<const v1::Source*>& sources,
+                                           const Patience& patience);
   absl::Status Learn(const Patience& patience);
   absl::Status AwaitMembers(const Patience& patience) const;
   void AskForManifest(CallWaiter& calls, const v1::Source& source);
@@ -73,7 +90,9 @@ class Sources {
   bool complete_ = false;
   uint64_t tensor_count_ = UINT64_MAX;
 
-  std::set<uint64_t> excluded_;  // Offers.
+  const uint64_t fetch_id_ = RandomId();
+  std::map<uint64_t, v1::Source> attached_;  // By offer.
+  std::set<uint64_t> excluded_;              // Offers.
   absl::Status failure_;
   size_t failures_ = 0;
   uint64_t own_rank_ = 0;

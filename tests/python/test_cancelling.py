@@ -1,6 +1,7 @@
 """A cancelled receive leaves its message for the next one."""
 
 import asyncio
+import contextlib
 import random
 import threading
 
@@ -42,6 +43,42 @@ def test_next_receive_gets_the_message_whatever_its_buffer(pair, size, first_has
     assert torch.equal(message.value, torch.ones(size))
     assert pair.b.recv("x", source="a/0")[0] == 2
     later.wait()
+
+
+@pytest.mark.parametrize("woken", [False, True])
+def test_buffer_may_be_used_again_as_soon_as_the_task_is_cancelled(pair, woken):
+    async def main():
+        buffer = np.zeros(2)
+        first = pair.b.irecv("x", source="a/0", out=buffer)
+        task = asyncio.ensure_future(first)
+        await asyncio.sleep(0)
+        for value in 1.0, 2.0:
+            pair.a.send("x", np.full(2, value), to="b/0")
+        while woken and not task._fut_waiter.done():
+            await asyncio.sleep(0)
+        task.cancel()
+        got = [pair.b.recv("x", source="a/0", out=buffer)[0] for _ in range(2)]
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return got
+
+    assert asyncio.run(main()) == [1, 2]
+
+
+def test_polling_gets_a_message_that_takes_longer_than_each_poll(pair):
+    source, out = np.arange(1 << 24), np.zeros(1 << 24, int)
+
+    async def poll():
+        for polls in range(20_000):
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(pair.b.irecv("x", source="a/0", out=out), 0.001)
+                return polls
+        return 0
+
+    sending = pair.a.isend("x", source, to="b/0")
+    assert asyncio.run(poll()) > 0
+    assert np.array_equal(out, source)
+    sending.wait()
 
 
 def test_receive_that_already_waits_gets_it(pair):

@@ -65,6 +65,15 @@ def test_out_updates_the_model_itself(pair, make, call):
     assert are_equal(model, trained)
 
 
+def test_model_that_moves_its_tensors_meanwhile_is_updated_all_the_same(pair):
+    trained, model = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    fetching = pair.b.ifetch("policy", out=model)
+    model.double().float()
+    pair.a.publish("policy", trained)
+    fetching.wait()
+    assert are_equal(model, trained)
+
+
 def test_model_that_cannot_load_its_copies_is_an_error(pair):
     pair.a.publish("policy", Fused())
     with pytest.raises(ferry.InvalidArgument, match="copies, such as 'q'"):

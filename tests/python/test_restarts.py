@@ -104,6 +104,19 @@ def test_successor_never_completes_a_version_from_before_the_restart(cluster, ma
     assert reader.fetch("p", version=2)["w"].tolist() == [3, 3]
 
 
+def test_survivor_that_published_after_the_death_may_publish_that_number_again(cluster):
+    a, b, reader = map(cluster.start, ["trainer/0", "trainer/1", "reader/0"])
+    a.publish("p", half(0, 1), version=10, publishers=2)
+    old = b.publish("p", half(1, 1), version=10, publishers=2)
+    cluster.stop("trainer/1")
+    a.publish("p", half(0, 2), version=11, publishers=2)
+    a.publish("p", half(0, 3), version=11, publishers=2)
+    cluster.start("trainer/1").publish("p", half(1, 3), version=11, publishers=2)
+    got = reader.fetch("p")
+    assert (got.version, got["w"].tolist()) == (11, [3, 3])
+    assert got.run > old.run
+
+
 def test_restarted_master_knows_which_publishing_of_a_number_was_last(cluster):
     reader = cluster.start("reader/0")
     for i in range(8):

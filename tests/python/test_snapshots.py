@@ -1,5 +1,8 @@
 """A published version never changes, and its publishers agree."""
 
+import contextlib
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -145,6 +148,33 @@ def test_snapshots_that_overlap_are_compared_in_every_byte_whatever_their_layout
                 reader.fetch("policy")
         else:
             assert np.array_equal(reader.fetch("policy")["w"][:, 300:], right)
+
+
+def test_reader_gets_whole_versions_from_replicated_trainers_that_never_pause(join):
+    trainers, reader = [join(f"trainer/{rank}") for rank in range(2)], join("reader/0")
+    weights, stop = np.zeros(32 * MIB, np.uint8), threading.Event()
+
+    def train():
+        for version in range(2000):
+            weights[[0, -1]] = version % 256
+            for trainer in trainers:
+                trainer.publish("policy", {"w": weights}, version=version, publishers=2)
+            if stop.is_set():
+                return
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    try:
+        outcomes = []
+        for _ in range(10):
+            with contextlib.suppress(ferry.Aborted):  # It went before the fetch's first call.
+                got = reader.fetch("policy")
+                outcomes.append(got["w"][0] == got["w"][-1] == got.version % 256)
+    finally:
+        stop.set()
+        thread.join()
+    assert outcomes
+    assert all(outcomes)
 
 
 def test_one_publisher_too_many_is_refused_while_the_first_holds_the_version(join):
