@@ -55,7 +55,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
     for (const v1::Placement& each : response.placements()) {
       v1::Offer* placed = each.offer_id() == offer_id ? FindOffer(member_id, offer_id) : nullptr;
       if (placed == nullptr) continue;
-      if (!each.refusal().empty()) return RemoteError(each.refusal_code(), each.refusal());
+      if (!each.refusal().empty()) return each;
       placed->set_edition(each.edition());
       placed->set_rank(each.rank());
       *placed->mutable_stamp() = each.stamp();
@@ -64,7 +64,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
     }
     return absl::AbortedError("it was retired meanwhile");
   }();
-  if (!place.ok()) NoteRetired(member_id, offer_id);
+  if (!place.ok() || !place->refusal().empty()) NoteRetired(member_id, offer_id);
   return place;
 }
 

@@ -23,7 +23,7 @@ class DirectoryClient {
 
   // These wait for the master.
 
-  // If it fails, nothing is on offer.
+  // If it fails, or the placement is a refusal, nothing is on offer.
   absl::StatusOr<v1::Placement> Offer(uint64_t member_id, v1::Offer offer,
                                       const Patience& patience);
   absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const Patience& patience);

@@ -206,6 +206,11 @@ v1::Placement Editions::Add(const SessionRecord& session, const SessionRecord::S
   if (!placed.ok()) {
     place.set_refusal(std::string(placed.status().message()));
     place.set_refusal_code(static_cast<int>(placed.status().code()));
+    const Edition* current = Current(offer.version());
+    if (absl::IsAlreadyExists(placed.status()) && current != nullptr &&
+        current->Holder() != nullptr && current->Holder(owner.id()) == nullptr) {
+      place.set_holder(current->Holder()->member());
+    }
     return place;
   }
   Edition& edition = **placed;

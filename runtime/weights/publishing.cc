@@ -2,6 +2,7 @@
 
 #include "base/overlap.h"
 #include "base/text.h"
+#include "runtime/weights/call_waiter.h"
 
 namespace tensorferry {
 namespace {
@@ -10,6 +11,8 @@ using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
 
 // For the fetches of a version that newer ones have displaced.
 constexpr Nanos kGrace = std::chrono::seconds(10);
+// For the master to notice a death that this worker has seen.
+constexpr Nanos kUntilMasterKnows = std::chrono::seconds(10);
 
 // Whether it was raised in time.
 bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const Patience& patience) {
@@ -23,6 +26,34 @@ bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const Patien
     }
   }
   return true;
+}
+
+bool IsUnreachable(const MemberContext& member, const std::string& peer, const Patience& patience) {
+  v1::PeerRequest request;
+  request.mutable_describe_version();  // Of no offer: any answer will do.
+  bool unreachable = false;
+  CallWaiter calls(member);
+  calls.Add(std::make_shared<PeerCall>(member.engine, request.SerializeAsString(), "reach"), peer,
+            [&](const PeerCall& call) { unreachable = absl::IsUnavailable(call.status()); });
+  while (!calls.idle() && calls.Await(patience)) {
+  }
+  return unreachable;
+}
+
+// A restarted publisher may come before the master knows that its predecessor has died.
+absl::StatusOr<v1::Placement> Place(const MemberContext& member, const v1::Offer& offer,
+                                    const Patience& patience) {
+  const Patience retrying{std::min(patience.deadline, Now() + kUntilMasterKnows), patience.cancel};
+  for (Backoff backoff;;) {
+    FERRY_ASSIGN_OR_RETURN(v1::Placement place,
+                           member.directory.Offer(member.handle, offer, patience));
+    if (place.refusal().empty()) return place;
+    member.directory.Flush(member.handle, member.stopping);
+    if (place.holder().empty() || !IsUnreachable(member, place.holder(), retrying) ||
+        !retrying.Pause(backoff.Next())) {
+      return RemoteError(place.refusal_code(), place.refusal());
+    }
+  }
 }
 
 // Refuses new fetches, and tells the master at the next flush. The signal says when it is free.
@@ -149,8 +180,7 @@ absl::StatusOr<uint64_t> Offer(const MemberContext& member,
     version->run = version->offer.stamp().run();
     return 0;  // Listed, it would make a retired version seem available.
   }
-  FERRY_ASSIGN_OR_RETURN(const v1::Placement place,
-                         member.directory.Offer(member.handle, version->offer, patience));
+  FERRY_ASSIGN_OR_RETURN(const v1::Placement place, Place(member, version->offer, patience));
   version->edition = place.edition();
   version->run = place.stamp().run();
   return place.rank();
