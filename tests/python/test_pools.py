@@ -135,4 +135,6 @@ def test_tensors_that_would_have_to_be_copied_are_not_shared(pair):
         with pytest.raises(ValueError, match="it first"):
             pair.a.expose("kv", tensor)
         with pytest.raises(ValueError, match="it first"):
-            pair.a.publish("policy", {"w": tensor})
+            pair.a.publish("policy", {"w": tensor}, copy=False)
+        with pair.a.publish("policy", {"w": tensor}):
+            assert (pair.b.fetch("policy")["w"] == 1).all()

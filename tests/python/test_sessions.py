@@ -112,8 +112,9 @@ def test_dropped_future_keeps_its_tensor_and_its_worker_until_it_is_done(pair):
 def test_logs_go_to_logging(pair, caplog):
     caplog.set_level(logging.INFO, "tensorferry")
     pair.a.isend("100%s", np.ones(LARGE), to="b/0", timeout=0.2)
-    pair.a.isend("x", np.ones(1), to="no/such/name/at/all")
-    assert "no/such/name" in caplog.text
+    pair.a.abort_step(5, "no step five")
+    pair.a.isend("x", np.ones(1), to="b/0", step=5)
+    assert "no step five" in caplog.text
     eventually(lambda: "was dropped failed" in caplog.text and "100%s" in caplog.text)
     eventually(
         lambda: any("is linked to" in r.message and r.levelname == "INFO" for r in caplog.records)
