@@ -138,6 +138,18 @@ bool BlocksOverlap(const Destination& a, const Destination& b) {
       .has_value();
 }
 
+// The common case, which needs no sorting.
+bool FollowEachOther(std::span<const Destination> destinations) {
+  uint64_t end = 0;
+  for (const Destination& each : destinations) {
+    const MutableBytes extent = HullOf(each).Extent();
+    if (extent.empty()) continue;
+    if (AddressOf(extent.data()) < end) return false;
+    end = AddressOf(extent.data()) + extent.size();
+  }
+  return true;
+}
+
 bool AreSame(const Destination& a, const Destination& b) {
   return a.bytes->IsSameMemory(*b.bytes) && a.index == b.index && a.block_stride == b.block_stride;
 }
@@ -200,7 +212,7 @@ std::optional<std::pair<size_t, size_t>> FindOverlap(
 
 absl::StatusOr<std::vector<Tie>> CheckDestinations(std::span<const Destination> destinations) {
   std::vector<Tie> ties;
-  if (destinations.size() < 2) return ties;
+  if (destinations.size() < 2 || FollowEachOther(destinations)) return ties;
   absl::flat_hash_map<const std::byte*, absl::InlinedVector<size_t, 1>> by_base(
       destinations.size());
   std::vector<StridedBytes> hulls(destinations.size());  // Empty for the second of a tie.

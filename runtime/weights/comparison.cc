@@ -81,14 +81,16 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
                              const std::vector<Target>& targets,
                              const std::vector<Assignment>& assignments, const Patience& patience) {
   const std::vector<std::vector<const v1::Source*>> publishers = sources.PublishersByLayout();
-  std::vector<bool> from_publisher(targets.size());
+  std::vector<bool> compared(targets.size());
   for (const Assignment& assignment : assignments) {
     if (assignment.source.offer().replica()) continue;
-    for (const Piece& piece : assignment.pieces) from_publisher[piece.target] = true;
+    for (const Piece& piece : assignment.pieces) {
+      if (piece.shared) compared[piece.target] = true;
+    }
   }
   std::vector<uint32_t> order;
   for (uint32_t i = 0; i < targets.size(); ++i) {
-    if (from_publisher[i]) order.push_back(i);
+    if (compared[i]) order.push_back(i);
   }
   std::ranges::stable_sort(order, {}, [&](uint32_t i) { return targets[i].published; });
 

@@ -4,6 +4,18 @@
 #include <numeric>
 
 namespace tensorferry {
+namespace {
+
+// Of boxes that overlap. Unlike Intersect, it builds nothing.
+uint64_t CommonVolume(const Box& a, const Box& b) {
+  uint64_t volume = 1;
+  for (size_t dim = 0; dim < a.shape.size(); ++dim) {
+    volume *= std::min(a.end(dim), b.end(dim)) - std::max(a.offset[dim], b.offset[dim]);
+  }
+  return volume;
+}
+
+}  // namespace
 
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets) {
   std::vector<uint32_t> order(targets.size());
@@ -36,6 +48,7 @@ Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& need
   for (const Piece& need : needed) {
     const Target& target = targets[need.target];
     candidates.clear();
+    uint64_t offered = 0;
     for (const Catalog::Holding& holding : *target.published) {
       const std::vector<uint32_t>& holders = by_layout[holding.layout];
       if (holders.empty() || holding.spec->dtype != target.published_dtype ||
@@ -44,15 +57,17 @@ Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& need
         continue;
       }
       candidates.emplace_back(*std::min_element(holders.begin(), holders.end(), better), &holding);
+      offered += CommonVolume(holding.spec->box, need.box) * holders.size();
     }
     std::sort(candidates.begin(), candidates.end(),
               [&](const auto& a, const auto& b) { return better(a.first, b.first); });
 
+    const bool shared = offered > need.box.volume();
     missing.assign(1, need.box);
     for (const auto& [source, holding] : candidates) {
       for (const Box& box : missing) {
         if (!box.Overlaps(holding->spec->box)) continue;
-        Piece piece{need.target, box.Intersect(holding->spec->box), holding->shard};
+        Piece piece{need.target, box.Intersect(holding->spec->box), holding->shard, shared};
         sources[source].load += piece.box.volume() * SizeOf(holding->spec->dtype);
         plan.by_source[source].push_back(std::move(piece));
       }

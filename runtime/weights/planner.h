@@ -30,6 +30,7 @@ struct Piece {
   uint32_t target;
   Box box;
   uint32_t source_shard = 0;  // Once it has a source.
+  bool shared = false;        // Several shards have some of the part that it was cut from.
 };
 
 struct PlanSource {
