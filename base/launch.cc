@@ -150,11 +150,12 @@ absl::StatusOr<HostPort> Launch::FirstRank(const std::string& own_host) const {
 }
 
 // Some launchers give MASTER_ADDR=localhost to rank 0, and its real name to the others.
-bool Launch::MustOpenToOtherHosts(bool guarded) const {
+bool Launch::MustOpenToOtherHosts(bool has_credentials) const {
   if (on_several_hosts_) return true;
   if (on_one_host_ || world_size_.value_or(1) == 1) return false;
-  // Kubeflow is one of them, and does not say how many ranks a pod has.
-  if (guarded && !Text("KUBERNETES_SERVICE_HOST").empty()) return true;
+  // Kubeflow is one of them, and does not say how many ranks a pod has. A guess must not open
+  // a master that anyone could call.
+  if (has_credentials && !Text("KUBERNETES_SERVICE_HOST").empty()) return true;
   if (rank_ == 0) {
     Log(LogLevel::kWarning,
         "MASTER_ADDR is a loopback address, so ranks on other hosts cannot reach the master; set "
@@ -167,12 +168,12 @@ bool Launch::MustOpenToOtherHosts(bool guarded) const {
 absl::StatusOr<Launch::OwnMaster> Launch::PlaceMaster(const Credentials& credentials,
                                                       bool insecure) const {
   FERRY_ASSIGN_OR_RETURN(HostPort first, FirstRank());
-  const bool guarded = insecure || !credentials.token.empty() || !credentials.token_file.empty() ||
-                       credentials.tls.mutual;
-  if (first.host == kLoopback && !MustOpenToOtherHosts(guarded)) {
+  const bool has_credentials =
+      !credentials.token.empty() || !credentials.token_file.empty() || credentials.tls.mutual;
+  if (first.host == kLoopback && !MustOpenToOtherHosts(has_credentials)) {
     return OwnMaster{first.ToString(), first.ToString()};
   }
-  if (!guarded) {
+  if (!has_credentials && !insecure) {
     return Invalid(
         "the ranks are on several hosts; give them one TENSORFERRY_TOKEN, or if their network is "
         "trusted, set TENSORFERRY_INSECURE=1 (the same as --insecure or insecure=True)");

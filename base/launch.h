@@ -40,7 +40,7 @@ class Launch {
   absl::StatusOr<std::optional<int>> Number(const std::string& name) const;
   absl::Status ReadSlurmStep();
   // For a launch whose first host has a loopback name.
-  bool MustOpenToOtherHosts(bool guarded) const;
+  bool MustOpenToOtherHosts(bool has_credentials) const;
   absl::StatusOr<std::string> FirstHost(const std::string& own_host) const;
 
   Environment variables_;

@@ -69,5 +69,12 @@ TEST(Launch, LocalhostIsOpenedOnlyIfTheRanksSpanHosts) {
   EXPECT_THAT(log.text(), testing::HasSubstr("ranks on other hosts cannot reach the master"));
 }
 
+TEST(Launch, PodOpensLocalhostOnlyWithCredentials) {
+  const std::string pod = "RANK=0 WORLD_SIZE=4 MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=k";
+  EXPECT_THAT(Must(Launched(pod).PlaceMaster({.token = "t"}, /*insecure=*/false)).listen,
+              testing::AnyOf("0.0.0.0:7420", "[::]:7420"));
+  EXPECT_EQ(Must(Launched(pod).PlaceMaster({}, /*insecure=*/true)).listen, "127.0.0.1:7420");
+}
+
 }  // namespace
 }  // namespace tensorferry
