@@ -146,7 +146,8 @@ class Chooser {
       settled.insert(aliases.begin(), aliases.end());
     }
     for (const std::string& name : names) {
-      if (!IsIndex(name) || (settled.contains(StemOf(name)) && !preferred.contains(name))) continue;
+      const bool is_outranked = settled.contains("model") || settled.contains(StemOf(name));
+      if (!IsIndex(name) || (is_outranked && !preferred.contains(name))) continue;
       FERRY_RETURN_IF_ERROR(
           WithContext(Quoted(folder + name), AddIndex(folder, name, names, preferred)));
     }
@@ -154,7 +155,8 @@ class Chooser {
     for (const std::string& name : names) {
       const bool is_copy =
           !preferred.contains(name) && IsWeightsOrIndex(name) &&
-          (settled.contains(StemOf(name)) || (!preferred.empty() && name.ends_with(".gguf")));
+          (settled.contains(StemOf(name)) || (!preferred.empty() && name.ends_with(".gguf")) ||
+           (preferred.contains("model.safetensors") && name.starts_with("model-")));
       // A subfolder goes whole, since the settings above it may choose any of its weights.
       if (is_copy && folder.empty()) {
         chosen_.left_out.push_back(name);

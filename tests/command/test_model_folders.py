@@ -81,6 +81,26 @@ def test_tree_arrives_as_it_is(copy, tmp_path, files):
     assert tree(tmp_path / "copy") == files
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"model.safetensors": weights(1), "model-ema.safetensors": weights(2)},
+        {"model.safetensors": weights(1), "ema.safetensors.index.json": index("gone.safetensors")},
+        {
+            "model.safetensors.index.json": index("a.safetensors"),
+            "a.safetensors": weights(1),
+            "ema.safetensors.index.json": index("b.safetensors"),
+            "b.safetensors": weights(2),
+        },
+    ],
+    ids=["variant", "stray index", "second index"],
+)
+def test_usual_weights_win_over_another_set(copy, tmp_path, files):
+    result = copy(make(tmp_path / "m", files), tmp_path / "one.safetensors")
+    assert result.returncode == 0, result.stderr
+    assert load_file(tmp_path / "one.safetensors")["conv.weight"].tolist() == [1, 1, 1]
+
+
 def test_links_of_a_cache_arrive_as_files(copy, tmp_path):
     snapshot = tmp_path / "snapshots/abc"
     for number, (name, content) in enumerate(PIPELINE.items()):
