@@ -93,16 +93,21 @@ class EventServer : public HttpServer {
     sigemptyset(&broken_pipe);
     sigaddset(&broken_pipe, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
-    event_base_dispatch(base_.get());
+    while (event_base_loop(base_.get(), EVLOOP_ONCE) == 0 && !event_base_got_break(base_.get()))
+      CloseFinished();
+  }
+
+  void CloseFinished() {
+    connections_.remove_if([](const Owned<bufferevent>& connection) {
+      bufferevent_event_cb on_event = nullptr;
+      bufferevent_getcb(connection.get(), nullptr, nullptr, &on_event, nullptr);
+      return on_event == nullptr;  // libevent has let go of it.
+    });
   }
 
   // The oldest connection gives way, so that idle ones cannot take the process's descriptors.
   bufferevent* AddConnection() {
-    connections_.remove_if([](const Owned<bufferevent>& connection) {
-      bufferevent_event_cb on_event = nullptr;
-      bufferevent_getcb(connection.get(), nullptr, nullptr, &on_event, nullptr);
-      return on_event == nullptr;  // libevent has closed it.
-    });
+    CloseFinished();
     if (connections_.size() >= MaxUnadmittedConnections()) {
       shutdown(bufferevent_getfd(connections_.front().get()), SHUT_RDWR);
       connections_.pop_front();
@@ -110,7 +115,8 @@ class EventServer : public HttpServer {
       evconnlistener_disable(listener_);
       evtimer_add(on_resume_.get(), &kPauseWhenFull);
     }
-    bufferevent* connection = bufferevent_socket_new(base_.get(), -1, 0);
+    // Our reference keeps its events alive, so its descriptor must stay open as long.
+    bufferevent* connection = bufferevent_socket_new(base_.get(), -1, BEV_OPT_CLOSE_ON_FREE);
     if (connection == nullptr) return nullptr;
     bufferevent_incref(connection);
     connections_.emplace_back(connection, [](bufferevent* held) { bufferevent_decref(held); });

@@ -6,6 +6,7 @@ import socket
 import urllib.request
 
 import pytest
+from conftest import eventually
 
 import tensorferry as ferry
 
@@ -89,6 +90,20 @@ def test_idle_connections_neither_take_the_descriptors_nor_keep_callers_out(
         with ferry.Client(master, token="t") as client:
             links = {each.name: each.links for each in client.describe().workers}
         assert "/job:w/replica:0/task:0" in links[old.name]  # An admitted connection is spared.
+
+
+def test_finished_scrapes_keep_no_descriptor(programs):
+    servers = programs.start(SERVERS + "input()", preamble=PREAMBLE)
+    _, _, metrics = servers.stdout.readline().split()
+    descriptors = f"/proc/{servers.pid}/fd"
+    before = len(os.listdir(descriptors))
+    scrapers = [connect(metrics) for _ in range(10)]
+    for scraper in scrapers:
+        scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert scraper.recv(12) == b"HTTP/1.0 200"
+    for scraper in scrapers:
+        scraper.close()
+    eventually(lambda: len(os.listdir(descriptors)) <= before)
 
 
 def test_servers_accept_again_once_descriptors_are_free(programs):
