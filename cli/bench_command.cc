@@ -18,6 +18,7 @@
 #include "perf/bench/baseline.h"
 #include "perf/bench/bench.h"
 #include "perf/bench/formats.h"
+#include "perf/line_socket.h"
 
 namespace tensorferry {
 namespace {
@@ -188,7 +189,9 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
 
 absl::Status RunBenchChild(const std::string& master, int rank, const Console& console) {
   dup2(STDERR_FILENO, STDOUT_FILENO);  // Nobody reads it, and UCX may be told to log there.
-  WorkerOptions options = bench::PrivateWorkerOptions();
+  const std::optional<std::string> token = ReceiveLine(STDIN_FILENO);
+  if (!token) return absl::UnavailableError("the benchmark that started this process has gone");
+  WorkerOptions options = bench::PrivateWorkerOptions(*token);
   options.master = master;
   options.cancel = console.interrupt();
   const absl::Status status = bench::ServeAsRank(options, rank);

@@ -118,8 +118,7 @@ void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
 absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
   const MasterOptions own = bench::PrivateMasterOptions();
   FERRY_ASSIGN_OR_RETURN(const Master master, Master::Start(own));
-  options.insecure = own.insecure;
-  options.credentials = {};  // A cluster's certificate need not be for loopback.
+  options.credentials = own.credentials;  // A cluster's certificate need not be for loopback.
   options.master = master.address();
   options.transport = transport;
   std::vector<Worker> workers;

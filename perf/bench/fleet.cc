@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <future>
 
+#include "absl/strings/escaping.h"
+
 #include "base/device_name.h"
 #include "base/log.h"
 #include "base/settings.h"
@@ -150,7 +152,8 @@ class Conductor : public Fleet {
 class Children : public Fleet {
  public:
   Children(const WorkerOptions& options, int count)
-      : options_(ForRequests(PrivateWorkerOptions(), kRanksConductor)) {
+      : options_(
+            ForRequests(PrivateWorkerOptions(master_options_.credentials.token), kRanksConductor)) {
     options_.timeout = options.timeout;
     options_.cancel = options.cancel;
     const Survey this_host = TakeSurvey("127.0.0.1");
@@ -163,12 +166,13 @@ class Children : public Fleet {
       return absl::OkStatus();
     conductor_.reset();
     children_.clear();
-    FERRY_ASSIGN_OR_RETURN(master_, Master::Start(PrivateMasterOptions()));
+    FERRY_ASSIGN_OR_RETURN(master_, Master::Start(master_options_));
     options_.master = master_.value().address();
     for (size_t rank = 0; rank < agents_.size(); ++rank) {
       FERRY_ASSIGN_OR_RETURN(
           std::unique_ptr<ChildProcess> child,
           ChildProcess::Start({kRankCommand, options_.master, absl::StrCat(rank)}));
+      SendLine(child->socket(), options_.credentials.token);  // Other users can read arguments.
       children_.push_back(std::move(child));
     }
     FERRY_ASSIGN_OR_RETURN(auto conductor, Conductor::Start(options_, kRanksSession, {}));
@@ -198,6 +202,7 @@ class Children : public Fleet {
                  WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
   }
 
+  const MasterOptions master_options_ = PrivateMasterOptions();
   WorkerOptions options_;
   std::optional<Master> master_;
   Helpers children_;
@@ -239,15 +244,13 @@ absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& opti
 MasterOptions PrivateMasterOptions() {
   MasterOptions options = BuiltIn<MasterOptions>();
   options.listen = "127.0.0.1:0";
-  options.credentials = {};
-  options.insecure = internal::MasterDefaults().insecure;  // Some kernels leave no other way.
+  options.credentials = {.token = absl::BytesToHexString(RandomBytes(16))};
   return options;
 }
 
-WorkerOptions PrivateWorkerOptions() {
+WorkerOptions PrivateWorkerOptions(std::string token) {
   WorkerOptions options = BuiltIn<WorkerOptions>();
-  options.credentials = {};
-  options.insecure = internal::WorkerDefaults().insecure;
+  options.credentials = {.token = std::move(token)};
   return options;
 }
 

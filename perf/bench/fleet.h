@@ -56,8 +56,9 @@ class Fleet {
 absl::Status ServeAsRank(WorkerOptions options, int rank);
 
 // For a master or worker that serves only this process and its children, and so takes nothing from
-// the variables that are meant for a cluster.
+// the variables that are meant for a cluster. The master has a random token, which keeps other
+// users out on any kernel.
 MasterOptions PrivateMasterOptions();
-WorkerOptions PrivateWorkerOptions();
+WorkerOptions PrivateWorkerOptions(std::string token);
 
 }  // namespace tensorferry::bench
