@@ -19,20 +19,25 @@ constexpr size_t kLongestStatus = 2000;
 // A google.rpc.Status with only an unknown field, which is what other clients expect here.
 constexpr char kServerMark[] = "\x78\x01";
 
-// `address` in numbers, if it is on loopback.
-std::optional<HostPort> OnLoopback(const std::string& address) {
-  const absl::StatusOr<HostPort> parsed = HostPort::Parse(address, 0);
-  absl::StatusOr<HostPort> numeric = parsed.ok() ? Resolve(*parsed) : parsed;
-  if (!numeric.ok()) return std::nullopt;
-  std::string& host = numeric->host;
-  host = PlainHost(host);
-  if (IsWildcard(host)) host = host == "::" ? "::1" : "127.0.0.1";  // As the kernel takes it.
-  return IsLoopback(host) ? std::optional(*numeric) : std::nullopt;
-}
-
 absl::Status CheckServingUser(const HostPort& server) {
   FERRY_ASSIGN_OR_RETURN(SocketOwners owners, SocketOwners::Open());
   return owners.CheckListener(server);
+}
+
+// `address` in numbers, if it is on loopback. An error if it does not resolve.
+absl::StatusOr<std::optional<HostPort>> OnLoopback(const std::string& address) {
+  FERRY_ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address, 0));
+  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(parsed));
+  std::string& host = numeric.host;
+  host = PlainHost(host);
+  if (IsWildcard(host)) host = host == "::" ? "::1" : "127.0.0.1";  // As the kernel takes it.
+  if (!IsLoopback(host)) return std::nullopt;
+  // Resolve prefers IPv4, but a server or tunnel on localhost may have only IPv6.
+  const HostPort ipv6{"::1", numeric.port};
+  const bool only_ipv6 = parsed.host == "localhost" &&
+                         absl::IsUnavailable(CheckServingUser(numeric)) &&
+                         CheckServingUser(ipv6).ok();
+  return only_ipv6 ? ipv6 : numeric;
 }
 
 }  // namespace
@@ -68,11 +73,14 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
   const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(arguments);
-  const auto checked = trust.checks_serving_user() ? OnLoopback(address) : std::nullopt;
+  const auto local = trust.checks_serving_user() ? OnLoopback(address) : std::optional<HostPort>();
+  const std::optional<HostPort> checked = local.value_or(std::nullopt);
   // Before every connection, since another user may take the port of a server that has stopped.
-  SetConnectHook(arguments, [checked](int socket) {
+  SetConnectHook(arguments, [address, local](int socket) {
     CloseInChildren(socket);
-    return !checked || CheckServingUser(*checked).ok();
+    // A name that did not resolve at first may have turned out to be on loopback.
+    const auto server = local.ok() ? local : OnLoopback(address);
+    return server.ok() && (!server->has_value() || CheckServingUser(**server).ok());
   });
   // The scheme keeps a host named "unix" or "xds" from being read as one. gRPC dials the checked
   // address and no other that the name has.

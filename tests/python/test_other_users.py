@@ -71,6 +71,12 @@ def test_each_end_refuses_another_user(serve, describe, listen):
     assert f"it takes calls only from its own user (uid {OWNER})" in by_server
 
 
+@pytest.mark.skipif(not has_ipv6(), reason="this host has no IPv6")
+def test_localhost_reaches_a_master_that_has_only_ipv6(serve, describe):
+    master, _, _ = serve(OWNER, "[::1]:0")
+    assert describe(OWNER, master.replace("[::1]", "localhost")) == "ok\n"
+
+
 def test_root_is_trusted_but_does_not_trust(serve, describe, master):
     owned, _, _ = serve(OWNER)
     assert "it belongs to another user" in describe(0, owned)
