@@ -81,9 +81,8 @@ class FileSource {
       if (stored.shape.empty()) {
         return Invalid(is_npy() ? "the array" : "a tensor", " is a scalar, with no rows");
       }
-      if (stored.shape[0] == first.shape[0]) continue;
-      return Invalid(Quoted(first.name), " has ", first.shape[0], " rows, but ",
-                     Quoted(stored.name), " has ", stored.shape[0]);
+      if (stored.shape[0] != first.shape[0])
+        return Invalid("its tensors have different numbers of rows");
     }
     return first.shape[0];
   }

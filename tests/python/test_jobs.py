@@ -178,7 +178,7 @@ def test_bad_files_are_skipped_with_their_causes(service, tmp_path):
         data / "scalar.npy": "no rows",
         data / "words.npy": "not numbers",
         data / "cut.npy": "truncated",
-        data / "uneven": '"a" has 2 rows, but "b" has 3',
+        data / "uneven": "its tensors have different numbers of rows",
         ferry.Task(str(data / "good.npy"), 3): "the file has 2 rows",
     }
     service.serve(data_dirs=data)
