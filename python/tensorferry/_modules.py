@@ -16,7 +16,7 @@ def is_module(value: object) -> bool:
 
 def tensors_of(value: Any) -> Any:
     """A module's state dict, and anything else as it is."""
-    return value.state_dict() if is_module(value) else value
+    return _without_none(value.state_dict()) if is_module(value) else value
 
 
 def destination_of(out: Any) -> tuple[Any, Callable[[], None] | None]:
@@ -44,7 +44,12 @@ def destination_of(out: Any) -> tuple[Any, Callable[[], None] | None]:
                 f"load them back, so it is only partly updated: {error}"
             ) from error
 
-    return state, load_copies
+    return _without_none(state), load_copies
+
+
+def _without_none(state: dict[str, Any]) -> dict[str, Any]:
+    """A layer's `get_extra_state` may give None."""
+    return {name: value for name, value in state.items() if value is not None}
 
 
 def _storage_of(tensor: Any) -> int:

@@ -96,6 +96,11 @@ def test_none_is_left_out_and_other_values_on_request(pair):
     pair.b.fetch("none", out=model)
     assert are_equal(model, trained)
 
+    model = WithExtraState(None)
+    pair.a.send("none", trained, to="b/0")
+    pair.b.recv("none", source="a/0", out=model)
+    assert are_equal(model, trained)
+
     trained, model = WithExtraState(io.BytesIO(b"scales")), WithExtraState(io.BytesIO())
     with pytest.raises(TypeError, match=r"'_extra_state': BytesIO .* skip_non_tensors=True"):
         pair.a.publish("bytes", trained)
