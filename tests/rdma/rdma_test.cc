@@ -10,6 +10,7 @@
 #include <fstream>
 #include <future>
 
+#include "base/checksum.h"
 #include "base/system.h"
 #include "dataplane/rdma/ports.h"
 #include "dataplane/transports.h"
@@ -91,6 +92,12 @@ TEST_F(Rdma, LongRunsOfPoolsAndPublicationsAreReadWithoutTheOwnersCpu) {
   const Publication published =
       Must(a.Publish("policy", {{"w", TensorView(memory, {kLength})}}, {.copy = false}));
   ASSERT_EQ(mprotect(memory, kLength, PROT_NONE), 0);
+  // The owner reads only these samples, to see whether a borrowed tensor has changed.
+  for (const ByteRange& sample : SamplesOf(kLength)) {
+    const size_t into_page = sample.offset % getpagesize();
+    ASSERT_EQ(mprotect(memory + sample.offset - into_page, into_page + sample.length, PROT_READ),
+              0);
+  }
 
   // Consecutive blocks make one run.
   Data out(8 * kBlock);
