@@ -51,8 +51,8 @@ class StorageGuard : public internal::MemoryGuard {
 
 }  // namespace
 
-void Protect(HeldView& held, nb::object owners, nb::str name, uintptr_t tensor, uintptr_t storage,
-             uintptr_t address, size_t size, bool watches) {
+void Protect(HeldView& held, nb::object owners, const nb::str& name, uintptr_t tensor,
+             uintptr_t storage, uintptr_t address, size_t size, bool watches) {
   const MutableBytes extent = Checked(StridedBytes::From(held.view, Access::kRead)).Extent();
   if (extent.empty()) return;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(extent.data()) - address;

@@ -13,7 +13,7 @@ namespace tensorferry::python {
 // Checks that the view lies in its storage's `size` bytes at `address`, and keeps `owners`. If it
 // `watches`, the view's transfers fail once the tensor has another storage or the storage other
 // bytes. `tensor` and `storage` are the addresses of PyTorch's objects, which `owners` keep alive.
-void Protect(HeldView& held, nanobind::object owners, nanobind::str name, uintptr_t tensor,
+void Protect(HeldView& held, nanobind::object owners, const nanobind::str& name, uintptr_t tensor,
              uintptr_t storage, uintptr_t address, size_t size, bool watches);
 
 // A buffer of host memory that keeps `owner` alive.
