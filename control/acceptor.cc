@@ -102,7 +102,8 @@ void Acceptor::Run(const Receiver& receiver) {
     if (watched[0].revents != 0) return;
     for (epoll_event event{}; epoll_wait(hang_ups_.get(), &event, 1, 0) == 1;) {
       const std::lock_guard lock(mutex_);
-      const auto found = unadmitted_.find(event.data.u64);
+      const uint64_t arrival = event.data.u64;  // A reference to it would be misaligned.
+      const auto found = unadmitted_.find(arrival);
       if (found != unadmitted_.end()) Forget(found);
     }
     has_room = watched[2].revents == 0 || AcceptOne(receiver) || CloseOldest();
