@@ -12,7 +12,8 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Folders.cmake)
 
-foreach(folder base proto formats devices dataplane control runtime graph jobs api perf cli examples)
+foreach(folder base tensor telemetry proto formats devices dataplane control runtime graph jobs
+        worker api perf cli examples)
   add_subdirectory(${folder})
 endforeach()
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "api/session_anchor.h"
-#include "graph/step.h"
+#include "graph/executor/step.h"
 #include "tensorferry/step.h"
 
 namespace tensorferry {

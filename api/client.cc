@@ -7,14 +7,14 @@
 
 #include "api/client_impl.h"
 #include "api/graph_impl.h"
+#include "base/config/settings.h"
 #include "base/device_name.h"
 #include "base/resources.h"
-#include "base/settings.h"
 #include "base/status.h"
-#include "control/grpc_start.h"
-#include "control/session_config.h"
-#include "graph/literal.h"
+#include "control/rpc/grpc_start.h"
+#include "control/sessions/session_config.h"
 #include "graph/nodes.h"
+#include "graph/ops/literal.h"
 
 namespace tensorferry {
 namespace {

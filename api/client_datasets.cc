@@ -3,9 +3,9 @@
 #include "base/limits.h"
 #include "formats/file_tasks.h"
 #include "formats/tensor_file.h"
-#include "graph/builtin_ops.h"
+#include "graph/ops/builtin_ops.h"
+#include "jobs/master/task_list.h"
 #include "jobs/specs.h"
-#include "jobs/task_list.h"
 
 namespace tensorferry {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "base/status.h"
 #include "base/system.h"
-#include "control/lease_keeper.h"
-#include "control/master_client.h"
+#include "control/client/lease_keeper.h"
+#include "control/client/master_client.h"
 #include "tensorferry/client.h"
 
 namespace tensorferry {

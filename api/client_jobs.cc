@@ -7,7 +7,7 @@
 #include "api/op_use.h"
 #include "base/device_name.h"
 #include "base/text.h"
-#include "graph/builtin_ops.h"
+#include "graph/ops/builtin_ops.h"
 #include "jobs/specs.h"
 
 namespace tensorferry {

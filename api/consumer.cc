@@ -1,7 +1,7 @@
-#include "api/worker_runtime.h"
 #include "base/text.h"
-#include "jobs/job_consumer.h"
+#include "jobs/consumer/job_consumer.h"
 #include "tensorferry/worker.h"
+#include "worker/worker_runtime.h"
 
 namespace tensorferry {
 

@@ -5,8 +5,8 @@
 #include "api/graph_impl.h"
 #include "base/status.h"
 #include "graph/dot.h"
-#include "graph/literal.h"
 #include "graph/nodes.h"
+#include "graph/ops/literal.h"
 #include "graph/text_format.h"
 
 namespace tensorferry {

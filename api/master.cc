@@ -1,14 +1,14 @@
 #include "tensorferry/master.h"
 
+#include "base/config/settings.h"
 #include "base/resources.h"
-#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "control/grpc_start.h"
-#include "control/master_server.h"
-#include "graph/rules.h"
-#include "jobs/dispatcher.h"
-#include "jobs/file_ops.h"
+#include "control/master/master_server.h"
+#include "control/rpc/grpc_start.h"
+#include "graph/planner/rules.h"
+#include "jobs/master/dispatcher.h"
+#include "jobs/worker/file_ops.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {

@@ -1,9 +1,9 @@
 // The owner's side of pools.
 #include "tensorferry/pool.h"
 
-#include "api/registered_ranges.h"
 #include "api/session_impl.h"
 #include "base/limits.h"
+#include "worker/registered_ranges.h"
 
 namespace tensorferry {
 

@@ -1,9 +1,9 @@
 #include "tensorferry/publication.h"
 
 #include "api/session_impl.h"
-#include "base/elementwise.h"
 #include "base/limits.h"
-#include "runtime/weights/fetch.h"
+#include "runtime/weights/fetch/fetch.h"
+#include "tensor/elementwise.h"
 
 namespace tensorferry {
 

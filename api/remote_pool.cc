@@ -1,9 +1,9 @@
 // The side of pools that reads and writes.
-#include "api/registered_ranges.h"
 #include "api/session_impl.h"
 #include "base/limits.h"
-#include "runtime/operation_chain.h"
+#include "runtime/rendezvous/operation_chain.h"
 #include "tensorferry/pool.h"
+#include "worker/registered_ranges.h"
 
 namespace tensorferry {
 

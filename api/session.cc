@@ -2,9 +2,9 @@
 
 #include "api/session_impl.h"
 #include "base/text.h"
-#include "runtime/path_operation.h"
-#include "runtime/receive_operation.h"
-#include "runtime/send_operation.h"
+#include "runtime/rendezvous/path_operation.h"
+#include "runtime/rendezvous/receive_operation.h"
+#include "runtime/rendezvous/send_operation.h"
 
 namespace tensorferry {
 namespace {

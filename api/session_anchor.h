@@ -4,10 +4,10 @@
 #include <optional>
 #include <stop_token>
 
-#include "api/worker_runtime.h"
 #include "base/status.h"
-#include "runtime/session_port.h"
-#include "runtime/weights/publishing.h"
+#include "runtime/session/session_port.h"
+#include "runtime/weights/publish/publishing.h"
+#include "worker/worker_runtime.h"
 
 namespace tensorferry {
 

@@ -4,9 +4,9 @@
 #include "api/graph_impl.h"
 #include "api/session_impl.h"
 #include "base/limits.h"
-#include "graph/graph_service.h"
-#include "graph/literal.h"
+#include "graph/executor/graph_service.h"
 #include "graph/nodes.h"
+#include "graph/ops/literal.h"
 
 namespace tensorferry {
 namespace {

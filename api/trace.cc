@@ -5,7 +5,7 @@
 
 #include "api/client_impl.h"
 #include "base/text.h"
-#include "control/trace_collector.h"
+#include "control/client/trace_collector.h"
 
 namespace tensorferry {
 namespace {

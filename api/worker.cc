@@ -5,11 +5,11 @@
 #include <thread>
 
 #include "api/session_impl.h"
-#include "api/worker_runtime.h"
 #include "base/resources.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/locator.h"
+#include "worker/worker_runtime.h"
 
 namespace tensorferry {
 namespace {

@@ -6,10 +6,10 @@
 #include <set>
 #include <thread>
 
-#include "base/launch.h"
+#include "base/config/launch.h"
+#include "base/config/settings.h"
 #include "base/log.h"
 #include "base/resources.h"
-#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "cli/table.h"
@@ -18,7 +18,7 @@
 #include "perf/bench/baseline.h"
 #include "perf/bench/bench.h"
 #include "perf/bench/formats.h"
-#include "perf/line_socket.h"
+#include "perf/common/line_socket.h"
 
 namespace tensorferry {
 namespace {

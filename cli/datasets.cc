@@ -7,7 +7,7 @@
 #include "cli/job_commands.h"
 #include "cli/table.h"
 #include "formats/file_tasks.h"
-#include "graph/builtin_ops.h"
+#include "graph/ops/builtin_ops.h"
 
 namespace tensorferry {
 namespace {

@@ -8,8 +8,8 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/host_survey.h"
+#include "dataplane/backends/ucx/features.h"
 #include "dataplane/rdma/mtu.h"
-#include "dataplane/ucx/features.h"
 #include "perf/bench/fleet.h"
 
 namespace tensorferry {

@@ -5,8 +5,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "base/setting_parsers.h"
-#include "base/settings.h"
+#include "base/config/setting_parsers.h"
+#include "base/config/settings.h"
 
 namespace tensorferry {
 

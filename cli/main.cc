@@ -13,9 +13,9 @@
 #include "cli/commands.h"
 #include "cli/job_command_line.h"
 #include "cli/shared_flags.h"
-#include "control/reply.h"
-#include "dataplane/frame.h"
-#include "dataplane/ucx/context.h"
+#include "control/rpc/reply.h"
+#include "dataplane/backends/ucx/context.h"
+#include "dataplane/wire/frame.h"
 #include "perf/bench/agent.h"
 #include "perf/bench/fleet.h"
 

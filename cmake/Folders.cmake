@@ -23,10 +23,32 @@ target_precompile_headers(ferry_precompiled PRIVATE
   <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/time/time.h>
   <google/protobuf/message.h> <google/protobuf/map.h>)
 
-# ferry_folder(NAME SOURCES... [LINKS libraries...]) makes the static library ferry_NAME.
-function(ferry_folder name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINKS)
-  add_library(ferry_${name} STATIC ${arg_UNPARSED_ARGUMENTS})
+# ferry_sources(TARGET FOLDER...) adds the .cc files in these folders and those below them. A unity
+# build compiles each folder as one file, so file-local names must be unique within a folder.
+function(ferry_sources target)
+  list(TRANSFORM ARGN REPLACE "^\\.?(.*)$" "${CMAKE_CURRENT_SOURCE_DIR}/\\1/*.cc")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${ARGN})
+  if(NOT TENSORFERRY_HAS_CUDA)
+    list(FILTER sources EXCLUDE REGEX "^cuda/")
+  endif()
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  target_sources(${target} PRIVATE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+endfunction()
+
+# ferry_library(NAME [FOLDERS folders...] [LINKS libraries...]) makes the static library ferry_NAME,
+# by default from the whole of the current folder.
+function(ferry_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;LINKS")
+  if(NOT arg_FOLDERS)
+    set(arg_FOLDERS .)
+  endif()
+  add_library(ferry_${name} STATIC)
+  ferry_sources(ferry_${name} ${arg_FOLDERS})
   target_link_libraries(ferry_${name} PUBLIC ferry_common ${arg_LINKS})
   target_precompile_headers(ferry_${name} REUSE_FROM ferry_precompiled)
 endfunction()

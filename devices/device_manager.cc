@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_join.h"
 
-#include "base/dtype.h"
 #include "base/status.h"
+#include "tensor/dtype.h"
 
 namespace tensorferry {
 

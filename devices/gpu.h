@@ -11,9 +11,9 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/elements.h"
-#include "base/strided.h"
 #include "devices/memory_pool.h"
+#include "tensor/elements.h"
+#include "tensor/strided.h"
 
 namespace tensorferry {
 

@@ -4,9 +4,9 @@
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
-#include "base/elementwise.h"
 #include "devices/device_manager.h"
 #include "devices/gpu.h"
+#include "tensor/elementwise.h"
 
 namespace tensorferry {
 

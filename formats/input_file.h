@@ -6,9 +6,9 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/strided.h"
 #include "base/system.h"
 #include "formats/tensor_file.h"
+#include "tensor/strided.h"
 
 namespace tensorferry {
 

@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/strided.h"
 #include "formats/tensor_file.h"
+#include "tensor/strided.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {

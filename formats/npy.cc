@@ -2,11 +2,11 @@
 
 #include <cstring>
 
-#include "base/dtype.h"
 #include "base/status.h"
 #include "formats/file_errors.h"
 #include "formats/numpy_dtype.h"
 #include "formats/python_literal.h"
+#include "tensor/dtype.h"
 
 namespace tensorferry {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-#include "base/dtype.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "tensor/dtype.h"
 
 namespace tensorferry {
 namespace {

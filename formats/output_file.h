@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/strided.h"
 #include "base/system.h"
+#include "tensor/strided.h"
 
 namespace tensorferry {
 

@@ -10,10 +10,10 @@
 #include "absl/strings/str_join.h"
 #include <nlohmann/json.hpp>
 
-#include "base/dtype.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/file_errors.h"
+#include "tensor/dtype.h"
 
 namespace tensorferry {
 namespace {

@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include <nlohmann/json.hpp>
 
-#include "base/event.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "telemetry/event.h"
 
 namespace tensorferry {
 namespace {

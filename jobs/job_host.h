@@ -4,9 +4,9 @@
 #include <memory>
 #include <stop_token>
 
-#include "control/master_client.h"
+#include "control/client/master_client.h"
 #include "devices/device_manager.h"
-#include "runtime/session_port.h"
+#include "runtime/session/session_port.h"
 
 namespace tensorferry {
 

@@ -3,10 +3,10 @@
 #include "absl/strings/str_format.h"
 
 #include "base/limits.h"
-#include "control/session_config.h"
-#include "graph/builtin_ops.h"
+#include "control/sessions/session_config.h"
 #include "graph/nodes.h"
-#include "jobs/file_ops.h"
+#include "graph/ops/builtin_ops.h"
+#include "jobs/worker/file_ops.h"
 
 namespace tensorferry {
 namespace {

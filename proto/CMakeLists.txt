@@ -16,7 +16,13 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/services.proto
   DEPENDS ${protos})
 
-ferry_folder(proto ${messages} LINKS protobuf::libprotobuf)
-ferry_folder(services ${services} LINKS ferry_proto gRPC::grpc++)
-target_compile_options(ferry_proto PRIVATE -w)
-target_compile_options(ferry_services PRIVATE -w)
+add_library(ferry_proto STATIC ${messages})
+target_link_libraries(ferry_proto PUBLIC ferry_common protobuf::libprotobuf)
+add_library(ferry_services STATIC ${services})
+target_link_libraries(ferry_services PUBLIC ferry_proto gRPC::grpc++)
+# Generated files all use the same file-local names.
+set_target_properties(ferry_proto ferry_services PROPERTIES UNITY_BUILD OFF)
+foreach(target ferry_proto ferry_services)
+  target_precompile_headers(${target} REUSE_FROM ferry_precompiled)
+  target_compile_options(${target} PRIVATE -w)
+endforeach()

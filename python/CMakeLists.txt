@@ -3,20 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERR
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/calls.cc
-  native/client.cc
-  native/events.cc
-  native/graphs.cc
-  native/jobs.cc
-  native/module.cc
-  native/ops.cc
-  native/pools.cc
-  native/session.cc
-  native/storage.cc
-  native/tensors.cc
-  native/transfer.cc
-  native/weights.cc)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS)
+ferry_sources(_core native)
 target_link_libraries(_core PRIVATE ferry_api absl::cleanup)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 LAYERS = [
     ["include"],
     ["base"],
+    ["tensor", "telemetry"],
     ["proto"],
     ["formats"],
     ["devices"],
@@ -16,6 +17,7 @@ LAYERS = [
     ["runtime"],
     ["graph"],
     ["jobs"],
+    ["worker"],
     ["api"],
     ["perf"],
     ["cli", "python"],
@@ -28,9 +30,9 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 # Where each library's headers may be included, besides tests/ and perf/.
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/", "graph/", "jobs/"],
-    r"lzma": ["base/"],
+    r"lzma": ["tensor/"],
     r"sqlite3|openssl/|event2/": ["control/"],
-    r"prometheus/": ["base/"],
+    r"prometheus/": ["telemetry/"],
     r"uc[mpst]/|infiniband/|rdma/": ["dataplane/"],
     r"cuda[._/]|nvml": ["devices/cuda/"],
     r"google/protobuf/": [

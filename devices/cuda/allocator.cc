@@ -1,7 +1,7 @@
 #include "devices/cuda/allocator.h"
 
 #include "base/clock.h"
-#include "devices/cuda/janitor.h"
+#include "devices/cuda/deferred_cleanup.h"
 
 namespace tensorferry {
 

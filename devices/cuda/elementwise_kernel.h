@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/elements.h"
+#include "tensor/elements.h"
 
 namespace tensorferry {
 

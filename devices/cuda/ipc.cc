@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "devices/cuda/janitor.h"
+#include "devices/cuda/deferred_cleanup.h"
 
 namespace tensorferry {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/strided_index.h"
+#include "tensor/strided_index.h"
 
 namespace tensorferry {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/elementwise.h"
 #include "base/status.h"
+#include "tensor/elementwise.h"
 
 namespace tensorferry {
 namespace {

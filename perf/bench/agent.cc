@@ -4,14 +4,14 @@
 
 #include "absl/strings/match.h"
 
-#include "base/network.h"
+#include "base/net/network.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "dataplane/rdma/ports.h"
 #include "devices/gpu.h"
 #include "perf/bench/flow_end.h"
-#include "perf/process_usage.h"
+#include "perf/common/process_usage.h"
 
 namespace tensorferry::bench {
 namespace {

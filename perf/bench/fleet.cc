@@ -7,14 +7,14 @@
 
 #include "absl/strings/escaping.h"
 
+#include "base/config/settings.h"
 #include "base/device_name.h"
 #include "base/log.h"
-#include "base/settings.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "perf/bench/agent.h"
-#include "perf/helpers.h"
+#include "perf/common/helpers.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry::bench {

@@ -7,7 +7,7 @@
 #include "perf/bench/protocol.h"
 #include "perf/bench/routine.h"
 #include "perf/bench/slots.h"
-#include "perf/statistics.h"
+#include "perf/common/statistics.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry::bench {

@@ -3,7 +3,7 @@
 #include "absl/status/statusor.h"
 
 #include "devices/gpu.h"
-#include "perf/stamped_buffer.h"
+#include "perf/common/stamped_buffer.h"
 
 namespace tensorferry {
 

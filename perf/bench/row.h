@@ -9,7 +9,7 @@
 
 #include "perf/bench/fleet.h"
 #include "perf/bench/protocol.h"
-#include "perf/statistics.h"
+#include "perf/common/statistics.h"
 
 namespace tensorferry::bench {
 

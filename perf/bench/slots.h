@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "perf/bench/gpu_twin.h"
-#include "perf/checked.h"
-#include "perf/stamped_buffer.h"
+#include "perf/common/checked.h"
+#include "perf/common/stamped_buffer.h"
 
 namespace tensorferry::bench {
 

@@ -1,6 +1,6 @@
 // tensorferry._core: the C++ API with plain arguments. The Python files give it its shape.
 
-#include "base/launch.h"
+#include "base/config/launch.h"
 #include "base/resources.h"
 #include "base/version.h"
 #include "devices/gpu.h"

@@ -3,9 +3,9 @@
 #include <string>
 
 #include "base/status.h"
-#include "base/strided.h"
 #include "base/text.h"
 #include "python/native/calls.h"
+#include "tensor/strided.h"
 
 namespace tensorferry::python {
 namespace {

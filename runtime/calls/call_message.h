@@ -7,9 +7,9 @@
 #include <memory>
 #include <string>
 
-#include "dataplane/progress_engine.h"
-#include "dataplane/receive_channel.h"
-#include "dataplane/send_channel.h"
+#include "dataplane/engine/progress_engine.h"
+#include "dataplane/link/receive_channel.h"
+#include "dataplane/link/send_channel.h"
 
 namespace tensorferry {
 

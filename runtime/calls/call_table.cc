@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "runtime/calls/peer_call.h"
-#include "runtime/rendezvous.h"
+#include "runtime/rendezvous/rendezvous.h"
 
 namespace tensorferry {
 namespace {

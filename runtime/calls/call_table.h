@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/calls/served_call.h"
-#include "runtime/peer.h"
+#include "runtime/rendezvous/peer.h"
 
 namespace tensorferry {
 

@@ -1,7 +1,7 @@
 #include "runtime/calls/peer_call.h"
 
 #include "base/status.h"
-#include "runtime/rendezvous.h"
+#include "runtime/rendezvous/rendezvous.h"
 
 namespace tensorferry {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "runtime/calls/call_message.h"
-#include "runtime/operation.h"
+#include "runtime/rendezvous/operation.h"
 
 namespace tensorferry {
 

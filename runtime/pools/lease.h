@@ -6,10 +6,10 @@
 #include <set>
 #include <vector>
 
-#include "base/block_index.h"
 #include "devices/gpu.h"
 #include "runtime/calls/served_call.h"
-#include "runtime/completion.h"
+#include "runtime/rendezvous/completion.h"
+#include "tensor/block_index.h"
 #include "tensorferry/pool.h"
 
 namespace tensorferry {

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "base/dtype.h"
 #include "base/limits.h"
 #include "runtime/pools/overlap.h"
+#include "tensor/dtype.h"
 
 namespace tensorferry {
 namespace {

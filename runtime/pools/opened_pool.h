@@ -8,7 +8,7 @@
 
 #include "runtime/calls/peer_call.h"
 #include "runtime/pools/paged_tensor.h"
-#include "runtime/session_port.h"
+#include "runtime/session/session_port.h"
 
 namespace tensorferry {
 

@@ -4,8 +4,8 @@
 
 #include "absl/container/flat_hash_set.h"
 
-#include "base/footprint.h"
 #include "base/system.h"
+#include "tensor/footprint.h"
 
 namespace tensorferry {
 namespace {

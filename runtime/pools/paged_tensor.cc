@@ -5,7 +5,7 @@
 #include "absl/strings/numbers.h"
 
 #include "base/limits.h"
-#include "runtime/send_operation.h"
+#include "runtime/rendezvous/send_operation.h"
 
 namespace tensorferry {
 namespace {

@@ -9,11 +9,11 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/block_index.h"
-#include "base/box.h"
-#include "dataplane/payload.h"
+#include "dataplane/wire/payload.h"
 #include "devices/locator.h"
 #include "proto/peer.pb.h"
+#include "tensor/block_index.h"
+#include "tensor/box.h"
 #include "tensorferry/pool.h"
 
 namespace tensorferry {

@@ -6,7 +6,7 @@
 
 #include "runtime/calls/call_table.h"
 #include "runtime/pools/exposed_pool.h"
-#include "runtime/session_port.h"
+#include "runtime/session/session_port.h"
 
 namespace tensorferry {
 

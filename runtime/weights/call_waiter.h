@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "runtime/calls/peer_call.h"
-#include "runtime/weights/publishing.h"
+#include "runtime/weights/publish/publishing.h"
 
 namespace tensorferry {
 

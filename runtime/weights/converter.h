@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/weights/planner.h"
+#include "runtime/weights/fetch/planner.h"
 
 namespace tensorferry {
 

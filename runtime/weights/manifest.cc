@@ -3,9 +3,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 
-#include "base/dtype.h"
 #include "base/limits.h"
-#include "base/overlap.h"
+#include "tensor/dtype.h"
+#include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {

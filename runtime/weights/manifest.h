@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 
-#include "base/box.h"
 #include "devices/locator.h"
 #include "proto/peer.pb.h"
+#include "tensor/box.h"
 #include "tensorferry/publication.h"
 
 namespace tensorferry {

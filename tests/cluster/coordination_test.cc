@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "api/worker_runtime.h"
 #include "tests/cluster/local_cluster.h"
+#include "worker/worker_runtime.h"
 
 namespace tensorferry {
 namespace {

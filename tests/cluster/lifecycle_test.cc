@@ -4,7 +4,7 @@
 #include <future>
 
 #include "base/system.h"
-#include "control/master_client.h"
+#include "control/client/master_client.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/log_capture.h"
 

@@ -1,10 +1,10 @@
 // A worker's runtime and data plane with no master, so that a test decides what it knows and when.
 #pragma once
 
-#include "control/worker_server.h"
+#include "control/worker/worker_server.h"
 #include "devices/host/host_device.h"
-#include "runtime/receive_operation.h"
-#include "runtime/session_manager.h"
+#include "runtime/rendezvous/receive_operation.h"
+#include "runtime/session/session_manager.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <list>
 
-#include "base/network.h"
+#include "base/net/network.h"
 #include "base/system.h"
 #include "tests/cluster/local_cluster.h"
 

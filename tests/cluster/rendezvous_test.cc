@@ -1,6 +1,6 @@
 // What happens when two workers' views of a session differ, and when a link is hard to make.
 
-#include "dataplane/ucx/factories.h"
+#include "dataplane/backends/ucx/factories.h"
 #include "tests/cluster/node.h"
 
 namespace tensorferry {

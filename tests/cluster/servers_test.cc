@@ -5,9 +5,9 @@
 #include <filesystem>
 #include <future>
 
-#include "control/master_server.h"
+#include "control/master/master_server.h"
+#include "dataplane/backends/ucx/context.h"
 #include "dataplane/rdma/ports.h"
-#include "dataplane/ucx/context.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/scoped_variable.h"

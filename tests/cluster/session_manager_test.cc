@@ -1,6 +1,6 @@
-#include "runtime/session_manager.h"
+#include "runtime/session/session_manager.h"
 
-#include "runtime/aborted_steps.h"
+#include "runtime/rendezvous/aborted_steps.h"
 #include "tests/cluster/node.h"
 
 namespace tensorferry {

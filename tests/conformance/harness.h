@@ -10,7 +10,7 @@
 #include <optional>
 #include <string>
 
-#include "perf/child_process.h"
+#include "perf/common/child_process.h"
 #include "tensorferry/tensorferry.h"
 #include "tests/conformance/test_memory.h"
 #include "tests/support/data.h"

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "base/strided.h"
+#include "tensor/strided.h"
 #include "tests/conformance/test_memory.h"
 #include "tests/cuda/gpu_data.h"
 #include "tests/support/matchers.h"

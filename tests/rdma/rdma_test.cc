@@ -10,11 +10,11 @@
 #include <fstream>
 #include <future>
 
-#include "base/checksum.h"
 #include "base/system.h"
+#include "dataplane/backends/ucx/rdma/registrar.h"
 #include "dataplane/rdma/ports.h"
-#include "dataplane/transports.h"
-#include "dataplane/ucx/pinner.h"
+#include "dataplane/transport/transports.h"
+#include "tensor/checksum.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/scoped_variable.h"
 

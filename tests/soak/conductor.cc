@@ -8,9 +8,9 @@
 #include "absl/strings/str_format.h"
 #include <nlohmann/json.hpp>
 
-#include "perf/child_process.h"
-#include "perf/line_socket.h"
-#include "perf/process_usage.h"
+#include "perf/common/child_process.h"
+#include "perf/common/line_socket.h"
+#include "perf/common/process_usage.h"
 #include "tests/soak/soak.h"
 
 namespace tensorferry::soak {

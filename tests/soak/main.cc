@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "base/system.h"
-#include "perf/line_socket.h"
+#include "perf/common/line_socket.h"
 #include "tests/soak/soak.h"
 
 namespace tensorferry::soak {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "perf/line_socket.h"
+#include "perf/common/line_socket.h"
 #include "tests/soak/soak.h"
 #include "tests/soak/traffic.h"
 

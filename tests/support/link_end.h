@@ -4,7 +4,7 @@
 #include <deque>
 #include <optional>
 
-#include "dataplane/link.h"
+#include "dataplane/link/link.h"
 #include "tests/support/data.h"
 
 namespace tensorferry {

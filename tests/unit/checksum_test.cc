@@ -1,4 +1,4 @@
-#include "base/checksum.h"
+#include "tensor/checksum.h"
 
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"

@@ -1,16 +1,16 @@
 // The dispatcher and the consumers' ledger, with a real journal, among workers and a network that a
 // seed steers.
 
-#include "jobs/dispatcher.h"
+#include "jobs/master/dispatcher.h"
 
 #include <deque>
 #include <filesystem>
 #include <list>
 #include <random>
 
-#include "control/session_table.h"
-#include "control/trust.h"
-#include "jobs/deliveries.h"
+#include "control/security/trust.h"
+#include "control/sessions/session_table.h"
+#include "jobs/consumer/deliveries.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/matchers.h"
 

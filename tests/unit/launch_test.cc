@@ -1,4 +1,4 @@
-#include "base/launch.h"
+#include "base/config/launch.h"
 
 #include "absl/strings/str_split.h"
 

@@ -1,6 +1,6 @@
 // The link protocol without a network: the test plays the peer, frame by frame.
 
-#include "dataplane/link.h"
+#include "dataplane/link/link.h"
 
 #include <list>
 

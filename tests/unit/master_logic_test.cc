@@ -1,9 +1,9 @@
 // The roster and the session table, under a clock that the test moves.
 
-#include "control/dismissals.h"
-#include "control/request_log.h"
-#include "control/session_admin.h"
-#include "control/trust.h"
+#include "control/master/request_log.h"
+#include "control/master/shutdown_coordinator.h"
+#include "control/security/trust.h"
+#include "control/sessions/session_admin.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/matchers.h"
 

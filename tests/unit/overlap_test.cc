@@ -1,4 +1,4 @@
-#include "base/overlap.h"
+#include "tensor/overlap.h"
 
 #include <set>
 

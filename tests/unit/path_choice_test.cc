@@ -1,6 +1,6 @@
-#include "dataplane/path_choice.h"
+#include "dataplane/transport/path_choice.h"
 
-#include "dataplane/transports.h"
+#include "dataplane/transport/transports.h"
 #include "tests/support/matchers.h"
 
 namespace tensorferry {

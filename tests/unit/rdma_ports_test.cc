@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "dataplane/payload_pins.h"
 #include "dataplane/rdma/ports.h"
+#include "dataplane/transfer/payload_regions.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 

@@ -1,4 +1,4 @@
-#include "perf/stamped_buffer.h"
+#include "perf/common/stamped_buffer.h"
 
 #include "tests/support/matchers.h"
 

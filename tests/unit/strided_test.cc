@@ -1,6 +1,6 @@
-#include "base/strided.h"
+#include "tensor/strided.h"
 
-#include "base/streaming_copy.h"
+#include "tensor/streaming_copy.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 

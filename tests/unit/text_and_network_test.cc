@@ -1,4 +1,4 @@
-#include "base/network.h"
+#include "base/net/network.h"
 #include "base/text.h"
 #include "tests/support/matchers.h"
 

@@ -1,7 +1,7 @@
-#include "base/timeline.h"
+#include "telemetry/timeline.h"
 
-#include "base/meters.h"
-#include "control/wait_list.h"
+#include "control/monitoring/wait_list.h"
+#include "telemetry/meters.h"
 #include "tests/support/matchers.h"
 
 namespace tensorferry {

@@ -1,0 +1,111 @@
+#include "base/net/child_sockets.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "absl/strings/numbers.h"
+
+#include "base/net/socket_address.h"
+
+namespace tensorferry {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  // By descriptor. The inode tells a socket from whatever took its number later.
+  std::map<int, ino_t> inodes;
+};
+
+// Never destroyed: a thread may fork while the process exits.
+Registry& Ours() {
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+// 0 for anything but a socket.
+ino_t InodeOf(int fd) {
+  struct stat info {};
+  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
+}
+
+bool Listens(int fd) {
+  int listens = 0;
+  socklen_t size = sizeof(listens);
+  return getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) == 0 && listens != 0;
+}
+
+bool IsStream(int fd) {
+  int type = 0;
+  socklen_t size = sizeof(type);
+  return getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_STREAM;
+}
+
+std::vector<int> ListDescriptors() {
+  std::vector<int> all;
+  DIR* folder = opendir("/proc/self/fd");
+  if (folder == nullptr) return all;
+  while (const dirent* entry = readdir(folder)) {
+    if (int fd = -1; absl::SimpleAtoi(entry->d_name, &fd)) all.push_back(fd);
+  }
+  closedir(folder);
+  return all;
+}
+
+// UCX and libevent accept connections without telling, but those have their listener's address.
+void AddAccepted(const std::vector<HostPort>& listeners, std::vector<int>& sockets) {
+  if (listeners.empty()) return;
+  for (const int fd : ListDescriptors()) {
+    if (!IsStream(fd) || Listens(fd)) continue;
+    const HostPort local = LocalAddress(fd);
+    const auto accepted_it = [&](const HostPort& listener) {
+      return local.port == listener.port &&
+             (local.host == listener.host || IsWildcard(listener.host));
+    };
+    if (std::ranges::any_of(listeners, accepted_it)) sockets.push_back(fd);
+  }
+}
+
+// Runs in the child, which has one thread.
+void DropSockets() {
+  std::vector<int> sockets;
+  std::vector<HostPort> listeners;
+  for (const auto& [fd, inode] : std::exchange(Ours().inodes, {})) {
+    if (InodeOf(fd) != inode) continue;
+    sockets.push_back(fd);
+    if (Listens(fd)) listeners.push_back(LocalAddress(fd));
+  }
+  Ours().mutex.unlock();
+  AddAccepted(listeners, sockets);
+  // The numbers stay taken, since the child's copies of our objects still name them.
+  const FileDescriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
+  for (const int fd : sockets) nothing.valid() ? dup3(nothing.get(), fd, O_CLOEXEC) : close(fd);
+}
+
+}  // namespace
+
+void CloseInChildren(int socket) {
+  Registry& registry = Ours();
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { Ours().mutex.lock(); }, [] { Ours().mutex.unlock(); }, DropSockets);
+  const ino_t inode = InodeOf(socket);
+  if (inode == 0) return;
+  const std::lock_guard lock(registry.mutex);
+  // posix_spawn and system run no handlers of fork.
+  if (std::exchange(registry.inodes[socket], inode) != inode) fcntl(socket, F_SETFD, FD_CLOEXEC);
+}
+
+std::vector<int> ListListeners() {
+  std::vector<int> listeners = ListDescriptors();
+  std::erase_if(listeners, [](int fd) { return !Listens(fd); });
+  return listeners;
+}
+
+}  // namespace tensorferry

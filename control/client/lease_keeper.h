@@ -1,0 +1,39 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "control/client/master_client.h"
+#include "proto/control.pb.h"
+
+namespace tensorferry {
+
+// A client's heartbeat: renews the sessions that it holds until they end. Any thread may call it.
+class LeaseKeeper {
+ public:
+  // It starts a thread: see CatchExhaustion.
+  explicit LeaseKeeper(MasterClient& master)
+      : master_(master), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+
+  void Hold(const v1::Session& session);
+
+ private:
+  struct Held {
+    uint64_t id;
+    absl::Duration lease;
+  };
+
+  void Run(const std::stop_token& stop);
+
+  MasterClient& master_;
+  std::mutex mutex_;
+  std::condition_variable_any added_;
+  bool any_added_ = false;
+  std::map<std::string, Held> held_;
+  std::jthread thread_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,150 @@
+#include "control/client/master_client.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "absl/strings/match.h"
+
+#include "base/limits.h"
+#include "control/rpc/fan_out.h"
+#include "control/rpc/rpc.h"
+#include "control/security/socket_owners.h"
+#include "proto/services.grpc.pb.h"
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+using Stub = v1::MasterService::Stub;
+
+class MasterClient::Impl {
+ public:
+  Impl(const HostPort& master, Trust trust)
+      : address(master.ToString()),
+        master_(master),
+        trust_(std::move(trust)),
+        channel_(OpenChannel(address, trust_, KeepAlive::kYes)),
+        stub_(channel_.channel) {}
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request, const Patience& patience, bool waits) {
+    FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
+    Attempts attempts;
+    while (true) {
+      grpc::ClientContext context;
+      trust_.Sign(context);
+      // The first failures may show a mistake, which waiting would hide.
+      context.set_wait_for_ready(waits && has_answered_);
+      SetDeadline(context, patience.deadline);
+      const std::stop_callback cancel(patience.cancel, [&context] { context.TryCancel(); });
+      Response response;
+      const grpc::Status status = (stub_.*method)(&context, request, &response);
+      if (status.ok() || CameFromServer(status)) has_answered_ = true;
+      if (status.ok()) return response;
+      FERRY_RETURN_IF_ERROR(PrepareRetry(status, patience, waits, attempts));
+    }
+  }
+
+  const std::string address;
+
+ private:
+  struct Attempts {
+    Backoff backoff;
+    std::string last_failure;
+    bool suspects_tls = false;
+  };
+
+  // An error if there is to be none.
+  absl::Status PrepareRetry(const grpc::Status& failure, const Patience& patience, bool waits,
+                            Attempts& attempts) {
+    absl::Status status = channel_.Explain(failure);
+    if (absl::IsUnauthenticated(status)) return Refusal(status);
+    if (CameFromServer(failure) || status == OwnersUnknown()) return status;
+    if (absl::IsUnimplemented(status)) {
+      return Error(absl::StatusCode::kFailedPrecondition, "the server at ", address,
+                   " is not a Tensorferry master, or is of an older release");
+    }
+    if (!patience.exhausted() && !absl::IsDeadlineExceeded(status)) {
+      if (!waits) return WithContext("lost the master at " + address, status);
+      attempts.last_failure = std::string(status.message());
+      if (!has_answered_ && !absl::StrContains(status.message(), "refused")) {
+        // Twice, since a master that dies during the trial looks as if it had refused.
+        const absl::Status diagnosis = trust_.Diagnose(master_);
+        if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
+          return Refusal(diagnosis);
+        }
+      }
+      if (patience.Pause(attempts.backoff.Next())) {
+        // Without a waiting call, nothing else would drive the next attempt to connect.
+        channel_.channel->WaitForConnected(std::chrono::system_clock::now() +
+                                           std::chrono::milliseconds(20));
+        return absl::OkStatus();
+      }
+    }
+    if (patience.cancel.stop_requested()) {
+      return Error(absl::StatusCode::kCancelled, "cancelled while waiting for the master at ",
+                   address);
+    }
+    return Error(absl::StatusCode::kDeadlineExceeded, "the master at ", address,
+                 " did not answer in time; is it running?",
+                 attempts.last_failure.empty() ? "" : " (" + attempts.last_failure + ")");
+  }
+
+  absl::Status Refusal(const absl::Status& cause) const {
+    return WithContext("cannot call the master at " + address, cause);
+  }
+
+  const HostPort master_;
+  const Trust trust_;
+  const RpcChannel channel_;
+  Stub stub_;
+  std::atomic<bool> has_answered_ = false;
+};
+
+absl::StatusOr<HostPort> MasterClient::ParseAddress(const std::string& text) {
+  absl::StatusOr<HostPort> address = HostPort::Parse(text, kDefaultMasterPort);
+  if (!address.ok()) return WithContext("the master's address", address.status());
+  if (address->port == 0)
+    return Invalid("the master's address needs the port that it bound, not 0");
+  return address;
+}
+
+MasterClient::MasterClient(const HostPort& master, const Trust& trust)
+    : impl_(std::make_unique<Impl>(master, trust)) {}
+
+MasterClient::~MasterClient() = default;
+
+const std::string& MasterClient::address() const { return impl_->address; }
+
+#define FERRY_DEFINE_CALL(method, waits)                                                      \
+  absl::StatusOr<v1::method##Response> MasterClient::Call(const v1::method##Request& request, \
+                                                          const Patience& patience) {         \
+    return impl_->Call(&Stub::method, request, patience, waits);                              \
+  }
+FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
+
+Patience UntilMasterExplains(const Patience& patience) {
+  using namespace std::chrono_literals;
+  const Nanos margin = std::clamp<Nanos>((patience.deadline - Now()) / 4, 200ms, 250ms);
+  return {patience.deadline + margin, patience.cancel};
+}
+
+std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
+    const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {
+  std::vector<RpcChannel> channels;
+  channels.reserve(addresses.size());
+  for (const std::string& address : addresses) channels.push_back(OpenChannel(address, trust));
+  std::vector<std::unique_ptr<v1::WorkerService::Stub>> stubs(addresses.size());
+  const auto ask = [&](size_t i, grpc::ClientContext* context, grpc::CompletionQueue* queue) {
+    stubs[i] = v1::WorkerService::NewStub(channels[i].channel);
+    return stubs[i]->AsyncDescribeWorker(context, {}, queue);
+  };
+  std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
+  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(channels, trust, deadline, ask)) {
+    results.push_back(std::move(answer.response));
+  }
+  return results;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "base/net/network.h"
+#include "control/security/trust.h"
+#include "proto/control.pb.h"
+#include "proto/jobs.pb.h"
+
+namespace tensorferry {
+
+// Each method of the master, and whether its caller waits for an absent master.
+#define FERRY_MASTER_METHODS(X) \
+  X(Register, true)             \
+  X(Unregister, false)          \
+  X(Heartbeat, true)            \
+  X(JoinSession, true)          \
+  X(LeaveSession, false)        \
+  X(Barrier, true)              \
+  X(LeaveBarrier, false)        \
+  X(Advertise, true)            \
+  X(FindVersion, true)          \
+  X(AwaitFetched, true)         \
+  X(CreateSession, true)        \
+  X(ExtendSession, true)        \
+  X(CloseSession, true)         \
+  X(Reset, true)                \
+  X(RenewSessions, true)        \
+  X(ListDevices, true)          \
+  X(DescribeCluster, true)      \
+  X(PlanStep, true)             \
+  X(ListOps, true)              \
+  X(CreateDataset, true)        \
+  X(ReadDataset, true)          \
+  X(ListDatasets, true)         \
+  X(DeleteDataset, true)        \
+  X(SubmitJob, true)            \
+  X(DescribeJob, true)          \
+  X(ListJobs, true)             \
+  X(CancelJob, true)            \
+  X(PullTasks, true)            \
+  X(ReportTasks, true)          \
+  X(ConsumeJob, true)           \
+  X(AwaitLameDucks, true)       \
+  X(ShutdownWorkers, true)      \
+  X(ShutdownMaster, true)
+
+// Blocking calls to the master. One that finds no master or loses it is sent again, with back-off,
+// so it must be harmless twice or have a request id. Any thread may call it.
+class MasterClient {
+ public:
+  static absl::StatusOr<HostPort> ParseAddress(const std::string& text);
+
+  MasterClient(const HostPort& master, const Trust& trust);
+  ~MasterClient();
+
+  const std::string& address() const;
+
+#define FERRY_DECLARE_CALL(method, waits) \
+  absl::StatusOr<v1::method##Response> Call(const v1::method##Request&, const Patience&);
+  FERRY_MASTER_METHODS(FERRY_DECLARE_CALL)
+#undef FERRY_DECLARE_CALL
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// For a call that waits at the master. The master gives up a little before the call would, and it
+// alone knows what is missing.
+Patience UntilMasterExplains(const Patience& patience);
+
+// Asks the workers at `addresses` themselves, all at once.
+std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
+    const std::vector<std::string>& addresses, const Trust& trust, Instant deadline);
+
+}  // namespace tensorferry

@@ -1,0 +1,188 @@
+#include "control/client/trace_collector.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <set>
+#include <thread>
+
+#include "base/resources.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "control/client/master_client.h"
+#include "control/rpc/fan_out.h"
+#include "proto/services.grpc.pb.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Each round interrupts every server. One buffer holds this long at a million spans a second.
+constexpr Nanos kShortestPause = 250ms;
+constexpr Nanos kLongestPause = 1s;
+constexpr Nanos kListingTime = 500ms;
+constexpr Nanos kAnswerTime = 3s;
+
+// How far a server's clock is ahead of ours. Each call bounds that from both sides.
+class ClockOffset {
+ public:
+  void Narrow(const TimedAnswer<v1::RecordResponse>& answer) {
+    least_ = std::max(least_, answer.response->now_ns() - NanosecondsOf(answer.answered_at));
+    most_ = std::min(most_, answer.response->now_ns() - NanosecondsOf(answer.asked_at));
+  }
+  int64_t estimate() const { return std::midpoint(least_, most_); }
+
+ private:
+  int64_t least_ = std::numeric_limits<int64_t>::min();
+  int64_t most_ = std::numeric_limits<int64_t>::max();
+};
+
+struct Server {
+  TracedServer traced;
+  RpcChannel channel;
+  std::unique_ptr<v1::ProfilerService::Stub> stub;  // Null once it has no more to give.
+  uint64_t incarnation = 0;                         // 0 for the master.
+  const ClockOffset* offset = nullptr;              // Once it has answered.
+  absl::Status problem = {};
+};
+
+}  // namespace
+
+class TraceCollector::Impl {
+ public:
+  Impl(const HostPort& master, const Trust& trust) : trust_(trust), master_(master, trust) {}
+
+  absl::Status Start(const Patience& patience) {
+    Add("master", master_.address(), 0);
+    FERRY_RETURN_IF_ERROR(FindWorkers(patience));
+    began_ = Now();
+    Collect(/*stop=*/false);
+    absl::Status status = servers_[0].problem;
+    // The master tells later workers itself, but not those that came just before it began.
+    if (status.ok()) Round(/*stop=*/false);
+    // Even after a failure, since it ends what the workers have begun.
+    status.Update(CatchExhaustion(
+        [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); }));
+    if (!thread_.joinable()) Collect(/*stop=*/true);
+    return status;
+  }
+
+  Result Stop() {
+    thread_.request_stop();
+    thread_.join();
+    for (Server& server : servers_) {
+      if (!server.problem.ok()) {
+        result_.problems.push_back(
+            absl::StrCat(server.traced.name, ": ", server.problem.message()));
+      }
+      if (server.offset == nullptr) continue;
+      server.traced.zero_ns = NanosecondsOf(began_) + server.offset->estimate();
+      result_.servers.push_back(std::move(server.traced));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void Run(const std::stop_token& stop) {
+    // With many workers, the rounds must not keep the master busy.
+    for (Nanos round{};
+         Patience{.cancel = stop}.Pause(std::clamp(4 * round, kShortestPause, kLongestPause));) {
+      const Instant start = Now();
+      Round(/*stop=*/false);
+      round = Now() - start;
+    }
+    Collect(/*stop=*/true);
+    Round(/*stop=*/true);  // For those that the master has told since the last listing.
+  }
+
+  void Round(bool stop) {
+    FindWorkers({Now() + kListingTime}).IgnoreError();  // Transfers outlast a master.
+    Collect(stop);
+  }
+
+  void Add(std::string name, const std::string& address, uint64_t incarnation) {
+    if (!known_.insert(incarnation).second) return;
+    const RpcChannel channel = OpenChannel(address, trust_);
+    servers_.push_back(
+        {{std::move(name)}, channel, v1::ProfilerService::NewStub(channel.channel), incarnation});
+  }
+
+  absl::Status FindWorkers(const Patience& patience) {
+    v1::DescribeClusterRequest request;
+    request.set_only_workers(true);
+    FERRY_ASSIGN_OR_RETURN(const auto cluster, master_.Call(request, patience));
+    std::set<uint64_t> listed = {0};
+    for (const v1::Worker& worker : cluster.workers()) {
+      Add(worker.name(), worker.address(), worker.incarnation());
+      listed.insert(worker.incarnation());
+    }
+    // One that a restarted master has yet to hear of still answers.
+    for (Server& server : servers_) {
+      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.stub = nullptr;
+    }
+    return absl::OkStatus();
+  }
+
+  void Collect(bool stop) {
+    v1::RecordRequest request;
+    request.set_id(id_);
+    request.set_stop(stop);
+    std::vector<Server*> asked;
+    std::vector<RpcChannel> channels;
+    for (Server& server : servers_) {
+      if (server.stub == nullptr) {
+        server.channel = {};
+        continue;
+      }
+      asked.push_back(&server);
+      channels.push_back(server.channel);
+    }
+    auto answers = FanOut<v1::RecordResponse>(
+        channels, trust_, Now() + kAnswerTime, [&](size_t i, auto* context, auto* queue) {
+          return asked[i]->stub->AsyncRecord(context, request, queue);
+        });
+    for (size_t i = 0; i < asked.size(); ++i) {
+      Take(*asked[i], answers[i]);
+      if (stop) asked[i]->stub = nullptr;
+    }
+  }
+
+  void Take(Server& server, TimedAnswer<v1::RecordResponse>& answer) {
+    if (!answer.response.ok()) return server.problem.Update(answer.response.status());
+    v1::RecordResponse& response = *answer.response;
+    ClockOffset& offset = offsets_[response.clock()];
+    offset.Narrow(answer);
+    server.offset = &offset;
+    if (response.last()) server.stub = nullptr;
+    const uint64_t count = response.spans().begin_ns_size();
+    const bool fits = result_.spans < kMostSpans;
+    result_.dropped += response.dropped() + (fits ? 0 : count);
+    if (!fits || count == 0) return;
+    result_.spans += count;
+    server.traced.batches.push_back(std::move(*response.mutable_spans()));
+  }
+
+  const Trust trust_;
+  const uint64_t id_ = RandomId();
+  MasterClient master_;
+  Instant began_;
+  std::vector<Server> servers_;
+  std::set<uint64_t> known_;
+  // Servers that share a clock are moved alike, so that their spans keep their order.
+  std::map<std::string, ClockOffset> offsets_;
+  Result result_;
+  std::jthread thread_;
+};
+
+TraceCollector::TraceCollector(const HostPort& master, const Trust& trust)
+    : impl_(std::make_unique<Impl>(master, trust)) {}
+
+TraceCollector::~TraceCollector() = default;
+
+absl::Status TraceCollector::Start(const Patience& patience) { return impl_->Start(patience); }
+
+TraceCollector::Result TraceCollector::Stop() { return impl_->Stop(); }
+
+}  // namespace tensorferry

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/net/network.h"
+#include "control/security/trust.h"
+#include "formats/trace_file.h"
+
+namespace tensorferry {
+
+// Has a master and its workers record, those that come later too, and gathers their spans on a
+// thread of its own. Dropping it ends the recording.
+class TraceCollector {
+ public:
+  // Perfetto opens about this many in a browser. Later ones are only counted.
+  static constexpr uint64_t kMostSpans = 1'000'000;
+
+  struct Result {
+    std::vector<TracedServer> servers;
+    uint64_t spans = 0;
+    uint64_t dropped = 0;
+    std::vector<std::string> problems;
+  };
+
+  TraceCollector(const HostPort& master, const Trust& trust);
+  ~TraceCollector();
+
+  // Returns once the master, and those of its workers that answer, record.
+  absl::Status Start(const Patience& patience);
+  // Once, after Start.
+  Result Stop();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tensorferry

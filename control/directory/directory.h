@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "control/directory/version_instances.h"
+#include "control/monitoring/wait_list.h"
+#include "control/sessions/session_table.h"
+
+namespace tensorferry {
+
+// The master's directory of publications. It is not stored: workers tell a new master what they
+// hold. Not thread-safe. It has no clock of its own.
+class Directory {
+ public:
+  explicit Directory(SessionTable& table);
+
+  void Advertise(const v1::AdvertiseRequest& request, const CallTimes& times,
+                 const Reply<v1::AdvertiseResponse>& reply);
+  void Hear(const v1::HeartbeatRequest& heartbeat);
+  void FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
+                   const Reply<v1::FindVersionResponse>& reply);
+  void AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
+                    const Reply<v1::AwaitFetchedResponse>& reply);
+
+  void AddWaits(WaitList& waits) const;
+  void Tick(Instant now);
+  // Answers everything that waits.
+  void Shutdown();
+
+ private:
+  struct Waiter {
+    uint64_t member_id;
+    const char* what;  // Such as "wait for readers of".
+    CallTimes times;
+    // Whether it was answered.
+    std::function<bool(const Editions&)> try_answer;
+    std::function<std::string(const Editions&)> describe_wait;
+    std::function<void(const absl::Status&)> fail;
+  };
+
+  struct Topic {
+    Editions editions;
+    std::list<Waiter> waiters;
+  };
+
+  struct Holder {
+    uint64_t sequence = 0;
+    std::string name;
+    std::vector<v1::Receipt> fetched;
+    std::map<uint64_t, std::pair<std::string, v1::Placement>> offers;  // With names, by id.
+  };
+
+  struct Book {
+    const SessionRecord* session = nullptr;  // Once anyone has waited.
+    std::map<std::string, Topic> topics;
+    std::map<uint64_t, Holder> holders;  // By member id.
+  };
+
+  absl::StatusOr<const Holder*> Apply(const SessionRecord& session, const v1::Holdings& holdings);
+  static void Recount(Book& book, const v1::Offer& restored);
+  void Await(const SessionRecord& session, const std::string& name, Waiter waiter);
+  static void AnswerWaiters(Topic& topic);
+  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
+  static void FailWaiters(const Book& book, const absl::Status& status);
+
+  SessionTable& table_;
+  std::map<uint64_t, Book> books_;  // By session id.
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,366 @@
+#include "control/directory/version_instances.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/system.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr ptrdiff_t kGoneEditionsRemembered = 64;
+
+template <typename List>
+auto WithId(List& editions, uint64_t id) {
+  return std::find_if(editions.begin(), editions.end(),
+                      [id](const auto& each) { return each.id == id; });
+}
+
+uint64_t JoinedAt(const SessionRecord::Seat& seat) { return seat.stored.member().joined_version(); }
+
+// Each change raises the session's version by one, so any but these joins may have been a
+// departure.
+bool MayHaveLostMemberSince(const SessionRecord& session, uint64_t version) {
+  const auto joined_since = [version](const auto& seat) { return JoinedAt(seat.second) > version; };
+  return session.version() > version + std::ranges::count_if(session.seats(), joined_since);
+}
+
+}  // namespace
+
+const v1::Source* Editions::Edition::Holder(std::optional<uint64_t> member_id) const {
+  for (const auto& [offer_id, source] : sources) {
+    if (!source.offer().replica() && member_id.value_or(source.member_id()) == source.member_id())
+      return &source;
+  }
+  return nullptr;
+}
+
+bool Editions::Edition::Intact() const {
+  return closed_at == UINT64_MAX && Holder() != nullptr && (sealed() || !restored);
+}
+
+// Where it is in doubt, an offer begins a new edition: a fetch may then wait in vain, but never
+// mixes shards from before and after a restart.
+bool Editions::Edition::Admits(const SessionRecord::Seat& owner, const v1::Offer& offer) const {
+  return version == offer.version() && !sealed() && !layouts.contains(owner.id()) &&
+         JoinedAt(owner) <= closed_at && !(restored && (offer.reused() || Holder() == nullptr));
+}
+
+std::set<uint64_t> Editions::Edition::LostLayouts() const {
+  std::set<uint64_t> lost;
+  for (const auto& [member, layout] : layouts) lost.insert(layout);
+  for (const auto& [offer_id, source] : sources) {
+    if (!source.offer().replica()) lost.erase(source.offer().layout());
+  }
+  if (!sealed()) lost.insert(0);  // Lost before this master started.
+  return lost;
+}
+
+bool Editions::Edition::Usable() const {
+  const auto is_replica = [](const auto& entry) { return entry.second.offer().replica(); };
+  if (!sealed() && !restored) return false;
+  return std::any_of(sources.begin(), sources.end(), is_replica) ||
+         (sealed() && !sources.empty() && LostLayouts().empty());
+}
+
+v1::Stamp Editions::StampOf(const Edition& edition) const {
+  v1::Stamp stamp;
+  stamp.set_run(edition.run);
+  stamp.set_serial(edition.serial);
+  stamp.set_begun_at(edition.begun_at);
+  if (edition.run != run_.id) return stamp;
+  stamp.set_restarted(run_.restarted);
+  stamp.set_run_publishers(run_.publishers);
+  if (run_.highest) stamp.set_highest(*run_.highest);
+  return stamp;
+}
+
+v1::Edition Editions::Describe(const Edition& edition) const {
+  v1::Edition described;
+  described.set_id(edition.id);
+  described.set_version(edition.version);
+  described.set_publishers(edition.publishers);
+  described.set_meta(edition.meta);
+  described.set_loss(edition.loss);
+  *described.mutable_stamp() = StampOf(edition);
+  for (const auto& [offer_id, source] : edition.sources) *described.add_sources() = source;
+  for (uint64_t layout : edition.LostLayouts()) described.add_lost_layouts(layout);
+  return described;
+}
+
+// Workers come back to a restarted master in any order, and the result must not depend on it.
+Editions::Edition& Editions::Recall(uint64_t id, int64_t version, uint32_t publishers,
+                                    const v1::Stamp& stamp, std::optional<uint64_t> publisher) {
+  if (stamp.run() > run_.id) run_ = {stamp.run()};
+  if (stamp.run() == run_.id) {
+    run_.restarted |= stamp.restarted();
+    run_.Reach(version);
+    if (stamp.has_highest()) run_.Reach(stamp.highest());
+    if (publisher) run_.present.insert(*publisher);
+    run_.publishers = std::max({run_.publishers, stamp.run_publishers(), run_.present.size()});
+  }
+  last_serial_ = std::max(last_serial_, stamp.serial());
+  auto edition = WithId(editions_, id);
+  if (edition == editions_.end()) {
+    const auto is_later = [&](const Edition& other) { return other.serial > stamp.serial(); };
+    edition = editions_.insert(std::ranges::find_if(editions_, is_later),
+                               {id, version, publishers, stamp.run(), stamp.serial(),
+                                stamp.begun_at(), /*restored=*/true});
+  }
+  edition->run = std::max(edition->run, stamp.run());
+  return *edition;
+}
+
+void Editions::RecallFetched(const v1::Receipt& receipt) {
+  Recall(receipt.edition(), receipt.version(), receipt.publishers(), receipt.stamp(), {});
+}
+
+void Editions::RecallRetired(const v1::Receipt& receipt, const SessionRecord::Seat& publisher) {
+  Recall(receipt.edition(), receipt.version(), receipt.publishers(), receipt.stamp(),
+         publisher.id())
+      .loss = absl::StrCat(publisher.name(), " retired it");
+}
+
+const Editions::Edition* Editions::Current(int64_t version) const {
+  const auto found = std::find_if(editions_.rbegin(), editions_.rend(), [&](const Edition& each) {
+    return each.run == run_.id && each.version == version;
+  });
+  return found == editions_.rend() ? nullptr : &*found;
+}
+
+absl::Status Editions::CheckRepeat(const SessionRecord::Seat& owner, int64_t version) const {
+  for (const Edition& old : editions_) {
+    if (old.run != run_.id || old.version != version) continue;
+    if (old.Holder(owner.id()) != nullptr) {
+      return absl::AlreadyExistsError("this worker has published that version; retire it first");
+    }
+    // Nobody could tell whether a latecomer's shards go with its first offer or with this one.
+    if (!old.sealed() && old.layouts.contains(owner.id()) && !old.restored) {
+      return Invalid(
+          "this worker retired that version before all its publishers had published it; use a new "
+          "version number");
+    }
+  }
+  const Edition* current = Current(version);
+  const v1::Source* holder = current != nullptr && current->sealed() ? current->Holder() : nullptr;
+  if (holder == nullptr || current->layouts.contains(owner.id())) return absl::OkStatus();
+  return Error(absl::StatusCode::kAlreadyExists, holder->member(),
+               " holds that version, which is complete with publishers=", current->publishers,
+               "; if more workers each publish a part of it, they must all give their number");
+}
+
+absl::StatusOr<Editions::Edition*> Editions::Place(const SessionRecord& session,
+                                                   const SessionRecord::Seat& owner,
+                                                   const v1::Offer& offer) {
+  const int64_t version = offer.version();
+  bool lost_publisher = run_.lost_publisher();
+  Edition* admitting = nullptr;
+  Edition* rolled_back = nullptr;
+  for (Edition& old : editions_) {
+    if (old.run != run_.id || old.version != version || old.sealed()) continue;
+    // This master may have missed the departure of the publisher that `owner` replaces.
+    if (old.restored && JoinedAt(owner) > old.begun_at &&
+        MayHaveLostMemberSince(session, old.begun_at)) {
+      old.closed_at = std::min(old.closed_at, old.begun_at);
+      lost_publisher = true;
+    }
+    if (admitting == nullptr && old.Admits(owner, offer)) admitting = &old;
+    if (old.repeated && old.loss.empty() && !old.layouts.contains(owner.id())) rolled_back = &old;
+  }
+
+  const Edition* current = Current(version);
+  // A survivor that repeats itself has gone back. A stranger must not displace an intact version.
+  const bool repeats = current != nullptr && current->layouts.contains(owner.id());
+  const bool goes_back = version <= run_.highest && (current == nullptr || !current->Intact());
+  const bool restarts = admitting == nullptr && lost_publisher && (repeats || goes_back);
+  if (restarts || run_.id == 0) run_ = {std::max(session.version(), run_.id + 1), restarts};
+  // Survivors may have gone back to that number before the master knew of the departure.
+  if (restarts && rolled_back != nullptr) {
+    admitting = rolled_back;
+    admitting->run = run_.id;
+    admitting->closed_at = UINT64_MAX;
+    for (const auto& [member_id, layout] : admitting->layouts) run_.Add(member_id);
+  }
+  FERRY_RETURN_IF_ERROR(CheckRepeat(owner, version));
+  if (admitting != nullptr) return admitting;
+  editions_.push_back({RandomId(), version, offer.publishers(), run_.id, ++last_serial_,
+                       session.version(), /*restored=*/false,
+                       /*repeated=*/version <= run_.highest});
+  return &editions_.back();
+}
+
+v1::Placement Editions::Add(const SessionRecord& session, const SessionRecord::Seat& owner,
+                            const v1::Offer& offer) {
+  v1::Placement place;
+  place.set_offer_id(offer.id());
+  absl::StatusOr<Edition*> placed =
+      offer.edition() == 0
+          ? Place(session, owner, offer)
+          : &Recall(offer.edition(), offer.version(), offer.publishers(), offer.stamp(),
+                    offer.replica() ? std::nullopt : std::optional(owner.id()));
+  if (placed.ok() && offer.publishers() != (*placed)->publishers) {
+    placed = Invalid("another worker has published it with publishers=", (*placed)->publishers,
+                     ", not ", offer.publishers());
+  }
+  if (!placed.ok()) {
+    place.set_refusal(std::string(placed.status().message()));
+    place.set_refusal_code(static_cast<int>(placed.status().code()));
+    const Edition* current = Current(offer.version());
+    if (absl::IsAlreadyExists(placed.status()) && current != nullptr &&
+        current->Holder() != nullptr && current->Holder(owner.id()) == nullptr) {
+      place.set_holder(current->Holder()->member());
+    }
+    return place;
+  }
+  Edition& edition = **placed;
+  place.set_edition(edition.id);
+  place.set_rank(offer.rank() != 0 ? offer.rank() : edition.last_rank + 1);
+  edition.last_rank = std::max(edition.last_rank, place.rank());
+  if (edition.meta.empty()) edition.meta = offer.meta();
+  if (!offer.replica()) edition.layouts[owner.id()] = offer.layout();
+  if (offer.edition() == 0) run_.Add(owner.id());
+  if (edition.run == run_.id && edition.sealed()) run_.Reach(edition.version);
+  *place.mutable_stamp() = StampOf(edition);
+
+  v1::Source& source = edition.sources[offer.id()];
+  source.set_member(owner.name());
+  source.set_member_id(owner.id());
+  v1::Offer& listed = *source.mutable_offer() = offer;
+  listed.clear_name();
+  listed.clear_meta();
+  listed.clear_stamp();
+  listed.set_rank(place.rank());
+  return place;
+}
+
+void Editions::MarkFilled(const v1::Placement& place) {
+  const auto edition = WithId(editions_, place.edition());
+  if (edition == editions_.end()) return;
+  const auto source = edition->sources.find(place.offer_id());
+  if (source != edition->sources.end()) source->second.mutable_offer()->set_filling(false);
+}
+
+void Editions::Remove(const v1::Placement& place, const std::string& how,
+                      uint64_t session_version) {
+  const auto edition = WithId(editions_, place.edition());
+  if (edition == editions_.end()) return;
+  const auto source = edition->sources.extract(place.offer_id());
+  if (source && !source.mapped().offer().replica()) {
+    edition->loss = absl::StrCat(source.mapped().member(), " ", how);
+    edition->closed_at = std::min(edition->closed_at, session_version);
+  }
+  if (edition->sources.empty()) edition->readers.clear();
+  ForgetOldest();
+}
+
+void Editions::OnDeparture(uint64_t member_id, const std::string& how, uint64_t session_version) {
+  const bool in_run = run_.present.erase(member_id) > 0;
+  for (Edition& edition : editions_) {
+    if (const v1::Source* held = edition.Holder(member_id)) {
+      edition.loss = absl::StrCat(held->member(), " ", how);
+      edition.closed_at = 0;
+    }
+    const auto is_its = [&](const auto& entry) { return entry.second.member_id() == member_id; };
+    if (std::erase_if(edition.sources, is_its) > 0 && edition.sources.empty())
+      edition.readers.clear();
+    if (!in_run || edition.run != run_.id || edition.sealed()) continue;
+    // Its successor's shards must not join those from before the restart.
+    edition.closed_at = std::min(edition.closed_at, session_version);
+    run_.Reach(edition.version);
+  }
+  ForgetOldest();
+}
+
+void Editions::ForgetOldest() {
+  const auto gone = [](const Edition& each) { return each.sources.empty(); };
+  for (auto count = std::ranges::count_if(editions_, gone); count > kGoneEditionsRemembered;
+       --count) {
+    editions_.erase(std::ranges::find_if(editions_, gone));
+  }
+}
+
+void Editions::CountFetch(const v1::Receipt& receipt, const std::string& reader) {
+  // Readers take a version's newest edition, and those who published it before wait for them too.
+  for (auto edition = WithId(editions_, receipt.edition()); edition != editions_.end(); --edition) {
+    if (edition->version == receipt.version() && !edition->sources.empty()) {
+      edition->readers.insert(reader);
+    }
+    if (edition == editions_.begin()) break;
+  }
+}
+
+const std::set<std::string>& Editions::ReadersOf(uint64_t edition) const {
+  static const auto* const nobody = new std::set<std::string>;
+  const auto found = WithId(editions_, edition);
+  return found == editions_.end() ? *nobody : found->readers;
+}
+
+std::optional<absl::StatusOr<v1::Edition>> Editions::Find(
+    const v1::FindVersionRequest& request) const {
+  if (request.has_version()) return FindExactly(request.version());
+  if (request.has_edition()) {
+    const auto found = WithId(editions_, request.edition());
+    if (found != editions_.end()) return Describe(*found);
+    return absl::AbortedError("nobody has that version any longer");
+  }
+  const Edition* newest = Newest(AfterOf(request));
+  if (newest == nullptr) return std::nullopt;
+  return Describe(*newest);
+}
+
+std::optional<int64_t> Editions::AfterOf(const v1::FindVersionRequest& request) const {
+  const uint64_t known = request.known_run();
+  const bool is_news = known < run_.id && (known != 0 || run_.restarted);
+  return request.has_after() && !is_news ? std::optional(request.after()) : std::nullopt;
+}
+
+const Editions::Edition* Editions::Newest(std::optional<int64_t> after) const {
+  const Edition* newest = nullptr;
+  for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
+    if (edition->version <= after || !edition->Usable() || Current(edition->version) != &*edition)
+      continue;
+    newest = &*edition;
+    after = edition->version;
+  }
+  return newest;
+}
+
+std::optional<absl::StatusOr<v1::Edition>> Editions::FindExactly(int64_t version) const {
+  if (const Edition* edition = Current(version)) {
+    if (edition->Usable()) return Describe(*edition);
+    if (edition->loss.empty()) return std::nullopt;
+    return Error(absl::StatusCode::kAborted, "that version is gone: ", edition->loss);
+  }
+  if (run_.highest <= version) return std::nullopt;
+  return Error(absl::StatusCode::kNotFound, "that version was skipped, or retired long ago; ",
+               "version ", *run_.highest, " has been published",
+               run_.restarted ? " since its publishers restarted" : "");
+}
+
+std::string Editions::DescribeWait(const v1::FindVersionRequest& request) const {
+  for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
+    const bool wanted =
+        edition->run == run_.id && (request.has_version() ? edition->version == request.version()
+                                                          : edition->version > AfterOf(request));
+    if (!wanted || edition->sealed() || edition->sources.empty()) continue;
+    std::vector<std::string> names;
+    for (const auto& [id, source] : edition->sources) names.push_back(source.member());
+    std::sort(names.begin(), names.end());
+    const bool split = std::any_of(std::next(edition), editions_.rend(), [&](const Edition& old) {
+      return old.version == edition->version && !old.sealed() && !old.sources.empty();
+    });
+    return absl::StrCat("version ", edition->version, " has ", names.size(), " of its ",
+                        edition->publishers, " publishers: ", ListNames(names),
+                        !split ? ""
+                        : run_.restarted
+                            ? "; others published it before the restart, and must publish it again"
+                            : "; others published it before one of them went, so all must use a "
+                              "new version number");
+  }
+  if (editions_.empty()) return "nothing has been published under that name";
+  return absl::StrCat("the last to be published was version ", editions_.back().version,
+                      editions_.back().Usable() ? "" : ", which is gone");
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "control/sessions/session_record.h"
+#include "proto/control.pb.h"
+
+namespace tensorferry {
+
+// Every edition of one published name in one session: who has it, who has fetched it, and which run
+// of its publishers it belongs to. Only the newest run's editions can be found.
+class Editions {
+ public:
+  // Gives the offer an edition and a rank, unless an earlier master has.
+  v1::Placement Add(const SessionRecord& session, const SessionRecord::Seat& owner,
+                    const v1::Offer& offer);
+  void MarkFilled(const v1::Placement& place);
+  // `how` says what became of it.
+  void Remove(const v1::Placement& place, const std::string& how, uint64_t session_version);
+  // Removes all that the member offers.
+  void OnDeparture(uint64_t member_id, const std::string& how, uint64_t session_version);
+  void CountFetch(const v1::Receipt& receipt, const std::string& reader);
+
+  // For a restarted master, which learns from these what came before it.
+  void RecallFetched(const v1::Receipt& receipt);
+  void RecallRetired(const v1::Receipt& receipt, const SessionRecord::Seat& publisher);
+
+  // Nothing while the answer is still to come.
+  std::optional<absl::StatusOr<v1::Edition>> Find(const v1::FindVersionRequest& request) const;
+  std::string DescribeWait(const v1::FindVersionRequest& request) const;
+  const std::set<std::string>& ReadersOf(uint64_t edition) const;
+  bool empty() const { return editions_.empty(); }
+
+ private:
+  struct Edition {
+    bool sealed() const { return layouts.size() >= publishers; }
+    // A publisher that still offers it: that member, or else any.
+    const v1::Source* Holder(std::optional<uint64_t> member_id = {}) const;
+    // Whether nothing has happened to any of its publishers.
+    bool Intact() const;
+    bool Admits(const SessionRecord::Seat& owner, const v1::Offer& offer) const;
+    std::set<uint64_t> LostLayouts() const;
+    bool Usable() const;
+
+    uint64_t id;
+    int64_t version;
+    uint32_t publishers;
+    uint64_t run;
+    uint64_t serial;
+    uint64_t begun_at;      // As a version of the session.
+    bool restored;          // This master did not see it begin.
+    bool repeated = false;  // Its run had reached its number before.
+    std::string meta = {};
+    std::map<uint64_t, uint64_t> layouts = {};    // Of all who published it, by member id.
+    std::map<uint64_t, v1::Source> sources = {};  // By offer id.
+    uint64_t last_rank = 0;
+    std::string loss = {};
+    // Members that joined after this version of the session cannot complete it.
+    uint64_t closed_at = UINT64_MAX;
+    std::set<std::string> readers = {};
+  };
+  struct Run {
+    bool lost_publisher() const { return present.size() < publishers; }
+    void Reach(int64_t version) { highest = std::max(highest, std::optional(version)); }
+    void Add(uint64_t member_id) { publishers += present.insert(member_id).second ? 1 : 0; }
+
+    uint64_t id = 0;
+    bool restarted = false;
+    std::optional<int64_t> highest = {};
+    uint64_t publishers = 0;          // Those that have gone included.
+    std::set<uint64_t> present = {};  // Member ids.
+  };
+
+  absl::StatusOr<Edition*> Place(const SessionRecord& session, const SessionRecord::Seat& owner,
+                                 const v1::Offer& offer);
+  absl::Status CheckRepeat(const SessionRecord::Seat& owner, int64_t version) const;
+  // `publisher` is the member id of the one that tells, if it published the edition.
+  Edition& Recall(uint64_t id, int64_t version, uint32_t publishers, const v1::Stamp& stamp,
+                  std::optional<uint64_t> publisher);
+  void ForgetOldest();
+  v1::Stamp StampOf(const Edition& edition) const;
+  v1::Edition Describe(const Edition& edition) const;
+  // The newest of that number in the newest run, which supersedes the others.
+  const Edition* Current(int64_t version) const;
+  std::optional<int64_t> AfterOf(const v1::FindVersionRequest& request) const;
+  std::optional<absl::StatusOr<v1::Edition>> FindExactly(int64_t version) const;
+  const Edition* Newest(std::optional<int64_t> after) const;
+
+  std::list<Edition> editions_;  // By serial.
+  uint64_t last_serial_ = 0;
+  Run run_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "control/master/worker_registry.h"
+#include "control/rpc/reply.h"
+#include "control/storage/journal.h"
+#include "proto/jobs.pb.h"
+
+namespace tensorferry {
+
+#define FERRY_PROMPT_JOB_METHODS(X) \
+  X(CreateDataset)                  \
+  X(ReadDataset)                    \
+  X(ListDatasets)                   \
+  X(DeleteDataset)                  \
+  X(SubmitJob)                      \
+  X(DescribeJob)                    \
+  X(ListJobs)                       \
+  X(CancelJob)                      \
+  X(ReportTasks)
+// These are answered by a later Dispatch.
+#define FERRY_WAITING_JOB_METHODS(X) \
+  X(PullTasks)                       \
+  X(ConsumeJob)
+
+// The master's datasets and jobs, which jobs/ supplies. Not thread-safe. It has no clock of its
+// own.
+class JobService {
+ public:
+  virtual ~JobService() = default;
+
+  // Takes back what `journal` has `stored`, and keeps it up to date until Shutdown. It may be null.
+  virtual absl::Status Restore(Journal* journal, const std::vector<Record>& stored,
+                               Instant now) = 0;
+
+#define FERRY_DECLARE(method) \
+  virtual absl::StatusOr<v1::method##Response> Answer(const v1::method##Request& request) = 0;
+  FERRY_PROMPT_JOB_METHODS(FERRY_DECLARE)
+#undef FERRY_DECLARE
+#define FERRY_DECLARE(method)                                                    \
+  virtual void Serve(const v1::method##Request& request, const CallTimes& times, \
+                     const Reply<v1::method##Response>& reply) = 0;
+  FERRY_WAITING_JOB_METHODS(FERRY_DECLARE)
+#undef FERRY_DECLARE
+
+  // Whether Dispatch should not wait for the next tick.
+  virtual bool has_news() const = 0;
+  virtual void Dispatch(Instant now) = 0;
+  // Answers everything that waits.
+  virtual void Shutdown() = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,48 @@
+#include "control/master/port_probes.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "base/net/child_sockets.h"
+#include "base/net/network.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr Nanos kProbeTimeout = std::chrono::milliseconds(400);
+constexpr size_t kMostOpen = 128;
+
+// Nothing while it is still connecting.
+std::optional<Roster::Port> OutcomeOf(int socket) {
+  pollfd connecting{socket, POLLOUT, 0};
+  if (poll(&connecting, 1, 0) != 1) return std::nullopt;
+  int error = 0;
+  socklen_t size = sizeof(error);
+  if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) != 0) return Roster::Port::kUnknown;
+  if (error == ECONNREFUSED) return Roster::Port::kRefuses;
+  return error == 0 ? Roster::Port::kListens : Roster::Port::kUnknown;
+}
+
+}  // namespace
+
+void PortProbes::Tick(Instant now) {
+  if (probes_.size() < kMostOpen) {
+    for (const v1::Worker* worker : roster_.TakeDueProbes(now)) {
+      // A host's name is not looked up: that could block.
+      absl::StatusOr<FileDescriptor> socket =
+          BeginConnecting(HostPort::Parse(worker->address(), 0).value_or(HostPort()));
+      if (!socket.ok()) continue;
+      CloseInChildren(socket->get());
+      probes_.push_back({worker->incarnation(), *std::move(socket), now + kProbeTimeout});
+    }
+  }
+  probes_.remove_if([&](const Probe& probe) {
+    const std::optional<Roster::Port> outcome = OutcomeOf(probe.socket.get());
+    if (outcome) roster_.OnProbed(probe.incarnation, *outcome);
+    return outcome || now >= probe.deadline;
+  });
+}
+
+}  // namespace tensorferry

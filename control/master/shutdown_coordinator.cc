@@ -1,0 +1,63 @@
+#include "control/master/shutdown_coordinator.h"
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+// A coordinator that has gone is thus forgotten, and one that has not asks again.
+constexpr Nanos kLongestWait = std::chrono::seconds(30);
+
+}  // namespace
+
+absl::Status CheckMayShutDown(const CallTimes& call) {
+  if (call.authorised) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
+}
+
+void Dismissals::AwaitLameDucks(const CallTimes& times,
+                                const Reply<v1::AwaitLameDucksResponse>& reply) {
+  coordinators_.push_back({std::min(times.deadline, times.now + kLongestWait), reply});
+}
+
+void Dismissals::Tick(Instant now) {
+  if (coordinators_.empty()) return;
+  v1::AwaitLameDucksResponse response;
+  for (const Roster::Entry* entry : roster_.List()) {
+    if (entry->lame_duck && !entry->dismissed) *response.add_workers() = entry->worker;
+  }
+  coordinators_.remove_if([&](const Coordinator& coordinator) {
+    if (response.workers().empty() && now < coordinator.deadline) return false;
+    coordinator.reply(response);
+    return true;
+  });
+}
+
+void Dismissals::ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
+                                 const Reply<v1::ShutdownWorkersResponse>& reply) {
+  std::vector<uint64_t> incarnations(request.incarnations().begin(), request.incarnations().end());
+  for (const std::string& text : request.names()) {
+    const absl::StatusOr<WorkerName> name = WorkerName::Parse(text);
+    if (!name.ok()) return reply(name.status());
+    const Roster::Entry* entry = roster_.Find(*name);
+    if (entry == nullptr) {
+      return reply(Error(absl::StatusCode::kNotFound, "there is no worker ", name->ToString()));
+    }
+    incarnations.push_back(entry->worker.incarnation());
+  }
+  for (uint64_t incarnation : incarnations) {
+    const Roster::Entry* entry = roster_.Find(incarnation);
+    if (entry == nullptr || entry->lame_duck) continue;  // It asked to go.
+    if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
+  }
+  for (uint64_t incarnation : incarnations) roster_.Dismiss(incarnation);
+  roster_.AwaitConfirmation(incarnations, "a shutdown", times, [reply](const auto& silent) {
+    if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
+    reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
+                ListNames(silent)));
+  });
+}
+
+}  // namespace tensorferry

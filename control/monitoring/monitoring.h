@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "control/monitoring/http_server.h"
+#include "control/monitoring/profiler.h"
+#include "control/monitoring/standard_services.h"
+#include "control/rpc/rpc_server.h"
+#include "proto/services.grpc.pb.h"
+
+namespace tensorferry {
+
+// What every server offers to those who watch it: health, reflection, a profiler, and metrics.
+class Monitoring {
+ public:
+  // Before the server starts. `service` is the full name of its own.
+  Monitoring(RpcServer& server, const std::string& service, Profiler::WithTimeline with_timeline);
+
+  // Among the server's handlers.
+  void Serve();
+  // Serves /metrics, /healthz and `more`. Returns the bound port.
+  absl::StatusOr<int> ServeMetrics(const HostPort& address, std::function<std::string()> metrics,
+                                   HttpServer::Pages more = {});
+  void set_serving(bool serving) { standard_.set_serving(serving); }
+  // Before the server stops, and without the timeline's lock. Repeatable.
+  void Stop();
+
+ private:
+  RpcServer& server_;
+  v1::ProfilerService::AsyncService profiler_service_;
+  Profiler profiler_;
+  StandardServices standard_;
+
+  std::mutex mutex_;
+  bool stopped_ = false;
+  std::unique_ptr<HttpServer> http_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,145 @@
+#include "control/monitoring/standard_services.h"
+
+#include <algorithm>
+
+#include "control/storage/schema.h"
+
+namespace tensorferry {
+namespace {
+
+using Health = health::HealthCheckResponse;
+
+grpc::ByteBuffer Serialise(const google::protobuf::MessageLite& message) {
+  const grpc::Slice slice(message.SerializeAsString());
+  return {&slice, 1};
+}
+
+grpc::ByteBuffer Serialise(Health::ServingStatus status) {
+  Health response;
+  response.set_status(status);
+  return Serialise(response);
+}
+
+Health::ServingStatus StatusOf(bool serving) {
+  return serving ? Health::SERVING : Health::NOT_SERVING;
+}
+
+}  // namespace
+
+struct StandardServices::Call {
+  grpc::GenericServerContext context;
+  grpc::GenericServerAsyncReaderWriter stream{&context};
+  grpc::ByteBuffer incoming;
+
+  // A watch's, under the mutex.
+  bool over = false;
+  bool writing = false;
+  bool of_known_service = false;
+  Health::ServingStatus told = Health::UNKNOWN;
+};
+
+StandardServices::StandardServices(RpcServer& server, std::vector<std::string> services)
+    : server_(server), services_(std::move(services)) {
+  services_.emplace_back(kHealthService);
+  server.Add(generic_);
+}
+
+void StandardServices::Listen() {
+  const auto call = std::make_shared<Call>();
+  void* end = server_.Then([this, call](bool) {
+    const std::lock_guard lock(mutex_);
+    call->over = true;
+    watches_.erase(call);
+  });
+  call->context.AsyncNotifyWhenDone(end);
+  generic_.RequestCall(&call->context, &call->stream, server_.queue(), server_.queue(),
+                       server_.Then([this, call, end](bool ok) {
+                         if (!ok) return server_.Discard(end);
+                         Listen();
+                         Route(call);
+                       }));
+}
+
+void StandardServices::Route(const CallPtr& call) {
+  const std::string& method = call->context.method();
+  // A probe cannot show a token, and learns one bit.
+  if (method == "/grpc.health.v1.Health/Check") return Read(call, &StandardServices::Check);
+  if (method == "/grpc.health.v1.Health/Watch") return Read(call, &StandardServices::Watch);
+  if (method != "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" &&
+      method != "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo") {
+    return Finish(call, {grpc::UNIMPLEMENTED, "this server has no such method"});
+  }
+  const absl::Status admitted = server_.Admit(call->context);
+  admitted.ok() ? Read(call, &StandardServices::Answer) : Finish(call, ToGrpc(admitted));
+}
+
+template <typename Request>
+void StandardServices::Read(const CallPtr& call,
+                            void (StandardServices::*next)(const CallPtr&, const Request&)) {
+  call->stream.Read(&call->incoming, server_.Then([this, call, next](bool ok) {
+    if (!ok) return Finish(call, grpc::Status::OK);
+    grpc::Slice bytes;
+    Request request;
+    if (!call->incoming.DumpToSingleSlice(&bytes).ok() ||
+        !request.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) {
+      return Finish(call, {grpc::INVALID_ARGUMENT, "the request is malformed"});
+    }
+    call->incoming.Clear();
+    (this->*next)(call, request);
+  }));
+}
+
+void StandardServices::Finish(const CallPtr& call, const grpc::Status& status) {
+  call->stream.Finish(status, server_.Then([call](bool) {}));
+}
+
+void StandardServices::Answer(const CallPtr& call, const reflection::Question& question) {
+  call->stream.Write(Serialise(Reflect(question, services_)), server_.Then([this, call](bool ok) {
+    ok ? Read(call, &StandardServices::Answer) : Finish(call, grpc::Status::CANCELLED);
+  }));
+}
+
+bool StandardServices::Has(const std::string& service) const {
+  return service.empty() ||
+         std::find(services_.begin(), services_.end(), service) != services_.end();
+}
+
+void StandardServices::Check(const CallPtr& call, const health::HealthCheckRequest& request) {
+  if (!Has(request.service())) {
+    return Finish(call, {grpc::NOT_FOUND, "this server has no such service"});
+  }
+  call->stream.WriteAndFinish(Serialise(StatusOf(serving())), {}, grpc::Status::OK,
+                              server_.Then([call](bool) {}));
+}
+
+void StandardServices::Watch(const CallPtr& call, const health::HealthCheckRequest& request) {
+  const std::lock_guard lock(mutex_);
+  if (call->over) return;
+  call->of_known_service = Has(request.service());
+  watches_.insert(call);
+  TellIfChanged(call);
+}
+
+void StandardServices::TellIfChanged(const CallPtr& call) {
+  const auto status = call->of_known_service ? StatusOf(serving_) : Health::SERVICE_UNKNOWN;
+  if (call->over || call->writing || std::exchange(call->told, status) == status) return;
+  call->writing = true;
+  call->stream.Write(Serialise(status), server_.Then([this, call](bool ok) {
+    const std::lock_guard lock(mutex_);
+    call->writing = false;
+    if (ok) TellIfChanged(call);
+  }));
+}
+
+bool StandardServices::serving() {
+  const std::lock_guard lock(mutex_);
+  return serving_;
+}
+
+void StandardServices::set_serving(bool serving) {
+  const std::lock_guard lock(mutex_);
+  serving_ = serving;
+  for (const CallPtr& call : watches_) TellIfChanged(call);
+}
+
+}  // namespace tensorferry

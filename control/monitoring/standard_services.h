@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <grpcpp/generic/async_generic_service.h>
+
+#include "control/rpc/rpc_server.h"
+#include "proto/health.pb.h"
+#include "proto/reflection.pb.h"
+
+namespace tensorferry {
+
+// gRPC's health and reflection services, on the server's own thread. gRPC's own are turned on for
+// every server in the process, bring threads, and would not ask for the token.
+class StandardServices {
+ public:
+  // Before the server starts. `services` are the full names of its others.
+  StandardServices(RpcServer& server, std::vector<std::string> services);
+
+  // Once it has.
+  void Listen();
+
+  // Any thread may call these. It begins as not serving.
+  bool serving();
+  void set_serving(bool serving);
+
+ private:
+  struct Call;
+  using CallPtr = std::shared_ptr<Call>;
+
+  void Route(const CallPtr& call);
+  template <typename Request>
+  void Read(const CallPtr& call, void (StandardServices::*next)(const CallPtr&, const Request&));
+  void Finish(const CallPtr& call, const grpc::Status& status);
+
+  void Check(const CallPtr& call, const health::HealthCheckRequest& request);
+  void Watch(const CallPtr& call, const health::HealthCheckRequest& request);
+  void Answer(const CallPtr& call, const reflection::Question& question);
+  // Under the mutex.
+  void TellIfChanged(const CallPtr& call);
+  bool Has(const std::string& service) const;
+
+  RpcServer& server_;
+  std::vector<std::string> services_;
+  grpc::AsyncGenericService generic_;
+
+  std::mutex mutex_;
+  bool serving_ = false;
+  std::set<CallPtr> watches_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,170 @@
+#include "control/rpc/acceptor.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "base/log.h"
+#include "base/net/child_sockets.h"
+#include "base/net/socket_address.h"
+#include "base/resources.h"
+#include "base/status.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A new connection has this long to make a call, before it may be closed to make room.
+constexpr Nanos kGrace = 2s;
+constexpr int kRetryMs = 20;
+constexpr Nanos kBetweenWarnings = 1min;
+// As gRPC's own listener has it.
+constexpr int kUnacknowledgedMs = 20'000;
+
+// Either wildcard takes both IPv4 and IPv6 where the host has both, as with gRPC's own listener.
+absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address) {
+  if (address.host == "0.0.0.0" && ReadLine("/proc/sys/net/ipv6/bindv6only") == "0") {
+    if (auto both = Listen({"::", address.port}); both.ok()) return both;
+  }
+  return Listen(address);
+}
+
+// For a caller that has sent nothing, the time in the listener's queue counts too. A long queue of
+// idle connections thus takes one grace in all.
+Instant GraceBegan(int socket) {
+  int unread = 0;
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  const bool silent = ioctl(socket, FIONREAD, &unread) == 0 && unread == 0 &&
+                      getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0;
+  return Now() - std::chrono::milliseconds(silent ? info.tcpi_last_data_recv : 0);
+}
+
+}  // namespace
+
+size_t MaxUnadmittedConnections() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 4096);
+}
+
+absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const HostPort& address) {
+  FERRY_ASSIGN_OR_RETURN(FileDescriptor listener, ListenOnBothFamilies(address));
+  CloseInChildren(listener.get());
+  // Connections inherit these.
+  const int on = 1;
+  setsockopt(listener.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  setsockopt(listener.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnacknowledgedMs, sizeof(int));
+  auto acceptor = std::make_unique<Acceptor>(std::move(listener));
+  if (!acceptor->stop_.valid() || !acceptor->hang_ups_.valid()) return ExhaustionError(errno);
+  return acceptor;
+}
+
+Acceptor::Acceptor(FileDescriptor listener)
+    : listener_(std::move(listener)),
+      stop_(eventfd(0, EFD_CLOEXEC)),
+      hang_ups_(epoll_create1(EPOLL_CLOEXEC)) {}
+
+Acceptor::~Acceptor() { Stop(); }
+
+absl::Status Acceptor::Start(Receiver receiver) {
+  return CatchExhaustion(
+      [&] { thread_ = std::thread([this, receiver = std::move(receiver)] { Run(receiver); }); });
+}
+
+void Acceptor::Stop() {
+  if (!thread_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+  shutdown(listener_.get(), SHUT_RDWR);  // Callers are refused from now on.
+}
+
+void Acceptor::Run(const Receiver& receiver) {
+  pthread_setname_np(pthread_self(), "ferry-accept");
+  bool has_room = true;
+  while (true) {
+    std::array<pollfd, 3> watched = {{{stop_.get(), POLLIN, 0},
+                                      {hang_ups_.get(), POLLIN, 0},
+                                      {has_room ? listener_.get() : -1, POLLIN, 0}}};
+    poll(watched.data(), watched.size(), has_room ? -1 : kRetryMs);
+    if (watched[0].revents != 0) return;
+    for (epoll_event event{}; epoll_wait(hang_ups_.get(), &event, 1, 0) == 1;) {
+      const std::lock_guard lock(mutex_);
+      const uint64_t arrival = event.data.u64;  // A reference to it would be misaligned.
+      const auto found = unadmitted_.find(arrival);
+      if (found != unadmitted_.end()) Forget(found);
+    }
+    has_room = watched[2].revents == 0 || AcceptOne(receiver) || CloseOldest();
+  }
+}
+
+bool Acceptor::AcceptOne(const Receiver& receiver) {
+  if (const std::lock_guard lock(mutex_); unadmitted_.size() >= MaxUnadmittedConnections()) {
+    return false;
+  }
+  // The duplicate's number is taken first, so that no connection is accepted without one.
+  FileDescriptor duplicate(fcntl(stop_.get(), F_DUPFD_CLOEXEC, 0));
+  const int connection =
+      duplicate.valid() ? accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)
+                        : -1;
+  if (connection < 0) {
+    const int error = errno;
+    if (error == EAGAIN || error == EINTR || error == ECONNABORTED) return true;
+    if (warned_at_ == Instant() || Now() - warned_at_ > kBetweenWarnings) {
+      warned_at_ = Now();
+      Log(LogLevel::kWarning, "connections to port ", port(),
+          " must wait: ", ExhaustionError(error).message());
+    }
+    return false;
+  }
+  CloseInChildren(connection);
+  dup3(connection, duplicate.get(), O_CLOEXEC);
+  Watch(std::move(duplicate));
+  receiver(listener_.get(), connection);
+  return true;
+}
+
+void Acceptor::Watch(FileDescriptor socket) {
+  const std::lock_guard lock(mutex_);
+  epoll_event event{EPOLLRDHUP, {.u64 = ++arrivals_}};
+  epoll_ctl(hang_ups_.get(), EPOLL_CTL_ADD, socket.get(), &event);
+  const int fd = socket.get();
+  unadmitted_.emplace(arrivals_, Unadmitted{std::move(socket), PeerAddress(fd), GraceBegan(fd)});
+}
+
+bool Acceptor::CloseOldest() {
+  const std::lock_guard lock(mutex_);
+  const auto oldest = std::ranges::min_element(
+      unadmitted_, {}, [](const auto& connection) { return connection.second.since; });
+  if (oldest == unadmitted_.end() || Now() - oldest->second.since < kGrace) return false;
+  shutdown(oldest->second.socket.get(), SHUT_RDWR);  // gRPC sees that, and closes its own.
+  Forget(oldest);
+  return true;
+}
+
+void Acceptor::NoteAdmitted(const HostPort& peer) {
+  const std::lock_guard lock(mutex_);
+  for (auto next = unadmitted_.begin(); next != unadmitted_.end();) {
+    const HostPort& own = next->second.peer;
+    next = own.port == peer.port && own.host == peer.host ? Forget(next) : std::next(next);
+  }
+}
+
+Acceptor::Connections::iterator Acceptor::Forget(Connections::iterator connection) {
+  epoll_ctl(hang_ups_.get(), EPOLL_CTL_DEL, connection->second.socket.get(), nullptr);
+  return unadmitted_.erase(connection);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "base/net/network.h"
+
+namespace tensorferry {
+
+// How many connections one server keeps for callers that have shown no credentials. It leaves most
+// of the process's descriptors to others.
+size_t MaxUnadmittedConnections();
+
+// Accepts a gRPC server's connections, on a thread of its own. gRPC's own listener stops for good
+// when one accept fails, and lets idle connections take every descriptor.
+class Acceptor {
+ public:
+  // It owns `connection` from then on.
+  using Receiver = std::function<void(int listener, int connection)>;
+
+  // `address` is numeric. Connections wait until Start.
+  static absl::StatusOr<std::unique_ptr<Acceptor>> Listen(const HostPort& address);
+  explicit Acceptor(FileDescriptor listener);
+  ~Acceptor();
+
+  int port() const { return BoundPort(listener_); }
+  absl::Status Start(Receiver receiver);
+  // Repeatable.
+  void Stop();
+  // A call from `peer` was admitted, so its connection is never closed to make room. Any thread may
+  // call it.
+  void NoteAdmitted(const HostPort& peer);
+
+ private:
+  struct Unadmitted {
+    // A duplicate, since gRPC may close its own descriptor at any time.
+    FileDescriptor socket;
+    HostPort peer;
+    Instant since;
+  };
+  using Connections = std::map<uint64_t, Unadmitted>;
+
+  void Run(const Receiver& receiver);
+  // These return whether they could.
+  bool AcceptOne(const Receiver& receiver);
+  bool CloseOldest();
+  void Watch(FileDescriptor socket);
+  Connections::iterator Forget(Connections::iterator connection);
+
+  const FileDescriptor listener_;
+  const FileDescriptor stop_;
+  const FileDescriptor hang_ups_;  // An epoll descriptor, with each of unadmitted_.
+  Instant warned_at_{};
+
+  std::mutex mutex_;
+  Connections unadmitted_;  // By the order of their arrival.
+  uint64_t arrivals_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace tensorferry

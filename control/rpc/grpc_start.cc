@@ -1,0 +1,46 @@
+#include "control/rpc/grpc_start.h"
+
+#include <grpc/support/cpu.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include <grpcpp/grpcpp.h>
+
+#include "base/resources.h"
+#include "base/status.h"
+#include "base/system.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr int kDescriptors = 8;
+
+// Its event engine's pool; and two executors, the engine's timer, and two more timer threads.
+int CountGrpcThreads() { return std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5; }
+
+}  // namespace
+
+absl::Status StartGrpc() {
+  static std::mutex mutex;
+  // A channel that never connects holds gRPC and its threads until the process ends. Shutting down,
+  // gRPC would wait for ever for any thread that it had failed to start in the meantime.
+  static const std::shared_ptr<grpc::Channel>* holder = nullptr;
+  static const ForkGuard guard;
+  if (guard.forked()) {
+    return absl::FailedPreconditionError(
+        "this process was forked after its parent had used Tensorferry, and gRPC does not survive "
+        "that; start it with exec");
+  }
+  const std::lock_guard lock(mutex);
+  if (holder != nullptr) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
+  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(CountGrpcThreads()));
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  holder = new std::shared_ptr(
+      grpc::CreateCustomChannel("ipv4:127.0.0.1:1", grpc::InsecureChannelCredentials(), arguments));
+  return absl::OkStatus();
+}
+
+}  // namespace tensorferry

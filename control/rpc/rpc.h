@@ -1,0 +1,38 @@
+// What the control plane's clients and servers share. Only control/'s .cc files include it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include <grpcpp/grpcpp.h>
+
+#include "base/clock.h"
+#include "control/security/trust.h"
+
+namespace tensorferry {
+
+enum class KeepAlive { kNo, kYes };
+
+struct RpcChannel {
+  // FromGrpc, but with the cause if the check of the server's user kept the call from being made.
+  absl::Status Explain(const grpc::Status& status) const;
+
+  std::shared_ptr<grpc::Channel> channel;
+  std::optional<HostPort> checked;  // The server, if its user is checked.
+};
+
+// Connects on first use. With keep-alive, it drops a connection that stays silent.
+RpcChannel OpenChannel(const std::string& address, const Trust& trust,
+                       KeepAlive keep_alive = KeepAlive::kNo);
+inline constexpr int kKeepAliveMs = 10'000;
+
+void SetDeadline(grpc::ClientContext& context, Instant deadline);
+
+grpc::Status ToGrpc(const absl::Status& status);
+absl::Status FromGrpc(const grpc::Status& status);
+// Whether our server gave this answer, rather than gRPC on its behalf.
+bool CameFromServer(const grpc::Status& status);
+
+}  // namespace tensorferry

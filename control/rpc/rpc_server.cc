@@ -1,0 +1,162 @@
+#include "control/rpc/rpc_server.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_replace.h"
+
+#include "base/limits.h"
+#include "base/net/socket_address.h"
+#include "base/resources.h"
+#include "base/status.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+using Tag = std::function<void(bool)>;
+
+// For answers that are on their way out.
+constexpr Nanos kShutdownGrace = 100ms;
+// An empty queue alone does not show that every socket has been read.
+constexpr Nanos kLull = 1ms;
+
+// gRPC writes "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
+HostPort CallerOf(const grpc::ServerContext& call) {
+  const std::string uri = absl::StrReplaceAll(call.peer(), {{"%5B", "["}, {"%5D", "]"}});
+  HostPort caller = HostPort::Parse(uri.substr(uri.find(':') + 1), 0, "").value_or(HostPort());
+  caller.host = PlainHost(caller.host);
+  return caller;
+}
+
+}  // namespace
+
+absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (AwaitStop(absl::ZeroDuration())) {
+    return absl::FailedPreconditionError("a server that has stopped cannot start again");
+  }
+  if (server_ != nullptr) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(Bind());
+  FERRY_RETURN_IF_ERROR(Build());
+  FERRY_RETURN_IF_ERROR(serve());
+  return acceptor_->Start([this](int listener, int connection) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = listener;
+    parameters.fd = connection;
+    intake_->HandleNewConnection(&parameters);
+  });
+}
+
+absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
+  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address));
+  FERRY_RETURN_IF_ERROR(
+      trust_.CheckMayListenOn(numeric.host, "listening on " + address.ToString()));
+  return numeric;
+}
+
+absl::Status RpcServer::Bind() {
+  FERRY_ASSIGN_OR_RETURN(bound_, Vet(address_));
+  FERRY_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(bound_));
+  address_.port = bound_.port = acceptor_->port();
+  if (!trust_.checks_calling_user()) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(owners_, SocketOwners::Open());
+  // A kernel without tcp_diag finds no socket at all.
+  return absl::IsUnavailable(owners_->CheckListener(bound_)) ? OwnersUnknown() : absl::OkStatus();
+}
+
+absl::Status RpcServer::Build() {
+  grpc::ServerBuilder builder;
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kKeepAliveMs / 2);
+  builder.SetMaxReceiveMessageSize(kMaxRequestSize);
+  intake_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, trust_.ForServer());
+  for (grpc::Service* service : services_) builder.RegisterService(service);
+  if (generic_service_ != nullptr) builder.RegisterAsyncGenericService(generic_service_);
+  queue_ = builder.AddCompletionQueue();
+  server_ = builder.BuildAndStart();
+  if (server_ == nullptr) {
+    return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address_.ToString());
+  }
+  absl::Status status = CatchExhaustion([this] { thread_ = std::thread([this] { Run(); }); });
+  if (!status.ok()) server_.reset();
+  return status;
+}
+
+absl::Status RpcServer::Admit(const grpc::ServerContext& call) {
+  FERRY_RETURN_IF_ERROR(trust_.CheckToken(call));
+  const HostPort caller = CallerOf(call);
+  if (owners_) FERRY_RETURN_IF_ERROR(owners_->CheckCaller(caller, bound_));
+  acceptor_->NoteAdmitted(caller);
+  return absl::OkStatus();
+}
+
+void* RpcServer::Then(std::function<void(bool)> next) {
+  const std::lock_guard lock(tags_mutex_);
+  ++tags_;
+  return new Tag(std::move(next));
+}
+
+bool RpcServer::Next(void** tag, bool* ok) {
+  for (int look = 0; look < 2; ++look) {  // This thread may have had no core during the first.
+    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kLull);
+    if (status != grpc::CompletionQueue::TIMEOUT) return status == grpc::CompletionQueue::GOT_EVENT;
+  }
+  busy_since_ = kNever;
+  const bool got_one = queue_->Next(tag, ok);
+  busy_since_ = Now();
+  return got_one;
+}
+
+void RpcServer::Run() {
+  pthread_setname_np(pthread_self(), "ferry-rpc");
+  void* tag = nullptr;
+  bool ok = false;
+  while (Next(&tag, &ok)) {
+    {  // Orders it after Then, where a thread sanitizer can see that.
+      const std::lock_guard lock(tags_mutex_);
+    }
+    (*static_cast<Tag*>(tag))(ok);
+    Discard(tag);
+  }
+}
+
+void RpcServer::Discard(void* tag) {
+  if (tag == nullptr) return;
+  delete static_cast<Tag*>(tag);
+  const std::lock_guard lock(tags_mutex_);
+  if (--tags_ == 0) no_tags_.notify_all();
+}
+
+void RpcServer::Stop() {
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (AwaitStop(absl::ZeroDuration())) return;
+  if (server_ != nullptr) {
+    acceptor_->Stop();
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    {
+      std::unique_lock tags_lock(tags_mutex_);
+      no_tags_.wait(tags_lock, [this] { return tags_ == 0; });
+    }
+    queue_->Shutdown();
+    thread_.join();
+    server_.reset();
+  }
+  acceptor_.reset();
+  owners_.reset();
+  stopped_.set_value();
+}
+
+CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) const {
+  const bool authorised = !trust_.admits_anyone() || IsLoopback(CallerOf(context).host);
+  const Instant now = Now();
+  const Nanos left = context.deadline() - std::chrono::system_clock::now();
+  if (left >= kNever - now) return {now, kNever, authorised};
+  // An error that names the cause must arrive before gRPC's own "deadline exceeded".
+  return {now, now + left - std::min<Nanos>(left / 5, 250ms), authorised};
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,145 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include <grpcpp/grpcpp.h>
+
+#include "base/net/network.h"
+#include "control/rpc/acceptor.h"
+#include "control/rpc/reply.h"
+#include "control/rpc/rpc.h"
+#include "control/security/socket_owners.h"
+
+namespace tensorferry {
+
+// Asks gRPC for the next call of one method. It hides the generated service's type, whose name
+// grows with each method and would overflow a sanitizer's reports.
+template <typename Request, typename Response>
+struct RpcMethod {
+  using Writer = grpc::ServerAsyncResponseWriter<Response>;
+
+  std::function<void(grpc::ServerContext*, Request*, Writer*, grpc::CompletionQueue*,
+                     grpc::ServerCompletionQueue*, void*)>
+      listen;
+};
+
+template <typename Service, typename Base, typename Request, typename Response>
+RpcMethod<Request, Response> MethodOf(
+    Service& service,
+    void (Base::*listen)(grpc::ServerContext*, Request*, grpc::ServerAsyncResponseWriter<Response>*,
+                         grpc::CompletionQueue*, grpc::ServerCompletionQueue*, void*)) {
+  return {[&service, listen](auto... arguments) { (service.*listen)(arguments...); }};
+}
+
+// An asynchronous gRPC server with one thread, so that a waiting call costs no thread of its own.
+// Handlers run on that thread and must not block.
+class RpcServer {
+ public:
+  RpcServer(grpc::Service& service, HostPort listen, Trust trust)
+      : services_{&service}, address_(std::move(listen)), trust_(std::move(trust)) {}
+  ~RpcServer() { Stop(); }
+
+  // Before Start. The second gets the calls that no service knows.
+  void Add(grpc::Service& service) { services_.push_back(&service); }
+  void Add(grpc::AsyncGenericService& service) { generic_service_ = &service; }
+  // The address in numbers, if a server with this trust may listen there.
+  absl::StatusOr<HostPort> Vet(const HostPort& address) const;
+
+  // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop or a failure.
+  absl::Status Start(const std::function<absl::Status()>& serve);
+  // Repeatable. Handlers must have answered, and outgoing calls on queue() must have been ended.
+  void Stop();
+  bool AwaitStop(absl::Duration timeout) const {
+    return has_stopped_.wait_until(After(timeout)) == std::future_status::ready;
+  }
+
+  // With the bound port, once started.
+  const HostPort& address() const { return address_; }
+  // Calls that came before this have all been handled.
+  Instant caught_up() const { return std::min(Now(), busy_since_.load()); }
+  const Trust& trust() const { return trust_; }
+  // Whether the caller may be served. Only for the server's thread.
+  absl::Status Admit(const grpc::ServerContext& call);
+  grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
+  // A tag for one operation on queue().
+  void* Then(std::function<void(bool ok)> next);
+  // For a tag that will never come.
+  void Discard(void* tag);
+
+  // Calls handler(request, times, reply) for each call of the method.
+  // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
+  template <typename Request, typename Response, typename Handler>
+  void Serve(
+      const RpcMethod<Request, Response>& method, const Handler& handler,
+      const std::type_identity_t<std::function<void(const Request&)>>& on_dropped = nullptr) {
+    struct Call {
+      grpc::ServerContext context;
+      Request request;
+      grpc::ServerAsyncResponseWriter<Response> writer{&context};
+      std::stop_source dropped;
+    };
+    auto call = std::make_shared<Call>();
+    const Reply<Response> reply = [this, call](const absl::StatusOr<Response>& response) {
+      void* tag = Then([call](bool) {});
+      response.ok() ? call->writer.Finish(*response, grpc::Status::OK, tag)
+                    : call->writer.FinishWithError(ToGrpc(response.status()), tag);
+    };
+    void* end = Then([call, on_dropped](bool) {
+      if (!call->context.IsCancelled()) return;
+      call->dropped.request_stop();
+      if (on_dropped) on_dropped(call->request);
+    });
+    call->context.AsyncNotifyWhenDone(end);
+    method.listen(&call->context, &call->request, &call->writer, queue(), queue(),
+                  Then([this, method, handler, on_dropped, call, reply, end](bool ok) {
+                    if (!ok) return Discard(end);  // gRPC ends only the calls that began.
+                    Serve(method, handler, on_dropped);
+                    if (absl::Status status = Admit(call->context); !status.ok()) {
+                      return reply(status);
+                    }
+                    CallTimes times = TimesOf(call->context);
+                    times.dropped = call->dropped.get_token();
+                    handler(call->request, times, reply);
+                  }));
+  }
+
+ private:
+  CallTimes TimesOf(const grpc::ServerContext& context) const;
+  absl::Status Bind();
+  absl::Status Build();
+  void Run();
+  bool Next(void** tag, bool* ok);
+
+  std::vector<grpc::Service*> services_;
+  grpc::AsyncGenericService* generic_service_ = nullptr;
+  HostPort address_;
+  const Trust trust_;
+
+  std::mutex lifecycle_mutex_;
+  std::unique_ptr<Acceptor> acceptor_;
+  std::optional<SocketOwners> owners_;  // If callers' users are checked.
+  HostPort bound_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::thread thread_;
+  std::atomic<Instant> busy_since_ = kNever;
+  std::promise<void> stopped_;
+  const std::shared_future<void> has_stopped_ = stopped_.get_future();
+
+  // Nothing may be started on a queue that is shut down, and only a tag's handler could.
+  std::mutex tags_mutex_;
+  std::condition_variable no_tags_;
+  int tags_ = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,149 @@
+#include "control/security/tls.h"
+
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <openssl/ssl.h>
+#include <openssl/x509v3.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/net/child_sockets.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+Owned<BIO> Reader(std::string_view text) {
+  return {BIO_new_mem_buf(text.empty() ? "" : text.data(), static_cast<int>(text.size())),
+          BIO_free_all};
+}
+
+// Or OpenSSL would ask on the terminal.
+int NoPassword(char*, int, int, void*) { return -1; }
+
+std::vector<Owned<X509>> Certificates(std::string_view pem) {
+  std::vector<Owned<X509>> all;
+  const Owned<BIO> reader = Reader(pem);
+  while (X509* next = PEM_read_bio_X509(reader.get(), nullptr, NoPassword, nullptr)) {
+    all.emplace_back(next, X509_free);
+  }
+  ERR_clear_error();
+  return all;
+}
+
+Owned<EVP_PKEY> PrivateKey(std::string_view pem) {
+  Owned<EVP_PKEY> key(PEM_read_bio_PrivateKey(Reader(pem).get(), nullptr, NoPassword, nullptr),
+                      EVP_PKEY_free);
+  ERR_clear_error();
+  return key;
+}
+
+Owned<SSL_CTX> CallerContext(const TlsPem& pem) {
+  Owned<SSL_CTX> context(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
+  if (context == nullptr) return context;
+  if (pem.ca.empty()) SSL_CTX_set_default_verify_paths(context.get());
+  for (const Owned<X509>& authority : Certificates(pem.ca)) {
+    X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), authority.get());
+  }
+  const std::vector<Owned<X509>> chain = Certificates(pem.cert);
+  if (chain.empty()) return context;
+  SSL_CTX_use_certificate(context.get(), chain[0].get());
+  for (size_t i = 1; i < chain.size(); ++i) SSL_CTX_add1_chain_cert(context.get(), chain[i].get());
+  SSL_CTX_use_PrivateKey(context.get(), PrivateKey(pem.key).get());
+  return context;
+}
+
+enum class Ending { kGotData, kFailed, kSilent };
+
+// Goes through memory, because OpenSSL's own writes to a closed socket raise SIGPIPE.
+Ending ReadFirstByte(SSL* tls, int socket, std::string& first_bytes) {
+  BIO* incoming = BIO_new(BIO_s_mem());
+  BIO* outgoing = BIO_new(BIO_s_mem());
+  SSL_set_bio(tls, incoming, outgoing);
+  SSL_set_connect_state(tls);
+  const auto ready = [socket, deadline = Now() + std::chrono::seconds(1)](short event) {
+    pollfd watched{socket, event, 0};
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Now()).count();
+    return left > 0 && poll(&watched, 1, static_cast<int>(left)) == 1;
+  };
+  std::array<char, 16 << 10> block{};
+  while (true) {
+    const int result = SSL_read(tls, block.data(), 1);
+    if (result > 0) return Ending::kGotData;
+    if (SSL_get_error(tls, result) != SSL_ERROR_WANT_READ) return Ending::kFailed;
+    for (int size = 0; (size = BIO_read(outgoing, block.data(), block.size())) > 0;) {
+      if (!ready(POLLOUT)) return Ending::kSilent;
+      send(socket, block.data(), size, MSG_NOSIGNAL);
+    }
+    if (!ready(POLLIN)) return Ending::kSilent;
+    const ssize_t size = recv(socket, block.data(), block.size(), 0);
+    if (size <= 0) return Ending::kFailed;
+    if (first_bytes.empty()) first_bytes.assign(block.data(), size);
+    BIO_write(incoming, block.data(), static_cast<int>(size));
+  }
+}
+
+}  // namespace
+
+absl::Status CheckPem(const TlsPem& pem, const TlsOptions& paths) {
+  if (!pem.ca.empty() && Certificates(pem.ca).empty()) {
+    return Invalid("the TLS authority ", Quoted(paths.ca), " holds no PEM certificate");
+  }
+  if (pem.cert.empty()) return absl::OkStatus();
+  const std::string name = absl::StrCat("the TLS certificate ", Quoted(paths.cert));
+  const std::vector<Owned<X509>> chain = Certificates(pem.cert);
+  if (chain.empty()) return Invalid(name, " holds no PEM certificate");
+  if (X509_cmp_current_time(X509_get0_notAfter(chain[0].get())) < 0) {
+    return Invalid(name, " has expired");
+  }
+  const Owned<EVP_PKEY> key = PrivateKey(pem.key);
+  if (key == nullptr) {
+    return Invalid("the TLS key ", Quoted(paths.key), " holds no PEM key, or one with a password");
+  }
+  const bool fits = X509_check_private_key(chain[0].get(), key.get()) == 1;
+  ERR_clear_error();
+  return fits ? absl::OkStatus() : Invalid(name, " does not go with the key ", Quoted(paths.key));
+}
+
+TlsTrial TryTls(const HostPort& server, const std::string& name, const TlsPem& pem) {
+  const absl::StatusOr<HostPort> numeric = Resolve(server);
+  const Owned<SSL_CTX> context = CallerContext(pem);
+  if (!numeric.ok() || context == nullptr) return {};
+  const absl::StatusOr<FileDescriptor> socket = BeginConnecting(*numeric);
+  const Owned<SSL> tls(SSL_new(context.get()), SSL_free);
+  if (!socket.ok() || tls == nullptr) return {};
+  CloseInChildren(socket->get());
+  SSL_set_alpn_protos(tls.get(), reinterpret_cast<const unsigned char*>("\x02h2"), 3);
+  if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls.get()), name.c_str()) != 1) {
+    SSL_set1_host(tls.get(), name.c_str());
+  }
+  ERR_clear_error();
+  std::string first_bytes;
+  const Ending ending = ReadFirstByte(tls.get(), socket->get(), first_bytes);
+  ERR_clear_error();
+
+  constexpr char kAlert = 0x15;
+  constexpr char kHandshake = 0x16;
+  if (first_bytes.empty() || first_bytes[0] == kAlert) return {};
+  if (first_bytes[0] != kHandshake) return {TlsTrial::kNotTls};
+  if (const auto verdict = SSL_get_verify_result(tls.get()); verdict != X509_V_OK) {
+    const bool misnamed =
+        verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH;
+    return {TlsTrial::kServerRejected,
+            misnamed ? absl::StrCat("it is not for ", Quoted(name), " (see --tls-server-name)")
+                     : absl::StrCat(X509_verify_cert_error_string(verdict), " (see --tls-ca)")};
+  }
+  if (ending == Ending::kSilent) return {};
+  return {ending == Ending::kGotData ? TlsTrial::kWorks : TlsTrial::kCallerRejected};
+}
+
+}  // namespace tensorferry

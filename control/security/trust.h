@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "base/net/network.h"
+#include "tensorferry/options.h"
+
+namespace grpc {
+class ChannelArguments;
+class ChannelCredentials;
+class ClientContext;
+class ServerContext;
+class ServerCredentials;
+}  // namespace grpc
+
+namespace tensorferry {
+
+// The one source of credentials for every channel and server. No error of its holds a secret.
+class Trust {
+ public:
+  enum class Role { kCallsOnly, kServes };
+
+  // Neither token nor TLS.
+  Trust() = default;
+  // Reads and checks the files. `insecure` waives CheckMayListenOn, and the checks of users.
+  static absl::StatusOr<Trust> Load(const Credentials& credentials, Role role,
+                                    bool insecure = false);
+
+  // Whether a server knows its callers to be of the cluster.
+  bool authenticates() const { return !token_.empty() || mutual_; }
+  // Without that, whether a server takes calls only from its own user and root, or from anyone.
+  bool checks_calling_user() const { return !authenticates() && !insecure_; }
+  bool admits_anyone() const { return !authenticates() && insecure_; }
+  // Whether a caller likewise checks a server on loopback. With TLS the certificate does that.
+  bool checks_serving_user() const { return checks_calling_user() && !tls_; }
+  // `address` is numeric; `what` is for the error.
+  absl::Status CheckMayListenOn(const std::string& address, std::string_view what) const;
+
+  std::shared_ptr<grpc::ChannelCredentials> ForChannel(grpc::ChannelArguments& arguments) const;
+  void Sign(grpc::ClientContext& call) const;
+  std::shared_ptr<grpc::ServerCredentials> ForServer() const;
+  absl::Status CheckToken(const grpc::ServerContext& call) const;
+
+  // An error if TLS is why `server` cannot be called, which gRPC does not say. Takes up to a
+  // second.
+  absl::Status Diagnose(const HostPort& server) const;
+
+ private:
+  std::string token_;
+  bool tls_ = false;
+  bool mutual_ = false;
+  bool insecure_ = false;
+  std::string server_name_;
+  // PEM.
+  std::string ca_;
+  std::string cert_;
+  std::string key_;
+};
+
+// What the worker `dialler` must show to open a link to the worker whose key is `key`.
+std::string LinkSecret(std::string_view key, uint64_t dialler);
+inline constexpr size_t kWorkerKeySize = 32;
+
+}  // namespace tensorferry

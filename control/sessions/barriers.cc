@@ -1,0 +1,140 @@
+#include "control/sessions/barriers.h"
+
+#include "control/master/request_log.h"
+#include "control/sessions/session_config.h"
+
+namespace tensorferry {
+
+Barriers::Barriers(SessionTable& table) : table_(table) {
+  table.AddOnGoing(std::bind_front(&Barriers::OnGoing, this));
+}
+
+absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierRequest& request) const {
+  FERRY_RETURN_IF_ERROR(CheckBarrierName(request.name()));
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* session,
+                         table_.SessionOfCaller(request.caller(), request.member_id()));
+  const SessionRecord::Seat& seat = session->seats().at(request.member_id());
+  if (request.job().empty() || request.job() == seat.job) return session;
+  return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));
+}
+
+void Barriers::Arrive(const v1::BarrierRequest& request, const CallTimes& times,
+                      const Reply<v1::BarrierResponse>& reply) {
+  const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
+  if (!session.ok()) return reply(session.status());
+  const Key key{(*session)->id(), request.name(), request.job()};
+  if (const auto untold = untold_.find(request.member_id()); untold != untold_.end()) {
+    if (const auto failure = untold->second.extract(key)) return reply(failure.mapped());
+  }
+  Barrier& barrier = barriers_[key];
+  // Only the last to come looks, so that a barrier costs no more than its size.
+  const size_t expected = (*session)->CountMembers(request.job());
+  if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), times.now);
+  barrier.session = *session;
+  barrier.gave_up.erase(request.member_id());
+  const Waiter earlier =
+      std::exchange(barrier.waiters[request.member_id()],
+                    {RequestLog::Receipt(request), times.now, times.deadline, reply});
+  if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
+  if (barrier.waiters.size() < expected) return;
+
+  // Or one whose answer is lost with the master would wait for the others' next round.
+  Transaction passing;
+  for (const auto& [id, waiter] : barrier.waiters) passing.requests.push_back(waiter.receipt);
+  table_.Force(passing);
+  const Barrier passed = std::move(barriers_.extract(key).mapped());
+  for (const auto& [id, waiter] : passed.waiters) waiter.reply(v1::BarrierResponse());
+}
+
+void Barriers::Withdraw(const v1::BarrierRequest& request) {
+  const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
+  if (!session.ok()) return;
+  const auto barrier = barriers_.find({(*session)->id(), request.name(), request.job()});
+  if (barrier == barriers_.end()) return;
+  auto& waiters = barrier->second.waiters;
+  const auto waiter = waiters.find(request.member_id());
+  if (waiter == waiters.end() || waiter->second.receipt.id() != request.request_id()) return;
+  waiters.extract(waiter).mapped().reply(absl::CancelledError("cancelled"));
+}
+
+void Barriers::OnGoing(const SessionRecord& session, const std::string& member,
+                       const std::string& how) {
+  const SessionRecord::Seat* gone = session.SeatNamed(member);
+  const absl::Status status = gone == nullptr
+                                  ? absl::AbortedError(how)
+                                  : Error(absl::StatusCode::kUnavailable, member, " ", how);
+  auto next = barriers_.lower_bound({session.id(), "", ""});
+  while (next != barriers_.end() && std::get<0>(next->first) == session.id()) {
+    const auto entry = next++;
+    const std::string& job = std::get<2>(entry->first);
+    const Barrier& barrier = entry->second;
+    if (gone != nullptr && !job.empty() && gone->job != job) continue;
+    for (const auto& [id, waiter] : barrier.waiters) waiter.reply(status);
+    for (const auto& [id, seat] : session.seats()) {
+      if (barrier.waiters.empty() || barrier.waiters.contains(id) || barrier.gave_up.contains(id))
+        continue;
+      if (job.empty() || seat.job == job) untold_[id].emplace(entry->first, status);
+    }
+    barriers_.erase(entry);
+  }
+  if (gone != nullptr) {
+    untold_.erase(gone->id());
+  } else {
+    for (const auto& [id, seat] : session.seats()) untold_.erase(id);
+  }
+}
+
+std::string Barriers::DescribeMissing(const Barrier& barrier, const std::string& job) {
+  std::set<WorkerName> absent;
+  std::set<WorkerName> gave_up;
+  for (const auto& [id, seat] : barrier.session->seats()) {
+    if (barrier.waiters.contains(id) || (!job.empty() && seat.job != job)) continue;
+    (barrier.gave_up.contains(id) ? gave_up : absent)
+        .insert(WorkerName::Parse(seat.name()).value_or(WorkerName()));
+  }
+  std::vector<std::string> names;
+  for (const WorkerName& name : absent.empty() ? gave_up : absent) names.push_back(name.ToString());
+  return (absent.empty() ? "these came and timed out: " : "still missing: ") + ListNames(names);
+}
+
+void Barriers::Expire(Barrier& barrier, const std::string& job, Instant now) {
+  std::optional<absl::Status> timed_out;
+  for (auto next = barrier.waiters.begin(); next != barrier.waiters.end();) {
+    const auto waiter = next++;
+    if (now < waiter->second.deadline) continue;
+    if (!timed_out) {
+      timed_out =
+          Error(absl::StatusCode::kDeadlineExceeded, "timed out; ", DescribeMissing(barrier, job));
+    }
+    barrier.gave_up.insert(waiter->first);
+    barrier.waiters.extract(waiter).mapped().reply(*timed_out);
+  }
+}
+
+void Barriers::AddWaits(WaitList& waits) const {
+  for (const auto& entry : barriers_) {
+    const Barrier& barrier = entry.second;
+    std::string missing;
+    for (const auto& waiter : barrier.waiters) {
+      waits.Add(waiter.second.since, [&] {
+        if (missing.empty()) missing = DescribeMissing(barrier, std::get<2>(entry.first));
+        return WaitList::Description{barrier.session->seats().at(waiter.first).name(),
+                                     barrier.session->name(),
+                                     "barrier " + Quoted(std::get<1>(entry.first)), missing};
+      });
+    }
+  }
+}
+
+void Barriers::Tick(Instant now) {
+  for (auto& [key, barrier] : barriers_) Expire(barrier, std::get<2>(key), now);
+  std::erase_if(barriers_, [](const auto& entry) { return entry.second.waiters.empty(); });
+}
+
+void Barriers::Shutdown() {
+  for (const auto& [key, barrier] : std::exchange(barriers_, {})) {
+    for (const auto& [id, waiter] : barrier.waiters) waiter.reply(MasterStopping());
+  }
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "control/monitoring/wait_list.h"
+#include "control/sessions/session_table.h"
+
+namespace tensorferry {
+
+// The barriers at which members wait. Not thread-safe. It has no clock of its own.
+class Barriers {
+ public:
+  explicit Barriers(SessionTable& table);
+
+  void Arrive(const v1::BarrierRequest& request, const CallTimes& times,
+              const Reply<v1::BarrierResponse>& reply);
+  void Withdraw(const v1::BarrierRequest& request);
+
+  void AddWaits(WaitList& waits) const;
+  void Tick(Instant now);
+  // Answers everything that waits.
+  void Shutdown();
+
+ private:
+  using Key = std::tuple<uint64_t, std::string, std::string>;  // Session id, name and job.
+
+  struct Waiter {
+    v1::StoredRequest receipt;
+    Instant since;
+    Instant deadline;
+    Reply<v1::BarrierResponse> reply;
+  };
+
+  struct Barrier {
+    const SessionRecord* session = nullptr;
+    std::map<uint64_t, Waiter> waiters;  // By member id.
+    // Those whose own deadline has passed. They are not to blame for the others'.
+    std::set<uint64_t> gave_up;
+  };
+
+  absl::StatusOr<const SessionRecord*> SessionOf(const v1::BarrierRequest& request) const;
+  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
+  static void Expire(Barrier& barrier, const std::string& job, Instant now);
+  static std::string DescribeMissing(const Barrier& barrier, const std::string& job);
+
+  SessionTable& table_;
+  std::map<Key, Barrier> barriers_;
+  // Failures that members have yet to come and learn of, by member id. Or the late would wait for
+  // those who have gone on.
+  std::map<uint64_t, std::map<Key, absl::Status>> untold_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,71 @@
+#include "control/sessions/graph_planner.h"
+
+#include <map>
+
+#include "base/status.h"
+
+namespace tensorferry {
+
+GraphHost GraphDesk::HostOf(const v1::Member& member) const {
+  const Roster::Entry* entry = roster_.Find(member.worker().incarnation());
+  return {&member, entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops()};
+}
+
+GraphRules::Hosts GraphDesk::HostsOf(const SessionRecord& record) const {
+  GraphRules::Hosts hosts;
+  for (const auto& [id, seat] : record.seats()) hosts.push_back(HostOf(seat.stored.member()));
+  return hosts;
+}
+
+absl::Status GraphDesk::Place(const v1::Graph& graph, const SessionRecord* record,
+                              SessionChange& change) const {
+  if (graph.node().empty()) return absl::OkStatus();
+  GraphRules::Hosts hosts = record != nullptr ? HostsOf(*record) : GraphRules::Hosts();
+  for (const v1::StoredMember& added : change.members) hosts.push_back(HostOf(added.member()));
+  const PlacedGraph none;
+  FERRY_ASSIGN_OR_RETURN(change.nodes,
+                         rules_.place(graph, record != nullptr ? record->graph() : none, hosts));
+  return absl::OkStatus();
+}
+
+void GraphDesk::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
+                         const Reply<v1::PlanStepResponse>& reply) const {
+  const auto record = table_.SessionOfCaller(request.caller(), request.member_id());
+  if (!record.ok()) return reply(record.status());
+  absl::StatusOr<v1::StepPlan> plan = rules_.plan(request, (*record)->graph(), HostsOf(**record));
+  if (!plan.ok()) return reply(plan.status());
+  v1::PlanStepResponse response;
+  *response.mutable_plan() = *std::move(plan);
+  reply(std::move(response));
+}
+
+void GraphDesk::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
+                        const Reply<v1::ListOpsResponse>& reply) const {
+  std::map<WorkerName, const OpSignatures*> workers;
+  const auto add = [&](const std::string& name, const OpSignatures* ops) {
+    workers[WorkerName::Parse(name).value_or(WorkerName())] = ops;
+  };
+  if (request.session().empty()) {
+    for (const Roster::Entry* entry : roster_.List()) add(entry->worker.name(), &entry->ops);
+  } else if (const auto record = table_.Find(request.session()); record.ok()) {
+    for (const GraphHost& host : HostsOf(**record)) add(host.member->name(), host.ops);
+  } else {
+    return reply(UnknownSession(absl::StatusCode::kInvalidArgument, request.session()));
+  }
+  // Workers may give one name different signatures.
+  std::map<std::pair<std::string, std::string>, v1::ListOpsResponse::Entry> entries;
+  const auto entry_of = [&](const v1::OpSignature& op) -> v1::ListOpsResponse::Entry& {
+    v1::ListOpsResponse::Entry& entry = entries[{op.name(), op.SerializeAsString()}];
+    if (!entry.has_signature()) *entry.mutable_signature() = op;
+    return entry;
+  };
+  for (const v1::OpSignature& op : rules_.builtin_ops) entry_of(op);
+  for (const auto& [name, ops] : workers) {
+    for (const v1::OpSignature& op : *ops) entry_of(op).add_workers(name.ToString());
+  }
+  v1::ListOpsResponse response;
+  for (auto& [key, entry] : entries) *response.add_ops() = std::move(entry);
+  reply(std::move(response));
+}
+
+}  // namespace tensorferry

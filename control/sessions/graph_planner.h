@@ -1,0 +1,30 @@
+#pragma once
+
+#include "control/sessions/session_table.h"
+
+namespace tensorferry {
+
+// The master's part in graphs. Not thread-safe.
+class GraphDesk {
+ public:
+  GraphDesk(const Roster& roster, const SessionTable& table, GraphRules rules = {})
+      : roster_(roster), table_(table), rules_(std::move(rules)) {}
+
+  // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
+  absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
+                     SessionChange& change) const;
+  void PlanStep(const v1::PlanStepRequest& request, const CallTimes& times,
+                const Reply<v1::PlanStepResponse>& reply) const;
+  void ListOps(const v1::ListOpsRequest& request, const CallTimes& times,
+               const Reply<v1::ListOpsResponse>& reply) const;
+
+ private:
+  GraphHost HostOf(const v1::Member& member) const;
+  GraphRules::Hosts HostsOf(const SessionRecord& record) const;
+
+  const Roster& roster_;
+  const SessionTable& table_;
+  const GraphRules rules_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,401 @@
+#include "control/sessions/session_admin.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+
+#include "base/log.h"
+#include "base/system.h"
+#include "control/master/request_log.h"
+#include "control/sessions/member_choice.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A frozen member delays a change by no more than this.
+constexpr Nanos kConfirmationWait = 500ms;
+constexpr Nanos kLookForWorkersEvery = 50ms;
+constexpr Nanos kLogAbsenceEvery = 10s;
+
+template <typename Strings>
+absl::Status NothingMatches(const Strings& filters) {
+  return Error(absl::StatusCode::kNotFound, "no registered worker has a device that matches ",
+               Quoted(absl::StrJoin(filters, ", ")));
+}
+
+absl::Status NoAnswer(const std::string& purpose, const std::string& names) {
+  return Error(absl::StatusCode::kDeadlineExceeded, purpose, " got no answer from ", names);
+}
+
+std::string Purpose(const std::string& session) { return "the session " + Quoted(session); }
+
+uint64_t IncarnationOf(const v1::StoredMember& stored) {
+  return stored.member().worker().incarnation();
+}
+
+}  // namespace
+
+// Steps that the calls share.
+
+absl::Status SessionAdmin::CheckNew(const std::string& name) const {
+  FERRY_RETURN_IF_ERROR(CheckSessionName(name));
+  if (table_.Find(name).ok()) {
+    return Error(absl::StatusCode::kAlreadyExists, Purpose(name), " already exists");
+  }
+  if (table_.records().size() < max_sessions_) return absl::OkStatus();
+  return Error(absl::StatusCode::kResourceExhausted, "the master has its limit of ", max_sessions_,
+               " sessions; close some, or raise --max-sessions");
+}
+
+absl::StatusOr<const SessionRecord*> SessionAdmin::FindExtended(
+    const v1::ExtendSessionRequest& request) const {
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* record, table_.Find(request.name(), request.id()));
+  if (request.id() != 0 || record->version() == request.version()) return record;
+  return Error(absl::StatusCode::kAborted, Purpose(request.name()), " is at version ",
+               record->version(), ", not ", request.version());
+}
+
+SessionChange SessionAdmin::Founding(const std::string& name,
+                                     const v1::SessionConfig& config) const {
+  SessionChange change{RandomId(), 1, v1::StoredSession()};
+  change.created->set_name(name);
+  change.created->set_id(change.session_id);
+  *change.created->mutable_config() = config;
+  if (config.lease_ms() <= 0) {
+    change.created->mutable_config()->set_lease_ms(
+        std::chrono::ceil<std::chrono::milliseconds>(default_lease_).count());
+  }
+  return change;
+}
+
+absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
+                               SessionChange& change) const {
+  absl::flat_hash_map<std::string, const std::string*> holders;
+  for (const v1::StoredMember& added : change.members) {
+    holders[added.member().name()] = &roster_.Find(IncarnationOf(added))->worker.name();
+  }
+  for (v1::StoredMember& stored : members) {
+    // It may have stopped while the others were asked.
+    const Roster::Entry* entry = roster_.Find(IncarnationOf(stored));
+    if (entry == nullptr || (record && record->SeatOf(IncarnationOf(stored)))) continue;
+    v1::Member& member = *stored.mutable_member();
+    const SessionRecord::Seat* seat = record ? record->SeatNamed(member.name()) : nullptr;
+    const std::string* holder =
+        seat != nullptr ? &seat->stored.member().worker().name()
+                        : holders.try_emplace(member.name(), &entry->worker.name()).first->second;
+    if (holder != &entry->worker.name()) {
+      return Error(absl::StatusCode::kAlreadyExists, "in this session the name ", member.name(),
+                   " is taken by the worker ", *holder);
+    }
+    if (member.id() == 0) member.set_id(RandomId());
+    member.set_joined_version(change.version);
+    stored.set_session_id(change.session_id);
+    change.members.push_back(std::move(stored));
+  }
+  return absl::OkStatus();
+}
+
+void SessionAdmin::Ask(const Members& members, const std::string& name, const CallTimes& times,
+                       std::function<void(absl::Status)> next) {
+  std::vector<uint64_t> incarnations;
+  for (const v1::StoredMember& member : members) {
+    roster_.Poke(incarnations.emplace_back(IncarnationOf(member)));
+  }
+  roster_.AwaitConfirmation(
+      incarnations, Purpose(name), times, [name, next = std::move(next)](const auto& silent) {
+        next(silent.empty() ? absl::OkStatus() : NoAnswer(Purpose(name), ListNames(silent)));
+      });
+}
+
+// Nothing exists until all have answered, so a failure leaves nothing behind.
+void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
+                         const OnFounded& next) {
+  if (absl::Status status = CheckNew(name); !status.ok()) return next(status);
+  v1::SessionConfig resolved = config;
+  const absl::StatusOr<Members> founders = MemberChooser(roster_, config).Founders(resolved);
+  if (absl::IsNotFound(founders.status())) {
+    const std::string absent(founders.status().message());
+    awaiting_workers_.emplace_back([=, this](Instant now) mutable {
+      if (times.dropped.stop_requested()) return next(CallerGone());
+      if (now >= times.deadline) return next(NoAnswer(Purpose(name), absent));
+      if (now - times.now >= kLogAbsenceEvery) {
+        Log(LogLevel::kWarning, Purpose(name), " still waits for ", absent);
+        times.now = now;
+      }
+      Found(name, config, times, next);
+    });
+    return;
+  }
+  if (!founders.ok()) return next(founders.status());
+  Ask(*founders, name, times, [=, this](absl::Status status) {
+    SessionChange change = Founding(name, resolved);
+    status.Update(CheckNew(name));
+    if (status.ok()) status = Add(*founders, nullptr, change);
+    status.ok() ? next(std::move(change)) : next(status);
+  });
+}
+
+void SessionAdmin::Tick(Instant now) {
+  now_ = now;
+  if (now < next_look_) return;
+  next_look_ = now == kNever ? now : now + kLookForWorkersEvery;
+  ExpireWaitingJoins(now);
+  for (const auto& look : std::exchange(awaiting_workers_, {})) look(now);
+}
+
+template <typename Response>
+void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
+                                 const Reply<Response>& reply, Response response) {
+  if (!told.ok()) return reply(told.status());
+  times.now = std::max(times.now, now_);
+  times.deadline = std::min(times.deadline, times.now + kConfirmationWait);
+  roster_.AwaitConfirmation(
+      *told, "a change of a session", times,
+      [reply, response = std::move(response)](const auto&) { reply(response); });
+}
+
+template <typename Request, typename Response>
+void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord record,
+                                     const SessionChange& change, const CallTimes& times,
+                                     const Reply<Response>& reply) {
+  record.Apply(change);  // To a copy: the response is stored with the change.
+  Response response;
+  *response.mutable_session() = record.Describe();
+  response.mutable_session()->set_nodes(record.graph().size() + change.nodes.size());
+  const v1::StoredRequest receipt = RequestLog::Receipt(request, response.SerializeAsString());
+  ReplyOnceSeen(table_.Commit({{change}, {receipt}}), times, reply, response);
+}
+
+// Clients' calls.
+
+void SessionAdmin::Create(const v1::CreateSessionRequest& request, const CallTimes& times,
+                          const Reply<v1::CreateSessionResponse>& reply) {
+  if (absl::Status status = CheckSessionConfig(request.config()); !status.ok())
+    return reply(status);
+  Found(request.name(), request.config(), times, [=, this](absl::StatusOr<SessionChange> change) {
+    if (!change.ok()) return reply(change.status());
+    const auto& filters = request.config().filters();
+    if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
+    if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
+      return reply(status);
+    }
+    CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, times, reply);
+  });
+}
+
+void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
+                          const Reply<v1::ExtendSessionResponse>& reply) {
+  const auto before = FindExtended(request);
+  if (!before.ok()) return reply(before.status());
+  const auto filters = DeviceFilters::Parse(request.filters());
+  if (!filters.ok()) return reply(filters.status());
+  const Members members =
+      filters->empty() ? Members() : MemberChooser(roster_, (*before)->config()).Matching(*filters);
+  if (members.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
+
+  Ask(members, request.name(), times, [=, this](absl::Status status) {
+    const auto record = FindExtended(request);
+    status.Update(record.status());
+    if (!status.ok()) return reply(status);
+    SessionChange change{(*record)->id(), (*record)->version() + 1};
+    if (status = Add(members, *record, change); !status.ok()) return reply(status);
+    if (status = graphs_.Place(request.graph(), *record, change); !status.ok())
+      return reply(status);
+    CommitAndDescribe(request, **record, change, times, reply);
+  });
+}
+
+void SessionAdmin::Close(const v1::CloseSessionRequest& request, const CallTimes& times,
+                         const Reply<v1::CloseSessionResponse>& reply) {
+  const auto record = table_.Find(request.name(), request.id());
+  if (!record.ok()) return reply(record.status());
+  ReplyOnceSeen(table_.Commit({{SessionTable::Ending(**record, "the session was closed")},
+                               {RequestLog::Receipt(request)}}),
+                times, reply, {});
+}
+
+void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times,
+                         const Reply<v1::ResetResponse>& reply) {
+  const auto filters = DeviceFilters::Parse(request.filters());
+  if (!filters.ok()) return reply(filters.status());
+  std::map<uint64_t, v1::ResourceReset> resets;
+  for (const Roster::Entry* entry : roster_.List()) {
+    const v1::Worker part = filters->Select(entry->worker, entry->worker.name());
+    if (part.devices().empty()) continue;
+    *resets[part.incarnation()].mutable_devices() = part.devices();
+    *resets[part.incarnation()].mutable_containers() = request.containers();
+  }
+  if (resets.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
+
+  // A later master cannot know whether the workers cleared their containers.
+  Transaction closing{{}, {RequestLog::Receipt(request, std::nullopt)}};
+  for (const auto& [name, record] : table_.records()) {
+    const auto is_reset = [&](const auto& seat) {
+      return resets.contains(seat.second.incarnation());
+    };
+    if (filters->empty() || std::any_of(record.seats().begin(), record.seats().end(), is_reset)) {
+      closing.changes.push_back(SessionTable::Ending(record, "the session was closed by a reset"));
+    }
+  }
+  const absl::StatusOr<SessionTable::Told> told = table_.Commit(closing);
+  if (!told.ok()) return reply(told.status());
+  std::vector<uint64_t> incarnations;
+  for (auto& [incarnation, reset] : resets) {
+    roster_.TellReset(incarnations.emplace_back(incarnation), std::move(reset));
+  }
+  roster_.AwaitConfirmation(incarnations, "a reset", times, [=, this](const auto& silent) {
+    if (!silent.empty()) return reply(NoAnswer("the reset", ListNames(silent)));
+    ReplyOnceSeen(told, times, reply, {});
+  });
+}
+
+absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
+    const v1::ListDevicesRequest& request) const {
+  std::map<WorkerName, const v1::Worker*> workers;
+  const auto add = [&](const std::string& name, const v1::Worker& worker) {
+    workers[WorkerName::Parse(name).value_or(WorkerName())] = &worker;
+  };
+  if (request.session().empty()) {
+    for (const Roster::Entry* entry : roster_.List()) add(entry->worker.name(), entry->worker);
+  } else if (const auto record = table_.Find(request.session()); record.ok()) {
+    for (const auto& [id, seat] : (*record)->seats())
+      add(seat.name(), seat.stored.member().worker());
+  } else {
+    return UnknownSession(absl::StatusCode::kInvalidArgument, request.session());
+  }
+  v1::ListDevicesResponse response;
+  for (const auto& [name, worker] : workers) {
+    for (const std::string& device : worker->devices())
+      response.add_devices(name.ToString() + device);
+  }
+  return response;
+}
+
+v1::DescribeClusterResponse SessionAdmin::Describe(bool only_workers) const {
+  v1::DescribeClusterResponse response;
+  for (const Roster::Entry* entry : roster_.List()) {
+    *response.add_workers() = entry->worker;
+    if (entry->lame_duck) response.add_lame_ducks(entry->worker.incarnation());
+  }
+  if (only_workers) return response;
+  for (const auto& [name, record] : table_.records()) {
+    v1::Session& session = *response.add_sessions() = record.Describe();
+    const StepCounts& counts = record.steps.counts();
+    session.set_steps(counts.steps);
+    session.set_failed_steps(counts.failed);
+    session.mutable_step_latencies_ns()->Add(counts.latencies_ns.begin(),
+                                             counts.latencies_ns.end());
+  }
+  return response;
+}
+
+// Workers' calls.
+
+void SessionAdmin::Join(const v1::JoinSessionRequest& request, const CallTimes& times,
+                        const Reply<v1::JoinSessionResponse>& reply) {
+  absl::Status status = roster_.Find(request.caller()).status();
+  status.Update(CheckSessionConfig(request.config()));
+  if (!status.ok()) return reply(status);
+  table_.ApplyLeaving(request.caller().incarnation(), request.left());
+
+  if (table_.Find(request.name()).ok()) return Enter(request, std::nullopt, times, reply);
+  if (!request.config().filters().empty() || !request.config().cluster().empty()) {
+    return JoinByFounding(request, times, reply);
+  }
+  if (status = CheckNew(request.name()); !status.ok()) return reply(status);
+  Enter(request, Founding(request.name(), request.config()), times, reply);
+}
+
+// One founds and the others wait, or a thousand that come at once would each ask the thousand.
+void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
+                                  const Reply<v1::JoinSessionResponse>& reply) {
+  const auto found = foundings_.try_emplace({request.name(), request.config().SerializeAsString()});
+  const auto under_way = found.first;
+  if (!found.second) return under_way->second.push_back({request, times, reply});
+  Found(request.name(), request.config(), times, [=, this](absl::StatusOr<SessionChange> founding) {
+    const std::list<WaitingJoin> others = std::move(foundings_.extract(under_way).mapped());
+    if (table_.Find(request.name()).ok()) {
+      Enter(request, std::nullopt, times, reply);
+    } else {
+      founding.ok() ? Enter(request, *std::move(founding), times, reply) : reply(founding.status());
+    }
+    for (const WaitingJoin& other : others) {
+      awaiting_workers_.emplace_back([other, this](Instant now) {
+        now == kNever ? other.reply(MasterStopping())
+                      : Join(other.request, other.times, other.reply);
+      });
+    }
+  });
+}
+
+void SessionAdmin::ExpireWaitingJoins(Instant now) {
+  for (auto& [key, joins] : foundings_) {
+    std::optional<absl::Status> timed_out;
+    joins.remove_if([&](const WaitingJoin& join) {
+      if (now < join.times.deadline && !join.times.dropped.stop_requested()) return false;
+      if (!timed_out) {
+        v1::SessionConfig resolved = join.request.config();
+        const auto founders = MemberChooser(roster_, join.request.config()).Founders(resolved);
+        timed_out = NoAnswer(
+            Purpose(join.request.name()),
+            founders.ok() ? "some of its workers" : std::string(founders.status().message()));
+      }
+      join.reply(*timed_out);
+      return true;
+    });
+  }
+}
+
+void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
+                         std::optional<SessionChange> founding, const CallTimes& times,
+                         const Reply<v1::JoinSessionResponse>& reply) {
+  if (times.dropped.stop_requested()) return reply(CallerGone());
+  uint64_t id = 0;
+  const absl::StatusOr<SessionChange> change = Admit(request, std::move(founding), id);
+  if (!change.ok()) return reply(change.status());
+  v1::JoinSessionResponse response;
+  response.set_member_id(id);
+  ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}), times,
+                reply, response);
+}
+
+// The change has no members if the worker holds the session already.
+absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& request,
+                                                  std::optional<SessionChange> founding,
+                                                  uint64_t& id) const {
+  FERRY_ASSIGN_OR_RETURN(const Roster::Entry* entry, roster_.Find(request.caller()));
+  const uint64_t incarnation = request.caller().incarnation();
+  const SessionRecord* record = founding ? nullptr : *table_.Find(request.name());
+  if (const SessionRecord::Seat* seat = record ? record->SeatOf(incarnation) : nullptr) {
+    id = seat->id();
+    SessionChange change{record->id(), record->version()};
+    if (!seat->stored.holds()) change.members.emplace_back(seat->stored).set_holds(true);
+    return change;
+  }
+  id = request.member_id();
+  if (id == 0 || table_.SessionOf(incarnation, id) != nullptr ||
+      (record && record->seats().contains(id))) {
+    return Invalid("a member needs a random id of its own");
+  }
+  SessionChange change =
+      founding ? *std::move(founding) : SessionChange{record->id(), record->version() + 1};
+  std::erase_if(change.members,
+                [&](const auto& each) { return IncarnationOf(each) == incarnation; });
+  v1::StoredMember joiner =
+      MemberChooser(roster_, record ? record->config() : change.created->config()).Joiner(*entry);
+  joiner.set_holds(true);
+  joiner.mutable_member()->set_id(id);
+  FERRY_RETURN_IF_ERROR(Add({joiner}, record, change));
+  return change;
+}
+
+void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
+                         const Reply<v1::LeaveSessionResponse>& reply) {
+  if (const auto found = roster_.Find(request.caller()); !found.ok()) return reply(found.status());
+  ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), times, reply,
+                {});
+}
+
+}  // namespace tensorferry

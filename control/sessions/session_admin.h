@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "control/sessions/graph_planner.h"
+#include "control/sessions/session_table.h"
+
+namespace tensorferry {
+
+// Serves the calls that make, change and end sessions. A caller is answered once the members have
+// confirmed its change or after a short wait, so a change that has returned is normally seen by
+// all.
+//
+// Not thread-safe. It has no clock of its own.
+class SessionAdmin {
+ public:
+  SessionAdmin(Roster& roster, SessionTable& table, const GraphDesk& graphs, Nanos default_lease,
+               size_t max_sessions)
+      : roster_(roster),
+        table_(table),
+        graphs_(graphs),
+        default_lease_(default_lease),
+        max_sessions_(max_sessions) {}
+
+  void Create(const v1::CreateSessionRequest& request, const CallTimes& times,
+              const Reply<v1::CreateSessionResponse>& reply);
+  void Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
+              const Reply<v1::ExtendSessionResponse>& reply);
+  void Close(const v1::CloseSessionRequest& request, const CallTimes& times,
+             const Reply<v1::CloseSessionResponse>& reply);
+  void Reset(const v1::ResetRequest& request, const CallTimes& times,
+             const Reply<v1::ResetResponse>& reply);
+  void Join(const v1::JoinSessionRequest& request, const CallTimes& times,
+            const Reply<v1::JoinSessionResponse>& reply);
+  void Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
+             const Reply<v1::LeaveSessionResponse>& reply);
+  absl::StatusOr<v1::ListDevicesResponse> ListDevices(const v1::ListDevicesRequest& request) const;
+  v1::DescribeClusterResponse Describe(bool only_workers = false) const;
+
+  void Tick(Instant now);
+  // Answers everything that waits.
+  void Shutdown() { Tick(kNever); }
+
+ private:
+  using Members = std::vector<v1::StoredMember>;
+  // Gets the session to be, whose members have all answered.
+  using OnFounded = std::function<void(absl::StatusOr<SessionChange>)>;
+
+  struct WaitingJoin {
+    v1::JoinSessionRequest request;
+    CallTimes times;
+    Reply<v1::JoinSessionResponse> reply;
+  };
+
+  void ExpireWaitingJoins(Instant now);
+  void JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
+                      const Reply<v1::JoinSessionResponse>& reply);
+  void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
+             const CallTimes& times, const Reply<v1::JoinSessionResponse>& reply);
+  absl::Status CheckNew(const std::string& name) const;
+  void Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
+             const OnFounded& next);
+  // Calls `next` once each of `members` has answered, or with the error that names those who did
+  // not.
+  void Ask(const Members& members, const std::string& name, const CallTimes& times,
+           std::function<void(absl::Status)> next);
+  absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
+  SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
+  // Adds those that are alive and not yet in `record`, which may be null.
+  absl::Status Add(Members members, const SessionRecord* record, SessionChange& change) const;
+  absl::StatusOr<SessionChange> Admit(const v1::JoinSessionRequest& request,
+                                      std::optional<SessionChange> founding, uint64_t& id) const;
+  template <typename Request, typename Response>
+  void CommitAndDescribe(const Request& request, SessionRecord record, const SessionChange& change,
+                         const CallTimes& times, const Reply<Response>& reply);
+  template <typename Response>
+  void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
+                     const Reply<Response>& reply, Response response);
+
+  Roster& roster_;
+  SessionTable& table_;
+  const GraphDesk& graphs_;
+  const Nanos default_lease_;
+  const size_t max_sessions_;
+  std::list<std::function<void(Instant)>> awaiting_workers_;
+  // The joins that wait for another to found their session, by its name and configuration.
+  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> foundings_;
+  Instant now_;  // As of the last tick.
+  Instant next_look_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+
+#include "base/clock.h"
+#include "control/monitoring/step_counts.h"
+#include "control/sessions/placed_graph.h"
+#include "proto/journal.pb.h"
+
+namespace tensorferry {
+
+// One step in a session's life, as it is stored and then applied.
+struct SessionChange {
+  struct Departure {
+    uint64_t member_id;
+    bool died;
+    std::string reason;
+  };
+
+  uint64_t session_id = 0;
+  uint64_t version = 0;
+  std::optional<v1::StoredSession> created = {};
+  std::vector<v1::StoredMember> members = {};  // New ones, and old ones that now hold it.
+  std::optional<Departure> departure = {};
+  std::optional<std::string> ended = {};  // Why.
+  std::vector<v1::PlacedNode> nodes = {};
+};
+
+// One session, as the master has it.
+//
+// If every member knew every other, making a session would cost the square of its size. So a member
+// that was only put in learns of the others once it needs to: it then follows the session, and is
+// told what has changed.
+class SessionRecord {
+ public:
+  struct Seat {
+    uint64_t id() const { return stored.member().id(); }
+    uint64_t incarnation() const { return stored.member().worker().incarnation(); }
+    const std::string& name() const { return stored.member().name(); }
+
+    v1::StoredMember stored;
+    std::string job;
+    bool told = false;           // Every member, by this master.
+    uint64_t known_version = 0;  // As it has confirmed since.
+  };
+
+  SessionRecord(v1::StoredSession definition, Instant now)
+      : last_held(now), definition_(std::move(definition)) {}
+
+  uint64_t id() const { return definition_.id(); }
+  const std::string& name() const { return definition_.name(); }
+  const v1::SessionConfig& config() const { return definition_.config(); }
+  uint64_t version() const { return version_; }
+
+  const std::map<uint64_t, Seat>& seats() const { return seats_; }  // By member id.
+  const Seat* SeatOf(uint64_t incarnation) const;
+  const Seat* SeatNamed(const std::string& name) const;
+  // Of one job, or of all.
+  size_t CountMembers(const std::string& job) const;
+  const std::set<uint64_t>& followers() const { return followers_; }
+  bool held() const { return holders_ > 0; }
+
+  const PlacedGraph& graph() const { return *graph_; }
+
+  // All but its nodes, so that a change can be tried on a copy, which shares the graph.
+  void Apply(const SessionChange& change);
+  void AddNodes(const SessionChange& change);
+  // From now on, members that know less than this version are told everything anew.
+  void ForgetHistory();
+  // Returns whether the member must be told anew.
+  bool Acknowledge(const v1::Standing& standing);
+
+  v1::SessionUpdate ComposeFor(uint64_t member_id);
+  v1::Session Describe() const;
+
+  Instant last_held;
+  StepLedger steps;
+
+ private:
+  void Put(const v1::StoredMember& member);
+  void Remove(const SessionChange::Departure& departure);
+
+  v1::StoredSession definition_;
+  uint64_t version_ = 0;
+  std::shared_ptr<PlacedGraph> graph_ = std::make_shared<PlacedGraph>();
+
+  std::map<uint64_t, Seat> seats_;
+  absl::flat_hash_map<uint64_t, uint64_t> by_incarnation_;
+  absl::flat_hash_map<std::string, uint64_t> by_name_;
+  std::set<std::pair<uint64_t, uint64_t>> by_joined_version_;
+  absl::flat_hash_map<std::string, size_t> job_sizes_;
+  std::set<uint64_t> followers_;
+  size_t holders_ = 0;
+
+  std::deque<v1::Departure> departures_;  // All since history_from_.
+  uint64_t history_from_ = 1;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "control/master/worker_registry.h"
+#include "control/sessions/session_record.h"
+#include "control/storage/journal.h"
+
+namespace tensorferry {
+
+// The master's sessions. Every change is stored, applied, and told to the members that it concerns.
+// Not thread-safe. It has no clock of its own.
+class SessionTable : private Roster::Observer {
+ public:
+  // Hears that a member, or with `member` empty the whole session, is about to go.
+  using OnGoing =
+      std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
+
+  explicit SessionTable(Roster& roster) : roster_(roster) { roster.set_observer(*this); }
+  void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
+
+  // Takes back what `journal` has `stored`, and keeps it up to date from now on.
+  void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
+
+  const std::map<std::string, SessionRecord>& records() const { return records_; }
+  // How many sessions have outlived their lease.
+  uint64_t expired() const { return expired_; }
+  // With an `id`, only that session of the name will do.
+  absl::StatusOr<const SessionRecord*> Find(const std::string& name, uint64_t id = 0) const;
+  // Null if there is no such membership.
+  const SessionRecord* SessionOf(uint64_t incarnation, uint64_t member_id) const;
+  absl::StatusOr<const SessionRecord*> SessionOfCaller(const v1::Caller& caller,
+                                                       uint64_t member_id) const;
+
+  // These return the incarnations that they told.
+  using Told = std::vector<uint64_t>;
+  // Changes nothing if it cannot be stored.
+  absl::StatusOr<Told> Commit(const Transaction& transaction);
+  // For what cannot be refused.
+  Told Force(const Transaction& transaction);
+  // Ends those of the worker's memberships that still exist.
+  Told ApplyLeaving(uint64_t incarnation,
+                    const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
+
+  // Takes what a registered worker says of its sessions.
+  void Hear(const v1::HeartbeatRequest& heartbeat);
+  void HearSteps(const v1::Caller& caller, const StepReports& reports);
+  v1::RenewSessionsResponse Renew(const v1::RenewSessionsRequest& request, Instant now);
+  // Collects the sessions whose lease has run out.
+  void Tick(Instant now);
+  // Lets another master have the state folder.
+  void Shutdown() { journal_.reset(); }
+
+  static SessionChange Ending(const SessionRecord& record, std::string reason) {
+    return {.session_id = record.id(), .ended = std::move(reason)};
+  }
+
+ private:
+  void OnRemoved(uint64_t incarnation, bool died, const std::string& reason) override;
+  v1::SessionUpdate Compose(uint64_t incarnation, uint64_t member_id) override;
+
+  void Acknowledge(uint64_t incarnation, const v1::Standing& standing);
+  Told Depart(const SessionRecord& record, SessionChange::Departure departure);
+  Told Apply(const Transaction& transaction);
+  void Apply(const SessionChange& change, Told& told);
+  void Unseat(const SessionRecord::Seat& seat, const std::string& reason);
+
+  Roster& roster_;
+  std::vector<OnGoing> on_going_;
+  std::unique_ptr<Journal> journal_;
+  std::map<std::string, SessionRecord> records_;
+  std::map<uint64_t, SessionRecord*> by_id_;
+  std::map<std::pair<uint64_t, uint64_t>, SessionRecord*> memberships_;  // By incarnation and id.
+  uint64_t expired_ = 0;
+  Instant now_;  // As of the last tick.
+};
+
+absl::Status UnknownSession(absl::StatusCode code, const std::string& name);
+
+}  // namespace tensorferry

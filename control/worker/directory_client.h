@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "control/client/master_client.h"
+#include "proto/control.pb.h"
+
+namespace tensorferry {
+
+// What a worker tells and asks the master's directory. Whatever the master has not confirmed rides
+// on the heartbeats. Any thread may call it.
+class DirectoryClient {
+ public:
+  DirectoryClient(MasterClient& master, const v1::Caller& caller)
+      : master_(master), caller_(caller) {}
+
+  // These wait for the master.
+
+  // If it fails, or the placement is a refusal, nothing is on offer.
+  absl::StatusOr<v1::Placement> Offer(uint64_t member_id, v1::Offer offer,
+                                      const Patience& patience);
+  absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const Patience& patience);
+  // It tells of a new run once, whatever `after` is.
+  absl::StatusOr<int64_t> WaitVersion(uint64_t member_id, const std::string& name,
+                                      std::optional<int64_t> after, const Patience& patience);
+  absl::Status AwaitFetched(v1::AwaitFetchedRequest request, const Patience& patience);
+  // Tells of what was noted. It gives up soon, since a heartbeat will do as well.
+  void Flush(uint64_t member_id, const std::stop_token& cancel);
+
+  // These do not block.
+
+  void NoteRetired(uint64_t member_id, uint64_t offer_id);
+  // `replica_id` is of the offer that the fetch has filled, if any.
+  void NoteFetched(uint64_t member_id, const v1::Receipt& receipt, uint64_t replica_id);
+  void Forget(uint64_t member_id);
+
+  // For the heartbeats.
+  void AddUnconfirmed(v1::HeartbeatRequest& heartbeat);
+  void Confirm(const v1::HeartbeatRequest& heartbeat);
+  void OnRegistered();
+
+ private:
+  struct Member {
+    v1::Holdings holdings;
+    uint64_t confirmed = 0;
+    std::map<std::string, int64_t> highest_published;
+    std::map<std::string, uint64_t> reported_runs;
+    std::map<uint64_t, uint64_t> unplaced;  // Offers, each with the first sequence that has it.
+  };
+
+  v1::Holdings& Change(uint64_t member_id);
+  v1::Offer* FindOffer(uint64_t member_id, uint64_t offer_id);
+  absl::StatusOr<v1::AdvertiseResponse> Advertise(uint64_t member_id, const Patience& patience);
+  void NoteConfirmed(const v1::Holdings& holdings);
+
+  MasterClient& master_;
+  const v1::Caller& caller_;
+  std::mutex mutex_;
+  std::map<uint64_t, Member> members_;
+  uint64_t last_sequence_ = 1;  // The one before the first must be valid too.
+};
+
+}  // namespace tensorferry

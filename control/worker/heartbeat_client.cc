@@ -1,0 +1,295 @@
+#include "control/worker/heartbeat_client.h"
+
+#include <pthread.h>
+
+#include "base/log.h"
+#include "base/resources.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "control/rpc/reply.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Nanos kFarewellTimeout = 1s;
+
+}  // namespace
+
+Registration::Registration(MasterClient& master, v1::Worker self, std::string key,
+                           Listener& listener, Nanos watchdog)
+    : master_(master), self_(std::move(self)), listener_(listener), watchdog_(watchdog) {
+  caller_.set_incarnation(self_.incarnation());
+  caller_.set_key(std::move(key));
+}
+
+template <typename Request>
+auto Registration::CallWithLeavings(Request request, const Patience& patience) {
+  *request.mutable_caller() = caller_;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [member_id, reason] : unconfirmed_leavings_) {
+      v1::Leaving& leaving = *request.add_left();
+      leaving.set_member_id(member_id);
+      leaving.set_reason(reason);
+    }
+    steps_.AddUnconfirmed(*request.mutable_step_reports());
+  }
+  auto response = master_.Call(request, patience);
+  if (response.ok()) {
+    const std::lock_guard lock(mutex_);
+    for (const v1::Leaving& leaving : request.left())
+      unconfirmed_leavings_.erase(leaving.member_id());
+    steps_.Confirm(request.step_reports(), [this](uint64_t id) { return standings_.contains(id); });
+  }
+  return response;
+}
+
+// Registering and heartbeats.
+
+absl::Status Registration::Start(const Patience& patience) {
+  FERRY_RETURN_IF_ERROR(Register(patience));
+  absl::Status status = CatchExhaustion(
+      [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); });
+  if (!status.ok()) Unregister();
+  return status;
+}
+
+absl::Status Registration::Register(const Patience& patience) {
+  v1::RegisterRequest request;
+  request.set_protocol_version(kControlProtocolVersion);
+  *request.mutable_worker() = self_;
+  request.set_key(caller_.key());
+  *request.mutable_ops() = ops_;
+  request.set_metrics_address(metrics_address_);
+  FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, patience));
+  if (response.protocol_version() != kControlProtocolVersion) {
+    return Error(absl::StatusCode::kFailedPrecondition, "the master at ", master_.address(),
+                 " speaks control protocol ", response.protocol_version(), " and ", self_.name(),
+                 " speaks ", kControlProtocolVersion, "; run the same Tensorferry release on both");
+  }
+  heartbeat_timeout_ = std::chrono::milliseconds(response.heartbeat_timeout_ms());
+  seen_news_ = 0;
+  registered_ = true;
+  listener_.OnRegistered(heartbeat_timeout_);
+  if (response.trace_id() != 0) listener_.OnTraced(response.trace_id());
+  directory_.OnRegistered();
+  const std::lock_guard lock(mutex_);
+  heartbeat_interval_ =
+      std::chrono::milliseconds(std::max<int64_t>(response.heartbeat_interval_ms(), 1));
+  for (auto& [member_id, standing] : standings_) {
+    standing.set_inherited(true);
+    unconfirmed_standings_.insert(member_id);
+  }
+  return absl::OkStatus();
+}
+
+void Registration::Run(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "ferry-heartbeat");
+  Instant heard = Now();
+  NoteAnswer();
+  absl::StatusCode last_outcome = absl::StatusCode::kOk;
+  Backoff backoff;
+  while (!stop.stop_requested()) {
+    // The master answers before the deadline, so a short watchdog needs no shorter heartbeats.
+    const Nanos longest = std::min(heartbeat_timeout_, watchdog_ / 2);
+    const Patience patience{std::min(Now() + longest, heard + watchdog_), stop};
+    const absl::Status status = registered_ ? Beat(patience) : Register(patience);
+    const Instant now = Now();
+    // A worker that was itself stopped does not blame its master.
+    if (status.ok() || now > patience.deadline + longest) heard = now;
+    if (status.ok()) backoff = {};
+    if (status.ok() || absl::IsCancelled(status)) {
+      NoteAnswer();
+      last_outcome = absl::StatusCode::kOk;
+      continue;
+    }
+    if (absl::IsNotFound(status)) {
+      heard = now;
+      Forget(status);
+      continue;
+    }
+    if (now - heard >= watchdog_) {
+      return listener_.OnDismissed(
+          Error(absl::StatusCode::kDeadlineExceeded, "the watchdog stopped ", self_.name(),
+                ", which has had no master for ", ToString(watchdog_), ": ", status.message()));
+    }
+    if (std::exchange(last_outcome, status.code()) != status.code()) {
+      Log(absl::IsDeadlineExceeded(status) ? LogLevel::kInfo : LogLevel::kWarning, self_.name(),
+          " keeps trying: ", status.message());
+    }
+    Patience{heard + watchdog_, stop}.Pause(backoff.Next());
+  }
+}
+
+void Registration::NoteAnswer() {
+  const std::lock_guard lock(mutex_);
+  const Instant now = Now();  // Under the lock, so that the count never falls.
+  missed_before_ += HeartbeatsMissedIn(now - std::exchange(answered_at_, now), heartbeat_interval_);
+}
+
+uint64_t Registration::CountMissedHeartbeats() {
+  const std::lock_guard lock(mutex_);
+  return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
+}
+
+absl::Status Registration::Beat(const Patience& patience) {
+  v1::HeartbeatRequest request;
+  request.set_seen_news(seen_news_);
+  directory_.AddUnconfirmed(request);
+  std::stop_source beat;
+  {
+    const std::lock_guard lock(mutex_);
+    beat_ = beat;
+    request.set_lame_duck(lame_duck_);
+    for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
+  }
+  const std::stop_callback on_stop(patience.cancel, [&beat] { beat.request_stop(); });
+  FERRY_ASSIGN_OR_RETURN(const v1::HeartbeatResponse response,
+                         CallWithLeavings(request, {patience.deadline, beat.get_token()}));
+  if (response.register_again()) {
+    registered_ = false;
+    return absl::OkStatus();
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    for (const v1::Standing& told : request.standings()) {
+      if (told.follows() == standings_.at(told.member_id()).follows()) {
+        unconfirmed_standings_.erase(told.member_id());
+      }
+    }
+  }
+  directory_.Confirm(request);
+  Hear(response);
+  return absl::OkStatus();
+}
+
+void Registration::Hear(const v1::HeartbeatResponse& response) {
+  for (const v1::MemberNews& news : response.changes()) {
+    const uint64_t id = news.member_id();
+    if (news.has_session()) {
+      const std::lock_guard lock(mutex_);
+      v1::Standing& standing = standings_[id];
+      standing.set_member_id(id);
+      if (news.session().extent() != v1::SessionUpdate::OWN_PART) {
+        standing.set_follows(true);
+        standing.set_inherited(false);
+        standing.set_version(news.session().version());
+        unconfirmed_standings_.insert(id);
+      }
+    }
+    const absl::Status status = listener_.OnMemberNews(news);
+    if (news.has_session() && status.ok()) continue;
+    if (news.has_session()) NoteLeaving(id, std::string(status.message()));
+    const std::lock_guard lock(mutex_);
+    standings_.erase(id);
+    unconfirmed_standings_.erase(id);
+  }
+  for (const v1::ResourceReset& reset : response.resets()) listener_.OnReset(reset);
+  seen_news_ = response.news();
+  if (response.shut_down() && !std::exchange(dismissed_, true)) {
+    listener_.OnDismissed(absl::OkStatus());
+  }
+}
+
+void Registration::Forget(const absl::Status& reason) {
+  registered_ = false;
+  std::unique_lock lock(mutex_);
+  const bool had_sessions = !std::exchange(standings_, {}).empty();
+  unconfirmed_standings_.clear();
+  lock.unlock();
+  Log(had_sessions ? LogLevel::kWarning : LogLevel::kInfo, self_.name(),
+      " registers again: ", reason.message());
+  listener_.OnForgotten(absl::AbortedError(reason.message()));
+}
+
+void Registration::Follow(uint64_t member_id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = standings_.find(member_id);
+  if (found == standings_.end() || found->second.follows()) return;
+  found->second.set_follows(true);
+  unconfirmed_standings_.insert(member_id);
+  beat_.request_stop();
+}
+
+void Registration::TurnLameDuck() {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(lame_duck_, true)) beat_.request_stop();
+}
+
+void Registration::Stop() {
+  if (!thread_.joinable()) return;
+  thread_.request_stop();
+  thread_.join();
+  Unregister();
+}
+
+void Registration::Unregister() {
+  v1::UnregisterRequest request;
+  *request.mutable_caller() = caller_;
+  {
+    const std::lock_guard lock(mutex_);
+    steps_.AddUnconfirmed(*request.mutable_step_reports());
+  }
+  // Without it the master notices the missing heartbeats.
+  master_.Call(request, {Now() + kFarewellTimeout}).IgnoreError();
+}
+
+// Sessions.
+
+absl::StatusOr<uint64_t> Registration::Join(const std::string& session,
+                                            const v1::SessionConfig& config,
+                                            const Patience& patience) {
+  v1::JoinSessionRequest request;
+  request.set_name(session);
+  request.set_member_id(RandomId());
+  *request.mutable_config() = config;
+  for (Backoff backoff;;) {
+    const auto response = CallWithLeavings(request, patience);
+    if (response.ok()) return response->member_id();
+    // NOT_FOUND lasts until the heartbeat thread has registered again.
+    if (absl::IsNotFound(response.status()) && patience.Pause(backoff.Next())) continue;
+    NoteLeaving(request.member_id(), "it gave up joining");  // In case the call took effect.
+    return response.status();
+  }
+}
+
+absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
+                                   const std::string& job, const Patience& patience) {
+  v1::LeaveBarrierRequest leaving;
+  v1::BarrierRequest& request = *leaving.mutable_arrival();
+  request.set_request_id(RandomId());
+  *request.mutable_caller() = caller_;
+  request.set_member_id(member_id);
+  request.set_name(name);
+  request.set_job(job);
+  absl::Status status = master_.Call(request, UntilMasterExplains(patience)).status();
+  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
+  return status;
+}
+
+absl::StatusOr<v1::StepPlan> Registration::PlanStep(v1::PlanStepRequest request,
+                                                    const Patience& patience) {
+  *request.mutable_caller() = caller_;
+  FERRY_ASSIGN_OR_RETURN(v1::PlanStepResponse response, master_.Call(request, patience));
+  return std::move(*response.mutable_plan());
+}
+
+void Registration::CountStep(uint64_t member_id, Nanos latency, bool failed) {
+  const std::lock_guard lock(mutex_);
+  steps_.Count(member_id, latency, failed);
+}
+
+void Registration::NoteLeaving(uint64_t member_id, const std::string& reason) {
+  constexpr size_t kLongestReason = 512;
+  const std::lock_guard lock(mutex_);
+  unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kLongestReason)));
+}
+
+void Registration::TellLeavings() {
+  CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kFarewellTimeout}).IgnoreError();
+}
+
+}  // namespace tensorferry

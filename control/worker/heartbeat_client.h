@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+
+#include "base/clock.h"
+#include "control/client/master_client.h"
+#include "control/monitoring/step_counts.h"
+#include "control/sessions/placed_graph.h"
+#include "control/worker/directory_client.h"
+#include "proto/control.pb.h"
+
+namespace tensorferry {
+
+// A worker's standing with the master: it registers, heartbeats, registers again when the master
+// has forgotten it, and passes on the master's news. Any thread may call it.
+class Registration {
+ public:
+  // Called one at a time.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void OnRegistered(Nanos heartbeat_timeout) = 0;
+    virtual void OnTraced(uint64_t /*trace_id*/) {}
+    // An error makes the worker leave that session.
+    virtual absl::Status OnMemberNews(const v1::MemberNews& news) = 0;
+    virtual void OnReset(const v1::ResourceReset& reset) = 0;
+    // Every membership is over.
+    virtual void OnForgotten(const absl::Status& reason) = 0;
+    // The worker is to stop: in its own time if the master said so, or else at once.
+    virtual void OnDismissed(const absl::Status& failure) = 0;
+  };
+
+  // `watchdog` is how long the master may stay silent.
+  Registration(MasterClient& master, v1::Worker self, std::string key, Listener& listener,
+               Nanos watchdog = kNever.time_since_epoch());
+  ~Registration() { Stop(); }
+
+  // Before Start.
+  void Advertise(OpSignatures ops, std::string metrics_address = {}) {
+    ops_ = std::move(ops);
+    metrics_address_ = std::move(metrics_address);
+  }
+  // Registers, and starts the heartbeats.
+  absl::Status Start(const Patience& patience);
+  // Unregisters. Repeatable, from one thread at a time.
+  void Stop();
+
+  // The member's id. The session itself comes as news, possibly later.
+  absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
+                                const Patience& patience);
+  absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
+                       const Patience& patience);
+  absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const Patience& patience);
+  // Tells the master of the leavings noted. If it cannot now, a later heartbeat does.
+  void TellLeavings();
+
+  // These do not block.
+  void NoteLeaving(uint64_t member_id, const std::string& reason);
+  // Asks to be told of the session's other members.
+  void Follow(uint64_t member_id);
+  void TurnLameDuck();
+  void CountStep(uint64_t member_id, Nanos latency, bool failed);
+  uint64_t CountMissedHeartbeats();
+  const v1::Caller& caller() const { return caller_; }
+  DirectoryClient& directory() { return directory_; }
+
+ private:
+  absl::Status Register(const Patience& patience);
+  void Unregister();
+  void Run(const std::stop_token& stop);
+  absl::Status Beat(const Patience& patience);
+  void Hear(const v1::HeartbeatResponse& response);
+  void NoteAnswer();
+  void Forget(const absl::Status& reason);
+  // Calls the master with the unconfirmed leavings and steps added to `request`.
+  template <typename Request>
+  auto CallWithLeavings(Request request, const Patience& patience);
+
+  MasterClient& master_;
+  const v1::Worker self_;
+  v1::Caller caller_;
+  OpSignatures ops_;
+  std::string metrics_address_;
+  Listener& listener_;
+  const Nanos watchdog_;
+  DirectoryClient directory_{master_, caller_};
+
+  // Start's, and then the heartbeat thread's.
+  bool registered_ = false;
+  bool dismissed_ = false;
+  Nanos heartbeat_timeout_{};
+  uint64_t seen_news_ = 0;
+
+  std::mutex mutex_;
+  std::map<uint64_t, std::string> unconfirmed_leavings_;
+  std::map<uint64_t, v1::Standing> standings_;
+  std::set<uint64_t> unconfirmed_standings_;
+  StepReporter steps_;
+  bool lame_duck_ = false;
+  Nanos heartbeat_interval_ = std::chrono::seconds(1);
+  Instant answered_at_ = kNever;
+  uint64_t missed_before_ = 0;  // That answer.
+  std::stop_source beat_;       // Ends the waiting heartbeat, so that the next says something new.
+
+  std::jthread thread_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,159 @@
+#include "control/worker/link_stream.h"
+
+#include "control/rpc/rpc.h"
+
+namespace tensorferry {
+namespace {
+
+absl::Status Closed() { return absl::UnavailableError("its connection closed"); }
+
+class DialledStream : public LinkStream {
+ public:
+  DialledStream(RpcServer& server, const std::string& address)
+      : LinkStream(server),
+        channel_(OpenChannel(address, server.trust())),
+        stub_(v1::WorkerService::NewStub(channel_.channel)),
+        stream_(stub_->PrepareAsyncLink(&context_, server.queue())) {
+    server.trust().Sign(context_);
+  }
+
+ private:
+  void Open() override { stream_->StartCall(Then(&DialledStream::OnOpened)); }
+  void StartRead(v1::LinkSignal* message, void* tag) override { stream_->Read(message, tag); }
+  void StartWrite(const v1::LinkSignal& message, void* tag) override {
+    stream_->Write(message, tag);
+  }
+  void Interrupt() override { context_.TryCancel(); }
+  void Finish(const absl::Status& /*reason*/) override {
+    stream_->Finish(&status_, Then(&DialledStream::OnFinished));
+  }
+  absl::Status outcome() const override {
+    if (CameFromServer(status_)) return FromGrpc(status_);
+    return status_.ok() ? Closed() : absl::UnavailableError(channel_.Explain(status_).message());
+  }
+
+  const RpcChannel channel_;
+  const std::unique_ptr<v1::WorkerService::Stub> stub_;
+  grpc::ClientContext context_;
+  const std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal>> stream_;
+  grpc::Status status_;
+};
+
+class AnsweredStream : public LinkStream {
+ public:
+  explicit AnsweredStream(RpcServer& server) : LinkStream(server) {}
+
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal> stream{&context};
+
+ private:
+  void Open() override { OnOpened(true); }
+  void StartRead(v1::LinkSignal* message, void* tag) override { stream.Read(message, tag); }
+  void StartWrite(const v1::LinkSignal& message, void* tag) override { stream.Write(message, tag); }
+  void Interrupt() override {}  // Finishing ends the read.
+  void Finish(const absl::Status& reason) override {
+    stream.Finish(ToGrpc(reason), Then(&AnsweredStream::OnFinished));
+  }
+  absl::Status outcome() const override { return Closed(); }
+};
+
+}  // namespace
+
+std::shared_ptr<LinkStream> LinkStream::Dial(RpcServer& server, const std::string& address) {
+  return std::make_shared<DialledStream>(server, address);
+}
+
+void LinkStream::Listen(RpcServer& server, v1::WorkerService::AsyncService& service,
+                        const std::function<void(std::shared_ptr<LinkStream>)>& accept) {
+  auto next = std::make_shared<AnsweredStream>(server);
+  service.RequestLink(&next->context, &next->stream, server.queue(), server.queue(),
+                      server.Then([&server, &service, accept, next](bool ok) {
+                        if (!ok) return;
+                        Listen(server, service, accept);
+                        const absl::Status status = server.Admit(next->context);
+                        if (status.ok()) return accept(next);
+                        next->stream.Finish(ToGrpc(status), server.Then([next](bool) {}));
+                      }));
+}
+
+void* LinkStream::Then(void (LinkStream::*next)(bool)) {
+  return server_.Then([self = shared_from_this(), next](bool ok) { ((*self).*next)(ok); });
+}
+
+void LinkStream::Start(std::function<void(v1::LinkSignal)> on_message,
+                       std::function<void(absl::Status)> on_end) {
+  on_message_ = std::move(on_message);
+  on_end_ = std::move(on_end);
+  Open();
+}
+
+void LinkStream::Write(v1::LinkSignal message) {
+  const std::lock_guard lock(mutex_);
+  if (closing_) return;
+  outgoing_.push_back(std::move(message));
+  Advance();
+}
+
+void LinkStream::Close(const absl::Status& reason) {
+  const std::lock_guard lock(mutex_);
+  if (closing_) return;
+  closing_ = reason;
+  Interrupt();
+  Advance();
+}
+
+void LinkStream::Advance() {
+  if (!opened_ || writing_ || finishing_) return;
+  if (!outgoing_.empty()) {
+    writing_ = true;
+    StartWrite(outgoing_.front(), Then(&LinkStream::OnWritten));
+  } else if (closing_) {
+    finishing_ = true;
+    Finish(*closing_);
+  }
+}
+
+void LinkStream::OnOpened(bool ok) {
+  const std::lock_guard lock(mutex_);
+  opened_ = true;
+  reading_ = ok;
+  if (ok) {
+    StartRead(&incoming_, Then(&LinkStream::OnRead));
+  } else {
+    outgoing_.clear();
+    closing_ = closing_.value_or(Closed());
+  }
+  Advance();
+}
+
+void LinkStream::OnRead(bool ok) {
+  if (ok) on_message_(std::move(incoming_));
+  std::unique_lock lock(mutex_);
+  if (ok && !closing_) return StartRead(&incoming_, Then(&LinkStream::OnRead));
+  reading_ = false;
+  closing_ = closing_.value_or(Closed());
+  Advance();
+  EndIfQuiet(lock);
+}
+
+void LinkStream::OnWritten(bool ok) {
+  const std::lock_guard lock(mutex_);
+  writing_ = false;
+  ok ? outgoing_.pop_front() : outgoing_.clear();
+  Advance();
+}
+
+void LinkStream::OnFinished(bool /*ok*/) {
+  std::unique_lock lock(mutex_);
+  finished_ = true;
+  EndIfQuiet(lock);
+}
+
+void LinkStream::EndIfQuiet(std::unique_lock<std::mutex>& lock) {
+  if (!finished_ || reading_) return;
+  lock.unlock();
+  on_message_ = nullptr;
+  std::exchange(on_end_, nullptr)(outcome());
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "base/status.h"
+#include "dataplane/transport/remote_memory.h"
+
+namespace tensorferry {
+
+// Makes GPU memory readable by the other processes of this host.
+class IpcPinner : public MemoryPinner {
+ public:
+  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes /*wanted*/) override {
+    return absl::UnimplementedError("CUDA IPC is for GPU memory");
+  }
+
+  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
+                                                        MutableBytes /*wanted*/) override {
+    auto pinned = std::make_shared<PinnedRange>();
+    pinned->range = allocation.range;
+    FERRY_ASSIGN_OR_RETURN(pinned->key, gpu.Export(allocation));
+    return pinned;
+  }
+
+  size_t largest_pin() const override { return SIZE_MAX; }
+};
+
+}  // namespace tensorferry

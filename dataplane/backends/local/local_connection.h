@@ -1,0 +1,19 @@
+#pragma once
+
+#include "dataplane/transport/connection.h"
+
+namespace tensorferry {
+
+// A worker's lane to itself. A chunk is copied straight from the source to the destination.
+class LocalLane : public Lane {
+ public:
+  size_t max_send_size() const override { return size_t{1} << 20; }
+  bool busy() const override { return false; }
+  void SendPacket(Bytes packet) override { listener_->OnPacket(packet); }
+  void SendChunk(const ChunkHeader& header, Bytes data) override {
+    listener_->OnChunk(header, data);
+  }
+  void Close() override { listener_.reset(); }
+};
+
+}  // namespace tensorferry

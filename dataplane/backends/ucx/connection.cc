@@ -1,0 +1,178 @@
+#include "dataplane/backends/ucx/connection.h"
+
+#include "base/system.h"
+#include "dataplane/backends/ucx/tcp/sockets.h"
+
+namespace tensorferry {
+namespace {
+
+// Room in a segment for UCX's headers and ours.
+constexpr size_t kHeaderRoom = 512;
+constexpr int kMostSocketSearches = 8;
+constexpr int kMostPollsBeforeClose = 64;
+
+// UCX's name for a buffer that is one Gathering. It calls back to have it packed.
+ucp_datatype_t GatheringType() {
+  static const ucp_datatype_t type = [] {
+    ucp_generic_dt_ops_t calls{};
+    calls.start_pack = [](void*, const void* bytes, size_t) { return const_cast<void*>(bytes); };
+    calls.packed_size = [](void* bytes) { return static_cast<Gathering*>(bytes)->size; };
+    calls.pack = [](void* state, size_t offset, void* to, size_t most) {
+      const auto& bytes = *static_cast<Gathering*>(state);
+      const size_t size = std::min(most, bytes.size - offset);
+      bytes.payload->Pack(bytes.offset + offset, {static_cast<std::byte*>(to), size});
+      return size;
+    };
+    calls.finish = [](void*) {};
+    ucp_datatype_t made = 0;
+    if (ucp_dt_create_generic(&calls, nullptr, &made) != UCS_OK) throw std::bad_alloc();
+    return made;
+  }();
+  return type;
+}
+
+}  // namespace
+
+UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning)
+    : worker_(std::move(worker)), tuning_(tuning), token_(RandomId()) {
+  worker_->AddLane(token_, this);
+}
+
+size_t UcxLane::max_send_size() const { return tuning_.segment - kHeaderRoom; }
+
+absl::Status UcxLane::Connect(const LaneAddress& peer) {
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(peer.ucx_address.data());
+  // Without it a dead peer aborts this process or leaves a send pending for ever.
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {OnEndpointError, this};
+  sending_.token = peer.token;
+  const ucs_status_t status = ucp_ep_create(worker_->get(), &params, &endpoint_);
+  return status == UCS_OK ? absl::OkStatus() : UcxError("UCX cannot connect", status);
+}
+
+void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
+  sending_.chunk = header;
+  Send(sizeof(Header), data);
+}
+
+void UcxLane::GatherChunk(const ChunkHeader& header, const Gathering& bytes) {
+  sending_.chunk = header;
+  Send(sizeof(Header), {}, bytes);
+}
+
+void UcxLane::Send(size_t header_size, Bytes data, const Gathering& gathering) {
+  if (!usable()) return;
+  ++sending_.number;
+  header_size_ = header_size;
+  data_ = data;
+  gathering_ = gathering;
+  if (!PostAndFindSocket()) worker_->RetryLater(shared_from_this());
+}
+
+bool UcxLane::PostAndFindSocket() {
+  if (socket_ || !tuning_.over_tcp || received_ == 0 || socket_searches_ == kMostSocketSearches) {
+    return Post();
+  }
+  if (socket_searches_ == 0) CloseWatchedInChildren(worker_->event_fd());
+  bool taken = false;
+  socket_ = UcxTcpSocket::WrittenBy(worker_->event_fd(), [&] { taken = Post(); });
+  if (taken) ++socket_searches_;
+  return taken;
+}
+
+bool UcxLane::Post() {
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                       UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  if (tuning_.retries) param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+  param.cb.send = OnSent;
+  param.user_data = this;
+  param.flags = UCP_AM_SEND_FLAG_EAGER;
+  param.memory_type = UCS_MEMORY_TYPE_HOST;
+  const bool gathered = gathering_.size > 0;
+  if (gathered) {
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    param.datatype = GatheringType();
+  }
+  ucs_status_ptr_t request =
+      ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
+                      gathered ? static_cast<const void*>(&gathering_) : data_.data(),
+                      gathered ? 1 : data_.size(), &param);
+  const bool put_off = tuning_.retries && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE;
+  busy_ = put_off || UCS_PTR_IS_PTR(request);
+  if (!busy_ && request != nullptr) Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));
+  return !put_off;
+}
+
+bool UcxLane::Retry() {
+  if (usable() && !PostAndFindSocket()) return false;
+  busy_ = false;
+  listener_->OnSendDone();
+  return true;
+}
+
+void UcxLane::OnSent(void* request, ucs_status_t status, void* self) {
+  auto& lane = *static_cast<UcxLane*>(self);
+  ucp_request_free(request);
+  lane.busy_ = false;
+  if (status != UCS_OK) lane.Fail(UcxError("UCX cannot send", status));
+  if (lane.listener_ != nullptr) lane.listener_->OnSendDone();
+}
+
+void UcxLane::Deliver(const Header& header, bool is_chunk, Bytes data) {
+  if (header.number != ++received_) Fail(absl::DataLossError("UCX lost or reordered a packet"));
+  if (failed_) return;
+  is_chunk ? listener_->OnChunk(header.chunk, data) : listener_->OnPacket(data);
+}
+
+void UcxLane::OnEndpointError(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+  static_cast<UcxLane*>(self)->Fail(UcxError("it died or gave up the link; UCX says", status));
+}
+
+void UcxLane::Fail(const absl::Status& status) {
+  if (!std::exchange(failed_, true) && !closed_) listener_->OnLaneFailed(status);
+}
+
+void UcxLane::Close() {
+  if (std::exchange(closed_, true)) return;
+  // The peer's wire-up request may still come. With this endpoint gone, UCX 1.13 would answer it
+  // from a new one, and that aborts the peer. No caller's memory has been on this lane yet.
+  if (endpoint_ != nullptr && received_ == 0 && !tuning_.retries &&
+      LoadedUcxVersion() < UcxVersion{1, 14}) {
+    worker_->ParkLane(token_, shared_from_this());
+    ProgressEngine& owner = engine();
+    owner.Retire(std::move(listener_));
+    return owner.Retire(std::move(worker_));
+  }
+  socket_ ? socket_->StopSending() : CloseEndpoint();
+  worker_->CloseLane(token_, shared_from_this());
+}
+
+void UcxLane::CloseEndpoint() {
+  if (endpoint_ == nullptr) return;
+  // A graceful close would wait for the peer, which may be frozen.
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  param.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  ucs_status_ptr_t request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &param);
+  if (UCS_PTR_IS_PTR(request)) close_request_ = request;
+}
+
+bool UcxLane::FinishClosing() {
+  if (endpoint_ != nullptr) {  // An unfinished send must first fail on the socket.
+    if (!worker_->quiet() && ++polls_since_close_ < kMostPollsBeforeClose) return false;
+    CloseEndpoint();
+  }
+  if (close_request_ != nullptr) {
+    if (ucp_request_check_status(close_request_) == UCS_INPROGRESS) return false;
+    ucp_request_free(std::exchange(close_request_, nullptr));
+  }
+  if (busy_) return false;
+  engine().Retire(std::move(listener_));
+  return true;
+}
+
+}  // namespace tensorferry

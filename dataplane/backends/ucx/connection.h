@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <ucp/api/ucp.h>
+
+#include "dataplane/backends/ucx/tcp/tcp_socket.h"
+#include "dataplane/backends/ucx/worker.h"
+#include "dataplane/transport/connection.h"
+
+namespace tensorferry {
+
+struct LaneTuning {
+  size_t segment = 0;
+  // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
+  bool retries = false;
+  bool over_tcp = false;
+  bool gathers = false;
+};
+
+// A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
+// the transport's segments, so UCX never holds a receiver's memory. Close it before dropping it.
+class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> {
+ public:
+  struct Header {
+    uint64_t token = 0;
+    uint64_t number = 0;  // UCX does not promise order, so we check it.
+    ChunkHeader chunk;    // Left out of packets.
+  };
+  static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
+  static constexpr unsigned kActiveMessageId = 1;
+
+  UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning);
+
+  LaneAddress address() const override { return {worker_->address(), token_}; }
+  absl::Status Connect(const LaneAddress& peer) override;
+  size_t max_send_size() const override;
+  bool busy() const override { return busy_; }
+  void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
+  void SendChunk(const ChunkHeader& header, Bytes data) override;
+  bool gathers() const override { return tuning_.gathers; }
+  void GatherChunk(const ChunkHeader& header, const Gathering& bytes) override;
+  void Close() override;
+
+  // For the worker.
+  void Deliver(const Header& header, bool is_chunk, Bytes data);
+  // Whether the send that was put off has left now, or never will.
+  bool Retry();
+  // Whether UCX has let go of a closed lane.
+  virtual bool FinishClosing();
+
+ protected:
+  ProgressEngine& engine() const { return worker_->engine(); }
+  ucp_ep_h endpoint() const { return endpoint_; }
+  bool usable() const { return !failed_ && !closed_; }
+  void Fail(const absl::Status& status);
+
+ private:
+  void Send(size_t header_size, Bytes data, const Gathering& gathering = {});
+  // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
+  bool Post();
+  bool PostAndFindSocket();
+  void CloseEndpoint();
+  static void OnSent(void* request, ucs_status_t status, void* self);
+  static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
+
+  std::shared_ptr<UcxWorker> worker_;  // Null once parked.
+  const LaneTuning tuning_;
+  const uint64_t token_;
+  ucp_ep_h endpoint_ = nullptr;
+  Header sending_;  // UCX reads it until the send completes.
+  size_t header_size_ = 0;
+  Bytes data_;
+  Gathering gathering_;
+  uint64_t received_ = 0;
+  bool busy_ = false;
+  bool failed_ = false;
+  bool closed_ = false;
+  void* close_request_ = nullptr;
+  std::optional<UcxTcpSocket> socket_;
+  int socket_searches_ = 0;
+  int polls_since_close_ = 0;
+};
+
+}  // namespace tensorferry

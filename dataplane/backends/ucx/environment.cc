@@ -1,0 +1,78 @@
+#include "dataplane/backends/ucx/environment.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+// UCX's lists: "all", "a,b", or "^a,b" for all but those.
+class AllowList {
+ public:
+  explicit AllowList(const std::string& variable) {
+    const std::string value = UcxVariable(variable).value_or("all");
+    absl::string_view text = value;
+    negated_ = absl::ConsumePrefix(&text, "^") || text == "all";
+    if (text != "all") names_ = absl::StrSplit(text, ',', absl::SkipEmpty());
+  }
+
+  bool allows_all() const { return negated_ && names_.empty(); }
+  bool Allows(const std::vector<std::string>& aliases) const {
+    const bool named = std::find_first_of(names_.begin(), names_.end(), aliases.begin(),
+                                          aliases.end()) != names_.end();
+    return named != negated_;
+  }
+  bool negated() const { return negated_; }
+
+ private:
+  std::vector<std::string> names_;
+  bool negated_ = false;
+};
+
+}  // namespace
+
+std::optional<std::string> UcxVariable(const std::string& name) {
+  const char* value = std::getenv(("UCX_" + name).c_str());
+  return value == nullptr ? std::nullopt : std::optional<std::string>(value);
+}
+
+bool UcxVariableIsOff(const std::string& name) {
+  const std::string value = absl::AsciiStrToLower(UcxVariable(name).value_or(""));
+  return value == "n" || value == "no" || value == "off" || value == "0";
+}
+
+absl::Status CheckUcxAllows(Transport transport) {
+  const AllowList list("TLS");
+  std::vector<std::string> aliases = {"tcp"};
+  if (transport == Transport::kShm) aliases = {"sm", "shm", "mm", "sysv"};
+  if (transport == Transport::kRdma) aliases = {"ib", "rc"};
+  // Leaving out one kind of RC leaves the other.
+  if (transport == Transport::kRdma && !list.negated()) {
+    aliases.insert(aliases.end(), {"rc_v", "rc_x", "rc_verbs", "rc_mlx5"});
+  }
+  if (list.Allows(aliases)) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "UCX_TLS=", Printable(*UcxVariable("TLS")),
+               " leaves out ", transport == Transport::kRdma ? "rc" : aliases.back());
+}
+
+bool UcxAllowsCuda() { return AllowList("TLS").Allows({"cuda", "cuda_copy"}); }
+
+std::optional<std::vector<std::string>> UcxNetDevicesAmong(
+    const std::vector<std::string>& present) {
+  const AllowList list("NET_DEVICES");
+  if (list.allows_all()) return std::nullopt;
+  std::vector<std::string> allowed;
+  for (const std::string& name : present) {
+    if (list.Allows({name, name.substr(0, name.find(':'))})) allowed.push_back(name);
+  }
+  return allowed;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,51 @@
+#include "dataplane/backends/ucx/rdma/rdma_connection.h"
+
+namespace tensorferry {
+
+struct RdmaLane::Read {
+  RdmaLane& lane;
+  std::shared_ptr<PinnedRange> pinned;
+  std::function<void()> done;
+  ucp_rkey_h key = nullptr;
+};
+
+void RdmaLane::Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
+                     std::function<void()> done) {
+  auto* read = new Read{*this, std::move(pinned), std::move(done)};
+  ++reads_;
+  if (!usable()) return OnRead(nullptr, UCS_ERR_CANCELED, read);
+  ucp_rkey_h key = nullptr;
+  if (const ucs_status_t status = ucp_ep_rkey_unpack(endpoint(), from.key.data(), &key);
+      status != UCS_OK) {
+    return OnRead(nullptr, status, read);
+  }
+  read->key = key;
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                       UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  param.cb.send = OnRead;
+  param.user_data = read;
+  const auto& range = static_cast<const UcxPinnedRange&>(*read->pinned);
+  param.memh = range.handle;
+  param.memory_type = range.memory_type();
+  // Before 1.19, UCX expects the memory's context to be current.
+  const absl::StatusOr<std::shared_ptr<void>> current =
+      range.gpu != nullptr ? range.gpu->MakeCurrent() : std::shared_ptr<void>();
+  ucs_status_ptr_t request =
+      ucp_get_nbx(endpoint(), to.data(), to.size(), from.address, key, &param);
+  if (!UCS_PTR_IS_PTR(request)) OnRead(nullptr, UCS_PTR_STATUS(request), read);
+}
+
+void RdmaLane::OnRead(void* request, ucs_status_t status, void* read) {
+  const std::shared_ptr<Read> finished(static_cast<Read*>(read), [](Read* unused) {
+    if (unused->key != nullptr) ucp_rkey_destroy(unused->key);
+    --unused->lane.reads_;
+    delete unused;
+  });
+  if (request != nullptr) ucp_request_free(request);
+  if (status != UCS_OK) finished->lane.Fail(UcxError("an RDMA read failed", status));
+  finished->done();
+  finished->lane.engine().Retire(finished);  // UCX may still look at the key and the handle.
+}
+
+}  // namespace tensorferry

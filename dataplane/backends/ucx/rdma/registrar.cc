@@ -1,0 +1,154 @@
+#include "dataplane/backends/ucx/rdma/registrar.h"
+
+#include <sys/mman.h>
+#include <ucm/api/ucm.h>
+
+#include <atomic>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "dataplane/wire/frame.h"
+
+namespace tensorferry {
+namespace {
+
+std::atomic<uint64_t> pinned_bytes = 0;
+
+// UCX's cache goes by address, and its hooks can miss GPU memory being freed. A buffer id is never
+// used again, so a new one tells us to drop whatever UCX has at that address.
+void ForgetEarlierAllocations(const GpuAllocation& allocation) {
+  static auto* const mutex = new std::mutex;
+  static auto* const seen = new std::map<const std::byte*, GpuAllocation>;  // By their ends.
+  const std::lock_guard lock(*mutex);
+  const MutableBytes range = allocation.range;
+  const std::byte* end = range.data() + range.size();
+  auto earlier = seen->upper_bound(range.data());
+  if (earlier != seen->end() && earlier->second.id == allocation.id) return;
+  while (earlier != seen->end() && earlier->second.range.data() < end)
+    earlier = seen->erase(earlier);
+  seen->emplace(end, allocation);
+  ucm_vm_munmap(range.data(), range.size());
+}
+
+// UCX registers GPU memory without complaint when no card can reach it, and would then emulate the
+// reads. A packed key is a bitmap of memory domains, the memory type, and each domain's size and
+// key.
+bool HasKeyOfCard(std::string_view packed) {
+  FrameReader key(std::as_bytes(std::span(packed)));
+  const int domains = std::popcount(key.Get<uint64_t>());
+  key.Get<uint8_t>();
+  for (int i = 0; i < domains; ++i) {
+    if (key.Get<uint8_t>() > 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+UcxPinnedRange::~UcxPinnedRange() {
+  if (fork_guard.forked()) {
+    new (std::nothrow)
+        std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
+  } else if (handle != nullptr) {
+    ucp_mem_unmap(context->get(), handle);
+    pinned_bytes -= range.size();
+  }
+}
+
+std::shared_ptr<PinnedRange> UcxPinner::FindRegistered(MutableBytes wanted) {
+  const std::lock_guard lock(mutex_);
+  for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
+       below != registered_.rend(); ++below) {
+    const std::shared_ptr<Promise> promise = below->second.lock();
+    if (promise != nullptr && (*promise)->Contains(&wanted.back())) return *promise;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Pin(MutableBytes wanted) {
+  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+  return Map(wanted, nullptr);
+}
+
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::PinOnGpu(Gpu& gpu,
+                                                                 const GpuAllocation& allocation,
+                                                                 MutableBytes wanted) {
+  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+  ForgetEarlierAllocations(allocation);
+  return Map(wanted, &gpu);
+}
+
+absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range, Gpu* gpu) {
+  if (gpu != nullptr) {
+    const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
+    if (!allocation || !allocation->shareable) return nullptr;  // It is not read in place.
+    ForgetEarlierAllocations(*allocation);
+    range = allocation->range;  // As transfers ask for it.
+  }
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<PinnedRange> pinned, Map(range, gpu));
+  auto promise = std::make_shared<Promise>(std::move(pinned));
+  const std::lock_guard lock(mutex_);
+  std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
+  registered_.emplace(range.data(), promise);
+  return promise;
+}
+
+absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range, Gpu* gpu) const {
+  std::shared_ptr<void> current;
+  if (gpu != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(current, gpu->MakeCurrent());
+  } else if (any_gpu_ != nullptr) {
+    current = any_gpu_->MakeNoneCurrent();  // Or UCX would register it with CUDA too, every time.
+  }
+  auto pinned = std::make_shared<UcxPinnedRange>();
+  pinned->context = context_;
+  pinned->range = range;
+  pinned->gpu = gpu;
+  ucp_mem_map_params_t params{};
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+  params.address = range.data();
+  params.length = range.size();
+  params.memory_type = pinned->memory_type();
+  ucp_mem_h handle = nullptr;
+  ucs_status_t status = ucp_mem_map(context_->get(), &params, &handle);
+  void* key = nullptr;
+  size_t key_size = 0;
+  if (status == UCS_OK) {
+    pinned->handle = handle;
+    pinned_bytes += range.size();
+    status = ucp_rkey_pack(context_->get(), handle, &key, &key_size);
+  }
+  if (status != UCS_OK) {
+    return Error(absl::StatusCode::kResourceExhausted, "cannot register ",
+                 FormatByteSize(range.size()), " for RDMA (", ucs_status_string(status),
+                 gpu != nullptr
+                     ? "); GPU memory must fit the GPU's BAR1, which `nvidia-smi -q` shows"
+                     : "); it must be writable and fit the locked-memory limit, `ulimit -l`");
+  }
+  pinned->key.assign(static_cast<const char*>(key), key_size);
+  ucp_rkey_buffer_release(key);
+  if (gpu != nullptr && !HasKeyOfCard(pinned->key)) {
+    return absl::UnavailableError("no RDMA card of this link can reach the GPU's memory");
+  }
+  return pinned;
+}
+
+uint64_t CountPinnedBytes() { return pinned_bytes; }
+
+bool UcxSeesUnmapping() {
+  // UCX reports what mremap moves away, but not what it lands on.
+  const ucm_event_callback_t report_target = [](ucm_event_type_t, ucm_event_t* event, void*) {
+    const auto& call = event->mremap;
+    if (call.result != MAP_FAILED && call.result != call.address)
+      ucm_vm_munmap(call.result, call.new_size);
+  };
+  constexpr int kAfterTheCall = 1000;
+  // Setting a handler installs the hooks, unless the user has turned them off.
+  static const bool sees =
+      ucm_set_event_handler(UCM_EVENT_MREMAP, kAfterTheCall, report_target, nullptr) == UCS_OK &&
+      ucm_test_events(UCM_EVENT_VM_UNMAPPED) == UCS_OK;
+  return sees;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include <ucp/api/ucp.h>
+
+#include "dataplane/backends/ucx/context.h"
+#include "dataplane/engine/progress_engine.h"
+
+namespace tensorferry {
+
+class UcxLane;
+
+// A UCP worker, polled by the engine for as long as it lives. It hands each active message to the
+// lane whose token it carries. Created, used and destroyed under the engine's lock.
+class UcxWorker : public ProgressEngine::Source {
+ public:
+  static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
+                                                           std::shared_ptr<UcxContext> context);
+
+  UcxWorker(ProgressEngine& engine, std::shared_ptr<UcxContext> context, ucp_worker_h handle);
+  ~UcxWorker() override;
+  UcxWorker(const UcxWorker&) = delete;
+  UcxWorker& operator=(const UcxWorker&) = delete;
+
+  ucp_worker_h get() const { return handle_; }
+  ProgressEngine& engine() const { return engine_; }
+  const std::shared_ptr<UcxContext>& context() const { return context_; }
+  const std::string& address() const { return address_; }
+  int event_fd() const { return event_fd_; }
+  // Whether UCX found nothing to do at the last poll.
+  bool quiet() const { return quiet_; }
+
+  void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }
+  void RetryLater(std::shared_ptr<UcxLane> lane) { retrying_.push_back(std::move(lane)); }
+  // Stops delivering to the lane, and keeps it until UCX has let go of it.
+  void CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+
+  // Stops delivering to the lane, and keeps it and its endpoint for as long as this worker lives.
+  void ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+
+  bool Poll() override;
+  std::optional<int> Arm() override;
+
+ private:
+  absl::Status Prepare();
+  static ucs_status_t OnActiveMessage(void* self, const void* header, size_t header_size,
+                                      void* data, size_t size, const ucp_am_recv_param_t* param);
+
+  ProgressEngine& engine_;
+  const std::shared_ptr<UcxContext> context_;
+  ucp_worker_h handle_;
+  std::string address_;
+  int event_fd_ = -1;
+  bool quiet_ = false;
+  absl::flat_hash_map<uint64_t, UcxLane*> lanes_;
+  std::vector<std::shared_ptr<UcxLane>> retrying_;
+  std::vector<std::shared_ptr<UcxLane>> closing_;
+  std::vector<std::shared_ptr<UcxLane>> parked_;
+};
+
+}  // namespace tensorferry

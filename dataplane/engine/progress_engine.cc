@@ -1,0 +1,314 @@
+#include "dataplane/engine/progress_engine.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Longer than a sleeping peer takes to wake and answer, or a slow exchange would stay slow.
+constexpr Nanos kSpin = 200us;
+constexpr Nanos kBulkSpin = 2ms;
+// From here on a poller offers its core to others, who may be the ones that it waits for. That is a
+// system call, so a round trip over TCP should be over by then.
+constexpr Nanos kYieldAfter = 30us;
+// While users poll, the background thread looks this often whether they have stopped. Waking it
+// whenever one does would cost more than the transfer.
+constexpr Nanos kStandby = 500us;
+// Longer than it takes to post a few hundred transfers, during which two pollers would only
+// contend.
+constexpr Nanos kUserGone = 400us;
+// One whose wait ran out may only be looking in between other work, which is too seldom for chunks.
+constexpr Nanos kLookerGone = 50us;
+constexpr Nanos kTimeSlice = 4ms;
+// For sources that cannot signal, such as a full queue to a frozen peer.
+constexpr Nanos kShortestNap = 50us;
+constexpr Nanos kLongestNap = 5ms;
+constexpr Nanos kWatchingNap = 100us;
+// Bounds the harm of a wake-up that a transport loses.
+constexpr Nanos kLongestSleep = 250ms;
+
+thread_local int callback_depth = 0;
+
+// fds[0] is the engine's own wake-up.
+void SleepOn(std::vector<pollfd> fds, Nanos span) {
+  const timespec timeout = absl::ToTimespec(absl::FromChrono(std::max(span, 0ns)));
+  if (ppoll(fds.data(), fds.size(), &timeout, nullptr) > 0 && fds[0].revents != 0) {
+    eventfd_t count = 0;
+    eventfd_read(fds[0].fd, &count);
+  }
+}
+
+// A task may add more, and those are left in `tasks`.
+void RunQueued(std::vector<ProgressEngine::QueuedTask>& tasks) {
+  const size_t count = tasks.size();
+  if (count == 0) return;
+  for (size_t i = 0; i < count; ++i) std::exchange(tasks[i], nullptr)();
+  tasks.erase(tasks.begin(), tasks.begin() + static_cast<ptrdiff_t>(count));
+}
+
+}  // namespace
+
+ProgressEngine::Lock::Lock(ProgressEngine& engine, Callbacks callbacks)
+    : engine_(engine), callbacks_(callbacks) {
+  if (engine.mutex_.try_lock()) return;
+  ++engine.contenders_;
+  // Most holders only poll once, which is far quicker than sleeping.
+  const Instant give_up = Now() + 5us;
+  bool locked = false;
+  while (!locked && Now() < give_up) locked = engine.mutex_.try_lock();
+  if (!locked) engine.mutex_.lock();
+  --engine.contenders_;
+}
+
+ProgressEngine::Lock::~Lock() {
+  engine_.RunDeferred();
+  if (engine_.callbacks_.empty() || callbacks_ == Callbacks::kLeaveToOthers) {
+    if (!engine_.callbacks_.empty()) engine_.WakeIfAsleep();
+    engine_.mutex_.unlock();
+    return;
+  }
+  std::vector<Task> callbacks = std::exchange(engine_.callbacks_, {});
+  engine_.mutex_.unlock();
+  ++callback_depth;
+  for (const Task& callback : callbacks) callback();
+  callbacks.clear();  // What they captured may be a worker or a future.
+  --callback_depth;
+}
+
+void ProgressEngine::Timer::Set(Instant when) {
+  Cancel();
+  if (when >= kNever) return;
+  entry_ = engine_.timers_.emplace_hint(engine_.timers_.end(), when, this);
+  if (when < engine_.asleep_until_) engine_.WakeIfAsleep();
+}
+
+void ProgressEngine::Timer::Cancel() {
+  if (entry_) engine_.timers_.erase(*entry_);
+  entry_.reset();
+}
+
+ProgressEngine::ProgressEngine() : wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  // As std::thread does, so that one CatchExhaustion covers both.
+  if (!wake_fd_.valid()) throw std::system_error(errno, std::generic_category());
+  background_ = std::thread([this] { RunBackground(); });
+}
+
+ProgressEngine::~ProgressEngine() { Stop(); }
+
+void ProgressEngine::Stop() {
+  if (stopping_.exchange(true)) return;
+  Wake();
+  background_.join();
+  const Lock lock(*this);
+  next_round_.clear();
+}
+
+bool ProgressEngine::InCallback() { return callback_depth > 0; }
+
+void ProgressEngine::Add(Source* source) {
+  sources_.push_back(source);
+  WakeIfAsleep();
+}
+
+void ProgressEngine::Remove(Source* source) {
+  std::erase(sources_, source);
+  WakeIfAsleep();
+}
+
+void ProgressEngine::Open(Latch& latch) {
+  latch.open_ = true;
+  if (!latch.has_sleeper_) return;
+  const std::lock_guard lock(sleepers_mutex_);
+  latch_opened_.notify_all();
+}
+
+void ProgressEngine::NextRound(QueuedTask task) {
+  next_round_.push_back(std::move(task));
+  WakeIfAsleep();
+}
+
+void ProgressEngine::Watch(std::function<bool()> check) {
+  watched_.push_back(std::move(check));
+  WakeIfAsleep();
+}
+
+void ProgressEngine::KeepAwake() {
+  bulk_.store(true, std::memory_order_relaxed);
+  WakeIfAsleep();
+}
+
+void ProgressEngine::Drain() {
+  constexpr int kMostRounds = 64;
+  for (int round = 0; round < kMostRounds && PollOnce(Now()); ++round) RunDeferred();
+}
+
+bool ProgressEngine::PollOnce(Instant now) {
+  polled_at_ = now;
+  bool progressed = !next_round_.empty();
+  RunQueued(next_round_);
+  for (Source* source : sources_) progressed |= source->Poll();
+  for (auto check = watched_.begin(); check != watched_.end();) {
+    const bool over = (*check)();
+    check = over ? watched_.erase(check) : std::next(check);
+    progressed |= over;
+  }
+  while (!timers_.empty() && timers_.begin()->first <= now) {
+    Timer* timer = timers_.begin()->second;
+    timer->Cancel();
+    timer->task_();
+  }
+  return progressed;
+}
+
+void ProgressEngine::RunDeferred() {
+  while (!deferred_.empty() || !retired_.empty()) {
+    RunQueued(deferred_);
+    while (deferred_.empty() && !retired_.empty()) {
+      const std::shared_ptr<void> last = std::move(retired_.back());
+      retired_.pop_back();
+    }
+  }
+}
+
+template <typename Predicate>
+bool ProgressEngine::Spin(Predicate finished, Instant& now) {
+  now = Now();
+  Instant last_progress = now;
+  while (true) {
+    bool progressed = false;
+    {
+      const Lock lock(*this);
+      progressed = PollOnce(now);
+    }
+    now = Now();
+    if (finished(now)) return true;
+    if (progressed) last_progress = now;
+    const Nanos idle = now - last_progress;
+    if (idle > (bulk_.load(std::memory_order_relaxed) ? kBulkSpin : kSpin)) {
+      bulk_.store(false, std::memory_order_relaxed);
+      return false;
+    }
+    if (idle > kYieldAfter) std::this_thread::yield();
+    // A mutex is not fair: without this, a poller would retake it before anyone else woke.
+    while (contenders_.load(std::memory_order_relaxed) > 0 && Now() < now + kSpin) {
+      std::this_thread::yield();
+    }
+  }
+}
+
+bool ProgressEngine::Await(Latch& latch, Instant deadline) {
+  const auto finished = [&](Instant time) { return latch.is_open() || time >= deadline; };
+  if (latch.is_open()) return true;
+
+  Instant now;
+  if (InCallback()) {  // The thread that would poll for us may be this one.
+    while (!Spin(finished, now)) std::this_thread::sleep_for(kLongestNap);
+    return latch.is_open();
+  }
+
+  if (!user_polling_.exchange(true)) {
+    WakeIfAsleep();  // So that it stands by, and takes over what this call leaves behind.
+    const bool done = Spin(finished, now);
+    const bool hand_over = !done || sleepers_ > 0;
+    user_left_at_.store(hand_over ? Instant() : now, std::memory_order_relaxed);
+    user_only_looked_.store(!latch.is_open(), std::memory_order_relaxed);
+    user_polling_ = false;
+    if (hand_over || wake_on_leaving_) Wake();
+    if (done) return latch.is_open();
+  }
+
+  std::unique_lock lock(sleepers_mutex_);
+  latch.has_sleeper_ = true;
+  ++sleepers_;
+  latch_opened_.wait_until(lock, deadline, [&] { return latch.open_.load(); });
+  --sleepers_;
+  return latch.is_open();
+}
+
+bool ProgressEngine::UserIsPolling() {
+  const Nanos gone = user_only_looked_.load(std::memory_order_relaxed) ? kLookerGone : kUserGone;
+  return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
+}
+
+bool ProgressEngine::MayStandBy(Instant now) {
+  // A user who left only just now may be waiting for this very core, and would lose a time slice.
+  if (now - user_left_at_.load(std::memory_order_relaxed) < kTimeSlice) std::this_thread::yield();
+  return user_polling_ || stopping_;
+}
+
+void ProgressEngine::StandBy() {
+  const Instant left_before = user_left_at_;
+  const bool between_waits = !user_polling_;
+  SleepOn({{wake_fd_.get(), POLLIN, 0}}, between_waits ? left_before + kStandby - Now() : kStandby);
+  if (user_left_at_.load() != left_before) return;
+  // One long wait: beside it a wake-up costs nothing, and looking again and again does.
+  wake_on_leaving_ = true;
+  if (user_polling_ && !stopping_) SleepOn({{wake_fd_.get(), POLLIN, 0}}, kLongestSleep);
+  wake_on_leaving_ = false;
+}
+
+void ProgressEngine::RunBackground() {
+  pthread_setname_np(pthread_self(), "ferry-progress");
+  Nanos backoff = kShortestNap;
+  while (!stopping_) {
+    if (UserIsPolling()) {
+      StandBy();
+      continue;
+    }
+    bool progressed = false;
+    {
+      const Lock lock(*this);
+      progressed = PollOnce(Now());
+    }
+    if (progressed) {
+      backoff = kShortestNap;
+      Instant now;
+      if (Spin(std::bind_front(&ProgressEngine::MayStandBy, this), now)) continue;
+    }
+    SleepUntilWork(backoff);
+  }
+}
+
+void ProgressEngine::SleepUntilWork(Nanos& backoff) {
+  std::vector<pollfd> fds = {{wake_fd_.get(), POLLIN, 0}};
+  Nanos span = kLongestSleep;
+  {
+    const Lock lock(*this);
+    if (!next_round_.empty() || !callbacks_.empty()) return;
+    for (Source* source : sources_) {
+      if (const std::optional<int> fd = source->Arm()) {
+        fds.push_back({*fd, POLLIN, 0});
+      } else if (source->Poll()) {  // Work arrived just now.
+        backoff = kShortestNap;
+        return;
+      } else {
+        span = backoff;
+      }
+    }
+    if (!deferred_.empty() || !callbacks_.empty()) return;
+    backoff = span == kLongestSleep ? kShortestNap : std::min(2 * backoff, kLongestNap);
+    if (watching()) span = std::min(span, kWatchingNap);
+    const Instant now = Now();
+    if (!timers_.empty()) span = std::min(span, timers_.begin()->first - now);
+    asleep_until_ = now + span;
+    asleep_ = true;
+  }
+  if (!user_polling_) SleepOn(std::move(fds), span);
+  asleep_ = false;
+}
+
+void ProgressEngine::Wake() { eventfd_write(wake_fd_.get(), 1); }
+
+void ProgressEngine::WakeIfAsleep() {
+  if (asleep_ && asleep_.exchange(false)) Wake();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,162 @@
+#include "dataplane/link/handshake.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+// A probe and a confirmation, each way.
+constexpr int kPacketsPerProbe = 2;
+// Too large to travel inline, so it tries the buffers that tensors will use.
+constexpr std::array<std::byte, 2048> kProbe{};
+
+}  // namespace
+
+Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
+                     std::shared_ptr<Lifeline> lifeline, Nanos peer_timeout)
+    : transports_(transports),
+      link_(std::move(link)),
+      lifeline_(std::move(lifeline)),
+      peer_timeout_(peer_timeout),
+      timer_(link_->engine(),
+             [this] { OnLaneFailed(absl::DeadlineExceededError("no probe came through")); }) {}
+
+void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
+  if (absl::Status status = CheckCompatible(ours, theirs); !status.ok()) return link_->Fail(status);
+  ours_ = ours;
+  theirs_ = theirs;
+  candidates_ = RankTransports(ours, theirs);
+  ProbeNext();
+}
+
+v1::Transport Handshake::current() const {
+  return static_cast<v1::Transport>(candidates_[index_].transport);
+}
+
+void Handshake::ProbeNext() {
+  const auto viable = [](const Candidate& candidate) { return candidate.ruled_out.empty(); };
+  while (index_ < candidates_.size() && !viable(candidates_[index_])) ++index_;
+  if (index_ == candidates_.size()) {
+    // A failed probe may pass next time; settings that disagree will not.
+    const auto code =
+        probe_failed_ ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition;
+    return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
+                             link_->peer().name, " (", DescribeRuledOut(), ")"));
+  }
+  absl::StatusOr<OpenedLane> opened = transports_.at(candidates_[index_].transport).Open();
+  if (!opened.ok()) return GiveUp(Std(opened.status().message()));
+  probe_ = {*std::move(opened)};
+  probe_.lane->set_listener(shared_from_this());
+
+  const bool last = std::count_if(candidates_.begin(), candidates_.end(), viable) == 1;
+  link_->NoteHeardFromPeer();
+  timer_.Set(Now() + (last ? peer_timeout_ * 9 / 10 : peer_timeout_ / 2));
+
+  const LaneAddress address = probe_.lane->address();
+  v1::LinkSignal signal;
+  v1::LaneOffer& offer = *signal.mutable_offer();
+  offer.set_transport(current());
+  offer.set_ucx_address(address.ucx_address);
+  offer.set_address_checksum(Checksum(address.ucx_address));
+  offer.set_token(address.token);
+  lifeline_->Write(std::move(signal));
+}
+
+void Handshake::OnSignal(const v1::LinkSignal& signal) {
+  if (index_ >= candidates_.size()) return;
+  if (signal.has_offer() && signal.offer().transport() == current()) OnOffer(signal.offer());
+  if (!signal.has_failure() || signal.failure().transport() != current()) return;
+  if (probe_.lane == nullptr) return link_->FailAsLost(signal.failure().reason());
+  RuleOut(signal.failure().reason());
+}
+
+void Handshake::OnOffer(const v1::LaneOffer& offer) {
+  if (probe_.lane == nullptr || probe_.connected) return;
+  // UCX trusts an address blindly, and reads past the end of a damaged one.
+  if (offer.ucx_address().empty() || Checksum(offer.ucx_address()) != offer.address_checksum()) {
+    return GiveUp("the peer's UCX address is damaged");
+  }
+  const absl::Status status = probe_.lane->Connect({offer.ucx_address(), offer.token()});
+  if (!status.ok()) return GiveUp(Std(status.message()));
+  probe_.connected = true;
+  Advance();
+}
+
+void Handshake::Advance() {
+  const int due = probe_.received > 0 ? kPacketsPerProbe : 1;
+  while (probe_.connected && probe_.sent < due && !probe_.lane->busy()) {
+    ++probe_.sent;
+    probe_.lane->SendPacket(kProbe);
+  }
+  link_->engine().KeepAwake();
+  if (probe_.sent == kPacketsPerProbe && probe_.received == kPacketsPerProbe) Succeed();
+}
+
+void Handshake::OnPacket(Bytes /*packet*/) {
+  ++probe_.received;
+  // The peer's next packet may be data, and may come before deferred work runs.
+  if (probe_.sent == kPacketsPerProbe && probe_.received == kPacketsPerProbe) return Succeed();
+  OnSendDone();
+}
+
+void Handshake::OnSendDone() {
+  link_->engine().Defer([self = shared_from_this()] { self->Advance(); });
+}
+
+void Handshake::OnLaneFailed(const absl::Status& status) {
+  link_->engine().Defer([self = shared_from_this(), index = index_, status] {
+    if (self->index_ != index) return;
+    if (self->probe_.lane != nullptr) return self->GiveUp(Std(status.message()));
+    if (self->link_->is_up()) self->link_->OnLaneFailed(status);
+  });
+}
+
+void Handshake::GiveUp(std::string_view reason) {
+  v1::LinkSignal signal;
+  signal.mutable_failure()->set_transport(current());
+  signal.mutable_failure()->set_reason(absl::StrCat("on ", ours_.name(), ", ", Printable(reason)));
+  lifeline_->Write(signal);
+  RuleOut(signal.failure().reason());
+}
+
+void Handshake::RuleOut(std::string reason) {
+  probe_failed_ = true;
+  Abandon();
+  candidates_[index_].ruled_out = reason.empty() ? "it failed" : std::move(reason);
+  ProbeNext();
+}
+
+void Handshake::Abandon() {
+  timer_.Cancel();
+  if (const auto lane = std::exchange(probe_, {}).lane) lane->Close();
+}
+
+void Handshake::Succeed() {
+  if (link_->failed()) return;
+  timer_.Cancel();
+  const Transport transport = candidates_[index_].transport;
+  Path path{transport, probe_.interface, DescribeRuledOut()};
+  if (!probe_.remark.empty()) absl::StrAppend(&path.fallback_reason, "; ", probe_.remark);
+  if (probe_failed_) {
+    Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
+        Absl(NameOf(transport)), " (", path.fallback_reason, ")");
+  }
+  link_->Up(std::exchange(probe_, {}).lane, WithGpuPath(std::move(path), ours_, theirs_),
+            theirs_.receive_budget());
+}
+
+std::string Handshake::DescribeRuledOut() const {
+  std::string text;
+  for (size_t i = 0; i < index_; ++i) {
+    absl::StrAppend(&text, i == 0 ? "" : "; ", Absl(NameOf(candidates_[i].transport)), ": ",
+                    candidates_[i].ruled_out);
+  }
+  return text;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dataplane/link/handshake.h"
+#include "dataplane/link/link.h"
+#include "dataplane/transport/transports.h"
+#include "proto/link.pb.h"
+
+namespace tensorferry {
+
+// Keeps one link to each peer, whichever end asked for it first. It must outlive its lifelines.
+class LinkManager : private LinkObserver {
+ public:
+  // Must not block.
+  using Dialer = std::function<std::shared_ptr<Lifeline>(const std::string& address)>;
+
+  // The secret that the master gives a worker for dialling this one.
+  using SecretOf = std::function<std::string(uint64_t dialler)>;
+
+  LinkManager(ProgressEngine& engine, Transports transports, const LinkSettings& settings);
+
+  // Under the engine's lock.
+
+  // Comes before any link.
+  void Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer);
+  const LinkSettings& settings() const { return settings_; }
+  void set_peer_timeout(Nanos timeout) { settings_.peer_timeout = timeout; }
+  // The link to `peer`, which may still be connecting.
+  std::shared_ptr<Link> Connect(const PeerAddress& peer);
+  std::vector<v1::LinkReport> Report() const;
+  uint64_t CountHeldBytes() const;
+
+  // Without the lock.
+
+  const Transports& transports() const { return transports_; }
+  // Takes a lifeline that a peer dialled.
+  void Accept(std::shared_ptr<Lifeline> lifeline);
+  // Lets peers read what is on its way to them, for a short while, and closes every link.
+  void Shutdown();
+
+ private:
+  // One lifeline.
+  struct Call {
+    std::shared_ptr<Lifeline> lifeline;
+    bool dialled = false;
+    uint64_t peer = 0;  // Unknown until an answered call's hello.
+    std::shared_ptr<Handshake> handshake = nullptr;
+  };
+
+  struct Entry {
+    std::shared_ptr<Link> link;
+    std::shared_ptr<Call> call;
+    std::optional<PeerAddress> wanted;  // Set if this worker asked for the link.
+    std::optional<ProgressEngine::Timer> redial;
+  };
+
+  void Listen(const std::shared_ptr<Call>& call);
+  void Dial(Entry& entry);
+  void OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSignal& signal);
+  absl::Status Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello);
+  void OnCallEnded(const std::shared_ptr<Call>& call, const absl::Status& status);
+  static void HangUp(Entry& entry, const absl::Status& reason);
+  Entry* EntryOf(const std::shared_ptr<Call>& call);
+  Entry& FindOrAdd(const PeerAddress& peer);
+  void FailLinks(bool only_unconnected);
+  bool Await(Nanos timeout, const std::function<bool()>& condition);
+
+  void OnLinkUp(Link& link) override;
+  void OnLinkFailed(Link& link, const absl::Status& status) override;
+  void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) override;
+  bool IsWaitingFor(const Link& link) const override;
+
+  ProgressEngine& engine_;
+  const Transports transports_;
+  LinkSettings settings_;
+  PeerAddress self_;
+  v1::LinkHello hello_;
+  SecretOf secret_of_;
+  Dialer dial_;
+  LinkObserver* observer_ = nullptr;
+  bool accepting_ = false;
+  std::map<uint64_t, Entry> entries_;  // By the peer's incarnation.
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,384 @@
+#include "dataplane/link/receive_channel.h"
+
+#include "base/available_memory.h"
+#include "base/resources.h"
+#include "dataplane/engine/gpu_wait.h"
+#include "dataplane/link/link.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr Nanos kIpcPatience = std::chrono::milliseconds(50);
+// A spooled message is copied to its destination in one go, under the engine's lock.
+constexpr uint64_t kLargestSpool = uint64_t{4} << 30;
+constexpr uint64_t kLargestUncheckedSpool = 16 << 20;
+
+}  // namespace
+
+Arrival::Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox)
+    : Arrival(engine, nullptr, std::move(envelope), 0, 0) {
+  eager_ = true;
+  kept_ = std::move(bytes);
+  bytes_ = kept_.bytes();
+  inbox_ = &inbox;
+}
+
+Arrival::~Arrival() {
+  if (spool_ != nullptr && landing_ != nullptr) {
+    landing_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
+  }
+  if (channel_ != nullptr) channel_->Forget(*this);
+}
+
+bool Arrival::channel_closed() const { return channel_ == nullptr || channel_->closed(); }
+
+void Arrival::KeepBytes() {
+  if (!kept_.empty()) return;
+  kept_.Append(bytes_);
+  bytes_ = kept_.bytes();
+}
+
+void Arrival::Pull(const Payload& destination) {
+  if (spool_ != nullptr) {
+    after_spool_ = &destination;
+    return;
+  }
+  destination_ = &destination;
+  ++attempt_;
+  if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
+  KeepBytes();
+  stream_wait_ = AfterWork(engine_, destination.earlier_work,
+                           std::bind_front(&Arrival::OnDestinationFree, this));
+}
+
+void Arrival::OnDestinationFree(const absl::Status& status) {
+  stream_wait_.reset();
+  if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
+  if (!eager_) return RequestBytes(/*takes_offers=*/true);
+  absl::Status written = destination_->CheckWritable(bytes_);
+  if (written.ok()) written = landing().Write(0, bytes_);
+  if (written.ok()) return inbox_->OnLanded(*this);
+  inbox_->OnLandingFailed(*this, written);
+}
+
+void Arrival::RequestBytes(bool takes_offers) {
+  if (channel_->closed()) return;
+  Link& link = *channel_->link_;
+  const bool to_gpu = destination_->any_gpu() != nullptr;
+  if (absl::Status status = to_gpu ? link.CheckMayStage() : absl::OkStatus(); !status.ok()) {
+    return inbox_->OnLandingFailed(*this, status);
+  }
+  if (link.fetcher() == nullptr) {
+    takes_offers &= to_gpu && link.path().gpu == GpuPath::kCudaIpc;
+  } else if (destination_->HasHostRunsShorterThan(kShortestDirectRun)) {
+    link.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
+    takes_offers = false;
+  }
+  link.engine().KeepAwake();
+  FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
+  pull.Put(sequence_)
+      .Put(attempt_)
+      .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged})
+      .Put<uint32_t>(destination_->ties().size());
+  for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
+}
+
+Landing& Arrival::landing() {
+  if (landing_ == nullptr) {
+    landing_ = std::make_shared<Landing>(
+        engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
+  }
+  return *landing_;
+}
+
+void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) {
+  after_spool_ = nullptr;
+  if (spool_ != nullptr) return done(absl::OkStatus());
+  destination_ = nullptr;
+  stream_wait_.reset();
+  if (landing_ == nullptr) return done(absl::OkStatus());
+  landing_->Release(
+      [landing = landing_.get(), done = std::move(done)] { done(landing->status()); });
+}
+
+void Arrival::Unpull() {
+  after_spool_ = nullptr;
+  if (spool_ != nullptr) return;
+  destination_ = nullptr;
+  stream_wait_.reset();
+  if (eager_ || channel_->closed()) return;
+  channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
+}
+
+void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
+  if (spool_ != nullptr) return ReleaseDestination(std::move(done));
+  Unpull();
+  taken_ = 0;
+  awaits_confirmation_ = false;
+  ReleaseDestination(std::move(done));
+  landing_.reset();  // Its writes keep it alive.
+  if (!eager_ && !channel_closed()) StartSpooling();
+}
+
+void Arrival::StartSpooling() {
+  const uint64_t size = envelope.payload_size;
+  if (size > kLargestUncheckedSpool && size > std::min(kLargestSpool, AvailableMemory() / 2))
+    return;
+  if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
+  const TensorView view(kept_.bytes().data(), DType::kUInt8, {static_cast<int64_t>(size)});
+  auto spool = std::make_unique<Payload>();
+  spool->Append(StridedBytes::From(view, Access::kWrite).value_or(StridedBytes()));
+  Pull(*spool);
+  spool_ = std::move(spool);
+}
+
+// From here on it is like a message that came whole.
+void Arrival::OnSpooled() {
+  if (landing_ != nullptr) std::exchange(landing_, nullptr)->Release([] {});
+  spool_.reset();
+  destination_ = nullptr;
+  taken_ = 0;
+  eager_ = true;
+  bytes_ = kept_.bytes();
+  if (after_spool_ != nullptr) Pull(*std::exchange(after_spool_, nullptr));
+}
+
+void Arrival::Reject(const absl::Status& status) {
+  if (channel_closed()) return;
+  channel_->link_->Write(FrameType::kReject, channel_->id_).Put(sequence_).PutStatus(status);
+}
+
+ReceiveChannel::ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& route)
+    : link_(&link),
+      engine_(link.engine()),
+      id_(id),
+      route_(route),
+      peer_incarnation_(link.peer().incarnation),
+      transport_(link.path().transport) {}
+
+void ReceiveChannel::Attach(Inbox& inbox) {
+  inbox_ = &inbox;
+  for (auto& [sequence, arrival] : std::exchange(early_, {})) {
+    arrival->inbox_ = inbox_;
+    inbox.OnArrival(std::move(arrival));
+  }
+  if (next_sequence_ > 0) OweAck(/*for_message=*/false);
+  if (sender_blocked_) inbox.OnSenderBlocked();
+}
+
+bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
+  if (type == FrameType::kMessage) {
+    if (!OnMessage(frame)) return false;
+    CheckIfSenderBlocked();
+  } else if (type == FrameType::kWithdraw) {
+    const auto found = announced_.find(frame.Get<uint64_t>());
+    const absl::Status status = frame.GetStatus();
+    if (frame.ok() && found != announced_.end()) Withdraw(*found->second, status);
+  } else if (type == FrameType::kConfirm) {
+    const auto sequence = frame.Get<uint64_t>();
+    if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+        arrival != nullptr && frame.ok()) {
+      if (arrival->landing_ == nullptr || arrival->landing_->fetching()) return false;
+      arrival->awaits_confirmation_ = false;
+      LandIfWhole(*arrival);
+    }
+  } else if (type == FrameType::kDiffers) {
+    const auto sequence = frame.Get<uint64_t>();
+    Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+    const auto place = frame.Get<uint32_t>();
+    if (arrival != nullptr && frame.ok()) {
+      const auto& ties = arrival->destination_->ties();
+      if (place >= ties.size()) return false;
+      inbox_->OnLandingFailed(*arrival, absl::Status(ties[place].second));
+    }
+  } else if (type == FrameType::kBlocked) {
+    sender_waits_ = frame.GetFlag();
+    sender_blocked_ = false;
+    wanted_.clear();
+    CheckIfSenderBlocked();
+  } else {
+    const absl::Status status = frame.GetStatus();
+    Inbox* inbox = inbox_;
+    Shut(status);
+    if (inbox != nullptr) inbox->OnSenderClosed(status);
+  }
+  return frame.ok();
+}
+
+// Naming every key that a receive waits for is costly, and needless while receives free the credit.
+// With half of it free, an acknowledgement is sure to return some.
+void ReceiveChannel::CheckIfSenderBlocked() {
+  if (!sender_waits_ || sender_blocked_ || closed()) return;
+  sender_blocked_ = held_bytes() >= link_->own_budget() / 2;
+  if (sender_blocked_ && inbox_ != nullptr) inbox_->OnSenderBlocked();
+}
+
+bool ReceiveChannel::OnMessage(FrameReader& frame) {
+  const auto form = frame.Get<Form>();
+  std::optional<Envelope> envelope = Envelope::Read(frame);
+  if (!envelope || form > Form::kGranted) return false;
+  if ((envelope->kind == Envelope::Kind::kCall) != (route_.for_calls != 0)) return false;
+  const bool is_end = envelope->kind == Envelope::Kind::kEndOfStream;
+  const Bytes bytes = frame.Take(form == Form::kEager ? envelope->payload_size : 0);
+  if (!frame.ok() || (is_end && form != Form::kEager)) return false;
+
+  if (form == Form::kGranted) {
+    wanted_.erase(envelope->key);
+  } else if (!is_end && credit_taken_ - credit_reported_ >= link_->own_budget()) {
+    return false;
+  }
+  const uint64_t cost = CreditCost(*envelope, frame.frame_size());
+  credit_taken_ += cost;
+  const uint64_t sequence = next_sequence_++;
+  auto arrival =
+      std::make_unique<Arrival>(engine_, shared_from_this(), *std::move(envelope), sequence, cost);
+  arrival->eager_ = form == Form::kEager;
+  arrival->bytes_ = bytes;
+  arrival->inbox_ = inbox_;
+  if (form != Form::kEager) announced_.emplace_hint(announced_.end(), sequence, arrival.get());
+
+  if (inbox_ == nullptr) {
+    arrival->KeepBytes();
+    early_.emplace(sequence, std::move(arrival));
+    return true;
+  }
+  inbox_->OnArrival(std::move(arrival));
+  if (form == Form::kEager) {
+    OweAck(/*for_message=*/true);
+  } else {
+    link_->AddToNextPacket(id_, ack_owed_);
+  }
+  return true;
+}
+
+bool ReceiveChannel::IsBusyBefore(uint64_t sequence) const {
+  if (announced_.size() <= kCoalesceFrom) return false;
+  const auto& [oldest, arrival] = *announced_.begin();
+  return oldest + kCoalesceFrom <= sequence && arrival->destination_ != nullptr;
+}
+
+Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
+  const auto found = announced_.find(sequence);
+  if (found == announced_.end()) return nullptr;
+  Arrival* arrival = found->second;
+  const bool pulled = arrival->destination_ != nullptr && !arrival->waits_for_stream();
+  return pulled && arrival->attempt_ == attempt ? arrival : nullptr;
+}
+
+bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
+                             const std::shared_ptr<void>& fetched) {
+  Arrival* arrival = PulledIn(header.sequence, header.attempt);
+  if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
+  const uint64_t size = header.offered > 0 ? header.offered : data.size();
+  if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
+    return false;
+
+  absl::StatusOr<bool> taken = true;
+  if (absl::Status memory = arrival->destination_->CheckMemory(header.offset, size); !memory.ok()) {
+    taken = std::move(memory);
+  } else if (header.offered > 0) {
+    if (data.size() <= sizeof(uint64_t)) return false;
+    const Bytes key = data.subspan(sizeof(uint64_t));
+    const RemoteBytes from{FrameReader(data).Get<uint64_t>(),
+                           {reinterpret_cast<const char*>(key.data()), key.size()}};
+    arrival->awaits_confirmation_ = true;
+    taken = arrival->landing().Fetch(header.offset, from, size, fetched);
+  } else if (arrival->destination_->any_gpu() == nullptr) {
+    arrival->destination_->Unpack(header.offset, data);
+  } else if (absl::Status status = arrival->landing().Write(header.offset, data); !status.ok()) {
+    taken = status;
+  }
+
+  if (!taken.ok()) {
+    inbox_->OnLandingFailed(*arrival, taken.status());
+  } else if (!*taken) {
+    PullAgain(*arrival);
+  } else {
+    arrival->taken_ += size;
+    LandIfWhole(*arrival);
+  }
+  return true;
+}
+
+void ReceiveChannel::PullAgain(Arrival& arrival) {
+  ++arrival.attempt_;
+  arrival.taken_ = 0;
+  arrival.awaits_confirmation_ = false;
+  // CUDA IPC that is still the link's path has only refused for now.
+  bool takes_offers = link_->path().gpu == GpuPath::kCudaIpc;
+  arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
+  if (takes_offers && link_->allows_staging() && Now() - arrival.first_refusal_ > kIpcPatience) {
+    link_->NoteCopying(absl::UnavailableError(
+        "GPU memory that the peer freed and allocated again is staged while this GPU is busy"));
+    takes_offers = false;
+  }
+  // Not before the reads that nobody will confirm have ended.
+  const std::shared_ptr<Landing> landing = arrival.landing_;
+  landing->Restart([&arrival, takes_offers] { arrival.RequestBytes(takes_offers); });
+}
+
+void ReceiveChannel::LandIfWhole(Arrival& arrival) {
+  if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
+  if (arrival.landing_ != nullptr && !arrival.landing_->status().ok()) {
+    return inbox_->OnLandingFailed(arrival, absl::Status(arrival.landing_->status()));
+  }
+  const Payload& destination = *arrival.destination_;
+  if (absl::Status memory = destination.CheckMemory(0, destination.size()); !memory.ok()) {
+    return inbox_->OnLandingFailed(arrival, memory);
+  }
+  link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
+  if (arrival.spool_ == nullptr) return inbox_->OnLanded(arrival);
+  announced_.erase(arrival.sequence_);
+  arrival.OnSpooled();
+}
+
+void ReceiveChannel::SetWanted(const Key& key, bool wanted) {
+  if (wanted ? !wanted_.insert(key).second : wanted_.erase(key) == 0) return;
+  FrameWriter frame = link_->Write(FrameType::kWant, id_);
+  key.Write(frame.Put<uint8_t>(wanted ? 1 : 0));
+}
+
+void ReceiveChannel::Withdraw(Arrival& arrival, const absl::Status& status) {
+  announced_.erase(arrival.sequence_);
+  if (inbox_ != nullptr) return inbox_->OnWithdrawn(arrival, status);
+  early_.erase(uint64_t{arrival.sequence_});
+}
+
+void ReceiveChannel::Forget(const Arrival& arrival) {
+  if (!arrival.eager_) announced_.erase(arrival.sequence_);
+  credit_freed_ += arrival.cost_;
+  // Less than this rides on the next acknowledgement, and cannot starve a posted receive.
+  if (!closed() && credit_freed_ - credit_reported_ >= link_->own_budget() / 4) {
+    OweAck(/*for_message=*/false);
+  }
+}
+
+void ReceiveChannel::OweAck(bool for_message) {
+  link_->AddToNextPacket(id_, ack_owed_);
+  for_message ? link_->FlushAck() : link_->Flush();
+}
+
+void ReceiveChannel::WriteAck() {
+  if (!std::exchange(ack_owed_, false)) return;
+  credit_reported_ = credit_freed_;
+  const uint64_t held = inbox_ != nullptr ? next_sequence_ : 0;
+  link_->Append(FrameType::kAck, id_).Put(held).Put(credit_reported_);
+}
+
+void ReceiveChannel::Refuse(const absl::Status& status, const absl::Status& for_peer) {
+  if (closed()) return;
+  WriteAck();
+  link_->Write(FrameType::kRefuse, id_).PutStatus(for_peer);
+  Shut(status);
+}
+
+void ReceiveChannel::Shut(const absl::Status& status) {
+  sender_blocked_ = false;
+  std::exchange(link_, nullptr)->RemoveReceiveChannel(id_);
+  // Newest first, so that no receive is handed a message that is about to go.
+  while (!announced_.empty()) Withdraw(*announced_.rbegin()->second, status);
+  early_.clear();
+  inbox_ = nullptr;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,178 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+
+#include "base/recycling.h"
+#include "dataplane/transfer/destination_writer.h"
+#include "dataplane/transport/connection.h"
+#include "dataplane/wire/envelope.h"
+#include "dataplane/wire/payload.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+class Inbox;
+class Link;
+class ReceiveChannel;
+
+// A message that reached this worker: with its bytes if it is eager, or else only announced.
+// Dropping it returns its credit.
+class Arrival final : public Recycled<Arrival> {
+ public:
+  Arrival(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
+          uint64_t sequence, uint64_t cost)
+      : envelope(std::move(envelope)),
+        engine_(engine),
+        channel_(std::move(channel)),
+        sequence_(sequence),
+        cost_(cost) {}
+  // A message that was received and is put back. It is eager, has no channel and takes no credit.
+  Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox);
+  ~Arrival();
+  Arrival(const Arrival&) = delete;
+  Arrival& operator=(const Arrival&) = delete;
+
+  bool eager() const { return eager_; }
+  bool channel_closed() const;
+  // An eager message's bytes. They outlive Inbox::OnArrival only after KeepBytes.
+  Bytes bytes() const { return bytes_; }
+  void KeepBytes();
+
+  // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
+  void Pull(const Payload& destination);
+  // Whether the pull has written anything.
+  bool started() const { return spool_ == nullptr && (taken_ > 0 || landing_ != nullptr); }
+  bool waits_for_stream() const { return stream_wait_ != nullptr; }
+  // Undoes a pull that has not started.
+  void Unpull();
+  // Undoes any pull. It calls `done` as ReleaseDestination does, and can be pulled again at once.
+  // The bytes then come into a buffer of its own if there is room, since pulls that are each undone
+  // part-way would otherwise never get to the end.
+  void Rewind(std::function<void(const absl::Status&)> done);
+  // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
+  // the arrival afterwards.
+  void ReleaseDestination(std::function<void(const absl::Status&)> done);
+  // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
+  void Reject(const absl::Status& status);
+
+  Envelope envelope;
+  // For the inbox's own use.
+  uint64_t ticket = 0;
+  absl::Status lost;
+
+ private:
+  friend class ReceiveChannel;
+
+  void OnDestinationFree(const absl::Status& status);
+  void RequestBytes(bool takes_offers);
+  Landing& landing();
+  void StartSpooling();
+  void OnSpooled();
+
+  ProgressEngine& engine_;
+  const std::shared_ptr<ReceiveChannel> channel_;
+  const uint64_t sequence_;
+  const uint64_t cost_;
+  bool eager_ = false;
+  Bytes bytes_;
+  ByteBuffer kept_;
+  const Payload* destination_ = nullptr;
+  std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
+  const Payload* after_spool_ = nullptr;
+  uint32_t attempt_ = 0;
+  uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
+  bool awaits_confirmation_ = false;
+  Instant first_refusal_ = kNever;  // Of an offer.
+  std::shared_ptr<Landing> landing_;
+  std::shared_ptr<void> stream_wait_;
+  Inbox* inbox_ = nullptr;  // An eager message may outlive its channel.
+};
+
+// Takes one channel's messages.
+class Inbox {
+ public:
+  virtual ~Inbox() = default;
+  virtual void OnArrival(std::unique_ptr<Arrival> arrival) = 0;
+  // After either of these the arrival can no longer be pulled.
+  virtual void OnLanded(Arrival& arrival) = 0;
+  virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) = 0;
+  // The destination cannot take the bytes. Undo the pull or reject the arrival.
+  virtual void OnLandingFailed(Arrival& arrival, const absl::Status& status) = 0;
+  // The sender is out of credit: tell it which keys receives wait for.
+  virtual void OnSenderBlocked() = 0;
+  virtual void OnSenderClosed(const absl::Status& status) = 0;
+};
+
+// The receiving half of a SendChannel. Until it is attached to an inbox it holds messages without
+// acknowledging them. Used under the engine's lock.
+class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
+ public:
+  ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& route);
+
+  bool closed() const { return link_ == nullptr; }
+  const ChannelRoute& route() const { return route_; }
+  uint64_t peer_incarnation() const { return peer_incarnation_; }
+  Transport transport() const { return transport_; }
+  uint64_t held_bytes() const { return credit_taken_ - credit_freed_; }
+
+  // The inbox must outlive the channel or refuse it first.
+  void Attach(Inbox& inbox);
+  // Withdraws what is announced with `status`, and fails the sender's messages with `for_peer`.
+  void Refuse(const absl::Status& status, const absl::Status& for_peer);
+
+  bool sender_blocked() const { return sender_blocked_; }
+  // While the sender is blocked, a wanted key's next message is announced without credit.
+  void SetWanted(const Key& key, bool wanted);
+
+  // For the link. The first two return false if the input is malformed.
+  bool OnFrame(FrameType type, FrameReader& frame);
+  // `fetched` is dropped once the memory that an offer names is no longer read.
+  bool OnChunk(const ChunkHeader& header, Bytes data, const std::shared_ptr<void>& fetched);
+  void OnLinkFailed(const absl::Status& status) { Shut(status); }
+  void WriteAck();
+  bool idle() const { return announced_.empty(); }
+
+ private:
+  friend class Arrival;
+
+  bool OnMessage(FrameReader& frame);
+  void CheckIfSenderBlocked();
+  // Whether so many earlier messages are landing that this one is in no hurry.
+  bool IsBusyBefore(uint64_t sequence) const;
+  Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
+  void PullAgain(Arrival& arrival);
+  void LandIfWhole(Arrival& arrival);
+  void Withdraw(Arrival& arrival, const absl::Status& status);
+  void Forget(const Arrival& arrival);
+  void OweAck(bool for_message);
+  void Shut(const absl::Status& status);
+
+  Link* link_;  // Null once closed.
+  ProgressEngine& engine_;
+  const uint32_t id_;
+  const ChannelRoute route_;
+  const uint64_t peer_incarnation_;
+  const Transport transport_;
+  Inbox* inbox_ = nullptr;
+
+  uint64_t next_sequence_ = 0;
+  std::map<uint64_t, std::unique_ptr<Arrival>> early_;
+  RecyclingMap<uint64_t, Arrival*> announced_;
+
+  bool ack_owed_ = false;
+  uint64_t credit_freed_ = 0;
+  uint64_t credit_reported_ = 0;
+  uint64_t credit_taken_ = 0;
+
+  bool sender_waits_ = false;    // For credit.
+  bool sender_blocked_ = false;  // And only a receive that is still to come would free it.
+  absl::flat_hash_set<Key> wanted_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,381 @@
+#include "dataplane/link/send_channel.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/status.h"
+#include "dataplane/engine/gpu_wait.h"
+#include "dataplane/link/link.h"
+
+namespace tensorferry {
+namespace {
+
+// The receiver is idle while messages gather, so a packet leaves with every so many.
+constexpr uint64_t kMostCoalesced = 64;
+constexpr size_t kGpuPiecesAhead = 4;
+
+}  // namespace
+
+const char* Outgoing::DescribeWait() const {
+  switch (state_) {
+    case State::kHeld:
+      return "the receiver has no room for it and has not posted its receive";
+    case State::kAnnounced:
+      return "its receive has not been posted";
+    case State::kStreaming:
+      return stream_wait_ != nullptr ? "the work before it on its stream has not finished"
+                                     : "its bytes were still moving";
+    default:
+      return "the receiver has not acknowledged it";
+  }
+}
+
+bool SendChannel::has_credit() const {
+  return link_->is_up() && credit_spent_ - credit_returned_ < link_->peer_budget();
+}
+
+void SendChannel::Send(Outgoing& message) {
+  if (held_.empty() && ends_.empty() && has_credit()) return Transmit(message, /*granted=*/false);
+  Hold(message);
+  if (wanted_.contains(message.envelope.key)) Grant(message.envelope.key);
+  Release();
+}
+
+void SendChannel::Hold(Outgoing& message) {
+  message.number_ = message.urgent ? next_urgent_place_++ : next_place_++;
+  if (message.envelope.kind == Envelope::Kind::kEndOfStream) {
+    ends_.emplace(message.number_, &message);
+    ends_by_name_.emplace(message.envelope.key.name, message.number_);
+    due_ends_.insert(message.number_);
+    return;
+  }
+  held_.emplace_hint(held_.end(), message.number_, &message);
+  held_by_key_.emplace(message.envelope.key.name, message.envelope.key.step, message.number_);
+}
+
+void SendChannel::Unhold(Outgoing& message) {
+  const std::string_view name = message.envelope.key.name;
+  if (ends_.erase(message.number_) > 0) {
+    ends_by_name_.erase({name, message.number_});
+    due_ends_.erase(message.number_);
+    return;
+  }
+  held_.erase(message.number_);
+  held_by_key_.erase({name, message.envelope.key.step, message.number_});
+  for (auto end = ends_by_name_.lower_bound({name, 0});
+       end != ends_by_name_.end() && end->first == name; ++end) {
+    due_ends_.insert(end->second);
+  }
+}
+
+Outgoing* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> step) const {
+  const auto first =
+      held_by_key_.lower_bound({name, step.value_or(std::numeric_limits<int64_t>::min()), 0});
+  if (first == held_by_key_.end()) return nullptr;
+  const auto& [first_name, first_step, place] = *first;
+  return first_name == name && step.value_or(first_step) == first_step ? held_.at(place) : nullptr;
+}
+
+void SendChannel::Release() {
+  if (!link_->is_up()) return;
+  while (!held_.empty() && has_credit()) {
+    Outgoing& message = *held_.begin()->second;
+    Unhold(message);
+    Transmit(message, /*granted=*/false);
+  }
+  while (!due_ends_.empty()) {
+    Outgoing& end = *ends_.at(due_ends_.extract(due_ends_.begin()).value());
+    if (FirstHeld(end.envelope.key.name, std::nullopt) != nullptr) continue;
+    Unhold(end);
+    Transmit(end, /*granted=*/false);
+  }
+  if (blocked_ == held_.empty()) {
+    blocked_ = !blocked_;
+    wanted_.clear();
+    link_->Write(FrameType::kBlocked, id_).Put<uint8_t>(blocked_ ? 1 : 0);
+  }
+}
+
+void SendChannel::Grant(const Key& key) {
+  Outgoing* message = FirstHeld(key.name, key.step);
+  if (message == nullptr) {
+    wanted_.insert(key);
+    return;
+  }
+  wanted_.erase(key);
+  Unhold(*message);
+  Transmit(*message, /*granted=*/true);
+}
+
+void SendChannel::Transmit(Outgoing& message, bool granted) {
+  const uint64_t size = message.payload.size();
+  // A message whose memory is gone is announced, and fails once it is pulled.
+  const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
+                     (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
+                     (!granted && message.payload.at_hand() && size < link_->eager_limit() &&
+                      message.payload.CheckMemory(0, size).ok());
+  const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
+  FrameWriter frame = link_->WriteMessage(id_, may_wait);
+  frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
+  message.envelope.Write(frame);
+  if (eager) message.payload.Pack(0, frame.Extend(size));
+  credit_spent_ += CreditCost(message.envelope, frame.size());
+
+  message.state_ = eager ? Outgoing::State::kUnacked : Outgoing::State::kAnnounced;
+  message.sent_in_full_ = eager;
+  message.number_ = next_sequence_++;
+  on_wire_.emplace_hint(on_wire_.end(), message.number_, &message);
+}
+
+void SendChannel::OnLinkUp() {
+  link_->Write(FrameType::kOpen, id_).Put(route_);
+  Release();
+}
+
+bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
+  if (type == FrameType::kAck) {
+    const auto held = frame.Get<uint64_t>();
+    const auto credit_returned = frame.Get<uint64_t>();
+    return frame.ok() && OnAck(held, credit_returned);
+  }
+  if (type == FrameType::kWant) {
+    const bool wanted = frame.GetFlag();
+    const Key key = Key::Read(frame);
+    if (!wanted) wanted_.erase(key);
+    if (wanted && blocked_ && frame.ok()) Grant(key);
+    Release();
+  } else if (type == FrameType::kRefuse) {
+    const absl::Status status = frame.GetStatus();
+    // The receiver answered everything that it took before it refused.
+    for (auto& [sequence, message] : on_wire_) message->sent_in_full_ = false;
+    Shut(status);
+  } else if (!OnAnswer(type, frame)) {
+    return false;
+  }
+  return frame.ok();
+}
+
+bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
+  if (held < acked_ || held > next_sequence_ || credit_returned < credit_returned_ ||
+      credit_returned > credit_spent_) {
+    return false;
+  }
+  for (auto next = on_wire_.lower_bound(acked_); next != on_wire_.end() && next->first < held;) {
+    Outgoing& message = *(next++)->second;
+    if (message.state_ == Outgoing::State::kUnacked) Finish(message, {absl::OkStatus(), true});
+  }
+  acked_ = held;
+  credit_returned_ = credit_returned;
+  Release();
+  return true;
+}
+
+bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
+  const auto found = on_wire_.find(frame.Get<uint64_t>());
+  if (!frame.ok() || found == on_wire_.end()) return true;  // Withdrawn meanwhile.
+  Outgoing& message = *found->second;
+  if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false}), true;
+  if (message.state_ == Outgoing::State::kUnacked) return true;
+  if (type == FrameType::kLanded) {
+    if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
+    return true;
+  }
+  if (message.state_ == Outgoing::State::kStreaming) std::erase(pulled_, &message);
+  message.state_ = Outgoing::State::kAnnounced;
+  message.sent_in_full_ = false;
+  EndAttempt(message);
+  return type != FrameType::kPull || OnPull(message, frame);
+}
+
+void SendChannel::EndAttempt(Outgoing& message) {
+  message.chunker_.reset();
+  message.stream_wait_.reset();
+  message.comparison_.reset();
+}
+
+bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
+  message.attempt_ = frame.Get<uint32_t>();
+  const PullTerms terms{frame.GetFlag(), frame.GetFlag(), frame.GetFlag()};
+  std::vector<TiedRanges> ties;
+  for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {
+    const TiedRanges& tied = ties.emplace_back(frame.Get<TiedRanges>());
+    const uint64_t size = message.payload.size();
+    if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
+  }
+  message.state_ = Outgoing::State::kStreaming;
+  message.chunker_ = std::make_unique<Chunker>(*link_, message.payload, terms);
+  if (!ties.empty()) {
+    CompareThenStream(message, ties);
+  } else if (message.payload.earlier_work.empty()) {
+    Stream(message, absl::OkStatus());
+  } else {
+    message.stream_wait_ =
+        AfterWork(link_->engine(), message.payload.earlier_work,
+                  std::bind_front(&SendChannel::Stream, this, std::ref(message)));
+  }
+  return true;
+}
+
+void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties) {
+  std::vector<uint32_t> places;
+  std::vector<ByteRange> ranges;
+  for (uint32_t place = 0; place < ties.size(); ++place) {
+    const TiedRanges& tied = ties[place];
+    if (message.payload.AreSameMemory(tied)) continue;
+    places.push_back(place);
+    ranges.insert(ranges.end(), {{tied.first, tied.length}, {tied.other, tied.length}});
+  }
+  const auto judge = [this, &message, places](const absl::StatusOr<std::vector<uint64_t>>& sums) {
+    for (size_t i = 0; sums.ok() && i < places.size(); ++i) {
+      if ((*sums)[2 * i] == (*sums)[2 * i + 1]) continue;
+      message.state_ = Outgoing::State::kAnnounced;
+      EndAttempt(message);
+      link_->Write(FrameType::kDiffers, id_)
+          .Put(message.number_)
+          .Put(message.attempt_)
+          .Put(places[i]);
+      return;
+    }
+    Stream(message, sums.status());
+  };
+  message.comparison_ = ChecksumJob::Start(link_->engine(), message.payload, std::move(ranges),
+                                           /*sampled=*/false, judge);
+}
+
+void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
+  if (!readiness.ok()) return FailAtSource(message, readiness);
+  message.stream_wait_.reset();
+  pulled_.push_back(&message);
+  link_->OfferChunks(id_);
+}
+
+std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
+                                            Outgoing*& source) {
+  PrepareGpuPieces();
+  const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const Outgoing* each) {
+    return !link_->paused() || !each->chunker_->terms().to_gpu;
+  });
+  if (next == pulled_.end()) return std::nullopt;
+  Outgoing& message = **next;
+  const absl::Status memory =
+      message.payload.CheckMemory(message.chunker_->offset(), lane.max_send_size());
+  if (!memory.ok()) {
+    FailAtSource(message, memory);
+    return NextChunk(lane, may_offer, scratch, source);
+  }
+  std::optional<Chunk> chunk = message.chunker_->Next(lane, may_offer, scratch);
+  if (!chunk) return std::nullopt;
+  chunk->header.channel = id_;
+  chunk->header.attempt = message.attempt_;
+  chunk->header.sequence = message.number_;
+  if (chunk->reads_payload || chunk->header.offered > 0) {
+    source = &message;
+    ++message.readers_;
+  }
+  if (message.chunker_->done()) {
+    pulled_.erase(next);
+    message.sent_in_full_ = !message.chunker_->made_offers();
+    ConfirmIfDue(message);
+  }
+  return chunk;
+}
+
+void SendChannel::PrepareGpuPieces() {
+  size_t room = kGpuPiecesAhead;
+  for (size_t i = 0; i < pulled_.size() && room > 0;) {
+    Outgoing& message = *pulled_[i++];
+    if (link_->paused() && message.chunker_->terms().to_gpu) continue;
+    if (message.payload.any_gpu() == nullptr) return;
+    const absl::StatusOr<size_t> pieces = message.chunker_->PrepareAhead(room, [&] {
+      ++message.packers_;
+      return std::bind_front(&SendChannel::OnPacked, shared_from_this(), std::ref(message));
+    });
+    if (pieces.ok()) {
+      room -= std::clamp<size_t>(*pieces, 1, room);
+    } else {
+      FailAtSource(message, pieces.status());
+      --i;
+    }
+  }
+}
+
+void SendChannel::OnPacked(Outgoing& message, const absl::Status& status) {
+  if (!status.ok() && !message.settled()) FailAtSource(message, status);
+  if (!closed()) link_->OfferChunks(id_);
+  --message.packers_;
+  ReturnIfUnread(message);
+}
+
+void SendChannel::FailAtSource(Outgoing& message, const absl::Status& status) {
+  Withdraw(message, status, WithContext("the sender failed", status));
+}
+
+// A read that bypasses this CPU may have seen memory that the caller had already taken back, so the
+// receiver trusts it only once told otherwise.
+void SendChannel::ConfirmIfDue(Outgoing& message) {
+  const Chunker* chunker = message.chunker_.get();
+  if (chunker == nullptr || !chunker->made_offers() || !chunker->done() || message.readers_ > 0) {
+    return;
+  }
+  message.sent_in_full_ = true;
+  link_->Write(FrameType::kConfirm, id_).Put(message.number_).Put(message.attempt_);
+}
+
+void SendChannel::OnChunkRead(Outgoing& source) {
+  if (--source.readers_ > 0) return;
+  source.reclaim_.reset();
+  ConfirmIfDue(source);
+  ReturnIfUnread(source);
+}
+
+void SendChannel::ReturnIfUnread(Outgoing& message) {
+  if (!message.outcome_ || message.readers_ > 0 || message.packers_ > 0) return;
+  message.OnSent(message.outcome_->status, message.outcome_->may_have_arrived);
+}
+
+void SendChannel::Withdraw(Outgoing& message, const absl::Status& status,
+                           const absl::Status& for_peer) {
+  const Outgoing::State state = message.state_;
+  if (state == Outgoing::State::kAnnounced || state == Outgoing::State::kStreaming) {
+    link_->Write(FrameType::kWithdraw, id_).Put(message.number_).PutStatus(for_peer);
+  }
+  Fail(message, status);
+  if (state == Outgoing::State::kHeld) Release();
+}
+
+void SendChannel::Fail(Outgoing& message, const absl::Status& status) {
+  Finish(message, {status, message.sent_in_full_});
+}
+
+void SendChannel::Finish(Outgoing& message, Outcome outcome) {
+  if (message.state_ == Outgoing::State::kHeld) {
+    Unhold(message);
+  } else {
+    on_wire_.erase(message.number_);
+  }
+  if (message.chunker_ != nullptr && !message.sent_in_full_) {
+    // Usually the first, if it is there: a channel that closes fails its messages in order.
+    const auto place = std::find(pulled_.begin(), pulled_.end(), &message);
+    if (place != pulled_.end()) pulled_.erase(place);
+  }
+  message.state_ = Outgoing::State::kFinished;
+  EndAttempt(message);
+  message.outcome_ = std::move(outcome);
+  if (message.readers_ > 0) message.reclaim_ = link_->Reclaim();
+  ReturnIfUnread(message);
+}
+
+void SendChannel::Close(const absl::Status& status, const absl::Status& for_peer) {
+  if (closed()) return;
+  if (link_->is_up()) link_->Write(FrameType::kClose, id_).PutStatus(for_peer);
+  Shut(status);
+}
+
+void SendChannel::Shut(const absl::Status& status) {
+  for (auto* messages : {&on_wire_, &held_, &ends_}) {
+    while (!messages->empty()) Fail(*messages->begin()->second, status);
+  }
+  std::exchange(link_, nullptr)->RemoveSendChannel(id_);
+}
+
+}  // namespace tensorferry

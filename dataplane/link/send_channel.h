@@ -1,0 +1,145 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string_view>
+#include <tuple>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+
+#include "base/recycling.h"
+#include "dataplane/transfer/checksum_job.h"
+#include "dataplane/transfer/chunker.h"
+#include "dataplane/transport/connection.h"
+#include "dataplane/wire/envelope.h"
+#include "dataplane/wire/payload.h"
+
+namespace tensorferry {
+
+class Link;
+
+// A message to send. Its owner keeps it alive until OnSent.
+class Outgoing {
+ public:
+  virtual ~Outgoing() = default;
+  // Called once, when the payload is no longer in use. OK means that the receiver holds it.
+  virtual void OnSent(const absl::Status& status, bool may_have_arrived) = 0;
+
+  // Whether its outcome is settled, though OnSent may still wait for the lane.
+  bool settled() const { return state_ == State::kFinished; }
+  // What it is waiting for, to explain a deadline.
+  const char* DescribeWait() const;
+
+  Envelope envelope;
+  Payload payload;
+  bool urgent = false;  // Whether it may overtake those that wait for room.
+
+ private:
+  friend class SendChannel;
+
+  //  kHeld -> kUnacked ----------------------> kFinished
+  //        -> kAnnounced <-> kStreaming -----> kFinished
+  // Any state can fail. While anything is reading its memory, OnSent waits.
+  enum class State : uint8_t { kHeld, kUnacked, kAnnounced, kStreaming, kFinished };
+
+  struct Outcome {
+    absl::Status status;
+    bool may_have_arrived;
+  };
+
+  State state_ = State::kHeld;
+  uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
+  uint32_t attempt_ = 0;
+  std::unique_ptr<Chunker> chunker_;  // Of this attempt.
+  std::shared_ptr<void> stream_wait_;
+  std::shared_ptr<ChecksumJob> comparison_;
+  bool sent_in_full_ = false;
+  int readers_ = 0;  // The lane and the peer.
+  int packers_ = 0;  // The GPU.
+  std::optional<Outcome> outcome_;
+  std::shared_ptr<void> reclaim_;
+};
+
+// The sending half of one session's messages in one direction over one link. It holds messages
+// back while the receiver has no room for them. Used under the engine's lock.
+class SendChannel : public std::enable_shared_from_this<SendChannel> {
+ public:
+  SendChannel(Link& link, uint32_t id, const ChannelRoute& route)
+      : link_(&link), id_(id), route_(route) {}
+
+  bool closed() const { return link_ == nullptr; }
+  void Send(Outgoing& message);
+  // Ends an unsettled `message` with `status`, as soon as its payload is free. The receiver is told
+  // `for_peer`.
+  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer);
+  // Likewise for every message, and for the channel.
+  void Close(const absl::Status& status, const absl::Status& for_peer);
+
+  // For the link.
+  void OnLinkUp();
+  void OnLinkFailed(const absl::Status& status) { Shut(status); }
+  // False if the frame is malformed.
+  bool OnFrame(FrameType type, FrameReader& frame);
+  // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
+  std::optional<Chunk> NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
+                                 Outgoing*& source);
+  void OnChunkRead(Outgoing& source);
+  bool has_chunks() const { return !pulled_.empty(); }
+  bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
+
+ private:
+  using Outcome = Outgoing::Outcome;
+
+  void Hold(Outgoing& message);
+  void Unhold(Outgoing& message);
+  void Release();
+  void Grant(const Key& key);
+  Outgoing* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
+  void Transmit(Outgoing& message, bool granted);
+  bool OnAck(uint64_t held, uint64_t credit_returned);
+  bool OnAnswer(FrameType type, FrameReader& frame);
+  bool OnPull(Outgoing& message, FrameReader& frame);
+  void CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties);
+  void Stream(Outgoing& message, const absl::Status& readiness);
+  static void EndAttempt(Outgoing& message);
+  void PrepareGpuPieces();
+  void OnPacked(Outgoing& message, const absl::Status& status);
+  void FailAtSource(Outgoing& message, const absl::Status& status);
+  static void ReturnIfUnread(Outgoing& message);
+  void ConfirmIfDue(Outgoing& message);
+  void Finish(Outgoing& message, Outcome outcome);
+  void Fail(Outgoing& message, const absl::Status& status);
+  void Shut(const absl::Status& status);
+  bool has_credit() const;
+
+  Link* link_;  // Null once closed.
+  const uint32_t id_;
+  const ChannelRoute route_;
+
+  // Not sent yet, by place in line.
+  RecyclingMap<uint64_t, Outgoing*> held_;
+  std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
+  RecyclingMap<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
+  std::set<std::pair<std::string_view, uint64_t>> ends_by_name_;
+  std::set<uint64_t> due_ends_;  // Those that may have nothing left to follow.
+  uint64_t next_urgent_place_ = 0;
+  uint64_t next_place_ = uint64_t{1} << 62;
+
+  uint64_t credit_spent_ = 0;
+  uint64_t credit_returned_ = 0;
+  bool blocked_ = false;
+  absl::flat_hash_set<Key> wanted_;
+
+  // Sent, by sequence.
+  RecyclingMap<uint64_t, Outgoing*> on_wire_;
+  uint64_t next_sequence_ = 0;
+  uint64_t acked_ = 0;
+  std::deque<Outgoing*> pulled_;  // Those that have chunks left, and need not wait for a stream.
+};
+
+}  // namespace tensorferry

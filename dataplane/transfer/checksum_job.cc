@@ -1,0 +1,89 @@
+#include "dataplane/transfer/checksum_job.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "dataplane/engine/gpu_wait.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr uint64_t kBytesPerPoll = 1 << 20;
+
+}  // namespace
+
+ChecksumJob::ChecksumJob(ProgressEngine& engine, const Payload& payload,
+                         std::vector<ByteRange> ranges, bool sampled, Done done)
+    : engine_(engine),
+      payload_(payload),
+      ranges_(std::move(ranges)),
+      sampled_(sampled),
+      done_(std::move(done)),
+      checksums_(ranges_.size()) {}
+
+std::shared_ptr<ChecksumJob> ChecksumJob::Start(ProgressEngine& engine, const Payload& payload,
+                                                std::vector<ByteRange> ranges, bool sampled,
+                                                Done done) {
+  auto job =
+      std::make_shared<ChecksumJob>(engine, payload, std::move(ranges), sampled, std::move(done));
+  job->stream_wait_ =
+      AfterWork(engine, payload.earlier_work, std::bind_front(&ChecksumJob::Resume, job.get()));
+  return job;
+}
+
+void ChecksumJob::Resume(const absl::Status& status) {
+  const std::shared_ptr<ChecksumJob> self = shared_from_this();  // `done_` may drop it.
+  const absl::StatusOr<bool> finished = status.ok() ? Advance() : status;
+  if (!finished.ok()) return done_(finished.status());
+  if (*finished) done_(checksums_);
+}
+
+absl::StatusOr<bool> ChecksumJob::Advance() {
+  for (uint64_t work = 0; work < kBytesPerPoll;) {
+    for (; current_ < ranges_.size() && taken_ == ranges_[current_].length; ++current_) taken_ = 0;
+    if (current_ == ranges_.size()) return true;
+    const uint64_t offset = ranges_[current_].offset + taken_;
+    const uint64_t left = ranges_[current_].length - taken_;
+    const uint64_t length =
+        sampled_ ? left : payload_.StretchAt(offset, std::min(left, kBytesPerPoll));
+    FERRY_RETURN_IF_ERROR(payload_.CheckMemory(offset, length));
+    taken_ += length;
+
+    std::vector<Slice> slices = payload_.SlicesAt(offset, length);
+    if (sampled_) {
+      const Slice whole = std::exchange(slices, {})[0];
+      for (const ByteRange& sample : SamplesOf(length)) {
+        slices.push_back({whole.tensor, whole.offset + sample.offset, sample.length, whole.shift});
+      }
+    }
+    if (Gpu* gpu = payload_.GpuAt(offset)) {
+      FERRY_RETURN_IF_ERROR(AddFromGpu(*gpu, slices));
+      return false;
+    }
+    for (const Slice& slice : slices) {
+      checksums_[current_] =
+          Crc64(*slice.tensor, {slice.offset, slice.length}, slice.shift, checksums_[current_]);
+      work += std::max<uint64_t>(slice.length, 1024);  // A short slice costs a cache miss.
+    }
+  }
+  engine_.NextRound([weak = weak_from_this()] {
+    if (const std::shared_ptr<ChecksumJob> job = weak.lock()) job->Resume(absl::OkStatus());
+  });
+  return false;
+}
+
+absl::Status ChecksumJob::AddFromGpu(Gpu& gpu, const std::vector<Slice>& slices) {
+  size_t size = 0;
+  for (const Slice& slice : slices) size += slice.length;
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu.Stage(size, Gpu::Place::kPinnedHost));
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy, gpu.Pack(slices, stage.bytes.data()));
+  AfterCopy(engine_, std::move(copy), [weak = weak_from_this(), stage](const absl::Status& status) {
+    const std::shared_ptr<ChecksumJob> job = weak.lock();
+    if (job == nullptr) return;
+    job->checksums_[job->current_] = Crc64(stage.bytes, job->checksums_[job->current_]);
+    job->Resume(status);
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace tensorferry

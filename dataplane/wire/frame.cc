@@ -1,0 +1,19 @@
+#include "dataplane/wire/frame.h"
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace tensorferry {
+
+FrameWriter& FrameWriter::PutStatus(const absl::Status& status) {
+  constexpr size_t kLongestMessage = 4096;
+  return Put(static_cast<uint8_t>(status.code()))
+      .PutText(Std(status.message()).substr(0, kLongestMessage));
+}
+
+absl::Status FrameReader::GetStatus() {
+  const auto code = Get<uint8_t>();
+  return RemoteError(code, GetText());
+}
+
+}  // namespace tensorferry

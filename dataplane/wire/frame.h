@@ -1,0 +1,181 @@
+// The wire format of a link: a stream of frames, cut into packets wherever the lane needs.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+
+#include "absl/status/status.h"
+
+#include "dataplane/wire/byte_buffer.h"
+#include "tensor/strided.h"
+
+namespace tensorferry {
+
+static_assert(std::endian::native == std::endian::little);
+
+// Peers with another version are refused.
+inline constexpr uint32_t kProtocolVersion = 2;
+
+// A channel numbers its messages from 0; `sequence` is that number.
+enum class FrameType : uint8_t {
+  // About the link.
+  kPing,
+  kPong,
+  kGoodbye,
+  kFetched,  // offer: its memory is no longer read. A link numbers its offers from 0.
+  kPause,    // flag: whether to hold back chunks for GPU memory, which is behind
+  // From a channel's sender.
+  kOpen,      // ChannelRoute
+  kMessage,   // Form, Envelope, and if eager the payload
+  kWithdraw,  // sequence, status: an announced message will not come
+  kConfirm,   // sequence, attempt: the memory was held until all of it had been fetched
+  kDiffers,   // sequence, attempt, place: those TiedRanges of the pull differ, so it is void
+  kBlocked,   // flag: whether messages wait for credit
+  kClose,     // status
+  // From a channel's receiver.
+  kAck,     // messages held so far, credit returned so far
+  kPull,    // sequence, attempt, PullTerms as flags, a count, TiedRanges: send all the chunks
+  kUnpull,  // sequence: stop, and wait for another pull
+  kLanded,  // sequence
+  kReject,  // sequence, status
+  kWant,    // flag, Key: whether a receive waits for that key
+  kRefuse,  // status: the channel is over
+};
+
+// How a message's bytes travel.
+enum class Form : uint8_t {
+  kEager,      // In its frame.
+  kAnnounced,  // In chunks, once pulled.
+  kGranted,    // Announced without credit, because a receive waits for its key.
+};
+
+// What a receiver says of its destination.
+struct PullTerms {
+  bool takes_offers = false;
+  bool to_gpu = false;
+  bool stages = false;  // Its GPU memory, for good.
+};
+
+struct FrameHeader {
+  uint32_t body_size;
+  uint32_t channel;
+  FrameType type;
+} __attribute__((packed));
+
+inline constexpr uint32_t kMaxFrameBody = 64 << 20;
+
+// Appends one frame, which is complete when the writer goes out of scope.
+class FrameWriter {
+ public:
+  FrameWriter(ByteBuffer& out, FrameType type, uint32_t channel) : out_(out), start_(out.size()) {
+    Put(FrameHeader{0, channel, type});
+  }
+  ~FrameWriter() {
+    const auto body_size = static_cast<uint32_t>(size() - sizeof(FrameHeader));
+    std::memcpy(&out_.bytes()[start_], &body_size, sizeof(body_size));
+  }
+  FrameWriter(const FrameWriter&) = delete;
+  FrameWriter& operator=(const FrameWriter&) = delete;
+
+  template <typename T>
+  FrameWriter& Put(const T& value) {
+    static_assert(std::has_unique_object_representations_v<T>);
+    std::memcpy(Extend(sizeof(T)).data(), &value, sizeof(T));
+    return *this;
+  }
+  FrameWriter& PutText(std::string_view text) {
+    Put(static_cast<uint32_t>(text.size()));
+    if (!text.empty()) out_.Append(std::as_bytes(std::span(text)));
+    return *this;
+  }
+  FrameWriter& PutStatus(const absl::Status& status);
+  MutableBytes Extend(size_t count) { return out_.Extend(count); }
+
+  size_t size() const { return out_.size() - start_; }
+
+ private:
+  ByteBuffer& out_;
+  size_t start_;
+};
+
+// Reads a frame's body. Past its end it yields zeros and stops being ok().
+class FrameReader {
+ public:
+  explicit FrameReader(Bytes body) : rest_(body), size_(body.size()) {}
+
+  template <typename T>
+  T Get() {
+    static_assert(!std::is_same_v<T, bool>, "not every byte is a bool: use GetFlag");
+    T value{};
+    if (const Bytes bytes = Take(sizeof(T)); ok_) std::memcpy(&value, bytes.data(), sizeof(T));
+    return value;
+  }
+  bool GetFlag() { return Get<uint8_t>() != 0; }
+  std::string_view GetText() {
+    const Bytes text = Take(Get<uint32_t>());
+    return {reinterpret_cast<const char*>(text.data()), text.size()};
+  }
+  absl::Status GetStatus();
+  Bytes Take(uint64_t count) {
+    ok_ = ok_ && count <= rest_.size();
+    if (!ok_) return {};
+    return std::exchange(rest_, rest_.subspan(count)).first(count);
+  }
+
+  bool ok() const { return ok_; }
+  size_t frame_size() const { return sizeof(FrameHeader) + size_; }
+
+ private:
+  Bytes rest_;
+  size_t size_;
+  bool ok_ = true;
+};
+
+// Finds the frames in a sequence of packets, copying only those that span two or more.
+class FrameSplitter {
+ public:
+  // Calls `handle(header, body)`, which returns whether to go on. False if the stream is malformed
+  // or `handle` stopped it.
+  template <typename Handler>
+  bool Feed(Bytes packet, Handler handle) {
+    while (!packet.empty()) {
+      Bytes frame;
+      if (const size_t size = FrameSize(packet); partial_.empty() && size <= packet.size()) {
+        frame = std::exchange(packet, packet.subspan(size)).first(size);
+      } else {
+        const size_t wanted = FrameSize(partial_.bytes()) - partial_.size();
+        const size_t taken = std::min(wanted, packet.size());
+        partial_.Append(std::exchange(packet, packet.subspan(taken)).first(taken));
+        const size_t whole = FrameSize(partial_.bytes());
+        if (whole > sizeof(FrameHeader) + kMaxFrameBody) return false;
+        if (partial_.size() < whole) continue;
+        frame = partial_.bytes();
+        partial_.clear();
+      }
+      FrameHeader header{};
+      std::memcpy(&header, frame.data(), sizeof(header));
+      if (!handle(header, FrameReader(frame.subspan(sizeof(header))))) return false;
+    }
+    return true;
+  }
+
+  void ReleaseMemory() {
+    if (partial_.empty()) partial_ = {};
+  }
+
+ private:
+  // As far as `start` tells: a header's size until the header is whole.
+  static size_t FrameSize(Bytes start) {
+    uint32_t body_size = 0;
+    if (start.size() >= sizeof(FrameHeader))
+      std::memcpy(&body_size, start.data(), sizeof(body_size));
+    return sizeof(FrameHeader) + body_size;
+  }
+
+  ByteBuffer partial_;
+};
+
+}  // namespace tensorferry

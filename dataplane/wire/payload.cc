@@ -1,0 +1,189 @@
+#include "dataplane/wire/payload.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "tensor/prefetch.h"
+#include "tensor/streaming_copy.h"
+
+namespace tensorferry {
+namespace {
+
+// Bounds the search for the end of a run, which is repeated for each chunk.
+constexpr size_t kMostBlocksInRun = 2048;
+// A larger destination would not stay in the caches. In shorter runs, too many lines are partial.
+constexpr uint64_t kLargestCached = 16 << 20;
+constexpr uint64_t kShortestStreamedRun = 2048;
+
+}  // namespace
+
+uint64_t Payload::Part::size() const { return bytes.size() * (index ? index->size() : 1); }
+
+bool Payload::Part::blocks_adjoin() const {
+  return index && bytes.axes().empty() && block_stride == static_cast<int64_t>(bytes.size());
+}
+
+uint64_t Payload::Part::typical_run() const {
+  return blocks_adjoin() ? size() / index->stretches() : bytes.run_size();
+}
+
+Slice Payload::Part::SliceAt(uint64_t offset, uint64_t most) const {
+  if (!index) return {&bytes, offset, std::min(most, bytes.size() - offset)};
+  const uint64_t within = offset % bytes.size();
+  return {&bytes, within, std::min(most, bytes.size() - within),
+          index->numbers()[offset / bytes.size()] * block_stride};
+}
+
+void Payload::Part::PrefetchBlockAfter(uint64_t payload_offset) const {
+  if (!index) return;
+  const size_t next = (payload_offset - start + kPrefetchDistance) / bytes.size() + 1;
+  if (next >= index->size()) return;
+  Prefetch({bytes.base() + index->numbers()[next] * block_stride, bytes.run_size()});
+}
+
+void Payload::Append(StridedBytes tensor, Gpu* gpu) {
+  AppendBlocks(std::move(tensor), 0, nullptr, gpu);
+}
+
+void Payload::AppendBlocks(StridedBytes first, int64_t stride,
+                           std::shared_ptr<const BlockIndex> index, Gpu* gpu) {
+  Part part{size_, std::move(first), gpu, std::move(index), stride};
+  if (part.size() == 0) return;
+  size_ += part.size();
+  guarded_ |= part.bytes.guard() != nullptr;
+  parts_.push_back(std::move(part));
+  if (any_gpu_ == nullptr) any_gpu_ = gpu;
+}
+
+std::vector<MutableBytes> Payload::HostExtents() const {
+  std::vector<MutableBytes> extents;
+  extents.reserve(parts_.size());
+  for (const Part& part : parts_) {
+    if (part.gpu != nullptr) continue;
+    const MutableBytes first = part.bytes.Extent();
+    const int64_t a = part.index ? part.index->lowest() * part.block_stride : 0;
+    const int64_t b = part.index ? part.index->highest() * part.block_stride : 0;
+    extents.emplace_back(first.data() + std::min(a, b), first.size() + std::abs(a - b));
+  }
+  return extents;
+}
+
+bool Payload::HasHostRunsShorterThan(uint64_t length) const {
+  return std::any_of(parts_.begin(), parts_.end(), [length](const Part& part) {
+    return part.gpu == nullptr && part.size() >= length && part.typical_run() < length;
+  });
+}
+
+const Payload::Part* Payload::PartAt(uint64_t offset) const {
+  return std::upper_bound(parts_.begin(), parts_.end(), offset,
+                          [](uint64_t wanted, const Part& part) { return wanted < part.start; }) -
+         1;
+}
+
+uint64_t Payload::StretchAt(uint64_t offset, uint64_t most, uint64_t long_run) const {
+  most = std::min(most, size_ - offset);
+  if (any_gpu_ == nullptr && long_run == UINT64_MAX) return most;
+  const Part* first = PartAt(offset);
+  for (const Part* next = first + 1; next != parts_.end() && next->start < offset + most; ++next) {
+    if (next->gpu != first->gpu || next->typical_run() >= long_run) return next->start - offset;
+  }
+  return most;
+}
+
+MutableBytes Payload::RunAt(uint64_t offset) const {
+  if (offset == size_) return {};
+  const Part& part = *PartAt(offset);
+  const Slice slice = part.SliceAt(offset - part.start, UINT64_MAX);
+  const MutableBytes run = slice.RunAt(0);
+  if (!part.blocks_adjoin()) return run;
+  const uint64_t block = part.bytes.size();
+  const size_t blocks = part.index->StretchAt((offset - part.start) / block, kMostBlocksInRun);
+  return {run.data(), run.size() + (blocks - 1) * block};
+}
+
+// Calls visit(slice, bytes done so far, its part).
+template <typename Visit>
+void Payload::ForEachSlice(uint64_t offset, uint64_t length, Visit visit) const {
+  if (length == 0) return;
+  const Part* part = PartAt(offset);
+  for (uint64_t done = 0; done < length;) {
+    if (offset + done == part->start + part->size()) ++part;
+    const Slice slice = part->SliceAt(offset + done - part->start, length - done);
+    visit(slice, done, *part);
+    done += slice.length;
+  }
+}
+
+std::vector<Slice> Payload::SlicesAt(uint64_t offset, uint64_t length) const {
+  std::vector<Slice> slices;
+  ForEachSlice(offset, length,
+               [&](const Slice& slice, uint64_t, const Part&) { slices.push_back(slice); });
+  return slices;
+}
+
+absl::Status Payload::CheckGuards(uint64_t offset, uint64_t length) const {
+  for (const Part* part = PartAt(offset); part != parts_.end() && part->start < offset + length;
+       ++part) {
+    if (part->bytes.guard() != nullptr) FERRY_RETURN_IF_ERROR(part->bytes.guard()->Check());
+  }
+  return absl::OkStatus();
+}
+
+bool Payload::AreSameMemory(const TiedRanges& ranges) const {
+  return std::ranges::equal(
+      SlicesAt(ranges.first, ranges.length), SlicesAt(ranges.other, ranges.length),
+      [](const Slice& a, const Slice& b) {
+        return a.tensor->IsSameMemory(*b.tensor) &&
+               std::tie(a.offset, a.length, a.shift) == std::tie(b.offset, b.length, b.shift);
+      });
+}
+
+void Payload::AddTie(TiedRanges ranges, absl::Status error) {
+  ties_.emplace_back(ranges, std::move(error));
+}
+
+absl::Status Payload::CheckAsDestination(std::span<const std::string_view> names) {
+  std::vector<Destination> destinations;
+  destinations.reserve(parts_.size());
+  for (const Part& part : parts_) {
+    destinations.push_back(
+        {names[destinations.size()], &part.bytes, part.index.get(), part.block_stride});
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Tie> ties, CheckDestinations(destinations));
+  for (const auto& [first, other] : ties) {
+    AddTie({parts_[first].start, parts_[other].start, parts_[first].size()},
+           TieError(names[first], names[other]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Payload::CheckTiesAndMemory(Bytes message) const {
+  for (const auto& [tied, error] : ties_) {
+    if (!std::ranges::equal(message.subspan(tied.first, tied.length),
+                            message.subspan(tied.other, tied.length))) {
+      return error;
+    }
+  }
+  return CheckMemory(0, size_);
+}
+
+void Payload::Pack(uint64_t offset, MutableBytes to) const {
+  ForEachSlice(offset, to.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
+    part.PrefetchBlockAfter(offset + done);
+    slice.tensor->Pack(slice.offset, to.subspan(done, slice.length), slice.shift);
+  });
+}
+
+void Payload::Unpack(uint64_t offset, Bytes from) const {
+  const bool is_large = preceding_ + size_ > kLargestCached;
+  ForEachSlice(offset, from.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
+    const Bytes piece = from.subspan(done, slice.length);
+    if (is_large && part.bytes.run_size() >= kShortestStreamedRun)
+      return slice.tensor->Stream(slice.offset, piece, slice.shift);
+    part.PrefetchBlockAfter(offset + done);
+    slice.tensor->Unpack(slice.offset, piece, slice.shift);
+  });
+  if (is_large) EndStreaming();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+
+#include "devices/gpu.h"
+#include "tensor/block_index.h"
+#include "tensor/overlap.h"
+#include "tensor/strided.h"
+
+namespace tensorferry {
+
+// Two ranges of a destination that are the same memory, and whose sources must therefore be equal.
+struct TiedRanges {
+  uint64_t first;
+  uint64_t other;
+  uint64_t length;
+};
+
+// The memory of one message's tensors, addressed as one sequence of bytes.
+class Payload {
+ public:
+  // `gpu` is null for host memory.
+  void Append(StridedBytes tensor, Gpu* gpu = nullptr);
+  // The blocks with those numbers. `first` is block 0, and each lies `stride` bytes after the last.
+  void AppendBlocks(StridedBytes first, int64_t stride, std::shared_ptr<const BlockIndex> index,
+                    Gpu* gpu);
+  uint64_t size() const { return size_; }
+  // For a destination: that many bytes were written just before it, and have filled the caches.
+  void set_preceding(uint64_t bytes) { preceding_ = bytes; }
+  // One that holds a part of it, if any does.
+  Gpu* any_gpu() const { return any_gpu_; }
+
+  // Whether the CPU can touch all of it right away.
+  bool at_hand() const { return any_gpu_ == nullptr && earlier_work.empty(); }
+
+  // These concern its host memory alone.
+  std::vector<MutableBytes> HostExtents() const;
+  // Whether a tensor of at least `length` bytes is cut into shorter runs.
+  bool HasHostRunsShorterThan(uint64_t length) const;
+
+  // `offset` must be below size().
+  Gpu* GpuAt(uint64_t offset) const { return any_gpu_ != nullptr ? PartAt(offset)->gpu : nullptr; }
+  // How many bytes from `offset` on are on one device, up to `most`. It stops before a tensor with
+  // runs of `long_run` bytes or more.
+  uint64_t StretchAt(uint64_t offset, uint64_t most, uint64_t long_run = UINT64_MAX) const;
+  std::vector<Slice> SlicesAt(uint64_t offset, uint64_t length) const;
+  // The adjacent bytes from `offset` on; empty at the end.
+  MutableBytes RunAt(uint64_t offset) const;
+
+  // The range must be in host memory.
+  void Pack(uint64_t offset, MutableBytes to) const;
+  void Unpack(uint64_t offset, Bytes from) const;
+
+  // Fails if a tensor in the range has freed or left its memory.
+  absl::Status CheckMemory(uint64_t offset, uint64_t length) const {
+    return guarded_ ? CheckGuards(offset, length) : absl::OkStatus();
+  }
+  bool AreSameMemory(const TiedRanges& ranges) const;
+
+  // For a destination. A source in which the ranges differ is refused with `error`.
+  void AddTie(TiedRanges ranges, absl::Status error);
+  // Checks its tensors as destinations, and adds their ties. `names` has one for each that is not
+  // empty.
+  absl::Status CheckAsDestination(std::span<const std::string_view> names);
+  const std::vector<std::pair<TiedRanges, absl::Status>>& ties() const { return ties_; }
+  // Whether a message that came whole may be written to it.
+  absl::Status CheckWritable(Bytes message) const {
+    return ties_.empty() ? CheckMemory(0, size_) : CheckTiesAndMemory(message);
+  }
+
+  // The caller's GPU work that must end before the memory is touched.
+  GpuEvents earlier_work;
+
+ private:
+  struct Part {
+    uint64_t size() const;
+    // Whether blocks with consecutive numbers form one run.
+    bool blocks_adjoin() const;
+    uint64_t typical_run() const;
+    // It ends with its block at the latest.
+    Slice SliceAt(uint64_t offset, uint64_t most) const;
+    void PrefetchBlockAfter(uint64_t payload_offset) const;
+
+    uint64_t start;
+    StridedBytes bytes;
+    Gpu* gpu;
+    std::shared_ptr<const BlockIndex> index;  // Null for a plain tensor.
+    int64_t block_stride;
+  };
+
+  absl::Status CheckGuards(uint64_t offset, uint64_t length) const;
+  absl::Status CheckTiesAndMemory(Bytes message) const;
+  const Part* PartAt(uint64_t offset) const;
+  template <typename Visit>
+  void ForEachSlice(uint64_t offset, uint64_t length, Visit visit) const;
+
+  absl::InlinedVector<Part, 1> parts_;
+  uint64_t size_ = 0;
+  uint64_t preceding_ = 0;
+  Gpu* any_gpu_ = nullptr;
+  bool guarded_ = false;
+  std::vector<std::pair<TiedRanges, absl::Status>> ties_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,166 @@
+#include "graph/executor/graph_service.h"
+
+#include "base/limits.h"
+#include "graph/executor/part_run.h"
+#include "graph/executor/step_abort.h"
+#include "graph/nodes.h"
+#include "graph/ops/literal.h"
+#include "runtime/rendezvous/rendezvous.h"
+
+namespace tensorferry {
+namespace {
+
+absl::StatusOr<Payload> PayloadOf(const Tensor& tensor, Gpu* gpu) {
+  FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
+  Payload payload;
+  payload.Append(std::move(bytes), gpu);
+  return payload;
+}
+
+}  // namespace
+
+// Waits until this worker knows the part's peers, and has its large constants. The service is there
+// for as long as the call is not over.
+class GraphService::Registration : public std::enable_shared_from_this<Registration> {
+ public:
+  Registration(GraphService& service, ServedCall& call, std::shared_ptr<Part> part)
+      : service_(service),
+        call_(call.shared_from_this()),
+        part_(std::move(part)),
+        timer_(*part_->workshop.engine, [this] { Advance(); }) {}
+
+  void Start() {
+    call_->OnEnd([self = shared_from_this()](const absl::Status&) {
+      self->timer_.Cancel();
+      for (const auto& read : std::exchange(self->reads_, {})) {
+        if (!read->done()) read->Interrupt(absl::CancelledError(), absl::CancelledError());
+      }
+    });
+    Advance();
+  }
+
+ private:
+  void Advance() {
+    if (call_->over()) return;
+    if (service_.rendezvous_.version() < call_->request().register_part().session_version()) {
+      return timer_.Set(Now() + std::chrono::milliseconds(2));
+    }
+    for (const Part::HeldConstant& constant : std::exchange(part_->held_constants, {})) {
+      const absl::Status status = Bring(*constant.kernel, constant.literal);
+      if (!status.ok()) return call_->Fail(AtNode(constant.kernel->node, status));
+    }
+    if (unread_ > 0) return;
+    service_.parts_[call_->caller_id()][call_->request().register_part().id()] = part_;
+    call_->Answer();
+  }
+
+  absl::Status Bring(Kernel& kernel, const v1::Literal& literal) {
+    const ConstantKey key = KeyOf(literal.held().id(), kernel.device->id);
+    if (const auto found = service_.constants_.find(key); found != service_.constants_.end()) {
+      kernel.constant = found->second;
+      return absl::OkStatus();
+    }
+    if (literal.held().worker().empty()) {
+      return absl::UnavailableError("the worker that had its value has left the session");
+    }
+    FERRY_ASSIGN_OR_RETURN(const TensorView value, DescribeLiteral(literal));
+    FERRY_RETURN_IF_ERROR(
+        CheckSize("its value", value.byte_size(), part_->workshop.allocation_limit));
+    FERRY_ASSIGN_OR_RETURN(kernel.constant,
+                           kernel.device->Allocate(value.dtype, value.shape, value.origin));
+    FERRY_ASSIGN_OR_RETURN(Payload destination, PayloadOf(kernel.constant, kernel.device->gpu));
+    v1::PeerRequest request;
+    request.set_read_constant(literal.held().id());
+    const auto read = reads_.emplace_back(
+        std::make_shared<PeerCall>(part_->workshop.engine, request.SerializeAsString(),
+                                   "read the constant " + Quoted(kernel.node) + " from"));
+    read->ReceiveWithAnswer(std::move(destination));
+    part_->port->Continue(*read, literal.held().worker(), absl::InfiniteDuration());
+    ++unread_;
+    read->Then([self = shared_from_this(), read, key, &kernel] {
+      if (!read->status().ok()) self->call_->Fail(read->status());
+      if (self->call_->over()) return;
+      self->service_.constants_[key] = kernel.constant;
+      --self->unread_;
+      self->Advance();
+    });
+    return absl::OkStatus();
+  }
+
+  GraphService& service_;
+  const std::shared_ptr<ServedCall> call_;
+  const std::shared_ptr<Part> part_;
+  ProgressEngine::Timer timer_;
+  std::vector<std::shared_ptr<PeerCall>> reads_;
+  size_t unread_ = 0;
+};
+
+bool GraphService::Serve(ServedCall& call) {
+  const v1::PeerRequest& request = call.request();
+  absl::Status status;
+  if (request.has_run_part()) {
+    status = Run(call);
+  } else if (request.has_register_part()) {
+    status = Register(call);
+  } else if (request.has_read_constant()) {
+    status = ReadConstant(call);
+  } else if (request.has_release_part()) {
+    parts_[call.caller_id()].erase(request.release_part());
+    call.Answer();
+  } else if (request.has_abort_step()) {
+    // Outside the channel's callback, since it rejects messages.
+    workshop_.engine->Defer([port = rendezvous_.port(), step = request.abort_step()] {
+      if (port->rendezvous() != nullptr)
+        port->rendezvous()->AbortGraphStep(step, FailedElsewhere());
+    });
+    call.Answer();
+  } else {
+    return false;
+  }
+  if (!status.ok()) call.Fail(status);
+  return true;
+}
+
+absl::Status GraphService::Register(ServedCall& call) {
+  FERRY_RETURN_IF_ERROR(rendezvous_.CheckServing());
+  if (parts_[call.caller_id()].size() >= kMaxCallables) {
+    return Error(absl::StatusCode::kResourceExhausted, "it has the limit of ", kMaxCallables,
+                 " callables from this worker; release some");
+  }
+  auto part = std::make_shared<Part>(workshop_, rendezvous_.port(), rendezvous_.devices());
+  FERRY_RETURN_IF_ERROR(part->Build(call.request().register_part()));
+  std::make_shared<Registration>(*this, call, std::move(part))->Start();
+  return absl::OkStatus();
+}
+
+absl::Status GraphService::Run(ServedCall& call) {
+  FERRY_RETURN_IF_ERROR(rendezvous_.CheckServing());
+  const auto& parts = parts_[call.caller_id()];
+  const auto found = parts.find(call.request().run_part().id());
+  if (found == parts.end()) {
+    return absl::AbortedError(
+        "it has restarted or joined anew since the callable was made; make another");
+  }
+  std::make_shared<PartRun>(found->second, call, call.request().run_part().step())->Start();
+  return absl::OkStatus();
+}
+
+absl::Status GraphService::ReadConstant(ServedCall& call) {
+  const auto found = constants_.find(KeyOf(call.request().read_constant(), DeviceId()));
+  if (found == constants_.end()) {
+    return absl::AbortedError("it has restarted or joined anew, and no longer has the value");
+  }
+  FERRY_ASSIGN_OR_RETURN(Payload bytes, PayloadOf(found->second, nullptr));
+  call.OnEnd([value = found->second](const absl::Status&) {});
+  call.Answer("", std::move(bytes));
+  return absl::OkStatus();
+}
+
+void GraphService::OnCallerLost(uint64_t member_id, bool departed) {
+  for (const auto& [id, part] : parts_[member_id]) {
+    for (PartRun* run : part->runs) run->OnCallerLost();
+  }
+  if (departed) parts_.erase(member_id);
+}
+
+}  // namespace tensorferry

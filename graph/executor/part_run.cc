@@ -1,0 +1,178 @@
+#include "graph/executor/part_run.h"
+
+#include "graph/executor/step_abort.h"
+#include "runtime/rendezvous/rendezvous.h"
+
+namespace tensorferry {
+namespace {
+
+// Transfers go on in between.
+constexpr size_t kNodesAtOnce = 256;
+constexpr size_t kSmallFetch = 32 << 10;
+
+}  // namespace
+
+PartRun::PartRun(std::shared_ptr<Part> part, ServedCall& call, int64_t step)
+    : part_(std::move(part)),
+      engine_(*part_->workshop.engine),
+      call_(call.shared_from_this()),
+      step_(step),
+      waits_(part_->waits),
+      uses_(part_->uses),
+      outputs_(uses_.size()) {}
+
+void PartRun::Start() {
+  part_->runs.insert(this);
+  call_->OnEnd([self = shared_from_this()](const absl::Status& status) {
+    self->part_->runs.erase(self.get());
+    self->engine_.timeline().AddSince(self->begun_at_, Activity::kPart, "",
+                                      self->part_->port->session(), status, self->step_);
+    if (!status.ok()) self->Abort();
+  });
+  ready_.reserve(waits_.size());
+  for (uint32_t number = 0; number < waits_.size(); ++number) {
+    Part::Node& node = part_->nodes[number];
+    if (node.is_ordered()) node.turns.push_back(this);
+    if (node.turns.size() > 1) ++waits_[number];
+    if (waits_[number] == 0) ready_.push_back(number);
+  }
+  RunReady();
+}
+
+void PartRun::Satisfy(uint32_t node) {
+  if (--waits_[node] == 0) ready_.push_back(node);
+}
+
+// First in, first out, so variables are read before anything can assign them.
+void PartRun::RunReady() {
+  for (size_t count = 0; launched_ < ready_.size() && !call_->over(); ++count) {
+    if (count == kNodesAtOnce) {
+      return engine_.NextRound([self = shared_from_this()] { self->RunReady(); });
+    }
+    Launch(ready_[launched_++]);
+  }
+  if (ended_ == waits_.size()) call_->Answer();
+}
+
+void PartRun::Launch(uint32_t number) {
+  const Part::Node& node = part_->nodes[number];
+  std::vector<Tensor> inputs;
+  inputs.reserve(node.inputs.size());
+  for (uint32_t input : node.inputs) {
+    inputs.push_back(--uses_[input] == 0 ? std::exchange(outputs_[input], {}) : outputs_[input]);
+  }
+  if (node.kernel != nullptr) return Compute(number, std::move(inputs));
+  if (!node.sends) return Receive(number);
+  if (!inputs.empty()) return Send(number, std::move(inputs[0]));
+  TensorView nothing(static_cast<void*>(nullptr), DType::kUInt8, {0});
+  nothing.device = node.device;
+  Send(number, {std::move(nothing), nullptr});
+}
+
+void PartRun::Send(uint32_t number, Tensor tensor) {
+  const Part::Node& node = part_->nodes[number];
+  Rendezvous& rendezvous = *part_->port->rendezvous();
+  const auto send =
+      std::make_shared<SendOperation>(part_->workshop.engine, Key{node.key, step_}, "");
+  Locator locator(rendezvous.devices());
+  absl::Status status = send->SetTensors(tensor.view(), locator);
+  if (status.ok()) status = rendezvous.Continue(*send, node.peer, absl::InfiniteDuration());
+  if (!status.ok()) return OnEnded(number, status);
+  // This saves a round trip. Whatever could fail such a send fails the caller's receive too.
+  if (node.with_caller && send->payload.at_hand() && send->payload.size() <= kSmallFetch) {
+    send->Then([tensor = std::move(tensor)] {});
+    return OnEnded(number, status);
+  }
+  send->Then([self = shared_from_this(), send, number, tensor = std::move(tensor)] {
+    self->OnEnded(number, send->status());
+    self->RunReady();
+  });
+}
+
+void PartRun::Receive(uint32_t number) {
+  const Part::Node& node = part_->nodes[number];
+  const Workshop& workshop = part_->workshop;
+  const auto receive = std::make_shared<ReceiveOperation>(workshop.engine, Key{node.key, step_},
+                                                          workshop.allocation_limit);
+  const absl::Status status = part_->port->rendezvous()->Receive(
+      *receive, {.source = node.peer, .step = step_}, absl::InfiniteDuration());
+  if (!status.ok()) return OnEnded(number, status);
+  receive->Then([self = shared_from_this(), receive, number, &node] {
+    Tensor tensor = receive->TakeTensor();
+    absl::Status outcome = receive->status();
+    if (outcome.ok() && tensor.view().device != node.device) {
+      outcome = absl::DataLossError("a tensor was sent to the wrong device");
+    }
+    self->Keep(node.first_output, std::move(tensor));
+    self->OnEnded(number, outcome);
+    self->RunReady();
+  });
+}
+
+void PartRun::Compute(uint32_t number, std::vector<Tensor> inputs) {
+  KernelCall call(*part_->nodes[number].kernel, std::move(inputs));
+  if (call.IsQuick()) {
+    const Instant begin = engine_.timeline().on() ? Now() : begun_at_;
+    return OnComputed(number, call, begin, call.Run());
+  }
+  if (!cancel_.stop_possible()) cancel_ = std::stop_source();
+  const absl::Status submitted =
+      part_->workshop.threads->Submit([self = shared_from_this(), number, call = std::move(call),
+                                       cancelled = cancel_.get_token()]() mutable {
+        const Instant begin = Now();
+        const absl::Status status =
+            cancelled.stop_requested() ? FailedElsewhere() : call.Run(cancelled);
+        const ProgressEngine::Lock lock(self->engine_);
+        self->OnComputed(number, call, begin, status);
+        self->RunReady();
+      });
+  if (!submitted.ok()) OnEnded(number, submitted);
+}
+
+void PartRun::OnComputed(uint32_t number, KernelCall& call, Instant begin,
+                         const absl::Status& status) {
+  engine_.timeline().AddSince(begin, Activity::kOp, call.node(), part_->port->session(), status,
+                              step_);
+  uint32_t output = part_->nodes[number].first_output;
+  for (std::optional<Tensor>& tensor : call.outputs()) {
+    Keep(output++, std::exchange(tensor, std::nullopt).value_or(Tensor()));
+  }
+  GiveUpTurn(number);
+  OnEnded(number, status);
+}
+
+void PartRun::Keep(uint32_t output, Tensor tensor) {
+  if (!call_->over() && uses_[output] > 0) outputs_[output] = std::move(tensor);
+}
+
+void PartRun::OnEnded(uint32_t number, const absl::Status& status) {
+  if (!status.ok()) return call_->Fail(status);
+  ++ended_;
+  for (uint32_t successor : part_->nodes[number].successors) Satisfy(successor);
+}
+
+void PartRun::GiveUpTurn(uint32_t number) {
+  std::list<PartRun*>& turns = part_->nodes[number].turns;
+  if (turns.empty()) return;
+  if (turns.front() != this) return static_cast<void>(turns.remove(this));
+  turns.pop_front();
+  if (turns.empty()) return;
+  turns.front()->Satisfy(number);
+  engine_.Defer([next = turns.front()->shared_from_this()] { next->RunReady(); });
+}
+
+void PartRun::Abort() {
+  outputs_.clear();
+  // Even that of a kernel which still runs: it may never return.
+  for (uint32_t number = 0; number < waits_.size(); ++number) GiveUpTurn(number);
+  engine_.AfterUnlock([cancel = cancel_] { std::stop_source(cancel).request_stop(); });
+  SessionPort& port = *part_->port;
+  if (port.rendezvous() == nullptr) return;
+  port.rendezvous()->AbortGraphStep(step_, FailedElsewhere());
+  if (!caller_is_lost_) return;
+  for (const std::string& worker : part_->destinations) {
+    Tell(part_->workshop.engine, port, worker, AbortRequest(step_));
+  }
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "control/sessions/placed_graph.h"
+#include "tensorferry/op.h"
+
+namespace tensorferry {
+
+// The ops that one worker's operator gave it. It does not change.
+class OpRegistry {
+ public:
+  struct Entry {
+    v1::OpSignature signature;
+    Op op;
+  };
+
+  static absl::StatusOr<std::shared_ptr<const OpRegistry>> Load(
+      std::vector<Op> ops, const std::vector<std::string>& plugins);
+
+  // Null if there is none.
+  const Entry* Find(const std::string& name, v1::OpSignature::Kind kind) const;
+  bool HasSourcesOrSinks() const;
+  OpSignatures Signatures() const;
+
+ private:
+  absl::Status Add(Op op);
+
+  std::map<std::string, Entry> entries_;
+};
+
+template <typename Function, typename Context>
+absl::Status CallUsersCode(const Function& function, Context& context) try {
+  return function(context);
+} catch (const std::exception& error) {
+  return Error(absl::StatusCode::kUnknown, "it threw: ", error.what());
+} catch (...) {
+  return absl::UnknownError("it threw");
+}
+
+}  // namespace tensorferry

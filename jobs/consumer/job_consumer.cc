@@ -1,0 +1,288 @@
+#include "jobs/consumer/job_consumer.h"
+
+#include <pthread.h>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/resources.h"
+#include "jobs/specs.h"
+#include "runtime/rendezvous/rendezvous.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kNoCallbacks = ProgressEngine::Callbacks::kLeaveToOthers;
+constexpr Nanos kReportEvery = 200ms;
+constexpr Nanos kLongestCall = 5s;
+constexpr Nanos kFarewellTimeout = 3s;  // Enough to find a master that has restarted.
+constexpr Nanos kStarvingAfter = 1s;
+constexpr Nanos kLookForJobEvery = 50ms;
+
+absl::Status CheckOptions(const ConsumeOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckRange("prefetch", options.prefetch, kMaxPrefetch));
+  FERRY_RETURN_IF_ERROR(CheckRange("max_tasks", options.max_tasks, kMaxTasksOfConsumer));
+  return options.last_epoch.value_or(0) < 0 ? Invalid("last_epoch must be 0 or more")
+                                            : absl::OkStatus();
+}
+
+// The master has such a task run again.
+bool IsSendersFault(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsDataLoss(status);
+}
+
+Element ElementOf(const Message& message, const v1::ElementTag& tag) {
+  return {message.tensor,
+          message.group,
+          message.is_group,
+          tag.epoch(),
+          static_cast<int64_t>(tag.task()),
+          static_cast<int64_t>(tag.index())};
+}
+
+}  // namespace
+
+// Wakes those that wait in Next. Used under the engine's lock.
+struct JobConsumer::Bell {
+  void Ring() {
+    if (signal != nullptr) std::exchange(signal, nullptr)->Raise(true);
+  }
+
+  std::shared_ptr<Signal<bool>> signal;  // Since Next last found nothing.
+  Instant since;
+};
+
+// Beginning and ending.
+
+absl::Status JobConsumer::Start(const std::string& job, const Patience& patience) {
+  FERRY_RETURN_IF_ERROR(CheckNameOfJob(job));
+  FERRY_RETURN_IF_ERROR(CheckOptions(options_));
+  std::stop_source cancel;
+  const std::stop_callback by_caller(patience.cancel, [&] { cancel.request_stop(); });
+  const std::stop_callback by_stop(host_.draining(), [&] { cancel.request_stop(); });
+  const Patience until_stop{patience.deadline, cancel.get_token()};
+  FERRY_RETURN_IF_ERROR(AwaitJob(job, until_stop));
+  bell_ = std::make_shared<Bell>();
+  FERRY_ASSIGN_OR_RETURN(session_, host_.JoinJob(job_, until_stop));
+  {
+    const std::lock_guard lock(mutex_);
+    const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+    FERRY_RETURN_IF_ERROR(PostReceives());
+  }
+  FERRY_RETURN_IF_ERROR(Attach(until_stop));
+  absl::Status started = CatchExhaustion([this] {
+    reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
+  });
+  if (!started.ok()) {
+    Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
+    return started;
+  }
+  on_stop_.emplace(host_.draining(),
+                   [this] { Close(absl::CancelledError("this worker has stopped")); });
+  return absl::OkStatus();
+}
+
+absl::Status JobConsumer::AwaitJob(const std::string& name, const Patience& patience) {
+  v1::DescribeJobRequest request;
+  request.set_name(name);
+  request.set_brief(true);
+  for (bool absent = false;; absent = true) {
+    const auto response = host_.master().Call(request, patience);
+    if (response.ok()) {
+      // It may be a rank that came late, or one that came before the next run's submit.
+      if (response->status().progress().state() == v1::JobProgress::SUCCEEDED) {
+        Log(LogLevel::kWarning, "the job ", Quoted(name),
+            " has finished already, and has nothing "
+            "left to consume; for another run, submit it again first");
+      }
+      job_ = response->status().job();
+      return absl::OkStatus();
+    }
+    const bool just_late = absent && absl::IsDeadlineExceeded(response.status());
+    if (!absl::IsNotFound(response.status()) && !just_late) return response.status();
+    if (!patience.Pause(kLookForJobEvery)) return patience.GaveUp("no such job was submitted");
+  }
+}
+
+absl::Status JobConsumer::Attach(const Patience& patience) {
+  for (Backoff backoff;;) {
+    absl::Status status = Report(/*leaving=*/false, patience);
+    // NOT_FOUND lasts until the worker has registered again.
+    if (absl::IsNotFound(status) && patience.Pause(backoff.Next())) continue;
+    if (!status.ok()) Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
+    return status;
+  }
+}
+
+JobConsumer::~JobConsumer() {
+  on_stop_.reset();
+  Close(absl::CancelledError());
+}
+
+void JobConsumer::Close(const absl::Status& reason) {
+  std::call_once(closed_, [&] {
+    if (session_.port == nullptr) return;
+    {
+      const std::lock_guard lock(mutex_);
+      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+      ReapEnds();
+      if (!outcome_) outcome_ = reason;
+      bell_->Ring();
+    }
+    reporter_ = {};
+    {
+      const std::lock_guard lock(mutex_);
+      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+      if (Rendezvous* rendezvous = session_.port->rendezvous()) {
+        rendezvous->AbortStep(KeyOfConsumer(id_).step,
+                              absl::AbortedError("the consumer has closed"));
+      }
+      receives_.clear();
+    }
+    host_.Release(session_.handle);
+  });
+}
+
+// Elements.
+
+absl::StatusOr<std::optional<Element>> JobConsumer::Next(const Patience& patience) {
+  const std::stop_callback on_cancel(patience.cancel, [this] { Ring(); });
+  for (bool in_time = true;;) {
+    std::shared_ptr<Signal<bool>> signal;
+    {
+      const std::lock_guard lock(mutex_);
+      if (outcome_)
+        return outcome_->ok() ? absl::StatusOr<std::optional<Element>>(std::nullopt) : *outcome_;
+      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+      if (patience.cancel.stop_requested()) return absl::CancelledError("cancelled");
+      absl::StatusOr<std::optional<Element>> element = Reap(/*wanted=*/true);
+      if (!element.ok()) {
+        outcome_ = element.status();
+        bell_->Ring();
+      }
+      if (outcome_ || deliveries_.has_ends_to_tell()) has_news_.notify_one();
+      if (!element.ok() || element->has_value()) return element;
+      if (!in_time) {
+        return Error(absl::StatusCode::kDeadlineExceeded, "no element came in time",
+                     waiting_for_.empty() ? "" : ": ", waiting_for_);
+      }
+      if (bell_->signal == nullptr)
+        *bell_ = {std::make_shared<Signal<bool>>(host_.engine()), Now()};
+      signal = bell_->signal;
+    }
+    in_time = signal->Wait(TimeUntil(patience.deadline)).ok() && Now() < patience.deadline;
+  }
+}
+
+absl::Status JobConsumer::PostReceives() {
+  Rendezvous* rendezvous = session_.port->rendezvous();
+  if (rendezvous == nullptr) return session_.port->ending();
+  const Key key = KeyOfConsumer(id_);
+  while (std::ssize(receives_) < options_.prefetch) {
+    auto receive =
+        std::make_shared<ReceiveOperation>(host_.engine(), key, host_.allocation_limit());
+    FERRY_RETURN_IF_ERROR(
+        rendezvous->Receive(*receive, {.source = kAny, .step = key.step, .device = options_.device},
+                            absl::InfiniteDuration()));
+    if (!receive->done()) receive->Then([bell = bell_] { bell->Ring(); });
+    receives_.push_back(std::move(receive));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Element>> JobConsumer::Reap(bool wanted) {
+  using enum Deliveries::Verdict;
+  while (true) {
+    FERRY_RETURN_IF_ERROR(PostReceives());
+    v1::ElementTag tag;
+    Deliveries::Verdict verdict = kRepeat;
+    size_t early = 0;
+    const auto found = std::find_if(receives_.begin(), receives_.end(), [&](const auto& receive) {
+      if (!receive->done()) return false;
+      const bool came = receive->status().ok() && tag.ParseFromString(receive->message().meta);
+      verdict = came ? deliveries_.Judge(tag) : kRepeat;
+      early += verdict == kEarly ? 1 : 0;
+      return verdict == kRepeat || (verdict == kNext && (wanted || tag.end_of_attempt() != 0));
+    });
+    if (found == receives_.end()) {
+      // What an early one waits for is still landing, unless no receive is left for it.
+      if (early < receives_.size()) return std::nullopt;
+      receives_.clear();
+      continue;
+    }
+    const std::shared_ptr<ReceiveOperation> receive = std::move(*found);
+    receives_.erase(found);
+    if (!receive->status().ok() && !IsSendersFault(receive->status())) return receive->status();
+    if (verdict == kRepeat) continue;
+    deliveries_.Take(tag);
+    if (tag.end_of_attempt() != 0) continue;
+    PostReceives().IgnoreError();  // The next call meets the error again.
+    return ElementOf(receive->message(), tag);
+  }
+}
+
+void JobConsumer::ReapEnds() {
+  if (outcome_) return;
+  if (const absl::Status status = Reap(/*wanted=*/false).status(); !status.ok()) {
+    outcome_ = status;
+    bell_->Ring();
+  }
+}
+
+void JobConsumer::Ring() {
+  const ProgressEngine::Lock lock(*host_.engine(), kNoCallbacks);
+  bell_->Ring();
+}
+
+// The master.
+
+void JobConsumer::ReportUntil(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "ferry-consume");
+  const auto has_failed = [this] { return outcome_ && !outcome_->ok(); };
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      has_news_.wait_for(lock, stop, kReportEvery,
+                         [&] { return has_failed() || deliveries_.has_ends_to_tell(); });
+      if (has_failed() || stop.stop_requested()) break;
+    }
+    const absl::Status status = Report(/*leaving=*/false, {Now() + kLongestCall, stop});
+    if (absl::IsAborted(status)) break;
+    if (!status.ok()) Patience{.cancel = stop}.Pause(kReportEvery);
+  }
+  Report(/*leaving=*/true, {Now() + kFarewellTimeout}).IgnoreError();
+}
+
+absl::Status JobConsumer::Report(bool leaving, const Patience& patience) {
+  v1::ConsumeJobRequest request;
+  *request.mutable_caller() = host_.caller();
+  request.set_job(job_.id());
+  request.set_consumer(id_);
+  request.set_max_tasks(options_.max_tasks);
+  request.set_epochs(options_.last_epoch ? *options_.last_epoch + 1U : job_.spec().epochs());
+  request.set_leaving(leaving);
+  {
+    const std::lock_guard lock(mutex_);
+    request.set_attached(attached_);
+    const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+    ReapEnds();
+    deliveries_.AddTo(request);
+    request.set_starving(bell_->signal != nullptr && Now() - bell_->since > kStarvingAfter);
+  }
+  const auto response = host_.master().Call(request, patience);
+
+  const std::lock_guard lock(mutex_);
+  waiting_for_ = response.ok() ? response->waiting_for() : std::string(response.status().message());
+  if (response.ok()) {
+    attached_ = true;
+    deliveries_.Confirm(request, response->first_open_turn());
+  }
+  if (!outcome_ && (response.ok() ? response->ended() : absl::IsAborted(response.status()))) {
+    outcome_ = response.status();
+    Ring();
+  }
+  return response.status();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "graph/ops/kernel_threads.h"
+#include "graph/ops/op_registry.h"
+#include "jobs/job_host.h"
+#include "jobs/worker/element_queue.h"
+#include "jobs/worker/file_ops.h"
+
+namespace tensorferry {
+
+// What a worker's attempts share. They may outlast the worker, and so may this.
+struct TaskShop {
+  const std::shared_ptr<ProgressEngine> engine;
+  const DeviceManager devices;
+  const std::shared_ptr<const OpRegistry> ops;
+  const DataDirs dirs;
+  const size_t allocation_limit;
+
+  // Whether the worker, or a master that it has had, admits anyone.
+  std::atomic<bool> open_to_anyone = false;
+  std::atomic<size_t> busy = 0;  // Attempts whose source or sink has not returned.
+  std::mutex mutex = {};
+  std::condition_variable_any changed = {};
+  std::map<uint64_t, v1::AttemptReport> unreported = {};  // By attempt, under the mutex.
+};
+
+// One run of one task on a worker. Any thread may call it.
+class Attempt : public std::enable_shared_from_this<Attempt> {
+ public:
+  Attempt(std::shared_ptr<TaskShop> shop, std::shared_ptr<const v1::Job> job,
+          v1::Assignment assignment);
+
+  // Without a sink, it needs the port of the job's session.
+  void Start(KernelThreads& threads, std::shared_ptr<SessionPort> port);
+  // Leaves its report in the shop, and cancels what still runs. Only the first call counts.
+  void Conclude(v1::AttemptReport::Outcome outcome, const absl::Status& error = absl::OkStatus());
+  void FailIfStalled(Instant now);
+
+ private:
+  template <typename Base>
+  class Context;
+  class Source;
+  class Sink;
+
+  void Record(Instant begin, const absl::Status& status) const;
+  absl::Status RunSource();
+  absl::Status RunSink();
+  template <typename Context>
+  absl::Status CallOp(const v1::OpUse& use, Context& context);
+  template <typename Tensors>
+  absl::Status Emit(const Tensors& tensors, void* stream);
+  template <typename Tensors>
+  absl::Status Send(const Tensors& tensors, void* stream, bool is_end);
+  absl::Status Keep(const TensorView& tensor, void* stream, Element& element) const;
+  absl::Status Keep(const TensorGroup& group, void* stream, Element& element) const;
+  bool has_sink() const { return job_->spec().has_output(); }
+
+  const std::shared_ptr<TaskShop> shop_;
+  const std::shared_ptr<const v1::Job> job_;
+  const v1::Assignment assignment_;
+  const Task task_;
+  std::shared_ptr<SessionPort> port_;
+  ElementQueue to_sink_;
+
+  std::stop_source over_;
+  std::atomic<bool> concluded_ = false;
+  std::atomic<uint64_t> elements_ = 0;
+  std::atomic<Instant> moved_at_ = Now();  // kNever while it waits for its consumer.
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,187 @@
+// Makes elements of a .safetensors or .npy file.
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/numbers.h"
+
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/file_errors.h"
+#include "formats/input_file.h"
+#include "jobs/worker/file_ops.h"
+#include "tensor/dtype.h"
+
+namespace tensorferry {
+namespace {
+
+struct Rows {
+  int64_t start;
+  int64_t stop;
+};
+
+// A stop beyond the end is the end, as in a slice. A start there is surely a mistake.
+absl::StatusOr<Rows> RangeOf(const Task& task, int64_t count, const char* what) {
+  if (task.start <= count) return Rows{task.start, std::min(task.stop, count)};
+  return Invalid("the task starts at ", task.start, ", but the file has ", count, " ", what);
+}
+
+void SwapBytes(const Tensor& tensor) {
+  const bool complex = tensor.dtype() >= DType::kComplex32 && tensor.dtype() <= DType::kComplex256;
+  const size_t width = SizeOf(tensor.dtype()) / (complex ? 2 : 1);
+  char* bytes = tensor.data<char>();
+  for (size_t at = 0; at < tensor.view().byte_size(); at += width) {
+    std::reverse(bytes + at, bytes + at + width);
+  }
+}
+
+class FileSource {
+ public:
+  FileSource(const FileWorkplace& workplace, SourceContext& context, InputFile file)
+      : workplace_(workplace), context_(context), file_(std::move(file)) {}
+
+  absl::Status Run(const Batching& batching) {
+    for (const StoredTensor& stored : tensors()) {
+      if (stored.dtype) continue;
+      return Invalid(is_npy() ? "the array has elements that are not numbers of a known type"
+                              : "a tensor is F6, or F4 with an odd last dimension, for which "
+                                "programs have no dtype");
+    }
+    // They may be further arrays, which a job must not pass over.
+    if (is_npy() && tensors()[0].offset + tensors()[0].size < file_.size())
+      return Invalid("the file has bytes after its array; store one array in each file");
+    const auto& metadata = file_.contents().metadata;
+    if (const auto count = metadata.find(kElementCountKey); count != metadata.end()) {
+      if (batching.rows)
+        return Invalid("a job wrote it in whole elements, which cannot be batched");
+      return EmitStoredElements(count->second);
+    }
+    const Task& task = context_.task();
+    if (!batching.rows && task.start == 0 && task.stop == Task::kEnd) return EmitRows(std::nullopt);
+
+    FERRY_ASSIGN_OR_RETURN(const int64_t count, CountRows());
+    FERRY_ASSIGN_OR_RETURN(const Rows range, RangeOf(task, count, "rows"));
+    for (int64_t row = range.start; row < range.stop;) {
+      const int64_t rows = std::min(batching.rows.value_or(count), range.stop - row);
+      if (batching.drop_last && rows < batching.rows) break;
+      FERRY_RETURN_IF_ERROR(EmitRows(Rows{row, row + rows}));
+      row += rows;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::vector<StoredTensor>& tensors() const { return file_.contents().tensors; }
+  bool is_npy() const { return file_.contents().format == FileFormat::kNpy; }
+
+  absl::StatusOr<int64_t> CountRows() const {
+    if (tensors().empty()) return 0;
+    const StoredTensor& first = tensors()[0];
+    for (const StoredTensor& stored : tensors()) {
+      if (stored.shape.empty()) {
+        return Invalid(is_npy() ? "the array" : "a tensor", " is a scalar, with no rows");
+      }
+      if (stored.shape[0] != first.shape[0])
+        return Invalid("its tensors have different numbers of rows");
+    }
+    return first.shape[0];
+  }
+
+  absl::Status EmitRows(std::optional<Rows> rows) {
+    TensorGroup group;
+    for (const StoredTensor& stored : tensors()) {
+      FERRY_ASSIGN_OR_RETURN(TensorView view, Load(stored, rows));
+      group.emplace_back(stored.name, std::move(view));
+    }
+    return Emit(group, /*lone=*/is_npy());
+  }
+
+  absl::Status EmitStoredElements(const std::string& count_text) {
+    int32_t count = 0;
+    if (!absl::SimpleAtoi(count_text, &count) || count < 0) {
+      return Invalid("its ", kElementCountKey, " is not a count");
+    }
+    std::multimap<int64_t, const StoredTensor*> by_element;
+    for (const StoredTensor& stored : tensors()) {
+      int64_t element = 0;
+      if (!absl::SimpleAtoi(stored.name.substr(0, stored.name.find('/')), &element) ||
+          element < 0 || element >= count) {
+        return Invalid("a tensor belongs to none of the elements that its ", kElementCountKey,
+                       " counts");
+      }
+      by_element.emplace(element, &stored);
+    }
+    FERRY_ASSIGN_OR_RETURN(const Rows range, RangeOf(context_.task(), count, "elements"));
+    for (int64_t element = range.start; element < range.stop; ++element) {
+      TensorGroup group;
+      bool lone = false;
+      for (auto [next, end] = by_element.equal_range(element); next != end; ++next) {
+        const size_t slash = next->second->name.find('/');
+        lone = group.empty() && slash == std::string::npos;
+        FERRY_ASSIGN_OR_RETURN(TensorView view, Load(*next->second, std::nullopt));
+        group.emplace_back(next->second->name.substr(slash + 1), std::move(view));
+      }
+      FERRY_RETURN_IF_ERROR(Emit(group, lone));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Emit(const TensorGroup& group, bool lone) {
+    absl::Status status = lone ? context_.Emit(group[0].second) : context_.Emit(group);
+    held_.clear();
+    held_bytes_ = 0;
+    return status;
+  }
+
+  // Valid until the next Emit.
+  absl::StatusOr<TensorView> Load(const StoredTensor& stored, std::optional<Rows> rows) {
+    Dims shape = stored.shape;
+    if (rows) shape[0] = rows->stop - rows->start;
+    if (!stored.column_major) {
+      const uint64_t skipped = rows ? stored.size / stored.shape[0] * rows->start : 0;
+      FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Read(stored, shape, skipped));
+      return held_.emplace_back(tensor).view();
+    }
+    // Each row is spread over the whole file.
+    if (!column_major_) {
+      FERRY_ASSIGN_OR_RETURN(column_major_, Read(stored, stored.shape, 0));
+    }
+    TensorView view = column_major_->view();
+    if (rows) view.data = static_cast<char*>(view.data) + rows->start * SizeOf(view.dtype);
+    int64_t stride = 1;
+    for (int64_t extent : stored.shape)
+      view.strides.push_back(std::exchange(stride, stride * extent));
+    view.shape = shape;
+    return view;
+  }
+
+  absl::StatusOr<Tensor> Read(const StoredTensor& stored, const Dims& shape, uint64_t skipped) {
+    FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(*stored.dtype), shape));
+    FERRY_RETURN_IF_ERROR(CheckHolding(workplace_, held_bytes_ += size));
+    FERRY_ASSIGN_OR_RETURN(
+        Tensor tensor,
+        workplace_.host.Allocate(*stored.dtype, shape, is_npy() ? Origin::kNumPy : Origin::kOther));
+    FERRY_RETURN_IF_ERROR(file_.Read(stored.offset + skipped, {tensor.data<std::byte>(), size}));
+    if (stored.big_endian) SwapBytes(tensor);
+    return tensor;
+  }
+
+  const FileWorkplace& workplace_;
+  SourceContext& context_;
+  const InputFile file_;
+  std::vector<Tensor> held_;
+  uint64_t held_bytes_ = 0;
+  std::optional<Tensor> column_major_;  // Only a .npy file's one array can be.
+};
+
+}  // namespace
+
+absl::Status ReadTensorFile(const FileWorkplace& workplace, SourceContext& context) {
+  FERRY_ASSIGN_OR_RETURN(const Batching batching, Batching::From(context.args()));
+  FERRY_RETURN_IF_ERROR(workplace.dirs.Check(context.task().name));
+  absl::StatusOr<InputFile> file = InputFile::Open(context.task().name);
+  if (!file.ok()) return WithoutContents(file.status());
+  return FileSource(workplace, context, *std::move(file)).Run(batching);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,94 @@
+// Worker processes that all link to each other, and what those links then cost.
+
+#include <sys/shm.h>
+
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+
+#include "perf/common/process_usage.h"
+#include "perf/scale/scale.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry::scale {
+namespace {
+
+constexpr double kMostMibForALink = 4;
+constexpr int64_t kWords = 1 << 18;  // 2 MiB: it fills every buffer of a link.
+// A link gives its buffers back after a tenth of the heartbeat timeout without work.
+constexpr Nanos kUntilIdle = std::chrono::seconds(2);
+
+// Shared memory counts in full, touched or not.
+double MemoryMib(const Helpers& helpers) {
+  shm_info segments{};
+  shmctl(0, SHM_INFO, reinterpret_cast<shmid_ds*>(&segments));
+  const std::filesystem::space_info folder = std::filesystem::space("/dev/shm");
+  double mib =
+      static_cast<double>(segments.shm_tot * getpagesize() + folder.capacity - folder.free) /
+      (1 << 20);
+  for (const auto& helper : helpers) mib += StatusMib(helper->pid(), "RssAnon:");
+  return mib;
+}
+
+}  // namespace
+
+void ServeAllToAll(const std::string& master, int task, int workers, const std::string& transport) {
+  const auto name = [](int index) { return absl::StrCat("all/", index); };
+  const auto first_word = [](int64_t from, int64_t to) { return (from << 44) + (to << 24); };
+  Worker worker = Checked(Worker::Start({.name = name(task),
+                                         .master = master,
+                                         .transport = Checked(ParseTransport(transport)),
+                                         .timeout = absl::Minutes(2),
+                                         .gpu = {.devices = std::vector<int>()},
+                                         .credentials = {}}));
+  Session session = Checked(worker.Join("all", {.wait_for = {{"all", workers}}}));
+  std::vector<std::vector<int64_t>> out(workers, std::vector<int64_t>(kWords));
+  std::vector<std::vector<int64_t>> in(workers, std::vector<int64_t>(kWords, -1));
+  for (int peer = 0; peer < workers; ++peer) {
+    std::iota(out[peer].begin(), out[peer].end(), first_word(task, peer));
+  }
+
+  while (const std::optional<std::string> command = ReceiveLine(STDIN_FILENO)) {
+    std::vector<Future<void>> sends;
+    std::map<int, Future<Message>> receives;
+    for (int peer = 0; peer < workers && command == "exchange"; ++peer) {
+      if (peer == task) continue;
+      sends.push_back(
+          session.Send("x", TensorView(out[peer].data(), {kWords}), {.to = name(peer)}));
+      receives[peer] =
+          session.Recv("x", TensorView(in[peer].data(), {kWords}), {.source = name(peer)});
+    }
+    for (const Future<void>& sent : sends) Check(sent.Wait());
+    for (const auto& [peer, received] : receives) {
+      Check(received.Wait().status());
+      for (int64_t i = 0; i < kWords; ++i) {
+        if (in[peer][i] != first_word(peer, task) + i) throw std::runtime_error("wrong bytes");
+      }
+    }
+    SendLine(STDIN_FILENO, absl::StrCat(receives.size()));
+  }
+}
+
+bool MeasureAllToAll(int workers, const std::string& transport) {
+  const Master master = Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
+  Helpers helpers;
+  for (int task = 0; task < workers; ++task) {
+    helpers.push_back(
+        Checked(ChildProcess::Start({"serve-all-to-all", master.address(), absl::StrCat(task),
+                                     absl::StrCat(workers), transport})));
+  }
+  AskAll(helpers, "ready");
+  const double before = MemoryMib(helpers);
+  const Instant start = Now();
+  const int messages = AskAll(helpers, "exchange");
+  const double seconds = SecondsSince(start);
+  std::this_thread::sleep_for(kUntilIdle);
+  const double each = (MemoryMib(helpers) - before) / (messages / 2.0);
+  absl::PrintF(
+      "%d processes over %s: %d messages of 2 MiB verified in %.2f s, linking included; "
+      "an idle link takes %.2f MiB, both ends together (target: under %g)\n",
+      workers, transport, messages, seconds, each, kMostMibForALink);
+  return each < kMostMibForALink;
+}
+
+}  // namespace tensorferry::scale

@@ -1,0 +1,79 @@
+// A paged cache: many small blocks, scattered at both ends.
+
+#include <numeric>
+#include <random>
+
+#include "perf/scenarios/scenarios.h"
+
+namespace tensorferry::scenarios {
+namespace {
+
+constexpr int64_t kBlocks = 20'000;
+constexpr int64_t kPoolBlocks = 2 * kBlocks;
+constexpr int64_t kWordsInBlock = 4096 / sizeof(int64_t);
+constexpr uint64_t kMoved = kBlocks * 4096;
+
+struct Cache {
+  int64_t* words() const { return static_cast<int64_t*>(memory.view().data); }
+  TensorGroup layers() const { return {{"", TensorView(words(), {kPoolBlocks, kWordsInBlock})}}; }
+  TensorView contiguous() const { return {words(), {kBlocks * kWordsInBlock}}; }
+
+  StampedBuffer memory = Checked(StampedBuffer::Allocate(2 * kMoved));
+};
+
+std::vector<int64_t> RandomBlocks(std::mt19937& random) {
+  std::vector<int64_t> blocks(kPoolBlocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::shuffle(blocks.begin(), blocks.end(), random);
+  blocks.resize(kBlocks);
+  return blocks;
+}
+
+void CheckBlock(const int64_t* words, int64_t source) {
+  for (int64_t i = 0; i < kWordsInBlock; ++i) {
+    if (words[i] != source * kWordsInBlock + i) throw std::runtime_error("wrong bytes");
+  }
+}
+
+}  // namespace
+
+void ServeBlocks(const std::string& master, const std::string& transport) {
+  const Cache cache;
+  std::iota(cache.words(), cache.words() + kPoolBlocks * kWordsInBlock, 0);
+  Member owner("owner/0", master, transport);
+  const Pool pool = Checked(owner.session.Expose("kv", cache.layers()));
+  while (ReceiveLine(STDIN_FILENO)) {
+    Check(owner.session.Send("contiguous", cache.contiguous(), {.to = "reader/0"}).Wait());
+    SendLine(STDIN_FILENO, "0");
+  }
+}
+
+nlohmann::json MeasureScatter(const std::string& transport) {
+  const Master master = StartMaster();
+  const auto owner = Checked(ChildProcess::Start({"serve-blocks", master.address(), transport}));
+  const Cache cache;
+  Member reader("reader/0", master.address(), transport);
+  const RemotePool remote = Checked(reader.session.Open("kv", "owner/0"));
+  std::mt19937 random(1);  // The same blocks in every run.
+  std::vector<double> submitting;
+  std::vector<std::pair<double, double>> seconds;
+  for (int round = 0; round < 3 * kRounds; ++round) {
+    const std::vector<int64_t> from = RandomBlocks(random);
+    const std::vector<int64_t> to = RandomBlocks(random);
+    const Instant start = Now();
+    const Future<void> read = remote.Read({.index = from, .local_index = to}, cache.layers());
+    submitting.push_back(SecondsSince(start));
+    Check(read.Wait());
+    const double scattered = SecondsSince(start);
+    for (int64_t i = 0; i < kBlocks; ++i)
+      CheckBlock(cache.words() + to[i] * kWordsInBlock, from[i]);
+
+    seconds.emplace_back(scattered, SecondsToReceive(reader.session, *owner, cache.contiguous()));
+    for (int64_t i = 0; i < kBlocks; ++i) CheckBlock(cache.words() + i * kWordsInBlock, i);
+  }
+  nlohmann::json figures = Compare(kMoved, seconds);
+  figures["submit_ms"] = 1000 * Median(submitting);
+  return figures;
+}
+
+}  // namespace tensorferry::scenarios

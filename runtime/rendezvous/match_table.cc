@@ -1,0 +1,436 @@
+#include "runtime/rendezvous/match_table.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/status.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr uint64_t kLastTicket = std::numeric_limits<uint64_t>::max();
+constexpr size_t kManyKeys = 32;
+
+// The oldest of `source`'s entries that `accept` takes.
+template <typename Map, typename Accept>
+auto FirstOf(Map& map, Peer* source, Accept accept) {
+  for (auto next = map.lower_bound({source, 0}); next != map.end() && next->first.first == source;
+       ++next) {
+    if (accept(*next->second)) return next;
+  }
+  return map.end();
+}
+
+template <typename Map, typename Iterator>
+Iterator Older(Map& map, Iterator a, Iterator b) {
+  return b == map.end() || (a != map.end() && a->first.second < b->first.second) ? a : b;
+}
+
+template <typename Map>
+size_t CountOf(const Map& map, Peer* source) {
+  return std::distance(map.lower_bound({source, 0}), map.upper_bound({source, kLastTicket}));
+}
+
+// Whether `source` has an entry with a ticket after `ticket`.
+template <typename Map>
+bool HasAfter(const Map& map, Peer* source, uint64_t ticket) {
+  const auto next = map.upper_bound({source, ticket});
+  return next != map.end() && next->first.first == source;
+}
+
+}  // namespace
+
+MatchTable::MatchTable(ProgressEngine& engine, Peer& anyone)
+    : engine_(engine), anyone_(anyone), rematch_timer_(engine, [this] { Rematch(); }) {}
+
+MatchTable::Slots::iterator MatchTable::FindOrAdd(const Key& key) {
+  const auto [entry, is_new] = slots_.try_emplace(key);
+  if (is_new && !slots_by_name_.empty()) slots_by_name_.emplace(entry->first.name, &*entry);
+  return entry;
+}
+
+std::vector<MatchTable::Slots::value_type*> MatchTable::SlotsNamed(const std::string& name) {
+  if (slots_by_name_.empty()) {
+    for (auto& entry : slots_) slots_by_name_.emplace(entry.first.name, &entry);
+  }
+  std::vector<Slots::value_type*> named;
+  for (auto next = slots_by_name_.lower_bound({name, nullptr});
+       next != slots_by_name_.end() && next->first == name; ++next) {
+    named.push_back(next->second);
+  }
+  if (slots_.size() < kManyKeys) slots_by_name_.clear();
+  return named;
+}
+
+// Matching.
+
+void MatchTable::Post(ReceiveOperation& receive) {
+  const auto entry = FindOrAdd(receive.key());
+  receive.ticket_ = ++last_ticket_;
+  ServeOrWait(entry->second, receive);
+  Tidy(entry);
+}
+
+void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
+  if (!slot.unsettled) {
+    const auto found = OldestFor(slot, receive);
+    if (ServeEarlierEnd(receive, found != slot.arrived.end() ? found->first.second : kLastTicket))
+      return;
+    if (found != slot.arrived.end()) {
+      Match(slot, receive, *found->first.first, found->second);
+      if (found->second == nullptr) slot.arrived.erase(found);
+      return;
+    }
+    if (ServeEnd(receive)) return;
+  }
+  slot.waiting.emplace(Place{&receive.peer(), receive.ticket_}, &receive);
+}
+
+void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
+  const Key& key = arrival->envelope.key;
+  if (arrival->envelope.kind == Envelope::Kind::kEndOfStream) return OnEnd(source, key.name);
+  const auto entry = FindOrAdd(key);
+  Slot& slot = entry->second;
+  arrival->ticket = ++last_ticket_;
+  while (arrival != nullptr && !slot.unsettled) {
+    const auto found = OldestFor(slot, source, arrival->envelope);
+    if (found == slot.waiting.end()) break;
+    Match(slot, *slot.waiting.extract(found).mapped(), source, arrival);
+  }
+  if (arrival != nullptr && !refusal_.ok() && !slot.unsettled) {
+    arrival->Reject(refusal_);
+  } else if (arrival != nullptr) {
+    arrival->KeepBytes();
+    const Place place{&source, arrival->ticket};
+    slot.arrived.emplace(place, std::move(arrival));
+  }
+  Tidy(entry);
+}
+
+MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOperation& receive) {
+  const auto accept = [&](const Arrival& arrival) { return receive.Accepts(arrival.envelope); };
+  Arrivals& arrived = slot.arrived;
+  if (&receive.peer() != &anyone_) return FirstOf(arrived, &receive.peer(), accept);
+  auto oldest = arrived.end();
+  for (auto queue = arrived.begin(); queue != arrived.end();
+       queue = arrived.upper_bound({queue->first.first, kLastTicket})) {
+    oldest = Older(arrived, oldest, FirstOf(arrived, queue->first.first, accept));
+  }
+  return oldest;
+}
+
+MatchTable::Receives::iterator MatchTable::OldestFor(Slot& slot, Peer& source,
+                                                     const Envelope& envelope) {
+  const auto accept = [&](const ReceiveOperation& receive) { return receive.Accepts(envelope); };
+  return Older(slot.waiting, FirstOf(slot.waiting, &source, accept),
+               FirstOf(slot.waiting, &anyone_, accept));
+}
+
+void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
+                       std::unique_ptr<Arrival>& arrival) {
+  if (arrival->lost.ok()) {
+    absl::Status status = receive.Prepare(source, arrival->envelope);
+    if (status.ok() && arrival->eager()) status = receive.payload_.CheckWritable(arrival->bytes());
+    if (!status.ok()) return receive.Complete(status);
+  }
+  const Place place{&source, arrival->ticket};
+  const bool at_once = arrival->eager() && receive.payload_.at_hand();
+  if (arrival->lost.ok() && !at_once) {
+    arrival->Pull(receive.payload_);
+    receive.landing_ = std::move(arrival);
+    receive.landing_from_ = &source;
+    slot.landing.emplace(place, &receive);
+    return;
+  }
+  receive.payload_.Unpack(0, arrival->bytes());
+  MarkOvertaken(slot, place);
+  NoteGone(source, receive.key().name);
+  NoteTaken(receive, source, *arrival);
+  receive.Complete(std::exchange(arrival, nullptr)->lost);
+}
+
+void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival) {
+  receive.source_ = &source;
+  receive.message_ticket_ = arrival.ticket;
+  receive.envelope_ = std::move(arrival.envelope);
+}
+
+void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
+  const auto entry = slots_.find(arrival.envelope.key);
+  const Place place{&source, arrival.ticket};
+  MarkOvertaken(entry->second, place);
+  const auto landing = entry->second.landing.find(place);
+  NoteTaken(*landing->second, source, arrival);
+  EndLanding(entry->second, landing, absl::OkStatus());
+  Tidy(entry);
+}
+
+void MatchTable::OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) {
+  Cancel(*slots_.at(arrival.envelope.key).landing.at({&source, arrival.ticket}), status,
+         WithContext("the receiver failed", status));
+}
+
+void MatchTable::EndLanding(Slot& slot, Receives::iterator landing, const absl::Status& status) {
+  ReceiveOperation& receive = *slot.landing.extract(landing).mapped();
+  NoteGone(*receive.landing_from_, receive.key().name);
+  receive.Complete(status);
+}
+
+// Taking a match back. Every later match on the key is taken back too, so that order is kept.
+
+void MatchTable::MarkOvertaken(Slot& slot, const Place& delivered) {
+  for (auto earlier = std::make_reverse_iterator(slot.landing.lower_bound(delivered));
+       earlier != slot.landing.rend() && earlier->first.first == delivered.first; ++earlier) {
+    if (std::exchange(earlier->second->overtaken_, true)) return;
+  }
+}
+
+bool MatchTable::CanRewind(const Slot& slot, Receives::const_iterator first) {
+  return std::none_of(first, slot.landing.upper_bound({first->first.first, kLastTicket}),
+                      [](const auto& entry) {
+                        return entry.second->overtaken_ || entry.second->landing_->started();
+                      });
+}
+
+void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first,
+                        Receives::iterator last) {
+  Slot& slot = entry.second;
+  for (auto next = first; next != last; ++next) {
+    ReceiveOperation& receive = *next->second;
+    receive.landing_->Unpull();
+    slot.arrived.emplace(next->first, std::move(receive.landing_));
+    receive.Unprepare();
+    slot.waiting.emplace(Place{&receive.peer(), receive.ticket_}, &receive);
+  }
+  slot.landing.erase(first, last);
+  Unsettle(entry);
+}
+
+void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
+                        const absl::Status& for_peer) {
+  const auto entry = slots_.find(receive.key());
+  Slot& slot = entry->second;
+  if (receive.landing_ != nullptr) {
+    const auto landing = slot.landing.find({receive.landing_from_, receive.landing_->ticket});
+    if (CanRewind(slot, landing)) {
+      Rewind(*entry, landing, slot.landing.upper_bound({receive.landing_from_, kLastTicket}));
+    } else if (receive.landing_->eager() && !receive.landing_->started()) {
+      Rewind(*entry, landing, std::next(landing));  // Its send was OK: better late than lost.
+    } else {
+      receive.landing_->Reject(for_peer);
+      EndLanding(slot, landing, status);
+      return Tidy(entry);
+    }
+  }
+  slot.waiting.erase({&receive.peer(), receive.ticket_});
+  receive.Complete(status);
+  Tidy(entry);
+}
+
+void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status) {
+  if (receive.settled_) return;
+  if (receive.landing_ == nullptr) return Cancel(receive, status, status);
+  const auto entry = slots_.find(receive.key());
+  Slot& slot = entry->second;
+  const Place place{receive.landing_from_, receive.landing_->ticket};
+  const auto later = slot.landing.erase(slot.landing.find(place));
+  const auto last = slot.landing.upper_bound({place.first, kLastTicket});
+  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
+  Arrival& arrival = *slot.arrived.emplace(place, std::move(receive.landing_)).first->second;
+  arrival.Rewind(receive.Settle(status));
+  Tidy(entry);
+}
+
+void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes) {
+  const std::string& name = receive.key().name;
+  StreamEnd* end = FindEnd(source, name);
+  const Place place{&source, receive.message_ticket_};
+  if (receive.envelope_.kind == Envelope::Kind::kEndOfStream) {
+    if (end != nullptr && end->told_anyone) {
+      end->told_anyone = false;
+    } else {
+      earlier_ends_.emplace(name, place);
+    }
+    return UnsettleWaiting(name);
+  }
+  auto arrival = std::make_unique<Arrival>(engine_, std::move(receive.envelope_), std::move(bytes),
+                                           *source.inbox);
+  arrival->ticket = place.second;
+  arrival->lost = receive.status();
+  const auto entry = FindOrAdd(receive.key());
+  Slot& slot = entry->second;
+  slot.arrived.emplace(place, std::move(arrival));
+  if (end != nullptr) ++end->unreceived;
+  const auto later = slot.landing.upper_bound(place);
+  const auto last = slot.landing.upper_bound({&source, kLastTicket});
+  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
+  Tidy(entry);
+}
+
+void MatchTable::OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status) {
+  const auto entry = slots_.find(arrival.envelope.key);
+  Slot& slot = entry->second;
+  const Place place{&source, arrival.ticket};
+  // If the sender did not choose to drop it and something follows it, a receive must see the gap.
+  const bool leaves_gap =
+      arrival.channel_closed() && (HasAfter(slot.arrived, &source, arrival.ticket) ||
+                                   HasAfter(slot.landing, &source, arrival.ticket) ||
+                                   FindEnd(source, entry->first.name) != nullptr);
+  if (const auto landing = slot.landing.find(place); landing != slot.landing.end()) {
+    if (leaves_gap || !CanRewind(slot, landing)) {
+      EndLanding(slot, landing, status);
+      return Tidy(entry);
+    }
+    Rewind(*entry, landing, slot.landing.upper_bound({&source, kLastTicket}));
+  }
+  if (leaves_gap) {
+    arrival.lost = WithContext("the message was lost", status);
+  } else {
+    slot.arrived.erase(place);
+    NoteGone(source, entry->first.name);
+  }
+  Tidy(entry);
+}
+
+void MatchTable::Drop(std::optional<int64_t> step, const absl::Status& for_peer) {
+  for (auto next = slots_.begin(); next != slots_.end();) {
+    const auto entry = next++;
+    if (step.value_or(entry->first.step) != entry->first.step) continue;
+    for (const auto& [place, arrival] : std::exchange(entry->second.arrived, {})) {
+      arrival->Reject(for_peer);
+      NoteGone(*place.first, entry->first.name);
+    }
+    Tidy(entry);
+  }
+}
+
+// Put off until the next poll: many receives are often cancelled together, and matching after each
+// would pull every remaining message again.
+void MatchTable::Unsettle(Slots::value_type& entry) {
+  if (std::exchange(entry.second.unsettled, true)) return;
+  unsettled_.push_back(entry.first);
+  rematch_timer_.Set(Instant());
+}
+
+void MatchTable::Rematch() {
+  while (!unsettled_.empty()) {
+    const auto entry = slots_.find(unsettled_.back());
+    unsettled_.pop_back();
+    if (entry == slots_.end()) continue;
+    Slot& slot = entry->second;
+    slot.unsettled = false;
+    std::map<uint64_t, ReceiveOperation*> in_order;
+    for (const auto& [place, receive] : std::exchange(slot.waiting, {}))
+      in_order[place.second] = receive;
+    for (const auto& [ticket, receive] : in_order) ServeOrWait(slot, *receive);
+    Tidy(entry);
+  }
+  rematch_timer_.Cancel();
+}
+
+// Ends of streams.
+
+MatchTable::StreamEnd* MatchTable::FindEnd(Peer& source, const std::string& name) {
+  const auto ends = ends_.empty() ? ends_.end() : ends_.find(name);
+  if (ends == ends_.end()) return nullptr;
+  const auto found = ends->second.find(&source);
+  return found == ends->second.end() ? nullptr : &found->second;
+}
+
+void MatchTable::OnEnd(Peer& source, const std::string& name) {
+  const auto [end, is_new] = ends_[name].try_emplace(&source);
+  if (!is_new) return;
+  for (const Slots::value_type* entry : SlotsNamed(name)) {
+    const Slot& slot = entry->second;
+    end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.landing, &source);
+  }
+  UnsettleWaiting(name);
+}
+
+void MatchTable::NoteEndTaken(ReceiveOperation& receive, const Place& place) {
+  std::tie(receive.source_, receive.message_ticket_) = place;
+  receive.envelope_.kind = Envelope::Kind::kEndOfStream;
+}
+
+bool MatchTable::ServeEnd(ReceiveOperation& receive) {
+  Peer* ended = nullptr;
+  if (&receive.peer() != &anyone_) {
+    if (StreamEnd* end = FindEnd(receive.peer(), receive.key().name)) {
+      end->told_by_name = true;
+      ended = &receive.peer();
+    }
+  } else if (const auto ends = ends_.find(receive.key().name); ends != ends_.end()) {
+    for (auto& [source, end] : ends->second) {
+      if (end.unreceived > 0 || std::exchange(end.told_anyone, true)) continue;
+      ended = source;
+      NoteEndTaken(receive, {source, last_ticket_});
+      break;
+    }
+  }
+  if (ended != nullptr) receive.Complete(EndOfStreamError(ended->text));
+  return ended != nullptr;
+}
+
+void MatchTable::NoteGone(Peer& source, const std::string& name) {
+  StreamEnd* end = FindEnd(source, name);
+  if (end != nullptr && end->unreceived > 0 && --end->unreceived == 0) UnsettleWaiting(name);
+}
+
+void MatchTable::UnsettleWaiting(const std::string& name) {
+  for (Slots::value_type* entry : SlotsNamed(name)) {
+    if (!entry->second.waiting.empty()) Unsettle(*entry);
+  }
+}
+
+void MatchTable::ReopenStreams(Peer& source) {
+  for (auto& [name, ends] : ends_) {
+    const auto end = ends.extract(&source);
+    if (!end || end.mapped().unreceived == 0 || end.mapped().told_by_name) continue;
+    earlier_ends_.emplace(name, Place{&source, last_ticket_});
+  }
+  absl::erase_if(ends_, [](const auto& entry) { return entry.second.empty(); });
+}
+
+bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) {
+  if (earlier_ends_.empty()) return false;
+  const auto [first, last] = earlier_ends_.equal_range(receive.key().name);
+  const auto due = std::find_if(first, last, [&](const auto& end) {
+    const Place& place = end.second;
+    const auto has_older = [&](const Slots::value_type& entry) {
+      const Arrivals& arrived = entry.second.arrived;
+      return entry.first.name == end.first &&
+             arrived.lower_bound({place.first, 0}) != arrived.upper_bound(place);
+    };
+    return (&receive.peer() == place.first || &receive.peer() == &anyone_) &&
+           next_ticket > place.second && std::none_of(slots_.begin(), slots_.end(), has_older);
+  });
+  if (due == last) return false;
+  NoteEndTaken(receive, due->second);
+  receive.Complete(EndOfStreamError(earlier_ends_.extract(due).mapped().first->text));
+  return true;
+}
+
+// Credit for posted receives.
+
+void MatchTable::OnSenderBlocked(Peer& source) {
+  blocked_.insert(&source);
+  for (const auto& entry : slots_) UpdateWanted(source, entry);
+}
+
+void MatchTable::UpdateWanted(Peer& source, const Slots::value_type& entry) {
+  const Receives& waiting = entry.second.waiting;
+  source.inbound->SetWanted(entry.first,
+                            HasAfter(waiting, &source, 0) || HasAfter(waiting, &anyone_, 0));
+}
+
+void MatchTable::Tidy(Slots::iterator entry) {
+  if (!blocked_.empty())
+    std::erase_if(blocked_, [](const Peer* peer) { return !peer->inbound->sender_blocked(); });
+  for (Peer* source : blocked_) UpdateWanted(*source, *entry);
+  const Slot& slot = entry->second;
+  if (!slot.arrived.empty() || !slot.waiting.empty() || !slot.landing.empty()) return;
+  if (!slots_by_name_.empty()) slots_by_name_.erase({entry->first.name, &*entry});
+  slots_.erase(entry);
+}
+
+}  // namespace tensorferry

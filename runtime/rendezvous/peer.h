@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+
+#include "base/device_name.h"
+#include "base/recycling.h"
+#include "dataplane/link/link.h"
+
+namespace tensorferry {
+
+class Operation;
+
+// What one session knows of one worker name, whoever holds it at the moment.
+struct Peer : std::enable_shared_from_this<Peer> {
+  bool present() const { return member_id != 0; }
+  // Tells the meters and the timeline of something with this peer that has just ended. It fills in
+  // the end and the transport.
+  void Record(ProgressEngine& engine, Event& event, std::string_view what);
+
+  std::string session;  // For errors.
+  std::string text;     // The name in full.
+  WorkerName name;
+  bool is_anyone = false;  // Stands for every source.
+
+  uint64_t member_id = 0;  // 0 before it joins and after it departs.
+  absl::Status departure;  // Why it is gone; OK if it is present or still to come.
+  PeerAddress address;
+  std::vector<DeviceId> devices;
+
+  Transport transport = Transport::kAuto;  // Of its latest link.
+  Timeline::ScopeMemo scope;
+  std::shared_ptr<Link> link;
+  std::shared_ptr<SendChannel> outbound;
+  std::shared_ptr<ReceiveChannel> inbound;
+  std::unique_ptr<Inbox> inbox;
+
+  RecyclingList<Operation*> operations;  // The unfinished ones that name it, oldest first.
+  absl::flat_hash_set<std::string> streams_ended_here;
+};
+
+inline void Peer::Record(ProgressEngine& engine, Event& event, std::string_view what) {
+  // Reading the clock would add 2% to a small message, which ends in the poll that brought it.
+  const bool is_quick = event.code == 0 && event.bytes < (32 << 10);
+  event.end = is_quick ? std::max(engine.polled_at(), event.begin) : Now();
+  event.transport = transport;
+  Meters& meters = engine.meters();
+  if (meters.counts_transfers && IsTransfer(event.activity)) meters.Count(event);
+  if (engine.timeline().on()) engine.timeline().Add(event, what, session, text, &scope);
+}
+
+// A parsed `to` or `source`.
+struct Endpoint {
+  std::shared_ptr<Peer> peer;
+  std::optional<DeviceId> device;
+};
+
+}  // namespace tensorferry

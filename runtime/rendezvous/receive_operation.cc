@@ -1,0 +1,244 @@
+#include "runtime/rendezvous/receive_operation.h"
+
+#include "absl/container/flat_hash_map.h"
+
+#include "base/status.h"
+#include "base/text.h"
+#include "devices/local_work.h"
+#include "runtime/rendezvous/rendezvous.h"
+#include "runtime/rendezvous/send_operation.h"
+#include "tensor/dtype.h"
+
+namespace tensorferry {
+namespace {
+
+bool Agree(const std::optional<DeviceId>& a, const std::optional<DeviceId>& b) {
+  return !a || !b || *a == *b;
+}
+
+std::string DescribeSpec(const TensorSpec& spec) { return DescribeTensor(spec.dtype, spec.shape); }
+
+absl::Status Misfit(const std::string& sent, const std::string& wanted) {
+  return Invalid("the message has ", sent, " but the destination has ", wanted, kStillReceivable);
+}
+
+}  // namespace
+
+absl::Status ReceiveOperation::SetDestination(const TensorView& out, Locator& locator) {
+  destination_kind_ = Envelope::Kind::kTensor;
+  return Add("", out, locator);
+}
+
+absl::Status ReceiveOperation::SetDestination(const TensorGroup& out, Locator& locator) {
+  destination_kind_ = Envelope::Kind::kGroup;
+  destinations_.reserve(out.size());
+  for (const auto& [name, tensor] : out) {
+    if (absl::Status status = Add(name, tensor, locator); !status.ok())
+      return WithContext(Quoted(name), status);
+  }
+  FERRY_RETURN_IF_ERROR(CheckDistinctNames(out));
+  std::vector<Destination> all;
+  all.reserve(out.size());
+  for (const Buffer& each : destinations_) all.push_back({each.spec.name, &each.bytes});
+  FERRY_ASSIGN_OR_RETURN(ties_, CheckDestinations(all));
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& out,
+                                   Locator& locator) {
+  FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(out, Access::kWrite));
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(out.device, bytes));
+  destinations_.push_back({{name, out.dtype, out.shape}, out.device, std::move(bytes), gpu});
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveOperation::BindDevices(const DeviceManager& devices,
+                                           const std::string& device) {
+  devices_ = &devices;
+  if (!device.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(device));
+    FERRY_ASSIGN_OR_RETURN(const Device* found, devices.Find(name));
+    if (found != nullptr) device_ = found->id;
+  }
+  for (const Buffer& destination : destinations_) {
+    FERRY_RETURN_IF_ERROR(devices.Find(destination.device).status());
+    if (device_ && *device_ != destination.device) {
+      return Invalid("the destination is on ", ToString(destination.device), ", not ",
+                     ToString(*device_));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool ReceiveOperation::Accepts(const Envelope& envelope) const {
+  return Agree(peer_device(), envelope.source_device) &&
+         Agree(device_, envelope.destination_device);
+}
+
+absl::Status ReceiveOperation::Prepare(Peer& source, const Envelope& envelope) {
+  if (peer().is_anyone) chosen_source_ = source.shared_from_this();
+  if (message_.source != source.text) message_.source = source.text;
+  if (!envelope.meta.empty()) message_.meta = envelope.meta;
+  message_.is_group = envelope.kind == Envelope::Kind::kGroup;
+  if (!earlier_work_.empty()) payload_.earlier_work = earlier_work_;
+  return destination_kind_ ? FitDestinations(envelope) : Allocate(envelope);
+}
+
+absl::Status ReceiveOperation::FitDestinations(const Envelope& envelope) {
+  const auto group_of = [](size_t count) { return absl::StrCat("a group of ", count); };
+  if (envelope.kind != destination_kind_) {
+    return message_.is_group
+               ? Misfit(group_of(envelope.tensors.size()), DescribeSpec(destinations_[0].spec))
+               : Misfit(DescribeSpec(envelope.tensors[0]), group_of(destinations_.size()));
+  }
+  // Filled only if the two ends list their tensors in different orders.
+  absl::flat_hash_map<absl::string_view, const Buffer*> by_name;
+  for (size_t i = 0; i < envelope.tensors.size(); ++i) {
+    const TensorSpec& sent = envelope.tensors[i];
+    const Buffer* destination = i < destinations_.size() ? &destinations_[i] : nullptr;
+    if (destination == nullptr || destination->spec.name != sent.name) {
+      if (by_name.empty()) {
+        for (const Buffer& each : destinations_) by_name[each.spec.name] = &each;
+      }
+      destination = by_name[sent.name];
+    }
+    if (destination == nullptr) return Misfit(Quoted(sent.name), "no tensor of that name");
+    if (destination->spec.dtype != sent.dtype || destination->spec.shape != sent.shape) {
+      return Misfit((message_.is_group ? Quoted(sent.name) + " as " : "") + DescribeSpec(sent),
+                    DescribeSpec(destination->spec));
+    }
+    payload_.Append(destination->bytes, destination->gpu);
+  }
+  if (envelope.tensors.size() == destinations_.size()) {
+    if (!ties_.empty()) AddTies(envelope);
+    return absl::OkStatus();
+  }
+  absl::flat_hash_set<absl::string_view> sent_names;
+  for (const TensorSpec& sent : envelope.tensors) sent_names.insert(sent.name);
+  const auto* extra =
+      std::find_if(destinations_.begin(), destinations_.end(),
+                   [&](const auto& each) { return !sent_names.contains(each.spec.name); });
+  return Misfit(group_of(envelope.tensors.size()), extra == destinations_.end()
+                                                       ? group_of(destinations_.size())
+                                                       : Quoted(extra->spec.name) + " as well");
+}
+
+void ReceiveOperation::AddTies(const Envelope& envelope) {
+  absl::flat_hash_map<absl::string_view, uint64_t> offsets;
+  uint64_t offset = 0;
+  for (const TensorSpec& sent : envelope.tensors) {
+    offsets[sent.name] = offset;
+    offset += CheckedByteSize(SizeOf(sent.dtype), sent.shape).value_or(0);
+  }
+  for (const Tie& tie : ties_) {
+    const std::string& first = destinations_[tie.first].spec.name;
+    const std::string& other = destinations_[tie.other].spec.name;
+    payload_.AddTie({offsets[first], offsets[other], destinations_[tie.first].bytes.size()},
+                    TieError(first, other));
+  }
+}
+
+absl::StatusOr<ByteBuffer> ReceiveOperation::CopyBytes() const {
+  FERRY_RETURN_IF_ERROR(payload_.CheckMemory(0, payload_.size()));
+  ByteBuffer bytes;
+  std::byte* to = nullptr;
+  try {
+    to = bytes.Extend(payload_.size()).data();
+  } catch (const std::bad_alloc&) {
+    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                 FormatByteSize(payload_.size()));
+  }
+  for (uint64_t offset = 0; offset < payload_.size();) {
+    const uint64_t length = payload_.StretchAt(offset, Gpu::kStageSize);
+    if (Gpu* gpu = payload_.GpuAt(offset)) {
+      FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu->Stage(length, Gpu::Place::kPinnedHost));
+      FERRY_ASSIGN_OR_RETURN(const auto copy,
+                             gpu->Pack(payload_.SlicesAt(offset, length), stage.bytes.data()));
+      FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
+      std::ranges::copy(stage.bytes, to + offset);
+    } else {
+      payload_.Pack(offset, {to + offset, length});
+    }
+    offset += length;
+  }
+  return bytes;
+}
+
+absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
+  FERRY_ASSIGN_OR_RETURN(
+      const Device* device,
+      devices_->Find(device_.value_or(envelope.destination_device.value_or(DeviceId()))));
+  // The kernel would grant the host more than it has, and kill the process as the bytes came.
+  const bool beyond_host = device->gpu == nullptr && envelope.payload_size > PhysicalMemory();
+  if (beyond_host || envelope.payload_size > allocation_limit_) {
+    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                 FormatByteSize(envelope.payload_size),
+                 beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
+                 FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_),
+                 kStillReceivable, " into a buffer");
+  }
+  for (const TensorSpec& spec : envelope.tensors) {
+    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
+    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
+    payload_.Append(std::move(bytes), device->gpu);
+    if (message_.is_group) {
+      message_.group.emplace_back(spec.name, std::move(tensor));
+    } else {
+      message_.tensor = std::move(tensor);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ReceiveOperation::Unprepare() {
+  payload_ = {};
+  message_ = {};
+}
+
+void ReceiveOperation::Complete(const absl::Status& status) {
+  if (landing_ == nullptr) return End(status);
+  std::exchange(landing_, nullptr)->ReleaseDestination(Settle(status));
+}
+
+std::function<void(const absl::Status&)> ReceiveOperation::Settle(const absl::Status& status) {
+  settled_ = true;
+  return
+      [this, status](const absl::Status& last_writes) { End(status.ok() ? last_writes : status); };
+}
+
+void ReceiveOperation::End(const absl::Status& outcome) {
+  settled_ = true;
+  if (!outcome.ok()) Unprepare();
+  Finish(outcome);
+  if (chosen_source_ != nullptr) engine().Retire(std::move(chosen_source_));
+}
+
+void ReceiveOperation::OnPeerPresent() {
+  if (settled_) return;
+  if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
+  if (message_.source.empty()) message_.source = peer().text;  // Not once the caller waits.
+  rendezvous().LinkTo(peer());                                 // So that its death is noticed.
+}
+
+void ReceiveOperation::OnPeerLost(const absl::Status& status) {
+  // A message that came whole needs its sender no more.
+  if (landing_ == nullptr || !landing_->eager()) Interrupt(status, status);
+}
+
+void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
+  if (!settled_) rendezvous().matches().Cancel(*this, status, for_peer);
+}
+
+std::string ReceiveOperation::Describe() const {
+  return absl::StrCat("receive ", DescribeKey(key_), " from");
+}
+
+std::string ReceiveOperation::DescribeWait() const {
+  if (landing_ != nullptr && landing_->waits_for_stream()) {
+    return "the work before it on its stream has not finished";
+  }
+  return landing_ != nullptr ? "the message was announced, but its bytes have not all come"
+                             : "no such message has been sent";
+}
+
+}  // namespace tensorferry

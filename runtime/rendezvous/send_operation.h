@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "dataplane/link/send_channel.h"
+#include "devices/device_manager.h"
+#include "devices/locator.h"
+#include "runtime/rendezvous/operation.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+// Sends a tensor, a group or, until it is given either, an end-of-stream mark.
+class SendOperation : public Operation, public Outgoing {
+ public:
+  SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta);
+
+  // These need no lock.
+  absl::Status SetTensors(const TensorView& tensor, Locator& locator);
+  absl::Status SetTensors(const TensorGroup& group, Locator& locator);
+
+  absl::Status CheckDevices(const DeviceManager& devices) const;
+
+  std::optional<int64_t> step() const override;
+  Summary Summarise() const override {
+    return {is_end() ? Activity::kCall : Activity::kSend, envelope.payload_size,
+            is_end() ? nullptr : &envelope.key};
+  }
+  void OnPeerPresent() override;
+  void OnPeerLost(const absl::Status& status) override;
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+
+ private:
+  absl::Status Add(const std::string& name, const TensorView& tensor, Locator& locator);
+  bool is_end() const { return envelope.kind == Envelope::Kind::kEndOfStream; }
+  void OnSent(const absl::Status& status, bool may_have_arrived) override;
+  std::string Describe() const override;
+  std::string DescribeWait() const override { return Outgoing::DescribeWait(); }
+  absl::Status AsRefusal(const absl::Status& status) const override;
+
+  absl::InlinedVector<DeviceId, 1> devices_;
+  SendChannel* channel_ = nullptr;  // Once it has the message, it alone ends the operation.
+};
+
+// Refuses a group in which two tensors have one name.
+absl::Status CheckDistinctNames(const TensorGroup& group);
+
+// `"x"`, or `"x" (step 3)`.
+std::string DescribeKey(const Key& key);
+
+}  // namespace tensorferry

@@ -1,0 +1,185 @@
+#include "runtime/weights/fetch/comparison.h"
+
+#include <algorithm>
+#include <list>
+#include <span>
+
+#include "base/text.h"
+#include "runtime/weights/fetch/checksum_queries.h"
+#include "tensor/overlap.h"
+
+namespace tensorferry {
+namespace {
+
+// One publisher's shard of a tensor.
+struct Held {
+  const v1::Source* publisher;
+  uint32_t shard;
+  const Box* box;
+};
+
+// Calls visit(a, b) for each two groups whose boxes overlap, and visit(a, {}) for each group. A
+// group is the shards that have one box.
+template <typename Visit>
+void ForEachOverlap(std::vector<Held>& held, Visit visit) {
+  // Sweeping along a dimension that the tensor is cut in spares comparing every pair.
+  const Dims& first_offset = held[0].box->offset;
+  size_t dim = 0;
+  while (dim + 1 < first_offset.size() && std::ranges::all_of(held, [&](const Held& each) {
+           return each.box->offset[dim] == first_offset[dim];
+         })) {
+    ++dim;
+  }
+  const auto start = [dim](const Box& box) { return box.offset.empty() ? 0 : box.offset[dim]; };
+  const auto before = [&](const Held& a, const Held& b) {
+    if (start(*a.box) != start(*b.box)) return start(*a.box) < start(*b.box);
+    return std::tie(a.box->offset, a.box->shape) < std::tie(b.box->offset, b.box->shape);
+  };
+  if (!std::ranges::is_sorted(held, before)) std::ranges::stable_sort(held, before);
+  const auto group_at = [&](size_t first) {
+    size_t count = 1;
+    while (first + count < held.size() && !before(held[first], held[first + count])) ++count;
+    return std::span<const Held>(&held[first], count);
+  };
+  for (size_t i = 0; i < held.size();) {
+    const std::span<const Held> group = group_at(i);
+    const Box& box = *group[0].box;
+    if (group.size() > 1) visit(group, std::span<const Held>());
+    i += group.size();
+    for (size_t j = i; j < held.size() && start(*held[j].box) < box.end(dim);) {
+      const std::span<const Held> other = group_at(j);
+      if (box.Overlaps(*other[0].box)) visit(group, other);
+      j += other.size();
+    }
+  }
+}
+
+// A box that several shards have.
+struct Overlap {
+  const std::string* name;
+  Box box;
+  std::vector<std::pair<const v1::Source*, size_t>> queries = {};
+};
+
+absl::Status Judge(const Overlap& overlap, const ChecksumQueries& queries) {
+  const std::pair<const v1::Source*, size_t>* first = nullptr;
+  for (const auto& each : overlap.queries) {
+    if (!queries.result(each.second)) continue;
+    if (first == nullptr) first = &each;
+    if (queries.result(each.second) == queries.result(first->second)) continue;
+    return Invalid(first->first->member(), " and ", each.first->member(),
+                   " have published different values for ", Quoted(*overlap.name),
+                   overlap.box.ToString(),
+                   "; if each has its own part of that tensor, say which with Shard");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
+                             const std::vector<Target>& targets,
+                             const std::vector<Assignment>& assignments, const Patience& patience) {
+  const std::vector<std::vector<const v1::Source*>> publishers = sources.PublishersByLayout();
+  std::vector<bool> compared(targets.size());
+  for (const Assignment& assignment : assignments) {
+    if (assignment.source.offer().replica()) continue;
+    for (const Piece& piece : assignment.pieces) {
+      if (piece.shared) compared[piece.target] = true;
+    }
+  }
+  std::vector<uint32_t> order;
+  for (uint32_t i = 0; i < targets.size(); ++i) {
+    if (compared[i]) order.push_back(i);
+  }
+  std::ranges::stable_sort(order, {}, [&](uint32_t i) { return targets[i].published; });
+
+  ChecksumQueries queries(member, sources);
+  std::vector<Overlap> overlaps;
+  std::vector<Held> held;
+  for (auto first = order.begin(), last = first; first != order.end(); first = last) {
+    const Catalog::Holdings& tensor = *targets[*first].published;
+    while (last != order.end() && targets[*last].published == &tensor) ++last;
+    held.clear();
+    for (const Catalog::Holding& holding : tensor) {
+      if (holding.spec->box.volume() == 0) continue;
+      for (const v1::Source* publisher : publishers[holding.layout]) {
+        held.push_back({publisher, holding.shard, &holding.spec->box});
+      }
+    }
+    if (held.size() < 2) continue;
+    ForEachOverlap(held, [&](std::span<const Held> a, std::span<const Held> b) {
+      const Box box = b.empty() ? *a[0].box : a[0].box->Intersect(*b[0].box);
+      const auto wants = [&](uint32_t i) { return targets[i].shard.spec.box.Overlaps(box); };
+      if (std::none_of(first, last, wants)) return;
+      const auto borrows = [](const Held& each) { return each.publisher->offer().borrowed(); };
+      const bool sampled = std::ranges::any_of(a, borrows) || std::ranges::any_of(b, borrows);
+      Overlap& overlap = overlaps.emplace_back(Overlap{&tensor[0].spec->name, box});
+      for (const std::span<const Held> group : {a, b}) {
+        for (const Held& each : group) {
+          overlap.queries.emplace_back(each.publisher,
+                                       queries.Add(*each.publisher, each.shard, box, sampled));
+        }
+      }
+    });
+  }
+  FERRY_RETURN_IF_ERROR(queries.Run(patience));
+  for (const Overlap& overlap : overlaps) FERRY_RETURN_IF_ERROR(Judge(overlap, queries));
+  return absl::OkStatus();
+}
+
+absl::Status CompareTwins(const MemberContext& member, Sources& sources,
+                          const std::vector<Target>& targets, const Patience& patience) {
+  // Each target that has a twin, and then that twin.
+  std::vector<Target> pairs;
+  std::vector<Piece> open;
+  for (const Target& target : targets) {
+    for (const Catalog::Holdings* twin : target.twins) {
+      if (target.shard.spec.box.volume() == 0) continue;
+      open.push_back({static_cast<uint32_t>(pairs.size()), target.shard.spec.box});
+      pairs.push_back({target.shard, target.published});
+      pairs.push_back({target.shard, twin});
+    }
+  }
+  const auto name_of = [&](uint32_t i) { return (*pairs[i].published)[0].spec->name; };
+
+  // Each round settles what is open, or rules out a source.
+  while (!open.empty()) {
+    ChecksumQueries queries(member, sources);
+    std::vector<std::pair<Piece, size_t>> cells;  // Each with the first of its two queries.
+    std::list<Assignment> of_twins;
+    std::vector<Piece> uncovered;
+    const std::vector<Assignment> own = sources.Assign(pairs, std::exchange(open, {}), uncovered);
+    for (const Assignment& first : own) {
+      for (const Piece& piece : first.pieces) {
+        if (!uncovered.empty()) break;
+        for (Assignment& each : sources.Assign(pairs, {{piece.target + 1, piece.box}}, uncovered)) {
+          const Assignment& second = of_twins.emplace_back(std::move(each));
+          for (const Piece& cell : second.pieces) {
+            cells.emplace_back(Piece{piece.target, cell.box},
+                               queries.Add(first.source, piece.source_shard, cell.box, false));
+            queries.Add(second.source, cell.source_shard, cell.box, false);
+          }
+        }
+      }
+    }
+    if (!uncovered.empty()) {
+      const std::string lacking =
+          Quoted(name_of(uncovered[0].target)) + uncovered[0].box.ToString();
+      return sources.complete() && sources.failures() == 0
+                 ? absl::NotFoundError("no published shards cover " + lacking)
+                 : WithContext("no other source has " + lacking, sources.Loss());
+    }
+    FERRY_RETURN_IF_ERROR(queries.Run(patience));
+    for (const auto& [cell, query] : cells) {
+      if (!queries.result(query) || !queries.result(query + 1)) {
+        open.push_back(cell);
+      } else if (queries.result(query) != queries.result(query + 1)) {
+        return TieError(name_of(cell.target), name_of(cell.target + 1));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,20 @@
+// What a fetch makes sure of by checksums, before a byte moves. A source that fails is ruled out.
+#pragma once
+
+#include <vector>
+
+#include "runtime/weights/fetch/sources.h"
+
+namespace tensorferry {
+
+// Fails if published shards overlap and differ. It compares only the targets that `assignments`
+// read from a publisher, since a reader that serves has compared its own.
+absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
+                             const std::vector<Target>& targets,
+                             const std::vector<Assignment>& assignments, const Patience& patience);
+
+// Fails unless each target's twins equal it in every byte.
+absl::Status CompareTwins(const MemberContext& member, Sources& sources,
+                          const std::vector<Target>& targets, const Patience& patience);
+
+}  // namespace tensorferry

@@ -1,0 +1,53 @@
+// Works out who reads what from whom.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "runtime/weights/fetch/catalog.h"
+
+namespace tensorferry {
+
+// Pieces and the batches that carry them are at most this large, so that readers can pass them on
+// early, and losing a source repeats little.
+inline constexpr uint64_t kLargestPiece = 8 << 20;
+
+// A shard that a fetch fills.
+struct Target {
+  bool is_cast() const { return published_dtype != shard.spec.dtype; }
+
+  LocalShard shard;
+  const Catalog::Holdings* published;
+  DType published_dtype = (*published)[0].spec->dtype;
+  // Other published tensors that the reader wants in the same memory.
+  std::vector<const Catalog::Holdings*> twins = {};
+  bool in_place = false;  // An earlier fetch has filled it, so it has no pieces.
+};
+
+// A part of a target, placed in the whole tensor.
+struct Piece {
+  uint32_t target;
+  Box box;
+  uint32_t source_shard = 0;  // Once it has a source.
+  bool shared = false;        // Several shards have some of the part that it was cut from.
+};
+
+struct PlanSource {
+  uint32_t layout;
+  int64_t tier = 0;   // A source is used only for what none of a lower tier has.
+  uint64_t load = 0;  // Within a tier, the one with the least so far gets the next piece.
+};
+
+struct Plan {
+  std::vector<std::deque<Piece>> by_source;
+  std::vector<Piece> uncovered;
+};
+
+// In order of name, which every reader shares, so that one can follow close behind another.
+std::vector<Piece> PiecesOf(const std::vector<Target>& targets);
+
+Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
+              std::vector<PlanSource> sources, size_t layout_count);
+
+}  // namespace tensorferry

@@ -1,0 +1,199 @@
+#include "runtime/weights/fetch/reader.h"
+
+#include "runtime/weights/converter.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr int kBatchesInFlight = 4;  // For each source.
+constexpr int kMostStagings = 4;
+
+// Keeps the next piece in a staging buffer aligned.
+uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
+
+}  // namespace
+
+Reader::Reader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
+               OfferedVersion* replica, FetchProgress* progress)
+    : member_(member),
+      sources_(sources),
+      targets_(targets),
+      replica_(replica),
+      progress_(progress),
+      calls_(member) {}
+
+Reader::~Reader() {
+  calls_.Abandon();
+  sources_.Detach();
+}
+
+// Borrowed memory may have changed while it was read. A source that has gone cannot tell.
+absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
+  for (const auto& [id, queue] : queues_) {
+    if (!queue.source.offer().borrowed() || !queue.delivered) continue;
+    std::shared_ptr<PeerCall> farewell = sources_.MakeFarewell(queue.source);
+    if (farewell == nullptr) continue;
+    calls_.Add(std::move(farewell), queue.source.member(),
+               [this, &source = queue.source](const PeerCall& call) {
+                 sources_.NoteDetached(source);
+                 if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
+               });
+  }
+  while (!calls_.idle()) {
+    if (!calls_.Await(patience))
+      return patience.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
+  }
+  return failure_;
+}
+
+uint64_t Reader::SizeOf(const Piece& piece) const {
+  return piece.box.volume() * tensorferry::SizeOf(targets_[piece.target].published_dtype);
+}
+
+absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& patience) {
+  if (progress_ != nullptr) {
+    uint64_t total = 0;
+    for (const Target& target : targets_) {
+      if (target.in_place) continue;
+      total += target.shard.spec.box.volume() * tensorferry::SizeOf(target.published_dtype);
+    }
+    progress_->done = 0;
+    progress_->total = total;
+  }
+  Enqueue(std::move(assignments));
+  while (true) {
+    if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(patience));
+    FERRY_RETURN_IF_ERROR(AskForMore());
+    if (calls_.idle()) return ConfirmUnchanged(patience);
+    if (!calls_.Await(patience)) return patience.GaveUp(DescribeWait());
+    FERRY_RETURN_IF_ERROR(failure_);
+  }
+}
+
+void Reader::Enqueue(std::vector<Assignment> assignments) {
+  for (Assignment& assignment : assignments) {
+    Queue& queue = queues_[assignment.source.offer().id()];
+    queue.source = std::move(assignment.source);
+    if (queue.pieces.empty()) queue.pieces.swap(assignment.pieces);
+    queue.pieces.insert(queue.pieces.end(), assignment.pieces.begin(), assignment.pieces.end());
+  }
+}
+
+absl::Status Reader::Reassign(const Patience& patience) {
+  std::vector<Piece> needed = std::exchange(orphans_, {});
+  std::stable_sort(needed.begin(), needed.end(), [this](const Piece& a, const Piece& b) {
+    return targets_[a.target].shard.spec.name < targets_[b.target].shard.spec.name;
+  });
+  std::vector<Piece> uncovered;
+  Enqueue(sources_.Assign(targets_, needed, uncovered));
+  if (uncovered.empty()) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(sources_.Refresh(patience));
+  needed = std::exchange(uncovered, {});
+  Enqueue(sources_.Assign(targets_, needed, uncovered));
+  if (uncovered.empty()) return absl::OkStatus();
+  return WithContext("no other source has " + Quoted(targets_[uncovered[0].target].shard.spec.name),
+                     sources_.Loss());
+}
+
+// In turns, so that the few staging buffers go to all sources.
+absl::Status Reader::AskForMore() {
+  for (int depth = 1; depth <= kBatchesInFlight; ++depth) {
+    for (auto& [id, queue] : queues_) {
+      if (!queue.pieces.empty() && queue.in_flight < depth)
+        FERRY_RETURN_IF_ERROR(AskForBatch(queue));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool Reader::TakeStaging(Batch& batch) {
+  if (batch.staging != nullptr) return true;
+  if (spare_stagings_.empty()) {
+    if (stagings_ == kMostStagings) return false;
+    ++stagings_;
+    spare_stagings_.emplace_back(new std::byte[kLargestPiece]);
+  }
+  batch.staging = std::move(spare_stagings_.back());
+  spare_stagings_.pop_back();
+  return true;
+}
+
+absl::Status Reader::AskForBatch(Queue& queue) {
+  v1::PeerRequest request;
+  v1::ReadShards& read = *request.mutable_read_shards();
+  Batch batch;
+  Payload destination;
+  uint64_t staged = 0;
+  for (; !queue.pieces.empty() && batch.pieces.size() < kMaxPiecesInCall;
+       queue.pieces.pop_front()) {
+    Piece& piece = queue.pieces.front();
+    const Target& target = targets_[piece.target];
+    const uint64_t size = SizeOf(piece);
+    if (std::max(batch.size, staged) + size > kLargestPiece) break;
+    if (target.is_cast() && !TakeStaging(batch)) break;
+    absl::StatusOr<StridedBytes> bytes =
+        target.is_cast() ? StridedBytes::From({&batch.staging[static_cast<ptrdiff_t>(staged)],
+                                               DType::kUInt8,
+                                               {static_cast<int64_t>(size)}},
+                                              Access::kWrite)
+                         : target.shard.BytesOf(piece.box);
+    FERRY_RETURN_IF_ERROR(bytes.status());
+    destination.Append(*std::move(bytes), target.is_cast() ? nullptr : target.shard.gpu);
+    if (target.is_cast()) staged += Padded(size);
+    batch.size += size;
+    AddPiece(read, piece.source_shard, piece.box);
+    batch.pieces.push_back(std::move(piece));
+  }
+  if (batch.pieces.empty()) return absl::OkStatus();
+
+  if (staged == 0) destination.set_preceding(bytes_asked_);  // What is staged is read at once.
+  bytes_asked_ += batch.size;
+  *read.mutable_fetch() = sources_.AttachTo(queue.source);
+  auto call = std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+  call->ReceiveWithAnswer(std::move(destination));
+  ++queue.in_flight;
+  calls_.Add(std::move(call), queue.source.member(),
+             [this, &queue, batch = std::move(batch)](const PeerCall& ended) {
+               OnBatch(queue, batch, ended.status());
+             });
+  return absl::OkStatus();
+}
+
+void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& status) {
+  --queue.in_flight;
+  if (batch.staging != nullptr) spare_stagings_.push_back(batch.staging);
+  if (!status.ok()) {
+    // No other source helps if a destination has lost its memory.
+    for (const Piece& piece : batch.pieces) {
+      const internal::MemoryGuard* guard = targets_[piece.target].shard.view.guard;
+      if (guard != nullptr) failure_.Update(guard->Check());
+    }
+    sources_.NoteFailure(queue.source, status);
+    orphans_.insert(orphans_.end(), batch.pieces.begin(), batch.pieces.end());
+    orphans_.insert(orphans_.end(), queue.pieces.begin(), queue.pieces.end());
+    queue.pieces.clear();
+    return;
+  }
+  queue.delivered = true;
+  const std::byte* staged = batch.staging.get();
+  for (const Piece& piece : batch.pieces) {
+    if (!targets_[piece.target].is_cast()) continue;
+    failure_.Update(Convert(staged, targets_[piece.target], piece.box));
+    staged += Padded(SizeOf(piece));
+  }
+  if (progress_ != nullptr) progress_->done += batch.size;
+  if (replica_ == nullptr) return;
+  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  for (const Piece& piece : batch.pieces) replica_->NoteFilled(piece.target, piece.box);
+  replica_->AnswerWhatIsFilled();
+}
+
+std::string Reader::DescribeWait() const {
+  std::vector<std::string> names;
+  for (const auto& [id, queue] : queues_) {
+    if (queue.in_flight > 0) names.push_back(queue.source.member());
+  }
+  return "bytes were still to come from " + ListNames(names);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "runtime/weights/fetch/sources.h"
+
+namespace tensorferry {
+
+// Moves a fetch's pieces, from all its sources at once, and gives a failed source's to the others.
+class Reader {
+ public:
+  // `replica` and `progress` may be null.
+  Reader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
+         OfferedVersion* replica, FetchProgress* progress);
+  // Returns once no target is written any more.
+  ~Reader();
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+
+  absl::Status Read(std::vector<Assignment> assignments, const Patience& patience);
+
+ private:
+  struct Queue {
+    v1::Source source;
+    std::deque<Piece> pieces;
+    int in_flight = 0;
+    bool delivered = false;
+  };
+
+  struct Batch {
+    std::vector<Piece> pieces;
+    std::shared_ptr<std::byte[]> staging;  // For those that are cast.
+    uint64_t size = 0;
+  };
+
+  void Enqueue(std::vector<Assignment> assignments);
+  absl::Status Reassign(const Patience& patience);
+  absl::Status AskForMore();
+  absl::Status ConfirmUnchanged(const Patience& patience);
+  absl::Status AskForBatch(Queue& queue);
+  bool TakeStaging(Batch& batch);
+  void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);
+  uint64_t SizeOf(const Piece& piece) const;
+  std::string DescribeWait() const;
+
+  const MemberContext& member_;
+  Sources& sources_;
+  const std::vector<Target>& targets_;
+  OfferedVersion* const replica_;
+  FetchProgress* const progress_;
+
+  std::map<uint64_t, Queue> queues_;  // By offer.
+  std::vector<Piece> orphans_;
+  std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
+  int stagings_ = 0;
+  uint64_t bytes_asked_ = 0;
+  absl::Status failure_;  // This worker's own.
+  CallWaiter calls_;
+};
+
+}  // namespace tensorferry

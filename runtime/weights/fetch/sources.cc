@@ -1,0 +1,261 @@
+#include "runtime/weights/fetch/sources.h"
+
+#include <algorithm>
+#include <random>
+
+#include "base/text.h"
+
+namespace tensorferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Nanos kRefreshTimeout = 1s;
+constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
+// More would only cost links.
+constexpr size_t kMostSourcesOfOneLayout = 4;
+
+}  // namespace
+
+absl::Status Sources::Find(std::optional<int64_t> version, const Patience& patience) {
+  v1::FindVersionRequest request;
+  request.set_member_id(member_.handle);
+  request.set_name(name_);
+  if (version) request.set_version(*version);
+  FERRY_ASSIGN_OR_RETURN(edition_, member_.directory.Find(request, patience));
+  FERRY_RETURN_IF_ERROR(Learn(patience));
+  complete_ =
+      edition_.lost_layouts().empty() &&
+      std::all_of(edition_.sources().begin(), edition_.sources().end(), [&](const auto& each) {
+        return each.offer().replica() || manifests_.contains(each.offer().layout());
+      });
+  if (complete_) tensor_count_ = catalog_.tensors().size();
+  for (const v1::Source& source : edition_.sources()) {
+    if (source.offer().replica())
+      tensor_count_ = std::min(tensor_count_, source.offer().tensor_count());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Sources::Refresh(const Patience& patience) {
+  v1::FindVersionRequest request;
+  request.set_member_id(member_.handle);
+  request.set_name(name_);
+  request.set_edition(edition_.id());
+  absl::StatusOr<v1::Edition> found = member_.directory.Find(
+      request, {std::min(patience.deadline, Now() + kRefreshTimeout), patience.cancel});
+  if (found.ok()) edition_ = *std::move(found);
+  // A source that has begun to retire is no longer listed, but still serves this fetch.
+  for (const auto& entry : attached_) {
+    const auto is_it = [&](const v1::Source& each) { return each.offer().id() == entry.first; };
+    if (std::ranges::none_of(edition_.sources(), is_it)) *edition_.add_sources() = entry.second;
+  }
+  return Learn(patience);
+}
+
+absl::Status Sources::AwaitMembers(const Patience& patience) const {
+  const auto& sources = edition_.sources();
+  while (true) {
+    bool known = false;
+    FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
+      known = session.rendezvous->version() >= edition_.session_version() ||
+              std::all_of(sources.begin(), sources.end(), [&](const v1::Source& source) {
+                return session.rendezvous->HasMember(source.member(), source.member_id());
+              });
+      return absl::OkStatus();
+    }));
+    if (known) return absl::OkStatus();
+    if (!patience.Pause(1ms)) return patience.GaveUp("the master has not told who its sources are");
+  }
+}
+
+absl::Status Sources::Learn(const Patience& patience) {
+  FERRY_RETURN_IF_ERROR(AwaitMembers(patience));
+  std::vector<const v1::Source*> in_order;
+  for (const v1::Source& source : edition_.sources()) in_order.push_back(&source);
+  std::sort(in_order.begin(), in_order.end(),
+            [](const auto* a, const auto* b) { return a->offer().rank() < b->offer().rank(); });
+
+  // Each round learns a layout, or rules out a source of it.
+  for (CallWaiter calls(member_);;) {
+    std::set<uint64_t> asked;
+    std::vector<const v1::Source*> usable = Usable();
+    // Publishers must be there anyway.
+    std::stable_partition(usable.begin(), usable.end(),
+                          [](const auto* each) { return !each->offer().replica(); });
+    for (const v1::Source* source : usable) {
+      const uint64_t layout = source->offer().layout();
+      if (const auto found = known_.find(layout); found != known_.end()) manifests_.insert(*found);
+      if (!manifests_.contains(layout) && asked.insert(layout).second)
+        AskForManifest(calls, *source);
+    }
+    if (calls.idle()) break;
+    while (!calls.idle()) {
+      if (!calls.Await(patience))
+        return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
+    }
+  }
+  // By rank, so that every reader sees the names in the same order.
+  for (const v1::Source* source : in_order) {
+    const auto manifest = manifests_.find(source->offer().layout());
+    if (manifest == manifests_.end() || layout_numbers_.contains(manifest->first)) continue;
+    layout_numbers_[manifest->first] = catalog_.Add(manifest->second, manifests_.size());
+  }
+  return absl::OkStatus();
+}
+
+void Sources::AskForManifest(CallWaiter& calls, const v1::Source& source) {
+  v1::PeerRequest request;
+  request.mutable_describe_version()->set_offer_id(source.offer().id());
+  calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
+            source.member(), [this, &source](const PeerCall& call) {
+              absl::StatusOr<Manifest> manifest =
+                  call.status().ok() ? DecodeManifest(call.answer()) : call.status();
+              if (!manifest.ok()) return NoteFailure(source, manifest.status());
+              manifests_[source.offer().layout()] =
+                  std::make_shared<const Manifest>(*std::move(manifest));
+            });
+}
+
+absl::Status Sources::Loss() const {
+  if (!failure_.ok()) return failure_;
+  return absl::AbortedError(edition_.loss().empty() ? "a publisher has retired it"
+                                                    : edition_.loss());
+}
+
+std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const {
+  std::vector<std::vector<const v1::Source*>> by_layout(catalog_.layout_count());
+  for (const v1::Source& source : edition_.sources()) {
+    const v1::Offer& offer = source.offer();
+    const auto layout = layout_numbers_.find(offer.layout());
+    if (!offer.replica() && !excluded_.contains(offer.id()) && layout != layout_numbers_.end())
+      by_layout[layout->second].push_back(&source);
+  }
+  for (std::vector<const v1::Source*>& publishers : by_layout) {
+    std::ranges::sort(publishers, {}, [](const v1::Source* each) { return each->offer().rank(); });
+  }
+  return by_layout;
+}
+
+absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::Source*>& sources,
+                                                  const Patience& patience) {
+  std::set<uint64_t> layouts;
+  CallWaiter calls(member_);
+  for (const v1::Source* source : sources) {
+    v1::PeerRequest request;  // Of no pieces.
+    *request.mutable_checksum_shards()->mutable_pieces()->mutable_fetch() = AttachTo(*source);
+    calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
+              source->member(), [&, source](const PeerCall& call) {
+                if (!call.status().ok()) return NoteFailure(*source, call.status());
+                layouts.insert(source->offer().layout());
+              });
+  }
+  while (!calls.idle()) {
+    if (!calls.Await(patience))
+      return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
+  }
+  return layouts;
+}
+
+absl::StatusOr<bool> Sources::PublishersHaveAll(const Patience& patience) {
+  if (!complete_) return false;
+  std::vector<const v1::Source*> publishers;
+  for (const v1::Source& source : edition_.sources()) {
+    if (!source.offer().replica()) publishers.push_back(&source);
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, Greet(publishers, patience));
+  return std::ranges::all_of(
+      publishers, [&](const v1::Source* each) { return layouts.contains(each->offer().layout()); });
+}
+
+absl::Status Sources::HoldPublishers(const std::vector<Assignment>& assignments,
+                                     const Patience& patience) {
+  std::vector<const v1::Source*> publishers;
+  for (const Assignment& each : assignments) {
+    const v1::Offer& offer = each.source.offer();
+    if (!offer.replica() && !attached_.contains(offer.id())) publishers.push_back(&each.source);
+  }
+  return Greet(publishers, patience).status();
+}
+
+v1::FetchName Sources::AttachTo(const v1::Source& source) {
+  attached_.try_emplace(source.offer().id(), source);
+  v1::FetchName name;
+  name.set_offer_id(source.offer().id());
+  name.set_fetch_id(fetch_id_);
+  return name;
+}
+
+std::shared_ptr<PeerCall> Sources::MakeFarewell(const v1::Source& source) const {
+  const uint64_t offer_id = source.offer().id();
+  if (!attached_.contains(offer_id)) return nullptr;
+  v1::PeerRequest request;
+  request.mutable_end_fetch()->set_offer_id(offer_id);
+  request.mutable_end_fetch()->set_fetch_id(fetch_id_);
+  return std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+}
+
+void Sources::Detach() {
+  if (attached_.empty()) return;
+  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  for (const auto& [offer_id, source] : attached_) {
+    member_.port->Continue(*MakeFarewell(source), source.member(), kFarewellTimeout);
+  }
+  attached_.clear();
+}
+
+void Sources::NoteFailure(const v1::Source& source, const absl::Status& status) {
+  Exclude(source.offer().id());
+  ++failures_;
+  if (absl::IsUnavailable(status)) NoteDetached(source);
+  if (failure_.ok() || !source.offer().replica()) failure_ = status;
+}
+
+void Sources::ServeAs(uint64_t offer_id, uint64_t rank) {
+  Exclude(offer_id);
+  own_rank_ = rank;
+}
+
+// Readers that serve form a chain, each behind the last to come before it, so that every link
+// carries one copy. The others spread over all who have the bytes already.
+int64_t Sources::TierOf(const v1::Offer& offer) const {
+  if (own_rank_ == 0) return offer.filling() ? 1 : 0;
+  return offer.replica() && offer.rank() < own_rank_ ? -static_cast<int64_t>(offer.rank()) : 0;
+}
+
+std::vector<const v1::Source*> Sources::Usable() {
+  std::vector<const v1::Source*> usable;
+  for (const v1::Source& source : edition_.sources()) {
+    const v1::Offer& offer = source.offer();
+    const bool may_wait_for_us = own_rank_ != 0 && offer.filling() && offer.rank() > own_rank_;
+    if (!excluded_.contains(offer.id()) && !may_wait_for_us) usable.push_back(&source);
+  }
+  std::shuffle(usable.begin(), usable.end(), std::minstd_rand(RandomId()));
+  std::stable_sort(usable.begin(), usable.end(), [this](const auto* a, const auto* b) {
+    return TierOf(a->offer()) < TierOf(b->offer());
+  });
+  return usable;
+}
+
+std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
+                                        const std::vector<Piece>& needed,
+                                        std::vector<Piece>& uncovered) {
+  std::vector<Assignment> assignments;
+  std::vector<PlanSource> choices;
+  std::vector<size_t> chosen(catalog_.layout_count());
+  for (const v1::Source* source : Usable()) {
+    const auto layout = layout_numbers_.find(source->offer().layout());
+    if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMostSourcesOfOneLayout)
+      continue;
+    assignments.push_back({*source, {}});
+    choices.push_back({layout->second, TierOf(source->offer())});
+  }
+  Plan plan = MakePlan(targets, needed, std::move(choices), catalog_.layout_count());
+  for (size_t i = 0; i < assignments.size(); ++i)
+    assignments[i].pieces = std::move(plan.by_source[i]);
+  std::erase_if(assignments, [](const Assignment& each) { return each.pieces.empty(); });
+  uncovered = std::move(plan.uncovered);
+  return assignments;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "runtime/weights/call_waiter.h"
+#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/publish/publication_table.h"
+
+namespace tensorferry {
+
+// A source, and the pieces to read from it.
+struct Assignment {
+  v1::Source source;
+  std::deque<Piece> pieces;
+};
+
+// One fetch's knowledge of an edition: who has it, in which layouts, and who has failed.
+class Sources {
+ public:
+  Sources(const MemberContext& member, std::string name, Manifests known)
+      : member_(member), name_(std::move(name)), known_(std::move(known)) {}
+  ~Sources() { Detach(); }
+  Sources(const Sources&) = delete;
+  Sources& operator=(const Sources&) = delete;
+
+  // Waits for the version, and settles on its edition.
+  absl::Status Find(std::optional<int64_t> version, const Patience& patience);
+  // Asks who has that edition now. Without an answer, it goes on with those that it knows.
+  absl::Status Refresh(const Patience& patience);
+
+  const v1::Edition& edition() const { return edition_; }
+  const Catalog& catalog() const { return catalog_; }
+  const Manifests& manifests() const { return manifests_; }
+  // Whether the catalog has everything that was published.
+  bool complete() const { return complete_; }
+  bool KnowsEveryName() const { return CountTensors() == catalog_.tensors().size(); }
+  // How many names were published, or more than there can be if that is unknown.
+  uint64_t CountTensors() const { return tensor_count_; }
+  // Why something that was published cannot be had.
+  absl::Status Loss() const;
+
+  // How often a source has failed.
+  size_t failures() const { return failures_; }
+  // By the catalog's numbers, in order of rank. They last until the next Refresh.
+  std::vector<std::vector<const v1::Source*>> PublishersByLayout() const;
+  // Asks the publishers whether they still have all of it.
+  absl::StatusOr<bool> PublishersHaveAll(const Patience& patience);
+
+  // Names the fetch in a call to `source`. That attaches it there, so that a retirement waits for
+  // it.
+  v1::FetchName AttachTo(const v1::Source& source);
+  // Attaches it to the publishers among those now, for a fetch that must wait before it reads.
+  absl::Status HoldPublishers(const std::vector<Assignment>& assignments, const Patience& patience);
+  // The call that detaches it from one source, or null if it is not attached.
+  std::shared_ptr<PeerCall> MakeFarewell(const v1::Source& source) const;
+  void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
+  // Tells all the others, without waiting.
+  void Detach();
+
+  void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
+  void NoteFailure(const v1::Source& source, const absl::Status& status);
+  // A reader that serves reads only from those that cannot be waiting for it.
+  void ServeAs(uint64_t offer_id, uint64_t rank);
+
+  std::vector<Assignment> Assign(const std::vector<Target>& targets,
+                                 const std::vector<Piece>& needed, std::vector<Piece>& uncovered);
+
+ private:
+  // Attaches it to each. Returns the layouts of those that still have the version.
+  absl::StatusOr<std::set<uint64_t>> Greet(const std::vector<const v1::Source*>& sources,
+                                           const Patience& patience);
+  absl::Status Learn(const Patience& patience);
+  absl::Status AwaitMembers(const Patience& patience) const;
+  void AskForManifest(CallWaiter& calls, const v1::Source& source);
+  // Best first.
+  std::vector<const v1::Source*> Usable();
+  int64_t TierOf(const v1::Offer& offer) const;
+
+  const MemberContext& member_;
+  const std::string name_;
+  const Manifests known_;
+  v1::Edition edition_;
+  Manifests manifests_;
+  std::map<uint64_t, uint32_t> layout_numbers_;
+  Catalog catalog_;
+  bool complete_ = false;
+  uint64_t tensor_count_ = UINT64_MAX;
+
+  const uint64_t fetch_id_ = RandomId();
+  std::map<uint64_t, v1::Source> attached_;  // By offer.
+  std::set<uint64_t> excluded_;              // Offers.
+  absl::Status failure_;
+  size_t failures_ = 0;
+  uint64_t own_rank_ = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,185 @@
+#include "runtime/weights/fetch/targets.h"
+
+#include <map>
+
+#include "absl/strings/str_join.h"
+
+#include "base/status.h"
+#include "base/system.h"
+#include "tensor/dtype.h"
+#include "tensor/elementwise.h"
+#include "tensor/overlap.h"
+
+namespace tensorferry {
+namespace {
+
+std::string DescribeWhole(const ShardSpec& spec) {
+  return DescribeTensor(spec.dtype, spec.global_shape);
+}
+
+bool PublishersAgree(const Catalog::Holdings& tensor, Problems& problems) {
+  const ShardSpec& first = *tensor[0].spec;
+  for (const Catalog::Holding& other : tensor) {
+    if (other.spec->dtype == first.dtype && other.spec->global_shape == first.global_shape)
+      continue;
+    problems.AddMisfit(absl::StrCat(Quoted(first.name), " is published both as ",
+                                    DescribeWhole(first), " and as ", DescribeWhole(*other.spec)));
+    return false;
+  }
+  return true;
+}
+
+bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, Problems& problems) {
+  const bool same_shape = wanted.global_shape == published.global_shape;
+  const bool castable = IsCommonFloat(published.dtype) && IsCommonFloat(wanted.dtype);
+  if (same_shape && (wanted.dtype == published.dtype || (cast && castable))) return true;
+  problems.AddMisfit(absl::StrCat(Quoted(wanted.name), " is ", DescribeWhole(published),
+                                  " but wanted as ", DescribeWhole(wanted),
+                                  !same_shape ? ""
+                                  : castable  ? " without `cast`"
+                                  : cast      ? ", to which there is no cast"
+                                              : ""));
+  return false;
+}
+
+}  // namespace
+
+void Problems::AddUncovered(const std::vector<Target>& targets, const std::vector<Piece>& pieces) {
+  std::map<uint32_t, Box> bounds;
+  for (const Piece& piece : pieces) {
+    Box& bound = bounds.try_emplace(piece.target, piece.box).first->second;
+    for (size_t dim = 0; dim < bound.shape.size(); ++dim) {
+      const int64_t end = std::max(bound.end(dim), piece.box.end(dim));
+      bound.offset[dim] = std::min(bound.offset[dim], piece.box.offset[dim]);
+      bound.shape[dim] = end - bound.offset[dim];
+    }
+  }
+  for (const auto& [target, bound] : bounds) {
+    uncovered_.push_back(Quoted(targets[target].shard.spec.name) + bound.ToString());
+  }
+}
+
+absl::Status Problems::ToStatus() const {
+  std::vector<std::string> parts;
+  if (!missing_.empty()) parts.push_back("not published: " + ListNames(missing_));
+  if (!misfits_.empty()) parts.push_back(ListNames(misfits_));
+  if (!uncovered_.empty()) parts.push_back("no published shards cover " + ListNames(uncovered_));
+  if (parts.empty()) return absl::OkStatus();
+  return {only_gaps() ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
+          absl::StrJoin(parts, "; ")};
+}
+
+std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catalog, bool cast,
+                               Problems& problems) {
+  std::vector<Target> targets;
+  targets.reserve(out.size());
+  std::vector<bool> published_ties(out.size());
+  std::vector<std::optional<size_t>> targets_by_tie(out.size());
+  std::vector<const ShardSpec*> unpublished;
+  for (LocalShard& shard : out) {
+    const Catalog::Holdings* published = catalog.Find(shard.spec.name);
+    if (published == nullptr) {
+      unpublished.push_back(&shard.spec);
+      continue;
+    }
+    published_ties[shard.spec.tie] = true;
+    if (!PublishersAgree(*published, problems) ||
+        !Fits(shard.spec, *(*published)[0].spec, cast, problems))
+      continue;
+    std::optional<size_t>& place = targets_by_tie[shard.spec.tie];
+    if (!place) {
+      place = targets.size();
+      targets.push_back({std::move(shard), published});
+      continue;
+    }
+    Target& target = targets[*place];
+    if (target.published_dtype != (*published)[0].spec->dtype) {
+      problems.AddMisfit(std::string(TieError(target.shard.spec.name, shard.spec.name).message()));
+    } else if (catalog.TieOf(*target.published) != catalog.TieOf(*published)) {
+      target.twins.push_back(published);
+    }
+  }
+  for (const ShardSpec* spec : unpublished) {
+    if (!published_ties[spec->tie]) problems.AddMissing(spec->name);
+  }
+  return targets;
+}
+
+std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems) {
+  std::vector<Target> targets;
+  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+    if (!PublishersAgree(tensor, problems)) continue;
+    ShardSpec spec = *tensor[0].spec;
+    // A chain of ties is not followed: its links are fetched each by itself.
+    const Catalog::Holdings& tie = *catalog.Find(catalog.TieOf(tensor));
+    if (&tie != &tensor && catalog.TieOf(tie) == tie[0].spec->name) continue;
+    spec.box = Box::Whole(spec.global_shape);
+    targets.push_back({{std::move(spec), {}, {}}, &tensor});
+  }
+  return targets;
+}
+
+absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
+    std::vector<Target>& targets, const Catalog& catalog, const Device& device, size_t limit) {
+  if (device.gpu == nullptr) limit = std::min<uint64_t>(limit, PhysicalMemory());
+  uint64_t total = 0;
+  for (const Target& target : targets) {
+    const uint64_t size = target.shard.spec.box.volume() * SizeOf(target.shard.spec.dtype);
+    if (size > limit - total) {
+      return Error(absl::StatusCode::kResourceExhausted, "the tensors take more than ",
+                   FormatByteSize(limit),
+                   ", which is this host's memory or the worker's allocation_limit");
+    }
+    total += size;
+  }
+
+  absl::flat_hash_map<absl::string_view, Tensor> by_name(targets.size());
+  for (Target& target : targets) {
+    LocalShard& shard = target.shard;
+    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device.Allocate(shard.spec.dtype, shard.spec.global_shape,
+                                                          shard.spec.origin));
+    shard.view = tensor.view();
+    shard.extent = {tensor.data<std::byte>(), shard.view.byte_size()};
+    shard.gpu = device.gpu;
+    by_name.emplace(shard.spec.name, std::move(tensor));
+  }
+  std::vector<std::pair<std::string, Tensor>> tensors;
+  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+    const std::string& name = tensor[0].spec->name;
+    tensors.emplace_back(name, by_name.at(by_name.contains(name) ? name : catalog.TieOf(tensor)));
+  }
+  return tensors;
+}
+
+std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
+    const std::vector<Target>& targets, const Catalog& catalog) {
+  // A tensor that has several names is served under all of them.
+  absl::flat_hash_map<absl::string_view, std::vector<const std::string*>> aliases;
+  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+    const std::string& tie = catalog.TieOf(tensor);
+    if (tie == tensor[0].spec->name) continue;
+    std::vector<const std::string*>& names = aliases[tie];
+    if (names.empty()) names.push_back(&tie);
+    names.push_back(&tensor[0].spec->name);
+  }
+
+  std::vector<LocalShard> shards;
+  std::vector<uint32_t> fillers;
+  for (uint32_t i = 0; i < targets.size(); ++i) {
+    const Target& target = targets[i];
+    if (target.is_cast()) continue;
+    const auto tied = aliases.find(catalog.TieOf(*target.published));
+    std::vector names = tied != aliases.end() ? tied->second : std::vector{&target.shard.spec.name};
+    for (const Catalog::Holdings* twin : target.twins) names.push_back(&(*twin)[0].spec->name);
+    for (const std::string* name : names) {
+      ShardSpec& spec = shards.emplace_back(target.shard).spec;
+      spec.name = *name;
+      spec.origin = (*target.published)[0].spec->origin;
+      fillers.push_back(i);
+    }
+  }
+  FindTies(shards);
+  return {std::move(shards), std::move(fillers)};
+}
+
+}  // namespace tensorferry

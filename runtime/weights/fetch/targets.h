@@ -1,0 +1,44 @@
+// Pairs what a reader wants with what is published.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "devices/device_manager.h"
+#include "runtime/weights/fetch/planner.h"
+
+namespace tensorferry {
+
+// All that stands in a fetch's way, so that one error can say it.
+class Problems {
+ public:
+  void AddMissing(const std::string& name) { missing_.push_back(Quoted(name)); }
+  void AddMisfit(std::string text) { misfits_.push_back(std::move(text)); }
+  void AddUncovered(const std::vector<Target>& targets, const std::vector<Piece>& pieces);
+
+  // Whether sources that have gone might have had what is lacking.
+  bool only_gaps() const { return misfits_.empty(); }
+  absl::Status ToStatus() const;
+
+ private:
+  std::vector<std::string> missing_;
+  std::vector<std::string> misfits_;
+  std::vector<std::string> uncovered_;
+};
+
+// Shards that are the same memory become one target.
+std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catalog, bool cast,
+                               Problems& problems);
+
+// Every tensor whole, still without memory.
+std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems);
+// Gives those their memory, and returns every name's.
+absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
+    std::vector<Target>& targets, const Catalog& catalog, const Device& device, size_t limit);
+
+// What a reader can serve once it has filled its targets, and for each the target that it is.
+std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
+    const std::vector<Target>& targets, const Catalog& catalog);
+
+}  // namespace tensorferry

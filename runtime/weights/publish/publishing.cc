@@ -1,0 +1,219 @@
+#include "runtime/weights/publish/publishing.h"
+
+#include "base/text.h"
+#include "runtime/weights/call_waiter.h"
+#include "tensor/overlap.h"
+
+namespace tensorferry {
+namespace {
+
+using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
+
+// For the fetches of a version that newer ones have displaced.
+constexpr Nanos kGrace = std::chrono::seconds(10);
+// For the master to notice a death that this worker has seen.
+constexpr Nanos kUntilMasterKnows = std::chrono::seconds(10);
+
+// Whether it was raised in time.
+bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const Patience& patience) {
+  using namespace std::chrono_literals;
+  while (!signal.done()) {
+    if (patience.exhausted()) return false;
+    if (member.callbacks == ProgressEngine::Callbacks::kLeaveToOthers) {
+      patience.Pause(200us);  // Polling would run users' callbacks.
+    } else {
+      signal.Wait(TimeUntil(std::min(patience.deadline, Now() + 10ms))).IgnoreError();
+    }
+  }
+  return true;
+}
+
+bool IsUnreachable(const MemberContext& member, const std::string& peer, const Patience& patience) {
+  v1::PeerRequest request;
+  request.mutable_describe_version();  // Of no offer: any answer will do.
+  bool unreachable = false;
+  CallWaiter calls(member);
+  calls.Add(std::make_shared<PeerCall>(member.engine, request.SerializeAsString(), "reach"), peer,
+            [&](const PeerCall& call) { unreachable = absl::IsUnavailable(call.status()); });
+  while (!calls.idle() && calls.Await(patience)) {
+  }
+  return unreachable;
+}
+
+// A restarted publisher may come before the master knows that its predecessor has died.
+absl::StatusOr<v1::Placement> Place(const MemberContext& member, const v1::Offer& offer,
+                                    const Patience& patience) {
+  const Patience retrying{std::min(patience.deadline, Now() + kUntilMasterKnows), patience.cancel};
+  for (Backoff backoff;;) {
+    FERRY_ASSIGN_OR_RETURN(v1::Placement place,
+                           member.directory.Offer(member.handle, offer, patience));
+    if (place.refusal().empty()) return place;
+    member.directory.Flush(member.handle, member.stopping);
+    if (place.holder().empty() || !IsUnreachable(member, place.holder(), retrying) ||
+        !retrying.Pause(backoff.Next())) {
+      return RemoteError(place.refusal_code(), place.refusal());
+    }
+  }
+}
+
+// Refuses new fetches, and tells the master at the next flush. The signal says when it is free.
+std::shared_ptr<Signal<bool>> BeginRetiring(const MemberContext& member,
+                                            const std::shared_ptr<OfferedVersion>& version,
+                                            bool revokes) {
+  auto free = std::make_shared<Signal<bool>>(member.engine);
+  {
+    const ProgressEngine::Lock lock(*member.engine, member.callbacks);
+    const absl::StatusOr<WorkerSession*> session = member.sessions.Find(member.handle);
+    const bool is_first = !version->retiring();
+    version->StopAdmitting();
+    if (session.ok() && is_first) (*session)->publications->RemoveWhenFree(version);
+    if (revokes) version->Revoke(Retired());
+    version->WhenFree([free] { free->Raise(true); });
+  }
+  version->retired.request_stop();
+  member.directory.NoteRetired(member.handle, version->offer.id());
+  return free;
+}
+
+// Waits for the name's displaced versions, so that at most one more than `keep` ever exists.
+absl::Status MakeRoom(const MemberContext& member, const std::string& name,
+                      const Patience& patience) {
+  std::vector<std::pair<std::shared_ptr<OfferedVersion>, Instant>> displaced;
+  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
+    for (const auto& version : session.publications->ListPublished(name)) {
+      if (version->grace) displaced.emplace_back(version, *version->grace);
+    }
+    return absl::OkStatus();
+  }));
+  for (const auto& [version, grace] : displaced) {
+    const auto free = BeginRetiring(member, version, /*revokes=*/false);
+    if (AwaitSignal(member, *free, {std::min(grace, patience.deadline), patience.cancel})) continue;
+    if (patience.exhausted()) {
+      return patience.GaveUp(
+          absl::StrCat("version ", version->offer.version(), " was still being fetched"));
+    }
+    Retire(member, version, {Now()});
+  }
+  return absl::OkStatus();
+}
+
+// Memory that is published as two versions has changed under the first.
+absl::Status CheckNotBorrowed(const MemberContext& member, const v1::Offer& offer,
+                              const std::vector<LocalShard>& shards) {
+  Versions others;
+  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
+    others = session.publications->List();
+    return absl::OkStatus();
+  }));
+  for (const std::shared_ptr<OfferedVersion>& other : others) {
+    if (!other->offer.borrowed() || other->offer.name() != offer.name() ||
+        other->offer.version() == offer.version()) {
+      continue;
+    }
+    std::vector<StridedBytes> both;
+    for (const auto* list : {&shards, &other->shards()}) {
+      for (const LocalShard& shard : *list) both.push_back(shard.bytes());
+    }
+    const auto found = FindOverlap(
+        both, [count = shards.size()](size_t i, size_t j) { return i < count && j >= count; });
+    if (!found) continue;
+    return Error(absl::StatusCode::kFailedPrecondition, "the memory of ",
+                 Quoted(shards[found->first].spec.name), " is still published as version ",
+                 other->offer.version(), "; retire that before changing it, or publish a copy");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
+                          const PublishRequest& request, const Patience& patience) {
+  const SnapshotWriter writer(request.shards, *request.snapshot);
+  std::shared_ptr<SnapshotMemory> memory;
+  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
+    memory = session.publications->TakeSpare(version.offer.name(), writer);
+    return absl::OkStatus();
+  }));
+  if (memory == nullptr || !writer.Fits(*memory)) {
+    memory.reset();
+    FERRY_ASSIGN_OR_RETURN(memory, writer.Allocate());
+  }
+  FERRY_ASSIGN_OR_RETURN(std::vector<LocalShard> copies,
+                         writer.Write(memory, request.earlier_work, *member.engine, patience));
+  version.snapshot = memory;
+  return version.SetShards(std::move(copies), memory->copies);
+}
+
+void Displace(const MemberContext& member, const OfferedVersion& newest, std::optional<int> keep) {
+  Versions displaced;
+  member
+      .With([&](const WorkerSession& session) {
+        const Versions published = session.publications->ListPublished(newest.offer.name());
+        int held = 1;
+        for (auto next = published.rbegin(); next != published.rend(); ++next) {
+          OfferedVersion& version = **next;
+          if (version.order >= newest.order || version.edition == 0 || version.retiring()) continue;
+          // One with the same number is of an earlier run.
+          const bool replaced = version.offer.version() == newest.offer.version();
+          if (!replaced && (!keep || held++ < *keep)) continue;
+          version.grace = Now() + kGrace;
+          displaced.push_back(*next);
+        }
+        return absl::OkStatus();
+      })
+      .IgnoreError();
+  for (const std::shared_ptr<OfferedVersion>& version : displaced) {
+    const bool overwritten =
+        version->offer.borrowed() && version->offer.version() == newest.offer.version();
+    BeginRetiring(member, version, /*revokes=*/overwritten);
+  }
+  member.directory.Flush(member.handle, member.stopping);
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Offer(const MemberContext& member,
+                               const std::shared_ptr<OfferedVersion>& version,
+                               const Patience& patience) {
+  FERRY_RETURN_IF_ERROR(
+      member.With([&](WorkerSession& session) { return session.publications->Add(version); }));
+  if (version->offer.replica() && version->shards().empty()) {
+    version->edition = version->offer.edition();
+    version->run = version->offer.stamp().run();
+    return 0;  // Listed, it would make a retired version seem available.
+  }
+  FERRY_ASSIGN_OR_RETURN(const v1::Placement place, Place(member, version->offer, patience));
+  version->edition = place.edition();
+  version->run = place.stamp().run();
+  return place.rank();
+}
+
+absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
+                     PublishRequest request, const Patience& patience) {
+  FERRY_RETURN_IF_ERROR(MakeRoom(member, version->offer.name(), patience));
+  if (request.snapshot) {
+    FERRY_RETURN_IF_ERROR(TakeSnapshot(member, *version, request, patience));
+  } else {
+    FERRY_RETURN_IF_ERROR(CheckNotBorrowed(member, version->offer, request.shards));
+    version->offer.set_borrowed(true);
+    FERRY_RETURN_IF_ERROR(
+        version->SetShards(std::move(request.shards), std::move(request.earlier_work)));
+    version->Watch(version->TakeSamples());
+  }
+  FERRY_RETURN_IF_ERROR(Offer(member, version, patience).status());
+  Displace(member, *version, request.keep);
+  return absl::OkStatus();
+}
+
+void Retire(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
+            const Patience& patience) {
+  const bool tells = !version->retiring();
+  const auto free = BeginRetiring(member, version, /*revokes=*/patience.exhausted());
+  if (tells) member.directory.Flush(member.handle, member.stopping);
+  if (AwaitSignal(member, *free, patience)) return;
+  {
+    const ProgressEngine::Lock lock(*member.engine, member.callbacks);
+    version->Revoke(Retired());
+  }
+  AwaitSignal(member, *free, {});
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,187 @@
+#include "runtime/weights/publish/snapshot.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "base/available_memory.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "dataplane/engine/gpu_wait.h"
+#include "devices/host/host_device.h"
+#include "devices/local_work.h"
+#include "tensor/streaming_copy.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr uint64_t kAlignment = 64;
+constexpr uint64_t kLargestCached = 16 << 20;
+constexpr uint64_t kElementsInPiece = 128 << 10;  // Of any dtype, they fit a GPU's staging buffer.
+
+// Sizes stop at this, rather than wrap: a broadcast tensor can be of any size.
+constexpr uint64_t kTooLarge = uint64_t{1} << 60;
+
+absl::Status DoesNotFit(uint64_t size, std::string_view cause) {
+  return Error(absl::StatusCode::kResourceExhausted, "its snapshot of ", FormatByteSize(size),
+               " does not fit (", Absl(cause),
+               "); lower `keep`, or publish the tensors where they lie with copy=False");
+}
+
+absl::Status Await(const GpuEvents& events, const Patience& patience) {
+  for (const std::shared_ptr<GpuEvent>& event : events) {
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, patience));
+    if (!ended) return patience.GaveUp("the work before it on its stream has not finished");
+  }
+  return absl::OkStatus();
+}
+
+// Casts `count` elements of a host tensor, from number `first` on.
+void PackAndCast(const StridedBytes& from, DType from_dtype, uint64_t first, uint64_t count,
+                 std::byte* to, DType to_dtype) {
+  alignas(double) std::array<std::byte, 16 << 10> scratch;  // NOLINT(*-member-init)
+  const size_t size = SizeOf(from_dtype);
+  for (uint64_t done = 0; done < count; done += scratch.size() / size) {
+    const uint64_t part = std::min<uint64_t>(scratch.size() / size, count - done);
+    from.Pack((first + done) * size, {scratch.data(), part * size});
+    ComputeOnHost(CastOf(from_dtype, scratch.data(), to_dtype, to + done * SizeOf(to_dtype), part));
+  }
+}
+
+}  // namespace
+
+SnapshotWriter::SnapshotWriter(const std::vector<LocalShard>& shards,
+                               const SnapshotOptions& options)
+    : shards_(shards), options_(options), slots_(shards.size()) {
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const LocalShard& shard = shards[i];
+    if (shard.spec.tie != i) continue;
+    Gpu* gpu = options.device.value_or(options.allow_staging ? nullptr : shard.gpu);
+    auto block = std::ranges::find(blocks_, gpu, &SnapshotMemory::Block::gpu);
+    if (block == blocks_.end()) block = blocks_.insert(block, {gpu, nullptr});
+    if (gpu == nullptr && block->pinner == nullptr) block->pinner = shard.gpu;
+    const uint64_t size =
+        std::min(shard.spec.box.volume(), kTooLarge / 32) * SizeOf(DTypeOf(shard));
+    const uint64_t padded = (size + kAlignment - 1) / kAlignment * kAlignment;
+    slots_[i] = {static_cast<size_t>(block - blocks_.begin()), block->size};
+    block->size = std::min(block->size + padded, kTooLarge);
+    size_ = std::min(size_ + padded, kTooLarge);
+  }
+}
+
+DType SnapshotWriter::DTypeOf(const LocalShard& shard) const {
+  const DType own = shard.spec.dtype;
+  return IsCommonFloat(own) ? options_.dtype.value_or(own) : own;
+}
+
+bool SnapshotWriter::Fits(const SnapshotMemory& memory) const {
+  using Block = SnapshotMemory::Block;
+  const auto serves = [](const Block& had, const Block& wanted) {
+    return had.gpu == wanted.gpu && had.pinner == wanted.pinner && had.size >= wanted.size &&
+           had.size / 2 <= wanted.size;
+  };
+  return std::ranges::equal(memory.blocks, blocks_, serves) &&
+         std::ranges::all_of(memory.copies, [](const auto& copy) { return !!copy->Poll(); });
+}
+
+absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const {
+  const auto allocate = [](const SnapshotMemory::Block& block) -> absl::StatusOr<GpuBuffer> {
+    if (block.size == 0) return GpuBuffer();
+    if (block.gpu != nullptr) return block.gpu->Allocate(block.size, Gpu::Place::kOnGpu);
+    if (block.size > kLargestCached) {
+      if (const uint64_t room = AvailableMemory(); block.size > room) {
+        return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
+      }
+    }
+    if (block.pinner != nullptr) return block.pinner->Allocate(block.size, Gpu::Place::kPinnedHost);
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<void> owner, AllocateOnHost(block.size));
+    return GpuBuffer{{static_cast<std::byte*>(owner.get()), block.size}, owner};
+  };
+  auto memory = std::make_shared<SnapshotMemory>(SnapshotMemory{blocks_, {}});
+  for (SnapshotMemory::Block& block : memory->blocks) {
+    absl::StatusOr<GpuBuffer> buffer = allocate(block);
+    if (!buffer.ok()) return DoesNotFit(size_, Std(buffer.status().message()));
+    block.buffer = *std::move(buffer);
+  }
+  return memory;
+}
+
+absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalShard& to,
+                                          const Patience& patience) const {
+  FERRY_ASSIGN_OR_RETURN(const StridedBytes source, StridedBytes::From(from.view, Access::kRead));
+  FERRY_ASSIGN_OR_RETURN(const StridedBytes target, StridedBytes::From(to.view, Access::kWrite));
+  const size_t element = SizeOf(to.view.dtype);
+  const uint64_t total = from.spec.box.volume();
+  GpuBuffer stage;
+  if (to.gpu != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(
+        stage, to.gpu->Stage(std::min(total, kElementsInPiece) * element, Gpu::Place::kPinnedHost));
+  }
+  for (uint64_t first = 0; first < total; first += kElementsInPiece) {
+    if (patience.exhausted()) return patience.GaveUp("the snapshot was still being taken");
+    if (source.guard() != nullptr) FERRY_RETURN_IF_ERROR(source.guard()->Check());
+    const uint64_t count = std::min(kElementsInPiece, total - first);
+    const Slice slice{&target, first * element, count * element};
+    std::byte* packed = to.gpu != nullptr ? stage.bytes.data() : target.base() + slice.offset;
+    if (from.view.dtype != to.view.dtype) {
+      PackAndCast(source, from.view.dtype, first, count, packed, to.view.dtype);
+    } else if (source.axes().empty() && size_ > kLargestCached && to.gpu == nullptr) {
+      StreamingCopy(packed, source.base() + slice.offset, slice.length);
+    } else {
+      source.Pack(slice.offset, {packed, slice.length});
+    }
+    if (to.gpu == nullptr) continue;
+    FERRY_ASSIGN_OR_RETURN(const auto copy, to.gpu->Unpack(packed, {&slice, 1}));
+    FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
+  }
+  EndStreaming();
+  return source.guard() != nullptr ? source.guard()->Check() : absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
+    const std::shared_ptr<SnapshotMemory>& memory, const GpuEvents& earlier_work,
+    ProgressEngine& engine, const Patience& patience) const {
+  std::vector<LocalShard> copies = shards_;
+  std::map<Gpu*, std::vector<GpuCopy>> by_gpu;
+  std::vector<size_t> on_host;
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    const LocalShard& from = shards_[i];
+    LocalShard& to = copies[i];
+    const Slot& slot = slots_[from.spec.tie];
+    const SnapshotMemory::Block& block = memory->blocks[slot.block];
+    to.spec.dtype = DTypeOf(from);
+    to.view = TensorView(block.buffer.bytes.data() + slot.offset, to.spec.dtype, from.view.shape);
+    to.extent = block.buffer.bytes.subspan(slot.offset, to.view.byte_size());
+    to.gpu = block.gpu;
+    if (from.spec.tie != i || to.extent.empty()) continue;
+    if (from.gpu == nullptr) {
+      on_host.push_back(i);
+      continue;
+    }
+    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(from.view, Access::kRead));
+    by_gpu[from.gpu].push_back(
+        {std::move(bytes), from.spec.dtype, to.extent.data(), to.spec.dtype});
+  }
+
+  memory->copies.clear();
+  for (const auto& [gpu, jobs] : by_gpu) {
+    // Another GPU's stream cannot take the copy, so this thread keeps the order instead.
+    const bool on_stream = gpu->HasStream(options_.stream);
+    if (!on_stream) FERRY_RETURN_IF_ERROR(Await(earlier_work, patience));
+    void* stream = on_stream ? options_.stream : nullptr;
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy, gpu->CopyOnStream(jobs, stream));
+    {
+      // The memory outlives the copy, even if the publication does not.
+      const ProgressEngine::Lock lock(engine);
+      AfterCopy(engine, copy, [memory](const absl::Status&) {});
+    }
+    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->Mark(stream));
+    if (!on_stream) FERRY_RETURN_IF_ERROR(Await({copy}, patience));
+  }
+  // The stream may still be filling pinned host memory.
+  if (!on_host.empty()) FERRY_RETURN_IF_ERROR(Await(earlier_work, patience));
+  for (size_t i : on_host) FERRY_RETURN_IF_ERROR(CopyFromHost(shards_[i], copies[i], patience));
+  return copies;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,67 @@
+// A publisher's copy of its shards, in the library's own memory.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/clock.h"
+#include "dataplane/engine/progress_engine.h"
+#include "runtime/weights/manifest.h"
+
+namespace tensorferry {
+
+// The memory of one snapshot: a block for each place that it is in. A later one may use it again.
+struct SnapshotMemory {
+  struct Block {
+    Gpu* gpu;     // Null for host memory.
+    Gpu* pinner;  // For host memory that a GPU copies to.
+    uint64_t size = 0;
+    GpuBuffer buffer = {};
+  };
+
+  std::vector<Block> blocks;
+  GpuEvents copies;  // It is filled once these have passed.
+};
+
+struct SnapshotOptions {
+  std::optional<DType> dtype;
+  std::optional<Gpu*> device;  // Null for the host.
+  bool allow_staging;
+  void* stream;
+};
+
+// Lays a snapshot out and takes it, on the publisher's thread and without the engine's lock.
+class SnapshotWriter {
+ public:
+  // The shards must outlive it.
+  SnapshotWriter(const std::vector<LocalShard>& shards, const SnapshotOptions& options);
+
+  // Whether `memory` is idle, and large enough without wasting more than half.
+  bool Fits(const SnapshotMemory& memory) const;
+  absl::StatusOr<std::shared_ptr<SnapshotMemory>> Allocate() const;
+  // Returns the shards as they lie in `memory`. Copies from a GPU may only be queued so far.
+  // `earlier_work` is what was on the stream.
+  absl::StatusOr<std::vector<LocalShard>> Write(const std::shared_ptr<SnapshotMemory>& memory,
+                                                const GpuEvents& earlier_work,
+                                                ProgressEngine& engine,
+                                                const Patience& patience) const;
+
+ private:
+  struct Slot {
+    size_t block;
+    uint64_t offset;
+  };
+
+  DType DTypeOf(const LocalShard& shard) const;
+  absl::Status CopyFromHost(const LocalShard& from, const LocalShard& to,
+                            const Patience& patience) const;
+
+  const std::vector<LocalShard>& shards_;
+  const SnapshotOptions options_;
+  std::vector<SnapshotMemory::Block> blocks_;  // Without their buffers.
+  std::vector<Slot> slots_;                    // By shard; only for the first of a tie.
+  uint64_t size_ = 0;
+};
+
+}  // namespace tensorferry

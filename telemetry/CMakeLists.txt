@@ -1,0 +1,1 @@
+ferry_library(telemetry LINKS ferry_base prometheus-cpp::core)

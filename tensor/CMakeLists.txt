@@ -1,0 +1,1 @@
+ferry_library(tensor LINKS ferry_base LibLZMA::LibLZMA)

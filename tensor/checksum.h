@@ -1,0 +1,30 @@
+// The checksum of tensors: CRC-64/XZ of their bytes in row-major order, so that it does not depend
+// on layout or device. The CRCs of adjacent ranges can be combined, which suits parallel hardware.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+
+#include "tensor/strided.h"
+
+namespace tensorferry {
+
+struct ByteRange {
+  uint64_t offset;
+  uint64_t length;
+};
+
+// Each continues `crc`, which is 0 at the start. The tensor is in host memory.
+uint64_t Crc64(Bytes bytes, uint64_t crc = 0);
+uint64_t Crc64(const StridedBytes& tensor, ByteRange range, int64_t shift, uint64_t crc);
+
+inline constexpr size_t kSamples = 16;
+inline constexpr size_t kSampleSize = 64;
+
+// Evenly spaced ranges of `size` bytes; all of them if they are few.
+absl::InlinedVector<ByteRange, kSamples> SamplesOf(uint64_t size);
+// The checksum of those ranges, end to end.
+uint64_t SampleChecksum(const StridedBytes& tensor);
+
+}  // namespace tensorferry

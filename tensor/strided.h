@@ -1,0 +1,58 @@
+// Copies between a strided tensor and its bytes in row-major order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+
+#include "tensor/strided_index.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+enum class Access { kRead, kWrite };
+
+// A checked view, reduced to equal runs of adjacent bytes laid out along as few axes as possible.
+class StridedBytes {
+ public:
+  static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
+
+  uint64_t size() const { return size_; }
+  std::byte* base() const { return base_; }
+  uint64_t run_size() const { return run_; }
+  std::span<const StridedAxis> axes() const { return {axes_.data(), axes_.size()}; }
+  const internal::MemoryGuard* guard() const { return guard_; }
+  // Whether both have the same bytes in the same order.
+  bool IsSameMemory(const StridedBytes& other) const;
+  // Moved by `shift` bytes, and repeated along one more axis.
+  StridedBytes Repeated(int64_t shift, StridedAxis outer) const;
+  // From its lowest address to its highest, gaps included.
+  MutableBytes Extent() const;
+  // The adjacent bytes from `offset` to the end of their run.
+  MutableBytes RunAt(uint64_t offset) const;
+
+  // The range from `offset` must lie within size(); it may cut through elements.
+  // `shift` moves the whole tensor by that many bytes.
+  void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0) const;
+  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0) const;
+  // Likewise, with StreamingCopy.
+  void Stream(uint64_t offset, Bytes from, int64_t shift) const;
+
+ private:
+  template <typename Copy>
+  void ForEachRun(uint64_t offset, uint64_t length, int64_t shift, Copy copy) const;
+
+  std::byte* base_ = nullptr;
+  uint64_t size_ = 0;
+  uint64_t run_ = 0;
+  const internal::MemoryGuard* guard_ = nullptr;
+  absl::InlinedVector<StridedAxis, 2> axes_;  // Innermost first.
+};
+
+}  // namespace tensorferry

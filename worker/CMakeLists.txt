@@ -1,0 +1,1 @@
+ferry_library(worker LINKS ferry_jobs)

@@ -1,0 +1,273 @@
+#include "worker/worker_runtime.h"
+
+#include "base/config/settings.h"
+#include "base/log.h"
+#include "base/resources.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "control/rpc/grpc_start.h"
+#include "devices/worker_devices.h"
+#include "graph/executor/graph_service.h"
+#include "worker/worker_report.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr auto kOnControlThread = ProgressEngine::Callbacks::kLeaveToOthers;
+constexpr size_t kLargestEagerLimit = 16 << 20;
+constexpr size_t kSmallestBudget = 4 << 10;
+constexpr Nanos kWaitForKernels = std::chrono::seconds(5);
+// With fewer, looking for routes and transports would fail for reasons that mislead.
+constexpr int kDescriptorsToStart = 24;
+// Those that every worker has, and UCX's.
+constexpr int kThreadsToStart = 6;
+
+absl::Status CheckLimits(const WorkerOptions& options) {
+  if (options.eager_limit > kLargestEagerLimit) {
+    return Invalid("eager_limit must be at most ", FormatByteSize(kLargestEagerLimit));
+  }
+  if (options.receive_budget < kSmallestBudget) {
+    return Invalid("receive_budget must be at least ", FormatByteSize(kSmallestBudget));
+  }
+  if (options.watchdog < absl::Milliseconds(500))
+    return Invalid("the watchdog must be at least 500 ms");
+  const RdmaOptions& rdma = options.rdma;
+  for (const auto& [name, value, least, most] :
+       {std::tuple("number of rails", std::optional(rdma.rails), 1, 4),
+        std::tuple("GID index", rdma.gid_index, 0, 255),
+        std::tuple("service level", rdma.service_level, 0, 15),
+        std::tuple("traffic class", rdma.traffic_class, 0, 255)}) {
+    if (value && (*value < least || *value > most))
+      return Invalid("the RDMA ", name, " must be from ", least, " to ", most);
+  }
+  if (options.transport >= Transport::kLocal)
+    return Invalid("the transport must be auto, rdma, shm or tcp");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const WorkerOptions& options) {
+  const Patience patience{After(options.timeout), options.cancel};
+  FERRY_RETURN_IF_ERROR(CheckVariables(options));
+  FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
+  FERRY_RETURN_IF_ERROR(CheckLimits(options));
+  FERRY_RETURN_IF_ERROR(StartGrpc());
+  FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptorsToStart));
+  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(kThreadsToStart));
+  FERRY_ASSIGN_OR_RETURN(auto ops, OpRegistry::Load(options.ops, options.plugins));
+  FERRY_ASSIGN_OR_RETURN(const Trust trust,
+                         Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
+  FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
+                         ChooseAddresses(options, trust, patience));
+  FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
+  auto engine = std::make_shared<ProgressEngine>();
+  FERRY_ASSIGN_OR_RETURN(Transports transports,
+                         Transports::Open(*engine, options.transport, addresses.data_interface,
+                                          options.rdma, &devices, addresses.ports));
+  std::shared_ptr<WorkerRuntime> runtime(
+      new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
+                        std::move(transports), std::move(ops)),
+      [](WorkerRuntime* unused) {
+        if (!unused->fork_guard_.forked()) delete unused;
+      });
+  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, trust, patience));
+  return runtime;
+}
+
+WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
+                             DeviceManager devices, const WorkerAddresses& addresses,
+                             std::shared_ptr<ProgressEngine> engine, Transports transports,
+                             std::shared_ptr<const OpRegistry> ops)
+    : timeout_(options.timeout),
+      allocation_limit_(options.allocation_limit),
+      devices_(std::move(devices)),
+      ops_(std::move(ops)),
+      engine_(std::move(engine)),
+      links_(*engine_, std::move(transports),
+             {.eager_limit = options.eager_limit,
+              .receive_budget = options.receive_budget,
+              .allow_staging = options.gpu.allow_staging}),
+      rendezvous_(*engine_, links_),
+      sessions_(engine_, rendezvous_, devices_),
+      server_(addresses.listen, trust,
+              [this](auto use) {
+                const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+                use(engine_->timeline());
+              }),
+      master_(addresses.master, trust),
+      graceful_stop_(devices_.worker().ToString(), options.shutdown, stopping_.get_token(),
+                     {std::bind_front(&WorkerRuntime::Drain, this), [this] { Stop(); }}) {
+  self_.set_name(devices_.worker().ToString());
+  self_.set_incarnation(RandomId());
+  for (DeviceId id : devices_.ids()) self_.add_devices(ToString(id));
+}
+
+absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
+                                  const Trust& trust, const Patience& patience) {
+  FERRY_ASSIGN_OR_RETURN(DataDirs data_dirs, DataDirs::From(options.data_dirs));
+  const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
+  FERRY_RETURN_IF_ERROR(graceful_stop_.Start());
+  FERRY_RETURN_IF_ERROR(server_.Start({std::bind_front(&LinkManager::Accept, &links_),
+                                       std::bind_front(&WorkerRuntime::Describe, this)}));
+  self_.set_address(addresses.Advertised(server_.address().port));
+  registration_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
+  if (addresses.metrics) {
+    FERRY_ASSIGN_OR_RETURN(const int port, server_.ServeMetrics(*addresses.metrics, [this] {
+      return DescribeMetrics();
+    }));
+    metrics_address_ = addresses.AdvertisedMetrics(port);
+  }
+  registration_->Advertise(ops_->Signatures(), metrics_address_);
+  {
+    const ProgressEngine::Lock lock(*engine_);
+    engine_->meters().counts_transfers = addresses.metrics.has_value();
+    rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
+    sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
+    sessions_.set_make_graphs([this](Rendezvous& rendezvous) {
+      return std::make_unique<GraphService>(
+          Workshop{engine_, ops_, kernel_threads_, allocation_limit_}, rendezvous);
+    });
+    links_.Start({self_.name(), self_.incarnation(), self_.address()},
+                 std::bind_front(LinkSecret, key_),
+                 std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
+  }
+  const std::lock_guard lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
+  if (options.run_tasks.value_or(ops_->HasSourcesOrSinks())) {
+    task_runner_.emplace(*this, ops_, std::move(data_dirs), trust.admits_anyone());
+  }
+  FERRY_RETURN_IF_ERROR(registration_->Start(patience));
+  if (task_runner_) FERRY_RETURN_IF_ERROR(task_runner_->Start());
+  server_.set_serving(true);
+  return absl::OkStatus();
+}
+
+// Stopping.
+
+void WorkerRuntime::Shutdown() {
+  server_.set_serving(false);
+  registration_->TurnLameDuck();
+  if (task_runner_) task_runner_->Retire();
+  graceful_stop_.Begin();
+}
+
+void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Dismiss(failure); }
+
+void WorkerRuntime::Drain(const Patience& patience) {
+  if (task_runner_) task_runner_->Retire();
+  {
+    const std::lock_guard lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
+    draining_.request_stop();
+  }
+  server_.set_serving(false);
+  size_t unfinished = 0;
+  do {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    rendezvous_.BeginDraining();
+    unfinished = rendezvous_.CountUnfinished();
+  } while (unfinished > 0 && patience.Pause(std::chrono::milliseconds(2)));
+  if (unfinished == 0 || patience.cancel.stop_requested()) return;
+  Log(LogLevel::kWarning, name(), " cancels the transfers that outlasted its drain: ", unfinished);
+}
+
+void WorkerRuntime::Stop() {
+  const std::lock_guard stop_lock(stop_mutex_);
+  if (!stopping_.request_stop()) return;
+  const absl::Status cause = failure();
+  draining_.request_stop();
+  if (task_runner_) task_runner_->Stop();
+  {
+    const ProgressEngine::Lock lock(*engine_);
+    sessions_.DeleteAll({cause.ok() ? Stopped() : absl::CancelledError(cause.message()),
+                         Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
+  }
+  AnnounceNews();
+  links_.Shutdown();
+  threads_.Join();
+  server_.StopMonitoring();  // While a profiler can still find this worker.
+  if (registration_) registration_->Stop();
+  const Instant deadline = Now() + kWaitForKernels;
+  const int tasks = task_runner_ ? task_runner_->AwaitOps(deadline) : 0;
+  if (const int running = tasks + kernel_threads_->Stop(deadline)) {
+    Log(LogLevel::kWarning, name(), " stops with ops that have not returned: ", running);
+  }
+  server_.Stop();
+  engine_->Stop();
+}
+
+// News from the master.
+
+bool WorkerRuntime::AwaitNews(const Patience& patience, const std::function<bool()>& condition) {
+  std::unique_lock lock(news_mutex_);
+  while (true) {
+    const uint64_t seen = news_count_;
+    lock.unlock();
+    if (const ProgressEngine::Lock engine_lock(*engine_); condition()) return true;
+    lock.lock();
+    if (!news_arrived_.wait_until(lock, patience.cancel, patience.deadline,
+                                  [&] { return news_count_ != seen; })) {
+      return false;
+    }
+  }
+}
+
+void WorkerRuntime::AnnounceNews() {
+  const std::lock_guard lock(news_mutex_);
+  ++news_count_;
+  news_arrived_.notify_all();
+}
+
+void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  links_.set_peer_timeout(heartbeat_timeout);
+}
+
+void WorkerRuntime::OnTraced(uint64_t trace_id) {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  engine_->timeline().Expect(trace_id, Now());
+}
+
+absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
+  absl::Status status;
+  {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    if (stopping_.stop_requested()) return status;
+    engine_->Drain();
+    status = news.has_session() ? sessions_.Apply(news.member_id(), news.session())
+                                : absl::AbortedError(news.ended());
+    if (!status.ok()) sessions_.Delete(news.member_id(), {status, status});
+  }
+  AnnounceNews();
+  return status;
+}
+
+void WorkerRuntime::OnReset(const v1::ResourceReset& reset) {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  sessions_.ClearContainers(reset);
+}
+
+void WorkerRuntime::OnForgotten(const absl::Status& reason) {
+  {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    sessions_.DeleteAll({reason, WithContext(name(), reason)});
+  }
+  AnnounceNews();
+}
+
+// For those who watch.
+
+v1::DescribeWorkerResponse WorkerRuntime::Describe() {
+  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  return DescribeWorker(name(), sessions_, links_);
+}
+
+std::string WorkerRuntime::DescribeMetrics() {
+  const uint64_t missed = registration_->CountMissedHeartbeats();
+  const MetricsPage page = [&] {
+    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    return WorkerMetrics(name(), sessions_, links_, engine_->meters(), missed);
+  }();
+  return page.ToText();
+}
+
+}  // namespace tensorferry
