@@ -35,7 +35,7 @@ absl::StatusOr<std::shared_ptr<Callable::Impl>> Callable::Impl::Make(
   FERRY_RETURN_IF_ERROR(CopyNames(spec.fetches, *request.mutable_fetches()));
   FERRY_RETURN_IF_ERROR(CopyNames(spec.targets, *request.mutable_targets()));
   WorkerRuntime& runtime = *anchor.runtime;
-  const Patience patience{After(anchor.TimeoutOf(options.timeout)), options.cancel};
+  const WaitLimit wait_limit{After(anchor.TimeoutOf(options.timeout)), options.cancel};
   FERRY_ASSIGN_OR_RETURN(v1::StepPlan plan,
                          runtime.PlanStep(request, {options.timeout, options.cancel}));
   for (const v1::Part& part : plan.parts()) {
@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<Callable::Impl>> Callable::Impl::Make(
   auto callable = std::make_shared<Impl>(
       anchor,
       std::make_shared<RegisteredStep>(std::move(caller), std::move(plan), options.max_in_flight));
-  FERRY_RETURN_IF_ERROR(callable->Register(caller_name, patience));
+  FERRY_RETURN_IF_ERROR(callable->Register(caller_name, wait_limit));
   return callable;
 }
 
@@ -59,17 +59,17 @@ Callable::Impl::Impl(SessionAnchor anchor, std::shared_ptr<RegisteredStep> regis
       every_fetch_(FirstNumbers(this->registered->plan().fetches_size())) {}
 
 absl::Status Callable::Impl::Register(const std::string& caller_name,
-                                      const Patience& patience) const {
+                                      const WaitLimit& wait_limit) const {
   const auto calls = registered->MakeRegistrations(caller_name);
   const std::vector<Future<void>> futures(calls.begin(), calls.end());
   {
     const ProgressEngine::Lock lock(*anchor.engine());
     for (size_t i = 0; i < calls.size(); ++i) {
       anchor.port->Begin(*calls[i], registered->plan().parts(static_cast<int>(i)).worker(),
-                         TimeUntil(patience.deadline));
+                         TimeUntil(wait_limit.deadline));
     }
   }
-  const std::stop_callback cancel(patience.cancel, [&] {
+  const std::stop_callback cancel(wait_limit.cancel, [&] {
     for (const Future<void>& future : futures) future.Cancel();
   });
   for (const Future<void>& future : futures) FERRY_RETURN_IF_ERROR(future.Wait());

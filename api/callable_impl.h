@@ -31,7 +31,7 @@ class Callable::Impl {
   const std::shared_ptr<RegisteredStep> registered;
 
  private:
-  absl::Status Register(const std::string& caller_name, const Patience& patience) const;
+  absl::Status Register(const std::string& caller_name, const WaitLimit& wait_limit) const;
 
   std::vector<int> every_feed_;
   std::vector<int> every_fetch_;

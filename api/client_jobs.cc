@@ -109,22 +109,22 @@ absl::StatusOr<std::vector<JobInfo>> Client::ListJobs(const CallOptions& options
 
 absl::StatusOr<JobInfo> Client::WaitJob(std::string_view name, const CallOptions& options) {
   using namespace std::chrono_literals;
-  const Patience patience{After(impl_->TimeoutOf(options)), options.cancel};
+  const WaitLimit wait_limit{After(impl_->TimeoutOf(options)), options.cancel};
   for (Nanos pause = 5ms;; pause = std::min<Nanos>(2 * pause, 200ms)) {
     // The last look gets time of its own, so that the error can say how far the job is.
     FERRY_ASSIGN_OR_RETURN(
         JobInfo job,
-        DescribeJob(name, Impl::Until(std::max(patience.deadline, Now() + 1s), options)));
+        DescribeJob(name, Impl::Until(std::max(wait_limit.deadline, Now() + 1s), options)));
     if (job.state == JobInfo::State::kSucceeded) return job;
     if (job.state != JobInfo::State::kRunning) {
       return Error(absl::StatusCode::kAborted, Quoted(name), ": ", job.error);
     }
-    if (Now() >= patience.deadline) {
+    if (Now() >= wait_limit.deadline) {
       return Error(absl::StatusCode::kDeadlineExceeded, "the job ", Quoted(name),
                    " has finished only ", job.finished, " of ", job.tasks, " tasks",
                    job.waiting_for.empty() ? "" : ": ", job.waiting_for);
     }
-    patience.Pause(pause);
+    wait_limit.Pause(pause);
   }
 }
 

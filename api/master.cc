@@ -38,16 +38,17 @@ absl::StatusOr<MasterSettings> SettingsFrom(const MasterOptions& options) {
   FERRY_ASSIGN_OR_RETURN(HostPort listen, HostPort::Parse(options.listen, kDefaultMasterPort));
   GraphRules rules = MakeGraphRules();
   for (const v1::OpSignature& op : FileOpSignatures()) *rules.builtin_ops.Add() = op;
-  return MasterSettings{std::move(listen),
-                        std::move(trust),
-                        absl::ToChronoNanoseconds(options.heartbeat_interval),
-                        options.heartbeat_misses,
-                        absl::ToChronoNanoseconds(options.session_lease),
-                        static_cast<size_t>(options.max_sessions),
-                        options.state_dir,
-                        absl::ToChronoNanoseconds(options.watchdog),
-                        std::move(rules),
-                        [](const Roster& roster) { return std::make_unique<Dispatcher>(roster); }};
+  return MasterSettings{
+      std::move(listen),
+      std::move(trust),
+      absl::ToChronoNanoseconds(options.heartbeat_interval),
+      options.heartbeat_misses,
+      absl::ToChronoNanoseconds(options.session_lease),
+      static_cast<size_t>(options.max_sessions),
+      options.state_dir,
+      absl::ToChronoNanoseconds(options.watchdog),
+      std::move(rules),
+      [](const WorkerRegistry& registry) { return std::make_unique<Dispatcher>(registry); }};
 }
 
 }  // namespace

@@ -150,8 +150,8 @@ absl::Status Publication::WaitFetched(int readers, const CallOptions& options) c
       readers < 0 ? Invalid("readers must not be negative")
                   : anchor.runtime->AskMaster(
                         anchor.handle, options,
-                        [&](const Patience& patience) {
-                          return anchor.runtime->directory().AwaitFetched(request, patience);
+                        [&](const WaitLimit& wait_limit) {
+                          return anchor.runtime->directory().AwaitFetched(request, wait_limit);
                         },
                         retired);
   if (!status.ok() && retired.stop_requested())
@@ -186,8 +186,8 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     version->offer.set_meta(options.meta);
     Publication publication(std::make_shared<Publication::Impl>(anchor, version));
     FERRY_RETURN_IF_ERROR(anchor.runtime->AskMaster(
-        anchor.handle, {options.timeout, options.cancel}, [&](const Patience& patience) {
-          return tensorferry::Publish(anchor.member(), version, std::move(request), patience);
+        anchor.handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {
+          return tensorferry::Publish(anchor.member(), version, std::move(request), wait_limit);
         }));
     return publication;
   }();
@@ -202,9 +202,9 @@ absl::StatusOr<int64_t> Session::WaitVersion(std::string_view name, std::optiona
   int64_t version = 0;
   absl::Status status = impl_->Anchor().status();
   if (status.ok()) {
-    status = impl_->runtime->AskMaster(impl_->handle, options, [&](const Patience& patience) {
+    status = impl_->runtime->AskMaster(impl_->handle, options, [&](const WaitLimit& wait_limit) {
       FERRY_ASSIGN_OR_RETURN(version, impl_->runtime->directory().WaitVersion(
-                                          impl_->handle, std::string(name), after, patience));
+                                          impl_->handle, std::string(name), after, wait_limit));
       return absl::OkStatus();
     });
   }

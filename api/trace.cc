@@ -20,7 +20,7 @@ class Recording {
             std::unique_ptr<OutputFile> file)
       : path_(std::move(path)), file_(std::move(file)), collector_(master, trust) {}
 
-  absl::Status Start(const Patience& patience) { return collector_.Start(patience); }
+  absl::Status Start(const WaitLimit& wait_limit) { return collector_.Start(wait_limit); }
 
   absl::StatusOr<TraceInfo> Finish() {
     const std::lock_guard lock(mutex_);

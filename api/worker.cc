@@ -19,8 +19,8 @@ void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
   static std::atomic<int> stopping = 0;
   static const ForkGuard guard;
   [[maybe_unused]] static const int awaited_at_exit = std::atexit([] {
-    const Patience patience{Now() + std::chrono::seconds(10)};
-    while (!guard.forked() && stopping > 0 && patience.Pause(std::chrono::milliseconds(1))) {
+    const WaitLimit wait_limit{Now() + std::chrono::seconds(10)};
+    while (!guard.forked() && stopping > 0 && wait_limit.Pause(std::chrono::milliseconds(1))) {
     }
   });
   ++stopping;

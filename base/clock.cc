@@ -8,7 +8,7 @@
 
 namespace tensorferry {
 
-bool Patience::Pause(Nanos span) const {
+bool WaitLimit::Pause(Nanos span) const {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any().wait_until(lock, cancel, std::min(deadline, Now() + span),
@@ -16,7 +16,7 @@ bool Patience::Pause(Nanos span) const {
   return !exhausted();
 }
 
-absl::Status Patience::GaveUp(const std::string& cause) const {
+absl::Status WaitLimit::GaveUp(const std::string& cause) const {
   if (cancel.stop_requested()) return absl::CancelledError("cancelled");
   return absl::DeadlineExceededError("timed out: " + cause);
 }

@@ -39,7 +39,7 @@ inline absl::Duration TimeUntil(Instant deadline) {
 inline std::string ToString(Nanos span) { return absl::FormatDuration(absl::FromChrono(span)); }
 
 // When a blocking call gives up.
-struct Patience {
+struct WaitLimit {
   Instant deadline = kNever;
   std::stop_token cancel = {};
 

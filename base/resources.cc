@@ -31,10 +31,10 @@ absl::Status CheckSpareAddressSpace() {
 
 // A thread that has been joined counts against the limits until the kernel has removed it.
 void AwaitRemoval(const std::vector<pid_t>& threads) {
-  const Patience patience{Now() + std::chrono::seconds(1)};
+  const WaitLimit wait_limit{Now() + std::chrono::seconds(1)};
   for (const pid_t thread : threads) {
     while (syscall(SYS_tgkill, getpid(), thread, 0) == 0 &&
-           patience.Pause(std::chrono::microseconds(50))) {
+           wait_limit.Pause(std::chrono::microseconds(50))) {
     }
   }
 }

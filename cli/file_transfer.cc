@@ -92,21 +92,22 @@ class FileEnd {
  private:
   // The peer's name may still belong to an earlier run, which is leaving or was killed a moment
   // ago. Joining anew forgets that run.
-  absl::StatusOr<Session> Meet(Worker& worker, const Patience& patience) {
-    constexpr int kMostTries = 40;
+  absl::StatusOr<Session> Meet(Worker& worker, const WaitLimit& wait_limit) {
+    constexpr int kMaxTries = 40;
     absl::Status first;  // Later failures may only echo the other end's tries.
     for (int tries = 1;; ++tries) {
       FERRY_ASSIGN_OR_RETURN(Session session, worker.Join(transfer_.session));
       absl::Status status = Begin(
           session,
-          patience.deadline == kNever
+          wait_limit.deadline == kNever
               ? absl::InfiniteDuration()
-              : absl::Ceil(absl::FromChrono(patience.deadline - Now()), absl::Milliseconds(100)));
+              : absl::Ceil(absl::FromChrono(wait_limit.deadline - Now()), absl::Milliseconds(100)));
       if (status.ok()) return session;
       const bool passing = absl::IsUnavailable(status) || absl::IsAborted(status);
       first.Update(status);
       if (passing) session.Abort(first);
-      if (passing && tries < kMostTries && patience.Pause(std::chrono::milliseconds(200))) continue;
+      if (passing && tries < kMaxTries && wait_limit.Pause(std::chrono::milliseconds(200)))
+        continue;
       if (status == first) return status;
       return Error(status.code(), status.message(), "; the first try: ", first.message());
     }

@@ -88,19 +88,19 @@ std::string ToText(const JobInfo& job) {
 }
 
 absl::StatusOr<JobInfo> Follow(JobInfo job, Client& client, const Console& console) {
-  const Patience patience{.cancel = console.interrupt()};
+  const WaitLimit wait_limit{.cancel = console.interrupt()};
   ProgressBar bar(job.tasks, ProgressBar::Unit::kTasks);
   uint64_t shown = 0;
   std::string told;
-  for (Instant unhindered = Now();; patience.Pause(100ms)) {
+  for (Instant unhindered = Now();; wait_limit.Pause(100ms)) {
     bar.Advance(job.finished + job.skipped - std::exchange(shown, job.finished + job.skipped));
     if (job.state != JobInfo::State::kRunning) return job;
     if (job.waiting_for.empty()) unhindered = Now();
     if (Now() - unhindered > 2s && std::exchange(told, job.waiting_for) != job.waiting_for) {
       bar.Say("waiting: " + Printable(told));
     }
-    FERRY_ASSIGN_OR_RETURN(job,
-                           client.DescribeJob(std::string(job.name), {.cancel = patience.cancel}));
+    FERRY_ASSIGN_OR_RETURN(
+        job, client.DescribeJob(std::string(job.name), {.cancel = wait_limit.cancel}));
   }
 }
 

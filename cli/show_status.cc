@@ -17,7 +17,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr size_t kMostWaitsShown = 20;
+constexpr size_t kMaxWaitsShown = 20;
 
 // Of the last steps. Null if there are none.
 Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
@@ -126,7 +126,7 @@ std::string DescribeOps(const std::vector<OpInfo>& ops) {
 
 std::string DescribeWaits(const ClusterInfo& cluster) {
   std::string text = absl::StrCat("\nWaiting (", cluster.waiting, ")");
-  const size_t shown = std::min(cluster.waits.size(), kMostWaitsShown);
+  const size_t shown = std::min(cluster.waits.size(), kMaxWaitsShown);
   for (const WaitInfo& wait : std::span(cluster.waits).first(shown)) {
     absl::StrAppendFormat(&text, "\n  %.1f s  %s in %s  %s: %s", absl::ToDoubleSeconds(wait.waited),
                           Printable(wait.worker), Quoted(wait.session), Printable(wait.what),
@@ -177,7 +177,7 @@ absl::Status ShowStatus(const ClientOptions& options, Console& console) {
 absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console) {
   FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect(options));
   const char* fresh_page = isatty(STDOUT_FILENO) == 1 ? "\x1b[H\x1b[2J" : "\n";
-  const Patience until_interrupted{.cancel = console.interrupt()};
+  const WaitLimit until_interrupted{.cancel = console.interrupt()};
   do {
     const std::string heading =
         absl::StrCat(fresh_page, Printable(options.master), " at ",

@@ -13,7 +13,7 @@ absl::Status RecordTrace(const TraceRequest& request, const ClientOptions& optio
                          client.StartTrace(request.path, {.cancel = console.interrupt()}));
   console.Say("recording");
   // An interrupt only ends it early.
-  const Patience until{After(request.duration), console.interrupt()};
+  const WaitLimit until{After(request.duration), console.interrupt()};
   while (until.Pause(std::chrono::hours(1))) {
   }
   FERRY_ASSIGN_OR_RETURN(const TraceInfo info, trace.Finish());

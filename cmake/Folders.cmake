@@ -26,7 +26,7 @@ target_precompile_headers(ferry_precompiled PRIVATE
 # ferry_sources(TARGET FOLDER...) adds the .cc files in these folders and those below them. A unity
 # build compiles each folder as one file, so file-local names must be unique within a folder.
 function(ferry_sources target)
-  list(TRANSFORM ARGN REPLACE "^\\.?(.*)$" "${CMAKE_CURRENT_SOURCE_DIR}/\\1/*.cc")
+  list(TRANSFORM ARGN APPEND /*.cc)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${ARGN})
   if(NOT TENSORFERRY_HAS_CUDA)
     list(FILTER sources EXCLUDE REGEX "^cuda/")
@@ -45,7 +45,7 @@ endfunction()
 function(ferry_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;LINKS")
   if(NOT arg_FOLDERS)
-    set(arg_FOLDERS .)
+    set(arg_FOLDERS ${CMAKE_CURRENT_SOURCE_DIR})
   endif()
   add_library(ferry_${name} STATIC)
   ferry_sources(ferry_${name} ${arg_FOLDERS})

@@ -19,6 +19,8 @@ add_compile_options(-pthread -Wall -Wextra $<$<BOOL:${TENSORFERRY_WERROR}>:-Werr
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 reports these wrongly inside std::string, std::optional and absl::InlinedVector.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+else()
+  add_compile_options(-Wthread-safety)
 endif()
 # RUNPATH rather than RPATH, so that LD_LIBRARY_PATH can choose another UCX.
 add_link_options(LINKER:--enable-new-dtags LINKER:--as-needed)

@@ -30,13 +30,13 @@ absl::Status Unpack(const std::byte* from, const Slice& to, Gpu* gpu) {
 
 }  // namespace
 
-absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience) {
+absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const WaitLimit& wait_limit) {
   do {
     if (const std::optional<absl::Status> outcome = event.Poll()) {
       FERRY_RETURN_IF_ERROR(*outcome);
       return true;
     }
-  } while (patience.Pause(std::chrono::microseconds(50)));
+  } while (wait_limit.Pause(std::chrono::microseconds(50)));
   return false;
 }
 

@@ -10,8 +10,9 @@
 
 namespace tensorferry {
 
-// Waits for a caller's GPU work, or with endless patience for our own. False if patience ran out.
-absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const Patience& patience);
+// Waits for a caller's GPU work, or with endless wait_limit for our own. False if wait_limit ran
+// out.
+absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const WaitLimit& wait_limit);
 
 // Checks a caller's tensor, and waits for the work on `stream`. Returns its GPU.
 absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 using Names = std::set<std::string>;
 
-constexpr size_t kMostEntries = 100'000;
+constexpr size_t kMaxEntries = 100'000;
 constexpr uint64_t kLargestIndex = 1 << 30;
 
 // The names that loaders look for, each with those that the same weights have in other forms.
@@ -111,8 +111,8 @@ class Chooser {
          entry.increment(error)) {
       const std::string name = entry->path().filename();
       if (name.starts_with('.')) continue;
-      if (++entries_ > kMostEntries)
-        return Invalid("it has more than ", kMostEntries, " files and folders, which is the limit");
+      if (++entries_ > kMaxEntries)
+        return Invalid("it has more than ", kMaxEntries, " files and folders, which is the limit");
       std::error_code broken_link;  // An error only if that file is chosen.
       const fs::file_status status = entry->status(broken_link);
       if (fs::is_directory(status)) {

@@ -16,7 +16,7 @@ namespace {
 using Kind = PythonValue::Kind;
 
 constexpr int kDeepest = 200;  // As in Python.
-constexpr int kMostValues = 1'000'000;
+constexpr int kMaxValues = 1'000'000;
 
 // Whether all of `digits` are a number in that base.
 bool ReadDigits(absl::string_view digits, int base, int64_t& number) {
@@ -39,7 +39,7 @@ class Parser {
  private:
   absl::StatusOr<PythonValue> Value(int depth) {
     if (depth > kDeepest) return Invalid("it is nested too deeply");
-    if (++values_ > kMostValues) return Invalid("it has more than ", kMostValues, " values");
+    if (++values_ > kMaxValues) return Invalid("it has more than ", kMaxValues, " values");
     if (Take("{")) return Items(Kind::kDict, "}", depth);
     if (Take("[")) return Items(Kind::kList, "]", depth);
     if (Take("(")) return Items(Kind::kTuple, ")", depth);

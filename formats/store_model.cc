@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr char kUsualName[] = "model.safetensors";
 // Files beyond these wait under temporary names, since a process may have only 1,024 descriptors.
-constexpr size_t kMostOpenFiles = 128;
+constexpr size_t kMaxOpenFiles = 128;
 
 // Each file's bytes in order, by its path within the folder.
 using Contents = std::map<std::string, std::vector<Bytes>>;
@@ -161,7 +161,7 @@ absl::StatusOr<std::vector<std::string>> StoreFolder(const Model& model, const C
     absl::StatusOr<std::unique_ptr<OutputFile>> file =
         Write(paths.back(), parts, OutputFile::Link::kReplace);
     const absl::Status status =
-        file.ok() && files.size() >= kMostOpenFiles ? (*file)->Close() : file.status();
+        file.ok() && files.size() >= kMaxOpenFiles ? (*file)->Close() : file.status();
     FERRY_RETURN_IF_ERROR(WithContext(Printable(paths.back()), status));
     files.push_back(*std::move(file));
   }

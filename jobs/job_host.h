@@ -28,7 +28,7 @@ class JobHost {
   virtual std::stop_token draining() const = 0;
   virtual MasterClient& master() = 0;
   virtual const v1::Caller& caller() const = 0;
-  virtual absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const Patience& patience) = 0;
+  virtual absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const WaitLimit& wait_limit) = 0;
   virtual void Release(uint64_t handle) = 0;
 };
 

@@ -10,7 +10,7 @@ void Timeline::Add(const Event& event, std::string_view name, const std::string&
     profiler_ = 0;
     return Begin({});
   }
-  if (batch_.spans.size() == kMostSpans) [[unlikely]] {
+  if (batch_.spans.size() == kMaxSpans) [[unlikely]] {
     ++batch_.dropped;
     return;
   }

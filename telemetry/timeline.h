@@ -20,7 +20,7 @@ class Timeline {
   // After this long without a Collect, the profiler is taken for gone.
   static constexpr Nanos kLease = std::chrono::seconds(10);
   // Between two Collects. Later events are only counted.
-  static constexpr size_t kMostSpans = 1 << 18;
+  static constexpr size_t kMaxSpans = 1 << 18;
   static constexpr size_t kLongestName = 128;
 
   // A session and a peer; either may be empty.

@@ -17,7 +17,7 @@ namespace tensorferry {
 class GracefulStop {
  public:
   struct Steps {
-    std::function<void(const Patience&)> drain;
+    std::function<void(const WaitLimit&)> drain;
     std::function<void()> stop;
   };
 

@@ -14,10 +14,10 @@
 namespace tensorferry {
 namespace {
 
-absl::StatusOr<NetworkInterface> AwaitRoute(const std::string& host, const Patience& patience) {
+absl::StatusOr<NetworkInterface> AwaitRoute(const std::string& host, const WaitLimit& wait_limit) {
   absl::StatusOr<NetworkInterface> route = RouteTo(host);
   if (!route.ok()) Log(LogLevel::kWarning, "waiting for the master: ", route.status().message());
-  while (!route.ok() && patience.Pause(std::chrono::seconds(1))) route = RouteTo(host);
+  while (!route.ok() && wait_limit.Pause(std::chrono::seconds(1))) route = RouteTo(host);
   return route;
 }
 
@@ -54,14 +54,14 @@ std::string WorkerAddresses::AdvertisedMetrics(int bound_port) const {
 }
 
 absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, const Trust& trust,
-                                                const Patience& patience) {
+                                                const WaitLimit& wait_limit) {
   WorkerAddresses result;
   FERRY_ASSIGN_OR_RETURN(result.master, MasterClient::ParseAddress(options.master));
   FERRY_ASSIGN_OR_RETURN(result.ports, PortRange::Parse(options.ports));
   if (!options.metrics.empty()) {
     FERRY_ASSIGN_OR_RETURN(result.metrics, HostPort::Parse(options.metrics, 0));
   }
-  FERRY_ASSIGN_OR_RETURN(const NetworkInterface route, AwaitRoute(result.master.host, patience));
+  FERRY_ASSIGN_OR_RETURN(const NetworkInterface route, AwaitRoute(result.master.host, wait_limit));
 
   result.listen = {route.address, 0};
   if (!options.listen.empty()) {

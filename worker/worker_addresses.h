@@ -32,6 +32,6 @@ struct WorkerAddresses {
 // Fills in what `options` leaves open from the route to the master, rather than from the host's
 // name, which often resolves to loopback. Waits for a master whose name does not resolve yet.
 absl::StatusOr<WorkerAddresses> ChooseAddresses(const WorkerOptions& options, const Trust& trust,
-                                                const Patience& patience);
+                                                const WaitLimit& wait_limit);
 
 }  // namespace tensorferry

@@ -48,7 +48,7 @@ absl::Status CheckLimits(const WorkerOptions& options) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const WorkerOptions& options) {
-  const Patience patience{After(options.timeout), options.cancel};
+  const WaitLimit wait_limit{After(options.timeout), options.cancel};
   FERRY_RETURN_IF_ERROR(CheckVariables(options));
   FERRY_ASSIGN_OR_RETURN(const WorkerName name, WorkerName::Parse(options.name));
   FERRY_RETURN_IF_ERROR(CheckLimits(options));
@@ -59,7 +59,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_ASSIGN_OR_RETURN(const Trust trust,
                          Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
-                         ChooseAddresses(options, trust, patience));
+                         ChooseAddresses(options, trust, wait_limit));
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   auto engine = std::make_shared<ProgressEngine>();
   FERRY_ASSIGN_OR_RETURN(Transports transports,
@@ -71,7 +71,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
       [](WorkerRuntime* unused) {
         if (!unused->fork_guard_.forked()) delete unused;
       });
-  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, trust, patience));
+  FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, trust, wait_limit));
   return runtime;
 }
 
@@ -104,29 +104,29 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
 }
 
 absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
-                                  const Trust& trust, const Patience& patience) {
+                                  const Trust& trust, const WaitLimit& wait_limit) {
   FERRY_ASSIGN_OR_RETURN(DataDirs data_dirs, DataDirs::From(options.data_dirs));
   const Nanos watchdog = After(options.watchdog, Instant()).time_since_epoch();
   FERRY_RETURN_IF_ERROR(graceful_stop_.Start());
   FERRY_RETURN_IF_ERROR(server_.Start({std::bind_front(&LinkManager::Accept, &links_),
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
-  registration_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
+  heartbeat_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
   if (addresses.metrics) {
     FERRY_ASSIGN_OR_RETURN(const int port, server_.ServeMetrics(*addresses.metrics, [this] {
       return DescribeMetrics();
     }));
     metrics_address_ = addresses.AdvertisedMetrics(port);
   }
-  registration_->Advertise(ops_->Signatures(), metrics_address_);
+  heartbeat_->Advertise(ops_->Signatures(), metrics_address_);
   {
     const ProgressEngine::Lock lock(*engine_);
     engine_->meters().counts_transfers = addresses.metrics.has_value();
-    rendezvous_.set_on_channel_waiting(std::bind_front(&Registration::Follow, &*registration_));
+    rendezvous_.set_on_channel_waiting(std::bind_front(&HeartbeatClient::Follow, &*heartbeat_));
     sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
     sessions_.set_make_graphs([this](Rendezvous& rendezvous) {
       return std::make_unique<GraphService>(
-          Workshop{engine_, ops_, kernel_threads_, allocation_limit_}, rendezvous);
+          GraphEnv{engine_, ops_, kernel_threads_, allocation_limit_}, rendezvous);
     });
     links_.Start({self_.name(), self_.incarnation(), self_.address()},
                  std::bind_front(LinkSecret, key_),
@@ -136,7 +136,7 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
   if (options.run_tasks.value_or(ops_->HasSourcesOrSinks())) {
     task_runner_.emplace(*this, ops_, std::move(data_dirs), trust.admits_anyone());
   }
-  FERRY_RETURN_IF_ERROR(registration_->Start(patience));
+  FERRY_RETURN_IF_ERROR(heartbeat_->Start(wait_limit));
   if (task_runner_) FERRY_RETURN_IF_ERROR(task_runner_->Start());
   server_.set_serving(true);
   return absl::OkStatus();
@@ -146,14 +146,14 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
 
 void WorkerRuntime::Shutdown() {
   server_.set_serving(false);
-  registration_->TurnLameDuck();
+  heartbeat_->TurnLameDuck();
   if (task_runner_) task_runner_->Retire();
   graceful_stop_.Begin();
 }
 
 void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Dismiss(failure); }
 
-void WorkerRuntime::Drain(const Patience& patience) {
+void WorkerRuntime::Drain(const WaitLimit& wait_limit) {
   if (task_runner_) task_runner_->Retire();
   {
     const std::lock_guard lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
@@ -165,8 +165,8 @@ void WorkerRuntime::Drain(const Patience& patience) {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
     rendezvous_.BeginDraining();
     unfinished = rendezvous_.CountUnfinished();
-  } while (unfinished > 0 && patience.Pause(std::chrono::milliseconds(2)));
-  if (unfinished == 0 || patience.cancel.stop_requested()) return;
+  } while (unfinished > 0 && wait_limit.Pause(std::chrono::milliseconds(2)));
+  if (unfinished == 0 || wait_limit.cancel.stop_requested()) return;
   Log(LogLevel::kWarning, name(), " cancels the transfers that outlasted its drain: ", unfinished);
 }
 
@@ -185,7 +185,7 @@ void WorkerRuntime::Stop() {
   links_.Shutdown();
   threads_.Join();
   server_.StopMonitoring();  // While a profiler can still find this worker.
-  if (registration_) registration_->Stop();
+  if (heartbeat_) heartbeat_->Stop();
   const Instant deadline = Now() + kWaitForKernels;
   const int tasks = task_runner_ ? task_runner_->AwaitOps(deadline) : 0;
   if (const int running = tasks + kernel_threads_->Stop(deadline)) {
@@ -197,14 +197,14 @@ void WorkerRuntime::Stop() {
 
 // News from the master.
 
-bool WorkerRuntime::AwaitNews(const Patience& patience, const std::function<bool()>& condition) {
+bool WorkerRuntime::AwaitNews(const WaitLimit& wait_limit, const std::function<bool()>& condition) {
   std::unique_lock lock(news_mutex_);
   while (true) {
     const uint64_t seen = news_count_;
     lock.unlock();
     if (const ProgressEngine::Lock engine_lock(*engine_); condition()) return true;
     lock.lock();
-    if (!news_arrived_.wait_until(lock, patience.cancel, patience.deadline,
+    if (!news_arrived_.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
                                   [&] { return news_count_ != seen; })) {
       return false;
     }
@@ -262,7 +262,7 @@ v1::DescribeWorkerResponse WorkerRuntime::Describe() {
 }
 
 std::string WorkerRuntime::DescribeMetrics() {
-  const uint64_t missed = registration_->CountMissedHeartbeats();
+  const uint64_t missed = heartbeat_->CountMissedHeartbeats();
   const MetricsPage page = [&] {
     const ProgressEngine::Lock lock(*engine_, kOnControlThread);
     return WorkerMetrics(name(), sessions_, links_, engine_->meters(), missed);

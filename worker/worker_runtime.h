@@ -26,7 +26,7 @@
 namespace tensorferry {
 
 // The parts of one worker, wired together. A Worker and its Sessions share it.
-class WorkerRuntime : public JobHost, private Registration::Listener {
+class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
  public:
   static absl::StatusOr<std::shared_ptr<WorkerRuntime>> Start(const WorkerOptions& options);
 
@@ -44,11 +44,11 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
   const std::shared_ptr<ProgressEngine>& engine() const override { return engine_; }
   const DeviceManager& devices() const override { return devices_; }
   const Transports& transports() const { return links_.transports(); }
-  DirectoryClient& directory() { return registration_->directory(); }
+  DirectoryClient& directory() { return heartbeat_->directory(); }
   std::stop_token draining() const override { return draining_.get_token(); }
   std::stop_token stopping() const { return stopping_.get_token(); }
   MasterClient& master() override { return master_; }
-  const v1::Caller& caller() const override { return registration_->caller(); }
+  const v1::Caller& caller() const override { return heartbeat_->caller(); }
   // Under the engine's lock.
   SessionManager& sessions() { return sessions_; }
   // Only for a session that is open, whose end must end the task.
@@ -60,16 +60,16 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
     std::string worker_name;
   };
   absl::StatusOr<Hold> Join(const std::string& session, const JoinOptions& options);
-  absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const Patience& patience) override;
+  absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const WaitLimit& wait_limit) override;
   // Takes a holder away, and with the last one leaves.
   void Release(uint64_t handle) override;
   // Leaves whoever holds it.
   void Abort(uint64_t handle, const absl::Status& status);
   absl::Status Close(uint64_t handle, const CallOptions& options);
   absl::Status Barrier(uint64_t handle, const std::string& name, const BarrierOptions& options);
-  // Runs `ask`, whose patience also ends when this worker leaves or stops, and at `also_cancel`.
+  // Runs `ask`, whose wait_limit also ends when this worker leaves or stops, and at `also_cancel`.
   absl::Status AskMaster(uint64_t handle, const CallOptions& options,
-                         const std::function<absl::Status(const Patience&)>& ask,
+                         const std::function<absl::Status(const WaitLimit&)>& ask,
                          const std::stop_token& also_cancel = {});
   // Returns the session's new version.
   absl::StatusOr<uint64_t> Extend(uint64_t handle, v1::ExtendSessionRequest& request,
@@ -78,7 +78,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
   absl::StatusOr<v1::StepPlan> PlanStep(const v1::PlanStepRequest& request,
                                         const CallOptions& options);
   void CountStep(uint64_t handle, Nanos latency, bool failed) {
-    registration_->CountStep(handle, latency, failed);
+    heartbeat_->CountStep(handle, latency, failed);
   }
   absl::StatusOr<MemberChange> NextChange(uint64_t handle, ChangeQueue& queue,
                                           const CallOptions& options);
@@ -95,14 +95,14 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
 
   static absl::Status Stopped() { return absl::CancelledError("this worker has stopped"); }
   absl::Status Serve(const WorkerAddresses& addresses, const WorkerOptions& options,
-                     const Trust& trust, const Patience& patience);
-  void Drain(const Patience& patience);
+                     const Trust& trust, const WaitLimit& wait_limit);
+  void Drain(const WaitLimit& wait_limit);
   absl::StatusOr<Hold> Enter(const std::string& session, const v1::SessionConfig& config,
-                             const Patience& patience);
+                             const WaitLimit& wait_limit);
   absl::Status AwaitMembers(uint64_t handle, const std::map<std::string, int>& wanted,
-                            const Patience& patience);
+                            const WaitLimit& wait_limit);
   // Whether `condition`, which runs under the engine's lock, came true in time.
-  bool AwaitNews(const Patience& patience, const std::function<bool()>& condition);
+  bool AwaitNews(const WaitLimit& wait_limit, const std::function<bool()>& condition);
   void AnnounceNews();
   // Leaves if `should_leave`, which runs under the engine's lock.
   void LeaveIf(uint64_t handle, const absl::Status& status, const std::string& reason,
@@ -134,7 +134,7 @@ class WorkerRuntime : public JobHost, private Registration::Listener {
 
   WorkerServer server_;
   MasterClient master_;
-  std::optional<Registration> registration_;
+  std::optional<HeartbeatClient> heartbeat_;
   TaskThreads threads_;
   std::optional<TaskRunner> task_runner_;
 

@@ -16,7 +16,7 @@ class WorkerRuntime::Call {
         by_caller_(options.cancel, [this] { cancel_.request_stop(); }),
         by_stop_(runtime.stopping_.get_token(), [this] { cancel_.request_stop(); }) {}
 
-  Patience patience() const { return {deadline_, cancel_.get_token()}; }
+  WaitLimit wait_limit() const { return {deadline_, cancel_.get_token()}; }
   void Cancel() { cancel_.request_stop(); }
 
  private:
@@ -36,18 +36,18 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Join(const std::string& sessi
   FERRY_ASSIGN_OR_RETURN(const v1::SessionConfig config, MakeSessionConfig(options.create));
 
   const Call call(*this, {options.timeout, options.cancel});
-  FERRY_ASSIGN_OR_RETURN(Hold hold, Enter(session, config, call.patience()));
-  absl::Status status = AwaitMembers(hold.handle, options.wait_for, call.patience());
+  FERRY_ASSIGN_OR_RETURN(Hold hold, Enter(session, config, call.wait_limit()));
+  absl::Status status = AwaitMembers(hold.handle, options.wait_for, call.wait_limit());
   if (status.ok()) return hold;
   Release(hold.handle);
   return status;
 }
 
-absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const Patience& patience) {
+absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const WaitLimit& wait_limit) {
   FERRY_ASSIGN_OR_RETURN(const Hold hold,
-                         Join(SessionNameOf(job), {.timeout = TimeUntil(patience.deadline),
+                         Join(SessionNameOf(job), {.timeout = TimeUntil(wait_limit.deadline),
                                                    .create = {.lease = absl::Seconds(1)},
-                                                   .cancel = patience.cancel}));
+                                                   .cancel = wait_limit.cancel}));
   const ProgressEngine::Lock lock(*engine_);
   FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, sessions_.Find(hold.handle));
   return JobSession{hold.handle, session->rendezvous->port()};
@@ -55,12 +55,12 @@ absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const Pati
 
 absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Enter(const std::string& session,
                                                          const v1::SessionConfig& config,
-                                                         const Patience& patience) {
+                                                         const WaitLimit& wait_limit) {
   while (true) {
-    FERRY_ASSIGN_OR_RETURN(const uint64_t handle, registration_->Join(session, config, patience));
+    FERRY_ASSIGN_OR_RETURN(const uint64_t handle, heartbeat_->Join(session, config, wait_limit));
     absl::Status status;
     Hold hold{handle, ""};
-    const bool known = AwaitNews(patience, [&] {
+    const bool known = AwaitNews(wait_limit, [&] {
       const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
       status = found.status();
       if (!found.ok()) return rendezvous_.EndingOf(handle) != nullptr;
@@ -71,22 +71,23 @@ absl::StatusOr<WorkerRuntime::Hold> WorkerRuntime::Enter(const std::string& sess
     });
     if (known && status.ok()) return hold;
     if (!known) {
-      status = patience.GaveUp("the master did not send the session");
+      status = wait_limit.GaveUp("the master did not send the session");
       LeaveIf(handle, status, "it gave up joining",
               [](WorkerSession& held) { return held.holders == 0; });
     }
     // CANCELLED: another thread left at the same moment, and took this membership with it.
-    if (!absl::IsCancelled(status) || !patience.Pause(std::chrono::milliseconds(1))) return status;
+    if (!absl::IsCancelled(status) || !wait_limit.Pause(std::chrono::milliseconds(1)))
+      return status;
   }
 }
 
 absl::Status WorkerRuntime::AwaitMembers(uint64_t handle, const std::map<std::string, int>& wanted,
-                                         const Patience& patience) {
+                                         const WaitLimit& wait_limit) {
   if (wanted.empty()) return absl::OkStatus();
   absl::Status ended;
   std::string shortfall;
   std::shared_ptr<const MemberWait> wait;
-  const bool in_time = AwaitNews(patience, [&] {
+  const bool in_time = AwaitNews(wait_limit, [&] {
     const absl::StatusOr<WorkerSession*> found = sessions_.Find(handle);
     ended = found.status();
     if (!found.ok()) return true;
@@ -95,7 +96,7 @@ absl::Status WorkerRuntime::AwaitMembers(uint64_t handle, const std::map<std::st
     return shortfall.empty();
   });
   if (in_time) return ended;
-  if (patience.cancel.stop_requested())
+  if (wait_limit.cancel.stop_requested())
     return WithContext("cancelled", absl::CancelledError(shortfall));
   return Error(absl::StatusCode::kDeadlineExceeded, "timed out: ", shortfall);
 }
@@ -118,13 +119,13 @@ void WorkerRuntime::LeaveIf(uint64_t handle, const absl::Status& status, const s
     if (rendezvous_.EndingOf(handle) != nullptr) return;
     const absl::StatusOr<WorkerSession*> session = sessions_.Find(handle);
     if (session.ok() && !should_leave(**session)) return;
-    registration_->NoteLeaving(handle, reason);
+    heartbeat_->NoteLeaving(handle, reason);
     if (session.ok()) (*session)->left.request_stop();
     sessions_.Delete(handle, {status, Error(absl::StatusCode::kUnavailable, name(),
                                             " left the session: ", reason)});
   }
   AnnounceNews();
-  registration_->TellLeavings();
+  heartbeat_->TellLeavings();
 }
 
 absl::Status WorkerRuntime::Close(uint64_t handle, const CallOptions& options) {
@@ -138,7 +139,7 @@ absl::Status WorkerRuntime::Close(uint64_t handle, const CallOptions& options) {
     request.set_id(session->id);
     engine_->Drain();  // Sends the acknowledgements that wait for a reply.
   }
-  FERRY_RETURN_IF_ERROR(master_.Call(request, Call(*this, options).patience()).status());
+  FERRY_RETURN_IF_ERROR(master_.Call(request, Call(*this, options).wait_limit()).status());
   v1::MemberNews news;
   news.set_member_id(handle);
   news.set_ended("the session was closed");
@@ -150,13 +151,13 @@ absl::Status WorkerRuntime::Barrier(uint64_t handle, const std::string& name,
                                     const BarrierOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(name));
   if (!options.job.empty()) FERRY_RETURN_IF_ERROR(CheckJobName(options.job));
-  return AskMaster(handle, {options.timeout, options.cancel}, [&](const Patience& patience) {
-    return registration_->Barrier(handle, name, options.job, patience);
+  return AskMaster(handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {
+    return heartbeat_->Barrier(handle, name, options.job, wait_limit);
   });
 }
 
 absl::Status WorkerRuntime::AskMaster(uint64_t handle, const CallOptions& options,
-                                      const std::function<absl::Status(const Patience&)>& ask,
+                                      const std::function<absl::Status(const WaitLimit&)>& ask,
                                       const std::stop_token& also_cancel) {
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   Call call(*this, options);
@@ -168,7 +169,7 @@ absl::Status WorkerRuntime::AskMaster(uint64_t handle, const CallOptions& option
   }
   const std::stop_callback on_leaving(left, [&call] { call.Cancel(); });
   const std::stop_callback on_other_cause(also_cancel, [&call] { call.Cancel(); });
-  absl::Status status = ask(call.patience());
+  absl::Status status = ask(call.wait_limit());
   if (status.ok() || !left.stop_requested()) return status;
   const ProgressEngine::Lock lock(*engine_);
   return sessions_.Find(handle).status();
@@ -178,8 +179,8 @@ absl::StatusOr<uint64_t> WorkerRuntime::Extend(uint64_t handle, v1::ExtendSessio
                                                const CallOptions& options) {
   request.set_request_id(RandomId());
   uint64_t version = 0;
-  FERRY_RETURN_IF_ERROR(AskMaster(handle, options, [&](const Patience& patience) {
-    FERRY_ASSIGN_OR_RETURN(const auto response, master_.Call(request, patience));
+  FERRY_RETURN_IF_ERROR(AskMaster(handle, options, [&](const WaitLimit& wait_limit) {
+    FERRY_ASSIGN_OR_RETURN(const auto response, master_.Call(request, wait_limit));
     version = response.session().version();
     return absl::OkStatus();
   }));
@@ -189,13 +190,13 @@ absl::StatusOr<uint64_t> WorkerRuntime::Extend(uint64_t handle, v1::ExtendSessio
 absl::StatusOr<v1::StepPlan> WorkerRuntime::PlanStep(const v1::PlanStepRequest& request,
                                                      const CallOptions& options) {
   v1::StepPlan plan;
-  FERRY_RETURN_IF_ERROR(AskMaster(request.member_id(), options, [&](const Patience& patience) {
-    FERRY_ASSIGN_OR_RETURN(plan, registration_->PlanStep(request, patience));
-    const bool known = AwaitNews(patience, [&] {
+  FERRY_RETURN_IF_ERROR(AskMaster(request.member_id(), options, [&](const WaitLimit& wait_limit) {
+    FERRY_ASSIGN_OR_RETURN(plan, heartbeat_->PlanStep(request, wait_limit));
+    const bool known = AwaitNews(wait_limit, [&] {
       const absl::StatusOr<WorkerSession*> found = sessions_.Find(request.member_id());
       return !found.ok() || (*found)->membership.version() >= plan.session_version();
     });
-    return known ? absl::OkStatus() : patience.GaveUp("the master did not send the members");
+    return known ? absl::OkStatus() : wait_limit.GaveUp("the master did not send the members");
   }));
   return plan;
 }
@@ -204,8 +205,8 @@ absl::StatusOr<MemberChange> WorkerRuntime::NextChange(uint64_t handle, ChangeQu
                                                        const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   absl::StatusOr<MemberChange> next;
-  const Patience patience{After(options.timeout.value_or(timeout_)), options.cancel};
-  const bool in_time = AwaitNews(patience, [&] {
+  const WaitLimit wait_limit{After(options.timeout.value_or(timeout_)), options.cancel};
+  const bool in_time = AwaitNews(wait_limit, [&] {
     if (!queue.changes.empty()) {
       next = std::move(queue.changes.front());
       queue.changes.pop_front();
@@ -219,7 +220,7 @@ absl::StatusOr<MemberChange> WorkerRuntime::NextChange(uint64_t handle, ChangeQu
     }
     return true;
   });
-  return in_time ? next : patience.GaveUp("nothing changed");
+  return in_time ? next : wait_limit.GaveUp("nothing changed");
 }
 
 }  // namespace tensorferry

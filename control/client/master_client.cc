@@ -28,7 +28,7 @@ class MasterClient::Impl {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, const Patience& patience, bool waits) {
+                                const Request& request, const WaitLimit& wait_limit, bool waits) {
     FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
     Attempts attempts;
     while (true) {
@@ -36,13 +36,13 @@ class MasterClient::Impl {
       trust_.Sign(context);
       // The first failures may show a mistake, which waiting would hide.
       context.set_wait_for_ready(waits && has_answered_);
-      SetDeadline(context, patience.deadline);
-      const std::stop_callback cancel(patience.cancel, [&context] { context.TryCancel(); });
+      SetDeadline(context, wait_limit.deadline);
+      const std::stop_callback cancel(wait_limit.cancel, [&context] { context.TryCancel(); });
       Response response;
       const grpc::Status status = (stub_.*method)(&context, request, &response);
       if (status.ok() || CameFromServer(status)) has_answered_ = true;
       if (status.ok()) return response;
-      FERRY_RETURN_IF_ERROR(PrepareRetry(status, patience, waits, attempts));
+      FERRY_RETURN_IF_ERROR(PrepareRetry(status, wait_limit, waits, attempts));
     }
   }
 
@@ -56,7 +56,7 @@ class MasterClient::Impl {
   };
 
   // An error if there is to be none.
-  absl::Status PrepareRetry(const grpc::Status& failure, const Patience& patience, bool waits,
+  absl::Status PrepareRetry(const grpc::Status& failure, const WaitLimit& wait_limit, bool waits,
                             Attempts& attempts) {
     absl::Status status = channel_.Explain(failure);
     if (absl::IsUnauthenticated(status)) return Refusal(status);
@@ -65,7 +65,7 @@ class MasterClient::Impl {
       return Error(absl::StatusCode::kFailedPrecondition, "the server at ", address,
                    " is not a Tensorferry master, or is of an older release");
     }
-    if (!patience.exhausted() && !absl::IsDeadlineExceeded(status)) {
+    if (!wait_limit.exhausted() && !absl::IsDeadlineExceeded(status)) {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
       if (!has_answered_ && !absl::StrContains(status.message(), "refused")) {
@@ -75,14 +75,14 @@ class MasterClient::Impl {
           return Refusal(diagnosis);
         }
       }
-      if (patience.Pause(attempts.backoff.Next())) {
+      if (wait_limit.Pause(attempts.backoff.Next())) {
         // Without a waiting call, nothing else would drive the next attempt to connect.
         channel_.channel->WaitForConnected(std::chrono::system_clock::now() +
                                            std::chrono::milliseconds(20));
         return absl::OkStatus();
       }
     }
-    if (patience.cancel.stop_requested()) {
+    if (wait_limit.cancel.stop_requested()) {
       return Error(absl::StatusCode::kCancelled, "cancelled while waiting for the master at ",
                    address);
     }
@@ -119,15 +119,15 @@ const std::string& MasterClient::address() const { return impl_->address; }
 
 #define FERRY_DEFINE_CALL(method, waits)                                                      \
   absl::StatusOr<v1::method##Response> MasterClient::Call(const v1::method##Request& request, \
-                                                          const Patience& patience) {         \
-    return impl_->Call(&Stub::method, request, patience, waits);                              \
+                                                          const WaitLimit& wait_limit) {      \
+    return impl_->Call(&Stub::method, request, wait_limit, waits);                            \
   }
 FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
 
-Patience UntilMasterExplains(const Patience& patience) {
+WaitLimit UntilMasterExplains(const WaitLimit& wait_limit) {
   using namespace std::chrono_literals;
-  const Nanos margin = std::clamp<Nanos>((patience.deadline - Now()) / 4, 200ms, 250ms);
-  return {patience.deadline + margin, patience.cancel};
+  const Nanos margin = std::clamp<Nanos>((wait_limit.deadline - Now()) / 4, 200ms, 250ms);
+  return {wait_limit.deadline + margin, wait_limit.cancel};
 }
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(

@@ -62,7 +62,7 @@ class MasterClient {
   const std::string& address() const;
 
 #define FERRY_DECLARE_CALL(method, waits) \
-  absl::StatusOr<v1::method##Response> Call(const v1::method##Request&, const Patience&);
+  absl::StatusOr<v1::method##Response> Call(const v1::method##Request&, const WaitLimit&);
   FERRY_MASTER_METHODS(FERRY_DECLARE_CALL)
 #undef FERRY_DECLARE_CALL
 
@@ -73,7 +73,7 @@ class MasterClient {
 
 // For a call that waits at the master. The master gives up a little before the call would, and it
 // alone knows what is missing.
-Patience UntilMasterExplains(const Patience& patience);
+WaitLimit UntilMasterExplains(const WaitLimit& wait_limit);
 
 // Asks the workers at `addresses` themselves, all at once.
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(

@@ -54,9 +54,9 @@ class TraceCollector::Impl {
  public:
   Impl(const HostPort& master, const Trust& trust) : trust_(trust), master_(master, trust) {}
 
-  absl::Status Start(const Patience& patience) {
+  absl::Status Start(const WaitLimit& wait_limit) {
     Add("master", master_.address(), 0);
-    FERRY_RETURN_IF_ERROR(FindWorkers(patience));
+    FERRY_RETURN_IF_ERROR(FindWorkers(wait_limit));
     began_ = Now();
     Collect(/*stop=*/false);
     absl::Status status = servers_[0].problem;
@@ -88,7 +88,7 @@ class TraceCollector::Impl {
   void Run(const std::stop_token& stop) {
     // With many workers, the rounds must not keep the master busy.
     for (Nanos round{};
-         Patience{.cancel = stop}.Pause(std::clamp(4 * round, kShortestPause, kLongestPause));) {
+         WaitLimit{.cancel = stop}.Pause(std::clamp(4 * round, kShortestPause, kLongestPause));) {
       const Instant start = Now();
       Round(/*stop=*/false);
       round = Now() - start;
@@ -109,10 +109,10 @@ class TraceCollector::Impl {
         {{std::move(name)}, channel, v1::ProfilerService::NewStub(channel.channel), incarnation});
   }
 
-  absl::Status FindWorkers(const Patience& patience) {
+  absl::Status FindWorkers(const WaitLimit& wait_limit) {
     v1::DescribeClusterRequest request;
     request.set_only_workers(true);
-    FERRY_ASSIGN_OR_RETURN(const auto cluster, master_.Call(request, patience));
+    FERRY_ASSIGN_OR_RETURN(const auto cluster, master_.Call(request, wait_limit));
     std::set<uint64_t> listed = {0};
     for (const v1::Worker& worker : cluster.workers()) {
       Add(worker.name(), worker.address(), worker.incarnation());
@@ -157,7 +157,7 @@ class TraceCollector::Impl {
     server.offset = &offset;
     if (response.last()) server.stub = nullptr;
     const uint64_t count = response.spans().begin_ns_size();
-    const bool fits = result_.spans < kMostSpans;
+    const bool fits = result_.spans < kMaxSpans;
     result_.dropped += response.dropped() + (fits ? 0 : count);
     if (!fits || count == 0) return;
     result_.spans += count;
@@ -181,7 +181,7 @@ TraceCollector::TraceCollector(const HostPort& master, const Trust& trust)
 
 TraceCollector::~TraceCollector() = default;
 
-absl::Status TraceCollector::Start(const Patience& patience) { return impl_->Start(patience); }
+absl::Status TraceCollector::Start(const WaitLimit& wait_limit) { return impl_->Start(wait_limit); }
 
 TraceCollector::Result TraceCollector::Stop() { return impl_->Stop(); }
 

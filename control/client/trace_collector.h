@@ -17,7 +17,7 @@ namespace tensorferry {
 class TraceCollector {
  public:
   // Perfetto opens about this many in a browser. Later ones are only counted.
-  static constexpr uint64_t kMostSpans = 1'000'000;
+  static constexpr uint64_t kMaxSpans = 1'000'000;
 
   struct Result {
     std::vector<TracedServer> servers;
@@ -30,7 +30,7 @@ class TraceCollector {
   ~TraceCollector();
 
   // Returns once the master, and those of its workers that answer, record.
-  absl::Status Start(const Patience& patience);
+  absl::Status Start(const WaitLimit& wait_limit);
   // Once, after Start.
   Result Stop();
 

@@ -51,7 +51,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   holder.fetched.assign(holdings.fetched().begin(), holdings.fetched().end());
 
   std::set<Topic*> changed;
-  const auto editions_of = [&](const std::string& name) -> Editions& {
+  const auto editions_of = [&](const std::string& name) -> VersionInstances& {
     return (*changed.insert(&book.topics[name]).first)->editions;
   };
   // Its last fetches and retirements may be from before this master.
@@ -95,7 +95,7 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTim
                             const Reply<v1::FindVersionResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
-  const auto try_answer = [request, reply, record = *session](const Editions& editions) {
+  const auto try_answer = [request, reply, record = *session](const VersionInstances& editions) {
     std::optional<absl::StatusOr<v1::Edition>> found = editions.Find(request);
     if (!found) return false;
     if (!found->ok()) return reply(found->status()), true;
@@ -105,18 +105,19 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTim
   };
   Await(**session, request.name(),
         {request.member_id(), "wait for a version of", times, try_answer,
-         [request](const Editions& editions) { return editions.DescribeWait(request); }, reply});
+         [request](const VersionInstances& editions) { return editions.DescribeWait(request); },
+         reply});
 }
 
 void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
                              const Reply<v1::AwaitFetchedResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
-  const auto try_answer = [request, reply](const Editions& editions) {
+  const auto try_answer = [request, reply](const VersionInstances& editions) {
     if (editions.ReadersOf(request.edition()).size() < request.readers()) return false;
     return reply(v1::AwaitFetchedResponse()), true;
   };
-  const auto describe_wait = [request](const Editions& editions) {
+  const auto describe_wait = [request](const VersionInstances& editions) {
     const std::set<std::string>& readers = editions.ReadersOf(request.edition());
     return absl::StrCat(readers.size(), " of ", request.readers(), " readers have fetched it",
                         readers.empty() ? "" : ": ", ListNames({readers.begin(), readers.end()}));

@@ -38,13 +38,13 @@ class Directory {
     const char* what;  // Such as "wait for readers of".
     CallTimes times;
     // Whether it was answered.
-    std::function<bool(const Editions&)> try_answer;
-    std::function<std::string(const Editions&)> describe_wait;
+    std::function<bool(const VersionInstances&)> try_answer;
+    std::function<std::string(const VersionInstances&)> describe_wait;
     std::function<void(const absl::Status&)> fail;
   };
 
   struct Topic {
-    Editions editions;
+    VersionInstances editions;
     std::list<Waiter> waiters;
   };
 

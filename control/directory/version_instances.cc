@@ -28,7 +28,7 @@ bool MayHaveLostMemberSince(const SessionRecord& session, uint64_t version) {
 
 }  // namespace
 
-const v1::Source* Editions::Edition::Holder(std::optional<uint64_t> member_id) const {
+const v1::Source* VersionInstances::Edition::Holder(std::optional<uint64_t> member_id) const {
   for (const auto& [offer_id, source] : sources) {
     if (!source.offer().replica() && member_id.value_or(source.member_id()) == source.member_id())
       return &source;
@@ -36,18 +36,19 @@ const v1::Source* Editions::Edition::Holder(std::optional<uint64_t> member_id) c
   return nullptr;
 }
 
-bool Editions::Edition::Intact() const {
+bool VersionInstances::Edition::Intact() const {
   return closed_at == UINT64_MAX && Holder() != nullptr && (sealed() || !restored);
 }
 
 // Where it is in doubt, an offer begins a new edition: a fetch may then wait in vain, but never
 // mixes shards from before and after a restart.
-bool Editions::Edition::Admits(const SessionRecord::Seat& owner, const v1::Offer& offer) const {
+bool VersionInstances::Edition::Admits(const SessionRecord::Seat& owner,
+                                       const v1::Offer& offer) const {
   return version == offer.version() && !sealed() && !layouts.contains(owner.id()) &&
          JoinedAt(owner) <= closed_at && !(restored && (offer.reused() || Holder() == nullptr));
 }
 
-std::set<uint64_t> Editions::Edition::LostLayouts() const {
+std::set<uint64_t> VersionInstances::Edition::LostLayouts() const {
   std::set<uint64_t> lost;
   for (const auto& [member, layout] : layouts) lost.insert(layout);
   for (const auto& [offer_id, source] : sources) {
@@ -57,14 +58,14 @@ std::set<uint64_t> Editions::Edition::LostLayouts() const {
   return lost;
 }
 
-bool Editions::Edition::Usable() const {
+bool VersionInstances::Edition::Usable() const {
   const auto is_replica = [](const auto& entry) { return entry.second.offer().replica(); };
   if (!sealed() && !restored) return false;
   return std::any_of(sources.begin(), sources.end(), is_replica) ||
          (sealed() && !sources.empty() && LostLayouts().empty());
 }
 
-v1::Stamp Editions::StampOf(const Edition& edition) const {
+v1::Stamp VersionInstances::StampOf(const Edition& edition) const {
   v1::Stamp stamp;
   stamp.set_run(edition.run);
   stamp.set_serial(edition.serial);
@@ -76,7 +77,7 @@ v1::Stamp Editions::StampOf(const Edition& edition) const {
   return stamp;
 }
 
-v1::Edition Editions::Describe(const Edition& edition) const {
+v1::Edition VersionInstances::Describe(const Edition& edition) const {
   v1::Edition described;
   described.set_id(edition.id);
   described.set_version(edition.version);
@@ -90,8 +91,9 @@ v1::Edition Editions::Describe(const Edition& edition) const {
 }
 
 // Workers come back to a restarted master in any order, and the result must not depend on it.
-Editions::Edition& Editions::Recall(uint64_t id, int64_t version, uint32_t publishers,
-                                    const v1::Stamp& stamp, std::optional<uint64_t> publisher) {
+VersionInstances::Edition& VersionInstances::Recall(uint64_t id, int64_t version,
+                                                    uint32_t publishers, const v1::Stamp& stamp,
+                                                    std::optional<uint64_t> publisher) {
   if (stamp.run() > run_.id) run_ = {stamp.run()};
   if (stamp.run() == run_.id) {
     run_.restarted |= stamp.restarted();
@@ -112,24 +114,26 @@ Editions::Edition& Editions::Recall(uint64_t id, int64_t version, uint32_t publi
   return *edition;
 }
 
-void Editions::RecallFetched(const v1::Receipt& receipt) {
+void VersionInstances::RecallFetched(const v1::Receipt& receipt) {
   Recall(receipt.edition(), receipt.version(), receipt.publishers(), receipt.stamp(), {});
 }
 
-void Editions::RecallRetired(const v1::Receipt& receipt, const SessionRecord::Seat& publisher) {
+void VersionInstances::RecallRetired(const v1::Receipt& receipt,
+                                     const SessionRecord::Seat& publisher) {
   Recall(receipt.edition(), receipt.version(), receipt.publishers(), receipt.stamp(),
          publisher.id())
       .loss = absl::StrCat(publisher.name(), " retired it");
 }
 
-const Editions::Edition* Editions::Current(int64_t version) const {
+const VersionInstances::Edition* VersionInstances::Current(int64_t version) const {
   const auto found = std::find_if(editions_.rbegin(), editions_.rend(), [&](const Edition& each) {
     return each.run == run_.id && each.version == version;
   });
   return found == editions_.rend() ? nullptr : &*found;
 }
 
-absl::Status Editions::CheckRepeat(const SessionRecord::Seat& owner, int64_t version) const {
+absl::Status VersionInstances::CheckRepeat(const SessionRecord::Seat& owner,
+                                           int64_t version) const {
   for (const Edition& old : editions_) {
     if (old.run != run_.id || old.version != version) continue;
     if (old.Holder(owner.id()) != nullptr) {
@@ -150,9 +154,9 @@ absl::Status Editions::CheckRepeat(const SessionRecord::Seat& owner, int64_t ver
                "; if more workers each publish a part of it, they must all give their number");
 }
 
-absl::StatusOr<Editions::Edition*> Editions::Place(const SessionRecord& session,
-                                                   const SessionRecord::Seat& owner,
-                                                   const v1::Offer& offer) {
+absl::StatusOr<VersionInstances::Edition*> VersionInstances::Place(const SessionRecord& session,
+                                                                   const SessionRecord::Seat& owner,
+                                                                   const v1::Offer& offer) {
   const int64_t version = offer.version();
   bool lost_publisher = run_.lost_publisher();
   Edition* admitting = nullptr;
@@ -190,8 +194,8 @@ absl::StatusOr<Editions::Edition*> Editions::Place(const SessionRecord& session,
   return &editions_.back();
 }
 
-v1::Placement Editions::Add(const SessionRecord& session, const SessionRecord::Seat& owner,
-                            const v1::Offer& offer) {
+v1::Placement VersionInstances::Add(const SessionRecord& session, const SessionRecord::Seat& owner,
+                                    const v1::Offer& offer) {
   v1::Placement place;
   place.set_offer_id(offer.id());
   absl::StatusOr<Edition*> placed =
@@ -234,15 +238,15 @@ v1::Placement Editions::Add(const SessionRecord& session, const SessionRecord::S
   return place;
 }
 
-void Editions::MarkFilled(const v1::Placement& place) {
+void VersionInstances::MarkFilled(const v1::Placement& place) {
   const auto edition = WithId(editions_, place.edition());
   if (edition == editions_.end()) return;
   const auto source = edition->sources.find(place.offer_id());
   if (source != edition->sources.end()) source->second.mutable_offer()->set_filling(false);
 }
 
-void Editions::Remove(const v1::Placement& place, const std::string& how,
-                      uint64_t session_version) {
+void VersionInstances::Remove(const v1::Placement& place, const std::string& how,
+                              uint64_t session_version) {
   const auto edition = WithId(editions_, place.edition());
   if (edition == editions_.end()) return;
   const auto source = edition->sources.extract(place.offer_id());
@@ -254,7 +258,8 @@ void Editions::Remove(const v1::Placement& place, const std::string& how,
   ForgetOldest();
 }
 
-void Editions::OnDeparture(uint64_t member_id, const std::string& how, uint64_t session_version) {
+void VersionInstances::OnDeparture(uint64_t member_id, const std::string& how,
+                                   uint64_t session_version) {
   const bool in_run = run_.present.erase(member_id) > 0;
   for (Edition& edition : editions_) {
     if (const v1::Source* held = edition.Holder(member_id)) {
@@ -272,7 +277,7 @@ void Editions::OnDeparture(uint64_t member_id, const std::string& how, uint64_t 
   ForgetOldest();
 }
 
-void Editions::ForgetOldest() {
+void VersionInstances::ForgetOldest() {
   const auto gone = [](const Edition& each) { return each.sources.empty(); };
   for (auto count = std::ranges::count_if(editions_, gone); count > kGoneEditionsRemembered;
        --count) {
@@ -280,7 +285,7 @@ void Editions::ForgetOldest() {
   }
 }
 
-void Editions::CountFetch(const v1::Receipt& receipt, const std::string& reader) {
+void VersionInstances::CountFetch(const v1::Receipt& receipt, const std::string& reader) {
   // Readers take a version's newest edition, and those who published it before wait for them too.
   for (auto edition = WithId(editions_, receipt.edition()); edition != editions_.end(); --edition) {
     if (edition->version == receipt.version() && !edition->sources.empty()) {
@@ -290,13 +295,13 @@ void Editions::CountFetch(const v1::Receipt& receipt, const std::string& reader)
   }
 }
 
-const std::set<std::string>& Editions::ReadersOf(uint64_t edition) const {
+const std::set<std::string>& VersionInstances::ReadersOf(uint64_t edition) const {
   static const auto* const nobody = new std::set<std::string>;
   const auto found = WithId(editions_, edition);
   return found == editions_.end() ? *nobody : found->readers;
 }
 
-std::optional<absl::StatusOr<v1::Edition>> Editions::Find(
+std::optional<absl::StatusOr<v1::Edition>> VersionInstances::Find(
     const v1::FindVersionRequest& request) const {
   if (request.has_version()) return FindExactly(request.version());
   if (request.has_edition()) {
@@ -309,13 +314,13 @@ std::optional<absl::StatusOr<v1::Edition>> Editions::Find(
   return Describe(*newest);
 }
 
-std::optional<int64_t> Editions::AfterOf(const v1::FindVersionRequest& request) const {
+std::optional<int64_t> VersionInstances::AfterOf(const v1::FindVersionRequest& request) const {
   const uint64_t known = request.known_run();
   const bool is_news = known < run_.id && (known != 0 || run_.restarted);
   return request.has_after() && !is_news ? std::optional(request.after()) : std::nullopt;
 }
 
-const Editions::Edition* Editions::Newest(std::optional<int64_t> after) const {
+const VersionInstances::Edition* VersionInstances::Newest(std::optional<int64_t> after) const {
   const Edition* newest = nullptr;
   for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
     if (edition->version <= after || !edition->Usable() || Current(edition->version) != &*edition)
@@ -326,7 +331,7 @@ const Editions::Edition* Editions::Newest(std::optional<int64_t> after) const {
   return newest;
 }
 
-std::optional<absl::StatusOr<v1::Edition>> Editions::FindExactly(int64_t version) const {
+std::optional<absl::StatusOr<v1::Edition>> VersionInstances::FindExactly(int64_t version) const {
   if (const Edition* edition = Current(version)) {
     if (edition->Usable()) return Describe(*edition);
     if (edition->loss.empty()) return std::nullopt;
@@ -338,7 +343,7 @@ std::optional<absl::StatusOr<v1::Edition>> Editions::FindExactly(int64_t version
                run_.restarted ? " since its publishers restarted" : "");
 }
 
-std::string Editions::DescribeWait(const v1::FindVersionRequest& request) const {
+std::string VersionInstances::DescribeWait(const v1::FindVersionRequest& request) const {
   for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
     const bool wanted =
         edition->run == run_.id && (request.has_version() ? edition->version == request.version()

@@ -16,7 +16,7 @@ namespace tensorferry {
 
 // Every edition of one published name in one session: who has it, who has fetched it, and which run
 // of its publishers it belongs to. Only the newest run's editions can be found.
-class Editions {
+class VersionInstances {
  public:
   // Gives the offer an edition and a rank, unless an earlier master has.
   v1::Placement Add(const SessionRecord& session, const SessionRecord::Seat& owner,

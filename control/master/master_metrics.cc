@@ -7,14 +7,15 @@
 namespace tensorferry {
 namespace {
 
-void AddWorkers(const Roster& roster, MetricsPage& page) {
-  const std::vector<const Roster::Entry*> workers = roster.List();
+void AddWorkers(const WorkerRegistry& registry, MetricsPage& page) {
+  const std::vector<const WorkerRegistry::Entry*> workers = registry.List();
   page.Gauge("workers", "Registered workers.").Add(workers.size());
   page.Gauge("lame_ducks", "Workers that are shutting down.")
-      .Add(std::count_if(workers.begin(), workers.end(), std::mem_fn(&Roster::Entry::lame_duck)));
-  page.Counter("lost_workers_total", "Workers that were removed as dead.").Add(roster.lost());
+      .Add(std::count_if(workers.begin(), workers.end(),
+                         std::mem_fn(&WorkerRegistry::Entry::lame_duck)));
+  page.Counter("lost_workers_total", "Workers that were removed as dead.").Add(registry.lost());
   page.Counter("missed_heartbeats_total", "Heartbeats that did not come in time.")
-      .Add(roster.missed_heartbeats());
+      .Add(registry.missed_heartbeats());
 }
 
 void AddSessions(const SessionTable& sessions, MetricsPage& page) {
@@ -50,9 +51,10 @@ void AddJobs(const v1::ListJobsResponse& jobs, MetricsPage& page) {
 
 }  // namespace
 
-MetricsPage MasterMetrics(const Roster& roster, const SessionTable& sessions, JobService* jobs) {
+MetricsPage MasterMetrics(const WorkerRegistry& registry, const SessionTable& sessions,
+                          JobService* jobs) {
   MetricsPage page("tensorferry_master_");
-  AddWorkers(roster, page);
+  AddWorkers(registry, page);
   AddSessions(sessions, page);
   if (jobs != nullptr) {
     AddJobs(jobs->Answer(v1::ListJobsRequest()).value_or(v1::ListJobsResponse()), page);
@@ -60,9 +62,9 @@ MetricsPage MasterMetrics(const Roster& roster, const SessionTable& sessions, Jo
   return page;
 }
 
-std::string ListMetricsTargets(const Roster& roster) {
+std::string ListMetricsTargets(const WorkerRegistry& registry) {
   nlohmann::json groups = nlohmann::json::array();
-  for (const Roster::Entry* entry : roster.List()) {
+  for (const WorkerRegistry::Entry* entry : registry.List()) {
     if (entry->metrics_address.empty()) continue;
     groups.push_back({{"targets", nlohmann::json::array({entry->metrics_address})},
                       {"labels", {{"worker", entry->worker.name()}}}});

@@ -11,9 +11,10 @@
 namespace tensorferry {
 
 // `jobs` may be null.
-MetricsPage MasterMetrics(const Roster& roster, const SessionTable& sessions, JobService* jobs);
+MetricsPage MasterMetrics(const WorkerRegistry& registry, const SessionTable& sessions,
+                          JobService* jobs);
 
 // Where the workers serve theirs, as JSON for Prometheus's HTTP service discovery.
-std::string ListMetricsTargets(const Roster& roster);
+std::string ListMetricsTargets(const WorkerRegistry& registry);
 
 }  // namespace tensorferry

@@ -45,10 +45,10 @@ class MasterServer::Impl {
  public:
   explicit Impl(const MasterSettings& settings)
       : settings_(settings),
-        roster_(settings.heartbeat_interval, settings.heartbeat_misses),
-        graphs_(roster_, table_, settings.graph_rules),
-        admin_(roster_, table_, graphs_, settings.session_lease, settings.max_sessions),
-        jobs_(settings.make_jobs ? settings.make_jobs(roster_) : nullptr),
+        registry_(settings.heartbeat_interval, settings.heartbeat_misses),
+        graphs_(registry_, table_, settings.graph_rules),
+        admin_(registry_, table_, graphs_, settings.session_lease, settings.max_sessions),
+        jobs_(settings.make_jobs ? settings.make_jobs(registry_) : nullptr),
         server_(service_, settings.listen, settings.trust),
         monitoring_(server_, v1::MasterService::service_full_name(), [this](auto use) {
           const std::lock_guard lock(mutex_);
@@ -73,13 +73,13 @@ class MasterServer::Impl {
   absl::StatusOr<int> ServeMetrics(const HostPort& address) {
     const auto metrics = [this] {
       std::unique_lock lock(mutex_);
-      const MetricsPage page = MasterMetrics(roster_, table_, jobs_.get());
+      const MetricsPage page = MasterMetrics(registry_, table_, jobs_.get());
       lock.unlock();
       return page.ToText();
     };
     const auto targets = [this] {
       const std::lock_guard lock(mutex_);
-      return HttpServer::Page{ListMetricsTargets(roster_), "application/json"};
+      return HttpServer::Page{ListMetricsTargets(registry_), "application/json"};
     };
     return monitoring_.ServeMetrics(address, metrics, {{"/targets", targets}});
   }
@@ -92,10 +92,10 @@ class MasterServer::Impl {
       RunUnsettledCalls(kNever);
       barriers_.Shutdown();
       directory_.Shutdown();
-      dismissals_.Shutdown();
+      shutdown_.Shutdown();
       admin_.Shutdown();
       if (jobs_) jobs_->Shutdown();
-      roster_.Shutdown();
+      registry_.Shutdown();
       table_.Shutdown();
     }
     server_.Stop();
@@ -164,7 +164,7 @@ class MasterServer::Impl {
   Reply<Response> Traced(const Request& request, Instant begin, const Reply<Response>& reply) {
     std::string caller;
     if constexpr (requires { request.caller().incarnation(); }) {
-      const Roster::Entry* entry = roster_.Find(request.caller().incarnation());
+      const WorkerRegistry::Entry* entry = registry_.Find(request.caller().incarnation());
       if (entry != nullptr) caller = entry->worker.name();
     }
     return [=, this](absl::StatusOr<Response> response) {
@@ -200,27 +200,28 @@ class MasterServer::Impl {
   void ServeWorkers() {
     Serve(&Service::RequestRegister,
           [this](const auto& request, const CallTimes& times, const auto& reply) {
-            roster_.Register(request, times,
-                             [this, reply](absl::StatusOr<v1::RegisterResponse> response) {
-                               if (response.ok()) response->set_trace_id(timeline_.profiler(Now()));
-                               reply(std::move(response));
-                             });
+            registry_.Register(request, times,
+                               [this, reply](absl::StatusOr<v1::RegisterResponse> response) {
+                                 if (response.ok())
+                                   response->set_trace_id(timeline_.profiler(Now()));
+                                 reply(std::move(response));
+                               });
           });
     Serve(&Service::RequestUnregister,
           [this](const auto& request, const CallTimes&, const auto& reply) {
-            roster_.Unregister(request.caller());
+            registry_.Unregister(request.caller());
             reply(v1::UnregisterResponse());
           });
     Serve(
         &Service::RequestHeartbeat,
         [this](const auto& request, const CallTimes& times, const auto& reply) {
-          if (roster_.Find(request.caller()).ok()) table_.Hear(request);
+          if (registry_.Find(request.caller()).ok()) table_.Hear(request);
           directory_.Hear(request);
-          roster_.Heartbeat(request, times, reply);
+          registry_.Heartbeat(request, times, reply);
         },
         [this](const v1::HeartbeatRequest& request) {
           const std::lock_guard lock(mutex_);
-          roster_.OnHeartbeatDropped(request.caller());
+          registry_.OnHeartbeatDropped(request.caller());
         });
   }
 
@@ -268,8 +269,8 @@ class MasterServer::Impl {
   }
 
   void ServeGraphs() {
-    Serve(&Service::RequestPlanStep, OnceSettled(&GraphDesk::PlanStep, graphs_));
-    Serve(&Service::RequestListOps, std::bind_front(&GraphDesk::ListOps, &graphs_));
+    Serve(&Service::RequestPlanStep, OnceSettled(&GraphPlanner::PlanStep, graphs_));
+    Serve(&Service::RequestListOps, std::bind_front(&GraphPlanner::ListOps, &graphs_));
   }
 
   // Workers guard their files by it.
@@ -303,9 +304,10 @@ class MasterServer::Impl {
   void ServeShutdowns() {
     Serve(&Service::RequestAwaitLameDucks,
           [this](const auto&, const CallTimes& times, const auto& reply) {
-            dismissals_.AwaitLameDucks(times, reply);
+            shutdown_.AwaitLameDucks(times, reply);
           });
-    Serve(&Service::RequestShutdownWorkers, OnceSettled(&Dismissals::ShutdownWorkers, dismissals_));
+    Serve(&Service::RequestShutdownWorkers,
+          OnceSettled(&ShutdownCoordinator::ShutdownWorkers, shutdown_));
     Serve(&Service::RequestShutdownMaster,
           [this](const auto&, const CallTimes& times, const auto& reply) {
             if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
@@ -323,7 +325,7 @@ class MasterServer::Impl {
 
   void DispatchUntil(Instant next_tick) {
     const std::stop_token stop = stopping_.get_token();
-    if (!jobs_) return void(Patience{.cancel = stop}.Pause(next_tick - Now()));
+    if (!jobs_) return void(WaitLimit{.cancel = stop}.Pause(next_tick - Now()));
     std::unique_lock lock(mutex_);
     do {
       job_news_.wait_until(lock, stop, std::min(next_tick, rest_until_), [] { return false; });
@@ -343,13 +345,13 @@ class MasterServer::Impl {
     if (stopping_.stop_requested() || reason_to_stop_) return false;
     const Instant now = Now();
     table_.Tick(now);
-    roster_.Tick(now, server_.caught_up());
+    registry_.Tick(now, server_.caught_up());
     probes_.Tick(now);
     if (now >= settled_at_) RunUnsettledCalls(now);
     admin_.Tick(now);
     barriers_.Tick(now);
     directory_.Tick(now);
-    dismissals_.Tick(now);
+    shutdown_.Tick(now);
     // While the master itself was stopped, nobody could call it.
     if (now - std::exchange(last_tick_, now) > settings_.watchdog / 4) last_call_ = now;
     if (now - last_call_ < settings_.watchdog) return true;
@@ -372,14 +374,14 @@ class MasterServer::Impl {
   std::vector<std::function<void(Instant)>> unsettled_calls_;
   Timeline timeline_;
   RequestLog requests_;
-  Roster roster_;
-  PortProbes probes_{roster_};
-  SessionTable table_{roster_};
-  GraphDesk graphs_;
+  WorkerRegistry registry_;
+  PortProbes probes_{registry_};
+  SessionTable table_{registry_};
+  GraphPlanner graphs_;
   SessionAdmin admin_;
   Barriers barriers_{table_};
   Directory directory_{table_};
-  Dismissals dismissals_{roster_};
+  ShutdownCoordinator shutdown_{registry_};
   const std::unique_ptr<JobService> jobs_;
   std::condition_variable_any job_news_;
   Instant rest_until_;

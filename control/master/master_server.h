@@ -24,7 +24,7 @@ struct MasterSettings {
   Nanos watchdog = Nanos::max();
   GraphRules graph_rules = {};
   // Unset: the master has no data service.
-  std::function<std::unique_ptr<JobService>(const Roster&)> make_jobs = {};
+  std::function<std::unique_ptr<JobService>(const WorkerRegistry&)> make_jobs = {};
 };
 
 // Serves the master's parts over gRPC, and gives them their time.

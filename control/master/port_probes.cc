@@ -12,24 +12,25 @@ namespace tensorferry {
 namespace {
 
 constexpr Nanos kProbeTimeout = std::chrono::milliseconds(400);
-constexpr size_t kMostOpen = 128;
+constexpr size_t kMaxOpen = 128;
 
 // Nothing while it is still connecting.
-std::optional<Roster::Port> OutcomeOf(int socket) {
+std::optional<WorkerRegistry::Port> OutcomeOf(int socket) {
   pollfd connecting{socket, POLLOUT, 0};
   if (poll(&connecting, 1, 0) != 1) return std::nullopt;
   int error = 0;
   socklen_t size = sizeof(error);
-  if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) != 0) return Roster::Port::kUnknown;
-  if (error == ECONNREFUSED) return Roster::Port::kRefuses;
-  return error == 0 ? Roster::Port::kListens : Roster::Port::kUnknown;
+  if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) != 0)
+    return WorkerRegistry::Port::kUnknown;
+  if (error == ECONNREFUSED) return WorkerRegistry::Port::kRefuses;
+  return error == 0 ? WorkerRegistry::Port::kListens : WorkerRegistry::Port::kUnknown;
 }
 
 }  // namespace
 
 void PortProbes::Tick(Instant now) {
-  if (probes_.size() < kMostOpen) {
-    for (const v1::Worker* worker : roster_.TakeDueProbes(now)) {
+  if (probes_.size() < kMaxOpen) {
+    for (const v1::Worker* worker : registry_.TakeDueProbes(now)) {
       // A host's name is not looked up: that could block.
       absl::StatusOr<FileDescriptor> socket =
           BeginConnecting(HostPort::Parse(worker->address(), 0).value_or(HostPort()));
@@ -39,8 +40,8 @@ void PortProbes::Tick(Instant now) {
     }
   }
   probes_.remove_if([&](const Probe& probe) {
-    const std::optional<Roster::Port> outcome = OutcomeOf(probe.socket.get());
-    if (outcome) roster_.OnProbed(probe.incarnation, *outcome);
+    const std::optional<WorkerRegistry::Port> outcome = OutcomeOf(probe.socket.get());
+    if (outcome) registry_.OnProbed(probe.incarnation, *outcome);
     return outcome || now >= probe.deadline;
   });
 }

@@ -7,10 +7,10 @@
 
 namespace tensorferry {
 
-// Tries the ports that the roster asks about, without blocking. Not thread-safe.
+// Tries the ports that the registry asks about, without blocking. Not thread-safe.
 class PortProbes {
  public:
-  explicit PortProbes(Roster& roster) : roster_(roster) {}
+  explicit PortProbes(WorkerRegistry& registry) : registry_(registry) {}
 
   void Tick(Instant now);
 
@@ -21,7 +21,7 @@ class PortProbes {
     Instant deadline;
   };
 
-  Roster& roster_;
+  WorkerRegistry& registry_;
   std::list<Probe> probes_;
 };
 

@@ -3,7 +3,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMostAnswerBytes = 16 << 20;
+constexpr size_t kMaxAnswerBytes = 16 << 20;
 
 }  // namespace
 
@@ -30,7 +30,7 @@ void RequestLog::End(uint64_t id, const Answer& answer) {
   entry.answer = answer;
   answered_.push_back(id);
   if (answer.ok()) answer_bytes_ += answer->size();
-  while (answer_bytes_ > kMostAnswerBytes || answered_.size() - forgotten_ > kWindow) {
+  while (answer_bytes_ > kMaxAnswerBytes || answered_.size() - forgotten_ > kWindow) {
     Answer& oldest = *entries_.at(answered_[forgotten_++]).answer;
     if (!oldest.ok() || oldest->empty()) continue;
     answer_bytes_ -= oldest->size();

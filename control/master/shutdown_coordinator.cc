@@ -17,15 +17,15 @@ absl::Status CheckMayShutDown(const CallTimes& call) {
       "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
 }
 
-void Dismissals::AwaitLameDucks(const CallTimes& times,
-                                const Reply<v1::AwaitLameDucksResponse>& reply) {
+void ShutdownCoordinator::AwaitLameDucks(const CallTimes& times,
+                                         const Reply<v1::AwaitLameDucksResponse>& reply) {
   coordinators_.push_back({std::min(times.deadline, times.now + kLongestWait), reply});
 }
 
-void Dismissals::Tick(Instant now) {
+void ShutdownCoordinator::Tick(Instant now) {
   if (coordinators_.empty()) return;
   v1::AwaitLameDucksResponse response;
-  for (const Roster::Entry* entry : roster_.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->lame_duck && !entry->dismissed) *response.add_workers() = entry->worker;
   }
   coordinators_.remove_if([&](const Coordinator& coordinator) {
@@ -35,25 +35,26 @@ void Dismissals::Tick(Instant now) {
   });
 }
 
-void Dismissals::ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
-                                 const Reply<v1::ShutdownWorkersResponse>& reply) {
+void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& request,
+                                          const CallTimes& times,
+                                          const Reply<v1::ShutdownWorkersResponse>& reply) {
   std::vector<uint64_t> incarnations(request.incarnations().begin(), request.incarnations().end());
   for (const std::string& text : request.names()) {
     const absl::StatusOr<WorkerName> name = WorkerName::Parse(text);
     if (!name.ok()) return reply(name.status());
-    const Roster::Entry* entry = roster_.Find(*name);
+    const WorkerRegistry::Entry* entry = registry_.Find(*name);
     if (entry == nullptr) {
       return reply(Error(absl::StatusCode::kNotFound, "there is no worker ", name->ToString()));
     }
     incarnations.push_back(entry->worker.incarnation());
   }
   for (uint64_t incarnation : incarnations) {
-    const Roster::Entry* entry = roster_.Find(incarnation);
+    const WorkerRegistry::Entry* entry = registry_.Find(incarnation);
     if (entry == nullptr || entry->lame_duck) continue;  // It asked to go.
     if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
   }
-  for (uint64_t incarnation : incarnations) roster_.Dismiss(incarnation);
-  roster_.AwaitConfirmation(incarnations, "a shutdown", times, [reply](const auto& silent) {
+  for (uint64_t incarnation : incarnations) registry_.Dismiss(incarnation);
+  registry_.AwaitConfirmation(incarnations, "a shutdown", times, [reply](const auto& silent) {
     if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
     reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
                 ListNames(silent)));

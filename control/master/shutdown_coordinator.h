@@ -7,9 +7,9 @@
 namespace tensorferry {
 
 // Tells coordinators of lame ducks, and workers to go. Not thread-safe. It has no clock of its own.
-class Dismissals {
+class ShutdownCoordinator {
  public:
-  explicit Dismissals(Roster& roster) : roster_(roster) {}
+  explicit ShutdownCoordinator(WorkerRegistry& registry) : registry_(registry) {}
 
   void AwaitLameDucks(const CallTimes& times, const Reply<v1::AwaitLameDucksResponse>& reply);
   void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
@@ -25,7 +25,7 @@ class Dismissals {
     Reply<v1::AwaitLameDucksResponse> reply;
   };
 
-  Roster& roster_;
+  WorkerRegistry& registry_;
   std::list<Coordinator> coordinators_;
 };
 

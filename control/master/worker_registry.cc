@@ -15,7 +15,7 @@ constexpr Nanos kLogSilenceEvery = 10s;
 // A dying process closes its connections and its port one after another.
 constexpr Nanos kProbeAfterDrop = 50ms;
 constexpr Nanos kProbeEvery = 400ms;
-constexpr size_t kMostProbesAtOnce = 64;
+constexpr size_t kMaxProbesAtOnce = 64;
 constexpr Nanos kTrialEvery = 10s;
 
 int64_t Milliseconds(Nanos span) {
@@ -31,7 +31,7 @@ absl::Status Unknown() {
 
 // Coming and going.
 
-absl::Status Roster::Check(const v1::RegisterRequest& request) const {
+absl::Status WorkerRegistry::Check(const v1::RegisterRequest& request) const {
   const v1::Worker& worker = request.worker();
   if (request.protocol_version() != kControlProtocolVersion) {
     return Error(absl::StatusCode::kFailedPrecondition, Quoted(worker.name()),
@@ -56,8 +56,8 @@ absl::Status Roster::Check(const v1::RegisterRequest& request) const {
                " workers");
 }
 
-void Roster::Register(const v1::RegisterRequest& request, const CallTimes& times,
-                      Reply<v1::RegisterResponse> reply) {
+void WorkerRegistry::Register(const v1::RegisterRequest& request, const CallTimes& times,
+                              Reply<v1::RegisterResponse> reply) {
   if (absl::Status status = Check(request); !status.ok()) {
     Log(LogLevel::kWarning, "a worker was refused: ", status.message());
     return reply(status);
@@ -72,7 +72,7 @@ void Roster::Register(const v1::RegisterRequest& request, const CallTimes& times
   if (!Settle(claim, times.now)) claims_.push_back(std::move(claim));
 }
 
-bool Roster::Settle(const Claim& claim, Instant now) {
+bool WorkerRegistry::Settle(const Claim& claim, Instant now) {
   const v1::Worker& worker = claim.request.worker();
   if (claim.dropped.stop_requested()) return claim.reply(CallerGone()), true;
   // Another claim with its incarnation may have been granted while this one waited.
@@ -101,7 +101,7 @@ bool Roster::Settle(const Claim& claim, Instant now) {
   return true;
 }
 
-void Roster::Restore(const Entry& entry, Instant now) {
+void WorkerRegistry::Restore(const Entry& entry, Instant now) {
   const v1::Worker& worker = entry.worker;
   const absl::StatusOr<WorkerName> name = WorkerName::Parse(worker.name());
   if (!name.ok() || records_.contains(worker.incarnation()) ||
@@ -115,11 +115,11 @@ void Roster::Restore(const Entry& entry, Instant now) {
   record.heard = now + kReconnectTime;
 }
 
-void Roster::Unregister(const v1::Caller& caller) {
+void WorkerRegistry::Unregister(const v1::Caller& caller) {
   if (Find(caller).ok()) Remove(caller.incarnation(), /*died=*/false, "it has stopped");
 }
 
-void Roster::Remove(uint64_t incarnation, bool died, const std::string& reason) {
+void WorkerRegistry::Remove(uint64_t incarnation, bool died, const std::string& reason) {
   Record record = std::move(records_.extract(incarnation).mapped());
   by_name_.erase(record.name);
   lost_ += died ? 1 : 0;
@@ -132,29 +132,29 @@ void Roster::Remove(uint64_t incarnation, bool died, const std::string& reason) 
   }
 }
 
-absl::StatusOr<const Roster::Entry*> Roster::Find(const v1::Caller& caller) const {
+absl::StatusOr<const WorkerRegistry::Entry*> WorkerRegistry::Find(const v1::Caller& caller) const {
   const Entry* entry = Find(caller.incarnation());
   if (entry == nullptr) return Unknown();
   if (SameSecret(entry->key, caller.key())) return entry;
   return Error(absl::StatusCode::kPermissionDenied, "the caller is not ", entry->worker.name());
 }
 
-const Roster::Entry* Roster::Find(uint64_t incarnation) const {
+const WorkerRegistry::Entry* WorkerRegistry::Find(uint64_t incarnation) const {
   const auto found = records_.find(incarnation);
   return found == records_.end() ? nullptr : &found->second;
 }
 
-const Roster::Entry* Roster::Find(const WorkerName& name) const {
+const WorkerRegistry::Entry* WorkerRegistry::Find(const WorkerName& name) const {
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : Find(found->second);
 }
 
-Roster::Record* Roster::RecordOf(uint64_t incarnation) {
+WorkerRegistry::Record* WorkerRegistry::RecordOf(uint64_t incarnation) {
   const auto found = records_.find(incarnation);
   return found == records_.end() ? nullptr : &found->second;
 }
 
-std::vector<const Roster::Entry*> Roster::List() const {
+std::vector<const WorkerRegistry::Entry*> WorkerRegistry::List() const {
   std::vector<const Entry*> entries;
   entries.reserve(by_name_.size());
   for (const auto& [name, incarnation] : by_name_) entries.push_back(Find(incarnation));
@@ -163,8 +163,8 @@ std::vector<const Roster::Entry*> Roster::List() const {
 
 // Heartbeats and news.
 
-void Roster::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& times,
-                       Reply<v1::HeartbeatResponse> reply) {
+void WorkerRegistry::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& times,
+                               Reply<v1::HeartbeatResponse> reply) {
   if (const auto found = Find(request.caller()); !found.ok()) return reply(found.status());
   const uint64_t incarnation = request.caller().incarnation();
   Record& record = records_.at(incarnation);
@@ -194,7 +194,7 @@ void Roster::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& tim
   if (record.sent_news > record.seen_news || record.news_due <= times.now) Answer(record);
 }
 
-void Roster::AnswerWithoutNews(Record& record) {
+void WorkerRegistry::AnswerWithoutNews(Record& record) {
   if (!record.waiting_heartbeat) return;
   v1::HeartbeatResponse response;
   response.set_news(record.seen_news);
@@ -203,7 +203,7 @@ void Roster::AnswerWithoutNews(Record& record) {
   std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
 }
 
-void Roster::Answer(Record& record) {
+void WorkerRegistry::Answer(Record& record) {
   if (!record.waiting_heartbeat) return;
   if (members_to_tell_ <= 0 && !record.changes.empty()) {
     record.news_due = {};
@@ -233,20 +233,21 @@ void Roster::Answer(Record& record) {
   std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
 }
 
-void Roster::Announce(Record& record, Instant due) {
+void WorkerRegistry::Announce(Record& record, Instant due) {
   ++record.news;
   record.news_due = std::min(record.news_due, due);
   if (due <= last_tick_.value_or(due)) Answer(record);
 }
 
-void Roster::TellChanged(uint64_t incarnation, uint64_t member_id, Nanos pace) {
+void WorkerRegistry::TellChanged(uint64_t incarnation, uint64_t member_id, Nanos pace) {
   if (Record* record = RecordOf(incarnation)) {
     record->changes[member_id] = {record->news + 1, std::nullopt};
     Announce(*record, record->changes_sent_at + pace);
   }
 }
 
-void Roster::TellEnded(uint64_t incarnation, uint64_t member_id, const std::string& reason) {
+void WorkerRegistry::TellEnded(uint64_t incarnation, uint64_t member_id,
+                               const std::string& reason) {
   if (Record* record = RecordOf(incarnation)) {
     MemberNews& news = record->changes[member_id];
     news = {record->news + 1, news.ended.value_or(reason)};
@@ -254,28 +255,29 @@ void Roster::TellEnded(uint64_t incarnation, uint64_t member_id, const std::stri
   }
 }
 
-void Roster::TellReset(uint64_t incarnation, v1::ResourceReset reset) {
+void WorkerRegistry::TellReset(uint64_t incarnation, v1::ResourceReset reset) {
   if (Record* record = RecordOf(incarnation)) {
     record->resets[record->news + 1] = std::move(reset);
     Announce(*record);
   }
 }
 
-void Roster::Dismiss(uint64_t incarnation) {
+void WorkerRegistry::Dismiss(uint64_t incarnation) {
   if (Record* record = RecordOf(incarnation)) {
     record->dismissed = true;
     Announce(*record);
   }
 }
 
-void Roster::Poke(uint64_t incarnation) {
+void WorkerRegistry::Poke(uint64_t incarnation) {
   if (Record* record = RecordOf(incarnation)) Announce(*record);
 }
 
 // Confirmations.
 
-void Roster::AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::string purpose,
-                               const CallTimes& times, OnConfirmed done) {
+void WorkerRegistry::AwaitConfirmation(const std::vector<uint64_t>& incarnations,
+                                       std::string purpose, const CallTimes& times,
+                                       OnConfirmed done) {
   const auto confirmation = std::make_shared<Confirmation>(Confirmation{
       {}, {}, std::move(purpose), times.deadline, times.now + kLogSilenceEvery, std::move(done)});
   for (uint64_t incarnation : incarnations) {
@@ -288,17 +290,17 @@ void Roster::AwaitConfirmation(const std::vector<uint64_t>& incarnations, std::s
   confirmations_.push_back(confirmation);
 }
 
-void Roster::Confirm(Confirmation& confirmation, uint64_t incarnation) {
+void WorkerRegistry::Confirm(Confirmation& confirmation, uint64_t incarnation) {
   confirmation.pending.erase(incarnation);
   if (confirmation.pending.empty()) Conclude(confirmation);
 }
 
-void Roster::Conclude(Confirmation& confirmation) {
+void WorkerRegistry::Conclude(Confirmation& confirmation) {
   if (const OnConfirmed done = std::exchange(confirmation.done, nullptr))
     done(Silent(confirmation));
 }
 
-std::vector<std::string> Roster::Silent(const Confirmation& confirmation) const {
+std::vector<std::string> WorkerRegistry::Silent(const Confirmation& confirmation) const {
   std::vector<std::string> names = confirmation.died;
   for (uint64_t incarnation : confirmation.pending) {
     if (const Entry* entry = Find(incarnation)) names.push_back(entry->worker.name());
@@ -307,7 +309,7 @@ std::vector<std::string> Roster::Silent(const Confirmation& confirmation) const 
   return names;
 }
 
-void Roster::TickConfirmations(Instant now) {
+void WorkerRegistry::TickConfirmations(Instant now) {
   for (const std::shared_ptr<Confirmation>& confirmation : confirmations_) {
     if (now >= confirmation->deadline) Conclude(*confirmation);
     if (!confirmation->done || now < confirmation->next_log) continue;
@@ -320,13 +322,13 @@ void Roster::TickConfirmations(Instant now) {
 
 // Noticing deaths.
 
-void Roster::OnHeartbeatDropped(const v1::Caller& caller) {
+void WorkerRegistry::OnHeartbeatDropped(const v1::Caller& caller) {
   if (!Find(caller).ok()) return;
   Record& record = records_.at(caller.incarnation());
   record.probe_at = std::min(record.probe_at, last_tick_.value_or(record.heard) + kProbeAfterDrop);
 }
 
-std::vector<const v1::Worker*> Roster::TakeDueProbes(Instant now) {
+std::vector<const v1::Worker*> WorkerRegistry::TakeDueProbes(Instant now) {
   std::vector<const v1::Worker*> due;
   for (auto& [incarnation, record] : records_) {
     if (now < (record.listened ? record.probe_at : record.next_trial)) continue;
@@ -334,12 +336,12 @@ std::vector<const v1::Worker*> Roster::TakeDueProbes(Instant now) {
     record.probe_at = record.listened ? now + kProbeEvery : kNever;
     record.next_trial = now + kTrialEvery;
     due.push_back(&record.worker);
-    if (due.size() == kMostProbesAtOnce) break;
+    if (due.size() == kMaxProbesAtOnce) break;
   }
   return due;
 }
 
-void Roster::OnProbed(uint64_t incarnation, Port port) {
+void WorkerRegistry::OnProbed(uint64_t incarnation, Port port) {
   Record* record = RecordOf(incarnation);
   if (record == nullptr || port == Port::kUnknown) return;
   if (port == Port::kListens) {
@@ -349,7 +351,7 @@ void Roster::OnProbed(uint64_t incarnation, Port port) {
   }
 }
 
-void Roster::Tick(Instant now, Instant caught_up) {
+void WorkerRegistry::Tick(Instant now, Instant caught_up) {
   // While the master itself was stopped, no worker could be heard. While it is far behind, a
   // heartbeat may time out unread.
   const Nanos gap = now - last_tick_.value_or(now);
@@ -377,7 +379,7 @@ void Roster::Tick(Instant now, Instant caught_up) {
   TickConfirmations(now);
 }
 
-void Roster::Shutdown() {
+void WorkerRegistry::Shutdown() {
   for (const Claim& claim : std::exchange(claims_, {})) claim.reply(MasterStopping());
   for (; !confirmations_.empty(); confirmations_.pop_front()) Conclude(*confirmations_.front());
   for (auto& [incarnation, record] : records_) {

@@ -25,7 +25,7 @@ namespace tensorferry {
 // answer is thus sent again, and one frozen worker delays no other.
 //
 // Not thread-safe. It has no clock of its own.
-class Roster {
+class WorkerRegistry {
  public:
   struct Entry {
     v1::Worker worker;
@@ -46,7 +46,7 @@ class Roster {
 
   using OnConfirmed = std::function<void(const std::vector<std::string>& silent)>;
 
-  Roster(Nanos interval, int misses) : interval_(interval), timeout_(interval * misses) {}
+  WorkerRegistry(Nanos interval, int misses) : interval_(interval), timeout_(interval * misses) {}
   void set_observer(Observer& observer) { observer_ = &observer; }
 
   void Register(const v1::RegisterRequest& request, const CallTimes& times,

@@ -69,11 +69,11 @@ absl::StatusOr<v1::RecordResponse> Profiler::Record(const v1::RecordRequest& req
 
 void Profiler::AwaitLastCall() const {
   if (!with_timeline_) return;
-  const Patience patience{Now() + kLongestLinger};
+  const WaitLimit wait_limit{Now() + kLongestLinger};
   bool is_due = false;
   do {
     with_timeline_([&](Timeline& timeline) { is_due = timeline.Close(Now()); });
-  } while (is_due && patience.Pause(5ms));
+  } while (is_due && wait_limit.Pause(5ms));
 }
 
 }  // namespace tensorferry

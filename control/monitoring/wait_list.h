@@ -14,7 +14,7 @@ namespace tensorferry {
 // Counts what is waiting on one server, and describes what has waited longest.
 class WaitList {
  public:
-  static constexpr size_t kMostListed = 100;
+  static constexpr size_t kMaxListed = 100;
 
   struct Description {
     std::string worker;
@@ -24,7 +24,7 @@ class WaitList {
   };
 
   void Add(Instant since, absl::FunctionRef<Description()> describe) {
-    if (++count_ > kMostListed) {
+    if (++count_ > kMaxListed) {
       if (since >= oldest_.rbegin()->first) return;
       oldest_.erase(std::prev(oldest_.end()));
     }

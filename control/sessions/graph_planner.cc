@@ -6,19 +6,19 @@
 
 namespace tensorferry {
 
-GraphHost GraphDesk::HostOf(const v1::Member& member) const {
-  const Roster::Entry* entry = roster_.Find(member.worker().incarnation());
+GraphHost GraphPlanner::HostOf(const v1::Member& member) const {
+  const WorkerRegistry::Entry* entry = registry_.Find(member.worker().incarnation());
   return {&member, entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops()};
 }
 
-GraphRules::Hosts GraphDesk::HostsOf(const SessionRecord& record) const {
+GraphRules::Hosts GraphPlanner::HostsOf(const SessionRecord& record) const {
   GraphRules::Hosts hosts;
   for (const auto& [id, seat] : record.seats()) hosts.push_back(HostOf(seat.stored.member()));
   return hosts;
 }
 
-absl::Status GraphDesk::Place(const v1::Graph& graph, const SessionRecord* record,
-                              SessionChange& change) const {
+absl::Status GraphPlanner::Place(const v1::Graph& graph, const SessionRecord* record,
+                                 SessionChange& change) const {
   if (graph.node().empty()) return absl::OkStatus();
   GraphRules::Hosts hosts = record != nullptr ? HostsOf(*record) : GraphRules::Hosts();
   for (const v1::StoredMember& added : change.members) hosts.push_back(HostOf(added.member()));
@@ -28,8 +28,8 @@ absl::Status GraphDesk::Place(const v1::Graph& graph, const SessionRecord* recor
   return absl::OkStatus();
 }
 
-void GraphDesk::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
-                         const Reply<v1::PlanStepResponse>& reply) const {
+void GraphPlanner::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
+                            const Reply<v1::PlanStepResponse>& reply) const {
   const auto record = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!record.ok()) return reply(record.status());
   absl::StatusOr<v1::StepPlan> plan = rules_.plan(request, (*record)->graph(), HostsOf(**record));
@@ -39,14 +39,15 @@ void GraphDesk::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*
   reply(std::move(response));
 }
 
-void GraphDesk::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
-                        const Reply<v1::ListOpsResponse>& reply) const {
+void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
+                           const Reply<v1::ListOpsResponse>& reply) const {
   std::map<WorkerName, const OpSignatures*> workers;
   const auto add = [&](const std::string& name, const OpSignatures* ops) {
     workers[WorkerName::Parse(name).value_or(WorkerName())] = ops;
   };
   if (request.session().empty()) {
-    for (const Roster::Entry* entry : roster_.List()) add(entry->worker.name(), &entry->ops);
+    for (const WorkerRegistry::Entry* entry : registry_.List())
+      add(entry->worker.name(), &entry->ops);
   } else if (const auto record = table_.Find(request.session()); record.ok()) {
     for (const GraphHost& host : HostsOf(**record)) add(host.member->name(), host.ops);
   } else {

@@ -5,10 +5,10 @@
 namespace tensorferry {
 
 // The master's part in graphs. Not thread-safe.
-class GraphDesk {
+class GraphPlanner {
  public:
-  GraphDesk(const Roster& roster, const SessionTable& table, GraphRules rules = {})
-      : roster_(roster), table_(table), rules_(std::move(rules)) {}
+  GraphPlanner(const WorkerRegistry& registry, const SessionTable& table, GraphRules rules = {})
+      : registry_(registry), table_(table), rules_(std::move(rules)) {}
 
   // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
   absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
@@ -22,7 +22,7 @@ class GraphDesk {
   GraphHost HostOf(const v1::Member& member) const;
   GraphRules::Hosts HostsOf(const SessionRecord& record) const;
 
-  const Roster& roster_;
+  const WorkerRegistry& registry_;
   const SessionTable& table_;
   const GraphRules rules_;
 };

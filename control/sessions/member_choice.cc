@@ -7,7 +7,7 @@
 namespace tensorferry {
 namespace {
 
-v1::StoredMember MemberOf(const Roster::Entry& entry, const std::string& name,
+v1::StoredMember MemberOf(const WorkerRegistry::Entry& entry, const std::string& name,
                           const DeviceFilters& filters) {
   v1::StoredMember stored;
   stored.set_key(entry.key);
@@ -40,8 +40,8 @@ absl::StatusOr<std::vector<v1::StoredMember>> MemberChooser::Founders(
   const DeviceFilters filters = *DeviceFilters::Parse(config_.filters());
   if (config_.cluster().empty()) return Matching(filters);
 
-  absl::flat_hash_map<std::string, const Roster::Entry*> registered;
-  for (const Roster::Entry* entry : roster_.List()) {
+  absl::flat_hash_map<std::string, const WorkerRegistry::Entry*> registered;
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     registered[entry->worker.name()] = registered[entry->worker.address()] = entry;
   }
   std::vector<v1::StoredMember> members;
@@ -67,7 +67,7 @@ absl::StatusOr<std::vector<v1::StoredMember>> MemberChooser::Founders(
 
 std::vector<v1::StoredMember> MemberChooser::Matching(const DeviceFilters& filters) const {
   std::vector<v1::StoredMember> members;
-  for (const Roster::Entry* entry : roster_.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->lame_duck || entry->dismissed) continue;
     v1::StoredMember member = MemberOf(*entry, NameOf(entry->worker), filters);
     if (HasDevices(member)) members.push_back(std::move(member));
@@ -75,7 +75,7 @@ std::vector<v1::StoredMember> MemberChooser::Matching(const DeviceFilters& filte
   return members;
 }
 
-v1::StoredMember MemberChooser::Joiner(const Roster::Entry& entry) const {
+v1::StoredMember MemberChooser::Joiner(const WorkerRegistry::Entry& entry) const {
   const std::string& name = NameOf(entry.worker);
   v1::StoredMember member = MemberOf(entry, name, *DeviceFilters::Parse(config_.filters()));
   return HasDevices(member) ? member : MemberOf(entry, name, {});

@@ -12,8 +12,8 @@ namespace tensorferry {
 class MemberChooser {
  public:
   // `config` has been checked, and outlives this.
-  MemberChooser(const Roster& roster, const v1::SessionConfig& config)
-      : roster_(roster), config_(config) {}
+  MemberChooser(const WorkerRegistry& registry, const v1::SessionConfig& config)
+      : registry_(registry), config_(config) {}
 
   // What the session's own cluster definition, and else `filters`, chooses. NOT_FOUND names the
   // defined workers that have not registered. Each that has is noted in `resolved` by its name, so
@@ -22,12 +22,12 @@ class MemberChooser {
   // Lame ducks are passed over.
   std::vector<v1::StoredMember> Matching(const DeviceFilters& filters) const;
   // A worker that joins belongs even if the session's filters do not match it.
-  v1::StoredMember Joiner(const Roster::Entry& entry) const;
+  v1::StoredMember Joiner(const WorkerRegistry::Entry& entry) const;
 
  private:
   const std::string& NameOf(const v1::Worker& worker) const;
 
-  const Roster& roster_;
+  const WorkerRegistry& registry_;
   const v1::SessionConfig& config_;
 };
 

@@ -74,11 +74,11 @@ absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
                                SessionChange& change) const {
   absl::flat_hash_map<std::string, const std::string*> holders;
   for (const v1::StoredMember& added : change.members) {
-    holders[added.member().name()] = &roster_.Find(IncarnationOf(added))->worker.name();
+    holders[added.member().name()] = &registry_.Find(IncarnationOf(added))->worker.name();
   }
   for (v1::StoredMember& stored : members) {
     // It may have stopped while the others were asked.
-    const Roster::Entry* entry = roster_.Find(IncarnationOf(stored));
+    const WorkerRegistry::Entry* entry = registry_.Find(IncarnationOf(stored));
     if (entry == nullptr || (record && record->SeatOf(IncarnationOf(stored)))) continue;
     v1::Member& member = *stored.mutable_member();
     const SessionRecord::Seat* seat = record ? record->SeatNamed(member.name()) : nullptr;
@@ -101,9 +101,9 @@ void SessionAdmin::Ask(const Members& members, const std::string& name, const Ca
                        std::function<void(absl::Status)> next) {
   std::vector<uint64_t> incarnations;
   for (const v1::StoredMember& member : members) {
-    roster_.Poke(incarnations.emplace_back(IncarnationOf(member)));
+    registry_.Poke(incarnations.emplace_back(IncarnationOf(member)));
   }
-  roster_.AwaitConfirmation(
+  registry_.AwaitConfirmation(
       incarnations, Purpose(name), times, [name, next = std::move(next)](const auto& silent) {
         next(silent.empty() ? absl::OkStatus() : NoAnswer(Purpose(name), ListNames(silent)));
       });
@@ -114,7 +114,7 @@ void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& confi
                          const OnFounded& next) {
   if (absl::Status status = CheckNew(name); !status.ok()) return next(status);
   v1::SessionConfig resolved = config;
-  const absl::StatusOr<Members> founders = MemberChooser(roster_, config).Founders(resolved);
+  const absl::StatusOr<Members> founders = MemberChooser(registry_, config).Founders(resolved);
   if (absl::IsNotFound(founders.status())) {
     const std::string absent(founders.status().message());
     awaiting_workers_.emplace_back([=, this](Instant now) mutable {
@@ -151,7 +151,7 @@ void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told,
   if (!told.ok()) return reply(told.status());
   times.now = std::max(times.now, now_);
   times.deadline = std::min(times.deadline, times.now + kConfirmationWait);
-  roster_.AwaitConfirmation(
+  registry_.AwaitConfirmation(
       *told, "a change of a session", times,
       [reply, response = std::move(response)](const auto&) { reply(response); });
 }
@@ -191,8 +191,9 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTim
   if (!before.ok()) return reply(before.status());
   const auto filters = DeviceFilters::Parse(request.filters());
   if (!filters.ok()) return reply(filters.status());
-  const Members members =
-      filters->empty() ? Members() : MemberChooser(roster_, (*before)->config()).Matching(*filters);
+  const Members members = filters->empty()
+                              ? Members()
+                              : MemberChooser(registry_, (*before)->config()).Matching(*filters);
   if (members.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
 
   Ask(members, request.name(), times, [=, this](absl::Status status) {
@@ -221,7 +222,7 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times
   const auto filters = DeviceFilters::Parse(request.filters());
   if (!filters.ok()) return reply(filters.status());
   std::map<uint64_t, v1::ResourceReset> resets;
-  for (const Roster::Entry* entry : roster_.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     const v1::Worker part = filters->Select(entry->worker, entry->worker.name());
     if (part.devices().empty()) continue;
     *resets[part.incarnation()].mutable_devices() = part.devices();
@@ -243,9 +244,9 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times
   if (!told.ok()) return reply(told.status());
   std::vector<uint64_t> incarnations;
   for (auto& [incarnation, reset] : resets) {
-    roster_.TellReset(incarnations.emplace_back(incarnation), std::move(reset));
+    registry_.TellReset(incarnations.emplace_back(incarnation), std::move(reset));
   }
-  roster_.AwaitConfirmation(incarnations, "a reset", times, [=, this](const auto& silent) {
+  registry_.AwaitConfirmation(incarnations, "a reset", times, [=, this](const auto& silent) {
     if (!silent.empty()) return reply(NoAnswer("the reset", ListNames(silent)));
     ReplyOnceSeen(told, times, reply, {});
   });
@@ -258,7 +259,8 @@ absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
     workers[WorkerName::Parse(name).value_or(WorkerName())] = &worker;
   };
   if (request.session().empty()) {
-    for (const Roster::Entry* entry : roster_.List()) add(entry->worker.name(), entry->worker);
+    for (const WorkerRegistry::Entry* entry : registry_.List())
+      add(entry->worker.name(), entry->worker);
   } else if (const auto record = table_.Find(request.session()); record.ok()) {
     for (const auto& [id, seat] : (*record)->seats())
       add(seat.name(), seat.stored.member().worker());
@@ -275,7 +277,7 @@ absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
 
 v1::DescribeClusterResponse SessionAdmin::Describe(bool only_workers) const {
   v1::DescribeClusterResponse response;
-  for (const Roster::Entry* entry : roster_.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     *response.add_workers() = entry->worker;
     if (entry->lame_duck) response.add_lame_ducks(entry->worker.incarnation());
   }
@@ -295,7 +297,7 @@ v1::DescribeClusterResponse SessionAdmin::Describe(bool only_workers) const {
 
 void SessionAdmin::Join(const v1::JoinSessionRequest& request, const CallTimes& times,
                         const Reply<v1::JoinSessionResponse>& reply) {
-  absl::Status status = roster_.Find(request.caller()).status();
+  absl::Status status = registry_.Find(request.caller()).status();
   status.Update(CheckSessionConfig(request.config()));
   if (!status.ok()) return reply(status);
   table_.ApplyLeaving(request.caller().incarnation(), request.left());
@@ -337,7 +339,7 @@ void SessionAdmin::ExpireWaitingJoins(Instant now) {
       if (now < join.times.deadline && !join.times.dropped.stop_requested()) return false;
       if (!timed_out) {
         v1::SessionConfig resolved = join.request.config();
-        const auto founders = MemberChooser(roster_, join.request.config()).Founders(resolved);
+        const auto founders = MemberChooser(registry_, join.request.config()).Founders(resolved);
         timed_out = NoAnswer(
             Purpose(join.request.name()),
             founders.ok() ? "some of its workers" : std::string(founders.status().message()));
@@ -365,7 +367,7 @@ void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
 absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& request,
                                                   std::optional<SessionChange> founding,
                                                   uint64_t& id) const {
-  FERRY_ASSIGN_OR_RETURN(const Roster::Entry* entry, roster_.Find(request.caller()));
+  FERRY_ASSIGN_OR_RETURN(const WorkerRegistry::Entry* entry, registry_.Find(request.caller()));
   const uint64_t incarnation = request.caller().incarnation();
   const SessionRecord* record = founding ? nullptr : *table_.Find(request.name());
   if (const SessionRecord::Seat* seat = record ? record->SeatOf(incarnation) : nullptr) {
@@ -384,7 +386,7 @@ absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& 
   std::erase_if(change.members,
                 [&](const auto& each) { return IncarnationOf(each) == incarnation; });
   v1::StoredMember joiner =
-      MemberChooser(roster_, record ? record->config() : change.created->config()).Joiner(*entry);
+      MemberChooser(registry_, record ? record->config() : change.created->config()).Joiner(*entry);
   joiner.set_holds(true);
   joiner.mutable_member()->set_id(id);
   FERRY_RETURN_IF_ERROR(Add({joiner}, record, change));
@@ -393,7 +395,8 @@ absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& 
 
 void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
                          const Reply<v1::LeaveSessionResponse>& reply) {
-  if (const auto found = roster_.Find(request.caller()); !found.ok()) return reply(found.status());
+  if (const auto found = registry_.Find(request.caller()); !found.ok())
+    return reply(found.status());
   ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), times, reply,
                 {});
 }

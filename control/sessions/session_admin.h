@@ -18,9 +18,9 @@ namespace tensorferry {
 // Not thread-safe. It has no clock of its own.
 class SessionAdmin {
  public:
-  SessionAdmin(Roster& roster, SessionTable& table, const GraphDesk& graphs, Nanos default_lease,
-               size_t max_sessions)
-      : roster_(roster),
+  SessionAdmin(WorkerRegistry& registry, SessionTable& table, const GraphPlanner& graphs,
+               Nanos default_lease, size_t max_sessions)
+      : registry_(registry),
         table_(table),
         graphs_(graphs),
         default_lease_(default_lease),
@@ -81,9 +81,9 @@ class SessionAdmin {
   void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
                      const Reply<Response>& reply, Response response);
 
-  Roster& roster_;
+  WorkerRegistry& registry_;
   SessionTable& table_;
-  const GraphDesk& graphs_;
+  const GraphPlanner& graphs_;
   const Nanos default_lease_;
   const size_t max_sessions_;
   std::list<std::function<void(Instant)>> awaiting_workers_;

@@ -8,7 +8,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMostDepartures = 1024;
+constexpr size_t kMaxDepartures = 1024;
 
 }  // namespace
 
@@ -66,7 +66,7 @@ void SessionRecord::Remove(const SessionChange::Departure& departure) {
   told.set_version(version_);
   told.set_died(departure.died);
   told.set_reason(departure.reason);
-  if (departures_.size() <= kMostDepartures) return;
+  if (departures_.size() <= kMaxDepartures) return;
   history_from_ = std::max(history_from_, departures_.front().version());
   departures_.pop_front();
 }

@@ -29,7 +29,7 @@ void SessionTable::Restore(std::unique_ptr<Journal> journal, const Transaction& 
     for (const v1::StoredMember& member : change.members) {
       v1::Worker worker = member.member().worker();
       *worker.mutable_devices() = member.devices();
-      roster_.Restore({worker, member.key(), member.ops()}, now);
+      registry_.Restore({worker, member.key(), member.ops()}, now);
     }
   }
   Apply(stored);
@@ -50,7 +50,7 @@ const SessionRecord* SessionTable::SessionOf(uint64_t incarnation, uint64_t memb
 
 absl::StatusOr<const SessionRecord*> SessionTable::SessionOfCaller(const v1::Caller& caller,
                                                                    uint64_t member_id) const {
-  const absl::Status known = roster_.Find(caller).status();
+  const absl::Status known = registry_.Find(caller).status();
   if (!known.ok()) return absl::IsNotFound(known) ? absl::AbortedError(known.message()) : known;
   if (const SessionRecord* session = SessionOf(caller.incarnation(), member_id)) return session;
   return absl::AbortedError("this worker is no longer in the session");
@@ -112,7 +112,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   if (change.departure && change.departure->died) pace = std::min(pace, kSlowestPaceOfDeaths);
   const auto tell = [&](uint64_t member_id, Nanos delay) {
     told.push_back(record.seats().at(member_id).incarnation());
-    roster_.TellChanged(told.back(), member_id, delay);
+    registry_.TellChanged(told.back(), member_id, delay);
   };
   for (const v1::StoredMember& stored : change.members) {
     memberships_[{stored.member().worker().incarnation(), stored.member().id()}] = &record;
@@ -127,7 +127,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
 
 void SessionTable::Unseat(const SessionRecord::Seat& seat, const std::string& reason) {
   memberships_.erase({seat.incarnation(), seat.id()});
-  roster_.TellEnded(seat.incarnation(), seat.id(), reason);
+  registry_.TellEnded(seat.incarnation(), seat.id(), reason);
 }
 
 // Departures.
@@ -178,7 +178,7 @@ void SessionTable::Hear(const v1::HeartbeatRequest& heartbeat) {
 }
 
 void SessionTable::HearSteps(const v1::Caller& caller, const StepReports& reports) {
-  if (reports.empty() || !roster_.Find(caller).ok()) return;
+  if (reports.empty() || !registry_.Find(caller).ok()) return;
   for (const v1::StepReport& report : reports) {
     const auto found = memberships_.find({caller.incarnation(), report.member_id()});
     if (found != memberships_.end()) found->second->steps.Hear(report);
@@ -188,7 +188,7 @@ void SessionTable::HearSteps(const v1::Caller& caller, const StepReports& report
 void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standing) {
   const auto found = memberships_.find({incarnation, standing.member_id()});
   if (found == memberships_.end()) {
-    return roster_.TellEnded(
+    return registry_.TellEnded(
         incarnation, standing.member_id(),
         "the session ended, or went on without this worker, around a restart of the master");
   }
@@ -197,7 +197,7 @@ void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standin
   if (standing.version() > record.version()) {
     Force({{{record.id(), standing.version() + 1}}});
   }
-  if (record.Acknowledge(standing)) roster_.TellChanged(incarnation, standing.member_id());
+  if (record.Acknowledge(standing)) registry_.TellChanged(incarnation, standing.member_id());
 }
 
 // Leases.

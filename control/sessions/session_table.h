@@ -15,13 +15,15 @@ namespace tensorferry {
 
 // The master's sessions. Every change is stored, applied, and told to the members that it concerns.
 // Not thread-safe. It has no clock of its own.
-class SessionTable : private Roster::Observer {
+class SessionTable : private WorkerRegistry::Observer {
  public:
   // Hears that a member, or with `member` empty the whole session, is about to go.
   using OnGoing =
       std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
 
-  explicit SessionTable(Roster& roster) : roster_(roster) { roster.set_observer(*this); }
+  explicit SessionTable(WorkerRegistry& registry) : registry_(registry) {
+    registry.set_observer(*this);
+  }
   void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
 
   // Takes back what `journal` has `stored`, and keeps it up to date from now on.
@@ -70,7 +72,7 @@ class SessionTable : private Roster::Observer {
   void Apply(const SessionChange& change, Told& told);
   void Unseat(const SessionRecord::Seat& seat, const std::string& reason);
 
-  Roster& roster_;
+  WorkerRegistry& registry_;
   std::vector<OnGoing> on_going_;
   std::unique_ptr<Journal> journal_;
   std::map<std::string, SessionRecord> records_;

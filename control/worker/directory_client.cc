@@ -10,7 +10,7 @@ namespace {
 
 constexpr Nanos kFlushTimeout = std::chrono::seconds(2);
 constexpr int kReceiptsKept = 64;
-constexpr size_t kMostInHeartbeat = 4 << 20;
+constexpr size_t kMaxInHeartbeat = 4 << 20;
 
 v1::Receipt& AddReceipt(google::protobuf::RepeatedPtrField<v1::Receipt>& receipts) {
   if (receipts.size() == kReceiptsKept) receipts.erase(receipts.begin());
@@ -36,7 +36,7 @@ v1::Offer* DirectoryClient::FindOffer(uint64_t member_id, uint64_t offer_id) {
 }
 
 absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Offer offer,
-                                                     const Patience& patience) {
+                                                     const WaitLimit& wait_limit) {
   const uint64_t offer_id = offer.id();
   {
     const std::lock_guard lock(mutex_);
@@ -50,7 +50,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
     members_[member_id].unplaced[offer_id] = last_sequence_;
   }
   const auto place = [&]() -> absl::StatusOr<v1::Placement> {
-    FERRY_ASSIGN_OR_RETURN(const v1::AdvertiseResponse response, Advertise(member_id, patience));
+    FERRY_ASSIGN_OR_RETURN(const v1::AdvertiseResponse response, Advertise(member_id, wait_limit));
     const std::lock_guard lock(mutex_);
     for (const v1::Placement& each : response.placements()) {
       v1::Offer* placed = each.offer_id() == offer_id ? FindOffer(member_id, offer_id) : nullptr;
@@ -69,7 +69,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
 }
 
 absl::StatusOr<v1::AdvertiseResponse> DirectoryClient::Advertise(uint64_t member_id,
-                                                                 const Patience& patience) {
+                                                                 const WaitLimit& wait_limit) {
   v1::AdvertiseRequest request;
   *request.mutable_caller() = caller_;
   {
@@ -78,7 +78,7 @@ absl::StatusOr<v1::AdvertiseResponse> DirectoryClient::Advertise(uint64_t member
     if (member == members_.end()) return absl::AbortedError("this worker has left the session");
     *request.mutable_holdings() = member->second.holdings;
   }
-  absl::StatusOr<v1::AdvertiseResponse> response = master_.Call(request, patience);
+  absl::StatusOr<v1::AdvertiseResponse> response = master_.Call(request, wait_limit);
   if (response.ok()) NoteConfirmed(request.holdings());
   return response;
 }
@@ -94,16 +94,16 @@ void DirectoryClient::Flush(uint64_t member_id, const std::stop_token& cancel) {
 }
 
 absl::StatusOr<v1::Edition> DirectoryClient::Find(v1::FindVersionRequest request,
-                                                  const Patience& patience) {
+                                                  const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
   FERRY_ASSIGN_OR_RETURN(v1::FindVersionResponse response,
-                         master_.Call(request, UntilMasterExplains(patience)));
+                         master_.Call(request, UntilMasterExplains(wait_limit)));
   return std::move(*response.mutable_edition());
 }
 
 absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const std::string& name,
                                                      std::optional<int64_t> after,
-                                                     const Patience& patience) {
+                                                     const WaitLimit& wait_limit) {
   v1::FindVersionRequest request;
   request.set_member_id(member_id);
   request.set_name(name);
@@ -120,7 +120,7 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
       request.set_known_run(known);
     }
   }
-  FERRY_ASSIGN_OR_RETURN(const v1::Edition edition, Find(std::move(request), patience));
+  FERRY_ASSIGN_OR_RETURN(const v1::Edition edition, Find(std::move(request), wait_limit));
   const std::lock_guard lock(mutex_);
   uint64_t& reported = members_[member_id].reported_runs[name];
   reported = std::max(reported, edition.stamp().run());
@@ -128,9 +128,9 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
 }
 
 absl::Status DirectoryClient::AwaitFetched(v1::AwaitFetchedRequest request,
-                                           const Patience& patience) {
+                                           const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
-  return master_.Call(request, UntilMasterExplains(patience)).status();
+  return master_.Call(request, UntilMasterExplains(wait_limit)).status();
 }
 
 void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
@@ -178,7 +178,7 @@ void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
     offers.erase(std::remove_if(offers.begin(), offers.end(),
                                 [](const v1::Offer& offer) { return offer.rank() == 0; }),
                  offers.end());
-    if (heartbeat.ByteSizeLong() > kMostInHeartbeat) return;
+    if (heartbeat.ByteSizeLong() > kMaxInHeartbeat) return;
   }
 }
 

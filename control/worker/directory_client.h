@@ -25,12 +25,12 @@ class DirectoryClient {
 
   // If it fails, or the placement is a refusal, nothing is on offer.
   absl::StatusOr<v1::Placement> Offer(uint64_t member_id, v1::Offer offer,
-                                      const Patience& patience);
-  absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const Patience& patience);
+                                      const WaitLimit& wait_limit);
+  absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const WaitLimit& wait_limit);
   // It tells of a new run once, whatever `after` is.
   absl::StatusOr<int64_t> WaitVersion(uint64_t member_id, const std::string& name,
-                                      std::optional<int64_t> after, const Patience& patience);
-  absl::Status AwaitFetched(v1::AwaitFetchedRequest request, const Patience& patience);
+                                      std::optional<int64_t> after, const WaitLimit& wait_limit);
+  absl::Status AwaitFetched(v1::AwaitFetchedRequest request, const WaitLimit& wait_limit);
   // Tells of what was noted. It gives up soon, since a heartbeat will do as well.
   void Flush(uint64_t member_id, const std::stop_token& cancel);
 
@@ -57,7 +57,7 @@ class DirectoryClient {
 
   v1::Holdings& Change(uint64_t member_id);
   v1::Offer* FindOffer(uint64_t member_id, uint64_t offer_id);
-  absl::StatusOr<v1::AdvertiseResponse> Advertise(uint64_t member_id, const Patience& patience);
+  absl::StatusOr<v1::AdvertiseResponse> Advertise(uint64_t member_id, const WaitLimit& wait_limit);
   void NoteConfirmed(const v1::Holdings& holdings);
 
   MasterClient& master_;

@@ -18,15 +18,15 @@ constexpr Nanos kFarewellTimeout = 1s;
 
 }  // namespace
 
-Registration::Registration(MasterClient& master, v1::Worker self, std::string key,
-                           Listener& listener, Nanos watchdog)
+HeartbeatClient::HeartbeatClient(MasterClient& master, v1::Worker self, std::string key,
+                                 Listener& listener, Nanos watchdog)
     : master_(master), self_(std::move(self)), listener_(listener), watchdog_(watchdog) {
   caller_.set_incarnation(self_.incarnation());
   caller_.set_key(std::move(key));
 }
 
 template <typename Request>
-auto Registration::CallWithLeavings(Request request, const Patience& patience) {
+auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
   {
     const std::lock_guard lock(mutex_);
@@ -37,7 +37,7 @@ auto Registration::CallWithLeavings(Request request, const Patience& patience) {
     }
     steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
-  auto response = master_.Call(request, patience);
+  auto response = master_.Call(request, wait_limit);
   if (response.ok()) {
     const std::lock_guard lock(mutex_);
     for (const v1::Leaving& leaving : request.left())
@@ -49,22 +49,22 @@ auto Registration::CallWithLeavings(Request request, const Patience& patience) {
 
 // Registering and heartbeats.
 
-absl::Status Registration::Start(const Patience& patience) {
-  FERRY_RETURN_IF_ERROR(Register(patience));
+absl::Status HeartbeatClient::Start(const WaitLimit& wait_limit) {
+  FERRY_RETURN_IF_ERROR(Register(wait_limit));
   absl::Status status = CatchExhaustion(
       [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); });
   if (!status.ok()) Unregister();
   return status;
 }
 
-absl::Status Registration::Register(const Patience& patience) {
+absl::Status HeartbeatClient::Register(const WaitLimit& wait_limit) {
   v1::RegisterRequest request;
   request.set_protocol_version(kControlProtocolVersion);
   *request.mutable_worker() = self_;
   request.set_key(caller_.key());
   *request.mutable_ops() = ops_;
   request.set_metrics_address(metrics_address_);
-  FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, patience));
+  FERRY_ASSIGN_OR_RETURN(const v1::RegisterResponse response, master_.Call(request, wait_limit));
   if (response.protocol_version() != kControlProtocolVersion) {
     return Error(absl::StatusCode::kFailedPrecondition, "the master at ", master_.address(),
                  " speaks control protocol ", response.protocol_version(), " and ", self_.name(),
@@ -86,7 +86,7 @@ absl::Status Registration::Register(const Patience& patience) {
   return absl::OkStatus();
 }
 
-void Registration::Run(const std::stop_token& stop) {
+void HeartbeatClient::Run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-heartbeat");
   Instant heard = Now();
   NoteAnswer();
@@ -95,11 +95,11 @@ void Registration::Run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     // The master answers before the deadline, so a short watchdog needs no shorter heartbeats.
     const Nanos longest = std::min(heartbeat_timeout_, watchdog_ / 2);
-    const Patience patience{std::min(Now() + longest, heard + watchdog_), stop};
-    const absl::Status status = registered_ ? Beat(patience) : Register(patience);
+    const WaitLimit wait_limit{std::min(Now() + longest, heard + watchdog_), stop};
+    const absl::Status status = registered_ ? Beat(wait_limit) : Register(wait_limit);
     const Instant now = Now();
     // A worker that was itself stopped does not blame its master.
-    if (status.ok() || now > patience.deadline + longest) heard = now;
+    if (status.ok() || now > wait_limit.deadline + longest) heard = now;
     if (status.ok()) backoff = {};
     if (status.ok() || absl::IsCancelled(status)) {
       NoteAnswer();
@@ -120,22 +120,22 @@ void Registration::Run(const std::stop_token& stop) {
       Log(absl::IsDeadlineExceeded(status) ? LogLevel::kInfo : LogLevel::kWarning, self_.name(),
           " keeps trying: ", status.message());
     }
-    Patience{heard + watchdog_, stop}.Pause(backoff.Next());
+    WaitLimit{heard + watchdog_, stop}.Pause(backoff.Next());
   }
 }
 
-void Registration::NoteAnswer() {
+void HeartbeatClient::NoteAnswer() {
   const std::lock_guard lock(mutex_);
   const Instant now = Now();  // Under the lock, so that the count never falls.
   missed_before_ += HeartbeatsMissedIn(now - std::exchange(answered_at_, now), heartbeat_interval_);
 }
 
-uint64_t Registration::CountMissedHeartbeats() {
+uint64_t HeartbeatClient::CountMissedHeartbeats() {
   const std::lock_guard lock(mutex_);
   return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
 }
 
-absl::Status Registration::Beat(const Patience& patience) {
+absl::Status HeartbeatClient::Beat(const WaitLimit& wait_limit) {
   v1::HeartbeatRequest request;
   request.set_seen_news(seen_news_);
   directory_.AddUnconfirmed(request);
@@ -146,9 +146,9 @@ absl::Status Registration::Beat(const Patience& patience) {
     request.set_lame_duck(lame_duck_);
     for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
   }
-  const std::stop_callback on_stop(patience.cancel, [&beat] { beat.request_stop(); });
+  const std::stop_callback on_stop(wait_limit.cancel, [&beat] { beat.request_stop(); });
   FERRY_ASSIGN_OR_RETURN(const v1::HeartbeatResponse response,
-                         CallWithLeavings(request, {patience.deadline, beat.get_token()}));
+                         CallWithLeavings(request, {wait_limit.deadline, beat.get_token()}));
   if (response.register_again()) {
     registered_ = false;
     return absl::OkStatus();
@@ -166,7 +166,7 @@ absl::Status Registration::Beat(const Patience& patience) {
   return absl::OkStatus();
 }
 
-void Registration::Hear(const v1::HeartbeatResponse& response) {
+void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
   for (const v1::MemberNews& news : response.changes()) {
     const uint64_t id = news.member_id();
     if (news.has_session()) {
@@ -194,7 +194,7 @@ void Registration::Hear(const v1::HeartbeatResponse& response) {
   }
 }
 
-void Registration::Forget(const absl::Status& reason) {
+void HeartbeatClient::Forget(const absl::Status& reason) {
   registered_ = false;
   std::unique_lock lock(mutex_);
   const bool had_sessions = !std::exchange(standings_, {}).empty();
@@ -205,7 +205,7 @@ void Registration::Forget(const absl::Status& reason) {
   listener_.OnForgotten(absl::AbortedError(reason.message()));
 }
 
-void Registration::Follow(uint64_t member_id) {
+void HeartbeatClient::Follow(uint64_t member_id) {
   const std::lock_guard lock(mutex_);
   const auto found = standings_.find(member_id);
   if (found == standings_.end() || found->second.follows()) return;
@@ -214,19 +214,19 @@ void Registration::Follow(uint64_t member_id) {
   beat_.request_stop();
 }
 
-void Registration::TurnLameDuck() {
+void HeartbeatClient::TurnLameDuck() {
   const std::lock_guard lock(mutex_);
   if (!std::exchange(lame_duck_, true)) beat_.request_stop();
 }
 
-void Registration::Stop() {
+void HeartbeatClient::Stop() {
   if (!thread_.joinable()) return;
   thread_.request_stop();
   thread_.join();
   Unregister();
 }
 
-void Registration::Unregister() {
+void HeartbeatClient::Unregister() {
   v1::UnregisterRequest request;
   *request.mutable_caller() = caller_;
   {
@@ -239,25 +239,25 @@ void Registration::Unregister() {
 
 // Sessions.
 
-absl::StatusOr<uint64_t> Registration::Join(const std::string& session,
-                                            const v1::SessionConfig& config,
-                                            const Patience& patience) {
+absl::StatusOr<uint64_t> HeartbeatClient::Join(const std::string& session,
+                                               const v1::SessionConfig& config,
+                                               const WaitLimit& wait_limit) {
   v1::JoinSessionRequest request;
   request.set_name(session);
   request.set_member_id(RandomId());
   *request.mutable_config() = config;
   for (Backoff backoff;;) {
-    const auto response = CallWithLeavings(request, patience);
+    const auto response = CallWithLeavings(request, wait_limit);
     if (response.ok()) return response->member_id();
     // NOT_FOUND lasts until the heartbeat thread has registered again.
-    if (absl::IsNotFound(response.status()) && patience.Pause(backoff.Next())) continue;
+    if (absl::IsNotFound(response.status()) && wait_limit.Pause(backoff.Next())) continue;
     NoteLeaving(request.member_id(), "it gave up joining");  // In case the call took effect.
     return response.status();
   }
 }
 
-absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
-                                   const std::string& job, const Patience& patience) {
+absl::Status HeartbeatClient::Barrier(uint64_t member_id, const std::string& name,
+                                      const std::string& job, const WaitLimit& wait_limit) {
   v1::LeaveBarrierRequest leaving;
   v1::BarrierRequest& request = *leaving.mutable_arrival();
   request.set_request_id(RandomId());
@@ -265,30 +265,30 @@ absl::Status Registration::Barrier(uint64_t member_id, const std::string& name,
   request.set_member_id(member_id);
   request.set_name(name);
   request.set_job(job);
-  absl::Status status = master_.Call(request, UntilMasterExplains(patience)).status();
+  absl::Status status = master_.Call(request, UntilMasterExplains(wait_limit)).status();
   if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
   return status;
 }
 
-absl::StatusOr<v1::StepPlan> Registration::PlanStep(v1::PlanStepRequest request,
-                                                    const Patience& patience) {
+absl::StatusOr<v1::StepPlan> HeartbeatClient::PlanStep(v1::PlanStepRequest request,
+                                                       const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
-  FERRY_ASSIGN_OR_RETURN(v1::PlanStepResponse response, master_.Call(request, patience));
+  FERRY_ASSIGN_OR_RETURN(v1::PlanStepResponse response, master_.Call(request, wait_limit));
   return std::move(*response.mutable_plan());
 }
 
-void Registration::CountStep(uint64_t member_id, Nanos latency, bool failed) {
+void HeartbeatClient::CountStep(uint64_t member_id, Nanos latency, bool failed) {
   const std::lock_guard lock(mutex_);
   steps_.Count(member_id, latency, failed);
 }
 
-void Registration::NoteLeaving(uint64_t member_id, const std::string& reason) {
+void HeartbeatClient::NoteLeaving(uint64_t member_id, const std::string& reason) {
   constexpr size_t kLongestReason = 512;
   const std::lock_guard lock(mutex_);
   unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kLongestReason)));
 }
 
-void Registration::TellLeavings() {
+void HeartbeatClient::TellLeavings() {
   CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kFarewellTimeout}).IgnoreError();
 }
 

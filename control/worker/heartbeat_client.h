@@ -20,7 +20,7 @@ namespace tensorferry {
 
 // A worker's standing with the master: it registers, heartbeats, registers again when the master
 // has forgotten it, and passes on the master's news. Any thread may call it.
-class Registration {
+class HeartbeatClient {
  public:
   // Called one at a time.
   class Listener {
@@ -38,9 +38,9 @@ class Registration {
   };
 
   // `watchdog` is how long the master may stay silent.
-  Registration(MasterClient& master, v1::Worker self, std::string key, Listener& listener,
-               Nanos watchdog = kNever.time_since_epoch());
-  ~Registration() { Stop(); }
+  HeartbeatClient(MasterClient& master, v1::Worker self, std::string key, Listener& listener,
+                  Nanos watchdog = kNever.time_since_epoch());
+  ~HeartbeatClient() { Stop(); }
 
   // Before Start.
   void Advertise(OpSignatures ops, std::string metrics_address = {}) {
@@ -48,16 +48,16 @@ class Registration {
     metrics_address_ = std::move(metrics_address);
   }
   // Registers, and starts the heartbeats.
-  absl::Status Start(const Patience& patience);
+  absl::Status Start(const WaitLimit& wait_limit);
   // Unregisters. Repeatable, from one thread at a time.
   void Stop();
 
   // The member's id. The session itself comes as news, possibly later.
   absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
-                                const Patience& patience);
+                                const WaitLimit& wait_limit);
   absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
-                       const Patience& patience);
-  absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const Patience& patience);
+                       const WaitLimit& wait_limit);
+  absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const WaitLimit& wait_limit);
   // Tells the master of the leavings noted. If it cannot now, a later heartbeat does.
   void TellLeavings();
 
@@ -72,16 +72,16 @@ class Registration {
   DirectoryClient& directory() { return directory_; }
 
  private:
-  absl::Status Register(const Patience& patience);
+  absl::Status Register(const WaitLimit& wait_limit);
   void Unregister();
   void Run(const std::stop_token& stop);
-  absl::Status Beat(const Patience& patience);
+  absl::Status Beat(const WaitLimit& wait_limit);
   void Hear(const v1::HeartbeatResponse& response);
   void NoteAnswer();
   void Forget(const absl::Status& reason);
   // Calls the master with the unconfirmed leavings and steps added to `request`.
   template <typename Request>
-  auto CallWithLeavings(Request request, const Patience& patience);
+  auto CallWithLeavings(Request request, const WaitLimit& wait_limit);
 
   MasterClient& master_;
   const v1::Worker self_;

@@ -47,7 +47,7 @@ void SleepOn(std::vector<pollfd> fds, Nanos span) {
 }
 
 // A task may add more, and those are left in `tasks`.
-void RunQueued(std::vector<ProgressEngine::QueuedTask>& tasks) {
+void RunQueued(std::vector<ProgressEngine::QueuedClosure>& tasks) {
   const size_t count = tasks.size();
   if (count == 0) return;
   for (size_t i = 0; i < count; ++i) std::exchange(tasks[i], nullptr)();
@@ -75,10 +75,10 @@ ProgressEngine::Lock::~Lock() {
     engine_.mutex_.unlock();
     return;
   }
-  std::vector<Task> callbacks = std::exchange(engine_.callbacks_, {});
+  std::vector<Closure> callbacks = std::exchange(engine_.callbacks_, {});
   engine_.mutex_.unlock();
   ++callback_depth;
-  for (const Task& callback : callbacks) callback();
+  for (const Closure& callback : callbacks) callback();
   callbacks.clear();  // What they captured may be a worker or a future.
   --callback_depth;
 }
@@ -130,7 +130,7 @@ void ProgressEngine::Open(Latch& latch) {
   latch_opened_.notify_all();
 }
 
-void ProgressEngine::NextRound(QueuedTask task) {
+void ProgressEngine::NextRound(QueuedClosure task) {
   next_round_.push_back(std::move(task));
   WakeIfAsleep();
 }
@@ -146,8 +146,8 @@ void ProgressEngine::KeepAwake() {
 }
 
 void ProgressEngine::Drain() {
-  constexpr int kMostRounds = 64;
-  for (int round = 0; round < kMostRounds && PollOnce(Now()); ++round) RunDeferred();
+  constexpr int kMaxRounds = 64;
+  for (int round = 0; round < kMaxRounds && PollOnce(Now()); ++round) RunDeferred();
 }
 
 bool ProgressEngine::PollOnce(Instant now) {

@@ -16,6 +16,7 @@
 #include "base/clock.h"
 #include "base/recycling.h"
 #include "base/system.h"
+#include "dataplane/engine/engine_lock.h"
 #include "telemetry/meters.h"
 #include "telemetry/timeline.h"
 
@@ -27,8 +28,8 @@ namespace tensorferry {
 // thread polls when nobody waits, and sleeps when nothing happens.
 class ProgressEngine {
  public:
-  using Task = std::function<void()>;
-  using QueuedTask = absl::AnyInvocable<void()>;  // It holds a shared_ptr without allocating.
+  using Closure = std::function<void()>;
+  using QueuedClosure = absl::AnyInvocable<void()>;  // It holds a shared_ptr without allocating.
 
   // Something to poll.
   class Source {
@@ -44,10 +45,11 @@ class ProgressEngine {
   // slow callback would stop the heartbeats, and one that waits could be waiting for that thread.
   enum class Callbacks { kRun, kLeaveToOthers };
 
-  class [[nodiscard]] Lock {
+  class ABSL_SCOPED_LOCKABLE [[nodiscard]] Lock {
    public:
-    explicit Lock(ProgressEngine& engine, Callbacks callbacks = Callbacks::kRun);
-    ~Lock();
+    explicit Lock(ProgressEngine& engine, Callbacks callbacks = Callbacks::kRun)
+        ABSL_EXCLUSIVE_LOCK_FUNCTION(engine_lock);
+    ~Lock() ABSL_UNLOCK_FUNCTION();
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 
@@ -60,19 +62,19 @@ class ProgressEngine {
   // lock.
   class Timer {
    public:
-    Timer(ProgressEngine& engine, Task task) : engine_(engine), task_(std::move(task)) {}
+    Timer(ProgressEngine& engine, Closure task) : engine_(engine), task_(std::move(task)) {}
     ~Timer() { Cancel(); }
     Timer(const Timer&) = delete;
     Timer& operator=(const Timer&) = delete;
 
-    void Set(Instant when);
-    void Cancel();
+    void Set(Instant when) REQUIRES_ENGINE;
+    void Cancel() REQUIRES_ENGINE;
     bool is_set() const { return entry_.has_value(); }
 
    private:
     friend class ProgressEngine;
     ProgressEngine& engine_;
-    Task task_;
+    Closure task_;
     std::optional<RecyclingMultimap<Instant, Timer*>::iterator> entry_;
   };
 
@@ -101,30 +103,32 @@ class ProgressEngine {
 
   // Under the lock.
 
-  void Add(Source* source);
-  void Remove(Source* source);
-  void Open(Latch& latch);
+  void Add(Source* source) REQUIRES_ENGINE;
+  void Remove(Source* source) REQUIRES_ENGINE;
+  void Open(Latch& latch) REQUIRES_ENGINE;
   // Runs `task` just before the lock is released, and so outside any transport's callback.
-  void Defer(QueuedTask task) { deferred_.push_back(std::move(task)); }
+  void Defer(QueuedClosure task) REQUIRES_ENGINE { deferred_.push_back(std::move(task)); }
   // Runs `task` when anyone next polls.
-  void NextRound(QueuedTask task);
+  void NextRound(QueuedClosure task) REQUIRES_ENGINE;
   // Calls `check` at every poll until it returns true, for what cannot wake a sleeper.
-  void Watch(std::function<bool()> check);
-  bool watching() const { return !watched_.empty(); }
+  void Watch(std::function<bool()> check) REQUIRES_ENGINE;
+  bool watching() const REQUIRES_ENGINE { return !watched_.empty(); }
   // For users' callbacks.
-  void AfterUnlock(Task task) { callbacks_.push_back(std::move(task)); }
+  void AfterUnlock(Closure task) REQUIRES_ENGINE { callbacks_.push_back(std::move(task)); }
   // Keeps `object` alive until the calls that may still be using it have returned.
-  void Retire(std::shared_ptr<void> object) { retired_.push_back(std::move(object)); }
+  void Retire(std::shared_ptr<void> object) REQUIRES_ENGINE {
+    retired_.push_back(std::move(object));
+  }
   // Bulk data is moving, so a pause is no reason to sleep yet.
-  void KeepAwake();
+  void KeepAwake() REQUIRES_ENGINE;
   // When the latest poll began, for those who can do without the clock's cost.
-  Instant polled_at() const { return polled_at_; }
+  Instant polled_at() const REQUIRES_ENGINE { return polled_at_; }
   // Handles what has already arrived, so that news from the control plane does not overtake it.
-  void Drain();
-  Meters& meters() { return meters_; }
-  Timeline& timeline() { return timeline_; }
+  void Drain() REQUIRES_ENGINE;
+  Meters& meters() REQUIRES_ENGINE { return meters_; }
+  Timeline& timeline() REQUIRES_ENGINE { return timeline_; }
   // Whether either wants to hear of transfers.
-  bool recording() const { return meters_.counts_transfers || timeline_.on(); }
+  bool recording() const REQUIRES_ENGINE { return meters_.counts_transfers || timeline_.on(); }
 
  private:
   bool PollOnce(Instant now);
@@ -148,10 +152,10 @@ class ProgressEngine {
   // Under mutex_.
   std::vector<Source*> sources_;
   RecyclingMultimap<Instant, Timer*> timers_;
-  std::vector<QueuedTask> deferred_;
-  std::vector<QueuedTask> next_round_;
+  std::vector<QueuedClosure> deferred_;
+  std::vector<QueuedClosure> next_round_;
   std::list<std::function<bool()>> watched_;
-  std::vector<Task> callbacks_;
+  std::vector<Closure> callbacks_;
   std::vector<std::shared_ptr<void>> retired_;
   Instant asleep_until_;
   Instant polled_at_;

@@ -24,7 +24,8 @@ Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
       lifeline_(std::move(lifeline)),
       peer_timeout_(peer_timeout),
       timer_(link_->engine(),
-             [this] { OnLaneFailed(absl::DeadlineExceededError("no probe came through")); }) {}
+             [this] { OnConnectionFailed(absl::DeadlineExceededError("no probe came through")); }) {
+}
 
 void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
   if (absl::Status status = CheckCompatible(ours, theirs); !status.ok()) return link_->Fail(status);
@@ -48,16 +49,16 @@ void Handshake::ProbeNext() {
     return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
                              link_->peer().name, " (", DescribeRuledOut(), ")"));
   }
-  absl::StatusOr<OpenedLane> opened = transports_.at(candidates_[index_].transport).Open();
+  absl::StatusOr<OpenedConnection> opened = transports_.at(candidates_[index_].transport).Open();
   if (!opened.ok()) return GiveUp(Std(opened.status().message()));
   probe_ = {*std::move(opened)};
-  probe_.lane->set_listener(shared_from_this());
+  probe_.connection->set_listener(shared_from_this());
 
   const bool last = std::count_if(candidates_.begin(), candidates_.end(), viable) == 1;
   link_->NoteHeardFromPeer();
   timer_.Set(Now() + (last ? peer_timeout_ * 9 / 10 : peer_timeout_ / 2));
 
-  const LaneAddress address = probe_.lane->address();
+  const ConnectionAddress address = probe_.connection->address();
   v1::LinkSignal signal;
   v1::LaneOffer& offer = *signal.mutable_offer();
   offer.set_transport(current());
@@ -71,17 +72,17 @@ void Handshake::OnSignal(const v1::LinkSignal& signal) {
   if (index_ >= candidates_.size()) return;
   if (signal.has_offer() && signal.offer().transport() == current()) OnOffer(signal.offer());
   if (!signal.has_failure() || signal.failure().transport() != current()) return;
-  if (probe_.lane == nullptr) return link_->FailAsLost(signal.failure().reason());
+  if (probe_.connection == nullptr) return link_->FailAsLost(signal.failure().reason());
   RuleOut(signal.failure().reason());
 }
 
 void Handshake::OnOffer(const v1::LaneOffer& offer) {
-  if (probe_.lane == nullptr || probe_.connected) return;
+  if (probe_.connection == nullptr || probe_.connected) return;
   // UCX trusts an address blindly, and reads past the end of a damaged one.
   if (offer.ucx_address().empty() || Checksum(offer.ucx_address()) != offer.address_checksum()) {
     return GiveUp("the peer's UCX address is damaged");
   }
-  const absl::Status status = probe_.lane->Connect({offer.ucx_address(), offer.token()});
+  const absl::Status status = probe_.connection->Connect({offer.ucx_address(), offer.token()});
   if (!status.ok()) return GiveUp(Std(status.message()));
   probe_.connected = true;
   Advance();
@@ -89,9 +90,9 @@ void Handshake::OnOffer(const v1::LaneOffer& offer) {
 
 void Handshake::Advance() {
   const int due = probe_.received > 0 ? kPacketsPerProbe : 1;
-  while (probe_.connected && probe_.sent < due && !probe_.lane->busy()) {
+  while (probe_.connected && probe_.sent < due && !probe_.connection->busy()) {
     ++probe_.sent;
-    probe_.lane->SendPacket(kProbe);
+    probe_.connection->SendPacket(kProbe);
   }
   link_->engine().KeepAwake();
   if (probe_.sent == kPacketsPerProbe && probe_.received == kPacketsPerProbe) Succeed();
@@ -108,11 +109,11 @@ void Handshake::OnSendDone() {
   link_->engine().Defer([self = shared_from_this()] { self->Advance(); });
 }
 
-void Handshake::OnLaneFailed(const absl::Status& status) {
+void Handshake::OnConnectionFailed(const absl::Status& status) {
   link_->engine().Defer([self = shared_from_this(), index = index_, status] {
     if (self->index_ != index) return;
-    if (self->probe_.lane != nullptr) return self->GiveUp(Std(status.message()));
-    if (self->link_->is_up()) self->link_->OnLaneFailed(status);
+    if (self->probe_.connection != nullptr) return self->GiveUp(Std(status.message()));
+    if (self->link_->is_up()) self->link_->OnConnectionFailed(status);
   });
 }
 
@@ -133,7 +134,7 @@ void Handshake::RuleOut(std::string reason) {
 
 void Handshake::Abandon() {
   timer_.Cancel();
-  if (const auto lane = std::exchange(probe_, {}).lane) lane->Close();
+  if (const auto connection = std::exchange(probe_, {}).connection) connection->Close();
 }
 
 void Handshake::Succeed() {
@@ -146,7 +147,7 @@ void Handshake::Succeed() {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");
   }
-  link_->Up(std::exchange(probe_, {}).lane, WithGpuPath(std::move(path), ours_, theirs_),
+  link_->Up(std::exchange(probe_, {}).connection, WithGpuPath(std::move(path), ours_, theirs_),
             theirs_.receive_budget());
 }
 

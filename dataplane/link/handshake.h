@@ -17,9 +17,9 @@ using Lifeline = Duplex<v1::LinkSignal>;
 // Probes the transports in turn, in step with the peer, and brings the link up on the first that
 // carries a packet both ways. Used under the engine's lock.
 //
-// For each: exchange addresses over the lifeline; send a probe over the lane; confirm the peer's
-// probe over the lane. An end that fails says so over the lifeline, and both move on.
-class Handshake : public Lane::Listener, public std::enable_shared_from_this<Handshake> {
+// For each: exchange addresses over the lifeline; send a probe over the connection; confirm the
+// peer's probe over the connection. An end that fails says so over the lifeline, and both move on.
+class Handshake : public Connection::Listener, public std::enable_shared_from_this<Handshake> {
  public:
   Handshake(const Transports& transports, std::shared_ptr<Link> link,
             std::shared_ptr<Lifeline> lifeline, Nanos peer_timeout);
@@ -32,10 +32,10 @@ class Handshake : public Lane::Listener, public std::enable_shared_from_this<Han
   void OnPacket(Bytes packet) override;
   void OnChunk(const ChunkHeader&, Bytes) override {}
   void OnSendDone() override;
-  void OnLaneFailed(const absl::Status& status) override;
+  void OnConnectionFailed(const absl::Status& status) override;
 
  private:
-  struct Probe : OpenedLane {
+  struct Probe : OpenedConnection {
     bool connected = false;
     int sent = 0;
     int received = 0;
@@ -60,7 +60,7 @@ class Handshake : public Lane::Listener, public std::enable_shared_from_this<Han
   std::vector<Candidate> candidates_;
   size_t index_ = 0;
   bool probe_failed_ = false;
-  Probe probe_;  // Without a lane once the handshake is over.
+  Probe probe_;  // Without a connection once the handshake is over.
   ProgressEngine::Timer timer_;
 };
 

@@ -15,15 +15,15 @@ using namespace std::chrono_literals;
 // blame its peers.
 constexpr int kChecksPerTimeout = 10;
 constexpr Nanos kReclaimGrace = 1s;
-constexpr int kMostGraces = 30;
+constexpr int kMaxGraces = 30;
 // An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
 // Four of the largest, or enough small ones to cover a round trip.
-constexpr size_t kMostOffers = 256;
-constexpr size_t kMostOffersUnderLimit = 4;  // Each may pin a piece of its own, at both ends.
-constexpr uint64_t kMostBytesOnOffer = 32 << 20;
+constexpr size_t kMaxOffers = 256;
+constexpr size_t kMaxOffersUnderLimit = 4;  // Each may pin a piece of its own, at both ends.
+constexpr uint64_t kMaxBytesOnOffer = 32 << 20;
 constexpr size_t kLargestBacklog = 16 << 20;
 // Then the lock is given up, and incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
@@ -56,12 +56,12 @@ void Link::RemoveReceiveChannel(uint32_t id) {
   engine_.Retire(std::move(receive_channels_.extract(id).mapped()));
 }
 
-void Link::Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget) {
+void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) {
   path_ = std::move(path);
   meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;
   meters().staging_fallbacks += path_.gpu == GpuPath::kStaged ? 1 : 0;
-  lane_ = std::move(lane);
-  lane_->set_listener(shared_from_this());
+  connection_ = std::move(connection);
+  connection_->set_listener(shared_from_this());
   peer_budget_ = peer_budget;
   heard_ = true;
   for (auto& [id, channel] : send_channels_) channel->OnLinkUp();
@@ -71,7 +71,7 @@ void Link::Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget) {
 // Sending.
 
 FrameWriter Link::Write(FrameType type, uint32_t channel, bool may_wait) {
-  const bool waits = may_wait && filling_.size() < lane_->max_send_size();
+  const bool waits = may_wait && filling_.size() < connection_->max_send_size();
   waits ? FlushNextRound() : Flush();
   return Append(type, channel);
 }
@@ -119,11 +119,11 @@ void Link::OfferChunks(uint32_t channel) {
 
 void Link::Pump() {
   for (size_t total = 0; is_up() && !failed();) {
-    if (lane_->busy()) return engine_.KeepAwake();
+    if (connection_->busy()) return engine_.KeepAwake();
     if (total >= kBytesPerTurn) return FlushNextRound();
     // Frames go first, but a stream of small messages must not starve the large ones.
     std::optional<size_t> size =
-        frame_bytes_in_a_row_ < lane_->max_send_size() ? SendPacket() : SendChunk();
+        frame_bytes_in_a_row_ < connection_->max_send_size() ? SendPacket() : SendChunk();
     if (!size) size = SendChunk();
     if (!size) size = SendPacket();
     if (!size) return;
@@ -144,11 +144,11 @@ std::optional<size_t> Link::SendPacket() {
     filling_.clear();
     sent_ = 0;
   }
-  const Bytes packet =
-      sending_.bytes().subspan(sent_, std::min(sending_.size() - sent_, lane_->max_send_size()));
+  const Bytes packet = sending_.bytes().subspan(
+      sent_, std::min(sending_.size() - sent_, connection_->max_send_size()));
   sent_ += packet.size();
   frame_bytes_in_a_row_ += packet.size();
-  lane_->SendPacket(packet);
+  connection_->SendPacket(packet);
   return packet.size();
 }
 
@@ -158,23 +158,23 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    const bool limited = fetcher() != nullptr && fetcher()->pinner().limited();
-    const bool may_offer = offers_.size() < (limited ? kMostOffersUnderLimit : kMostOffers) &&
-                           bytes_on_offer_ < kMostBytesOnOffer;
+    const bool limited = fetcher() != nullptr && fetcher()->registrar().limited();
+    const bool may_offer = offers_.size() < (limited ? kMaxOffersUnderLimit : kMaxOffers) &&
+                           bytes_on_offer_ < kMaxBytesOnOffer;
     Outgoing* source = nullptr;
-    std::optional<Chunk> chunk = channel->NextChunk(*lane_, may_offer, scratch_, source);
+    std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_offer, scratch_, source);
     // It keeps its turn until an offer is answered.
     if (!chunk && !may_offer && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
-    chunk->gathering.size > 0 ? lane_->GatherChunk(chunk->header, chunk->gathering)
-                              : lane_->SendChunk(chunk->header, chunk->data);
+    chunk->gathering.size > 0 ? connection_->GatherChunk(chunk->header, chunk->gathering)
+                              : connection_->SendChunk(chunk->header, chunk->data);
     Lent lent{std::move(channel), source, std::move(chunk->held), chunk->header.offered};
     bytes_on_offer_ += lent.offered;
     if (chunk->header.offered > 0) {
       offers_.emplace(offers_made_++, std::move(lent));
-    } else if (lane_->busy()) {
+    } else if (connection_->busy()) {
       in_lane_ = std::move(lent);
     } else {
       Return(lent);
@@ -214,7 +214,7 @@ void Link::GrantGrace() {
 
 void Link::OnReclaimOverdue() {
   // A peer that answers is only waiting for its GPU to finish with our offers.
-  if (ponged_ && !offers_.empty() && graces_ < kMostGraces) return GrantGrace();
+  if (ponged_ && !offers_.empty() && graces_ < kMaxGraces) return GrantGrace();
   FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
 }
 
@@ -233,9 +233,9 @@ void Link::NoteCopying(const absl::Status& cause) {
   absl::StrAppend(&path_.fallback_reason, path_.fallback_reason.empty() ? "" : "; ", remark);
 }
 
-MemoryPinner* Link::gpu_pinner() {
+MemoryRegistrar* Link::gpu_pinner() {
   if (path_.gpu == GpuPath::kCudaIpc) return &ipc_;
-  return path_.gpu == GpuPath::kGpuDirect ? &fetcher()->pinner() : nullptr;
+  return path_.gpu == GpuPath::kGpuDirect ? &fetcher()->registrar() : nullptr;
 }
 
 absl::Status Link::CheckMayStage() const {
@@ -363,7 +363,7 @@ void Link::CheckLiveness() {
     silent_checks_ = 0;
   } else if (is_up() && !HasWork()) {
     silent_checks_ = 0;
-    if (lane_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
+    if (connection_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
     filling_ = {};
     sending_ = {};
     sent_ = 0;
@@ -389,7 +389,7 @@ uint64_t Link::CountHeldBytes() const {
   return bytes;
 }
 
-void Link::OnLaneFailed(const absl::Status& status) { FailAsLost(Std(status.message())); }
+void Link::OnConnectionFailed(const absl::Status& status) { FailAsLost(Std(status.message())); }
 
 void Link::FailAsLost(std::string_view cause) {
   Fail(Error(absl::StatusCode::kUnavailable, is_up() ? "lost " : "cannot reach ", peer_.name,
@@ -412,7 +412,7 @@ void Link::TearDown() {
   reclaim_timer_.Cancel();
   while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);
   while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
-  if (const auto lane = std::exchange(lane_, nullptr)) lane->Close();
+  if (const auto connection = std::exchange(connection_, nullptr)) connection->Close();
   // The peer may still read these, but will never be told that what it read is good.
   for (const auto& [number, lent] : std::exchange(offers_, {})) Return(lent);
   observer_.OnLinkFailed(*this, failure_);

@@ -51,16 +51,16 @@ class LinkObserver {
   virtual bool IsWaitingFor(const Link& link) const = 0;
 };
 
-// The connection between two workers. It multiplexes channels over a lane, and watches that the
-// peer is alive. It is connecting, then up, then failed; the first failure wins and is final.
+// The connection between two workers. It multiplexes channels over a connection, and watches that
+// the peer is alive. It is connecting, then up, then failed; the first failure wins and is final.
 // Used under the engine's lock.
-class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
+class Link : public Connection::Listener, public std::enable_shared_from_this<Link> {
  public:
   Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
        const LinkSettings& settings);
 
   const PeerAddress& peer() const { return peer_; }
-  bool is_up() const { return lane_ != nullptr; }
+  bool is_up() const { return connection_ != nullptr; }
   bool failed() const { return !failure_.ok(); }
   const Path& path() const { return path_; }
   // Of the messages that have come and not been received.
@@ -71,7 +71,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
 
   // Setting up and tearing down.
   void NoteHeardFromPeer() { heard_ = true; }
-  void Up(std::shared_ptr<Lane> lane, Path path, uint64_t peer_budget);
+  void Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget);
   // Asks the peer to close the link once it has read everything before.
   void SayGoodbye();
   // Takes effect before the lock is released.
@@ -94,9 +94,9 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
   void FlushAck();
   void OfferChunks(uint32_t channel);
-  Fetcher* fetcher() const { return lane_->fetcher(); }
+  RemoteReader* fetcher() const { return connection_->fetcher(); }
   // Null if GPU memory is staged.
-  MemoryPinner* gpu_pinner();
+  MemoryRegistrar* gpu_pinner();
   bool allows_staging() const { return settings_.allow_staging; }
   // An error if it is staged, and may not be.
   absl::Status CheckMayStage() const;
@@ -110,8 +110,8 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   void NoteBulkProgress();
   // Records that memory which should have moved in place is being copied.
   void NoteCopying(const absl::Status& cause);
-  // A caller wants back memory that the lane or the peer is using. Closes the link by force if
-  // nothing moves for a while and the result has not been dropped.
+  // A caller wants back memory that the connection or the peer is using. Closes the link by force
+  // if nothing moves for a while and the result has not been dropped.
   std::shared_ptr<void> Reclaim();
   void RemoveSendChannel(uint32_t id);
   void RemoveReceiveChannel(uint32_t id);
@@ -119,7 +119,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   void OnPacket(Bytes packet) override;
   void OnChunk(const ChunkHeader& header, Bytes data) override;
   void OnSendDone() override;
-  void OnLaneFailed(const absl::Status& status) override;
+  void OnConnectionFailed(const absl::Status& status) override;
 
  private:
   // A chunk whose memory is in use.
@@ -149,7 +149,7 @@ class Link : public Lane::Listener, public std::enable_shared_from_this<Link> {
   const PeerAddress peer_;
   const LinkSettings settings_;
 
-  std::shared_ptr<Lane> lane_;
+  std::shared_ptr<Connection> connection_;
   Path path_;
   uint64_t peer_budget_ = 0;
   absl::Status failure_;

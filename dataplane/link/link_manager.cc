@@ -55,8 +55,8 @@ std::shared_ptr<Link> LinkManager::Connect(const PeerAddress& peer) {
   Entry& entry = FindOrAdd(peer);
   entry.wanted = peer;
   if (is_new && peer.incarnation == self_.incarnation) {
-    entry.link->Up(std::make_shared<LocalLane>(), WithGpuPath({Transport::kLocal}, hello_, hello_),
-                   settings_.receive_budget);
+    entry.link->Up(std::make_shared<LocalConnection>(),
+                   WithGpuPath({Transport::kLocal}, hello_, hello_), settings_.receive_budget);
   } else if (is_new) {
     Dial(entry);
   }
@@ -220,12 +220,12 @@ void LinkManager::FailLinks(bool only_unconnected) {
 }
 
 bool LinkManager::Await(Nanos timeout, const std::function<bool()>& condition) {
-  const Patience patience{Now() + timeout};
+  const WaitLimit wait_limit{Now() + timeout};
   do {
     const ProgressEngine::Lock lock(engine_);
     engine_.Drain();
     if (condition()) return true;
-  } while (patience.Pause(200us));
+  } while (wait_limit.Pause(200us));
   return false;
 }
 

@@ -24,8 +24,8 @@ Arrival::Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, 
 }
 
 Arrival::~Arrival() {
-  if (spool_ != nullptr && landing_ != nullptr) {
-    landing_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
+  if (spool_ != nullptr && writer_ != nullptr) {
+    writer_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
   }
   if (channel_ != nullptr) channel_->Forget(*this);
 }
@@ -56,7 +56,7 @@ void Arrival::OnDestinationFree(const absl::Status& status) {
   if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
   if (!eager_) return RequestBytes(/*takes_offers=*/true);
   absl::Status written = destination_->CheckWritable(bytes_);
-  if (written.ok()) written = landing().Write(0, bytes_);
+  if (written.ok()) written = writer().Write(0, bytes_);
   if (written.ok()) return inbox_->OnLanded(*this);
   inbox_->OnLandingFailed(*this, written);
 }
@@ -83,12 +83,12 @@ void Arrival::RequestBytes(bool takes_offers) {
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
 }
 
-Landing& Arrival::landing() {
-  if (landing_ == nullptr) {
-    landing_ = std::make_shared<Landing>(
+DestinationWriter& Arrival::writer() {
+  if (writer_ == nullptr) {
+    writer_ = std::make_shared<DestinationWriter>(
         engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
   }
-  return *landing_;
+  return *writer_;
 }
 
 void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) {
@@ -96,9 +96,8 @@ void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) 
   if (spool_ != nullptr) return done(absl::OkStatus());
   destination_ = nullptr;
   stream_wait_.reset();
-  if (landing_ == nullptr) return done(absl::OkStatus());
-  landing_->Release(
-      [landing = landing_.get(), done = std::move(done)] { done(landing->status()); });
+  if (writer_ == nullptr) return done(absl::OkStatus());
+  writer_->Release([writer = writer_.get(), done = std::move(done)] { done(writer->status()); });
 }
 
 void Arrival::Unpull() {
@@ -116,7 +115,7 @@ void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
   taken_ = 0;
   awaits_confirmation_ = false;
   ReleaseDestination(std::move(done));
-  landing_.reset();  // Its writes keep it alive.
+  writer_.reset();  // Its writes keep it alive.
   if (!eager_ && !channel_closed()) StartSpooling();
 }
 
@@ -134,7 +133,7 @@ void Arrival::StartSpooling() {
 
 // From here on it is like a message that came whole.
 void Arrival::OnSpooled() {
-  if (landing_ != nullptr) std::exchange(landing_, nullptr)->Release([] {});
+  if (writer_ != nullptr) std::exchange(writer_, nullptr)->Release([] {});
   spool_.reset();
   destination_ = nullptr;
   taken_ = 0;
@@ -178,7 +177,7 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     const auto sequence = frame.Get<uint64_t>();
     if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
         arrival != nullptr && frame.ok()) {
-      if (arrival->landing_ == nullptr || arrival->landing_->fetching()) return false;
+      if (arrival->writer_ == nullptr || arrival->writer_->fetching()) return false;
       arrival->awaits_confirmation_ = false;
       LandIfWhole(*arrival);
     }
@@ -282,10 +281,10 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
     const RemoteBytes from{FrameReader(data).Get<uint64_t>(),
                            {reinterpret_cast<const char*>(key.data()), key.size()}};
     arrival->awaits_confirmation_ = true;
-    taken = arrival->landing().Fetch(header.offset, from, size, fetched);
+    taken = arrival->writer().Fetch(header.offset, from, size, fetched);
   } else if (arrival->destination_->any_gpu() == nullptr) {
     arrival->destination_->Unpack(header.offset, data);
-  } else if (absl::Status status = arrival->landing().Write(header.offset, data); !status.ok()) {
+  } else if (absl::Status status = arrival->writer().Write(header.offset, data); !status.ok()) {
     taken = status;
   }
 
@@ -313,14 +312,14 @@ void ReceiveChannel::PullAgain(Arrival& arrival) {
     takes_offers = false;
   }
   // Not before the reads that nobody will confirm have ended.
-  const std::shared_ptr<Landing> landing = arrival.landing_;
-  landing->Restart([&arrival, takes_offers] { arrival.RequestBytes(takes_offers); });
+  const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
+  writer->Restart([&arrival, takes_offers] { arrival.RequestBytes(takes_offers); });
 }
 
 void ReceiveChannel::LandIfWhole(Arrival& arrival) {
   if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
-  if (arrival.landing_ != nullptr && !arrival.landing_->status().ok()) {
-    return inbox_->OnLandingFailed(arrival, absl::Status(arrival.landing_->status()));
+  if (arrival.writer_ != nullptr && !arrival.writer_->status().ok()) {
+    return inbox_->OnLandingFailed(arrival, absl::Status(arrival.writer_->status()));
   }
   const Payload& destination = *arrival.destination_;
   if (absl::Status memory = destination.CheckMemory(0, destination.size()); !memory.ok()) {

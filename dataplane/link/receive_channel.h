@@ -47,7 +47,7 @@ class Arrival final : public Recycled<Arrival> {
   // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
   void Pull(const Payload& destination);
   // Whether the pull has written anything.
-  bool started() const { return spool_ == nullptr && (taken_ > 0 || landing_ != nullptr); }
+  bool started() const { return spool_ == nullptr && (taken_ > 0 || writer_ != nullptr); }
   bool waits_for_stream() const { return stream_wait_ != nullptr; }
   // Undoes a pull that has not started.
   void Unpull();
@@ -71,7 +71,7 @@ class Arrival final : public Recycled<Arrival> {
 
   void OnDestinationFree(const absl::Status& status);
   void RequestBytes(bool takes_offers);
-  Landing& landing();
+  DestinationWriter& writer();
   void StartSpooling();
   void OnSpooled();
 
@@ -89,7 +89,7 @@ class Arrival final : public Recycled<Arrival> {
   uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
   bool awaits_confirmation_ = false;
   Instant first_refusal_ = kNever;  // Of an offer.
-  std::shared_ptr<Landing> landing_;
+  std::shared_ptr<DestinationWriter> writer_;
   std::shared_ptr<void> stream_wait_;
   Inbox* inbox_ = nullptr;  // An eager message may outlive its channel.
 };
@@ -143,7 +143,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   bool OnMessage(FrameReader& frame);
   void CheckIfSenderBlocked();
-  // Whether so many earlier messages are landing that this one is in no hurry.
+  // Whether so many earlier messages are writer that this one is in no hurry.
   bool IsBusyBefore(uint64_t sequence) const;
   Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
   void PullAgain(Arrival& arrival);

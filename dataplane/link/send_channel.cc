@@ -11,7 +11,7 @@ namespace tensorferry {
 namespace {
 
 // The receiver is idle while messages gather, so a packet leaves with every so many.
-constexpr uint64_t kMostCoalesced = 64;
+constexpr uint64_t kMaxCoalesced = 64;
 constexpr size_t kGpuPiecesAhead = 4;
 
 }  // namespace
@@ -114,7 +114,7 @@ void SendChannel::Transmit(Outgoing& message, bool granted) {
                      (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
                      (!granted && message.payload.at_hand() && size < link_->eager_limit() &&
                       message.payload.CheckMemory(0, size).ok());
-  const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMostCoalesced != 0;
+  const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMaxCoalesced != 0;
   FrameWriter frame = link_->WriteMessage(id_, may_wait);
   frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
   message.envelope.Write(frame);
@@ -249,8 +249,8 @@ void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
   link_->OfferChunks(id_);
 }
 
-std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
-                                            Outgoing*& source) {
+std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_offer,
+                                            ByteBuffer& scratch, Outgoing*& source) {
   PrepareGpuPieces();
   const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const Outgoing* each) {
     return !link_->paused() || !each->chunker_->terms().to_gpu;
@@ -258,12 +258,12 @@ std::optional<Chunk> SendChannel::NextChunk(Lane& lane, bool may_offer, ByteBuff
   if (next == pulled_.end()) return std::nullopt;
   Outgoing& message = **next;
   const absl::Status memory =
-      message.payload.CheckMemory(message.chunker_->offset(), lane.max_send_size());
+      message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
   if (!memory.ok()) {
     FailAtSource(message, memory);
-    return NextChunk(lane, may_offer, scratch, source);
+    return NextChunk(connection, may_offer, scratch, source);
   }
-  std::optional<Chunk> chunk = message.chunker_->Next(lane, may_offer, scratch);
+  std::optional<Chunk> chunk = message.chunker_->Next(connection, may_offer, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.channel = id_;
   chunk->header.attempt = message.attempt_;

@@ -30,7 +30,7 @@ class Outgoing {
   // Called once, when the payload is no longer in use. OK means that the receiver holds it.
   virtual void OnSent(const absl::Status& status, bool may_have_arrived) = 0;
 
-  // Whether its outcome is settled, though OnSent may still wait for the lane.
+  // Whether its outcome is settled, though OnSent may still wait for the connection.
   bool settled() const { return state_ == State::kFinished; }
   // What it is waiting for, to explain a deadline.
   const char* DescribeWait() const;
@@ -59,7 +59,7 @@ class Outgoing {
   std::shared_ptr<void> stream_wait_;
   std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
-  int readers_ = 0;  // The lane and the peer.
+  int readers_ = 0;  // The connection and the peer.
   int packers_ = 0;  // The GPU.
   std::optional<Outcome> outcome_;
   std::shared_ptr<void> reclaim_;
@@ -86,7 +86,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   // False if the frame is malformed.
   bool OnFrame(FrameType type, FrameReader& frame);
   // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
-  std::optional<Chunk> NextChunk(Lane& lane, bool may_offer, ByteBuffer& scratch,
+  std::optional<Chunk> NextChunk(Connection& connection, bool may_offer, ByteBuffer& scratch,
                                  Outgoing*& source);
   void OnChunkRead(Outgoing& source);
   bool has_chunks() const { return !pulled_.empty(); }

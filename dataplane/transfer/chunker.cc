@@ -12,7 +12,7 @@ namespace {
 // 1 MiB would last only 21 microseconds at 400 Gbit/s.
 constexpr size_t kLargestOffer = 8 << 20;
 
-MutableBytes Offerable(MutableBytes run, const PinnedRange& pinned) {
+MutableBytes Offerable(MutableBytes run, const MemoryRegion& pinned) {
   return pinned.Clip(run.first(std::min(run.size(), kLargestOffer)));
 }
 
@@ -25,11 +25,11 @@ Chunker::Chunker(Link& link, const Payload& payload, PullTerms terms)
   }
 }
 
-PayloadPins& Chunker::pins(MemoryPinner& pinner) {
-  return pins_ ? *pins_ : pins_.emplace(pinner, payload_);
+PayloadRegions& Chunker::pins(MemoryRegistrar& registrar) {
+  return pins_ ? *pins_ : pins_.emplace(registrar, payload_);
 }
 
-MemoryPinner* Chunker::gpu_pinner() const {
+MemoryRegistrar* Chunker::gpu_pinner() const {
   return terms_.takes_offers ? link_.gpu_pinner() : nullptr;
 }
 
@@ -47,8 +47,8 @@ absl::StatusOr<size_t> Chunker::PrepareAhead(size_t most, const OnPacking& on_pa
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
                                                                  const OnPacking& on_packing) {
-  if (MemoryPinner* pinner = gpu_pinner()) {
-    if (std::shared_ptr<Piece> piece = InPlace(gpu, *pinner)) return piece;
+  if (MemoryRegistrar* registrar = gpu_pinner()) {
+    if (std::shared_ptr<Piece> piece = InPlace(gpu, *registrar)) return piece;
   }
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Piece> piece, Stage(gpu));
   const MutableBytes to = piece->buffer.bytes;
@@ -62,10 +62,10 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
   return piece;
 }
 
-std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryPinner& pinner) {
+std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& registrar) {
   const MutableBytes run = payload_.RunAt(prepared_);
   if (run.size() < kShortestDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
-  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = pins(pinner).OnGpuAt(gpu, run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned = pins(registrar).OnGpuAt(gpu, run);
   if (!pinned.ok()) {
     link_.NoteCopying(pinned.status());
     return nullptr;
@@ -75,10 +75,10 @@ std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryPinner& pinner)
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   auto piece = std::make_shared<Piece>();
-  if (MemoryPinner* pinner = gpu_pinner()) {
+  if (MemoryRegistrar* registrar = gpu_pinner()) {
     const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kShortestDirectRun);
     FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kOnGpu));
-    const auto pinned = PinStage(*pinner, gpu, piece->buffer.bytes);
+    const auto pinned = PinStage(*registrar, gpu, piece->buffer.bytes);
     if (pinned.ok()) return piece->pinned = *pinned, piece;
     link_.NoteStaging(pinned.status());
   }
@@ -86,44 +86,47 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize);
   FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kPinnedHost));
   if (terms_.takes_offers && link_.fetcher() != nullptr && size >= kShortestDirectRun) {
-    const auto pinned = link_.fetcher()->pinner().Pin(piece->buffer.bytes);
+    const auto pinned = link_.fetcher()->registrar().Pin(piece->buffer.bytes);
     pinned.ok() ? void(piece->pinned = *pinned) : link_.NoteCopying(pinned.status());
   }
   return piece;
 }
 
-std::optional<Chunk> Chunker::Next(const Lane& lane, bool may_offer, ByteBuffer& scratch) {
+std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_offer,
+                                   ByteBuffer& scratch) {
   std::optional<Chunk> chunk = payload_.GpuAt(offset_) == nullptr
-                                   ? NextOfHost(lane, may_offer, scratch)
-                                   : NextOfPiece(lane, may_offer, scratch);
+                                   ? NextOfHost(connection, may_offer, scratch)
+                                   : NextOfPiece(connection, may_offer, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.offset = offset_;
   offset_ += chunk->header.offered > 0 ? chunk->header.offered : chunk->size();
   return chunk;
 }
 
-std::optional<Chunk> Chunker::NextOfHost(const Lane& lane, bool may_offer, ByteBuffer& scratch) {
+std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_offer,
+                                         ByteBuffer& scratch) {
   const MutableBytes run = payload_.RunAt(offset_);
   if (terms_.takes_offers && !host_pin_failed_ && link_.fetcher() != nullptr &&
       run.size() >= kShortestDirectRun) {
     if (!may_offer) return std::nullopt;
-    const auto pinned = pins(link_.fetcher()->pinner()).At(run);
+    const auto pinned = pins(link_.fetcher()->registrar()).At(run);
     if (pinned.ok()) return Offer(Offerable(run, **pinned), **pinned, *pinned, scratch);
     link_.NoteCopying(pinned.status());
     host_pin_failed_ = true;
   }
-  const size_t most = payload_.StretchAt(offset_, lane.max_send_size());
+  const size_t most = payload_.StretchAt(offset_, connection.max_send_size());
   if (run.size() >= std::min(most, kShortestDirectRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
-  if (lane.gathers())
+  if (connection.gathers())
     return Chunk{{}, {}, /*reads_payload=*/true, nullptr, {&payload_, offset_, most}};
   scratch.clear();
   payload_.Pack(offset_, scratch.Extend(most));
   return Chunk{{}, scratch.bytes()};
 }
 
-std::optional<Chunk> Chunker::NextOfPiece(const Lane& lane, bool may_offer, ByteBuffer& scratch) {
+std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may_offer,
+                                          ByteBuffer& scratch) {
   if (pieces_.empty() || !pieces_.front()->ready) return std::nullopt;
   const std::shared_ptr<Piece> piece = pieces_.front();
   if (piece->pinned != nullptr) {
@@ -132,7 +135,7 @@ std::optional<Chunk> Chunker::NextOfPiece(const Lane& lane, bool may_offer, Byte
     return Offer(piece->buffer.bytes, *piece->pinned, piece, scratch);
   }
   const Bytes rest = piece->buffer.bytes.subspan(sent_of_piece_);
-  const Bytes data = rest.first(std::min(rest.size(), lane.max_send_size()));
+  const Bytes data = rest.first(std::min(rest.size(), connection.max_send_size()));
   sent_of_piece_ += data.size();
   if (data.size() == rest.size()) {
     pieces_.pop_front();
@@ -141,7 +144,7 @@ std::optional<Chunk> Chunker::NextOfPiece(const Lane& lane, bool may_offer, Byte
   return Chunk{{}, data, /*reads_payload=*/false, piece};
 }
 
-Chunk Chunker::Offer(Bytes bytes, const PinnedRange& pinned, std::shared_ptr<void> held,
+Chunk Chunker::Offer(Bytes bytes, const MemoryRegion& pinned, std::shared_ptr<void> held,
                      ByteBuffer& scratch) {
   made_offers_ = true;
   const auto address = reinterpret_cast<uint64_t>(bytes.data());

@@ -9,7 +9,7 @@
 
 namespace tensorferry {
 
-absl::Status Landing::Write(uint64_t offset, Bytes data) {
+absl::Status DestinationWriter::Write(uint64_t offset, Bytes data) {
   while (!data.empty()) {
     Gpu* gpu = destination_->GpuAt(offset);
     size_t length = 0;
@@ -34,7 +34,7 @@ absl::Status Landing::Write(uint64_t offset, Bytes data) {
   return absl::OkStatus();
 }
 
-absl::Status Landing::FlushFilling() {
+absl::Status DestinationWriter::FlushFilling() {
   const std::optional<Filling> full = std::exchange(filling_, std::nullopt);
   if (!full) return absl::OkStatus();
   return Unpack(*full->gpu, full->offset,
@@ -42,8 +42,8 @@ absl::Status Landing::FlushFilling() {
                 link_ != nullptr ? link_->CountBacklog(full->buffer.bytes.size()) : nullptr);
 }
 
-absl::Status Landing::Unpack(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
-                             std::shared_ptr<void> held) {
+absl::Status DestinationWriter::Unpack(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
+                                       std::shared_ptr<void> held) {
   FERRY_ASSIGN_OR_RETURN(
       std::shared_ptr<GpuEvent> copy,
       gpu.Unpack(from.bytes.data(), destination_->SlicesAt(offset, from.bytes.size())));
@@ -56,8 +56,8 @@ absl::Status Landing::Unpack(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Landing::Fetch(uint64_t offset, RemoteBytes from, uint64_t size,
-                                    const std::shared_ptr<void>& fetched) {
+absl::StatusOr<bool> DestinationWriter::Fetch(uint64_t offset, RemoteBytes from, uint64_t size,
+                                              const std::shared_ptr<void>& fetched) {
   FERRY_RETURN_IF_ERROR(FlushFilling());
   ++fetches_;
   const std::shared_ptr<void> held(
@@ -78,8 +78,9 @@ absl::StatusOr<bool> Landing::Fetch(uint64_t offset, RemoteBytes from, uint64_t 
   return true;
 }
 
-absl::StatusOr<uint64_t> Landing::FetchOverIpc(uint64_t offset, const RemoteBytes& from,
-                                               uint64_t size, const std::shared_ptr<void>& held) {
+absl::StatusOr<uint64_t> DestinationWriter::FetchOverIpc(uint64_t offset, const RemoteBytes& from,
+                                                         uint64_t size,
+                                                         const std::shared_ptr<void>& held) {
   Gpu* target = destination_->GpuAt(offset);
   Gpu* gpu = target != nullptr ? target : destination_->any_gpu();
   if (gpu == nullptr) return 0;
@@ -114,16 +115,16 @@ absl::StatusOr<uint64_t> Landing::FetchOverIpc(uint64_t offset, const RemoteByte
   return size;
 }
 
-uint64_t Landing::FetchInPlace(uint64_t offset, const RemoteBytes& from, uint64_t size,
-                               const std::shared_ptr<void>& held) {
+uint64_t DestinationWriter::FetchInPlace(uint64_t offset, const RemoteBytes& from, uint64_t size,
+                                         const std::shared_ptr<void>& held) {
   Gpu* gpu = destination_->GpuAt(offset);
   MutableBytes to = destination_->RunAt(offset);
   to = to.first(std::min<uint64_t>(to.size(), size));
   // UCX would put a short read into GPU memory with a blocking copy of its own.
   const auto too_short = [&] { return gpu != nullptr && to.size() < kShortestDirectRun; };
   if (too_short() || (gpu != nullptr && link_->gpu_pinner() == nullptr)) return 0;
-  if (!pins_) pins_.emplace(link_->fetcher()->pinner(), *destination_);
-  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned =
+  if (!pins_) pins_.emplace(link_->fetcher()->registrar(), *destination_);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned =
       gpu != nullptr ? pins_->OnGpuAt(*gpu, to) : pins_->At(to);
   if (!pinned.ok()) {
     link_->NoteCopying(pinned.status());
@@ -135,14 +136,15 @@ uint64_t Landing::FetchInPlace(uint64_t offset, const RemoteBytes& from, uint64_
   return to.size();
 }
 
-absl::StatusOr<uint64_t> Landing::FetchAndUnpack(uint64_t offset, const RemoteBytes& from,
-                                                 uint64_t size, const std::shared_ptr<void>& held) {
+absl::StatusOr<uint64_t> DestinationWriter::FetchAndUnpack(uint64_t offset, const RemoteBytes& from,
+                                                           uint64_t size,
+                                                           const std::shared_ptr<void>& held) {
   Gpu& gpu = *destination_->GpuAt(offset);
-  MemoryPinner* direct = link_->gpu_pinner();
+  MemoryRegistrar* direct = link_->gpu_pinner();
   size = destination_->StretchAt(offset, std::min<uint64_t>(size, Gpu::kStageSize),
                                  direct != nullptr ? kShortestDirectRun : UINT64_MAX);
   GpuBuffer stage;
-  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned;
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned;
   if (direct != nullptr && size >= kShortestDirectRun) {
     FERRY_ASSIGN_OR_RETURN(stage, gpu.Stage(size, Gpu::Place::kOnGpu));
     pinned = PinStage(*direct, gpu, stage.bytes);
@@ -151,7 +153,7 @@ absl::StatusOr<uint64_t> Landing::FetchAndUnpack(uint64_t offset, const RemoteBy
   if (!pinned.ok()) {
     FERRY_RETURN_IF_ERROR(link_->CheckMayStage());
     FERRY_ASSIGN_OR_RETURN(stage, gpu.Stage(size, Gpu::Place::kPinnedHost));
-    pinned = link_->fetcher()->pinner().Pin(stage.bytes);
+    pinned = link_->fetcher()->registrar().Pin(stage.bytes);
   }
   if (!pinned.ok()) {
     link_->NoteCopying(pinned.status());
@@ -164,8 +166,8 @@ absl::StatusOr<uint64_t> Landing::FetchAndUnpack(uint64_t offset, const RemoteBy
   return size;
 }
 
-void Landing::Read(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
-                   std::function<void()> then) {
+void DestinationWriter::Read(const RemoteBytes& from, MutableBytes to,
+                             std::shared_ptr<MemoryRegion> pinned, std::function<void()> then) {
   ++under_way_;
   ++reads_;
   link_->fetcher()->Fetch(from, to, std::move(pinned),
@@ -177,25 +179,25 @@ void Landing::Read(const RemoteBytes& from, MutableBytes to, std::shared_ptr<Pin
                           });
 }
 
-void Landing::Restart(std::function<void()> then) {
+void DestinationWriter::Restart(std::function<void()> then) {
   filling_.reset();
   WhenIdle(std::move(then));
 }
 
-void Landing::Release(std::function<void()> then) {
+void DestinationWriter::Release(std::function<void()> then) {
   destination_ = nullptr;
   filling_.reset();
   if (reads_ > 0) reclaim_ = link_->Reclaim();
   WhenIdle(std::move(then));
 }
 
-void Landing::WhenIdle(std::function<void()> then) {
+void DestinationWriter::WhenIdle(std::function<void()> then) {
   when_idle_ = std::move(then);
   ++under_way_;
   EndOne();
 }
 
-void Landing::EndOne() {
+void DestinationWriter::EndOne() {
   if (--under_way_ > 0) return;
   if (const auto then = std::exchange(when_idle_, nullptr)) then();
 }

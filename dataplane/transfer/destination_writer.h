@@ -16,10 +16,10 @@ class Link;
 
 // The writes to one message's destination that do not end at once: reads of the peer's memory, and
 // the GPU's copies. They may outlive the message. Used under the engine's lock.
-class Landing : public std::enable_shared_from_this<Landing> {
+class DestinationWriter : public std::enable_shared_from_this<DestinationWriter> {
  public:
   // `link` is null for a message that came whole.
-  Landing(ProgressEngine& engine, std::shared_ptr<Link> link, const Payload& destination)
+  DestinationWriter(ProgressEngine& engine, std::shared_ptr<Link> link, const Payload& destination)
       : engine_(engine), link_(std::move(link)), destination_(&destination) {}
 
   // Bytes must come in order, through either of these.
@@ -54,7 +54,7 @@ class Landing : public std::enable_shared_from_this<Landing> {
                         const std::shared_ptr<void>& held);
   absl::StatusOr<uint64_t> FetchAndUnpack(uint64_t offset, const RemoteBytes& from, uint64_t size,
                                           const std::shared_ptr<void>& held);
-  void Read(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
+  void Read(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> pinned,
             std::function<void()> then);
   void WhenIdle(std::function<void()> then);
   void EndOne();
@@ -62,7 +62,7 @@ class Landing : public std::enable_shared_from_this<Landing> {
   ProgressEngine& engine_;
   const std::shared_ptr<Link> link_;
   const Payload* destination_;  // Null once released.
-  std::optional<PayloadPins> pins_;
+  std::optional<PayloadRegions> pins_;
   std::optional<Filling> filling_;
   absl::Status status_;
 

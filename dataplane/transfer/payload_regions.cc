@@ -13,7 +13,8 @@ std::byte* EndOf(MutableBytes bytes) { return bytes.data() + bytes.size(); }
 
 }  // namespace
 
-PayloadPins::PayloadPins(MemoryPinner& pinner, const Payload& payload) : pinner_(pinner) {
+PayloadRegions::PayloadRegions(MemoryRegistrar& registrar, const Payload& payload)
+    : registrar_(registrar) {
   std::vector<MutableBytes> extents = payload.HostExtents();
   std::sort(extents.begin(), extents.end(),
             [](MutableBytes a, MutableBytes b) { return a.data() < b.data(); });
@@ -26,38 +27,38 @@ PayloadPins::PayloadPins(MemoryPinner& pinner, const Payload& payload) : pinner_
   }
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::At(MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   const auto region = std::prev(std::upper_bound(
       regions_.begin(), regions_.end(), run.data(),
       [](const std::byte* address, MutableBytes each) { return address < each.data(); }));
-  return PinIn(*region, run, [this](MutableBytes wanted) { return pinner_.Pin(wanted); });
+  return PinIn(*region, run, [this](MutableBytes wanted) { return registrar_.Pin(wanted); });
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::OnGpuAt(Gpu& gpu, MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(Gpu& gpu, MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, run.data()));
   if (allocation.id == refused_id_ && !refusal_.ok()) return refusal_;
   auto pinned = PinIn(allocation.range, run, [&](MutableBytes wanted) {
-    return pinner_.PinOnGpu(gpu, allocation, wanted);
+    return registrar_.PinOnGpu(gpu, allocation, wanted);
   });
   refused_id_ = allocation.id;
   refusal_ = pinned.status();
   return pinned;
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> PayloadPins::PinIn(
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::PinIn(
     MutableBytes region, MutableBytes run,
-    const std::function<absl::StatusOr<std::shared_ptr<PinnedRange>>(MutableBytes)>& pin) {
+    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& pin) {
   last_ = nullptr;
-  const size_t most = pinner_.largest_pin();
+  const size_t most = registrar_.largest_pin();
   const size_t start = (run.data() - region.data()) / most * most;
   const MutableBytes piece = region.subspan(start, std::min(most, region.size() - start));
 
   const MutableBytes own = run.first(std::min<size_t>(run.size(), EndOf(piece) - run.data()));
   // A permuted view comes back to a piece for every run.
   const MutableBytes wanted = visited_.insert(piece.data()).second ? piece : own;
-  absl::StatusOr<std::shared_ptr<PinnedRange>> pinned = pin(wanted);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned = pin(wanted);
   // A gap between two tensors need not be mapped.
   if (!pinned.ok() && own.size() < wanted.size()) pinned = pin(own);
   if (pinned.ok()) last_ = *pinned;
@@ -71,10 +72,10 @@ absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address) {
       "managed, stream-ordered and virtual GPU memory takes one more copy within its GPU");
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> PinStage(MemoryPinner& pinner, Gpu& gpu,
-                                                      MutableBytes stage) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PinStage(MemoryRegistrar& registrar, Gpu& gpu,
+                                                       MutableBytes stage) {
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, stage.data()));
-  return pinner.PinOnGpu(gpu, allocation, allocation.range);
+  return registrar.PinOnGpu(gpu, allocation, allocation.range);
 }
 
 }  // namespace tensorferry

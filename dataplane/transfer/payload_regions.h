@@ -17,23 +17,23 @@ inline constexpr size_t kShortestDirectRun = 32 << 10;
 
 // Pins one message's memory as the transfer reaches it. Tensors that lie close together, such as
 // views of one allocation, are pinned as one.
-class PayloadPins {
+class PayloadRegions {
  public:
-  PayloadPins(MemoryPinner& pinner, const Payload& payload);
+  PayloadRegions(MemoryRegistrar& registrar, const Payload& payload);
 
   // A range that contains the start of `run`, which is one of the payload's.
-  absl::StatusOr<std::shared_ptr<PinnedRange>> At(MutableBytes run);
-  absl::StatusOr<std::shared_ptr<PinnedRange>> OnGpuAt(Gpu& gpu, MutableBytes run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> At(MutableBytes run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnGpuAt(Gpu& gpu, MutableBytes run);
 
  private:
-  absl::StatusOr<std::shared_ptr<PinnedRange>> PinIn(
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinIn(
       MutableBytes region, MutableBytes run,
-      const std::function<absl::StatusOr<std::shared_ptr<PinnedRange>>(MutableBytes)>& pin);
+      const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& pin);
 
-  MemoryPinner& pinner_;
+  MemoryRegistrar& registrar_;
   std::vector<MutableBytes> regions_;   // In order of address.
   std::set<const std::byte*> visited_;  // The starts of the regions' pieces.
-  std::shared_ptr<PinnedRange> last_;
+  std::shared_ptr<MemoryRegion> last_;
   // Trying again for each chunk of that allocation would be slow.
   uint64_t refused_id_ = 0;
   absl::Status refusal_;
@@ -43,7 +43,7 @@ class PayloadPins {
 absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address);
 
 // For a staging buffer on the GPU.
-absl::StatusOr<std::shared_ptr<PinnedRange>> PinStage(MemoryPinner& pinner, Gpu& gpu,
-                                                      MutableBytes stage);
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PinStage(MemoryRegistrar& registrar, Gpu& gpu,
+                                                       MutableBytes stage);
 
 }  // namespace tensorferry

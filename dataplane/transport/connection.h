@@ -34,22 +34,22 @@ struct Gathering {
 //
 // It carries one send at a time. The link thus always chooses what goes next, so small frames
 // overtake bulk data, and at most one chunk of a caller's memory is ever in a transport's hands.
-class Lane {
+class Connection {
  public:
-  // The bytes are valid only during the call. These must not call the lane.
+  // The bytes are valid only during the call. These must not call the connection.
   class Listener {
    public:
     virtual ~Listener() = default;
     virtual void OnPacket(Bytes packet) = 0;
     virtual void OnChunk(const ChunkHeader& header, Bytes data) = 0;
-    // The lane has stopped being busy. Called even after a failure or Close.
+    // The connection has stopped being busy. Called even after a failure or Close.
     virtual void OnSendDone() = 0;
-    virtual void OnLaneFailed(const absl::Status& status) = 0;
+    virtual void OnConnectionFailed(const absl::Status& status) = 0;
   };
 
-  virtual ~Lane() = default;
+  virtual ~Connection() = default;
 
-  // The lane keeps the listener alive until it is closed and no longer busy.
+  // The connection keeps the listener alive until it is closed and no longer busy.
   void set_listener(std::shared_ptr<Listener> listener) { listener_ = std::move(listener); }
 
   // The most bytes in one packet or chunk.
@@ -62,7 +62,7 @@ class Lane {
   virtual bool gathers() const { return false; }
   virtual void GatherChunk(const ChunkHeader& /*header*/, const Gathering& /*bytes*/) {}
   // Null unless this end can read the other's memory.
-  virtual Fetcher* fetcher() { return nullptr; }
+  virtual RemoteReader* fetcher() { return nullptr; }
   // Ends the connection without the peer's help. Repeatable.
   virtual void Close() = 0;
 
@@ -70,37 +70,37 @@ class Lane {
   std::shared_ptr<Listener> listener_;
 };
 
-struct LaneAddress {
+struct ConnectionAddress {
   std::string ucx_address;
   uint64_t token = 0;
 };
 
-// A lane to another process, which receives from the start but sends only once connected.
-class RemoteLane : public Lane {
+// A connection to another process, which receives from the start but sends only once connected.
+class RemoteConnection : public Connection {
  public:
-  virtual LaneAddress address() const = 0;
-  virtual absl::Status Connect(const LaneAddress& peer) = 0;
+  virtual ConnectionAddress address() const = 0;
+  virtual absl::Status Connect(const ConnectionAddress& peer) = 0;
 };
 
-struct OpenedLane {
-  std::shared_ptr<RemoteLane> lane;
+struct OpenedConnection {
+  std::shared_ptr<RemoteConnection> connection;
   // For the path report.
   std::string interface = {};
   std::string remark = {};
 };
 
 // One transport of one worker. Used under the engine's lock.
-class LaneFactory {
+class TransportBackend {
  public:
-  virtual ~LaneFactory() = default;
-  virtual absl::StatusOr<OpenedLane> Open() = 0;
+  virtual ~TransportBackend() = default;
+  virtual absl::StatusOr<OpenedConnection> Open() = 0;
   // Needs no lock. Keeps the range ready for transfers while the result lives.
   virtual absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes /*range*/, Gpu* /*gpu*/) {
     return nullptr;
   }
   // Both ends must agree on it.
   virtual size_t segment_size() const = 0;
-  // Whether every lane has finished closing.
+  // Whether every connection has finished closing.
   virtual bool idle() const = 0;
 };
 

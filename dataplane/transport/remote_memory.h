@@ -16,8 +16,8 @@
 namespace tensorferry {
 
 // A range that the transport can reach for as long as this lives.
-struct PinnedRange {
-  virtual ~PinnedRange() = default;
+struct MemoryRegion {
+  virtual ~MemoryRegion() = default;
 
   bool Contains(const std::byte* address) const {
     return range.data() <= address && address < range.data() + range.size();
@@ -38,15 +38,15 @@ struct RemoteBytes {
   std::string_view key;
 };
 
-class MemoryPinner {
+class MemoryRegistrar {
  public:
-  virtual ~MemoryPinner() = default;
+  virtual ~MemoryRegistrar() = default;
   // A range that contains `wanted`. Any thread may call it, and drop the result.
-  virtual absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) = 0;
+  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) = 0;
   // Likewise, for a part of a shareable allocation.
-  virtual absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu,
-                                                                const GpuAllocation& allocation,
-                                                                MutableBytes wanted) = 0;
+  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu& gpu,
+                                                                 const GpuAllocation& allocation,
+                                                                 MutableBytes wanted) = 0;
   // The most that a transfer should pin at once.
   virtual size_t largest_pin() const = 0;
   // Whether the process may pin only so much in all.
@@ -54,13 +54,13 @@ class MemoryPinner {
 };
 
 // Used under the engine's lock.
-class Fetcher {
+class RemoteReader {
  public:
-  virtual ~Fetcher() = default;
-  virtual MemoryPinner& pinner() = 0;
+  virtual ~RemoteReader() = default;
+  virtual MemoryRegistrar& registrar() = 0;
   // Calls `done` once, maybe at once, when `to` is no longer written. If the read failed, so has
-  // the lane.
-  virtual void Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
+  // the connection.
+  virtual void Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> pinned,
                      std::function<void()> done) = 0;
 };
 

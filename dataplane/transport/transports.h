@@ -19,7 +19,7 @@ namespace tensorferry {
 // The transports that one worker can use, and why not the others.
 class Transports {
  public:
-  using Entry = absl::StatusOr<std::unique_ptr<LaneFactory>>;
+  using Entry = absl::StatusOr<std::unique_ptr<TransportBackend>>;
 
   // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone, and one of
   // `ports`.
@@ -34,7 +34,7 @@ class Transports {
   explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
 
   // It must be one that Describe says is there.
-  LaneFactory& at(Transport transport) const { return **entries_.at(transport); }
+  TransportBackend& at(Transport transport) const { return **entries_.at(transport); }
   absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) const;
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;

@@ -1,4 +1,4 @@
-// The wire format of a link: a stream of frames, cut into packets wherever the lane needs.
+// The wire format of a link: a stream of frames, cut into packets wherever the connection needs.
 #pragma once
 
 #include <bit>

@@ -10,7 +10,7 @@ namespace tensorferry {
 namespace {
 
 // Bounds the search for the end of a run, which is repeated for each chunk.
-constexpr size_t kMostBlocksInRun = 2048;
+constexpr size_t kMaxBlocksInRun = 2048;
 // A larger destination would not stay in the caches. In shorter runs, too many lines are partial.
 constexpr uint64_t kLargestCached = 16 << 20;
 constexpr uint64_t kShortestStreamedRun = 2048;
@@ -97,7 +97,7 @@ MutableBytes Payload::RunAt(uint64_t offset) const {
   const MutableBytes run = slice.RunAt(0);
   if (!part.blocks_adjoin()) return run;
   const uint64_t block = part.bytes.size();
-  const size_t blocks = part.index->StretchAt((offset - part.start) / block, kMostBlocksInRun);
+  const size_t blocks = part.index->StretchAt((offset - part.start) / block, kMaxBlocksInRun);
   return {run.data(), run.size() + (blocks - 1) * block};
 }
 

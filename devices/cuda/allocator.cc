@@ -46,8 +46,8 @@ void CudaAllocator::FreeDoomed() {
 void* CudaResultAllocator::Allocate(size_t size) {
   if (void* memory = TryAllocate(size)) return memory;
   // The room may be in a result that was dropped a moment ago.
-  const Patience patience{Now() + std::chrono::milliseconds(50)};
-  while (!Collect() && patience.Pause(std::chrono::microseconds(100))) {
+  const WaitLimit wait_limit{Now() + std::chrono::milliseconds(50)};
+  while (!Collect() && wait_limit.Pause(std::chrono::microseconds(100))) {
   }
   return CudaAllocator::Allocate(size);
 }

@@ -12,7 +12,7 @@ constexpr char kElementwiseKernelPtx[] =
     ;
 
 constexpr uint64_t kThreadsPerBlock = 256;
-constexpr uint64_t kMostBlocks = 4096;
+constexpr uint64_t kMaxBlocks = 4096;
 
 }  // namespace
 
@@ -41,7 +41,7 @@ absl::Status CudaCalculator::Launch(CUstream stream, Elementwise job) {
     FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kElementwiseKernelPtx, kElementwiseKernelName));
   }
   void* argument = &job;
-  const uint64_t blocks = std::min(job.count / kThreadsPerBlock + 1, kMostBlocks);
+  const uint64_t blocks = std::min(job.count / kThreadsPerBlock + 1, kMaxBlocks);
   return FERRY_CUDA(cuLaunchKernel, kernel_, blocks, 1, 1, kThreadsPerBlock, 1, 1,
                     /*sharedMemBytes=*/0, stream, &argument, nullptr);
 }

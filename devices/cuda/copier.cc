@@ -14,16 +14,16 @@ constexpr char kPackKernelPtx[] =
     ;
 
 // A few copies beat a kernel, which has to wait for a free multiprocessor.
-constexpr size_t kMostCopies = 4;
+constexpr size_t kMaxCopies = 4;
 constexpr uint64_t kTileSize = 16 << 10;
 constexpr unsigned kThreadsPerTile = 256;
 
-// Empty if there are more than kMostCopies.
+// Empty if there are more than kMaxCopies.
 std::vector<MutableBytes> FewRunsOf(std::span<const Slice> slices) {
   std::vector<MutableBytes> runs;
   for (const Slice& slice : slices) {
     for (uint64_t done = 0; done < slice.length; done += runs.back().size()) {
-      if (runs.size() == kMostCopies) return {};
+      if (runs.size() == kMaxCopies) return {};
       const MutableBytes run = slice.RunAt(done);
       runs.push_back(run.first(std::min<uint64_t>(run.size(), slice.length - done)));
     }

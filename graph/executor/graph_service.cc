@@ -27,7 +27,7 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
       : service_(service),
         call_(call.shared_from_this()),
         part_(std::move(part)),
-        timer_(*part_->workshop.engine, [this] { Advance(); }) {}
+        timer_(*part_->graph_env.engine, [this] { Advance(); }) {}
 
   void Start() {
     call_->OnEnd([self = shared_from_this()](const absl::Status&) {
@@ -65,14 +65,14 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
     }
     FERRY_ASSIGN_OR_RETURN(const TensorView value, DescribeLiteral(literal));
     FERRY_RETURN_IF_ERROR(
-        CheckSize("its value", value.byte_size(), part_->workshop.allocation_limit));
+        CheckSize("its value", value.byte_size(), part_->graph_env.allocation_limit));
     FERRY_ASSIGN_OR_RETURN(kernel.constant,
                            kernel.device->Allocate(value.dtype, value.shape, value.origin));
     FERRY_ASSIGN_OR_RETURN(Payload destination, PayloadOf(kernel.constant, kernel.device->gpu));
     v1::PeerRequest request;
     request.set_read_constant(literal.held().id());
     const auto read = reads_.emplace_back(
-        std::make_shared<PeerCall>(part_->workshop.engine, request.SerializeAsString(),
+        std::make_shared<PeerCall>(part_->graph_env.engine, request.SerializeAsString(),
                                    "read the constant " + Quoted(kernel.node) + " from"));
     read->ReceiveWithAnswer(std::move(destination));
     part_->port->Continue(*read, literal.held().worker(), absl::InfiniteDuration());
@@ -109,7 +109,7 @@ bool GraphService::Serve(ServedCall& call) {
     call.Answer();
   } else if (request.has_abort_step()) {
     // Outside the channel's callback, since it rejects messages.
-    workshop_.engine->Defer([port = rendezvous_.port(), step = request.abort_step()] {
+    graph_env_.engine->Defer([port = rendezvous_.port(), step = request.abort_step()] {
       if (port->rendezvous() != nullptr)
         port->rendezvous()->AbortGraphStep(step, FailedElsewhere());
     });
@@ -127,7 +127,7 @@ absl::Status GraphService::Register(ServedCall& call) {
     return Error(absl::StatusCode::kResourceExhausted, "it has the limit of ", kMaxCallables,
                  " callables from this worker; release some");
   }
-  auto part = std::make_shared<Part>(workshop_, rendezvous_.port(), rendezvous_.devices());
+  auto part = std::make_shared<Part>(graph_env_, rendezvous_.port(), rendezvous_.devices());
   FERRY_RETURN_IF_ERROR(part->Build(call.request().register_part()));
   std::make_shared<Registration>(*this, call, std::move(part))->Start();
   return absl::OkStatus();

@@ -14,8 +14,8 @@ namespace tensorferry {
 // constants. Used under the engine's lock.
 class GraphService : public CallService {
  public:
-  GraphService(Workshop workshop, Rendezvous& rendezvous)
-      : workshop_(std::move(workshop)), rendezvous_(rendezvous) {}
+  GraphService(GraphEnv graph_env, Rendezvous& rendezvous)
+      : graph_env_(std::move(graph_env)), rendezvous_(rendezvous) {}
 
   // Keeps a constant in host memory for the workers that it is placed on.
   void Hold(uint64_t id, Tensor value) { constants_[KeyOf(id, DeviceId())] = std::move(value); }
@@ -35,7 +35,7 @@ class GraphService : public CallService {
   absl::Status Run(ServedCall& call);
   absl::Status ReadConstant(ServedCall& call);
 
-  const Workshop workshop_;
+  const GraphEnv graph_env_;
   Rendezvous& rendezvous_;
   std::map<uint64_t, std::map<uint64_t, std::shared_ptr<Part>>> parts_;  // By caller and id.
   std::map<ConstantKey, Tensor> constants_;

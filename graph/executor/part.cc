@@ -108,7 +108,7 @@ absl::Status Part::PrepareBuiltin(Builtin op, const v1::PartNode& given, Kernel&
 }
 
 absl::Status Part::PrepareRegistered(const v1::PartNode& given, Kernel& kernel) const {
-  kernel.registered = workshop.ops->Find(kernel.op, v1::OpSignature::KERNEL);
+  kernel.registered = graph_env.ops->Find(kernel.op, v1::OpSignature::KERNEL);
   if (kernel.registered == nullptr || !RunsOn(kernel.registered->signature, kernel.device->id)) {
     return Invalid("this worker has no op ", Quoted(kernel.op), " for ", given.device());
   }

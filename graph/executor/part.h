@@ -18,7 +18,7 @@ namespace tensorferry {
 class PartRun;
 
 // What all of a worker's graphs use.
-struct Workshop {
+struct GraphEnv {
   std::shared_ptr<ProgressEngine> engine;
   std::shared_ptr<const OpRegistry> ops;
   std::shared_ptr<KernelThreads> threads;
@@ -54,12 +54,12 @@ class Part {
     v1::Literal literal;
   };
 
-  Part(Workshop workshop, std::shared_ptr<SessionPort> port, DeviceManager devices)
-      : workshop(std::move(workshop)), port(std::move(port)), devices_(std::move(devices)) {}
+  Part(GraphEnv graph_env, std::shared_ptr<SessionPort> port, DeviceManager devices)
+      : graph_env(std::move(graph_env)), port(std::move(port)), devices_(std::move(devices)) {}
 
   absl::Status Build(const v1::RegisterPart& request);
 
-  const Workshop workshop;
+  const GraphEnv graph_env;
   const std::shared_ptr<SessionPort> port;
 
   std::vector<Node> nodes;

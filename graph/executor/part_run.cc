@@ -14,7 +14,7 @@ constexpr size_t kSmallFetch = 32 << 10;
 
 PartRun::PartRun(std::shared_ptr<Part> part, ServedCall& call, int64_t step)
     : part_(std::move(part)),
-      engine_(*part_->workshop.engine),
+      engine_(*part_->graph_env.engine),
       call_(call.shared_from_this()),
       step_(step),
       waits_(part_->waits),
@@ -73,7 +73,7 @@ void PartRun::Send(uint32_t number, Tensor tensor) {
   const Part::Node& node = part_->nodes[number];
   Rendezvous& rendezvous = *part_->port->rendezvous();
   const auto send =
-      std::make_shared<SendOperation>(part_->workshop.engine, Key{node.key, step_}, "");
+      std::make_shared<SendOperation>(part_->graph_env.engine, Key{node.key, step_}, "");
   Locator locator(rendezvous.devices());
   absl::Status status = send->SetTensors(tensor.view(), locator);
   if (status.ok()) status = rendezvous.Continue(*send, node.peer, absl::InfiniteDuration());
@@ -91,9 +91,9 @@ void PartRun::Send(uint32_t number, Tensor tensor) {
 
 void PartRun::Receive(uint32_t number) {
   const Part::Node& node = part_->nodes[number];
-  const Workshop& workshop = part_->workshop;
-  const auto receive = std::make_shared<ReceiveOperation>(workshop.engine, Key{node.key, step_},
-                                                          workshop.allocation_limit);
+  const GraphEnv& graph_env = part_->graph_env;
+  const auto receive = std::make_shared<ReceiveOperation>(graph_env.engine, Key{node.key, step_},
+                                                          graph_env.allocation_limit);
   const absl::Status status = part_->port->rendezvous()->Receive(
       *receive, {.source = node.peer, .step = step_}, absl::InfiniteDuration());
   if (!status.ok()) return OnEnded(number, status);
@@ -117,8 +117,8 @@ void PartRun::Compute(uint32_t number, std::vector<Tensor> inputs) {
   }
   if (!cancel_.stop_possible()) cancel_ = std::stop_source();
   const absl::Status submitted =
-      part_->workshop.threads->Submit([self = shared_from_this(), number, call = std::move(call),
-                                       cancelled = cancel_.get_token()]() mutable {
+      part_->graph_env.threads->Submit([self = shared_from_this(), number, call = std::move(call),
+                                        cancelled = cancel_.get_token()]() mutable {
         const Instant begin = Now();
         const absl::Status status =
             cancelled.stop_requested() ? FailedElsewhere() : call.Run(cancelled);
@@ -171,7 +171,7 @@ void PartRun::Abort() {
   port.rendezvous()->AbortGraphStep(step_, FailedElsewhere());
   if (!caller_is_lost_) return;
   for (const std::string& worker : part_->destinations) {
-    Tell(part_->workshop.engine, port, worker, AbortRequest(step_));
+    Tell(part_->graph_env.engine, port, worker, AbortRequest(step_));
   }
 }
 

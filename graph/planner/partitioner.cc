@@ -43,9 +43,9 @@ struct Draft {
   uint32_t output_count = 0;
 };
 
-class Cutter {
+class Partitioner {
  public:
-  Cutter(const PlacedGraph& graph, const GraphRules::Hosts& hosts)
+  Partitioner(const PlacedGraph& graph, const GraphRules::Hosts& hosts)
       : graph_(graph), chooser_(hosts) {
     for (const GraphHost& host : hosts) {
       plan_.set_session_version(std::max(plan_.session_version(), host.member->joined_version()));
@@ -295,7 +295,7 @@ class Cutter {
 
 absl::StatusOr<v1::StepPlan> CutStep(const v1::PlanStepRequest& request, const PlacedGraph& graph,
                                      const GraphRules::Hosts& hosts) {
-  return Cutter(graph, hosts).Run(request);
+  return Partitioner(graph, hosts).Run(request);
 }
 
 }  // namespace tensorferry

@@ -55,13 +55,13 @@ struct JobConsumer::Bell {
 
 // Beginning and ending.
 
-absl::Status JobConsumer::Start(const std::string& job, const Patience& patience) {
+absl::Status JobConsumer::Start(const std::string& job, const WaitLimit& wait_limit) {
   FERRY_RETURN_IF_ERROR(CheckNameOfJob(job));
   FERRY_RETURN_IF_ERROR(CheckOptions(options_));
   std::stop_source cancel;
-  const std::stop_callback by_caller(patience.cancel, [&] { cancel.request_stop(); });
+  const std::stop_callback by_caller(wait_limit.cancel, [&] { cancel.request_stop(); });
   const std::stop_callback by_stop(host_.draining(), [&] { cancel.request_stop(); });
-  const Patience until_stop{patience.deadline, cancel.get_token()};
+  const WaitLimit until_stop{wait_limit.deadline, cancel.get_token()};
   FERRY_RETURN_IF_ERROR(AwaitJob(job, until_stop));
   bell_ = std::make_shared<Bell>();
   FERRY_ASSIGN_OR_RETURN(session_, host_.JoinJob(job_, until_stop));
@@ -83,12 +83,12 @@ absl::Status JobConsumer::Start(const std::string& job, const Patience& patience
   return absl::OkStatus();
 }
 
-absl::Status JobConsumer::AwaitJob(const std::string& name, const Patience& patience) {
+absl::Status JobConsumer::AwaitJob(const std::string& name, const WaitLimit& wait_limit) {
   v1::DescribeJobRequest request;
   request.set_name(name);
   request.set_brief(true);
   for (bool absent = false;; absent = true) {
-    const auto response = host_.master().Call(request, patience);
+    const auto response = host_.master().Call(request, wait_limit);
     if (response.ok()) {
       // It may be a rank that came late, or one that came before the next run's submit.
       if (response->status().progress().state() == v1::JobProgress::SUCCEEDED) {
@@ -101,15 +101,15 @@ absl::Status JobConsumer::AwaitJob(const std::string& name, const Patience& pati
     }
     const bool just_late = absent && absl::IsDeadlineExceeded(response.status());
     if (!absl::IsNotFound(response.status()) && !just_late) return response.status();
-    if (!patience.Pause(kLookForJobEvery)) return patience.GaveUp("no such job was submitted");
+    if (!wait_limit.Pause(kLookForJobEvery)) return wait_limit.GaveUp("no such job was submitted");
   }
 }
 
-absl::Status JobConsumer::Attach(const Patience& patience) {
+absl::Status JobConsumer::Attach(const WaitLimit& wait_limit) {
   for (Backoff backoff;;) {
-    absl::Status status = Report(/*leaving=*/false, patience);
+    absl::Status status = Report(/*leaving=*/false, wait_limit);
     // NOT_FOUND lasts until the worker has registered again.
-    if (absl::IsNotFound(status) && patience.Pause(backoff.Next())) continue;
+    if (absl::IsNotFound(status) && wait_limit.Pause(backoff.Next())) continue;
     if (!status.ok()) Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
     return status;
   }
@@ -146,8 +146,8 @@ void JobConsumer::Close(const absl::Status& reason) {
 
 // Elements.
 
-absl::StatusOr<std::optional<Element>> JobConsumer::Next(const Patience& patience) {
-  const std::stop_callback on_cancel(patience.cancel, [this] { Ring(); });
+absl::StatusOr<std::optional<Element>> JobConsumer::Next(const WaitLimit& wait_limit) {
+  const std::stop_callback on_cancel(wait_limit.cancel, [this] { Ring(); });
   for (bool in_time = true;;) {
     std::shared_ptr<Signal<bool>> signal;
     {
@@ -155,7 +155,7 @@ absl::StatusOr<std::optional<Element>> JobConsumer::Next(const Patience& patienc
       if (outcome_)
         return outcome_->ok() ? absl::StatusOr<std::optional<Element>>(std::nullopt) : *outcome_;
       const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
-      if (patience.cancel.stop_requested()) return absl::CancelledError("cancelled");
+      if (wait_limit.cancel.stop_requested()) return absl::CancelledError("cancelled");
       absl::StatusOr<std::optional<Element>> element = Reap(/*wanted=*/true);
       if (!element.ok()) {
         outcome_ = element.status();
@@ -171,7 +171,7 @@ absl::StatusOr<std::optional<Element>> JobConsumer::Next(const Patience& patienc
         *bell_ = {std::make_shared<Signal<bool>>(host_.engine()), Now()};
       signal = bell_->signal;
     }
-    in_time = signal->Wait(TimeUntil(patience.deadline)).ok() && Now() < patience.deadline;
+    in_time = signal->Wait(TimeUntil(wait_limit.deadline)).ok() && Now() < wait_limit.deadline;
   }
 }
 
@@ -249,12 +249,12 @@ void JobConsumer::ReportUntil(const std::stop_token& stop) {
     }
     const absl::Status status = Report(/*leaving=*/false, {Now() + kLongestCall, stop});
     if (absl::IsAborted(status)) break;
-    if (!status.ok()) Patience{.cancel = stop}.Pause(kReportEvery);
+    if (!status.ok()) WaitLimit{.cancel = stop}.Pause(kReportEvery);
   }
   Report(/*leaving=*/true, {Now() + kFarewellTimeout}).IgnoreError();
 }
 
-absl::Status JobConsumer::Report(bool leaving, const Patience& patience) {
+absl::Status JobConsumer::Report(bool leaving, const WaitLimit& wait_limit) {
   v1::ConsumeJobRequest request;
   *request.mutable_caller() = host_.caller();
   request.set_job(job_.id());
@@ -270,7 +270,7 @@ absl::Status JobConsumer::Report(bool leaving, const Patience& patience) {
     deliveries_.AddTo(request);
     request.set_starving(bell_->signal != nullptr && Now() - bell_->since > kStarvingAfter);
   }
-  const auto response = host_.master().Call(request, patience);
+  const auto response = host_.master().Call(request, wait_limit);
 
   const std::lock_guard lock(mutex_);
   waiting_for_ = response.ok() ? response->waiting_for() : std::string(response.status().message());

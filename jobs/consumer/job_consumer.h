@@ -23,18 +23,18 @@ class JobConsumer {
   JobConsumer(JobHost& host, ConsumeOptions options) : host_(host), options_(std::move(options)) {}
   ~JobConsumer();
 
-  absl::Status Start(const std::string& job, const Patience& patience);
-  absl::StatusOr<std::optional<Element>> Next(const Patience& patience);
+  absl::Status Start(const std::string& job, const WaitLimit& wait_limit);
+  absl::StatusOr<std::optional<Element>> Next(const WaitLimit& wait_limit);
   void Close(const absl::Status& reason);
   const v1::Job& job() const { return job_; }
 
  private:
   struct Bell;
 
-  absl::Status AwaitJob(const std::string& name, const Patience& patience);
-  absl::Status Attach(const Patience& patience);
+  absl::Status AwaitJob(const std::string& name, const WaitLimit& wait_limit);
+  absl::Status Attach(const WaitLimit& wait_limit);
   void ReportUntil(const std::stop_token& stop);
-  absl::Status Report(bool leaving, const Patience& patience);
+  absl::Status Report(bool leaving, const WaitLimit& wait_limit);
   void Ring();
 
   // Under both mutex_ and the engine's lock.

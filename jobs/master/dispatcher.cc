@@ -96,16 +96,16 @@ absl::StatusOr<v1::CancelJobResponse> Dispatcher::Answer(const v1::CancelJobRequ
 
 void Dispatcher::Serve(const v1::PullTasksRequest& request, const CallTimes& times,
                        const Reply<v1::PullTasksResponse>& reply) {
-  const auto worker = roster_.Find(request.caller());
+  const auto worker = registry_.Find(request.caller());
   if (!worker.ok()) return reply(worker.status());
-  crew_.Pull(**worker, request, times, reply);
+  task_workers_.Pull(**worker, request, times, reply);
   has_news_ |= std::any_of(jobs_.jobs().rbegin(), jobs_.jobs().rend(), std::mem_fn(&Job::running));
 }
 
 absl::StatusOr<v1::ReportTasksResponse> Dispatcher::Answer(const v1::ReportTasksRequest& request) {
-  FERRY_RETURN_IF_ERROR(roster_.Find(request.caller()).status());
+  FERRY_RETURN_IF_ERROR(registry_.Find(request.caller()).status());
   for (const v1::AttemptReport& report : request.reports()) {
-    crew_.OnReported(request.caller().incarnation(), report.attempt());
+    task_workers_.OnReported(request.caller().incarnation(), report.attempt());
     if (Job* job = jobs_.Find(report.job())) job->Hear(report);
   }
   if (request.retired()) TakeBackFrom(request.caller().incarnation());
@@ -115,7 +115,7 @@ absl::StatusOr<v1::ReportTasksResponse> Dispatcher::Answer(const v1::ReportTasks
 
 // At once, since the worker may be gone by the next round.
 void Dispatcher::TakeBackFrom(uint64_t incarnation) {
-  crew_.Retire(incarnation);
+  task_workers_.Retire(incarnation);
   for (Job& job : jobs_.jobs()) {
     job.ReviewAttempts([&](const Job::Turn& turn) {
       return turn.incarnation() == incarnation ? Job::Fate::kLost : Job::Fate::kRuns;
@@ -125,7 +125,7 @@ void Dispatcher::TakeBackFrom(uint64_t incarnation) {
 
 void Dispatcher::Serve(const v1::ConsumeJobRequest& request, const CallTimes& times,
                        const Reply<v1::ConsumeJobResponse>& reply) {
-  const auto worker = roster_.Find(request.caller());
+  const auto worker = registry_.Find(request.caller());
   if (!worker.ok()) return reply(worker.status());
   if (times.dropped.stop_requested()) return reply(CallerGone());
   Job* job = jobs_.Find(request.job());
@@ -142,18 +142,18 @@ void Dispatcher::Dispatch(Instant now) {
   has_news_ = false;
   const Nanos span = std::min(now - std::exchange(last_round_, now), kLongestRound);
   datasets_.Advance(span);
-  crew_.BeginRound(span);
+  task_workers_.BeginRound(span);
   for (Job& job : jobs_.jobs()) {
     if (!job.running()) continue;
     job.Advance(span);
-    job.ReviewConsumers(std::bind_front(&Crew::IsAlive, &crew_));
-    job.ReviewAttempts(std::bind_front(&Crew::FateOf, &crew_));
+    job.ReviewConsumers(std::bind_front(&TaskWorkerTable::IsAlive, &task_workers_));
+    job.ReviewAttempts(std::bind_front(&TaskWorkerTable::FateOf, &task_workers_));
   }
   for (Job& job : jobs_.jobs()) {
     if (job.running()) Schedule(job);
   }
   Save(now);
-  crew_.EndRound(now, [this](uint64_t id) {
+  task_workers_.EndRound(now, [this](uint64_t id) {
     const Job* job = jobs_.Find(id);
     return job != nullptr && job->running();
   });
@@ -162,7 +162,7 @@ void Dispatcher::Dispatch(Instant now) {
 
 void Dispatcher::Schedule(Job& job) {
   if (!storage_.ok()) return job.set_obstacle(std::string(storage_.message()));
-  const std::vector<Hand*>& fit = crew_.FitFor(job.info());
+  const std::vector<TaskWorker*>& fit = task_workers_.FitFor(job.info());
   job.set_obstacle(fit.empty() ? NobodyFits(job.info()) : "");
   HandOut(job, fit);
   job.EndIdleConsumers();
@@ -174,7 +174,7 @@ void Dispatcher::Save(Instant now) {
   if (all) next_full_save_ = now + kSaveAllEvery;
   const absl::Status status =
       jobs_.Save(all ? Job::Unsaved::kEventually : Job::Unsaved::kBeforeAnswering);
-  if (!status.ok()) crew_.WithdrawHandouts();
+  if (!status.ok()) task_workers_.WithdrawHandouts();
   if (status.ok() != storage_.ok()) {
     status.ok() ? Log(LogLevel::kWarning, "jobs go on")
                 : Log(LogLevel::kError, status.message(), "; jobs wait until it can");
@@ -198,7 +198,7 @@ void Dispatcher::AnswerConsumers() {
 void Dispatcher::Shutdown() {
   if (std::exchange(stopped_, true)) return;
   jobs_.Save(Job::Unsaved::kEventually).IgnoreError();
-  crew_.Shutdown();
+  task_workers_.Shutdown();
   for (const ConsumerCall& call : std::exchange(consumer_calls_, {})) call.reply(MasterStopping());
 }
 

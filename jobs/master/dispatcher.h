@@ -12,8 +12,8 @@ namespace tensorferry {
 // jobs, hands out tasks, stores all of that with one flush, and answers.
 class Dispatcher : public JobService {
  public:
-  explicit Dispatcher(const Roster& roster)
-      : roster_(roster), jobs_(datasets_, roster.timeout()), crew_(roster) {}
+  explicit Dispatcher(const WorkerRegistry& registry)
+      : registry_(registry), jobs_(datasets_, registry.timeout()), task_workers_(registry) {}
 
   absl::Status Restore(Journal* journal, const std::vector<Record>& stored, Instant now) override;
 
@@ -42,10 +42,10 @@ class Dispatcher : public JobService {
   void Save(Instant now);
   void AnswerConsumers();
 
-  const Roster& roster_;
+  const WorkerRegistry& registry_;
   DatasetTable datasets_;
   JobTable jobs_;
-  Crew crew_;
+  TaskWorkerTable task_workers_;
   std::vector<ConsumerCall> consumer_calls_;
   bool has_news_ = false;
   bool stopped_ = false;

@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 using enum Job::Unsaved;
 
 constexpr size_t kSkipsDescribed = 1000;
-constexpr size_t kMostHistories = 10'000;
+constexpr size_t kMaxHistories = 10'000;
 constexpr int kFailuresLogged = 100;
 constexpr Nanos kShortestPause = 250ms;
 constexpr Nanos kLongestPause = 30s;
@@ -41,7 +41,7 @@ Job::Turn* Job::FindTurn(uint64_t number) {
 
 v1::WorkerHistory& Job::HistoryOf(const std::string& worker) {
   auto& workers = *progress_.mutable_workers();
-  return workers[workers.size() < kMostHistories || workers.count(worker) != 0 ? worker : "others"];
+  return workers[workers.size() < kMaxHistories || workers.count(worker) != 0 ? worker : "others"];
 }
 
 bool Job::begun() const {
@@ -154,7 +154,7 @@ void Job::OnUndelivered(Turn& turn, const std::string& error) {
     return other.consumer() == consumer && other.attempt() != 0 &&
            !reach.outages.contains(other.incarnation());
   };
-  if (age() - *reach.lost_since > 2 * patience_ + 1s) {
+  if (age() - *reach.lost_since > 2 * wait_limit_ + 1s) {
     reach.given_up |= std::none_of(progress_.open().begin(), progress_.open().end(), may_arrive);
   }
 }
@@ -189,11 +189,11 @@ void Job::Fail(uint64_t number, const std::string& error) {
     Log(LogLevel::kWarning, "in the job ", Quoted(spec().name()), ", ", task, " failed ", cause,
         ++failures_logged_ == kFailuresLogged ? "; further failures are not logged" : "");
   }
-  if (turn.failed_on_size() < kMostFailures) return;
+  if (turn.failed_on_size() < kMaxFailures) return;
   progress_.mutable_open()->erase(number);
   if (!spec().skip_failed()) {
     return End(v1::JobProgress::FAILED,
-               absl::StrCat(task, " failed ", kMostFailures, " times, last ", cause));
+               absl::StrCat(task, " failed ", kMaxFailures, " times, last ", cause));
   }
 
   const bool described = skipped_.size() < kSkipsDescribed;
@@ -278,7 +278,7 @@ void Job::Detach(uint64_t consumer) {
 void Job::ReviewConsumers(const std::function<bool(uint64_t)>& is_alive) {
   std::vector<uint64_t> gone;
   for (const auto& [id, consumer] : progress_.consumers()) {
-    const bool silent = age() - Nanos(consumer.heard_ns()) > patience_ + kSilenceOfConsumer;
+    const bool silent = age() - Nanos(consumer.heard_ns()) > wait_limit_ + kSilenceOfConsumer;
     if (!silent && is_alive(consumer.incarnation())) continue;
     Log(consumer.ended() ? LogLevel::kInfo : LogLevel::kWarning, "the job ", Quoted(spec().name()),
         " has lost its consumer on ", consumer.worker());

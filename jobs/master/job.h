@@ -23,12 +23,12 @@ class Job {
   // How soon the changes must be stored.
   enum class Unsaved : uint8_t { kNothing, kEventually, kBeforeAnswering };
 
-  static constexpr int kMostFailures = 3;
+  static constexpr int kMaxFailures = 3;
 
   static bool IsRunning(const Turn& turn) { return turn.attempt() != 0 && !turn.delivered(); }
 
-  // `patience` is how long the master takes to notice a death.
-  Job(Record head, Nanos patience) : head_(std::move(head)), patience_(patience) {}
+  // `wait_limit` is how long the master takes to notice a death.
+  Job(Record head, Nanos wait_limit) : head_(std::move(head)), wait_limit_(wait_limit) {}
   // Takes back its other records, in order.
   void Restore(const v1::StoredRecord& record);
   // A running job needs it.
@@ -104,7 +104,7 @@ class Job {
   void Touch(Unsaved unsaved) { unsaved_ = std::max(unsaved_, unsaved); }
 
   Record head_;
-  Nanos patience_;
+  Nanos wait_limit_;
   std::shared_ptr<const StoredDataset> dataset_;
   v1::JobProgress progress_;
   std::vector<v1::SkippedTask> skipped_;    // The first ones.

@@ -17,7 +17,7 @@ constexpr size_t kEndedJobsKept = 100;
 absl::Status JobTable::Restore(Journal* journal, const std::vector<Record>& stored) {
   journal_ = journal;
   for (const Record& record : stored) {
-    if (record->has_job()) Add(Job(record, patience_));
+    if (record->has_job()) Add(Job(record, wait_limit_));
     if (!record->has_progress() && !record->has_skipped()) continue;
     Job* job = Find(record->owner());
     if (job == nullptr) return journal->Damaged("some progress has lost its job");
@@ -73,7 +73,7 @@ absl::StatusOr<const Job*> JobTable::Submit(const v1::SubmitJobRequest& request)
       std::max(absl::ToUnixMillis(absl::Now()),
                jobs_.empty() ? 0 : jobs_.back().info().submitted_unix_ms() + 1));
   FERRY_RETURN_IF_ERROR(StoreFirst(journal_, {.records = {head}}));
-  Add(Job(head, patience_));
+  Add(Job(head, wait_limit_));
   jobs_.back().set_dataset(dataset);
   return &jobs_.back();
 }

@@ -12,8 +12,9 @@ namespace tensorferry {
 // The master's jobs, and their place in its journal. Not thread-safe.
 class JobTable {
  public:
-  // `patience` is the heartbeat timeout.
-  JobTable(DatasetTable& datasets, Nanos patience) : datasets_(datasets), patience_(patience) {}
+  // `wait_limit` is the heartbeat timeout.
+  JobTable(DatasetTable& datasets, Nanos wait_limit)
+      : datasets_(datasets), wait_limit_(wait_limit) {}
 
   // After the datasets. `journal` may be null.
   absl::Status Restore(Journal* journal, const std::vector<Record>& stored);
@@ -39,7 +40,7 @@ class JobTable {
   std::vector<uint64_t> OldestEnded() const;
 
   DatasetTable& datasets_;
-  const Nanos patience_;
+  const Nanos wait_limit_;
   Journal* journal_ = nullptr;
   std::list<Job> jobs_;
   std::map<uint64_t, Job*> by_id_;

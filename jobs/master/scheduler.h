@@ -8,6 +8,6 @@
 namespace tensorferry {
 
 // Gives a running job's turns to those of `fit` that can take them.
-void HandOut(Job& job, const std::vector<Hand*>& fit);
+void HandOut(Job& job, const std::vector<TaskWorker*>& fit);
 
 }  // namespace tensorferry

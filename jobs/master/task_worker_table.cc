@@ -10,20 +10,20 @@ namespace {
 
 constexpr Nanos kLongestPull = std::chrono::seconds(5);
 
-bool Has(const Roster::Entry& worker, const v1::OpUse& use, v1::OpSignature::Kind kind) {
+bool Has(const WorkerRegistry::Entry& worker, const v1::OpUse& use, v1::OpSignature::Kind kind) {
   return IsFileOp(use.op()) ||
          std::any_of(worker.ops.begin(), worker.ops.end(), [&](const v1::OpSignature& op) {
            return op.name() == use.op() && op.kind() == kind;
          });
 }
 
-void Answer(Hand& hand, absl::StatusOr<v1::PullTasksResponse> response) {
+void Answer(TaskWorker& hand, absl::StatusOr<v1::PullTasksResponse> response) {
   if (hand.reply) std::exchange(hand.reply, nullptr)(std::move(response));
 }
 
 }  // namespace
 
-void Hand::Give(const v1::Job& job, v1::Assignment assignment) {
+void TaskWorker::Give(const v1::Job& job, v1::Assignment assignment) {
   auto& handouts = *response.mutable_handouts();
   if (handouts.empty() || handouts.rbegin()->job().id() != job.id()) {
     *handouts.Add()->mutable_job() = job;
@@ -33,11 +33,11 @@ void Hand::Give(const v1::Job& job, v1::Assignment assignment) {
   --room;
 }
 
-void Crew::Pull(const Roster::Entry& worker, const v1::PullTasksRequest& request,
-                const CallTimes& times, const Reply<v1::PullTasksResponse>& reply) {
+void TaskWorkerTable::Pull(const WorkerRegistry::Entry& worker, const v1::PullTasksRequest& request,
+                           const CallTimes& times, const Reply<v1::PullTasksResponse>& reply) {
   const auto [entry, is_new] = hands_.try_emplace(worker.worker.incarnation());
   if (is_new) fit_.clear();
-  Hand& hand = entry->second;
+  TaskWorker& hand = entry->second;
   Answer(hand, v1::PullTasksResponse());  // One that its caller has given up on.
   hand.incarnation = entry->first;
   hand.name = worker.worker.name();
@@ -49,20 +49,20 @@ void Crew::Pull(const Roster::Entry& worker, const v1::PullTasksRequest& request
   hand.jobs.assign(request.jobs().begin(), request.jobs().end());
 }
 
-void Crew::OnReported(uint64_t incarnation, uint64_t attempt) {
+void TaskWorkerTable::OnReported(uint64_t incarnation, uint64_t attempt) {
   const auto found = hands_.find(incarnation);
   if (found != hands_.end()) found->second.room += found->second.running.erase(attempt);
 }
 
-void Crew::Retire(uint64_t incarnation) {
+void TaskWorkerTable::Retire(uint64_t incarnation) {
   if (!std::exchange(hands_[incarnation].retired, true)) fit_.clear();
 }
 
-void Crew::BeginRound(Nanos span) {
+void TaskWorkerTable::BeginRound(Nanos span) {
   age_ += span;
   just_gone_.clear();
   for (auto& [incarnation, hand] : hands_) {
-    const Roster::Entry* worker = roster_.Find(incarnation);
+    const WorkerRegistry::Entry* worker = registry_.Find(incarnation);
     if (worker == nullptr) just_gone_.insert(incarnation);
     if (worker == nullptr || hand.times.dropped.stop_requested()) Answer(hand, CallerGone());
     if (worker != nullptr && worker->lame_duck) Retire(incarnation);
@@ -74,16 +74,16 @@ void Crew::BeginRound(Nanos span) {
 }
 
 // A restarted master has yet to hear from the workers that were in no session.
-bool Crew::IsAlive(uint64_t incarnation) const {
-  return roster_.Find(incarnation) != nullptr ||
-         (age_ < kReconnectTime + roster_.timeout() && !just_gone_.contains(incarnation));
+bool TaskWorkerTable::IsAlive(uint64_t incarnation) const {
+  return registry_.Find(incarnation) != nullptr ||
+         (age_ < kReconnectTime + registry_.timeout() && !just_gone_.contains(incarnation));
 }
 
-Job::Fate Crew::FateOf(const Job::Turn& turn) {
+Job::Fate TaskWorkerTable::FateOf(const Job::Turn& turn) {
   const auto found = hands_.find(turn.incarnation());
   if (found == hands_.end())
     return IsAlive(turn.incarnation()) ? Job::Fate::kRuns : Job::Fate::kDied;
-  Hand& hand = found->second;
+  TaskWorker& hand = found->second;
   if (hand.reply && !hand.running.contains(turn.attempt()) &&
       !hand.ended.contains(turn.attempt())) {
     return Job::Fate::kLost;
@@ -93,13 +93,13 @@ Job::Fate Crew::FateOf(const Job::Turn& turn) {
   return Job::Fate::kRuns;
 }
 
-const std::vector<Hand*>& Crew::FitFor(const v1::Job& job) {
+const std::vector<TaskWorker*>& TaskWorkerTable::FitFor(const v1::Job& job) {
   const auto [entry, is_new] = fit_.try_emplace(job.id());
   if (!is_new) return entry->second;
   const DeviceFilters filters =
       DeviceFilters::Parse(job.spec().filters()).value_or(DeviceFilters());
   for (auto& [incarnation, hand] : hands_) {
-    const Roster::Entry& worker = *roster_.Find(incarnation);
+    const WorkerRegistry::Entry& worker = *registry_.Find(incarnation);
     if (!hand.retired && Has(worker, job.dataset().source(), v1::OpSignature::SOURCE) &&
         (!job.spec().has_output() ||
          Has(worker, job.spec().output().sink(), v1::OpSignature::SINK)) &&
@@ -111,14 +111,14 @@ const std::vector<Hand*>& Crew::FitFor(const v1::Job& job) {
 }
 
 // The next round finds them lost.
-void Crew::WithdrawHandouts() {
+void TaskWorkerTable::WithdrawHandouts() {
   for (auto& [incarnation, hand] : hands_) {
     for (const auto& handout : hand.response.handouts()) hand.room += handout.assignments_size();
     hand.response.Clear();
   }
 }
 
-void Crew::EndRound(Instant now, const std::function<bool(uint64_t)>& is_running) {
+void TaskWorkerTable::EndRound(Instant now, const std::function<bool(uint64_t)>& is_running) {
   absl::erase_if(fit_, [&](const auto& entry) { return !is_running(entry.first); });
   for (auto& [incarnation, hand] : hands_) {
     if (!hand.reply) continue;
@@ -137,7 +137,7 @@ void Crew::EndRound(Instant now, const std::function<bool(uint64_t)>& is_running
   }
 }
 
-void Crew::Shutdown() {
+void TaskWorkerTable::Shutdown() {
   for (auto& [incarnation, hand] : hands_) Answer(hand, MasterStopping());
 }
 

@@ -15,7 +15,7 @@
 namespace tensorferry {
 
 // A worker that pulls tasks, as the master knows it.
-struct Hand {
+struct TaskWorker {
   bool can_take() const { return reply != nullptr && room > 0; }
   void Give(const v1::Job& job, v1::Assignment assignment);
 
@@ -38,11 +38,11 @@ struct Hand {
 };
 
 // The workers that pull tasks. Not thread-safe. It has no clock of its own.
-class Crew {
+class TaskWorkerTable {
  public:
-  explicit Crew(const Roster& roster) : roster_(roster) {}
+  explicit TaskWorkerTable(const WorkerRegistry& registry) : registry_(registry) {}
 
-  void Pull(const Roster::Entry& worker, const v1::PullTasksRequest& request,
+  void Pull(const WorkerRegistry::Entry& worker, const v1::PullTasksRequest& request,
             const CallTimes& times, const Reply<v1::PullTasksResponse>& reply);
   void OnReported(uint64_t incarnation, uint64_t attempt);
   void Retire(uint64_t incarnation);
@@ -52,7 +52,7 @@ class Crew {
   // An attempt that runs is thereby wanted.
   Job::Fate FateOf(const Job::Turn& turn);
   // Those that have the job's ops and match its filters, and are not draining.
-  const std::vector<Hand*>& FitFor(const v1::Job& job);
+  const std::vector<TaskWorker*>& FitFor(const v1::Job& job);
   void WithdrawHandouts();
   // Answers the pulls that have news or no more time.
   void EndRound(Instant now, const std::function<bool(uint64_t job)>& is_running);
@@ -61,10 +61,11 @@ class Crew {
   void Shutdown();
 
  private:
-  const Roster& roster_;
-  std::map<uint64_t, Hand> hands_;  // By incarnation.
+  const WorkerRegistry& registry_;
+  std::map<uint64_t, TaskWorker> hands_;  // By incarnation.
   absl::flat_hash_set<uint64_t> just_gone_;
-  absl::flat_hash_map<uint64_t, std::vector<Hand*>> fit_;  // By job, until the crew changes.
+  absl::flat_hash_map<uint64_t, std::vector<TaskWorker*>>
+      fit_;  // By job, until the task_workers changes.
   Nanos age_ = {};
 };
 

@@ -65,9 +65,9 @@ class Attempt::Sink : public Context<SinkContext> {
   const std::string path_ = OutputPathOf(*attempt_.job_, attempt_.assignment_.index());
 };
 
-Attempt::Attempt(std::shared_ptr<TaskShop> shop, std::shared_ptr<const v1::Job> job,
+Attempt::Attempt(std::shared_ptr<TaskEnv> env, std::shared_ptr<const v1::Job> job,
                  v1::Assignment assignment)
-    : shop_(std::move(shop)),
+    : env_(std::move(env)),
       job_(std::move(job)),
       assignment_(std::move(assignment)),
       task_{assignment_.name(), assignment_.start(), assignment_.stop()} {}
@@ -77,8 +77,8 @@ Attempt::Attempt(std::shared_ptr<TaskShop> shop, std::shared_ptr<const v1::Job> 
 void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
   port_ = std::move(port);
   moved_at_ = Now();
-  ++shop_->busy;
-  const std::shared_ptr<void> busy(nullptr, [shop = shop_](void*) { --shop->busy; });
+  ++env_->busy;
+  const std::shared_ptr<void> busy(nullptr, [env = env_](void*) { --env->busy; });
   const auto launch = [&](absl::Status (Attempt::*run)(), bool is_last) {
     const absl::Status started = threads.Submit([self = shared_from_this(), busy, run, is_last] {
       const Instant begin = Now();
@@ -94,7 +94,7 @@ void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
 }
 
 void Attempt::Record(Instant begin, const absl::Status& status) const {
-  ProgressEngine& engine = *shop_->engine;
+  ProgressEngine& engine = *env_->engine;
   if (!engine.timeline().on()) return;
   const std::string name = absl::StrCat(job_->spec().name(), ": task ", assignment_.index(),
                                         task_.name.empty() ? "" : " ", task_.name);
@@ -112,9 +112,9 @@ void Attempt::Conclude(Report::Outcome outcome, const absl::Status& error) {
   report.set_error(Printable(Std(error.message().substr(0, kLongestError))));
   report.set_elements(elements_);
   over_.request_stop();
-  const std::lock_guard lock(shop_->mutex);
-  shop_->unreported.emplace(assignment_.attempt(), std::move(report));
-  shop_->changed.notify_all();
+  const std::lock_guard lock(env_->mutex);
+  env_->unreported.emplace(assignment_.attempt(), std::move(report));
+  env_->changed.notify_all();
 }
 
 void Attempt::FailIfStalled(Instant now) {
@@ -129,16 +129,16 @@ void Attempt::FailIfStalled(Instant now) {
 
 template <typename OpContext>
 absl::Status Attempt::CallOp(const v1::OpUse& use, OpContext& context) {
-  if (const OpRegistry::Entry* own = shop_->ops->Find(use.op(), OpContext::kKind)) {
+  if (const OpRegistry::Entry* own = env_->ops->Find(use.op(), OpContext::kKind)) {
     return CallUsersCode(own->op.*OpContext::kOwn, context);
   }
   if (!IsFileOp(use.op())) return Invalid("the worker has no op ", Quoted(use.op()));
-  if (shop_->open_to_anyone && shop_->dirs.allows_all()) {
+  if (env_->open_to_anyone && env_->dirs.allows_all()) {
     return absl::PermissionDeniedError(
         "the worker or its master is --insecure, so tasks on files need the worker's --data-dirs");
   }
-  FERRY_ASSIGN_OR_RETURN(const Device* host, shop_->devices.Find(DeviceId()));
-  const FileWorkplace workplace{shop_->dirs, *host, shop_->allocation_limit};
+  FERRY_ASSIGN_OR_RETURN(const Device* host, env_->devices.Find(DeviceId()));
+  const FileWorkplace workplace{env_->dirs, *host, env_->allocation_limit};
   return CallUsersCode(std::bind_front(OpContext::kBuiltIn, workplace), context);
 }
 
@@ -190,15 +190,15 @@ absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
   tag.set_index(elements_);
   if (is_end) tag.set_end_of_attempt(assignment_.attempt());
   const auto send = std::make_shared<SendOperation>(
-      shop_->engine, KeyOfConsumer(assignment_.consumer()), tag.SerializeAsString());
-  Locator locator(shop_->devices);
+      env_->engine, KeyOfConsumer(assignment_.consumer()), tag.SerializeAsString());
+  Locator locator(env_->devices);
   FERRY_RETURN_IF_ERROR(send->SetTensors(tensors, locator));
   FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(stream));
   FERRY_RETURN_IF_ERROR(send->envelope.CheckLimits());
 
   moved_at_ = kNever;
   {
-    const ProgressEngine::Lock lock(*shop_->engine);
+    const ProgressEngine::Lock lock(*env_->engine);
     port_->Begin(*send, assignment_.consumer_worker(), absl::InfiniteDuration());
   }
   const std::stop_callback cancel(over_.get_token(), [&send] { send->Cancel(); });
@@ -208,10 +208,10 @@ absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
 }
 
 absl::Status Attempt::Keep(const TensorView& tensor, void* stream, Element& element) const {
-  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, AwaitTensor(shop_->devices, tensor, stream, over_.get_token()));
-  FERRY_ASSIGN_OR_RETURN(const Device* host, shop_->devices.Find(DeviceId()));
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, AwaitTensor(env_->devices, tensor, stream, over_.get_token()));
+  FERRY_ASSIGN_OR_RETURN(const Device* host, env_->devices.Find(DeviceId()));
   FERRY_RETURN_IF_ERROR(
-      CheckHolding({shop_->dirs, *host, shop_->allocation_limit}, tensor.byte_size()));
+      CheckHolding({env_->dirs, *host, env_->allocation_limit}, tensor.byte_size()));
   FERRY_ASSIGN_OR_RETURN(element.tensor, host->Allocate(tensor.dtype, tensor.shape, tensor.origin));
   return CopyTensor(tensor, gpu, element.tensor.view(), nullptr);
 }

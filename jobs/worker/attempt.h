@@ -16,7 +16,7 @@
 namespace tensorferry {
 
 // What a worker's attempts share. They may outlast the worker, and so may this.
-struct TaskShop {
+struct TaskEnv {
   const std::shared_ptr<ProgressEngine> engine;
   const DeviceManager devices;
   const std::shared_ptr<const OpRegistry> ops;
@@ -34,12 +34,12 @@ struct TaskShop {
 // One run of one task on a worker. Any thread may call it.
 class Attempt : public std::enable_shared_from_this<Attempt> {
  public:
-  Attempt(std::shared_ptr<TaskShop> shop, std::shared_ptr<const v1::Job> job,
+  Attempt(std::shared_ptr<TaskEnv> env, std::shared_ptr<const v1::Job> job,
           v1::Assignment assignment);
 
   // Without a sink, it needs the port of the job's session.
   void Start(KernelThreads& threads, std::shared_ptr<SessionPort> port);
-  // Leaves its report in the shop, and cancels what still runs. Only the first call counts.
+  // Leaves its report in the env, and cancels what still runs. Only the first call counts.
   void Conclude(v1::AttemptReport::Outcome outcome, const absl::Status& error = absl::OkStatus());
   void FailIfStalled(Instant now);
 
@@ -62,7 +62,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   absl::Status Keep(const TensorGroup& group, void* stream, Element& element) const;
   bool has_sink() const { return job_->spec().has_output(); }
 
-  const std::shared_ptr<TaskShop> shop_;
+  const std::shared_ptr<TaskEnv> env_;
   const std::shared_ptr<const v1::Job> job_;
   const v1::Assignment assignment_;
   const Task task_;

@@ -20,8 +20,8 @@ constexpr Nanos kLookForStallsEvery = 100ms;
 TaskRunner::TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs,
                        bool open_to_anyone)
     : host_(host),
-      shop_(new TaskShop{host.engine(), host.devices(), std::move(ops), std::move(dirs),
-                         host.allocation_limit(), open_to_anyone}),
+      env_(new TaskEnv{host.engine(), host.devices(), std::move(ops), std::move(dirs),
+                       host.allocation_limit(), open_to_anyone}),
       // A source and its sink wait for each other, so neither may wait for a thread.
       threads_(std::make_shared<KernelThreads>(4 * kMaxTasksOfWorker,
                                                KernelThreads::WhenRefused::kFail)) {}
@@ -40,7 +40,7 @@ void TaskRunner::Stop() {
 }
 
 std::map<uint64_t, std::shared_ptr<Attempt>> TaskRunner::Attempts() const {
-  const std::lock_guard lock(shop_->mutex);
+  const std::lock_guard lock(env_->mutex);
   return attempts_;
 }
 
@@ -57,7 +57,7 @@ void TaskRunner::PullUntilRetired() {
     }
     // The heartbeats meet the same trouble, and warn of it.
     Log(LogLevel::kDebug, "cannot pull tasks: ", status.message());
-    Patience{.cancel = retired_.get_token()}.Pause(backoff.Next());
+    WaitLimit{.cancel = retired_.get_token()}.Pause(backoff.Next());
   }
   for (const auto& [id, attempt] : Attempts()) attempt->Conclude(v1::AttemptReport::RETURNED);
   Report({Now() + kFarewellTimeout}, /*retired=*/true).IgnoreError();
@@ -68,16 +68,16 @@ absl::Status TaskRunner::Pull() {
   *request.mutable_caller() = host_.caller();
   for (const auto& [job, session] : sessions_) request.add_jobs(job);
   {
-    const std::lock_guard lock(shop_->mutex);
+    const std::lock_guard lock(env_->mutex);
     for (const auto& [id, attempt] : attempts_) {
-      shop_->unreported.contains(id) ? request.add_ended(id) : request.add_running(id);
+      env_->unreported.contains(id) ? request.add_ended(id) : request.add_running(id);
     }
   }
-  request.set_room(kMaxTasksOfWorker - std::min<size_t>(shop_->busy, kMaxTasksOfWorker));
+  request.set_room(kMaxTasksOfWorker - std::min<size_t>(env_->busy, kMaxTasksOfWorker));
   FERRY_ASSIGN_OR_RETURN(
       v1::PullTasksResponse response,
       host_.master().Call(request, {Now() + kLongestCall, retired_.get_token()}));
-  if (response.master_admits_anyone()) shop_->open_to_anyone = true;
+  if (response.master_admits_anyone()) env_->open_to_anyone = true;
   if (!response.unwanted_attempts().empty()) {
     const auto attempts = Attempts();
     for (uint64_t id : response.unwanted_attempts()) {
@@ -95,11 +95,11 @@ void TaskRunner::Begin(v1::PullTasksResponse::Handout& handout) {
   const auto port = job->spec().has_output() ? std::shared_ptr<SessionPort>() : PortOf(*job);
   for (v1::Assignment& assignment : *handout.mutable_assignments()) {
     const uint64_t id = assignment.attempt();
-    const auto attempt = std::make_shared<Attempt>(shop_, job, std::move(assignment));
+    const auto attempt = std::make_shared<Attempt>(env_, job, std::move(assignment));
     {
-      const std::lock_guard lock(shop_->mutex);
+      const std::lock_guard lock(env_->mutex);
       attempts_.emplace(id, attempt);
-      if (attempts_.size() == 1) shop_->changed.notify_all();
+      if (attempts_.size() == 1) env_->changed.notify_all();
     }
     port.ok() ? attempt->Start(*threads_, *port)
               : attempt->Conclude(v1::AttemptReport::UNDELIVERED, port.status());
@@ -108,7 +108,7 @@ void TaskRunner::Begin(v1::PullTasksResponse::Handout& handout) {
 
 absl::StatusOr<std::shared_ptr<SessionPort>> TaskRunner::PortOf(const v1::Job& job) {
   if (const auto found = sessions_.find(job.id()); found != sessions_.end()) {
-    const ProgressEngine::Lock lock(*shop_->engine, ProgressEngine::Callbacks::kLeaveToOthers);
+    const ProgressEngine::Lock lock(*env_->engine, ProgressEngine::Callbacks::kLeaveToOthers);
     if (found->second.port->rendezvous() != nullptr) return found->second.port;
   }
   Leave(job.id());
@@ -129,10 +129,9 @@ void TaskRunner::ReportUntil(const std::stop_token& stop) {
   Instant next_look = Now();
   while (!stop.stop_requested()) {
     {
-      std::unique_lock lock(shop_->mutex);
-      shop_->changed.wait(lock, stop, [this] { return !attempts_.empty(); });
-      shop_->changed.wait_until(lock, stop, next_look,
-                                [this] { return !shop_->unreported.empty(); });
+      std::unique_lock lock(env_->mutex);
+      env_->changed.wait(lock, stop, [this] { return !attempts_.empty(); });
+      env_->changed.wait_until(lock, stop, next_look, [this] { return !env_->unreported.empty(); });
     }
     if (const Instant now = Now(); now >= next_look) {
       next_look = now + kLookForStallsEvery;
@@ -141,24 +140,24 @@ void TaskRunner::ReportUntil(const std::stop_token& stop) {
     if (Report({Now() + kLongestCall, stop}).ok()) {
       backoff = {};
     } else {
-      Patience{.cancel = stop}.Pause(backoff.Next());
+      WaitLimit{.cancel = stop}.Pause(backoff.Next());
     }
   }
 }
 
-absl::Status TaskRunner::Report(const Patience& patience, bool retired) {
+absl::Status TaskRunner::Report(const WaitLimit& wait_limit, bool retired) {
   v1::ReportTasksRequest request;
   request.set_retired(retired);
   {
-    const std::lock_guard lock(shop_->mutex);
-    for (const auto& [id, report] : shop_->unreported) *request.add_reports() = report;
+    const std::lock_guard lock(env_->mutex);
+    for (const auto& [id, report] : env_->unreported) *request.add_reports() = report;
   }
   if (request.reports().empty() && !retired) return absl::OkStatus();
   *request.mutable_caller() = host_.caller();
-  FERRY_RETURN_IF_ERROR(host_.master().Call(request, patience).status());
-  const std::lock_guard lock(shop_->mutex);
+  FERRY_RETURN_IF_ERROR(host_.master().Call(request, wait_limit).status());
+  const std::lock_guard lock(env_->mutex);
   for (const v1::AttemptReport& report : request.reports()) {
-    shop_->unreported.erase(report.attempt());
+    env_->unreported.erase(report.attempt());
     attempts_.erase(report.attempt());
   }
   return absl::OkStatus();

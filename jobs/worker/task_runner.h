@@ -33,13 +33,13 @@ class TaskRunner {
   absl::StatusOr<std::shared_ptr<SessionPort>> PortOf(const v1::Job& job);
   void Leave(uint64_t job);
   void ReportUntil(const std::stop_token& stop);
-  absl::Status Report(const Patience& patience, bool retired = false);
+  absl::Status Report(const WaitLimit& wait_limit, bool retired = false);
   std::map<uint64_t, std::shared_ptr<Attempt>> Attempts() const;
 
   JobHost& host_;
-  const std::shared_ptr<TaskShop> shop_;
+  const std::shared_ptr<TaskEnv> env_;
   const std::shared_ptr<KernelThreads> threads_;
-  // By id, until their reports have been confirmed. Under the shop's mutex.
+  // By id, until their reports have been confirmed. Under the env's mutex.
   std::map<uint64_t, std::shared_ptr<Attempt>> attempts_;
   std::map<uint64_t, JobSession> sessions_;  // By job. The puller's.
 

@@ -37,31 +37,31 @@ WorkerOptions ForRequests(WorkerOptions options, std::string name) {
 }
 
 // A session with the agents, in whose graph each has a node that runs its op.
-class Conductor : public Fleet {
+class BenchDriver : public Fleet {
  public:
-  static absl::StatusOr<std::unique_ptr<Conductor>> Start(const WorkerOptions& options,
-                                                          const std::string& session,
-                                                          const std::vector<std::string>& filters) {
+  static absl::StatusOr<std::unique_ptr<BenchDriver>> Start(
+      const WorkerOptions& options, const std::string& session,
+      const std::vector<std::string>& filters) {
     FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
     FERRY_ASSIGN_OR_RETURN(Session joined, worker.Join(session, {.create = {.filters = filters},
                                                                  .cancel = options.cancel}));
-    return std::make_unique<Conductor>(options, std::move(worker), std::move(joined));
+    return std::make_unique<BenchDriver>(options, std::move(worker), std::move(joined));
   }
 
-  Conductor(const WorkerOptions& options, Worker worker, Session session)
+  BenchDriver(const WorkerOptions& options, Worker worker, Session session)
       : timeout_(options.timeout),
         cancel_(options.cancel),
         worker_(std::move(worker)),
         session_(std::move(session)) {}
 
-  ~Conductor() override {
+  ~BenchDriver() override {
     if (has_ranks_) DismissRanks();
     session_.Close({.timeout = absl::Seconds(2)}).IgnoreError();
   }
 
   absl::Status AwaitRanks(int count, const std::function<absl::Status()>& check) {
     has_ranks_ = true;
-    const Patience patience{After(timeout_), cancel_};
+    const WaitLimit wait_limit{After(timeout_), cancel_};
     std::vector<std::string> names(count);
     for (int rank = 0; rank < count; ++rank) names[rank] = RankName(rank);
     for (Instant remind = Now() + 10s;;) {
@@ -69,7 +69,7 @@ class Conductor : public Fleet {
       for (const std::string& member : session_.Members(kRankJob)) std::erase(missing, member);
       if (missing.empty()) return Enrol(names), absl::OkStatus();
       FERRY_RETURN_IF_ERROR(check());
-      if (!patience.Pause(kLookAgain))
+      if (!wait_limit.Pause(kLookAgain))
         return absl::DeadlineExceededError("these ranks never came: " + ListNames(missing));
       if (Now() < remind) continue;
       remind = kNever;
@@ -124,7 +124,7 @@ class Conductor : public Fleet {
 
   // The master may be in this process, so they get a moment to leave it.
   void DismissRanks() {
-    const Patience patience{Now() + 5s, cancel_};
+    const WaitLimit wait_limit{Now() + 5s, cancel_};
     std::vector<std::string> waiting = session_.Members(kRankJob);
     for (const Agent& agent : agents_) {
       if (!agent.lost.ok()) std::erase(waiting, agent.name);
@@ -133,7 +133,7 @@ class Conductor : public Fleet {
     notes.reserve(waiting.size());
     for (const std::string& rank : waiting)
       notes.push_back(session_.Send("done", TensorGroup(), {.to = rank}));
-    while (!waiting.empty() && patience.Pause(kLookAgain)) {
+    while (!waiting.empty() && wait_limit.Pause(kLookAgain)) {
       const std::vector<std::string> members = session_.Members(kRankJob);
       std::erase_if(waiting, [&](const std::string& rank) {
         return std::find(members.begin(), members.end(), rank) == members.end();
@@ -175,7 +175,7 @@ class Children : public Fleet {
       SendLine(child->socket(), options_.credentials.token);  // Other users can read arguments.
       children_.push_back(std::move(child));
     }
-    FERRY_ASSIGN_OR_RETURN(auto conductor, Conductor::Start(options_, kRanksSession, {}));
+    FERRY_ASSIGN_OR_RETURN(auto conductor, BenchDriver::Start(options_, kRanksSession, {}));
     FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(static_cast<int>(agents_.size()), [this] {
       absl::Status status;
       for (int rank = 0; rank < std::ssize(agents_); ++rank) status.Update(CheckRuns(rank, Now()));
@@ -206,7 +206,7 @@ class Children : public Fleet {
   WorkerOptions options_;
   std::optional<Master> master_;
   Helpers children_;
-  std::unique_ptr<Conductor> conductor_;
+  std::unique_ptr<BenchDriver> conductor_;
 };
 
 absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& options,
@@ -262,7 +262,7 @@ absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfRanks(const WorkerOptions& optio
                                                       const std::function<absl::Status()>& check) {
   FERRY_ASSIGN_OR_RETURN(
       auto conductor,
-      Conductor::Start(ForRequests(OnOtherPorts(options), kRanksConductor), kRanksSession, {}));
+      BenchDriver::Start(ForRequests(OnOtherPorts(options), kRanksConductor), kRanksSession, {}));
   FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(count, check));
   return conductor;
 }
@@ -272,7 +272,7 @@ absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfWorkers(const WorkerOptions& opt
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ChooseWorkers(options, filters));
   const std::string run = absl::StrCat("bench-", absl::Hex(RandomId()));
   FERRY_ASSIGN_OR_RETURN(auto conductor,
-                         Conductor::Start(ForRequests(options, run + "/0"), run, names));
+                         BenchDriver::Start(ForRequests(options, run + "/0"), run, names));
   conductor->Enrol(names);
   return conductor;
 }

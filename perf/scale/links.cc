@@ -13,7 +13,7 @@
 namespace tensorferry::scale {
 namespace {
 
-constexpr double kMostMibForALink = 4;
+constexpr double kMaxMibForALink = 4;
 constexpr int64_t kWords = 1 << 18;  // 2 MiB: it fills every buffer of a link.
 // A link gives its buffers back after a tenth of the heartbeat timeout without work.
 constexpr Nanos kUntilIdle = std::chrono::seconds(2);
@@ -87,8 +87,8 @@ bool MeasureAllToAll(int workers, const std::string& transport) {
   absl::PrintF(
       "%d processes over %s: %d messages of 2 MiB verified in %.2f s, linking included; "
       "an idle link takes %.2f MiB, both ends together (target: under %g)\n",
-      workers, transport, messages, seconds, each, kMostMibForALink);
-  return each < kMostMibForALink;
+      workers, transport, messages, seconds, each, kMaxMibForALink);
+  return each < kMaxMibForALink;
 }
 
 }  // namespace tensorferry::scale

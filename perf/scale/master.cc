@@ -24,7 +24,7 @@ constexpr Nanos kHold = 15s;        // Three heartbeat timeouts.
 constexpr int kCreations = 5;
 
 // A worker without a data plane. It has its own connection, thread and view of its sessions.
-class ControlPlane : private Registration::Listener {
+class ControlPlane : private HeartbeatClient::Listener {
  public:
   ControlPlane(const HostPort& master, const v1::Worker& self)
       : master_(master, Trust()), registration_(master_, self, RandomBytes(kWorkerKeySize), *this) {
@@ -34,10 +34,10 @@ class ControlPlane : private Registration::Listener {
   int deaths() const { return deaths_; }
 
   void JoinAndAwait(int members) {
-    const Patience patience{Now() + 2min};
-    const uint64_t id = Checked(registration_.Join("joined", {}, patience));
+    const WaitLimit wait_limit{Now() + 2min};
+    const uint64_t id = Checked(registration_.Join("joined", {}, wait_limit));
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_until(lock, patience.deadline, [&] {
+    if (!changed_.wait_until(lock, wait_limit.deadline, [&] {
           return sessions_[id].DescribeShortfall({{"first", members}}).empty();
         })) {
       throw std::runtime_error("not all have joined");
@@ -62,7 +62,7 @@ class ControlPlane : private Registration::Listener {
   std::condition_variable changed_;
   std::map<uint64_t, Membership> sessions_;
   MasterClient master_;
-  Registration registration_;
+  HeartbeatClient registration_;
 };
 
 double CpuSeconds(pid_t pid) {

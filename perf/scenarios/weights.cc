@@ -233,7 +233,7 @@ nlohmann::json MeasurePlanning() {
   const auto progress = std::make_shared<FetchProgress>();
   const Instant start = Now();
   const Future<Fetched> fetch = reader.session.Fetch("policy", out, {.progress = progress});
-  while (progress->total == 0 && !fetch.done()) Patience().Pause(std::chrono::milliseconds(1));
+  while (progress->total == 0 && !fetch.done()) WaitLimit().Pause(std::chrono::milliseconds(1));
   const double planning = SecondsSince(start);
   Check(fetch.Wait().status());
   for (size_t i = 0; i < column.size(); ++i) {

@@ -16,7 +16,7 @@ namespace tensorferry::python {
 namespace {
 
 // Beyond this, lines are dropped until Python has caught up.
-constexpr size_t kMostLines = 10'000;
+constexpr size_t kMaxLines = 10'000;
 
 struct Mailbox {
   explicit Mailbox(int bell) : bell(bell) {}
@@ -37,7 +37,7 @@ int Open() {
   mailbox = new Mailbox(bell);
   SetLogSink([](LogLevel level, std::string_view line) {
     const std::lock_guard lock(mailbox->mutex);
-    if (mailbox->lines.size() < kMostLines) mailbox->lines.emplace_back(level, line);
+    if (mailbox->lines.size() < kMaxLines) mailbox->lines.emplace_back(level, line);
     eventfd_write(mailbox->bell, 1);
   });
   return mailbox->bell;

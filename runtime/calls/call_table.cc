@@ -7,7 +7,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMostServedForOnePeer = 100'000;
+constexpr size_t kMaxServedForOnePeer = 100'000;
 
 }  // namespace
 
@@ -42,9 +42,9 @@ void CallLine::OnAsk(std::unique_ptr<Arrival> ask) {
   const auto call = std::make_shared<ServedCall>(table_.engine_, *this, std::move(ask));
   served_.emplace_hint(served_.end(), id, call.get());
   if (!call->Open()) return;
-  if (served_.size() > kMostServedForOnePeer) {
+  if (served_.size() > kMaxServedForOnePeer) {
     return call->Fail(Error(absl::StatusCode::kResourceExhausted, "more than ",
-                            kMostServedForOnePeer, " of this worker's requests are waiting"));
+                            kMaxServedForOnePeer, " of this worker's requests are waiting"));
   }
   for (CallService* service : table_.services_) {
     if (service->Serve(*call)) return;

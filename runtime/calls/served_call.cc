@@ -95,7 +95,7 @@ void CallSet::Add(ServedCall& call) {
   call.OnEnd([state = state_, &call](const absl::Status&) {
     state->calls.erase(&call);
     if (!state->calls.empty()) return;
-    for (const ProgressEngine::Task& then : std::exchange(state->when_empty, {})) then();
+    for (const ProgressEngine::Closure& then : std::exchange(state->when_empty, {})) then();
   });
 }
 
@@ -104,7 +104,7 @@ void CallSet::FailAll(const absl::Status& status) {
   for (const auto& [address, call] : state_->calls) call->Fail(status);
 }
 
-void CallSet::WhenEmpty(ProgressEngine::Task then) {
+void CallSet::WhenEmpty(ProgressEngine::Closure then) {
   if (state_->calls.empty()) return then();
   state_->when_empty.push_back(std::move(then));
 }

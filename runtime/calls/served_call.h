@@ -68,12 +68,12 @@ class CallSet {
   size_t size() const { return state_->calls.size(); }
   void FailAll(const absl::Status& status);
   // Runs `then` when there is none, maybe at once.
-  void WhenEmpty(ProgressEngine::Task then);
+  void WhenEmpty(ProgressEngine::Closure then);
 
  private:
   struct State {
     absl::flat_hash_map<ServedCall*, std::shared_ptr<ServedCall>> calls;
-    std::vector<ProgressEngine::Task> when_empty;
+    std::vector<ProgressEngine::Closure> when_empty;
   };
 
   std::shared_ptr<State> state_ = std::make_shared<State>();

@@ -27,7 +27,7 @@ class ExposedPool {
   size_t CountLeases() const { return leases_.size(); }
   // Refuses later leases with `status`, and fails every call. Repeatable.
   void Close(const absl::Status& status);
-  void WhenUnused(ProgressEngine::Task then) { calls_.WhenEmpty(std::move(then)); }
+  void WhenUnused(ProgressEngine::Closure then) { calls_.WhenEmpty(std::move(then)); }
 
   // For peers. After an error the call is still to be failed.
   const std::string& layout() const { return layout_; }

@@ -11,7 +11,7 @@ namespace tensorferry {
 namespace {
 
 // Bounds the memory of the comparison, and its time under the engine's lock.
-constexpr size_t kMostRuns = size_t{1} << 20;
+constexpr size_t kMaxRuns = size_t{1} << 20;
 
 absl::StatusOr<std::vector<PagedTensor>> CallersTensors(const v1::MoveBlocks& move,
                                                         const std::vector<PagedTensor>& layers) {
@@ -46,8 +46,8 @@ absl::Status CheckNumbersApart(const BlockIndex& owners, const BlockIndex& calle
 absl::StatusOr<std::vector<Bytes>> RunsOf(const Payload& payload) {
   std::vector<Bytes> runs;
   for (uint64_t offset = 0; offset < payload.size(); offset += runs.back().size()) {
-    if (runs.size() == kMostRuns) {
-      return Invalid("the caller's tensors lie among the pool's, in more than ", kMostRuns,
+    if (runs.size() == kMaxRuns) {
+      return Invalid("the caller's tensors lie among the pool's, in more than ", kMaxRuns,
                      " pieces: move fewer blocks at once, or give the pool's own tensors");
     }
     runs.emplace_back(payload.RunAt(offset));

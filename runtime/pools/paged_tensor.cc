@@ -97,9 +97,9 @@ absl::Status CheckDistinct(const BlockIndex& index) {
   const auto twice = [](int64_t number) {
     return Invalid("block ", number, " would be written twice");
   };
-  constexpr uint64_t kMostBitsForEachBlock = 1024;
+  constexpr uint64_t kMaxBitsForEachBlock = 1024;
   const uint64_t span = static_cast<uint64_t>(index.highest()) - index.lowest();
-  if (span / kMostBitsForEachBlock < index.size()) {
+  if (span / kMaxBitsForEachBlock < index.size()) {
     std::vector<bool> seen(span + 1);
     for (int64_t number : index.numbers()) {
       if (seen[number - index.lowest()]) return twice(number);

@@ -25,7 +25,7 @@ void Completion::OnDone(std::function<void()> callback) {
   done() ? engine_->AfterUnlock(std::move(callback)) : callbacks_.push_back(std::move(callback));
 }
 
-void Completion::Then(ProgressEngine::Task next) {
+void Completion::Then(ProgressEngine::Closure next) {
   if (done()) return engine_->Defer(std::move(next));
   next_ = std::move(next);
 }

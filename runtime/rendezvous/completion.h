@@ -27,7 +27,7 @@ class Completion : public internal::FutureState {
   // Ends it with `status` once its buffers are free. An end that it has involved learns `for_peer`.
   virtual void Interrupt(const absl::Status& status, const absl::Status& for_peer) = 0;
   // For the library's next step. It runs under the lock, but outside whatever finished this.
-  void Then(ProgressEngine::Task next);
+  void Then(ProgressEngine::Closure next);
   // Fixed once it is done.
   const absl::Status& status() const { return status_; }
 
@@ -41,7 +41,7 @@ class Completion : public internal::FutureState {
   ProgressEngine::Latch latch_;
   absl::Status status_;
   std::vector<std::function<void()>> callbacks_;
-  ProgressEngine::Task next_;
+  ProgressEngine::Closure next_;
 };
 
 // Waits for something that uses no buffer, and so can be given up at any time.

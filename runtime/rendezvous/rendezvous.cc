@@ -6,7 +6,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMostSpellings = 1 << 16;
+constexpr size_t kMaxSpellings = 1 << 16;
 constexpr size_t kGraphStepsRemembered = 10'000;
 
 Endpoint MakeAnyone(const std::string& session) {
@@ -125,7 +125,7 @@ absl::StatusOr<const Endpoint*> Rendezvous::Resolve(const std::string& text) {
   FERRY_ASSIGN_OR_RETURN(const WorkerName worker, name.worker());
   FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
   if (text.find('*') != std::string::npos) return Invalid("only filters have wildcards");
-  if (spellings_.size() == kMostSpellings) spellings_.clear();
+  if (spellings_.size() == kMaxSpellings) spellings_.clear();
   return &(spellings_[text] = {PeerNamed(worker), device});
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kEndingsRemembered = 10'000;
 // For each peer. Each may hold a receive budget.
-constexpr size_t kMostEarlyChannels = 256;
+constexpr size_t kMaxEarlyChannels = 256;
 
 }  // namespace
 
@@ -60,7 +60,7 @@ void RendezvousManager::OnChannelOpened(std::shared_ptr<ReceiveChannel> channel)
   const size_t waiting = std::count_if(early_.begin(), early_.end(), [&](const auto& entry) {
     return entry.second->peer_incarnation() == channel->peer_incarnation();
   });
-  if (waiting < kMostEarlyChannels) return Place(channel);
+  if (waiting < kMaxEarlyChannels) return Place(channel);
   const absl::Status status =
       Error(absl::StatusCode::kResourceExhausted, "the receiver has yet to hear of ", waiting,
             " sessions in which this worker has sent to it");

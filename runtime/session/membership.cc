@@ -48,14 +48,14 @@ std::vector<std::string> Membership::Names(std::string_view job) const {
 }
 
 std::string Membership::DescribeShortfall(const std::map<std::string, int>& wanted) const {
-  constexpr size_t kMostNamed = 16;
+  constexpr size_t kMaxNamed = 16;
   std::vector<std::string> shortfalls;
   for (const auto& [job, least] : wanted) {
     const auto joined =
         std::distance(ids_.lower_bound({job, 0, 0}), ids_.upper_bound({job, INT_MAX, INT_MAX}));
     if (joined >= least) continue;
     std::vector<std::string> absent;
-    for (WorkerName name{job}; name.task < least && absent.size() < kMostNamed; ++name.task) {
+    for (WorkerName name{job}; name.task < least && absent.size() < kMaxNamed; ++name.task) {
       if (!ids_.contains(name)) absent.push_back(name.ToString());
     }
     shortfalls.push_back(absl::StrCat(joined, " of ", least, " workers of the job ", job,

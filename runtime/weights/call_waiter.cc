@@ -27,16 +27,16 @@ void CallWaiter::BeginNew() {
   }
 }
 
-bool CallWaiter::Sleep(const Patience& patience) {
+bool CallWaiter::Sleep(const WaitLimit& wait_limit) {
   std::unique_lock lock(bell_->mutex);
-  return bell_->rung.wait_until(lock, patience.cancel, patience.deadline,
+  return bell_->rung.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
                                 [this] { return std::exchange(bell_->ringing, false); });
 }
 
-bool CallWaiter::Await(const Patience& patience) {
-  if (patience.exhausted()) return false;
+bool CallWaiter::Await(const WaitLimit& wait_limit) {
+  if (wait_limit.exhausted()) return false;
   BeginNew();
-  if (!Sleep(patience)) return false;
+  if (!Sleep(wait_limit)) return false;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     if (!entry->call->done()) {
       ++entry;

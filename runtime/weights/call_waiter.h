@@ -25,8 +25,8 @@ class CallWaiter {
   void Add(std::shared_ptr<PeerCall> call, std::string peer, OnEnd on_end);
   bool idle() const { return entries_.empty(); }
   std::vector<std::string> Peers() const;
-  // Waits until calls have ended, and runs their `on_end`. False if patience ran out first.
-  bool Await(const Patience& patience);
+  // Waits until calls have ended, and runs their `on_end`. False if wait_limit ran out first.
+  bool Await(const WaitLimit& wait_limit);
   // Cancels the rest, and returns once their buffers are free.
   void Abandon();
 
@@ -46,7 +46,7 @@ class CallWaiter {
 
   void BeginNew();
   // Whether it rang.
-  bool Sleep(const Patience& patience);
+  bool Sleep(const WaitLimit& wait_limit);
 
   const MemberContext& member_;
   const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();

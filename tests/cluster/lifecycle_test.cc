@@ -232,19 +232,19 @@ TEST_F(StateDir, RequestSentAgainAfterARestartIsNotExecutedAgain) {
   Worker a = StartWorker("a/0");
   const Session session = Must(a.Join("held"));
   MasterClient master(Must(MasterClient::ParseAddress(master_.address())), Trust());
-  const Patience patience{After(kLongWait)};
+  const WaitLimit wait_limit{After(kLongWait)};
   v1::CreateSessionRequest create;
   create.set_request_id(1);
   create.set_name("s");
   v1::CloseSessionRequest close;
   close.set_request_id(2);
   close.set_name("s");
-  const uint64_t id = Must(master.Call(create, patience)).session().id();
-  ASSERT_OK(master.Call(close, patience));
+  const uint64_t id = Must(master.Call(create, wait_limit)).session().id();
+  ASSERT_OK(master.Call(close, wait_limit));
   ASSERT_OK(Connect().CreateSession("s"));
   for (int life = 0; life < 2; ++life) {
-    EXPECT_EQ(Must(master.Call(create, patience)).session().id(), id);
-    EXPECT_OK(master.Call(close, patience));
+    EXPECT_EQ(Must(master.Call(create, wait_limit)).session().id(), id);
+    EXPECT_OK(master.Call(close, wait_limit));
     EXPECT_OK(Connect().ListDevices("s"));
     Restart();
   }

@@ -111,18 +111,20 @@ TEST(Dialling, StoppingAtAnyMomentOfItHarmsNeitherEnd) {
 }
 
 // Connects, and then carries nothing.
-class SilentFactory : public LaneFactory {
-  struct SilentLane : RemoteLane {
+class SilentFactory : public TransportBackend {
+  struct SilentConnection : RemoteConnection {
     size_t max_send_size() const override { return 4096; }
     bool busy() const override { return false; }
     void SendPacket(Bytes) override {}
     void SendChunk(const ChunkHeader&, Bytes) override {}
     void Close() override { listener_.reset(); }
-    LaneAddress address() const override { return {"nowhere", 1}; }
-    absl::Status Connect(const LaneAddress&) override { return absl::OkStatus(); }
+    ConnectionAddress address() const override { return {"nowhere", 1}; }
+    absl::Status Connect(const ConnectionAddress&) override { return absl::OkStatus(); }
   };
 
-  absl::StatusOr<OpenedLane> Open() override { return OpenedLane{std::make_shared<SilentLane>()}; }
+  absl::StatusOr<OpenedConnection> Open() override {
+    return OpenedConnection{std::make_shared<SilentConnection>()};
+  }
   size_t segment_size() const override { return 0; }
   bool idle() const override { return true; }
 };

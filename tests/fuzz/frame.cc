@@ -55,7 +55,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     end.Do([&] { PlayPeer(input, *end.link); });
     end.Do([&] {
       for (Reception& reception : end.receptions) reception.Pull();
-      end.lane->Release();
+      end.connection->Release();
     });
   }
   end.Close();

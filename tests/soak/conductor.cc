@@ -21,9 +21,9 @@ using Json = nlohmann::json;
 
 // It is frozen and cut off like the others, but never ended, so that a leak would add up.
 constexpr int kVeteran = 0;
-constexpr double kMostGrowthMib = 16;
+constexpr double kMaxGrowthMib = 16;
 // A sample may catch a link that is still closing. A leak in one kind of fault would add twenty.
-constexpr double kMostAddedDescriptors = 4;
+constexpr double kMaxAddedDescriptors = 4;
 
 void Shell(const std::string& command) {
   // NOLINTNEXTLINE(bugprone-command-processor): the commands are our own.
@@ -52,8 +52,8 @@ class UsageLog {
     absl::PrintF("  %s: descriptors %.0f -> %.0f, memory %.1f -> %.1f MiB\n", who,
                  median(descriptors_, 1), median(descriptors_, 3), median(mib_, 1),
                  median(mib_, 3));
-    return median(descriptors_, 3) <= median(descriptors_, 1) + kMostAddedDescriptors &&
-           median(mib_, 3) <= median(mib_, 1) + kMostGrowthMib;
+    return median(descriptors_, 3) <= median(descriptors_, 1) + kMaxAddedDescriptors &&
+           median(mib_, 3) <= median(mib_, 1) + kMaxGrowthMib;
   }
 
  private:

@@ -10,7 +10,7 @@
 namespace tensorferry {
 
 // Each send keeps it busy until Release.
-class QueueLane : public Lane {
+class QueueConnection : public Connection {
  public:
   struct Item {
     std::optional<ChunkHeader> chunk;
@@ -99,7 +99,7 @@ class LinkEnd : private LinkObserver, private Inbox {
       link = std::make_shared<Link>(engine, static_cast<LinkObserver&>(*this),
                                     PeerAddress{"peer", 2, ""},
                                     LinkSettings{32, kBudget, std::chrono::hours(1)});
-      link->Up(lane, {}, kBudget);
+      link->Up(connection, {}, kBudget);
       channel = link->OpenChannel({});
     });
   }
@@ -116,7 +116,7 @@ class LinkEnd : private LinkObserver, private Inbox {
     Do([&] { link->Fail(absl::CancelledError("closed")); });
   }
 
-  const std::shared_ptr<QueueLane> lane = std::make_shared<QueueLane>();
+  const std::shared_ptr<QueueConnection> connection = std::make_shared<QueueConnection>();
   std::shared_ptr<Link> link;
   std::shared_ptr<SendChannel> channel;
   std::deque<TestMessage> sent;

@@ -61,9 +61,9 @@ inline constexpr absl::Duration kLongWait = absl::Seconds(60);
 
 template <typename Condition>
 bool Eventually(Condition condition) {
-  const Patience patience{After(kLongWait)};
+  const WaitLimit wait_limit{After(kLongWait)};
   while (!condition()) {
-    if (!patience.Pause(std::chrono::milliseconds(2))) return false;
+    if (!wait_limit.Pause(std::chrono::milliseconds(2))) return false;
   }
   return true;
 }

@@ -69,10 +69,10 @@ struct FakeConsumer {
 class Simulation : public testing::TestWithParam<int> {
  protected:
   struct Master {
-    Roster roster{1s, 5};
-    SessionTable sessions{roster};
+    WorkerRegistry registry{1s, 5};
+    SessionTable sessions{registry};
     std::unique_ptr<Journal> journal;
-    Dispatcher dispatcher{roster};
+    Dispatcher dispatcher{registry};
   };
 
   ~Simulation() override {
@@ -101,7 +101,7 @@ class Simulation : public testing::TestWithParam<int> {
     request.mutable_worker()->set_incarnation(caller.incarnation());
     request.mutable_worker()->add_devices("/device:CPU:0");
     request.set_key(caller.key());
-    master_->roster.Register(request, {now_}, [](const auto& response) { EXPECT_OK(response); });
+    master_->registry.Register(request, {now_}, [](const auto& response) { EXPECT_OK(response); });
   }
 
   v1::Caller NewCaller() {
@@ -241,7 +241,7 @@ class Simulation : public testing::TestWithParam<int> {
     // Two deaths cannot fail a task.
     if (deaths_ < 2 && OneIn(20)) {
       ++deaths_;
-      master_->roster.Unregister(workers_.front().caller);
+      master_->registry.Unregister(workers_.front().caller);
       dead_.splice(dead_.end(), workers_, workers_.begin());
       workers_.push_back({NewCaller()});
     }

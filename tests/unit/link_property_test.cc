@@ -7,9 +7,9 @@ namespace tensorferry {
 namespace {
 
 void DeliverOne(LinkEnd& from, LinkEnd& to) {
-  if (from.lane->wire.empty()) return;
-  const QueueLane::Item item = std::move(from.lane->wire.front());
-  from.lane->wire.pop_front();
+  if (from.connection->wire.empty()) return;
+  const QueueConnection::Item item = std::move(from.connection->wire.front());
+  from.connection->wire.pop_front();
   item.chunk ? to.link->OnChunk(*item.chunk, item.bytes) : to.link->OnPacket(item.bytes);
 }
 
@@ -38,16 +38,16 @@ void ActAtRandom(std::mt19937& random, LinkEnd& end, LinkEnd& peer) {
   }
   if (choice < 24 && !end.receptions.empty())
     return DisturbReception(random, recent(end.receptions));
-  choice < 62 ? end.lane->Release() : DeliverOne(end, peer);
+  choice < 62 ? end.connection->Release() : DeliverOne(end, peer);
 }
 
 bool MoveEverything(LinkEnd& end, LinkEnd& peer) {
   end.Do([&] {
     for (Reception& reception : end.receptions) reception.Pull();
   });
-  end.Do([&] { end.lane->Release(); });
-  const bool moved = !end.lane->wire.empty();
-  while (!end.lane->wire.empty()) end.Do([&] { DeliverOne(end, peer); });
+  end.Do([&] { end.connection->Release(); });
+  const bool moved = !end.connection->wire.empty();
+  while (!end.connection->wire.empty()) end.Do([&] { DeliverOne(end, peer); });
   return moved;
 }
 

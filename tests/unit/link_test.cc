@@ -15,7 +15,7 @@ using testing::ElementsAre;
 
 constexpr size_t kBudget = 8192;
 
-class RecordingLane : public Lane {
+class RecordingConnection : public Connection {
  public:
   size_t max_send_size() const override { return 100; }
   bool busy() const override { return is_busy; }
@@ -59,7 +59,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
     const ProgressEngine::Lock lock(engine_);
     link_ = std::make_shared<Link>(engine_, *this, PeerAddress{"b", 2, ""},
                                    LinkSettings{16, kBudget, std::chrono::hours(1)});
-    link_->Up(lane_, {}, kBudget);
+    link_->Up(connection_, {}, kBudget);
     channel_ = link_->OpenChannel({});
     FrameWriter(from_peer_, kOpen, 0).Put(ChannelRoute());
   }
@@ -109,7 +109,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   Sent eager_{small_};
   Sent announced_{large_};
   ProgressEngine engine_;
-  std::shared_ptr<RecordingLane> lane_ = std::make_shared<RecordingLane>();
+  std::shared_ptr<RecordingConnection> connection_ = std::make_shared<RecordingConnection>();
   std::shared_ptr<Link> link_;
   std::shared_ptr<SendChannel> channel_;
   ByteBuffer from_peer_;
@@ -137,33 +137,33 @@ TEST_F(LinkProtocol, AcknowledgingWhatWasNeverSentFailsTheLink) {
   EXPECT_THAT(eager_.outcomes, ElementsAre(Fails(kDataLoss, "b sent data that breaks")));
 }
 
-TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheLaneLetsGo) {
-  lane_->stalls = true;
+TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheConnectionLetsGo) {
+  connection_->stalls = true;
   Do([&] { channel_->Send(announced_); });
   Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
   Deliver();
   Do([&] { channel_->Withdraw(announced_, absl::CancelledError(), absl::AbortedError("")); });
   EXPECT_TRUE(announced_.outcomes.empty());
-  lane_->is_busy = false;
+  connection_->is_busy = false;
   Do([&] { link_->OnSendDone(); });
   EXPECT_THAT(announced_.outcomes, ElementsAre(Fails(kCancelled)));
-  EXPECT_THAT(lane_->chunk_offsets, ElementsAre(0));
-  EXPECT_THAT(lane_->frames, ElementsAre(kOpen, kMessage, kWithdraw));
+  EXPECT_THAT(connection_->chunk_offsets, ElementsAre(0));
+  EXPECT_THAT(connection_->frames, ElementsAre(kOpen, kMessage, kWithdraw));
 }
 
 TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
   Do([&] { channel_->Send(announced_); });
-  lane_->stalls = true;
+  connection_->stalls = true;
   Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
   Deliver();
   std::list<Sent> backlog;
   Do([&] {
     for (int i = 0; i < 10; ++i) channel_->Send(backlog.emplace_back(small_));
-    lane_->is_busy = false;
+    connection_->is_busy = false;
     link_->OnSendDone();
   });
-  EXPECT_THAT(lane_->chunk_offsets, ElementsAre(0, 100));
-  EXPECT_THAT(std::count(lane_->frames.begin(), lane_->frames.end(), kMessage),
+  EXPECT_THAT(connection_->chunk_offsets, ElementsAre(0, 100));
+  EXPECT_THAT(std::count(connection_->frames.begin(), connection_->frames.end(), kMessage),
               testing::AllOf(testing::Gt(1), testing::Lt(11)));
   Do([&] { link_->Fail(absl::CancelledError()); });
 }

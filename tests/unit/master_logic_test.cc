@@ -1,4 +1,4 @@
-// The roster and the session table, under a clock that the test moves.
+// The registry and the session table, under a clock that the test moves.
 
 #include "control/master/request_log.h"
 #include "control/master/shutdown_coordinator.h"
@@ -53,7 +53,7 @@ class MasterLogic : public testing::Test {
     request.set_protocol_version(protocol_);
     request.mutable_worker()->add_devices("/device:CPU:0");
     if (name.starts_with("gpu")) request.mutable_worker()->add_devices("/device:GPU:0");
-    roster_.Register(request, {now_, kNever, true, dropped_}, reply);
+    registry_.Register(request, {now_, kNever, true, dropped_}, reply);
     workers_[incarnation];
   }
 
@@ -65,7 +65,7 @@ class MasterLogic : public testing::Test {
       now_ += 50ms;
       table_.Tick(now_);
       sessions_.Tick(now_);
-      roster_.Tick(now_, caught_up_);
+      registry_.Tick(now_, caught_up_);
     }
   }
 
@@ -91,10 +91,10 @@ class MasterLogic : public testing::Test {
   Instant caught_up_ = kNever;
   std::stop_token dropped_;
   std::map<uint64_t, FakeWorker> workers_;
-  Roster roster_{1s, 5};
-  SessionTable table_{roster_};
-  GraphDesk graphs_{roster_, table_};
-  SessionAdmin sessions_{roster_, table_, graphs_, 60s, 100};
+  WorkerRegistry registry_{1s, 5};
+  SessionTable table_{registry_};
+  GraphPlanner graphs_{registry_, table_};
+  SessionAdmin sessions_{registry_, table_, graphs_, 60s, 100};
 
  private:
   void Beat(uint64_t incarnation, FakeWorker& worker) {
@@ -106,18 +106,18 @@ class MasterLogic : public testing::Test {
       standing.set_member_id(id);
       standing.set_version(news.session().version());
     }
-    if (roster_.Find(incarnation) != nullptr) table_.Hear(request);
+    if (registry_.Find(incarnation) != nullptr) table_.Hear(request);
     request.set_seen_news(worker.seen_news);
     worker.waiting = true;
-    roster_.Heartbeat(request, {now_},
-                      [&worker](const absl::StatusOr<v1::HeartbeatResponse>& response) {
-                        worker.waiting = false;
-                        if (!response.ok() || !worker.answers_news) return;
-                        worker.seen_news = response->news();
-                        worker.changes_heard += response->changes_size();
-                        for (const v1::MemberNews& news : response->changes())
-                          worker.memberships[news.member_id()] = news;
-                      });
+    registry_.Heartbeat(request, {now_},
+                        [&worker](const absl::StatusOr<v1::HeartbeatResponse>& response) {
+                          worker.waiting = false;
+                          if (!response.ok() || !worker.answers_news) return;
+                          worker.seen_news = response->news();
+                          worker.changes_heard += response->changes_size();
+                          for (const v1::MemberNews& news : response->changes())
+                            worker.memberships[news.member_id()] = news;
+                        });
   }
 };
 
@@ -126,20 +126,20 @@ TEST_F(MasterLogic, WorkerIsRemovedAfterFiveMissedHeartbeats) {
   Register("a/1", 2);
   workers_[2].beats = false;
   Advance(4900ms);
-  EXPECT_NE(roster_.Find(2), nullptr);
+  EXPECT_NE(registry_.Find(2), nullptr);
   Advance(100ms);
-  EXPECT_THAT(roster_.Find(CallerOf(2)), Fails(kNotFound));
+  EXPECT_THAT(registry_.Find(CallerOf(2)), Fails(kNotFound));
   EXPECT_THAT(log_.text(),
               HasSubstr("/job:a/replica:0/task:1 is gone: it sent no heartbeat for 5s"));
   Advance(60s);
-  EXPECT_NE(roster_.Find(1), nullptr);
+  EXPECT_NE(registry_.Find(1), nullptr);
 }
 
 TEST_F(MasterLogic, MasterThatWasItselfStoppedBlamesNobody) {
   Register("a/0", 1);
   Advance(1s);
-  roster_.Tick(now_ += 60s);
-  EXPECT_NE(roster_.Find(1), nullptr);
+  registry_.Tick(now_ += 60s);
+  EXPECT_NE(registry_.Find(1), nullptr);
 }
 
 TEST_F(MasterLogic, BusyMasterBlamesAWorkerOnlyOnceOthersAreHeard) {
@@ -149,10 +149,10 @@ TEST_F(MasterLogic, BusyMasterBlamesAWorkerOnlyOnceOthersAreHeard) {
   caught_up_ = now_;
   workers_[1].beats = workers_[2].beats = false;
   Advance(10s);
-  EXPECT_EQ(roster_.List().size(), 2);
+  EXPECT_EQ(registry_.List().size(), 2);
   workers_[1].beats = true;
   Advance(6s);
-  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(1)));
+  EXPECT_THAT(registry_.List(), testing::ElementsAre(registry_.Find(1)));
 }
 
 TEST_F(MasterLogic, ChangesOfALargeSessionAreGathered) {
@@ -179,7 +179,7 @@ TEST_F(MasterLogic, CrowdThatJoinsAtOnceIsToldInTurnsAndKeepsItsHeartbeats) {
   EXPECT_LT(told(), kCrowd / 4);
   Advance(10s);
   EXPECT_EQ(told(), kCrowd);
-  EXPECT_EQ(roster_.List().size(), kCrowd);
+  EXPECT_EQ(registry_.List().size(), kCrowd);
 }
 
 TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {
@@ -256,7 +256,7 @@ TEST_F(MasterLogic, LateWorkerIsNamedInAWarningAndTheOthersAreStillWatched) {
   EXPECT_THAT(log_.text(), testing::Not(HasSubstr("task:2 is missing")));
   workers_[2].beats = false;
   Advance(6s);
-  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(3)));
+  EXPECT_THAT(registry_.List(), testing::ElementsAre(registry_.Find(3)));
 }
 
 TEST_F(MasterLogic, WorkerOfAnotherProtocolIsRefusedByName) {
@@ -270,20 +270,20 @@ TEST_F(MasterLogic, WorkerOfAnotherProtocolIsRefusedByName) {
 TEST_F(MasterLogic, OnlyAPortThatListenedAndNowRefusesProvesADeath) {
   for (int i = 1; i <= 3; ++i) Register(absl::StrCat("a/", i), i);
   Advance(50ms);
-  ASSERT_EQ(roster_.TakeDueProbes(now_).size(), 3);
-  roster_.OnProbed(1, Roster::Port::kListens);
-  roster_.OnProbed(2, Roster::Port::kListens);
-  roster_.OnProbed(3, Roster::Port::kRefuses);  // The master cannot reach this one.
+  ASSERT_EQ(registry_.TakeDueProbes(now_).size(), 3);
+  registry_.OnProbed(1, WorkerRegistry::Port::kListens);
+  registry_.OnProbed(2, WorkerRegistry::Port::kListens);
+  registry_.OnProbed(3, WorkerRegistry::Port::kRefuses);  // The master cannot reach this one.
   Advance(100ms);
-  EXPECT_THAT(roster_.TakeDueProbes(now_), testing::IsEmpty());
-  for (int i = 1; i <= 3; ++i) roster_.OnHeartbeatDropped(CallerOf(i));
+  EXPECT_THAT(registry_.TakeDueProbes(now_), testing::IsEmpty());
+  for (int i = 1; i <= 3; ++i) registry_.OnHeartbeatDropped(CallerOf(i));
   Advance(100ms);
-  EXPECT_EQ(roster_.TakeDueProbes(now_).size(), 2);
-  roster_.OnProbed(1, Roster::Port::kRefuses);
-  roster_.OnProbed(2, Roster::Port::kListens);
-  EXPECT_THAT(roster_.List(), testing::ElementsAre(roster_.Find(2), roster_.Find(3)));
+  EXPECT_EQ(registry_.TakeDueProbes(now_).size(), 2);
+  registry_.OnProbed(1, WorkerRegistry::Port::kRefuses);
+  registry_.OnProbed(2, WorkerRegistry::Port::kListens);
+  EXPECT_THAT(registry_.List(), testing::ElementsAre(registry_.Find(2), registry_.Find(3)));
   Advance(10s);
-  EXPECT_THAT(roster_.TakeDueProbes(now_), testing::ElementsAre(&roster_.Find(3)->worker));
+  EXPECT_THAT(registry_.TakeDueProbes(now_), testing::ElementsAre(&registry_.Find(3)->worker));
 }
 
 TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneFoundingAndMayGoAway) {
@@ -325,7 +325,7 @@ TEST_F(MasterLogic, ClaimWhoseCallerHasGoneDoesNotTakeTheName) {
   Register("a/0", 3);
   gone.request_stop();
   Advance(6s);
-  EXPECT_NE(roster_.Find(3), nullptr);
+  EXPECT_NE(registry_.Find(3), nullptr);
 }
 
 TEST_F(MasterLogic, VersionFromAnEarlierMasterIsNoBaseForChanges) {
@@ -348,9 +348,10 @@ TEST_F(MasterLogic, StrangerOnAnInsecureMasterCannotShutAWorkerDown) {
   v1::ShutdownWorkersRequest request;
   request.add_names("a/0");
   Answer<v1::ShutdownWorkersResponse> answer;
-  Dismissals(roster_).ShutdownWorkers(request, {now_, kNever, /*authorised=*/false}, Into(answer));
+  ShutdownCoordinator(registry_).ShutdownWorkers(request, {now_, kNever, /*authorised=*/false},
+                                                 Into(answer));
   EXPECT_THAT(answer.value(), Fails(kPermissionDenied, "loopback"));
-  EXPECT_FALSE(roster_.Find(1)->dismissed);
+  EXPECT_FALSE(registry_.Find(1)->dismissed);
 }
 
 TEST_F(MasterLogic, NobodyCanCallAsAnotherWorker) {
@@ -359,10 +360,10 @@ TEST_F(MasterLogic, NobodyCanCallAsAnotherWorker) {
   *heartbeat.mutable_caller() = CallerOf(2);
   heartbeat.mutable_caller()->set_incarnation(1);
   Answer<v1::HeartbeatResponse> answer;
-  roster_.Heartbeat(heartbeat, {now_}, Into(answer));
+  registry_.Heartbeat(heartbeat, {now_}, Into(answer));
   EXPECT_THAT(answer, Optional(Fails(kPermissionDenied)));
-  roster_.Unregister(heartbeat.caller());
-  EXPECT_NE(roster_.Find(1), nullptr);
+  registry_.Unregister(heartbeat.caller());
+  EXPECT_NE(registry_.Find(1), nullptr);
 }
 
 TEST_F(MasterLogic, MembersAreToldOnlyWhatTheyNeedAndEachLinkHasItsOwnSecret) {
@@ -399,7 +400,7 @@ TEST_F(MasterLogic, ResetNamesAWorkerThatDiesDuringIt) {
   sessions_.Reset({}, {now_}, Into(answer));
   Advance(6s);
   EXPECT_THAT(answer, Optional(Fails(kDeadlineExceeded, "no answer from /job:a/replica:0/task:1")));
-  EXPECT_NE(roster_.Find(1), nullptr);
+  EXPECT_NE(registry_.Find(1), nullptr);
 }
 
 class Requests : public testing::Test {

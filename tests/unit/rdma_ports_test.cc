@@ -77,17 +77,17 @@ TEST_F(EightCardServer, NamedPortsWinAndWhatIsWrongIsSaid) {
               Fails(kNotFound, "no RDMA device"));
 }
 
-class CountingPinner : public MemoryPinner {
+class CountingPinner : public MemoryRegistrar {
  public:
-  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override {
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) override {
     if (wanted.size() > refuses_above) return absl::ResourceExhaustedError("too much");
     sizes.push_back(wanted.size());
-    auto pinned = std::make_shared<PinnedRange>();
+    auto pinned = std::make_shared<MemoryRegion>();
     pinned->range = wanted;
     return pinned;
   }
-  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu&, const GpuAllocation&,
-                                                        MutableBytes wanted) override {
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu&, const GpuAllocation&,
+                                                         MutableBytes wanted) override {
     return Pin(wanted);
   }
   size_t largest_pin() const override { return largest; }
@@ -97,7 +97,7 @@ class CountingPinner : public MemoryPinner {
     Payload payload;
     for (const TensorView& view : views)
       payload.Append(Must(StridedBytes::From(view, Access::kRead)));
-    PayloadPins pins(*this, payload);
+    PayloadRegions pins(*this, payload);
     for (uint64_t at = 0; at < payload.size();)
       at += Must(pins.At(payload.RunAt(at)))->Clip(payload.RunAt(at)).size();
   }
@@ -107,18 +107,18 @@ class CountingPinner : public MemoryPinner {
   std::vector<size_t> sizes;
 };
 
-TEST(PayloadPins, TenThousandViewsOfOneAllocationAreOneRegistration) {
+TEST(PayloadRegions, TenThousandViewsOfOneAllocationAreOneRegistration) {
   Data memory(10'000 * 100);
   std::vector<TensorView> views;
   views.reserve(10'000);
   for (size_t i = 0; i < 10'000; ++i)
     views.emplace_back(&memory[i * 7919 % 10'000 * 100], Dims{60});
-  CountingPinner pinner;
-  pinner.Transfer(views);
-  EXPECT_THAT(pinner.sizes, ElementsAre(memory.size() - 40));
+  CountingPinner registrar;
+  registrar.Transfer(views);
+  EXPECT_THAT(registrar.sizes, ElementsAre(memory.size() - 40));
 }
 
-TEST(PayloadPins, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
+TEST(PayloadRegions, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
   Data memory(2500);
   CountingPinner in_pieces;
   in_pieces.largest = 1000;
@@ -130,12 +130,12 @@ TEST(PayloadPins, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
   EXPECT_THAT(with_gap.sizes, ElementsAre(100, 100));
 }
 
-TEST(PayloadPins, PermutedViewPinsEachPieceOnlyOnce) {
+TEST(PayloadRegions, PermutedViewPinsEachPieceOnlyOnce) {
   Data memory(2000);
-  CountingPinner pinner;
-  pinner.largest = 1000;
-  pinner.Transfer({TensorView(memory.data(), {10, 2, 100}, {100, 1000, 1})});
-  EXPECT_EQ(std::count(pinner.sizes.begin(), pinner.sizes.end(), 1000), 2);
+  CountingPinner registrar;
+  registrar.largest = 1000;
+  registrar.Transfer({TensorView(memory.data(), {10, 2, 100}, {100, 1000, 1})});
+  EXPECT_EQ(std::count(registrar.sizes.begin(), registrar.sizes.end(), 1000), 2);
 }
 
 }  // namespace

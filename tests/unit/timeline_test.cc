@@ -68,9 +68,9 @@ TEST_F(TimelineTest, TurnsItselfOffOnceNobodyCollects) {
 TEST_F(TimelineTest, MemoryIsBoundedAndTheRestCounted) {
   ASSERT_OK(Collect(1));
   Add(std::string(4096, 'n'));
-  for (size_t i = 0; i < Timeline::kMostSpans + 2; ++i) Add("");
+  for (size_t i = 0; i < Timeline::kMaxSpans + 2; ++i) Add("");
   ASSERT_OK(Collect(1));
-  EXPECT_EQ(batch_.spans.size(), Timeline::kMostSpans);
+  EXPECT_EQ(batch_.spans.size(), Timeline::kMaxSpans);
   EXPECT_EQ(batch_.names.size(), Timeline::kLongestName);
   EXPECT_EQ(batch_.dropped, 3);
   ASSERT_OK(Collect(1));
@@ -102,7 +102,7 @@ TEST(WaitList, KeepsTheOldestAndCountsAll) {
   }
   const v1::Waits waits = list.ToProto(Instant() + 1000s);
   EXPECT_EQ(waits.count(), 1000);
-  ASSERT_EQ(waits.oldest_size(), WaitList::kMostListed);
+  ASSERT_EQ(waits.oldest_size(), WaitList::kMaxListed);
   for (int i = 0; i < waits.oldest_size(); ++i) EXPECT_EQ(waits.oldest(i).what(), absl::StrCat(i));
   EXPECT_EQ(Nanos(waits.oldest(0).waited_ns()), 1000s);
 }

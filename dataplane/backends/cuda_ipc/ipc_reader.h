@@ -6,15 +6,15 @@
 namespace tensorferry {
 
 // Makes GPU memory readable by the other processes of this host.
-class IpcPinner : public MemoryPinner {
+class IpcPinner : public MemoryRegistrar {
  public:
-  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes /*wanted*/) override {
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes /*wanted*/) override {
     return absl::UnimplementedError("CUDA IPC is for GPU memory");
   }
 
-  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
-                                                        MutableBytes /*wanted*/) override {
-    auto pinned = std::make_shared<PinnedRange>();
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
+                                                         MutableBytes /*wanted*/) override {
+    auto pinned = std::make_shared<MemoryRegion>();
     pinned->range = allocation.range;
     FERRY_ASSIGN_OR_RETURN(pinned->key, gpu.Export(allocation));
     return pinned;

@@ -4,8 +4,8 @@
 
 namespace tensorferry {
 
-// A worker's lane to itself. A chunk is copied straight from the source to the destination.
-class LocalLane : public Lane {
+// A worker's connection to itself. A chunk is copied straight from the source to the destination.
+class LocalConnection : public Connection {
  public:
   size_t max_send_size() const override { return size_t{1} << 20; }
   bool busy() const override { return false; }

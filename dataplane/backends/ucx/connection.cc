@@ -8,8 +8,8 @@ namespace {
 
 // Room in a segment for UCX's headers and ours.
 constexpr size_t kHeaderRoom = 512;
-constexpr int kMostSocketSearches = 8;
-constexpr int kMostPollsBeforeClose = 64;
+constexpr int kMaxSocketSearches = 8;
+constexpr int kMaxPollsBeforeClose = 64;
 
 // UCX's name for a buffer that is one Gathering. It calls back to have it packed.
 ucp_datatype_t GatheringType() {
@@ -33,14 +33,14 @@ ucp_datatype_t GatheringType() {
 
 }  // namespace
 
-UcxLane::UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning)
+UcxConnection::UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning)
     : worker_(std::move(worker)), tuning_(tuning), token_(RandomId()) {
-  worker_->AddLane(token_, this);
+  worker_->AddConnection(token_, this);
 }
 
-size_t UcxLane::max_send_size() const { return tuning_.segment - kHeaderRoom; }
+size_t UcxConnection::max_send_size() const { return tuning_.segment - kHeaderRoom; }
 
-absl::Status UcxLane::Connect(const LaneAddress& peer) {
+absl::Status UcxConnection::Connect(const ConnectionAddress& peer) {
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -53,17 +53,17 @@ absl::Status UcxLane::Connect(const LaneAddress& peer) {
   return status == UCS_OK ? absl::OkStatus() : UcxError("UCX cannot connect", status);
 }
 
-void UcxLane::SendChunk(const ChunkHeader& header, Bytes data) {
+void UcxConnection::SendChunk(const ChunkHeader& header, Bytes data) {
   sending_.chunk = header;
   Send(sizeof(Header), data);
 }
 
-void UcxLane::GatherChunk(const ChunkHeader& header, const Gathering& bytes) {
+void UcxConnection::GatherChunk(const ChunkHeader& header, const Gathering& bytes) {
   sending_.chunk = header;
   Send(sizeof(Header), {}, bytes);
 }
 
-void UcxLane::Send(size_t header_size, Bytes data, const Gathering& gathering) {
+void UcxConnection::Send(size_t header_size, Bytes data, const Gathering& gathering) {
   if (!usable()) return;
   ++sending_.number;
   header_size_ = header_size;
@@ -72,8 +72,8 @@ void UcxLane::Send(size_t header_size, Bytes data, const Gathering& gathering) {
   if (!PostAndFindSocket()) worker_->RetryLater(shared_from_this());
 }
 
-bool UcxLane::PostAndFindSocket() {
-  if (socket_ || !tuning_.over_tcp || received_ == 0 || socket_searches_ == kMostSocketSearches) {
+bool UcxConnection::PostAndFindSocket() {
+  if (socket_ || !tuning_.over_tcp || received_ == 0 || socket_searches_ == kMaxSocketSearches) {
     return Post();
   }
   if (socket_searches_ == 0) CloseWatchedInChildren(worker_->event_fd());
@@ -83,7 +83,7 @@ bool UcxLane::PostAndFindSocket() {
   return taken;
 }
 
-bool UcxLane::Post() {
+bool UcxConnection::Post() {
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                        UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
@@ -107,51 +107,52 @@ bool UcxLane::Post() {
   return !put_off;
 }
 
-bool UcxLane::Retry() {
+bool UcxConnection::Retry() {
   if (usable() && !PostAndFindSocket()) return false;
   busy_ = false;
   listener_->OnSendDone();
   return true;
 }
 
-void UcxLane::OnSent(void* request, ucs_status_t status, void* self) {
-  auto& lane = *static_cast<UcxLane*>(self);
+void UcxConnection::OnSent(void* request, ucs_status_t status, void* self) {
+  auto& connection = *static_cast<UcxConnection*>(self);
   ucp_request_free(request);
-  lane.busy_ = false;
-  if (status != UCS_OK) lane.Fail(UcxError("UCX cannot send", status));
-  if (lane.listener_ != nullptr) lane.listener_->OnSendDone();
+  connection.busy_ = false;
+  if (status != UCS_OK) connection.Fail(UcxError("UCX cannot send", status));
+  if (connection.listener_ != nullptr) connection.listener_->OnSendDone();
 }
 
-void UcxLane::Deliver(const Header& header, bool is_chunk, Bytes data) {
+void UcxConnection::Deliver(const Header& header, bool is_chunk, Bytes data) {
   if (header.number != ++received_) Fail(absl::DataLossError("UCX lost or reordered a packet"));
   if (failed_) return;
   is_chunk ? listener_->OnChunk(header.chunk, data) : listener_->OnPacket(data);
 }
 
-void UcxLane::OnEndpointError(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
-  static_cast<UcxLane*>(self)->Fail(UcxError("it died or gave up the link; UCX says", status));
+void UcxConnection::OnEndpointError(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+  static_cast<UcxConnection*>(self)->Fail(
+      UcxError("it died or gave up the link; UCX says", status));
 }
 
-void UcxLane::Fail(const absl::Status& status) {
-  if (!std::exchange(failed_, true) && !closed_) listener_->OnLaneFailed(status);
+void UcxConnection::Fail(const absl::Status& status) {
+  if (!std::exchange(failed_, true) && !closed_) listener_->OnConnectionFailed(status);
 }
 
-void UcxLane::Close() {
+void UcxConnection::Close() {
   if (std::exchange(closed_, true)) return;
   // The peer's wire-up request may still come. With this endpoint gone, UCX 1.13 would answer it
-  // from a new one, and that aborts the peer. No caller's memory has been on this lane yet.
+  // from a new one, and that aborts the peer. No caller's memory has been on this connection yet.
   if (endpoint_ != nullptr && received_ == 0 && !tuning_.retries &&
       LoadedUcxVersion() < UcxVersion{1, 14}) {
-    worker_->ParkLane(token_, shared_from_this());
+    worker_->ParkConnection(token_, shared_from_this());
     ProgressEngine& owner = engine();
     owner.Retire(std::move(listener_));
     return owner.Retire(std::move(worker_));
   }
   socket_ ? socket_->StopSending() : CloseEndpoint();
-  worker_->CloseLane(token_, shared_from_this());
+  worker_->CloseConnection(token_, shared_from_this());
 }
 
-void UcxLane::CloseEndpoint() {
+void UcxConnection::CloseEndpoint() {
   if (endpoint_ == nullptr) return;
   // A graceful close would wait for the peer, which may be frozen.
   ucp_request_param_t param{};
@@ -161,9 +162,9 @@ void UcxLane::CloseEndpoint() {
   if (UCS_PTR_IS_PTR(request)) close_request_ = request;
 }
 
-bool UcxLane::FinishClosing() {
+bool UcxConnection::FinishClosing() {
   if (endpoint_ != nullptr) {  // An unfinished send must first fail on the socket.
-    if (!worker_->quiet() && ++polls_since_close_ < kMostPollsBeforeClose) return false;
+    if (!worker_->quiet() && ++polls_since_close_ < kMaxPollsBeforeClose) return false;
     CloseEndpoint();
   }
   if (close_request_ != nullptr) {

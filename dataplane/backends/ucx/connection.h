@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-struct LaneTuning {
+struct ConnectionTuning {
   size_t segment = 0;
   // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
   bool retries = false;
@@ -19,9 +19,10 @@ struct LaneTuning {
   bool gathers = false;
 };
 
-// A lane over one UCP endpoint. Each packet or chunk is one eager active message that fits one of
-// the transport's segments, so UCX never holds a receiver's memory. Close it before dropping it.
-class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> {
+// A connection over one UCP endpoint. Each packet or chunk is one eager active message that fits
+// one of the transport's segments, so UCX never holds a receiver's memory. Close it before dropping
+// it.
+class UcxConnection : public RemoteConnection, public std::enable_shared_from_this<UcxConnection> {
  public:
   struct Header {
     uint64_t token = 0;
@@ -31,10 +32,10 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
   static constexpr unsigned kActiveMessageId = 1;
 
-  UcxLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning);
+  UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning);
 
-  LaneAddress address() const override { return {worker_->address(), token_}; }
-  absl::Status Connect(const LaneAddress& peer) override;
+  ConnectionAddress address() const override { return {worker_->address(), token_}; }
+  absl::Status Connect(const ConnectionAddress& peer) override;
   size_t max_send_size() const override;
   bool busy() const override { return busy_; }
   void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
@@ -47,7 +48,7 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   void Deliver(const Header& header, bool is_chunk, Bytes data);
   // Whether the send that was put off has left now, or never will.
   bool Retry();
-  // Whether UCX has let go of a closed lane.
+  // Whether UCX has let go of a closed connection.
   virtual bool FinishClosing();
 
  protected:
@@ -66,7 +67,7 @@ class UcxLane : public RemoteLane, public std::enable_shared_from_this<UcxLane> 
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
 
   std::shared_ptr<UcxWorker> worker_;  // Null once parked.
-  const LaneTuning tuning_;
+  const ConnectionTuning tuning_;
   const uint64_t token_;
   ucp_ep_h endpoint_ = nullptr;
   Header sending_;  // UCX reads it until the send completes.

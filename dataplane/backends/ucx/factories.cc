@@ -17,13 +17,14 @@ namespace {
 using enum UcxSetting::Strength;
 
 // UCX's limit is 64 KiB.
-constexpr LaneTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
+constexpr ConnectionTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
 constexpr size_t kShmQueueLength = 16;
-constexpr LaneTuning kTcpTuning = {.segment = 512 << 10, .over_tcp = true};
+constexpr ConnectionTuning kTcpTuning = {.segment = 512 << 10, .over_tcp = true};
 
-class UcxFactory : public LaneFactory {
+class UcxFactory : public TransportBackend {
  public:
-  UcxFactory(ProgressEngine& engine, std::shared_ptr<UcxContext> context, const LaneTuning& tuning)
+  UcxFactory(ProgressEngine& engine, std::shared_ptr<UcxContext> context,
+             const ConnectionTuning& tuning)
       : workers_(engine), context_(std::move(context)), tuning_(tuning) {}
 
   size_t segment_size() const override { return tuning_.segment; }
@@ -32,25 +33,26 @@ class UcxFactory : public LaneFactory {
  protected:
   UcxWorkerSource workers_;
   std::shared_ptr<UcxContext> context_;
-  const LaneTuning tuning_;
+  const ConnectionTuning tuning_;
 };
 
 class SharedMemoryFactory : public UcxFactory {
  public:
   using UcxFactory::UcxFactory;
 
-  absl::StatusOr<OpenedLane> Open() override {
+  absl::StatusOr<OpenedConnection> Open() override {
     // A peer that dies while writing can block a worker's queue for good.
     absl::StatusOr<std::shared_ptr<UcxWorker>> worker = workers_.Private(context_);
-    if (worker.ok()) return OpenedLane{std::make_shared<UcxLane>(*std::move(worker), tuning_)};
+    if (worker.ok())
+      return OpenedConnection{std::make_shared<UcxConnection>(*std::move(worker), tuning_)};
     return WithContext("no System V shared memory is to be had (see `ipcs -l`)", worker.status());
   }
 };
 
 class TcpFactory : public UcxFactory {
  public:
-  TcpFactory(ProgressEngine& engine, std::vector<UcxSetting> settings, const LaneTuning& tuning,
-             NetworkInterface interface, const PortRange& ports)
+  TcpFactory(ProgressEngine& engine, std::vector<UcxSetting> settings,
+             const ConnectionTuning& tuning, NetworkInterface interface, const PortRange& ports)
       : UcxFactory(engine, nullptr, tuning),
         settings_(std::move(settings)),
         interface_(std::move(interface)),
@@ -69,17 +71,17 @@ class TcpFactory : public UcxFactory {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<OpenedLane> Open() override {
-    // The port was given up with the last lane, whose connections may still linger on it.
+  absl::StatusOr<OpenedConnection> Open() override {
+    // The port was given up with the last connection, whose connections may still linger on it.
     if (!ports_.any() && workers_.idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
     }
     const auto listeners = workers_.idle() ? std::optional(ListListeners()) : std::nullopt;
-    // One port, and one system call to poll every lane.
+    // One port, and one system call to poll every connection.
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(context_));
     if (listeners) CloseListenerInChildren(worker->address(), *listeners);
-    return OpenedLane{std::make_shared<UcxLane>(std::move(worker), tuning_), interface_.name,
-                      remark_};
+    return OpenedConnection{std::make_shared<UcxConnection>(std::move(worker), tuning_),
+                            interface_.name, remark_};
   }
 
  private:
@@ -93,7 +95,7 @@ class TcpFactory : public UcxFactory {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEngine& engine) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeSharedMemoryFactory(ProgressEngine& engine) {
   const std::vector<UcxSetting> settings = {
       // Not cma, which can report success with the wrong bytes. Not posix, whose address is a file
       // descriptor: once its owner has closed it, a late peer would write into whatever came next.
@@ -110,10 +112,10 @@ absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEng
   return std::make_unique<SharedMemoryFactory>(engine, std::move(context), kShmTuning);
 }
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
-                                                            const NetworkInterface& interface,
-                                                            const PortRange& ports) {
-  LaneTuning tuning = kTcpTuning;
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeTcpFactory(ProgressEngine& engine,
+                                                                 const NetworkInterface& interface,
+                                                                 const PortRange& ports) {
+  ConnectionTuning tuning = kTcpTuning;
   if (const std::optional<std::string> chosen = UcxVariable("TCP_TX_SEG_SIZE")) {
     tuning.segment = ParseByteSize(*chosen).value_or(0);
     if (tuning.segment < 4096) return Invalid("UCX_TCP_TX_SEG_SIZE must be a size from 4K up");

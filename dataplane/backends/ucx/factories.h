@@ -13,19 +13,19 @@
 
 namespace tensorferry {
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeSharedMemoryFactory(ProgressEngine& engine);
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeSharedMemoryFactory(ProgressEngine& engine);
 
 struct RdmaGpus {
   std::string near;       // The PCI address of the one that the ports should be near, if any.
   Gpu* direct = nullptr;  // Any one, if GPUDirect is to be used.
 };
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& engine,
-                                                             const RdmaOptions& options,
-                                                             const RdmaGpus& gpus);
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeRdmaFactory(ProgressEngine& engine,
+                                                                  const RdmaOptions& options,
+                                                                  const RdmaGpus& gpus);
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeTcpFactory(ProgressEngine& engine,
-                                                            const NetworkInterface& interface,
-                                                            const PortRange& ports = {});
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeTcpFactory(ProgressEngine& engine,
+                                                                 const NetworkInterface& interface,
+                                                                 const PortRange& ports = {});
 
 }  // namespace tensorferry

@@ -38,7 +38,7 @@ absl::Status UcxWorker::Prepare() {
   ucp_am_handler_param_t handler{};
   handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                        UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-  handler.id = UcxLane::kActiveMessageId;
+  handler.id = UcxConnection::kActiveMessageId;
   handler.flags = UCP_AM_FLAG_WHOLE_MSG;
   handler.cb = OnActiveMessage;
   handler.arg = this;
@@ -56,38 +56,38 @@ absl::Status UcxWorker::Prepare() {
 
 ucs_status_t UcxWorker::OnActiveMessage(void* self, const void* header, size_t header_size,
                                         void* data, size_t size, const ucp_am_recv_param_t* param) {
-  UcxLane::Header decoded;
+  UcxConnection::Header decoded;
   const bool is_chunk = header_size == sizeof(decoded);
-  if ((!is_chunk && header_size != UcxLane::kPacketHeaderSize) ||
+  if ((!is_chunk && header_size != UcxConnection::kPacketHeaderSize) ||
       (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
     return UCS_OK;
   }
   std::memcpy(static_cast<void*>(&decoded), header, header_size);
-  const auto& lanes = static_cast<UcxWorker*>(self)->lanes_;
-  if (const auto found = lanes.find(decoded.token); found != lanes.end()) {
+  const auto& connections = static_cast<UcxWorker*>(self)->connections_;
+  if (const auto found = connections.find(decoded.token); found != connections.end()) {
     found->second->Deliver(decoded, is_chunk, {static_cast<const std::byte*>(data), size});
   }
   return UCS_OK;
 }
 
-void UcxWorker::CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane) {
-  lanes_.erase(token);
-  closing_.push_back(std::move(lane));
+void UcxWorker::CloseConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) {
+  connections_.erase(token);
+  closing_.push_back(std::move(connection));
   engine_.KeepAwake();
 }
 
-void UcxWorker::ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane) {
-  lanes_.erase(token);
-  parked_.push_back(std::move(lane));
+void UcxWorker::ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) {
+  connections_.erase(token);
+  parked_.push_back(std::move(connection));
 }
 
 bool UcxWorker::Poll() {
   quiet_ = ucp_worker_progress(handle_) == 0;
   bool progressed = !quiet_;
-  progressed |= std::erase_if(retrying_, std::mem_fn(&UcxLane::Retry)) > 0;
-  std::erase_if(closing_, [this](const std::shared_ptr<UcxLane>& lane) {
-    if (!lane->FinishClosing()) return false;
-    engine_.Retire(lane);  // It may be all that keeps this worker alive.
+  progressed |= std::erase_if(retrying_, std::mem_fn(&UcxConnection::Retry)) > 0;
+  std::erase_if(closing_, [this](const std::shared_ptr<UcxConnection>& connection) {
+    if (!connection->FinishClosing()) return false;
+    engine_.Retire(connection);  // It may be all that keeps this worker alive.
     return true;
   });
   return progressed;

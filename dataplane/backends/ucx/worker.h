@@ -13,10 +13,10 @@
 
 namespace tensorferry {
 
-class UcxLane;
+class UcxConnection;
 
 // A UCP worker, polled by the engine for as long as it lives. It hands each active message to the
-// lane whose token it carries. Created, used and destroyed under the engine's lock.
+// connection whose token it carries. Created, used and destroyed under the engine's lock.
 class UcxWorker : public ProgressEngine::Source {
  public:
   static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
@@ -35,13 +35,18 @@ class UcxWorker : public ProgressEngine::Source {
   // Whether UCX found nothing to do at the last poll.
   bool quiet() const { return quiet_; }
 
-  void AddLane(uint64_t token, UcxLane* lane) { lanes_[token] = lane; }
-  void RetryLater(std::shared_ptr<UcxLane> lane) { retrying_.push_back(std::move(lane)); }
-  // Stops delivering to the lane, and keeps it until UCX has let go of it.
-  void CloseLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+  void AddConnection(uint64_t token, UcxConnection* connection) {
+    connections_[token] = connection;
+  }
+  void RetryLater(std::shared_ptr<UcxConnection> connection) {
+    retrying_.push_back(std::move(connection));
+  }
+  // Stops delivering to the connection, and keeps it until UCX has let go of it.
+  void CloseConnection(uint64_t token, std::shared_ptr<UcxConnection> connection);
 
-  // Stops delivering to the lane, and keeps it and its endpoint for as long as this worker lives.
-  void ParkLane(uint64_t token, std::shared_ptr<UcxLane> lane);
+  // Stops delivering to the connection, and keeps it and its endpoint for as long as this worker
+  // lives.
+  void ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> connection);
 
   bool Poll() override;
   std::optional<int> Arm() override;
@@ -57,10 +62,10 @@ class UcxWorker : public ProgressEngine::Source {
   std::string address_;
   int event_fd_ = -1;
   bool quiet_ = false;
-  absl::flat_hash_map<uint64_t, UcxLane*> lanes_;
-  std::vector<std::shared_ptr<UcxLane>> retrying_;
-  std::vector<std::shared_ptr<UcxLane>> closing_;
-  std::vector<std::shared_ptr<UcxLane>> parked_;
+  absl::flat_hash_map<uint64_t, UcxConnection*> connections_;
+  std::vector<std::shared_ptr<UcxConnection>> retrying_;
+  std::vector<std::shared_ptr<UcxConnection>> closing_;
+  std::vector<std::shared_ptr<UcxConnection>> parked_;
 };
 
 }  // namespace tensorferry

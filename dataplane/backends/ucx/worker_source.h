@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-// Makes UCP workers for a factory's lanes, which own them.
+// Makes UCP workers for a factory's connections, which own them.
 class UcxWorkerSource {
  public:
   explicit UcxWorkerSource(ProgressEngine& engine) : engine_(engine) {}
@@ -22,7 +22,7 @@ class UcxWorkerSource {
     return worker;
   }
 
-  // The one that the context's other lanes use, if any is left.
+  // The one that the context's other connections use, if any is left.
   absl::StatusOr<std::shared_ptr<UcxWorker>> Shared(const std::shared_ptr<UcxContext>& context) {
     std::shared_ptr<UcxWorker> last = made_.empty() ? nullptr : made_.back().lock();
     if (last != nullptr && last->context() == context) return last;

@@ -19,7 +19,7 @@ size_t ChecksumQueries::Add(const v1::Source& source, uint32_t shard, const Box&
   return results_.size() - 1;
 }
 
-absl::Status ChecksumQueries::Run(const Patience& patience) {
+absl::Status ChecksumQueries::Run(const WaitLimit& wait_limit) {
   const auto take = [this](const Batch& batch, const PeerCall& call) {
     if (!call.status().ok()) return sources_.NoteFailure(*batch.source, call.status());
     v1::Checksums sums;
@@ -39,8 +39,8 @@ absl::Status ChecksumQueries::Run(const Patience& patience) {
     }
   }
   while (!calls.idle()) {
-    if (!calls.Await(patience))
-      return patience.GaveUp("checksums were still to come from " + ListNames(calls.Peers()));
+    if (!calls.Await(wait_limit))
+      return wait_limit.GaveUp("checksums were still to come from " + ListNames(calls.Peers()));
   }
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ class ChecksumQueries {
   // Returns the query's number. `source` must last until Run returns.
   size_t Add(const v1::Source& source, uint32_t shard, const Box& box, bool sampled);
   // A source that fails is ruled out, and its queries have no result.
-  absl::Status Run(const Patience& patience);
+  absl::Status Run(const WaitLimit& wait_limit);
   const std::optional<uint64_t>& result(size_t query) const { return results_[query]; }
 
  private:

@@ -79,7 +79,8 @@ absl::Status Judge(const Overlap& overlap, const ChecksumQueries& queries) {
 
 absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
                              const std::vector<Target>& targets,
-                             const std::vector<Assignment>& assignments, const Patience& patience) {
+                             const std::vector<Assignment>& assignments,
+                             const WaitLimit& wait_limit) {
   const std::vector<std::vector<const v1::Source*>> publishers = sources.PublishersByLayout();
   std::vector<bool> compared(targets.size());
   for (const Assignment& assignment : assignments) {
@@ -123,13 +124,13 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
       }
     });
   }
-  FERRY_RETURN_IF_ERROR(queries.Run(patience));
+  FERRY_RETURN_IF_ERROR(queries.Run(wait_limit));
   for (const Overlap& overlap : overlaps) FERRY_RETURN_IF_ERROR(Judge(overlap, queries));
   return absl::OkStatus();
 }
 
 absl::Status CompareTwins(const MemberContext& member, Sources& sources,
-                          const std::vector<Target>& targets, const Patience& patience) {
+                          const std::vector<Target>& targets, const WaitLimit& wait_limit) {
   // Each target that has a twin, and then that twin.
   std::vector<Target> pairs;
   std::vector<Piece> open;
@@ -170,7 +171,7 @@ absl::Status CompareTwins(const MemberContext& member, Sources& sources,
                  ? absl::NotFoundError("no published shards cover " + lacking)
                  : WithContext("no other source has " + lacking, sources.Loss());
     }
-    FERRY_RETURN_IF_ERROR(queries.Run(patience));
+    FERRY_RETURN_IF_ERROR(queries.Run(wait_limit));
     for (const auto& [cell, query] : cells) {
       if (!queries.result(query) || !queries.result(query + 1)) {
         open.push_back(cell);

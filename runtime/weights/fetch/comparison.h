@@ -11,10 +11,11 @@ namespace tensorferry {
 // read from a publisher, since a reader that serves has compared its own.
 absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
                              const std::vector<Target>& targets,
-                             const std::vector<Assignment>& assignments, const Patience& patience);
+                             const std::vector<Assignment>& assignments,
+                             const WaitLimit& wait_limit);
 
 // Fails unless each target's twins equal it in every byte.
 absl::Status CompareTwins(const MemberContext& member, Sources& sources,
-                          const std::vector<Target>& targets, const Patience& patience);
+                          const std::vector<Target>& targets, const WaitLimit& wait_limit);
 
 }  // namespace tensorferry

@@ -55,20 +55,20 @@ absl::Status Fetch::InContext(const absl::Status& status) const {
                      status);
 }
 
-absl::Status Fetch::Transfer(const Patience& patience) {
+absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   Manifests known;
   FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
     known = session.publications->KnownManifests(request_.name);
     return absl::OkStatus();
   }));
   Sources sources(member_, request_.name, std::move(known));
-  FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, patience));
+  FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, wait_limit));
   request_.options.version = result_.version = sources.edition().version();
   result_.meta = sources.edition().meta();
   result_.run = sources.edition().stamp().run();
 
   FERRY_ASSIGN_OR_RETURN(Versions in_the_way, ReplicasInTheWay(sources.edition().id()));
-  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, in_the_way, patience));
+  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, in_the_way, wait_limit));
   for (const auto& replica : in_the_way) sources.Exclude(replica->offer.id());
   std::vector<Assignment> assignments;
   FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets,
@@ -79,31 +79,31 @@ absl::Status Fetch::Transfer(const Patience& patience) {
     return uncovered.empty() ? absl::OkStatus() : sources.Loss();
   };
   const size_t failures = sources.failures();
-  FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, patience));
-  FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, patience));
+  FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, wait_limit));
+  FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, wait_limit));
   if (!in_the_way.empty() || !request_.earlier_work.empty()) {
-    FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, patience));
+    FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, wait_limit));
   }
   if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
 
-  const Patience drain{std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel};
+  const WaitLimit drain{std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel};
   for (const auto& replica : in_the_way) Retire(member_, replica, drain);
   for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, patience));
-    if (!ended) return patience.GaveUp("the work before it on its stream has not finished");
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, wait_limit));
+    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
   }
   if (replica_ != nullptr) {
-    FERRY_RETURN_IF_ERROR(Serve(sources, targets, patience));
+    FERRY_RETURN_IF_ERROR(Serve(sources, targets, wait_limit));
     FERRY_RETURN_IF_ERROR(assign_again());
   }
   FERRY_RETURN_IF_ERROR(
       Reader(member_, sources, targets, replica_.get(), request_.options.progress.get())
-          .Read(std::move(assignments), patience));
+          .Read(std::move(assignments), wait_limit));
   for (const Target& target : targets) {
     const internal::MemoryGuard* guard = target.shard.view.guard;
     if (guard != nullptr) FERRY_RETURN_IF_ERROR(guard->Check());
   }
-  if (replica_ != nullptr) FinishServing(kept, patience);
+  if (replica_ != nullptr) FinishServing(kept, wait_limit);
   Report(sources);
   return absl::OkStatus();
 }
@@ -111,12 +111,12 @@ absl::Status Fetch::Transfer(const Patience& patience) {
 // Without its publishers, this worker's copy of a version may be the last. Two readers that counted
 // on each other's would retire both.
 absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& in_the_way,
-                                                      const Patience& patience) {
+                                                      const WaitLimit& wait_limit) {
   const auto same = std::partition(in_the_way.begin(), in_the_way.end(), [&](const auto& replica) {
     return replica->edition != sources.edition().id() || replica->retiring();
   });
   if (same == in_the_way.end()) return Versions();
-  FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(patience));
+  FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(wait_limit));
   if (replaceable) return Versions();
   Versions kept(same, in_the_way.end());
   in_the_way.erase(same, in_the_way.end());
@@ -154,7 +154,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
   });
 }
 
-void Fetch::FinishServing(const Versions& kept, const Patience& patience) const {
+void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) const {
   std::vector<std::optional<uint64_t>> samples = replica_->TakeSamples();
   {
     const ProgressEngine::Lock lock(engine(), member_.callbacks);
@@ -165,7 +165,8 @@ void Fetch::FinishServing(const Versions& kept, const Patience& patience) const 
     if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
           return a.view.data == b.view.data && AreOne(a, b);
         })) {
-      Retire(member_, old, {std::min(patience.deadline, Now() + kReplicaDrain), patience.cancel});
+      Retire(member_, old,
+             {std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel});
     }
   }
 }
@@ -228,7 +229,7 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const
 }
 
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
-                          const Patience& patience) {
+                          const WaitLimit& wait_limit) {
   auto [shards, fillers] = ServableShards(targets, sources.catalog());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
   replica_->AwaitFilling(std::move(fillers));
@@ -248,10 +249,10 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   offer.set_borrowed(true);
   offer.set_filling(true);
   offer.set_tensor_count(sources.CountTensors());
-  FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, patience));
+  FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, wait_limit));
   sources.ServeAs(offer.id(), rank);
   // Those who began at the same moment learn of each other only now.
-  return sources.Refresh(patience);
+  return sources.Refresh(wait_limit);
 }
 
 void Fetch::Report(const Sources& sources) const {

@@ -42,19 +42,19 @@ class Fetch : public Completion {
  private:
   using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
 
-  absl::Status Transfer(const Patience& patience);
+  absl::Status Transfer(const WaitLimit& wait_limit);
   absl::StatusOr<std::vector<Target>> ChooseTargets(Sources& sources, const Versions& kept,
                                                     std::vector<Assignment>& assignments);
   // Fails if it would overwrite a publisher's tensors.
   absl::StatusOr<Versions> ReplicasInTheWay(uint64_t edition) const;
   // Moves those that must not be retired from `in_the_way` to the result.
   static absl::StatusOr<Versions> ReplicasToKeep(Sources& sources, Versions& in_the_way,
-                                                 const Patience& patience);
+                                                 const WaitLimit& wait_limit);
   // Marks the targets that `replica` has filled, and fails if others would overwrite it.
   absl::Status MarkInPlace(std::vector<Target>& targets, OfferedVersion& replica) const;
   absl::Status Serve(Sources& sources, const std::vector<Target>& targets,
-                     const Patience& patience);
-  void FinishServing(const Versions& kept, const Patience& patience) const;
+                     const WaitLimit& wait_limit);
+  void FinishServing(const Versions& kept, const WaitLimit& wait_limit) const;
   void Report(const Sources& sources) const;
   absl::Status InContext(const absl::Status& status) const;
 

@@ -6,7 +6,7 @@ namespace tensorferry {
 namespace {
 
 constexpr int kBatchesInFlight = 4;  // For each source.
-constexpr int kMostStagings = 4;
+constexpr int kMaxStagings = 4;
 
 // Keeps the next piece in a staging buffer aligned.
 uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
@@ -28,7 +28,7 @@ Reader::~Reader() {
 }
 
 // Borrowed memory may have changed while it was read. A source that has gone cannot tell.
-absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
+absl::Status Reader::ConfirmUnchanged(const WaitLimit& wait_limit) {
   for (const auto& [id, queue] : queues_) {
     if (!queue.source.offer().borrowed() || !queue.delivered) continue;
     std::shared_ptr<PeerCall> farewell = sources_.MakeFarewell(queue.source);
@@ -40,8 +40,8 @@ absl::Status Reader::ConfirmUnchanged(const Patience& patience) {
                });
   }
   while (!calls_.idle()) {
-    if (!calls_.Await(patience))
-      return patience.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
+    if (!calls_.Await(wait_limit))
+      return wait_limit.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
   }
   return failure_;
 }
@@ -50,7 +50,7 @@ uint64_t Reader::SizeOf(const Piece& piece) const {
   return piece.box.volume() * tensorferry::SizeOf(targets_[piece.target].published_dtype);
 }
 
-absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& patience) {
+absl::Status Reader::Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
   if (progress_ != nullptr) {
     uint64_t total = 0;
     for (const Target& target : targets_) {
@@ -62,10 +62,10 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const Patience& p
   }
   Enqueue(std::move(assignments));
   while (true) {
-    if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(patience));
+    if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(wait_limit));
     FERRY_RETURN_IF_ERROR(AskForMore());
-    if (calls_.idle()) return ConfirmUnchanged(patience);
-    if (!calls_.Await(patience)) return patience.GaveUp(DescribeWait());
+    if (calls_.idle()) return ConfirmUnchanged(wait_limit);
+    if (!calls_.Await(wait_limit)) return wait_limit.GaveUp(DescribeWait());
     FERRY_RETURN_IF_ERROR(failure_);
   }
 }
@@ -79,7 +79,7 @@ void Reader::Enqueue(std::vector<Assignment> assignments) {
   }
 }
 
-absl::Status Reader::Reassign(const Patience& patience) {
+absl::Status Reader::Reassign(const WaitLimit& wait_limit) {
   std::vector<Piece> needed = std::exchange(orphans_, {});
   std::stable_sort(needed.begin(), needed.end(), [this](const Piece& a, const Piece& b) {
     return targets_[a.target].shard.spec.name < targets_[b.target].shard.spec.name;
@@ -87,7 +87,7 @@ absl::Status Reader::Reassign(const Patience& patience) {
   std::vector<Piece> uncovered;
   Enqueue(sources_.Assign(targets_, needed, uncovered));
   if (uncovered.empty()) return absl::OkStatus();
-  FERRY_RETURN_IF_ERROR(sources_.Refresh(patience));
+  FERRY_RETURN_IF_ERROR(sources_.Refresh(wait_limit));
   needed = std::exchange(uncovered, {});
   Enqueue(sources_.Assign(targets_, needed, uncovered));
   if (uncovered.empty()) return absl::OkStatus();
@@ -109,7 +109,7 @@ absl::Status Reader::AskForMore() {
 bool Reader::TakeStaging(Batch& batch) {
   if (batch.staging != nullptr) return true;
   if (spare_stagings_.empty()) {
-    if (stagings_ == kMostStagings) return false;
+    if (stagings_ == kMaxStagings) return false;
     ++stagings_;
     spare_stagings_.emplace_back(new std::byte[kLargestPiece]);
   }

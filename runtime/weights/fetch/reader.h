@@ -20,7 +20,7 @@ class Reader {
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
 
-  absl::Status Read(std::vector<Assignment> assignments, const Patience& patience);
+  absl::Status Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit);
 
  private:
   struct Queue {
@@ -37,9 +37,9 @@ class Reader {
   };
 
   void Enqueue(std::vector<Assignment> assignments);
-  absl::Status Reassign(const Patience& patience);
+  absl::Status Reassign(const WaitLimit& wait_limit);
   absl::Status AskForMore();
-  absl::Status ConfirmUnchanged(const Patience& patience);
+  absl::Status ConfirmUnchanged(const WaitLimit& wait_limit);
   absl::Status AskForBatch(Queue& queue);
   bool TakeStaging(Batch& batch);
   void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);

@@ -13,17 +13,17 @@ using namespace std::chrono_literals;
 constexpr Nanos kRefreshTimeout = 1s;
 constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
 // More would only cost links.
-constexpr size_t kMostSourcesOfOneLayout = 4;
+constexpr size_t kMaxSourcesOfOneLayout = 4;
 
 }  // namespace
 
-absl::Status Sources::Find(std::optional<int64_t> version, const Patience& patience) {
+absl::Status Sources::Find(std::optional<int64_t> version, const WaitLimit& wait_limit) {
   v1::FindVersionRequest request;
   request.set_member_id(member_.handle);
   request.set_name(name_);
   if (version) request.set_version(*version);
-  FERRY_ASSIGN_OR_RETURN(edition_, member_.directory.Find(request, patience));
-  FERRY_RETURN_IF_ERROR(Learn(patience));
+  FERRY_ASSIGN_OR_RETURN(edition_, member_.directory.Find(request, wait_limit));
+  FERRY_RETURN_IF_ERROR(Learn(wait_limit));
   complete_ =
       edition_.lost_layouts().empty() &&
       std::all_of(edition_.sources().begin(), edition_.sources().end(), [&](const auto& each) {
@@ -37,23 +37,23 @@ absl::Status Sources::Find(std::optional<int64_t> version, const Patience& patie
   return absl::OkStatus();
 }
 
-absl::Status Sources::Refresh(const Patience& patience) {
+absl::Status Sources::Refresh(const WaitLimit& wait_limit) {
   v1::FindVersionRequest request;
   request.set_member_id(member_.handle);
   request.set_name(name_);
   request.set_edition(edition_.id());
   absl::StatusOr<v1::Edition> found = member_.directory.Find(
-      request, {std::min(patience.deadline, Now() + kRefreshTimeout), patience.cancel});
+      request, {std::min(wait_limit.deadline, Now() + kRefreshTimeout), wait_limit.cancel});
   if (found.ok()) edition_ = *std::move(found);
   // A source that has begun to retire is no longer listed, but still serves this fetch.
   for (const auto& entry : attached_) {
     const auto is_it = [&](const v1::Source& each) { return each.offer().id() == entry.first; };
     if (std::ranges::none_of(edition_.sources(), is_it)) *edition_.add_sources() = entry.second;
   }
-  return Learn(patience);
+  return Learn(wait_limit);
 }
 
-absl::Status Sources::AwaitMembers(const Patience& patience) const {
+absl::Status Sources::AwaitMembers(const WaitLimit& wait_limit) const {
   const auto& sources = edition_.sources();
   while (true) {
     bool known = false;
@@ -65,12 +65,13 @@ absl::Status Sources::AwaitMembers(const Patience& patience) const {
       return absl::OkStatus();
     }));
     if (known) return absl::OkStatus();
-    if (!patience.Pause(1ms)) return patience.GaveUp("the master has not told who its sources are");
+    if (!wait_limit.Pause(1ms))
+      return wait_limit.GaveUp("the master has not told who its sources are");
   }
 }
 
-absl::Status Sources::Learn(const Patience& patience) {
-  FERRY_RETURN_IF_ERROR(AwaitMembers(patience));
+absl::Status Sources::Learn(const WaitLimit& wait_limit) {
+  FERRY_RETURN_IF_ERROR(AwaitMembers(wait_limit));
   std::vector<const v1::Source*> in_order;
   for (const v1::Source& source : edition_.sources()) in_order.push_back(&source);
   std::sort(in_order.begin(), in_order.end(),
@@ -91,8 +92,8 @@ absl::Status Sources::Learn(const Patience& patience) {
     }
     if (calls.idle()) break;
     while (!calls.idle()) {
-      if (!calls.Await(patience))
-        return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
+      if (!calls.Await(wait_limit))
+        return wait_limit.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
     }
   }
   // By rank, so that every reader sees the names in the same order.
@@ -138,7 +139,7 @@ std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const 
 }
 
 absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::Source*>& sources,
-                                                  const Patience& patience) {
+                                                  const WaitLimit& wait_limit) {
   std::set<uint64_t> layouts;
   CallWaiter calls(member_);
   for (const v1::Source* source : sources) {
@@ -151,31 +152,31 @@ absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::So
               });
   }
   while (!calls.idle()) {
-    if (!calls.Await(patience))
-      return patience.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
+    if (!calls.Await(wait_limit))
+      return wait_limit.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
   }
   return layouts;
 }
 
-absl::StatusOr<bool> Sources::PublishersHaveAll(const Patience& patience) {
+absl::StatusOr<bool> Sources::PublishersHaveAll(const WaitLimit& wait_limit) {
   if (!complete_) return false;
   std::vector<const v1::Source*> publishers;
   for (const v1::Source& source : edition_.sources()) {
     if (!source.offer().replica()) publishers.push_back(&source);
   }
-  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, Greet(publishers, patience));
+  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, Greet(publishers, wait_limit));
   return std::ranges::all_of(
       publishers, [&](const v1::Source* each) { return layouts.contains(each->offer().layout()); });
 }
 
 absl::Status Sources::HoldPublishers(const std::vector<Assignment>& assignments,
-                                     const Patience& patience) {
+                                     const WaitLimit& wait_limit) {
   std::vector<const v1::Source*> publishers;
   for (const Assignment& each : assignments) {
     const v1::Offer& offer = each.source.offer();
     if (!offer.replica() && !attached_.contains(offer.id())) publishers.push_back(&each.source);
   }
-  return Greet(publishers, patience).status();
+  return Greet(publishers, wait_limit).status();
 }
 
 v1::FetchName Sources::AttachTo(const v1::Source& source) {
@@ -245,7 +246,7 @@ std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
   std::vector<size_t> chosen(catalog_.layout_count());
   for (const v1::Source* source : Usable()) {
     const auto layout = layout_numbers_.find(source->offer().layout());
-    if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMostSourcesOfOneLayout)
+    if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMaxSourcesOfOneLayout)
       continue;
     assignments.push_back({*source, {}});
     choices.push_back({layout->second, TierOf(source->offer())});

@@ -28,9 +28,9 @@ class Sources {
   Sources& operator=(const Sources&) = delete;
 
   // Waits for the version, and settles on its edition.
-  absl::Status Find(std::optional<int64_t> version, const Patience& patience);
+  absl::Status Find(std::optional<int64_t> version, const WaitLimit& wait_limit);
   // Asks who has that edition now. Without an answer, it goes on with those that it knows.
-  absl::Status Refresh(const Patience& patience);
+  absl::Status Refresh(const WaitLimit& wait_limit);
 
   const v1::Edition& edition() const { return edition_; }
   const Catalog& catalog() const { return catalog_; }
@@ -48,13 +48,14 @@ class Sources {
   // By the catalog's numbers, in order of rank. They last until the next Refresh.
   std::vector<std::vector<const v1::Source*>> PublishersByLayout() const;
   // Asks the publishers whether they still have all of it.
-  absl::StatusOr<bool> PublishersHaveAll(const Patience& patience);
+  absl::StatusOr<bool> PublishersHaveAll(const WaitLimit& wait_limit);
 
   // Names the fetch in a call to `source`. That attaches it there, so that a retirement waits for
   // it.
   v1::FetchName AttachTo(const v1::Source& source);
   // Attaches it to the publishers among those now, for a fetch that must wait before it reads.
-  absl::Status HoldPublishers(const std::vector<Assignment>& assignments, const Patience& patience);
+  absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
+                              const WaitLimit& wait_limit);
   // The call that detaches it from one source, or null if it is not attached.
   std::shared_ptr<PeerCall> MakeFarewell(const v1::Source& source) const;
   void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
@@ -72,9 +73,9 @@ class Sources {
  private:
   // Attaches it to each. Returns the layouts of those that still have the version.
   absl::StatusOr<std::set<uint64_t>> Greet(const std::vector<const v1::Source*>& sources,
-                                           const Patience& patience);
-  absl::Status Learn(const Patience& patience);
-  absl::Status AwaitMembers(const Patience& patience) const;
+                                           const WaitLimit& wait_limit);
+  absl::Status Learn(const WaitLimit& wait_limit);
+  absl::Status AwaitMembers(const WaitLimit& wait_limit) const;
   void AskForManifest(CallWaiter& calls, const v1::Source& source);
   // Best first.
   std::vector<const v1::Source*> Usable();

@@ -165,7 +165,7 @@ void OfferedVersion::Revoke(const absl::Status& status) {
   NoteIfDrained();
 }
 
-void OfferedVersion::WhenFree(ProgressEngine::Task then) {
+void OfferedVersion::WhenFree(ProgressEngine::Closure then) {
   when_free_.push_back(std::move(then));
   NoteIfDrained();
 }
@@ -173,7 +173,7 @@ void OfferedVersion::WhenFree(ProgressEngine::Task then) {
 void OfferedVersion::NoteIfDrained() {
   if (!retiring_ || !attached_.empty()) return;
   const std::shared_ptr<OfferedVersion> self = shared_from_this();
-  for (ProgressEngine::Task& then : std::exchange(when_free_, {})) {
+  for (ProgressEngine::Closure& then : std::exchange(when_free_, {})) {
     calls_.WhenEmpty([self, then = std::move(then)] {
       self->checksums_.Stop();  // It may be at work for a call that has failed.
       then();

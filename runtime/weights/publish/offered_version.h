@@ -55,7 +55,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   bool retiring() const { return retiring_; }
   size_t revoked_fetches() const { return revoked_fetches_; }
   // Runs `then` once it has stopped admitting and no peer uses its memory, maybe at once.
-  void WhenFree(ProgressEngine::Task then);
+  void WhenFree(ProgressEngine::Closure then);
 
   v1::Offer offer;  // Its edition is the directory's to give.
   std::atomic<uint64_t> edition = 0;
@@ -99,7 +99,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   CallSet calls_;
   std::atomic<bool> retiring_ = false;
   size_t revoked_fetches_ = 0;
-  std::vector<ProgressEngine::Task> when_free_;
+  std::vector<ProgressEngine::Closure> when_free_;
 };
 
 absl::Status Retired();

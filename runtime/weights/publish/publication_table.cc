@@ -8,7 +8,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMostNamesRemembered = 16;
+constexpr size_t kMaxNamesRemembered = 16;
 constexpr ptrdiff_t kMaxSparesOfUnusedNames = 2;
 
 }  // namespace
@@ -83,7 +83,7 @@ Manifests PublicationTable::KnownManifests(const std::string& name) const {
 }
 
 void PublicationTable::RememberManifests(const std::string& name, Manifests manifests) {
-  if (manifests_.size() == kMostNamesRemembered && !manifests_.contains(name)) manifests_.clear();
+  if (manifests_.size() == kMaxNamesRemembered && !manifests_.contains(name)) manifests_.clear();
   manifests_[name] = std::move(manifests);
 }
 

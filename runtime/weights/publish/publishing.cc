@@ -15,38 +15,40 @@ constexpr Nanos kGrace = std::chrono::seconds(10);
 constexpr Nanos kUntilMasterKnows = std::chrono::seconds(10);
 
 // Whether it was raised in time.
-bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const Patience& patience) {
+bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const WaitLimit& wait_limit) {
   using namespace std::chrono_literals;
   while (!signal.done()) {
-    if (patience.exhausted()) return false;
+    if (wait_limit.exhausted()) return false;
     if (member.callbacks == ProgressEngine::Callbacks::kLeaveToOthers) {
-      patience.Pause(200us);  // Polling would run users' callbacks.
+      wait_limit.Pause(200us);  // Polling would run users' callbacks.
     } else {
-      signal.Wait(TimeUntil(std::min(patience.deadline, Now() + 10ms))).IgnoreError();
+      signal.Wait(TimeUntil(std::min(wait_limit.deadline, Now() + 10ms))).IgnoreError();
     }
   }
   return true;
 }
 
-bool IsUnreachable(const MemberContext& member, const std::string& peer, const Patience& patience) {
+bool IsUnreachable(const MemberContext& member, const std::string& peer,
+                   const WaitLimit& wait_limit) {
   v1::PeerRequest request;
   request.mutable_describe_version();  // Of no offer: any answer will do.
   bool unreachable = false;
   CallWaiter calls(member);
   calls.Add(std::make_shared<PeerCall>(member.engine, request.SerializeAsString(), "reach"), peer,
             [&](const PeerCall& call) { unreachable = absl::IsUnavailable(call.status()); });
-  while (!calls.idle() && calls.Await(patience)) {
+  while (!calls.idle() && calls.Await(wait_limit)) {
   }
   return unreachable;
 }
 
 // A restarted publisher may come before the master knows that its predecessor has died.
 absl::StatusOr<v1::Placement> Place(const MemberContext& member, const v1::Offer& offer,
-                                    const Patience& patience) {
-  const Patience retrying{std::min(patience.deadline, Now() + kUntilMasterKnows), patience.cancel};
+                                    const WaitLimit& wait_limit) {
+  const WaitLimit retrying{std::min(wait_limit.deadline, Now() + kUntilMasterKnows),
+                           wait_limit.cancel};
   for (Backoff backoff;;) {
     FERRY_ASSIGN_OR_RETURN(v1::Placement place,
-                           member.directory.Offer(member.handle, offer, patience));
+                           member.directory.Offer(member.handle, offer, wait_limit));
     if (place.refusal().empty()) return place;
     member.directory.Flush(member.handle, member.stopping);
     if (place.holder().empty() || !IsUnreachable(member, place.holder(), retrying) ||
@@ -77,7 +79,7 @@ std::shared_ptr<Signal<bool>> BeginRetiring(const MemberContext& member,
 
 // Waits for the name's displaced versions, so that at most one more than `keep` ever exists.
 absl::Status MakeRoom(const MemberContext& member, const std::string& name,
-                      const Patience& patience) {
+                      const WaitLimit& wait_limit) {
   std::vector<std::pair<std::shared_ptr<OfferedVersion>, Instant>> displaced;
   FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
     for (const auto& version : session.publications->ListPublished(name)) {
@@ -87,9 +89,10 @@ absl::Status MakeRoom(const MemberContext& member, const std::string& name,
   }));
   for (const auto& [version, grace] : displaced) {
     const auto free = BeginRetiring(member, version, /*revokes=*/false);
-    if (AwaitSignal(member, *free, {std::min(grace, patience.deadline), patience.cancel})) continue;
-    if (patience.exhausted()) {
-      return patience.GaveUp(
+    if (AwaitSignal(member, *free, {std::min(grace, wait_limit.deadline), wait_limit.cancel}))
+      continue;
+    if (wait_limit.exhausted()) {
+      return wait_limit.GaveUp(
           absl::StrCat("version ", version->offer.version(), " was still being fetched"));
     }
     Retire(member, version, {Now()});
@@ -125,7 +128,7 @@ absl::Status CheckNotBorrowed(const MemberContext& member, const v1::Offer& offe
 }
 
 absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
-                          const PublishRequest& request, const Patience& patience) {
+                          const PublishRequest& request, const WaitLimit& wait_limit) {
   const SnapshotWriter writer(request.shards, *request.snapshot);
   std::shared_ptr<SnapshotMemory> memory;
   FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
@@ -137,7 +140,7 @@ absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
     FERRY_ASSIGN_OR_RETURN(memory, writer.Allocate());
   }
   FERRY_ASSIGN_OR_RETURN(std::vector<LocalShard> copies,
-                         writer.Write(memory, request.earlier_work, *member.engine, patience));
+                         writer.Write(memory, request.earlier_work, *member.engine, wait_limit));
   version.snapshot = memory;
   return version.SetShards(std::move(copies), memory->copies);
 }
@@ -172,7 +175,7 @@ void Displace(const MemberContext& member, const OfferedVersion& newest, std::op
 
 absl::StatusOr<uint64_t> Offer(const MemberContext& member,
                                const std::shared_ptr<OfferedVersion>& version,
-                               const Patience& patience) {
+                               const WaitLimit& wait_limit) {
   FERRY_RETURN_IF_ERROR(
       member.With([&](WorkerSession& session) { return session.publications->Add(version); }));
   if (version->offer.replica() && version->shards().empty()) {
@@ -180,17 +183,17 @@ absl::StatusOr<uint64_t> Offer(const MemberContext& member,
     version->run = version->offer.stamp().run();
     return 0;  // Listed, it would make a retired version seem available.
   }
-  FERRY_ASSIGN_OR_RETURN(const v1::Placement place, Place(member, version->offer, patience));
+  FERRY_ASSIGN_OR_RETURN(const v1::Placement place, Place(member, version->offer, wait_limit));
   version->edition = place.edition();
   version->run = place.stamp().run();
   return place.rank();
 }
 
 absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
-                     PublishRequest request, const Patience& patience) {
-  FERRY_RETURN_IF_ERROR(MakeRoom(member, version->offer.name(), patience));
+                     PublishRequest request, const WaitLimit& wait_limit) {
+  FERRY_RETURN_IF_ERROR(MakeRoom(member, version->offer.name(), wait_limit));
   if (request.snapshot) {
-    FERRY_RETURN_IF_ERROR(TakeSnapshot(member, *version, request, patience));
+    FERRY_RETURN_IF_ERROR(TakeSnapshot(member, *version, request, wait_limit));
   } else {
     FERRY_RETURN_IF_ERROR(CheckNotBorrowed(member, version->offer, request.shards));
     version->offer.set_borrowed(true);
@@ -198,17 +201,17 @@ absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedV
         version->SetShards(std::move(request.shards), std::move(request.earlier_work)));
     version->Watch(version->TakeSamples());
   }
-  FERRY_RETURN_IF_ERROR(Offer(member, version, patience).status());
+  FERRY_RETURN_IF_ERROR(Offer(member, version, wait_limit).status());
   Displace(member, *version, request.keep);
   return absl::OkStatus();
 }
 
 void Retire(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
-            const Patience& patience) {
+            const WaitLimit& wait_limit) {
   const bool tells = !version->retiring();
-  const auto free = BeginRetiring(member, version, /*revokes=*/patience.exhausted());
+  const auto free = BeginRetiring(member, version, /*revokes=*/wait_limit.exhausted());
   if (tells) member.directory.Flush(member.handle, member.stopping);
-  if (AwaitSignal(member, *free, patience)) return;
+  if (AwaitSignal(member, *free, wait_limit)) return;
   {
     const ProgressEngine::Lock lock(*member.engine, member.callbacks);
     version->Revoke(Retired());

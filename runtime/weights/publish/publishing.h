@@ -32,7 +32,7 @@ struct MemberContext {
 // Returns its rank. After an error, retire it.
 absl::StatusOr<uint64_t> Offer(const MemberContext& member,
                                const std::shared_ptr<OfferedVersion>& version,
-                               const Patience& patience);
+                               const WaitLimit& wait_limit);
 
 // A publisher's checked arguments.
 struct PublishRequest {
@@ -45,10 +45,10 @@ struct PublishRequest {
 // Gives `version`, whose offer has its name and number, its shards, and offers it. Then it retires
 // the versions beyond `keep`, without waiting for their readers. After an error, retire it.
 absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
-                     PublishRequest request, const Patience& patience);
+                     PublishRequest request, const WaitLimit& wait_limit);
 
-// Drains it for as long as `patience` lasts, and returns once its memory is free. Repeatable.
+// Drains it for as long as `wait_limit` lasts, and returns once its memory is free. Repeatable.
 void Retire(const MemberContext& member, const std::shared_ptr<OfferedVersion>& version,
-            const Patience& patience);
+            const WaitLimit& wait_limit);
 
 }  // namespace tensorferry

@@ -28,10 +28,10 @@ absl::Status DoesNotFit(uint64_t size, std::string_view cause) {
                "); lower `keep`, or publish the tensors where they lie with copy=False");
 }
 
-absl::Status Await(const GpuEvents& events, const Patience& patience) {
+absl::Status Await(const GpuEvents& events, const WaitLimit& wait_limit) {
   for (const std::shared_ptr<GpuEvent>& event : events) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, patience));
-    if (!ended) return patience.GaveUp("the work before it on its stream has not finished");
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, wait_limit));
+    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
   }
   return absl::OkStatus();
 }
@@ -59,7 +59,7 @@ SnapshotWriter::SnapshotWriter(const std::vector<LocalShard>& shards,
     Gpu* gpu = options.device.value_or(options.allow_staging ? nullptr : shard.gpu);
     auto block = std::ranges::find(blocks_, gpu, &SnapshotMemory::Block::gpu);
     if (block == blocks_.end()) block = blocks_.insert(block, {gpu, nullptr});
-    if (gpu == nullptr && block->pinner == nullptr) block->pinner = shard.gpu;
+    if (gpu == nullptr && block->registrar == nullptr) block->registrar = shard.gpu;
     const uint64_t size =
         std::min(shard.spec.box.volume(), kTooLarge / 32) * SizeOf(DTypeOf(shard));
     const uint64_t padded = (size + kAlignment - 1) / kAlignment * kAlignment;
@@ -77,7 +77,7 @@ DType SnapshotWriter::DTypeOf(const LocalShard& shard) const {
 bool SnapshotWriter::Fits(const SnapshotMemory& memory) const {
   using Block = SnapshotMemory::Block;
   const auto serves = [](const Block& had, const Block& wanted) {
-    return had.gpu == wanted.gpu && had.pinner == wanted.pinner && had.size >= wanted.size &&
+    return had.gpu == wanted.gpu && had.registrar == wanted.registrar && had.size >= wanted.size &&
            had.size / 2 <= wanted.size;
   };
   return std::ranges::equal(memory.blocks, blocks_, serves) &&
@@ -93,7 +93,8 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
         return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
       }
     }
-    if (block.pinner != nullptr) return block.pinner->Allocate(block.size, Gpu::Place::kPinnedHost);
+    if (block.registrar != nullptr)
+      return block.registrar->Allocate(block.size, Gpu::Place::kPinnedHost);
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<void> owner, AllocateOnHost(block.size));
     return GpuBuffer{{static_cast<std::byte*>(owner.get()), block.size}, owner};
   };
@@ -107,7 +108,7 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
 }
 
 absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalShard& to,
-                                          const Patience& patience) const {
+                                          const WaitLimit& wait_limit) const {
   FERRY_ASSIGN_OR_RETURN(const StridedBytes source, StridedBytes::From(from.view, Access::kRead));
   FERRY_ASSIGN_OR_RETURN(const StridedBytes target, StridedBytes::From(to.view, Access::kWrite));
   const size_t element = SizeOf(to.view.dtype);
@@ -118,7 +119,7 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
         stage, to.gpu->Stage(std::min(total, kElementsInPiece) * element, Gpu::Place::kPinnedHost));
   }
   for (uint64_t first = 0; first < total; first += kElementsInPiece) {
-    if (patience.exhausted()) return patience.GaveUp("the snapshot was still being taken");
+    if (wait_limit.exhausted()) return wait_limit.GaveUp("the snapshot was still being taken");
     if (source.guard() != nullptr) FERRY_RETURN_IF_ERROR(source.guard()->Check());
     const uint64_t count = std::min(kElementsInPiece, total - first);
     const Slice slice{&target, first * element, count * element};
@@ -140,7 +141,7 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
 
 absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
     const std::shared_ptr<SnapshotMemory>& memory, const GpuEvents& earlier_work,
-    ProgressEngine& engine, const Patience& patience) const {
+    ProgressEngine& engine, const WaitLimit& wait_limit) const {
   std::vector<LocalShard> copies = shards_;
   std::map<Gpu*, std::vector<GpuCopy>> by_gpu;
   std::vector<size_t> on_host;
@@ -167,7 +168,7 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
   for (const auto& [gpu, jobs] : by_gpu) {
     // Another GPU's stream cannot take the copy, so this thread keeps the order instead.
     const bool on_stream = gpu->HasStream(options_.stream);
-    if (!on_stream) FERRY_RETURN_IF_ERROR(Await(earlier_work, patience));
+    if (!on_stream) FERRY_RETURN_IF_ERROR(Await(earlier_work, wait_limit));
     void* stream = on_stream ? options_.stream : nullptr;
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy, gpu->CopyOnStream(jobs, stream));
     {
@@ -176,11 +177,11 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
       AfterCopy(engine, copy, [memory](const absl::Status&) {});
     }
     FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->Mark(stream));
-    if (!on_stream) FERRY_RETURN_IF_ERROR(Await({copy}, patience));
+    if (!on_stream) FERRY_RETURN_IF_ERROR(Await({copy}, wait_limit));
   }
   // The stream may still be filling pinned host memory.
-  if (!on_host.empty()) FERRY_RETURN_IF_ERROR(Await(earlier_work, patience));
-  for (size_t i : on_host) FERRY_RETURN_IF_ERROR(CopyFromHost(shards_[i], copies[i], patience));
+  if (!on_host.empty()) FERRY_RETURN_IF_ERROR(Await(earlier_work, wait_limit));
+  for (size_t i : on_host) FERRY_RETURN_IF_ERROR(CopyFromHost(shards_[i], copies[i], wait_limit));
   return copies;
 }
 

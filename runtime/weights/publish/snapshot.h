@@ -14,8 +14,8 @@ namespace tensorferry {
 // The memory of one snapshot: a block for each place that it is in. A later one may use it again.
 struct SnapshotMemory {
   struct Block {
-    Gpu* gpu;     // Null for host memory.
-    Gpu* pinner;  // For host memory that a GPU copies to.
+    Gpu* gpu;        // Null for host memory.
+    Gpu* registrar;  // For host memory that a GPU copies to.
     uint64_t size = 0;
     GpuBuffer buffer = {};
   };
@@ -45,7 +45,7 @@ class SnapshotWriter {
   absl::StatusOr<std::vector<LocalShard>> Write(const std::shared_ptr<SnapshotMemory>& memory,
                                                 const GpuEvents& earlier_work,
                                                 ProgressEngine& engine,
-                                                const Patience& patience) const;
+                                                const WaitLimit& wait_limit) const;
 
  private:
   struct Slot {
@@ -55,7 +55,7 @@ class SnapshotWriter {
 
   DType DTypeOf(const LocalShard& shard) const;
   absl::Status CopyFromHost(const LocalShard& from, const LocalShard& to,
-                            const Patience& patience) const;
+                            const WaitLimit& wait_limit) const;
 
   const std::vector<LocalShard>& shards_;
   const SnapshotOptions options_;

@@ -17,7 +17,7 @@ namespace {
 using enum UcxSetting::Strength;
 
 // Within one of UCX's own buffers, so that it registers nothing behind our back.
-constexpr LaneTuning kTuning = {.segment = 8 << 10};
+constexpr ConnectionTuning kTuning = {.segment = 8 << 10};
 // Pinning more at once would hold the engine's lock for too long.
 constexpr size_t kLargestPin = 256 << 20;
 
@@ -56,7 +56,7 @@ std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const Rd
   add("IB_SL", options.service_level);
   add("IB_TRAFFIC_CLASS", options.traffic_class);
 
-  // Its keepalive lane aborts the process if a link is closed before it has connected.
+  // Its keepalive connection aborts the process if a link is closed before it has connected.
   if (LoadedUcxVersion() < UcxVersion{1, 14})
     settings.push_back({"KEEPALIVE_INTERVAL", "inf", kRequired});
   // With the check, some RoCE devices never finish connecting.
@@ -72,24 +72,25 @@ std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const Rd
   return settings;
 }
 
-class RdmaFactory : public LaneFactory {
+class RdmaFactory : public TransportBackend {
  public:
   RdmaFactory(ProgressEngine& engine, RdmaOptions options, RdmaGpus gpus)
       : workers_(engine), options_(std::move(options)), gpus_(std::move(gpus)) {}
 
   absl::Status Check() { return Current().status(); }
 
-  absl::StatusOr<OpenedLane> Open() override {
+  absl::StatusOr<OpenedConnection> Open() override {
     FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(rails.context));
-    return OpenedLane{std::make_shared<RdmaLane>(std::move(worker), kTuning, rails.pinner),
-                      rails.names, rails.remark};
+    return OpenedConnection{
+        std::make_shared<RdmaConnection>(std::move(worker), kTuning, rails.registrar), rails.names,
+        rails.remark};
   }
 
   absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) override {
     const absl::StatusOr<Rails> rails = Current();
     if (!rails.ok()) return nullptr;  // No transfer will use RDMA either.
-    return rails->pinner->Register(range, gpu);
+    return rails->registrar->Register(range, gpu);
   }
 
   size_t segment_size() const override { return kTuning.segment; }
@@ -101,7 +102,7 @@ class RdmaFactory : public LaneFactory {
     std::string names;
     std::string remark;
     std::shared_ptr<UcxContext> context;
-    std::shared_ptr<UcxPinner> pinner;
+    std::shared_ptr<UcxRegistrar> registrar;
   };
 
   absl::StatusOr<std::vector<RdmaPort>> Choose() const {
@@ -147,9 +148,9 @@ class RdmaFactory : public LaneFactory {
     // Several pieces are in flight on each link, and older UCX registers what it reads into again.
     const size_t largest_pin =
         std::min(kLargestPin, limit.value_or(UINT64_MAX) / 64 / ports.size());
-    return rails_ = {
-               names, remark, context,
-               std::make_shared<UcxPinner>(context, largest_pin, limit.has_value(), gpus_.direct)};
+    return rails_ = {names, remark, context,
+                     std::make_shared<UcxRegistrar>(context, largest_pin, limit.has_value(),
+                                                    gpus_.direct)};
   }
 
   UcxWorkerSource workers_;
@@ -162,9 +163,9 @@ class RdmaFactory : public LaneFactory {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LaneFactory>> MakeRdmaFactory(ProgressEngine& engine,
-                                                             const RdmaOptions& options,
-                                                             const RdmaGpus& gpus) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> MakeRdmaFactory(ProgressEngine& engine,
+                                                                  const RdmaOptions& options,
+                                                                  const RdmaGpus& gpus) {
   auto factory = std::make_unique<RdmaFactory>(engine, options, gpus);
   FERRY_RETURN_IF_ERROR(factory->Check());
   return factory;

@@ -2,15 +2,15 @@
 
 namespace tensorferry {
 
-struct RdmaLane::Read {
-  RdmaLane& lane;
-  std::shared_ptr<PinnedRange> pinned;
+struct RdmaConnection::Read {
+  RdmaConnection& connection;
+  std::shared_ptr<MemoryRegion> pinned;
   std::function<void()> done;
   ucp_rkey_h key = nullptr;
 };
 
-void RdmaLane::Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
-                     std::function<void()> done) {
+void RdmaConnection::Fetch(const RemoteBytes& from, MutableBytes to,
+                           std::shared_ptr<MemoryRegion> pinned, std::function<void()> done) {
   auto* read = new Read{*this, std::move(pinned), std::move(done)};
   ++reads_;
   if (!usable()) return OnRead(nullptr, UCS_ERR_CANCELED, read);
@@ -25,7 +25,7 @@ void RdmaLane::Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<P
                        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   param.cb.send = OnRead;
   param.user_data = read;
-  const auto& range = static_cast<const UcxPinnedRange&>(*read->pinned);
+  const auto& range = static_cast<const UcxMemoryRegion&>(*read->pinned);
   param.memh = range.handle;
   param.memory_type = range.memory_type();
   // Before 1.19, UCX expects the memory's context to be current.
@@ -36,16 +36,16 @@ void RdmaLane::Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<P
   if (!UCS_PTR_IS_PTR(request)) OnRead(nullptr, UCS_PTR_STATUS(request), read);
 }
 
-void RdmaLane::OnRead(void* request, ucs_status_t status, void* read) {
+void RdmaConnection::OnRead(void* request, ucs_status_t status, void* read) {
   const std::shared_ptr<Read> finished(static_cast<Read*>(read), [](Read* unused) {
     if (unused->key != nullptr) ucp_rkey_destroy(unused->key);
-    --unused->lane.reads_;
+    --unused->connection.reads_;
     delete unused;
   });
   if (request != nullptr) ucp_request_free(request);
-  if (status != UCS_OK) finished->lane.Fail(UcxError("an RDMA read failed", status));
+  if (status != UCS_OK) finished->connection.Fail(UcxError("an RDMA read failed", status));
   finished->done();
-  finished->lane.engine().Retire(finished);  // UCX may still look at the key and the handle.
+  finished->connection.engine().Retire(finished);  // UCX may still look at the key and the handle.
 }
 
 }  // namespace tensorferry

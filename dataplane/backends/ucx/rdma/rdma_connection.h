@@ -8,25 +8,25 @@
 
 namespace tensorferry {
 
-// A lane whose receiver can also read the sender's memory, with one-sided gets.
-class RdmaLane : public UcxLane, private Fetcher {
+// A connection whose receiver can also read the sender's memory, with one-sided gets.
+class RdmaConnection : public UcxConnection, private RemoteReader {
  public:
-  RdmaLane(std::shared_ptr<UcxWorker> worker, const LaneTuning& tuning,
-           std::shared_ptr<UcxPinner> pinner)
-      : UcxLane(std::move(worker), tuning), pinner_(std::move(pinner)) {}
+  RdmaConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning,
+                 std::shared_ptr<UcxRegistrar> registrar)
+      : UcxConnection(std::move(worker), tuning), registrar_(std::move(registrar)) {}
 
-  Fetcher* fetcher() override { return this; }
-  bool FinishClosing() override { return reads_ == 0 && UcxLane::FinishClosing(); }
+  RemoteReader* fetcher() override { return this; }
+  bool FinishClosing() override { return reads_ == 0 && UcxConnection::FinishClosing(); }
 
  private:
   struct Read;
 
-  MemoryPinner& pinner() override { return *pinner_; }
-  void Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<PinnedRange> pinned,
+  MemoryRegistrar& registrar() override { return *registrar_; }
+  void Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> pinned,
              std::function<void()> done) override;
   static void OnRead(void* request, ucs_status_t status, void* read);
 
-  const std::shared_ptr<UcxPinner> pinner_;
+  const std::shared_ptr<UcxRegistrar> registrar_;
   int reads_ = 0;
 };
 

@@ -45,7 +45,7 @@ bool HasKeyOfCard(std::string_view packed) {
 
 }  // namespace
 
-UcxPinnedRange::~UcxPinnedRange() {
+UcxMemoryRegion::~UcxMemoryRegion() {
   if (fork_guard.forked()) {
     new (std::nothrow)
         std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
@@ -55,7 +55,7 @@ UcxPinnedRange::~UcxPinnedRange() {
   }
 }
 
-std::shared_ptr<PinnedRange> UcxPinner::FindRegistered(MutableBytes wanted) {
+std::shared_ptr<MemoryRegion> UcxRegistrar::FindRegistered(MutableBytes wanted) {
   const std::lock_guard lock(mutex_);
   for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
        below != registered_.rend(); ++below) {
@@ -65,27 +65,26 @@ std::shared_ptr<PinnedRange> UcxPinner::FindRegistered(MutableBytes wanted) {
   return nullptr;
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Pin(MutableBytes wanted) {
-  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Pin(MutableBytes wanted) {
+  if (std::shared_ptr<MemoryRegion> pinned = FindRegistered(wanted)) return pinned;
   return Map(wanted, nullptr);
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::PinOnGpu(Gpu& gpu,
-                                                                 const GpuAllocation& allocation,
-                                                                 MutableBytes wanted) {
-  if (std::shared_ptr<PinnedRange> pinned = FindRegistered(wanted)) return pinned;
+absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::PinOnGpu(
+    Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) {
+  if (std::shared_ptr<MemoryRegion> pinned = FindRegistered(wanted)) return pinned;
   ForgetEarlierAllocations(allocation);
   return Map(wanted, &gpu);
 }
 
-absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range, Gpu* gpu) {
+absl::StatusOr<std::shared_ptr<void>> UcxRegistrar::Register(MutableBytes range, Gpu* gpu) {
   if (gpu != nullptr) {
     const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
     if (!allocation || !allocation->shareable) return nullptr;  // It is not read in place.
     ForgetEarlierAllocations(*allocation);
     range = allocation->range;  // As transfers ask for it.
   }
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<PinnedRange> pinned, Map(range, gpu));
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<MemoryRegion> pinned, Map(range, gpu));
   auto promise = std::make_shared<Promise>(std::move(pinned));
   const std::lock_guard lock(mutex_);
   std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
@@ -93,14 +92,15 @@ absl::StatusOr<std::shared_ptr<void>> UcxPinner::Register(MutableBytes range, Gp
   return promise;
 }
 
-absl::StatusOr<std::shared_ptr<PinnedRange>> UcxPinner::Map(MutableBytes range, Gpu* gpu) const {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Map(MutableBytes range,
+                                                                Gpu* gpu) const {
   std::shared_ptr<void> current;
   if (gpu != nullptr) {
     FERRY_ASSIGN_OR_RETURN(current, gpu->MakeCurrent());
   } else if (any_gpu_ != nullptr) {
     current = any_gpu_->MakeNoneCurrent();  // Or UCX would register it with CUDA too, every time.
   }
-  auto pinned = std::make_shared<UcxPinnedRange>();
+  auto pinned = std::make_shared<UcxMemoryRegion>();
   pinned->context = context_;
   pinned->range = range;
   pinned->gpu = gpu;

@@ -12,8 +12,8 @@
 
 namespace tensorferry {
 
-struct UcxPinnedRange : PinnedRange {
-  ~UcxPinnedRange() override;
+struct UcxMemoryRegion : MemoryRegion {
+  ~UcxMemoryRegion() override;
   ucs_memory_type_t memory_type() const {
     return gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
   }
@@ -26,18 +26,18 @@ struct UcxPinnedRange : PinnedRange {
 // Registers memory with one context. A range that a user registered serves every transfer inside it
 // until the user drops it. Any other is registered for one transfer; UCX's cache, where it can see
 // memory being unmapped, makes doing so again cheap.
-class UcxPinner : public MemoryPinner {
+class UcxRegistrar : public MemoryRegistrar {
  public:
   // `any_gpu` is set if the context has CUDA support.
-  UcxPinner(std::shared_ptr<UcxContext> context, size_t largest_pin, bool limited, Gpu* any_gpu)
+  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t largest_pin, bool limited, Gpu* any_gpu)
       : context_(std::move(context)),
         largest_pin_(largest_pin),
         limited_(limited),
         any_gpu_(any_gpu) {}
 
-  absl::StatusOr<std::shared_ptr<PinnedRange>> Pin(MutableBytes wanted) override;
-  absl::StatusOr<std::shared_ptr<PinnedRange>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
-                                                        MutableBytes wanted) override;
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) override;
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
+                                                         MutableBytes wanted) override;
   size_t largest_pin() const override { return largest_pin_; }
   bool limited() const override { return limited_; }
 
@@ -47,10 +47,10 @@ class UcxPinner : public MemoryPinner {
  private:
   // Transfers may hold a pinned range after its user has dropped it, so that alone promises
   // nothing.
-  using Promise = std::shared_ptr<PinnedRange>;
+  using Promise = std::shared_ptr<MemoryRegion>;
 
-  std::shared_ptr<PinnedRange> FindRegistered(MutableBytes wanted);
-  absl::StatusOr<std::shared_ptr<PinnedRange>> Map(MutableBytes range, Gpu* gpu) const;
+  std::shared_ptr<MemoryRegion> FindRegistered(MutableBytes wanted);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Map(MutableBytes range, Gpu* gpu) const;
 
   const std::shared_ptr<UcxContext> context_;
   const size_t largest_pin_;
@@ -60,7 +60,7 @@ class UcxPinner : public MemoryPinner {
   std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;
 };
 
-// By every pinner of this process, without what only UCX's cache holds.
+// By every registrar of this process, without what only UCX's cache holds.
 uint64_t CountPinnedBytes();
 
 // Whether UCX's hooks see memory being unmapped in this process.
