@@ -14,22 +14,70 @@ namespace {
 constexpr char kEndOfStream[] = "tensorferry/end_of_stream";
 constexpr char kWrongArgument[] = "tensorferry/wrong_argument";
 constexpr char kMayHaveArrived[] = "tensorferry/may_have_arrived";
+constexpr char kSecondary[] = "tensorferry/secondary";
+constexpr char kHint[] = "tensorferry/hint";
+constexpr char kStillPending[] = "tensorferry/still_pending";
+constexpr int kSecondaryBit = 0x80;
 
 }  // namespace
 
-absl::Status WithContext(std::string_view context, const absl::Status& status) {
-  if (status.ok()) return status;
-  absl::Status result = Error(status.code(), Absl(context), ": ", status.message());
+absl::Status WithMessage(const absl::Status& status, std::string_view message) {
+  absl::Status result(status.code(), Absl(message));
   status.ForEachPayload(
       [&](absl::string_view type, const absl::Cord& value) { result.SetPayload(type, value); });
   return result;
 }
 
+absl::Status WithContext(std::string_view context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return WithMessage(status, absl::StrCat(Absl(context), ": ", status.message()));
+}
+
 absl::Status ErrnoError(std::string_view what) { return absl::ErrnoToStatus(errno, Absl(what)); }
 
+uint8_t WireCode(const absl::Status& status) {
+  return static_cast<uint8_t>(status.raw_code() | (IsSecondary(status) ? kSecondaryBit : 0));
+}
+
 absl::Status RemoteError(int code, std::string_view message) {
-  const bool known = code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
-  return {known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kUnknown, Absl(message)};
+  const int plain = code & ~kSecondaryBit;
+  const bool known = plain > 0 && plain <= static_cast<int>(absl::StatusCode::kUnauthenticated);
+  if (!known) return absl::UnknownError(Absl(message));
+  absl::Status status(static_cast<absl::StatusCode>(plain), Absl(message));
+  return plain == code ? status : AsSecondary(std::move(status));
+}
+
+absl::Status AsSecondary(absl::Status status) {
+  status.SetPayload(kSecondary, absl::Cord());
+  return status;
+}
+
+bool IsSecondary(const absl::Status& status) { return status.GetPayload(kSecondary).has_value(); }
+
+absl::Status WithHint(const absl::Status& status, std::string_view hint) {
+  const std::string suffix = absl::StrCat("; ", Absl(hint));
+  absl::Status result = WithMessage(status, absl::StrCat(status.message(), suffix));
+  result.SetPayload(kHint, absl::Cord(suffix));
+  return result;
+}
+
+absl::Status WithoutHint(const absl::Status& status) {
+  const auto suffix = status.GetPayload(kHint);
+  if (!suffix) return status;
+  const std::string_view message = Std(status.message());
+  absl::Status result = WithMessage(status, message.substr(0, message.rfind(std::string(*suffix))));
+  result.ErasePayload(kHint);
+  return result;
+}
+
+absl::Status StillPendingError(std::string_view message) {
+  absl::Status status = absl::DeadlineExceededError(Absl(message));
+  status.SetPayload(kStillPending, absl::Cord());
+  return status;
+}
+
+bool IsStillPending(const absl::Status& status) {
+  return status.GetPayload(kStillPending).has_value();
 }
 
 absl::Status AsRefusedCall(absl::Status status) {
@@ -50,9 +98,10 @@ absl::Status EndOfStreamError(std::string_view source) {
 }
 
 absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived) {
-  absl::Status result = Error(
-      status.code(), status.message(),
-      may_have_arrived ? " (the message may have arrived)" : " (the message was not delivered)");
+  const char* fate =
+      may_have_arrived ? " (the message may have arrived)" : " (the message was not delivered)";
+  absl::Status result = Error(status.code(), status.message(), fate);
+  if (IsSecondary(status)) result = AsSecondary(std::move(result));
   if (may_have_arrived) result.SetPayload(kMayHaveArrived, absl::Cord());
   return result;
 }

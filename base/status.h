@@ -1,6 +1,7 @@
 // Helpers for building and passing on errors.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <utility>
 
@@ -34,14 +35,31 @@ absl::Status Invalid(const Parts&... parts) {
   return Error(absl::StatusCode::kInvalidArgument, parts...);
 }
 
+// The same code and payloads with another message.
+absl::Status WithMessage(const absl::Status& status, std::string_view message);
+
 // "context: message", with the same code and payloads. OK stays OK.
 absl::Status WithContext(std::string_view context, const absl::Status& status);
 
 // "what: <errno's text>".
 absl::Status ErrnoError(std::string_view what);
 
-// An error from a code that another process sent; never OK.
+// The byte that stands for an error between processes: its code, and whether it is secondary.
+uint8_t WireCode(const absl::Status& status);
+// The error that another process sent, from a status code or a WireCode. Never OK.
 absl::Status RemoteError(int code, std::string_view message);
+
+// Marks an error that another one caused, as when a step is aborted because one of its ops failed.
+// The mark travels with the error, so whoever collects errors can report the first cause instead.
+absl::Status AsSecondary(absl::Status status);
+bool IsSecondary(const absl::Status& status);
+
+// Appends advice for the caller. A layer at which the advice is wrong takes it off again.
+absl::Status WithHint(const absl::Status& status, std::string_view hint);
+absl::Status WithoutHint(const absl::Status& status);
+
+// What a wait returns when it runs out before its transfer has ended. See IsStillPending.
+absl::Status StillPendingError(std::string_view message);
 
 // For a call that could not begin. It marks an error that lies in the arguments, which Python then
 // raises at the call rather than from the future.

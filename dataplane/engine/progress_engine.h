@@ -41,21 +41,15 @@ class ProgressEngine {
     virtual std::optional<int> Arm() = 0;
   };
 
-  // Whether a thread runs users' callbacks when it unlocks. The control plane's threads must not: a
-  // slow callback would stop the heartbeats, and one that waits could be waiting for that thread.
-  enum class Callbacks { kRun, kLeaveToOthers };
-
   class ABSL_SCOPED_LOCKABLE [[nodiscard]] Lock {
    public:
-    explicit Lock(ProgressEngine& engine, Callbacks callbacks = Callbacks::kRun)
-        ABSL_EXCLUSIVE_LOCK_FUNCTION(engine_lock);
+    explicit Lock(ProgressEngine& engine) ABSL_EXCLUSIVE_LOCK_FUNCTION(engine_lock);
     ~Lock() ABSL_UNLOCK_FUNCTION();
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 
    private:
     ProgressEngine& engine_;
-    const Callbacks callbacks_;
   };
 
   // Runs a task under the lock at a set time. Set, cancel and, while set, destroy it under the
@@ -98,7 +92,7 @@ class ProgressEngine {
   bool Await(Latch& latch, Instant deadline);
   // Ends the background thread. The lock stays usable.
   void Stop();
-  // Whether this thread is inside a task given to AfterUnlock.
+  // Whether this thread is inside a task given to PostCallback.
   static bool InCallback();
 
   // Under the lock.
@@ -113,8 +107,9 @@ class ProgressEngine {
   // Calls `check` at every poll until it returns true, for what cannot wake a sleeper.
   void Watch(std::function<bool()> check) REQUIRES_ENGINE;
   bool watching() const REQUIRES_ENGINE { return !watched_.empty(); }
-  // For users' callbacks.
-  void AfterUnlock(Closure task) REQUIRES_ENGINE { callbacks_.push_back(std::move(task)); }
+  // Runs `task`, and destroys it, on the callback thread: without the lock, and in the order posted.
+  // For users' code, and for destructors that may block.
+  void PostCallback(Closure task) REQUIRES_ENGINE;
   // Keeps `object` alive until the calls that may still be using it have returned.
   void Retire(std::shared_ptr<void> object) REQUIRES_ENGINE {
     retired_.push_back(std::move(object));

@@ -165,7 +165,7 @@ void PartRun::Abort() {
   outputs_.clear();
   // Even that of a kernel which still runs: it may never return.
   for (uint32_t number = 0; number < waits_.size(); ++number) GiveUpTurn(number);
-  engine_.AfterUnlock([cancel = cancel_] { std::stop_source(cancel).request_stop(); });
+  engine_.PostCallback([cancel = cancel_] { std::stop_source(cancel).request_stop(); });
   SessionPort& port = *part_->port;
   if (port.rendezvous() == nullptr) return;
   port.rendezvous()->AbortGraphStep(step_, FailedElsewhere());

@@ -8,8 +8,8 @@ absl::Status Completion::Wait(absl::Duration timeout) {
   if (latch_.is_open()) return status_;
   FERRY_RETURN_IF_ERROR(fork_guard_.Check());
   if (engine_->Await(latch_, After(timeout))) return status_;
-  return Error(absl::StatusCode::kDeadlineExceeded, "not done after a wait of ",
-               absl::FormatDuration(timeout), "; the transfer goes on");
+  return StillPendingError(absl::StrCat("not done after a wait of ", absl::FormatDuration(timeout),
+                                        "; the transfer goes on"));
 }
 
 void Completion::Cancel() {
@@ -22,7 +22,7 @@ void Completion::Cancel() {
 void Completion::OnDone(std::function<void()> callback) {
   if (done()) return callback();
   const ProgressEngine::Lock lock(*engine_);
-  done() ? engine_->AfterUnlock(std::move(callback)) : callbacks_.push_back(std::move(callback));
+  done() ? engine_->PostCallback(std::move(callback)) : callbacks_.push_back(std::move(callback));
 }
 
 void Completion::Then(ProgressEngine::Closure next) {
@@ -32,7 +32,7 @@ void Completion::Then(ProgressEngine::Closure next) {
 
 void Completion::Conclude(absl::Status status) {
   status_ = std::move(status);
-  for (std::function<void()>& callback : callbacks_) engine_->AfterUnlock(std::move(callback));
+  for (std::function<void()>& callback : callbacks_) engine_->PostCallback(std::move(callback));
   callbacks_.clear();
   if (next_) engine_->Defer(std::exchange(next_, nullptr));
   engine_->Open(latch_);

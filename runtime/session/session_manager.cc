@@ -95,7 +95,7 @@ void SessionManager::Delete(uint64_t handle, const Ending& ending) {
   if (auto deleted = sessions_.extract(handle)) {
     if (on_deleted_) on_deleted_(handle);
     // Resources' destructors may be users' code.
-    engine_->AfterUnlock([session = std::move(deleted.mapped())] {});
+    engine_->PostCallback([session = std::move(deleted.mapped())] {});
   }
 }
 
@@ -108,7 +108,7 @@ void SessionManager::ClearContainers(const v1::ResourceReset& reset) {
     const absl::StatusOr<const Device*> device = sessions_.at(kDefaultHandle)->devices.Find(id);
     if (!device.ok()) continue;
     for (const std::string& container : reset.containers()) {
-      engine_->AfterUnlock([removed = (*device)->resources->Clear(container)] {});
+      engine_->PostCallback([removed = (*device)->resources->Clear(container)] {});
     }
   }
 }
