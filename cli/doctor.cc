@@ -7,9 +7,9 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/host_survey.h"
+#include "dataplane/hardware/host_survey.h"
 #include "dataplane/backends/ucx/features.h"
-#include "dataplane/rdma/mtu.h"
+#include "dataplane/hardware/rdma_mtu.h"
 #include "perf/bench/fleet.h"
 
 namespace tensorferry {

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 
-#include "dataplane/backends/cuda_ipc/ipc_reader.h"
+#include "dataplane/transfer/cuda_ipc_reader.h"
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/link/receive_channel.h"
 #include "dataplane/link/send_channel.h"

@@ -6,10 +6,10 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/context.h"
 #include "dataplane/backends/ucx/environment.h"
-#include "dataplane/backends/ucx/factories.h"
+#include "dataplane/backends/ucx/backend.h"
 #include "dataplane/backends/ucx/features.h"
 #include "dataplane/backends/ucx/rdma/registrar.h"
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/transport/path_choice.h"
 
 namespace tensorferry {

@@ -12,7 +12,7 @@
 
 #include "base/system.h"
 #include "dataplane/backends/ucx/rdma/registrar.h"
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/transport/transports.h"
 #include "tensor/checksum.h"
 #include "tests/cluster/local_cluster.h"

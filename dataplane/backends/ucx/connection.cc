@@ -1,7 +1,7 @@
 #include "dataplane/backends/ucx/connection.h"
 
 #include "base/system.h"
-#include "dataplane/backends/ucx/tcp/sockets.h"
+#include "dataplane/backends/ucx/sockets.h"
 
 namespace tensorferry {
 namespace {

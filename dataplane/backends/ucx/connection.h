@@ -5,7 +5,7 @@
 
 #include <ucp/api/ucp.h>
 
-#include "dataplane/backends/ucx/tcp/tcp_socket.h"
+#include "dataplane/backends/ucx/tcp_socket.h"
 #include "dataplane/backends/ucx/worker.h"
 #include "dataplane/transport/connection.h"
 

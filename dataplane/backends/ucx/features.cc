@@ -11,7 +11,7 @@
 #include "dataplane/backends/ucx/context.h"
 #include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/rdma/registrar.h"
-#include "dataplane/rdma/topology.h"
+#include "dataplane/hardware/pci_topology.h"
 
 namespace tensorferry {
 namespace {

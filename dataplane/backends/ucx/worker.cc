@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "dataplane/backends/ucx/connection.h"
-#include "dataplane/backends/ucx/tcp/sockets.h"
+#include "dataplane/backends/ucx/sockets.h"
 
 namespace tensorferry {
 

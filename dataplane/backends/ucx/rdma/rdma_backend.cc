@@ -6,10 +6,10 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/environment.h"
-#include "dataplane/backends/ucx/factories.h"
+#include "dataplane/backends/ucx/backend.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/backends/ucx/worker_source.h"
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
 namespace {

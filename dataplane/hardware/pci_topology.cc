@@ -1,4 +1,4 @@
-#include "dataplane/rdma/topology.h"
+#include "dataplane/hardware/pci_topology.h"
 
 #include <algorithm>
 #include <vector>

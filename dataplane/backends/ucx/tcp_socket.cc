@@ -1,4 +1,4 @@
-#include "dataplane/backends/ucx/tcp/tcp_socket.h"
+#include "dataplane/backends/ucx/tcp_socket.h"
 
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -7,7 +7,7 @@
 
 #include <map>
 
-#include "dataplane/backends/ucx/tcp/sockets.h"
+#include "dataplane/backends/ucx/sockets.h"
 
 namespace tensorferry {
 namespace {

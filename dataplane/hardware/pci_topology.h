@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
 

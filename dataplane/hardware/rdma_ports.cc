@@ -1,4 +1,4 @@
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 
 #include <linux/capability.h>
 #include <sched.h>
@@ -17,7 +17,7 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "dataplane/rdma/topology.h"
+#include "dataplane/hardware/pci_topology.h"
 
 namespace tensorferry {
 namespace {

@@ -1,4 +1,4 @@
-#include "dataplane/backends/ucx/factories.h"
+#include "dataplane/backends/ucx/backend.h"
 
 #include "absl/strings/match.h"
 
@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/connection.h"
 #include "dataplane/backends/ucx/environment.h"
-#include "dataplane/backends/ucx/tcp/sockets.h"
+#include "dataplane/backends/ucx/sockets.h"
 #include "dataplane/backends/ucx/worker_source.h"
 #include "dataplane/transport/transports.h"
 

@@ -1,4 +1,4 @@
-#include "dataplane/rdma/mtu.h"
+#include "dataplane/hardware/rdma_mtu.h"
 
 #include <dlfcn.h>
 

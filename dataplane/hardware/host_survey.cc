@@ -1,4 +1,4 @@
-#include "cli/host_survey.h"
+#include "dataplane/hardware/host_survey.h"
 
 #include <algorithm>
 

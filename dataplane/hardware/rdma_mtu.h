@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
 

@@ -1,4 +1,4 @@
-#include "dataplane/backends/ucx/tcp/sockets.h"
+#include "dataplane/backends/ucx/sockets.h"
 
 #include <sys/stat.h>
 
