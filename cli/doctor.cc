@@ -7,112 +7,13 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "dataplane/hardware/host_survey.h"
-#include "dataplane/backends/ucx/features.h"
-#include "dataplane/hardware/rdma_mtu.h"
+#include "dataplane/transport/backend.h"
 #include "perf/bench/fleet.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr uint64_t kRoomySharedMemory = 32 << 20;
-constexpr uint64_t kRoomySegments = 1024;
-constexpr uint64_t kAsGoodAsUnlimited = uint64_t{1} << 50;
-
-struct Finding {
-  std::string topic;
-  std::string fact;
-  std::string remedy = {};  // Empty if nothing is wrong.
-};
-
 using Findings = std::vector<Finding>;
-
-void CheckUcx(const UcxFeatures& ucx, const HostSurvey& host, Findings& findings) {
-  constexpr char kHow[] = "; choose one with LD_LIBRARY_PATH or -DUCX_ROOT";
-  Finding finding{"UCX", absl::StrCat(ucx.version, ucx.cuda ? ", with" : ", without", " CUDA",
-                                      ucx.sees_unmapping ? "" : ", without memory events")};
-  const auto active =
-      std::count_if(host.ports.begin(), host.ports.end(), std::mem_fn(&RdmaPort::active));
-  if (active > 0 && !host.gpus.empty() && !(ucx.cuda && ucx.several_rails)) {
-    finding.remedy = absl::StrCat("GPUDirect needs UCX 1.16 or later, built with CUDA", kHow);
-  } else if (active > 1 && !ucx.several_rails) {
-    finding.remedy = absl::StrCat("UCX 1.16 or later would use several rails", kHow);
-  } else if (active > 0 && !ucx.sees_unmapping) {
-    finding.remedy =
-        "every transfer registers its memory anew; unset UCX_MEM_EVENTS, or register buffers "
-        "yourself";
-  }
-  findings.push_back(std::move(finding));
-}
-
-std::string RemedyFor(const RdmaPort& port, std::optional<int> mtu) {
-  if (port.state == "INIT") return "start a subnet manager, such as opensm, on the fabric";
-  if (!port.active())
-    return "check its cable and switch port, and that its network interface is up";
-  if (port.link_layer == "Ethernet" && mtu.value_or(4096) < 4096) {
-    return "set an MTU of 4200 or more on its network interface and the switches";
-  }
-  return "";
-}
-
-void CheckRdma(const HostSurvey& host, Findings& findings) {
-  if (host.ports.empty()) {
-    findings.push_back(
-        {"RDMA", "no device",
-         "if this host has a card, install rdma-core; a container needs /dev/infiniband"});
-  }
-  for (const RdmaPort& port : host.ports) {
-    const std::optional<int> mtu = host.is_this_host ? ActiveMtu(port) : std::nullopt;
-    findings.push_back(
-        {"RDMA",
-         absl::StrFormat("%s %s, %g Gbit/s, %s, MTU %s, NUMA node %s", port.name(), port.state,
-                         port.gigabits, port.link_layer, mtu ? absl::StrCat(*mtu) : "unknown",
-                         port.numa_node >= 0 ? absl::StrCat(port.numa_node) : "unknown"),
-         RemedyFor(port, mtu)});
-  }
-  if (!host.is_this_host) return;
-  const std::optional<uint64_t> limit = LockedMemoryLimit();
-  findings.push_back({"Locked memory", limit ? FormatByteSize(*limit) : "unlimited",
-                      limit && !host.ports.empty()
-                          ? "`ulimit -l unlimited`; in a container, add the capability IPC_LOCK"
-                          : ""});
-}
-
-void CheckGpus(const HostSurvey& host, const UcxFeatures& ucx, Findings& findings) {
-  if (host.gpus.empty()) return findings.push_back({"GPU", "none"});
-  for (const PciGpu& gpu : host.gpus) {
-    Finding& finding = findings.emplace_back(Finding{"GPU", gpu.pci_address});
-    if (gpu.nearest_port.empty()) continue;
-    absl::StrAppend(&finding.fact, ", nearest to ", gpu.nearest_port, " ", Describe(gpu.distance));
-    if (gpu.distance >= PciDistance::kSameNumaNode)
-      finding.remedy = "bring up a port on its PCI switch, if it has one";
-  }
-  if (host.gpu_driver.empty())
-    return findings.push_back({"GPU driver", "not loaded", "install NVIDIA's driver"});
-  findings.push_back({"GPU driver", host.gpu_driver});
-  const bool dmabuf = host.dmabuf && ucx.dmabuf;
-  findings.push_back({"GPUDirect",
-                      host.peermem ? "peermem"
-                      : dmabuf     ? "dmabuf"
-                                   : "neither peermem nor dmabuf",
-                      host.peermem || dmabuf ? ""
-                                             : "`modprobe nvidia_peermem`, or use NVIDIA's open "
-                                               "driver with Linux 5.12 and UCX 1.14 or later"});
-}
-
-void CheckSharedMemory(const HostSurvey& host, Findings& findings) {
-  if (!host.shared_memory) return;
-  const auto [bytes, segments] = *host.shared_memory;
-  findings.push_back(
-      {"Shared memory",
-       absl::StrCat("System V, ",
-                    bytes > kAsGoodAsUnlimited ? "any size" : "up to " + FormatByteSize(bytes),
-                    " in ", segments, " segments"),
-       bytes >= kRoomySharedMemory && segments >= kRoomySegments
-           ? ""
-           : "each pair of workers takes 2 MiB in 4 segments; raise kernel.shmmax, shmall and "
-             "shmmni"});
-}
 
 // Moves a tensor between two workers in this process, by way of a GPU if there is one.
 absl::StatusOr<Path> TryTransport(WorkerOptions options, Transport transport) {
@@ -187,12 +88,12 @@ absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Co
     return Invalid(Quoted(root), " is not a folder");
   }
   const HostSurvey host = HostSurvey::Read(root);
-  const UcxFeatures ucx = QueryUcxFeatures();
   Findings findings;
-  CheckUcx(ucx, host, findings);
-  CheckRdma(host, findings);
-  CheckGpus(host, ucx, findings);
-  CheckSharedMemory(host, findings);
+  const std::span<const RegisteredBackend> backends = RegisteredBackends();
+  // Networks first, and then what serves only this host.
+  for (auto backend = backends.rbegin(); backend != backends.rend(); ++backend) {
+    if (backend->factory.diagnose != nullptr) backend->factory.diagnose(host, findings);
+  }
   const bool usable = CheckPaths(options, findings);
 
   std::string text;

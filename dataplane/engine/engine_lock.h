@@ -6,9 +6,15 @@
 namespace tensorferry {
 
 // Stands for "this worker's engine lock" in Clang's analysis, which cannot tell that the engines
-// that two objects point to are the same one. Debug builds check that they are.
+// that two objects point to are the same one. Builds with kCheckLocks check that at run time.
 struct ABSL_LOCKABLE EngineLockTag {};
 inline EngineLockTag engine_lock;
+
+#ifdef TENSORFERRY_CHECK_LOCKS
+inline constexpr bool kCheckLocks = true;
+#else
+inline constexpr bool kCheckLocks = false;
+#endif
 
 }  // namespace tensorferry
 

@@ -11,9 +11,9 @@ void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallba
   });
 }
 
-std::shared_ptr<void> AfterWork(ProgressEngine& engine, GpuEvents work, GpuCallback then) {
-  auto wait = std::make_shared<GpuCallback>(std::move(then));
-  engine.Watch([work = std::move(work), weak = std::weak_ptr(wait)]() mutable {
+void GpuWait::Start(ProgressEngine& engine, GpuEvents work, GpuCallback then) {
+  then_ = std::make_shared<GpuCallback>(std::move(then));
+  engine.Watch([work = std::move(work), weak = std::weak_ptr(then_)]() mutable {
     const std::shared_ptr<GpuCallback> callback = weak.lock();
     if (callback == nullptr) return true;
     absl::Status outcome;
@@ -25,7 +25,6 @@ std::shared_ptr<void> AfterWork(ProgressEngine& engine, GpuEvents work, GpuCallb
     (*callback)(outcome);
     return true;
   });
-  return wait;
 }
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// Waiting for a GPU without blocking. Both are used under the engine's lock, and call `then` from a
+// Waiting for a GPU without blocking. Both are used under the engine lock, and call `then` from a
 // later poll.
 #pragma once
 
@@ -12,11 +12,19 @@ namespace tensorferry {
 
 using GpuCallback = std::function<void(const absl::Status&)>;
 
-// For our own copy, which must be seen through.
-void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallback then);
+// Waits for a copy that we queued. It cannot be cancelled, because the GPU is using the memory.
+void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallback then) REQUIRES_ENGINE;
 
-// For a caller's work. Dropping the result ends the wait.
-[[nodiscard]] std::shared_ptr<void> AfterWork(ProgressEngine& engine, GpuEvents work,
-                                              GpuCallback then);
+// A wait for the work that a caller queued on its own stream. Dropping it cancels the wait.
+class GpuWait {
+ public:
+  void Start(ProgressEngine& engine, GpuEvents work, GpuCallback then) REQUIRES_ENGINE;
+  void Cancel() { then_.reset(); }
+  // From Start until Cancel, even once `then` has been called.
+  bool active() const { return then_ != nullptr; }
+
+ private:
+  std::shared_ptr<GpuCallback> then_;
+};
 
 }  // namespace tensorferry

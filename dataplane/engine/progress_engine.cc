@@ -22,20 +22,18 @@ constexpr Nanos kYieldAfter = 30us;
 // While users poll, the background thread looks this often whether they have stopped. Waking it
 // whenever one does would cost more than the transfer.
 constexpr Nanos kStandby = 500us;
-// Longer than it takes to post a few hundred transfers, during which two pollers would only
-// contend.
-constexpr Nanos kUserGone = 400us;
-// One whose wait ran out may only be looking in between other work, which is too seldom for chunks.
-constexpr Nanos kLookerGone = 50us;
+// The background thread takes over this long after a user's wait has ended. A user can post a few
+// hundred transfers meanwhile, during which two pollers would only contend.
+constexpr Nanos kTakeOverAfter = 400us;
+// A user whose wait timed out may poll too rarely for a large transfer, so it takes over sooner.
+constexpr Nanos kTakeOverAfterTimeout = 50us;
 constexpr Nanos kTimeSlice = 4ms;
 // For sources that cannot signal, such as a full queue to a frozen peer.
-constexpr Nanos kShortestNap = 50us;
-constexpr Nanos kLongestNap = 5ms;
-constexpr Nanos kWatchingNap = 100us;
+constexpr Nanos kMinBackoff = 50us;
+constexpr Nanos kMaxBackoff = 5ms;
+constexpr Nanos kWatchInterval = 100us;
 // Bounds the harm of a wake-up that a transport loses.
-constexpr Nanos kLongestSleep = 250ms;
-
-thread_local int callback_depth = 0;
+constexpr Nanos kMaxSleep = 250ms;
 
 // fds[0] is the engine's own wake-up.
 void SleepOn(std::vector<pollfd> fds, Nanos span) {
@@ -56,34 +54,29 @@ void RunQueued(std::vector<ProgressEngine::QueuedClosure>& tasks) {
 
 }  // namespace
 
-ProgressEngine::Lock::Lock(ProgressEngine& engine, Callbacks callbacks)
-    : engine_(engine), callbacks_(callbacks) {
-  if (engine.mutex_.try_lock()) return;
-  ++engine.contenders_;
-  // Most holders only poll once, which is far quicker than sleeping.
-  const Instant give_up = Now() + 5us;
-  bool locked = false;
-  while (!locked && Now() < give_up) locked = engine.mutex_.try_lock();
-  if (!locked) engine.mutex_.lock();
-  --engine.contenders_;
+ProgressEngine::Lock::Lock(ProgressEngine& engine) : engine_(engine) {
+  if (!engine.mutex_.try_lock()) {
+    ++engine.contenders_;
+    // Most holders only poll once, which is far quicker than sleeping.
+    const Instant give_up = Now() + 5us;
+    bool locked = false;
+    while (!locked && Now() < give_up) locked = engine.mutex_.try_lock();
+    if (!locked) engine.mutex_.lock();
+    --engine.contenders_;
+  }
+  if (kCheckLocks) engine.owner_ = std::this_thread::get_id();
 }
 
 ProgressEngine::Lock::~Lock() {
   engine_.RunDeferred();
-  if (engine_.callbacks_.empty() || callbacks_ == Callbacks::kLeaveToOthers) {
-    if (!engine_.callbacks_.empty()) engine_.WakeIfAsleep();
-    engine_.mutex_.unlock();
-    return;
-  }
-  std::vector<Closure> callbacks = std::exchange(engine_.callbacks_, {});
+  for (Closure& callback : engine_.callbacks_) engine_.callback_thread_.Post(std::move(callback));
+  engine_.callbacks_.clear();
+  if (kCheckLocks) engine_.owner_ = std::thread::id();
   engine_.mutex_.unlock();
-  ++callback_depth;
-  for (const Closure& callback : callbacks) callback();
-  callbacks.clear();  // What they captured may be a worker or a future.
-  --callback_depth;
 }
 
 void ProgressEngine::Timer::Set(Instant when) {
+  engine_.CheckLocked();
   Cancel();
   if (when >= kNever) return;
   entry_ = engine_.timers_.emplace_hint(engine_.timers_.end(), when, this);
@@ -107,11 +100,12 @@ void ProgressEngine::Stop() {
   if (stopping_.exchange(true)) return;
   Wake();
   background_.join();
-  const Lock lock(*this);
-  next_round_.clear();
+  {
+    const Lock lock(*this);
+    next_round_.clear();
+  }
+  callback_thread_.Stop();
 }
-
-bool ProgressEngine::InCallback() { return callback_depth > 0; }
 
 void ProgressEngine::Add(Source* source) {
   sources_.push_back(source);
@@ -124,13 +118,15 @@ void ProgressEngine::Remove(Source* source) {
 }
 
 void ProgressEngine::Open(Latch& latch) {
+  CheckLocked();
   latch.open_ = true;
   if (!latch.has_sleeper_) return;
-  const std::lock_guard lock(sleepers_mutex_);
-  latch_opened_.notify_all();
+  const MutexLock lock(sleepers_mutex_);
+  latch_opened_.NotifyAll();
 }
 
 void ProgressEngine::NextRound(QueuedClosure task) {
+  CheckLocked();
   next_round_.push_back(std::move(task));
   WakeIfAsleep();
 }
@@ -172,7 +168,7 @@ void ProgressEngine::RunDeferred() {
   while (!deferred_.empty() || !retired_.empty()) {
     RunQueued(deferred_);
     while (deferred_.empty() && !retired_.empty()) {
-      const std::shared_ptr<void> last = std::move(retired_.back());
+      const std::shared_ptr<const void> last = std::move(retired_.back());
       retired_.pop_back();
     }
   }
@@ -208,33 +204,28 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
   const auto finished = [&](Instant time) { return latch.is_open() || time >= deadline; };
   if (latch.is_open()) return true;
 
-  Instant now;
-  if (InCallback()) {  // The thread that would poll for us may be this one.
-    while (!Spin(finished, now)) std::this_thread::sleep_for(kLongestNap);
-    return latch.is_open();
-  }
-
   if (!user_polling_.exchange(true)) {
     WakeIfAsleep();  // So that it stands by, and takes over what this call leaves behind.
+    Instant now;
     const bool done = Spin(finished, now);
     const bool hand_over = !done || sleepers_ > 0;
     user_left_at_.store(hand_over ? Instant() : now, std::memory_order_relaxed);
-    user_only_looked_.store(!latch.is_open(), std::memory_order_relaxed);
+    user_timed_out_.store(!latch.is_open(), std::memory_order_relaxed);
     user_polling_ = false;
     if (hand_over || wake_on_leaving_) Wake();
     if (done) return latch.is_open();
   }
 
-  std::unique_lock lock(sleepers_mutex_);
+  const MutexLock lock(sleepers_mutex_);
   latch.has_sleeper_ = true;
   ++sleepers_;
-  latch_opened_.wait_until(lock, deadline, [&] { return latch.open_.load(); });
+  latch_opened_.WaitUntil(sleepers_mutex_, deadline, [&] { return latch.open_.load(); });
   --sleepers_;
   return latch.is_open();
 }
 
 bool ProgressEngine::UserIsPolling() {
-  const Nanos gone = user_only_looked_.load(std::memory_order_relaxed) ? kLookerGone : kUserGone;
+  const Nanos gone = user_timed_out_.load(std::memory_order_relaxed) ? kTakeOverAfterTimeout : kTakeOverAfter;
   return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
 }
 
@@ -249,15 +240,15 @@ void ProgressEngine::StandBy() {
   const bool between_waits = !user_polling_;
   SleepOn({{wake_fd_.get(), POLLIN, 0}}, between_waits ? left_before + kStandby - Now() : kStandby);
   if (user_left_at_.load() != left_before) return;
-  // One long wait: beside it a wake-up costs nothing, and looking again and again does.
+  // The user is in one long wait. A wake-up at its end costs less than checking again and again.
   wake_on_leaving_ = true;
-  if (user_polling_ && !stopping_) SleepOn({{wake_fd_.get(), POLLIN, 0}}, kLongestSleep);
+  if (user_polling_ && !stopping_) SleepOn({{wake_fd_.get(), POLLIN, 0}}, kMaxSleep);
   wake_on_leaving_ = false;
 }
 
 void ProgressEngine::RunBackground() {
   pthread_setname_np(pthread_self(), "ferry-progress");
-  Nanos backoff = kShortestNap;
+  Nanos backoff = kMinBackoff;
   while (!stopping_) {
     if (UserIsPolling()) {
       StandBy();
@@ -269,7 +260,7 @@ void ProgressEngine::RunBackground() {
       progressed = PollOnce(Now());
     }
     if (progressed) {
-      backoff = kShortestNap;
+      backoff = kMinBackoff;
       Instant now;
       if (Spin(std::bind_front(&ProgressEngine::MayStandBy, this), now)) continue;
     }
@@ -279,23 +270,23 @@ void ProgressEngine::RunBackground() {
 
 void ProgressEngine::SleepUntilWork(Nanos& backoff) {
   std::vector<pollfd> fds = {{wake_fd_.get(), POLLIN, 0}};
-  Nanos span = kLongestSleep;
+  Nanos span = kMaxSleep;
   {
     const Lock lock(*this);
-    if (!next_round_.empty() || !callbacks_.empty()) return;
+    if (!next_round_.empty()) return;
     for (Source* source : sources_) {
       if (const std::optional<int> fd = source->Arm()) {
         fds.push_back({*fd, POLLIN, 0});
       } else if (source->Poll()) {  // Work arrived just now.
-        backoff = kShortestNap;
+        backoff = kMinBackoff;
         return;
       } else {
         span = backoff;
       }
     }
-    if (!deferred_.empty() || !callbacks_.empty()) return;
-    backoff = span == kLongestSleep ? kShortestNap : std::min(2 * backoff, kLongestNap);
-    if (watching()) span = std::min(span, kWatchingNap);
+    if (!deferred_.empty()) return;
+    backoff = span == kMaxSleep ? kMinBackoff : std::min(2 * backoff, kMaxBackoff);
+    if (watching()) span = std::min(span, kWatchInterval);
     const Instant now = Now();
     if (!timers_.empty()) span = std::min(span, timers_.begin()->first - now);
     asleep_until_ = now + span;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
+#include <cstdlib>
 #include <functional>
 #include <list>
 #include <map>
@@ -14,33 +14,38 @@
 #include "absl/functional/any_invocable.h"
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "base/recycling.h"
 #include "base/system.h"
+#include "dataplane/engine/callback_thread.h"
 #include "dataplane/engine/engine_lock.h"
 #include "telemetry/meters.h"
 #include "telemetry/timeline.h"
 
 namespace tensorferry {
 
-// Owns one worker's transfer state: links, channels and rendezvous are touched only under its Lock.
+// One worker's event loop, and the lock that guards its links, channels and rendezvous. The worker
+// and its futures share it.
 //
-// A thread that waits polls the transports itself, so the fast path has no hand-over. A background
-// thread polls when nobody waits, and sleeps when nothing happens.
+// A thread that waits for a future polls the transports itself, so a quick transfer involves no
+// other thread. The "ferry-progress" thread polls when nobody waits, and sleeps when nothing happens.
 class ProgressEngine {
  public:
   using Closure = std::function<void()>;
   using QueuedClosure = absl::AnyInvocable<void()>;  // It holds a shared_ptr without allocating.
 
-  // Something to poll.
+  // A transport that the engine polls, under the lock. One with threads of its own queues their
+  // results for Poll, and returns an eventfd from Arm.
   class Source {
    public:
     virtual ~Source() = default;
     // Whether anything happened.
-    virtual bool Poll() = 0;
+    virtual bool Poll() REQUIRES_ENGINE = 0;
     // A descriptor that turns readable when there is work, or nothing if only polling can tell.
-    virtual std::optional<int> Arm() = 0;
+    virtual std::optional<int> Arm() REQUIRES_ENGINE = 0;
   };
 
+  // Holds the engine lock. Just before it lets go, it runs what was given to Defer.
   class ABSL_SCOPED_LOCKABLE [[nodiscard]] Lock {
    public:
     explicit Lock(ProgressEngine& engine) ABSL_EXCLUSIVE_LOCK_FUNCTION(engine_lock);
@@ -72,7 +77,7 @@ class ProgressEngine {
     std::optional<RecyclingMultimap<Instant, Timer*>::iterator> entry_;
   };
 
-  // Opens once. Readable without the lock.
+  // What Await waits for. It opens once, and may be read without the lock.
   class Latch {
    public:
     bool is_open() const { return open_.load(std::memory_order_acquire); }
@@ -90,10 +95,9 @@ class ProgressEngine {
 
   // Whether `latch` opened by the deadline.
   bool Await(Latch& latch, Instant deadline);
-  // Ends the background thread. The lock stays usable.
+  // Ends the engine's threads, as CallbackThread::Stop describes. The lock stays usable.
   void Stop();
-  // Whether this thread is inside a task given to PostCallback.
-  static bool InCallback();
+  static bool InCallback() { return CallbackThread::IsCurrent(); }
 
   // Under the lock.
 
@@ -101,33 +105,40 @@ class ProgressEngine {
   void Remove(Source* source) REQUIRES_ENGINE;
   void Open(Latch& latch) REQUIRES_ENGINE;
   // Runs `task` just before the lock is released, and so outside any transport's callback.
-  void Defer(QueuedClosure task) REQUIRES_ENGINE { deferred_.push_back(std::move(task)); }
+  void Defer(QueuedClosure task) REQUIRES_ENGINE {
+    CheckLocked();
+    deferred_.push_back(std::move(task));
+  }
   // Runs `task` when anyone next polls.
   void NextRound(QueuedClosure task) REQUIRES_ENGINE;
-  // Calls `check` at every poll until it returns true, for what cannot wake a sleeper.
+  // Calls `check` at every poll until it returns true, for events that no descriptor signals.
   void Watch(std::function<bool()> check) REQUIRES_ENGINE;
   bool watching() const REQUIRES_ENGINE { return !watched_.empty(); }
   // Runs `task`, and destroys it, on the callback thread: without the lock, and in the order posted.
   // For users' code, and for destructors that may block.
-  void PostCallback(Closure task) REQUIRES_ENGINE;
+  void PostCallback(Closure task) REQUIRES_ENGINE { callbacks_.push_back(std::move(task)); }
   // Keeps `object` alive until the calls that may still be using it have returned.
-  void Retire(std::shared_ptr<void> object) REQUIRES_ENGINE {
+  void Retire(std::shared_ptr<const void> object) REQUIRES_ENGINE {
     retired_.push_back(std::move(object));
   }
   // Bulk data is moving, so a pause is no reason to sleep yet.
   void KeepAwake() REQUIRES_ENGINE;
-  // When the latest poll began, for those who can do without the clock's cost.
+  // When the latest poll began, which is cheaper than reading the clock.
   Instant polled_at() const REQUIRES_ENGINE { return polled_at_; }
-  // Handles what has already arrived, so that news from the control plane does not overtake it.
+  // Handles what has already arrived, so that a notification from the control plane does not overtake it.
   void Drain() REQUIRES_ENGINE;
   Meters& meters() REQUIRES_ENGINE { return meters_; }
   Timeline& timeline() REQUIRES_ENGINE { return timeline_; }
-  // Whether either wants to hear of transfers.
+  // Whether the meters or the timeline want an Event for each transfer.
   bool recording() const REQUIRES_ENGINE { return meters_.counts_transfers || timeline_.on(); }
 
  private:
-  bool PollOnce(Instant now);
-  void RunDeferred();
+  // Aborts if this thread does not hold this engine lock, in builds that check locks.
+  void CheckLocked() const {
+    if (kCheckLocks && owner_ != std::this_thread::get_id()) std::abort();
+  }
+  bool PollOnce(Instant now) REQUIRES_ENGINE;
+  void RunDeferred() REQUIRES_ENGINE;
   // Polls until `finished`, or until nothing has happened for a while. Returns which, and leaves
   // the time in `now`.
   template <typename Predicate>
@@ -141,36 +152,37 @@ class ProgressEngine {
   void Wake();
   void WakeIfAsleep();
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // The analysis knows it as `engine_lock`.
+  std::atomic<std::thread::id> owner_;  // Set only with kCheckLocks.
   std::atomic<int> contenders_ = 0;  // Pollers let these go first.
 
-  // Under mutex_.
-  std::vector<Source*> sources_;
-  RecyclingMultimap<Instant, Timer*> timers_;
-  std::vector<QueuedClosure> deferred_;
-  std::vector<QueuedClosure> next_round_;
-  std::list<std::function<bool()>> watched_;
-  std::vector<Closure> callbacks_;
-  std::vector<std::shared_ptr<void>> retired_;
-  Instant asleep_until_;
-  Instant polled_at_;
-  Timeline timeline_;
-  Meters meters_;
+  std::vector<Source*> sources_ GUARDED_BY_ENGINE;
+  RecyclingMultimap<Instant, Timer*> timers_ GUARDED_BY_ENGINE;
+  std::vector<QueuedClosure> deferred_ GUARDED_BY_ENGINE;
+  std::vector<QueuedClosure> next_round_ GUARDED_BY_ENGINE;
+  std::list<std::function<bool()>> watched_ GUARDED_BY_ENGINE;
+  std::vector<Closure> callbacks_ GUARDED_BY_ENGINE;  // Posted once deferred work has run.
+  std::vector<std::shared_ptr<const void>> retired_ GUARDED_BY_ENGINE;
+  Instant asleep_until_ GUARDED_BY_ENGINE;
+  Instant polled_at_ GUARDED_BY_ENGINE;
+  Timeline timeline_ GUARDED_BY_ENGINE;
+  Meters meters_ GUARDED_BY_ENGINE;
 
   std::atomic<bool> bulk_ = false;
   std::atomic<bool> asleep_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> user_polling_ = false;
   std::atomic<Instant> user_left_at_{};
-  std::atomic<bool> user_only_looked_ = false;
+  std::atomic<bool> user_timed_out_ = false;
   std::atomic<bool> wake_on_leaving_ = false;
 
   // Threads that wait without polling.
-  std::mutex sleepers_mutex_;
-  std::condition_variable latch_opened_;
+  Mutex sleepers_mutex_;
+  CondVar latch_opened_;
   std::atomic<int> sleepers_ = 0;
 
   FileDescriptor wake_fd_;
+  CallbackThread callback_thread_;
   std::thread background_;
 };
 

@@ -1,4 +1,4 @@
-// What `doctor` learns about a host by reading.
+// What /sys and /proc say about a host, for `tensorferry doctor`.
 #pragma once
 
 #include <filesystem>
@@ -36,6 +36,13 @@ struct HostSurvey {
   bool peermem = false;
   bool dmabuf = false;  // As far as the kernel and the driver go.
   std::optional<SharedMemoryLimits> shared_memory;
+};
+
+// One line of the doctor's report.
+struct Finding {
+  std::string topic;
+  std::string fact;
+  std::string remedy = {};  // Empty if nothing is wrong.
 };
 
 }  // namespace tensorferry

@@ -18,25 +18,21 @@ constexpr std::array<std::byte, 2048> kProbe{};
 }  // namespace
 
 Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
-                     std::shared_ptr<Lifeline> lifeline, Nanos peer_timeout)
+                     std::shared_ptr<ControlStream> stream, Nanos peer_timeout)
     : transports_(transports),
       link_(std::move(link)),
-      lifeline_(std::move(lifeline)),
+      stream_(std::move(stream)),
       peer_timeout_(peer_timeout),
       timer_(link_->engine(),
              [this] { OnConnectionFailed(absl::DeadlineExceededError("no probe came through")); }) {
 }
 
 void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
-  if (absl::Status status = CheckCompatible(ours, theirs); !status.ok()) return link_->Fail(status);
+  if (absl::Status status = CheckSameProtocol(ours, theirs); !status.ok()) return link_->Fail(status);
   ours_ = ours;
   theirs_ = theirs;
-  candidates_ = RankTransports(ours, theirs);
+  candidates_ = RankBackends(transports_, ours, theirs);
   ProbeNext();
-}
-
-v1::Transport Handshake::current() const {
-  return static_cast<v1::Transport>(candidates_[index_].transport);
 }
 
 void Handshake::ProbeNext() {
@@ -49,7 +45,7 @@ void Handshake::ProbeNext() {
     return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
                              link_->peer().name, " (", DescribeRuledOut(), ")"));
   }
-  absl::StatusOr<OpenedConnection> opened = transports_.at(candidates_[index_].transport).Open();
+  absl::StatusOr<OpenedConnection> opened = (*current().backend)->Open();
   if (!opened.ok()) return GiveUp(Std(opened.status().message()));
   probe_ = {*std::move(opened)};
   probe_.connection->set_listener(shared_from_this());
@@ -58,31 +54,27 @@ void Handshake::ProbeNext() {
   link_->NoteHeardFromPeer();
   timer_.Set(Now() + (last ? peer_timeout_ * 9 / 10 : peer_timeout_ / 2));
 
-  const ConnectionAddress address = probe_.connection->address();
   v1::LinkSignal signal;
-  v1::LaneOffer& offer = *signal.mutable_offer();
-  offer.set_transport(current());
-  offer.set_ucx_address(address.ucx_address);
-  offer.set_address_checksum(Checksum(address.ucx_address));
-  offer.set_token(address.token);
-  lifeline_->Write(std::move(signal));
+  v1::ProbeStart& start = *signal.mutable_start();
+  start.set_backend(std::string(current().name));
+  start.set_address(probe_.connection->address());
+  start.set_address_checksum(Checksum(start.address()));
+  stream_->Write(std::move(signal));
 }
 
 void Handshake::OnSignal(const v1::LinkSignal& signal) {
   if (index_ >= candidates_.size()) return;
-  if (signal.has_offer() && signal.offer().transport() == current()) OnOffer(signal.offer());
-  if (!signal.has_failure() || signal.failure().transport() != current()) return;
+  if (signal.has_start() && signal.start().backend() == current().name) OnPeerReady(signal.start());
+  if (!signal.has_failure() || signal.failure().backend() != current().name) return;
   if (probe_.connection == nullptr) return link_->FailAsLost(signal.failure().reason());
   RuleOut(signal.failure().reason());
 }
 
-void Handshake::OnOffer(const v1::LaneOffer& offer) {
+void Handshake::OnPeerReady(const v1::ProbeStart& start) {
   if (probe_.connection == nullptr || probe_.connected) return;
-  // UCX trusts an address blindly, and reads past the end of a damaged one.
-  if (offer.ucx_address().empty() || Checksum(offer.ucx_address()) != offer.address_checksum()) {
-    return GiveUp("the peer's UCX address is damaged");
-  }
-  const absl::Status status = probe_.connection->Connect({offer.ucx_address(), offer.token()});
+  // A transport may trust an address blindly, and read past the end of a damaged one.
+  if (Checksum(start.address()) != start.address_checksum()) return GiveUp("the peer's address is damaged");
+  const absl::Status status = probe_.connection->Connect(start.address());
   if (!status.ok()) return GiveUp(Std(status.message()));
   probe_.connected = true;
   Advance();
@@ -119,9 +111,9 @@ void Handshake::OnConnectionFailed(const absl::Status& status) {
 
 void Handshake::GiveUp(std::string_view reason) {
   v1::LinkSignal signal;
-  signal.mutable_failure()->set_transport(current());
+  signal.mutable_failure()->set_backend(std::string(current().name));
   signal.mutable_failure()->set_reason(absl::StrCat("on ", ours_.name(), ", ", Printable(reason)));
-  lifeline_->Write(signal);
+  stream_->Write(signal);
   RuleOut(signal.failure().reason());
 }
 
@@ -134,27 +126,27 @@ void Handshake::RuleOut(std::string reason) {
 
 void Handshake::Abandon() {
   timer_.Cancel();
-  if (const auto connection = std::exchange(probe_, {}).connection) connection->Close();
+  if (const auto connection = std::exchange(probe_, {}).connection) connection->Close([] {});
 }
 
 void Handshake::Succeed() {
   if (link_->failed()) return;
   timer_.Cancel();
-  const Transport transport = candidates_[index_].transport;
+  const Transport transport = current().kind;
   Path path{transport, probe_.interface, DescribeRuledOut()};
   if (!probe_.remark.empty()) absl::StrAppend(&path.fallback_reason, "; ", probe_.remark);
   if (probe_failed_) {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");
   }
-  link_->Up(std::exchange(probe_, {}).connection, WithGpuPath(std::move(path), ours_, theirs_),
-            theirs_.receive_budget());
+  path = WithGpuPath(std::move(path), current().name, (*current().backend)->capabilities(), ours_, theirs_);
+  link_->Up(std::exchange(probe_, {}).connection, std::move(path), theirs_.receive_budget());
 }
 
 std::string Handshake::DescribeRuledOut() const {
   std::string text;
   for (size_t i = 0; i < index_; ++i) {
-    absl::StrAppend(&text, i == 0 ? "" : "; ", Absl(NameOf(candidates_[i].transport)), ": ",
+    absl::StrAppend(&text, i == 0 ? "" : "; ", Absl(NameOf(candidates_[i].entry->kind)), ": ",
                     candidates_[i].ruled_out);
   }
   return text;

@@ -11,28 +11,28 @@
 
 namespace tensorferry {
 
-// The control-plane connection that sets a link up, and whose end means that the peer is gone.
-using Lifeline = Duplex<v1::LinkSignal>;
+// The gRPC stream that sets a link up, and whose end means that the peer is gone.
+using ControlStream = Duplex<v1::LinkSignal>;
 
-// Probes the transports in turn, in step with the peer, and brings the link up on the first that
-// carries a packet both ways. Used under the engine's lock.
+// Probes the back ends in turn, in step with the peer, and brings the link up on the first that
+// carries a packet both ways. The LinkManager owns it. Used under the engine lock.
 //
-// For each: exchange addresses over the lifeline; send a probe over the connection; confirm the
-// peer's probe over the connection. An end that fails says so over the lifeline, and both move on.
+// For each back end, the two exchange addresses over the control stream, send a probe over the new
+// connection, and confirm the other's probe. An end that fails says so on the stream, and both move on.
 class Handshake : public Connection::Listener, public std::enable_shared_from_this<Handshake> {
  public:
   Handshake(const Transports& transports, std::shared_ptr<Link> link,
-            std::shared_ptr<Lifeline> lifeline, Nanos peer_timeout);
+            std::shared_ptr<ControlStream> stream, Nanos peer_timeout);
 
-  void Start(const v1::LinkHello& ours, const v1::LinkHello& theirs);
-  void OnSignal(const v1::LinkSignal& signal);
+  void Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) REQUIRES_ENGINE;
+  void OnSignal(const v1::LinkSignal& signal) REQUIRES_ENGINE;
   // Stops probing. A link that is up is not affected.
-  void Abandon();
+  void Abandon() REQUIRES_ENGINE;
 
-  void OnPacket(Bytes packet) override;
-  void OnChunk(const ChunkHeader&, Bytes) override {}
-  void OnSendDone() override;
-  void OnConnectionFailed(const absl::Status& status) override;
+  void OnPacket(Bytes packet) override REQUIRES_ENGINE;
+  void OnChunk(const ChunkHeader&, Bytes) override REQUIRES_ENGINE {}
+  void OnSendDone() override REQUIRES_ENGINE;
+  void OnConnectionFailed(const absl::Status& status) override REQUIRES_ENGINE;
 
  private:
   struct Probe : OpenedConnection {
@@ -41,18 +41,18 @@ class Handshake : public Connection::Listener, public std::enable_shared_from_th
     int received = 0;
   };
 
-  void ProbeNext();
-  void OnOffer(const v1::LaneOffer& offer);
-  void Advance();
-  void GiveUp(std::string_view reason);
-  void RuleOut(std::string reason);
-  void Succeed();
+  void ProbeNext() REQUIRES_ENGINE;
+  void OnPeerReady(const v1::ProbeStart& start) REQUIRES_ENGINE;
+  void Advance() REQUIRES_ENGINE;
+  void GiveUp(std::string_view reason) REQUIRES_ENGINE;
+  void RuleOut(std::string reason) REQUIRES_ENGINE;
+  void Succeed() REQUIRES_ENGINE;
   std::string DescribeRuledOut() const;
-  v1::Transport current() const;
+  const Transports::Entry& current() const { return *candidates_[index_].entry; }
 
   const Transports& transports_;
   const std::shared_ptr<Link> link_;
-  const std::shared_ptr<Lifeline> lifeline_;
+  const std::shared_ptr<ControlStream> stream_;
   const Nanos peer_timeout_;
 
   v1::LinkHello ours_;

@@ -2,30 +2,21 @@
 
 #include <algorithm>
 
-#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/transfer/cuda_ipc_reader.h"
 
 namespace tensorferry {
 namespace {
 
 using namespace std::chrono_literals;
 
-// Silence is counted in checks rather than time, so a process that was itself stopped does not
-// blame its peers.
-constexpr int kChecksPerTimeout = 10;
-constexpr Nanos kReclaimGrace = 1s;
-constexpr int kMaxGraces = 30;
 // An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
 constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
-// Four of the largest, or enough small ones to cover a round trip.
-constexpr size_t kMaxOffers = 256;
-constexpr size_t kMaxOffersUnderLimit = 4;  // Each may pin a piece of its own, at both ends.
-constexpr uint64_t kMaxBytesOnOffer = 32 << 20;
-constexpr size_t kLargestBacklog = 16 << 20;
-// Then the lock is given up, and incoming frames get their turn.
+constexpr size_t kMaxBacklog = 16 << 20;
+// After sending this much, the link lets the engine poll, so that incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
 
 }  // namespace
@@ -36,10 +27,8 @@ Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
       observer_(observer),
       peer_(std::move(peer)),
       settings_(settings),
-      reclaim_timer_(engine, [this] { OnReclaimOverdue(); }),
-      liveness_timer_(engine, [this] { CheckLiveness(); }) {
-  liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
-}
+      path_(engine, peer_.name, settings.allow_staging),
+      liveness_(engine, *this, settings.peer_timeout) {}
 
 std::shared_ptr<SendChannel> Link::OpenChannel(const ChannelRoute& route) {
   const uint32_t id = next_channel_++;
@@ -57,13 +46,12 @@ void Link::RemoveReceiveChannel(uint32_t id) {
 }
 
 void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) {
-  path_ = std::move(path);
-  meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;
-  meters().staging_fallbacks += path_.gpu == GpuPath::kStaged ? 1 : 0;
+  RemoteReader* cuda_ipc = path.gpu == GpuPath::kCudaIpc ? &GetCudaIpcReader() : nullptr;
+  path_.Open(std::move(path), connection->reader(), cuda_ipc);
   connection_ = std::move(connection);
   connection_->set_listener(shared_from_this());
   peer_budget_ = peer_budget;
-  heard_ = true;
+  liveness_.NoteHeard();
   for (auto& [id, channel] : send_channels_) channel->OnLinkUp();
   observer_.OnLinkUp(*this);
 }
@@ -110,7 +98,7 @@ void Link::FlushNextRound() {
   });
 }
 
-void Link::OfferChunks(uint32_t channel) {
+void Link::ScheduleChunks(uint32_t channel) {
   if (std::find(streaming_.begin(), streaming_.end(), channel) == streaming_.end()) {
     streaming_.push_back(channel);
   }
@@ -158,116 +146,55 @@ std::optional<size_t> Link::SendChunk() {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
-    const bool limited = fetcher() != nullptr && fetcher()->registrar().limited();
-    const bool may_offer = offers_.size() < (limited ? kMaxOffersUnderLimit : kMaxOffers) &&
-                           bytes_on_offer_ < kMaxBytesOnOffer;
+    RemoteReader* reader = path_.reader(ReadMechanism::kTransport);
+    const bool may_grant = lent_.MayGrant(reader != nullptr && reader->registrar().limited());
     Outgoing* source = nullptr;
-    std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_offer, scratch_, source);
-    // It keeps its turn until an offer is answered.
-    if (!chunk && !may_offer && channel->has_chunks()) return std::nullopt;
+    std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_grant, scratch_, source);
+    // It keeps its turn until a grant is done.
+    if (!chunk && !may_grant && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
-    chunk->gathering.size > 0 ? connection_->GatherChunk(chunk->header, chunk->gathering)
+    chunk->scattered.size > 0 ? connection_->GatherChunk(chunk->header, chunk->scattered)
                               : connection_->SendChunk(chunk->header, chunk->data);
-    Lent lent{std::move(channel), source, std::move(chunk->held), chunk->header.offered};
-    bytes_on_offer_ += lent.offered;
-    if (chunk->header.offered > 0) {
-      offers_.emplace(offers_made_++, std::move(lent));
-    } else if (connection_->busy()) {
-      in_lane_ = std::move(lent);
-    } else {
-      Return(lent);
-    }
+    lent_.Add({std::move(channel), source, std::move(chunk->memory), chunk->header.granted}, connection_->busy());
     return chunk->size();
   }
   return std::nullopt;
 }
 
 void Link::OnSendDone() {
-  if (const std::optional<Lent> lent = std::exchange(in_lane_, std::nullopt)) Return(*lent);
+  lent_.OnSendDone();
   Flush();
 }
 
-void Link::Return(const Lent& lent) {
-  bytes_on_offer_ -= lent.offered;
-  if (lent.source != nullptr) lent.channel->OnChunkRead(*lent.source);
-}
-
-std::shared_ptr<void> Link::Reclaim() {
-  if (failed()) return nullptr;
-  if (reclaims_++ == 0) {
-    graces_ = 0;
-    GrantGrace();
-  }
-  return {this, [self = shared_from_this()](void*) {
-            if (--self->reclaims_ == 0) self->reclaim_timer_.Cancel();
-          }};
-}
-
-void Link::GrantGrace() {
-  ++graces_;
-  ponged_ = false;
-  if (!offers_.empty()) Write(FrameType::kPing, 0);
-  reclaim_timer_.Set(Now() + kReclaimGrace);
-}
-
-void Link::OnReclaimOverdue() {
-  // A peer that answers is only waiting for its GPU to finish with our offers.
-  if (ponged_ && !offers_.empty() && graces_ < kMaxGraces) return GrantGrace();
-  FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
+ReclaimGuard Link::Reclaim() {
+  if (failed()) return {};
+  liveness_.BeginReclaim();
+  return ReclaimGuard([self = shared_from_this()] { self->liveness_.EndReclaim(); });
 }
 
 void Link::NoteBulkProgress() {
-  heard_ = true;
   engine_.KeepAwake();
-  if (reclaim_timer_.is_set()) reclaim_timer_.Set(Now() + kReclaimGrace);
-}
-
-void Link::NoteCopying(const absl::Status& cause) {
-  if (std::exchange(noted_copying_, true)) return;
-  ++meters().copy_fallbacks;
-  const std::string remark =
-      absl::StrCat("some memory is copied rather than read in place: ", cause.message());
-  Log(LogLevel::kWarning, "on the link to ", peer_.name, ", ", remark);
-  absl::StrAppend(&path_.fallback_reason, path_.fallback_reason.empty() ? "" : "; ", remark);
-}
-
-MemoryRegistrar* Link::gpu_pinner() {
-  if (path_.gpu == GpuPath::kCudaIpc) return &ipc_;
-  return path_.gpu == GpuPath::kGpuDirect ? &fetcher()->registrar() : nullptr;
-}
-
-absl::Status Link::CheckMayStage() const {
-  if (settings_.allow_staging || path_.gpu != GpuPath::kStaged) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition,
-               "GPU memory would be staged through the host, which is not allowed: ",
-               path_.gpu_fallback_reason);
-}
-
-void Link::NoteStaging(const absl::Status& cause) {
-  if (std::exchange(path_.gpu, GpuPath::kStaged) == GpuPath::kStaged) return;
-  ++meters().staging_fallbacks;
-  path_.gpu_fallback_reason = std::string(cause.message());
-  Log(LogLevel::kWarning, "on the link to ", peer_.name,
-      ", GPU memory falls back to staging: ", cause.message());
+  liveness_.NoteBulkProgress();
 }
 
 // Receiving.
 
-std::shared_ptr<void> Link::CountBacklog(size_t size) {
-  const auto pause_peer = [](Link& link, bool pause) {
-    if (link.failed() || std::exchange(link.paused_peer_, pause) == pause) return;
-    link.Write(FrameType::kPause, 0).Put<uint8_t>(pause ? 1 : 0);
-  };
-  if ((backlog_ += size) >= kLargestBacklog) pause_peer(*this, true);
-  return {this, [self = shared_from_this(), size, pause_peer](void*) {
-            if ((self->backlog_ -= size) <= kLargestBacklog / 2) pause_peer(*self, false);
+void Link::PausePeer(bool pause) {
+  if (failed() || std::exchange(paused_peer_, pause) == pause) return;
+  Write(FrameType::kPause, 0).Put<uint8_t>(pause ? 1 : 0);
+}
+
+MemoryOwner Link::CountBacklog(const GpuBuffer& buffer) {
+  if ((backlog_ += buffer.bytes.size()) >= kMaxBacklog) PausePeer(true);
+  return {buffer.owner.get(), [self = shared_from_this(), buffer](void*) {
+            if ((self->backlog_ -= buffer.bytes.size()) <= kMaxBacklog / 2) self->PausePeer(false);
           }};
 }
 
 void Link::OnPacket(Bytes packet) {
-  heard_ = true;
+  liveness_.NoteHeard();
   const auto handle = [this](const FrameHeader& header, FrameReader frame) {
     return !failed() && OnFrame(header, frame);
   };
@@ -285,24 +212,23 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       Write(FrameType::kPong, 0);
       return true;
     case FrameType::kPong:
-      ponged_ = true;
+      liveness_.NotePong();
       return true;
     case FrameType::kGoodbye:
       parting_ = true;
       Fail(Error(absl::StatusCode::kUnavailable, peer_.name, " has stopped"));
       return true;
-    case FrameType::kFetched: {
-      const auto offer = offers_.extract(frame.Get<uint64_t>());
-      if (!frame.ok() || !offer) return false;
+    case FrameType::kGrantDone: {
+      const auto number = frame.Get<uint64_t>();
+      if (!frame.ok() || !lent_.OnGrantDone(number)) return false;
       NoteBulkProgress();
-      Return(offer.mapped());
       Flush();
       return true;
     }
     case FrameType::kPause:
       paused_ = frame.GetFlag();
       for (const auto& [id, channel] : send_channels_) {
-        if (channel->has_chunks()) OfferChunks(id);
+        if (channel->has_chunks()) ScheduleChunks(id);
       }
       return frame.ok();
     case FrameType::kOpen: {
@@ -322,7 +248,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
     case FrameType::kAck:
     case FrameType::kPull:
     case FrameType::kUnpull:
-    case FrameType::kLanded:
+    case FrameType::kReceived:
     case FrameType::kReject:
     case FrameType::kWant:
     case FrameType::kRefuse:
@@ -332,50 +258,41 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
 }
 
 void Link::OnChunk(const ChunkHeader& header, Bytes data) {
-  heard_ = true;
+  liveness_.NoteHeard();
   if (failed()) return;
   engine_.KeepAwake();
-  // Answers an offer when its last read has ended, or there is none.
-  std::shared_ptr<void> fetched;
-  if (header.offered > 0) {
-    if (fetcher() == nullptr && path_.gpu == GpuPath::kNone) return FailAsMalformed();
-    fetched = {this, [self = shared_from_this(), offer = offers_received_++](void*) {
-                 if (!self->failed()) self->Write(FrameType::kFetched, 0).Put(offer);
-               }};
+  GrantHold grant;
+  if (header.granted > 0) {
+    grant = std::make_shared<GrantGuard>([self = shared_from_this(), number = grants_received_++] {
+      if (!self->failed()) self->Write(FrameType::kGrantDone, 0).Put(number);
+    });
   }
   const auto found = receive_channels_.find(header.channel);
-  if (found != receive_channels_.end() && !found->second->OnChunk(header, data, fetched))
+  if (found != receive_channels_.end() && !found->second->OnChunk(header, data, grant))
     FailAsMalformed();
 }
 
 // Liveness and failure.
 
-bool Link::HasWork() const {
+bool Link::ExpectsAnswer() const {
   const auto busy = [](const auto& entry) { return !entry.second->idle(); };
-  return std::any_of(send_channels_.begin(), send_channels_.end(), busy) ||
+  return !is_up() || std::any_of(send_channels_.begin(), send_channels_.end(), busy) ||
          std::any_of(receive_channels_.begin(), receive_channels_.end(), busy) ||
          observer_.IsWaitingFor(*this);
 }
 
-void Link::CheckLiveness() {
-  liveness_timer_.Set(Now() + settings_.peer_timeout / kChecksPerTimeout);
-  if (std::exchange(heard_, false)) {
-    silent_checks_ = 0;
-  } else if (is_up() && !HasWork()) {
-    silent_checks_ = 0;
-    if (connection_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
-    filling_ = {};
-    sending_ = {};
-    sent_ = 0;
-    scratch_ = {};
-    splitter_.ReleaseMemory();
-  } else if (++silent_checks_ >= kChecksPerTimeout) {
-    FailAsLost(absl::StrCat("no answer for ",
-                            absl::FormatDuration(absl::FromChrono(settings_.peer_timeout)),
-                            "; it is frozen or cut off"));
-  } else if (is_up()) {
-    Write(FrameType::kPing, 0);
-  }
+void Link::Ping() {
+  if (is_up()) Write(FrameType::kPing, 0);
+}
+
+// An idle link gives its buffers back.
+void Link::OnIdle() {
+  if (connection_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
+  filling_ = {};
+  sending_ = {};
+  sent_ = 0;
+  scratch_ = {};
+  splitter_.ReleaseMemory();
 }
 
 void Link::SayGoodbye() {
@@ -407,14 +324,14 @@ void Link::Fail(const absl::Status& status) {
 }
 
 void Link::TearDown() {
-  meters().link_failures += parting_ ? 0 : 1;
-  liveness_timer_.Cancel();
-  reclaim_timer_.Cancel();
+  path_.meters().link_failures += parting_ ? 0 : 1;
+  liveness_.Stop();
   while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);
   while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
-  if (const auto connection = std::exchange(connection_, nullptr)) connection->Close();
-  // The peer may still read these, but will never be told that what it read is good.
-  for (const auto& [number, lent] : std::exchange(offers_, {})) Return(lent);
+  path_.Close();
+  if (const auto connection = std::exchange(connection_, nullptr)) {
+    connection->Close([self = shared_from_this()] { self->lent_.RevokeGrants(); });
+  }
   observer_.OnLinkFailed(*this, failure_);
 }
 

@@ -9,18 +9,20 @@
 
 #include "absl/status/status.h"
 
-#include "dataplane/transfer/cuda_ipc_reader.h"
 #include "dataplane/engine/progress_engine.h"
+#include "dataplane/link/lent_chunks.h"
+#include "dataplane/link/liveness_monitor.h"
 #include "dataplane/link/receive_channel.h"
 #include "dataplane/link/send_channel.h"
 #include "dataplane/transport/connection.h"
+#include "dataplane/transport/link_path.h"
 #include "dataplane/wire/envelope.h"
 #include "dataplane/wire/frame.h"
 #include "tensorferry/path.h"
 
 namespace tensorferry {
 
-// One run of one worker.
+// One incarnation of one worker.
 struct PeerAddress {
   std::string name;
   uint64_t incarnation = 0;
@@ -29,8 +31,8 @@ struct PeerAddress {
 };
 
 struct LinkSettings {
-  size_t eager_limit = 0;
-  size_t receive_budget = 0;
+  size_t eager_limit = 0;  // A smaller message travels in its frame.
+  size_t receive_budget = 0;  // Each channel's credit, in bytes.
   // A peer that owes an answer and stays silent this long is taken for frozen.
   Nanos peer_timeout = std::chrono::seconds(5);
   bool allow_staging = true;
@@ -40,43 +42,44 @@ struct LinkSettings {
 // packet.
 inline constexpr uint64_t kCoalesceFrom = 8;
 
+// Whoever owns links. Called under the engine lock.
 class LinkObserver {
  public:
   virtual ~LinkObserver() = default;
-  virtual void OnLinkUp(Link& link) = 0;
+  virtual void OnLinkUp(Link& link) REQUIRES_ENGINE = 0;
   // Its channels have been closed.
-  virtual void OnLinkFailed(Link& link, const absl::Status& status) = 0;
-  virtual void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) = 0;
+  virtual void OnLinkFailed(Link& link, const absl::Status& status) REQUIRES_ENGINE = 0;
+  virtual void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) REQUIRES_ENGINE = 0;
   // Whether anything outside the link's channels is waiting for that peer.
-  virtual bool IsWaitingFor(const Link& link) const = 0;
+  virtual bool IsWaitingFor(const Link& link) const REQUIRES_ENGINE = 0;
 };
 
-// The connection between two workers. It multiplexes channels over a connection, and watches that
-// the peer is alive. It is connecting, then up, then failed; the first failure wins and is final.
-// Used under the engine's lock.
-class Link : public Connection::Listener, public std::enable_shared_from_this<Link> {
+// Everything that passes between two workers. It packs its channels' frames and chunks onto one
+// Connection, and hands those that arrive to their channels. It is connecting, then up, then failed;
+// the first failure wins and is final. The LinkManager owns it. Used under the engine lock.
+class Link final : public Connection::Listener, private LivenessMonitor::Delegate, public std::enable_shared_from_this<Link> {
  public:
   Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
-       const LinkSettings& settings);
+       const LinkSettings& settings) REQUIRES_ENGINE;
 
   const PeerAddress& peer() const { return peer_; }
   bool is_up() const { return connection_ != nullptr; }
   bool failed() const { return !failure_.ok(); }
-  const Path& path() const { return path_; }
-  // Of the messages that have come and not been received.
+  const Path& path() const { return path_.report(); }
+  // The size of the messages that have arrived and not been received.
   uint64_t CountHeldBytes() const;
 
-  // It holds its messages until the link is up.
-  std::shared_ptr<SendChannel> OpenChannel(const ChannelRoute& route);
+  // The channel holds its messages until the link is up.
+  std::shared_ptr<SendChannel> OpenChannel(const ChannelRoute& route) REQUIRES_ENGINE;
 
   // Setting up and tearing down.
-  void NoteHeardFromPeer() { heard_ = true; }
-  void Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget);
+  void NoteHeardFromPeer() { liveness_.NoteHeard(); }
+  void Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) REQUIRES_ENGINE;
   // Asks the peer to close the link once it has read everything before.
-  void SayGoodbye();
+  void SayGoodbye() REQUIRES_ENGINE;
   // Takes effect before the lock is released.
-  void Fail(const absl::Status& status);
-  void FailAsLost(std::string_view cause);
+  void Fail(const absl::Status& status) REQUIRES_ENGINE;
+  void FailAsLost(std::string_view cause) override REQUIRES_ENGINE;
 
   // For channels.
   ProgressEngine& engine() const { return engine_; }
@@ -84,65 +87,48 @@ class Link : public Connection::Listener, public std::enable_shared_from_this<Li
   uint64_t own_budget() const { return settings_.receive_budget; }
   uint64_t peer_budget() const { return peer_budget_; }
   // A frame that leaves with the next packet, whenever that is.
-  FrameWriter Append(FrameType type, uint32_t channel) { return {filling_, type, channel}; }
+  FrameWriter Append(FrameType type, uint32_t channel) REQUIRES_ENGINE { return {filling_, type, channel}; }
   // A frame that leaves before the lock is released, or if it may wait, at the next poll.
-  FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false);
-  FrameWriter WriteMessage(uint32_t channel, bool may_wait);
-  void Flush();
+  FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false) REQUIRES_ENGINE;
+  FrameWriter WriteMessage(uint32_t channel, bool may_wait) REQUIRES_ENGINE;
+  void Flush() REQUIRES_ENGINE;
   // Has the channel's acknowledgement written into the next packet, unless it is `listed` already.
-  void AddToNextPacket(uint32_t channel, bool& listed);
+  void AddToNextPacket(uint32_t channel, bool& listed) REQUIRES_ENGINE;
   // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
-  void FlushAck();
-  void OfferChunks(uint32_t channel);
-  RemoteReader* fetcher() const { return connection_->fetcher(); }
-  // Null if GPU memory is staged.
-  MemoryRegistrar* gpu_pinner();
-  bool allows_staging() const { return settings_.allow_staging; }
-  // An error if it is staged, and may not be.
-  absl::Status CheckMayStage() const;
-  // Records that GPU memory is staged from now on.
-  void NoteStaging(const absl::Status& cause);
-  // Counts pinned memory that waits for the GPU while the result lives. Too much of it pauses the
-  // peer's chunks for GPU memory.
-  std::shared_ptr<void> CountBacklog(size_t size);
+  void FlushAck() REQUIRES_ENGINE;
+  // Gives the channel turns at sending chunks, until it has none ready.
+  void ScheduleChunks(uint32_t channel) REQUIRES_ENGINE;
+  LinkPath& data_path() { return path_; }
+  // Counts a staging buffer that waits for the GPU, until the result is dropped. Too many of them
+  // pause the peer's chunks for GPU memory.
+  MemoryOwner CountBacklog(const GpuBuffer& buffer) REQUIRES_ENGINE;
   bool paused() const { return paused_; }
   // A read of the peer's, or of ours, has ended.
-  void NoteBulkProgress();
-  // Records that memory which should have moved in place is being copied.
-  void NoteCopying(const absl::Status& cause);
+  void NoteBulkProgress() REQUIRES_ENGINE;
   // A caller wants back memory that the connection or the peer is using. Closes the link by force
   // if nothing moves for a while and the result has not been dropped.
-  std::shared_ptr<void> Reclaim();
-  void RemoveSendChannel(uint32_t id);
-  void RemoveReceiveChannel(uint32_t id);
+  ReclaimGuard Reclaim() REQUIRES_ENGINE;
+  void RemoveSendChannel(uint32_t id) REQUIRES_ENGINE;
+  void RemoveReceiveChannel(uint32_t id) REQUIRES_ENGINE;
 
-  void OnPacket(Bytes packet) override;
-  void OnChunk(const ChunkHeader& header, Bytes data) override;
-  void OnSendDone() override;
-  void OnConnectionFailed(const absl::Status& status) override;
+  void OnPacket(Bytes packet) override REQUIRES_ENGINE;
+  void OnChunk(const ChunkHeader& header, Bytes data) override REQUIRES_ENGINE;
+  void OnSendDone() override REQUIRES_ENGINE;
+  void OnConnectionFailed(const absl::Status& status) override REQUIRES_ENGINE;
 
  private:
-  // A chunk whose memory is in use.
-  struct Lent {
-    std::shared_ptr<SendChannel> channel;
-    Outgoing* source;  // Null if it is a copy that needs no confirmation.
-    std::shared_ptr<void> held;
-    uint64_t offered;
-  };
-
-  Meters::OfTransport& meters() { return engine_.meters().of(path_.transport); }
-  void Return(const Lent& lent);
-  bool OnFrame(const FrameHeader& header, FrameReader frame);
-  void FailAsMalformed();
-  void FlushNextRound();
-  void Pump();
-  std::optional<size_t> SendPacket();
-  std::optional<size_t> SendChunk();
-  void GrantGrace();
-  void OnReclaimOverdue();
-  void CheckLiveness();
-  bool HasWork() const;
-  void TearDown();
+  bool OnFrame(const FrameHeader& header, FrameReader frame) REQUIRES_ENGINE;
+  void FailAsMalformed() REQUIRES_ENGINE;
+  void FlushNextRound() REQUIRES_ENGINE;
+  void Pump() REQUIRES_ENGINE;
+  std::optional<size_t> SendPacket() REQUIRES_ENGINE;
+  std::optional<size_t> SendChunk() REQUIRES_ENGINE;
+  void PausePeer(bool pause) REQUIRES_ENGINE;
+  bool ExpectsAnswer() const override REQUIRES_ENGINE;
+  bool HasOpenGrants() const override { return lent_.has_grants(); }
+  void Ping() override REQUIRES_ENGINE;
+  void OnIdle() override REQUIRES_ENGINE;
+  void TearDown() REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   LinkObserver& observer_;
@@ -150,7 +136,8 @@ class Link : public Connection::Listener, public std::enable_shared_from_this<Li
   const LinkSettings settings_;
 
   std::shared_ptr<Connection> connection_;
-  Path path_;
+  LinkPath path_;
+  LivenessMonitor liveness_;
   uint64_t peer_budget_ = 0;
   absl::Status failure_;
   bool parting_ = false;  // One end has said goodbye.
@@ -160,7 +147,7 @@ class Link : public Connection::Listener, public std::enable_shared_from_this<Li
   uint32_t next_channel_ = 0;
 
   FrameSplitter splitter_;
-  ByteBuffer filling_;
+  ByteBuffer filling_;  // Takes new frames while the connection sends the other.
   ByteBuffer sending_;
   size_t sent_ = 0;  // Of sending_.
   size_t frame_bytes_in_a_row_ = 0;
@@ -172,25 +159,12 @@ class Link : public Connection::Listener, public std::enable_shared_from_this<Li
   int quick_replies_ = 0;
 
   std::deque<uint32_t> streaming_;  // Channels take turns.
-  std::optional<Lent> in_lane_;
-  std::map<uint64_t, Lent> offers_;
-  uint64_t bytes_on_offer_ = 0;
-  uint64_t offers_made_ = 0;
-  uint64_t offers_received_ = 0;
-  bool noted_copying_ = false;
+  LentChunks lent_;
   ByteBuffer scratch_;
-  IpcPinner ipc_;
+  uint64_t grants_received_ = 0;
   size_t backlog_ = 0;
   bool paused_peer_ = false;
   bool paused_ = false;
-  int reclaims_ = 0;
-  int graces_ = 0;
-  bool ponged_ = false;
-  ProgressEngine::Timer reclaim_timer_;
-
-  bool heard_ = false;
-  int silent_checks_ = 0;
-  ProgressEngine::Timer liveness_timer_;
 };
 
 }  // namespace tensorferry

@@ -56,7 +56,7 @@ std::shared_ptr<Link> LinkManager::Connect(const PeerAddress& peer) {
   entry.wanted = peer;
   if (is_new && peer.incarnation == self_.incarnation) {
     entry.link->Up(std::make_shared<LocalConnection>(),
-                   WithGpuPath({Transport::kLocal}, hello_, hello_), settings_.receive_budget);
+                   WithGpuPath({Transport::kLocal}, "", {.same_host = true}, hello_, hello_), settings_.receive_budget);
   } else if (is_new) {
     Dial(entry);
   }
@@ -71,21 +71,21 @@ void LinkManager::Dial(Entry& entry) {
   *signal.mutable_hello() = hello_;
   signal.mutable_hello()->set_peer_incarnation(peer.incarnation);
   signal.mutable_hello()->set_peer_secret(peer.secret);
-  entry.call->lifeline->Write(std::move(signal));
+  entry.call->stream->Write(std::move(signal));
 }
 
-void LinkManager::Accept(std::shared_ptr<Lifeline> lifeline) {
-  Listen(std::make_shared<Call>(Call{std::move(lifeline)}));
+void LinkManager::Accept(std::shared_ptr<ControlStream> stream) {
+  Listen(std::make_shared<Call>(Call{std::move(stream)}));
 }
 
 void LinkManager::Listen(const std::shared_ptr<Call>& call) {
-  call->lifeline->Start(
+  call->stream->Start(
       [this, call](const v1::LinkSignal& signal) {
-        const ProgressEngine::Lock lock(engine_, ProgressEngine::Callbacks::kLeaveToOthers);
+        const ProgressEngine::Lock lock(engine_);
         OnSignal(call, signal);
       },
       [this, call](const absl::Status& status) {
-        const ProgressEngine::Lock lock(engine_, ProgressEngine::Callbacks::kLeaveToOthers);
+        const ProgressEngine::Lock lock(engine_);
         engine_.Drain();
         OnCallEnded(call, status);
       });
@@ -99,7 +99,7 @@ LinkManager::Entry* LinkManager::EntryOf(const std::shared_ptr<Call>& call) {
 void LinkManager::OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSignal& signal) {
   if (call->peer == 0) {
     if (absl::Status refusal = Answer(call, signal.hello()); !refusal.ok()) {
-      return call->lifeline->Close(refusal);
+      return call->stream->Close(refusal);
     }
   }
   const Entry* entry = EntryOf(call);
@@ -107,7 +107,7 @@ void LinkManager::OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSign
   entry->link->NoteHeardFromPeer();
   if (call->handshake != nullptr) return call->handshake->OnSignal(signal);
   call->handshake =
-      std::make_shared<Handshake>(transports_, entry->link, call->lifeline, settings_.peer_timeout);
+      std::make_shared<Handshake>(transports_, entry->link, call->stream, settings_.peer_timeout);
   call->handshake->Start(hello_, signal.hello());
 }
 
@@ -130,13 +130,13 @@ absl::Status LinkManager::Answer(const std::shared_ptr<Call>& call, const v1::Li
       entry.link->FailAsLost("it gave up the link");
       return Crossed();
     }
-    HangUp(entry, Crossed());
+    EndCall(entry, Crossed());
   }
   call->peer = hello.incarnation();
   FindOrAdd({Printable(hello.name()), hello.incarnation(), Printable(hello.address())}).call = call;
   v1::LinkSignal signal;
   *signal.mutable_hello() = hello_;
-  call->lifeline->Write(std::move(signal));
+  call->stream->Write(std::move(signal));
   return absl::OkStatus();
 }
 
@@ -147,7 +147,7 @@ void LinkManager::OnCallEnded(const std::shared_ptr<Call>& call, const absl::Sta
   if (link.is_up()) return link.FailAsLost("its connection closed; it died or gave up the link");
   // An answered call may have been one that the peer abandoned long ago.
   if (entry->wanted && (!call->dialled || absl::IsAlreadyExists(status))) {
-    HangUp(*entry, status);
+    EndCall(*entry, status);
     return entry->redial->Set(Now() + kRedialAfter);
   }
   if (absl::IsFailedPrecondition(status)) return link.Fail(status);
@@ -159,12 +159,12 @@ void LinkManager::OnCallEnded(const std::shared_ptr<Call>& call, const absl::Sta
   link.FailAsLost(Std(status.message()));
 }
 
-void LinkManager::HangUp(Entry& entry, const absl::Status& reason) {
+void LinkManager::EndCall(Entry& entry, const absl::Status& reason) {
   entry.redial->Cancel();
   const std::shared_ptr<Call> call = std::exchange(entry.call, nullptr);
   if (call == nullptr) return;
   if (const auto handshake = std::exchange(call->handshake, nullptr)) handshake->Abandon();
-  call->lifeline->Close(reason);
+  call->stream->Close(reason);
 }
 
 void LinkManager::OnLinkUp(Link& link) {
@@ -175,7 +175,7 @@ void LinkManager::OnLinkUp(Link& link) {
 
 void LinkManager::OnLinkFailed(Link& link, const absl::Status& status) {
   Log(LogLevel::kInfo, self_.name, " closed a link: ", status.message());
-  HangUp(entries_.at(link.peer().incarnation), status);
+  EndCall(entries_.at(link.peer().incarnation), status);
   entries_.erase(link.peer().incarnation);
   observer_->OnLinkFailed(link, status);
 }
@@ -234,7 +234,7 @@ void LinkManager::Shutdown() {
   Await(kGoodbyeGrace, [this] { return entries_.empty(); });
   FailLinks(/*only_unconnected=*/false);
   if (!Await(kCloseGrace, [this] { return transports_.idle(); })) {
-    Log(LogLevel::kWarning, "UCX did not finish closing the links of ", self_.name);
+    Log(LogLevel::kWarning, "a transport did not finish closing the links of ", self_.name);
   }
   if (!Await(kGpuGrace, [this] { return !engine_.watching(); })) {
     Log(LogLevel::kWarning, "a GPU did not finish the copies of ", self_.name);

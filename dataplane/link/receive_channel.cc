@@ -2,16 +2,16 @@
 
 #include "base/available_memory.h"
 #include "base/resources.h"
-#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/link/link.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr Nanos kIpcPatience = std::chrono::milliseconds(50);
-// A spooled message is copied to its destination in one go, under the engine's lock.
-constexpr uint64_t kLargestSpool = uint64_t{4} << 30;
-constexpr uint64_t kLargestUncheckedSpool = 16 << 20;
+// How long a grant that is refused for a passing reason is asked for again.
+constexpr Nanos kMaxGrantRetry = std::chrono::milliseconds(50);
+// A spooled message is copied to its destination in one go, under the engine lock.
+constexpr uint64_t kMaxSpool = uint64_t{4} << 30;
+constexpr uint64_t kMaxUncheckedSpool = 16 << 20;
 
 }  // namespace
 
@@ -47,38 +47,37 @@ void Arrival::Pull(const Payload& destination) {
   ++attempt_;
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
-  stream_wait_ = AfterWork(engine_, destination.earlier_work,
+  stream_wait_.Start(engine_, destination.earlier_work,
                            std::bind_front(&Arrival::OnDestinationFree, this));
 }
 
 void Arrival::OnDestinationFree(const absl::Status& status) {
-  stream_wait_.reset();
+  stream_wait_.Cancel();
   if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
-  if (!eager_) return RequestBytes(/*takes_offers=*/true);
+  if (!eager_) return RequestBytes(/*takes_grants=*/true);
   absl::Status written = destination_->CheckWritable(bytes_);
   if (written.ok()) written = writer().Write(0, bytes_);
   if (written.ok()) return inbox_->OnLanded(*this);
   inbox_->OnLandingFailed(*this, written);
 }
 
-void Arrival::RequestBytes(bool takes_offers) {
+void Arrival::RequestBytes(bool takes_grants) {
   if (channel_->closed()) return;
   Link& link = *channel_->link_;
-  const bool to_gpu = destination_->any_gpu() != nullptr;
-  if (absl::Status status = to_gpu ? link.CheckMayStage() : absl::OkStatus(); !status.ok()) {
+  LinkPath& path = link.data_path();
+  PullOptions options{.to_gpu = destination_->any_gpu() != nullptr, .stages = path.report().gpu == GpuPath::kStaged};
+  if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus(); !status.ok()) {
     return inbox_->OnLandingFailed(*this, status);
   }
-  if (link.fetcher() == nullptr) {
-    takes_offers &= to_gpu && link.path().gpu == GpuPath::kCudaIpc;
-  } else if (destination_->HasHostRunsShorterThan(kShortestDirectRun)) {
-    link.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
-    takes_offers = false;
+  for (const ReadMechanism mechanism : kReadMechanisms) {
+    RemoteReader* reader = takes_grants ? path.reader(mechanism) : nullptr;
+    if (reader != nullptr && reader->Accepts(*destination_, path)) options.readers |= BitOf(mechanism);
   }
   link.engine().KeepAwake();
   FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
   pull.Put(sequence_)
       .Put(attempt_)
-      .Put(PullTerms{takes_offers, to_gpu, link.path().gpu == GpuPath::kStaged})
+      .Put(options)
       .Put<uint32_t>(destination_->ties().size());
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
 }
@@ -95,7 +94,7 @@ void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) 
   after_spool_ = nullptr;
   if (spool_ != nullptr) return done(absl::OkStatus());
   destination_ = nullptr;
-  stream_wait_.reset();
+  stream_wait_.Cancel();
   if (writer_ == nullptr) return done(absl::OkStatus());
   writer_->Release([writer = writer_.get(), done = std::move(done)] { done(writer->status()); });
 }
@@ -104,7 +103,7 @@ void Arrival::Unpull() {
   after_spool_ = nullptr;
   if (spool_ != nullptr) return;
   destination_ = nullptr;
-  stream_wait_.reset();
+  stream_wait_.Cancel();
   if (eager_ || channel_->closed()) return;
   channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
 }
@@ -121,7 +120,7 @@ void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
 
 void Arrival::StartSpooling() {
   const uint64_t size = envelope.payload_size;
-  if (size > kLargestUncheckedSpool && size > std::min(kLargestSpool, AvailableMemory() / 2))
+  if (size > kMaxUncheckedSpool && size > std::min(kMaxSpool, AvailableMemory() / 2))
     return;
   if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
   const TensorView view(kept_.bytes().data(), DType::kUInt8, {static_cast<int64_t>(size)});
@@ -157,7 +156,7 @@ ReceiveChannel::ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& rout
 
 void ReceiveChannel::Attach(Inbox& inbox) {
   inbox_ = &inbox;
-  for (auto& [sequence, arrival] : std::exchange(early_, {})) {
+  for (auto& [sequence, arrival] : std::exchange(unattached_, {})) {
     arrival->inbox_ = inbox_;
     inbox.OnArrival(std::move(arrival));
   }
@@ -177,9 +176,9 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     const auto sequence = frame.Get<uint64_t>();
     if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
         arrival != nullptr && frame.ok()) {
-      if (arrival->writer_ == nullptr || arrival->writer_->fetching()) return false;
+      if (arrival->writer_ == nullptr || arrival->writer_->reading_grants()) return false;
       arrival->awaits_confirmation_ = false;
-      LandIfWhole(*arrival);
+      FinishIfWhole(*arrival);
     }
   } else if (type == FrameType::kDiffers) {
     const auto sequence = frame.Get<uint64_t>();
@@ -215,13 +214,13 @@ void ReceiveChannel::CheckIfSenderBlocked() {
 bool ReceiveChannel::OnMessage(FrameReader& frame) {
   const auto form = frame.Get<Form>();
   std::optional<Envelope> envelope = Envelope::Read(frame);
-  if (!envelope || form > Form::kGranted) return false;
+  if (!envelope || form > Form::kWanted) return false;
   if ((envelope->kind == Envelope::Kind::kCall) != (route_.for_calls != 0)) return false;
   const bool is_end = envelope->kind == Envelope::Kind::kEndOfStream;
   const Bytes bytes = frame.Take(form == Form::kEager ? envelope->payload_size : 0);
   if (!frame.ok() || (is_end && form != Form::kEager)) return false;
 
-  if (form == Form::kGranted) {
+  if (form == Form::kWanted) {
     wanted_.erase(envelope->key);
   } else if (!is_end && credit_taken_ - credit_reported_ >= link_->own_budget()) {
     return false;
@@ -238,7 +237,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
 
   if (inbox_ == nullptr) {
     arrival->KeepBytes();
-    early_.emplace(sequence, std::move(arrival));
+    unattached_.emplace(sequence, std::move(arrival));
     return true;
   }
   inbox_->OnArrival(std::move(arrival));
@@ -265,23 +264,27 @@ Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
 }
 
 bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
-                             const std::shared_ptr<void>& fetched) {
+                             const GrantHold& grant) {
   Arrival* arrival = PulledIn(header.sequence, header.attempt);
   if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
-  const uint64_t size = header.offered > 0 ? header.offered : data.size();
+  const uint64_t size = header.granted > 0 ? header.granted : data.size();
   if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
     return false;
 
-  absl::StatusOr<bool> taken = true;
+  absl::StatusOr<RemoteReader::Started> taken = RemoteReader::Started{size};
   if (absl::Status memory = arrival->destination_->CheckMemory(header.offset, size); !memory.ok()) {
     taken = std::move(memory);
-  } else if (header.offered > 0) {
-    if (data.size() <= sizeof(uint64_t)) return false;
-    const Bytes key = data.subspan(sizeof(uint64_t));
-    const RemoteBytes from{FrameReader(data).Get<uint64_t>(),
-                           {reinterpret_cast<const char*>(key.data()), key.size()}};
+  } else if (header.granted > 0) {
+    FrameReader fields(data);
+    const auto mechanism = fields.Get<ReadMechanism>();
+    const auto address = fields.Get<uint64_t>();
+    const Bytes key = fields.rest();
+    if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms)) return false;
+    RemoteReader* reader = link_->data_path().reader(mechanism);
+    if (reader == nullptr) return false;
     arrival->awaits_confirmation_ = true;
-    taken = arrival->writer().Fetch(header.offset, from, size, fetched);
+    const RemoteBytes from{address, size, {reinterpret_cast<const char*>(key.data()), key.size()}};
+    taken = arrival->writer().Read(*reader, from, header.offset, grant);
   } else if (arrival->destination_->any_gpu() == nullptr) {
     arrival->destination_->Unpack(header.offset, data);
   } else if (absl::Status status = arrival->writer().Write(header.offset, data); !status.ok()) {
@@ -290,33 +293,32 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
 
   if (!taken.ok()) {
     inbox_->OnLandingFailed(*arrival, taken.status());
-  } else if (!*taken) {
-    PullAgain(*arrival);
+  } else if (taken->size < size) {
+    PullAgain(*arrival, taken->temporary);
   } else {
     arrival->taken_ += size;
-    LandIfWhole(*arrival);
+    FinishIfWhole(*arrival);
   }
   return true;
 }
 
-void ReceiveChannel::PullAgain(Arrival& arrival) {
+void ReceiveChannel::PullAgain(Arrival& arrival, const char* temporary) {
   ++arrival.attempt_;
   arrival.taken_ = 0;
   arrival.awaits_confirmation_ = false;
-  // CUDA IPC that is still the link's path has only refused for now.
-  bool takes_offers = link_->path().gpu == GpuPath::kCudaIpc;
+  bool takes_grants = temporary != nullptr;
   arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
-  if (takes_offers && link_->allows_staging() && Now() - arrival.first_refusal_ > kIpcPatience) {
-    link_->NoteCopying(absl::UnavailableError(
-        "GPU memory that the peer freed and allocated again is staged while this GPU is busy"));
-    takes_offers = false;
+  LinkPath& path = link_->data_path();
+  if (takes_grants && path.allows_staging() && Now() - arrival.first_refusal_ > kMaxGrantRetry) {
+    path.NoteCopying(absl::UnavailableError(temporary));
+    takes_grants = false;
   }
-  // Not before the reads that nobody will confirm have ended.
+  // The new pull waits until the reads that nobody will confirm have ended.
   const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
-  writer->Restart([&arrival, takes_offers] { arrival.RequestBytes(takes_offers); });
+  writer->Restart([&arrival, takes_grants] { arrival.RequestBytes(takes_grants); });
 }
 
-void ReceiveChannel::LandIfWhole(Arrival& arrival) {
+void ReceiveChannel::FinishIfWhole(Arrival& arrival) {
   if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
   if (arrival.writer_ != nullptr && !arrival.writer_->status().ok()) {
     return inbox_->OnLandingFailed(arrival, absl::Status(arrival.writer_->status()));
@@ -325,7 +327,7 @@ void ReceiveChannel::LandIfWhole(Arrival& arrival) {
   if (absl::Status memory = destination.CheckMemory(0, destination.size()); !memory.ok()) {
     return inbox_->OnLandingFailed(arrival, memory);
   }
-  link_->Write(FrameType::kLanded, id_).Put(arrival.sequence_);
+  link_->Write(FrameType::kReceived, id_).Put(arrival.sequence_);
   if (arrival.spool_ == nullptr) return inbox_->OnLanded(arrival);
   announced_.erase(arrival.sequence_);
   arrival.OnSpooled();
@@ -340,7 +342,7 @@ void ReceiveChannel::SetWanted(const Key& key, bool wanted) {
 void ReceiveChannel::Withdraw(Arrival& arrival, const absl::Status& status) {
   announced_.erase(arrival.sequence_);
   if (inbox_ != nullptr) return inbox_->OnWithdrawn(arrival, status);
-  early_.erase(uint64_t{arrival.sequence_});
+  unattached_.erase(uint64_t{arrival.sequence_});
 }
 
 void ReceiveChannel::Forget(const Arrival& arrival) {
@@ -376,7 +378,7 @@ void ReceiveChannel::Shut(const absl::Status& status) {
   std::exchange(link_, nullptr)->RemoveReceiveChannel(id_);
   // Newest first, so that no receive is handed a message that is about to go.
   while (!announced_.empty()) Withdraw(*announced_.rbegin()->second, status);
-  early_.clear();
+  unattached_.clear();
   inbox_ = nullptr;
 }
 

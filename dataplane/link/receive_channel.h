@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 
 #include "base/recycling.h"
+#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/transfer/destination_writer.h"
 #include "dataplane/transport/connection.h"
 #include "dataplane/wire/envelope.h"
@@ -22,7 +23,7 @@ class Link;
 class ReceiveChannel;
 
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
-// Dropping it returns its credit.
+// Its Inbox owns it, and dropping it returns its credit. Used under the engine lock.
 class Arrival final : public Recycled<Arrival> {
  public:
   Arrival(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
@@ -45,21 +46,21 @@ class Arrival final : public Recycled<Arrival> {
   void KeepBytes();
 
   // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
-  void Pull(const Payload& destination);
+  void Pull(const Payload& destination) REQUIRES_ENGINE;
   // Whether the pull has written anything.
   bool started() const { return spool_ == nullptr && (taken_ > 0 || writer_ != nullptr); }
-  bool waits_for_stream() const { return stream_wait_ != nullptr; }
+  bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.
-  void Unpull();
+  void Unpull() REQUIRES_ENGINE;
   // Undoes any pull. It calls `done` as ReleaseDestination does, and can be pulled again at once.
   // The bytes then come into a buffer of its own if there is room, since pulls that are each undone
   // part-way would otherwise never get to the end.
-  void Rewind(std::function<void(const absl::Status&)> done);
+  void Rewind(std::function<void(const absl::Status&)> done) REQUIRES_ENGINE;
   // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
   // the arrival afterwards.
-  void ReleaseDestination(std::function<void(const absl::Status&)> done);
+  void ReleaseDestination(std::function<void(const absl::Status&)> done) REQUIRES_ENGINE;
   // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
-  void Reject(const absl::Status& status);
+  void Reject(const absl::Status& status) REQUIRES_ENGINE;
 
   Envelope envelope;
   // For the inbox's own use.
@@ -69,11 +70,11 @@ class Arrival final : public Recycled<Arrival> {
  private:
   friend class ReceiveChannel;
 
-  void OnDestinationFree(const absl::Status& status);
-  void RequestBytes(bool takes_offers);
-  DestinationWriter& writer();
-  void StartSpooling();
-  void OnSpooled();
+  void OnDestinationFree(const absl::Status& status) REQUIRES_ENGINE;
+  void RequestBytes(bool takes_grants) REQUIRES_ENGINE;
+  DestinationWriter& writer() REQUIRES_ENGINE;
+  void StartSpooling() REQUIRES_ENGINE;
+  void OnSpooled() REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   const std::shared_ptr<ReceiveChannel> channel_;
@@ -86,31 +87,31 @@ class Arrival final : public Recycled<Arrival> {
   std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
   const Payload* after_spool_ = nullptr;
   uint32_t attempt_ = 0;
-  uint64_t taken_ = 0;  // Bytes of this attempt that have landed or are being fetched.
+  uint64_t taken_ = 0;  // Bytes of this attempt that are written or being read.
   bool awaits_confirmation_ = false;
-  Instant first_refusal_ = kNever;  // Of an offer.
+  Instant first_refusal_ = kNever;  // Of a grant.
   std::shared_ptr<DestinationWriter> writer_;
-  std::shared_ptr<void> stream_wait_;
+  GpuWait stream_wait_;
   Inbox* inbox_ = nullptr;  // An eager message may outlive its channel.
 };
 
-// Takes one channel's messages.
+// Takes one channel's messages. Called under the engine lock.
 class Inbox {
  public:
   virtual ~Inbox() = default;
-  virtual void OnArrival(std::unique_ptr<Arrival> arrival) = 0;
+  virtual void OnArrival(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE = 0;
   // After either of these the arrival can no longer be pulled.
-  virtual void OnLanded(Arrival& arrival) = 0;
-  virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) = 0;
+  virtual void OnLanded(Arrival& arrival) REQUIRES_ENGINE = 0;
+  virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
   // The destination cannot take the bytes. Undo the pull or reject the arrival.
-  virtual void OnLandingFailed(Arrival& arrival, const absl::Status& status) = 0;
+  virtual void OnLandingFailed(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
   // The sender is out of credit: tell it which keys receives wait for.
-  virtual void OnSenderBlocked() = 0;
-  virtual void OnSenderClosed(const absl::Status& status) = 0;
+  virtual void OnSenderBlocked() REQUIRES_ENGINE = 0;
+  virtual void OnSenderClosed(const absl::Status& status) REQUIRES_ENGINE = 0;
 };
 
 // The receiving half of a SendChannel. Until it is attached to an inbox it holds messages without
-// acknowledging them. Used under the engine's lock.
+// acknowledging them. Its link and its messages share it. Used under the engine lock.
 class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
  public:
   ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& route);
@@ -122,36 +123,36 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   uint64_t held_bytes() const { return credit_taken_ - credit_freed_; }
 
   // The inbox must outlive the channel or refuse it first.
-  void Attach(Inbox& inbox);
+  void Attach(Inbox& inbox) REQUIRES_ENGINE;
   // Withdraws what is announced with `status`, and fails the sender's messages with `for_peer`.
-  void Refuse(const absl::Status& status, const absl::Status& for_peer);
+  void Refuse(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 
   bool sender_blocked() const { return sender_blocked_; }
   // While the sender is blocked, a wanted key's next message is announced without credit.
-  void SetWanted(const Key& key, bool wanted);
+  void SetWanted(const Key& key, bool wanted) REQUIRES_ENGINE;
 
   // For the link. The first two return false if the input is malformed.
-  bool OnFrame(FrameType type, FrameReader& frame);
-  // `fetched` is dropped once the memory that an offer names is no longer read.
-  bool OnChunk(const ChunkHeader& header, Bytes data, const std::shared_ptr<void>& fetched);
-  void OnLinkFailed(const absl::Status& status) { Shut(status); }
-  void WriteAck();
+  bool OnFrame(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
+  bool OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) REQUIRES_ENGINE;
+  void OnLinkFailed(const absl::Status& status) REQUIRES_ENGINE { Shut(status); }
+  void WriteAck() REQUIRES_ENGINE;
   bool idle() const { return announced_.empty(); }
 
  private:
   friend class Arrival;
 
-  bool OnMessage(FrameReader& frame);
-  void CheckIfSenderBlocked();
-  // Whether so many earlier messages are writer that this one is in no hurry.
+  bool OnMessage(FrameReader& frame) REQUIRES_ENGINE;
+  void CheckIfSenderBlocked() REQUIRES_ENGINE;
+  // Whether so many earlier messages are being received that this one's pull can wait for a packet.
   bool IsBusyBefore(uint64_t sequence) const;
   Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
-  void PullAgain(Arrival& arrival);
-  void LandIfWhole(Arrival& arrival);
-  void Withdraw(Arrival& arrival, const absl::Status& status);
-  void Forget(const Arrival& arrival);
-  void OweAck(bool for_message);
-  void Shut(const absl::Status& status);
+  // After a reader refused a grant; `temporary` is as in RemoteReader::Started.
+  void PullAgain(Arrival& arrival, const char* temporary) REQUIRES_ENGINE;
+  void FinishIfWhole(Arrival& arrival) REQUIRES_ENGINE;
+  void Withdraw(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void Forget(const Arrival& arrival) REQUIRES_ENGINE;
+  void OweAck(bool for_message) REQUIRES_ENGINE;
+  void Shut(const absl::Status& status) REQUIRES_ENGINE;
 
   Link* link_;  // Null once closed.
   ProgressEngine& engine_;
@@ -162,7 +163,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   Inbox* inbox_ = nullptr;
 
   uint64_t next_sequence_ = 0;
-  std::map<uint64_t, std::unique_ptr<Arrival>> early_;
+  std::map<uint64_t, std::unique_ptr<Arrival>> unattached_;  // Until Attach.
   RecyclingMap<uint64_t, Arrival*> announced_;
 
   bool ack_owed_ = false;

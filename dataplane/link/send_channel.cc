@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "base/status.h"
-#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/link/link.h"
 
 namespace tensorferry {
@@ -23,7 +22,7 @@ const char* Outgoing::DescribeWait() const {
     case State::kAnnounced:
       return "its receive has not been posted";
     case State::kStreaming:
-      return stream_wait_ != nullptr ? "the work before it on its stream has not finished"
+      return stream_wait_.active() ? "the work before it on its stream has not finished"
                                      : "its bytes were still moving";
     default:
       return "the receiver has not acknowledged it";
@@ -35,10 +34,10 @@ bool SendChannel::has_credit() const {
 }
 
 void SendChannel::Send(Outgoing& message) {
-  if (held_.empty() && ends_.empty() && has_credit()) return Transmit(message, /*granted=*/false);
+  if (held_.empty() && ends_.empty() && has_credit()) return Transmit(message, /*wanted=*/false);
   Hold(message);
-  if (wanted_.contains(message.envelope.key)) Grant(message.envelope.key);
-  Release();
+  if (wanted_.contains(message.envelope.key)) SendWanted(message.envelope.key);
+  SendHeld();
 }
 
 void SendChannel::Hold(Outgoing& message) {
@@ -76,18 +75,18 @@ Outgoing* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> s
   return first_name == name && step.value_or(first_step) == first_step ? held_.at(place) : nullptr;
 }
 
-void SendChannel::Release() {
+void SendChannel::SendHeld() {
   if (!link_->is_up()) return;
   while (!held_.empty() && has_credit()) {
     Outgoing& message = *held_.begin()->second;
     Unhold(message);
-    Transmit(message, /*granted=*/false);
+    Transmit(message, /*wanted=*/false);
   }
   while (!due_ends_.empty()) {
     Outgoing& end = *ends_.at(due_ends_.extract(due_ends_.begin()).value());
     if (FirstHeld(end.envelope.key.name, std::nullopt) != nullptr) continue;
     Unhold(end);
-    Transmit(end, /*granted=*/false);
+    Transmit(end, /*wanted=*/false);
   }
   if (blocked_ == held_.empty()) {
     blocked_ = !blocked_;
@@ -96,7 +95,7 @@ void SendChannel::Release() {
   }
 }
 
-void SendChannel::Grant(const Key& key) {
+void SendChannel::SendWanted(const Key& key) {
   Outgoing* message = FirstHeld(key.name, key.step);
   if (message == nullptr) {
     wanted_.insert(key);
@@ -104,19 +103,19 @@ void SendChannel::Grant(const Key& key) {
   }
   wanted_.erase(key);
   Unhold(*message);
-  Transmit(*message, /*granted=*/true);
+  Transmit(*message, /*wanted=*/true);
 }
 
-void SendChannel::Transmit(Outgoing& message, bool granted) {
+void SendChannel::Transmit(Outgoing& message, bool wanted) {
   const uint64_t size = message.payload.size();
   // A message whose memory is gone is announced, and fails once it is pulled.
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
                      (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
-                     (!granted && message.payload.at_hand() && size < link_->eager_limit() &&
+                     (!wanted && message.payload.at_hand() && size < link_->eager_limit() &&
                       message.payload.CheckMemory(0, size).ok());
   const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMaxCoalesced != 0;
   FrameWriter frame = link_->WriteMessage(id_, may_wait);
-  frame.Put(eager ? Form::kEager : granted ? Form::kGranted : Form::kAnnounced);
+  frame.Put(eager ? Form::kEager : wanted ? Form::kWanted : Form::kAnnounced);
   message.envelope.Write(frame);
   if (eager) message.payload.Pack(0, frame.Extend(size));
   credit_spent_ += CreditCost(message.envelope, frame.size());
@@ -129,7 +128,7 @@ void SendChannel::Transmit(Outgoing& message, bool granted) {
 
 void SendChannel::OnLinkUp() {
   link_->Write(FrameType::kOpen, id_).Put(route_);
-  Release();
+  SendHeld();
 }
 
 bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
@@ -142,8 +141,8 @@ bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
     const bool wanted = frame.GetFlag();
     const Key key = Key::Read(frame);
     if (!wanted) wanted_.erase(key);
-    if (wanted && blocked_ && frame.ok()) Grant(key);
-    Release();
+    if (wanted && blocked_ && frame.ok()) SendWanted(key);
+    SendHeld();
   } else if (type == FrameType::kRefuse) {
     const absl::Status status = frame.GetStatus();
     // The receiver answered everything that it took before it refused.
@@ -166,7 +165,7 @@ bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
   }
   acked_ = held;
   credit_returned_ = credit_returned;
-  Release();
+  SendHeld();
   return true;
 }
 
@@ -176,7 +175,7 @@ bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   Outgoing& message = *found->second;
   if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false}), true;
   if (message.state_ == Outgoing::State::kUnacked) return true;
-  if (type == FrameType::kLanded) {
+  if (type == FrameType::kReceived) {
     if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
     return true;
   }
@@ -189,13 +188,13 @@ bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
 
 void SendChannel::EndAttempt(Outgoing& message) {
   message.chunker_.reset();
-  message.stream_wait_.reset();
+  message.stream_wait_.Cancel();
   message.comparison_.reset();
 }
 
 bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
-  const PullTerms terms{frame.GetFlag(), frame.GetFlag(), frame.GetFlag()};
+  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag()};
   std::vector<TiedRanges> ties;
   for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {
     const TiedRanges& tied = ties.emplace_back(frame.Get<TiedRanges>());
@@ -203,14 +202,13 @@ bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
     if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
   }
   message.state_ = Outgoing::State::kStreaming;
-  message.chunker_ = std::make_unique<Chunker>(*link_, message.payload, terms);
+  message.chunker_ = std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload, options);
   if (!ties.empty()) {
     CompareThenStream(message, ties);
   } else if (message.payload.earlier_work.empty()) {
     Stream(message, absl::OkStatus());
   } else {
-    message.stream_wait_ =
-        AfterWork(link_->engine(), message.payload.earlier_work,
+    message.stream_wait_.Start(link_->engine(), message.payload.earlier_work,
                   std::bind_front(&SendChannel::Stream, this, std::ref(message)));
   }
   return true;
@@ -244,16 +242,16 @@ void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRan
 
 void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
   if (!readiness.ok()) return FailAtSource(message, readiness);
-  message.stream_wait_.reset();
+  message.stream_wait_.Cancel();
   pulled_.push_back(&message);
-  link_->OfferChunks(id_);
+  link_->ScheduleChunks(id_);
 }
 
-std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_offer,
+std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_grant,
                                             ByteBuffer& scratch, Outgoing*& source) {
   PrepareGpuPieces();
   const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const Outgoing* each) {
-    return !link_->paused() || !each->chunker_->terms().to_gpu;
+    return !link_->paused() || !each->chunker_->options().to_gpu;
   });
   if (next == pulled_.end()) return std::nullopt;
   Outgoing& message = **next;
@@ -261,20 +259,20 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_off
       message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
   if (!memory.ok()) {
     FailAtSource(message, memory);
-    return NextChunk(connection, may_offer, scratch, source);
+    return NextChunk(connection, may_grant, scratch, source);
   }
-  std::optional<Chunk> chunk = message.chunker_->Next(connection, may_offer, scratch);
+  std::optional<Chunk> chunk = message.chunker_->Next(connection, may_grant, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.channel = id_;
   chunk->header.attempt = message.attempt_;
   chunk->header.sequence = message.number_;
-  if (chunk->reads_payload || chunk->header.offered > 0) {
+  if (chunk->reads_payload || chunk->header.granted > 0) {
     source = &message;
     ++message.readers_;
   }
   if (message.chunker_->done()) {
     pulled_.erase(next);
-    message.sent_in_full_ = !message.chunker_->made_offers();
+    message.sent_in_full_ = !message.chunker_->made_grants();
     ConfirmIfDue(message);
   }
   return chunk;
@@ -284,7 +282,7 @@ void SendChannel::PrepareGpuPieces() {
   size_t room = kGpuPiecesAhead;
   for (size_t i = 0; i < pulled_.size() && room > 0;) {
     Outgoing& message = *pulled_[i++];
-    if (link_->paused() && message.chunker_->terms().to_gpu) continue;
+    if (link_->paused() && message.chunker_->options().to_gpu) continue;
     if (message.payload.any_gpu() == nullptr) return;
     const absl::StatusOr<size_t> pieces = message.chunker_->PrepareAhead(room, [&] {
       ++message.packers_;
@@ -301,7 +299,7 @@ void SendChannel::PrepareGpuPieces() {
 
 void SendChannel::OnPacked(Outgoing& message, const absl::Status& status) {
   if (!status.ok() && !message.settled()) FailAtSource(message, status);
-  if (!closed()) link_->OfferChunks(id_);
+  if (!closed()) link_->ScheduleChunks(id_);
   --message.packers_;
   ReturnIfUnread(message);
 }
@@ -314,7 +312,7 @@ void SendChannel::FailAtSource(Outgoing& message, const absl::Status& status) {
 // receiver trusts it only once told otherwise.
 void SendChannel::ConfirmIfDue(Outgoing& message) {
   const Chunker* chunker = message.chunker_.get();
-  if (chunker == nullptr || !chunker->made_offers() || !chunker->done() || message.readers_ > 0) {
+  if (chunker == nullptr || !chunker->made_grants() || !chunker->done() || message.readers_ > 0) {
     return;
   }
   message.sent_in_full_ = true;
@@ -323,7 +321,7 @@ void SendChannel::ConfirmIfDue(Outgoing& message) {
 
 void SendChannel::OnChunkRead(Outgoing& source) {
   if (--source.readers_ > 0) return;
-  source.reclaim_.reset();
+  source.reclaim_.Reset();
   ConfirmIfDue(source);
   ReturnIfUnread(source);
 }
@@ -340,7 +338,7 @@ void SendChannel::Withdraw(Outgoing& message, const absl::Status& status,
     link_->Write(FrameType::kWithdraw, id_).Put(message.number_).PutStatus(for_peer);
   }
   Fail(message, status);
-  if (state == Outgoing::State::kHeld) Release();
+  if (state == Outgoing::State::kHeld) SendHeld();
 }
 
 void SendChannel::Fail(Outgoing& message, const absl::Status& status) {

@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 
 #include "base/recycling.h"
+#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/transfer/checksum_job.h"
 #include "dataplane/transfer/chunker.h"
 #include "dataplane/transport/connection.h"
@@ -23,12 +24,12 @@ namespace tensorferry {
 
 class Link;
 
-// A message to send. Its owner keeps it alive until OnSent.
+// A message to send. Its owner keeps it alive until OnSent. Used under the engine lock.
 class Outgoing {
  public:
   virtual ~Outgoing() = default;
   // Called once, when the payload is no longer in use. OK means that the receiver holds it.
-  virtual void OnSent(const absl::Status& status, bool may_have_arrived) = 0;
+  virtual void OnSent(const absl::Status& status, bool may_have_arrived) REQUIRES_ENGINE = 0;
 
   // Whether its outcome is settled, though OnSent may still wait for the connection.
   bool settled() const { return state_ == State::kFinished; }
@@ -56,39 +57,40 @@ class Outgoing {
   uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
   uint32_t attempt_ = 0;
   std::unique_ptr<Chunker> chunker_;  // Of this attempt.
-  std::shared_ptr<void> stream_wait_;
+  GpuWait stream_wait_;
   std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
-  int readers_ = 0;  // The connection and the peer.
-  int packers_ = 0;  // The GPU.
+  int readers_ = 0;  // Chunks that the connection or the peer is reading.
+  int packers_ = 0;  // Copies that the GPU is making of it.
   std::optional<Outcome> outcome_;
-  std::shared_ptr<void> reclaim_;
+  ReclaimGuard reclaim_;
 };
 
 // The sending half of one session's messages in one direction over one link. It holds messages
-// back while the receiver has no room for them. Used under the engine's lock.
+// back while the receiver has no room for them. Its link and its session share it. Used under the
+// engine lock.
 class SendChannel : public std::enable_shared_from_this<SendChannel> {
  public:
   SendChannel(Link& link, uint32_t id, const ChannelRoute& route)
       : link_(&link), id_(id), route_(route) {}
 
   bool closed() const { return link_ == nullptr; }
-  void Send(Outgoing& message);
+  void Send(Outgoing& message) REQUIRES_ENGINE;
   // Ends an unsettled `message` with `status`, as soon as its payload is free. The receiver is told
   // `for_peer`.
-  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer);
+  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
   // Likewise for every message, and for the channel.
-  void Close(const absl::Status& status, const absl::Status& for_peer);
+  void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 
   // For the link.
-  void OnLinkUp();
-  void OnLinkFailed(const absl::Status& status) { Shut(status); }
+  void OnLinkUp() REQUIRES_ENGINE;
+  void OnLinkFailed(const absl::Status& status) REQUIRES_ENGINE { Shut(status); }
   // False if the frame is malformed.
-  bool OnFrame(FrameType type, FrameReader& frame);
+  bool OnFrame(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
-  std::optional<Chunk> NextChunk(Connection& connection, bool may_offer, ByteBuffer& scratch,
-                                 Outgoing*& source);
-  void OnChunkRead(Outgoing& source);
+  std::optional<Chunk> NextChunk(Connection& connection, bool may_grant, ByteBuffer& scratch,
+                                 Outgoing*& source) REQUIRES_ENGINE;
+  void OnChunkRead(Outgoing& source) REQUIRES_ENGINE;
   bool has_chunks() const { return !pulled_.empty(); }
   bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
 
@@ -97,24 +99,25 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
 
   void Hold(Outgoing& message);
   void Unhold(Outgoing& message);
-  void Release();
-  void Grant(const Key& key);
+  // Transmits the held messages that may now leave.
+  void SendHeld() REQUIRES_ENGINE;
+  void SendWanted(const Key& key) REQUIRES_ENGINE;
   Outgoing* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
-  void Transmit(Outgoing& message, bool granted);
-  bool OnAck(uint64_t held, uint64_t credit_returned);
-  bool OnAnswer(FrameType type, FrameReader& frame);
-  bool OnPull(Outgoing& message, FrameReader& frame);
-  void CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties);
-  void Stream(Outgoing& message, const absl::Status& readiness);
-  static void EndAttempt(Outgoing& message);
-  void PrepareGpuPieces();
-  void OnPacked(Outgoing& message, const absl::Status& status);
-  void FailAtSource(Outgoing& message, const absl::Status& status);
-  static void ReturnIfUnread(Outgoing& message);
-  void ConfirmIfDue(Outgoing& message);
-  void Finish(Outgoing& message, Outcome outcome);
-  void Fail(Outgoing& message, const absl::Status& status);
-  void Shut(const absl::Status& status);
+  void Transmit(Outgoing& message, bool wanted) REQUIRES_ENGINE;
+  bool OnAck(uint64_t held, uint64_t credit_returned) REQUIRES_ENGINE;
+  bool OnAnswer(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
+  bool OnPull(Outgoing& message, FrameReader& frame) REQUIRES_ENGINE;
+  void CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties) REQUIRES_ENGINE;
+  void Stream(Outgoing& message, const absl::Status& readiness) REQUIRES_ENGINE;
+  static void EndAttempt(Outgoing& message) REQUIRES_ENGINE;
+  void PrepareGpuPieces() REQUIRES_ENGINE;
+  void OnPacked(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
+  void FailAtSource(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
+  static void ReturnIfUnread(Outgoing& message) REQUIRES_ENGINE;
+  void ConfirmIfDue(Outgoing& message) REQUIRES_ENGINE;
+  void Finish(Outgoing& message, Outcome outcome) REQUIRES_ENGINE;
+  void Fail(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
+  void Shut(const absl::Status& status) REQUIRES_ENGINE;
   bool has_credit() const;
 
   Link* link_;  // Null once closed.

@@ -26,8 +26,7 @@ std::shared_ptr<ChecksumJob> ChecksumJob::Start(ProgressEngine& engine, const Pa
                                                 Done done) {
   auto job =
       std::make_shared<ChecksumJob>(engine, payload, std::move(ranges), sampled, std::move(done));
-  job->stream_wait_ =
-      AfterWork(engine, payload.earlier_work, std::bind_front(&ChecksumJob::Resume, job.get()));
+  job->stream_wait_.Start(engine, payload.earlier_work, std::bind_front(&ChecksumJob::Resume, job.get()));
   return job;
 }
 

@@ -4,33 +4,30 @@
 
 #include "base/status.h"
 #include "dataplane/engine/gpu_wait.h"
-#include "dataplane/link/link.h"
 
 namespace tensorferry {
 namespace {
 
 // 1 MiB would last only 21 microseconds at 400 Gbit/s.
-constexpr size_t kLargestOffer = 8 << 20;
+constexpr size_t kMaxGrantSize = 8 << 20;
 
-MutableBytes Offerable(MutableBytes run, const MemoryRegion& pinned) {
-  return pinned.Clip(run.first(std::min(run.size(), kLargestOffer)));
+MutableBytes Grantable(MutableBytes run, const MemoryRegion& region) {
+  return region.Clip(run.first(std::min(run.size(), kMaxGrantSize)));
 }
 
 }  // namespace
 
-Chunker::Chunker(Link& link, const Payload& payload, PullTerms terms)
-    : link_(link), payload_(payload), terms_(terms) {
-  if (link.path().gpu == GpuPath::kCudaIpc && terms.stages) {
-    link.NoteStaging(absl::UnavailableError("the peer cannot map this worker's GPU memory"));
+Chunker::Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options)
+    : engine_(engine), path_(path), payload_(payload), options_(options), regions_(payload) {
+  if (path.gpu_mechanism() == ReadMechanism::kCudaIpc && options.stages) {
+    path.NoteStaging(absl::UnavailableError("the peer cannot map this worker's GPU memory"));
   }
 }
 
-PayloadRegions& Chunker::pins(MemoryRegistrar& registrar) {
-  return pins_ ? *pins_ : pins_.emplace(registrar, payload_);
-}
-
-MemoryRegistrar* Chunker::gpu_pinner() const {
-  return terms_.takes_offers ? link_.gpu_pinner() : nullptr;
+MemoryRegistrar* Chunker::RegistrarOf(std::optional<ReadMechanism> mechanism) const {
+  if (!mechanism || (options_.readers & BitOf(*mechanism)) == 0) return nullptr;
+  RemoteReader* reader = path_.reader(*mechanism);
+  return reader != nullptr ? &reader->registrar() : nullptr;
 }
 
 absl::StatusOr<size_t> Chunker::PrepareAhead(size_t most, const OnPacking& on_packing) {
@@ -47,14 +44,14 @@ absl::StatusOr<size_t> Chunker::PrepareAhead(size_t most, const OnPacking& on_pa
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
                                                                  const OnPacking& on_packing) {
-  if (MemoryRegistrar* registrar = gpu_pinner()) {
+  if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
     if (std::shared_ptr<Piece> piece = InPlace(gpu, *registrar)) return piece;
   }
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Piece> piece, Stage(gpu));
   const MutableBytes to = piece->buffer.bytes;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy,
                          gpu.Pack(payload_.SlicesAt(prepared_, to.size()), to.data()));
-  AfterCopy(link_.engine(), std::move(copy),
+  AfterCopy(engine_, std::move(copy),
             [piece, packed = on_packing()](const absl::Status& status) {
               piece->ready = status.ok();
               packed(status);
@@ -65,54 +62,59 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
 std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& registrar) {
   const MutableBytes run = payload_.RunAt(prepared_);
   if (run.size() < kShortestDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned = pins(registrar).OnGpuAt(gpu, run);
-  if (!pinned.ok()) {
-    link_.NoteCopying(pinned.status());
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = regions_.OnGpuAt(registrar, gpu, run);
+  if (!region.ok()) {
+    path_.NoteCopying(region.status());
     return nullptr;
   }
-  return std::make_shared<Piece>(Piece{{Offerable(run, **pinned), nullptr}, *pinned, true});
+  return std::make_shared<Piece>(Piece{{Grantable(run, **region), nullptr}, *region, true, *path_.gpu_mechanism()});
 }
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   auto piece = std::make_shared<Piece>();
-  if (MemoryRegistrar* registrar = gpu_pinner()) {
+  if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
     const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kShortestDirectRun);
     FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kOnGpu));
-    const auto pinned = PinStage(*registrar, gpu, piece->buffer.bytes);
-    if (pinned.ok()) return piece->pinned = *pinned, piece;
-    link_.NoteStaging(pinned.status());
+    const auto region = RegisterStage(*registrar, gpu, piece->buffer.bytes);
+    if (region.ok()) {
+ piece->region = *region;
+ piece->mechanism = *path_.gpu_mechanism();
+ return piece;
+}
+    path_.NoteStaging(region.status());
   }
-  FERRY_RETURN_IF_ERROR(link_.CheckMayStage());
+  FERRY_RETURN_IF_ERROR(path_.CheckMayStage());
   const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize);
   FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kPinnedHost));
-  if (terms_.takes_offers && link_.fetcher() != nullptr && size >= kShortestDirectRun) {
-    const auto pinned = link_.fetcher()->registrar().Pin(piece->buffer.bytes);
-    pinned.ok() ? void(piece->pinned = *pinned) : link_.NoteCopying(pinned.status());
+  MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
+  if (registrar != nullptr && size >= kShortestDirectRun) {
+    const auto region = registrar->Register(piece->buffer.bytes);
+    region.ok() ? void(piece->region = *region) : path_.NoteCopying(region.status());
   }
   return piece;
 }
 
-std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_offer,
+std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_grant,
                                    ByteBuffer& scratch) {
   std::optional<Chunk> chunk = payload_.GpuAt(offset_) == nullptr
-                                   ? NextOfHost(connection, may_offer, scratch)
-                                   : NextOfPiece(connection, may_offer, scratch);
+                                   ? NextOfHost(connection, may_grant, scratch)
+                                   : NextOfPiece(connection, may_grant, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.offset = offset_;
-  offset_ += chunk->header.offered > 0 ? chunk->header.offered : chunk->size();
+  offset_ += chunk->header.granted > 0 ? chunk->header.granted : chunk->size();
   return chunk;
 }
 
-std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_offer,
+std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_grant,
                                          ByteBuffer& scratch) {
   const MutableBytes run = payload_.RunAt(offset_);
-  if (terms_.takes_offers && !host_pin_failed_ && link_.fetcher() != nullptr &&
-      run.size() >= kShortestDirectRun) {
-    if (!may_offer) return std::nullopt;
-    const auto pinned = pins(link_.fetcher()->registrar()).At(run);
-    if (pinned.ok()) return Offer(Offerable(run, **pinned), **pinned, *pinned, scratch);
-    link_.NoteCopying(pinned.status());
-    host_pin_failed_ = true;
+  MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
+  if (registrar != nullptr && !host_registration_failed_ && run.size() >= kShortestDirectRun) {
+    if (!may_grant) return std::nullopt;
+    const auto region = regions_.At(*registrar, run);
+    if (region.ok()) return Grant(ReadMechanism::kTransport, Grantable(run, **region), **region, *region, scratch);
+    path_.NoteCopying(region.status());
+    host_registration_failed_ = true;
   }
   const size_t most = payload_.StretchAt(offset_, connection.max_send_size());
   if (run.size() >= std::min(most, kShortestDirectRun)) {
@@ -125,14 +127,14 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
   return Chunk{{}, scratch.bytes()};
 }
 
-std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may_offer,
+std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may_grant,
                                           ByteBuffer& scratch) {
   if (pieces_.empty() || !pieces_.front()->ready) return std::nullopt;
   const std::shared_ptr<Piece> piece = pieces_.front();
-  if (piece->pinned != nullptr) {
-    if (!may_offer) return std::nullopt;
+  if (piece->region != nullptr) {
+    if (!may_grant) return std::nullopt;
     pieces_.pop_front();
-    return Offer(piece->buffer.bytes, *piece->pinned, piece, scratch);
+    return Grant(piece->mechanism, piece->buffer.bytes, *piece->region, piece, scratch);
   }
   const Bytes rest = piece->buffer.bytes.subspan(sent_of_piece_);
   const Bytes data = rest.first(std::min(rest.size(), connection.max_send_size()));
@@ -144,14 +146,15 @@ std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may
   return Chunk{{}, data, /*reads_payload=*/false, piece};
 }
 
-Chunk Chunker::Offer(Bytes bytes, const MemoryRegion& pinned, std::shared_ptr<void> held,
-                     ByteBuffer& scratch) {
-  made_offers_ = true;
+// A grant's data is its mechanism, its address and its key.
+Chunk Chunker::Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region, MemoryOwner memory, ByteBuffer& scratch) {
+  made_grants_ = true;
   const auto address = reinterpret_cast<uint64_t>(bytes.data());
   scratch.clear();
+  scratch.Append(std::as_bytes(std::span(&mechanism, 1)));
   scratch.Append(std::as_bytes(std::span(&address, 1)));
-  scratch.Append(std::as_bytes(std::span(pinned.key)));
-  return {{.offered = bytes.size()}, scratch.bytes(), /*reads_payload=*/false, std::move(held)};
+  scratch.Append(std::as_bytes(std::span(region.key)));
+  return {{.granted = bytes.size()}, scratch.bytes(), /*reads_payload=*/false, std::move(memory)};
 }
 
 }  // namespace tensorferry

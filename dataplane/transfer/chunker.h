@@ -9,74 +9,76 @@
 #include "base/recycling.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "dataplane/transport/connection.h"
+#include "dataplane/transport/link_path.h"
 #include "dataplane/wire/byte_buffer.h"
 #include "dataplane/wire/frame.h"
 
 namespace tensorferry {
 
-class Link;
-
+// One send of a large message: some of its bytes, or a read grant for them.
 struct Chunk {
   ChunkHeader header;
   Bytes data;
-  bool reads_payload = false;  // The connection does, from where it lies.
-  // Keeps `data`, or what an offer names, in place.
-  std::shared_ptr<void> held = nullptr;
-  Gathering gathering = {};  // Instead of `data`.
+  bool reads_payload = false;  // Whether the connection reads it from the caller's memory.
+  MemoryOwner memory = nullptr;  // Keeps `data`, or what a grant names, in place.
+  ScatteredBytes scattered = {};  // Instead of `data`.
 
-  size_t size() const { return data.size() + gathering.size; }
+  size_t size() const { return data.size() + scattered.size; }
 };
 
 // Cuts a message into chunks, for one pull. Host memory is cut as the connection asks for it. GPU
-// memory is prepared a few pieces ahead, so that the GPU's copies overlap the connection's.
+// memory is prepared a few pieces ahead, so that the GPU's copies overlap the connection's. The message
+// owns it. Used under the engine lock.
 class Chunker final : public Recycled<Chunker> {
  public:
   // Called when the GPU starts to read the payload. The result is called when it has stopped.
   using OnPacking = std::function<std::function<void(const absl::Status&)>()>;
 
-  Chunker(Link& link, const Payload& payload, PullTerms terms);
+  Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options) REQUIRES_ENGINE;
 
-  const PullTerms& terms() const { return terms_; }
+  const PullOptions& options() const { return options_; }
   uint64_t offset() const { return offset_; }
   bool done() const { return offset_ == payload_.size(); }
-  bool made_offers() const { return made_offers_; }
+  bool made_grants() const { return made_grants_; }
 
   // Prepares GPU memory until `most` pieces are waiting, and returns how many are.
-  absl::StatusOr<size_t> PrepareAhead(size_t most, const OnPacking& on_packing);
-  // Nothing while it waits for the GPU or for `may_offer`. `scratch` is free until the connection
+  absl::StatusOr<size_t> PrepareAhead(size_t most, const OnPacking& on_packing) REQUIRES_ENGINE;
+  // Nothing while it waits for the GPU or for `may_grant`. `scratch` is free until the connection
   // is.
-  std::optional<Chunk> Next(const Connection& connection, bool may_offer, ByteBuffer& scratch);
+  std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch) REQUIRES_ENGINE;
 
  private:
   // GPU memory or a packed copy of it.
   struct Piece {
     GpuBuffer buffer;
-    std::shared_ptr<MemoryRegion> pinned = nullptr;  // Set if it will be offered.
+    std::shared_ptr<MemoryRegion> region = nullptr;  // Set if the peer will read it.
     bool ready = false;
+    ReadMechanism mechanism = ReadMechanism::kTransport;
   };
 
-  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnPacking& on_packing);
-  std::shared_ptr<Piece> InPlace(Gpu& gpu, MemoryRegistrar& registrar);
-  absl::StatusOr<std::shared_ptr<Piece>> Stage(Gpu& gpu);
-  MemoryRegistrar* gpu_pinner() const;
-  std::optional<Chunk> NextOfHost(const Connection& connection, bool may_offer,
-                                  ByteBuffer& scratch);
-  std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_offer,
-                                   ByteBuffer& scratch);
-  Chunk Offer(Bytes bytes, const MemoryRegion& pinned, std::shared_ptr<void> held,
+  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnPacking& on_packing) REQUIRES_ENGINE;
+  std::shared_ptr<Piece> InPlace(Gpu& gpu, MemoryRegistrar& registrar) REQUIRES_ENGINE;
+  absl::StatusOr<std::shared_ptr<Piece>> Stage(Gpu& gpu) REQUIRES_ENGINE;
+  // Null unless the link has that reader and the receiver takes its grants.
+  MemoryRegistrar* RegistrarOf(std::optional<ReadMechanism> mechanism) const;
+  std::optional<Chunk> NextOfHost(const Connection& connection, bool may_grant,
+                                  ByteBuffer& scratch) REQUIRES_ENGINE;
+  std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_grant,
+                                   ByteBuffer& scratch) REQUIRES_ENGINE;
+  Chunk Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region, MemoryOwner memory,
               ByteBuffer& scratch);
-  PayloadRegions& pins(MemoryRegistrar& registrar);
 
-  Link& link_;
+  ProgressEngine& engine_;
+  LinkPath& path_;
   const Payload& payload_;
-  const PullTerms terms_;
+  const PullOptions options_;
   uint64_t offset_ = 0;
   uint64_t prepared_ = 0;  // Where the pieces end.
   std::list<std::shared_ptr<Piece>> pieces_;
   size_t sent_of_piece_ = 0;
-  std::optional<PayloadRegions> pins_;
-  bool host_pin_failed_ = false;
-  bool made_offers_ = false;
+  PayloadRegions regions_;
+  bool host_registration_failed_ = false;
+  bool made_grants_ = false;
 };
 
 }  // namespace tensorferry

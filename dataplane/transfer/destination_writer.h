@@ -14,63 +14,65 @@ namespace tensorferry {
 
 class Link;
 
-// The writes to one message's destination that do not end at once: reads of the peer's memory, and
-// the GPU's copies. They may outlive the message. Used under the engine's lock.
+// Tracks the writes to one message's destination that do not end at once: reads of the peer's
+// memory, and the GPU's copies. The message and those writes share it, since they may outlive the
+// message. Used under the engine lock.
 class DestinationWriter : public std::enable_shared_from_this<DestinationWriter> {
  public:
   // `link` is null for a message that came whole.
   DestinationWriter(ProgressEngine& engine, std::shared_ptr<Link> link, const Payload& destination)
-      : engine_(engine), link_(std::move(link)), destination_(&destination) {}
+      : engine_(engine), link_(std::move(link)), destination_(&destination), regions_(destination) {}
 
   // Bytes must come in order, through either of these.
-  absl::Status Write(uint64_t offset, Bytes data);
-  // False if the offer cannot be taken. `fetched` is dropped once `from` is no longer read.
-  absl::StatusOr<bool> Fetch(uint64_t offset, RemoteBytes from, uint64_t size,
-                             const std::shared_ptr<void>& fetched);
-  bool fetching() const { return fetches_ > 0; }
-  // Of the copies that have ended.
+  absl::Status Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
+  // The result is for the whole of `from`: its size is 0 if the reader refused any part.
+  absl::StatusOr<RemoteReader::Started> Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE;
+  bool reading_grants() const { return open_grants_ > 0; }
+  // The first error of the copies that have ended.
   const absl::Status& status() const { return status_; }
 
   // Each calls `then` once nothing is under way, and replaces an earlier `then`.
   // After the first, the bytes may come again from the start. After the second, no write begins.
-  void Restart(std::function<void()> then);
-  void Release(std::function<void()> then);
+  void Restart(std::function<void()> then) REQUIRES_ENGINE;
+  void Release(std::function<void()> then) REQUIRES_ENGINE;
+
+  // For readers.
+  const Payload& destination() const { return *destination_; }
+  LinkPath& path() const;
+  PayloadRegions& regions() { return regions_; }
+  // Queues a copy from adjacent bytes to the destination's GPU memory at `offset`.
+  absl::Status CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from, GrantHold grant = nullptr) REQUIRES_ENGINE;
+  // Copies the pinned buffer `from` to the destination's host memory once `filled` has passed.
+  void CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset, GpuBuffer from, GrantHold grant) REQUIRES_ENGINE;
+  // Counts a read of the peer's memory until the result is called, which must be under the lock.
+  // If it reads into a staging buffer, that is then copied to `gpu` at `offset`.
+  std::function<void()> BeginRead(GrantHold grant, Gpu* gpu = nullptr, uint64_t offset = 0, GpuBuffer stage = {});
 
  private:
   // Pinned memory that collects chunks until they are worth a copy.
-  struct Filling {
+  struct Staging {
     Gpu* gpu;
     uint64_t offset;
     GpuBuffer buffer;
     size_t filled = 0;
   };
 
-  absl::Status FlushFilling();
-  absl::Status Unpack(Gpu& gpu, uint64_t offset, const GpuBuffer& from, std::shared_ptr<void> held);
-  // Each takes the start of the range, and returns how many bytes: 0 if it cannot.
-  absl::StatusOr<uint64_t> FetchOverIpc(uint64_t offset, const RemoteBytes& from, uint64_t size,
-                                        const std::shared_ptr<void>& held);
-  uint64_t FetchInPlace(uint64_t offset, const RemoteBytes& from, uint64_t size,
-                        const std::shared_ptr<void>& held);
-  absl::StatusOr<uint64_t> FetchAndUnpack(uint64_t offset, const RemoteBytes& from, uint64_t size,
-                                          const std::shared_ptr<void>& held);
-  void Read(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> pinned,
-            std::function<void()> then);
-  void WhenIdle(std::function<void()> then);
-  void EndOne();
+  absl::Status FlushStaging() REQUIRES_ENGINE;
+  void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;
+  void EndOne() REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   const std::shared_ptr<Link> link_;
   const Payload* destination_;  // Null once released.
-  std::optional<PayloadRegions> pins_;
-  std::optional<Filling> filling_;
+  PayloadRegions regions_;
+  std::optional<Staging> staging_;
   absl::Status status_;
 
-  int under_way_ = 0;
+  int in_flight_ = 0;
   int reads_ = 0;    // Of those, the ones that a frozen peer could hold up.
-  int fetches_ = 0;  // Offers that are still being read.
+  int open_grants_ = 0;  // Grants that are still being read.
   std::function<void()> when_idle_;
-  std::shared_ptr<void> reclaim_;
+  ReclaimGuard reclaim_;
 };
 
 }  // namespace tensorferry

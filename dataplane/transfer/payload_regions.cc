@@ -13,56 +13,55 @@ std::byte* EndOf(MutableBytes bytes) { return bytes.data() + bytes.size(); }
 
 }  // namespace
 
-PayloadRegions::PayloadRegions(MemoryRegistrar& registrar, const Payload& payload)
-    : registrar_(registrar) {
-  std::vector<MutableBytes> extents = payload.HostExtents();
+void PayloadRegions::MergeHostExtents() {
+  std::vector<MutableBytes> extents = payload_.HostExtents();
   std::sort(extents.begin(), extents.end(),
             [](MutableBytes a, MutableBytes b) { return a.data() < b.data(); });
   for (MutableBytes extent : extents) {
-    if (regions_.empty() || extent.data() - EndOf(regions_.back()) > kWidestGap) {
-      regions_.push_back(extent);
+    if (extents_.empty() || extent.data() - EndOf(extents_.back()) > kWidestGap) {
+      extents_.push_back(extent);
     } else {
-      regions_.back() = {regions_.back().data(), std::max(EndOf(regions_.back()), EndOf(extent))};
+      extents_.back() = {extents_.back().data(), std::max(EndOf(extents_.back()), EndOf(extent))};
     }
   }
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MemoryRegistrar& registrar, MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
-  const auto region = std::prev(std::upper_bound(
-      regions_.begin(), regions_.end(), run.data(),
+  if (extents_.empty()) MergeHostExtents();
+  const auto extent = std::prev(std::upper_bound(
+      extents_.begin(), extents_.end(), run.data(),
       [](const std::byte* address, MutableBytes each) { return address < each.data(); }));
-  return PinIn(*region, run, [this](MutableBytes wanted) { return registrar_.Pin(wanted); });
+  return RegisterWithin(*extent, run, registrar.max_region_size(), [&](MutableBytes wanted) { return registrar.Register(wanted); });
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(Gpu& gpu, MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(MemoryRegistrar& registrar, Gpu& gpu, MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, run.data()));
   if (allocation.id == refused_id_ && !refusal_.ok()) return refusal_;
-  auto pinned = PinIn(allocation.range, run, [&](MutableBytes wanted) {
-    return registrar_.PinOnGpu(gpu, allocation, wanted);
+  auto region = RegisterWithin(allocation.range, run, registrar.max_region_size(), [&](MutableBytes wanted) {
+    return registrar.RegisterOnGpu(gpu, allocation, wanted);
   });
   refused_id_ = allocation.id;
-  refusal_ = pinned.status();
-  return pinned;
+  refusal_ = region.status();
+  return region;
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::PinIn(
-    MutableBytes region, MutableBytes run,
-    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& pin) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::RegisterWithin(
+    MutableBytes extent, MutableBytes run, size_t most,
+    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& register_range) {
   last_ = nullptr;
-  const size_t most = registrar_.largest_pin();
-  const size_t start = (run.data() - region.data()) / most * most;
-  const MutableBytes piece = region.subspan(start, std::min(most, region.size() - start));
+  const size_t start = (run.data() - extent.data()) / most * most;
+  const MutableBytes piece = extent.subspan(start, std::min(most, extent.size() - start));
 
   const MutableBytes own = run.first(std::min<size_t>(run.size(), EndOf(piece) - run.data()));
   // A permuted view comes back to a piece for every run.
   const MutableBytes wanted = visited_.insert(piece.data()).second ? piece : own;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> pinned = pin(wanted);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = register_range(wanted);
   // A gap between two tensors need not be mapped.
-  if (!pinned.ok() && own.size() < wanted.size()) pinned = pin(own);
-  if (pinned.ok()) last_ = *pinned;
-  return pinned;
+  if (!region.ok() && own.size() < wanted.size()) region = register_range(own);
+  if (region.ok()) last_ = *region;
+  return region;
 }
 
 absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address) {
@@ -72,10 +71,10 @@ absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address) {
       "managed, stream-ordered and virtual GPU memory takes one more copy within its GPU");
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PinStage(MemoryRegistrar& registrar, Gpu& gpu,
+absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterStage(MemoryRegistrar& registrar, Gpu& gpu,
                                                        MutableBytes stage) {
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, stage.data()));
-  return registrar.PinOnGpu(gpu, allocation, allocation.range);
+  return registrar.RegisterOnGpu(gpu, allocation, allocation.range);
 }
 
 }  // namespace tensorferry

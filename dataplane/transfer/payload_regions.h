@@ -15,26 +15,29 @@ namespace tensorferry {
 // Shorter runs of memory are packed together rather than moved one by one.
 inline constexpr size_t kShortestDirectRun = 32 << 10;
 
-// Pins one message's memory as the transfer reaches it. Tensors that lie close together, such as
-// views of one allocation, are pinned as one.
+// Registers one message's memory as its transfer reaches it. Tensors that lie close together, such
+// as views of one allocation, are registered as one. A Chunker or a DestinationWriter owns it.
 class PayloadRegions {
  public:
-  PayloadRegions(MemoryRegistrar& registrar, const Payload& payload);
+  explicit PayloadRegions(const Payload& payload) : payload_(payload) {}
 
-  // A range that contains the start of `run`, which is one of the payload's.
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> At(MutableBytes run);
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnGpuAt(Gpu& gpu, MutableBytes run);
+  // A region that contains the start of `run`, which is one of the payload's. All host memory must
+  // go to one registrar, and all GPU memory to one.
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> At(MemoryRegistrar& registrar, MutableBytes run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnGpuAt(MemoryRegistrar& registrar, Gpu& gpu, MutableBytes run);
 
  private:
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinIn(
-      MutableBytes region, MutableBytes run,
-      const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& pin);
+  void MergeHostExtents();
+  // Registers the piece of `extent`, of at most `most` bytes, in which `run` starts.
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterWithin(
+      MutableBytes extent, MutableBytes run, size_t most,
+      const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& register_range);
 
-  MemoryRegistrar& registrar_;
-  std::vector<MutableBytes> regions_;   // In order of address.
-  std::set<const std::byte*> visited_;  // The starts of the regions' pieces.
+  const Payload& payload_;
+  std::vector<MutableBytes> extents_;   // In order of address.
+  std::set<const std::byte*> visited_;  // The starts of the extents' pieces.
   std::shared_ptr<MemoryRegion> last_;
-  // Trying again for each chunk of that allocation would be slow.
+  // The GPU allocation that last failed. Trying again for each of its chunks would be slow.
   uint64_t refused_id_ = 0;
   absl::Status refusal_;
 };
@@ -43,7 +46,7 @@ class PayloadRegions {
 absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address);
 
 // For a staging buffer on the GPU.
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PinStage(MemoryRegistrar& registrar, Gpu& gpu,
+absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterStage(MemoryRegistrar& registrar, Gpu& gpu,
                                                        MutableBytes stage);
 
 }  // namespace tensorferry

@@ -1,15 +1,15 @@
-// What a link needs from a transport.
+// What a link needs from a transport. backend.h says how a connection is made.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 
+#include "dataplane/engine/engine_lock.h"
 #include "dataplane/transport/remote_memory.h"
 #include "dataplane/wire/payload.h"
-#include "tensor/strided.h"
 
 namespace tensorferry {
 
@@ -19,32 +19,33 @@ struct ChunkHeader {
   uint32_t attempt = 0;
   uint64_t sequence = 0;
   uint64_t offset = 0;
-  // If not 0, the chunk is an offer: its data says where to fetch this many bytes.
-  uint64_t offered = 0;
+  // If not 0, the chunk is a read grant: its data says where the receiver may read this many bytes.
+  uint64_t granted = 0;
 };
 
 // Host bytes of a payload that are not adjacent.
-struct Gathering {
+struct ScatteredBytes {
   const Payload* payload = nullptr;
   uint64_t offset = 0;
   size_t size = 0;
 };
 
-// A reliable, ordered connection to one peer. Used under the engine's lock.
+// A reliable, ordered connection to one peer. A Handshake owns it, and then a Link. All calls, in
+// both directions, are made under the engine lock.
 //
 // It carries one send at a time. The link thus always chooses what goes next, so small frames
-// overtake bulk data, and at most one chunk of a caller's memory is ever in a transport's hands.
+// overtake bulk data. Besides that send, a caller's memory is in use only under read grants.
 class Connection {
  public:
   // The bytes are valid only during the call. These must not call the connection.
   class Listener {
    public:
     virtual ~Listener() = default;
-    virtual void OnPacket(Bytes packet) = 0;
-    virtual void OnChunk(const ChunkHeader& header, Bytes data) = 0;
+    virtual void OnPacket(Bytes packet) REQUIRES_ENGINE = 0;
+    virtual void OnChunk(const ChunkHeader& header, Bytes data) REQUIRES_ENGINE = 0;
     // The connection has stopped being busy. Called even after a failure or Close.
-    virtual void OnSendDone() = 0;
-    virtual void OnConnectionFailed(const absl::Status& status) = 0;
+    virtual void OnSendDone() REQUIRES_ENGINE = 0;
+    virtual void OnConnectionFailed(const absl::Status& status) REQUIRES_ENGINE = 0;
   };
 
   virtual ~Connection() = default;
@@ -56,52 +57,21 @@ class Connection {
   virtual size_t max_send_size() const = 0;
   // Whether the last send's bytes are still in use. Sending must wait until they are not.
   virtual bool busy() const = 0;
-  virtual void SendPacket(Bytes packet) = 0;
-  virtual void SendChunk(const ChunkHeader& header, Bytes data) = 0;
+  virtual void SendPacket(Bytes packet) REQUIRES_ENGINE = 0;
+  virtual void SendChunk(const ChunkHeader& header, Bytes data) REQUIRES_ENGINE = 0;
   // Whether it can pack a chunk straight into its transport's memory, which saves a copy.
   virtual bool gathers() const { return false; }
-  virtual void GatherChunk(const ChunkHeader& /*header*/, const Gathering& /*bytes*/) {}
-  // Null unless this end can read the other's memory.
-  virtual RemoteReader* fetcher() { return nullptr; }
-  // Ends the connection without the peer's help. Repeatable.
-  virtual void Close() = 0;
+  virtual void GatherChunk(const ChunkHeader& /*header*/, const ScatteredBytes& /*bytes*/) REQUIRES_ENGINE {}
+  // Null unless this transport can read the peer's memory. Valid until Close.
+  virtual RemoteReader* reader() { return nullptr; }
+
+  // Ends the connection without the peer's help; call it once. It calls `released`, now or from a
+  // later poll, when neither it nor any thread of its own touches users' memory any more. Sends that
+  // granted reads stay pending until then.
+  virtual void Close(std::function<void()> released) REQUIRES_ENGINE = 0;
 
  protected:
   std::shared_ptr<Listener> listener_;
-};
-
-struct ConnectionAddress {
-  std::string ucx_address;
-  uint64_t token = 0;
-};
-
-// A connection to another process, which receives from the start but sends only once connected.
-class RemoteConnection : public Connection {
- public:
-  virtual ConnectionAddress address() const = 0;
-  virtual absl::Status Connect(const ConnectionAddress& peer) = 0;
-};
-
-struct OpenedConnection {
-  std::shared_ptr<RemoteConnection> connection;
-  // For the path report.
-  std::string interface = {};
-  std::string remark = {};
-};
-
-// One transport of one worker. Used under the engine's lock.
-class TransportBackend {
- public:
-  virtual ~TransportBackend() = default;
-  virtual absl::StatusOr<OpenedConnection> Open() = 0;
-  // Needs no lock. Keeps the range ready for transfers while the result lives.
-  virtual absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes /*range*/, Gpu* /*gpu*/) {
-    return nullptr;
-  }
-  // Both ends must agree on it.
-  virtual size_t segment_size() const = 0;
-  // Whether every connection has finished closing.
-  virtual bool idle() const = 0;
 };
 
 }  // namespace tensorferry

@@ -1,31 +1,26 @@
-// Which transports two workers should try, judged by what each says of itself.
+// Which back ends two workers should try, judged by the hellos that they exchanged.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
-
-#include "proto/link.pb.h"
-#include "tensorferry/path.h"
+#include "dataplane/transport/transports.h"
 
 namespace tensorferry {
 
 struct Candidate {
-  Transport transport;
+  const Transports::Entry* entry;
   std::string ruled_out;  // Why; empty if it is worth probing.
 };
 
-v1::HostIdentity ThisHost();
-
 absl::Status CheckSameProtocol(const v1::LinkHello& a, const v1::LinkHello& b);
-// Whether the two can talk at all.
-absl::Status CheckCompatible(const v1::LinkHello& a, const v1::LinkHello& b);
 
-// Every transport, fastest first. Both ends rule out the same ones.
-std::vector<Candidate> RankTransports(const v1::LinkHello& a, const v1::LinkHello& b);
+// Every back end, fastest first. Both ends rule out the same ones.
+std::vector<Candidate> RankBackends(const Transports& transports, const v1::LinkHello& ours,
+                                    const v1::LinkHello& theirs);
 
-// `path`, with how the GPU memory of `ours` will travel on it.
-Path WithGpuPath(Path path, const v1::LinkHello& ours, const v1::LinkHello& theirs);
+// `path`, with how our GPU memory will travel over the back end with that name and capabilities.
+Path WithGpuPath(Path path, std::string_view backend, const Capabilities& capabilities,
+                 const v1::LinkHello& ours, const v1::LinkHello& theirs);
 
 }  // namespace tensorferry

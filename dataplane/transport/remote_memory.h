@@ -1,19 +1,27 @@
-// What a transport offers whose receiver can read the sender's memory without the sender's CPU.
+// Moving bytes without sending them. The sender registers its memory and sends a read grant, and
+// the receiver's RemoteReader reads from there. The receive is OK once the sender has confirmed
+// that it held the memory until the last read ended.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
 
+#include "base/ownership.h"
+#include "dataplane/engine/engine_lock.h"
 #include "devices/gpu.h"
 #include "tensor/strided.h"
 
 namespace tensorferry {
+
+class DestinationWriter;
+class LinkPath;
+class Payload;
 
 // A range that the transport can reach for as long as this lives.
 struct MemoryRegion {
@@ -27,41 +35,69 @@ struct MemoryRegion {
     return bytes.first(std::min<size_t>(bytes.size(), range.data() + range.size() - bytes.data()));
   }
 
+  // The size of this process's regions whose pages are locked. Back ends keep it up to date.
+  static inline std::atomic<uint64_t> locked_bytes = 0;
+
   MutableBytes range;
   Gpu* gpu = nullptr;
   std::string key;  // Lets a peer read it.
 };
 
-// A piece of a peer's pinned range.
-struct RemoteBytes {
-  uint64_t address = 0;
-  std::string_view key;
-};
+// Keeps a range that a user registered ready for transfers.
+using MemoryRegistration = Guard<struct MemoryRegistrationTag>;
 
+// Makes memory readable by peers. Any thread may call it, and drop its results.
 class MemoryRegistrar {
  public:
   virtual ~MemoryRegistrar() = default;
-  // A range that contains `wanted`. Any thread may call it, and drop the result.
-  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) = 0;
+  // A region that contains `wanted`, which is host memory.
+  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) = 0;
   // Likewise, for a part of a shareable allocation.
-  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu& gpu,
-                                                                 const GpuAllocation& allocation,
-                                                                 MutableBytes wanted) = 0;
-  // The most that a transfer should pin at once.
-  virtual size_t largest_pin() const = 0;
-  // Whether the process may pin only so much in all.
+  virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(
+      Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) = 0;
+  // The most that a transfer should register at once.
+  virtual size_t max_region_size() const = 0;
+  // Whether the process has a locked-memory limit.
   virtual bool limited() const { return false; }
 };
 
-// Used under the engine's lock.
+// Which of a link's readers a grant is meant for.
+enum class ReadMechanism : uint8_t { kTransport, kCudaIpc };
+inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport, ReadMechanism::kCudaIpc};
+constexpr uint8_t BitOf(ReadMechanism mechanism) { return 1 << static_cast<int>(mechanism); }
+
+// A piece of a peer's MemoryRegion.
+struct RemoteBytes {
+  uint64_t address = 0;
+  uint64_t size = 0;
+  std::string_view key;
+};
+
+// Lives while a caller waits for memory that is being read. See Link::Reclaim.
+using ReclaimGuard = Guard<struct ReclaimTag>;
+
+// Shared by the reads under one grant. Dropping the last copy tells the sender that they have ended.
+using GrantGuard = Guard<struct GrantTag>;
+using GrantHold = std::shared_ptr<GrantGuard>;
+
+// One way to read a peer's memory. The connection that offers it owns it. Used under the engine lock.
 class RemoteReader {
  public:
+  struct Started {
+    uint64_t size = 0;  // 0 refuses the grant, and the message is pulled again.
+    // For a refusal that will pass: what to report if it does not. Otherwise the bytes come as chunks.
+    const char* temporary = nullptr;
+  };
+
   virtual ~RemoteReader() = default;
+  // For the sending side.
   virtual MemoryRegistrar& registrar() = 0;
-  // Calls `done` once, maybe at once, when `to` is no longer written. If the read failed, so has
-  // the connection.
-  virtual void Fetch(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> pinned,
-                     std::function<void()> done) = 0;
+  // Whether a pull into `destination` should ask for grants of this kind.
+  virtual bool Accepts(const Payload& destination, LinkPath& path) REQUIRES_ENGINE = 0;
+  // Starts to read the first part of `from`, to `offset` in the writer's destination. It keeps
+  // `grant` until that read has ended, and tells `writer` of every write that outlasts the call.
+  virtual absl::StatusOr<Started> Read(const RemoteBytes& from, DestinationWriter& writer,
+                                       uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE = 0;
 };
 
 }  // namespace tensorferry

@@ -1,52 +1,40 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
-#include "absl/status/statusor.h"
-
-#include "base/net/network.h"
-#include "base/net/port_range.h"
-#include "dataplane/engine/progress_engine.h"
-#include "dataplane/transport/connection.h"
-#include "devices/device_manager.h"
-#include "proto/link.pb.h"
-#include "tensorferry/path.h"
+#include "dataplane/transport/backend.h"
 
 namespace tensorferry {
 
-// The transports that one worker can use, and why not the others.
+// The back ends that one worker can use, and why it cannot use the others. Its LinkManager owns it.
+// The list never changes, so any thread may read it.
 class Transports {
  public:
-  using Entry = absl::StatusOr<std::unique_ptr<TransportBackend>>;
+  struct Entry {
+    std::string_view name;
+    Transport kind;
+    absl::StatusOr<std::unique_ptr<TransportBackend>> backend;
+  };
 
-  // Fails unless `wanted` is there, or for kAuto any. TCP uses `interface` alone, and one of
-  // `ports`.
+  // Fails unless a back end of the kind `wanted` opens, or for kAuto any.
   static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
-                                         const NetworkInterface& interface,
-                                         const RdmaOptions& rdma = {},
-                                         const DeviceManager* devices = nullptr,
-                                         const PortRange& ports = {});
-  // For RDMA, in this process.
-  static uint64_t CountRegisteredBytes();
+                                         const BackendOptions& options,
+                                         std::span<const RegisteredBackend> backends = RegisteredBackends());
 
-  explicit Transports(std::map<Transport, Entry> entries) : entries_(std::move(entries)) {}
-
-  // It must be one that Describe says is there.
-  TransportBackend& at(Transport transport) const { return **entries_.at(transport); }
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) const;
+  // Fastest first.
+  const std::vector<Entry>& entries() const { return entries_; }
+  // Registers the range with every back end.
+  absl::StatusOr<MemoryRegistration> Register(MutableBytes range, Gpu* gpu) const;
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;
-  bool idle() const;
+  bool idle() const REQUIRES_ENGINE;
 
  private:
-  std::map<Transport, Entry> entries_;
-  v1::GpuSupport gpu_;
+  std::vector<Entry> entries_;
+  std::string why_no_gpu_;
+  bool has_gpu_ = false;
 };
-
-// Names an interface among `all` that is faster than `used`, or is empty.
-std::string RemarkOnInterface(const NetworkInterface& used,
-                              const std::vector<NetworkInterface>& all);
 
 }  // namespace tensorferry

@@ -17,7 +17,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -25,21 +25,21 @@ enum class FrameType : uint8_t {
   kPing,
   kPong,
   kGoodbye,
-  kFetched,  // offer: its memory is no longer read. A link numbers its offers from 0.
-  kPause,    // flag: whether to hold back chunks for GPU memory, which is behind
+  kGrantDone,  // number: that grant's memory is no longer read. A link numbers grants from 0.
+  kPause,    // flag: whether to hold back chunks for GPU memory, because the GPU is behind
   // From a channel's sender.
   kOpen,      // ChannelRoute
   kMessage,   // Form, Envelope, and if eager the payload
   kWithdraw,  // sequence, status: an announced message will not come
-  kConfirm,   // sequence, attempt: the memory was held until all of it had been fetched
+  kConfirm,   // sequence, attempt: the memory was held until all of it had been read
   kDiffers,   // sequence, attempt, place: those TiedRanges of the pull differ, so it is void
   kBlocked,   // flag: whether messages wait for credit
   kClose,     // status
   // From a channel's receiver.
   kAck,     // messages held so far, credit returned so far
-  kPull,    // sequence, attempt, PullTerms as flags, a count, TiedRanges: send all the chunks
+  kPull,    // sequence, attempt, PullOptions, a count, TiedRanges: send all the chunks
   kUnpull,  // sequence: stop, and wait for another pull
-  kLanded,  // sequence
+  kReceived,  // sequence: all of its bytes are in the destination
   kReject,  // sequence, status
   kWant,    // flag, Key: whether a receive waits for that key
   kRefuse,  // status: the channel is over
@@ -49,14 +49,14 @@ enum class FrameType : uint8_t {
 enum class Form : uint8_t {
   kEager,      // In its frame.
   kAnnounced,  // In chunks, once pulled.
-  kGranted,    // Announced without credit, because a receive waits for its key.
+  kWanted,    // Announced without credit, because a receive waits for its key.
 };
 
 // What a receiver says of its destination.
-struct PullTerms {
-  bool takes_offers = false;
+struct PullOptions {
+  uint8_t readers = 0;  // A bit for each ReadMechanism whose grants it takes.
   bool to_gpu = false;
-  bool stages = false;  // Its GPU memory, for good.
+  bool stages = false;  // It stages all GPU memory on this link.
 };
 
 struct FrameHeader {
@@ -125,6 +125,7 @@ class FrameReader {
     return std::exchange(rest_, rest_.subspan(count)).first(count);
   }
 
+  Bytes rest() const { return rest_; }
   bool ok() const { return ok_; }
   size_t frame_size() const { return sizeof(FrameHeader) + size_; }
 

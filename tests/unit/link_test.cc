@@ -120,8 +120,8 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
 
 TEST_F(LinkProtocol, RepeatedAndStaleAnswersFinishASendOnce) {
   Do([&] { channel_->Send(eager_); });
-  Peer(kLanded).Put<uint64_t>(0);
-  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
+  Peer(kReceived).Put<uint64_t>(0);
+  Peer(kPull).Put<uint64_t>(9).Put<uint32_t>(1).Put(PullOptions()).Put<uint32_t>(0);
   Deliver();
   EXPECT_TRUE(eager_.outcomes.empty());
   for (int i = 0; i < 2; ++i) Peer(kAck).Put<uint64_t>(1).Put<uint64_t>(0);
@@ -140,7 +140,7 @@ TEST_F(LinkProtocol, AcknowledgingWhatWasNeverSentFailsTheLink) {
 TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheConnectionLetsGo) {
   connection_->stalls = true;
   Do([&] { channel_->Send(announced_); });
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullOptions()).Put<uint32_t>(0);
   Deliver();
   Do([&] { channel_->Withdraw(announced_, absl::CancelledError(), absl::AbortedError("")); });
   EXPECT_TRUE(announced_.outcomes.empty());
@@ -154,7 +154,7 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheConnectionLetsGo) {
 TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
   Do([&] { channel_->Send(announced_); });
   connection_->stalls = true;
-  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullTerms()).Put<uint32_t>(0);
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(PullOptions()).Put<uint32_t>(0);
   Deliver();
   std::list<Sent> backlog;
   Do([&] {

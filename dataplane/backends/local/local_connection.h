@@ -9,11 +9,14 @@ class LocalConnection : public Connection {
  public:
   size_t max_send_size() const override { return size_t{1} << 20; }
   bool busy() const override { return false; }
-  void SendPacket(Bytes packet) override { listener_->OnPacket(packet); }
-  void SendChunk(const ChunkHeader& header, Bytes data) override {
+  void SendPacket(Bytes packet) override REQUIRES_ENGINE { listener_->OnPacket(packet); }
+  void SendChunk(const ChunkHeader& header, Bytes data) override REQUIRES_ENGINE {
     listener_->OnChunk(header, data);
   }
-  void Close() override { listener_.reset(); }
+  void Close(std::function<void()> released) override REQUIRES_ENGINE {
+    listener_.reset();
+    released();
+  }
 };
 
 }  // namespace tensorferry

@@ -3,13 +3,12 @@
 #include <sys/eventfd.h>
 
 #include <cerrno>
-#include <mutex>
 
 #include <ucs/async/async_fwd.h>
 
+#include "base/mutex.h"
 #include "base/resources.h"
 #include "base/status.h"
-#include "base/system.h"
 #include "dataplane/backends/ucx/context.h"
 
 namespace tensorferry {
@@ -22,27 +21,27 @@ constexpr int kThreads = 2;
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> HoldUcxThread() {
-  static std::mutex mutex;
-  static auto* const current = new std::weak_ptr<void>;
-  const std::lock_guard lock(mutex);
-  if (std::shared_ptr<void> held = current->lock()) return held;
+absl::StatusOr<std::shared_ptr<UcxAsyncThread>> UcxAsyncThread::Get() {
+  static Mutex mutex;
+  static auto* const current = new std::weak_ptr<UcxAsyncThread>;
+  const MutexLock lock(mutex);
+  if (std::shared_ptr<UcxAsyncThread> running = current->lock()) return running;
 
-  // The thread runs while it has a descriptor to watch. Nothing ever signals this one.
-  auto never = std::make_shared<FileDescriptor>(eventfd(0, EFD_CLOEXEC));
-  if (!never->valid()) return ExhaustionError(errno);
+  FileDescriptor watched(eventfd(0, EFD_CLOEXEC));
+  if (!watched.valid()) return ExhaustionError(errno);
   FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
   FERRY_RETURN_IF_ERROR(CheckRoomForThreads(kThreads));
   const ucs_status_t status = ucs_async_set_event_handler(
-      UCS_ASYNC_MODE_THREAD_SPINLOCK, never->get(), UCS_EVENT_SET_EVREAD,
+      UCS_ASYNC_MODE_THREAD_SPINLOCK, watched.get(), UCS_EVENT_SET_EVREAD,
       [](int, ucs_event_set_types_t, void*) {}, nullptr, nullptr);
   if (status != UCS_OK) return UcxError("UCX cannot start its thread", status);
-  std::shared_ptr<void> held(never.get(), [never, guard = ForkGuard()](void*) mutable {
-    if (!guard.forked()) ucs_async_remove_handler(never->get(), /*sync=*/1);
-    never = nullptr;
-  });
-  *current = held;
-  return held;
+  auto started = std::make_shared<UcxAsyncThread>(std::move(watched));
+  *current = started;
+  return started;
+}
+
+UcxAsyncThread::~UcxAsyncThread() {
+  if (!fork_guard_.forked()) ucs_async_remove_handler(watched_.get(), /*sync=*/1);
 }
 
 }  // namespace tensorferry

@@ -1,31 +1,48 @@
-// UCX's transports, each in a context that has nothing else, so the path in use is never a guess.
 #pragma once
 
 #include <memory>
+#include <vector>
 
-#include "absl/status/statusor.h"
-
-#include "base/net/network.h"
-#include "base/net/port_range.h"
-#include "dataplane/engine/progress_engine.h"
-#include "dataplane/transport/connection.h"
-#include "tensorferry/path.h"
+#include "dataplane/backends/ucx/connection.h"
+#include "dataplane/transport/backend.h"
 
 namespace tensorferry {
 
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeSharedMemoryFactory(ProgressEngine& engine);
+// What the back ends on UCX share. Each has a UCP context with its own transport and no other, so
+// the path in use is never a guess.
+class UcxBackend : public TransportBackend {
+ public:
+  // What two ends must agree on.
+  struct Description {
+    UcxVersion version;
+    uint64_t segment = 0;
+  };
 
-struct RdmaGpus {
-  std::string near;       // The PCI address of the one that the ports should be near, if any.
-  Gpu* direct = nullptr;  // Any one, if GPUDirect is to be used.
+  // An error if no UCX back end can be used, or UCX_TLS leaves out all of `names`.
+  static absl::Status CheckUsable(const std::vector<std::string>& names, std::string_view shown);
+  // Such as "UCX 1.13.1".
+  static std::string Library();
+
+  UcxBackend(ProgressEngine& engine, const ConnectionTuning& tuning) : tuning_(tuning), engine_(engine) {}
+
+  std::string Describe() const override;
+  absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override;
+  bool idle() const override;
+
+ protected:
+  // Whether even two UCX versions that work together over a network must be the same.
+  virtual bool needs_same_version() const { return false; }
+
+  // Connections own their UCP worker.
+  absl::StatusOr<std::shared_ptr<UcxWorker>> NewWorker(const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
+  // The one that the context's other connections use, if any is left.
+  absl::StatusOr<std::shared_ptr<UcxWorker>> SharedWorker(const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
+
+  const ConnectionTuning tuning_;
+
+ private:
+  ProgressEngine& engine_;
+  std::vector<std::weak_ptr<UcxWorker>> workers_;
 };
-
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeRdmaFactory(ProgressEngine& engine,
-                                                                  const RdmaOptions& options,
-                                                                  const RdmaGpus& gpus);
-
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeTcpFactory(ProgressEngine& engine,
-                                                                 const NetworkInterface& interface,
-                                                                 const PortRange& ports = {});
 
 }  // namespace tensorferry

@@ -1,5 +1,7 @@
 #include "dataplane/backends/ucx/connection.h"
 
+#include <cstring>
+
 #include "base/system.h"
 #include "dataplane/backends/ucx/sockets.h"
 
@@ -11,14 +13,14 @@ constexpr size_t kHeaderRoom = 512;
 constexpr int kMaxSocketSearches = 8;
 constexpr int kMaxPollsBeforeClose = 64;
 
-// UCX's name for a buffer that is one Gathering. It calls back to have it packed.
-ucp_datatype_t GatheringType() {
+// UCX's name for a buffer that is one ScatteredBytes. It calls back to have it packed.
+ucp_datatype_t ScatteredType() {
   static const ucp_datatype_t type = [] {
     ucp_generic_dt_ops_t calls{};
     calls.start_pack = [](void*, const void* bytes, size_t) { return const_cast<void*>(bytes); };
-    calls.packed_size = [](void* bytes) { return static_cast<Gathering*>(bytes)->size; };
+    calls.packed_size = [](void* bytes) { return static_cast<ScatteredBytes*>(bytes)->size; };
     calls.pack = [](void* state, size_t offset, void* to, size_t most) {
-      const auto& bytes = *static_cast<Gathering*>(state);
+      const auto& bytes = *static_cast<ScatteredBytes*>(state);
       const size_t size = std::min(most, bytes.size - offset);
       bytes.payload->Pack(bytes.offset + offset, {static_cast<std::byte*>(to), size});
       return size;
@@ -40,15 +42,21 @@ UcxConnection::UcxConnection(std::shared_ptr<UcxWorker> worker, const Connection
 
 size_t UcxConnection::max_send_size() const { return tuning_.segment - kHeaderRoom; }
 
-absl::Status UcxConnection::Connect(const ConnectionAddress& peer) {
+// The token, and then the UCP worker's address.
+std::string UcxConnection::address() const {
+  return std::string(reinterpret_cast<const char*>(&token_), sizeof(token_)) + worker_->address();
+}
+
+absl::Status UcxConnection::Connect(std::string_view peer_address) {
+  if (peer_address.size() <= sizeof(token_)) return absl::DataLossError("the peer's address is damaged");
+  std::memcpy(&sending_.token, peer_address.data(), sizeof(token_));
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(peer.ucx_address.data());
+  params.address = reinterpret_cast<const ucp_address_t*>(&peer_address[sizeof(token_)]);
   // Without it a dead peer aborts this process or leaves a send pending for ever.
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler = {OnEndpointError, this};
-  sending_.token = peer.token;
   const ucs_status_t status = ucp_ep_create(worker_->get(), &params, &endpoint_);
   return status == UCS_OK ? absl::OkStatus() : UcxError("UCX cannot connect", status);
 }
@@ -58,17 +66,17 @@ void UcxConnection::SendChunk(const ChunkHeader& header, Bytes data) {
   Send(sizeof(Header), data);
 }
 
-void UcxConnection::GatherChunk(const ChunkHeader& header, const Gathering& bytes) {
+void UcxConnection::GatherChunk(const ChunkHeader& header, const ScatteredBytes& bytes) {
   sending_.chunk = header;
   Send(sizeof(Header), {}, bytes);
 }
 
-void UcxConnection::Send(size_t header_size, Bytes data, const Gathering& gathering) {
+void UcxConnection::Send(size_t header_size, Bytes data, const ScatteredBytes& scattered) {
   if (!usable()) return;
   ++sending_.number;
   header_size_ = header_size;
   data_ = data;
-  gathering_ = gathering;
+  scattered_ = scattered;
   if (!PostAndFindSocket()) worker_->RetryLater(shared_from_this());
 }
 
@@ -92,14 +100,14 @@ bool UcxConnection::Post() {
   param.user_data = this;
   param.flags = UCP_AM_SEND_FLAG_EAGER;
   param.memory_type = UCS_MEMORY_TYPE_HOST;
-  const bool gathered = gathering_.size > 0;
+  const bool gathered = scattered_.size > 0;
   if (gathered) {
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-    param.datatype = GatheringType();
+    param.datatype = ScatteredType();
   }
   ucs_status_ptr_t request =
       ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
-                      gathered ? static_cast<const void*>(&gathering_) : data_.data(),
+                      gathered ? static_cast<const void*>(&scattered_) : data_.data(),
                       gathered ? 1 : data_.size(), &param);
   const bool put_off = tuning_.retries && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE;
   busy_ = put_off || UCS_PTR_IS_PTR(request);
@@ -137,8 +145,8 @@ void UcxConnection::Fail(const absl::Status& status) {
   if (!std::exchange(failed_, true) && !closed_) listener_->OnConnectionFailed(status);
 }
 
-void UcxConnection::Close() {
-  if (std::exchange(closed_, true)) return;
+void UcxConnection::Close(std::function<void()> released) {
+  closed_ = true;
   // The peer's wire-up request may still come. With this endpoint gone, UCX 1.13 would answer it
   // from a new one, and that aborts the peer. No caller's memory has been on this connection yet.
   if (endpoint_ != nullptr && received_ == 0 && !tuning_.retries &&
@@ -146,10 +154,14 @@ void UcxConnection::Close() {
     worker_->ParkConnection(token_, shared_from_this());
     ProgressEngine& owner = engine();
     owner.Retire(std::move(listener_));
-    return owner.Retire(std::move(worker_));
+    owner.Retire(std::move(worker_));
+    return released();
   }
   socket_ ? socket_->StopSending() : CloseEndpoint();
   worker_->CloseConnection(token_, shared_from_this());
+  // UCX has no thread that serves our grants, so only our own requests use memory from here on.
+  if (!busy_ && !reading()) return released();
+  released_ = std::move(released);
 }
 
 void UcxConnection::CloseEndpoint() {
@@ -163,6 +175,7 @@ void UcxConnection::CloseEndpoint() {
 }
 
 bool UcxConnection::FinishClosing() {
+  if (reading()) return false;
   if (endpoint_ != nullptr) {  // An unfinished send must first fail on the socket.
     if (!worker_->quiet() && ++polls_since_close_ < kMaxPollsBeforeClose) return false;
     CloseEndpoint();
@@ -172,6 +185,7 @@ bool UcxConnection::FinishClosing() {
     ucp_request_free(std::exchange(close_request_, nullptr));
   }
   if (busy_) return false;
+  if (released_) engine().Defer(std::exchange(released_, nullptr));
   engine().Retire(std::move(listener_));
   return true;
 }

@@ -7,12 +7,12 @@
 
 #include "dataplane/backends/ucx/tcp_socket.h"
 #include "dataplane/backends/ucx/worker.h"
-#include "dataplane/transport/connection.h"
+#include "dataplane/transport/backend.h"
 
 namespace tensorferry {
 
 struct ConnectionTuning {
-  size_t segment = 0;
+  size_t segment = 0;  // The size of one of the transport's buffers.
   // Whether a send that UCX cannot take at once is tried again at each poll, rather than queued.
   bool retries = false;
   bool over_tcp = false;
@@ -25,7 +25,7 @@ struct ConnectionTuning {
 class UcxConnection : public RemoteConnection, public std::enable_shared_from_this<UcxConnection> {
  public:
   struct Header {
-    uint64_t token = 0;
+    uint64_t token = 0;  // Names the receiving connection, since several share a UCP worker.
     uint64_t number = 0;  // UCX does not promise order, so we check it.
     ChunkHeader chunk;    // Left out of packets.
   };
@@ -34,37 +34,39 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
 
   UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning);
 
-  ConnectionAddress address() const override { return {worker_->address(), token_}; }
-  absl::Status Connect(const ConnectionAddress& peer) override;
+  std::string address() const override;
+  absl::Status Connect(std::string_view peer_address) override REQUIRES_ENGINE;
   size_t max_send_size() const override;
   bool busy() const override { return busy_; }
-  void SendPacket(Bytes packet) override { Send(kPacketHeaderSize, packet); }
-  void SendChunk(const ChunkHeader& header, Bytes data) override;
+  void SendPacket(Bytes packet) override REQUIRES_ENGINE { Send(kPacketHeaderSize, packet); }
+  void SendChunk(const ChunkHeader& header, Bytes data) override REQUIRES_ENGINE;
   bool gathers() const override { return tuning_.gathers; }
-  void GatherChunk(const ChunkHeader& header, const Gathering& bytes) override;
-  void Close() override;
+  void GatherChunk(const ChunkHeader& header, const ScatteredBytes& bytes) override REQUIRES_ENGINE;
+  void Close(std::function<void()> released) override REQUIRES_ENGINE;
 
-  // For the worker.
-  void Deliver(const Header& header, bool is_chunk, Bytes data);
+  // For the UcxWorker.
+  void Deliver(const Header& header, bool is_chunk, Bytes data) REQUIRES_ENGINE;
   // Whether the send that was put off has left now, or never will.
-  bool Retry();
+  bool Retry() REQUIRES_ENGINE;
   // Whether UCX has let go of a closed connection.
-  virtual bool FinishClosing();
+  bool FinishClosing() REQUIRES_ENGINE;
 
  protected:
   ProgressEngine& engine() const { return worker_->engine(); }
   ucp_ep_h endpoint() const { return endpoint_; }
   bool usable() const { return !failed_ && !closed_; }
-  void Fail(const absl::Status& status);
+  // Whether a read of the peer's memory is in flight.
+  virtual bool reading() const { return false; }
+  void Fail(const absl::Status& status) REQUIRES_ENGINE;
 
  private:
-  void Send(size_t header_size, Bytes data, const Gathering& gathering = {});
+  void Send(size_t header_size, Bytes data, const ScatteredBytes& scattered = {}) REQUIRES_ENGINE;
   // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
-  bool Post();
-  bool PostAndFindSocket();
-  void CloseEndpoint();
-  static void OnSent(void* request, ucs_status_t status, void* self);
-  static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status);
+  bool Post() REQUIRES_ENGINE;
+  bool PostAndFindSocket() REQUIRES_ENGINE;
+  void CloseEndpoint() REQUIRES_ENGINE;
+  static void OnSent(void* request, ucs_status_t status, void* self) REQUIRES_ENGINE;
+  static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status) REQUIRES_ENGINE;
 
   std::shared_ptr<UcxWorker> worker_;  // Null once parked.
   const ConnectionTuning tuning_;
@@ -73,11 +75,12 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
   Header sending_;  // UCX reads it until the send completes.
   size_t header_size_ = 0;
   Bytes data_;
-  Gathering gathering_;
+  ScatteredBytes scattered_;
   uint64_t received_ = 0;
   bool busy_ = false;
   bool failed_ = false;
   bool closed_ = false;
+  std::function<void()> released_;
   void* close_request_ = nullptr;
   std::optional<UcxTcpSocket> socket_;
   int socket_searches_ = 0;

@@ -94,8 +94,6 @@ UcxVersion LoadedUcxVersion() {
   return version;
 }
 
-const char* LoadedUcxRelease() { return ucp_get_version_string(); }
-
 absl::Status UcxError(std::string_view what, ucs_status_t status) {
   return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status));
 }
@@ -130,7 +128,7 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSe
     params.field_mask |= UCP_PARAM_FIELD_MT_WORKERS_SHARED;
     params.mt_workers_shared = 1;
   }
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> thread, HoldUcxThread());
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<UcxAsyncThread> thread, UcxAsyncThread::Get());
   ucp_context_h handle = nullptr;
   if (ucs_status_t status = ucp_init(&params, config.get(), &handle); status != UCS_OK) {
     return UcxError("UCX cannot open it", status);

@@ -23,8 +23,6 @@ inline constexpr UcxVersion kUcxWithNewProtocols = {1, 16};
 
 // Of the library in this process, which may be newer than the headers.
 UcxVersion LoadedUcxVersion();
-// Such as "1.13.1".
-const char* LoadedUcxRelease();
 
 absl::Status UcxError(std::string_view what, ucs_status_t status);
 
@@ -40,6 +38,7 @@ struct UcxSetting {
   Strength strength;
 };
 
+// A UCP context. Its UCP workers and memory regions share it, and any thread may drop it.
 class UcxContext {
  public:
   // RMA is for RDMA alone: elsewhere UCX emulates it without checking keys or bounds.

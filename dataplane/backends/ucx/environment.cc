@@ -7,9 +7,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-#include "base/status.h"
-#include "base/text.h"
-
 namespace tensorferry {
 namespace {
 
@@ -29,7 +26,6 @@ class AllowList {
                                           aliases.end()) != names_.end();
     return named != negated_;
   }
-  bool negated() const { return negated_; }
 
  private:
   std::vector<std::string> names_;
@@ -48,21 +44,7 @@ bool UcxVariableIsOff(const std::string& name) {
   return value == "n" || value == "no" || value == "off" || value == "0";
 }
 
-absl::Status CheckUcxAllows(Transport transport) {
-  const AllowList list("TLS");
-  std::vector<std::string> aliases = {"tcp"};
-  if (transport == Transport::kShm) aliases = {"sm", "shm", "mm", "sysv"};
-  if (transport == Transport::kRdma) aliases = {"ib", "rc"};
-  // Leaving out one kind of RC leaves the other.
-  if (transport == Transport::kRdma && !list.negated()) {
-    aliases.insert(aliases.end(), {"rc_v", "rc_x", "rc_verbs", "rc_mlx5"});
-  }
-  if (list.Allows(aliases)) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition, "UCX_TLS=", Printable(*UcxVariable("TLS")),
-               " leaves out ", transport == Transport::kRdma ? "rc" : aliases.back());
-}
-
-bool UcxAllowsCuda() { return AllowList("TLS").Allows({"cuda", "cuda_copy"}); }
+bool UcxAllowsTransport(const std::vector<std::string>& names) { return AllowList("TLS").Allows(names); }
 
 std::optional<std::vector<std::string>> UcxNetDevicesAmong(
     const std::vector<std::string>& present) {

@@ -5,19 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
-
-#include "tensorferry/path.h"
-
 namespace tensorferry {
 
 // `name` is without "UCX_".
 std::optional<std::string> UcxVariable(const std::string& name);
 bool UcxVariableIsOff(const std::string& name);
 
-// An error if UCX_TLS leaves `transport` out.
-absl::Status CheckUcxAllows(Transport transport);
-bool UcxAllowsCuda();
+// Whether UCX_TLS allows the transport that goes by these names.
+bool UcxAllowsTransport(const std::vector<std::string>& names);
 
 // Those of `present` that UCX_NET_DEVICES allows; nothing if it allows everything.
 std::optional<std::vector<std::string>> UcxNetDevicesAmong(const std::vector<std::string>& present);

@@ -6,10 +6,10 @@
 
 namespace tensorferry {
 
-// Those under a UCP worker's epoll descriptor: its connections, and shared memory's wake-up socket.
+// The sockets under a UCP worker's epoll descriptor: its connections, and shared memory's wake-up socket.
 std::vector<int> WatchedSockets(int epoll);
 
-// Keeps those out of child processes.
+// Keeps those sockets out of child processes.
 void CloseWatchedInChildren(int epoll);
 // Likewise the TCP listener of the UCP worker with that address, and what it accepts.
 // `earlier_listeners` is ListListeners() from before the worker was made.

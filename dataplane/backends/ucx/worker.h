@@ -16,11 +16,11 @@ namespace tensorferry {
 class UcxConnection;
 
 // A UCP worker, polled by the engine for as long as it lives. It hands each active message to the
-// connection whose token it carries. Created, used and destroyed under the engine's lock.
+// connection whose token it carries. Created, used and destroyed under the engine lock.
 class UcxWorker : public ProgressEngine::Source {
  public:
   static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
-                                                           std::shared_ptr<UcxContext> context);
+                                                           std::shared_ptr<UcxContext> context) REQUIRES_ENGINE;
 
   UcxWorker(ProgressEngine& engine, std::shared_ptr<UcxContext> context, ucp_worker_h handle);
   ~UcxWorker() override;
@@ -35,26 +35,26 @@ class UcxWorker : public ProgressEngine::Source {
   // Whether UCX found nothing to do at the last poll.
   bool quiet() const { return quiet_; }
 
-  void AddConnection(uint64_t token, UcxConnection* connection) {
+  void AddConnection(uint64_t token, UcxConnection* connection) REQUIRES_ENGINE {
     connections_[token] = connection;
   }
-  void RetryLater(std::shared_ptr<UcxConnection> connection) {
+  void RetryLater(std::shared_ptr<UcxConnection> connection) REQUIRES_ENGINE {
     retrying_.push_back(std::move(connection));
   }
   // Stops delivering to the connection, and keeps it until UCX has let go of it.
-  void CloseConnection(uint64_t token, std::shared_ptr<UcxConnection> connection);
+  void CloseConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) REQUIRES_ENGINE;
 
   // Stops delivering to the connection, and keeps it and its endpoint for as long as this worker
   // lives.
-  void ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> connection);
+  void ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) REQUIRES_ENGINE;
 
-  bool Poll() override;
-  std::optional<int> Arm() override;
+  bool Poll() override REQUIRES_ENGINE;
+  std::optional<int> Arm() override REQUIRES_ENGINE;
 
  private:
   absl::Status Prepare();
   static ucs_status_t OnActiveMessage(void* self, const void* header, size_t header_size,
-                                      void* data, size_t size, const ucp_am_recv_param_t* param);
+                                      void* data, size_t size, const ucp_am_recv_param_t* param) REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   const std::shared_ptr<UcxContext> context_;

@@ -1,14 +1,16 @@
+// RDMA, through UCX's reliable-connection transports.
+
 #include <algorithm>
-#include <mutex>
 
 #include "absl/strings/str_join.h"
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/backend.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
-#include "dataplane/backends/ucx/worker_source.h"
+#include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
@@ -18,8 +20,8 @@ using enum UcxSetting::Strength;
 
 // Within one of UCX's own buffers, so that it registers nothing behind our back.
 constexpr ConnectionTuning kTuning = {.segment = 8 << 10};
-// Pinning more at once would hold the engine's lock for too long.
-constexpr size_t kLargestPin = 256 << 20;
+// Registering more at once would hold the engine lock for too long.
+constexpr size_t kMaxRegionSize = 256 << 20;
 
 bool HasOldProtocols() { return LoadedUcxVersion() < kUcxWithNewProtocols; }
 
@@ -72,29 +74,37 @@ std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const Rd
   return settings;
 }
 
-class RdmaFactory : public TransportBackend {
+class UcxRdmaBackend : public UcxBackend {
  public:
-  RdmaFactory(ProgressEngine& engine, RdmaOptions options, RdmaGpus gpus)
-      : workers_(engine), options_(std::move(options)), gpus_(std::move(gpus)) {}
+  UcxRdmaBackend(ProgressEngine& engine, const BackendOptions& options)
+      : UcxBackend(engine, kTuning), options_(options.rdma) {
+    const DeviceManager* devices = options.devices;
+    if (devices == nullptr || devices->gpus().empty() || ListRdmaPorts().empty()) return;
+    why_no_gpudirect_ = WhyNoGpuDirect(*devices->gpus()[0]);
+    if (why_no_gpudirect_.empty()) direct_gpu_ = devices->gpus()[0];
+    if (const Gpu* likeliest = devices->LikeliestGpu()) near_gpu_ = likeliest->pci_address();
+  }
+
+  Capabilities capabilities() const override {
+    return {.remote_reads = true, .why_no_gpudirect = why_no_gpudirect_};
+  }
 
   absl::Status Check() { return Current().status(); }
 
-  absl::StatusOr<OpenedConnection> Open() override {
+  absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
     FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
-    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(rails.context));
+    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, SharedWorker(rails.context));
     return OpenedConnection{
         std::make_shared<RdmaConnection>(std::move(worker), kTuning, rails.registrar), rails.names,
         rails.remark};
   }
 
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu) override {
+  absl::StatusOr<MemoryRegistration> Preregister(MutableBytes range, Gpu* gpu) override {
+    if (gpu != nullptr && !why_no_gpudirect_.empty()) return MemoryRegistration();
     const absl::StatusOr<Rails> rails = Current();
-    if (!rails.ok()) return nullptr;  // No transfer will use RDMA either.
-    return rails->registrar->Register(range, gpu);
+    if (!rails.ok()) return MemoryRegistration();  // No transfer will use RDMA either.
+    return rails->registrar->Preregister(range, gpu);
   }
-
-  size_t segment_size() const override { return kTuning.segment; }
-  bool idle() const override { return workers_.idle(); }
 
  private:
   // A context over the ports that were up when it was made.
@@ -122,7 +132,7 @@ class RdmaFactory : public TransportBackend {
       if (!UcxVariable("NET_DEVICES")->starts_with('^')) wanted = *allowed;
     }
     FERRY_ASSIGN_OR_RETURN(std::vector<RdmaPort> ports,
-                           ChooseRdmaPorts(all, wanted, numa_node_, gpus_.near));
+                           ChooseRdmaPorts(all, wanted, numa_node_, near_gpu_));
     if (wanted.empty() && std::ssize(ports) > options_.rails) ports.resize(options_.rails);
     return ports;
   }
@@ -137,38 +147,45 @@ class RdmaFactory : public TransportBackend {
       ports.resize(1);
     }
     const std::string names = absl::StrJoin(NamesOf(ports), ",");
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (names == rails_.names) return rails_;
     const std::optional<uint64_t> limit = LockedMemoryLimit();
     FERRY_RETURN_IF_ERROR(CheckLockedMemory(limit));
     FERRY_ASSIGN_OR_RETURN(
         auto context,
-        UcxContext::Create(SettingsFor(ports, options_, limit.has_value(), gpus_.direct != nullptr),
+        UcxContext::Create(SettingsFor(ports, options_, limit.has_value(), direct_gpu_ != nullptr),
                            UcxContext::kWithRma));
     // Several pieces are in flight on each link, and older UCX registers what it reads into again.
-    const size_t largest_pin =
-        std::min(kLargestPin, limit.value_or(UINT64_MAX) / 64 / ports.size());
+    const size_t max_region_size =
+        std::min(kMaxRegionSize, limit.value_or(UINT64_MAX) / 64 / ports.size());
     return rails_ = {names, remark, context,
-                     std::make_shared<UcxRegistrar>(context, largest_pin, limit.has_value(),
-                                                    gpus_.direct)};
+                     std::make_shared<UcxRegistrar>(context, max_region_size, limit.has_value(),
+                                                    direct_gpu_)};
   }
 
-  UcxWorkerSource workers_;
   const RdmaOptions options_;
-  const RdmaGpus gpus_;
   const int numa_node_ = CurrentNumaNode();
-  std::mutex mutex_;  // Register does not take the engine's lock.
-  Rails rails_;
+  std::string near_gpu_;  // The PCI address of the GPU that the ports should be near, if any.
+  Gpu* direct_gpu_ = nullptr;  // Any GPU, if GPUDirect is used.
+  std::string why_no_gpudirect_;
+  Mutex mutex_;  // Preregister does not take the engine lock.
+  Rails rails_ ABSL_GUARDED_BY(mutex_);
 };
+
+absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine, const BackendOptions& options) {
+  std::vector<std::string> names = {"ib", "rc"};
+  // Naming one kind of RC is enough, but leaving one out leaves the other.
+  if (!UcxVariable("TLS").value_or("").starts_with('^')) {
+    names.insert(names.end(), {"rc_v", "rc_x", "rc_verbs", "rc_mlx5"});
+  }
+  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(names, "rc"));
+  auto backend = std::make_unique<UcxRdmaBackend>(engine, options);
+  FERRY_RETURN_IF_ERROR(backend->Check());
+  return backend;
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeRdmaFactory(ProgressEngine& engine,
-                                                                  const RdmaOptions& options,
-                                                                  const RdmaGpus& gpus) {
-  auto factory = std::make_unique<RdmaFactory>(engine, options, gpus);
-  FERRY_RETURN_IF_ERROR(factory->Check());
-  return factory;
-}
+extern const BackendFactory kUcxRdmaFactory = {Create, UcxBackend::Library, DiagnoseRdma};
 
 }  // namespace tensorferry

@@ -2,16 +2,16 @@
 
 namespace tensorferry {
 
-struct RdmaConnection::Read {
+struct RdmaConnection::PendingGet {
   RdmaConnection& connection;
-  std::shared_ptr<MemoryRegion> pinned;
+  std::shared_ptr<MemoryRegion> region;
   std::function<void()> done;
   ucp_rkey_h key = nullptr;
 };
 
-void RdmaConnection::Fetch(const RemoteBytes& from, MutableBytes to,
-                           std::shared_ptr<MemoryRegion> pinned, std::function<void()> done) {
-  auto* read = new Read{*this, std::move(pinned), std::move(done)};
+void RdmaConnection::Get(const RemoteBytes& from, MutableBytes to,
+                           std::shared_ptr<MemoryRegion> region, std::function<void()> done) {
+  auto* read = new PendingGet{*this, std::move(region), std::move(done)};
   ++reads_;
   if (!usable()) return OnRead(nullptr, UCS_ERR_CANCELED, read);
   ucp_rkey_h key = nullptr;
@@ -25,19 +25,18 @@ void RdmaConnection::Fetch(const RemoteBytes& from, MutableBytes to,
                        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   param.cb.send = OnRead;
   param.user_data = read;
-  const auto& range = static_cast<const UcxMemoryRegion&>(*read->pinned);
+  const auto& range = static_cast<const UcxMemoryRegion&>(*read->region);
   param.memh = range.handle;
   param.memory_type = range.memory_type();
   // Before 1.19, UCX expects the memory's context to be current.
-  const absl::StatusOr<std::shared_ptr<void>> current =
-      range.gpu != nullptr ? range.gpu->MakeCurrent() : std::shared_ptr<void>();
+  const absl::StatusOr<GpuScope> current = range.gpu != nullptr ? range.gpu->MakeCurrent() : GpuScope();
   ucs_status_ptr_t request =
       ucp_get_nbx(endpoint(), to.data(), to.size(), from.address, key, &param);
   if (!UCS_PTR_IS_PTR(request)) OnRead(nullptr, UCS_PTR_STATUS(request), read);
 }
 
 void RdmaConnection::OnRead(void* request, ucs_status_t status, void* read) {
-  const std::shared_ptr<Read> finished(static_cast<Read*>(read), [](Read* unused) {
+  const std::shared_ptr<PendingGet> finished(static_cast<PendingGet*>(read), [](PendingGet* unused) {
     if (unused->key != nullptr) ucp_rkey_destroy(unused->key);
     --unused->connection.reads_;
     delete unused;

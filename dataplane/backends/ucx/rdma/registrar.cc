@@ -3,8 +3,6 @@
 #include <sys/mman.h>
 #include <ucm/api/ucm.h>
 
-#include <atomic>
-
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/wire/frame.h"
@@ -12,14 +10,12 @@
 namespace tensorferry {
 namespace {
 
-std::atomic<uint64_t> pinned_bytes = 0;
-
 // UCX's cache goes by address, and its hooks can miss GPU memory being freed. A buffer id is never
 // used again, so a new one tells us to drop whatever UCX has at that address.
 void ForgetEarlierAllocations(const GpuAllocation& allocation) {
-  static auto* const mutex = new std::mutex;
+  static auto* const mutex = new Mutex;
   static auto* const seen = new std::map<const std::byte*, GpuAllocation>;  // By their ends.
-  const std::lock_guard lock(*mutex);
+  const MutexLock lock(*mutex);
   const MutableBytes range = allocation.range;
   const std::byte* end = range.data() + range.size();
   auto earlier = seen->upper_bound(range.data());
@@ -51,72 +47,72 @@ UcxMemoryRegion::~UcxMemoryRegion() {
         std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
   } else if (handle != nullptr) {
     ucp_mem_unmap(context->get(), handle);
-    pinned_bytes -= range.size();
+    MemoryRegion::locked_bytes -= range.size();
   }
 }
 
 std::shared_ptr<MemoryRegion> UcxRegistrar::FindRegistered(MutableBytes wanted) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
        below != registered_.rend(); ++below) {
-    const std::shared_ptr<Promise> promise = below->second.lock();
-    if (promise != nullptr && (*promise)->Contains(&wanted.back())) return *promise;
+    const std::shared_ptr<UserRegion> held = below->second.lock();
+    if (held != nullptr && (*held)->Contains(&wanted.back())) return *held;
   }
   return nullptr;
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Pin(MutableBytes wanted) {
-  if (std::shared_ptr<MemoryRegion> pinned = FindRegistered(wanted)) return pinned;
+absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Register(MutableBytes wanted) {
+  if (std::shared_ptr<MemoryRegion> region = FindRegistered(wanted)) return region;
   return Map(wanted, nullptr);
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::PinOnGpu(
+absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::RegisterOnGpu(
     Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) {
-  if (std::shared_ptr<MemoryRegion> pinned = FindRegistered(wanted)) return pinned;
+  if (std::shared_ptr<MemoryRegion> region = FindRegistered(wanted)) return region;
   ForgetEarlierAllocations(allocation);
   return Map(wanted, &gpu);
 }
 
-absl::StatusOr<std::shared_ptr<void>> UcxRegistrar::Register(MutableBytes range, Gpu* gpu) {
+absl::StatusOr<MemoryRegistration> UcxRegistrar::Preregister(MutableBytes range, Gpu* gpu) {
   if (gpu != nullptr) {
     const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
-    if (!allocation || !allocation->shareable) return nullptr;  // It is not read in place.
+    if (!allocation || !allocation->shareable) return MemoryRegistration();  // It is not read in place.
     ForgetEarlierAllocations(*allocation);
     range = allocation->range;  // As transfers ask for it.
   }
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<MemoryRegion> pinned, Map(range, gpu));
-  auto promise = std::make_shared<Promise>(std::move(pinned));
-  const std::lock_guard lock(mutex_);
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<MemoryRegion> region, Map(range, gpu));
+  auto held = std::make_shared<UserRegion>(std::move(region));
+  const MutexLock lock(mutex_);
   std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
-  registered_.emplace(range.data(), promise);
-  return promise;
+  registered_.emplace(range.data(), held);
+  return MemoryRegistration([held] {});
 }
 
 absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Map(MutableBytes range,
                                                                 Gpu* gpu) const {
-  std::shared_ptr<void> current;
+  GpuScope current;
   if (gpu != nullptr) {
     FERRY_ASSIGN_OR_RETURN(current, gpu->MakeCurrent());
   } else if (any_gpu_ != nullptr) {
     current = any_gpu_->MakeNoneCurrent();  // Or UCX would register it with CUDA too, every time.
   }
-  auto pinned = std::make_shared<UcxMemoryRegion>();
-  pinned->context = context_;
-  pinned->range = range;
-  pinned->gpu = gpu;
+  auto region = std::make_shared<UcxMemoryRegion>();
+  region->context = context_;
+  region->range = range;
+  region->gpu = gpu;
   ucp_mem_map_params_t params{};
   params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
   params.address = range.data();
   params.length = range.size();
-  params.memory_type = pinned->memory_type();
+  params.memory_type = region->memory_type();
   ucp_mem_h handle = nullptr;
   ucs_status_t status = ucp_mem_map(context_->get(), &params, &handle);
   void* key = nullptr;
   size_t key_size = 0;
   if (status == UCS_OK) {
-    pinned->handle = handle;
-    pinned_bytes += range.size();
+    region->handle = handle;
+    MemoryRegion::locked_bytes += range.size();
     status = ucp_rkey_pack(context_->get(), handle, &key, &key_size);
   }
   if (status != UCS_OK) {
@@ -126,15 +122,13 @@ absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Map(MutableBytes ran
                      ? "); GPU memory must fit the GPU's BAR1, which `nvidia-smi -q` shows"
                      : "); it must be writable and fit the locked-memory limit, `ulimit -l`");
   }
-  pinned->key.assign(static_cast<const char*>(key), key_size);
+  region->key.assign(static_cast<const char*>(key), key_size);
   ucp_rkey_buffer_release(key);
-  if (gpu != nullptr && !HasKeyOfCard(pinned->key)) {
+  if (gpu != nullptr && !HasKeyOfCard(region->key)) {
     return absl::UnavailableError("no RDMA card of this link can reach the GPU's memory");
   }
-  return pinned;
+  return region;
 }
-
-uint64_t CountPinnedBytes() { return pinned_bytes; }
 
 bool UcxSeesUnmapping() {
   // UCX reports what mremap moves away, but not what it lands on.

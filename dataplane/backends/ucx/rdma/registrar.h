@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include <ucp/api/ucp.h>
 
+#include "base/mutex.h"
 #include "base/system.h"
 #include "dataplane/backends/ucx/context.h"
 #include "dataplane/transport/remote_memory.h"
@@ -29,39 +29,36 @@ struct UcxMemoryRegion : MemoryRegion {
 class UcxRegistrar : public MemoryRegistrar {
  public:
   // `any_gpu` is set if the context has CUDA support.
-  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t largest_pin, bool limited, Gpu* any_gpu)
+  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t max_region_size, bool limited, Gpu* any_gpu)
       : context_(std::move(context)),
-        largest_pin_(largest_pin),
+        max_region_size_(max_region_size),
         limited_(limited),
         any_gpu_(any_gpu) {}
 
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) override;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu& gpu, const GpuAllocation& allocation,
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override;
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu& gpu, const GpuAllocation& allocation,
                                                          MutableBytes wanted) override;
-  size_t largest_pin() const override { return largest_pin_; }
+  size_t max_region_size() const override { return max_region_size_; }
   bool limited() const override { return limited_; }
 
   // The user promises that the range stays mapped while the result lives.
-  absl::StatusOr<std::shared_ptr<void>> Register(MutableBytes range, Gpu* gpu);
+  absl::StatusOr<MemoryRegistration> Preregister(MutableBytes range, Gpu* gpu);
 
  private:
-  // Transfers may hold a pinned range after its user has dropped it, so that alone promises
-  // nothing.
-  using Promise = std::shared_ptr<MemoryRegion>;
+  // Lives only as long as the user's registration. The region itself does not show that its range is
+  // still mapped, because transfers may hold it for longer.
+  using UserRegion = std::shared_ptr<MemoryRegion>;
 
   std::shared_ptr<MemoryRegion> FindRegistered(MutableBytes wanted);
   absl::StatusOr<std::shared_ptr<MemoryRegion>> Map(MutableBytes range, Gpu* gpu) const;
 
   const std::shared_ptr<UcxContext> context_;
-  const size_t largest_pin_;
+  const size_t max_region_size_;
   const bool limited_;
   Gpu* const any_gpu_;
-  std::mutex mutex_;
-  std::multimap<const std::byte*, std::weak_ptr<Promise>> registered_;
+  Mutex mutex_;
+  std::multimap<const std::byte*, std::weak_ptr<UserRegion>> registered_ ABSL_GUARDED_BY(mutex_);
 };
-
-// By every registrar of this process, without what only UCX's cache holds.
-uint64_t CountPinnedBytes();
 
 // Whether UCX's hooks see memory being unmapped in this process.
 bool UcxSeesUnmapping();

@@ -1,59 +1,26 @@
-#include "dataplane/backends/ucx/backend.h"
+// TCP, through UCX's TCP transport.
 
 #include "absl/strings/match.h"
 
 #include "base/net/child_sockets.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "dataplane/backends/ucx/connection.h"
+#include "dataplane/backends/ucx/backend.h"
 #include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/sockets.h"
-#include "dataplane/backends/ucx/worker_source.h"
-#include "dataplane/transport/transports.h"
 
 namespace tensorferry {
 namespace {
 
 using enum UcxSetting::Strength;
 
-// UCX's limit is 64 KiB.
-constexpr ConnectionTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
-constexpr size_t kShmQueueLength = 16;
 constexpr ConnectionTuning kTcpTuning = {.segment = 512 << 10, .over_tcp = true};
 
-class UcxFactory : public TransportBackend {
+class UcxTcpBackend : public UcxBackend {
  public:
-  UcxFactory(ProgressEngine& engine, std::shared_ptr<UcxContext> context,
-             const ConnectionTuning& tuning)
-      : workers_(engine), context_(std::move(context)), tuning_(tuning) {}
-
-  size_t segment_size() const override { return tuning_.segment; }
-  bool idle() const override { return workers_.idle(); }
-
- protected:
-  UcxWorkerSource workers_;
-  std::shared_ptr<UcxContext> context_;
-  const ConnectionTuning tuning_;
-};
-
-class SharedMemoryFactory : public UcxFactory {
- public:
-  using UcxFactory::UcxFactory;
-
-  absl::StatusOr<OpenedConnection> Open() override {
-    // A peer that dies while writing can block a worker's queue for good.
-    absl::StatusOr<std::shared_ptr<UcxWorker>> worker = workers_.Private(context_);
-    if (worker.ok())
-      return OpenedConnection{std::make_shared<UcxConnection>(*std::move(worker), tuning_)};
-    return WithContext("no System V shared memory is to be had (see `ipcs -l`)", worker.status());
-  }
-};
-
-class TcpFactory : public UcxFactory {
- public:
-  TcpFactory(ProgressEngine& engine, std::vector<UcxSetting> settings,
+  UcxTcpBackend(ProgressEngine& engine, std::vector<UcxSetting> settings,
              const ConnectionTuning& tuning, NetworkInterface interface, const PortRange& ports)
-      : UcxFactory(engine, nullptr, tuning),
+      : UcxBackend(engine, tuning),
         settings_(std::move(settings)),
         interface_(std::move(interface)),
         remark_(RemarkOnInterface(interface_, ListInterfaces())),
@@ -71,14 +38,16 @@ class TcpFactory : public UcxFactory {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<OpenedConnection> Open() override {
-    // The port was given up with the last connection, whose connections may still linger on it.
-    if (!ports_.any() && workers_.idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
+  Capabilities capabilities() const override { return {}; }
+
+  absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
+    // The port was given up with the last connection, whose sockets may still linger on it.
+    if (!ports_.any() && idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
     }
-    const auto listeners = workers_.idle() ? std::optional(ListListeners()) : std::nullopt;
+    const auto listeners = idle() ? std::optional(ListListeners()) : std::nullopt;
     // One port, and one system call to poll every connection.
-    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, workers_.Shared(context_));
+    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, SharedWorker(context_));
     if (listeners) CloseListenerInChildren(worker->address(), *listeners);
     return OpenedConnection{std::make_shared<UcxConnection>(std::move(worker), tuning_),
                             interface_.name, remark_};
@@ -89,32 +58,14 @@ class TcpFactory : public UcxFactory {
   const NetworkInterface interface_;
   const std::string remark_;
   const PortRange ports_;
+  std::shared_ptr<UcxContext> context_;
   HostPort address_;
   FileDescriptor claim_;
 };
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeSharedMemoryFactory(ProgressEngine& engine) {
-  const std::vector<UcxSetting> settings = {
-      // Not cma, which can report success with the wrong bytes. Not posix, whose address is a file
-      // descriptor: once its owner has closed it, a late peer would write into whatever came next.
-      {"TLS", "sysv", kDerived},
-      {"MM_ERROR_HANDLING", "y", kRequired},
-      // Each end writes into the other's queue as if it had its own shape.
-      {"MM_SEG_SIZE", absl::StrCat(kShmTuning.segment), kRequired},
-      {"MM_FIFO_SIZE", absl::StrCat(kShmQueueLength), kRequired},
-      {"MM_FIFO_ELEM_SIZE", "256", kRequired},
-      // The queue's buffers and a spare, in one segment that the probe makes the peer map.
-      {"MM_RX_BUFS_GROW", absl::StrCat(kShmQueueLength + 1), kDefault},
-  };
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxContext> context, UcxContext::Create(settings));
-  return std::make_unique<SharedMemoryFactory>(engine, std::move(context), kShmTuning);
-}
-
-absl::StatusOr<std::unique_ptr<TransportBackend>> MakeTcpFactory(ProgressEngine& engine,
-                                                                 const NetworkInterface& interface,
-                                                                 const PortRange& ports) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine, const BackendOptions& options) {
+  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"tcp"}, "tcp"));
+  const NetworkInterface& interface = options.interface;
   ConnectionTuning tuning = kTcpTuning;
   if (const std::optional<std::string> chosen = UcxVariable("TCP_TX_SEG_SIZE")) {
     tuning.segment = ParseByteSize(*chosen).value_or(0);
@@ -142,10 +93,20 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> MakeTcpFactory(ProgressEngine&
     settings.push_back({"TCP_AF_PRIO", "inet6,inet", kDefault});
   if (LoadedUcxVersion() >= UcxVersion{1, 16})
     settings.push_back({"TCP_BRIDGE_ENABLE", "y", kDefault});
-  auto factory =
-      std::make_unique<TcpFactory>(engine, std::move(settings), tuning, interface, ports);
-  FERRY_RETURN_IF_ERROR(factory->MakeContext());
-  return factory;
+  auto backend = std::make_unique<UcxTcpBackend>(engine, std::move(settings), tuning, interface, options.ports);
+  const absl::Status status = backend->MakeContext();
+  if (status.ok()) return backend;
+  // Too few ports are the user's mistake, not a reason to do without TCP.
+  return absl::IsResourceExhausted(status) ? AsFatal(status) : status;
 }
+
+void FilterInterfaces(std::vector<std::string>& names) {
+  // UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
+  if (auto allowed = UcxNetDevicesAmong(names); allowed && !allowed->empty()) names = *std::move(allowed);
+}
+
+}  // namespace
+
+extern const BackendFactory kUcxTcpFactory = {Create, UcxBackend::Library, nullptr, FilterInterfaces};
 
 }  // namespace tensorferry

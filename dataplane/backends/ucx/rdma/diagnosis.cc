@@ -1,0 +1,118 @@
+#include "dataplane/backends/ucx/rdma/diagnosis.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+#include "base/text.h"
+#include "dataplane/backends/ucx/context.h"
+#include "dataplane/backends/ucx/environment.h"
+#include "dataplane/backends/ucx/rdma/registrar.h"
+#include "dataplane/hardware/rdma_mtu.h"
+
+namespace tensorferry {
+namespace {
+
+bool HasCuda() {
+  const auto context =
+      UcxContext::Create({{"TLS", "self,cuda_copy", UcxSetting::Strength::kDerived}});
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  return context.ok() && ucp_context_query((*context)->get(), &attributes) == UCS_OK &&
+         (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
+}
+
+void CheckUcx(const HostSurvey& host, std::vector<Finding>& findings) {
+  constexpr char kHow[] = "; choose one with LD_LIBRARY_PATH or -DUCX_ROOT";
+  const bool cuda = HasCuda();
+  const bool several_rails = LoadedUcxVersion() >= kUcxWithNewProtocols;
+  Finding finding{"UCX", absl::StrCat(ucp_get_version_string(), cuda ? ", with" : ", without", " CUDA",
+                                      UcxSeesUnmapping() ? "" : ", without memory events")};
+  const auto active =
+      std::count_if(host.ports.begin(), host.ports.end(), std::mem_fn(&RdmaPort::active));
+  if (active > 0 && !host.gpus.empty() && !(cuda && several_rails)) {
+    finding.remedy = absl::StrCat("GPUDirect needs UCX 1.16 or later, built with CUDA", kHow);
+  } else if (active > 1 && !several_rails) {
+    finding.remedy = absl::StrCat("UCX 1.16 or later would use several rails", kHow);
+  } else if (active > 0 && !UcxSeesUnmapping()) {
+    finding.remedy =
+        "every transfer registers its memory anew; unset UCX_MEM_EVENTS, or register buffers "
+        "yourself";
+  }
+  findings.push_back(std::move(finding));
+}
+
+std::string RemedyFor(const RdmaPort& port, std::optional<int> mtu) {
+  if (port.state == "INIT") return "start a subnet manager, such as opensm, on the fabric";
+  if (!port.active())
+    return "check its cable and switch port, and that its network interface is up";
+  if (port.link_layer == "Ethernet" && mtu.value_or(4096) < 4096) {
+    return "set an MTU of 4200 or more on its network interface and the switches";
+  }
+  return "";
+}
+
+void CheckRdma(const HostSurvey& host, std::vector<Finding>& findings) {
+  if (host.ports.empty()) {
+    findings.push_back(
+        {"RDMA", "no device",
+         "if this host has a card, install rdma-core; a container needs /dev/infiniband"});
+  }
+  for (const RdmaPort& port : host.ports) {
+    const std::optional<int> mtu = host.is_this_host ? ActiveMtu(port) : std::nullopt;
+    findings.push_back(
+        {"RDMA",
+         absl::StrFormat("%s %s, %g Gbit/s, %s, MTU %s, NUMA node %s", port.name(), port.state,
+                         port.gigabits, port.link_layer, mtu ? absl::StrCat(*mtu) : "unknown",
+                         port.numa_node >= 0 ? absl::StrCat(port.numa_node) : "unknown"),
+         RemedyFor(port, mtu)});
+  }
+  if (!host.is_this_host) return;
+  const std::optional<uint64_t> limit = LockedMemoryLimit();
+  findings.push_back({"Locked memory", limit ? FormatByteSize(*limit) : "unlimited",
+                      limit && !host.ports.empty()
+                          ? "`ulimit -l unlimited`; in a container, add the capability IPC_LOCK"
+                          : ""});
+}
+
+void CheckGpus(const HostSurvey& host, std::vector<Finding>& findings) {
+  if (host.gpus.empty()) return findings.push_back({"GPU", "none"});
+  for (const PciGpu& gpu : host.gpus) {
+    Finding& finding = findings.emplace_back(Finding{"GPU", gpu.pci_address});
+    if (gpu.nearest_port.empty()) continue;
+    absl::StrAppend(&finding.fact, ", nearest to ", gpu.nearest_port, " ", Describe(gpu.distance));
+    if (gpu.distance >= PciDistance::kSameNumaNode)
+      finding.remedy = "bring up a port on its PCI switch, if it has one";
+  }
+  if (host.gpu_driver.empty())
+    return findings.push_back({"GPU driver", "not loaded", "install NVIDIA's driver"});
+  findings.push_back({"GPU driver", host.gpu_driver});
+  const bool dmabuf = host.dmabuf && LoadedUcxVersion() >= UcxVersion{1, 14};
+  findings.push_back({"GPUDirect",
+                      host.peermem ? "peermem"
+                      : dmabuf     ? "dmabuf"
+                                   : "neither peermem nor dmabuf",
+                      host.peermem || dmabuf ? ""
+                                             : "`modprobe nvidia_peermem`, or use NVIDIA's open "
+                                               "driver with Linux 5.12 and UCX 1.14 or later"});
+}
+
+}  // namespace
+
+std::string WhyNoGpuDirect(const Gpu& gpu) {
+  if (!UcxAllowsTransport({"cuda", "cuda_copy"})) return "UCX_TLS leaves out cuda_copy";
+  if (!HasCuda()) return absl::StrCat("UCX ", ucp_get_version_string(), " has no CUDA support");
+  if (LoadedUcxVersion() < kUcxWithNewProtocols) return "GPUDirect needs UCX 1.16 or later";
+  if (UcxVariableIsOff("IB_GPU_DIRECT_RDMA")) return "UCX_IB_GPU_DIRECT_RDMA is off";
+  if (HasPeerMemory() || gpu.exports_dmabuf()) return "";
+  return "GPUDirect needs nvidia_peermem or dmabuf, and there is neither";
+}
+
+void DiagnoseRdma(const HostSurvey& host, std::vector<Finding>& findings) {
+  CheckUcx(host, findings);
+  CheckRdma(host, findings);
+  CheckGpus(host, findings);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,102 @@
+// The transport seam: what a back end implements. docs/architecture.md says how to add one.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/net/network.h"
+#include "base/net/port_range.h"
+#include "dataplane/engine/progress_engine.h"
+#include "dataplane/hardware/host_survey.h"
+#include "dataplane/transport/connection.h"
+#include "devices/device_manager.h"
+#include "proto/link.pb.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+// A connection to another process, which receives from the start but sends only once connected.
+class RemoteConnection : public Connection {
+ public:
+  // Opaque bytes, which reach the peer's Connect undamaged.
+  virtual std::string address() const = 0;
+  virtual absl::Status Connect(std::string_view peer_address) REQUIRES_ENGINE = 0;
+};
+
+struct OpenedConnection {
+  std::shared_ptr<RemoteConnection> connection;
+  // For the link's Path.
+  std::string interface = {};
+  std::string remark = {};
+};
+
+// What a back end can do. It decides how GPU memory travels.
+struct Capabilities {
+  bool same_host = false;     // Its peers are on this host, so CUDA IPC reaches them.
+  bool remote_reads = false;  // Its connections have a RemoteReader.
+  std::string why_no_gpudirect = {};  // Empty if that reader reaches GPU memory, or there is none.
+};
+
+// What one end of a link has said about itself to a back end.
+struct LinkEndInfo {
+  const std::string& worker;
+  const v1::HostIdentity& host;
+  std::string_view description;  // From TransportBackend::Describe.
+};
+
+// One transport of one worker, whose Transports own it. Only Open and idle need the engine lock.
+class TransportBackend {
+ public:
+  virtual ~TransportBackend() = default;
+  virtual Capabilities capabilities() const = 0;
+  // Opaque bytes for the peer's CanReach.
+  virtual std::string Describe() const = 0;
+  // An error that says why the two should not try this transport. Both ends must decide alike.
+  virtual absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const = 0;
+  virtual absl::StatusOr<OpenedConnection> Open() REQUIRES_ENGINE = 0;
+  // For Worker::Register. The result is empty if registering ahead gains nothing.
+  virtual absl::StatusOr<MemoryRegistration> Preregister(MutableBytes /*range*/, Gpu* /*gpu*/) {
+    return MemoryRegistration();
+  }
+  // Whether every connection has finished closing.
+  virtual bool idle() const REQUIRES_ENGINE = 0;
+};
+
+// A worker's settings, of which each back end takes what it needs.
+struct BackendOptions {
+  NetworkInterface interface;
+  RdmaOptions rdma = {};
+  const DeviceManager* devices = nullptr;
+  PortRange ports = {};
+};
+
+// What a back end offers before any worker exists. All but `create` may be null.
+struct BackendFactory {
+  // After an error the worker goes on with its other back ends, unless the error is
+  // INVALID_ARGUMENT or marked with AsFatal.
+  absl::StatusOr<std::unique_ptr<TransportBackend>> (*create)(ProgressEngine&, const BackendOptions&);
+  // The library that it runs on and its version, for `tensorferry --version`.
+  std::string (*library)() = nullptr;
+  // Adds its findings for `tensorferry doctor`.
+  void (*diagnose)(const HostSurvey&, std::vector<Finding>&) = nullptr;
+  // Removes the network interfaces that the user's environment rules out.
+  void (*filter_interfaces)(std::vector<std::string>& names) = nullptr;
+};
+
+absl::Status AsFatal(absl::Status status);
+
+struct RegisteredBackend {
+  std::string_view name;  // Both ends of a link know it by this.
+  Transport kind;         // What users choose and see.
+  const BackendFactory& factory;
+};
+
+// The lines of backends/list.inc.
+std::span<const RegisteredBackend> RegisteredBackends();
+
+}  // namespace tensorferry
