@@ -4,12 +4,13 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/mutex.h"
 #include "base/system.h"
 
 namespace tensorferry {
 
 bool WaitLimit::Pause(Nanos span) const {
-  std::mutex mutex;
+  Mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any().wait_until(lock, cancel, std::min(deadline, Now() + span),
                                            [] { return false; });
@@ -22,8 +23,8 @@ absl::Status WaitLimit::GaveUp(const std::string& cause) const {
 }
 
 Nanos Backoff::Next() {
-  const Nanos half = longest_ / 2;
-  longest_ = std::min<Nanos>(2 * longest_, std::chrono::milliseconds(500));
+  const Nanos half = max_pause_ / 2;
+  max_pause_ = std::min<Nanos>(2 * max_pause_, std::chrono::milliseconds(500));
   return half + Nanos(RandomId() % half.count());
 }
 

@@ -56,7 +56,7 @@ class Backoff {
   Nanos Next();
 
  private:
-  Nanos longest_ = std::chrono::milliseconds(20);
+  Nanos max_pause_ = std::chrono::milliseconds(20);
 };
 
 }  // namespace tensorferry

@@ -15,10 +15,10 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kLongestIdentifier = 253;
+constexpr size_t kMaxIdentifierSize = 253;
 
 bool IsIdentifier(absl::string_view text) {
-  return !text.empty() && text.size() <= kLongestIdentifier && absl::ascii_isalpha(text[0]) &&
+  return !text.empty() && text.size() <= kMaxIdentifierSize && absl::ascii_isalpha(text[0]) &&
          std::all_of(text.begin(), text.end(), [](char c) {
            return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
          });
@@ -95,7 +95,7 @@ const char* TypeName(DeviceType type) { return type == DeviceType::kCpu ? "CPU" 
 absl::Status CheckJobName(std::string_view job) {
   if (IsIdentifier(Absl(job))) return absl::OkStatus();
   return Invalid("a job's name is a letter and then letters, digits, '_', '-' or '.', at most ",
-                 kLongestIdentifier, " in all, unlike ", Quoted(job));
+                 kMaxIdentifierSize, " in all, unlike ", Quoted(job));
 }
 
 absl::StatusOr<DeviceName> DeviceName::Parse(std::string_view text) {

@@ -1,4 +1,4 @@
-#include "base/resources.h"
+#include "base/exhaustion.h"
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>

@@ -3,11 +3,11 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 #include <string>
 
 #include "absl/strings/match.h"
 
+#include "base/mutex.h"
 #include "base/text.h"
 
 namespace tensorferry {
@@ -16,8 +16,8 @@ namespace {
 constexpr std::array kLevelNames = {"debug", "info", "warning", "error"};
 
 struct SinkSlot {
-  std::mutex mutex;
-  LogSink sink;
+  Mutex mutex;
+  LogSink sink ABSL_GUARDED_BY(mutex);
 };
 
 // Never destroyed: threads may log while the process exits.
@@ -37,13 +37,13 @@ LogLevel ThresholdFromEnvironment() {
 }  // namespace
 
 void SetLogSink(LogSink sink) {
-  const std::lock_guard lock(Slot().mutex);
+  const MutexLock lock(Slot().mutex);
   Slot().sink = std::move(sink);
 }
 
 void LogLine(LogLevel level, std::string_view line) {
   static const LogLevel threshold = ThresholdFromEnvironment();
-  const std::lock_guard lock(Slot().mutex);
+  const MutexLock lock(Slot().mutex);
   if (Slot().sink) {
     Slot().sink(level, Printable(line));
   } else if (level >= threshold) {

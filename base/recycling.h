@@ -16,28 +16,28 @@ namespace tensorferry {
 
 // This thread's unused blocks of one size.
 template <size_t kSize>
-class SpareBlocks {
+class FreeList {
  public:
-  static void* Take() {
-    if (Block* block = spares_.first) [[likely]] {
-      spares_ = {block->next, spares_.room + 1};
+  static void* Allocate() {
+    if (Block* block = state_.first) [[likely]] {
+      state_ = {block->next, state_.room + 1};
       return block;
     }
-    [[maybe_unused]] static thread_local const Keeper keeper;
+    [[maybe_unused]] static thread_local const ThreadCleanup cleanup;
     return ::operator new(kSize);
   }
 
-  static void Give(void* memory) {
-    if (spares_.room == 0) [[unlikely]]
+  static void Free(void* memory) {
+    if (state_.room == 0) [[unlikely]]
       return ::operator delete(memory);
-    spares_ = {new (memory) Block{spares_.first}, spares_.room - 1};
+    state_ = {new (memory) Block{state_.first}, state_.room - 1};
   }
 
  private:
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
-  static constexpr size_t kMost = 0;  // It must see each block freed.
+  static constexpr size_t kMaxBlocks = 0;  // It must see each block freed.
 #else
-  static constexpr size_t kMost = 128;
+  static constexpr size_t kMaxBlocks = 128;
 #endif
 
   struct Block {
@@ -45,20 +45,20 @@ class SpareBlocks {
   };
   static_assert(kSize >= sizeof(Block));
 
-  struct Spares {
+  struct State {
     Block* first;
-    size_t room;  // None before the thread's first Take, and after its end.
+    size_t room;  // None before the thread's first Allocate, and after its end.
   };
 
-  struct Keeper {
-    Keeper() { spares_.room = kMost; }
-    ~Keeper() {
-      for (Block* block = std::exchange(spares_, {}).first; block != nullptr;)
+  struct ThreadCleanup {
+    ThreadCleanup() { state_.room = kMaxBlocks; }
+    ~ThreadCleanup() {
+      for (Block* block = std::exchange(state_, {}).first; block != nullptr;)
         ::operator delete(std::exchange(block, block->next));
     }
   };
 
-  static constinit inline thread_local Spares spares_{};
+  static constinit inline thread_local State state_{};
 };
 
 template <typename T>
@@ -71,12 +71,11 @@ struct RecyclingAllocator {
 
   // NOLINTBEGIN(bugprone-sizeof-expression): T may well be a pointer.
   T* allocate(size_t count) {
-    return count == 1 ? static_cast<T*>(SpareBlocks<sizeof(T)>::Take())
+    return count == 1 ? static_cast<T*>(FreeList<sizeof(T)>::Allocate())
                       : std::allocator<T>().allocate(count);
   }
   void deallocate(T* memory, size_t count) {
-    count == 1 ? SpareBlocks<sizeof(T)>::Give(memory)
-               : std::allocator<T>().deallocate(memory, count);
+    count == 1 ? FreeList<sizeof(T)>::Free(memory) : std::allocator<T>().deallocate(memory, count);
   }
   // NOLINTEND(bugprone-sizeof-expression)
 
@@ -101,8 +100,8 @@ std::shared_ptr<T> MakeRecycled(Arguments&&... arguments) {
 template <typename T>
 class Recycled {
  public:
-  static void* operator new(size_t /*size*/) { return SpareBlocks<sizeof(T)>::Take(); }
-  static void operator delete(void* memory) { SpareBlocks<sizeof(T)>::Give(memory); }
+  static void* operator new(size_t /*size*/) { return FreeList<sizeof(T)>::Allocate(); }
+  static void operator delete(void* memory) { FreeList<sizeof(T)>::Free(memory); }
 
  private:
   friend T;

@@ -84,9 +84,9 @@ std::string Printable(std::string_view text) {
 }
 
 std::string Quoted(std::string_view text) {
-  constexpr size_t kLongest = 200;
-  return absl::StrCat("\"", Printable(text.substr(0, kLongest)),
-                      text.size() > kLongest ? "...\"" : "\"");
+  constexpr size_t kMaxShown = 200;
+  return absl::StrCat("\"", Printable(text.substr(0, kMaxShown)),
+                      text.size() > kMaxShown ? "...\"" : "\"");
 }
 
 absl::StatusOr<uint64_t> ParseByteSize(std::string_view text) {

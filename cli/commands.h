@@ -2,38 +2,15 @@
 #pragma once
 
 #include <optional>
-#include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
-#include <nlohmann/json.hpp>
 
+#include "cli/console.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
-
-// Where a command's result goes, and what interrupts it.
-class Console {
- public:
-  Console(bool json, std::stop_token interrupt) : json_(json), interrupt_(std::move(interrupt)) {}
-
-  bool json() const { return json_; }
-  const std::stop_token& interrupt() const { return interrupt_; }
-
-  // Prints one of the two, at once. With --json, a command prints one object.
-  void Report(const std::string& text, const nlohmann::ordered_json& object);
-  // Prints nothing with --json.
-  void Say(const std::string& text) const;
-  void ReportError(const absl::Status& status);
-
- private:
-  const bool json_;
-  const std::stop_token interrupt_;
-  bool reported_ = false;
-};
-
-// How --json shows a failure.
-nlohmann::ordered_json ErrorObject(const absl::Status& status);
 
 struct FileTransfer {
   std::string path;
@@ -73,5 +50,29 @@ absl::Status FetchModel(const ModelTransfer& transfer, const WorkerOptions& opti
                         Console& console);
 // Reads the sys and proc folders under `root`. Its trials use `options`.
 absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Console& console);
+
+struct NewDataset {
+  std::string name;
+  std::vector<std::string> paths;
+  std::optional<int64_t> range;
+  std::optional<int64_t> task_size;
+  std::string source;
+  Attrs args;
+};
+
+// NAME=VALUE. A value is text unless JSON would read it as something else.
+absl::Status ParseArgument(const std::string& text, Attrs& args);
+
+absl::Status CreateDataset(const NewDataset& dataset, Client& client, Console& console);
+absl::Status ListDatasets(Client& client, Console& console);
+absl::Status ShowDataset(const std::string& name, Client& client, Console& console);
+absl::Status DeleteDataset(const std::string& name, Client& client, Console& console);
+
+// With `wait`, these two follow the job to its end, and fail unless it succeeds.
+absl::Status SubmitJob(const std::string& dataset, const JobOptions& options, bool wait,
+                       Client& client, Console& console);
+absl::Status ShowJob(const std::string& name, bool wait, Client& client, Console& console);
+absl::Status ListJobs(Client& client, Console& console);
+absl::Status CancelJob(const std::string& name, Client& client, Console& console);
 
 }  // namespace tensorferry

@@ -1,7 +1,8 @@
+#include "cli/console.h"
+
 #include <cstdio>
 
 #include "base/text.h"
-#include "cli/commands.h"
 
 namespace tensorferry {
 namespace {
@@ -13,7 +14,7 @@ void PrintLine(const std::string& line) {
 
 }  // namespace
 
-void Console::Report(const std::string& text, const nlohmann::ordered_json& object) {
+void Console::Report(const std::string& text, const Json& object) {
   reported_ = true;
   PrintLine(
       json_ ? object.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace)
@@ -29,7 +30,7 @@ void Console::ReportError(const absl::Status& status) {
   if (json_ && !reported_) Report("", ErrorObject(status));
 }
 
-nlohmann::ordered_json ErrorObject(const absl::Status& status) {
+Json ErrorObject(const absl::Status& status) {
   return {{"error", Printable(Std(status.message()))},
           {"code", absl::StatusCodeToString(status.code())}};
 }

@@ -4,7 +4,7 @@
 #include "absl/strings/ascii.h"
 
 #include "base/limits.h"
-#include "cli/job_commands.h"
+#include "cli/commands.h"
 #include "cli/table.h"
 #include "formats/file_tasks.h"
 #include "graph/ops/builtin_ops.h"
@@ -13,7 +13,6 @@ namespace tensorferry {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
 Json ToJson(const Attrs& args) {
   Json object = Json::object();

@@ -4,13 +4,13 @@
 #include <string>
 
 #include "base/limits.h"
-#include "cli/job_commands.h"
-#include "cli/shared_flags.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
 
 namespace tensorferry {
 
 // The arguments of `dataset` and `job`.
-class JobCommandLine {
+class DatasetJobCommandLine {
  public:
   using Action = std::function<absl::Status(Console&)>;
   // Adds a subcommand to `parent`.

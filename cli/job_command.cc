@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 
 #include "base/status.h"
-#include "cli/job_commands.h"
+#include "cli/commands.h"
 #include "cli/progress_bar.h"
 #include "cli/table.h"
 
@@ -11,7 +11,6 @@ namespace tensorferry {
 namespace {
 
 using namespace std::chrono_literals;
-using Json = nlohmann::ordered_json;
 
 constexpr size_t kSkipsShown = 20;
 
@@ -19,14 +18,13 @@ std::string Seconds(absl::Duration time) {
   return absl::StrFormat("%.1f s", absl::ToDoubleSeconds(time));
 }
 
-Json Brief(const JobInfo& job) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+Json ToBriefJson(const JobInfo& job) {
   return {{"name", job.name},
           {"dataset", job.dataset},
-          {"output", or_null(job.output)},
+          {"output", NullIfEmpty(job.output)},
           {"state", NameOf(job.state)},
-          {"error", or_null(job.error)},
-          {"waiting_for", or_null(job.waiting_for)},
+          {"error", NullIfEmpty(job.error)},
+          {"waiting_for", NullIfEmpty(job.waiting_for)},
           {"epochs", job.epochs},
           {"tasks", job.tasks},
           {"running", job.running},
@@ -38,7 +36,7 @@ Json Brief(const JobInfo& job) {
 }
 
 Json ToJson(const JobInfo& job) {
-  Json object = Brief(job);
+  Json object = ToBriefJson(job);
   object["workers"] = Json::array();
   for (const WorkerHistory& worker : job.workers) {
     object["workers"].push_back({{"name", worker.name},
@@ -91,13 +89,14 @@ absl::StatusOr<JobInfo> Follow(JobInfo job, Client& client, const Console& conso
   const WaitLimit wait_limit{.cancel = console.interrupt()};
   ProgressBar bar(job.tasks, ProgressBar::Unit::kTasks);
   uint64_t shown = 0;
-  std::string told;
-  for (Instant unhindered = Now();; wait_limit.Pause(100ms)) {
+  std::string last_reason;
+  for (Instant last_not_waiting = Now();; wait_limit.Pause(100ms)) {
     bar.Advance(job.finished + job.skipped - std::exchange(shown, job.finished + job.skipped));
     if (job.state != JobInfo::State::kRunning) return job;
-    if (job.waiting_for.empty()) unhindered = Now();
-    if (Now() - unhindered > 2s && std::exchange(told, job.waiting_for) != job.waiting_for) {
-      bar.Say("waiting: " + Printable(told));
+    if (job.waiting_for.empty()) last_not_waiting = Now();
+    if (Now() - last_not_waiting > 2s &&
+        std::exchange(last_reason, job.waiting_for) != job.waiting_for) {
+      bar.Say("waiting: " + Printable(last_reason));
     }
     FERRY_ASSIGN_OR_RETURN(
         job, client.DescribeJob(std::string(job.name), {.cancel = wait_limit.cancel}));
@@ -139,7 +138,7 @@ absl::Status ListJobs(Client& client, Console& console) {
     rows.push_back({job.name, job.dataset, std::string(NameOf(job.state)),
                     absl::StrCat(job.finished + job.skipped, "/", job.tasks),
                     absl::StrCat(job.skipped), Seconds(job.elapsed)});
-    list.push_back(Brief(job));
+    list.push_back(ToBriefJson(job));
   }
   console.Report(FormatTable(std::move(rows)), {{"jobs", list}});
   return absl::OkStatus();

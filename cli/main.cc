@@ -7,12 +7,12 @@
 #include <span>
 #include <thread>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/version.h"
 #include "cli/bench_command_line.h"
 #include "cli/commands.h"
-#include "cli/job_command_line.h"
-#include "cli/shared_flags.h"
+#include "cli/dataset_job_command_line.h"
+#include "cli/flags.h"
 #include "control/rpc/reply.h"
 #include "dataplane/backends/ucx/context.h"
 #include "dataplane/wire/frame.h"
@@ -235,7 +235,7 @@ class CommandLine {
   ClientOptions client_ = CommandClientOptions();
   FileTransfer transfer_;
   ModelTransfer model_;
-  JobCommandLine jobs_;
+  DatasetJobCommandLine jobs_;
   BenchRequest bench_;
   TraceRequest trace_;
   bool watch_ = false;

@@ -5,10 +5,6 @@
 namespace tensorferry {
 namespace {
 
-nlohmann::ordered_json OrNull(const std::string& text) {
-  return text.empty() ? nlohmann::ordered_json() : nlohmann::ordered_json(text);
-}
-
 template <typename Server>
 absl::Status ServeUntilInterrupted(Server& server, void (Server::*stop)(), const Console& console) {
   const std::stop_callback on_interrupt(console.interrupt(), [&] { (server.*stop)(); });
@@ -21,8 +17,9 @@ absl::Status ServeUntilInterrupted(Server& server, void (Server::*stop)(), const
 absl::Status RunMaster(const MasterOptions& options, Console& console) {
   RaiseDescriptorLimit();  // Each worker has a connection.
   FERRY_ASSIGN_OR_RETURN(Master master, Master::Start(options));
-  console.Report("listening on " + master.address(),
-                 {{"listening", master.address()}, {"metrics", OrNull(master.metrics_address())}});
+  console.Report(
+      "listening on " + master.address(),
+      {{"listening", master.address()}, {"metrics", NullIfEmpty(master.metrics_address())}});
   return ServeUntilInterrupted(master, &Master::Stop, console);
 }
 
@@ -31,7 +28,7 @@ absl::Status RunWorker(const WorkerOptions& options, Console& console) {
   console.Report("ready", {{"ready", true},
                            {"name", worker.name()},
                            {"address", worker.address()},
-                           {"metrics", OrNull(worker.metrics_address())}});
+                           {"metrics", NullIfEmpty(worker.metrics_address())}});
   return ServeUntilInterrupted(worker, &Worker::Shutdown, console);
 }
 

@@ -134,9 +134,8 @@ absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options
                        .meta = MakeMeta(files_name, loaded.metadata),
                        .cancel = console.interrupt(),
                        .copy = false}));
-  std::vector<std::string> left_out;
-  left_out.reserve(loaded.left_out.size());
-  for (const std::string& file : loaded.left_out) left_out.push_back(Printable(file));
+  std::vector<std::string> left_out = loaded.left_out;
+  for (std::string& file : left_out) file = Printable(file);
   console.Report(
       absl::StrCat("published ", Quoted(name), " version ", version, ": ", Describe(model),
                    left_out.empty() ? "" : "; left out: ", ListNames(left_out)),

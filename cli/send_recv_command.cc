@@ -29,15 +29,15 @@ constexpr uint64_t kSliceSize = 4 << 20;
 // The disk works on one while the others move.
 constexpr size_t kSlicesInFlight = 3;
 
-struct Offer {
+struct FileInfo {
   uint64_t file_size = 0;
   int64_t id = 0;
 };
 
 // The part of a file after its header, in slices that take turns in a few buffers.
-class Slices {
+class SliceBuffers {
  public:
-  Slices(uint64_t start, uint64_t end)
+  SliceBuffers(uint64_t start, uint64_t end)
       : start_(start), size_(end - start), memory_(std::min(size_, kSliceSize * kSlicesInFlight)) {}
 
   uint64_t count() const { return (size_ + kSliceSize - 1) / kSliceSize; }
@@ -57,20 +57,20 @@ class Slices {
 };
 
 // One end of a transfer.
-class FileEnd {
+class FileEndpoint {
  public:
-  explicit FileEnd(const FileTransfer& transfer) : transfer_(transfer) {}
-  virtual ~FileEnd() = default;
+  explicit FileEndpoint(const FileTransfer& transfer) : transfer_(transfer) {}
+  virtual ~FileEndpoint() = default;
 
   absl::Status Run(WorkerOptions options, Console& console) {
     options.eager_limit = 0;  // A header that was sent has then reached a waiting `recv`.
     FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
     const std::stop_callback stop(console.interrupt(), [&] { worker.Stop(); });
     FERRY_ASSIGN_OR_RETURN(Session session,
-                           Meet(worker, {After(options.timeout), console.interrupt()}));
+                           JoinPeer(worker, {After(options.timeout), console.interrupt()}));
     const Instant start = Now();
     const absl::StatusOr<Path> path = session.PathTo(transfer_.peer);
-    absl::Status status = path.ok() ? Move(session) : path.status();
+    absl::Status status = path.ok() ? TransferData(session) : path.status();
     if (status.ok()) {
       Report(*path, std::chrono::duration<double>(Now() - start).count(), console);
     } else {
@@ -81,35 +81,36 @@ class FileEnd {
 
  protected:
   // Passes the header.
-  virtual absl::Status Begin(Session& session, absl::Duration timeout) = 0;
-  virtual absl::Status Move(Session& session) = 0;
+  virtual absl::Status TransferHeader(Session& session, absl::Duration timeout) = 0;
+  virtual absl::Status TransferData(Session& session) = 0;
   virtual const char* verb() const = 0;
 
   const FileTransfer& transfer_;
-  Offer offer_;
+  FileInfo info_;
   TensorFile contents_;
 
  private:
   // The peer's name may still belong to an earlier run, which is leaving or was killed a moment
   // ago. Joining anew forgets that run.
-  absl::StatusOr<Session> Meet(Worker& worker, const WaitLimit& wait_limit) {
+  absl::StatusOr<Session> JoinPeer(Worker& worker, const WaitLimit& wait_limit) {
     constexpr int kMaxTries = 40;
     absl::Status first;  // Later failures may only echo the other end's tries.
     for (int tries = 1;; ++tries) {
       FERRY_ASSIGN_OR_RETURN(Session session, worker.Join(transfer_.session));
-      absl::Status status = Begin(
+      absl::Status status = TransferHeader(
           session,
           wait_limit.deadline == kNever
               ? absl::InfiniteDuration()
               : absl::Ceil(absl::FromChrono(wait_limit.deadline - Now()), absl::Milliseconds(100)));
       if (status.ok()) return session;
-      const bool passing = absl::IsUnavailable(status) || absl::IsAborted(status);
+      const bool transient = absl::IsUnavailable(status) || absl::IsAborted(status);
       first.Update(status);
-      if (passing) session.Abort(first);
-      if (passing && tries < kMaxTries && wait_limit.Pause(std::chrono::milliseconds(200)))
+      if (transient) session.Abort(first);
+      if (transient && tries < kMaxTries && wait_limit.Pause(std::chrono::milliseconds(200)))
         continue;
       if (status == first) return status;
-      return Error(status.code(), status.message(), "; the first try: ", first.message());
+      return WithMessage(status,
+                         absl::StrCat(status.message(), "; the first try: ", first.message()));
     }
   }
 
@@ -118,39 +119,40 @@ class FileEnd {
     console.Report(
         absl::StrFormat("%s %s: %d tensor%s, %s, in %.2f s over %s", verb(),
                         Printable(transfer_.path), count, count == 1 ? "" : "s",
-                        FormatByteSize(offer_.file_size), seconds, Absl(NameOf(path.transport))),
+                        FormatByteSize(info_.file_size), seconds, Absl(NameOf(path.transport))),
         {{"file", transfer_.path},
          {"peer", transfer_.peer},
          {"tensors", count},
-         {"bytes", offer_.file_size},
+         {"bytes", info_.file_size},
          {"seconds", seconds},
          {"transport", NameOf(path.transport)},
          {"fallback_reason", path.fallback_reason}});
   }
 };
 
-class Sender : public FileEnd {
+class FileSender : public FileEndpoint {
  public:
-  Sender(const FileTransfer& transfer, InputFile file) : FileEnd(transfer), file_(std::move(file)) {
-    offer_ = {file_.size(), static_cast<int64_t>(RandomId())};
+  FileSender(const FileTransfer& transfer, InputFile file)
+      : FileEndpoint(transfer), file_(std::move(file)) {
+    info_ = {file_.size(), static_cast<int64_t>(RandomId())};
     contents_ = file_.contents();
   }
 
  private:
-  absl::Status Begin(Session& session, absl::Duration timeout) override {
+  absl::Status TransferHeader(Session& session, absl::Duration timeout) override {
     const std::string& header = file_.header();
     return session
         .Send("header",
               TensorView(static_cast<const void*>(header.data()), DType::kUInt8,
                          {std::ssize(header)}),
               {.to = transfer_.peer,
-               .meta = absl::StrCat(offer_.file_size, " ", offer_.id),
+               .meta = absl::StrCat(info_.file_size, " ", info_.id),
                .timeout = timeout})
         .Wait();
   }
 
-  absl::Status Move(Session& session) override {
-    Slices slices(file_.header().size(), file_.size());
+  absl::Status TransferData(Session& session) override {
+    SliceBuffers slices(file_.header().size(), file_.size());
     ProgressBar bar(file_.size());
     bar.Advance(file_.header().size());
     std::array<Future<void>, kSlicesInFlight> sends;
@@ -162,9 +164,9 @@ class Sender : public FileEnd {
       }
       if (i >= slices.count()) continue;
       FERRY_RETURN_IF_ERROR(file_.Read(slices.offset(i), slices.bytes(i)));
-      send = session.Send("data", slices.view(i), {.to = transfer_.peer, .step = offer_.id});
+      send = session.Send("data", slices.view(i), {.to = transfer_.peer, .step = info_.id});
     }
-    return session.Recv("stored", {.source = transfer_.peer, .step = offer_.id}).Wait().status();
+    return session.Recv("stored", {.source = transfer_.peer, .step = info_.id}).Wait().status();
   }
 
   const char* verb() const override { return "sent"; }
@@ -172,13 +174,13 @@ class Sender : public FileEnd {
   const InputFile file_;
 };
 
-class Receiver : public FileEnd {
+class FileReceiver : public FileEndpoint {
  public:
-  Receiver(const FileTransfer& transfer, std::unique_ptr<OutputFile> file)
-      : FileEnd(transfer), file_(std::move(file)) {}
+  FileReceiver(const FileTransfer& transfer, std::unique_ptr<OutputFile> file)
+      : FileEndpoint(transfer), file_(std::move(file)) {}
 
  private:
-  absl::Status Begin(Session& session, absl::Duration timeout) override {
+  absl::Status TransferHeader(Session& session, absl::Duration timeout) override {
     FERRY_ASSIGN_OR_RETURN(
         header_, session.Recv("header", {.source = transfer_.peer, .timeout = timeout}).Wait());
     return absl::OkStatus();
@@ -186,26 +188,26 @@ class Receiver : public FileEnd {
 
   absl::Status Accept(std::string_view header) {
     const std::pair<absl::string_view, absl::string_view> meta = absl::StrSplit(header_.meta, ' ');
-    if (!absl::SimpleAtoi(meta.first, &offer_.file_size) ||
-        !absl::SimpleAtoi(meta.second, &offer_.id)) {
+    if (!absl::SimpleAtoi(meta.first, &info_.file_size) ||
+        !absl::SimpleAtoi(meta.second, &info_.id)) {
       return Invalid(header_.source, " is not running `tensorferry send`");
     }
-    FERRY_ASSIGN_OR_RETURN(contents_, ParseHeader(header, offer_.file_size));
+    FERRY_ASSIGN_OR_RETURN(contents_, ParseHeader(header, info_.file_size));
     if (FormatOfPath(transfer_.path).value_or(contents_.format) != contents_.format) {
       return Invalid("a ", Absl(ExtensionOf(contents_.format)),
                      " file is being sent, and `recv` does not convert it to ",
                      Quoted(transfer_.path), "; give it that extension");
     }
-    FERRY_RETURN_IF_ERROR(file_->Reserve(offer_.file_size));
+    FERRY_RETURN_IF_ERROR(file_->Reserve(info_.file_size));
     return file_->Append(std::as_bytes(std::span(header)));
   }
 
-  absl::Status Move(Session& session) override {
+  absl::Status TransferData(Session& session) override {
     const std::string_view header(header_.tensor.data<char>(),
                                   header_.is_group ? 0 : header_.tensor.view().byte_size());
     FERRY_RETURN_IF_ERROR(Accept(header));
-    Slices slices(header.size(), offer_.file_size);
-    ProgressBar bar(offer_.file_size);
+    SliceBuffers slices(header.size(), info_.file_size);
+    ProgressBar bar(info_.file_size);
     bar.Advance(header.size());
     std::array<Future<Message>, kSlicesInFlight> receives;
     for (uint64_t i = 0; i < slices.count() + kSlicesInFlight; ++i) {
@@ -216,11 +218,11 @@ class Receiver : public FileEnd {
         bar.Advance(slices.bytes(i - kSlicesInFlight).size());
       }
       if (i >= slices.count()) continue;
-      receive = session.Recv("data", slices.view(i), {.source = transfer_.peer, .step = offer_.id});
+      receive = session.Recv("data", slices.view(i), {.source = transfer_.peer, .step = info_.id});
     }
     FERRY_RETURN_IF_ERROR(file_->Commit());
     // The file is whole, whether or not the sender still listens.
-    session.Send("stored", TensorGroup(), {.to = transfer_.peer, .step = offer_.id})
+    session.Send("stored", TensorGroup(), {.to = transfer_.peer, .step = info_.id})
         .Wait()
         .IgnoreError();
     return absl::OkStatus();
@@ -239,7 +241,7 @@ absl::Status SendFile(const FileTransfer& transfer, const WorkerOptions& options
   absl::StatusOr<InputFile> file = InputFile::Open(transfer.path);
   const std::string context = "cannot send " + Printable(transfer.path);
   if (!file.ok()) return WithContext(context, file.status());
-  Sender sender(transfer, *std::move(file));
+  FileSender sender(transfer, *std::move(file));
   return WithContext(context, sender.Run(options, console));
 }
 
@@ -248,7 +250,7 @@ absl::Status ReceiveFile(const FileTransfer& transfer, const WorkerOptions& opti
   absl::StatusOr<std::unique_ptr<OutputFile>> file = OutputFile::Create(transfer.path);
   const std::string context = "cannot receive " + Printable(transfer.path);
   if (!file.ok()) return WithContext(context, file.status());
-  Receiver receiver(transfer, *std::move(file));
+  FileReceiver receiver(transfer, *std::move(file));
   return WithContext(context, receiver.Run(options, console));
 }
 

@@ -15,8 +15,6 @@
 namespace tensorferry {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr size_t kMaxWaitsShown = 20;
 
 // Of the last steps. Null if there are none.

@@ -1,4 +1,4 @@
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 
 #include <algorithm>
 #include <array>
@@ -45,7 +45,7 @@ absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView&
   FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
   Locator locator(devices);
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
-  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(stream));
+  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.RecordEvents(stream));
   for (const std::shared_ptr<GpuEvent>& work : earlier_work) {
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, {.cancel = cancel}));
     if (!ended) return absl::CancelledError("cancelled");
@@ -61,8 +61,9 @@ absl::Status CopyTensor(const TensorView& from, Gpu* from_gpu, const TensorView&
   alignas(double) std::array<std::byte, 16 << 10> scratch;  // NOLINT(*-member-init)
   GpuBuffer stage{scratch, nullptr};
   if (Gpu* gpu = to_gpu != nullptr ? to_gpu : from_gpu; gpu != nullptr && !packs && !unpacks) {
-    FERRY_ASSIGN_OR_RETURN(stage, gpu->Stage(std::min<uint64_t>(source.size(), Gpu::kStageSize),
-                                             Gpu::Place::kPinnedHost));
+    FERRY_ASSIGN_OR_RETURN(stage,
+                           gpu->AllocateStaging(std::min<uint64_t>(source.size(), Gpu::kStageSize),
+                                                Gpu::Place::kPinnedHost));
   }
   const uint64_t piece = packs || unpacks ? kPieceOnOneGpu : stage.bytes.size();
   for (uint64_t offset = 0; offset < source.size(); offset += piece) {

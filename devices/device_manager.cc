@@ -6,13 +6,14 @@
 #include "absl/strings/str_join.h"
 
 #include "base/status.h"
+#include "devices/host/host_device.h"
 #include "tensor/dtype.h"
 
 namespace tensorferry {
 
 absl::StatusOr<Tensor> Device::Allocate(DType dtype, const Dims& shape, Origin origin) const {
   FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(dtype), shape));
-  absl::StatusOr<std::shared_ptr<void>> block = memory->Allocate(size);
+  absl::StatusOr<MemoryOwner> block = memory->Allocate(size);
   if (!block.ok()) return WithContext(ToString(id), block.status());
   TensorView view(block->get(), dtype, shape);
   view.device = id;
@@ -76,6 +77,28 @@ absl::Status NoSuchDevice(const WorkerName& worker, DeviceId wanted,
                ToString(wanted), "; of that worker it has ",
                absl::StrJoin(present, ", ",
                              [](std::string* out, DeviceId id) { out->append(ToString(id)); }));
+}
+
+absl::StatusOr<DeviceManager> OpenDevices(const WorkerName& worker, const GpuOptions& options) {
+  std::vector<Device> devices = {MakeHostDevice()};
+  if (options.devices && options.devices->empty()) {
+    return DeviceManager(worker, devices, "the worker was started without GPUs");
+  }
+  const absl::StatusOr<std::vector<Gpu*>>& gpus = DiscoverGpus();
+  if (!gpus.ok() && options.devices) return WithContext("cannot use a GPU", gpus.status());
+  if (!gpus.ok()) return DeviceManager(worker, devices, std::string(gpus.status().message()));
+
+  const std::vector<int> named = options.devices.value_or(std::vector<int>());
+  for (int index : named) {
+    if (index >= 0 && index < std::ssize(*gpus)) continue;
+    return Error(absl::StatusCode::kNotFound, "there is no GPU ", index, "; this process sees ",
+                 gpus->size(), ", numbered from 0");
+  }
+  for (Gpu* gpu : *gpus) {
+    if (!named.empty() && std::count(named.begin(), named.end(), gpu->index()) == 0) continue;
+    devices.push_back({{DeviceType::kGpu, gpu->index()}, gpu->memory(), gpu});
+  }
+  return DeviceManager(worker, devices);
 }
 
 }  // namespace tensorferry

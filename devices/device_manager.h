@@ -9,6 +9,7 @@
 #include "devices/gpu.h"
 #include "devices/memory_pool.h"
 #include "devices/resource_manager.h"
+#include "tensorferry/path.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -56,5 +57,8 @@ class DeviceManager {
 // NOT_FOUND, listing what `worker` has instead of `wanted`.
 absl::Status NoSuchDevice(const WorkerName& worker, DeviceId wanted,
                           const std::vector<DeviceId>& present);
+
+// Host memory and the GPUs that `options` asks for. It fails only if one that is named is missing.
+absl::StatusOr<DeviceManager> OpenDevices(const WorkerName& worker, const GpuOptions& options);
 
 }  // namespace tensorferry

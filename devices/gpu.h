@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "base/ownership.h"
 #include "devices/memory_pool.h"
 #include "tensor/elements.h"
 #include "tensor/strided.h"
@@ -55,7 +56,7 @@ struct GpuAllocation {
 // Memory of the library's own, which stays valid while `owner` lives.
 struct GpuBuffer {
   MutableBytes bytes;
-  std::shared_ptr<void> owner;
+  MemoryOwner owner;
 };
 
 // Copies a tensor on a GPU to adjacent bytes, on any GPU or in pinned host memory.
@@ -65,6 +66,9 @@ struct GpuCopy {
   std::byte* to;
   DType to_dtype;  // If it is another, both have arithmetic.
 };
+
+// Restores the thread's earlier choice of GPU. Destroy it on the thread that made it.
+using GpuScope = Guard<struct GpuScopeTag>;
 
 // Lives as long as the process. Any thread may call it, and no call waits for the GPU. It takes no
 // GPU memory before its first use.
@@ -83,12 +87,12 @@ class Gpu {
   virtual bool is_current() const = 0;
   // For calls into other libraries. The calling thread's choice is this GPU, or none, while the
   // result lives.
-  virtual absl::StatusOr<std::shared_ptr<void>> MakeCurrent() = 0;
-  virtual std::shared_ptr<void> MakeNoneCurrent() = 0;
+  virtual absl::StatusOr<GpuScope> MakeCurrent() = 0;
+  virtual GpuScope MakeNoneCurrent() = 0;
 
   // For results. A dropped block is reused only after the work that was queued by then.
   virtual std::shared_ptr<MemoryPool> memory() = 0;
-  virtual absl::StatusOr<GpuBuffer> Stage(size_t size, Place place) = 0;
+  virtual absl::StatusOr<GpuBuffer> AllocateStaging(size_t size, Place place) = 0;
   // Of exactly that size, and freed rather than pooled.
   virtual absl::StatusOr<GpuBuffer> Allocate(size_t size, Place place) = 0;
 
@@ -99,7 +103,7 @@ class Gpu {
   virtual bool CanUse(const GpuAllocation& allocation) = 0;
 
   // The end of what is queued on a caller's stream now. Null is this GPU's default stream.
-  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* stream) = 0;
+  virtual absl::StatusOr<std::shared_ptr<GpuEvent>> RecordEvent(void* stream) = 0;
 
   // These queue a copy between slices on this GPU and adjacent bytes in a staging buffer or an
   // imported one. After an error nothing is queued.

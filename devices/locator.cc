@@ -63,16 +63,16 @@ absl::Status Locator::CheckAmong(const DeviceManager& session_devices) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<GpuEvents> Locator::Mark(void* stream) const {
+absl::StatusOr<GpuEvents> Locator::RecordEvents(void* stream) const {
   GpuEvents events;
   // Host memory too may be in use by a stream, if the caller names one.
   if (used_.empty() && stream != nullptr && !devices_.gpus().empty()) {
     Gpu* likeliest = devices_.LikeliestGpu();
     Gpu& gpu = likeliest != nullptr ? *likeliest : *devices_.gpus()[0];
-    FERRY_ASSIGN_OR_RETURN(events.emplace_back(), gpu.Mark(stream));
+    FERRY_ASSIGN_OR_RETURN(events.emplace_back(), gpu.RecordEvent(stream));
   }
   for (Gpu* gpu : used_) {
-    FERRY_ASSIGN_OR_RETURN(events.emplace_back(), gpu->Mark(stream));
+    FERRY_ASSIGN_OR_RETURN(events.emplace_back(), gpu->RecordEvent(stream));
   }
   return events;
 }

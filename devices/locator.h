@@ -21,7 +21,7 @@ class Locator {
   // Whether a session has the GPUs that were found.
   absl::Status CheckAmong(const DeviceManager& session_devices) const;
   // What the transfer of the located tensors must wait for.
-  absl::StatusOr<GpuEvents> Mark(void* stream) const;
+  absl::StatusOr<GpuEvents> RecordEvents(void* stream) const;
 
  private:
   absl::Status CheckOnHost(const std::byte* address);

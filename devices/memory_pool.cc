@@ -24,7 +24,7 @@ MemoryPool::~MemoryPool() {
   if (!fork_guard_.forked()) TrimTo(0);
 }
 
-absl::StatusOr<std::shared_ptr<void>> MemoryPool::Allocate(size_t size) {
+absl::StatusOr<MemoryOwner> MemoryPool::Allocate(size_t size) {
   const size_t rounded = RoundToSizeClass(size);
   allocator_->Collect();
   void* memory = TakeIdle(rounded);
@@ -36,14 +36,14 @@ absl::StatusOr<std::shared_ptr<void>> MemoryPool::Allocate(size_t size) {
   if (memory == nullptr) {
     return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ", FormatByteSize(size));
   }
-  return std::shared_ptr<void>(memory, [pool = shared_from_this(), rounded](void* block) {
+  return MemoryOwner(memory, [pool = shared_from_this(), rounded](void* block) {
     if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
     pool->allocator_->AfterUse([pool, block, rounded] { pool->Return({block, rounded}); });
   });
 }
 
 void* MemoryPool::TakeIdle(size_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto newest = idle_by_size_.upper_bound(size);
   if (newest == idle_by_size_.begin() || (--newest)->first != size) return nullptr;
   void* memory = newest->second->memory;
@@ -56,7 +56,7 @@ void* MemoryPool::TakeIdle(size_t size) {
 void MemoryPool::Return(Block block) {
   if (block.size > idle_limit_) return allocator_->Free(block.memory, block.size);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     idle_by_size_.emplace(block.size, idle_.insert(idle_.end(), block));
     idle_bytes_ += block.size;
   }
@@ -66,7 +66,7 @@ void MemoryPool::Return(Block block) {
 void MemoryPool::TrimTo(size_t limit) {
   std::list<Block> dropped;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     while (idle_bytes_ > limit) {
       idle_bytes_ -= idle_.front().size;
       idle_by_size_.erase(idle_by_size_.lower_bound(idle_.front().size));

@@ -1,17 +1,33 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/statusor.h"
 
+#include "base/mutex.h"
+#include "base/ownership.h"
 #include "base/system.h"
-#include "devices/allocator.h"
 
 namespace tensorferry {
+
+// A source of one device's memory. Any thread may call it.
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+  // Null if there is no room.
+  virtual void* Allocate(size_t size) = 0;
+  virtual void Free(void* memory, size_t size) = 0;
+
+  // Calls `release` once the device has finished the work that it has been given so far.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
+  virtual void AfterUse(std::function<void()> release) { release(); }
+  // Makes those of these calls that are due. Returns whether none is left.
+  virtual bool Collect() { return true; }
+};
 
 // Reuses freed blocks, since touching fresh memory costs more than filling it. Any thread may call
 // it.
@@ -22,7 +38,7 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   ~MemoryPool();
 
   // The block keeps the pool alive.
-  absl::StatusOr<std::shared_ptr<void>> Allocate(size_t size);
+  absl::StatusOr<MemoryOwner> Allocate(size_t size);
 
  private:
   struct Block {
@@ -38,10 +54,10 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   const size_t idle_limit_;
   const ForkGuard fork_guard_;
 
-  std::mutex mutex_;
-  std::list<Block> idle_;  // Oldest first.
-  std::multimap<size_t, std::list<Block>::iterator> idle_by_size_;
-  size_t idle_bytes_ = 0;
+  Mutex mutex_;
+  std::list<Block> idle_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  std::multimap<size_t, std::list<Block>::iterator> idle_by_size_ ABSL_GUARDED_BY(mutex_);
+  size_t idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tensorferry

@@ -4,7 +4,7 @@ namespace tensorferry {
 
 absl::Status ResourceManager::Add(const std::string& container, const std::string& name,
                                   std::shared_ptr<Resource> resource) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<Resource>& place = resources_[{container, name}];
   if (place == nullptr) {
     place = std::move(resource);
@@ -15,7 +15,7 @@ absl::Status ResourceManager::Add(const std::string& container, const std::strin
 }
 
 std::vector<std::shared_ptr<Resource>> ResourceManager::Clear(const std::string& container) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Resource>> removed;
   for (auto next = resources_.lower_bound({container, ""});
        next != resources_.end() && next->first.first == container; next = resources_.erase(next)) {
@@ -26,7 +26,7 @@ std::vector<std::shared_ptr<Resource>> ResourceManager::Clear(const std::string&
 
 absl::StatusOr<std::shared_ptr<Resource>> ResourceManager::FindAny(const std::string& container,
                                                                    const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (auto found = resources_.find({container, name}); found != resources_.end()) {
     return found->second;
   }

@@ -2,12 +2,12 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -40,8 +40,9 @@ class ResourceManager {
   absl::StatusOr<std::shared_ptr<Resource>> FindAny(const std::string& container,
                                                     const std::string& name) const;
 
-  mutable std::mutex mutex_;
-  std::map<std::pair<std::string, std::string>, std::shared_ptr<Resource>> resources_;
+  mutable Mutex mutex_;
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<Resource>> resources_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

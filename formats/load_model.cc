@@ -54,7 +54,7 @@ absl::Status CheckOneModel(const ModelLayout& layout) {
   return absl::OkStatus();
 }
 
-class Loader {
+class ModelLoader {
  public:
   absl::StatusOr<LoadedModel> Load(const fs::path& path) && {
     std::error_code error;
@@ -150,6 +150,6 @@ uint64_t Model::TensorBytes() const {
   return size;
 }
 
-absl::StatusOr<LoadedModel> LoadModel(const std::string& path) { return Loader().Load(path); }
+absl::StatusOr<LoadedModel> LoadModel(const std::string& path) { return ModelLoader().Load(path); }
 
 }  // namespace tensorferry

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -10,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "base/ownership.h"
 #include "formats/tensor_file.h"
 #include "tensor/strided.h"
 #include "tensorferry/tensor.h"
@@ -34,7 +34,7 @@ struct LoadedModel {
   Model model;
   Metadata metadata;
   std::vector<std::string> left_out;
-  std::vector<std::shared_ptr<void>> memory;
+  std::vector<MemoryOwner> memory;
 };
 
 // ChooseFiles says what it takes of a folder.

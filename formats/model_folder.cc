@@ -19,10 +19,10 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
 constexpr size_t kMaxEntries = 100'000;
-constexpr uint64_t kLargestIndex = 1 << 30;
+constexpr uint64_t kMaxIndexSize = 1 << 30;
 
 // The names that loaders look for, each with those that the same weights have in other forms.
-const std::map<std::string, Names>& UsualStems() {
+const std::map<std::string, Names>& StandardStems() {
   static const auto* const kStems = new std::map<std::string, Names>{
       {"model", {"consolidated", "flax_model", "pytorch_model", "rust_model", "tf_model"}},
       {"diffusion_pytorch_model", {"diffusion_flax_model"}},
@@ -59,7 +59,7 @@ absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const fs::path& pat
   std::error_code error;
   const uint64_t size = fs::file_size(path, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read it");
-  if (size > kLargestIndex) return Invalid("an index may take ", FormatByteSize(kLargestIndex));
+  if (size > kMaxIndexSize) return Invalid("an index may take ", FormatByteSize(kMaxIndexSize));
   std::ifstream file(path, std::ios::binary);
   if (!file.is_open()) return ErrnoError("cannot open it");
   nlohmann::json index;
@@ -80,9 +80,9 @@ absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const fs::path& pat
   return files;
 }
 
-class Chooser {
+class ModelFileChooser {
  public:
-  explicit Chooser(fs::path root) : root_(std::move(root)) {}
+  explicit ModelFileChooser(fs::path root) : root_(std::move(root)) {}
 
   absl::StatusOr<ChosenFiles> Choose() && {
     FERRY_RETURN_IF_ERROR(AddFolder(""));
@@ -136,18 +136,18 @@ class Chooser {
   absl::Status AddFiles(const std::string& folder, const Names& names) {
     // As loaders do, it prefers one file with a usual name, and then that name's index.
     Names preferred;
-    Names settled;  // Stems whose other files are further copies.
-    for (const auto& [stem, aliases] : UsualStems()) {
+    Names superseded;  // Stems whose other files are further copies.
+    for (const auto& [stem, aliases] : StandardStems()) {
       std::string name = stem + ".safetensors";
       if (!names.contains(name)) name += ".index.json";
       if (!names.contains(name)) continue;
       preferred.insert(name);
-      settled.insert(stem);
-      settled.insert(aliases.begin(), aliases.end());
+      superseded.insert(stem);
+      superseded.insert(aliases.begin(), aliases.end());
     }
     for (const std::string& name : names) {
-      const bool is_outranked = settled.contains("model") || settled.contains(StemOf(name));
-      if (!IsIndex(name) || (is_outranked && !preferred.contains(name))) continue;
+      const bool is_superseded = superseded.contains("model") || superseded.contains(StemOf(name));
+      if (!IsIndex(name) || (is_superseded && !preferred.contains(name))) continue;
       FERRY_RETURN_IF_ERROR(
           WithContext(Quoted(folder + name), AddIndex(folder, name, names, preferred)));
     }
@@ -155,7 +155,7 @@ class Chooser {
     for (const std::string& name : names) {
       const bool is_copy =
           !preferred.contains(name) && IsWeightsOrIndex(name) &&
-          (settled.contains(StemOf(name)) || (!preferred.empty() && name.ends_with(".gguf")) ||
+          (superseded.contains(StemOf(name)) || (!preferred.empty() && name.ends_with(".gguf")) ||
            (preferred.contains("model.safetensors") && name.starts_with("model-")));
       // A subfolder goes whole, since the settings above it may choose any of its weights.
       if (is_copy && folder.empty()) {
@@ -198,6 +198,8 @@ class Chooser {
 
 }  // namespace
 
-absl::StatusOr<ChosenFiles> ChooseFiles(const fs::path& folder) { return Chooser(folder).Choose(); }
+absl::StatusOr<ChosenFiles> ChooseFiles(const fs::path& folder) {
+  return ModelFileChooser(folder).Choose();
+}
 
 }  // namespace tensorferry

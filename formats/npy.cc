@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "base/status.h"
-#include "formats/file_errors.h"
 #include "formats/numpy_dtype.h"
 #include "formats/python_literal.h"
 #include "tensor/dtype.h"
@@ -36,8 +35,8 @@ bool IsNpy(std::string_view preamble) { return preamble.starts_with(kMagic); }
 absl::StatusOr<uint64_t> NpyHeaderSize(std::string_view preamble) {
   const int version = static_cast<uint8_t>(preamble[kMagic.size()]);
   if (version < 1 || version > 3) {
-    return Revealing("the .npy version is unknown; 1 to 3 are",
-                     Invalid("the .npy version ", version, " is unknown; 1 to 3 are"));
+    return Redactable("the .npy version is unknown; 1 to 3 are",
+                      Invalid("the .npy version ", version, " is unknown; 1 to 3 are"));
   }
   const size_t start = TextStart(preamble);
   uint32_t text_size = 0;
@@ -57,7 +56,7 @@ absl::StatusOr<TensorFile> ParseNpyHeader(std::string_view header) {
   if (order.kind != Kind::kBool)
     return Invalid("the header's 'fortran_order' is missing or not True or False");
   const absl::StatusOr<uint64_t> size = CheckedByteSize(element.size, *shape);
-  if (!size.ok()) return Revealing("the header's 'shape' is too large", size.status());
+  if (!size.ok()) return Redactable("the header's 'shape' is too large", size.status());
   return TensorFile{
       FileFormat::kNpy,
       {{"", element.dtype, *shape, header.size(), *size, order.number != 0, element.big_endian}},

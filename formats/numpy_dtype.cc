@@ -19,7 +19,7 @@ namespace {
 using Kind = PythonValue::Kind;
 
 // Each type's kind and size, and then its other names.
-constexpr std::pair<const char*, std::optional<DType>> kTypes[] = {
+constexpr std::pair<const char*, std::optional<DType>> kNumpyTypes[] = {
     {"b1 ? bool bool_", DType::kBool},
     {"i1 b int8 byte", DType::kInt8},
     {"i2 h int16 short", DType::kInt16},
@@ -63,7 +63,7 @@ absl::StatusOr<NumpyDType> ParseName(absl::string_view text, bool big_endian) {
     code = absl::StrCat(code[0] == 'a' ? "S" : code.substr(0, 1), count);
   }
   std::optional<DType> dtype;
-  for (const auto& [list, known] : kTypes) {
+  for (const auto& [list, known] : kNumpyTypes) {
     const std::vector<absl::string_view> names = absl::StrSplit(list, ' ');
     if (std::find(names.begin(), names.end(), code) == names.end()) continue;
     code = std::string(names[0]);

@@ -15,7 +15,7 @@ namespace {
 
 using Kind = PythonValue::Kind;
 
-constexpr int kDeepest = 200;  // As in Python.
+constexpr int kMaxDepth = 200;  // As in Python.
 constexpr int kMaxValues = 1'000'000;
 
 // Whether all of `digits` are a number in that base.
@@ -25,9 +25,9 @@ bool ReadDigits(absl::string_view digits, int base, int64_t& number) {
   return error == std::errc() && stop == end && number >= 0;
 }
 
-class Parser {
+class LiteralParser {
  public:
-  explicit Parser(std::string_view text) : size_(text.size()), rest_(Absl(text)) {}
+  explicit LiteralParser(std::string_view text) : size_(text.size()), rest_(Absl(text)) {}
 
   absl::StatusOr<PythonValue> Whole() {
     FERRY_ASSIGN_OR_RETURN(PythonValue value, Value(0));
@@ -38,7 +38,7 @@ class Parser {
 
  private:
   absl::StatusOr<PythonValue> Value(int depth) {
-    if (depth > kDeepest) return Invalid("it is nested too deeply");
+    if (depth > kMaxDepth) return Invalid("it is nested too deeply");
     if (++values_ > kMaxValues) return Invalid("it has more than ", kMaxValues, " values");
     if (Take("{")) return Items(Kind::kDict, "}", depth);
     if (Take("[")) return Items(Kind::kList, "]", depth);
@@ -170,7 +170,7 @@ class Parser {
 }  // namespace
 
 absl::StatusOr<PythonValue> ParsePythonLiteral(std::string_view text) {
-  return Parser(text).Whole();
+  return LiteralParser(text).Whole();
 }
 
 }  // namespace tensorferry

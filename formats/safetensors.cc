@@ -12,7 +12,6 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/file_errors.h"
 #include "tensor/dtype.h"
 
 namespace tensorferry {
@@ -28,7 +27,7 @@ struct StoredType {
   std::optional<DType> dtype;
 };
 
-constexpr auto kTypes = std::to_array<StoredType>({
+constexpr auto kSafetensorsTypes = std::to_array<StoredType>({
     {"BOOL", 8, DType::kBool},
     {"I8", 8, DType::kInt8},
     {"I16", 16, DType::kInt16},
@@ -69,8 +68,8 @@ class StructureCheck : public nlohmann::json_sax<Json> {
   bool end_array() override { return Exit(); }
   bool key(string_t& name) override {
     return names_.back().insert(name).second ||
-           Fail(Revealing("the header has a name twice",
-                          Invalid("the header has ", Quoted(name), " twice")));
+           Fail(Redactable("the header has a name twice",
+                           Invalid("the header has ", Quoted(name), " twice")));
   }
   bool parse_error(size_t position, const std::string&, const Json::exception&) override {
     return Fail(Invalid("the header is not valid JSON at byte ", kSizeField + position));
@@ -112,13 +111,14 @@ std::optional<Dims> DimsFrom(const Json& list) {
 absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, uint64_t header_size) {
   if (!entry.is_object()) return Invalid("its entry is not an object");
   const Json type_name = entry.value("dtype", Json());
-  const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](const StoredType& known) {
-    return type_name.is_string() && type_name.get_ref<const std::string&>() == known.name;
-  });
-  if (type == kTypes.end()) {
+  const auto* type = std::find_if(
+      kSafetensorsTypes.begin(), kSafetensorsTypes.end(), [&](const StoredType& known) {
+        return type_name.is_string() && type_name.get_ref<const std::string&>() == known.name;
+      });
+  if (type == kSafetensorsTypes.end()) {
     if (!type_name.is_string()) return Invalid("its dtype is missing or not text");
-    return Revealing("its dtype is unknown",
-                     Invalid("its dtype ", Quoted(type_name.get<std::string>()), " is unknown"));
+    return Redactable("its dtype is unknown",
+                      Invalid("its dtype ", Quoted(type_name.get<std::string>()), " is unknown"));
   }
   std::optional<Dims> shape = DimsFrom(entry.value("shape", Json()));
   if (!shape) return Invalid("its shape is not a list of whole numbers from 0 up");
@@ -127,13 +127,13 @@ absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, uint64_t header_size
     return Invalid("its data_offsets are not a start and an end");
   }
   const absl::StatusOr<uint64_t> bits = CheckedByteSize(type->bits, *shape);
-  if (!bits.ok()) return Revealing("its shape is too large", bits.status());
+  if (!bits.ok()) return Redactable("its shape is too large", bits.status());
   const auto size = static_cast<uint64_t>(offsets[1] - offsets[0]);
   if (*bits % 8 != 0) return Invalid("its bits do not fill whole bytes");
   if (*bits / 8 != size) {
-    return Revealing("its shape does not fit its data_offsets",
-                     Invalid(Absl(type->name), "[", absl::StrJoin(*shape, ","), "] takes ",
-                             *bits / 8, " bytes, but its data_offsets span ", size));
+    return Redactable("its shape does not fit its data_offsets",
+                      Invalid(Absl(type->name), "[", absl::StrJoin(*shape, ","), "] takes ",
+                              *bits / 8, " bytes, but its data_offsets span ", size));
   }
   std::optional<DType> dtype = type->dtype;
   // The file counts F4 values, and programs count pairs along the last dimension.
@@ -151,8 +151,8 @@ absl::Status ParseMetadata(const Json& entry, Metadata& metadata) {
   if (!entry.is_object() && !entry.is_null()) return Invalid("__metadata__ is not an object");
   for (const auto& [key, value] : entry.items()) {
     if (!value.is_string()) {
-      return Revealing("a __metadata__ value is not text",
-                       Invalid("the __metadata__ value of ", Quoted(key), " is not text"));
+      return Redactable("a __metadata__ value is not text",
+                        Invalid("the __metadata__ value of ", Quoted(key), " is not text"));
     }
     metadata[key] = value.get<std::string>();
   }
@@ -166,14 +166,14 @@ absl::Status SortAndCheckLayout(std::vector<StoredTensor>& tensors, uint64_t hea
   uint64_t end = header_size;
   for (size_t i = 0; i < tensors.size(); end += tensors[i++].size) {
     if (tensors[i].offset < end) {
-      return Revealing("two tensors overlap",
-                       Invalid("the tensors ", Quoted(tensors[i - 1].name), " and ",
-                               Quoted(tensors[i].name), " overlap"));
+      return Redactable("two tensors overlap",
+                        Invalid("the tensors ", Quoted(tensors[i - 1].name), " and ",
+                                Quoted(tensors[i].name), " overlap"));
     }
     if (tensors[i].offset > end) {
-      return Revealing("there is a gap before a tensor",
-                       Invalid("there is a gap of ", tensors[i].offset - end,
-                               " bytes before the tensor ", Quoted(tensors[i].name)));
+      return Redactable("there is a gap before a tensor",
+                        Invalid("there is a gap of ", tensors[i].offset - end,
+                                " bytes before the tensor ", Quoted(tensors[i].name)));
     }
   }
   return absl::OkStatus();
@@ -208,8 +208,8 @@ absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header) {
     }
     absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, header.size());
     if (!tensor.ok()) {
-      return Revealing(
-          absl::StrCat("a tensor is malformed: ", WithoutContents(tensor.status()).message()),
+      return Redactable(
+          absl::StrCat("a tensor is malformed: ", Redacted(tensor.status()).message()),
           WithContext("the tensor " + Quoted(name), tensor.status()));
     }
     file.tensors.emplace_back(*std::move(tensor)).name = name;
@@ -226,9 +226,9 @@ absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors, const Met
   uint64_t end = 0;
   for (const auto& [name, tensor] : tensors) {
     const auto* type = std::find_if(
-        kTypes.begin(), kTypes.end(),
+        kSafetensorsTypes.begin(), kSafetensorsTypes.end(),
         [dtype = tensor.dtype](const StoredType& known) { return known.dtype == dtype; });
-    if (type == kTypes.end()) {
+    if (type == kSafetensorsTypes.end()) {
       return Invalid(".safetensors has no type for ", Quoted(name), ", which is ",
                      Absl(NameOf(tensor.dtype)));
     }

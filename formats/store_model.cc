@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kUsualName[] = "model.safetensors";
+constexpr char kDefaultModelFile[] = "model.safetensors";
 // Files beyond these wait under temporary names, since a process may have only 1,024 descriptors.
 constexpr size_t kMaxOpenFiles = 128;
 
@@ -102,7 +102,7 @@ absl::StatusOr<std::set<std::string>> SubfoldersOf(const Contents& contents,
   return folders;
 }
 
-absl::Status CheckNotInTheWay(const fs::path& root, const std::string& subfolder) {
+absl::Status CheckCanBeFolder(const fs::path& root, const std::string& subfolder) {
   std::error_code error;
   const fs::file_status status = fs::symlink_status(root / subfolder, error);
   if (!fs::exists(status) || fs::is_directory(status)) return absl::OkStatus();
@@ -150,7 +150,7 @@ absl::StatusOr<std::vector<std::string>> StoreFolder(const Model& model, const C
                                                      bool is_whole_model, const fs::path& root) {
   FERRY_ASSIGN_OR_RETURN(const std::set<std::string> folders,
                          SubfoldersOf(contents, model.empty_folders));
-  for (const std::string& folder : folders) FERRY_RETURN_IF_ERROR(CheckNotInTheWay(root, folder));
+  for (const std::string& folder : folders) FERRY_RETURN_IF_ERROR(CheckCanBeFolder(root, folder));
   if (is_whole_model) FERRY_RETURN_IF_ERROR(CheckNoOtherWeights(root, folders, contents));
 
   std::vector<std::string> paths;
@@ -180,7 +180,8 @@ absl::StatusOr<std::vector<std::string>> StoreFolder(const Model& model, const C
 
 absl::Status CheckModelPath(const std::string& path) {
   if (NamesFolder(path))
-    return OutputFile::Create(fs::path(path) / kUsualName, OutputFile::Link::kReplace).status();
+    return OutputFile::Create(fs::path(path) / kDefaultModelFile, OutputFile::Link::kReplace)
+        .status();
   if (FormatOfPath(path) == FileFormat::kNpy) return Invalid("a model is stored as .safetensors");
   return OutputFile::Create(path).status();
 }
@@ -196,8 +197,9 @@ absl::StatusOr<std::vector<std::string>> StoreModel(const Model& model, const st
   std::string header;
   if (contents.empty() || (!to_folder && !one_file)) {
     FERRY_ASSIGN_OR_RETURN(header, MergedHeader(model));
-    FERRY_ASSIGN_OR_RETURN(contents, JoinHeadersAndTensors({.tensors = model.tensors,
-                                                            .headers = {{kUsualName, header}}}));
+    FERRY_ASSIGN_OR_RETURN(
+        contents, JoinHeadersAndTensors(
+                      {.tensors = model.tensors, .headers = {{kDefaultModelFile, header}}}));
   }
   if (to_folder) {
     for (const auto& [name, bytes] : model.other_files) {

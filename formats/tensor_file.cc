@@ -1,23 +1,24 @@
 #include "formats/tensor_file.h"
 
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/file_errors.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
 
 namespace tensorferry {
 namespace {
 
+constexpr char kCausePayload[] = "tensorferry/file-cause";
 // The safetensors library's own limit.
-constexpr uint64_t kLargestHeader = 100'000'000;
+constexpr uint64_t kMaxHeaderSize = 100'000'000;
 
 absl::Status Truncated(const char* part, uint64_t needed, uint64_t file_size) {
-  return Revealing("the file is truncated",
-                   Invalid("the file is truncated: its ", part, " at byte ", needed,
-                           ", but it has only ", file_size, " bytes"));
+  return Redactable("the file is truncated",
+                    Invalid("the file is truncated: its ", part, " at byte ", needed,
+                            ", but it has only ", file_size, " bytes"));
 }
 
 absl::Status NotATensorFile(std::string_view preamble) {
@@ -42,8 +43,8 @@ absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_siz
   FERRY_ASSIGN_OR_RETURN(const uint64_t size, IsNpy(preamble) ? NpyHeaderSize(preamble)
                                                               : SafetensorsHeaderSize(preamble));
   if (size > file_size) return Truncated("header ends", size, file_size);
-  if (size > kLargestHeader) {
-    return Invalid("the header is larger than the limit of ", kLargestHeader, " bytes");
+  if (size > kMaxHeaderSize) {
+    return Invalid("the header is larger than the limit of ", kMaxHeaderSize, " bytes");
   }
   return size;
 }
@@ -58,10 +59,20 @@ absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_si
   if (end > file_size) return Truncated("tensors end", end, file_size);
   // NumPy ignores what follows the array, and appends further arrays there.
   if (end < file_size && file.format != FileFormat::kNpy) {
-    return Revealing("the file has bytes after its last tensor",
-                     Invalid("the file has ", file_size - end, " bytes after its last tensor"));
+    return Redactable("the file has bytes after its last tensor",
+                      Invalid("the file has ", file_size - end, " bytes after its last tensor"));
   }
   return file;
+}
+
+absl::Status Redactable(std::string_view cause, absl::Status detailed) {
+  detailed.SetPayload(kCausePayload, absl::Cord(Absl(cause)));
+  return detailed;
+}
+
+absl::Status Redacted(const absl::Status& status) {
+  const auto cause = status.GetPayload(kCausePayload);
+  return cause ? absl::Status(status.code(), std::string(*cause)) : status;
 }
 
 std::string_view ExtensionOf(FileFormat format) {

@@ -42,8 +42,14 @@ inline constexpr size_t kFilePreambleSize = 16;
 absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_size);
 
 // Checks the header against itself and against the file's size. Pass an error through
-// WithoutContents before another program gets it.
+// Redacted before another program gets it.
 absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_size);
+
+// A parse error may quote the file, which helps a user whose own command opened it. A worker opens
+// files for other programs, and must tell them only the cause. Redactable attaches that cause to a
+// detailed error, and Redacted returns it in the error's place.
+absl::Status Redactable(std::string_view cause, absl::Status detailed);
+absl::Status Redacted(const absl::Status& status);
 
 // ".safetensors" or ".npy".
 std::string_view ExtensionOf(FileFormat format);

@@ -57,7 +57,7 @@ absl::Status AddSpans(const v1::Spans& batch, int64_t zero_ns, std::vector<Span>
 }
 
 // Gives each span the lowest row that is free when it begins. They must come in that order.
-class Rows {
+class RowAllocator {
  public:
   int Place(const Span& span) {
     for (; !busy_.empty() && busy_.top().first < span.begin; busy_.pop()) {
@@ -96,9 +96,9 @@ std::string ArgumentsOf(const Span& span) {
   return text;
 }
 
-class Writer {
+class TraceWriter {
  public:
-  explicit Writer(OutputFile& file) : file_(file) {}
+  explicit TraceWriter(OutputFile& file) : file_(file) {}
 
   absl::Status Add(const TracedServer& server) {
     std::vector<Span> spans;
@@ -127,7 +127,7 @@ class Writer {
  private:
   absl::Status AddActivity(std::span<const Span> spans) {
     const absl::string_view activity = Absl(NameOf(static_cast<Activity>(spans[0].activity)));
-    Rows rows;
+    RowAllocator rows;
     for (const Span& span : spans) {
       Begin("X", last_id_ + 1 + rows.Place(span));
       absl::StrAppend(&text_, R"("cat":")", activity, R"(","name":)",
@@ -166,7 +166,7 @@ class Writer {
 }  // namespace
 
 absl::Status WriteTrace(const std::vector<TracedServer>& servers, OutputFile& file) {
-  Writer writer(file);
+  TraceWriter writer(file);
   for (const TracedServer& server : servers) FERRY_RETURN_IF_ERROR(writer.Add(server));
   return writer.Finish();
 }

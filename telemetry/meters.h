@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/config/transport_names.h"
 #include "telemetry/event.h"
 
 namespace tensorferry {
@@ -12,7 +13,7 @@ namespace tensorferry {
 // One worker's running totals. Plain numbers, since a message must not pay for atomics or lookups.
 // Not thread-safe.
 struct Meters {
-  static constexpr size_t kTransports = static_cast<size_t>(Transport::kLocal) + 1;
+  static constexpr size_t kTransports = CountTransports();
   static constexpr size_t kActivities = static_cast<size_t>(Activity::kServeWrite) + 1;
   static constexpr size_t kCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
   // The buckets' bounds double from 1.024 us to 69 s, and the last has none.
@@ -48,8 +49,8 @@ struct Meters {
     const auto nanoseconds = static_cast<uint64_t>((transfer.end - transfer.begin).count());
     totals.bytes += transfer.bytes;
     totals.nanoseconds += nanoseconds;
-    ++totals
-          .buckets[std::min<size_t>(std::bit_width(nanoseconds >> kFirstBoundLog2), kBuckets - 1)];
+    const size_t bucket = std::bit_width(nanoseconds >> kFirstBoundLog2);
+    ++totals.buckets[std::min(bucket, kBuckets - 1)];
   }
 
   bool counts_transfers = false;

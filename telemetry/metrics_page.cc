@@ -9,19 +9,7 @@
 
 namespace tensorferry {
 
-MetricsPage& MetricsPage::Counter(const char* name, const char* help) {
-  return Begin(name, help, prometheus::MetricType::Counter);
-}
-
-MetricsPage& MetricsPage::Gauge(const char* name, const char* help) {
-  return Begin(name, help, prometheus::MetricType::Gauge);
-}
-
-MetricsPage& MetricsPage::Histogram(const char* name, const char* help) {
-  return Begin(name, help, prometheus::MetricType::Histogram);
-}
-
-MetricsPage& MetricsPage::Begin(const char* name, const char* help, prometheus::MetricType type) {
+MetricsPage& MetricsPage::Begin(const char* name, const char* help, Type type) {
   families_.push_back({prefix_ + name, help, type, {}});
   return *this;
 }

@@ -19,9 +19,13 @@ class MetricsPage {
   explicit MetricsPage(std::string prefix) : prefix_(std::move(prefix)) {}
 
   // Each begins a metric, to which the samples that follow belong.
-  MetricsPage& Counter(const char* name, const char* help);
-  MetricsPage& Gauge(const char* name, const char* help);
-  MetricsPage& Histogram(const char* name, const char* help);
+  MetricsPage& Counter(const char* name, const char* help) {
+    return Begin(name, help, Type::Counter);
+  }
+  MetricsPage& Gauge(const char* name, const char* help) { return Begin(name, help, Type::Gauge); }
+  MetricsPage& Histogram(const char* name, const char* help) {
+    return Begin(name, help, Type::Histogram);
+  }
 
   void Add(uint64_t value, const Labels& labels = {});
   // Each bucket's bound is twice the one before, but the last has none.
@@ -31,7 +35,9 @@ class MetricsPage {
   std::string ToText() const;
 
  private:
-  MetricsPage& Begin(const char* name, const char* help, prometheus::MetricType type);
+  using Type = prometheus::MetricType;
+
+  MetricsPage& Begin(const char* name, const char* help, Type type);
   prometheus::ClientMetric& AddSample(const Labels& labels);
 
   const std::string prefix_;

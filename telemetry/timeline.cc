@@ -7,7 +7,7 @@ namespace tensorferry {
 void Timeline::Add(const Event& event, std::string_view name, const std::string& session,
                    const std::string& peer, ScopeMemo* memo) {
   if (event.end > expires_) [[unlikely]] {
-    profiler_ = 0;
+    trace_id_ = 0;
     return Begin({});
   }
   if (batch_.spans.size() == kMaxSpans) [[unlikely]] {
@@ -17,7 +17,7 @@ void Timeline::Add(const Event& event, std::string_view name, const std::string&
   ScopeMemo unkept;
   ScopeMemo& scope = memo != nullptr ? *memo : unkept;
   if (scope.batch != batch_number_) scope = {batch_number_, IndexOf(session, peer)};
-  name = name.substr(0, kLongestName);
+  name = name.substr(0, kMaxSpanNameSize);
   batch_.names.insert(batch_.names.end(), name.begin(), name.end());
   batch_.spans.push_back({event, scope.index, static_cast<uint32_t>(name.size())});
 }
@@ -36,28 +36,28 @@ void Timeline::Begin(Batch batch) {
   ++batch_number_;
 }
 
-void Timeline::Expect(uint64_t profiler, Instant now) {
-  if (this->profiler(now) != 0) return;
+void Timeline::Start(uint64_t trace_id, Instant now) {
+  if (this->trace_id(now) != 0) return;
   Begin({});
-  profiler_ = profiler;
+  trace_id_ = trace_id;
   expires_ = now + kLease;
 }
 
-absl::Status Timeline::Collect(uint64_t profiler, bool stop, Instant now, Batch& batch) {
-  if (profiler == 0) return absl::InvalidArgumentError("a trace needs an id other than 0");
-  if (profiler != profiler_) Expect(profiler, now);
-  if (profiler != profiler_) return absl::AlreadyExistsError("another trace is recording");
+absl::Status Timeline::Collect(uint64_t trace_id, bool stop, Instant now, Batch& batch) {
+  if (trace_id == 0) return absl::InvalidArgumentError("a trace needs an id other than 0");
+  if (trace_id != trace_id_) Start(trace_id, now);
+  if (trace_id != trace_id_) return absl::AlreadyExistsError("another trace is recording");
   std::swap(batch, batch_);
   batch.last = stop || closed_;
   Begin(batch.last ? Batch() : std::move(batch_));
-  profiler_ = batch.last ? 0 : profiler;
+  trace_id_ = batch.last ? 0 : trace_id;
   expires_ = now + kLease;
   return absl::OkStatus();
 }
 
 bool Timeline::Close(Instant now) {
   closed_ = true;
-  return profiler(now) != 0;
+  return trace_id(now) != 0;
 }
 
 }  // namespace tensorferry

@@ -21,7 +21,7 @@ class Timeline {
   static constexpr Nanos kLease = std::chrono::seconds(10);
   // Between two Collects. Later events are only counted.
   static constexpr size_t kMaxSpans = 1 << 18;
-  static constexpr size_t kLongestName = 128;
+  static constexpr size_t kMaxSpanNameSize = 128;
 
   // A session and a peer; either may be empty.
   using Scope = std::pair<std::string, std::string>;
@@ -46,7 +46,7 @@ class Timeline {
   };
 
   // This alone needs no lock.
-  bool on() const { return profiler_.load(std::memory_order_relaxed) != 0; }
+  bool on() const { return trace_id_.load(std::memory_order_relaxed) != 0; }
   // Only while it is on.
   void Add(const Event& event, std::string_view name, const std::string& session,
            const std::string& peer = {}, ScopeMemo* memo = nullptr);
@@ -64,12 +64,12 @@ class Timeline {
   }
 
   // 0 if it is off.
-  uint64_t profiler(Instant now) const { return now <= expires_ ? profiler_.load() : 0; }
+  uint64_t trace_id(Instant now) const { return now <= expires_ ? trace_id_.load() : 0; }
   // Turns it on ahead of that profiler's first Collect, unless it is on.
-  void Expect(uint64_t profiler, Instant now);
-  // Turns it on for that profiler, or with `stop` off, and swaps `batch`, which brings its room
+  void Start(uint64_t trace_id, Instant now);
+  // Turns it on for that trace_id, or with `stop` off, and swaps `batch`, which brings its room
   // along, for what there is.
-  absl::Status Collect(uint64_t profiler, bool stop, Instant now, Batch& batch);
+  absl::Status Collect(uint64_t trace_id, bool stop, Instant now, Batch& batch);
   // Makes the next Collect the last. Returns whether one is due.
   bool Close(Instant now);
 
@@ -77,7 +77,7 @@ class Timeline {
   uint32_t IndexOf(const std::string& session, const std::string& peer);
   void Begin(Batch batch);
 
-  std::atomic<uint64_t> profiler_ = 0;
+  std::atomic<uint64_t> trace_id_ = 0;
   Instant expires_;
   bool closed_ = false;
   uint32_t batch_number_ = 0;

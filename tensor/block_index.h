@@ -26,16 +26,16 @@ class BlockIndex {
   // How many rows of consecutive numbers it has.
   size_t stretches() const { return stretches_; }
 
-  // How many consecutive numbers begin at `place`, up to `most`.
-  size_t StretchAt(size_t place, size_t most) const {
+  // How many consecutive numbers begin at `position`, up to `max_count`.
+  size_t StretchAt(size_t position, size_t max_count) const {
     size_t count = 1;
-    while (count < most && place + count < size() && Follows(place + count)) ++count;
+    while (count < max_count && position + count < size() && Follows(position + count)) ++count;
     return count;
   }
 
  private:
-  bool Follows(size_t place) const {
-    return static_cast<uint64_t>(numbers_[place]) - numbers_[place - 1] == 1;
+  bool Follows(size_t position) const {
+    return static_cast<uint64_t>(numbers_[position]) - numbers_[position - 1] == 1;
   }
 
   std::vector<int64_t> numbers_;

@@ -68,13 +68,13 @@ void Subtract(std::vector<Box>& boxes, const Box& cut) {
   }
 }
 
-std::vector<Box> Split(const Box& box, uint64_t most) {
+std::vector<Box> Split(const Box& box, uint64_t max_count) {
   if (box.volume() == 0) return {};
   std::vector<Box> parts = {box};
   uint64_t inner = box.volume();
-  for (size_t dim = 0; inner > most; ++dim) {
+  for (size_t dim = 0; inner > max_count; ++dim) {
     inner /= box.shape[dim];
-    const auto step = static_cast<int64_t>(std::max<uint64_t>(most / inner, 1));
+    const auto step = static_cast<int64_t>(std::max<uint64_t>(max_count / inner, 1));
     for (const Box& outer : std::exchange(parts, {})) {
       for (int64_t start = box.offset[dim]; start < box.end(dim); start += step) {
         parts.emplace_back(outer).offset[dim] = start;

@@ -30,8 +30,8 @@ struct Box {
 // Takes `cut` out of `boxes`.
 void Subtract(std::vector<Box>& boxes, const Box& cut);
 
-// In row-major order, none of more than `most` elements. Nothing for an empty box.
-std::vector<Box> Split(const Box& box, uint64_t most);
+// In row-major order, none of more than `max_count` elements. Nothing for an empty box.
+std::vector<Box> Split(const Box& box, uint64_t max_count);
 
 // In elements. Those of a row-major tensor if the view has none.
 Dims StridesOf(const TensorView& view);

@@ -1,8 +1,10 @@
+// Tells the processor's caches what a large or scattered copy is about to do.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -10,12 +12,27 @@
 
 namespace tensorferry {
 
+inline constexpr size_t kCacheLine = 64;
+// How many bytes ahead of a copy to prefetch.
+inline constexpr uint64_t kPrefetchDistance = 16'000;
+
+// The processor foresees only adjacent bytes. This has it load the start of a run that is soon to
+// be copied, which about doubles the speed of short runs. In a page or more, it foresees the rest
+// by itself, and further hints slow the copy down.
+inline void Prefetch(std::span<const std::byte> run) {
+  constexpr size_t kPage = 4096;
+  const size_t length = run.size() < kPage ? run.size() : 2 * kCacheLine;
+  for (size_t at = 0; at < length; at += kCacheLine) {
+    __builtin_prefetch(run.data() + at, /*for writing=*/0, /*into the second cache=*/2);
+    asm volatile("");  // Or GCC drops the loop as having no effect.
+  }
+}
+
 // A memcpy that writes past the caches. An ordinary store first reads the line that it replaces,
 // which is wasted on memory that would not stay cached anyway. Call EndStreaming after the last.
 inline void StreamingCopy(std::byte* to, const std::byte* from, size_t size) {
   size_t done = 0;
 #ifdef __SSE2__
-  constexpr size_t kCacheLine = 64;
   if (size >= kCacheLine) {
     done = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
     std::memcpy(to, from, done);

@@ -10,14 +10,14 @@
 namespace tensorferry {
 
 template <typename To, typename From>
-FERRY_ON_HOST_AND_GPU To SameBits(From from) {
+FERRY_ON_HOST_AND_GPU To BitCast(From from) {
   To to;
   memcpy(&to, &from, sizeof(to));
   return to;
 }
 
-FERRY_ON_HOST_AND_GPU inline uint32_t BitsOf(float value) { return SameBits<uint32_t>(value); }
-FERRY_ON_HOST_AND_GPU inline float FloatOf(uint32_t bits) { return SameBits<float>(bits); }
+FERRY_ON_HOST_AND_GPU inline uint32_t BitsOf(float value) { return BitCast<uint32_t>(value); }
+FERRY_ON_HOST_AND_GPU inline float FloatOf(uint32_t bits) { return BitCast<float>(bits); }
 
 inline constexpr uint32_t kFloatInfinity = 0x7f800000;
 
@@ -101,11 +101,11 @@ FERRY_ON_HOST_AND_GPU To CastElement(From value) {
   } else if constexpr (kIsHalf<To>) {
     return To(static_cast<float>(value));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    constexpr To kMost = UINT64_MAX >> (64 - 8 * sizeof(To) + std::is_signed_v<To>);
-    constexpr To kLeast = static_cast<To>(~kMost);
-    if (value >= static_cast<From>(kMost)) return kMost;
-    if (value > static_cast<From>(kLeast)) return static_cast<To>(value);
-    return value < 0 ? kLeast : 0;
+    constexpr To kMax = UINT64_MAX >> (64 - 8 * sizeof(To) + std::is_signed_v<To>);
+    constexpr To kMin = static_cast<To>(~kMax);
+    if (value >= static_cast<From>(kMax)) return kMax;
+    if (value > static_cast<From>(kMin)) return static_cast<To>(value);
+    return value < 0 ? kMin : 0;
   } else {
     return static_cast<To>(value);
   }

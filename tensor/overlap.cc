@@ -26,12 +26,12 @@ class StrideSum {
   void Add(int64_t stride, Wide max_count) {
     stride = std::abs(stride);
     if (stride == 0 || max_count == 0) return;
-    const auto place = std::find_if(terms_.begin(), terms_.end(),
-                                    [stride](const Term& term) { return term.stride <= stride; });
-    if (place != terms_.end() && place->stride == stride) {
-      place->max_count += max_count;
+    const auto position = std::find_if(
+        terms_.begin(), terms_.end(), [stride](const Term& term) { return term.stride <= stride; });
+    if (position != terms_.end() && position->stride == stride) {
+      position->max_count += max_count;
     } else {
-      terms_.insert(place, {stride, max_count});
+      terms_.insert(position, {stride, max_count});
     }
   }
 
@@ -77,12 +77,12 @@ uint64_t AddressOf(const std::byte* byte) { return reinterpret_cast<uintptr_t>(b
 struct Span {
   uint64_t begin;
   uint64_t end;
-  size_t place;
+  size_t position;
 };
 
 void SortByBegin(std::vector<Span>& spans) {
   std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) {
-    return std::tie(a.begin, a.place) < std::tie(b.begin, b.place);
+    return std::tie(a.begin, a.position) < std::tie(b.begin, b.position);
   });
 }
 
@@ -97,15 +97,15 @@ StridedAxis WidestAxis(const StridedBytes& tensor) {
 // The columns of a matrix all span nearly the same addresses, so every pair would be compared.
 // Where the tensors share their widest stride, this reduces each span to one such row.
 void FoldRows(std::span<const StridedBytes> tensors, std::vector<Span>& cluster) {
-  const int64_t row = WidestAxis(tensors[cluster[0].place]).stride;
+  const int64_t row = WidestAxis(tensors[cluster[0].position]).stride;
   std::vector<Span> folded;
   for (const Span& span : cluster) {
-    const StridedAxis axis = WidestAxis(tensors[span.place]);
+    const StridedAxis axis = WidestAxis(tensors[span.position]);
     const uint64_t width = span.end - span.begin - (axis.extent - 1) * axis.stride;
     if (row == 0 || axis.stride != row || width > static_cast<uint64_t>(row)) return;
     // Twice, since a span may wrap around the row's end.
     for (const uint64_t begin : {span.begin % row, span.begin % row + row}) {
-      folded.push_back({begin, begin + width, span.place});
+      folded.push_back({begin, begin + width, span.position});
     }
   }
   SortByBegin(folded);
@@ -202,7 +202,7 @@ std::optional<std::pair<size_t, size_t>> FindOverlap(
     FoldRows(tensors, cluster);
     for (auto a = cluster.begin(); a != cluster.end(); ++a) {
       for (auto b = a + 1; b != cluster.end() && b->begin < a->end; ++b) {
-        const auto [i, j] = std::minmax(a->place, b->place);
+        const auto [i, j] = std::minmax(a->position, b->position);
         if (SharesBytes(tensors[i], tensors[j]) && counts(i, j)) return std::pair(i, j);
       }
     }
@@ -220,8 +220,8 @@ absl::StatusOr<std::vector<Tie>> CheckDestinations(std::span<const Destination> 
     StridedBytes hull = HullOf(destinations[i]);
     if (hull.size() == 0) continue;
     auto& earlier = by_base[destinations[i].bytes->base()];
-    const auto* same = std::find_if(earlier.begin(), earlier.end(), [&](size_t place) {
-      return AreSame(destinations[place], destinations[i]);
+    const auto* same = std::find_if(earlier.begin(), earlier.end(), [&](size_t position) {
+      return AreSame(destinations[position], destinations[i]);
     });
     if (same != earlier.end()) {
       ties.push_back({*same, i});

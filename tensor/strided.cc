@@ -5,10 +5,9 @@
 #include <type_traits>
 
 #include "base/status.h"
+#include "tensor/cache_hints.h"
 #include "tensor/dtype.h"
 #include "tensor/overlap.h"
-#include "tensor/prefetch.h"
-#include "tensor/streaming_copy.h"
 
 namespace tensorferry {
 

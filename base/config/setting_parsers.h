@@ -72,11 +72,11 @@ inline absl::StatusOr<WorkerName> ParsePeer(const std::string& text) {
   return name.worker();
 }
 
-inline auto NumberIn(int least, int most) {
-  return [least, most](const std::string& text) -> absl::StatusOr<int> {
+inline auto NumberIn(int min, int max) {
+  return [min, max](const std::string& text) -> absl::StatusOr<int> {
     int number = 0;
-    if (absl::SimpleAtoi(text, &number) && number >= least && number <= most) return number;
-    return Invalid(Quoted(text), " is not a whole number from ", least, " to ", most);
+    if (absl::SimpleAtoi(text, &number) && number >= min && number <= max) return number;
+    return Invalid(Quoted(text), " is not a whole number from ", min, " to ", max);
   };
 }
 

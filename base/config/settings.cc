@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 
 #include "base/config/setting_parsers.h"
@@ -141,12 +142,17 @@ std::vector<Setting<ClientOptions>> MakeTable(const ClientOptions* /*kind*/) {
   };
 }
 
+// The value without surrounding spaces; empty if the variable is unset.
+std::string ReadVariable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return std::string(absl::StripAsciiWhitespace(value == nullptr ? "" : value));
+}
+
 // Leaves `options` as it is if the variable is unset, empty or malformed.
 template <typename Options>
 absl::Status ApplyVariable(const Setting<Options>& setting, Options& options) {
   const std::string name = VariableOf(setting.flag);
-  const char* value = std::getenv(name.c_str());
-  const std::string text(absl::StripAsciiWhitespace(value == nullptr ? "" : value));
+  const std::string text = ReadVariable(name);
   return text.empty() ? absl::OkStatus() : WithContext(name, setting.set(text, options));
 }
 
@@ -234,5 +240,17 @@ template absl::Status CheckVariables(const ClientOptions&);
 WorkerOptions internal::WorkerDefaults() { return FromVariables<WorkerOptions>(); }
 MasterOptions internal::MasterDefaults() { return FromVariables<MasterOptions>(); }
 ClientOptions internal::ClientDefaults() { return FromVariables<ClientOptions>(); }
+
+Credentials Credentials::FromEnvironment() {
+  const auto read = [](const char* flag) { return ReadVariable(VariableOf(flag)); };
+  // Only a clear "no" counts as off: a misspelling must not turn the check of callers off.
+  const std::string mutual = read("tls-mutual");
+  bool on = true;
+  const bool off = mutual.empty() || absl::EqualsIgnoreCase(mutual, "off") ||
+                   (absl::SimpleAtob(mutual, &on) && !on);
+  return {read("token"),
+          read("token-file"),
+          {read("tls-ca"), read("tls-cert"), read("tls-key"), read("tls-server-name"), !off}};
+}
 
 }  // namespace tensorferry

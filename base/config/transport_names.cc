@@ -1,3 +1,5 @@
+#include "base/config/transport_names.h"
+
 #include <array>
 
 #include "absl/strings/ascii.h"
@@ -5,14 +7,12 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "tensorferry/path.h"
 
 namespace tensorferry {
 
 std::string_view NameOf(Transport transport) {
-  constexpr std::array kNames = {"auto", "shm", "rdma", "tcp", "local"};
-  const auto index = static_cast<size_t>(transport);
-  return index < kNames.size() ? kNames[index] : "unknown";
+  const char* name = NameOrNull(transport);
+  return name != nullptr ? name : "unknown";
 }
 
 std::string_view NameOf(GpuPath path) {

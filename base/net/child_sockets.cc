@@ -9,23 +9,23 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/numbers.h"
 
-#include "base/net/socket_address.h"
+#include "base/mutex.h"
+#include "base/net/network.h"
 
 namespace tensorferry {
 namespace {
 
 struct Registry {
-  std::mutex mutex;
+  Mutex mutex;
   // By descriptor. The inode tells a socket from whatever took its number later.
-  std::map<int, ino_t> inodes;
+  std::map<int, ino_t> inodes ABSL_GUARDED_BY(mutex);
 };
 
 // Never destroyed: a thread may fork while the process exits.
-Registry& Ours() {
+Registry& TheRegistry() {
   static auto* const registry = new Registry;
   return *registry;
 }
@@ -73,16 +73,19 @@ void AddAccepted(const std::vector<HostPort>& listeners, std::vector<int>& socke
   }
 }
 
-// Runs in the child, which has one thread.
-void DropSockets() {
+// The three handlers of fork. They pass the lock from one to the next, which the analysis cannot
+// follow. The last runs in the child, which has one thread.
+void LockBeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.lock(); }
+void UnlockInParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.unlock(); }
+void CloseSocketsInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   std::vector<int> sockets;
   std::vector<HostPort> listeners;
-  for (const auto& [fd, inode] : std::exchange(Ours().inodes, {})) {
+  for (const auto& [fd, inode] : std::exchange(TheRegistry().inodes, {})) {
     if (InodeOf(fd) != inode) continue;
     sockets.push_back(fd);
     if (Listens(fd)) listeners.push_back(LocalAddress(fd));
   }
-  Ours().mutex.unlock();
+  TheRegistry().mutex.unlock();
   AddAccepted(listeners, sockets);
   // The numbers stay taken, since the child's copies of our objects still name them.
   const FileDescriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
@@ -92,12 +95,12 @@ void DropSockets() {
 }  // namespace
 
 void CloseInChildren(int socket) {
-  Registry& registry = Ours();
+  Registry& registry = TheRegistry();
   [[maybe_unused]] static const int registered =
-      pthread_atfork([] { Ours().mutex.lock(); }, [] { Ours().mutex.unlock(); }, DropSockets);
+      pthread_atfork(LockBeforeFork, UnlockInParent, CloseSocketsInChild);
   const ino_t inode = InodeOf(socket);
   if (inode == 0) return;
-  const std::lock_guard lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   // posix_spawn and system run no handlers of fork.
   if (std::exchange(registry.inodes[socket], inode) != inode) fcntl(socket, F_SETFD, FD_CLOEXEC);
 }

@@ -1,5 +1,6 @@
 #include "base/net/network.h"
 
+#include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
@@ -61,14 +62,32 @@ absl::Status CannotListen(const HostPort& address) {
   return ErrnoError(absl::StrCat("cannot listen on ", address.ToString()));
 }
 
-absl::StatusOr<FileDescriptor> Bind(const HostPort& address, Lingering lingering) {
+absl::StatusOr<FileDescriptor> Bind(const HostPort& address, ReuseAddress reuse) {
   FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
   const addrinfo& local = Preferred(list);
   FileDescriptor bound(socket(local.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  const int reuse = lingering == Lingering::kHarmless ? 1 : 0;
-  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse));
+  const int flag = reuse == ReuseAddress::kYes ? 1 : 0;
+  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &flag, sizeof(flag));
   if (bind(bound.get(), local.ai_addr, local.ai_addrlen) == 0) return bound;
   return CannotListen(address);
+}
+
+HostPort AddressOf(int socket, decltype(&getsockname) ask) {
+  union {
+    sockaddr any;
+    sockaddr_in v4;
+    sockaddr_in6 v6;
+  } address{};
+  socklen_t size = sizeof(address);
+  std::array<char, INET6_ADDRSTRLEN> host{};
+  if (ask(socket, &address.any, &size) != 0) return {};
+  if (address.any.sa_family == AF_INET) {
+    inet_ntop(AF_INET, &address.v4.sin_addr, host.data(), host.size());
+    return {host.data(), ntohs(address.v4.sin_port)};
+  }
+  if (address.any.sa_family != AF_INET6) return {};
+  inet_ntop(AF_INET6, &address.v6.sin6_addr, host.data(), host.size());
+  return {PlainHost(host.data()), ntohs(address.v6.sin6_port)};
 }
 
 }  // namespace
@@ -126,20 +145,25 @@ std::string FullHostName() {
 }
 
 absl::StatusOr<FileDescriptor> Listen(const HostPort& address) {
-  FERRY_ASSIGN_OR_RETURN(FileDescriptor bound, Bind(address, Lingering::kHarmless));
+  FERRY_ASSIGN_OR_RETURN(FileDescriptor bound, Bind(address, ReuseAddress::kYes));
   if (listen(bound.get(), SOMAXCONN) == 0) return bound;
   return CannotListen(address);
 }
 
-absl::Status CheckCanListen(const HostPort& address, Lingering lingering) {
-  return Bind(address, lingering).status();
+absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse) {
+  return Bind(address, reuse).status();
 }
 
-int BoundPort(const FileDescriptor& socket) {
-  sockaddr_in6 local{};  // IPv4's port is in the same place.
-  socklen_t size = sizeof(local);
-  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local), &size);
-  return ntohs(local.sin6_port);
+HostPort LocalAddress(int socket) { return AddressOf(socket, getsockname); }
+
+HostPort RemoteAddress(int socket) { return AddressOf(socket, getpeername); }
+
+std::string PlainHost(std::string_view host) {
+  constexpr std::string_view kMapped = "::ffff:";
+  if (host.starts_with(kMapped) && host.find('.') != std::string_view::npos) {
+    host.remove_prefix(kMapped.size());
+  }
+  return std::string(host.substr(0, host.find('%')));
 }
 
 absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address) {

@@ -32,10 +32,17 @@ std::string FullHostName();
 // A listening socket that does not block.
 absl::StatusOr<FileDescriptor> Listen(const HostPort& address);
 // Whether a port will do on which closed connections still linger. It will not for UCX.
-enum class Lingering : bool { kInTheWay, kHarmless };
+enum class ReuseAddress : bool { kNo, kYes };
 // Binds `address` for a moment, to learn whether a server could, or why not.
-absl::Status CheckCanListen(const HostPort& address, Lingering lingering = Lingering::kHarmless);
-int BoundPort(const FileDescriptor& socket);
+absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse = ReuseAddress::kYes);
+
+// The two ends of a socket, in numbers. An IPv4 address is given as such even on an IPv6 socket.
+// The host is empty if there is no such end, or it is neither IPv4 nor IPv6.
+HostPort LocalAddress(int socket);
+HostPort RemoteAddress(int socket);
+inline int BoundPort(const FileDescriptor& socket) { return LocalAddress(socket.get()).port; }
+// A numeric host without "::ffff:" before IPv4, and without a "%scope".
+std::string PlainHost(std::string_view host);
 
 // These take a numeric address.
 // A socket that does not block, and turns writable once it has connected or failed to.

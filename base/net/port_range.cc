@@ -44,13 +44,13 @@ absl::StatusOr<PortRange> PortRange::Parse(std::string_view text) {
 }
 
 absl::StatusOr<FileDescriptor> ClaimPort(HostPort& address, const PortRange& range,
-                                         Lingering lingering) {
+                                         ReuseAddress reuse) {
   if (address.port != 0 || range.any()) return FileDescriptor();
   FERRY_RETURN_IF_ERROR(CheckCanListen(address));  // A wrong host is not the ports' fault.
   absl::Status refusal;
   for (int port = range.first; port <= range.last; ++port) {
     absl::StatusOr<FileDescriptor> lock = TryToLock(port);
-    refusal = lock.ok() ? CheckCanListen({address.host, port}, lingering) : lock.status();
+    refusal = lock.ok() ? CheckCanListen({address.host, port}, reuse) : lock.status();
     if (!refusal.ok()) continue;
     address.port = port;
     return lock;

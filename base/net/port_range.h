@@ -23,6 +23,6 @@ struct PortRange {
 // Gives an `address` that has no port the lowest free one of `range`. While the result lives, no
 // other worker on this host takes that port, so keep it until the port is bound.
 absl::StatusOr<FileDescriptor> ClaimPort(HostPort& address, const PortRange& range,
-                                         Lingering lingering = Lingering::kHarmless);
+                                         ReuseAddress reuse = ReuseAddress::kYes);
 
 }  // namespace tensorferry

@@ -19,25 +19,25 @@ void* CudaAllocator::TryAllocate(size_t size) {
 
 void* CudaAllocator::Allocate(size_t size) {
   if (void* memory = TryAllocate(size)) return memory;
-  FreeDoomed();
+  FreePending();
   return TryAllocate(size);
 }
 
 void CudaAllocator::Free(void* memory, size_t /*size*/) {
-  const std::lock_guard lock(mutex_);
-  doomed_.push_back(memory);
-  if (doomed_.size() == 1) GiveToJanitor([this] { return FreeDoomed(), true; });
+  const MutexLock lock(mutex_);
+  pending_frees_.push_back(memory);
+  if (pending_frees_.size() == 1) DeferCleanup([this] { return FreePending(), true; });
 }
 
-void CudaAllocator::FreeDoomed() {
-  const std::lock_guard one_at_a_time(freeing_);
-  std::vector<void*> doomed;
+void CudaAllocator::FreePending() {
+  const MutexLock one_at_a_time(free_mutex_);
+  std::vector<void*> pending;
   {
-    const std::lock_guard lock(mutex_);
-    doomed.swap(doomed_);
+    const MutexLock lock(mutex_);
+    pending.swap(pending_frees_);
   }
   const CudaScope scope(context_.get());
-  for (void* memory : doomed) {
+  for (void* memory : pending) {
     place_ == Gpu::Place::kOnGpu ? Cuda().cuMemFree(DevicePointer(memory))
                                  : Cuda().cuMemFreeHost(memory);
   }
@@ -52,28 +52,29 @@ void* CudaResultAllocator::Allocate(size_t size) {
   return CudaAllocator::Allocate(size);
 }
 
-std::shared_ptr<GpuEvent> CudaResultAllocator::MarkAllWork() {
+std::shared_ptr<GpuEvent> CudaResultAllocator::RecordOnAllStreams() {
   const absl::StatusOr<CUcontext> context = context_.get();
   const CudaScope scope(context);
   return scope.status().ok() ? CudaEvent::OnAllStreams(*context).value_or(nullptr) : nullptr;
 }
 
 void CudaResultAllocator::AfterUse(std::function<void()> release) {
-  const std::lock_guard lock(dropped_mutex_);
-  dropped_.push_back({MarkAllWork(), std::move(release)});
-  if (std::exchange(janitor_collects_, true)) return;
-  GiveToJanitor([this] {
+  const MutexLock lock(dropped_mutex_);
+  dropped_.push_back({RecordOnAllStreams(), std::move(release)});
+  if (std::exchange(cleanup_scheduled_, true)) return;
+  DeferCleanup([this] {
     Collect();
-    const std::lock_guard chore_lock(dropped_mutex_);
-    return !(janitor_collects_ = !dropped_.empty());
+    const MutexLock cleanup_lock(dropped_mutex_);
+    cleanup_scheduled_ = !dropped_.empty();
+    return dropped_.empty();
   });
 }
 
 bool CudaResultAllocator::Collect() {
-  const std::lock_guard lock(dropped_mutex_);
+  const MutexLock lock(dropped_mutex_);
   for (; !dropped_.empty(); dropped_.pop_front()) {
     Dropped& oldest = dropped_.front();
-    if (oldest.unused == nullptr) oldest.unused = MarkAllWork();
+    if (oldest.unused == nullptr) oldest.unused = RecordOnAllStreams();
     if (oldest.unused == nullptr || !oldest.unused->Poll()) break;
     oldest.release();
   }

@@ -2,11 +2,11 @@
 
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <vector>
 
-#include "devices/allocator.h"
+#include "base/mutex.h"
 #include "devices/cuda/context.h"
+#include "devices/memory_pool.h"
 
 namespace tensorferry {
 
@@ -24,12 +24,12 @@ class CudaAllocator : public Allocator {
   PrimaryContext& context_;
 
  private:
-  void FreeDoomed();
+  void FreePending();
 
   const Gpu::Place place_;
-  std::mutex freeing_;
-  std::mutex mutex_;
-  std::vector<void*> doomed_;
+  Mutex free_mutex_;
+  Mutex mutex_;
+  std::vector<void*> pending_frees_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For memory that callers get, and may drop while their kernels still use it.
@@ -49,11 +49,11 @@ class CudaResultAllocator : public CudaAllocator {
   };
 
   // Null while that cannot be done, as during the capture of a graph.
-  std::shared_ptr<GpuEvent> MarkAllWork();
+  std::shared_ptr<GpuEvent> RecordOnAllStreams();
 
-  std::mutex dropped_mutex_;
-  std::deque<Dropped> dropped_;
-  bool janitor_collects_ = false;
+  Mutex dropped_mutex_;
+  std::deque<Dropped> dropped_ ABSL_GUARDED_BY(dropped_mutex_);
+  bool cleanup_scheduled_ ABSL_GUARDED_BY(dropped_mutex_) = false;
 };
 
 }  // namespace tensorferry

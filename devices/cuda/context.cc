@@ -18,7 +18,7 @@ CudaScope::~CudaScope() {
 
 absl::StatusOr<CUcontext> PrimaryContext::get() {
   if (CUcontext known = context_) return known;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   CUcontext context = context_;
   if (context == nullptr) {
     FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuDevicePrimaryCtxRetain, &context, device_));
@@ -27,7 +27,7 @@ absl::StatusOr<CUcontext> PrimaryContext::get() {
 }
 
 absl::StatusOr<std::shared_ptr<GpuEvent>> CudaEvent::OnStream(CUcontext context, CUstream stream,
-                                                              std::shared_ptr<void> held) {
+                                                              MemoryOwner held) {
   auto event = std::make_shared<CudaEvent>(context);
   event->held_ = std::move(held);
   FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuEventCreate, &event->event_, CU_EVENT_DISABLE_TIMING));

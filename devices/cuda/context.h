@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "devices/cuda/driver.h"
 #include "devices/gpu.h"
 
@@ -36,7 +36,7 @@ class PrimaryContext {
 
  private:
   const CUdevice device_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<CUcontext> context_ = nullptr;
 };
 
@@ -44,7 +44,7 @@ class CudaEvent : public GpuEvent {
  public:
   // These need `context` to be current. `held` lives as long as the event.
   static absl::StatusOr<std::shared_ptr<GpuEvent>> OnStream(CUcontext context, CUstream stream,
-                                                            std::shared_ptr<void> held = nullptr);
+                                                            MemoryOwner held = nullptr);
   // An older driver can mark only the streams that the default stream waits for.
   static absl::StatusOr<std::shared_ptr<GpuEvent>> OnAllStreams(CUcontext context);
 
@@ -58,7 +58,7 @@ class CudaEvent : public GpuEvent {
  private:
   CUcontext context_;
   CUevent event_ = nullptr;
-  std::shared_ptr<void> held_;
+  MemoryOwner held_;
   const ForkGuard fork_guard_;
 };
 

@@ -61,7 +61,7 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCopier::Copy(std::span<const Slice
   FERRY_ASSIGN_OR_RETURN(CUcontext context, context_.get());
   const CudaScope scope(context);
   FERRY_RETURN_IF_ERROR(scope.status());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stream_ == nullptr) FERRY_RETURN_IF_ERROR(CreateStream());
   const auto held = std::make_shared<Held>();
   const absl::Status queued = Queue(stream_, slices, packed, *held);
@@ -73,7 +73,7 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCopier::Copy(std::span<const Slice
 
 absl::Status CudaCopier::CopyOn(CUstream stream, const Slice& slice, std::byte* packed,
                                 Held& held) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Queue(stream, {&slice, 1}, packed, held);
 }
 
@@ -100,12 +100,12 @@ absl::Status CudaCopier::Queue(CUstream stream, std::span<const Slice> slices, s
   // across the bus are slow.
   size_t size = 0;
   for (const Slice& slice : slices) size += slice.length;
-  FERRY_ASSIGN_OR_RETURN(const GpuBuffer near, gpu_.Stage(size, Gpu::Place::kOnGpu));
-  held.push_back(near.owner);
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer local, gpu_.AllocateStaging(size, Gpu::Place::kOnGpu));
+  held.push_back(local.owner);
   const bool unpack = direction_ == Direction::kUnpack;
-  if (unpack) FERRY_RETURN_IF_ERROR(QueueCopy(stream, near.bytes.data(), packed, size));
-  FERRY_RETURN_IF_ERROR(QueueKernel(stream, slices, near.bytes.data(), held));
-  return unpack ? absl::OkStatus() : QueueCopy(stream, near.bytes.data(), packed, size);
+  if (unpack) FERRY_RETURN_IF_ERROR(QueueCopy(stream, local.bytes.data(), packed, size));
+  FERRY_RETURN_IF_ERROR(QueueKernel(stream, slices, local.bytes.data(), held));
+  return unpack ? absl::OkStatus() : QueueCopy(stream, local.bytes.data(), packed, size);
 }
 
 absl::Status CudaCopier::QueueCopy(CUstream stream, std::byte* tensor_side, std::byte* packed_side,
@@ -124,8 +124,9 @@ absl::Status CudaCopier::QueueKernel(CUstream stream, std::span<const Slice> sli
   const Bytes tiles = std::as_bytes(std::span(plan.tiles));
   const Bytes axes = std::as_bytes(std::span(plan.axes));
   const size_t size = tiles.size() + axes.size();
-  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_host, gpu_.Stage(size, Gpu::Place::kPinnedHost));
-  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_gpu, gpu_.Stage(size, Gpu::Place::kOnGpu));
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_host,
+                         gpu_.AllocateStaging(size, Gpu::Place::kPinnedHost));
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer on_gpu, gpu_.AllocateStaging(size, Gpu::Place::kOnGpu));
   held.insert(held.end(), {on_host.owner, on_gpu.owner});
   std::copy(axes.begin(), axes.end(), std::copy(tiles.begin(), tiles.end(), on_host.bytes.begin()));
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mutex>
 #include <span>
 
+#include "base/mutex.h"
 #include "devices/cuda/context.h"
 
 namespace tensorferry {
@@ -18,24 +18,25 @@ class CudaCopier {
   absl::StatusOr<std::shared_ptr<GpuEvent>> Copy(std::span<const Slice> slices, std::byte* packed);
 
   // What queued work uses until it has run.
-  using Held = std::vector<std::shared_ptr<void>>;
+  using Held = std::vector<MemoryOwner>;
   // The same on another stream, whose context is current.
   absl::Status CopyOn(CUstream stream, const Slice& slice, std::byte* packed, Held& held);
 
  private:
-  absl::Status CreateStream();
-  absl::Status Queue(CUstream stream, std::span<const Slice> slices, std::byte* packed, Held& held);
+  absl::Status CreateStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Queue(CUstream stream, std::span<const Slice> slices, std::byte* packed, Held& held)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status QueueCopy(CUstream stream, std::byte* tensor_side, std::byte* packed_side,
                          size_t size);
   absl::Status QueueKernel(CUstream stream, std::span<const Slice> slices, std::byte* packed,
-                           Held& held);
+                           Held& held) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Gpu& gpu_;
   PrimaryContext& context_;
   const Direction direction_;
-  std::mutex mutex_;
-  CUstream stream_ = nullptr;
-  CUfunction kernel_ = nullptr;
+  Mutex mutex_;
+  CUstream stream_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  CUfunction kernel_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
 }  // namespace tensorferry

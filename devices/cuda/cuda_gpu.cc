@@ -6,23 +6,24 @@
 
 #include "base/text.h"
 #include "devices/cuda/allocator.h"
-#include "devices/cuda/calculator.h"
 #include "devices/cuda/copier.h"
+#include "devices/cuda/elementwise_launcher.h"
 #include "devices/cuda/ipc.h"
 #include "devices/cuda/stream_copier.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr size_t kIdleResults = size_t{512} << 20;
-constexpr size_t kIdleStages = size_t{64} << 20;
+constexpr size_t kMaxIdleResults = size_t{512} << 20;
+constexpr size_t kMaxIdleStaging = size_t{64} << 20;
 
 bool IsDefault(CUstream stream) {
   return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
 
-std::shared_ptr<MemoryPool> StagePool(PrimaryContext& context, Gpu::Place place) {
-  return std::make_shared<MemoryPool>(std::make_unique<CudaAllocator>(context, place), kIdleStages);
+std::shared_ptr<MemoryPool> MakeStagingPool(PrimaryContext& context, Gpu::Place place) {
+  return std::make_shared<MemoryPool>(std::make_unique<CudaAllocator>(context, place),
+                                      kMaxIdleStaging);
 }
 
 class CudaGpu : public Gpu {
@@ -49,30 +50,30 @@ class CudaGpu : public Gpu {
     return Cuda().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == context_.device();
   }
 
-  absl::StatusOr<std::shared_ptr<void>> MakeCurrent() override {
-    auto scope = std::make_shared<CudaScope>(context_.get());
+  absl::StatusOr<GpuScope> MakeCurrent() override {
+    auto scope = std::make_unique<CudaScope>(context_.get());
     FERRY_RETURN_IF_ERROR(scope->status());
-    return scope;
+    return GpuScope([scope = std::move(scope)]() mutable { scope.reset(); });
   }
 
-  std::shared_ptr<void> MakeNoneCurrent() override {
+  GpuScope MakeNoneCurrent() override {
     std::vector<CUcontext> popped;
     for (CUcontext top = nullptr; Cuda().cuCtxGetCurrent(&top) == CUDA_SUCCESS && top != nullptr &&
                                   Cuda().cuCtxPopCurrent(&top) == CUDA_SUCCESS;) {
       popped.insert(popped.begin(), top);
     }
-    return {this, [popped](void*) {
-              for (CUcontext context : popped) Cuda().cuCtxPushCurrent(context);
-            }};
+    return GpuScope([popped = std::move(popped)] {
+      for (CUcontext context : popped) Cuda().cuCtxPushCurrent(context);
+    });
   }
 
   std::shared_ptr<MemoryPool> memory() override { return results_; }
 
-  absl::StatusOr<GpuBuffer> Stage(size_t size, Place place) override {
+  absl::StatusOr<GpuBuffer> AllocateStaging(size_t size, Place place) override {
     size_t rounded = 8 << 10;  // Few sizes, because the driver is slow to allocate.
     while (rounded < size) rounded *= 4;
     const bool on_gpu = place == Place::kOnGpu;
-    absl::StatusOr<std::shared_ptr<void>> block = (on_gpu ? stages_ : pinned_)->Allocate(rounded);
+    absl::StatusOr<MemoryOwner> block = (on_gpu ? gpu_staging_ : host_staging_)->Allocate(rounded);
     if (block.ok()) return GpuBuffer{{static_cast<std::byte*>(block->get()), size}, *block};
     return WithContext(absl::StrCat(on_gpu ? "a buffer on" : "pinned memory for", " GPU ", index_),
                        block.status());
@@ -99,7 +100,7 @@ class CudaGpu : public Gpu {
     return !allocation.shareable || allocation.context == context_.get().value_or(nullptr);
   }
 
-  absl::StatusOr<std::shared_ptr<GpuEvent>> Mark(void* handle) override {
+  absl::StatusOr<std::shared_ptr<GpuEvent>> RecordEvent(void* handle) override {
     auto* stream = static_cast<CUstream>(handle);
     CUcontext context = nullptr;
     if (IsDefault(stream)) {
@@ -128,7 +129,7 @@ class CudaGpu : public Gpu {
   }
 
   absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job) override {
-    return calculator_.Compute(job);
+    return elementwise_.Compute(job);
   }
 
   bool HasStream(void* handle) override {
@@ -153,13 +154,13 @@ class CudaGpu : public Gpu {
  private:
   const int index_;
   PrimaryContext context_;
-  const std::shared_ptr<MemoryPool> results_ =
-      std::make_shared<MemoryPool>(std::make_unique<CudaResultAllocator>(context_), kIdleResults);
-  const std::shared_ptr<MemoryPool> stages_ = StagePool(context_, Place::kOnGpu);
-  const std::shared_ptr<MemoryPool> pinned_ = StagePool(context_, Place::kPinnedHost);
+  const std::shared_ptr<MemoryPool> results_ = std::make_shared<MemoryPool>(
+      std::make_unique<CudaResultAllocator>(context_), kMaxIdleResults);
+  const std::shared_ptr<MemoryPool> gpu_staging_ = MakeStagingPool(context_, Place::kOnGpu);
+  const std::shared_ptr<MemoryPool> host_staging_ = MakeStagingPool(context_, Place::kPinnedHost);
   CudaCopier packer_{*this, context_, CudaCopier::Direction::kPack};
   CudaCopier unpacker_{*this, context_, CudaCopier::Direction::kUnpack};
-  CudaCalculator calculator_{context_};
+  CudaElementwiseLauncher elementwise_{context_};
   CudaStreamCopier stream_copier_{*this, context_};
   CudaAllocator on_gpu_{context_, Place::kOnGpu};
   CudaAllocator on_host_{context_, Place::kPinnedHost};

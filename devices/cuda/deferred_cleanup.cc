@@ -3,58 +3,58 @@
 #include <pthread.h>
 
 #include <list>
-#include <mutex>
 #include <thread>
 #include <utility>
 
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
+#include "base/mutex.h"
 
 namespace tensorferry {
 namespace {
 
-using Chores = std::list<std::function<bool()>>;
-
-// Its thread exists only while there are chores.
-class Janitor {
+// One for the process, never destroyed. Its thread exists only while there are tasks.
+class CleanupQueue {
  public:
-  void Add(std::function<bool()> chore) {
-    const std::lock_guard lock(mutex_);
-    added_.push_back(std::move(chore));
+  void Add(std::function<bool()> task) {
+    const MutexLock lock(mutex_);
+    added_.push_back(std::move(task));
     if (running_) return;
     const absl::Status status =
         CatchExhaustion([this] { std::thread([this] { Run(); }).detach(); });
-    running_ = status.ok();  // If not, the next chore tries again, and this one waits for that.
+    running_ = status.ok();  // If not, the next Add tries again, and this task waits for that.
     if (!running_ && added_.size() == 1) {
       Log(LogLevel::kWarning, "GPU memory will be freed late: ", status.message());
     }
   }
 
  private:
+  using Tasks = std::list<std::function<bool()>>;
+
   void Run() {
-    pthread_setname_np(pthread_self(), "ferry-janitor");
-    for (Chores chores; TakeAdded(chores);) {
-      chores.remove_if([](const auto& chore) { return chore(); });
+    pthread_setname_np(pthread_self(), "ferry-cleanup");
+    for (Tasks tasks; TakeAdded(tasks);) {
+      tasks.remove_if([](const auto& task) { return task(); });
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
   }
 
-  bool TakeAdded(Chores& chores) {
-    const std::lock_guard lock(mutex_);
-    chores.splice(chores.end(), added_);
-    return running_ = !chores.empty();
+  bool TakeAdded(Tasks& tasks) {
+    const MutexLock lock(mutex_);
+    tasks.splice(tasks.end(), added_);
+    return running_ = !tasks.empty();
   }
 
-  std::mutex mutex_;
-  Chores added_;
-  bool running_ = false;
+  Mutex mutex_;
+  Tasks added_ ABSL_GUARDED_BY(mutex_);
+  bool running_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace
 
-void GiveToJanitor(std::function<bool()> chore) {
-  static auto* const janitor = new Janitor;
-  janitor->Add(std::move(chore));
+void DeferCleanup(std::function<bool()> task) {
+  static auto* const queue = new CleanupQueue;
+  queue->Add(std::move(task));
 }
 
 }  // namespace tensorferry

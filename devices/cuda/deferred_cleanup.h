@@ -4,8 +4,8 @@
 
 namespace tensorferry {
 
-// Runs `chore` on a background thread every few milliseconds, until it returns true. Freeing or
+// Runs `task` on a background thread every few milliseconds, until it returns true. Freeing or
 // unmapping GPU memory can wait for all of the GPU's work, which no caller should have to.
-void GiveToJanitor(std::function<bool()> chore);
+void DeferCleanup(std::function<bool()> task);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-#include "devices/cuda/calculator.h"
+#include "devices/cuda/elementwise_launcher.h"
 
 #include <algorithm>
 
@@ -16,11 +16,11 @@ constexpr uint64_t kMaxBlocks = 4096;
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(const Elementwise& job) {
+absl::StatusOr<std::shared_ptr<GpuEvent>> CudaElementwiseLauncher::Compute(const Elementwise& job) {
   FERRY_ASSIGN_OR_RETURN(CUcontext context, context_.get());
   const CudaScope scope(context);
   FERRY_RETURN_IF_ERROR(scope.status());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stream_ == nullptr) {
     FERRY_RETURN_IF_ERROR(
         FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, /*priority=*/0));
@@ -31,12 +31,12 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaCalculator::Compute(const Elementw
   return event;
 }
 
-absl::Status CudaCalculator::ComputeOn(CUstream stream, const Elementwise& job) {
-  const std::lock_guard lock(mutex_);
+absl::Status CudaElementwiseLauncher::ComputeOn(CUstream stream, const Elementwise& job) {
+  const MutexLock lock(mutex_);
   return Launch(stream, job);
 }
 
-absl::Status CudaCalculator::Launch(CUstream stream, Elementwise job) {
+absl::Status CudaElementwiseLauncher::Launch(CUstream stream, Elementwise job) {
   if (kernel_ == nullptr) {
     FERRY_ASSIGN_OR_RETURN(kernel_, LoadKernel(kElementwiseKernelPtx, kElementwiseKernelName));
   }

@@ -46,14 +46,14 @@ absl::StatusOr<GpuBuffer> CudaIpc::Import(std::string_view key_bytes, uint64_t a
 
 absl::StatusOr<std::shared_ptr<CUdeviceptr>> CudaIpc::Map(const Key& key) {
   const auto find = [&]() -> std::shared_ptr<CUdeviceptr> {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = mappings_.find(key.name);
     if (found == mappings_.end()) return nullptr;
     found->second.last_used = Now();
     return found->second.start;
   };
   if (auto known = find()) return known;
-  const std::lock_guard one_at_a_time(opening_);
+  const MutexLock one_at_a_time(open_mutex_);
   if (auto known = find()) return known;
 
   const CudaScope scope(context_.get());
@@ -61,7 +61,7 @@ absl::StatusOr<std::shared_ptr<CUdeviceptr>> CudaIpc::Map(const Key& key) {
   auto start = std::make_shared<CUdeviceptr>();
   const CUresult result =
       Cuda().cuIpcOpenMemHandle(start.get(), key.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (result == CUDA_ERROR_ALREADY_MAPPED) {
     for (auto& [name, mapping] : mappings_) {
       if (name.process == key.name.process) mapping.last_used = Instant();
@@ -70,20 +70,20 @@ absl::StatusOr<std::shared_ptr<CUdeviceptr>> CudaIpc::Map(const Key& key) {
   }
   FERRY_RETURN_IF_ERROR(CudaStatus("cuIpcOpenMemHandle", result));
   mappings_[key.name] = {start, Now()};
-  if (!std::exchange(janitor_closes_, true)) GiveToJanitor([this] { return CloseIdle(); });
+  if (!std::exchange(cleanup_scheduled_, true)) DeferCleanup([this] { return CloseIdle(); });
   return start;
 }
 
 bool CudaIpc::CloseIdle() {
   std::vector<CUdeviceptr> idle;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::erase_if(mappings_, [&, stale = Now() - kKeepMapped](const auto& entry) {
     if (entry.second.start.use_count() > 1 || entry.second.last_used > stale) return false;
     idle.push_back(*entry.second.start);
     return true;
   });
-  if (mappings_.empty() && idle.empty()) return janitor_closes_ = false, true;
-  lock.unlock();  // Closing may wait for the GPU.
+  if (mappings_.empty() && idle.empty()) return cleanup_scheduled_ = false, true;
+  lock.Unlock();  // Closing may wait for the GPU.
   for (CUdeviceptr start : idle) {
     const CudaScope scope(context_.get());
     Cuda().cuIpcCloseMemHandle(start);

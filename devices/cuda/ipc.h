@@ -1,11 +1,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "devices/cuda/context.h"
 
 namespace tensorferry {
@@ -43,10 +43,10 @@ class CudaIpc {
   bool CloseIdle();
 
   PrimaryContext& context_;
-  std::mutex opening_;
-  std::mutex mutex_;
-  std::map<Name, Mapping> mappings_;
-  bool janitor_closes_ = false;
+  Mutex open_mutex_;
+  Mutex mutex_;
+  std::map<Name, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);
+  bool cleanup_scheduled_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tensorferry

@@ -34,7 +34,7 @@ absl::StatusOr<std::shared_ptr<GpuEvent>> CudaStreamCopier::Copy(std::span<const
 
 absl::StatusOr<std::byte*> CudaStreamCopier::Use(GpuBuffer& buffer) {
   if (buffer.owner == nullptr) {
-    FERRY_ASSIGN_OR_RETURN(buffer, gpu_.Stage(kBufferSize, Gpu::Place::kOnGpu));
+    FERRY_ASSIGN_OR_RETURN(buffer, gpu_.AllocateStaging(kBufferSize, Gpu::Place::kOnGpu));
   }
   return buffer.bytes.data();
 }
@@ -59,7 +59,7 @@ absl::Status CudaStreamCopier::Queue(const GpuCopy& copy, CUstream stream, Buffe
     }
     if (casts) {
       FERRY_ASSIGN_OR_RETURN(std::byte * cast, Use(buffers.cast));
-      FERRY_RETURN_IF_ERROR(calculator_.ComputeOn(
+      FERRY_RETURN_IF_ERROR(elementwise_.ComputeOn(
           stream, CastOf(copy.from_dtype, piece, copy.to_dtype, cast, count)));
       piece = cast;
     }

@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "devices/cuda/calculator.h"
 #include "devices/cuda/copier.h"
+#include "devices/cuda/elementwise_launcher.h"
 
 namespace tensorferry {
 
@@ -30,7 +30,7 @@ class CudaStreamCopier {
   PrimaryContext& context_;
   // Apart from the transfers', since launching behind a caller's long queue can block.
   CudaCopier packer_{gpu_, context_, CudaCopier::Direction::kPack};
-  CudaCalculator calculator_{context_};
+  CudaElementwiseLauncher elementwise_{context_};
 };
 
 }  // namespace tensorferry

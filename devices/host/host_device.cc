@@ -31,7 +31,7 @@ class HostAllocator : public Allocator {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> AllocateOnHost(size_t size) {
+absl::StatusOr<MemoryOwner> AllocateOnHost(size_t size) {
   return std::make_shared<MemoryPool>(std::make_unique<HostAllocator>(), 0)->Allocate(size);
 }
 

@@ -34,7 +34,7 @@ TEST(MemoryPool, ReusesWithinItsLimitAndGivesBackUnderPressure) {
   EXPECT_OK(pool->Allocate(4096));
   EXPECT_EQ(used, 4096) << "the older block should have gone";
 
-  std::shared_ptr<void> large = Must(pool->Allocate(8192));
+  MemoryOwner large = Must(pool->Allocate(8192));
   EXPECT_THAT(pool->Allocate(4096), Fails(kResourceExhausted, "4 KiB"));
   pool.reset();
   EXPECT_EQ(used, 8192);

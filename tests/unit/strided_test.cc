@@ -1,6 +1,6 @@
 #include "tensor/strided.h"
 
-#include "tensor/streaming_copy.h"
+#include "tensor/cache_hints.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 

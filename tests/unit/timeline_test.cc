@@ -12,8 +12,8 @@ using testing::ElementsAre;
 
 class TimelineTest : public testing::Test {
  protected:
-  absl::Status Collect(uint64_t profiler, bool stop = false) {
-    return timeline_.Collect(profiler, stop, now_, batch_);
+  absl::Status Collect(uint64_t trace_id, bool stop = false) {
+    return timeline_.Collect(trace_id, stop, now_, batch_);
   }
   void Add(const std::string& name, const std::string& peer = "",
            Timeline::ScopeMemo* memo = nullptr) {
@@ -71,7 +71,7 @@ TEST_F(TimelineTest, MemoryIsBoundedAndTheRestCounted) {
   for (size_t i = 0; i < Timeline::kMaxSpans + 2; ++i) Add("");
   ASSERT_OK(Collect(1));
   EXPECT_EQ(batch_.spans.size(), Timeline::kMaxSpans);
-  EXPECT_EQ(batch_.names.size(), Timeline::kLongestName);
+  EXPECT_EQ(batch_.names.size(), Timeline::kMaxSpanNameSize);
   EXPECT_EQ(batch_.dropped, 3);
   ASSERT_OK(Collect(1));
   EXPECT_EQ(batch_.dropped, 0);

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <stop_token>
+#include <string>
+
+#include "absl/status/status.h"
+#include <nlohmann/json.hpp>
+
+namespace tensorferry {
+
+using Json = nlohmann::ordered_json;
+
+// Where a command's result goes, and what interrupts it.
+class Console {
+ public:
+  Console(bool json, std::stop_token interrupt) : json_(json), interrupt_(std::move(interrupt)) {}
+
+  bool json() const { return json_; }
+  const std::stop_token& interrupt() const { return interrupt_; }
+
+  // Prints one of the two, at once. With --json, a command prints one object.
+  void Report(const std::string& text, const Json& object);
+  // Prints nothing with --json.
+  void Say(const std::string& text) const;
+  void ReportError(const absl::Status& status);
+
+ private:
+  const bool json_;
+  const std::stop_token interrupt_;
+  bool reported_ = false;
+};
+
+// How --json shows a failure.
+Json ErrorObject(const absl::Status& status);
+inline Json NullIfEmpty(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+}  // namespace tensorferry
