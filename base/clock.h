@@ -14,7 +14,7 @@ namespace tensorferry {
 using Instant = std::chrono::steady_clock::time_point;
 using Nanos = std::chrono::nanoseconds;
 
-// Far enough to mean never, near enough that adding a timeout to it cannot overflow.
+// A deadline that never comes. It is half the range, so adding a timeout cannot overflow.
 inline constexpr Instant kNever{Instant::duration::max() / 2};
 
 inline Instant Now() { return std::chrono::steady_clock::now(); }
@@ -38,7 +38,7 @@ inline absl::Duration TimeUntil(Instant deadline) {
 
 inline std::string ToString(Nanos span) { return absl::FormatDuration(absl::FromChrono(span)); }
 
-// When a blocking call gives up.
+// A deadline and a cancellation token: a blocking call gives up at whichever comes first.
 struct WaitLimit {
   Instant deadline = kNever;
   std::stop_token cancel = {};
@@ -46,11 +46,11 @@ struct WaitLimit {
   bool exhausted() const { return cancel.stop_requested() || Now() >= deadline; }
   // Sleeps for `span` at most. Returns whether there is time left to try again.
   bool Pause(Nanos span) const;
-  // The error of a wait that has outlasted it: CANCELLED, or DEADLINE_EXCEEDED with `cause`.
+  // The error for a call that reached the limit: CANCELLED, or DEADLINE_EXCEEDED with `cause`.
   absl::Status GaveUp(const std::string& cause) const;
 };
 
-// Pauses between retries. They double, and are partly random so that callers spread out.
+// Exponential backoff with jitter, for one retry loop. Pauses grow to at most 500 ms.
 class Backoff {
  public:
   Nanos Next();

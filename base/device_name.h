@@ -13,8 +13,9 @@
 
 namespace tensorferry {
 
+// A complete name of one worker.
 struct WorkerName {
-  // A name without a device. The replica defaults to 0.
+  // Refuses a name that has a device. The replica defaults to 0.
   static absl::StatusOr<WorkerName> Parse(std::string_view text);
   std::string ToString() const;
 
@@ -28,13 +29,13 @@ struct WorkerName {
   int task = 0;
 };
 
-// A name with any of its fields unset, as in a filter.
+// A name of which any field may be unset, as in a filter.
 struct DeviceName {
   static absl::StatusOr<DeviceName> Parse(std::string_view text);
   static DeviceName Of(const WorkerName& worker, DeviceId device);
   std::string ToString() const;
 
-  // Whether no field that is set in both differs.
+  // Whether the names agree in every field that both set.
   bool Matches(const DeviceName& other) const;
 
   // An error unless job and task are set.
@@ -54,7 +55,7 @@ struct DeviceName {
 // "/device:GPU:0".
 std::string ToString(DeviceId device);
 
-// The inverse, for a list. Devices of kinds that this release does not know are left out.
+// Parses a list of such names. Devices of kinds that this release does not know are left out.
 template <typename Strings>
 std::vector<DeviceId> ParseDeviceIds(const Strings& names) {
   std::vector<DeviceId> ids;

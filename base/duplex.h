@@ -6,8 +6,9 @@
 
 namespace tensorferry {
 
-// An ordered two-way stream of messages. It lets the data plane talk over a control-plane
-// connection without either knowing the other. No method blocks or calls back.
+// One end of an ordered two-way stream of messages. The control plane implements it over gRPC, and
+// the data plane sets links up through it, so neither includes the other. No method blocks or runs
+// a callback.
 template <typename Message>
 class Duplex {
  public:
@@ -18,7 +19,7 @@ class Duplex {
   virtual void Start(std::function<void(Message)> on_message,
                      std::function<void(absl::Status)> on_end) = 0;
   virtual void Write(Message message) = 0;
-  // Repeatable. The dialling end learns the answering end's `reason`, but not the other way round.
+  // May be called again. The server's `reason` reaches the client, but not the other way round.
   virtual void Close(const absl::Status& reason) = 0;
 };
 

@@ -89,7 +89,7 @@ absl::Status CheckRoomForThreads(int count) {
       std::promise<std::unique_ptr<pid_t>> started;
       auto id = started.get_future();
       threads.emplace_back([&checked, started = std::move(started)]() mutable {
-        // Allocating gives the thread a heap, which the thread that comes after it takes over.
+        // Allocating makes glibc create this thread's heap, which a later thread then reuses.
         started.set_value(std::unique_ptr<pid_t>(
             new (std::nothrow) pid_t(static_cast<pid_t>(syscall(SYS_gettid)))));
         checked.wait();

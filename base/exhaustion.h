@@ -12,10 +12,9 @@ absl::Status CatchExhaustion(absl::FunctionRef<void()> start);
 // For an `error` such as EAGAIN from pthread_create, or EMFILE. It names the limit to raise.
 absl::Status ExhaustionError(int error);
 
-// These take what they ask for and give it back, before a call into a library that would abort or
-// hang without it.
+// These acquire `count` descriptors or threads (with their stacks and heaps), and release them.
+// Call them before a library that would abort or hang if it ran short.
 absl::Status CheckRoomForDescriptors(int count);
-// With their stacks and heaps.
 absl::Status CheckRoomForThreads(int count);
 
 }  // namespace tensorferry

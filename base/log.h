@@ -11,7 +11,8 @@ enum class LogLevel { kDebug, kInfo, kWarning, kError };
 
 using LogSink = std::function<void(LogLevel, std::string_view)>;
 
-// Null restores the default: standard error, from TENSORFERRY_LOG_LEVEL up.
+// The sink is called on the thread that logs, one line at a time. Null restores the default:
+// standard error, from TENSORFERRY_LOG_LEVEL up.
 void SetLogSink(LogSink sink);
 
 void LogLine(LogLevel level, std::string_view line);

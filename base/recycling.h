@@ -1,5 +1,5 @@
-// Every transfer makes and drops the same few objects. Keeping their memory with the thread spares
-// it most of its calls to malloc and free.
+// Per-thread free lists. Every transfer creates and destroys the same few objects, and reusing
+// their memory saves most calls to malloc and free.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@
 
 namespace tensorferry {
 
-// This thread's unused blocks of one size.
+// The calling thread's unused blocks of one size. Any thread may free another's block.
 template <size_t kSize>
 class FreeList {
  public:
@@ -35,7 +35,7 @@ class FreeList {
 
  private:
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
-  static constexpr size_t kMaxBlocks = 0;  // It must see each block freed.
+  static constexpr size_t kMaxBlocks = 0;  // The sanitizer must see each block freed.
 #else
   static constexpr size_t kMaxBlocks = 128;
 #endif
@@ -47,7 +47,7 @@ class FreeList {
 
   struct State {
     Block* first;
-    size_t room;  // None before the thread's first Allocate, and after its end.
+    size_t room;  // 0 before the thread's first Allocate, and once the thread exits.
   };
 
   struct ThreadCleanup {

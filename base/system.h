@@ -11,6 +11,7 @@
 
 namespace tensorferry {
 
+// Owns a descriptor, and closes it.
 class FileDescriptor {
  public:
   FileDescriptor() = default;
@@ -29,13 +30,13 @@ class FileDescriptor {
   int fd_ = -1;
 };
 
-// Tells an object that it is a forked child's copy. Such a copy has no threads and shares its
-// sockets with the parent, so it must neither be used nor torn down.
+// A member that tells its object whether it is now a copy in a forked child. Such a copy has no
+// threads and shares its sockets with the parent, so it must be neither used nor torn down.
 class ForkGuard {
  public:
   ForkGuard();
   bool forked() const;
-  absl::Status Check() const;
+  absl::Status Check() const;  // FAILED_PRECONDITION if forked.
 
  private:
   unsigned generation_;

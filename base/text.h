@@ -1,4 +1,4 @@
-// Text that users wrote, and text that they read.
+// String helpers: parsing users' input, and making text safe to show.
 #pragma once
 
 #include <cstdint>
@@ -17,16 +17,16 @@ inline std::string_view Std(absl::string_view text) { return {text.data(), text.
 
 bool IsUtf8(std::string_view text);
 
-// FNV-1a, which shows damage but not forgery. It is stored and sent, so it cannot change.
+// FNV-1a, which detects damage but not forgery. It is stored and sent, so it must not change.
 uint64_t Checksum(std::string_view bytes);
 
-// Takes as long wherever they differ.
+// Compares in constant time.
 bool SameSecret(std::string_view a, std::string_view b);
 
 // "a, b, c", shortened if there are many.
 std::string ListNames(const std::vector<std::string>& names);
 
-// With control characters and invalid UTF-8 escaped, so that it cannot steer a terminal or forge a
+// Escapes control characters and invalid UTF-8, so that the text cannot steer a terminal or forge a
 // log line.
 std::string Printable(std::string_view text);
 // Printable, in double quotes, and shortened if it is long.

@@ -1,4 +1,5 @@
-// What each subcommand does once its arguments are parsed.
+// What the subcommands do once their arguments are parsed. Each is defined in the *_command.cc file
+// that has its name.
 #pragma once
 
 #include <optional>
@@ -22,7 +23,7 @@ struct ModelTransfer {
   std::string path;
   std::string name;  // Of the publication.
   std::optional<int64_t> version;
-  std::optional<int> readers;  // After how many it stops serving.
+  std::optional<int> readers;  // Stop serving once this many have fetched it.
   bool serve = false;          // For a fetch.
   std::string session = "files";
 };
@@ -37,7 +38,7 @@ absl::Status RunMaster(const MasterOptions& options, Console& console);
 absl::Status RunWorker(const WorkerOptions& options, Console& console);
 
 absl::Status ShowStatus(const ClientOptions& options, Console& console);
-// Until it is interrupted, and through the master's absences.
+// Repeats until it is interrupted, even while the master is down.
 absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console);
 absl::Status RecordTrace(const TraceRequest& request, const ClientOptions& options,
                          Console& console);

@@ -10,7 +10,8 @@ namespace tensorferry {
 
 using Json = nlohmann::ordered_json;
 
-// Where a command's result goes, and what interrupts it.
+// A subcommand's output, and the token by which SIGINT and SIGTERM stop it. The main thread owns
+// it.
 class Console {
  public:
   Console(bool json, std::stop_token interrupt) : json_(json), interrupt_(std::move(interrupt)) {}
@@ -18,7 +19,7 @@ class Console {
   bool json() const { return json_; }
   const std::stop_token& interrupt() const { return interrupt_; }
 
-  // Prints one of the two, at once. With --json, a command prints one object.
+  // Prints `text`, or with --json `object`, and flushes. With --json, a command prints one object.
   void Report(const std::string& text, const Json& object);
   // Prints nothing with --json.
   void Say(const std::string& text) const;

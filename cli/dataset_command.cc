@@ -39,7 +39,7 @@ absl::StatusOr<std::vector<Task>> TasksOf(const NewDataset& dataset) {
       tasks.push_back({"", start, start + std::min(*dataset.task_size, *dataset.range - start)});
     }
   }
-  // What another source's names mean is its own affair.
+  // Only the built-in sources take tasks' names for paths.
   const bool reads_files = dataset.source.empty() || IsFileOp(dataset.source);
   for (const std::string& path : dataset.paths) {
     std::error_code error;

@@ -9,7 +9,7 @@
 
 namespace tensorferry {
 
-// The arguments of `dataset` and `job`.
+// Declares the arguments of `dataset` and `job`, and holds their values.
 class DatasetJobCommandLine {
  public:
   using Action = std::function<absl::Status(Console&)>;

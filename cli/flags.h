@@ -1,4 +1,4 @@
-// How flags are declared.
+// Helpers that declare flags, and the flags that several subcommands share.
 #pragma once
 
 #include <string>
@@ -17,8 +17,8 @@ namespace tensorferry {
 class Command {
  public:
   explicit Command(CLI::App* app) : app_(app) {
-    // Only once it is chosen: CLI11 would also read the variables of the other subcommands, which
-    // would then override this one's flags.
+    // Names the variables only once this subcommand is chosen. CLI11 would otherwise read those of
+    // the other subcommands too, and they would override this one's flags.
     app->preparse_callback([app](size_t /*arguments*/) {
       for (CLI::Option* option : app->get_options()) {
         if (!option->nonpositional() || option == app->get_help_ptr() ||
@@ -87,7 +87,7 @@ inline void AddCredentials(Command& command, Credentials& credentials) {
   command.Switch("--tls-mutual", tls.mutual, "Take only callers with a certificate");
 }
 
-// People wait less long for a command than programs do for a call.
+// A person at a terminal wants a shorter timeout than a program does.
 inline ClientOptions CommandClientOptions() {
   ClientOptions client = BuiltIn<ClientOptions>();
   client.timeout = absl::Seconds(10);

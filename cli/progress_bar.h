@@ -10,7 +10,7 @@ namespace tensorferry {
 // Such as "[###-------]", with `width` places.
 std::string DrawBar(uint64_t done, uint64_t total, int width);
 
-// One line on standard error, if that is a terminal.
+// Redraws one line on standard error, if that is a terminal. Not thread-safe.
 class ProgressBar {
  public:
   enum class Unit : uint8_t { kBytes, kTasks };

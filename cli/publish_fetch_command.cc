@@ -1,6 +1,6 @@
 // `publish` and `fetch`. A model's tensors are an ordinary publication, which programs can fetch in
-// any layout. Its `meta` has the files' own metadata, and names a second one with what else they
-// hold.
+// any layout. Its `meta` has the files' metadata and the name of a second publication, which holds
+// the files' headers and the folder's other files.
 
 #include <filesystem>
 
@@ -21,11 +21,12 @@ namespace {
 
 constexpr std::string_view kFilesPrefix = "tensorferry-files-";
 constexpr char kFolder[] = "folder";
-// After a file's name. No published file is hidden, so none has such a name.
+// Appended to a file's name for its header. Hidden files are never published, so nothing clashes.
 constexpr std::string_view kHeaderSuffix = "/.header";
 // Python decodes a `meta` that starts with this.
 constexpr std::string_view kJsonMark("\0ferry:json:", 12);
-// A `fetch` asks for the files just after the tensors, and a program seldom does.
+// How long to go on serving the files. `fetch` asks for them just after the tensors, but a program
+// seldom asks at all.
 constexpr absl::Duration kWaitForFiles = absl::Seconds(3);
 constexpr absl::Duration kDrain = absl::Seconds(10);
 
@@ -55,7 +56,7 @@ std::string MakeMeta(const std::string& files_name, const Metadata& metadata) {
   return std::string(kJsonMark) + meta.dump();
 }
 
-// Nothing if the tensors never were in files.
+// The name of the second publication, or nullopt if the tensors did not come from files.
 std::optional<std::string> FilesNameIn(std::string_view meta) {
   if (!meta.starts_with(kJsonMark)) return std::nullopt;
   const auto root =

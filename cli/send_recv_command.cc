@@ -34,7 +34,7 @@ struct FileInfo {
   int64_t id = 0;
 };
 
-// The part of a file after its header, in slices that take turns in a few buffers.
+// Divides the part of a file after its header into slices, which share a ring of buffers.
 class SliceBuffers {
  public:
   SliceBuffers(uint64_t start, uint64_t end)
@@ -56,7 +56,7 @@ class SliceBuffers {
   std::vector<std::byte> memory_;
 };
 
-// One end of a transfer.
+// What `send` and `recv` have in common: joining, retrying and reporting.
 class FileEndpoint {
  public:
   explicit FileEndpoint(const FileTransfer& transfer) : transfer_(transfer) {}
@@ -80,7 +80,6 @@ class FileEndpoint {
   }
 
  protected:
-  // Passes the header.
   virtual absl::Status TransferHeader(Session& session, absl::Duration timeout) = 0;
   virtual absl::Status TransferData(Session& session) = 0;
   virtual const char* verb() const = 0;

@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kMaxWaitsShown = 20;
 
-// Of the last steps. Null if there are none.
+// A percentile of the last steps' latencies. Null if there are none.
 Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
   std::vector<absl::Duration> sorted = session.step_latencies;
   if (sorted.empty()) return {};

@@ -1,4 +1,4 @@
-// Work within one worker, on any of its devices. Each call returns once it is done.
+// Waits, copies and arithmetic on a worker's own devices. Each call blocks until it is done.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -10,8 +10,8 @@
 
 namespace tensorferry {
 
-// Waits for a caller's GPU work, or with endless wait_limit for our own. False if wait_limit ran
-// out.
+// Polls the event. Returns false if the limit ran out first. Set no limit for the library's own
+// work, whose buffers must outlive it.
 absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const WaitLimit& wait_limit);
 
 // Checks a caller's tensor, and waits for the work on `stream`. Returns its GPU.

@@ -27,7 +27,8 @@ struct Device {
 
 enum class Resources { kBorrowed, kPrivate };
 
-// A fixed set of devices under one worker name.
+// An immutable set of devices under one worker name. A worker has one, and each of its sessions has
+// one with a subset.
 class DeviceManager {
  public:
   DeviceManager(WorkerName worker, std::vector<Device> devices, std::string why_no_gpu = {});
@@ -40,7 +41,7 @@ class DeviceManager {
   std::vector<DeviceId> ids() const;
   const std::vector<Gpu*>& gpus() const { return gpus_; }
   const std::string& why_no_gpu() const { return why_no_gpu_; }
-  // The one that will mostly be used: the only one, or the calling thread's. Null if unknown.
+  // The GPU that the process probably uses: the only one, or the calling thread's. Null if unknown.
   Gpu* LikeliestGpu() const;
 
   absl::StatusOr<const Device*> Find(DeviceId id) const;
@@ -58,7 +59,8 @@ class DeviceManager {
 absl::Status NoSuchDevice(const WorkerName& worker, DeviceId wanted,
                           const std::vector<DeviceId>& present);
 
-// Host memory and the GPUs that `options` asks for. It fails only if one that is named is missing.
+// A worker's devices: host memory and the GPUs that `options` asks for. Fails only if a GPU that it
+// names is missing.
 absl::StatusOr<DeviceManager> OpenDevices(const WorkerName& worker, const GpuOptions& options);
 
 }  // namespace tensorferry

@@ -10,17 +10,18 @@
 
 namespace tensorferry {
 
-// Checks that one call's tensors are where their views say. A wrong pointer would crash the
-// process, or end all of its work on that GPU.
+// Checks that tensors are on the devices that their views name, and remembers the GPUs that it
+// finds. A wrong pointer would crash the process, or end all of its work on that GPU. Each API call
+// makes its own, which is not thread-safe.
 class Locator {
  public:
   explicit Locator(const DeviceManager& devices) : devices_(devices) {}
 
   // The tensor's GPU, or null for host memory.
   absl::StatusOr<Gpu*> Locate(DeviceId device, const StridedBytes& tensor);
-  // Whether a session has the GPUs that were found.
+  // Fails unless the session has all the GPUs that were found.
   absl::Status CheckAmong(const DeviceManager& session_devices) const;
-  // What the transfer of the located tensors must wait for.
+  // Records the events that a transfer of the located tensors must wait for.
   absl::StatusOr<GpuEvents> RecordEvents(void* stream) const;
 
  private:

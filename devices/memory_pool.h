@@ -25,19 +25,19 @@ class Allocator {
   // Calls `release` once the device has finished the work that it has been given so far.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
   virtual void AfterUse(std::function<void()> release) { release(); }
-  // Makes those of these calls that are due. Returns whether none is left.
+  // Runs the `release` callbacks that are due. Returns whether none is left.
   virtual bool Collect() { return true; }
 };
 
-// Reuses freed blocks, since touching fresh memory costs more than filling it. Any thread may call
-// it.
+// A caching allocator, since touching fresh memory costs more than filling it. A device shares it
+// with the blocks that it hands out. Any thread may call it.
 class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
  public:
   // Keeps at most `idle_limit` bytes that nobody uses, dropping the oldest first.
   MemoryPool(std::unique_ptr<Allocator> allocator, size_t idle_limit);
   ~MemoryPool();
 
-  // The block keeps the pool alive.
+  // get() of the result is the block's address.
   absl::StatusOr<MemoryOwner> Allocate(size_t size);
 
  private:

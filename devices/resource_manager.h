@@ -13,13 +13,13 @@
 
 namespace tensorferry {
 
-// State that lives on a device between steps.
+// State that lives on a device between a graph's steps, such as a variable.
 class Resource {
  public:
   virtual ~Resource() = default;
 };
 
-// One device's resources, by container and name. Any thread may call it.
+// One Device's resources, by container and name. Any thread may call it.
 class ResourceManager {
  public:
   absl::Status Add(const std::string& container, const std::string& name,

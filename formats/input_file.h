@@ -13,7 +13,7 @@
 namespace tensorferry {
 
 // An open tensor file whose header has been checked. It is read rather than mapped, so that a file
-// that shrinks is an error and not a signal.
+// that shrinks gives an error and not SIGBUS. Any thread may read from it.
 class InputFile {
  public:
   static absl::StatusOr<InputFile> Open(const std::string& path);

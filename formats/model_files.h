@@ -16,7 +16,7 @@
 
 namespace tensorferry {
 
-// By path within a model's folder.
+// Files' contents, by their paths within a model's folder.
 using FileBytes = std::map<std::string, std::string_view>;
 
 // A model in memory. It points to memory that something else owns.
@@ -30,6 +30,7 @@ struct Model {
   std::set<std::string> empty_folders = {};
 };
 
+// A Model, with the memory that it points to.
 struct LoadedModel {
   Model model;
   Metadata metadata;
@@ -37,7 +38,7 @@ struct LoadedModel {
   std::vector<MemoryOwner> memory;
 };
 
-// ChooseFiles says what it takes of a folder.
+// Reads a file or a folder into memory. ChooseFiles decides which files of a folder count.
 absl::StatusOr<LoadedModel> LoadModel(const std::string& path);
 
 // Whether a model could be stored there.

@@ -21,7 +21,7 @@ using Names = std::set<std::string>;
 constexpr size_t kMaxEntries = 100'000;
 constexpr uint64_t kMaxIndexSize = 1 << 30;
 
-// The names that loaders look for, each with those that the same weights have in other forms.
+// The file names that loaders look for, each with the names of the same weights in other formats.
 const std::map<std::string, Names>& StandardStems() {
   static const auto* const kStems = new std::map<std::string, Names>{
       {"model", {"consolidated", "flax_model", "pytorch_model", "rust_model", "tf_model"}},
@@ -54,7 +54,7 @@ bool IsWeightsOrIndex(const std::string& name) {
   return IsShard(name) || IsIndex(name);
 }
 
-// The file of each tensor.
+// Returns the index's map from tensor names to shard files.
 absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const fs::path& path) {
   std::error_code error;
   const uint64_t size = fs::file_size(path, error);
@@ -134,7 +134,7 @@ class ModelFileChooser {
   }
 
   absl::Status AddFiles(const std::string& folder, const Names& names) {
-    // As loaders do, it prefers one file with a usual name, and then that name's index.
+    // Like the loaders, prefer a single file with a standard name, and then that name's index.
     Names preferred;
     Names superseded;  // Stems whose other files are further copies.
     for (const auto& [stem, aliases] : StandardStems()) {

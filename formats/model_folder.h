@@ -19,7 +19,7 @@ struct ChosenFiles {
   std::set<std::string> empty_folders;
   // Further copies of the top folder's weights, and what is neither a file nor a folder.
   std::vector<std::string> left_out;
-  // By index: the file in which it says that each tensor is.
+  // For each index file, its map from tensor names to shard files.
   std::map<std::string, std::map<std::string, std::string>> indexes;
   uint64_t bytes = 0;  // Of `weights` and `others`.
 };

@@ -1,5 +1,5 @@
-// How the tensors and metadata of a model's files make one set. Both ends work it out from the
-// files' headers.
+// Gives the tensors of a model's files unique names, and merges their metadata. `publish` and
+// `fetch` each compute this from the files' headers.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@
 namespace tensorferry {
 
 struct ModelTensor {
-  // The stored name after its subfolder, or after its file if that folder's files share names.
+  // The stored name, prefixed by its subfolder, or by its file if that folder's files share names.
   std::string name;
   DType dtype;  // Elements that no DType describes are flat bytes, whose name ends in ":bytes".
   Dims shape;

@@ -11,8 +11,8 @@
 
 namespace tensorferry {
 
-// A file that appears under its name whole or not at all. Until Commit it has no name, where the
-// file system allows, so that even a killed process leaves nothing behind.
+// Writes a file atomically. Until Commit it has no name, where the file system allows, so that even
+// a killed process leaves nothing behind. Not thread-safe.
 class OutputFile {
  public:
   // What becomes of a symbolic link at the path.
@@ -28,9 +28,9 @@ class OutputFile {
   // Fails early if the disk is too small.
   absl::Status Reserve(uint64_t size);
   absl::Status Append(Bytes bytes);
-  // Makes it durable under a temporary name, which frees its descriptor. Commit does so if need be.
+  // Flushes the file under a temporary name and frees its descriptor. Calling it is optional.
   absl::Status Close();
-  // Makes it durable, and replaces what had the name.
+  // Flushes the file, and renames it over whatever was at the path.
   absl::Status Commit();
 
  private:

@@ -9,6 +9,7 @@
 
 namespace tensorferry {
 
+// A parsed Python literal.
 struct PythonValue {
   // kCount is a whole number from 0 up. kOther is None, bytes, or any other number.
   enum class Kind : uint8_t { kOther, kBool, kCount, kText, kTuple, kList, kDict };

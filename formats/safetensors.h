@@ -16,7 +16,7 @@ absl::StatusOr<uint64_t> SafetensorsHeaderSize(std::string_view preamble);
 
 absl::StatusOr<TensorFile> ParseSafetensorsHeader(std::string_view header);
 
-// With its size field. It puts the widest elements first, so that each tensor is aligned.
+// The result includes the size field. The widest dtypes come first, so that each tensor is aligned.
 absl::StatusOr<std::string> MakeSafetensorsHeader(TensorGroup tensors, const Metadata& metadata);
 
 }  // namespace tensorferry

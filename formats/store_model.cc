@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kDefaultModelFile[] = "model.safetensors";
-// Files beyond these wait under temporary names, since a process may have only 1,024 descriptors.
+// Further files are closed until Commit, since a process may have only 1,024 descriptors.
 constexpr size_t kMaxOpenFiles = 128;
 
 // Each file's bytes in order, by its path within the folder.
@@ -54,7 +54,7 @@ absl::StatusOr<Contents> JoinHeadersAndTensors(const Model& model) {
                Quoted(views.begin()->first));
 }
 
-// Of one file with all the model's tensors and metadata.
+// The header of a single file that holds all the model's tensors and metadata.
 absl::StatusOr<std::string> MergedHeader(const Model& model) {
   FERRY_ASSIGN_OR_RETURN(ModelLayout layout, LayOut(model.headers));
   for (const auto& [file, tensors] : layout.files) {

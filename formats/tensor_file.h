@@ -41,8 +41,8 @@ inline constexpr size_t kFilePreambleSize = 16;
 // How many bytes come before the tensors. The content decides the format, not the file's name.
 absl::StatusOr<uint64_t> HeaderSize(std::string_view preamble, uint64_t file_size);
 
-// Checks the header against itself and against the file's size. Pass an error through
-// Redacted before another program gets it.
+// Checks the header for consistency, and against the file's size. Pass an error through Redacted
+// before another program gets it.
 absl::StatusOr<TensorFile> ParseHeader(std::string_view header, uint64_t file_size);
 
 // A parse error may quote the file, which helps a user whose own command opened it. A worker opens

@@ -46,7 +46,7 @@ absl::Status AddSpans(const v1::Spans& batch, int64_t zero_ns, std::vector<Span>
         std::cmp_greater_equal(batch.scope_indices(i), batch.scopes_size())) {
       return malformed;
     }
-    // What was under way already begins with the trace.
+    // A span that began before the trace is cut off at the trace's start.
     const int64_t begin = std::max(batch.begin_ns(i), zero_ns) - zero_ns;
     const int64_t end = std::max(std::max(batch.end_ns(i), zero_ns) - zero_ns, begin);
     spans.push_back(
@@ -56,7 +56,7 @@ absl::Status AddSpans(const v1::Spans& batch, int64_t zero_ns, std::vector<Span>
   return absl::OkStatus();
 }
 
-// Gives each span the lowest row that is free when it begins. They must come in that order.
+// Gives each span the lowest row that is free when it begins. Spans must come in order of start.
 class RowAllocator {
  public:
   int Place(const Span& span) {

@@ -1,4 +1,4 @@
-// What metrics and timelines are made of.
+// The record that a finished operation leaves, from which both metrics and traces are made.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-// With the numbers of v1::Activity.
+// The kind of operation. The numbers must match those of v1::Activity.
 enum class Activity : uint8_t {
   kCall,  // To a peer, without tensors.
   // The transfers.
@@ -40,7 +40,7 @@ inline constexpr bool IsOutgoing(Activity activity) {
          activity == Activity::kServeRead;
 }
 
-// Something that has ended.
+// One finished operation.
 struct Event {
   Instant begin = {};
   Instant end = {};

@@ -10,8 +10,8 @@
 
 namespace tensorferry {
 
-// One worker's running totals. Plain numbers, since a message must not pay for atomics or lookups.
-// Not thread-safe.
+// One worker's counters and histograms. Its ProgressEngine owns them, and the engine lock guards
+// them. They are plain numbers, since a message must not pay for atomics or label lookups.
 struct Meters {
   static constexpr size_t kTransports = CountTransports();
   static constexpr size_t kActivities = static_cast<size_t>(Activity::kServeWrite) + 1;
@@ -21,7 +21,7 @@ struct Meters {
   static constexpr size_t kBuckets = 28;
 
   struct Transfers {
-    // Of those that succeeded.
+    // These three cover only the transfers that succeeded.
     uint64_t bytes = 0;
     uint64_t nanoseconds = 0;
     std::array<uint64_t, kBuckets> buckets = {};
@@ -31,8 +31,8 @@ struct Meters {
   struct OfTransport {
     std::array<Transfers, kActivities> transfers = {};
     uint64_t link_failures = 0;
-    // Links that took this transport for want of a faster one, that copy memory which should move
-    // in place, and that stage GPU memory.
+    // How many links chose this transport because a faster one failed, copy memory that should move
+    // in place, and stage GPU memory through the host.
     uint64_t path_fallbacks = 0;
     uint64_t copy_fallbacks = 0;
     uint64_t staging_fallbacks = 0;

@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-// What one scrape returns.
+// Builds the response to one Prometheus scrape. Not thread-safe.
 class MetricsPage {
  public:
   using Labels = std::vector<std::pair<std::string_view, std::string_view>>;
@@ -28,7 +28,7 @@ class MetricsPage {
   }
 
   void Add(uint64_t value, const Labels& labels = {});
-  // Each bucket's bound is twice the one before, but the last has none.
+  // Adds a histogram. Each bucket's bound is twice the one before, but the last has none.
   void Add(std::span<const uint64_t> buckets, double first_bound, double sum, const Labels& labels);
 
   // In Prometheus's text format.

@@ -14,18 +14,20 @@
 
 namespace tensorferry {
 
-// What a server did, kept only while a profiler keeps coming for it. Not thread-safe.
+// Buffers a server's spans while a client traces it. The client calls Collect repeatedly, and each
+// call renews a lease. A worker's timeline belongs to its ProgressEngine and is guarded by the
+// engine lock; the master has one too. Only on() is thread-safe.
 class Timeline {
  public:
-  // After this long without a Collect, the profiler is taken for gone.
+  // After this long without a Collect, recording stops.
   static constexpr Nanos kLease = std::chrono::seconds(10);
-  // Between two Collects. Later events are only counted.
+  // The most spans between two Collects. Further events are only counted.
   static constexpr size_t kMaxSpans = 1 << 18;
   static constexpr size_t kMaxSpanNameSize = 128;
 
   // A session and a peer; either may be empty.
   using Scope = std::pair<std::string, std::string>;
-  // Spares looking a scope up again.
+  // A caller may keep one of these, so that Add need not look its scope up each time.
   struct ScopeMemo {
     uint32_t batch = 0;
     uint32_t index = 0;
@@ -45,13 +47,12 @@ class Timeline {
     bool last = false;
   };
 
-  // This alone needs no lock.
   bool on() const { return trace_id_.load(std::memory_order_relaxed) != 0; }
-  // Only while it is on.
+  // Call it only while on().
   void Add(const Event& event, std::string_view name, const std::string& session,
            const std::string& peer = {}, ScopeMemo* memo = nullptr);
 
-  // For what has no peer and ends now. It may be off.
+  // Adds a span that has no peer and ends now. Does nothing unless on().
   void AddSince(Instant begin, Activity activity, std::string_view name, const std::string& session,
                 const absl::Status& status, int64_t step = 0) {
     if (!on()) return;
@@ -63,14 +64,14 @@ class Timeline {
         name, session);
   }
 
-  // 0 if it is off.
+  // The trace that is being recorded, or 0.
   uint64_t trace_id(Instant now) const { return now <= expires_ ? trace_id_.load() : 0; }
-  // Turns it on ahead of that profiler's first Collect, unless it is on.
+  // Starts recording before that trace's first Collect, unless a trace is being recorded already.
   void Start(uint64_t trace_id, Instant now);
-  // Turns it on for that trace_id, or with `stop` off, and swaps `batch`, which brings its room
-  // along, for what there is.
+  // Returns the spans so far in `batch`, whose old buffers are reused. Then records for that trace,
+  // unless `stop` is set.
   absl::Status Collect(uint64_t trace_id, bool stop, Instant now, Batch& batch);
-  // Makes the next Collect the last. Returns whether one is due.
+  // Makes the next Collect the last. Returns whether a client is expected to call it.
   bool Close(Instant now);
 
  private:

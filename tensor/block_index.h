@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// A list of block numbers, which all the tensors of one transfer share.
+// An immutable list of block numbers, which all the tensors of one transfer share.
 class BlockIndex {
  public:
   explicit BlockIndex(std::vector<int64_t> numbers) : numbers_(std::move(numbers)) {
@@ -23,7 +23,7 @@ class BlockIndex {
   size_t size() const { return numbers_.size(); }
   int64_t lowest() const { return lowest_; }
   int64_t highest() const { return highest_; }
-  // How many rows of consecutive numbers it has.
+  // How many stretches of consecutive numbers the list has.
   size_t stretches() const { return stretches_; }
 
   // How many consecutive numbers begin at `position`, up to `max_count`.

@@ -9,16 +9,16 @@
 
 namespace tensorferry {
 
-// Boxes that meet in one call have the same rank, and lie within a tensor whose size is checked.
+// The boxes of one call must have the same rank, and lie within a tensor whose size was checked.
 struct Box {
   static Box Whole(const Dims& shape) { return {Dims(shape.size(), 0), shape}; }
 
   int64_t end(size_t dim) const { return offset[dim] + shape[dim]; }
   uint64_t volume() const;
   bool Overlaps(const Box& other) const;
-  // `other` may be unchecked.
+  // Safe even if `other` comes unchecked from a peer.
   bool Contains(const Box& other) const;
-  // They must overlap.
+  // The boxes must overlap.
   Box Intersect(const Box& other) const;
   // "[0:4, 2:6]".
   std::string ToString() const;
@@ -30,10 +30,10 @@ struct Box {
 // Takes `cut` out of `boxes`.
 void Subtract(std::vector<Box>& boxes, const Box& cut);
 
-// In row-major order, none of more than `max_count` elements. Nothing for an empty box.
+// Splits into boxes of at most `max_count` elements, in row-major order. An empty box gives none.
 std::vector<Box> Split(const Box& box, uint64_t max_count);
 
-// In elements. Those of a row-major tensor if the view has none.
+// The view's strides in elements; row-major ones if it has none.
 Dims StridesOf(const TensorView& view);
 
 // The `part` of a view that holds `whole`.

@@ -12,17 +12,17 @@
 
 namespace tensorferry {
 
-inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kCacheLineBytes = 64;
 // How many bytes ahead of a copy to prefetch.
 inline constexpr uint64_t kPrefetchDistance = 16'000;
 
-// The processor foresees only adjacent bytes. This has it load the start of a run that is soon to
-// be copied, which about doubles the speed of short runs. In a page or more, it foresees the rest
-// by itself, and further hints slow the copy down.
+// Loads the start of a run that is about to be copied. The hardware prefetcher follows only
+// adjacent bytes, so this about doubles the speed of short runs. In a run of a page or more the
+// hardware does the rest, and further hints would slow the copy down.
 inline void Prefetch(std::span<const std::byte> run) {
   constexpr size_t kPage = 4096;
-  const size_t length = run.size() < kPage ? run.size() : 2 * kCacheLine;
-  for (size_t at = 0; at < length; at += kCacheLine) {
+  const size_t length = run.size() < kPage ? run.size() : 2 * kCacheLineBytes;
+  for (size_t at = 0; at < length; at += kCacheLineBytes) {
     __builtin_prefetch(run.data() + at, /*for writing=*/0, /*into the second cache=*/2);
     asm volatile("");  // Or GCC drops the loop as having no effect.
   }
@@ -33,11 +33,11 @@ inline void Prefetch(std::span<const std::byte> run) {
 inline void StreamingCopy(std::byte* to, const std::byte* from, size_t size) {
   size_t done = 0;
 #ifdef __SSE2__
-  if (size >= kCacheLine) {
-    done = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  if (size >= kCacheLineBytes) {
+    done = -reinterpret_cast<uintptr_t>(to) % kCacheLineBytes;
     std::memcpy(to, from, done);
   }
-  for (; size - done >= kCacheLine; done += kCacheLine) {
+  for (; size - done >= kCacheLineBytes; done += kCacheLineBytes) {
     auto* line = reinterpret_cast<__m128i*>(to + done);
     const auto* source = reinterpret_cast<const __m128i*>(from + done);
 #pragma GCC unroll 4
@@ -47,7 +47,7 @@ inline void StreamingCopy(std::byte* to, const std::byte* from, size_t size) {
   std::memcpy(to + done, from + done, size - done);
 }
 
-// Such stores are not ordered with the others, and so not by a lock either.
+// A store fence. Streaming stores are not ordered with other stores, not even by a lock.
 inline void EndStreaming() {
 #ifdef __SSE2__
   _mm_sfence();

@@ -22,7 +22,7 @@ uint64_t Crc64(const StridedBytes& tensor, ByteRange range, int64_t shift, uint6
 inline constexpr size_t kSamples = 16;
 inline constexpr size_t kSampleSize = 64;
 
-// Evenly spaced ranges of `size` bytes; all of them if they are few.
+// Evenly spaced samples of a tensor of `size` bytes, or the whole of a small one.
 absl::InlinedVector<ByteRange, kSamples> SamplesOf(uint64_t size);
 // The checksum of those ranges, end to end.
 uint64_t SampleChecksum(const StridedBytes& tensor);

@@ -21,7 +21,7 @@ FERRY_ON_HOST_AND_GPU inline float FloatOf(uint32_t bits) { return BitCast<float
 
 inline constexpr uint32_t kFloatInfinity = 0x7f800000;
 
-// Neither has a branch that the compiler cannot turn into a vector select.
+// The conversions of both 16-bit floats avoid branches that the compiler could not vectorize.
 
 struct BFloat16 {
   FERRY_ON_HOST_AND_GPU explicit BFloat16(float value) {
@@ -41,7 +41,7 @@ struct Float16 {
   FERRY_ON_HOST_AND_GPU explicit Float16(float value) {
     const uint32_t size = BitsOf(value) & 0x7fffffff;
     const uint32_t normal = (size - kRebias + 0xfff + ((size >> 13) & 1)) >> 13;
-    // Beside 0.5, a float's last place is float16's smallest step, so the addition rounds.
+    // At 0.5, a float's last bit is worth float16's smallest step, so this addition rounds.
     const uint32_t subnormal = BitsOf(FloatOf(size) + 0.5F) - BitsOf(0.5F);
     const uint32_t beyond = size > kFloatInfinity ? kInfinity | 0x200 : kInfinity;
     const uint32_t finite = size < BitsOf(0x1p-14F) ? subnormal : normal;
@@ -125,7 +125,7 @@ FERRY_ON_HOST_AND_GPU T AddElements(T a, T b) {
   }
 }
 
-// A sum or a cast of adjacent elements, on one device.
+// Describes a sum or a cast of contiguous elements, on one device.
 struct Elementwise {
   const void* a;
   const void* b;  // Null for a cast.

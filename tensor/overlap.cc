@@ -112,7 +112,7 @@ void FoldRows(std::span<const StridedBytes> tensors, std::vector<Span>& cluster)
   cluster = std::move(folded);
 }
 
-// All the blocks from the lowest to the highest.
+// One view that covers all the destination's blocks, from the lowest to the highest.
 StridedBytes HullOf(const Destination& destination) {
   const BlockIndex* index = destination.index;
   if (index == nullptr) return *destination.bytes;
@@ -158,7 +158,7 @@ bool AreSame(const Destination& a, const Destination& b) {
 
 bool SharesBytes(const StridedBytes& a, const StridedBytes& b) {
   if (a.size() == 0 || b.size() == 0) return false;
-  // Counting up from a's first byte and down from b's last must meet.
+  // They share a byte if steps up from a's first byte and steps down from b's last can meet.
   StrideSum sum(Wide{a.run_size()} + b.run_size() - 2);
   for (const StridedBytes* tensor : {&a, &b}) {
     for (const StridedAxis& axis : tensor->axes()) sum.Add(axis.stride, axis.extent - 1);
@@ -169,7 +169,8 @@ bool SharesBytes(const StridedBytes& a, const StridedBytes& b) {
 
 bool OverlapsItself(const StridedBytes& tensor) {
   const std::span<const StridedAxis> axes = tensor.axes();
-  // Two runs differ last in axis i: by one step or more there, and either way in those before it.
+  // Tries each i as the outermost axis in which two runs differ: by one step or more along it, and
+  // in either direction along the inner axes.
   for (size_t i = 0; i < axes.size(); ++i) {
     StrideSum sum(2 * Wide{tensor.run_size() - 1});
     Wide distance = Wide{tensor.run_size() - 1} - std::abs(axes[i].stride);

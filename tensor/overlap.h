@@ -1,4 +1,4 @@
-// Whether strided tensors share a byte. It is exact, and never touches their memory.
+// Checks whether strided tensors share a byte. The checks are exact, and never touch the memory.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ namespace tensorferry {
 bool SharesBytes(const StridedBytes& a, const StridedBytes& b);
 bool OverlapsItself(const StridedBytes& tensor);
 
-// The places of the first two tensors that share a byte and that `counts` accepts.
+// The positions of the first two tensors that share a byte and that `counts` accepts.
 std::optional<std::pair<size_t, size_t>> FindOverlap(
     std::span<const StridedBytes> tensors, absl::FunctionRef<bool(size_t, size_t)> counts);
 
@@ -34,13 +34,13 @@ struct Destination {
   int64_t block_stride = 0;
 };
 
-// Two destinations that are exactly the same memory, by their places.
+// The positions of two destinations that are exactly the same memory, as tied weights are.
 struct Tie {
   size_t first;
   size_t other;
 };
 
-// The check of every call that has destinations. It refuses those that overlap, except ties: the
+// Every call that writes to destinations runs this. It refuses overlaps, but returns ties: the
 // caller must make sure that their sources are equal.
 absl::StatusOr<std::vector<Tie>> CheckDestinations(std::span<const Destination> destinations);
 
@@ -48,7 +48,7 @@ absl::StatusOr<std::vector<Tie>> CheckDestinations(std::span<const Destination> 
 absl::Status OverlapError(std::string_view first, std::string_view other);
 absl::Status TieError(std::string_view first, std::string_view other);
 
-// The addresses that some ranges cover. It never touches the memory.
+// An immutable set of address ranges, to test other ranges against.
 class Footprint {
  public:
   explicit Footprint(const std::vector<Bytes>& ranges) {

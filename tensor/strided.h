@@ -18,7 +18,8 @@ using MutableBytes = std::span<std::byte>;
 
 enum class Access { kRead, kWrite };
 
-// A checked view, reduced to equal runs of adjacent bytes laid out along as few axes as possible.
+// A validated TensorView, reduced to equal runs of contiguous bytes along as few axes as possible.
+// It is a plain value, and does not own the memory.
 class StridedBytes {
  public:
   static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
@@ -30,18 +31,18 @@ class StridedBytes {
   const internal::MemoryGuard* guard() const { return guard_; }
   // Whether both have the same bytes in the same order.
   bool IsSameMemory(const StridedBytes& other) const;
-  // Moved by `shift` bytes, and repeated along one more axis.
+  // This tensor, moved by `shift` bytes and repeated along one more axis.
   StridedBytes Repeated(int64_t shift, StridedAxis outer) const;
   // From its lowest address to its highest, gaps included.
   MutableBytes Extent() const;
   // The adjacent bytes from `offset` to the end of their run.
   MutableBytes RunAt(uint64_t offset) const;
 
-  // The range from `offset` must lie within size(); it may cut through elements.
-  // `shift` moves the whole tensor by that many bytes.
+  // Pack copies row-major bytes out of the tensor, and Unpack into it. The range must lie within
+  // size(), and may cut through elements. `shift` moves the whole tensor by that many bytes.
   void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0) const;
   void Unpack(uint64_t offset, Bytes from, int64_t shift = 0) const;
-  // Likewise, with StreamingCopy.
+  // Unpack, with StreamingCopy.
   void Stream(uint64_t offset, Bytes from, int64_t shift) const;
 
  private:

@@ -17,8 +17,8 @@ struct StridedAxis {
   int64_t stride;  // In bytes.
 };
 
-// From a tensor's first element to its byte number `offset` in row-major order. The tensor is runs
-// of `run` adjacent bytes along `axes`, innermost first.
+// The distance in memory from a tensor's first element to its byte `offset` in row-major order. The
+// tensor consists of runs of `run` contiguous bytes along `axes`, innermost first.
 FERRY_ON_HOST_AND_GPU inline int64_t DistanceToByte(uint64_t offset, uint64_t run,
                                                     const StridedAxis* axes, size_t axis_count) {
   uint64_t index = offset / run;

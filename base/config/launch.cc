@@ -52,7 +52,8 @@ std::string FirstNode(std::string_view nodes) {
   return first;
 }
 
-// On that host, its name often resolves to 127.0.1.1, which its workers would advertise.
+// The address at which other hosts reach `host`. On `host` itself the name often resolves to
+// 127.0.1.1, which its workers would then advertise.
 std::string AsOthersReach(const std::string& host) {
   const absl::StatusOr<HostPort> resolved = Resolve({host, 0});
   if (!resolved.ok() || !IsLoopback(resolved->host)) return host;
@@ -153,8 +154,8 @@ absl::StatusOr<HostPort> Launch::FirstRank(const std::string& own_host) const {
 bool Launch::MustOpenToOtherHosts(bool has_credentials) const {
   if (on_several_hosts_) return true;
   if (on_one_host_ || world_size_.value_or(1) == 1) return false;
-  // Kubeflow is one of them, and does not say how many ranks a pod has. A guess must not open
-  // a master that anyone could call.
+  // Kubeflow is such a launcher, and does not say how many ranks a pod has. This is only a guess,
+  // so it opens the master only if credentials protect it.
   if (has_credentials && !Text("KUBERNETES_SERVICE_HOST").empty()) return true;
   if (rank_ == 0) {
     Log(LogLevel::kWarning,

@@ -1,4 +1,4 @@
-// What torchrun, mpirun, Slurm or a Kubernetes indexed Job says about this process.
+// Reads the environment variables that torchrun, mpirun, Slurm or a Kubernetes indexed Job sets.
 #pragma once
 
 #include <map>
@@ -12,6 +12,7 @@
 
 namespace tensorferry {
 
+// This process's rank in a launch, and where rank 0 runs. Immutable once read.
 class Launch {
  public:
   using Environment = std::map<std::string, std::string>;
@@ -22,14 +23,14 @@ class Launch {
     std::string listen;
   };
 
-  // Nothing if no launcher started it.
+  // Returns nullopt if no launcher started this process.
   static absl::StatusOr<std::optional<Launch>> Read(Environment variables = OwnEnvironment());
 
   int rank() const { return rank_; }
   int local_rank() const { return local_rank_; }
   std::optional<int> world_size() const { return world_size_; }
 
-  // The host of rank 0, and our port there. `own_host` is this one's full name, if it is known.
+  // Rank 0's host, and its master's port. `own_host` is this host's full name, if it is known.
   absl::StatusOr<HostPort> FirstRank(const std::string& own_host = {}) const;
   absl::StatusOr<OwnMaster> PlaceMaster(const Credentials& credentials, bool insecure) const;
 
@@ -39,7 +40,7 @@ class Launch {
   std::string Text(const std::string& name) const;
   absl::StatusOr<std::optional<int>> Number(const std::string& name) const;
   absl::Status ReadSlurmStep();
-  // For a launch whose first host has a loopback name.
+  // Whether the master must listen on all interfaces, although rank 0's host is named as loopback.
   bool MustOpenToOtherHosts(bool has_credentials) const;
   absl::StatusOr<std::string> FirstHost(const std::string& own_host) const;
 

@@ -1,4 +1,4 @@
-// Reads the values of flags and variables.
+// Parsers for the values of flags and TENSORFERRY_* variables.
 #pragma once
 
 #include <string>
@@ -29,7 +29,7 @@ inline absl::StatusOr<absl::Duration> ParseSeconds(const std::string& text) {
   return Invalid(Quoted(text), " is not a time above zero, such as 30, 0.5, 2m or inf");
 }
 
-// Accepts what `parse` does, and keeps it as written.
+// A parser that checks the text with `parse`, and returns the text unchanged.
 template <typename Parse>
 auto AsWritten(Parse parse) {
   return [parse](const std::string& text) -> absl::StatusOr<std::string> {
@@ -57,7 +57,7 @@ inline absl::StatusOr<std::vector<std::string>> ParseTexts(const std::string& te
       text);
 }
 
-// An unset shell variable must not turn a guard off.
+// Refuses empty text, so that an unset shell variable cannot turn a protection off.
 inline absl::StatusOr<std::string> SomeText(const std::string& text) {
   if (text.empty()) return Invalid("it is empty");
   return text;

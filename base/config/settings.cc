@@ -167,7 +167,8 @@ Options FromVariables() {
 
 }  // namespace
 
-// Each of these names every member whose default is a variable's, or it would call itself.
+// These must name every member whose default comes from a variable. Its default initializer would
+// otherwise call BuiltIn again, without end.
 
 template <>
 WorkerOptions BuiltIn() {

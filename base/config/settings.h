@@ -15,11 +15,12 @@ struct ClientOptions;
 struct MasterOptions;
 struct WorkerOptions;
 
-// Which subcommands have a worker's flag. Each also has the flags of the scopes before its own.
+// Which subcommands have a flag. A subcommand with one scope also has the flags of all earlier
+// ones.
 enum class FlagScope { kRdma, kNetwork, kNamedWorker, kServer };
 
 template <typename Options>
-struct Setting {
+struct Setting {  // One row of the table.
   FlagScope scope;
   const char* flag;        // Such as "--data-interface".
   const char* value_name;  // Null for a switch.
@@ -46,7 +47,7 @@ MasterOptions BuiltIn();
 template <>
 ClientOptions BuiltIn();
 
-// An error if a variable is malformed, unless `options` has another value than the built-in one.
+// Reports a malformed variable, unless the caller has set that option to a value of its own.
 template <typename Options>
 absl::Status CheckVariables(const Options& options);
 

@@ -59,7 +59,8 @@ std::vector<int> ListDescriptors() {
   return all;
 }
 
-// UCX and libevent accept connections without telling, but those have their listener's address.
+// UCX and libevent do not report the connections that they accept. This finds them by their local
+// address, which is their listener's.
 void AddAccepted(const std::vector<HostPort>& listeners, std::vector<int>& sockets) {
   if (listeners.empty()) return;
   for (const int fd : ListDescriptors()) {
@@ -87,7 +88,7 @@ void CloseSocketsInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   }
   TheRegistry().mutex.unlock();
   AddAccepted(listeners, sockets);
-  // The numbers stay taken, since the child's copies of our objects still name them.
+  // The descriptors stay in use, since the child's copies of our objects still refer to them.
   const FileDescriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
   for (const int fd : sockets) nothing.valid() ? dup3(nothing.get(), fd, O_CLOEXEC) : close(fd);
 }

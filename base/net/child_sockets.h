@@ -6,8 +6,8 @@
 
 namespace tensorferry {
 
-// From now on, no child keeps `socket`, nor the connections that it accepts if it listens. It may
-// be closed without notice. Does nothing for other kinds of descriptor.
+// Makes every later child close `socket`, and if it listens, the connections that it accepted. The
+// caller may close it at any time, with no further call. Ignores other kinds of descriptor.
 void CloseInChildren(int socket);
 
 // This process's descriptors that are listening sockets.

@@ -1,4 +1,4 @@
-// Addresses and network interfaces.
+// Addresses, sockets and network interfaces.
 #pragma once
 
 #include <string>
@@ -22,16 +22,17 @@ struct HostPort {
   int port = 0;
 };
 
-// With the first of the host's numeric addresses, IPv4 before IPv6.
+// Replaces the host by its first numeric address, IPv4 before IPv6.
 absl::StatusOr<HostPort> Resolve(const HostPort& address);
 
 std::string HostName();
-// With its domain, if it has one.
+// The host name with its domain, if it has one.
 std::string FullHostName();
 
 // A listening socket that does not block.
 absl::StatusOr<FileDescriptor> Listen(const HostPort& address);
-// Whether a port will do on which closed connections still linger. It will not for UCX.
+// SO_REUSEADDR: whether a port counts as free while it has connections in TIME_WAIT. UCX cannot
+// listen on such a port.
 enum class ReuseAddress : bool { kNo, kYes };
 // Binds `address` for a moment, to learn whether a server could, or why not.
 absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse = ReuseAddress::kYes);
@@ -44,8 +45,8 @@ inline int BoundPort(const FileDescriptor& socket) { return LocalAddress(socket.
 // A numeric host without "::ffff:" before IPv4, and without a "%scope".
 std::string PlainHost(std::string_view host);
 
-// These take a numeric address.
-// A socket that does not block, and turns writable once it has connected or failed to.
+// These three take a numeric address. BeginConnecting returns a non-blocking socket, which turns
+// writable once it has connected or failed to.
 absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address);
 bool IsLoopback(const std::string& address);
 bool IsWildcard(const std::string& address);

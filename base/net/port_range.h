@@ -20,8 +20,8 @@ struct PortRange {
   int last = 0;
 };
 
-// Gives an `address` that has no port the lowest free one of `range`. While the result lives, no
-// other worker on this host takes that port, so keep it until the port is bound.
+// If `address` has no port, gives it the lowest free one of `range`. The result is a lock that
+// keeps this host's other workers off that port, so hold it until the port is bound.
 absl::StatusOr<FileDescriptor> ClaimPort(HostPort& address, const PortRange& range,
                                          ReuseAddress reuse = ReuseAddress::kYes);
 

@@ -10,7 +10,8 @@
 
 namespace tensorferry {
 
-// GPU memory or pinned host memory. It must live as long as the process.
+// Allocates GPU memory or pinned host memory, and frees it on the cleanup thread. A CudaGpu owns
+// it, since it must live as long as the process.
 class CudaAllocator : public Allocator {
  public:
   CudaAllocator(PrimaryContext& context, Gpu::Place place) : context_(context), place_(place) {}
@@ -27,12 +28,13 @@ class CudaAllocator : public Allocator {
   void FreePending();
 
   const Gpu::Place place_;
-  Mutex free_mutex_;
+  Mutex free_mutex_;  // Makes FreePending wait for frees that another thread has begun.
   Mutex mutex_;
   std::vector<void*> pending_frees_ ABSL_GUARDED_BY(mutex_);
 };
 
-// For memory that callers get, and may drop while their kernels still use it.
+// The allocator of memory that callers get, and may drop while their kernels still use it. On a
+// full GPU, Allocate waits up to 50 ms for such memory.
 class CudaResultAllocator : public CudaAllocator {
  public:
   explicit CudaResultAllocator(PrimaryContext& context)
@@ -48,7 +50,7 @@ class CudaResultAllocator : public CudaAllocator {
     std::function<void()> release;
   };
 
-  // Null while that cannot be done, as during the capture of a graph.
+  // Returns null while no event can be recorded, as during the capture of a CUDA graph.
   std::shared_ptr<GpuEvent> RecordOnAllStreams();
 
   Mutex dropped_mutex_;

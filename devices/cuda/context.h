@@ -25,8 +25,8 @@ class CudaScope {
   CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// A device's primary context, which PyTorch and the CUDA runtime use too. It is retained on first
-// use, since that takes hundreds of MiB, and for good.
+// A device's primary context, which PyTorch and the CUDA runtime use too. It takes hundreds of MiB,
+// so it is retained only on first use, and then never released. Any thread may call it.
 class PrimaryContext {
  public:
   explicit PrimaryContext(CUdevice device) : device_(device) {}
@@ -40,12 +40,13 @@ class PrimaryContext {
   std::atomic<CUcontext> context_ = nullptr;
 };
 
+// A GpuEvent that owns a CUevent.
 class CudaEvent : public GpuEvent {
  public:
   // These need `context` to be current. `held` lives as long as the event.
   static absl::StatusOr<std::shared_ptr<GpuEvent>> OnStream(CUcontext context, CUstream stream,
                                                             MemoryOwner held = nullptr);
-  // An older driver can mark only the streams that the default stream waits for.
+  // Before CUDA 12.5, this covers only the streams that the default stream waits for.
   static absl::StatusOr<std::shared_ptr<GpuEvent>> OnAllStreams(CUcontext context);
 
   explicit CudaEvent(CUcontext context) : context_(context) {}
@@ -62,7 +63,12 @@ class CudaEvent : public GpuEvent {
   const ForkGuard fork_guard_;
 };
 
-// Into the current context, for good.
+inline absl::Status QueueMemcpy(std::byte* to, const std::byte* from, size_t size,
+                                CUstream stream) {
+  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream);
+}
+
+// Loads a kernel into the current context. It is never unloaded.
 absl::StatusOr<CUfunction> LoadKernel(const char* ptx, const char* name);
 
 std::optional<GpuAllocation> CudaAllocationAt(const void* address);

@@ -110,9 +110,8 @@ absl::Status CudaCopier::Queue(CUstream stream, std::span<const Slice> slices, s
 
 absl::Status CudaCopier::QueueCopy(CUstream stream, std::byte* tensor_side, std::byte* packed_side,
                                    size_t size) {
-  const auto [to, from] = direction_ == Direction::kPack ? std::pair(packed_side, tensor_side)
-                                                         : std::pair(tensor_side, packed_side);
-  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream);
+  return direction_ == Direction::kPack ? QueueMemcpy(packed_side, tensor_side, size, stream)
+                                        : QueueMemcpy(tensor_side, packed_side, size, stream);
 }
 
 absl::Status CudaCopier::QueueKernel(CUstream stream, std::span<const Slice> slices,
@@ -134,8 +133,7 @@ absl::Status CudaCopier::QueueKernel(CUstream stream, std::span<const Slice> sli
   CUdeviceptr axes_on_gpu = tiles_on_gpu + tiles.size();
   uint32_t unpack = direction_ == Direction::kUnpack ? 1 : 0;
   std::array<void*, 3> arguments = {&tiles_on_gpu, &axes_on_gpu, &unpack};
-  FERRY_RETURN_IF_ERROR(
-      FERRY_CUDA(cuMemcpyAsync, tiles_on_gpu, DevicePointer(on_host.bytes.data()), size, stream));
+  FERRY_RETURN_IF_ERROR(QueueMemcpy(on_gpu.bytes.data(), on_host.bytes.data(), size, stream));
   return FERRY_CUDA(cuLaunchKernel, kernel_, plan.tiles.size(), 1, 1, kThreadsPerTile, 1, 1,
                     /*sharedMemBytes=*/0, stream, arguments.data(), nullptr);
 }

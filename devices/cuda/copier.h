@@ -7,7 +7,8 @@
 
 namespace tensorferry {
 
-// Queues one direction's copies on a stream of its own, which never waits for a caller's work.
+// Packs or unpacks tensors on a stream of its own, which never waits for a caller's work. A CudaGpu
+// has one for each direction. Any thread may call it.
 class CudaCopier {
  public:
   enum class Direction { kPack, kUnpack };
@@ -17,7 +18,7 @@ class CudaCopier {
 
   absl::StatusOr<std::shared_ptr<GpuEvent>> Copy(std::span<const Slice> slices, std::byte* packed);
 
-  // What queued work uses until it has run.
+  // Buffers that must live until the queued work has run.
   using Held = std::vector<MemoryOwner>;
   // The same on another stream, whose context is current.
   absl::Status CopyOn(CUstream stream, const Slice& slice, std::byte* packed, Held& held);

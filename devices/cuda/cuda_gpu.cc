@@ -1,4 +1,4 @@
-// Gpu, over the CUDA driver.
+// Implements Gpu with the CUDA driver API.
 
 #include <array>
 

@@ -50,6 +50,7 @@
 
 namespace tensorferry {
 
+// The driver's entry points. They are set once, by OpenCudaDriver.
 struct CudaDriver {
 #define FERRY_DECLARE(function) decltype(&::function) function = nullptr;
   FERRY_CUDA_FUNCTIONS(FERRY_DECLARE)

@@ -5,7 +5,8 @@
 
 namespace tensorferry {
 
-// Queues sums and casts on a stream of its own, behind which no transfer waits.
+// Queues sums and casts on a stream of its own, so that no transfer waits behind them. A CudaGpu
+// owns it, and any thread may call it.
 class CudaElementwiseLauncher {
  public:
   explicit CudaElementwiseLauncher(PrimaryContext& context) : context_(context) {}

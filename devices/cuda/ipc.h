@@ -10,8 +10,8 @@
 
 namespace tensorferry {
 
-// Shares one GPU's allocations with the other processes of this host, and maps theirs. It must live
-// as long as the process.
+// Exports one GPU's allocations to the other processes of this host, and maps theirs. A CudaGpu
+// owns it, since it must live as long as the process. Any thread may call it.
 class CudaIpc {
  public:
   explicit CudaIpc(PrimaryContext& context) : context_(context) {}
@@ -20,7 +20,7 @@ class CudaIpc {
   absl::StatusOr<GpuBuffer> Import(std::string_view key, uint64_t address, uint64_t size);
 
  private:
-  // An address may be used again, but not with the same buffer id.
+  // Identifies an allocation. Its address may be used again, but not with the same buffer id.
   struct Name {
     uint64_t process;
     uint64_t start;
@@ -43,7 +43,7 @@ class CudaIpc {
   bool CloseIdle();
 
   PrimaryContext& context_;
-  Mutex open_mutex_;
+  Mutex open_mutex_;  // Keeps two threads from mapping the same allocation.
   Mutex mutex_;
   std::map<Name, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);
   bool cleanup_scheduled_ ABSL_GUARDED_BY(mutex_) = false;

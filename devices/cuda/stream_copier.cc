@@ -10,10 +10,6 @@ namespace {
 
 constexpr uint64_t kBufferSize = 8 << 20;
 
-absl::Status QueueMemcpy(std::byte* to, const std::byte* from, uint64_t size, CUstream stream) {
-  return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream);
-}
-
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<GpuEvent>> CudaStreamCopier::Copy(std::span<const GpuCopy> copies,

@@ -8,7 +8,8 @@
 
 namespace tensorferry {
 
-// Packs, casts and copies tensors on a caller's stream, through at most 16 MiB of GPU memory.
+// Packs, casts and copies tensors on a caller's stream, through at most 16 MiB of GPU memory. A
+// CudaGpu owns it, and any thread may call it.
 class CudaStreamCopier {
  public:
   CudaStreamCopier(Gpu& gpu, PrimaryContext& context) : gpu_(gpu), context_(context) {}
@@ -28,7 +29,7 @@ class CudaStreamCopier {
 
   Gpu& gpu_;
   PrimaryContext& context_;
-  // Apart from the transfers', since launching behind a caller's long queue can block.
+  // Not shared with transfers, since a launch behind a caller's long queue can block.
   CudaCopier packer_{gpu_, context_, CudaCopier::Direction::kPack};
   CudaElementwiseLauncher elementwise_{context_};
 };

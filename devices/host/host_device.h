@@ -6,7 +6,7 @@ namespace tensorferry {
 
 // Pooled host memory, aligned to 64 bytes.
 Device MakeHostDevice(int index = 0);
-// Likewise aligned, but freed rather than pooled.
+// Memory with the same alignment, which is freed rather than pooled.
 absl::StatusOr<MemoryOwner> AllocateOnHost(size_t size);
 
 }  // namespace tensorferry
