@@ -1,39 +1,17 @@
-// What each subcommand does once its arguments are parsed.
+// What the subcommands do once their arguments are parsed. Each is defined in the *_command.cc file
+// that has its name.
 #pragma once
 
 #include <optional>
-#include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
-#include <nlohmann/json.hpp>
 
+#include "cli/console.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
-
-// Where a command's result goes, and what interrupts it.
-class Console {
- public:
-  Console(bool json, std::stop_token interrupt) : json_(json), interrupt_(std::move(interrupt)) {}
-
-  bool json() const { return json_; }
-  const std::stop_token& interrupt() const { return interrupt_; }
-
-  // Prints one of the two, at once. With --json, a command prints one object.
-  void Report(const std::string& text, const nlohmann::ordered_json& object);
-  // Prints nothing with --json.
-  void Say(const std::string& text) const;
-  void ReportError(const absl::Status& status);
-
- private:
-  const bool json_;
-  const std::stop_token interrupt_;
-  bool reported_ = false;
-};
-
-// How --json shows a failure.
-nlohmann::ordered_json ErrorObject(const absl::Status& status);
 
 struct FileTransfer {
   std::string path;
@@ -45,7 +23,7 @@ struct ModelTransfer {
   std::string path;
   std::string name;  // Of the publication.
   std::optional<int64_t> version;
-  std::optional<int> readers;  // After how many it stops serving.
+  std::optional<int> readers;  // Stop serving once this many have fetched it.
   bool serve = false;          // For a fetch.
   std::string session = "files";
 };
@@ -60,7 +38,7 @@ absl::Status RunMaster(const MasterOptions& options, Console& console);
 absl::Status RunWorker(const WorkerOptions& options, Console& console);
 
 absl::Status ShowStatus(const ClientOptions& options, Console& console);
-// Until it is interrupted, and through the master's absences.
+// Repeats until it is interrupted, even while the master is down.
 absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console);
 absl::Status RecordTrace(const TraceRequest& request, const ClientOptions& options,
                          Console& console);
@@ -73,5 +51,29 @@ absl::Status FetchModel(const ModelTransfer& transfer, const WorkerOptions& opti
                         Console& console);
 // Reads the sys and proc folders under `root`. Its trials use `options`.
 absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Console& console);
+
+struct NewDataset {
+  std::string name;
+  std::vector<std::string> paths;
+  std::optional<int64_t> range;
+  std::optional<int64_t> task_size;
+  std::string source;
+  Attrs args;
+};
+
+// NAME=VALUE. A value is text unless JSON would read it as something else.
+absl::Status ParseArgument(const std::string& text, Attrs& args);
+
+absl::Status CreateDataset(const NewDataset& dataset, Client& client, Console& console);
+absl::Status ListDatasets(Client& client, Console& console);
+absl::Status ShowDataset(const std::string& name, Client& client, Console& console);
+absl::Status DeleteDataset(const std::string& name, Client& client, Console& console);
+
+// With `wait`, these two follow the job to its end, and fail unless it succeeds.
+absl::Status SubmitJob(const std::string& dataset, const JobOptions& options, bool wait,
+                       Client& client, Console& console);
+absl::Status ShowJob(const std::string& name, bool wait, Client& client, Console& console);
+absl::Status ListJobs(Client& client, Console& console);
+absl::Status CancelJob(const std::string& name, Client& client, Console& console);
 
 }  // namespace tensorferry

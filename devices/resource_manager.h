@@ -2,24 +2,24 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/text.h"
 
 namespace tensorferry {
 
-// State that lives on a device between steps.
+// State that lives on a device between a graph's steps, such as a variable.
 class Resource {
  public:
   virtual ~Resource() = default;
 };
 
-// One device's resources, by container and name. Any thread may call it.
+// One Device's resources, by container and name. Any thread may call it.
 class ResourceManager {
  public:
   absl::Status Add(const std::string& container, const std::string& name,
@@ -40,8 +40,9 @@ class ResourceManager {
   absl::StatusOr<std::shared_ptr<Resource>> FindAny(const std::string& container,
                                                     const std::string& name) const;
 
-  mutable std::mutex mutex_;
-  std::map<std::pair<std::string, std::string>, std::shared_ptr<Resource>> resources_;
+  mutable Mutex mutex_;
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<Resource>> resources_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -10,13 +9,14 @@
 
 #include "absl/status/statusor.h"
 
+#include "base/ownership.h"
 #include "formats/tensor_file.h"
 #include "tensor/strided.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
 
-// By path within a model's folder.
+// Files' contents, by their paths within a model's folder.
 using FileBytes = std::map<std::string, std::string_view>;
 
 // A model in memory. It points to memory that something else owns.
@@ -30,14 +30,15 @@ struct Model {
   std::set<std::string> empty_folders = {};
 };
 
+// A Model, with the memory that it points to.
 struct LoadedModel {
   Model model;
   Metadata metadata;
   std::vector<std::string> left_out;
-  std::vector<std::shared_ptr<void>> memory;
+  std::vector<MemoryOwner> memory;
 };
 
-// ChooseFiles says what it takes of a folder.
+// Reads a file or a folder into memory. ChooseFiles decides which files of a folder count.
 absl::StatusOr<LoadedModel> LoadModel(const std::string& path);
 
 // Whether a model could be stored there.

@@ -5,14 +5,15 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/config/transport_names.h"
 #include "telemetry/event.h"
 
 namespace tensorferry {
 
-// One worker's running totals. Plain numbers, since a message must not pay for atomics or lookups.
-// Not thread-safe.
+// One worker's counters and histograms. Its ProgressEngine owns them, and the engine lock guards
+// them. They are plain numbers, since a message must not pay for atomics or label lookups.
 struct Meters {
-  static constexpr size_t kTransports = static_cast<size_t>(Transport::kLocal) + 1;
+  static constexpr size_t kTransports = CountTransports();
   static constexpr size_t kActivities = static_cast<size_t>(Activity::kServeWrite) + 1;
   static constexpr size_t kCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
   // The buckets' bounds double from 1.024 us to 69 s, and the last has none.
@@ -20,7 +21,7 @@ struct Meters {
   static constexpr size_t kBuckets = 28;
 
   struct Transfers {
-    // Of those that succeeded.
+    // These three cover only the transfers that succeeded.
     uint64_t bytes = 0;
     uint64_t nanoseconds = 0;
     std::array<uint64_t, kBuckets> buckets = {};
@@ -30,8 +31,8 @@ struct Meters {
   struct OfTransport {
     std::array<Transfers, kActivities> transfers = {};
     uint64_t link_failures = 0;
-    // Links that took this transport for want of a faster one, that copy memory which should move
-    // in place, and that stage GPU memory.
+    // How many links chose this transport because a faster one failed, copy memory that should move
+    // in place, and stage GPU memory through the host.
     uint64_t path_fallbacks = 0;
     uint64_t copy_fallbacks = 0;
     uint64_t staging_fallbacks = 0;
@@ -48,8 +49,8 @@ struct Meters {
     const auto nanoseconds = static_cast<uint64_t>((transfer.end - transfer.begin).count());
     totals.bytes += transfer.bytes;
     totals.nanoseconds += nanoseconds;
-    ++totals
-          .buckets[std::min<size_t>(std::bit_width(nanoseconds >> kFirstBoundLog2), kBuckets - 1)];
+    const size_t bucket = std::bit_width(nanoseconds >> kFirstBoundLog2);
+    ++totals.buckets[std::min(bucket, kBuckets - 1)];
   }
 
   bool counts_transfers = false;

@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// A list of block numbers, which all the tensors of one transfer share.
+// An immutable list of block numbers, which all the tensors of one transfer share.
 class BlockIndex {
  public:
   explicit BlockIndex(std::vector<int64_t> numbers) : numbers_(std::move(numbers)) {
@@ -23,19 +23,19 @@ class BlockIndex {
   size_t size() const { return numbers_.size(); }
   int64_t lowest() const { return lowest_; }
   int64_t highest() const { return highest_; }
-  // How many rows of consecutive numbers it has.
+  // How many stretches of consecutive numbers the list has.
   size_t stretches() const { return stretches_; }
 
-  // How many consecutive numbers begin at `place`, up to `most`.
-  size_t StretchAt(size_t place, size_t most) const {
+  // How many consecutive numbers begin at `position`, up to `max_count`.
+  size_t StretchAt(size_t position, size_t max_count) const {
     size_t count = 1;
-    while (count < most && place + count < size() && Follows(place + count)) ++count;
+    while (count < max_count && position + count < size() && Follows(position + count)) ++count;
     return count;
   }
 
  private:
-  bool Follows(size_t place) const {
-    return static_cast<uint64_t>(numbers_[place]) - numbers_[place - 1] == 1;
+  bool Follows(size_t position) const {
+    return static_cast<uint64_t>(numbers_[position]) - numbers_[position - 1] == 1;
   }
 
   std::vector<int64_t> numbers_;

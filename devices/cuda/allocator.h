@@ -2,15 +2,16 @@
 
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <vector>
 
-#include "devices/allocator.h"
+#include "base/mutex.h"
 #include "devices/cuda/context.h"
+#include "devices/memory_pool.h"
 
 namespace tensorferry {
 
-// GPU memory or pinned host memory. It must live as long as the process.
+// Allocates GPU memory or pinned host memory, and frees it on the cleanup thread. A CudaGpu owns
+// it, since it must live as long as the process.
 class CudaAllocator : public Allocator {
  public:
   CudaAllocator(PrimaryContext& context, Gpu::Place place) : context_(context), place_(place) {}
@@ -24,15 +25,16 @@ class CudaAllocator : public Allocator {
   PrimaryContext& context_;
 
  private:
-  void FreeDoomed();
+  void FreePending();
 
   const Gpu::Place place_;
-  std::mutex freeing_;
-  std::mutex mutex_;
-  std::vector<void*> doomed_;
+  Mutex free_mutex_;  // Makes FreePending wait for frees that another thread has begun.
+  Mutex mutex_;
+  std::vector<void*> pending_frees_ ABSL_GUARDED_BY(mutex_);
 };
 
-// For memory that callers get, and may drop while their kernels still use it.
+// The allocator of memory that callers get, and may drop while their kernels still use it. On a
+// full GPU, Allocate waits up to 50 ms for such memory.
 class CudaResultAllocator : public CudaAllocator {
  public:
   explicit CudaResultAllocator(PrimaryContext& context)
@@ -48,12 +50,12 @@ class CudaResultAllocator : public CudaAllocator {
     std::function<void()> release;
   };
 
-  // Null while that cannot be done, as during the capture of a graph.
-  std::shared_ptr<GpuEvent> MarkAllWork();
+  // Returns null while no event can be recorded, as during the capture of a CUDA graph.
+  std::shared_ptr<GpuEvent> RecordOnAllStreams();
 
-  std::mutex dropped_mutex_;
-  std::deque<Dropped> dropped_;
-  bool janitor_collects_ = false;
+  Mutex dropped_mutex_;
+  std::deque<Dropped> dropped_ ABSL_GUARDED_BY(dropped_mutex_);
+  bool cleanup_scheduled_ ABSL_GUARDED_BY(dropped_mutex_) = false;
 };
 
 }  // namespace tensorferry

@@ -3,12 +3,13 @@
 #include <memory>
 #include <span>
 
-#include "devices/cuda/calculator.h"
 #include "devices/cuda/copier.h"
+#include "devices/cuda/elementwise_launcher.h"
 
 namespace tensorferry {
 
-// Packs, casts and copies tensors on a caller's stream, through at most 16 MiB of GPU memory.
+// Packs, casts and copies tensors on a caller's stream, through at most 16 MiB of GPU memory. A
+// CudaGpu owns it, and any thread may call it.
 class CudaStreamCopier {
  public:
   CudaStreamCopier(Gpu& gpu, PrimaryContext& context) : gpu_(gpu), context_(context) {}
@@ -28,9 +29,9 @@ class CudaStreamCopier {
 
   Gpu& gpu_;
   PrimaryContext& context_;
-  // Apart from the transfers', since launching behind a caller's long queue can block.
+  // Not shared with transfers, since a launch behind a caller's long queue can block.
   CudaCopier packer_{gpu_, context_, CudaCopier::Direction::kPack};
-  CudaCalculator calculator_{context_};
+  CudaElementwiseLauncher elementwise_{context_};
 };
 
 }  // namespace tensorferry

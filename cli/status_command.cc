@@ -15,11 +15,9 @@
 namespace tensorferry {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr size_t kMaxWaitsShown = 20;
 
-// Of the last steps. Null if there are none.
+// A percentile of the last steps' latencies. Null if there are none.
 Json StepMicroseconds(const SessionInfo& session, size_t percentile) {
   std::vector<absl::Duration> sorted = session.step_latencies;
   if (sorted.empty()) return {};

@@ -4,7 +4,7 @@
 #include "absl/strings/ascii.h"
 
 #include "base/limits.h"
-#include "cli/job_commands.h"
+#include "cli/commands.h"
 #include "cli/table.h"
 #include "formats/file_tasks.h"
 #include "graph/ops/builtin_ops.h"
@@ -13,7 +13,6 @@ namespace tensorferry {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
 Json ToJson(const Attrs& args) {
   Json object = Json::object();
@@ -40,7 +39,7 @@ absl::StatusOr<std::vector<Task>> TasksOf(const NewDataset& dataset) {
       tasks.push_back({"", start, start + std::min(*dataset.task_size, *dataset.range - start)});
     }
   }
-  // What another source's names mean is its own affair.
+  // Only the built-in sources take tasks' names for paths.
   const bool reads_files = dataset.source.empty() || IsFileOp(dataset.source);
   for (const std::string& path : dataset.paths) {
     std::error_code error;
