@@ -9,7 +9,7 @@
 #include "api/graph_impl.h"
 #include "base/config/settings.h"
 #include "base/device_name.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 #include "control/rpc/grpc_start.h"
 #include "control/sessions/session_config.h"

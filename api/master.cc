@@ -1,7 +1,7 @@
 #include "tensorferry/master.h"
 
 #include "base/config/settings.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/master/master_server.h"

@@ -108,7 +108,8 @@ absl::Status SetDestination(FetchRequest& request, const ShardGroup* out,
   request.locator.emplace(devices);
   FERRY_ASSIGN_OR_RETURN(request.out, CheckShards(*out, Access::kWrite, *request.locator));
   FERRY_RETURN_IF_ERROR(CheckApart(*request.out));
-  FERRY_ASSIGN_OR_RETURN(request.earlier_work, request.locator->Mark(request.options.stream));
+  FERRY_ASSIGN_OR_RETURN(request.earlier_work,
+                         request.locator->RecordEvents(request.options.stream));
   return absl::OkStatus();
 }
 
@@ -171,7 +172,7 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     PublishRequest request;
     request.keep = options.keep;
     FERRY_ASSIGN_OR_RETURN(request.shards, CheckShards(shards, Access::kRead, locator));
-    FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.Mark(options.stream));
+    FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.RecordEvents(options.stream));
     FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
       if (options.copy) {
         FERRY_ASSIGN_OR_RETURN(request.snapshot, SnapshotOptionsOf(options, session));

@@ -78,7 +78,7 @@ Future<void> RemotePool::Impl::Run(BlockPlan plan, const Locator& locator,
     FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
     FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxMetaSize));
     if (options.notice.empty() && !options.meta.empty()) return Invalid("meta needs a notice");
-    FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.Mark(options.stream));
+    FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.RecordEvents(options.stream));
     const auto chain = std::make_shared<OperationChain>(anchor.engine(), anchor.port, pool->owner(),
                                                         StepsOf(std::move(plan), options));
     const ProgressEngine::Lock lock(*anchor.engine());

@@ -25,7 +25,7 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
     if constexpr (sizeof...(tensors) > 0) {
       Locator locator(runtime->devices());
       FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
-      FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(options.stream));
+      FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(options.stream));
     }
     return send->envelope.CheckLimits();
   }();
@@ -46,7 +46,7 @@ Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& opt
     if constexpr (sizeof...(out) > 0) {
       Locator locator(runtime->devices());
       FERRY_RETURN_IF_ERROR(receive->SetDestination(out..., locator));
-      FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
+      FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.RecordEvents(options.stream));
       receive->WaitFor(std::move(earlier_work));
     }
     return receive->key().CheckLimits();

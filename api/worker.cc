@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "api/session_impl.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/locator.h"

@@ -7,7 +7,7 @@
 #include "absl/strings/str_join.h"
 
 #include "cli/bench_command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags.h"
 
 namespace tensorferry {
 

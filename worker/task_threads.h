@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 
 namespace tensorferry {

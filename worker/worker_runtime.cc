@@ -1,12 +1,12 @@
 #include "worker/worker_runtime.h"
 
 #include "base/config/settings.h"
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "control/rpc/grpc_start.h"
-#include "devices/worker_devices.h"
+#include "devices/device_manager.h"
 #include "graph/executor/graph_service.h"
 #include "worker/worker_report.h"
 
@@ -224,7 +224,7 @@ void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
 
 void WorkerRuntime::OnTraced(uint64_t trace_id) {
   const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-  engine_->timeline().Expect(trace_id, Now());
+  engine_->timeline().Start(trace_id, Now());
 }
 
 absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {

@@ -7,7 +7,7 @@
 #include <set>
 #include <thread>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/client/master_client.h"

@@ -7,8 +7,8 @@
 
 #include "absl/strings/strip.h"
 
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
 #include "control/directory/directory.h"
 #include "control/master/master_metrics.h"
 #include "control/master/port_probes.h"
@@ -203,7 +203,7 @@ class MasterServer::Impl {
             registry_.Register(request, times,
                                [this, reply](absl::StatusOr<v1::RegisterResponse> response) {
                                  if (response.ok())
-                                   response->set_trace_id(timeline_.profiler(Now()));
+                                   response->set_trace_id(timeline_.trace_id(Now()));
                                  reply(std::move(response));
                                });
           });

@@ -13,8 +13,8 @@
 #include <list>
 #include <thread>
 
+#include "base/exhaustion.h"
 #include "base/net/child_sockets.h"
-#include "base/resources.h"
 #include "base/status.h"
 #include "control/rpc/acceptor.h"
 

@@ -15,10 +15,10 @@
 #include <array>
 #include <cerrno>
 
+#include "base/exhaustion.h"
 #include "base/log.h"
 #include "base/net/child_sockets.h"
-#include "base/net/socket_address.h"
-#include "base/resources.h"
+#include "base/net/network.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -141,7 +141,7 @@ void Acceptor::Watch(FileDescriptor socket) {
   epoll_event event{EPOLLRDHUP, {.u64 = ++arrivals_}};
   epoll_ctl(hang_ups_.get(), EPOLL_CTL_ADD, socket.get(), &event);
   const int fd = socket.get();
-  unadmitted_.emplace(arrivals_, Unadmitted{std::move(socket), PeerAddress(fd), GraceBegan(fd)});
+  unadmitted_.emplace(arrivals_, Unadmitted{std::move(socket), RemoteAddress(fd), GraceBegan(fd)});
 }
 
 bool Acceptor::CloseOldest() {

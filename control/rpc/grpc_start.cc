@@ -7,7 +7,7 @@
 
 #include <grpcpp/grpcpp.h>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/status.h"
 #include "base/system.h"
 

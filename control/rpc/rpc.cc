@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 
 #include "base/net/child_sockets.h"
-#include "base/net/socket_address.h"
+#include "base/net/network.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "control/rpc/connect_hook.h"

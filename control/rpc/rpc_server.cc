@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_replace.h"
 
+#include "base/exhaustion.h"
 #include "base/limits.h"
-#include "base/net/socket_address.h"
-#include "base/resources.h"
+#include "base/net/network.h"
 #include "base/status.h"
 
 namespace tensorferry {

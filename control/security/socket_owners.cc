@@ -12,8 +12,8 @@
 
 #include "absl/strings/match.h"
 
+#include "base/exhaustion.h"
 #include "base/net/child_sockets.h"
-#include "base/resources.h"
 #include "base/status.h"
 
 namespace tensorferry {

@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"

@@ -1,7 +1,7 @@
 #include "dataplane/link/receive_channel.h"
 
 #include "base/available_memory.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "dataplane/link/link.h"
 
 namespace tensorferry {
@@ -48,7 +48,7 @@ void Arrival::Pull(const Payload& destination) {
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
   stream_wait_.Start(engine_, destination.earlier_work,
-                           std::bind_front(&Arrival::OnDestinationFree, this));
+                     std::bind_front(&Arrival::OnDestinationFree, this));
 }
 
 void Arrival::OnDestinationFree(const absl::Status& status) {
@@ -65,20 +65,20 @@ void Arrival::RequestBytes(bool takes_grants) {
   if (channel_->closed()) return;
   Link& link = *channel_->link_;
   LinkPath& path = link.data_path();
-  PullOptions options{.to_gpu = destination_->any_gpu() != nullptr, .stages = path.report().gpu == GpuPath::kStaged};
-  if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus(); !status.ok()) {
+  PullOptions options{.to_gpu = destination_->any_gpu() != nullptr,
+                      .stages = path.report().gpu == GpuPath::kStaged};
+  if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus();
+      !status.ok()) {
     return inbox_->OnLandingFailed(*this, status);
   }
   for (const ReadMechanism mechanism : kReadMechanisms) {
     RemoteReader* reader = takes_grants ? path.reader(mechanism) : nullptr;
-    if (reader != nullptr && reader->Accepts(*destination_, path)) options.readers |= BitOf(mechanism);
+    if (reader != nullptr && reader->Accepts(*destination_, path))
+      options.readers |= BitOf(mechanism);
   }
   link.engine().KeepAwake();
   FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
-  pull.Put(sequence_)
-      .Put(attempt_)
-      .Put(options)
-      .Put<uint32_t>(destination_->ties().size());
+  pull.Put(sequence_).Put(attempt_).Put(options).Put<uint32_t>(destination_->ties().size());
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
 }
 
@@ -120,8 +120,7 @@ void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
 
 void Arrival::StartSpooling() {
   const uint64_t size = envelope.payload_size;
-  if (size > kMaxUncheckedSpool && size > std::min(kMaxSpool, AvailableMemory() / 2))
-    return;
+  if (size > kMaxUncheckedSpool && size > std::min(kMaxSpool, AvailableMemory() / 2)) return;
   if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
   const TensorView view(kept_.bytes().data(), DType::kUInt8, {static_cast<int64_t>(size)});
   auto spool = std::make_unique<Payload>();
@@ -263,8 +262,7 @@ Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
   return pulled && arrival->attempt_ == attempt ? arrival : nullptr;
 }
 
-bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
-                             const GrantHold& grant) {
+bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) {
   Arrival* arrival = PulledIn(header.sequence, header.attempt);
   if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
   const uint64_t size = header.granted > 0 ? header.granted : data.size();
@@ -279,7 +277,8 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data,
     const auto mechanism = fields.Get<ReadMechanism>();
     const auto address = fields.Get<uint64_t>();
     const Bytes key = fields.rest();
-    if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms)) return false;
+    if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms))
+      return false;
     RemoteReader* reader = link_->data_path().reader(mechanism);
     if (reader == nullptr) return false;
     arrival->awaits_confirmation_ = true;

@@ -26,7 +26,8 @@ std::shared_ptr<ChecksumJob> ChecksumJob::Start(ProgressEngine& engine, const Pa
                                                 Done done) {
   auto job =
       std::make_shared<ChecksumJob>(engine, payload, std::move(ranges), sampled, std::move(done));
-  job->stream_wait_.Start(engine, payload.earlier_work, std::bind_front(&ChecksumJob::Resume, job.get()));
+  job->stream_wait_.Start(engine, payload.earlier_work,
+                          std::bind_front(&ChecksumJob::Resume, job.get()));
   return job;
 }
 
@@ -74,7 +75,7 @@ absl::StatusOr<bool> ChecksumJob::Advance() {
 absl::Status ChecksumJob::AddFromGpu(Gpu& gpu, const std::vector<Slice>& slices) {
   size_t size = 0;
   for (const Slice& slice : slices) size += slice.length;
-  FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu.Stage(size, Gpu::Place::kPinnedHost));
+  FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy, gpu.Pack(slices, stage.bytes.data()));
   AfterCopy(engine_, std::move(copy), [weak = weak_from_this(), stage](const absl::Status& status) {
     const std::shared_ptr<ChecksumJob> job = weak.lock();

@@ -17,7 +17,8 @@ MutableBytes Grantable(MutableBytes run, const MemoryRegion& region) {
 
 }  // namespace
 
-Chunker::Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options)
+Chunker::Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload,
+                 PullOptions options)
     : engine_(engine), path_(path), payload_(payload), options_(options), regions_(payload) {
   if (path.gpu_mechanism() == ReadMechanism::kCudaIpc && options.stages) {
     path.NoteStaging(absl::UnavailableError("the peer cannot map this worker's GPU memory"));
@@ -51,11 +52,10 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
   const MutableBytes to = piece->buffer.bytes;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy,
                          gpu.Pack(payload_.SlicesAt(prepared_, to.size()), to.data()));
-  AfterCopy(engine_, std::move(copy),
-            [piece, packed = on_packing()](const absl::Status& status) {
-              piece->ready = status.ok();
-              packed(status);
-            });
+  AfterCopy(engine_, std::move(copy), [piece, packed = on_packing()](const absl::Status& status) {
+    piece->ready = status.ok();
+    packed(status);
+  });
   return piece;
 }
 
@@ -67,25 +67,26 @@ std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& regi
     path_.NoteCopying(region.status());
     return nullptr;
   }
-  return std::make_shared<Piece>(Piece{{Grantable(run, **region), nullptr}, *region, true, *path_.gpu_mechanism()});
+  return std::make_shared<Piece>(
+      Piece{{Grantable(run, **region), nullptr}, *region, true, *path_.gpu_mechanism()});
 }
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   auto piece = std::make_shared<Piece>();
   if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
     const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kShortestDirectRun);
-    FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kOnGpu));
+    FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kOnGpu));
     const auto region = RegisterStage(*registrar, gpu, piece->buffer.bytes);
     if (region.ok()) {
- piece->region = *region;
- piece->mechanism = *path_.gpu_mechanism();
- return piece;
-}
+      piece->region = *region;
+      piece->mechanism = *path_.gpu_mechanism();
+      return piece;
+    }
     path_.NoteStaging(region.status());
   }
   FERRY_RETURN_IF_ERROR(path_.CheckMayStage());
   const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize);
-  FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.Stage(size, Gpu::Place::kPinnedHost));
+  FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
   MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
   if (registrar != nullptr && size >= kShortestDirectRun) {
     const auto region = registrar->Register(piece->buffer.bytes);
@@ -112,7 +113,8 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
   if (registrar != nullptr && !host_registration_failed_ && run.size() >= kShortestDirectRun) {
     if (!may_grant) return std::nullopt;
     const auto region = regions_.At(*registrar, run);
-    if (region.ok()) return Grant(ReadMechanism::kTransport, Grantable(run, **region), **region, *region, scratch);
+    if (region.ok())
+      return Grant(ReadMechanism::kTransport, Grantable(run, **region), **region, *region, scratch);
     path_.NoteCopying(region.status());
     host_registration_failed_ = true;
   }
@@ -147,7 +149,8 @@ std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may
 }
 
 // A grant's data is its mechanism, its address and its key.
-Chunk Chunker::Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region, MemoryOwner memory, ByteBuffer& scratch) {
+Chunk Chunker::Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region,
+                     MemoryOwner memory, ByteBuffer& scratch) {
   made_grants_ = true;
   const auto address = reinterpret_cast<uint64_t>(bytes.data());
   scratch.clear();

@@ -19,7 +19,8 @@ absl::Status DestinationWriter::Write(uint64_t offset, Bytes data) {
     } else {
       if (!staging_) {
         const uint64_t size = destination_->StretchAt(offset, Gpu::kStageSize);
-        FERRY_ASSIGN_OR_RETURN(GpuBuffer buffer, gpu->Stage(size, Gpu::Place::kPinnedHost));
+        FERRY_ASSIGN_OR_RETURN(GpuBuffer buffer,
+                               gpu->AllocateStaging(size, Gpu::Place::kPinnedHost));
         staging_ = {gpu, offset, std::move(buffer)};
       }
       const MutableBytes room = staging_->buffer.bytes.subspan(staging_->filled);
@@ -37,17 +38,22 @@ absl::Status DestinationWriter::Write(uint64_t offset, Bytes data) {
 absl::Status DestinationWriter::FlushStaging() {
   const std::optional<Staging> full = std::exchange(staging_, std::nullopt);
   if (!full) return absl::OkStatus();
-  return CopyToGpu(*full->gpu, full->offset, {full->buffer.bytes.first(full->filled),
-                link_ != nullptr ? link_->CountBacklog(full->buffer) : full->buffer.owner});
+  return CopyToGpu(*full->gpu, full->offset,
+                   {full->buffer.bytes.first(full->filled),
+                    link_ != nullptr ? link_->CountBacklog(full->buffer) : full->buffer.owner});
 }
 
-absl::StatusOr<RemoteReader::Started> DestinationWriter::Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant) {
+absl::StatusOr<RemoteReader::Started> DestinationWriter::Read(RemoteReader& reader,
+                                                              RemoteBytes from, uint64_t offset,
+                                                              const GrantHold& grant) {
   FERRY_RETURN_IF_ERROR(FlushStaging());
   ++open_grants_;
-  const auto counted = std::make_shared<GrantGuard>([self = shared_from_this(), grant] { --self->open_grants_; });
+  const auto counted =
+      std::make_shared<GrantGuard>([self = shared_from_this(), grant] { --self->open_grants_; });
   const uint64_t size = from.size;
   while (from.size > 0) {
-    FERRY_ASSIGN_OR_RETURN(const RemoteReader::Started started, reader.Read(from, *this, offset, counted));
+    FERRY_ASSIGN_OR_RETURN(const RemoteReader::Started started,
+                           reader.Read(from, *this, offset, counted));
     if (started.size == 0) return started;
     offset += started.size;
     from.address += started.size;
@@ -58,40 +64,47 @@ absl::StatusOr<RemoteReader::Started> DestinationWriter::Read(RemoteReader& read
 
 LinkPath& DestinationWriter::path() const { return link_->data_path(); }
 
-absl::Status DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from, GrantHold grant) {
+absl::Status DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
+                                          GrantHold grant) {
   FERRY_ASSIGN_OR_RETURN(
       std::shared_ptr<GpuEvent> copy,
       gpu.Unpack(from.bytes.data(), destination_->SlicesAt(offset, from.bytes.size())));
   ++in_flight_;
-  AfterCopy(engine_, std::move(copy),
-            [self = shared_from_this(), from, grant = std::move(grant)](const absl::Status& status) {
-              self->status_.Update(status);
-              self->EndOne();
-            });
+  AfterCopy(
+      engine_, std::move(copy),
+      [self = shared_from_this(), from, grant = std::move(grant)](const absl::Status& status) {
+        self->status_.Update(status);
+        self->EndOne();
+      });
   return absl::OkStatus();
 }
 
-void DestinationWriter::CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset, GpuBuffer from, GrantHold grant) {
+void DestinationWriter::CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset,
+                                        GpuBuffer from, GrantHold grant) {
   ++in_flight_;
   AfterCopy(engine_, std::move(filled),
-            [self = shared_from_this(), offset, from = std::move(from), grant = std::move(grant)](const absl::Status& status) {
+            [self = shared_from_this(), offset, from = std::move(from),
+             grant = std::move(grant)](const absl::Status& status) {
               self->status_.Update(status);
-              if (status.ok() && self->destination_ != nullptr) self->destination_->Unpack(offset, from.bytes);
+              if (status.ok() && self->destination_ != nullptr)
+                self->destination_->Unpack(offset, from.bytes);
               self->EndOne();
             });
 }
 
-std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, uint64_t offset, GpuBuffer stage) {
+std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, uint64_t offset,
+                                                   GpuBuffer stage) {
   ++in_flight_;
   ++reads_;
-  return [self = shared_from_this(), grant = std::move(grant), gpu, offset, stage = std::move(stage)] {
-    self->link_->NoteBulkProgress();
-    if (--self->reads_ == 0) self->reclaim_.Reset();
-    if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
-      self->status_.Update(self->CopyToGpu(*gpu, offset, stage, grant));
-    }
-    self->EndOne();
-  };
+  return
+      [self = shared_from_this(), grant = std::move(grant), gpu, offset, stage = std::move(stage)] {
+        self->link_->NoteBulkProgress();
+        if (--self->reads_ == 0) self->reclaim_.Reset();
+        if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
+          self->status_.Update(self->CopyToGpu(*gpu, offset, stage, grant));
+        }
+        self->EndOne();
+      };
 }
 
 void DestinationWriter::Restart(std::function<void()> then) {

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "tensor/prefetch.h"
-#include "tensor/streaming_copy.h"
+#include "tensor/cache_hints.h"
 
 namespace tensorferry {
 namespace {

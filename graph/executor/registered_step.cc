@@ -110,7 +110,7 @@ absl::StatusOr<StepTransfers> RegisteredStep::Prepare(int64_t step, std::span<co
   }
   if (!transfers.allocates) FERRY_RETURN_IF_ERROR(CheckOverlap(plan_, fetches, transfers));
   transfers.in_place = Overlap(values, options.out);
-  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.Mark(options.stream));
+  FERRY_ASSIGN_OR_RETURN(const GpuEvents earlier_work, locator.RecordEvents(options.stream));
   for (const auto& [send, edge] : transfers.sends) send->payload.earlier_work = earlier_work;
   for (const auto& [receive, edge] : transfers.receives) {
     if (!transfers.allocates) receive->WaitFor(earlier_work);

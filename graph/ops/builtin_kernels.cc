@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 #include "graph/ops/kernel_call.h"
 #include "tensor/box.h"
 #include "tensor/dtype.h"

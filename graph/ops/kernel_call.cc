@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 
 namespace tensorferry {
 namespace {
@@ -43,11 +43,10 @@ absl::Status KernelCall::RunRegistered() {
   FERRY_ASSIGN_OR_RETURN(const DTypes promised,
                          InferDTypes(kernel_.registered->signature, given, attrs()));
   Gpu* gpu = kernel_.device->gpu;
-  FERRY_ASSIGN_OR_RETURN(const auto scope,
-                         gpu != nullptr ? gpu->MakeCurrent() : std::shared_ptr<void>());
+  FERRY_ASSIGN_OR_RETURN(const auto scope, gpu != nullptr ? gpu->MakeCurrent() : GpuScope());
   FERRY_RETURN_IF_ERROR(CallUsersCode(kernel_.registered->op.kernel, *this));
   if (gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(const auto work, gpu->Mark(nullptr));
+    FERRY_ASSIGN_OR_RETURN(const auto work, gpu->RecordEvent(nullptr));
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, {.cancel = cancelled_}));
     if (!ended) return absl::CancelledError("cancelled");
   }

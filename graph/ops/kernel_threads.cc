@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
 
 namespace tensorferry {
 namespace {

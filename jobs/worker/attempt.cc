@@ -1,6 +1,6 @@
 #include "jobs/worker/attempt.h"
 
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 #include "graph/nodes.h"
 #include "graph/ops/builtin_ops.h"
 #include "jobs/specs.h"
@@ -193,7 +193,7 @@ absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
       env_->engine, KeyOfConsumer(assignment_.consumer()), tag.SerializeAsString());
   Locator locator(env_->devices);
   FERRY_RETURN_IF_ERROR(send->SetTensors(tensors, locator));
-  FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(stream));
+  FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(stream));
   FERRY_RETURN_IF_ERROR(send->envelope.CheckLimits());
 
   moved_at_ = kNever;

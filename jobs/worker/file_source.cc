@@ -7,8 +7,8 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/file_errors.h"
 #include "formats/input_file.h"
+#include "formats/tensor_file.h"
 #include "jobs/worker/file_ops.h"
 #include "tensor/dtype.h"
 
@@ -180,7 +180,7 @@ absl::Status ReadTensorFile(const FileWorkplace& workplace, SourceContext& conte
   FERRY_ASSIGN_OR_RETURN(const Batching batching, Batching::From(context.args()));
   FERRY_RETURN_IF_ERROR(workplace.dirs.Check(context.task().name));
   absl::StatusOr<InputFile> file = InputFile::Open(context.task().name);
-  if (!file.ok()) return WithoutContents(file.status());
+  if (!file.ok()) return Redacted(file.status());
   return FileSource(workplace, context, *std::move(file)).Run(batching);
 }
 

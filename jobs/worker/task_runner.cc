@@ -2,9 +2,9 @@
 
 #include <pthread.h>
 
+#include "base/exhaustion.h"
 #include "base/limits.h"
 #include "base/log.h"
-#include "base/resources.h"
 
 namespace tensorferry {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "devices/worker_devices.h"
+#include "devices/device_manager.h"
 
 namespace tensorferry {
 namespace {
@@ -48,7 +48,7 @@ absl::Status GpuTwin::CopyView(TensorView part, bool up) const {
   for (uint64_t at = 0; at < on_gpu.size(); at += Gpu::kStageSize) {
     const Slice slice{&on_gpu, at, std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at)};
     FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage,
-                           gpu_->Stage(slice.length, Gpu::Place::kPinnedHost));
+                           gpu_->AllocateStaging(slice.length, Gpu::Place::kPinnedHost));
     if (up) on_host.Pack(at, stage.bytes);
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy,
                            up ? gpu_->Unpack(stage.bytes.data(), {&slice, 1})

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/exhaustion.h"
 #include "base/log.h"
-#include "base/resources.h"
 #include "python/native/calls.h"
 
 namespace tensorferry::python {

@@ -1,7 +1,7 @@
 // tensorferry._core: the C++ API with plain arguments. The Python files give it its shape.
 
 #include "base/config/launch.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/version.h"
 #include "devices/gpu.h"
 #include "python/native/calls.h"
@@ -73,7 +73,7 @@ Worker StartWorker(const nb::dict& given) {
     for (Gpu* gpu : *DiscoverGpus()) current = gpu->is_current() ? gpu : current;
   });
   return Checked(Interruptibly([&](const std::stop_token& cancel) {
-    const auto scope = current != nullptr ? current->MakeCurrent() : std::shared_ptr<void>();
+    const auto scope = current != nullptr ? current->MakeCurrent() : GpuScope();
     options.cancel = cancel;
     return Worker::Start(options);
   }));

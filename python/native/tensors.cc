@@ -8,8 +8,8 @@
 #include <array>
 
 #include "base/status.h"
+#include "devices/blocking_ops.h"
 #include "devices/gpu.h"
-#include "devices/local_work.h"
 #include "python/native/calls.h"
 #include "python/native/storage.h"
 
@@ -127,7 +127,7 @@ nb::ndarray<nb::array_api> Export(nb::pointer_and_handle<Tensor> tensor, bool as
 void AwaitStream(const HeldView& held, uintptr_t stream) {
   if (held.view.device.type != DeviceType::kGpu) return;
   Gpu& gpu = *Checked(DiscoverGpus()).at(held.view.device.index);
-  const std::shared_ptr<GpuEvent> end = Checked(gpu.Mark(Stream(stream)));
+  const std::shared_ptr<GpuEvent> end = Checked(gpu.RecordEvent(Stream(stream)));
   Check(Interruptibly(
       [&](const std::stop_token& cancel) { return AwaitGpu(*end, {.cancel = cancel}).status(); }));
 }

@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 
 #include "base/system.h"
-#include "tensor/footprint.h"
+#include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {

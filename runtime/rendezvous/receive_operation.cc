@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 #include "runtime/rendezvous/rendezvous.h"
 #include "runtime/rendezvous/send_operation.h"
 #include "tensor/dtype.h"
@@ -151,7 +151,8 @@ absl::StatusOr<ByteBuffer> ReceiveOperation::CopyBytes() const {
   for (uint64_t offset = 0; offset < payload_.size();) {
     const uint64_t length = payload_.StretchAt(offset, Gpu::kStageSize);
     if (Gpu* gpu = payload_.GpuAt(offset)) {
-      FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu->Stage(length, Gpu::Place::kPinnedHost));
+      FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage,
+                             gpu->AllocateStaging(length, Gpu::Place::kPinnedHost));
       FERRY_ASSIGN_OR_RETURN(const auto copy,
                              gpu->Pack(payload_.SlicesAt(offset, length), stage.bytes.data()));
       FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());

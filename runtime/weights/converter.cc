@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/status.h"
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 
 namespace tensorferry {
 namespace {
@@ -20,8 +20,9 @@ absl::Status Convert(const std::byte* from, const Target& target, const Box& box
   alignas(double) std::array<std::byte, kFitsInCache> scratch;  // NOLINT(*-member-init)
   GpuBuffer buffer{scratch, nullptr};
   if (gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(buffer, gpu->Stage(std::min<uint64_t>(to.size(), Gpu::kStageSize),
-                                              Gpu::Place::kPinnedHost));
+    FERRY_ASSIGN_OR_RETURN(buffer,
+                           gpu->AllocateStaging(std::min<uint64_t>(to.size(), Gpu::kStageSize),
+                                                Gpu::Place::kPinnedHost));
   }
   for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
     if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());

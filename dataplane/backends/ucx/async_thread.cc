@@ -6,8 +6,8 @@
 
 #include <ucs/async/async_fwd.h>
 
+#include "base/exhaustion.h"
 #include "base/mutex.h"
-#include "base/resources.h"
 #include "base/status.h"
 #include "dataplane/backends/ucx/context.h"
 

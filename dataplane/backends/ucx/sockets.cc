@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/net/child_sockets.h"
-#include "base/net/socket_address.h"
+#include "base/net/network.h"
 
 namespace tensorferry {
 

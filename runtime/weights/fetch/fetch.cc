@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 #include "runtime/weights/fetch/comparison.h"
 #include "runtime/weights/fetch/reader.h"
 #include "runtime/weights/fetch/targets.h"
-#include "tensor/footprint.h"
+#include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {

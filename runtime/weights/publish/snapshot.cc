@@ -8,9 +8,9 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/engine/gpu_wait.h"
+#include "devices/blocking_ops.h"
 #include "devices/host/host_device.h"
-#include "devices/local_work.h"
-#include "tensor/streaming_copy.h"
+#include "tensor/cache_hints.h"
 
 namespace tensorferry {
 namespace {
@@ -115,8 +115,9 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
   const uint64_t total = from.spec.box.volume();
   GpuBuffer stage;
   if (to.gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(
-        stage, to.gpu->Stage(std::min(total, kElementsInPiece) * element, Gpu::Place::kPinnedHost));
+    FERRY_ASSIGN_OR_RETURN(stage,
+                           to.gpu->AllocateStaging(std::min(total, kElementsInPiece) * element,
+                                                   Gpu::Place::kPinnedHost));
   }
   for (uint64_t first = 0; first < total; first += kElementsInPiece) {
     if (wait_limit.exhausted()) return wait_limit.GaveUp("the snapshot was still being taken");
@@ -176,7 +177,7 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
       const ProgressEngine::Lock lock(engine);
       AfterCopy(engine, copy, [memory](const absl::Status&) {});
     }
-    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->Mark(stream));
+    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->RecordEvent(stream));
     if (!on_stream) FERRY_RETURN_IF_ERROR(Await({copy}, wait_limit));
   }
   // The stream may still be filling pinned host memory.

@@ -19,7 +19,7 @@ constexpr ConnectionTuning kTcpTuning = {.segment = 512 << 10, .over_tcp = true}
 class UcxTcpBackend : public UcxBackend {
  public:
   UcxTcpBackend(ProgressEngine& engine, std::vector<UcxSetting> settings,
-             const ConnectionTuning& tuning, NetworkInterface interface, const PortRange& ports)
+                const ConnectionTuning& tuning, NetworkInterface interface, const PortRange& ports)
       : UcxBackend(engine, tuning),
         settings_(std::move(settings)),
         interface_(std::move(interface)),
@@ -29,7 +29,7 @@ class UcxTcpBackend : public UcxBackend {
   // UCX is given one port: given a range of which none is free, it tries for ever.
   absl::Status MakeContext() {
     HostPort address{interface_.address, 0};
-    FERRY_ASSIGN_OR_RETURN(FileDescriptor claim, ClaimPort(address, ports_, Lingering::kInTheWay));
+    FERRY_ASSIGN_OR_RETURN(FileDescriptor claim, ClaimPort(address, ports_, ReuseAddress::kNo));
     std::vector<UcxSetting> settings = settings_;
     if (!ports_.any()) settings.push_back({"TCP_PORT_RANGE", absl::StrCat(address.port), kDerived});
     FERRY_ASSIGN_OR_RETURN(context_, UcxContext::Create(settings));
@@ -42,7 +42,7 @@ class UcxTcpBackend : public UcxBackend {
 
   absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
     // The port was given up with the last connection, whose sockets may still linger on it.
-    if (!ports_.any() && idle() && !CheckCanListen(address_, Lingering::kInTheWay).ok()) {
+    if (!ports_.any() && idle() && !CheckCanListen(address_, ReuseAddress::kNo).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
     }
     const auto listeners = idle() ? std::optional(ListListeners()) : std::nullopt;
@@ -63,7 +63,8 @@ class UcxTcpBackend : public UcxBackend {
   FileDescriptor claim_;
 };
 
-absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine, const BackendOptions& options) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
+                                                         const BackendOptions& options) {
   FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"tcp"}, "tcp"));
   const NetworkInterface& interface = options.interface;
   ConnectionTuning tuning = kTcpTuning;
@@ -93,7 +94,8 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
     settings.push_back({"TCP_AF_PRIO", "inet6,inet", kDefault});
   if (LoadedUcxVersion() >= UcxVersion{1, 16})
     settings.push_back({"TCP_BRIDGE_ENABLE", "y", kDefault});
-  auto backend = std::make_unique<UcxTcpBackend>(engine, std::move(settings), tuning, interface, options.ports);
+  auto backend = std::make_unique<UcxTcpBackend>(engine, std::move(settings), tuning, interface,
+                                                 options.ports);
   const absl::Status status = backend->MakeContext();
   if (status.ok()) return backend;
   // Too few ports are the user's mistake, not a reason to do without TCP.
@@ -102,11 +104,13 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
 
 void FilterInterfaces(std::vector<std::string>& names) {
   // UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
-  if (auto allowed = UcxNetDevicesAmong(names); allowed && !allowed->empty()) names = *std::move(allowed);
+  if (auto allowed = UcxNetDevicesAmong(names); allowed && !allowed->empty())
+    names = *std::move(allowed);
 }
 
 }  // namespace
 
-extern const BackendFactory kUcxTcpFactory = {Create, UcxBackend::Library, nullptr, FilterInterfaces};
+extern const BackendFactory kUcxTcpFactory = {Create, UcxBackend::Library, nullptr,
+                                              FilterInterfaces};
 
 }  // namespace tensorferry
