@@ -4,8 +4,11 @@
 
 #include <csignal>
 #include <functional>
+#include <set>
 #include <span>
 #include <thread>
+
+#include "absl/strings/str_join.h"
 
 #include "base/exhaustion.h"
 #include "base/version.h"
@@ -14,7 +17,7 @@
 #include "cli/dataset_job_command_line.h"
 #include "cli/flags.h"
 #include "control/rpc/reply.h"
-#include "dataplane/backends/ucx/context.h"
+#include "dataplane/transport/backend.h"
 #include "dataplane/wire/frame.h"
 #include "perf/bench/agent.h"
 #include "perf/bench/fleet.h"
@@ -46,7 +49,11 @@ std::stop_token WatchForInterrupt() {
 }
 
 std::string DescribeVersions() {
-  return absl::StrCat("tensorferry ", Version(), "\nUCX ", LoadedUcxRelease(), "\nlink protocol ",
+  std::set<std::string> libraries;
+  for (const RegisteredBackend& backend : RegisteredBackends()) {
+    if (backend.factory.library != nullptr) libraries.insert("\n" + backend.factory.library());
+  }
+  return absl::StrCat("tensorferry ", Version(), absl::StrJoin(libraries, ""), "\nlink protocol ",
                       kProtocolVersion, "\ncontrol protocol ", kControlProtocolVersion);
 }
 

@@ -15,6 +15,9 @@ endif()
 # -O3 takes longer to build and is no faster here.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
+# One compiler run for each folder halves a cold build. The debug preset compiles file by file.
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
+
 add_compile_options(-pthread -Wall -Wextra $<$<BOOL:${TENSORFERRY_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 reports these wrongly inside std::string, std::optional and absl::InlinedVector.

@@ -9,16 +9,15 @@ target_precompile_headers(ferry_test_precompiled PRIVATE
   <future> <list> <random> <thread> <gmock/gmock.h> <absl/container/flat_hash_map.h>
   <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map.h>)
 
-# ferry_test_code(NAME SOURCES... LINKS libraries...) compiles files of tests/NAME.
+# ferry_test_code(NAME LIBRARIES...) compiles tests/NAME.
 function(ferry_test_code name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINKS)
-  list(TRANSFORM arg_UNPARSED_ARGUMENTS PREPEND ${name}/)
-  add_library(${name}_test_code OBJECT ${arg_UNPARSED_ARGUMENTS})
-  target_link_libraries(${name}_test_code PUBLIC ${arg_LINKS} ferry_test_precompiled)
+  add_library(${name}_test_code OBJECT)
+  ferry_sources(${name}_test_code ${name})
+  target_link_libraries(${name}_test_code PUBLIC ${ARGN} ferry_test_precompiled)
   target_precompile_headers(${name}_test_code REUSE_FROM ferry_test_precompiled)
 endfunction()
 
-# The same, and links them into NAME_tests, whose tests get the label NAME.
+# The same, and links it into NAME_tests, whose tests get the label NAME.
 function(ferry_tests name)
   ferry_test_code(${name} ${ARGN})
   add_executable(${name}_tests)
@@ -28,74 +27,20 @@ function(ferry_tests name)
 endfunction()
 
 # One part at a time, with no network.
-ferry_tests(unit
-  available_memory_test.cc
-  backoff_test.cc
-  bench_test.cc
-  checksum_test.cc
-  device_name_test.cc
-  dispatcher_test.cc
-  launch_test.cc
-  link_property_test.cc
-  link_test.cc
-  master_logic_test.cc
-  memory_pool_test.cc
-  overlap_test.cc
-  path_choice_test.cc
-  rdma_ports_test.cc
-  settings_test.cc
-  stamped_buffer_test.cc
-  strided_test.cc
-  tensor_file_test.cc
-  text_and_network_test.cc
-  timeline_test.cc
-  LINKS ferry_jobs ferry_bench GTest::gmock_main)
-
+ferry_tests(unit ferry_jobs ferry_bench GTest::gmock_main)
 # Several workers in one process.
-ferry_tests(cluster
-  coordination_test.cc
-  graph_building_test.cc
-  graph_steps_test.cc
-  job_faults_test.cc
-  jobs_test.cc
-  lifecycle_test.cc
-  planes_test.cc
-  pools_test.cc
-  rendezvous_test.cc
-  servers_test.cc
-  session_manager_test.cc
-  sessions_test.cc
-  versions_test.cc
-  LINKS ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
-
-# The shared library, between processes, over every transport.
-ferry_tests(conformance
-  destinations_test.cc
-  ending_test.cc
-  faults_test.cc
-  flow_control_test.cc
-  graphs_test.cc
-  harness.cc
-  host_memory.cc
-  jobs_test.cc
-  matching_test.cc
-  pools_test.cc
-  tensors_test.cc
-  weights_test.cc
-  LINKS ferry_perf tensorferry)
-
+ferry_tests(cluster ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
+# The shared library, between processes, over every back end.
+ferry_tests(conformance ferry_perf tensorferry)
 # These skip unless `scripts/test rdma` runs them.
-ferry_tests(rdma
-  rdma_test.cc
-  LINKS ferry_api GTest::gmock_main)
+ferry_tests(rdma ferry_api GTest::gmock_main)
+
+# Where tensors live. Several programs link these, so each is an object file of its own.
+set_source_files_properties(conformance/host/host_memory.cc cuda/gpu_data.cc cuda/mirrored_memory.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The fault suite. `scripts/test soak` runs it for longer.
-ferry_test_code(soak
-  conductor.cc
-  main.cc
-  traffic.cc
-  worker.cc
-  LINKS ferry_perf tensorferry)
+ferry_test_code(soak ferry_perf tensorferry)
 add_executable(soak "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,INCLUDE,host_memory>")
 target_link_libraries(soak PRIVATE soak_test_code)
 foreach(arena shm tcp hosts)
@@ -119,22 +64,12 @@ foreach(parser device_name frame npy safetensors)
 endforeach()
 
 if(TENSORFERRY_HAS_CUDA)
-  add_subdirectory(cuda/driver)
+  add_subdirectory(simulated_cuda)
   # The conformance suite again, and what only GPUs have. `scripts/test cuda` runs them.
-  ferry_test_code(cuda
-    faults_test.cc
-    gpu_data.cc
-    graphs_test.cc
-    jobs_test.cc
-    mirrored_memory.cc
-    paths_test.cc
-    sharing_test.cc
-    snapshots_test.cc
-    streams_test.cc
-    LINKS ferry_perf tensorferry ${CMAKE_DL_LIBS})
+  ferry_test_code(cuda ferry_perf tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
-    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,destinations_test|graphs_test|host_memory|jobs_test|pools_test|weights_test>")
+    "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,conformance.host>")
   target_link_libraries(cuda_tests PRIVATE cuda_test_code)
   add_dependencies(cuda_tests simulated_cuda)
   add_executable(cuda_soak

@@ -220,4 +220,15 @@ absl::StatusOr<NetworkInterface> RouteTo(const std::string& host) {
                ", from which ", Quoted(host), " is reached");
 }
 
+std::string RemarkOnInterface(const NetworkInterface& used,
+                              const std::vector<NetworkInterface>& all) {
+  const NetworkInterface* fastest = &used;
+  for (const NetworkInterface& other : all) {
+    if (other.megabits > fastest->megabits) fastest = &other;
+  }
+  if (used.megabits == 0 || fastest == &used) return "";
+  return absl::StrCat(fastest->name, " (", fastest->megabits, " Mbit/s) is faster than ", used.name,
+                      " (", used.megabits, " Mbit/s) but is not the data interface");
+}
+
 }  // namespace tensorferry

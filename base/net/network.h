@@ -63,4 +63,9 @@ std::vector<NetworkInterface> ListInterfaces();
 // The interface and address from which this host reaches `host`. Sends nothing to it.
 absl::StatusOr<NetworkInterface> RouteTo(const std::string& host);
 
+// A sentence that names an interface among `all` that is faster than `used`; empty if there is
+// none.
+std::string RemarkOnInterface(const NetworkInterface& used,
+                              const std::vector<NetworkInterface>& all);
+
 }  // namespace tensorferry

@@ -13,7 +13,8 @@ namespace tensorferry {
 using GpuCallback = std::function<void(const absl::Status&)>;
 
 // Waits for a copy that we queued. It cannot be cancelled, because the GPU is using the memory.
-void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallback then) REQUIRES_ENGINE;
+void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallback then)
+    REQUIRES_ENGINE;
 
 // A wait for the work that a caller queued on its own stream. Dropping it cancels the wait.
 class GpuWait {

@@ -225,7 +225,8 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
 }
 
 bool ProgressEngine::UserIsPolling() {
-  const Nanos gone = user_timed_out_.load(std::memory_order_relaxed) ? kTakeOverAfterTimeout : kTakeOverAfter;
+  const Nanos gone =
+      user_timed_out_.load(std::memory_order_relaxed) ? kTakeOverAfterTimeout : kTakeOverAfter;
   return user_polling_ || Now() - user_left_at_.load(std::memory_order_relaxed) < gone;
 }
 

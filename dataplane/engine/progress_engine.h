@@ -28,7 +28,8 @@ namespace tensorferry {
 // and its futures share it.
 //
 // A thread that waits for a future polls the transports itself, so a quick transfer involves no
-// other thread. The "ferry-progress" thread polls when nobody waits, and sleeps when nothing happens.
+// other thread. The "ferry-progress" thread polls when nobody waits, and sleeps when nothing
+// happens.
 class ProgressEngine {
  public:
   using Closure = std::function<void()>;
@@ -114,8 +115,8 @@ class ProgressEngine {
   // Calls `check` at every poll until it returns true, for events that no descriptor signals.
   void Watch(std::function<bool()> check) REQUIRES_ENGINE;
   bool watching() const REQUIRES_ENGINE { return !watched_.empty(); }
-  // Runs `task`, and destroys it, on the callback thread: without the lock, and in the order posted.
-  // For users' code, and for destructors that may block.
+  // Runs `task`, and destroys it, on the callback thread: without the lock, and in the order
+  // posted. For users' code, and for destructors that may block.
   void PostCallback(Closure task) REQUIRES_ENGINE { callbacks_.push_back(std::move(task)); }
   // Keeps `object` alive until the calls that may still be using it have returned.
   void Retire(std::shared_ptr<const void> object) REQUIRES_ENGINE {
@@ -125,7 +126,8 @@ class ProgressEngine {
   void KeepAwake() REQUIRES_ENGINE;
   // When the latest poll began, which is cheaper than reading the clock.
   Instant polled_at() const REQUIRES_ENGINE { return polled_at_; }
-  // Handles what has already arrived, so that a notification from the control plane does not overtake it.
+  // Handles what has already arrived, so that a notification from the control plane does not
+  // overtake it.
   void Drain() REQUIRES_ENGINE;
   Meters& meters() REQUIRES_ENGINE { return meters_; }
   Timeline& timeline() REQUIRES_ENGINE { return timeline_; }
@@ -152,9 +154,9 @@ class ProgressEngine {
   void Wake();
   void WakeIfAsleep();
 
-  std::mutex mutex_;  // The analysis knows it as `engine_lock`.
+  std::mutex mutex_;                    // The analysis knows it as `engine_lock`.
   std::atomic<std::thread::id> owner_;  // Set only with kCheckLocks.
-  std::atomic<int> contenders_ = 0;  // Pollers let these go first.
+  std::atomic<int> contenders_ = 0;     // Pollers let these go first.
 
   std::vector<Source*> sources_ GUARDED_BY_ENGINE;
   RecyclingMultimap<Instant, Timer*> timers_ GUARDED_BY_ENGINE;

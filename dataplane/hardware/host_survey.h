@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/hardware/pci_topology.h"
+#include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
 

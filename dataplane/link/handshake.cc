@@ -23,12 +23,13 @@ Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
       link_(std::move(link)),
       stream_(std::move(stream)),
       peer_timeout_(peer_timeout),
-      timer_(link_->engine(),
-             [this] { OnConnectionFailed(absl::DeadlineExceededError("no probe came through")); }) {
-}
+      timer_(link_->engine(), [this]() REQUIRES_ENGINE {
+        OnConnectionFailed(absl::DeadlineExceededError("no probe came through"));
+      }) {}
 
 void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
-  if (absl::Status status = CheckSameProtocol(ours, theirs); !status.ok()) return link_->Fail(status);
+  if (absl::Status status = CheckSameProtocol(ours, theirs); !status.ok())
+    return link_->Fail(status);
   ours_ = ours;
   theirs_ = theirs;
   candidates_ = RankBackends(transports_, ours, theirs);
@@ -73,7 +74,8 @@ void Handshake::OnSignal(const v1::LinkSignal& signal) {
 void Handshake::OnPeerReady(const v1::ProbeStart& start) {
   if (probe_.connection == nullptr || probe_.connected) return;
   // A transport may trust an address blindly, and read past the end of a damaged one.
-  if (Checksum(start.address()) != start.address_checksum()) return GiveUp("the peer's address is damaged");
+  if (Checksum(start.address()) != start.address_checksum())
+    return GiveUp("the peer's address is damaged");
   const absl::Status status = probe_.connection->Connect(start.address());
   if (!status.ok()) return GiveUp(Std(status.message()));
   probe_.connected = true;
@@ -98,11 +100,11 @@ void Handshake::OnPacket(Bytes /*packet*/) {
 }
 
 void Handshake::OnSendDone() {
-  link_->engine().Defer([self = shared_from_this()] { self->Advance(); });
+  link_->engine().Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void Handshake::OnConnectionFailed(const absl::Status& status) {
-  link_->engine().Defer([self = shared_from_this(), index = index_, status] {
+  link_->engine().Defer([self = shared_from_this(), index = index_, status]() REQUIRES_ENGINE {
     if (self->index_ != index) return;
     if (self->probe_.connection != nullptr) return self->GiveUp(Std(status.message()));
     if (self->link_->is_up()) self->link_->OnConnectionFailed(status);
@@ -139,7 +141,8 @@ void Handshake::Succeed() {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");
   }
-  path = WithGpuPath(std::move(path), current().name, (*current().backend)->capabilities(), ours_, theirs_);
+  path = WithGpuPath(std::move(path), current().name, (*current().backend)->capabilities(), ours_,
+                     theirs_);
   link_->Up(std::exchange(probe_, {}).connection, std::move(path), theirs_.receive_budget());
 }
 

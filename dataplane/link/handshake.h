@@ -18,7 +18,8 @@ using ControlStream = Duplex<v1::LinkSignal>;
 // carries a packet both ways. The LinkManager owns it. Used under the engine lock.
 //
 // For each back end, the two exchange addresses over the control stream, send a probe over the new
-// connection, and confirm the other's probe. An end that fails says so on the stream, and both move on.
+// connection, and confirm the other's probe. An end that fails says so on the stream, and both move
+// on.
 class Handshake : public Connection::Listener, public std::enable_shared_from_this<Handshake> {
  public:
   Handshake(const Transports& transports, std::shared_ptr<Link> link,

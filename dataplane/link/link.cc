@@ -84,7 +84,7 @@ void Link::FlushAck() {
 
 void Link::Flush() {
   if (std::exchange(flush_scheduled_, true)) return;
-  engine_.Defer([self = shared_from_this()] {
+  engine_.Defer([self = shared_from_this()]() REQUIRES_ENGINE {
     self->flush_scheduled_ = false;
     self->Pump();
   });
@@ -92,7 +92,7 @@ void Link::Flush() {
 
 void Link::FlushNextRound() {
   if (std::exchange(next_round_scheduled_, true)) return;
-  engine_.NextRound([self = shared_from_this()] {
+  engine_.NextRound([self = shared_from_this()]() REQUIRES_ENGINE {
     self->next_round_scheduled_ = false;
     self->Pump();
   });
@@ -157,7 +157,8 @@ std::optional<size_t> Link::SendChunk() {
     engine_.KeepAwake();
     chunk->scattered.size > 0 ? connection_->GatherChunk(chunk->header, chunk->scattered)
                               : connection_->SendChunk(chunk->header, chunk->data);
-    lent_.Add({std::move(channel), source, std::move(chunk->memory), chunk->header.granted}, connection_->busy());
+    lent_.Add({std::move(channel), source, std::move(chunk->memory), chunk->header.granted},
+              connection_->busy());
     return chunk->size();
   }
   return std::nullopt;
@@ -171,7 +172,8 @@ void Link::OnSendDone() {
 ReclaimGuard Link::Reclaim() {
   if (failed()) return {};
   liveness_.BeginReclaim();
-  return ReclaimGuard([self = shared_from_this()] { self->liveness_.EndReclaim(); });
+  return ReclaimGuard([self = shared_from_this()]()
+                          REQUIRES_ENGINE { self->liveness_.EndReclaim(); });
 }
 
 void Link::NoteBulkProgress() {
@@ -188,22 +190,21 @@ void Link::PausePeer(bool pause) {
 
 MemoryOwner Link::CountBacklog(const GpuBuffer& buffer) {
   if ((backlog_ += buffer.bytes.size()) >= kMaxBacklog) PausePeer(true);
-  return {buffer.owner.get(), [self = shared_from_this(), buffer](void*) {
+  return {buffer.owner.get(), [self = shared_from_this(), buffer](void*) REQUIRES_ENGINE {
             if ((self->backlog_ -= buffer.bytes.size()) <= kMaxBacklog / 2) self->PausePeer(false);
           }};
 }
 
 void Link::OnPacket(Bytes packet) {
   liveness_.NoteHeard();
-  const auto handle = [this](const FrameHeader& header, FrameReader frame) {
-    return !failed() && OnFrame(header, frame);
-  };
+  const auto handle = [this](const FrameHeader& header, FrameReader frame)
+                          REQUIRES_ENGINE { return !failed() && OnFrame(header, frame); };
   if (!failed() && !splitter_.Feed(packet, handle)) FailAsMalformed();
 }
 
 bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
   // A channel that is gone was closed here, and its peer has not heard yet.
-  const auto forward = [&, id = header.channel](auto& channels) {
+  const auto forward = [&, id = header.channel](auto& channels) REQUIRES_ENGINE {
     const auto found = channels.find(id);
     return found == channels.end() || found->second->OnFrame(header.type, frame);
   };
@@ -263,9 +264,11 @@ void Link::OnChunk(const ChunkHeader& header, Bytes data) {
   engine_.KeepAwake();
   GrantHold grant;
   if (header.granted > 0) {
-    grant = std::make_shared<GrantGuard>([self = shared_from_this(), number = grants_received_++] {
-      if (!self->failed()) self->Write(FrameType::kGrantDone, 0).Put(number);
-    });
+    grant = std::make_shared<GrantGuard>([self = shared_from_this(), number = grants_received_++]()
+                                             REQUIRES_ENGINE {
+                                               if (!self->failed())
+                                                 self->Write(FrameType::kGrantDone, 0).Put(number);
+                                             });
   }
   const auto found = receive_channels_.find(header.channel);
   if (found != receive_channels_.end() && !found->second->OnChunk(header, data, grant))
@@ -320,7 +323,7 @@ void Link::FailAsMalformed() {
 void Link::Fail(const absl::Status& status) {
   if (failed()) return;
   failure_ = status;
-  engine_.Defer([self = shared_from_this()] { self->TearDown(); });
+  engine_.Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->TearDown(); });
 }
 
 void Link::TearDown() {
@@ -330,7 +333,8 @@ void Link::TearDown() {
   while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
   path_.Close();
   if (const auto connection = std::exchange(connection_, nullptr)) {
-    connection->Close([self = shared_from_this()] { self->lent_.RevokeGrants(); });
+    connection->Close([self = shared_from_this()]()
+                          REQUIRES_ENGINE { self->lent_.RevokeGrants(); });
   }
   observer_.OnLinkFailed(*this, failure_);
 }

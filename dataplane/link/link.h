@@ -31,7 +31,7 @@ struct PeerAddress {
 };
 
 struct LinkSettings {
-  size_t eager_limit = 0;  // A smaller message travels in its frame.
+  size_t eager_limit = 0;     // A smaller message travels in its frame.
   size_t receive_budget = 0;  // Each channel's credit, in bytes.
   // A peer that owes an answer and stays silent this long is taken for frozen.
   Nanos peer_timeout = std::chrono::seconds(5);
@@ -55,9 +55,11 @@ class LinkObserver {
 };
 
 // Everything that passes between two workers. It packs its channels' frames and chunks onto one
-// Connection, and hands those that arrive to their channels. It is connecting, then up, then failed;
-// the first failure wins and is final. The LinkManager owns it. Used under the engine lock.
-class Link final : public Connection::Listener, private LivenessMonitor::Delegate, public std::enable_shared_from_this<Link> {
+// Connection, and hands those that arrive to their channels. It is connecting, then up, then
+// failed; the first failure wins and is final. The LinkManager owns it. Used under the engine lock.
+class Link final : public Connection::Listener,
+                   private LivenessMonitor::Delegate,
+                   public std::enable_shared_from_this<Link> {
  public:
   Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
        const LinkSettings& settings) REQUIRES_ENGINE;
@@ -87,7 +89,9 @@ class Link final : public Connection::Listener, private LivenessMonitor::Delegat
   uint64_t own_budget() const { return settings_.receive_budget; }
   uint64_t peer_budget() const { return peer_budget_; }
   // A frame that leaves with the next packet, whenever that is.
-  FrameWriter Append(FrameType type, uint32_t channel) REQUIRES_ENGINE { return {filling_, type, channel}; }
+  FrameWriter Append(FrameType type, uint32_t channel) REQUIRES_ENGINE {
+    return {filling_, type, channel};
+  }
   // A frame that leaves before the lock is released, or if it may wait, at the next poll.
   FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false) REQUIRES_ENGINE;
   FrameWriter WriteMessage(uint32_t channel, bool may_wait) REQUIRES_ENGINE;

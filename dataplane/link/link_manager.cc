@@ -45,7 +45,7 @@ LinkManager::Entry& LinkManager::FindOrAdd(const PeerAddress& peer) {
   if (entry.link == nullptr) {
     entry.link =
         std::make_shared<Link>(engine_, static_cast<LinkObserver&>(*this), peer, settings_);
-    entry.redial.emplace(engine_, [this, &entry] { Dial(entry); });
+    entry.redial.emplace(engine_, [this, &entry]() REQUIRES_ENGINE { Dial(entry); });
   }
   return entry;
 }
@@ -56,7 +56,8 @@ std::shared_ptr<Link> LinkManager::Connect(const PeerAddress& peer) {
   entry.wanted = peer;
   if (is_new && peer.incarnation == self_.incarnation) {
     entry.link->Up(std::make_shared<LocalConnection>(),
-                   WithGpuPath({Transport::kLocal}, "", {.same_host = true}, hello_, hello_), settings_.receive_budget);
+                   WithGpuPath({Transport::kLocal}, "", {.same_host = true}, hello_, hello_),
+                   settings_.receive_budget);
   } else if (is_new) {
     Dial(entry);
   }
@@ -231,12 +232,12 @@ bool LinkManager::Await(Nanos timeout, const std::function<bool()>& condition) {
 
 void LinkManager::Shutdown() {
   FailLinks(/*only_unconnected=*/true);
-  Await(kGoodbyeGrace, [this] { return entries_.empty(); });
+  Await(kGoodbyeGrace, [this]() REQUIRES_ENGINE { return entries_.empty(); });
   FailLinks(/*only_unconnected=*/false);
-  if (!Await(kCloseGrace, [this] { return transports_.idle(); })) {
+  if (!Await(kCloseGrace, [this]() REQUIRES_ENGINE { return transports_.idle(); })) {
     Log(LogLevel::kWarning, "a transport did not finish closing the links of ", self_.name);
   }
-  if (!Await(kGpuGrace, [this] { return !engine_.watching(); })) {
+  if (!Await(kGpuGrace, [this]() REQUIRES_ENGINE { return !engine_.watching(); })) {
     Log(LogLevel::kWarning, "a GPU did not finish the copies of ", self_.name);
   }
 }

@@ -29,8 +29,9 @@ class LinkManager : private LinkObserver {
   // Under the engine lock.
 
   // Comes before any link.
-  void Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer) REQUIRES_ENGINE;
-  const LinkSettings& settings() const { return settings_; }
+  void Start(PeerAddress self, SecretOf secret_of, Dialer dial, LinkObserver& observer)
+      REQUIRES_ENGINE;
+  const LinkSettings& settings() const REQUIRES_ENGINE { return settings_; }
   void set_peer_timeout(Nanos timeout) REQUIRES_ENGINE { settings_.peer_timeout = timeout; }
   // The link to `peer`, which may still be connecting.
   std::shared_ptr<Link> Connect(const PeerAddress& peer) REQUIRES_ENGINE;
@@ -64,7 +65,8 @@ class LinkManager : private LinkObserver {
   void Listen(const std::shared_ptr<Call>& call);
   void Dial(Entry& entry) REQUIRES_ENGINE;
   void OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSignal& signal) REQUIRES_ENGINE;
-  absl::Status Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello) REQUIRES_ENGINE;
+  absl::Status Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello)
+      REQUIRES_ENGINE;
   void OnCallEnded(const std::shared_ptr<Call>& call, const absl::Status& status) REQUIRES_ENGINE;
   static void EndCall(Entry& entry, const absl::Status& reason) REQUIRES_ENGINE;
   Entry* EntryOf(const std::shared_ptr<Call>& call) REQUIRES_ENGINE;

@@ -29,7 +29,8 @@ void LivenessMonitor::Check() {
     silent_checks_ = 0;
     link_.OnIdle();
   } else if (++silent_checks_ >= kChecksPerTimeout) {
-    link_.FailAsLost(absl::StrCat("no answer for ", absl::FormatDuration(absl::FromChrono(peer_timeout_)),
+    link_.FailAsLost(absl::StrCat("no answer for ",
+                                  absl::FormatDuration(absl::FromChrono(peer_timeout_)),
                                   "; it is frozen or cut off"));
   } else {
     link_.Ping();
@@ -60,7 +61,8 @@ void LivenessMonitor::ExtendReclaim() {
 
 void LivenessMonitor::OnReclaimOverdue() {
   // A peer that answers is only waiting for its GPU to finish reading.
-  if (ponged_ && link_.HasOpenGrants() && extensions_ < kMaxReclaimExtensions) return ExtendReclaim();
+  if (ponged_ && link_.HasOpenGrants() && extensions_ < kMaxReclaimExtensions)
+    return ExtendReclaim();
   link_.FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
 }
 

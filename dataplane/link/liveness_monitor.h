@@ -7,8 +7,8 @@
 namespace tensorferry {
 
 // Decides when a link's peer is frozen or cut off, since UCX reports neither. It pings a silent
-// peer that owes an answer, and bounds the wait of a cancelled transfer for its memory. The Link owns
-// it. Used under the engine lock.
+// peer that owes an answer, and bounds the wait of a cancelled transfer for its memory. The Link
+// owns it. Used under the engine lock.
 class LivenessMonitor {
  public:
   class Delegate {

@@ -314,7 +314,8 @@ void ReceiveChannel::PullAgain(Arrival& arrival, const char* temporary) {
   }
   // The new pull waits until the reads that nobody will confirm have ended.
   const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
-  writer->Restart([&arrival, takes_grants] { arrival.RequestBytes(takes_grants); });
+  writer->Restart([&arrival, takes_grants]()
+                      REQUIRES_ENGINE { arrival.RequestBytes(takes_grants); });
 }
 
 void ReceiveChannel::FinishIfWhole(Arrival& arrival) {

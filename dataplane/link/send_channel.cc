@@ -23,7 +23,7 @@ const char* Outgoing::DescribeWait() const {
       return "its receive has not been posted";
     case State::kStreaming:
       return stream_wait_.active() ? "the work before it on its stream has not finished"
-                                     : "its bytes were still moving";
+                                   : "its bytes were still moving";
     default:
       return "the receiver has not acknowledged it";
   }
@@ -202,14 +202,15 @@ bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
     if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
   }
   message.state_ = Outgoing::State::kStreaming;
-  message.chunker_ = std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload, options);
+  message.chunker_ =
+      std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload, options);
   if (!ties.empty()) {
     CompareThenStream(message, ties);
   } else if (message.payload.earlier_work.empty()) {
     Stream(message, absl::OkStatus());
   } else {
     message.stream_wait_.Start(link_->engine(), message.payload.earlier_work,
-                  std::bind_front(&SendChannel::Stream, this, std::ref(message)));
+                               std::bind_front(&SendChannel::Stream, this, std::ref(message)));
   }
   return true;
 }
@@ -223,19 +224,20 @@ void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRan
     places.push_back(place);
     ranges.insert(ranges.end(), {{tied.first, tied.length}, {tied.other, tied.length}});
   }
-  const auto judge = [this, &message, places](const absl::StatusOr<std::vector<uint64_t>>& sums) {
-    for (size_t i = 0; sums.ok() && i < places.size(); ++i) {
-      if ((*sums)[2 * i] == (*sums)[2 * i + 1]) continue;
-      message.state_ = Outgoing::State::kAnnounced;
-      EndAttempt(message);
-      link_->Write(FrameType::kDiffers, id_)
-          .Put(message.number_)
-          .Put(message.attempt_)
-          .Put(places[i]);
-      return;
-    }
-    Stream(message, sums.status());
-  };
+  const auto judge = [this, &message, places](const absl::StatusOr<std::vector<uint64_t>>& sums)
+                         REQUIRES_ENGINE {
+                           for (size_t i = 0; sums.ok() && i < places.size(); ++i) {
+                             if ((*sums)[2 * i] == (*sums)[2 * i + 1]) continue;
+                             message.state_ = Outgoing::State::kAnnounced;
+                             EndAttempt(message);
+                             link_->Write(FrameType::kDiffers, id_)
+                                 .Put(message.number_)
+                                 .Put(message.attempt_)
+                                 .Put(places[i]);
+                             return;
+                           }
+                           Stream(message, sums.status());
+                         };
   message.comparison_ = ChecksumJob::Start(link_->engine(), message.payload, std::move(ranges),
                                            /*sampled=*/false, judge);
 }

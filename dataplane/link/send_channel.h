@@ -78,7 +78,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void Send(Outgoing& message) REQUIRES_ENGINE;
   // Ends an unsettled `message` with `status`, as soon as its payload is free. The receiver is told
   // `for_peer`.
-  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
+  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer)
+      REQUIRES_ENGINE;
   // Likewise for every message, and for the channel.
   void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 

@@ -66,7 +66,7 @@ absl::StatusOr<bool> ChecksumJob::Advance() {
       work += std::max<uint64_t>(slice.length, 1024);  // A short slice costs a cache miss.
     }
   }
-  engine_.NextRound([weak = weak_from_this()] {
+  engine_.NextRound([weak = weak_from_this()]() REQUIRES_ENGINE {
     if (const std::shared_ptr<ChecksumJob> job = weak.lock()) job->Resume(absl::OkStatus());
   });
   return false;
@@ -77,12 +77,13 @@ absl::Status ChecksumJob::AddFromGpu(Gpu& gpu, const std::vector<Slice>& slices)
   for (const Slice& slice : slices) size += slice.length;
   FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy, gpu.Pack(slices, stage.bytes.data()));
-  AfterCopy(engine_, std::move(copy), [weak = weak_from_this(), stage](const absl::Status& status) {
-    const std::shared_ptr<ChecksumJob> job = weak.lock();
-    if (job == nullptr) return;
-    job->checksums_[job->current_] = Crc64(stage.bytes, job->checksums_[job->current_]);
-    job->Resume(status);
-  });
+  AfterCopy(engine_, std::move(copy),
+            [weak = weak_from_this(), stage](const absl::Status& status) REQUIRES_ENGINE {
+              const std::shared_ptr<ChecksumJob> job = weak.lock();
+              if (job == nullptr) return;
+              job->checksums_[job->current_] = Crc64(stage.bytes, job->checksums_[job->current_]);
+              job->Resume(status);
+            });
   return absl::OkStatus();
 }
 

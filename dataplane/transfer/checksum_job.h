@@ -23,7 +23,8 @@ class ChecksumJob : public std::enable_shared_from_this<ChecksumJob> {
   // `payload` must outlive the job. With `sampled`, only each range's samples count, and the range
   // must lie in one tensor. `done` is called from a later poll.
   static std::shared_ptr<ChecksumJob> Start(ProgressEngine& engine, const Payload& payload,
-                                            std::vector<ByteRange> ranges, bool sampled, Done done) REQUIRES_ENGINE;
+                                            std::vector<ByteRange> ranges, bool sampled, Done done)
+      REQUIRES_ENGINE;
 
   ChecksumJob(ProgressEngine& engine, const Payload& payload, std::vector<ByteRange> ranges,
               bool sampled, Done done);

@@ -19,22 +19,23 @@ namespace tensorferry {
 struct Chunk {
   ChunkHeader header;
   Bytes data;
-  bool reads_payload = false;  // Whether the connection reads it from the caller's memory.
-  MemoryOwner memory = nullptr;  // Keeps `data`, or what a grant names, in place.
+  bool reads_payload = false;     // Whether the connection reads it from the caller's memory.
+  MemoryOwner memory = nullptr;   // Keeps `data`, or what a grant names, in place.
   ScatteredBytes scattered = {};  // Instead of `data`.
 
   size_t size() const { return data.size() + scattered.size; }
 };
 
 // Cuts a message into chunks, for one pull. Host memory is cut as the connection asks for it. GPU
-// memory is prepared a few pieces ahead, so that the GPU's copies overlap the connection's. The message
-// owns it. Used under the engine lock.
+// memory is prepared a few pieces ahead, so that the GPU's copies overlap the connection's. The
+// message owns it. Used under the engine lock.
 class Chunker final : public Recycled<Chunker> {
  public:
   // Called when the GPU starts to read the payload. The result is called when it has stopped.
   using OnPacking = std::function<std::function<void(const absl::Status&)>()>;
 
-  Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options) REQUIRES_ENGINE;
+  Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options)
+      REQUIRES_ENGINE;
 
   const PullOptions& options() const { return options_; }
   uint64_t offset() const { return offset_; }
@@ -45,7 +46,8 @@ class Chunker final : public Recycled<Chunker> {
   absl::StatusOr<size_t> PrepareAhead(size_t most, const OnPacking& on_packing) REQUIRES_ENGINE;
   // Nothing while it waits for the GPU or for `may_grant`. `scratch` is free until the connection
   // is.
-  std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch) REQUIRES_ENGINE;
+  std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch)
+      REQUIRES_ENGINE;
 
  private:
   // GPU memory or a packed copy of it.
@@ -56,13 +58,14 @@ class Chunker final : public Recycled<Chunker> {
     ReadMechanism mechanism = ReadMechanism::kTransport;
   };
 
-  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnPacking& on_packing) REQUIRES_ENGINE;
+  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnPacking& on_packing)
+      REQUIRES_ENGINE;
   std::shared_ptr<Piece> InPlace(Gpu& gpu, MemoryRegistrar& registrar) REQUIRES_ENGINE;
   absl::StatusOr<std::shared_ptr<Piece>> Stage(Gpu& gpu) REQUIRES_ENGINE;
   // Null unless the link has that reader and the receiver takes its grants.
   MemoryRegistrar* RegistrarOf(std::optional<ReadMechanism> mechanism) const;
-  std::optional<Chunk> NextOfHost(const Connection& connection, bool may_grant,
-                                  ByteBuffer& scratch) REQUIRES_ENGINE;
+  std::optional<Chunk> NextOfHost(const Connection& connection, bool may_grant, ByteBuffer& scratch)
+      REQUIRES_ENGINE;
   std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_grant,
                                    ByteBuffer& scratch) REQUIRES_ENGINE;
   Chunk Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region, MemoryOwner memory,

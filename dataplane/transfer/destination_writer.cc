@@ -70,12 +70,12 @@ absl::Status DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBu
       std::shared_ptr<GpuEvent> copy,
       gpu.Unpack(from.bytes.data(), destination_->SlicesAt(offset, from.bytes.size())));
   ++in_flight_;
-  AfterCopy(
-      engine_, std::move(copy),
-      [self = shared_from_this(), from, grant = std::move(grant)](const absl::Status& status) {
-        self->status_.Update(status);
-        self->EndOne();
-      });
+  AfterCopy(engine_, std::move(copy),
+            [self = shared_from_this(), from, grant = std::move(grant)](const absl::Status& status)
+                REQUIRES_ENGINE {
+                  self->status_.Update(status);
+                  self->EndOne();
+                });
   return absl::OkStatus();
 }
 
@@ -84,7 +84,7 @@ void DestinationWriter::CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64
   ++in_flight_;
   AfterCopy(engine_, std::move(filled),
             [self = shared_from_this(), offset, from = std::move(from),
-             grant = std::move(grant)](const absl::Status& status) {
+             grant = std::move(grant)](const absl::Status& status) REQUIRES_ENGINE {
               self->status_.Update(status);
               if (status.ok() && self->destination_ != nullptr)
                 self->destination_->Unpack(offset, from.bytes);
@@ -96,15 +96,15 @@ std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, ui
                                                    GpuBuffer stage) {
   ++in_flight_;
   ++reads_;
-  return
-      [self = shared_from_this(), grant = std::move(grant), gpu, offset, stage = std::move(stage)] {
-        self->link_->NoteBulkProgress();
-        if (--self->reads_ == 0) self->reclaim_.Reset();
-        if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
-          self->status_.Update(self->CopyToGpu(*gpu, offset, stage, grant));
-        }
-        self->EndOne();
-      };
+  return [self = shared_from_this(), grant = std::move(grant), gpu, offset,
+          stage = std::move(stage)]() REQUIRES_ENGINE {
+    self->link_->NoteBulkProgress();
+    if (--self->reads_ == 0) self->reclaim_.Reset();
+    if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
+      self->status_.Update(self->CopyToGpu(*gpu, offset, stage, grant));
+    }
+    self->EndOne();
+  };
 }
 
 void DestinationWriter::Restart(std::function<void()> then) {

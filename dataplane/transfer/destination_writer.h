@@ -21,12 +21,17 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
  public:
   // `link` is null for a message that came whole.
   DestinationWriter(ProgressEngine& engine, std::shared_ptr<Link> link, const Payload& destination)
-      : engine_(engine), link_(std::move(link)), destination_(&destination), regions_(destination) {}
+      : engine_(engine),
+        link_(std::move(link)),
+        destination_(&destination),
+        regions_(destination) {}
 
   // Bytes must come in order, through either of these.
   absl::Status Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
   // The result is for the whole of `from`: its size is 0 if the reader refused any part.
-  absl::StatusOr<RemoteReader::Started> Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE;
+  absl::StatusOr<RemoteReader::Started> Read(RemoteReader& reader, RemoteBytes from,
+                                             uint64_t offset, const GrantHold& grant)
+      REQUIRES_ENGINE;
   bool reading_grants() const { return open_grants_ > 0; }
   // The first error of the copies that have ended.
   const absl::Status& status() const { return status_; }
@@ -41,12 +46,15 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   LinkPath& path() const;
   PayloadRegions& regions() { return regions_; }
   // Queues a copy from adjacent bytes to the destination's GPU memory at `offset`.
-  absl::Status CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from, GrantHold grant = nullptr) REQUIRES_ENGINE;
+  absl::Status CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
+                         GrantHold grant = nullptr) REQUIRES_ENGINE;
   // Copies the pinned buffer `from` to the destination's host memory once `filled` has passed.
-  void CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset, GpuBuffer from, GrantHold grant) REQUIRES_ENGINE;
+  void CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset, GpuBuffer from,
+                       GrantHold grant) REQUIRES_ENGINE;
   // Counts a read of the peer's memory until the result is called, which must be under the lock.
   // If it reads into a staging buffer, that is then copied to `gpu` at `offset`.
-  std::function<void()> BeginRead(GrantHold grant, Gpu* gpu = nullptr, uint64_t offset = 0, GpuBuffer stage = {});
+  std::function<void()> BeginRead(GrantHold grant, Gpu* gpu = nullptr, uint64_t offset = 0,
+                                  GpuBuffer stage = {});
 
  private:
   // Pinned memory that collects chunks until they are worth a copy.
@@ -69,7 +77,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   absl::Status status_;
 
   int in_flight_ = 0;
-  int reads_ = 0;    // Of those, the ones that a frozen peer could hold up.
+  int reads_ = 0;        // Of those, the ones that a frozen peer could hold up.
   int open_grants_ = 0;  // Grants that are still being read.
   std::function<void()> when_idle_;
   ReclaimGuard reclaim_;

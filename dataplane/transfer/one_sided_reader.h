@@ -22,8 +22,11 @@ class OneSidedReader : public RemoteReader {
                    std::function<void()> done) REQUIRES_ENGINE = 0;
 
   // Each returns how many bytes it has begun to read: 0 if it cannot.
-  uint64_t ReadInPlace(const RemoteBytes& from, DestinationWriter& writer, uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE;
-  absl::StatusOr<uint64_t> ReadThroughStage(const RemoteBytes& from, DestinationWriter& writer, uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE;
+  uint64_t ReadInPlace(const RemoteBytes& from, DestinationWriter& writer, uint64_t offset,
+                       const GrantHold& grant) REQUIRES_ENGINE;
+  absl::StatusOr<uint64_t> ReadThroughStage(const RemoteBytes& from, DestinationWriter& writer,
+                                            uint64_t offset, const GrantHold& grant)
+      REQUIRES_ENGINE;
 };
 
 }  // namespace tensorferry

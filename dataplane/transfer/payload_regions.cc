@@ -26,22 +26,25 @@ void PayloadRegions::MergeHostExtents() {
   }
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MemoryRegistrar& registrar, MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MemoryRegistrar& registrar,
+                                                                 MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   if (extents_.empty()) MergeHostExtents();
   const auto extent = std::prev(std::upper_bound(
       extents_.begin(), extents_.end(), run.data(),
       [](const std::byte* address, MutableBytes each) { return address < each.data(); }));
-  return RegisterWithin(*extent, run, registrar.max_region_size(), [&](MutableBytes wanted) { return registrar.Register(wanted); });
+  return RegisterWithin(*extent, run, registrar.max_region_size(),
+                        [&](MutableBytes wanted) { return registrar.Register(wanted); });
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(MemoryRegistrar& registrar, Gpu& gpu, MutableBytes run) {
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(MemoryRegistrar& registrar,
+                                                                      Gpu& gpu, MutableBytes run) {
   if (last_ != nullptr && last_->Contains(run.data())) return last_;
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, run.data()));
   if (allocation.id == refused_id_ && !refusal_.ok()) return refusal_;
-  auto region = RegisterWithin(allocation.range, run, registrar.max_region_size(), [&](MutableBytes wanted) {
-    return registrar.RegisterOnGpu(gpu, allocation, wanted);
-  });
+  auto region = RegisterWithin(
+      allocation.range, run, registrar.max_region_size(),
+      [&](MutableBytes wanted) { return registrar.RegisterOnGpu(gpu, allocation, wanted); });
   refused_id_ = allocation.id;
   refusal_ = region.status();
   return region;
@@ -49,7 +52,8 @@ absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(MemoryRegi
 
 absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::RegisterWithin(
     MutableBytes extent, MutableBytes run, size_t most,
-    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& register_range) {
+    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>&
+        register_range) {
   last_ = nullptr;
   const size_t start = (run.data() - extent.data()) / most * most;
   const MutableBytes piece = extent.subspan(start, std::min(most, extent.size() - start));
@@ -72,7 +76,7 @@ absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address) {
 }
 
 absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterStage(MemoryRegistrar& registrar, Gpu& gpu,
-                                                       MutableBytes stage) {
+                                                            MutableBytes stage) {
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, stage.data()));
   return registrar.RegisterOnGpu(gpu, allocation, allocation.range);
 }

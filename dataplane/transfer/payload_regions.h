@@ -24,14 +24,16 @@ class PayloadRegions {
   // A region that contains the start of `run`, which is one of the payload's. All host memory must
   // go to one registrar, and all GPU memory to one.
   absl::StatusOr<std::shared_ptr<MemoryRegion>> At(MemoryRegistrar& registrar, MutableBytes run);
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnGpuAt(MemoryRegistrar& registrar, Gpu& gpu, MutableBytes run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnGpuAt(MemoryRegistrar& registrar, Gpu& gpu,
+                                                        MutableBytes run);
 
  private:
   void MergeHostExtents();
   // Registers the piece of `extent`, of at most `most` bytes, in which `run` starts.
   absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterWithin(
       MutableBytes extent, MutableBytes run, size_t most,
-      const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>& register_range);
+      const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>&
+          register_range);
 
   const Payload& payload_;
   std::vector<MutableBytes> extents_;   // In order of address.
@@ -47,6 +49,6 @@ absl::StatusOr<GpuAllocation> ShareableAt(const Gpu& gpu, const void* address);
 
 // For a staging buffer on the GPU.
 absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterStage(MemoryRegistrar& registrar, Gpu& gpu,
-                                                       MutableBytes stage);
+                                                            MutableBytes stage);
 
 }  // namespace tensorferry

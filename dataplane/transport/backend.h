@@ -37,8 +37,8 @@ struct OpenedConnection {
 
 // What a back end can do. It decides how GPU memory travels.
 struct Capabilities {
-  bool same_host = false;     // Its peers are on this host, so CUDA IPC reaches them.
-  bool remote_reads = false;  // Its connections have a RemoteReader.
+  bool same_host = false;             // Its peers are on this host, so CUDA IPC reaches them.
+  bool remote_reads = false;          // Its connections have a RemoteReader.
   std::string why_no_gpudirect = {};  // Empty if that reader reaches GPU memory, or there is none.
 };
 
@@ -79,7 +79,8 @@ struct BackendOptions {
 struct BackendFactory {
   // After an error the worker goes on with its other back ends, unless the error is
   // INVALID_ARGUMENT or marked with AsFatal.
-  absl::StatusOr<std::unique_ptr<TransportBackend>> (*create)(ProgressEngine&, const BackendOptions&);
+  absl::StatusOr<std::unique_ptr<TransportBackend>> (*create)(ProgressEngine&,
+                                                              const BackendOptions&);
   // The library that it runs on and its version, for `tensorferry --version`.
   std::string (*library)() = nullptr;
   // Adds its findings for `tensorferry doctor`.

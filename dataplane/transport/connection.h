@@ -61,13 +61,14 @@ class Connection {
   virtual void SendChunk(const ChunkHeader& header, Bytes data) REQUIRES_ENGINE = 0;
   // Whether it can pack a chunk straight into its transport's memory, which saves a copy.
   virtual bool gathers() const { return false; }
-  virtual void GatherChunk(const ChunkHeader& /*header*/, const ScatteredBytes& /*bytes*/) REQUIRES_ENGINE {}
+  virtual void GatherChunk(const ChunkHeader& /*header*/, const ScatteredBytes& /*bytes*/)
+      REQUIRES_ENGINE {}
   // Null unless this transport can read the peer's memory. Valid until Close.
   virtual RemoteReader* reader() { return nullptr; }
 
   // Ends the connection without the peer's help; call it once. It calls `released`, now or from a
-  // later poll, when neither it nor any thread of its own touches users' memory any more. Sends that
-  // granted reads stay pending until then.
+  // later poll, when neither it nor any thread of its own touches users' memory any more. Sends
+  // that granted reads stay pending until then.
   virtual void Close(std::function<void()> released) REQUIRES_ENGINE = 0;
 
  protected:

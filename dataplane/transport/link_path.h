@@ -28,7 +28,9 @@ class LinkPath {
   Meters::OfTransport& meters() REQUIRES_ENGINE { return engine_.meters().of(path_.transport); }
 
   // Null if the link has no such reader.
-  RemoteReader* reader(ReadMechanism mechanism) const { return readers_[static_cast<size_t>(mechanism)]; }
+  RemoteReader* reader(ReadMechanism mechanism) const {
+    return readers_[static_cast<size_t>(mechanism)];
+  }
   // The reader that reaches GPU memory; nothing if that is staged.
   std::optional<ReadMechanism> gpu_mechanism() const;
 

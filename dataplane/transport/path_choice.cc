@@ -36,8 +36,9 @@ std::string WhyNot(const Transports::Entry& entry, const v1::LinkHello& ours,
   const v1::BackendHello there = FindBackend(theirs, entry.name);
   if (!here.unavailable().empty()) return On(ours, here.unavailable());
   if (!there.unavailable().empty()) return On(theirs, there.unavailable());
-  const absl::Status status = (*entry.backend)->CanReach({ours.name(), ours.host(), here.description()},
-                                 {theirs.name(), theirs.host(), there.description()});
+  const absl::Status status = (*entry.backend)
+                                  ->CanReach({ours.name(), ours.host(), here.description()},
+                                             {theirs.name(), theirs.host(), there.description()});
   return std::string(status.message());
 }
 
@@ -68,13 +69,16 @@ Path WithGpuPath(Path path, std::string_view backend, const Capabilities& capabi
   };
   if (!ours.has_gpu()) return with(GpuPath::kNone, ours.why_no_gpu());
   if (capabilities.same_host) {
-    return with(theirs.has_gpu() ? GpuPath::kCudaIpc : GpuPath::kStaged, On(theirs, theirs.why_no_gpu()));
+    return with(theirs.has_gpu() ? GpuPath::kCudaIpc : GpuPath::kStaged,
+                On(theirs, theirs.why_no_gpu()));
   }
   if (!capabilities.remote_reads) {
-    return with(GpuPath::kStaged, "the link is over " + absl::AsciiStrToUpper(Absl(NameOf(path.transport))));
+    return with(GpuPath::kStaged,
+                "the link is over " + absl::AsciiStrToUpper(Absl(NameOf(path.transport))));
   }
   return capabilities.why_no_gpudirect.empty()
-             ? with(GpuPath::kGpuDirect, On(theirs, FindBackend(theirs, backend).why_no_gpudirect()))
+             ? with(GpuPath::kGpuDirect,
+                    On(theirs, FindBackend(theirs, backend).why_no_gpudirect()))
              : with(GpuPath::kStaged, On(ours, capabilities.why_no_gpudirect));
 }
 

@@ -63,7 +63,8 @@ class MemoryRegistrar {
 
 // Which of a link's readers a grant is meant for.
 enum class ReadMechanism : uint8_t { kTransport, kCudaIpc };
-inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport, ReadMechanism::kCudaIpc};
+inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport,
+                                                    ReadMechanism::kCudaIpc};
 constexpr uint8_t BitOf(ReadMechanism mechanism) { return 1 << static_cast<int>(mechanism); }
 
 // A piece of a peer's MemoryRegion.
@@ -76,16 +77,19 @@ struct RemoteBytes {
 // Lives while a caller waits for memory that is being read. See Link::Reclaim.
 using ReclaimGuard = Guard<struct ReclaimTag>;
 
-// Shared by the reads under one grant. Dropping the last copy tells the sender that they have ended.
+// Shared by the reads under one grant. Dropping the last copy tells the sender that they have
+// ended.
 using GrantGuard = Guard<struct GrantTag>;
 using GrantHold = std::shared_ptr<GrantGuard>;
 
-// One way to read a peer's memory. The connection that offers it owns it. Used under the engine lock.
+// One way to read a peer's memory. The connection that offers it owns it. Used under the engine
+// lock.
 class RemoteReader {
  public:
   struct Started {
     uint64_t size = 0;  // 0 refuses the grant, and the message is pulled again.
-    // For a refusal that will pass: what to report if it does not. Otherwise the bytes come as chunks.
+    // For a refusal that will pass: what to report if it does not. Otherwise the bytes come as
+    // chunks.
     const char* temporary = nullptr;
   };
 

@@ -26,22 +26,26 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
   Transports transports;
   if (const DeviceManager* devices = options.devices) {
     transports.has_gpu_ = !devices->gpus().empty();
-    transports.why_no_gpu_ = devices->why_no_gpu().empty() ? "there is no GPU" : devices->why_no_gpu();
+    transports.why_no_gpu_ =
+        devices->why_no_gpu().empty() ? "there is no GPU" : devices->why_no_gpu();
   }
   std::string reasons;
   bool any = false;
   for (const auto& [name, kind, factory] : backends) {
     if (wanted != Transport::kAuto && wanted != kind) {
-      transports.entries_.push_back({name, kind, Error(absl::StatusCode::kFailedPrecondition,
-                                     "the transport is set to ", Absl(NameOf(wanted)))});
+      transports.entries_.push_back({name, kind,
+                                     Error(absl::StatusCode::kFailedPrecondition,
+                                           "the transport is set to ", Absl(NameOf(wanted)))});
       continue;
     }
     transports.entries_.push_back({name, kind, factory.create(engine, options)});
     absl::Status status = transports.entries_.back().backend.status();
-    // A device that was asked for by name and does not exist is a mistake, not a reason to fall back.
+    // A device that was asked for by name and does not exist is a mistake, not a reason to fall
+    // back.
     if (status.ErasePayload(kFatal) || absl::IsInvalidArgument(status)) return status;
     any |= status.ok();
-    absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(kind)), ": ", status.message());
+    absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(kind)), ": ",
+                    status.message());
   }
   if (any) return transports;
   return Error(absl::StatusCode::kFailedPrecondition, "cannot use the transport ",
@@ -73,8 +77,9 @@ absl::StatusOr<MemoryRegistration> Transports::Register(MutableBytes range, Gpu*
 }
 
 bool Transports::idle() const {
-  return std::ranges::all_of(
-      entries_, [](const Entry& entry) { return !entry.backend.ok() || (*entry.backend)->idle(); });
+  return std::ranges::all_of(entries_, [](const Entry& entry) REQUIRES_ENGINE {
+    return !entry.backend.ok() || (*entry.backend)->idle();
+  });
 }
 
 }  // namespace tensorferry

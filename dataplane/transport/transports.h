@@ -19,9 +19,9 @@ class Transports {
   };
 
   // Fails unless a back end of the kind `wanted` opens, or for kAuto any.
-  static absl::StatusOr<Transports> Open(ProgressEngine& engine, Transport wanted,
-                                         const BackendOptions& options,
-                                         std::span<const RegisteredBackend> backends = RegisteredBackends());
+  static absl::StatusOr<Transports> Open(
+      ProgressEngine& engine, Transport wanted, const BackendOptions& options,
+      std::span<const RegisteredBackend> backends = RegisteredBackends());
 
   // Fastest first.
   const std::vector<Entry>& entries() const { return entries_; }

@@ -7,8 +7,7 @@ namespace tensorferry {
 
 FrameWriter& FrameWriter::PutStatus(const absl::Status& status) {
   constexpr size_t kLongestMessage = 4096;
-  return Put(WireCode(status))
-      .PutText(Std(status.message()).substr(0, kLongestMessage));
+  return Put(WireCode(status)).PutText(Std(status.message()).substr(0, kLongestMessage));
 }
 
 absl::Status FrameReader::GetStatus() {

@@ -26,7 +26,7 @@ enum class FrameType : uint8_t {
   kPong,
   kGoodbye,
   kGrantDone,  // number: that grant's memory is no longer read. A link numbers grants from 0.
-  kPause,    // flag: whether to hold back chunks for GPU memory, because the GPU is behind
+  kPause,      // flag: whether to hold back chunks for GPU memory, because the GPU is behind
   // From a channel's sender.
   kOpen,      // ChannelRoute
   kMessage,   // Form, Envelope, and if eager the payload
@@ -36,20 +36,20 @@ enum class FrameType : uint8_t {
   kBlocked,   // flag: whether messages wait for credit
   kClose,     // status
   // From a channel's receiver.
-  kAck,     // messages held so far, credit returned so far
-  kPull,    // sequence, attempt, PullOptions, a count, TiedRanges: send all the chunks
-  kUnpull,  // sequence: stop, and wait for another pull
+  kAck,       // messages held so far, credit returned so far
+  kPull,      // sequence, attempt, PullOptions, a count, TiedRanges: send all the chunks
+  kUnpull,    // sequence: stop, and wait for another pull
   kReceived,  // sequence: all of its bytes are in the destination
-  kReject,  // sequence, status
-  kWant,    // flag, Key: whether a receive waits for that key
-  kRefuse,  // status: the channel is over
+  kReject,    // sequence, status
+  kWant,      // flag, Key: whether a receive waits for that key
+  kRefuse,    // status: the channel is over
 };
 
 // How a message's bytes travel.
 enum class Form : uint8_t {
   kEager,      // In its frame.
   kAnnounced,  // In chunks, once pulled.
-  kWanted,    // Announced without credit, because a receive waits for its key.
+  kWanted,     // Announced without credit, because a receive waits for its key.
 };
 
 // What a receiver says of its destination.

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 
@@ -165,10 +166,19 @@ TrappedMemory::TrappedMemory(size_t size, size_t trap_offset)
 TrappedMemory::~TrappedMemory() { munmap(data_, size_); }
 
 std::vector<Mode> Modes() {
-  std::vector<Transport> transports = {Transport::kShm, Transport::kTcp};
-  if (std::getenv("TENSORFERRY_TEST_RDMA") != nullptr) transports = {Transport::kRdma};
+  static constexpr Transport kKinds[] = {
+#define FERRY_BACKEND(name, kind, factory) Transport::kind,
+#include "dataplane/backends/list.inc"
+#undef FERRY_BACKEND
+  };
+  static_assert(
+      std::ranges::all_of(kKinds,
+                          [](Transport kind) { return std::ranges::count(kKinds, kind) == 1; }),
+      "a mode chooses its back end by kind, so a second of one kind needs a way to be chosen");
+  const bool on_rdma_host = std::getenv("TENSORFERRY_TEST_RDMA") != nullptr;
   std::vector<Mode> modes;
-  for (Transport transport : transports) {
+  for (Transport transport : kKinds) {
+    if ((transport == Transport::kRdma) != on_rdma_host) continue;
     if (!TensorsAreOnGpu()) modes.push_back({transport, true});  // GPU memory is never eager.
     modes.push_back({transport, false});
   }

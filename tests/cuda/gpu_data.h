@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include "tests/cuda/driver/controls.h"
+#include "tests/simulated_cuda/controls.h"
 #include "tests/support/data.h"
 
 #define FERRY_TEST_QUOTE(text) #text

@@ -13,7 +13,6 @@
 #include "base/system.h"
 #include "dataplane/backends/ucx/rdma/registrar.h"
 #include "dataplane/hardware/rdma_ports.h"
-#include "dataplane/transport/transports.h"
 #include "tensor/checksum.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/scoped_variable.h"
@@ -144,11 +143,11 @@ TEST_F(Rdma, RegisteredPoolServesItsViewsAndMayOutliveTheWorker) {
   ExpectTransfer(a, "b/0", b, 9);
   const Data pool = Pattern(kSize, 1);
   const uint64_t before = PinnedKib();
-  const uint64_t counted = Transports::CountRegisteredBytes();
+  const uint64_t counted = MemoryRegion::locked_bytes;
   Must(workers_.front().Register(TensorView(pool.data(), {1})));
-  EXPECT_EQ(Transports::CountRegisteredBytes(), counted);
+  EXPECT_EQ(MemoryRegion::locked_bytes, counted);
   const RegisteredMemory registered = Must(workers_.front().Register(View(pool)));
-  EXPECT_EQ(Transports::CountRegisteredBytes(), counted + kSize);
+  EXPECT_EQ(MemoryRegion::locked_bytes, counted + kSize);
   EXPECT_GE(PinnedKib(), before + (kSize >> 11));
   constexpr int64_t kPart = 100'001;
   const Future<void> sent = a.Send("x", TensorView(&pool[kPart], {kPart}), {.to = "b/0"});

@@ -21,9 +21,10 @@ class QueueConnection : public Connection {
   bool busy() const override { return sending_.has_value(); }
   void SendPacket(Bytes packet) override { sending_ = {std::nullopt, packet}; }
   void SendChunk(const ChunkHeader& header, Bytes data) override { sending_ = {header, data}; }
-  void Close() override {
+  void Close(std::function<void()> released) override {
     Release();
     listener_.reset();
+    released();
   }
 
   // Only now are the bytes read, so that a buffer that was given back too early shows.

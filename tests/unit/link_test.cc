@@ -15,6 +15,26 @@ using testing::ElementsAre;
 
 constexpr size_t kBudget = 8192;
 
+// Lets its link grant reads, and takes none.
+class GrantOnlyReader : public RemoteReader, MemoryRegistrar {
+  MemoryRegistrar& registrar() override { return *this; }
+  bool Accepts(const Payload&, LinkPath&) override { return false; }
+  absl::StatusOr<Started> Read(const RemoteBytes&, DestinationWriter&, uint64_t,
+                               const GrantHold&) override {
+    return Started{};
+  }
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override {
+    auto region = std::make_shared<MemoryRegion>();
+    region->range = wanted;
+    return region;
+  }
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu&, const GpuAllocation&,
+                                                              MutableBytes) override {
+    return absl::UnimplementedError("no GPU");
+  }
+  size_t max_region_size() const override { return SIZE_MAX; }
+};
+
 class RecordingConnection : public Connection {
  public:
   size_t max_send_size() const override { return 100; }
@@ -29,8 +49,13 @@ class RecordingConnection : public Connection {
     chunk_offsets.push_back(header.offset);
     is_busy = stalls;
   }
-  void Close() override { listener_.reset(); }
+  void Close(std::function<void()> released) override {
+    listener_.reset();
+    release = std::move(released);
+  }
+  RemoteReader* reader() override { return &reader_; }
 
+  std::function<void()> release;
   bool stalls = false;
   bool is_busy = false;
   std::vector<FrameType> frames;
@@ -38,6 +63,7 @@ class RecordingConnection : public Connection {
 
  private:
   FrameSplitter splitter_;
+  GrantOnlyReader reader_;
 };
 
 struct Sent : Outgoing {
@@ -65,6 +91,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   }
   ~LinkProtocol() override {
     Do([&] { link_->Fail(absl::CancelledError()); });
+    Do(std::exchange(connection_->release, nullptr));
   }
 
   template <typename Action>
@@ -149,6 +176,34 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheConnectionLetsGo) {
   EXPECT_THAT(announced_.outcomes, ElementsAre(Fails(kCancelled)));
   EXPECT_THAT(connection_->chunk_offsets, ElementsAre(0));
   EXPECT_THAT(connection_->frames, ElementsAre(kOpen, kMessage, kWithdraw));
+}
+
+TEST_F(LinkProtocol, GrantedBufferOfAFailedLinkIsKeptUntilTheConnectionHasClosed) {
+  Data data = Pattern(kShortestDirectRun, 3);
+  Sent message(data);
+  Do([&] { channel_->Send(message); });
+  const PullOptions options{.readers = BitOf(ReadMechanism::kTransport)};
+  Peer(kPull).Put<uint64_t>(0).Put<uint32_t>(1).Put(options).Put<uint32_t>(0);
+  Deliver();
+  ASSERT_THAT(connection_->chunk_offsets, ElementsAre(0));
+  Do([&] { link_->Fail(absl::UnavailableError("lost")); });
+  EXPECT_THAT(failure_, Fails(kUnavailable));
+  EXPECT_TRUE(message.outcomes.empty());
+  Do(connection_->release);
+  EXPECT_THAT(message.outcomes, ElementsAre(Fails(kUnavailable, "lost")));
+}
+
+TEST_F(LinkProtocol, GrantForAReaderThatTheLinkLacksFailsIt) {
+  Data out(large_.size());
+  const Sent destination(out);
+  PeerSends(Form::kAnnounced, announced_);
+  Deliver();
+  std::array<std::byte, 16> grant = {static_cast<std::byte>(ReadMechanism::kCudaIpc)};
+  Do([&] {
+    arrivals_.at(0)->Pull(destination.payload);
+    link_->OnChunk({.attempt = 1, .granted = 100}, grant);
+  });
+  EXPECT_THAT(failure_, Fails(kDataLoss));
 }
 
 TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {

@@ -1,6 +1,6 @@
 #include "dataplane/transport/path_choice.h"
 
-#include "dataplane/transport/transports.h"
+#include "dataplane/backends/ucx/backend.h"
 #include "tests/support/matchers.h"
 
 namespace tensorferry {
@@ -10,25 +10,29 @@ using testing::HasSubstr;
 
 class PathChoice : public testing::Test {
  protected:
-  static v1::LinkHello Hello(const char* name) {
+  v1::LinkHello Hello(const char* name) const {
     v1::LinkHello hello;
     hello.set_name(name);
-    hello.set_ucx_major(1);
-    hello.set_ucx_minor(22);
-    *hello.mutable_host() = ThisHost();
-    for (v1::Transport transport : {v1::TRANSPORT_SHM, v1::TRANSPORT_TCP}) {
-      hello.add_transports()->set_transport(transport);
-    }
+    transports_.Describe(hello);
+    SetUcx(hello, {{1, 22}, 4096});
     return hello;
   }
 
+  static void SetUcx(v1::LinkHello& hello, const UcxBackend::Description& ucx) {
+    for (v1::BackendHello& backend : *hello.mutable_backends())
+      backend.set_description(&ucx, sizeof(ucx));
+  }
+
   std::string WhyNot(Transport transport) const {
-    for (const Candidate& candidate : RankTransports(a_, b_)) {
-      if (candidate.transport == transport) return candidate.ruled_out;
+    for (const Candidate& candidate : RankBackends(transports_, a_, b_)) {
+      if (candidate.entry->kind == transport) return candidate.ruled_out;
     }
     return "it is not ranked";
   }
 
+  ProgressEngine engine_;
+  const Transports transports_ =
+      Must(Transports::Open(engine_, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}));
   v1::LinkHello a_ = Hello("a");
   v1::LinkHello b_ = Hello("b");
 };
@@ -49,19 +53,38 @@ TEST_F(PathChoice, SharedMemoryNeedsOneHostAndItsNamespaces) {
 }
 
 TEST_F(PathChoice, SegmentSizesMustAgree) {
-  b_.mutable_transports(1)->set_segment_size(8192);
+  SetUcx(b_, {{1, 22}, 8192});
   EXPECT_THAT(WhyNot(Transport::kTcp), HasSubstr("8192"));
 }
 
 TEST_F(PathChoice, VersionsThatDoNotMixAreRefusedByName) {
-  b_.set_ucx_minor(20);
-  EXPECT_OK(CheckCompatible(a_, b_));
+  SetUcx(b_, {{1, 20}, 4096});
+  EXPECT_EQ(WhyNot(Transport::kTcp), "");
   EXPECT_THAT(WhyNot(Transport::kShm), HasSubstr("UCX 1.20"));
-  b_.set_ucx_minor(13);
-  EXPECT_THAT(CheckCompatible(a_, b_),
-              Fails(kFailedPrecondition, "a has UCX 1.22", "b has UCX 1.13"));
+  SetUcx(b_, {{1, 13}, 4096});
+  EXPECT_THAT(WhyNot(Transport::kTcp),
+              testing::ContainsRegex("a has UCX 1.22 and b has UCX 1.13.*use the same UCX"));
   b_.set_protocol_version(9);
-  EXPECT_THAT(CheckCompatible(a_, b_), Fails(kFailedPrecondition, "b speaks 9"));
+  EXPECT_THAT(CheckSameProtocol(a_, b_), Fails(kFailedPrecondition, "b speaks 9"));
+}
+
+TEST_F(PathChoice, BackEndThatThePeerLacksIsRuledOut) {
+  b_.mutable_backends(0)->set_name("another");
+  EXPECT_EQ(WhyNot(Transport::kShm), "on b, it does not know this transport");
+}
+
+TEST_F(PathChoice, GpuPathFollowsTheCapabilities) {
+  const auto gpu_path = [&](const Capabilities& capabilities) {
+    return WithGpuPath({Transport::kTcp}, "any", capabilities, a_, b_).gpu;
+  };
+  EXPECT_EQ(gpu_path({.same_host = true}), GpuPath::kNone);
+  a_.set_has_gpu(true);
+  EXPECT_EQ(gpu_path({.same_host = true}), GpuPath::kStaged);
+  b_.set_has_gpu(true);
+  EXPECT_EQ(gpu_path({.same_host = true, .remote_reads = true}), GpuPath::kCudaIpc);
+  EXPECT_EQ(gpu_path({}), GpuPath::kStaged);
+  EXPECT_EQ(gpu_path({.remote_reads = true}), GpuPath::kGpuDirect);
+  EXPECT_EQ(gpu_path({.remote_reads = true, .why_no_gpudirect = "no driver"}), GpuPath::kStaged);
 }
 
 TEST(RemarkOnInterface, NamesAFasterOneLeftUnused) {

@@ -40,7 +40,8 @@ UcxBackend::Description ParseDescription(const LinkEndInfo& end) {
 
 }  // namespace
 
-absl::Status UcxBackend::CheckUsable(const std::vector<std::string>& names, std::string_view shown) {
+absl::Status UcxBackend::CheckUsable(const std::vector<std::string>& names,
+                                     std::string_view shown) {
   FERRY_RETURN_IF_ERROR(AsFatal(CheckOnlyOneUcxIsLoaded()));
   if (UcxAllowsTransport(names)) return absl::OkStatus();
   return Error(absl::StatusCode::kFailedPrecondition, "UCX_TLS=", Printable(*UcxVariable("TLS")),
@@ -59,8 +60,9 @@ absl::Status UcxBackend::CanReach(const LinkEndInfo& ours, const LinkEndInfo& th
   const Description b = ParseDescription(theirs);
   const bool incompatible = std::min(a.version, b.version) < kUcxWithNewProtocols;
   if (a.version != b.version && (incompatible || needs_same_version())) {
-    return Error(absl::StatusCode::kFailedPrecondition, ours.worker, " has UCX ", a.version.major, ".",
-                 a.version.minor, " and ", theirs.worker, " has UCX ", b.version.major, ".", b.version.minor,
+    return Error(absl::StatusCode::kFailedPrecondition, ours.worker, " has UCX ", a.version.major,
+                 ".", a.version.minor, " and ", theirs.worker, " has UCX ", b.version.major, ".",
+                 b.version.minor,
                  incompatible ? ", which do not work together; use the same UCX on both" : "");
   }
   if (a.segment == b.segment) return absl::OkStatus();
@@ -73,14 +75,16 @@ bool UcxBackend::idle() const {
   return std::ranges::all_of(workers_, &std::weak_ptr<UcxWorker>::expired);
 }
 
-absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::NewWorker(const std::shared_ptr<UcxContext>& context) {
+absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::NewWorker(
+    const std::shared_ptr<UcxContext>& context) {
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, UcxWorker::Create(engine_, context));
   std::erase_if(workers_, std::mem_fn(&std::weak_ptr<UcxWorker>::expired));
   workers_.push_back(worker);
   return worker;
 }
 
-absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::SharedWorker(const std::shared_ptr<UcxContext>& context) {
+absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::SharedWorker(
+    const std::shared_ptr<UcxContext>& context) {
   std::shared_ptr<UcxWorker> last = workers_.empty() ? nullptr : workers_.back().lock();
   if (last != nullptr && last->context() == context) return last;
   return NewWorker(context);

@@ -23,7 +23,8 @@ class UcxBackend : public TransportBackend {
   // Such as "UCX 1.13.1".
   static std::string Library();
 
-  UcxBackend(ProgressEngine& engine, const ConnectionTuning& tuning) : tuning_(tuning), engine_(engine) {}
+  UcxBackend(ProgressEngine& engine, const ConnectionTuning& tuning)
+      : tuning_(tuning), engine_(engine) {}
 
   std::string Describe() const override;
   absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override;
@@ -34,9 +35,11 @@ class UcxBackend : public TransportBackend {
   virtual bool needs_same_version() const { return false; }
 
   // Connections own their UCP worker.
-  absl::StatusOr<std::shared_ptr<UcxWorker>> NewWorker(const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
+  absl::StatusOr<std::shared_ptr<UcxWorker>> NewWorker(const std::shared_ptr<UcxContext>& context)
+      REQUIRES_ENGINE;
   // The one that the context's other connections use, if any is left.
-  absl::StatusOr<std::shared_ptr<UcxWorker>> SharedWorker(const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
+  absl::StatusOr<std::shared_ptr<UcxWorker>> SharedWorker(
+      const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
 
   const ConnectionTuning tuning_;
 

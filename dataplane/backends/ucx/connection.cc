@@ -48,7 +48,8 @@ std::string UcxConnection::address() const {
 }
 
 absl::Status UcxConnection::Connect(std::string_view peer_address) {
-  if (peer_address.size() <= sizeof(token_)) return absl::DataLossError("the peer's address is damaged");
+  if (peer_address.size() <= sizeof(token_))
+    return absl::DataLossError("the peer's address is damaged");
   std::memcpy(&sending_.token, peer_address.data(), sizeof(token_));
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
@@ -86,7 +87,7 @@ bool UcxConnection::PostAndFindSocket() {
   }
   if (socket_searches_ == 0) CloseWatchedInChildren(worker_->event_fd());
   bool taken = false;
-  socket_ = UcxTcpSocket::WrittenBy(worker_->event_fd(), [&] { taken = Post(); });
+  socket_ = UcxTcpSocket::WrittenBy(worker_->event_fd(), [&]() REQUIRES_ENGINE { taken = Post(); });
   if (taken) ++socket_searches_;
   return taken;
 }

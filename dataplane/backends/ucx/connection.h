@@ -25,7 +25,7 @@ struct ConnectionTuning {
 class UcxConnection : public RemoteConnection, public std::enable_shared_from_this<UcxConnection> {
  public:
   struct Header {
-    uint64_t token = 0;  // Names the receiving connection, since several share a UCP worker.
+    uint64_t token = 0;   // Names the receiving connection, since several share a UCP worker.
     uint64_t number = 0;  // UCX does not promise order, so we check it.
     ChunkHeader chunk;    // Left out of packets.
   };

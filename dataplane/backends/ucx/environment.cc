@@ -44,7 +44,9 @@ bool UcxVariableIsOff(const std::string& name) {
   return value == "n" || value == "no" || value == "off" || value == "0";
 }
 
-bool UcxAllowsTransport(const std::vector<std::string>& names) { return AllowList("TLS").Allows(names); }
+bool UcxAllowsTransport(const std::vector<std::string>& names) {
+  return AllowList("TLS").Allows(names);
+}
 
 std::optional<std::vector<std::string>> UcxNetDevicesAmong(
     const std::vector<std::string>& present) {

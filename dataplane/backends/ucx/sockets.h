@@ -6,7 +6,8 @@
 
 namespace tensorferry {
 
-// The sockets under a UCP worker's epoll descriptor: its connections, and shared memory's wake-up socket.
+// The sockets under a UCP worker's epoll descriptor: its connections, and shared memory's wake-up
+// socket.
 std::vector<int> WatchedSockets(int epoll);
 
 // Keeps those sockets out of child processes.

@@ -85,7 +85,7 @@ bool UcxWorker::Poll() {
   quiet_ = ucp_worker_progress(handle_) == 0;
   bool progressed = !quiet_;
   progressed |= std::erase_if(retrying_, std::mem_fn(&UcxConnection::Retry)) > 0;
-  std::erase_if(closing_, [this](const std::shared_ptr<UcxConnection>& connection) {
+  std::erase_if(closing_, [this](const std::shared_ptr<UcxConnection>& connection) REQUIRES_ENGINE {
     if (!connection->FinishClosing()) return false;
     engine_.Retire(connection);  // It may be all that keeps this worker alive.
     return true;

@@ -20,7 +20,8 @@ class UcxConnection;
 class UcxWorker : public ProgressEngine::Source {
  public:
   static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
-                                                           std::shared_ptr<UcxContext> context) REQUIRES_ENGINE;
+                                                           std::shared_ptr<UcxContext> context)
+      REQUIRES_ENGINE;
 
   UcxWorker(ProgressEngine& engine, std::shared_ptr<UcxContext> context, ucp_worker_h handle);
   ~UcxWorker() override;
@@ -54,7 +55,8 @@ class UcxWorker : public ProgressEngine::Source {
  private:
   absl::Status Prepare();
   static ucs_status_t OnActiveMessage(void* self, const void* header, size_t header_size,
-                                      void* data, size_t size, const ucp_am_recv_param_t* param) REQUIRES_ENGINE;
+                                      void* data, size_t size, const ucp_am_recv_param_t* param)
+      REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   const std::shared_ptr<UcxContext> context_;

@@ -27,8 +27,9 @@ void CheckUcx(const HostSurvey& host, std::vector<Finding>& findings) {
   constexpr char kHow[] = "; choose one with LD_LIBRARY_PATH or -DUCX_ROOT";
   const bool cuda = HasCuda();
   const bool several_rails = LoadedUcxVersion() >= kUcxWithNewProtocols;
-  Finding finding{"UCX", absl::StrCat(ucp_get_version_string(), cuda ? ", with" : ", without", " CUDA",
-                                      UcxSeesUnmapping() ? "" : ", without memory events")};
+  Finding finding{"UCX",
+                  absl::StrCat(ucp_get_version_string(), cuda ? ", with" : ", without", " CUDA",
+                               UcxSeesUnmapping() ? "" : ", without memory events")};
   const auto active =
       std::count_if(host.ports.begin(), host.ports.end(), std::mem_fn(&RdmaPort::active));
   if (active > 0 && !host.gpus.empty() && !(cuda && several_rails)) {

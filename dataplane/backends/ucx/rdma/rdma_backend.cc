@@ -7,10 +7,10 @@
 #include "base/mutex.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/backend.h"
-#include "dataplane/backends/ucx/rdma/rdma_connection.h"
+#include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
+#include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/hardware/rdma_ports.h"
 
 namespace tensorferry {
@@ -165,14 +165,15 @@ class UcxRdmaBackend : public UcxBackend {
 
   const RdmaOptions options_;
   const int numa_node_ = CurrentNumaNode();
-  std::string near_gpu_;  // The PCI address of the GPU that the ports should be near, if any.
+  std::string near_gpu_;       // The PCI address of the GPU that the ports should be near, if any.
   Gpu* direct_gpu_ = nullptr;  // Any GPU, if GPUDirect is used.
   std::string why_no_gpudirect_;
   Mutex mutex_;  // Preregister does not take the engine lock.
   Rails rails_ ABSL_GUARDED_BY(mutex_);
 };
 
-absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine, const BackendOptions& options) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
+                                                         const BackendOptions& options) {
   std::vector<std::string> names = {"ib", "rc"};
   // Naming one kind of RC is enough, but leaving one out leaves the other.
   if (!UcxVariable("TLS").value_or("").starts_with('^')) {

@@ -10,7 +10,7 @@ struct RdmaConnection::PendingGet {
 };
 
 void RdmaConnection::Get(const RemoteBytes& from, MutableBytes to,
-                           std::shared_ptr<MemoryRegion> region, std::function<void()> done) {
+                         std::shared_ptr<MemoryRegion> region, std::function<void()> done) {
   auto* read = new PendingGet{*this, std::move(region), std::move(done)};
   ++reads_;
   if (!usable()) return OnRead(nullptr, UCS_ERR_CANCELED, read);
@@ -29,18 +29,21 @@ void RdmaConnection::Get(const RemoteBytes& from, MutableBytes to,
   param.memh = range.handle;
   param.memory_type = range.memory_type();
   // Before 1.19, UCX expects the memory's context to be current.
-  const absl::StatusOr<GpuScope> current = range.gpu != nullptr ? range.gpu->MakeCurrent() : GpuScope();
+  const absl::StatusOr<GpuScope> current =
+      range.gpu != nullptr ? range.gpu->MakeCurrent() : GpuScope();
   ucs_status_ptr_t request =
       ucp_get_nbx(endpoint(), to.data(), to.size(), from.address, key, &param);
   if (!UCS_PTR_IS_PTR(request)) OnRead(nullptr, UCS_PTR_STATUS(request), read);
 }
 
 void RdmaConnection::OnRead(void* request, ucs_status_t status, void* read) {
-  const std::shared_ptr<PendingGet> finished(static_cast<PendingGet*>(read), [](PendingGet* unused) {
-    if (unused->key != nullptr) ucp_rkey_destroy(unused->key);
-    --unused->connection.reads_;
-    delete unused;
-  });
+  const std::shared_ptr<PendingGet> finished(static_cast<PendingGet*>(read),
+                                             [](PendingGet* unused) {
+                                               if (unused->key != nullptr)
+                                                 ucp_rkey_destroy(unused->key);
+                                               --unused->connection.reads_;
+                                               delete unused;
+                                             });
   if (request != nullptr) ucp_request_free(request);
   if (status != UCS_OK) finished->connection.Fail(UcxError("an RDMA read failed", status));
   finished->done();

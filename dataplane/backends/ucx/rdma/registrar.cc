@@ -76,7 +76,8 @@ absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::RegisterOnGpu(
 absl::StatusOr<MemoryRegistration> UcxRegistrar::Preregister(MutableBytes range, Gpu* gpu) {
   if (gpu != nullptr) {
     const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
-    if (!allocation || !allocation->shareable) return MemoryRegistration();  // It is not read in place.
+    if (!allocation || !allocation->shareable)
+      return MemoryRegistration();  // It is not read in place.
     ForgetEarlierAllocations(*allocation);
     range = allocation->range;  // As transfers ask for it.
   }

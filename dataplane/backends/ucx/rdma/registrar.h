@@ -29,15 +29,17 @@ struct UcxMemoryRegion : MemoryRegion {
 class UcxRegistrar : public MemoryRegistrar {
  public:
   // `any_gpu` is set if the context has CUDA support.
-  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t max_region_size, bool limited, Gpu* any_gpu)
+  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t max_region_size, bool limited,
+               Gpu* any_gpu)
       : context_(std::move(context)),
         max_region_size_(max_region_size),
         limited_(limited),
         any_gpu_(any_gpu) {}
 
   absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu& gpu, const GpuAllocation& allocation,
-                                                         MutableBytes wanted) override;
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu& gpu,
+                                                              const GpuAllocation& allocation,
+                                                              MutableBytes wanted) override;
   size_t max_region_size() const override { return max_region_size_; }
   bool limited() const override { return limited_; }
 
@@ -45,8 +47,8 @@ class UcxRegistrar : public MemoryRegistrar {
   absl::StatusOr<MemoryRegistration> Preregister(MutableBytes range, Gpu* gpu);
 
  private:
-  // Lives only as long as the user's registration. The region itself does not show that its range is
-  // still mapped, because transfers may hold it for longer.
+  // Lives only as long as the user's registration. The region itself does not show that its range
+  // is still mapped, because transfers may hold it for longer.
   using UserRegion = std::shared_ptr<MemoryRegion>;
 
   std::shared_ptr<MemoryRegion> FindRegistered(MutableBytes wanted);

@@ -23,13 +23,15 @@ class UcxShmBackend : public UcxBackend {
 
   absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override {
     const std::string reason = WhyNotSameHost(ours.host, theirs.host);
-    return reason.empty() ? UcxBackend::CanReach(ours, theirs) : absl::FailedPreconditionError(reason);
+    return reason.empty() ? UcxBackend::CanReach(ours, theirs)
+                          : absl::FailedPreconditionError(reason);
   }
 
   absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
     // A peer that dies while writing can block a UCP worker's queue for good, so none is shared.
     absl::StatusOr<std::shared_ptr<UcxWorker>> worker = NewWorker(context_);
-    if (worker.ok()) return OpenedConnection{std::make_shared<UcxConnection>(*std::move(worker), tuning_)};
+    if (worker.ok())
+      return OpenedConnection{std::make_shared<UcxConnection>(*std::move(worker), tuning_)};
     return WithContext("no System V shared memory is to be had (see `ipcs -l`)", worker.status());
   }
 
@@ -39,7 +41,8 @@ class UcxShmBackend : public UcxBackend {
   const std::shared_ptr<UcxContext> context_;
 };
 
-absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine, const BackendOptions& /*options*/) {
+absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
+                                                         const BackendOptions& /*options*/) {
   FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"sm", "shm", "mm", "sysv"}, "sysv"));
   const std::vector<UcxSetting> settings = {
       // Not cma, which can report success with the wrong bytes. Not posix, whose address is a file

@@ -7,7 +7,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "tests/cuda/driver/state.h"
+#include "tests/simulated_cuda/state.h"
 
 using namespace tensorferry::simulated;
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include "tests/cuda/driver/state.h"
+#include "tests/simulated_cuda/state.h"
 
 struct CUevent_st {
   CUcontext context = nullptr;

@@ -18,7 +18,7 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
-#include "tests/cuda/driver/controls.h"
+#include "tests/simulated_cuda/controls.h"
 
 struct CUctx_st {
   int device = 0;

@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "tests/cuda/driver/state.h"
+#include "tests/simulated_cuda/state.h"
 
 namespace tensorferry::simulated {
 namespace {

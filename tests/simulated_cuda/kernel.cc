@@ -5,7 +5,7 @@
 
 #include "devices/cuda/elementwise_kernel.h"
 #include "devices/cuda/pack_kernel.h"
-#include "tests/cuda/driver/state.h"
+#include "tests/simulated_cuda/state.h"
 
 struct CUmod_st {
   CUcontext context;

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "tests/cuda/driver/state.h"
+#include "tests/simulated_cuda/state.h"
 
 namespace tensorferry::simulated {
 

@@ -15,5 +15,5 @@ add_dependencies(simulated_cuda simulated_nvml)
 
 set_target_properties(simulated_cuda simulated_nvml PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated-gpu SOVERSION 1)
-set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda)
+set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda UNITY_BUILD OFF)
 set_target_properties(simulated_nvml PROPERTIES OUTPUT_NAME nvidia-ml)
