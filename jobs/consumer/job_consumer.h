@@ -9,7 +9,7 @@
 #include <string>
 #include <thread>
 
-#include "jobs/consumer/deliveries.h"
+#include "jobs/consumer/delivery_tracker.h"
 #include "jobs/job_host.h"
 #include "runtime/rendezvous/receive_operation.h"
 #include "tensorferry/job.h"

@@ -10,7 +10,7 @@
 
 #include "control/security/trust.h"
 #include "control/sessions/session_table.h"
-#include "jobs/consumer/deliveries.h"
+#include "jobs/consumer/delivery_tracker.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/matchers.h"
 

@@ -1,4 +1,4 @@
-#include "jobs/consumer/deliveries.h"
+#include "jobs/consumer/delivery_tracker.h"
 
 #include <algorithm>
 
