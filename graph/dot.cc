@@ -47,9 +47,9 @@ class Drawing {
   int count_ = 0;
 };
 
-using Ends = absl::flat_hash_map<std::string, int>;  // By key.
+using SendsByKey = absl::flat_hash_map<std::string, int>;
 
-void DrawPart(const v1::Part& part, Drawing& drawing, Ends& sends,
+void DrawPart(const v1::Part& part, Drawing& drawing, SendsByKey& sends,
               std::vector<std::pair<std::string, int>>& receives) {
   drawing.BeginBox(part.worker());
   std::vector<int> drawn;
@@ -82,7 +82,7 @@ std::string ToDot(const v1::Graph& graph) {
       const auto [source, is_elsewhere] = numbers.try_emplace(input.node);
       if (is_elsewhere) source->second = drawing.Node({source->first}, "plaintext");
       const std::string output = input.output == 0 ? "" : Label({absl::StrCat(input.output)});
-      drawing.Edge(source->second, i, input.only_waits ? "style=dotted" : output);
+      drawing.Edge(source->second, i, input.is_control ? "style=dotted" : output);
     }
   }
   return drawing.Finish();
@@ -90,7 +90,7 @@ std::string ToDot(const v1::Graph& graph) {
 
 std::string ToDot(const v1::StepPlan& plan) {
   Drawing drawing;
-  Ends sends;
+  SendsByKey sends;
   std::vector<std::pair<std::string, int>> receives;
   for (const v1::StepPlan::Feed& feed : plan.feeds()) {
     const int number = drawing.Node({feed.tensor(), "feed"}, "invhouse");

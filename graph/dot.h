@@ -1,4 +1,4 @@
-// Drawings in Graphviz's language.
+// Draws graphs and step plans in Graphviz's DOT language.
 #pragma once
 
 #include <string>

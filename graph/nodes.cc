@@ -9,7 +9,7 @@ namespace tensorferry {
 
 absl::StatusOr<InputName> InputName::Parse(absl::string_view text) {
   InputName name{text};
-  name.only_waits = absl::ConsumePrefix(&name.node, "^");
+  name.is_control = absl::ConsumePrefix(&name.node, "^");
   const size_t colon = name.node.find(':');
   if (colon == absl::string_view::npos) return name;
   if (!absl::SimpleAtoi(name.node.substr(colon + 1), &name.output)) {

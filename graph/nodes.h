@@ -11,18 +11,18 @@
 
 namespace tensorferry {
 
-// "NAME", "NAME:OUTPUT" or "^NAME". It points into the text.
+// A node's input: "NAME", "NAME:OUTPUT", or "^NAME" for a control input, which carries no tensor.
 struct InputName {
   static absl::StatusOr<InputName> Parse(absl::string_view text);
 
-  absl::string_view node;
+  absl::string_view node;  // Points into the parsed text.
   uint32_t output = 0;
-  bool only_waits = false;
+  bool is_control = false;
 };
 
 absl::Status CheckNodeName(const std::string& name);
 
-// `the node "x": ...`.
+// Puts `the node "x": ` before an error's message.
 absl::Status AtNode(const std::string& name, const absl::Status& status);
 
 using AttrList = google::protobuf::RepeatedPtrField<v1::Attr>;

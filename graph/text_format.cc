@@ -34,7 +34,7 @@ absl::StatusOr<v1::Graph> ParseGraphText(std::string_view text) {
   }
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   std::string lines(text);
-  // Protobuf would take all that follows a comment for a part of it.
+  // Protobuf ends a comment only at \n, so it would misread a file whose lines end in \r.
   if (lines.find('\n') == std::string::npos) std::replace(lines.begin(), lines.end(), '\r', '\n');
   FirstError errors;
   google::protobuf::TextFormat::Parser parser;

@@ -1,3 +1,4 @@
+// Reads and writes graphs in protobuf's text format.
 #pragma once
 
 #include <string>

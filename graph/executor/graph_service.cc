@@ -19,18 +19,18 @@ absl::StatusOr<Payload> PayloadOf(const Tensor& tensor, Gpu* gpu) {
 
 }  // namespace
 
-// Waits until this worker knows the part's peers, and has its large constants. The service is there
-// for as long as the call is not over.
+// Answers a register_part call once this worker knows the part's peers and has read its large
+// constants. `service_` is valid only until the call is over.
 class GraphService::Registration : public std::enable_shared_from_this<Registration> {
  public:
   Registration(GraphService& service, ServedCall& call, std::shared_ptr<Part> part)
       : service_(service),
         call_(call.shared_from_this()),
         part_(std::move(part)),
-        timer_(*part_->graph_env.engine, [this] { Advance(); }) {}
+        timer_(*part_->graph_env.engine, [this]() REQUIRES_ENGINE { Advance(); }) {}
 
-  void Start() {
-    call_->OnEnd([self = shared_from_this()](const absl::Status&) {
+  void Start() REQUIRES_ENGINE {
+    call_->OnEnd([self = shared_from_this()](const absl::Status&) REQUIRES_ENGINE {
       self->timer_.Cancel();
       for (const auto& read : std::exchange(self->reads_, {})) {
         if (!read->done()) read->Interrupt(absl::CancelledError(), absl::CancelledError());
@@ -40,21 +40,22 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
   }
 
  private:
-  void Advance() {
+  void Advance() REQUIRES_ENGINE {
     if (call_->over()) return;
     if (service_.rendezvous_.version() < call_->request().register_part().session_version()) {
       return timer_.Set(Now() + std::chrono::milliseconds(2));
     }
     for (const Part::HeldConstant& constant : std::exchange(part_->held_constants, {})) {
-      const absl::Status status = Bring(*constant.kernel, constant.literal);
+      const absl::Status status = LoadConstant(*constant.kernel, constant.literal);
       if (!status.ok()) return call_->Fail(AtNode(constant.kernel->node, status));
     }
-    if (unread_ > 0) return;
+    if (pending_reads_ > 0) return;
     service_.parts_[call_->caller_id()][call_->request().register_part().id()] = part_;
     call_->Answer();
   }
 
-  absl::Status Bring(Kernel& kernel, const v1::Literal& literal) {
+  absl::Status LoadConstant(Kernel& kernel, const v1::Literal& literal) REQUIRES_ENGINE {
+    const MutexLock lock(kernel.constant_mutex);
     const ConstantKey key = KeyOf(literal.held().id(), kernel.device->id);
     if (const auto found = service_.constants_.find(key); found != service_.constants_.end()) {
       kernel.constant = found->second;
@@ -63,11 +64,11 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
     if (literal.held().worker().empty()) {
       return absl::UnavailableError("the worker that had its value has left the session");
     }
-    FERRY_ASSIGN_OR_RETURN(const TensorView value, DescribeLiteral(literal));
+    FERRY_ASSIGN_OR_RETURN(const TensorView view, DescribeLiteral(literal));
     FERRY_RETURN_IF_ERROR(
-        CheckSize("its value", value.byte_size(), part_->graph_env.allocation_limit));
+        CheckSize("its value", view.byte_size(), part_->graph_env.allocation_limit));
     FERRY_ASSIGN_OR_RETURN(kernel.constant,
-                           kernel.device->Allocate(value.dtype, value.shape, value.origin));
+                           kernel.device->Allocate(view.dtype, view.shape, view.origin));
     FERRY_ASSIGN_OR_RETURN(Payload destination, PayloadOf(kernel.constant, kernel.device->gpu));
     v1::PeerRequest request;
     request.set_read_constant(literal.held().id());
@@ -76,12 +77,12 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
                                    "read the constant " + Quoted(kernel.node) + " from"));
     read->ReceiveWithAnswer(std::move(destination));
     part_->port->Continue(*read, literal.held().worker(), absl::InfiniteDuration());
-    ++unread_;
-    read->Then([self = shared_from_this(), read, key, &kernel] {
+    ++pending_reads_;
+    read->Then([self = shared_from_this(), read, key, value = kernel.constant]() REQUIRES_ENGINE {
       if (!read->status().ok()) self->call_->Fail(read->status());
       if (self->call_->over()) return;
-      self->service_.constants_[key] = kernel.constant;
-      --self->unread_;
+      self->service_.constants_[key] = value;
+      --self->pending_reads_;
       self->Advance();
     });
     return absl::OkStatus();
@@ -92,7 +93,7 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
   const std::shared_ptr<Part> part_;
   ProgressEngine::Timer timer_;
   std::vector<std::shared_ptr<PeerCall>> reads_;
-  size_t unread_ = 0;
+  size_t pending_reads_ = 0;
 };
 
 bool GraphService::Serve(ServedCall& call) {
@@ -108,10 +109,10 @@ bool GraphService::Serve(ServedCall& call) {
     parts_[call.caller_id()].erase(request.release_part());
     call.Answer();
   } else if (request.has_abort_step()) {
-    // Outside the channel's callback, since it rejects messages.
-    graph_env_.engine->Defer([port = rendezvous_.port(), step = request.abort_step()] {
-      if (port->rendezvous() != nullptr)
-        port->rendezvous()->AbortGraphStep(step, FailedElsewhere());
+    // Deferred: aborting rejects messages, which must not happen inside a channel's callback.
+    const int64_t step = request.abort_step();
+    graph_env_.engine->Defer([port = rendezvous_.port(), step]() REQUIRES_ENGINE {
+      if (Rendezvous* live = port->rendezvous()) live->AbortGraphStep(step, FailedElsewhere());
     });
     call.Answer();
   } else {
@@ -151,7 +152,7 @@ absl::Status GraphService::ReadConstant(ServedCall& call) {
     return absl::AbortedError("it has restarted or joined anew, and no longer has the value");
   }
   FERRY_ASSIGN_OR_RETURN(Payload bytes, PayloadOf(found->second, nullptr));
-  call.OnEnd([value = found->second](const absl::Status&) {});
+  call.OnEnd([value = found->second](const absl::Status&) {});  // Keeps the bytes alive.
   call.Answer("", std::move(bytes));
   return absl::OkStatus();
 }

@@ -10,19 +10,21 @@
 
 namespace tensorferry {
 
-// A worker's side of one session's graph: the parts that callers have registered, and the large
-// constants. Used under the engine's lock.
+// Serves one session's graph calls on a worker: it keeps the parts that callers have registered and
+// the large constants, and starts a PartRun for each step. The worker's session owns it.
 class GraphService : public CallService {
  public:
   GraphService(GraphEnv graph_env, Rendezvous& rendezvous)
       : graph_env_(std::move(graph_env)), rendezvous_(rendezvous) {}
 
-  // Keeps a constant in host memory for the workers that it is placed on.
-  void Hold(uint64_t id, Tensor value) { constants_[KeyOf(id, DeviceId())] = std::move(value); }
-  void Drop(uint64_t id) { constants_.erase(KeyOf(id, DeviceId())); }
+  // Keeps a large constant in host memory, for the workers that it is placed on to read.
+  void Hold(uint64_t id, Tensor value) REQUIRES_ENGINE {
+    constants_[KeyOf(id, DeviceId())] = std::move(value);
+  }
+  void Drop(uint64_t id) REQUIRES_ENGINE { constants_.erase(KeyOf(id, DeviceId())); }
 
-  bool Serve(ServedCall& call) override;
-  void OnCallerLost(uint64_t member_id, bool departed) override;
+  bool Serve(ServedCall& call) override REQUIRES_ENGINE;
+  void OnCallerLost(uint64_t member_id, bool departed) override REQUIRES_ENGINE;
   void OnClosed(const absl::Status& /*status*/) override {}
   size_t CountUnfinished() const override { return 0; }
 
@@ -31,9 +33,9 @@ class GraphService : public CallService {
   using ConstantKey = std::tuple<uint64_t, DeviceType, int>;
 
   static ConstantKey KeyOf(uint64_t id, DeviceId device) { return {id, device.type, device.index}; }
-  absl::Status Register(ServedCall& call);
-  absl::Status Run(ServedCall& call);
-  absl::Status ReadConstant(ServedCall& call);
+  absl::Status Register(ServedCall& call) REQUIRES_ENGINE;
+  absl::Status Run(ServedCall& call) REQUIRES_ENGINE;
+  absl::Status ReadConstant(ServedCall& call) REQUIRES_ENGINE;
 
   const GraphEnv graph_env_;
   Rendezvous& rendezvous_;

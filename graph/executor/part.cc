@@ -27,13 +27,13 @@ absl::Status Part::Build(const v1::RegisterPart& request) {
   for (const Node& node : nodes) {
     if (!node.is_ordered()) continue;
     for (uint32_t input : node.inputs) {
-      node.kernel->owns_input.push_back(uses[input] == 1 && IsFresh(input));
+      node.kernel->owns_input.push_back(use_counts[input] == 1 && IsNewlyAllocated(input));
     }
   }
   return absl::OkStatus();
 }
 
-bool Part::IsFresh(uint32_t output) const {
+bool Part::IsNewlyAllocated(uint32_t output) const {
   using enum Builtin;
   const Kernel* kernel = nodes[producers_[output]].kernel.get();
   const std::optional<Builtin> op = kernel != nullptr ? kernel->builtin : std::nullopt;
@@ -46,7 +46,7 @@ absl::Status Part::AddNode(const v1::PartNode& given, const std::string& caller)
   if (device == nullptr || given.output_count() > kMaxOpArguments) return Malformed();
   Node& node = nodes.emplace_back();
   node.device = device->id;
-  FERRY_RETURN_IF_ERROR(Link(given, node));
+  FERRY_RETURN_IF_ERROR(AddEdges(given, node));
 
   if (!given.has_op()) {
     node.sends = given.has_send();
@@ -65,28 +65,32 @@ absl::Status Part::AddNode(const v1::PartNode& given, const std::string& caller)
   kernel.output_count = given.output_count();
   kernel.builtin = FindBuiltin(kernel.op);
   FERRY_ASSIGN_OR_RETURN(kernel.attrs, ReadAttrs(given.op().attr()));
-  return kernel.builtin ? PrepareBuiltin(*kernel.builtin, given, kernel)
-                        : PrepareRegistered(given, kernel);
+  if (kernel.builtin) return PrepareBuiltin(*kernel.builtin, given, kernel);
+  kernel.registered = graph_env.ops->Find(kernel.op, v1::OpSignature::KERNEL);
+  if (kernel.registered == nullptr || !RunsOn(kernel.registered->signature, device->id)) {
+    return Invalid("this worker has no op ", Quoted(kernel.op), " for ", given.device());
+  }
+  return CheckArity(kernel.registered->signature, given.inputs_size(), kernel);
 }
 
-absl::Status Part::Link(const v1::PartNode& given, Node& node) {
+absl::Status Part::AddEdges(const v1::PartNode& given, Node& node) {
   const uint32_t number = nodes.size() - 1;
   for (uint32_t input : given.inputs()) {
     if (input >= producers_.size() || nodes[producers_[input]].device != node.device) {
       return Malformed();
     }
     node.inputs.push_back(input);
-    ++uses[input];
+    ++use_counts[input];
     nodes[producers_[input]].successors.push_back(number);
   }
   for (uint32_t earlier : given.after()) {
     if (earlier >= number) return Malformed();
     nodes[earlier].successors.push_back(number);
   }
-  waits.push_back(given.inputs_size() + given.after_size());
+  pending_counts.push_back(given.inputs_size() + given.after_size());
   node.first_output = producers_.size();
   producers_.insert(producers_.end(), given.output_count(), number);
-  uses.resize(producers_.size());
+  use_counts.resize(producers_.size());
   return absl::OkStatus();
 }
 
@@ -103,16 +107,9 @@ absl::Status Part::PrepareBuiltin(Builtin op, const v1::PartNode& given, Kernel&
     held_constants.push_back({&kernel, source.value()});
     return absl::OkStatus();
   }
+  const MutexLock lock(kernel.constant_mutex);
   FERRY_ASSIGN_OR_RETURN(kernel.constant, ReadLiteral(source.value()));
   return absl::OkStatus();
-}
-
-absl::Status Part::PrepareRegistered(const v1::PartNode& given, Kernel& kernel) const {
-  kernel.registered = graph_env.ops->Find(kernel.op, v1::OpSignature::KERNEL);
-  if (kernel.registered == nullptr || !RunsOn(kernel.registered->signature, kernel.device->id)) {
-    return Invalid("this worker has no op ", Quoted(kernel.op), " for ", given.device());
-  }
-  return CheckArity(kernel.registered->signature, given.inputs_size(), kernel);
 }
 
 }  // namespace tensorferry

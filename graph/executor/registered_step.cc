@@ -38,7 +38,7 @@ bool Overlap(std::span<const TensorView> feeds, std::span<const TensorView> dest
   });
 }
 
-// Different tensors of a step have no values yet, so only one tensor may go to one place twice.
+// Two fetches may share a destination only if they name the same tensor.
 absl::Status CheckOverlap(const v1::StepPlan& plan, std::span<const int> fetches,
                           const StepTransfers& transfers) {
   if (fetches.size() < 2) return absl::OkStatus();
@@ -131,10 +131,10 @@ absl::Status RegisteredStep::AddFeed(int64_t step, int feed, const TensorView& v
 
 bool RegisteredStep::IsCurrent() const {
   Rendezvous* rendezvous = caller_.port->rendezvous();
-  return rendezvous != nullptr &&
-         std::all_of(plan_.parts().begin(), plan_.parts().end(), [&](const v1::Part& part) {
-           return rendezvous->HasMember(part.worker(), part.member_id());
-         });
+  if (rendezvous == nullptr) return false;
+  return std::all_of(plan_.parts().begin(), plan_.parts().end(), [&](auto& part) REQUIRES_ENGINE {
+    return rendezvous->HasMember(part.worker(), part.member_id());
+  });
 }
 
 void RegisteredStep::Admit(Step& step) {
@@ -165,7 +165,7 @@ void RegisteredStep::ReleaseIfIdle() {
   v1::PeerRequest request;
   request.set_release_part(id_);
   for (const v1::Part& part : plan_.parts()) {
-    Tell(caller_.engine, *caller_.port, part.worker(), request);
+    SendOneWay(caller_.engine, *caller_.port, part.worker(), request);
   }
 }
 

@@ -20,16 +20,17 @@ namespace tensorferry {
 
 class Step;
 
-// A step's feeds and fetches, or some of them, ready to begin.
+// The sends for a step's feeds and the receives for its fetches, not yet begun.
 struct StepTransfers {
   std::vector<std::pair<std::shared_ptr<SendOperation>, const v1::Edge*>> sends;
   std::vector<std::pair<std::shared_ptr<ReceiveOperation>, const v1::Edge*>> receives;
   std::string device;
-  bool allocates = true;
-  bool in_place = false;  // A destination overlaps a feed, which must have left first.
+  bool allocates = true;  // Whether the caller gave no destinations.
+  bool in_place = false;  // A destination overlaps a feed, so the fetches wait for the feeds.
 };
 
-// The caller's side of a plan whose parts the workers have.
+// The caller's side of a plan whose parts are registered with the workers. It prepares Steps, and
+// limits how many are in flight. A Callable and its Steps share it, and any thread may call it.
 class RegisteredStep {
  public:
   struct Caller {
@@ -37,53 +38,49 @@ class RegisteredStep {
     std::shared_ptr<SessionPort> port;
     DeviceManager devices;  // All of the worker's.
     size_t allocation_limit;
-    // Called under the lock, and only while the session lasts.
+    // Called under the engine lock, and only while the session lasts.
     std::function<void(Nanos latency, bool failed)> count_step;
   };
 
   RegisteredStep(Caller caller, v1::StepPlan plan, size_t max_in_flight);
 
-  // Without the engine's lock.
-
   const Caller& caller() const { return caller_; }
   const v1::StepPlan& plan() const { return plan_; }
   uint64_t id() const { return id_; }
-  // One that no other step or program's transfer has, but by a freak of chance.
+  // Negative and random, so that it is very unlikely to be another step's or a user's transfer's.
   int64_t NewStepId() { return next_step_.fetch_add(2); }
-  // One for each part, not yet begun.
+  // A register_part call for each part, not yet begun.
   std::vector<std::shared_ptr<PeerCall>> MakeRegistrations(const std::string& caller_name) const;
-  // `feeds` and `fetches` are places in the plan, and `values` go with `feeds`.
+  // `feeds` and `fetches` are indices into the plan's, and `values` go with `feeds`.
   absl::StatusOr<StepTransfers> Prepare(int64_t step, std::span<const int> feeds,
                                         std::span<const TensorView> values,
                                         std::span<const int> fetches,
                                         const StepOptions& options) const;
 
-  // Under the lock.
-
   // Whether the members that have the parts are all still there.
-  bool IsCurrent() const;
-  // Launches it now, or once there is room.
-  void Admit(Step& step);
-  void OnEnded(Step& step, bool launched);
-  // Takes effect once the steps have ended.
-  void Release();
-  bool released() const { return released_; }
+  bool IsCurrent() const REQUIRES_ENGINE;
+  // Launches `step` now, or once fewer than max_in_flight are running.
+  void Admit(Step& step) REQUIRES_ENGINE;
+  void OnEnded(Step& step, bool launched) REQUIRES_ENGINE;
+  // Refuses new steps, and has the workers drop the parts once the admitted ones have ended.
+  void Release() REQUIRES_ENGINE;
+  bool released() const REQUIRES_ENGINE { return released_; }
 
  private:
   absl::Status AddFeed(int64_t step, int feed, const TensorView& value, Locator& locator,
                        StepTransfers& transfers) const;
-  void ReleaseIfIdle();
+  void ReleaseIfIdle() REQUIRES_ENGINE;
 
   const Caller caller_;
   const v1::StepPlan plan_;
   const size_t max_in_flight_;
   const uint64_t id_ = RandomId();
-  // Two apart, so that aborted ones never form a run.
+  // Ids are two apart, or the rendezvous would merge aborted ones and could not forget each.
   std::atomic<int64_t> next_step_ = INT64_MIN / 4 * 3 + static_cast<int64_t>(RandomId() >> 2);
 
-  size_t in_flight_ = 0;
-  std::list<Step*> waiting_;
-  bool released_ = false;
+  size_t in_flight_ GUARDED_BY_ENGINE = 0;
+  std::list<Step*> waiting_ GUARDED_BY_ENGINE;
+  bool released_ GUARDED_BY_ENGINE = false;
 };
 
 }  // namespace tensorferry

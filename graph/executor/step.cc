@@ -10,7 +10,7 @@ Step::Step(std::shared_ptr<RegisteredStep> registered)
       registered_(std::move(registered)),
       port_(*registered_->caller().port),
       id_(registered_->NewStepId()),
-      deadline_(engine(), [this] { OnDeadline(); }) {}
+      deadline_(engine(), [this]() REQUIRES_ENGINE { OnDeadline(); }) {}
 
 absl::Status Step::InContext(const absl::Status& status) const {
   return WithContext("a step in session " + Quoted(port_.session()), status);
@@ -66,7 +66,7 @@ void Step::BeginTransfers() {
                       ? rendezvous->Send(*send, edge->peer(), absl::InfiniteDuration())
                       : port_.ending());
   }
-  if (open_transfers_ == 0) engine().Defer([self = self_] { self->Advance(); });
+  if (open_transfers_ == 0) engine().Defer([self = self_]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void Step::BeginFetches() {
@@ -88,25 +88,25 @@ void Step::TrackTransfer(const std::shared_ptr<Operation>& transfer, const std::
 
 void Step::Track(const std::shared_ptr<Operation>& operation, size_t& count) {
   ++count;
-  operation->Then([self = self_, operation, &count] {
+  operation->Then([self = self_, operation, &count]() REQUIRES_ENGINE {
     --count;
-    if (const absl::Status& status = operation->status(); !status.ok()) {
-      // The part that failed first will say why.
-      IsConsequence(status) ? static_cast<void>(self->saw_consequence_ = true) : self->Fail(status);
-    }
+    const absl::Status& status = operation->status();
+    const bool secondary = !status.ok() && IsSecondary(status);
+    self->saw_secondary_ |= secondary;  // The part that failed first will say why.
+    if (!status.ok() && !secondary) self->Fail(status);
     self->Advance();
   });
 }
 
 void Step::Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) {
   Fail(InContext(status));
-  engine().Defer([self = shared_from_this()] { self->Advance(); });
+  engine().Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void Step::Fail(const absl::Status& status) {
   if (!failure_.ok()) return;
-  // An aborted step keeps no message.
-  failure_ = {status.code(), status.message().substr(0, status.message().rfind(kStillReceivable))};
+  // A transfer's hint and marks do not hold for the step, whose messages are now dropped.
+  failure_ = absl::Status(status.code(), WithoutHint(status).message());
   deadline_.Cancel();
   if (!launched_) return registered_->OnEnded(*this, /*launched=*/false);
   if (port_.rendezvous() == nullptr) return;
@@ -114,20 +114,20 @@ void Step::Fail(const absl::Status& status) {
     if (!call->done()) call->Interrupt(FailedElsewhere(), FailedElsewhere());
   }
   port_.rendezvous()->AbortGraphStep(id_, FailedElsewhere());
-  // A part that has ended, or never began, may have messages too.
+  // Tell every part: one that has ended, or never began, may hold the step's messages too.
   for (const v1::Part& part : registered_->plan().parts()) {
-    Tell(registered_->caller().engine, port_, part.worker(), AbortRequest(id_));
+    SendOneWay(registered_->caller().engine, port_, part.worker(), AbortRequest(id_));
   }
 }
 
 void Step::Advance() {
   if (done()) return;
-  if (saw_consequence_ && open_calls_ == 0) Fail(InContext(absl::AbortedError("it was aborted")));
+  if (saw_secondary_ && open_calls_ == 0) Fail(InContext(absl::AbortedError("it was aborted")));
   if (open_transfers_ == 0 && failure_.ok() && std::exchange(transfers_.in_place, false)) {
     BeginFetches();
   }
   if (open_transfers_ > 0) return;
-  if (failure_.ok() && !has_all_transfers_ && !saw_consequence_) {
+  if (failure_.ok() && !has_all_transfers_ && !saw_secondary_) {
     deadline_.Cancel();
     if (signal_ != nullptr) std::exchange(signal_, nullptr)->Raise(TakeFetches());
     return;

@@ -1,27 +1,25 @@
-// When a part of a step fails, the step is aborted everywhere. The errors that this causes must not
-// hide the first, so they all have one phrase, which survives any number of hops and contexts.
+// When one part of a step fails, the step is aborted on every worker. The errors that the abort
+// causes may reach the caller first, so they are marked as secondary, and Step waits for the cause.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "absl/strings/match.h"
-
+#include "base/status.h"
 #include "proto/peer.pb.h"
 #include "runtime/calls/peer_call.h"
 #include "runtime/session/session_port.h"
 
 namespace tensorferry {
 
-inline absl::Status FailedElsewhere() { return absl::AbortedError("the step failed elsewhere"); }
-
-inline bool IsConsequence(const absl::Status& status) {
-  return absl::StrContains(status.message(), FailedElsewhere().message());
+// Pass it on only in ways that keep its mark, such as WithContext.
+inline absl::Status FailedElsewhere() {
+  return AsSecondary(absl::AbortedError("the step failed elsewhere"));
 }
 
-// Asks, and does not wait for the answer. Used under the engine's lock.
-inline void Tell(const std::shared_ptr<ProgressEngine>& engine, SessionPort& port,
-                 const std::string& worker, const v1::PeerRequest& request) {
+// Sends `request` to `worker`, and ignores the answer.
+inline void SendOneWay(const std::shared_ptr<ProgressEngine>& engine, SessionPort& port,
+                       const std::string& worker, const v1::PeerRequest& request) REQUIRES_ENGINE {
   port.Continue(*std::make_shared<PeerCall>(engine, request.SerializeAsString(), "tell"), worker,
                 absl::Seconds(60));
 }

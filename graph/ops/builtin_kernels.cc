@@ -1,4 +1,4 @@
-// No kernel writes a tensor that exists already, so steps share them without copies or locks.
+// The built-in ops' kernels. None writes an existing tensor, so steps share tensors without copies.
 
 #include <algorithm>
 
@@ -14,27 +14,28 @@ std::string Describe(const Tensor& tensor) {
   return DescribeTensor(tensor.dtype(), tensor.shape());
 }
 
+// A variable's state. Its device's ResourceManager owns it, and any thread may use it.
 class Variable : public Resource {
  public:
   Variable(DType dtype, Dims shape) : dtype(dtype), shape(std::move(shape)) {}
 
   absl::StatusOr<Tensor> value() const {
-    const std::lock_guard lock(value_mutex_);
+    const MutexLock lock(value_mutex_);
     if (value_) return *value_;
     return absl::FailedPreconditionError("the variable has no value yet; run an assign first");
   }
   void set_value(const Tensor& value) {
-    const std::lock_guard lock(value_mutex_);
+    const MutexLock lock(value_mutex_);
     value_ = value;
   }
 
   const DType dtype;
   const Dims shape;
-  std::mutex update_mutex;  // Reads do not wait for it.
+  Mutex update_mutex;  // Makes an assignment atomic. Reads do not take it.
 
  private:
-  mutable std::mutex value_mutex_;
-  std::optional<Tensor> value_;
+  mutable Mutex value_mutex_;
+  std::optional<Tensor> value_ ABSL_GUARDED_BY(value_mutex_);
 };
 
 absl::StatusOr<std::shared_ptr<Variable>> VariableOf(const Kernel& kernel) {
@@ -43,7 +44,7 @@ absl::StatusOr<std::shared_ptr<Variable>> VariableOf(const Kernel& kernel) {
   ResourceManager& resources = *kernel.device->resources;
   auto found = resources.Find<Variable>(declared.container, kernel.variable);
   if (absl::IsNotFound(found.status())) {
-    // Another thread may be first.
+    // Another thread may add it first.
     resources
         .Add(declared.container, kernel.variable, std::make_shared<Variable>(declared.dtype, shape))
         .IgnoreError();
@@ -80,7 +81,7 @@ absl::StatusOr<Tensor> Assign(KernelCall& call, bool adds) {
     return Invalid("the variable ", Quoted(call.kernel().variable), " is ",
                    DescribeTensor(variable->dtype, variable->shape), ", not ", Describe(value));
   }
-  const std::lock_guard lock(variable->update_mutex);
+  const MutexLock lock(variable->update_mutex);
   if (adds) {
     FERRY_ASSIGN_OR_RETURN(const Tensor old, variable->value());
     FERRY_ASSIGN_OR_RETURN(value, Add(call, old, value));
@@ -90,7 +91,7 @@ absl::StatusOr<Tensor> Assign(KernelCall& call, bool adds) {
 }
 
 absl::StatusOr<Tensor> Constant(Kernel& kernel) {
-  const std::lock_guard lock(kernel.constant_mutex);
+  const MutexLock lock(kernel.constant_mutex);
   const TensorView& value = kernel.constant.view();
   if (value.device != kernel.device->id) {
     FERRY_ASSIGN_OR_RETURN(Tensor moved,

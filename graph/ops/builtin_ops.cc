@@ -12,7 +12,7 @@
 namespace tensorferry {
 namespace {
 
-// Takes attrs away as it reads them, so that a misspelt one is left over.
+// Removes each attr that it reads, so that Finish can report a misspelt one.
 class AttrReader {
  public:
   explicit AttrReader(Attrs attrs) : attrs_(std::move(attrs)) {}

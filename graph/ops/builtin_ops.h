@@ -1,4 +1,4 @@
-// The ops that every worker has, as the master and the workers both read them.
+// The signatures and attrs of the ops that every worker has. The master and the workers use these.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +35,7 @@ inline constexpr char kSafetensorsOp[] = "safetensors";
 inline constexpr char kNpyOp[] = "npy";
 inline bool IsFileOp(const std::string& op) { return op == kSafetensorsOp || op == kNpyOp; }
 
-// Its first input names the variable that it changes, and is not read.
+// An assignment's first input only names the variable to change, and is not read.
 inline bool IsAssignment(std::optional<Builtin> op) {
   return op == Builtin::kAssign || op == Builtin::kAssignAdd;
 }
@@ -52,7 +52,7 @@ struct BuiltinSettings {
   int64_t stop = INT64_MAX;
 };
 
-// For add, assign_add and cast.
+// Whether add, assign_add and cast support `dtype`.
 absl::Status CheckArithmetic(DType dtype);
 
 }  // namespace tensorferry

@@ -9,12 +9,12 @@
 namespace tensorferry {
 namespace {
 
-constexpr uint64_t kQuickSize = 32 << 10;
-constexpr size_t kLongestError = 4000;
+constexpr uint64_t kMaxInlineBytes = 32 << 10;
+constexpr size_t kMaxOpErrorSize = 4000;
 
 }  // namespace
 
-bool KernelCall::IsQuick() const {
+bool KernelCall::RunsInline() const {
   if (!kernel_.builtin) return false;
   if (kernel_.builtin == Builtin::kIdentity || kernel_.builtin == Builtin::kVariable) return true;
   if (kernel_.device->gpu != nullptr) return false;
@@ -25,7 +25,7 @@ bool KernelCall::IsQuick() const {
     size += TensorView(static_cast<void*>(nullptr), variable.dtype, variable.shape.value_or(Dims()))
                 .byte_size();
   }
-  return size <= kQuickSize;
+  return size <= kMaxInlineBytes;
 }
 
 absl::Status KernelCall::Run(std::stop_token cancelled) {
@@ -33,8 +33,9 @@ absl::Status KernelCall::Run(std::stop_token cancelled) {
   absl::Status status = kernel_.builtin ? RunBuiltin(*kernel_.builtin, *this) : RunRegistered();
   inputs_.clear();
   if (status.ok()) return status;
+  // A new status, without marks: an op's own error is always a cause, never secondary.
   return Error(status.code(), "the node ", Quoted(node()), " (", Printable(kernel_.op),
-               ") failed: ", Printable(Std(status.message().substr(0, kLongestError))));
+               ") failed: ", Printable(Std(status.message().substr(0, kMaxOpErrorSize))));
 }
 
 absl::Status KernelCall::RunRegistered() {
@@ -43,8 +44,7 @@ absl::Status KernelCall::RunRegistered() {
   FERRY_ASSIGN_OR_RETURN(const DTypes promised,
                          InferDTypes(kernel_.registered->signature, given, attrs()));
   Gpu* gpu = kernel_.device->gpu;
-  FERRY_ASSIGN_OR_RETURN(const auto scope,
-                         gpu != nullptr ? gpu->MakeCurrent() : std::shared_ptr<void>());
+  FERRY_ASSIGN_OR_RETURN(const GpuScope scope, gpu != nullptr ? gpu->MakeCurrent() : GpuScope());
   FERRY_RETURN_IF_ERROR(CallUsersCode(kernel_.registered->op.kernel, *this));
   if (gpu != nullptr) {
     FERRY_ASSIGN_OR_RETURN(const auto work, gpu->Mark(nullptr));

@@ -1,18 +1,19 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "devices/device_manager.h"
 #include "graph/ops/builtin_ops.h"
 #include "graph/ops/op_registry.h"
 
 namespace tensorferry {
 
-// One node's op, ready to run on its device.
+// One node's op, ready to run on its device. Its Part owns it. Once the part is registered only
+// `constant` changes, so several threads may run it at once.
 struct Kernel {
   std::string node;
   std::string op;
@@ -20,27 +21,28 @@ struct Kernel {
   const Device* device = nullptr;
   size_t output_count = 0;
 
-  // For a worker's own op.
+  // For a user's op.
   const OpRegistry::Entry* registered = nullptr;
   Attrs attrs;
-  std::vector<bool> owns_input;  // Whether nothing else has that tensor.
+  std::vector<bool> owns_input;  // For each input, whether nothing else has that tensor.
 
-  // For a built-in one. An assignment has its variable's name and settings.
+  // For a built-in op. An assignment has its variable's name and settings.
   std::optional<Builtin> builtin;
   BuiltinSettings settings;
   std::string variable;
-  std::mutex constant_mutex;
-  Tensor constant;  // A small one moves to its GPU in the first step.
+  Mutex constant_mutex;
+  Tensor constant ABSL_GUARDED_BY(constant_mutex);  // A small one moves to its GPU when first run.
 };
 
-// One run of a kernel.
+// One run of a kernel, and the context that a user's op sees. PartRun makes it, and runs it under
+// the engine lock if RunsInline, or else on a kernel thread.
 class KernelCall : public OpContext {
  public:
   KernelCall(Kernel& kernel, std::vector<Tensor> inputs)
       : kernel_(kernel), inputs_(std::move(inputs)), outputs_(kernel.output_count) {}
 
   // Whether running it takes less time than handing it to another thread.
-  bool IsQuick() const;
+  bool RunsInline() const;
   // The error names the node.
   absl::Status Run(std::stop_token cancelled = {});
 

@@ -1,27 +1,27 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/status.h"
 
 #include "base/clock.h"
+#include "base/mutex.h"
 
 namespace tensorferry {
 
-// Runs a worker's kernels. Kernels may block, so there is a thread for each, up to a limit. The
-// threads are detached, so that one which never returns cannot hold up the worker's end. Any thread
-// may call it.
+// A thread pool for kernels, sources and sinks. These may block, so each gets a thread, up to a
+// limit. The threads are detached and share ownership of the pool, so an op that never returns
+// cannot keep the worker from stopping. Any thread may call it.
 class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
  public:
-  // What Submit does when the system gives it no further thread.
-  enum class WhenRefused { kQueue, kFail };
+  // What Submit does when the system cannot start another thread.
+  enum class WhenExhausted { kQueue, kFail };
 
-  explicit KernelThreads(int most_threads = 256, WhenRefused when_refused = WhenRefused::kQueue)
-      : most_threads_(most_threads), when_refused_(when_refused) {}
+  explicit KernelThreads(int max_threads = 256,
+                         WhenExhausted when_exhausted = WhenExhausted::kQueue)
+      : max_threads_(max_threads), when_exhausted_(when_exhausted) {}
 
   absl::Status Submit(std::function<void()> task);
   // Lets the threads end once the tasks have run. Returns how many still run at the deadline.
@@ -30,16 +30,16 @@ class KernelThreads : public std::enable_shared_from_this<KernelThreads> {
  private:
   void Serve();
 
-  const int most_threads_;
-  const WhenRefused when_refused_;
-  std::mutex mutex_;
-  std::condition_variable work_arrived_;
-  std::condition_variable thread_ended_;
-  std::deque<std::function<void()>> tasks_;
-  int threads_ = 0;
-  size_t idle_ = 0;
-  bool warned_ = false;
-  bool stopping_ = false;
+  const int max_threads_;
+  const WhenExhausted when_exhausted_;
+  Mutex mutex_;
+  CondVar work_arrived_;
+  CondVar thread_ended_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  int threads_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool warned_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tensorferry

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/limits.h"
+#include "base/ownership.h"
 #include "tensor/dtype.h"
 #include "tensor/elementwise.h"
 #include "tensor/strided.h"
@@ -11,9 +12,9 @@
 namespace tensorferry {
 namespace {
 
-constexpr uint64_t kLargestLiteral = (uint64_t{2} << 30) - (1 << 20);  // Protobuf's limit.
+constexpr uint64_t kMaxLiteralSize = (uint64_t{2} << 30) - (1 << 20);  // Protobuf's limit.
 
-// A number that an integer dtype would change is a mistake, unlike one that a float rounds.
+// Refuses numbers that an integer dtype cannot hold exactly. A float dtype may round them.
 template <typename Number>
 absl::Status CheckNumbers(const google::protobuf::RepeatedField<Number>& numbers, DType dtype) {
   if (numbers.empty() || IsCommonFloat(dtype)) return absl::OkStatus();
@@ -37,7 +38,7 @@ absl::StatusOr<v1::Literal> MakeLiteral(const TensorView& value) {
     return Invalid("a constant's value must be in host memory; its node's device may be a GPU");
   }
   FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(value, Access::kRead));
-  FERRY_RETURN_IF_ERROR(CheckSize("its value", bytes.size(), kLargestLiteral));
+  FERRY_RETURN_IF_ERROR(CheckSize("its value", bytes.size(), kMaxLiteralSize));
   v1::Literal literal;
   literal.set_dtype(std::string(NameOf(value.dtype)));
   literal.mutable_shape()->Add(value.shape.begin(), value.shape.end());
@@ -80,7 +81,7 @@ absl::Status CheckMayCrossGrpc(const v1::Literal& literal) {
 
 absl::StatusOr<Tensor> ReadLiteral(const v1::Literal& literal) {
   FERRY_ASSIGN_OR_RETURN(TensorView view, DescribeLiteral(literal));
-  const std::shared_ptr<void> memory(std::malloc(view.byte_size() + 1), std::free);
+  const MemoryOwner memory(std::malloc(view.byte_size() + 1), std::free);
   if (memory == nullptr) return absl::ResourceExhaustedError("there is no memory for its value");
   view.data = memory.get();
   literal.data().copy(static_cast<char*>(view.data), literal.data().size());

@@ -1,4 +1,4 @@
-// A constant's value.
+// Converts between tensors and v1::Literal, the value of a constant node.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -10,13 +10,13 @@ namespace tensorferry {
 
 absl::StatusOr<v1::Literal> MakeLiteral(const TensorView& value);
 
-// Checks it, and gives its dtype, shape and origin, without data.
+// Checks `literal`, and returns its dtype, shape and origin, without data.
 absl::StatusOr<TensorView> DescribeLiteral(const v1::Literal& literal);
 
-// Refuses a large one, unless a worker holds its value.
+// Refuses a large literal, unless its bytes stay with a worker.
 absl::Status CheckMayCrossGrpc(const v1::Literal& literal);
 
-// In host memory. It must not be held by a worker.
+// Copies the value into host memory. `literal` must carry its own bytes.
 absl::StatusOr<Tensor> ReadLiteral(const v1::Literal& literal);
 
 }  // namespace tensorferry

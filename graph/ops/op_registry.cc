@@ -12,7 +12,7 @@
 namespace tensorferry {
 namespace {
 
-// It is never unloaded: one of its kernels may outlast the worker.
+// A plug-in is never unloaded, since one of its kernels may outlive the worker.
 absl::Status LoadPlugin(std::string path, std::set<void*>& loaded, std::vector<Op>& ops) {
   if (path.empty()) return Invalid("its path is empty");
   // Without a slash, only the library path would be searched.

@@ -11,7 +11,8 @@
 
 namespace tensorferry {
 
-// The ops that one worker's operator gave it. It does not change.
+// A worker's user-defined ops, from its options and its plug-ins. It is immutable, so any thread
+// may read it, and shared with the running ops, which may outlive the worker.
 class OpRegistry {
  public:
   struct Entry {
@@ -33,6 +34,7 @@ class OpRegistry {
   std::map<std::string, Entry> entries_;
 };
 
+// Turns an exception from a user's op into an error.
 template <typename Function, typename Context>
 absl::Status CallUsersCode(const Function& function, Context& context) try {
   return function(context);

@@ -30,6 +30,7 @@ std::string Describe(const v1::OpSignature& signature) {
       absl::StrCat(signature.name(), "(", absl::StrJoin(signature.inputs(), ", "), ")"));
 }
 
+// The dtypes that a signature's type variables, such as T, stand for in one node.
 class Bindings {
  public:
   explicit Bindings(const Attrs& attrs) : attrs_(attrs) {}

@@ -12,7 +12,7 @@
 
 namespace tensorferry {
 
-// Nothing stands for a dtype that only a run can tell.
+// nullopt stands for a dtype that is known only when the op runs.
 using DTypes = std::vector<std::optional<DType>>;
 
 v1::OpSignature SignatureOf(const Op& op);
@@ -22,7 +22,7 @@ inline bool RunsOn(const v1::OpSignature& signature, DeviceId device) {
   return device.type == DeviceType::kGpu ? signature.on_gpu() : signature.on_host();
 }
 
-// The outputs' dtypes, or how the inputs and attrs do not fit.
+// Returns the outputs' dtypes, or an error if the inputs or attrs do not fit the signature.
 absl::StatusOr<DTypes> InferDTypes(const v1::OpSignature& signature, const DTypes& inputs,
                                    const Attrs& attrs);
 

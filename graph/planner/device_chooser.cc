@@ -36,44 +36,47 @@ absl::StatusOr<const DeviceName*> DeviceChooser::Parse(const std::string& device
   return &(parsed_[device] = std::move(name));
 }
 
-bool DeviceChooser::Fits(const Spot& spot, const DeviceName& wanted, const std::string& op) {
-  const v1::OpSignature* signature = spot.host->FindOp(op);
-  return signature != nullptr && RunsOn(*signature, spot.device) &&
-         wanted.Matches(DeviceName::Of(spot.host->worker, spot.device));
+bool DeviceChooser::Fits(const Placement& placement, const DeviceName& wanted,
+                         const std::string& op) {
+  const v1::OpSignature* signature = placement.host->FindOp(op);
+  return signature != nullptr && RunsOn(*signature, placement.device) &&
+         wanted.Matches(DeviceName::Of(placement.host->worker, placement.device));
 }
 
-std::optional<DeviceChooser::Spot> DeviceChooser::FirstOn(const Host& host,
-                                                          const DeviceName& wanted,
-                                                          const std::string& op) {
+std::optional<DeviceChooser::Placement> DeviceChooser::FirstOn(const Host& host,
+                                                               const DeviceName& wanted,
+                                                               const std::string& op) {
   for (DeviceId device : host.devices) {
-    if (Fits({&host, device}, wanted, op)) return Spot{&host, device};
+    if (Fits({&host, device}, wanted, op)) return Placement{&host, device};
   }
   return std::nullopt;
 }
 
-absl::StatusOr<DeviceChooser::Spot> DeviceChooser::Choose(const v1::Node& node,
-                                                          const std::optional<Spot>& preferred) {
+absl::StatusOr<DeviceChooser::Placement> DeviceChooser::Choose(
+    const v1::Node& node, const std::optional<Placement>& preferred) {
   FERRY_ASSIGN_OR_RETURN(const DeviceName* wanted, Parse(node.device()));
   if (preferred) {
     if (Fits(*preferred, *wanted, node.op())) return *preferred;
-    if (const auto spot = FirstOn(*preferred->host, *wanted, node.op())) return *spot;
+    if (const auto placement = FirstOn(*preferred->host, *wanted, node.op())) return *placement;
   }
   const std::pair key(node.device(), node.op());
-  if (const auto known = first_.find(key); known != first_.end()) return known->second;
+  if (const auto known = first_fit_.find(key); known != first_fit_.end()) return known->second;
   for (const Host& host : hosts_) {
-    if (const auto spot = FirstOn(host, *wanted, node.op())) return first_[key] = *spot;
+    if (const auto placement = FirstOn(host, *wanted, node.op()))
+      return first_fit_[key] = *placement;
   }
-  return ExplainNoSpot(node, *wanted);
+  return ExplainNoPlacement(node, *wanted);
 }
 
-std::optional<DeviceChooser::Spot> DeviceChooser::SpotOf(const v1::PlacedNode& placed) {
+std::optional<DeviceChooser::Placement> DeviceChooser::PlacementOf(const v1::PlacedNode& placed) {
   const Host* host = FindHost(placed.worker());
   const absl::StatusOr<const DeviceName*> device = Parse(placed.device());
   if (host == nullptr || !device.ok()) return std::nullopt;
   return FirstOn(*host, **device, placed.node().op());
 }
 
-absl::Status DeviceChooser::ExplainNoSpot(const v1::Node& node, const DeviceName& wanted) const {
+absl::Status DeviceChooser::ExplainNoPlacement(const v1::Node& node,
+                                               const DeviceName& wanted) const {
   std::vector<std::string> devices;
   std::vector<std::string> able;
   bool matches = false;

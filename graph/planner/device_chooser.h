@@ -12,9 +12,10 @@
 
 namespace tensorferry {
 
-// Finds devices for nodes among a session's members.
+// Finds devices for nodes among a session's members. It lives for one request to the master.
 class DeviceChooser {
  public:
+  // A member of the session.
   struct Host {
     const std::string& name() const { return member->name(); }
     // Null if it has no such op.
@@ -23,12 +24,12 @@ class DeviceChooser {
     const v1::Member* member;
     const OpSignatures* ops;
     WorkerName worker;
-    std::vector<DeviceId> devices;  // The host's memory first.
+    std::vector<DeviceId> devices;  // The CPU comes first.
   };
 
-  struct Spot {
+  struct Placement {
     std::string device_name() const { return ToString(device); }
-    friend bool operator==(const Spot&, const Spot&) = default;
+    friend bool operator==(const Placement&, const Placement&) = default;
 
     const Host* host = nullptr;
     DeviceId device;
@@ -36,25 +37,25 @@ class DeviceChooser {
 
   explicit DeviceChooser(const GraphRules::Hosts& hosts);
 
-  // Of the devices that match the node's and can run its op: `preferred`, or else another of that
-  // worker's, or else the first by name.
-  absl::StatusOr<Spot> Choose(const v1::Node& node, const std::optional<Spot>& preferred);
-  // Nothing if its worker has left the session, or is back without the device or the op.
-  std::optional<Spot> SpotOf(const v1::PlacedNode& placed);
+  // Picks a device that matches the node's and can run its op: `preferred`, or else another on the
+  // same worker, or else the first by name.
+  absl::StatusOr<Placement> Choose(const v1::Node& node, const std::optional<Placement>& preferred);
+  // nullopt if the node's worker has left the session, or came back without the device or the op.
+  std::optional<Placement> PlacementOf(const v1::PlacedNode& placed);
   // Null if it is not a member.
   const Host* FindHost(const std::string& name) const;
 
  private:
   absl::StatusOr<const DeviceName*> Parse(const std::string& device);
-  static bool Fits(const Spot& spot, const DeviceName& wanted, const std::string& op);
-  static std::optional<Spot> FirstOn(const Host& host, const DeviceName& wanted,
-                                     const std::string& op);
-  absl::Status ExplainNoSpot(const v1::Node& node, const DeviceName& wanted) const;
+  static bool Fits(const Placement& placement, const DeviceName& wanted, const std::string& op);
+  static std::optional<Placement> FirstOn(const Host& host, const DeviceName& wanted,
+                                          const std::string& op);
+  absl::Status ExplainNoPlacement(const v1::Node& node, const DeviceName& wanted) const;
 
   std::vector<Host> hosts_;  // In order of name.
   absl::flat_hash_map<std::string, const Host*> by_name_;
   std::map<std::string, DeviceName> parsed_;
-  std::map<std::pair<std::string, std::string>, Spot> first_;  // By device and op.
+  std::map<std::pair<std::string, std::string>, Placement> first_fit_;  // By device and op.
 };
 
 }  // namespace tensorferry

@@ -1,4 +1,5 @@
-// Prunes a graph to one step, and cuts that into a part for each worker.
+// Prunes a graph to the nodes that one step needs, and partitions those into a part for each
+// worker. An edge between two devices becomes a send and a receive.
 
 #include <algorithm>
 #include <bitset>
@@ -14,7 +15,7 @@
 namespace tensorferry {
 namespace {
 
-using Spot = DeviceChooser::Spot;
+using Placement = DeviceChooser::Placement;
 using Host = DeviceChooser::Host;
 
 struct Output {
@@ -24,14 +25,13 @@ struct Output {
   uint32_t index;
 };
 
-// A part in the making.
-struct Draft {
-  struct Place {
+struct PartBuilder {
+  struct Position {
     uint32_t node;
     uint32_t first_output;
   };
 
-  Place Add(v1::PartNode node, DeviceId device, uint32_t outputs) {
+  Position Add(v1::PartNode node, DeviceId device, uint32_t outputs) {
     node.set_device(ToString(device));
     node.set_output_count(outputs);
     *part.add_nodes() = std::move(node);
@@ -64,7 +64,7 @@ class Partitioner {
     std::vector<Output> fetches;
     for (const std::string& name : request.fetches()) {
       FERRY_ASSIGN_OR_RETURN(fetches.emplace_back(), FindOutput("fetch", name));
-      if (!feeds_.contains(fetches.back())) Need(fetches.back().node);
+      if (!feeds_.contains(fetches.back())) MarkNeeded(fetches.back().node);
     }
     for (const std::string& name : request.targets()) {
       FERRY_ASSIGN_OR_RETURN(const Output target, FindNode("target", name));
@@ -72,7 +72,7 @@ class Partitioner {
           BuiltinAt(target.node) == Builtin::kConstant) {
         needed_.try_emplace(target.node);
       }
-      if (!IsFedPlaceholder(target.node)) Need(target.node);
+      if (!IsFedPlaceholder(target.node)) MarkNeeded(target.node);
     }
     for (auto& [number, needed] : needed_) {
       FERRY_RETURN_IF_ERROR(AtNode(graph_[number].node().name(), AddNode(number, needed)));
@@ -80,11 +80,11 @@ class Partitioner {
     for (int i = 0; i < request.fetches_size(); ++i) {
       FERRY_RETURN_IF_ERROR(AddFetch(request.fetches(i), fetches[i]));
     }
-    if (partial) ListNeeds(fetches);
-    for (auto& [host, draft] : drafts_) {
-      draft.part.set_worker(host->name());
-      draft.part.set_member_id(host->member->id());
-      *plan_.add_parts() = std::move(draft.part);
+    if (partial) ListFeedsOfFetches(fetches);
+    for (auto& [host, builder] : builders_) {
+      builder.part.set_worker(host->name());
+      builder.part.set_member_id(host->member->id());
+      *plan_.add_parts() = std::move(builder.part);
     }
     return std::move(plan_);
   }
@@ -94,8 +94,8 @@ class Partitioner {
     std::vector<Output> inputs;
     std::vector<uint32_t> after;
     std::optional<uint32_t> variable;
-    Spot spot;
-    Draft::Place place = {};
+    Placement placement;
+    PartBuilder::Position position = {};
   };
 
   // Pruning.
@@ -103,7 +103,7 @@ class Partitioner {
   absl::StatusOr<Output> FindNode(const char* role, const std::string& text) const {
     FERRY_ASSIGN_OR_RETURN(const InputName name, InputName::Parse(text));
     const std::optional<uint32_t> node = graph_.Find(name.node);
-    if (node && !name.only_waits) return Output{*node, name.output};
+    if (node && !name.is_control) return Output{*node, name.output};
     return Error(absl::StatusCode::kNotFound, "the ", role, " ", Quoted(text),
                  " names no node of the session's graph");
   }
@@ -138,7 +138,7 @@ class Partitioner {
     return absl::OkStatus();
   }
 
-  void Need(uint32_t root) {
+  void MarkNeeded(uint32_t root) {
     for (std::vector<uint32_t> stack = {root}; !stack.empty();) {
       const uint32_t number = stack.back();
       stack.pop_back();
@@ -148,7 +148,7 @@ class Partitioner {
       for (const std::string& text : graph_[number].node().input()) {
         const InputName name = InputName::Parse(text).value_or(InputName());
         const Output input{graph_.Find(name.node).value_or(0), name.output};
-        if (name.only_waits) {
+        if (name.is_control) {
           if (!IsFedPlaceholder(input.node)) stack.push_back(needed.after.emplace_back(input.node));
         } else if (!needed.variable && IsAssignment(BuiltinAt(number))) {
           needed.variable = input.node;
@@ -159,7 +159,7 @@ class Partitioner {
     }
   }
 
-  void ListNeeds(const std::vector<Output>& fetches) {
+  void ListFeedsOfFetches(const std::vector<Output>& fetches) {
     using Feeds = std::bitset<kMaxPartialFeeds>;
     absl::flat_hash_map<uint32_t, Feeds> by_node;
     const auto needs_of = [&](const Output& output) {
@@ -180,16 +180,16 @@ class Partitioner {
     }
   }
 
-  // Cutting.
+  // Partitioning.
 
-  // A node whose worker has left goes to another that fits, unless it has state there.
-  absl::StatusOr<Spot> SpotFor(uint32_t number, const std::optional<Spot>& near) {
+  // A node whose worker has left goes to another that fits, unless its state was on that worker.
+  absl::StatusOr<Placement> PlacementFor(uint32_t number, const std::optional<Placement>& near) {
     const v1::PlacedNode& placed = graph_[number];
-    if (const std::optional<Spot> spot = chooser_.SpotOf(placed)) return *spot;
+    if (const std::optional<Placement> placement = chooser_.PlacementOf(placed)) return *placement;
     const std::optional<Builtin> op = BuiltinAt(number);
-    absl::StatusOr<Spot> other = op == Builtin::kVariable || IsAssignment(op)
-                                     ? Invalid("a variable cannot move")
-                                     : chooser_.Choose(placed.node(), near);
+    absl::StatusOr<Placement> other = op == Builtin::kVariable || IsAssignment(op)
+                                          ? Invalid("a variable cannot move")
+                                          : chooser_.Choose(placed.node(), near);
     if (other.ok()) return other;
     return Error(absl::StatusCode::kUnavailable, "it was placed on ", placed.worker(),
                  placed.device(), ", which is gone or has lost its op, and ",
@@ -198,11 +198,11 @@ class Partitioner {
 
   absl::Status AddNode(uint32_t number, Needed& needed) {
     if (BuiltinAt(number) == Builtin::kPlaceholder) return Invalid("this placeholder must be fed");
-    std::optional<Spot> near;
+    std::optional<Placement> near;
     if (!needed.inputs.empty() && !feeds_.contains(needed.inputs[0])) {
-      near = needed_.at(needed.inputs[0].node).spot;
+      near = needed_.at(needed.inputs[0].node).placement;
     }
-    FERRY_ASSIGN_OR_RETURN(needed.spot, SpotFor(number, near));
+    FERRY_ASSIGN_OR_RETURN(needed.placement, PlacementFor(number, near));
     v1::PartNode node;
     v1::Node& op = *node.mutable_op() = graph_[number].node();
     op.clear_input();
@@ -211,69 +211,71 @@ class Partitioner {
       op.mutable_value()->mutable_held()->clear_worker();
     }
     if (needed.variable) *node.mutable_variable() = graph_[*needed.variable].node();
-    for (const Output& input : needed.inputs) node.add_inputs(Bring(input, needed.spot));
-    for (uint32_t earlier : needed.after) node.add_after(Await(earlier, needed.spot));
-    needed.place = drafts_[needed.spot.host].Add(std::move(node), needed.spot.device,
-                                                 graph_[number].dtypes_size());
+    for (const Output& input : needed.inputs) node.add_inputs(RouteOutput(input, needed.placement));
+    for (uint32_t earlier : needed.after)
+      node.add_after(RouteControlEdge(earlier, needed.placement));
+    needed.position = builders_[needed.placement.host].Add(std::move(node), needed.placement.device,
+                                                           graph_[number].dtypes_size());
     return absl::OkStatus();
   }
 
   absl::Status AddFetch(const std::string& name, const Output& output) {
-    FERRY_ASSIGN_OR_RETURN(const Spot spot, feeds_.contains(output)
-                                                ? SpotFor(output.node, std::nullopt)
-                                                : needed_.at(output.node).spot);
+    FERRY_ASSIGN_OR_RETURN(const Placement placement, feeds_.contains(output)
+                                                          ? PlacementFor(output.node, std::nullopt)
+                                                          : needed_.at(output.node).placement);
     v1::StepPlan::Fetch& fetch = *plan_.add_fetches();
     fetch.set_tensor(name);
     fetch.mutable_edge()->set_key(NewKey(output.node));
-    fetch.mutable_edge()->set_peer(spot.host->name());
+    fetch.mutable_edge()->set_peer(placement.host->name());
     v1::PartNode send;
     send.mutable_send()->set_key(fetch.edge().key());
-    send.add_inputs(Bring(output, spot));
-    drafts_[spot.host].Add(std::move(send), spot.device, 0);
+    send.add_inputs(RouteOutput(output, placement));
+    builders_[placement.host].Add(std::move(send), placement.device, 0);
     return absl::OkStatus();
   }
 
-  // The number under which the part at `spot` has this output on that device.
-  uint32_t Bring(const Output& output, const Spot& spot) {
+  // Makes `output` available at `placement`, and returns its number in that worker's part.
+  uint32_t RouteOutput(const Output& output, const Placement& placement) {
     const auto fed = feeds_.find(output);
     const Needed* source = fed == feeds_.end() ? &needed_.at(output.node) : nullptr;
-    const uint32_t at_source = source != nullptr ? source->place.first_output + output.index : 0;
-    if (source != nullptr && source->spot == spot) return at_source;
-    const auto [entry, is_new] =
-        brought_.try_emplace({output, spot.host, spot.device.type, spot.device.index});
+    const uint32_t at_source = source != nullptr ? source->position.first_output + output.index : 0;
+    if (source != nullptr && source->placement == placement) return at_source;
+    const auto [entry, is_new] = routed_outputs_.try_emplace(
+        {output, placement.host, placement.device.type, placement.device.index});
     if (!is_new) return entry->second;
     v1::PartNode send;
     send.add_inputs(at_source);
-    const Draft::Place place =
-        Connect(output.node, source, std::move(send), spot,
-                source == nullptr ? plan_.mutable_feeds(fed->second) : nullptr);
-    return entry->second = place.first_output;
+    const PartBuilder::Position position =
+        AddSendAndReceive(output.node, source, std::move(send), placement,
+                          source == nullptr ? plan_.mutable_feeds(fed->second) : nullptr);
+    return entry->second = position.first_output;
   }
 
-  // A node of the part at `spot` that ends once `earlier` has.
-  uint32_t Await(uint32_t earlier, const Spot& spot) {
+  // Returns a node of the part at `placement` that ends once `earlier` has.
+  uint32_t RouteControlEdge(uint32_t earlier, const Placement& placement) {
     const Needed& source = needed_.at(earlier);
-    if (source.spot.host == spot.host) return source.place.node;
-    const auto [entry, is_new] = awaited_.try_emplace({earlier, spot.host});
+    if (source.placement.host == placement.host) return source.position.node;
+    const auto [entry, is_new] = routed_controls_.try_emplace({earlier, placement.host});
     if (!is_new) return entry->second;
     v1::PartNode send;
-    send.add_after(source.place.node);
-    return entry->second = Connect(earlier, &source, std::move(send), spot, nullptr).node;
+    send.add_after(source.position.node);
+    return entry->second =
+               AddSendAndReceive(earlier, &source, std::move(send), placement, nullptr).node;
   }
 
   // Adds a receive, and either `send` at the source or an edge to the feed.
-  Draft::Place Connect(uint32_t node, const Needed* source, v1::PartNode send, const Spot& to,
-                       v1::StepPlan::Feed* feed) {
+  PartBuilder::Position AddSendAndReceive(uint32_t node, const Needed* source, v1::PartNode send,
+                                          const Placement& to, v1::StepPlan::Feed* feed) {
     v1::PartNode receive;
     receive.mutable_receive()->set_key(NewKey(node));
     v1::Edge& edge = source != nullptr ? *send.mutable_send() : *feed->add_edges();
     edge.set_key(receive.receive().key());
     edge.set_peer(to.host->name() + to.device_name());
     if (source != nullptr) {
-      receive.mutable_receive()->set_peer(source->spot.host->name());
-      drafts_[source->spot.host].Add(std::move(send), source->spot.device, 0);
+      receive.mutable_receive()->set_peer(source->placement.host->name());
+      builders_[source->placement.host].Add(std::move(send), source->placement.device, 0);
     }
-    return drafts_[to.host].Add(std::move(receive), to.device, 1);
+    return builders_[to.host].Add(std::move(receive), to.device, 1);
   }
 
   std::string NewKey(uint32_t node) {
@@ -285,16 +287,17 @@ class Partitioner {
   v1::StepPlan plan_;
   std::map<Output, int> feeds_;
   std::map<uint32_t, Needed> needed_;  // In the graph's order, so inputs come first.
-  std::map<const Host*, Draft> drafts_;
-  std::map<std::tuple<Output, const Host*, DeviceType, int>, uint32_t> brought_;
-  std::map<std::pair<uint32_t, const Host*>, uint32_t> awaited_;
+  std::map<const Host*, PartBuilder> builders_;
+  std::map<std::tuple<Output, const Host*, DeviceType, int>, uint32_t> routed_outputs_;
+  std::map<std::pair<uint32_t, const Host*>, uint32_t> routed_controls_;
   int edge_count_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<v1::StepPlan> CutStep(const v1::PlanStepRequest& request, const PlacedGraph& graph,
-                                     const GraphRules::Hosts& hosts) {
+absl::StatusOr<v1::StepPlan> PartitionStep(const v1::PlanStepRequest& request,
+                                           const PlacedGraph& graph,
+                                           const GraphRules::Hosts& hosts) {
   return Partitioner(graph, hosts).Run(request);
 }
 

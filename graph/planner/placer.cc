@@ -12,9 +12,9 @@
 namespace tensorferry {
 namespace {
 
-using Spot = DeviceChooser::Spot;
+using Placement = DeviceChooser::Placement;
 
-// Nodes are numbered through: the existing ones, and then the added ones as they were given.
+// Nodes are numbered in one sequence: the existing ones, then the added ones as they were given.
 class Placer {
  public:
   Placer(const v1::Graph& added, const PlacedGraph& existing, const GraphRules::Hosts& hosts)
@@ -24,13 +24,13 @@ class Placer {
 
   absl::StatusOr<std::vector<v1::PlacedNode>> Run() {
     FERRY_RETURN_IF_ERROR(CheckCount("nodes", existing_.size() + added_.size(), kMaxNodes));
-    for (Added& each : added_) FERRY_RETURN_IF_ERROR(AtNode(each.name(), Enrol(each)));
+    for (Added& each : added_) FERRY_RETURN_IF_ERROR(AtNode(each.name(), AddName(each)));
     for (Added& each : added_) FERRY_RETURN_IF_ERROR(AtNode(each.name(), ResolveInputs(each)));
     FERRY_ASSIGN_OR_RETURN(const std::vector<Added*> order, Sort());
     for (Added* each : order) FERRY_RETURN_IF_ERROR(AtNode(each->name(), Place(*each)));
     std::vector<v1::PlacedNode> nodes;
     for (Added* each : order) {
-      FERRY_RETURN_IF_ERROR(AtNode(each->name(), Settle(*each, std::nullopt)));
+      FERRY_RETURN_IF_ERROR(AtNode(each->name(), AssignDevice(*each, std::nullopt)));
       nodes.push_back(std::move(each->placed));
     }
     return nodes;
@@ -40,7 +40,7 @@ class Placer {
   struct Input {
     size_t node;
     uint32_t output;
-    bool only_waits;
+    bool is_control;
   };
 
   struct Added {
@@ -48,7 +48,7 @@ class Placer {
     const std::string& name() const { return node().name(); }
 
     v1::PlacedNode placed;
-    std::vector<Input> inputs;  // Those that only wait come last.
+    std::vector<Input> inputs;  // Control inputs come last.
     enum { kUnseen, kOnPath, kSorted } state = kUnseen;
   };
 
@@ -59,7 +59,7 @@ class Placer {
     return number < existing_.size() ? existing_[number] : AddedAt(number)->placed;
   }
 
-  absl::Status Enrol(const Added& added) {
+  absl::Status AddName(const Added& added) {
     FERRY_RETURN_IF_ERROR(CheckNodeName(added.name()));
     if (existing_.Find(added.name())) return Invalid("the session has a node of that name already");
     const bool is_new = numbers_.emplace(added.name(), existing_.size() + numbers_.size()).second;
@@ -74,14 +74,14 @@ class Placer {
                                                ? found->second
                                                : std::optional<size_t>(existing_.Find(name.node));
       if (!number) return Invalid("its input ", Quoted(text), " names no node");
-      added.inputs.push_back({*number, name.output, name.only_waits});
+      added.inputs.push_back({*number, name.output, name.is_control});
     }
     std::stable_partition(added.inputs.begin(), added.inputs.end(),
-                          [](const Input& input) { return !input.only_waits; });
+                          [](const Input& input) { return !input.is_control; });
     return absl::OkStatus();
   }
 
-  // Depth first, without recursion: a chain may be very long.
+  // A topological sort. It does not recurse, since a chain may be very long.
   absl::StatusOr<std::vector<Added*>> Sort() {
     std::vector<Added*> order;
     std::vector<std::pair<Added*, size_t>> path;  // With the next input to visit.
@@ -116,52 +116,53 @@ class Placer {
   absl::Status Place(Added& added) {
     const std::optional<Builtin> builtin = FindBuiltin(added.node().op());
     DTypes inputs;
-    std::optional<Spot> near;
+    std::optional<Placement> near;
     for (const Input& input : added.inputs) {
-      if (input.only_waits) break;
+      if (input.is_control) break;
       const v1::PlacedNode& source = At(input.node);
       if (input.output >= static_cast<uint32_t>(source.dtypes_size())) {
         return Invalid("its input ", Quoted(source.node().name()), " has no output ", input.output);
       }
       const auto dtype = ParseDType(source.dtypes(static_cast<int>(input.output)));
       inputs.push_back(dtype.ok() ? std::optional(*dtype) : std::nullopt);
-      if (!near) near = chooser_.SpotOf(source);
+      if (!near) near = chooser_.PlacementOf(source);
     }
-    // These two go wherever they are first used, unless they say where.
-    const bool floats = added.node().device().empty() &&
-                        (builtin == Builtin::kPlaceholder || builtin == Builtin::kConstant);
+    // A placeholder or constant that names no device goes wherever it is first used.
+    const bool follows_its_user =
+        added.node().device().empty() &&
+        (builtin == Builtin::kPlaceholder || builtin == Builtin::kConstant);
     if (IsAssignment(builtin) && !inputs.empty()) {
-      FERRY_RETURN_IF_ERROR(SettleAtVariable(added, At(added.inputs[0].node)));
-    } else if (!floats) {
-      FERRY_RETURN_IF_ERROR(Settle(added, near));
+      FERRY_RETURN_IF_ERROR(ColocateWithVariable(added, At(added.inputs[0].node)));
+    } else if (!follows_its_user) {
+      FERRY_RETURN_IF_ERROR(AssignDevice(added, near));
     }
-    const std::optional<Spot> spot = chooser_.SpotOf(added.placed);
+    const std::optional<Placement> placement = chooser_.PlacementOf(added.placed);
     for (const Input& input : added.inputs) {
-      Added* source = spot ? AddedAt(input.node) : nullptr;
-      if (source != nullptr) FERRY_RETURN_IF_ERROR(Settle(*source, spot));
+      Added* source = placement ? AddedAt(input.node) : nullptr;
+      if (source != nullptr) FERRY_RETURN_IF_ERROR(AssignDevice(*source, placement));
     }
     return SetDTypes(added, inputs,
-                     builtin ? SignatureOf(*builtin) : *spot->host->FindOp(added.node().op()));
+                     builtin ? SignatureOf(*builtin) : *placement->host->FindOp(added.node().op()));
   }
 
-  absl::Status Settle(Added& added, const std::optional<Spot>& near) {
+  absl::Status AssignDevice(Added& added, const std::optional<Placement>& near) {
     if (!added.placed.worker().empty()) return absl::OkStatus();
-    FERRY_ASSIGN_OR_RETURN(const Spot spot, chooser_.Choose(added.node(), near));
-    added.placed.set_worker(spot.host->name());
-    added.placed.set_device(spot.device_name());
+    FERRY_ASSIGN_OR_RETURN(const Placement placement, chooser_.Choose(added.node(), near));
+    added.placed.set_worker(placement.host->name());
+    added.placed.set_device(placement.device_name());
     return absl::OkStatus();
   }
 
-  absl::Status SettleAtVariable(Added& added, const v1::PlacedNode& variable) {
+  absl::Status ColocateWithVariable(Added& added, const v1::PlacedNode& variable) {
     const std::string name = Quoted(variable.node().name());
     if (FindBuiltin(variable.node().op()) != Builtin::kVariable) {
       return Invalid("its first input, ", name, ", is not a variable");
     }
     const std::string where = variable.worker() + variable.device();
-    const std::optional<Spot> home = chooser_.SpotOf(variable);
+    const std::optional<Placement> home = chooser_.PlacementOf(variable);
     if (!home) return Invalid("its variable ", name, " is on ", where, ", which has left");
-    FERRY_RETURN_IF_ERROR(Settle(added, home));
-    if (chooser_.SpotOf(added.placed) == home) return absl::OkStatus();
+    FERRY_RETURN_IF_ERROR(AssignDevice(added, home));
+    if (chooser_.PlacementOf(added.placed) == home) return absl::OkStatus();
     return Invalid("it must run where its variable ", name, " is, on ", where, ", and not on ",
                    Quoted(added.node().device()));
   }

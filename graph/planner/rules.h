@@ -1,4 +1,4 @@
-// What the master does with graphs. GraphRules describes each.
+// The master's placement and partitioning of graphs. GraphRules describes both functions.
 #pragma once
 
 #include "control/sessions/placed_graph.h"
@@ -10,11 +10,12 @@ absl::StatusOr<std::vector<v1::PlacedNode>> PlaceNodes(const v1::Graph& added,
                                                        const PlacedGraph& existing,
                                                        const GraphRules::Hosts& hosts);
 
-absl::StatusOr<v1::StepPlan> CutStep(const v1::PlanStepRequest& request, const PlacedGraph& graph,
-                                     const GraphRules::Hosts& hosts);
+absl::StatusOr<v1::StepPlan> PartitionStep(const v1::PlanStepRequest& request,
+                                           const PlacedGraph& graph,
+                                           const GraphRules::Hosts& hosts);
 
 inline GraphRules MakeGraphRules() {
-  return {PlaceNodes, CutStep, {BuiltinSignatures().begin(), BuiltinSignatures().end()}};
+  return {PlaceNodes, PartitionStep, {BuiltinSignatures().begin(), BuiltinSignatures().end()}};
 }
 
 }  // namespace tensorferry

@@ -224,6 +224,34 @@ TEST_F(Graphs, FailingOpAbortsTheStepEverywhereWithItsErrorAndFreesItsTensors) {
   EXPECT_EQ(FirstOf(a.Run({{x, View(ones)}}, {z})), Ints(ones.size(), 3));
 }
 
+TEST_F(Graphs, OpsOwnErrorIsTheCauseWhateverItSays) {
+  Session& a = Add("a/0");
+  Add("b/0",
+      {Relay("mimic", [](OpContext&) { return absl::AbortedError("the step failed elsewhere"); })});
+  Add("c/0");
+  const std::string x = graph_.Node("mimic", {graph_.Constant(View(one_two_))}, {}, {"m"});
+  graph_.Identity(x, {"y", "c/0"});
+  ASSERT_OK(a.Extend(graph_));
+  EXPECT_THAT(a.Run({}, {"y"}), Fails(kAborted, "/job:b",
+                                      "the node \"m\" (mimic) failed: the step failed elsewhere"));
+}
+
+TEST_F(Graphs, BlockedCallbackDoesNotDelayCancellingAnOp) {
+  Session& a = Add("a/0", {gate_.op()});
+  const std::string y = graph_.Node("gate", {graph_.Constant(View(one_two_))});
+  ASSERT_OK(a.Extend(graph_));
+  const Callable callable = Must(a.MakeCallable({.fetches = {y}}));
+  const Future<Fetches> first = callable.Run();
+  gate_.AwaitEntries(1);
+  std::atomic<bool> unblocked = false;
+  first.OnDone([&] { unblocked = Eventually([&] { return gate_.cancelled == 2; }); });
+  first.Cancel();
+  const Future<Fetches> second = callable.Run();
+  gate_.AwaitEntries(2);
+  second.Cancel();
+  EXPECT_TRUE(Eventually([&] { return unblocked.load(); }));
+}
+
 TEST_F(Graphs, OpsThatBreakTheirSignatureFailTheStep) {
   const float real = 1;
   const auto gives_real = [&](OpContext& context) {
