@@ -10,13 +10,14 @@
 
 namespace tensorferry {
 
-// A hold on the session in which a job's workers and consumers meet.
+// The session in which a job's workers and consumers meet. Give `handle` to JobHost::Release.
 struct JobSession {
   uint64_t handle = 0;
   std::shared_ptr<SessionPort> port;
 };
 
-// What task runners and consumers need of their worker. Any thread may call it.
+// What task runners and consumers need of their worker, which outlives them. Any thread may call
+// it.
 class JobHost {
  public:
   virtual ~JobHost() = default;
@@ -24,7 +25,7 @@ class JobHost {
   virtual const std::shared_ptr<ProgressEngine>& engine() const = 0;
   virtual const DeviceManager& devices() const = 0;
   virtual size_t allocation_limit() const = 0;
-  // Requested when it begins to drain, or stops.
+  // Requested when the worker begins to drain, or stops.
   virtual std::stop_token draining() const = 0;
   virtual MasterClient& master() = 0;
   virtual const v1::Caller& caller() const = 0;

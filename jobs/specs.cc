@@ -40,9 +40,9 @@ absl::Status CheckOutput(const v1::JobOutput& output) {
 
 }  // namespace
 
-absl::Status CheckRange(const char* name, int64_t value, int64_t most) {
-  if (value >= 1 && value <= most) return absl::OkStatus();
-  return Invalid(name, " must be from 1 to ", most);
+absl::Status CheckRange(const char* name, int64_t value, int64_t max) {
+  if (value >= 1 && value <= max) return absl::OkStatus();
+  return Invalid(name, " must be from 1 to ", max);
 }
 
 absl::Status CheckDatasetName(std::string_view name) {

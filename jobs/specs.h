@@ -10,11 +10,11 @@
 
 namespace tensorferry {
 
-// Of what a failed task says.
-inline constexpr size_t kLongestError = 2000;
+// A failed task's error message is cut to this.
+inline constexpr size_t kMaxTaskErrorSize = 2000;
 
-// Whether an option is from 1 to `most`.
-absl::Status CheckRange(const char* name, int64_t value, int64_t most);
+// Whether an option is from 1 to `max`.
+absl::Status CheckRange(const char* name, int64_t value, int64_t max);
 absl::Status CheckDatasetName(std::string_view name);
 // Not CheckJobName, which is for the first part of a worker's name.
 absl::Status CheckNameOfJob(std::string_view name);
@@ -22,9 +22,9 @@ absl::Status CheckNameOfJob(std::string_view name);
 absl::Status CheckDataset(const v1::Dataset& dataset);
 absl::Status CheckJobSpec(const v1::JobSpec& spec);
 
-// Where a job's workers and consumers meet.
+// The session in which a job's workers and consumers meet.
 std::string SessionNameOf(const v1::Job& job);
-// What a batch job's sink writes for one task. No two jobs have the same.
+// The file that a batch job's sink writes for one task. It has the job's id, so it is unique.
 std::string OutputPathOf(const v1::Job& job, uint64_t task_index);
 
 }  // namespace tensorferry

@@ -13,12 +13,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kNoCallbacks = ProgressEngine::Callbacks::kLeaveToOthers;
-constexpr Nanos kReportEvery = 200ms;
-constexpr Nanos kLongestCall = 5s;
-constexpr Nanos kFarewellTimeout = 3s;  // Enough to find a master that has restarted.
+constexpr Nanos kReportInterval = 200ms;
+constexpr Nanos kReportTimeout = 5s;
+constexpr Nanos kLeaveTimeout = 3s;  // Enough to find a master that has restarted.
 constexpr Nanos kStarvingAfter = 1s;
-constexpr Nanos kLookForJobEvery = 50ms;
+constexpr Nanos kJobPollInterval = 50ms;
 
 absl::Status CheckOptions(const ConsumeOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckRange("prefetch", options.prefetch, kMaxPrefetch));
@@ -27,7 +26,7 @@ absl::Status CheckOptions(const ConsumeOptions& options) {
                                             : absl::OkStatus();
 }
 
-// The master has such a task run again.
+// After such an error the master runs the task again, so the consumer carries on.
 bool IsSendersFault(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsDataLoss(status);
 }
@@ -43,13 +42,13 @@ Element ElementOf(const Message& message, const v1::ElementTag& tag) {
 
 }  // namespace
 
-// Wakes those that wait in Next. Used under the engine's lock.
-struct JobConsumer::Bell {
-  void Ring() {
+// Wakes the threads that wait in Next. The posted receives share it, and may outlive the consumer.
+struct JobConsumer::Waiters {
+  void Wake() REQUIRES_ENGINE {
     if (signal != nullptr) std::exchange(signal, nullptr)->Raise(true);
   }
 
-  std::shared_ptr<Signal<bool>> signal;  // Since Next last found nothing.
+  std::shared_ptr<Signal<bool>> signal;  // Set while Next has found nothing.
   Instant since;
 };
 
@@ -63,11 +62,11 @@ absl::Status JobConsumer::Start(const std::string& job, const WaitLimit& wait_li
   const std::stop_callback by_stop(host_.draining(), [&] { cancel.request_stop(); });
   const WaitLimit until_stop{wait_limit.deadline, cancel.get_token()};
   FERRY_RETURN_IF_ERROR(AwaitJob(job, until_stop));
-  bell_ = std::make_shared<Bell>();
+  waiters_ = std::make_shared<Waiters>();
   FERRY_ASSIGN_OR_RETURN(session_, host_.JoinJob(job_, until_stop));
   {
-    const std::lock_guard lock(mutex_);
-    const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+    const MutexLock lock(mutex_);
+    const ProgressEngine::Lock engine(*host_.engine());
     FERRY_RETURN_IF_ERROR(PostReceives());
   }
   FERRY_RETURN_IF_ERROR(Attach(until_stop));
@@ -75,7 +74,7 @@ absl::Status JobConsumer::Start(const std::string& job, const WaitLimit& wait_li
     reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
   });
   if (!started.ok()) {
-    Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
+    Report(/*leaving=*/true, {Now() + kReportInterval}).IgnoreError();
     return started;
   }
   on_stop_.emplace(host_.draining(),
@@ -90,7 +89,7 @@ absl::Status JobConsumer::AwaitJob(const std::string& name, const WaitLimit& wai
   for (bool absent = false;; absent = true) {
     const auto response = host_.master().Call(request, wait_limit);
     if (response.ok()) {
-      // It may be a rank that came late, or one that came before the next run's submit.
+      // This is no error for a rank that came late, but the caller may have meant the next run.
       if (response->status().progress().state() == v1::JobProgress::SUCCEEDED) {
         Log(LogLevel::kWarning, "the job ", Quoted(name),
             " has finished already, and has nothing "
@@ -101,7 +100,7 @@ absl::Status JobConsumer::AwaitJob(const std::string& name, const WaitLimit& wai
     }
     const bool just_late = absent && absl::IsDeadlineExceeded(response.status());
     if (!absl::IsNotFound(response.status()) && !just_late) return response.status();
-    if (!wait_limit.Pause(kLookForJobEvery)) return wait_limit.GaveUp("no such job was submitted");
+    if (!wait_limit.Pause(kJobPollInterval)) return wait_limit.GaveUp("no such job was submitted");
   }
 }
 
@@ -110,7 +109,7 @@ absl::Status JobConsumer::Attach(const WaitLimit& wait_limit) {
     absl::Status status = Report(/*leaving=*/false, wait_limit);
     // NOT_FOUND lasts until the worker has registered again.
     if (absl::IsNotFound(status) && wait_limit.Pause(backoff.Next())) continue;
-    if (!status.ok()) Report(/*leaving=*/true, {Now() + kReportEvery}).IgnoreError();
+    if (!status.ok()) Report(/*leaving=*/true, {Now() + kReportInterval}).IgnoreError();
     return status;
   }
 }
@@ -124,16 +123,15 @@ void JobConsumer::Close(const absl::Status& reason) {
   std::call_once(closed_, [&] {
     if (session_.port == nullptr) return;
     {
-      const std::lock_guard lock(mutex_);
-      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
-      ReapEnds();
-      if (!outcome_) outcome_ = reason;
-      bell_->Ring();
+      const MutexLock lock(mutex_);
+      const ProgressEngine::Lock engine(*host_.engine());
+      TakeEnds();
+      End(reason);
     }
     reporter_ = {};
     {
-      const std::lock_guard lock(mutex_);
-      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+      const MutexLock lock(mutex_);
+      const ProgressEngine::Lock engine(*host_.engine());
       if (Rendezvous* rendezvous = session_.port->rendezvous()) {
         rendezvous->AbortStep(KeyOfConsumer(id_).step,
                               absl::AbortedError("the consumer has closed"));
@@ -147,29 +145,29 @@ void JobConsumer::Close(const absl::Status& reason) {
 // Elements.
 
 absl::StatusOr<std::optional<Element>> JobConsumer::Next(const WaitLimit& wait_limit) {
-  const std::stop_callback on_cancel(wait_limit.cancel, [this] { Ring(); });
+  const std::stop_callback on_cancel(wait_limit.cancel, [this] {
+    const ProgressEngine::Lock engine(*host_.engine());
+    waiters_->Wake();
+  });
   for (bool in_time = true;;) {
     std::shared_ptr<Signal<bool>> signal;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (outcome_)
         return outcome_->ok() ? absl::StatusOr<std::optional<Element>>(std::nullopt) : *outcome_;
-      const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
+      const ProgressEngine::Lock engine(*host_.engine());
       if (wait_limit.cancel.stop_requested()) return absl::CancelledError("cancelled");
-      absl::StatusOr<std::optional<Element>> element = Reap(/*wanted=*/true);
-      if (!element.ok()) {
-        outcome_ = element.status();
-        bell_->Ring();
-      }
-      if (outcome_ || deliveries_.has_ends_to_tell()) has_news_.notify_one();
+      absl::StatusOr<std::optional<Element>> element = TakeArrived(/*take_element=*/true);
+      if (!element.ok()) End(element.status());
+      if (outcome_ || deliveries_.has_unreported_ends()) report_due_.notify_one();
       if (!element.ok() || element->has_value()) return element;
       if (!in_time) {
         return Error(absl::StatusCode::kDeadlineExceeded, "no element came in time",
                      waiting_for_.empty() ? "" : ": ", waiting_for_);
       }
-      if (bell_->signal == nullptr)
-        *bell_ = {std::make_shared<Signal<bool>>(host_.engine()), Now()};
-      signal = bell_->signal;
+      if (waiters_->signal == nullptr)
+        *waiters_ = {std::make_shared<Signal<bool>>(host_.engine()), Now()};
+      signal = waiters_->signal;
     }
     in_time = signal->Wait(TimeUntil(wait_limit.deadline)).ok() && Now() < wait_limit.deadline;
   }
@@ -185,28 +183,32 @@ absl::Status JobConsumer::PostReceives() {
     FERRY_RETURN_IF_ERROR(
         rendezvous->Receive(*receive, {.source = kAny, .step = key.step, .device = options_.device},
                             absl::InfiniteDuration()));
-    if (!receive->done()) receive->Then([bell = bell_] { bell->Ring(); });
+    if (!receive->done())
+      receive->Then([waiters = waiters_]() REQUIRES_ENGINE { waiters->Wake(); });
     receives_.push_back(std::move(receive));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Element>> JobConsumer::Reap(bool wanted) {
-  using enum Deliveries::Verdict;
+absl::StatusOr<std::optional<Element>> JobConsumer::TakeArrived(bool take_element) {
+  using enum DeliveryTracker::Order;
   while (true) {
     FERRY_RETURN_IF_ERROR(PostReceives());
     v1::ElementTag tag;
-    Deliveries::Verdict verdict = kRepeat;
+    DeliveryTracker::Order order = kDuplicate;
     size_t early = 0;
-    const auto found = std::find_if(receives_.begin(), receives_.end(), [&](const auto& receive) {
-      if (!receive->done()) return false;
-      const bool came = receive->status().ok() && tag.ParseFromString(receive->message().meta);
-      verdict = came ? deliveries_.Judge(tag) : kRepeat;
-      early += verdict == kEarly ? 1 : 0;
-      return verdict == kRepeat || (verdict == kNext && (wanted || tag.end_of_attempt() != 0));
-    });
+    const auto found = std::find_if(
+        receives_.begin(), receives_.end(),
+        [&](const auto& receive) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE {
+          if (!receive->done()) return false;
+          const bool came = receive->status().ok() && tag.ParseFromString(receive->message().meta);
+          order = came ? deliveries_.Classify(tag) : kDuplicate;
+          early += order == kEarly ? 1 : 0;
+          return order == kDuplicate ||
+                 (order == kNext && (take_element || tag.end_of_attempt() != 0));
+        });
     if (found == receives_.end()) {
-      // What an early one waits for is still landing, unless no receive is left for it.
+      // The element before an early one is still on its way, unless early ones fill every receive.
       if (early < receives_.size()) return std::nullopt;
       receives_.clear();
       continue;
@@ -214,7 +216,7 @@ absl::StatusOr<std::optional<Element>> JobConsumer::Reap(bool wanted) {
     const std::shared_ptr<ReceiveOperation> receive = std::move(*found);
     receives_.erase(found);
     if (!receive->status().ok() && !IsSendersFault(receive->status())) return receive->status();
-    if (verdict == kRepeat) continue;
+    if (order == kDuplicate) continue;
     deliveries_.Take(tag);
     if (tag.end_of_attempt() != 0) continue;
     PostReceives().IgnoreError();  // The next call meets the error again.
@@ -222,36 +224,37 @@ absl::StatusOr<std::optional<Element>> JobConsumer::Reap(bool wanted) {
   }
 }
 
-void JobConsumer::ReapEnds() {
+void JobConsumer::TakeEnds() {
   if (outcome_) return;
-  if (const absl::Status status = Reap(/*wanted=*/false).status(); !status.ok()) {
-    outcome_ = status;
-    bell_->Ring();
-  }
+  if (const auto taken = TakeArrived(/*take_element=*/false); !taken.ok()) End(taken.status());
 }
 
-void JobConsumer::Ring() {
-  const ProgressEngine::Lock lock(*host_.engine(), kNoCallbacks);
-  bell_->Ring();
+void JobConsumer::End(const absl::Status& outcome) {
+  if (!outcome_) outcome_ = outcome;
+  waiters_->Wake();
 }
 
 // The master.
 
 void JobConsumer::ReportUntil(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-consume");
-  const auto has_failed = [this] { return outcome_ && !outcome_->ok(); };
+  const auto has_failed = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return outcome_ && !outcome_->ok();
+  };
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      has_news_.wait_for(lock, stop, kReportEvery,
-                         [&] { return has_failed() || deliveries_.has_ends_to_tell(); });
+      const MutexLock lock(mutex_);
+      report_due_.wait_for(mutex_, stop, kReportInterval,
+                           [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+                             return has_failed() || deliveries_.has_unreported_ends();
+                           });
       if (has_failed() || stop.stop_requested()) break;
     }
-    const absl::Status status = Report(/*leaving=*/false, {Now() + kLongestCall, stop});
+    const absl::Status status = Report(/*leaving=*/false, {Now() + kReportTimeout, stop});
     if (absl::IsAborted(status)) break;
-    if (!status.ok()) WaitLimit{.cancel = stop}.Pause(kReportEvery);
+    if (!status.ok()) WaitLimit{.cancel = stop}.Pause(kReportInterval);
   }
-  Report(/*leaving=*/true, {Now() + kFarewellTimeout}).IgnoreError();
+  Report(/*leaving=*/true, {Now() + kLeaveTimeout}).IgnoreError();
 }
 
 absl::Status JobConsumer::Report(bool leaving, const WaitLimit& wait_limit) {
@@ -263,24 +266,24 @@ absl::Status JobConsumer::Report(bool leaving, const WaitLimit& wait_limit) {
   request.set_epochs(options_.last_epoch ? *options_.last_epoch + 1U : job_.spec().epochs());
   request.set_leaving(leaving);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     request.set_attached(attached_);
-    const ProgressEngine::Lock engine_lock(*host_.engine(), kNoCallbacks);
-    ReapEnds();
+    const ProgressEngine::Lock engine(*host_.engine());
+    TakeEnds();
     deliveries_.AddTo(request);
-    request.set_starving(bell_->signal != nullptr && Now() - bell_->since > kStarvingAfter);
+    request.set_starving(waiters_->signal != nullptr && Now() - waiters_->since > kStarvingAfter);
   }
   const auto response = host_.master().Call(request, wait_limit);
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   waiting_for_ = response.ok() ? response->waiting_for() : std::string(response.status().message());
   if (response.ok()) {
     attached_ = true;
     deliveries_.Confirm(request, response->first_open_turn());
   }
   if (!outcome_ && (response.ok() ? response->ended() : absl::IsAborted(response.status()))) {
-    outcome_ = response.status();
-    Ring();
+    const ProgressEngine::Lock engine(*host_.engine());
+    End(response.status());
   }
   return response.status();
 }

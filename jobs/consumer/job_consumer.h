@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "base/mutex.h"
 #include "jobs/consumer/delivery_tracker.h"
 #include "jobs/job_host.h"
 #include "runtime/rendezvous/receive_operation.h"
@@ -16,8 +17,9 @@
 
 namespace tensorferry {
 
-// One consumer of a job. It keeps receives posted, which is all the prefetch and back-pressure that
-// it needs, and has a thread that tells the master what it has taken. Any thread may call it.
+// One consumer of a job, which the public Consumer owns. It keeps `prefetch` receives posted, which
+// also gives back-pressure, and has a thread that tells the master what it has taken. Any thread
+// may call it. It takes its mutex before the engine lock.
 class JobConsumer {
  public:
   JobConsumer(JobHost& host, ConsumeOptions options) : host_(host), options_(std::move(options)) {}
@@ -29,35 +31,36 @@ class JobConsumer {
   const v1::Job& job() const { return job_; }
 
  private:
-  struct Bell;
+  struct Waiters;
 
   absl::Status AwaitJob(const std::string& name, const WaitLimit& wait_limit);
   absl::Status Attach(const WaitLimit& wait_limit);
   void ReportUntil(const std::stop_token& stop);
   absl::Status Report(bool leaving, const WaitLimit& wait_limit);
-  void Ring();
 
-  // Under both mutex_ and the engine's lock.
-  absl::Status PostReceives();
-  // Handles what has arrived, up to the first new element if that is `wanted`.
-  absl::StatusOr<std::optional<Element>> Reap(bool wanted);
-  // So that a task finishes even if Next is not called after its last element.
-  void ReapEnds();
+  absl::Status PostReceives() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE;
+  // Takes the duplicates and tasks' ends that have arrived, and optionally the first new element.
+  absl::StatusOr<std::optional<Element>> TakeArrived(bool take_element)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE;
+  // Lets a task finish even if Next is not called after its last element.
+  void TakeEnds() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE;
+  // Ends the stream of elements. The first outcome stays.
+  void End(const absl::Status& outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE;
 
   JobHost& host_;
   const ConsumeOptions options_;
   const uint64_t id_ = RandomId();
   v1::Job job_;
   JobSession session_;
-  std::shared_ptr<Bell> bell_;
+  std::shared_ptr<Waiters> waiters_;
 
-  std::mutex mutex_;
-  std::condition_variable_any has_news_;
-  std::list<std::shared_ptr<ReceiveOperation>> receives_;
-  Deliveries deliveries_;
-  bool attached_ = false;
-  std::optional<absl::Status> outcome_;  // OK once nothing is left for it.
-  std::string waiting_for_;
+  Mutex mutex_;
+  std::condition_variable_any report_due_;
+  std::list<std::shared_ptr<ReceiveOperation>> receives_ ABSL_GUARDED_BY(mutex_);
+  DeliveryTracker deliveries_ ABSL_GUARDED_BY(mutex_);
+  bool attached_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);  // OK at the job's end.
+  std::string waiting_for_ ABSL_GUARDED_BY(mutex_);
 
   std::once_flag closed_;
   std::jthread reporter_;

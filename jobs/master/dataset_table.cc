@@ -7,11 +7,11 @@
 namespace tensorferry {
 namespace {
 
-constexpr Nanos kDraftsKept = std::chrono::seconds(30);
+constexpr Nanos kUploadTimeout = std::chrono::seconds(30);
 
 }  // namespace
 
-absl::Status StoreFirst(Journal* journal, const Transaction& transaction) {
+absl::Status WriteAhead(Journal* journal, const Transaction& transaction) {
   if (journal == nullptr) return absl::OkStatus();
   return WithContext("the master changed nothing", journal->Write(transaction));
 }
@@ -22,7 +22,7 @@ absl::Status DatasetTable::Restore(Journal* journal, const std::vector<Record>& 
     if (stored[i]->has_page()) return journal->Damaged("a list of tasks has lost its dataset");
     if (!stored[i]->has_dataset()) continue;
     StoredDataset dataset{stored[i]};
-    while (!dataset.whole()) {
+    while (!dataset.has_all_pages()) {
       if (++i == stored.size() || !stored[i]->has_page() || stored[i]->owner() != dataset.id() ||
           stored[i]->number() != dataset.pages.size()) {
         return journal->Damaged("a dataset has lost tasks");
@@ -46,39 +46,30 @@ absl::StatusOr<v1::CreateDatasetResponse> DatasetTable::Create(
     response.set_next_page((*existing)->pages.size());
     return response;
   }
-  auto taken = drafts_.extract(key);
-  Draft draft = taken ? std::move(taken.mapped()) : Draft{StoredDataset::Begin(request.dataset())};
-  if (request.first_page() == draft.dataset.pages.size()) {
-    FERRY_RETURN_IF_ERROR(Extend(draft, request));
+  auto taken = uploads_.extract(key);
+  Upload upload =
+      taken ? std::move(taken.mapped()) : Upload{StoredDataset::Begin(request.dataset())};
+  StoredDataset& dataset = upload.dataset;
+  if (request.first_page() == dataset.pages.size()) {
+    upload.idle = {};
+    for (const v1::TaskPage& page : request.pages()) {
+      FERRY_RETURN_IF_ERROR(CheckPage(page, dataset.pages.size(), dataset.info().tasks()));
+      upload.name_bytes += page.names().size();
+      FERRY_RETURN_IF_ERROR(CheckSize("the list of tasks", upload.name_bytes, kMaxTaskListSize));
+      dataset.AddPage(page);
+    }
   }
-  response.set_next_page(draft.dataset.pages.size());
-  if (draft.dataset.whole()) {
-    FERRY_RETURN_IF_ERROR(Commit(std::move(draft.dataset)));
-  } else {
-    drafts_.emplace(key, std::move(draft));
+  response.set_next_page(dataset.pages.size());
+  if (!dataset.has_all_pages()) {
+    uploads_.emplace(key, std::move(upload));
+    return response;
   }
-  return response;
-}
-
-absl::Status DatasetTable::Extend(Draft& draft, const v1::CreateDatasetRequest& request) {
-  draft.silence = {};
-  for (const v1::TaskPage& page : request.pages()) {
-    FERRY_RETURN_IF_ERROR(
-        CheckPage(page, draft.dataset.pages.size(), draft.dataset.info().tasks()));
-    draft.name_bytes += page.names().size();
-    FERRY_RETURN_IF_ERROR(CheckSize("the list of tasks", draft.name_bytes, kMaxTaskListSize));
-    draft.dataset.AddPage(page);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status DatasetTable::Commit(StoredDataset dataset) {
   FERRY_RETURN_IF_ERROR(CheckNew(dataset.info().name()));
   Transaction transaction;
   dataset.AddTo(transaction);
-  FERRY_RETURN_IF_ERROR(StoreFirst(journal_, transaction));
+  FERRY_RETURN_IF_ERROR(WriteAhead(journal_, transaction));
   Add(std::move(dataset));
-  return absl::OkStatus();
+  return response;
 }
 
 absl::StatusOr<v1::ReadDatasetResponse> DatasetTable::Read(
@@ -103,7 +94,7 @@ v1::ListDatasetsResponse DatasetTable::List() const {
 
 absl::Status DatasetTable::Delete(const v1::DeleteDatasetRequest& request) {
   FERRY_ASSIGN_OR_RETURN(const auto dataset, Find(request.name()));
-  FERRY_RETURN_IF_ERROR(StoreFirst(
+  FERRY_RETURN_IF_ERROR(WriteAhead(
       journal_, {.requests = {RequestLog::Receipt(request)}, .erased_owners = {dataset->id()}}));
   datasets_.erase(request.name());
   return absl::OkStatus();
@@ -131,8 +122,8 @@ void DatasetTable::Add(StoredDataset dataset) {
 }
 
 void DatasetTable::Advance(Nanos span) {
-  for (auto& [id, draft] : drafts_) draft.silence += span;
-  std::erase_if(drafts_, [](const auto& entry) { return entry.second.silence > kDraftsKept; });
+  for (auto& [id, upload] : uploads_) upload.idle += span;
+  std::erase_if(uploads_, [](const auto& entry) { return entry.second.idle > kUploadTimeout; });
 }
 
 }  // namespace tensorferry

@@ -8,7 +8,7 @@
 
 namespace tensorferry {
 
-// The master's datasets. Not thread-safe.
+// The master's datasets, which it keeps in the journal. The dispatcher owns it. Not thread-safe.
 class DatasetTable {
  public:
   // `journal` may be null.
@@ -21,27 +21,25 @@ class DatasetTable {
 
   absl::StatusOr<std::shared_ptr<const StoredDataset>> Find(const std::string& name) const;
   absl::Status CheckNew(const std::string& name) const;
-  // It has been stored.
+  // For a dataset that the journal already has.
   void Add(StoredDataset dataset);
-  // Drops the lists whose senders have gone.
+  // Drops the uploads that their clients have abandoned.
   void Advance(Nanos span);
 
  private:
-  struct Draft {
+  // A dataset whose pages are still arriving.
+  struct Upload {
     StoredDataset dataset;
     size_t name_bytes = 0;
-    Nanos silence = {};
+    Nanos idle = {};
   };
-
-  static absl::Status Extend(Draft& draft, const v1::CreateDatasetRequest& request);
-  absl::Status Commit(StoredDataset dataset);
 
   Journal* journal_ = nullptr;
   std::map<std::string, std::shared_ptr<const StoredDataset>> datasets_;
-  std::map<std::string, Draft> drafts_;  // By their serialised description.
+  std::map<std::string, Upload> uploads_;  // By their serialised description.
 };
 
-// Stores it, if there is a journal, before the caller changes anything.
-absl::Status StoreFirst(Journal* journal, const Transaction& transaction);
+// Writes to the journal, if there is one. Call it before changing anything in memory.
+absl::Status WriteAhead(Journal* journal, const Transaction& transaction);
 
 }  // namespace tensorferry

@@ -12,7 +12,7 @@ namespace {
 
 constexpr Nanos kSaveAllEvery = std::chrono::seconds(1);
 // A longer gap between rounds means that the master was stopped, and could hear nobody.
-constexpr Nanos kLongestRound = std::chrono::seconds(1);
+constexpr Nanos kMaxRoundSpan = std::chrono::seconds(1);
 
 template <typename Response, typename Found>
 absl::StatusOr<Response> WithStatusOf(const Found& job, bool brief = false) {
@@ -26,7 +26,7 @@ absl::Status UnknownJob() {
   return absl::AbortedError("the master does not know the job; it may have restarted");
 }
 
-std::string NobodyFits(const v1::Job& job) {
+std::string ExplainNoEligibleWorker(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
   return absl::StrCat(
       "no worker that runs tasks", spec.filters().empty() ? "" : " and matches the job's filters",
@@ -48,7 +48,7 @@ absl::Status Dispatcher::Restore(Journal* journal, const std::vector<Record>& st
 
 absl::StatusOr<v1::CreateDatasetResponse> Dispatcher::Answer(
     const v1::CreateDatasetRequest& request) {
-  FERRY_RETURN_IF_ERROR(jobs_.CheckNobodyMakes(request.dataset().name()));
+  FERRY_RETURN_IF_ERROR(jobs_.CheckNotOutput(request.dataset().name()));
   return datasets_.Create(request);
 }
 
@@ -65,15 +65,15 @@ absl::StatusOr<v1::DeleteDatasetResponse> Dispatcher::Answer(
     const v1::DeleteDatasetRequest& request) {
   // A job whose end is not stored yet would need its dataset after a restart.
   FERRY_RETURN_IF_ERROR(jobs_.Save(Job::Unsaved::kBeforeAnswering));
-  FERRY_RETURN_IF_ERROR(jobs_.CheckNobodyReads(request.name()));
+  FERRY_RETURN_IF_ERROR(jobs_.CheckNotInput(request.name()));
   FERRY_RETURN_IF_ERROR(datasets_.Delete(request));
   return v1::DeleteDatasetResponse();
 }
 
 absl::StatusOr<v1::SubmitJobResponse> Dispatcher::Answer(const v1::SubmitJobRequest& request) {
-  // Likewise its name and its output's.
+  // A job's end must be stored before its name, or its output's, is used again.
   FERRY_RETURN_IF_ERROR(jobs_.Save(Job::Unsaved::kBeforeAnswering));
-  has_news_ = true;
+  needs_round_ = true;
   return WithStatusOf<v1::SubmitJobResponse>(jobs_.Submit(request));
 }
 
@@ -88,7 +88,7 @@ absl::StatusOr<v1::ListJobsResponse> Dispatcher::Answer(const v1::ListJobsReques
 }
 
 absl::StatusOr<v1::CancelJobResponse> Dispatcher::Answer(const v1::CancelJobRequest& request) {
-  has_news_ = true;
+  needs_round_ = true;
   return WithStatusOf<v1::CancelJobResponse>(jobs_.Cancel(request.name()));
 }
 
@@ -99,26 +99,28 @@ void Dispatcher::Serve(const v1::PullTasksRequest& request, const CallTimes& tim
   const auto worker = registry_.Find(request.caller());
   if (!worker.ok()) return reply(worker.status());
   task_workers_.Pull(**worker, request, times, reply);
-  has_news_ |= std::any_of(jobs_.jobs().rbegin(), jobs_.jobs().rend(), std::mem_fn(&Job::running));
+  needs_round_ |=
+      std::any_of(jobs_.jobs().rbegin(), jobs_.jobs().rend(), std::mem_fn(&Job::running));
 }
 
 absl::StatusOr<v1::ReportTasksResponse> Dispatcher::Answer(const v1::ReportTasksRequest& request) {
   FERRY_RETURN_IF_ERROR(registry_.Find(request.caller()).status());
   for (const v1::AttemptReport& report : request.reports()) {
     task_workers_.OnReported(request.caller().incarnation(), report.attempt());
-    if (Job* job = jobs_.Find(report.job())) job->Hear(report);
+    if (Job* job = jobs_.Find(report.job())) job->OnReport(report);
   }
-  if (request.retired()) TakeBackFrom(request.caller().incarnation());
-  has_news_ = true;
+  if (request.retired()) RequeueTasksOf(request.caller().incarnation());
+  needs_round_ = true;
   return v1::ReportTasksResponse();
 }
 
-// At once, since the worker may be gone by the next round.
-void Dispatcher::TakeBackFrom(uint64_t incarnation) {
+// This cannot wait for the next round, by which the worker may be gone and would count as dead.
+void Dispatcher::RequeueTasksOf(uint64_t incarnation) {
   task_workers_.Retire(incarnation);
   for (Job& job : jobs_.jobs()) {
     job.ReviewAttempts([&](const Job::Turn& turn) {
-      return turn.incarnation() == incarnation ? Job::Fate::kLost : Job::Fate::kRuns;
+      return turn.incarnation() == incarnation ? Job::AttemptState::kLost
+                                               : Job::AttemptState::kRunning;
     });
   }
 }
@@ -130,24 +132,24 @@ void Dispatcher::Serve(const v1::ConsumeJobRequest& request, const CallTimes& ti
   if (times.dropped.stop_requested()) return reply(CallerGone());
   Job* job = jobs_.Find(request.job());
   if (job == nullptr) return reply(UnknownJob());
-  if (absl::Status status = job->Hear(request, (*worker)->worker.name()); !status.ok())
+  if (absl::Status status = job->OnConsumerCall(request, (*worker)->worker.name()); !status.ok())
     return reply(status);
   consumer_calls_.push_back({request.job(), request.consumer(), reply});
-  has_news_ |= job->unsaved() == Job::Unsaved::kBeforeAnswering;
+  needs_round_ |= job->unsaved() == Job::Unsaved::kBeforeAnswering;
 }
 
 // Rounds.
 
 void Dispatcher::Dispatch(Instant now) {
-  has_news_ = false;
-  const Nanos span = std::min(now - std::exchange(last_round_, now), kLongestRound);
+  needs_round_ = false;
+  const Nanos span = std::min(now - std::exchange(last_round_, now), kMaxRoundSpan);
   datasets_.Advance(span);
   task_workers_.BeginRound(span);
   for (Job& job : jobs_.jobs()) {
     if (!job.running()) continue;
     job.Advance(span);
     job.ReviewConsumers(std::bind_front(&TaskWorkerTable::IsAlive, &task_workers_));
-    job.ReviewAttempts(std::bind_front(&TaskWorkerTable::FateOf, &task_workers_));
+    job.ReviewAttempts(std::bind_front(&TaskWorkerTable::ReviewAttempt, &task_workers_));
   }
   for (Job& job : jobs_.jobs()) {
     if (job.running()) Schedule(job);
@@ -161,25 +163,25 @@ void Dispatcher::Dispatch(Instant now) {
 }
 
 void Dispatcher::Schedule(Job& job) {
-  if (!storage_.ok()) return job.set_obstacle(std::string(storage_.message()));
-  const std::vector<TaskWorker*>& fit = task_workers_.FitFor(job.info());
-  job.set_obstacle(fit.empty() ? NobodyFits(job.info()) : "");
-  HandOut(job, fit);
+  if (!storage_status_.ok()) return job.set_blocked_reason(std::string(storage_status_.message()));
+  const std::vector<TaskWorker*>& eligible = task_workers_.EligibleFor(job.info());
+  job.set_blocked_reason(eligible.empty() ? ExplainNoEligibleWorker(job.info()) : "");
+  AssignTasks(job, eligible);
   job.EndIdleConsumers();
 }
 
 void Dispatcher::Save(Instant now) {
   const bool all = now >= next_full_save_;
-  if (!all && !storage_.ok()) return;
+  if (!all && !storage_status_.ok()) return;
   if (all) next_full_save_ = now + kSaveAllEvery;
   const absl::Status status =
       jobs_.Save(all ? Job::Unsaved::kEventually : Job::Unsaved::kBeforeAnswering);
   if (!status.ok()) task_workers_.WithdrawHandouts();
-  if (status.ok() != storage_.ok()) {
+  if (status.ok() != storage_status_.ok()) {
     status.ok() ? Log(LogLevel::kWarning, "jobs go on")
                 : Log(LogLevel::kError, status.message(), "; jobs wait until it can");
   }
-  storage_ = status;
+  storage_status_ = status;
 }
 
 void Dispatcher::AnswerConsumers() {
@@ -187,8 +189,8 @@ void Dispatcher::AnswerConsumers() {
     const Job* job = jobs_.Find(call.job);
     if (job == nullptr) {
       call.reply(UnknownJob());
-    } else if (!storage_.ok() && job->unsaved() == Job::Unsaved::kBeforeAnswering) {
-      call.reply(absl::ResourceExhaustedError(storage_.message()));
+    } else if (!storage_status_.ok() && job->unsaved() == Job::Unsaved::kBeforeAnswering) {
+      call.reply(absl::ResourceExhaustedError(storage_status_.message()));
     } else {
       call.reply(job->AnswerFor(call.consumer));
     }

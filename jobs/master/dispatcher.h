@@ -8,8 +8,9 @@
 
 namespace tensorferry {
 
-// The master's side of the data service. Calls only note what they say. Each round then reviews the
-// jobs, hands out tasks, stores all of that with one flush, and answers.
+// The master's side of datasets and jobs. Workers' and consumers' calls only record what they say.
+// Each round (Dispatch) then reviews the jobs, assigns tasks, stores all of that with one flush,
+// and answers. The master's server owns it, and calls it under its mutex.
 class Dispatcher : public JobService {
  public:
   explicit Dispatcher(const WorkerRegistry& registry)
@@ -26,7 +27,7 @@ class Dispatcher : public JobService {
   void Serve(const v1::ConsumeJobRequest& request, const CallTimes& times,
              const Reply<v1::ConsumeJobResponse>& reply) override;
 
-  bool has_news() const override { return has_news_; }
+  bool has_news() const override { return needs_round_; }
   void Dispatch(Instant now) override;
   void Shutdown() override;
 
@@ -37,7 +38,7 @@ class Dispatcher : public JobService {
     Reply<v1::ConsumeJobResponse> reply;
   };
 
-  void TakeBackFrom(uint64_t incarnation);
+  void RequeueTasksOf(uint64_t incarnation);
   void Schedule(Job& job);
   void Save(Instant now);
   void AnswerConsumers();
@@ -47,11 +48,11 @@ class Dispatcher : public JobService {
   JobTable jobs_;
   TaskWorkerTable task_workers_;
   std::vector<ConsumerCall> consumer_calls_;
-  bool has_news_ = false;
+  bool needs_round_ = false;
   bool stopped_ = false;
   Instant last_round_;
   Instant next_full_save_;
-  absl::Status storage_;  // While it has failed, nothing is handed out.
+  absl::Status storage_status_;  // While this is an error, no tasks are assigned.
 };
 
 }  // namespace tensorferry

@@ -17,14 +17,13 @@ namespace {
 using namespace std::chrono_literals;
 using enum Job::Unsaved;
 
-constexpr size_t kSkipsDescribed = 1000;
+constexpr int kMaxFailures = 3;
+constexpr size_t kMaxSkipsDescribed = 1000;
 constexpr size_t kMaxHistories = 10'000;
-constexpr int kFailuresLogged = 100;
-constexpr Nanos kShortestPause = 250ms;
-constexpr Nanos kLongestPause = 30s;
-// On top of the heartbeat timeout, for a consumer whose last call never came.
-constexpr Nanos kSilenceOfConsumer = 5s;
-constexpr Nanos kLongestHeldUnseen = 2s;
+constexpr int kMaxFailuresLogged = 100;
+// A consumer is dropped once it has not called for the heartbeat timeout plus this.
+constexpr Nanos kConsumerGrace = 5s;
+constexpr Nanos kRedeliverAfter = 2s;
 
 }  // namespace
 
@@ -62,7 +61,7 @@ v1::Assignment Job::Assign(uint64_t number, uint64_t consumer, uint64_t incarnat
   turn.set_since_ns(progress_.age_ns());
   v1::WorkerHistory& history = HistoryOf(worker);
   history.set_assigned(history.assigned() + 1);
-  Touch(kBeforeAnswering);  // Or a restarted master could give it to a second consumer.
+  MarkUnsaved(kBeforeAnswering);  // Or a restarted master could give it to a second consumer.
 
   v1::Assignment assignment;
   assignment.set_attempt(turn.attempt());
@@ -79,16 +78,16 @@ v1::Assignment Job::Assign(uint64_t number, uint64_t consumer, uint64_t incarnat
   return assignment;
 }
 
-void Job::Hear(const v1::AttemptReport& report) {
+void Job::OnReport(const v1::AttemptReport& report) {
   Turn* turn = FindTurn(report.turn());
   if (turn == nullptr || !IsRunning(*turn) || turn->attempt() != report.attempt()) return;
-  const std::string error = Printable(report.error().substr(0, kLongestError));
+  const std::string error = Printable(report.error().substr(0, kMaxTaskErrorSize));
   switch (report.outcome()) {
     case v1::AttemptReport::FINISHED: {
       v1::WorkerHistory& history = HistoryOf(turn->worker());
       history.set_finished(history.finished() + 1);
       OnReached(*turn);
-      StopClock(*turn);
+      RecordBusyTime(*turn);
       turn->set_delivered(true);
       if (spec().has_output()) Finish(report.turn(), report.elements());
       return;
@@ -102,50 +101,48 @@ void Job::Hear(const v1::AttemptReport& report) {
   }
 }
 
-void Job::ReviewAttempts(const std::function<Fate(const Turn&)>& fate_of) {
+void Job::ReviewAttempts(const std::function<AttemptState(const Turn&)>& state_of) {
   std::vector<uint64_t> orphans;
   for (auto& [number, turn] : *progress_.mutable_open()) {
-    const Fate fate = IsRunning(turn) ? fate_of(turn) : Fate::kRuns;
-    if (fate == Fate::kLost) Requeue(turn);
-    if (fate == Fate::kDied) orphans.push_back(number);
+    const AttemptState state = IsRunning(turn) ? state_of(turn) : AttemptState::kRunning;
+    if (state == AttemptState::kLost) Requeue(turn);
+    if (state == AttemptState::kWorkerDied) orphans.push_back(number);
   }
   for (uint64_t number : orphans) {
     if (!running()) return;
-    FindTurn(number)->set_suspect(true);  // A task that kills workers must not get them all.
+    FindTurn(number)->set_suspect(true);  // It may be what killed the worker.
     Fail(number, "the worker died");
   }
 }
 
-void Job::StopClock(Turn& turn) {
+void Job::RecordBusyTime(Turn& turn) {
   if (IsRunning(turn)) {
     v1::WorkerHistory& history = HistoryOf(turn.worker());
     history.set_busy_ns(history.busy_ns() + progress_.age_ns() - turn.since_ns());
   }
   turn.set_since_ns(progress_.age_ns());
-  Touch(kEventually);
+  MarkUnsaved(kEventually);
 }
 
 void Job::Requeue(Turn& turn) {
-  StopClock(turn);
+  RecordBusyTime(turn);
   turn.set_attempt(0);
   turn.set_delivered(false);
 }
 
 void Job::Finish(uint64_t number, uint64_t elements) {
-  StopClock(*FindTurn(number));
+  RecordBusyTime(*FindTurn(number));
   progress_.mutable_open()->erase(number);
   progress_.set_finished(progress_.finished() + 1);
   progress_.set_elements(progress_.elements() + elements);
-  Touch(kBeforeAnswering);
+  MarkUnsaved(kBeforeAnswering);
 }
 
 // The task is not to blame. The consumer may have died, which a worker notices before the master.
 void Job::OnUndelivered(Turn& turn, const std::string& error) {
   const uint64_t consumer = turn.consumer();
-  Reach& reach = reaches_[consumer];
-  if (!reach.lost_since) reach.lost_since = age();
-  Outage& outage = reach.outages.try_emplace(turn.incarnation(), Outage{age(), {}}).first->second;
-  outage.next_try = age() + std::clamp(age() - outage.since, kShortestPause, kLongestPause);
+  Reachability& reach = reachability_[consumer];
+  reach.OnFailed(turn.incarnation(), age());
   reach.error = absl::StrCat(turn.worker(), " cannot reach a consumer: ", error);
   Requeue(turn);
 
@@ -154,23 +151,21 @@ void Job::OnUndelivered(Turn& turn, const std::string& error) {
     return other.consumer() == consumer && other.attempt() != 0 &&
            !reach.outages.contains(other.incarnation());
   };
-  if (age() - *reach.lost_since > 2 * wait_limit_ + 1s) {
+  if (age() - *reach.lost_since > 2 * heartbeat_timeout_ + 1s) {
     reach.given_up |= std::none_of(progress_.open().begin(), progress_.open().end(), may_arrive);
   }
 }
 
 void Job::OnReached(const Turn& turn) {
-  const auto found = reaches_.find(turn.consumer());
-  if (found == reaches_.end()) return;
+  const auto found = reachability_.find(turn.consumer());
+  if (found == reachability_.end()) return;
   found->second.lost_since.reset();
   if (IsRunning(turn)) found->second.outages.erase(turn.incarnation());
 }
 
 bool Job::MayDeliver(uint64_t incarnation, uint64_t consumer) const {
-  const auto reach = reaches_.find(consumer);
-  if (reach == reaches_.end()) return true;
-  const auto outage = reach->second.outages.find(incarnation);
-  return outage == reach->second.outages.end() || age() >= outage->second.next_try;
+  const auto reach = reachability_.find(consumer);
+  return reach == reachability_.end() || reach->second.MayTry(incarnation, age());
 }
 
 void Job::Fail(uint64_t number, const std::string& error) {
@@ -185,9 +180,9 @@ void Job::Fail(uint64_t number, const std::string& error) {
   skip.set_epoch(EpochOf(number));
   const std::string task = DescribeTask(skip.index(), dataset_->At(skip.index()));
   const std::string cause = absl::StrCat("on ", turn.worker(), ": ", error);
-  if (failures_logged_ < kFailuresLogged) {
+  if (failures_logged_ < kMaxFailuresLogged) {
     Log(LogLevel::kWarning, "in the job ", Quoted(spec().name()), ", ", task, " failed ", cause,
-        ++failures_logged_ == kFailuresLogged ? "; further failures are not logged" : "");
+        ++failures_logged_ == kMaxFailuresLogged ? "; further failures are not logged" : "");
   }
   if (turn.failed_on_size() < kMaxFailures) return;
   progress_.mutable_open()->erase(number);
@@ -196,25 +191,23 @@ void Job::Fail(uint64_t number, const std::string& error) {
                absl::StrCat(task, " failed ", kMaxFailures, " times, last ", cause));
   }
 
-  const bool described = skipped_.size() < kSkipsDescribed;
+  const bool described = skipped_.size() < kMaxSkipsDescribed;
   if (described) {
     skip.set_description(task);
     skip.set_error(cause);
   }
   if (described || spec().has_output()) {
-    auto record = std::make_shared<v1::StoredRecord>();
-    record->set_owner(info().id());
-    record->set_number(progress_.skipped());
+    auto record = NewRecord(info().id(), progress_.skipped());
     *record->mutable_skipped() = std::move(skip);
     Restore(*unsaved_skips_.emplace_back(std::move(record)));
   }
   progress_.set_skipped(progress_.skipped() + 1);
-  Touch(kBeforeAnswering);
+  MarkUnsaved(kBeforeAnswering);
 }
 
 // Consumers.
 
-absl::Status Job::Hear(const v1::ConsumeJobRequest& request, const std::string& worker) {
+absl::Status Job::OnConsumerCall(const v1::ConsumeJobRequest& request, const std::string& worker) {
   if (spec().has_output()) {
     return absl::FailedPreconditionError("it is a batch job, whose elements go to its sink");
   }
@@ -231,14 +224,15 @@ absl::Status Job::Hear(const v1::ConsumeJobRequest& request, const std::string& 
     if (position.taken() > turn->taken()) {
       turn->set_taken(position.taken());
       OnReached(*turn);
-      Touch(kEventually);
+      MarkUnsaved(kEventually);
     }
     if (position.finished_by() == 0) continue;
-    if (IsRunning(*turn) && turn->attempt() == position.finished_by()) {  // Its report is late.
+    if (IsRunning(*turn) && turn->attempt() == position.finished_by()) {
+      // The consumer has the attempt's end before the worker has reported it.
       v1::AttemptReport report;
       report.set_turn(position.turn());
       report.set_attempt(turn->attempt());
-      Hear(report);
+      OnReport(report);
     }
     Finish(position.turn(), position.taken());
   }
@@ -254,12 +248,12 @@ absl::Status Job::Attach(const v1::ConsumeJobRequest& request, const std::string
                    " tasks");
   }
   FERRY_RETURN_IF_ERROR(CheckCount("consumers", progress_.consumers().size() + 1, kMaxConsumers));
-  Consumer& consumer = (*progress_.mutable_consumers())[request.consumer()];
+  auto& consumer = (*progress_.mutable_consumers())[request.consumer()];
   consumer.set_worker(worker);
   consumer.set_incarnation(request.caller().incarnation());
   consumer.set_max_tasks(request.max_tasks());
   consumer.set_limit(info().dataset().tasks() * std::min(request.epochs(), spec().epochs()));
-  Touch(kBeforeAnswering);
+  MarkUnsaved(kBeforeAnswering);
   return absl::OkStatus();
 }
 
@@ -271,14 +265,14 @@ void Job::Detach(uint64_t consumer) {
   }
   progress_.mutable_consumers()->erase(consumer);
   progress_.set_last_consumed_ns(progress_.age_ns());
-  reaches_.erase(consumer);
-  Touch(kBeforeAnswering);
+  reachability_.erase(consumer);
+  MarkUnsaved(kBeforeAnswering);
 }
 
 void Job::ReviewConsumers(const std::function<bool(uint64_t)>& is_alive) {
   std::vector<uint64_t> gone;
   for (const auto& [id, consumer] : progress_.consumers()) {
-    const bool silent = age() - Nanos(consumer.heard_ns()) > wait_limit_ + kSilenceOfConsumer;
+    const bool silent = age() - Nanos(consumer.heard_ns()) > heartbeat_timeout_ + kConsumerGrace;
     if (!silent && is_alive(consumer.incarnation())) continue;
     Log(consumer.ended() ? LogLevel::kInfo : LogLevel::kWarning, "the job ", Quoted(spec().name()),
         " has lost its consumer on ", consumer.worker());
@@ -286,9 +280,9 @@ void Job::ReviewConsumers(const std::function<bool(uint64_t)>& is_alive) {
   }
   for (uint64_t id : gone) Detach(id);
 
-  // A link can fail between a send's success and its receive's.
+  // A link can fail after a send succeeded but before its receive did. The consumer then starves.
   for (auto& [number, turn] : *progress_.mutable_open()) {
-    const bool overdue = age() - Nanos(turn.since_ns()) > kLongestHeldUnseen;
+    const bool overdue = age() - Nanos(turn.since_ns()) > kRedeliverAfter;
     if (turn.delivered() && overdue && starving_.contains(turn.consumer())) Requeue(turn);
   }
   starving_.clear();
@@ -303,7 +297,8 @@ void Job::ReviewConsumers(const std::function<bool(uint64_t)>& is_alive) {
                    " (its option `lease`)"));
 }
 
-// One does not wait for the others: it may be a rank that they are waiting for.
+// A consumer with nothing left ends without waiting for the others, which may be ranks of the same
+// program that are waiting for it.
 void Job::EndIdleConsumers() {
   absl::flat_hash_set<uint64_t> busy;
   uint64_t first_free = first_open_turn_ = progress_.next_turn();
@@ -315,7 +310,7 @@ void Job::EndIdleConsumers() {
   for (auto& [id, consumer] : *progress_.mutable_consumers()) {
     if (consumer.ended() || busy.contains(id) || first_free < consumer.limit()) continue;
     consumer.set_ended(true);
-    Touch(kBeforeAnswering);
+    MarkUnsaved(kBeforeAnswering);
   }
 }
 
@@ -328,9 +323,9 @@ absl::StatusOr<v1::ConsumeJobResponse> Job::AnswerFor(uint64_t consumer) const {
   if (found == progress_.consumers().end()) {
     return absl::AbortedError("the master took this consumer for dead, and gave its tasks away");
   }
-  // It then leaves, and the others get its tasks.
-  const auto reach = reaches_.find(consumer);
-  if (reach != reaches_.end() && reach->second.given_up)
+  // This error makes the consumer leave, and the others then get its tasks.
+  const auto reach = reachability_.find(consumer);
+  if (reach != reachability_.end() && reach->second.given_up)
     return absl::AbortedError(reach->second.error);
   response.set_ended(found->second.ended());
   response.set_first_open_turn(first_open_turn_);
@@ -338,12 +333,12 @@ absl::StatusOr<v1::ConsumeJobResponse> Job::AnswerFor(uint64_t consumer) const {
   return response;
 }
 
-// The whole.
+// The job as a whole.
 
 void Job::Advance(Nanos span) { progress_.set_age_ns(progress_.age_ns() + span.count()); }
 
 void Job::End(v1::JobProgress::State state, const std::string& error) {
-  for (auto& [number, turn] : *progress_.mutable_open()) StopClock(turn);
+  for (auto& [number, turn] : *progress_.mutable_open()) RecordBusyTime(turn);
   progress_.clear_open();
   progress_.clear_consumers();
   progress_.set_state(state);
@@ -353,36 +348,19 @@ void Job::End(v1::JobProgress::State state, const std::string& error) {
   if (state == v1::JobProgress::COLLECTED) progress_.set_error("the job was collected: " + error);
   if (!error.empty()) Log(LogLevel::kWarning, Quoted(spec().name()), ": ", progress_.error());
   dataset_ = nullptr;
-  reaches_.clear();
-  Touch(kBeforeAnswering);
-}
-
-StoredDataset Job::MakeOutput() const {
-  std::vector<bool> skipped(turns());
-  for (uint32_t index : skipped_by_batch_) skipped[index] = true;
-  v1::Dataset made;
-  made.set_name(spec().output().dataset());
-  *made.mutable_source() = spec().output().source();
-  made.set_tasks(std::count(skipped.begin(), skipped.end(), false));
-  StoredDataset output = StoredDataset::Begin(made);
-  v1::TaskPage page;
-  for (uint64_t index = 0; index < turns(); ++index) {
-    if (!skipped[index]) AppendTask({OutputPathOf(info(), index)}, page);
-    if (page.starts_size() == kTasksInPage) output.AddPage(std::exchange(page, {}));
-  }
-  if (!output.whole()) output.AddPage(std::move(page));
-  return output;
+  reachability_.clear();
+  MarkUnsaved(kBeforeAnswering);
 }
 
 std::string Job::WaitingFor() const {
   if (!running()) return "";
-  if (!obstacle_.empty()) return obstacle_;
+  if (!blocked_reason_.empty()) return blocked_reason_;
   if (!spec().has_output() && progress_.consumers().empty()) return "it has no consumer";
   if (!begun()) {
     return absl::StrCat("it has ", progress_.consumers().size(), " of the ", spec().min_consumers(),
                         " consumers that it waits for");
   }
-  for (const auto& [consumer, reach] : reaches_) {
+  for (const auto& [consumer, reach] : reachability_) {
     if (reach.lost_since) return reach.error;
   }
   return "";
@@ -412,18 +390,17 @@ v1::JobStatus Job::Describe(bool brief) const {
 void Job::Restore(const v1::StoredRecord& record) {
   if (record.has_progress()) {
     progress_ = record.progress();
-    settled_at_ = age() + 2 * kReconnectTime;
+    reconnected_by_ = age() + 2 * kReconnectTime;
     for (auto& [id, consumer] : *progress_.mutable_consumers())
       consumer.set_heard_ns(progress_.age_ns());
   }
   if (!record.has_skipped()) return;
-  if (skipped_.size() < kSkipsDescribed) skipped_.push_back(record.skipped());
+  if (skipped_.size() < kMaxSkipsDescribed) skipped_.push_back(record.skipped());
   if (spec().has_output()) skipped_by_batch_.push_back(record.skipped().index());
 }
 
 void Job::AddChangesTo(Transaction& transaction) const {
-  auto record = std::make_shared<v1::StoredRecord>();
-  record->set_owner(info().id());
+  auto record = NewRecord(info().id());
   *record->mutable_progress() = progress_;
   transaction.records.push_back(std::move(record));
   transaction.records.insert(transaction.records.end(), unsaved_skips_.begin(),

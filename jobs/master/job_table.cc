@@ -10,14 +10,32 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kEndedJobsKept = 100;
+constexpr size_t kMaxEndedJobs = 100;
+
+// The dataset that a complete batch job has made.
+StoredDataset OutputOf(const Job& job) {
+  std::vector<bool> skipped(job.turns());
+  for (uint32_t index : job.skipped_by_batch()) skipped[index] = true;
+  v1::Dataset made;
+  made.set_name(job.spec().output().dataset());
+  *made.mutable_source() = job.spec().output().source();
+  made.set_tasks(std::count(skipped.begin(), skipped.end(), false));
+  StoredDataset output = StoredDataset::Begin(made);
+  v1::TaskPage page;
+  for (uint64_t index = 0; index < job.turns(); ++index) {
+    if (!skipped[index]) AppendTask({OutputPathOf(job.info(), index)}, page);
+    if (page.starts_size() == kTasksInPage) output.AddPage(std::exchange(page, {}));
+  }
+  if (!output.has_all_pages()) output.AddPage(std::move(page));
+  return output;
+}
 
 }  // namespace
 
 absl::Status JobTable::Restore(Journal* journal, const std::vector<Record>& stored) {
   journal_ = journal;
   for (const Record& record : stored) {
-    if (record->has_job()) Add(Job(record, wait_limit_));
+    if (record->has_job()) Add(record);
     if (!record->has_progress() && !record->has_skipped()) continue;
     Job* job = Find(record->owner());
     if (job == nullptr) return journal->Damaged("some progress has lost its job");
@@ -37,9 +55,8 @@ absl::Status JobTable::Restore(Journal* journal, const std::vector<Record>& stor
   return absl::OkStatus();
 }
 
-void JobTable::Add(Job job) {
-  Job& added = jobs_.emplace_back(std::move(job));
-  by_id_[added.info().id()] = &added;
+Job& JobTable::Add(const Record& head) {
+  return *(by_id_[head->job().id()] = &jobs_.emplace_back(head, heartbeat_timeout_));
 }
 
 absl::StatusOr<const Job*> JobTable::Submit(const v1::SubmitJobRequest& request) {
@@ -54,7 +71,7 @@ absl::StatusOr<const Job*> JobTable::Submit(const v1::SubmitJobRequest& request)
   FERRY_ASSIGN_OR_RETURN(const auto dataset, datasets_.Find(spec.dataset()));
   if (spec.has_output()) {
     FERRY_RETURN_IF_ERROR(datasets_.CheckNew(spec.output().dataset()));
-    FERRY_RETURN_IF_ERROR(CheckNobodyMakes(spec.output().dataset()));
+    FERRY_RETURN_IF_ERROR(CheckNotOutput(spec.output().dataset()));
   }
   const size_t running = std::count_if(jobs_.begin(), jobs_.end(), std::mem_fn(&Job::running));
   if (running >= kMaxRunningJobs) {
@@ -62,8 +79,7 @@ absl::StatusOr<const Job*> JobTable::Submit(const v1::SubmitJobRequest& request)
                  kMaxRunningJobs, " running jobs; cancel some");
   }
 
-  auto head = std::make_shared<v1::StoredRecord>();
-  head->set_owner(request.id());
+  auto head = NewRecord(request.id());
   v1::Job& info = *head->mutable_job();
   info.set_id(request.id());
   *info.mutable_spec() = spec;
@@ -72,9 +88,8 @@ absl::StatusOr<const Job*> JobTable::Submit(const v1::SubmitJobRequest& request)
   info.set_submitted_unix_ms(
       std::max(absl::ToUnixMillis(absl::Now()),
                jobs_.empty() ? 0 : jobs_.back().info().submitted_unix_ms() + 1));
-  FERRY_RETURN_IF_ERROR(StoreFirst(journal_, {.records = {head}}));
-  Add(Job(head, wait_limit_));
-  jobs_.back().set_dataset(dataset);
+  FERRY_RETURN_IF_ERROR(WriteAhead(journal_, {.records = {head}}));
+  Add(head).set_dataset(dataset);
   return &jobs_.back();
 }
 
@@ -85,7 +100,7 @@ absl::StatusOr<const Job*> JobTable::Cancel(const std::string& name) {
   ended.End(v1::JobProgress::CANCELLED);
   Transaction transaction;
   ended.AddChangesTo(transaction);
-  FERRY_RETURN_IF_ERROR(StoreFirst(journal_, transaction));
+  FERRY_RETURN_IF_ERROR(WriteAhead(journal_, transaction));
   ended.OnSaved();
   *job = std::move(ended);
   return job;
@@ -103,7 +118,7 @@ Job* JobTable::Find(uint64_t id) {
   return found == by_id_.end() ? nullptr : found->second;
 }
 
-absl::Status JobTable::CheckNobodyReads(const std::string& dataset) const {
+absl::Status JobTable::CheckNotInput(const std::string& dataset) const {
   for (const Job& job : jobs_) {
     if (!job.running() || job.spec().dataset() != dataset) continue;
     return Error(absl::StatusCode::kFailedPrecondition, "the job ", Quoted(job.spec().name()),
@@ -112,7 +127,7 @@ absl::Status JobTable::CheckNobodyReads(const std::string& dataset) const {
   return absl::OkStatus();
 }
 
-absl::Status JobTable::CheckNobodyMakes(const std::string& dataset) const {
+absl::Status JobTable::CheckNotOutput(const std::string& dataset) const {
   for (const Job& job : jobs_) {
     if (!job.running() || !job.spec().has_output() || job.spec().output().dataset() != dataset)
       continue;
@@ -127,10 +142,10 @@ std::vector<uint64_t> JobTable::OldestEnded() const {
   for (const Job& job : jobs_) {
     if (!job.running()) ended.emplace_back(job.progress().ended_unix_ms(), job.info().id());
   }
-  if (ended.size() <= kEndedJobsKept) return {};
+  if (ended.size() <= kMaxEndedJobs) return {};
   std::stable_sort(ended.begin(), ended.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
-  std::vector<uint64_t> ids(ended.size() - kEndedJobsKept);
+  std::vector<uint64_t> ids(ended.size() - kMaxEndedJobs);
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = ended[i].second;
   return ids;
 }
@@ -142,7 +157,7 @@ absl::Status JobTable::Save(Job::Unsaved from) {
   std::vector<StoredDataset> outputs;
   for (Job& job : jobs_) {
     if (job.running() && job.complete()) {
-      if (job.spec().has_output()) outputs.emplace_back(job.MakeOutput()).AddTo(transaction);
+      if (job.spec().has_output()) outputs.emplace_back(OutputOf(job)).AddTo(transaction);
       succeeded.emplace_back(job).End(v1::JobProgress::SUCCEEDED);
       succeeded.back().AddChangesTo(transaction);
     } else if (job.unsaved() < from) {

@@ -9,14 +9,13 @@
 
 namespace tensorferry {
 
-// The master's jobs, and their place in its journal. Not thread-safe.
+// The master's jobs, which it keeps in the journal. The dispatcher owns it. Not thread-safe.
 class JobTable {
  public:
-  // `wait_limit` is the heartbeat timeout.
-  JobTable(DatasetTable& datasets, Nanos wait_limit)
-      : datasets_(datasets), wait_limit_(wait_limit) {}
+  JobTable(DatasetTable& datasets, Nanos heartbeat_timeout)
+      : datasets_(datasets), heartbeat_timeout_(heartbeat_timeout) {}
 
-  // After the datasets. `journal` may be null.
+  // Call it after DatasetTable::Restore. `journal` may be null.
   absl::Status Restore(Journal* journal, const std::vector<Record>& stored);
 
   absl::StatusOr<const Job*> Submit(const v1::SubmitJobRequest& request);
@@ -24,23 +23,24 @@ class JobTable {
 
   // Oldest first.
   std::list<Job>& jobs() { return jobs_; }
-  // The latest of that name.
+  // The latest job of that name.
   absl::StatusOr<Job*> Find(const std::string& name);
   // Null if there is none.
   Job* Find(uint64_t id);
-  absl::Status CheckNobodyReads(const std::string& dataset) const;
-  absl::Status CheckNobodyMakes(const std::string& dataset) const;
+  // These fail if a running job reads, or makes, that dataset.
+  absl::Status CheckNotInput(const std::string& dataset) const;
+  absl::Status CheckNotOutput(const std::string& dataset) const;
 
-  // Stores the jobs with changes of that urgency or more. Complete ones succeed, along with their
-  // outputs, once that is stored.
+  // Stores the jobs whose changes are at least that urgent. A complete job succeeds, and its output
+  // becomes a dataset, only once that is stored.
   absl::Status Save(Job::Unsaved from);
 
  private:
-  void Add(Job job);
+  Job& Add(const Record& head);
   std::vector<uint64_t> OldestEnded() const;
 
   DatasetTable& datasets_;
-  const Nanos wait_limit_;
+  const Nanos heartbeat_timeout_;
   Journal* journal_ = nullptr;
   std::list<Job> jobs_;
   std::map<uint64_t, Job*> by_id_;

@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-// Gives a running job's turns to those of `fit` that can take them.
-void HandOut(Job& job, const std::vector<TaskWorker*>& fit);
+// Assigns a running job's turns to the `eligible` workers that have room, the least loaded first.
+void AssignTasks(Job& job, const std::vector<TaskWorker*>& eligible);
 
 }  // namespace tensorferry

@@ -59,8 +59,8 @@ std::string DescribeTask(uint64_t index, const Task& task) {
   return absl::StrCat("task ", index, what.empty() ? "" : " (" + what + ")");
 }
 
-// A Feistel network permutes a power of four, and is applied until it lands among the tasks. So no
-// order has to be kept.
+// A Feistel network permutes a power of four, and is applied again until the result is a task's
+// index, so the order need not be stored.
 uint64_t ShuffledIndex(uint64_t position, uint64_t tasks, uint64_t seed, uint64_t epoch) {
   const int half = std::max(4, static_cast<int>(std::bit_width(tasks) + 1) / 2);
   const uint64_t mask = (uint64_t{1} << half) - 1;
@@ -74,9 +74,15 @@ uint64_t ShuffledIndex(uint64_t position, uint64_t tasks, uint64_t seed, uint64_
   return position;
 }
 
+std::shared_ptr<v1::StoredRecord> NewRecord(uint64_t owner, uint64_t number) {
+  auto record = std::make_shared<v1::StoredRecord>();
+  record->set_owner(owner);
+  record->set_number(number);
+  return record;
+}
+
 StoredDataset StoredDataset::Begin(const v1::Dataset& info) {
-  auto head = std::make_shared<v1::StoredRecord>();
-  head->set_owner(RandomId());
+  auto head = NewRecord(RandomId());
   *head->mutable_dataset() = info;
   return {std::move(head)};
 }
@@ -86,9 +92,7 @@ Task StoredDataset::At(uint64_t index) const {
 }
 
 void StoredDataset::AddPage(v1::TaskPage page) {
-  auto record = std::make_shared<v1::StoredRecord>();
-  record->set_owner(id());
-  record->set_number(pages.size());
+  auto record = NewRecord(id(), pages.size());
   page.mutable_names()->shrink_to_fit();
   *record->mutable_page() = std::move(page);
   pages.push_back(std::move(record));

@@ -16,14 +16,14 @@ namespace tensorferry {
 
 // A worker that pulls tasks, as the master knows it.
 struct TaskWorker {
-  bool can_take() const { return reply != nullptr && room > 0; }
-  void Give(const v1::Job& job, v1::Assignment assignment);
+  bool can_take_task() const { return reply != nullptr && room > 0; }
+  void AddAssignment(const v1::Job& job, v1::Assignment assignment);
 
   uint64_t incarnation = 0;
   std::string name;
   bool retired = false;
 
-  // Its pull, while that waits.
+  // Its waiting PullTasks call, and what that said.
   Reply<v1::PullTasksResponse> reply;
   CallTimes times;
   absl::flat_hash_set<uint64_t> running;
@@ -31,30 +31,32 @@ struct TaskWorker {
   size_t room = 0;
   std::vector<uint64_t> jobs;
 
-  // Found anew in each round.
-  absl::flat_hash_set<uint64_t> wanted;
+  // Computed again in each round.
+  absl::flat_hash_set<uint64_t> wanted;  // The attempts that it should be running.
   bool has_suspect = false;
   v1::PullTasksResponse response;
 };
 
-// The workers that pull tasks. Not thread-safe. It has no clock of its own.
+// The workers that pull tasks, and their waiting calls. The dispatcher owns it. Not thread-safe.
 class TaskWorkerTable {
  public:
   explicit TaskWorkerTable(const WorkerRegistry& registry) : registry_(registry) {}
 
-  void Pull(const WorkerRegistry::Entry& worker, const v1::PullTasksRequest& request,
+  void Pull(const WorkerRegistry::Entry& registered, const v1::PullTasksRequest& request,
             const CallTimes& times, const Reply<v1::PullTasksResponse>& reply);
   void OnReported(uint64_t incarnation, uint64_t attempt);
+  // The worker gets no more tasks.
   void Retire(uint64_t incarnation);
 
-  // One round of the dispatcher's, in order.
+  // The dispatcher calls these in each round, in this order.
   void BeginRound(Nanos span);
-  // An attempt that runs is thereby wanted.
-  Job::Fate FateOf(const Job::Turn& turn);
-  // Those that have the job's ops and match its filters, and are not draining.
-  const std::vector<TaskWorker*>& FitFor(const v1::Job& job);
+  // Also adds a running attempt to its worker's `wanted`.
+  Job::AttemptState ReviewAttempt(const Job::Turn& turn);
+  // The workers that have the job's ops and match its filters, and are not draining.
+  const std::vector<TaskWorker*>& EligibleFor(const v1::Job& job);
+  // Takes back this round's assignments. The next round finds those attempts lost.
   void WithdrawHandouts();
-  // Answers the pulls that have news or no more time.
+  // Answers the pulls that have something to be told, or whose time is up.
   void EndRound(Instant now, const std::function<bool(uint64_t job)>& is_running);
 
   bool IsAlive(uint64_t incarnation) const;
@@ -62,10 +64,10 @@ class TaskWorkerTable {
 
  private:
   const WorkerRegistry& registry_;
-  std::map<uint64_t, TaskWorker> hands_;  // By incarnation.
+  std::map<uint64_t, TaskWorker> workers_;  // By incarnation.
   absl::flat_hash_set<uint64_t> just_gone_;
-  absl::flat_hash_map<uint64_t, std::vector<TaskWorker*>>
-      fit_;  // By job, until the task_workers changes.
+  // By job. Cleared whenever a worker comes, goes or retires.
+  absl::flat_hash_map<uint64_t, std::vector<TaskWorker*>> eligible_;
   Nanos age_ = {};
 };
 

@@ -1,5 +1,6 @@
 #include "jobs/worker/attempt.h"
 
+#include "base/ownership.h"
 #include "devices/local_work.h"
 #include "graph/nodes.h"
 #include "graph/ops/builtin_ops.h"
@@ -7,11 +8,6 @@
 #include "runtime/rendezvous/rendezvous.h"
 
 namespace tensorferry {
-namespace {
-
-using Report = v1::AttemptReport;
-
-}  // namespace
 
 template <typename Base>
 class Attempt::Context : public Base {
@@ -23,7 +19,7 @@ class Attempt::Context : public Base {
   int64_t task_index() const override { return static_cast<int64_t>(attempt_.assignment_.index()); }
   int64_t epoch() const override { return attempt_.assignment_.epoch(); }
   const Attrs& args() const override { return args_; }
-  std::stop_token cancelled() const override { return attempt_.over_.get_token(); }
+  std::stop_token cancelled() const override { return attempt_.cancel_.get_token(); }
 
  protected:
   Attempt& attempt_;
@@ -35,7 +31,7 @@ class Attempt::Context : public Base {
 class Attempt::Source : public Context<SourceContext> {
  public:
   static constexpr auto kKind = v1::OpSignature::SOURCE;
-  static constexpr auto kOwn = &Op::source;
+  static constexpr auto kUserOp = &Op::source;
   static constexpr auto kBuiltIn = &ReadTensorFile;
 
   using Context::Context;
@@ -50,14 +46,14 @@ class Attempt::Source : public Context<SourceContext> {
 class Attempt::Sink : public Context<SinkContext> {
  public:
   static constexpr auto kKind = v1::OpSignature::SINK;
-  static constexpr auto kOwn = &Op::sink;
+  static constexpr auto kUserOp = &Op::sink;
   static constexpr auto kBuiltIn = &WriteSafetensors;
 
   using Context::Context;
   const std::string& path() const override { return path_; }
   absl::StatusOr<std::optional<Element>> Next() override {
     auto next = attempt_.to_sink_.Pop(cancelled());
-    attempt_.moved_at_ = Now();
+    attempt_.last_progress_ = Now();
     return next;
   }
 
@@ -76,14 +72,14 @@ Attempt::Attempt(std::shared_ptr<TaskEnv> env, std::shared_ptr<const v1::Job> jo
 
 void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
   port_ = std::move(port);
-  moved_at_ = Now();
+  last_progress_ = Now();
   ++env_->busy;
-  const std::shared_ptr<void> busy(nullptr, [env = env_](void*) { --env->busy; });
+  const auto busy = std::make_shared<Guard<struct BusyTag>>([env = env_] { --env->busy; });
   const auto launch = [&](absl::Status (Attempt::*run)(), bool is_last) {
     const absl::Status started = threads.Submit([self = shared_from_this(), busy, run, is_last] {
       const Instant begin = Now();
       const absl::Status status = self->concluded_ ? absl::OkStatus() : (*self.*run)();
-      if (is_last) self->Record(begin, status);
+      if (is_last) self->AddToTimeline(begin, status);
       if (!status.ok() || is_last)
         self->Conclude(status.ok() ? Report::FINISHED : Report::FAILED, status);
     });
@@ -93,12 +89,12 @@ void Attempt::Start(KernelThreads& threads, std::shared_ptr<SessionPort> port) {
   if (has_sink()) launch(&Attempt::RunSink, /*is_last=*/true);
 }
 
-void Attempt::Record(Instant begin, const absl::Status& status) const {
+void Attempt::AddToTimeline(Instant begin, const absl::Status& status) const {
   ProgressEngine& engine = *env_->engine;
+  const ProgressEngine::Lock lock(engine);
   if (!engine.timeline().on()) return;
   const std::string name = absl::StrCat(job_->spec().name(), ": task ", assignment_.index(),
                                         task_.name.empty() ? "" : " ", task_.name);
-  const ProgressEngine::Lock lock(engine, ProgressEngine::Callbacks::kLeaveToOthers);
   engine.timeline().AddSince(begin, Activity::kTask, name, "", status, assignment_.epoch());
 }
 
@@ -109,17 +105,17 @@ void Attempt::Conclude(Report::Outcome outcome, const absl::Status& error) {
   report.set_turn(assignment_.turn());
   report.set_attempt(assignment_.attempt());
   report.set_outcome(outcome);
-  report.set_error(Printable(Std(error.message().substr(0, kLongestError))));
+  report.set_error(Printable(Std(error.message().substr(0, kMaxTaskErrorSize))));
   report.set_elements(elements_);
-  over_.request_stop();
-  const std::lock_guard lock(env_->mutex);
+  cancel_.request_stop();
+  const MutexLock lock(env_->mutex);
   env_->unreported.emplace(assignment_.attempt(), std::move(report));
   env_->changed.notify_all();
 }
 
 void Attempt::FailIfStalled(Instant now) {
   const absl::Duration timeout = absl::Milliseconds(job_->spec().stall_timeout_ms());
-  if (now < After(timeout, moved_at_)) return;
+  if (now < After(timeout, last_progress_)) return;
   Conclude(Report::FAILED, Error(absl::StatusCode::kDeadlineExceeded, "it was stuck for ",
                                  absl::FormatDuration(timeout), " after ", elements_.load(),
                                  " elements (the job's stall_timeout)"));
@@ -129,8 +125,8 @@ void Attempt::FailIfStalled(Instant now) {
 
 template <typename OpContext>
 absl::Status Attempt::CallOp(const v1::OpUse& use, OpContext& context) {
-  if (const OpRegistry::Entry* own = env_->ops->Find(use.op(), OpContext::kKind)) {
-    return CallUsersCode(own->op.*OpContext::kOwn, context);
+  if (const OpRegistry::Entry* entry = env_->ops->Find(use.op(), OpContext::kKind)) {
+    return CallUsersCode(entry->op.*OpContext::kUserOp, context);
   }
   if (!IsFileOp(use.op())) return Invalid("the worker has no op ", Quoted(use.op()));
   if (env_->open_to_anyone && env_->dirs.allows_all()) {
@@ -138,15 +134,15 @@ absl::Status Attempt::CallOp(const v1::OpUse& use, OpContext& context) {
         "the worker or its master is --insecure, so tasks on files need the worker's --data-dirs");
   }
   FERRY_ASSIGN_OR_RETURN(const Device* host, env_->devices.Find(DeviceId()));
-  const FileWorkplace workplace{env_->dirs, *host, env_->allocation_limit};
-  return CallUsersCode(std::bind_front(OpContext::kBuiltIn, workplace), context);
+  const FileOpEnv env{env_->dirs, *host, env_->allocation_limit};
+  return CallUsersCode(std::bind_front(OpContext::kBuiltIn, env), context);
 }
 
 absl::Status Attempt::RunSource() {
   Source source(*this, job_->dataset().source());
   FERRY_RETURN_IF_ERROR(CallOp(job_->dataset().source(), source));
-  if (concluded_) return ElementQueue::Unwanted();  // It may have stopped early for that reason.
-  return has_sink() ? to_sink_.Push(std::nullopt, over_.get_token())
+  if (concluded_) return ElementQueue::Unwanted();  // The source may have stopped early.
+  return has_sink() ? to_sink_.Push(std::nullopt, cancel_.get_token())
                     : Send(TensorGroup(), nullptr, /*is_end=*/true);
 }
 
@@ -167,16 +163,16 @@ absl::Status Attempt::Emit(const Tensors& tensors, void* stream) {
     Element element;
     element.task = static_cast<int64_t>(assignment_.index());
     element.index = static_cast<int64_t>(elements_);
-    status = Keep(tensors, stream, element);
-    if (status.ok()) status = to_sink_.Push(std::move(element), over_.get_token());
+    status = CopyToHost(tensors, stream, element);
+    if (status.ok()) status = to_sink_.Push(std::move(element), cancel_.get_token());
   } else if (elements_ >= assignment_.first_element()) {
     status = Send(tensors, stream, /*is_end=*/false);
   }
-  // Here, since a source that went on would leave a gap.
+  // Fail now, since a source that ignored the error and went on would leave a gap.
   if (!status.ok())
     Conclude(Report::FAILED, WithContext(absl::StrCat("element ", elements_.load()), status));
   ++elements_;
-  moved_at_ = Now();
+  last_progress_ = Now();
   return status;
 }
 
@@ -196,31 +192,31 @@ absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
   FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(stream));
   FERRY_RETURN_IF_ERROR(send->envelope.CheckLimits());
 
-  moved_at_ = kNever;
+  last_progress_ = kNever;
   {
     const ProgressEngine::Lock lock(*env_->engine);
     port_->Begin(*send, assignment_.consumer_worker(), absl::InfiniteDuration());
   }
-  const std::stop_callback cancel(over_.get_token(), [&send] { send->Cancel(); });
+  const std::stop_callback cancel(cancel_.get_token(), [&send] { send->Cancel(); });
   absl::Status status = send->Wait(absl::InfiniteDuration());
   if (!status.ok()) Conclude(Report::UNDELIVERED, status);
   return status;
 }
 
-absl::Status Attempt::Keep(const TensorView& tensor, void* stream, Element& element) const {
-  FERRY_ASSIGN_OR_RETURN(Gpu * gpu, AwaitTensor(env_->devices, tensor, stream, over_.get_token()));
+absl::Status Attempt::CopyToHost(const TensorView& tensor, void* stream, Element& element) const {
+  FERRY_ASSIGN_OR_RETURN(Gpu * gpu,
+                         AwaitTensor(env_->devices, tensor, stream, cancel_.get_token()));
   FERRY_ASSIGN_OR_RETURN(const Device* host, env_->devices.Find(DeviceId()));
-  FERRY_RETURN_IF_ERROR(
-      CheckHolding({env_->dirs, *host, env_->allocation_limit}, tensor.byte_size()));
+  FERRY_RETURN_IF_ERROR(CheckTaskMemory(tensor.byte_size(), env_->allocation_limit));
   FERRY_ASSIGN_OR_RETURN(element.tensor, host->Allocate(tensor.dtype, tensor.shape, tensor.origin));
   return CopyTensor(tensor, gpu, element.tensor.view(), nullptr);
 }
 
-absl::Status Attempt::Keep(const TensorGroup& group, void* stream, Element& element) const {
+absl::Status Attempt::CopyToHost(const TensorGroup& group, void* stream, Element& element) const {
   FERRY_RETURN_IF_ERROR(CheckDistinctNames(group));
   element.is_group = true;
   for (const auto& [name, tensor] : group) {
-    FERRY_RETURN_IF_ERROR(WithContext(Quoted(name), Keep(tensor, stream, element)));
+    FERRY_RETURN_IF_ERROR(WithContext(Quoted(name), CopyToHost(tensor, stream, element)));
     element.group.emplace_back(name, std::exchange(element.tensor, {}));
   }
   return absl::OkStatus();

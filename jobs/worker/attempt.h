@@ -4,9 +4,9 @@
 #include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "graph/ops/kernel_threads.h"
 #include "graph/ops/op_registry.h"
 #include "jobs/job_host.h"
@@ -15,7 +15,7 @@
 
 namespace tensorferry {
 
-// What a worker's attempts share. They may outlast the worker, and so may this.
+// What a TaskRunner shares with its attempts, which may outlive it and the worker.
 struct TaskEnv {
   const std::shared_ptr<ProgressEngine> engine;
   const DeviceManager devices;
@@ -26,21 +26,25 @@ struct TaskEnv {
   // Whether the worker, or a master that it has had, admits anyone.
   std::atomic<bool> open_to_anyone = false;
   std::atomic<size_t> busy = 0;  // Attempts whose source or sink has not returned.
-  std::mutex mutex = {};
+  Mutex mutex = {};
   std::condition_variable_any changed = {};
-  std::map<uint64_t, v1::AttemptReport> unreported = {};  // By attempt, under the mutex.
+  std::map<uint64_t, v1::AttemptReport> unreported ABSL_GUARDED_BY(mutex) = {};  // By attempt.
 };
 
-// One run of one task on a worker. Any thread may call it.
+// One run of one task on a worker. The source runs on a pool thread, and its elements go to the
+// consumer, or to the sink on a second thread. Those threads and the TaskRunner share the attempt,
+// and any thread may call it.
 class Attempt : public std::enable_shared_from_this<Attempt> {
  public:
+  using Report = v1::AttemptReport;
+
   Attempt(std::shared_ptr<TaskEnv> env, std::shared_ptr<const v1::Job> job,
           v1::Assignment assignment);
 
-  // Without a sink, it needs the port of the job's session.
+  // `port` is that of the job's session, or null for a batch job.
   void Start(KernelThreads& threads, std::shared_ptr<SessionPort> port);
-  // Leaves its report in the env, and cancels what still runs. Only the first call counts.
-  void Conclude(v1::AttemptReport::Outcome outcome, const absl::Status& error = absl::OkStatus());
+  // Queues the report for the master, and cancels what still runs. Only the first call counts.
+  void Conclude(Report::Outcome outcome, const absl::Status& error = absl::OkStatus());
   void FailIfStalled(Instant now);
 
  private:
@@ -49,7 +53,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   class Source;
   class Sink;
 
-  void Record(Instant begin, const absl::Status& status) const;
+  void AddToTimeline(Instant begin, const absl::Status& status) const;
   absl::Status RunSource();
   absl::Status RunSink();
   template <typename Context>
@@ -58,8 +62,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   absl::Status Emit(const Tensors& tensors, void* stream);
   template <typename Tensors>
   absl::Status Send(const Tensors& tensors, void* stream, bool is_end);
-  absl::Status Keep(const TensorView& tensor, void* stream, Element& element) const;
-  absl::Status Keep(const TensorGroup& group, void* stream, Element& element) const;
+  absl::Status CopyToHost(const TensorView& tensor, void* stream, Element& element) const;
+  absl::Status CopyToHost(const TensorGroup& group, void* stream, Element& element) const;
   bool has_sink() const { return job_->spec().has_output(); }
 
   const std::shared_ptr<TaskEnv> env_;
@@ -69,10 +73,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   std::shared_ptr<SessionPort> port_;
   ElementQueue to_sink_;
 
-  std::stop_source over_;
+  std::stop_source cancel_;
   std::atomic<bool> concluded_ = false;
   std::atomic<uint64_t> elements_ = 0;
-  std::atomic<Instant> moved_at_ = Now();  // kNever while it waits for its consumer.
+  std::atomic<Instant> last_progress_ = Now();  // kNever while it waits for its consumer.
 };
 
 }  // namespace tensorferry

@@ -25,7 +25,7 @@ absl::Status DataDirs::Check(const std::string& path) const {
   if (folders_.empty()) return absl::OkStatus();
   std::error_code error;
   fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
-  // After a part that is missing, ".." was taken by its spelling, and may have led to a link.
+  // Again, since ".." after a missing folder is resolved as text, and may have led to a link.
   if (!error) real = fs::weakly_canonical(real, error);
   for (const fs::path& folder : folders_) {
     if (std::mismatch(folder.begin(), folder.end(), real.begin(), real.end()).first == folder.end())

@@ -8,13 +8,13 @@
 
 namespace tensorferry {
 
-// The folders in which a worker's built-in sources and sink may work. None stands for all.
+// The folders in which a worker's built-in sources and sink may work. An empty list allows all.
 class DataDirs {
  public:
   static absl::StatusOr<DataDirs> From(const std::vector<std::string>& folders);
 
   bool allows_all() const { return folders_.empty(); }
-  // Links are followed first.
+  // Fails if `path`, with symbolic links resolved, is outside them.
   absl::Status Check(const std::string& path) const;
 
  private:

@@ -26,21 +26,17 @@ absl::StatusOr<Batching> Batching::From(const Attrs& args) {
 }
 
 std::vector<v1::OpSignature> FileOpSignatures() {
-  std::vector<v1::OpSignature> signatures;
-  const auto add = [&](const char* name, v1::OpSignature::Kind kind) {
-    v1::OpSignature& signature = signatures.emplace_back();
-    signature.set_name(name);
+  const auto make = [](const char* name, v1::OpSignature::Kind kind) {
+    v1::OpSignature signature = SignatureOf(Op{name});
     signature.set_kind(kind);
-    signature.set_on_host(true);
+    return signature;
   };
-  add(kNpyOp, v1::OpSignature::SOURCE);
-  add(kSafetensorsOp, v1::OpSignature::SOURCE);
-  add(kSafetensorsOp, v1::OpSignature::SINK);
-  return signatures;
+  return {make(kNpyOp, v1::OpSignature::SOURCE), make(kSafetensorsOp, v1::OpSignature::SOURCE),
+          make(kSafetensorsOp, v1::OpSignature::SINK)};
 }
 
-absl::Status CheckHolding(const FileWorkplace& workplace, uint64_t bytes) {
-  const uint64_t limit = std::min<uint64_t>(workplace.allocation_limit, PhysicalMemory());
+absl::Status CheckTaskMemory(uint64_t bytes, size_t allocation_limit) {
+  const uint64_t limit = std::min<uint64_t>(allocation_limit, PhysicalMemory());
   if (bytes <= limit) return absl::OkStatus();
   return Error(absl::StatusCode::kResourceExhausted, "it would take ", FormatByteSize(bytes),
                " of memory, and the worker may allocate ", FormatByteSize(limit),

@@ -12,10 +12,10 @@
 namespace tensorferry {
 
 // In the metadata of a file that the sink wrote: how many elements it holds. The tensors of element
-// 7 are named "7/NAME", or "7" if it is a lone one. Stored, so it cannot change.
+// 7 are named "7/NAME", or "7" if it is no group. Stored, so it cannot change.
 inline constexpr char kElementCountKey[] = "tensorferry.elements";
 
-// The sources' arguments.
+// The built-in sources' arguments.
 struct Batching {
   static absl::StatusOr<Batching> From(const Attrs& args);
 
@@ -23,7 +23,8 @@ struct Batching {
   bool drop_last = false;
 };
 
-struct FileWorkplace {
+// What the built-in ops need of their worker.
+struct FileOpEnv {
   const DataDirs& dirs;
   const Device& host;
   size_t allocation_limit;
@@ -31,10 +32,10 @@ struct FileWorkplace {
 
 std::vector<v1::OpSignature> FileOpSignatures();
 
-absl::Status ReadTensorFile(const FileWorkplace& workplace, SourceContext& context);
-absl::Status WriteSafetensors(const FileWorkplace& workplace, SinkContext& context);
+absl::Status ReadTensorFile(const FileOpEnv& env, SourceContext& context);
+absl::Status WriteSafetensors(const FileOpEnv& env, SinkContext& context);
 
-// Whether a worker may hold that much for one task.
-absl::Status CheckHolding(const FileWorkplace& workplace, uint64_t bytes);
+// Fails if one task may not hold that much memory.
+absl::Status CheckTaskMemory(uint64_t bytes, size_t allocation_limit);
 
 }  // namespace tensorferry

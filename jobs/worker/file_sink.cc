@@ -9,9 +9,9 @@
 namespace tensorferry {
 
 // The header comes first in the file and describes everything, so the elements wait in memory.
-absl::Status WriteSafetensors(const FileWorkplace& workplace, SinkContext& context) {
+absl::Status WriteSafetensors(const FileOpEnv& env, SinkContext& context) {
   const std::string& path = context.path();
-  FERRY_RETURN_IF_ERROR(WithContext(Printable(path), workplace.dirs.Check(path)));
+  FERRY_RETURN_IF_ERROR(WithContext(Printable(path), env.dirs.Check(path)));
   std::vector<Element> elements;
   Model model;
   uint64_t bytes = 0;
@@ -26,7 +26,7 @@ absl::Status WriteSafetensors(const FileWorkplace& workplace, SinkContext& conte
     };
     if (!element.is_group) add(number, element.tensor);
     for (const auto& [name, tensor] : element.group) add(absl::StrCat(number, "/", name), tensor);
-    FERRY_RETURN_IF_ERROR(CheckHolding(workplace, bytes));
+    FERRY_RETURN_IF_ERROR(CheckTaskMemory(bytes, env.allocation_limit));
   }
   FERRY_ASSIGN_OR_RETURN(
       const std::string header,

@@ -20,7 +20,7 @@ struct Rows {
   int64_t stop;
 };
 
-// A stop beyond the end is the end, as in a slice. A start there is surely a mistake.
+// A stop beyond the end is the end, as in a slice. A start beyond it is an error.
 absl::StatusOr<Rows> RangeOf(const Task& task, int64_t count, const char* what) {
   if (task.start <= count) return Rows{task.start, std::min(task.stop, count)};
   return Invalid("the task starts at ", task.start, ", but the file has ", count, " ", what);
@@ -37,8 +37,8 @@ void SwapBytes(const Tensor& tensor) {
 
 class FileSource {
  public:
-  FileSource(const FileWorkplace& workplace, SourceContext& context, InputFile file)
-      : workplace_(workplace), context_(context), file_(std::move(file)) {}
+  FileSource(const FileOpEnv& env, SourceContext& context, InputFile file)
+      : env_(env), context_(context), file_(std::move(file)) {}
 
   absl::Status Run(const Batching& batching) {
     for (const StoredTensor& stored : tensors()) {
@@ -47,7 +47,7 @@ class FileSource {
                               : "a tensor is F6, or F4 with an odd last dimension, for which "
                                 "programs have no dtype");
     }
-    // They may be further arrays, which a job must not pass over.
+    // Trailing bytes may be further arrays, which a job must not skip silently.
     if (is_npy() && tensors()[0].offset + tensors()[0].size < file_.size())
       return Invalid("the file has bytes after its array; store one array in each file");
     const auto& metadata = file_.contents().metadata;
@@ -157,31 +157,31 @@ class FileSource {
 
   absl::StatusOr<Tensor> Read(const StoredTensor& stored, const Dims& shape, uint64_t skipped) {
     FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(*stored.dtype), shape));
-    FERRY_RETURN_IF_ERROR(CheckHolding(workplace_, held_bytes_ += size));
+    FERRY_RETURN_IF_ERROR(CheckTaskMemory(held_bytes_ += size, env_.allocation_limit));
     FERRY_ASSIGN_OR_RETURN(
         Tensor tensor,
-        workplace_.host.Allocate(*stored.dtype, shape, is_npy() ? Origin::kNumPy : Origin::kOther));
+        env_.host.Allocate(*stored.dtype, shape, is_npy() ? Origin::kNumPy : Origin::kOther));
     FERRY_RETURN_IF_ERROR(file_.Read(stored.offset + skipped, {tensor.data<std::byte>(), size}));
     if (stored.big_endian) SwapBytes(tensor);
     return tensor;
   }
 
-  const FileWorkplace& workplace_;
+  const FileOpEnv& env_;
   SourceContext& context_;
   const InputFile file_;
   std::vector<Tensor> held_;
   uint64_t held_bytes_ = 0;
-  std::optional<Tensor> column_major_;  // Only a .npy file's one array can be.
+  std::optional<Tensor> column_major_;  // A Fortran-order .npy file's whole array.
 };
 
 }  // namespace
 
-absl::Status ReadTensorFile(const FileWorkplace& workplace, SourceContext& context) {
+absl::Status ReadTensorFile(const FileOpEnv& env, SourceContext& context) {
   FERRY_ASSIGN_OR_RETURN(const Batching batching, Batching::From(context.args()));
-  FERRY_RETURN_IF_ERROR(workplace.dirs.Check(context.task().name));
+  FERRY_RETURN_IF_ERROR(env.dirs.Check(context.task().name));
   absl::StatusOr<InputFile> file = InputFile::Open(context.task().name);
   if (!file.ok()) return WithoutContents(file.status());
-  return FileSource(workplace, context, *std::move(file)).Run(batching);
+  return FileSource(env, context, *std::move(file)).Run(batching);
 }
 
 }  // namespace tensorferry

@@ -11,9 +11,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kLongestCall = 10s;
-constexpr Nanos kFarewellTimeout = 1s;
-constexpr Nanos kLookForStallsEvery = 100ms;
+constexpr Nanos kCallTimeout = 10s;
+constexpr Nanos kRetireTimeout = 1s;
+constexpr Nanos kStallCheckInterval = 100ms;
 
 }  // namespace
 
@@ -24,7 +24,7 @@ TaskRunner::TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, Dat
                        host.allocation_limit(), open_to_anyone}),
       // A source and its sink wait for each other, so neither may wait for a thread.
       threads_(std::make_shared<KernelThreads>(4 * kMaxTasksOfWorker,
-                                               KernelThreads::WhenRefused::kFail)) {}
+                                               KernelThreads::WhenExhausted::kFail)) {}
 
 absl::Status TaskRunner::Start() {
   return CatchExhaustion([this] {
@@ -40,7 +40,7 @@ void TaskRunner::Stop() {
 }
 
 std::map<uint64_t, std::shared_ptr<Attempt>> TaskRunner::Attempts() const {
-  const std::lock_guard lock(env_->mutex);
+  const MutexLock lock(env_->mutex);
   return attempts_;
 }
 
@@ -60,7 +60,7 @@ void TaskRunner::PullUntilRetired() {
     WaitLimit{.cancel = retired_.get_token()}.Pause(backoff.Next());
   }
   for (const auto& [id, attempt] : Attempts()) attempt->Conclude(v1::AttemptReport::RETURNED);
-  Report({Now() + kFarewellTimeout}, /*retired=*/true).IgnoreError();
+  Report({Now() + kRetireTimeout}, /*retired=*/true).IgnoreError();
 }
 
 absl::Status TaskRunner::Pull() {
@@ -68,7 +68,7 @@ absl::Status TaskRunner::Pull() {
   *request.mutable_caller() = host_.caller();
   for (const auto& [job, session] : sessions_) request.add_jobs(job);
   {
-    const std::lock_guard lock(env_->mutex);
+    const MutexLock lock(env_->mutex);
     for (const auto& [id, attempt] : attempts_) {
       env_->unreported.contains(id) ? request.add_ended(id) : request.add_running(id);
     }
@@ -76,7 +76,7 @@ absl::Status TaskRunner::Pull() {
   request.set_room(kMaxTasksOfWorker - std::min<size_t>(env_->busy, kMaxTasksOfWorker));
   FERRY_ASSIGN_OR_RETURN(
       v1::PullTasksResponse response,
-      host_.master().Call(request, {Now() + kLongestCall, retired_.get_token()}));
+      host_.master().Call(request, {Now() + kCallTimeout, retired_.get_token()}));
   if (response.master_admits_anyone()) env_->open_to_anyone = true;
   if (!response.unwanted_attempts().empty()) {
     const auto attempts = Attempts();
@@ -97,7 +97,7 @@ void TaskRunner::Begin(v1::PullTasksResponse::Handout& handout) {
     const uint64_t id = assignment.attempt();
     const auto attempt = std::make_shared<Attempt>(env_, job, std::move(assignment));
     {
-      const std::lock_guard lock(env_->mutex);
+      const MutexLock lock(env_->mutex);
       attempts_.emplace(id, attempt);
       if (attempts_.size() == 1) env_->changed.notify_all();
     }
@@ -108,12 +108,12 @@ void TaskRunner::Begin(v1::PullTasksResponse::Handout& handout) {
 
 absl::StatusOr<std::shared_ptr<SessionPort>> TaskRunner::PortOf(const v1::Job& job) {
   if (const auto found = sessions_.find(job.id()); found != sessions_.end()) {
-    const ProgressEngine::Lock lock(*env_->engine, ProgressEngine::Callbacks::kLeaveToOthers);
+    const ProgressEngine::Lock lock(*env_->engine);
     if (found->second.port->rendezvous() != nullptr) return found->second.port;
   }
   Leave(job.id());
   FERRY_ASSIGN_OR_RETURN(JobSession session,
-                         host_.JoinJob(job, {Now() + kLongestCall, retired_.get_token()}));
+                         host_.JoinJob(job, {Now() + kCallTimeout, retired_.get_token()}));
   return (sessions_[job.id()] = std::move(session)).port;
 }
 
@@ -126,18 +126,23 @@ void TaskRunner::Leave(uint64_t job) {
 void TaskRunner::ReportUntil(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-report");
   Backoff backoff;
-  Instant next_look = Now();
+  Instant next_check = Now();
   while (!stop.stop_requested()) {
     {
-      std::unique_lock lock(env_->mutex);
-      env_->changed.wait(lock, stop, [this] { return !attempts_.empty(); });
-      env_->changed.wait_until(lock, stop, next_look, [this] { return !env_->unreported.empty(); });
+      const MutexLock lock(env_->mutex);
+      env_->changed.wait(env_->mutex, stop, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(env_->mutex) {
+        return !attempts_.empty();
+      });
+      env_->changed.wait_until(env_->mutex, stop, next_check,
+                               [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(env_->mutex) {
+                                 return !env_->unreported.empty();
+                               });
     }
-    if (const Instant now = Now(); now >= next_look) {
-      next_look = now + kLookForStallsEvery;
+    if (const Instant now = Now(); now >= next_check) {
+      next_check = now + kStallCheckInterval;
       for (const auto& [id, attempt] : Attempts()) attempt->FailIfStalled(now);
     }
-    if (Report({Now() + kLongestCall, stop}).ok()) {
+    if (Report({Now() + kCallTimeout, stop}).ok()) {
       backoff = {};
     } else {
       WaitLimit{.cancel = stop}.Pause(backoff.Next());
@@ -149,13 +154,13 @@ absl::Status TaskRunner::Report(const WaitLimit& wait_limit, bool retired) {
   v1::ReportTasksRequest request;
   request.set_retired(retired);
   {
-    const std::lock_guard lock(env_->mutex);
+    const MutexLock lock(env_->mutex);
     for (const auto& [id, report] : env_->unreported) *request.add_reports() = report;
   }
   if (request.reports().empty() && !retired) return absl::OkStatus();
   *request.mutable_caller() = host_.caller();
   FERRY_RETURN_IF_ERROR(host_.master().Call(request, wait_limit).status());
-  const std::lock_guard lock(env_->mutex);
+  const MutexLock lock(env_->mutex);
   for (const v1::AttemptReport& report : request.reports()) {
     env_->unreported.erase(report.attempt());
     attempts_.erase(report.attempt());

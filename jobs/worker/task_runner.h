@@ -3,25 +3,24 @@
 #include <map>
 #include <memory>
 #include <thread>
-#include <vector>
 
 #include "jobs/worker/attempt.h"
 
 namespace tensorferry {
 
-// A worker's side of the data service. One thread pulls tasks and another reports their ends, so
-// that a pull never has to be given up.
+// Runs jobs' tasks on a worker, which owns it. One thread pulls tasks from the master and another
+// reports their ends, so that a report never has to interrupt the waiting pull.
 class TaskRunner {
  public:
   // `open_to_anyone`: whether the worker is insecure, and has no credentials.
   TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, DataDirs dirs,
              bool open_to_anyone);
 
-  // Once the worker is registered.
+  // Call it once the worker is registered.
   absl::Status Start();
-  // Gives its tasks back, and takes no more. It does not block. Repeatable.
+  // Gives its tasks back, and takes no more. Any thread may call it. It does not block.
   void Retire() { retired_.request_stop(); }
-  // Retires, and tells the master if it is there.
+  // Retires, and waits until the master has been told or cannot be.
   void Stop();
   // After Stop. Returns how many sources and sinks still run at the deadline.
   int AwaitOps(Instant deadline) { return threads_->Stop(deadline); }
@@ -39,9 +38,9 @@ class TaskRunner {
   JobHost& host_;
   const std::shared_ptr<TaskEnv> env_;
   const std::shared_ptr<KernelThreads> threads_;
-  // By id, until their reports have been confirmed. Under the env's mutex.
-  std::map<uint64_t, std::shared_ptr<Attempt>> attempts_;
-  std::map<uint64_t, JobSession> sessions_;  // By job. The puller's.
+  // By id, until their reports have been confirmed.
+  std::map<uint64_t, std::shared_ptr<Attempt>> attempts_ ABSL_GUARDED_BY(env_->mutex);
+  std::map<uint64_t, JobSession> sessions_;  // By job. Only the pulling thread uses it.
 
   std::stop_source retired_;
   std::jthread puller_;

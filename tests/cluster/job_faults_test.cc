@@ -10,7 +10,7 @@ namespace {
 using testing::HasSubstr;
 
 // Stays in element 14 until it is `let_go`, whether or not it is still wanted.
-struct Snag {
+struct StuckSource {
   BeforeElement before() {
     return [this](SourceContext&, int64_t number) {
       if (number == 14 && !caught.exchange(true))
@@ -66,21 +66,21 @@ TEST_F(Jobs, OneBrokenWorkerFailsNoJob) {
 }
 
 TEST_F(Jobs, StuckTaskGoesOnElsewhereButAWaitingOneIsNotStuck) {
-  Snag snag;
-  const Worker worker = StartSource("data/0", snag.before());
+  StuckSource stuck;
+  const Worker worker = StartSource("data/0", stuck.before());
   Submit(PatternDataset(3, 100'000), {.stall_timeout = absl::Seconds(1)});
   Consumer consumer = Consume({.prefetch = 1});
   ASSERT_TRUE(Eventually([&] { return Info().elapsed > absl::Seconds(1.5); }));
   Ints taken = Take(consumer, 17);
-  snag.let_go = true;
+  stuck.let_go = true;
   EXPECT_EQ(Sorted(taken, Take(consumer)), Below(30));
   EXPECT_EQ(Must(client_.WaitJob("j")).workers[0].failed, 1);
 }
 
 TEST_F(Jobs, DrainingWorkerGivesItsTasksBackWithoutBlame) {
-  Snag snag;
+  StuckSource stuck;
   Worker leaving = StartWorker(
-      "data/0", {.shutdown = {.wait_for_coordinator = true}, .ops = {Patterns(snag.before())}});
+      "data/0", {.shutdown = {.wait_for_coordinator = true}, .ops = {Patterns(stuck.before())}});
   Submit(PatternDataset(3));
   Consumer consumer = Consume();
   const Ints taken = Take(consumer, 14);
@@ -90,7 +90,7 @@ TEST_F(Jobs, DrainingWorkerGivesItsTasksBackWithoutBlame) {
   const JobInfo job = Must(client_.WaitJob("j"));
   EXPECT_EQ(job.workers[0].failed, 0);
   EXPECT_EQ(job.workers[1].finished, 2);
-  snag.let_go = true;
+  stuck.let_go = true;
 }
 
 TEST_F(Jobs, ConsumerThatCannotBeReachedFailsAloneAndCostsNoTask) {
@@ -146,13 +146,13 @@ TEST_F(Jobs, ElementThatTheConsumerCannotHoldIsItsErrorAndIsNotLost) {
 
 TEST_F(Jobs, RestartedMasterGoesOnWithItsStateAndFailsJobsByNameWithout) {
   RestartMaster({.state_dir = folder_});
-  Snag snag;
-  const Worker worker = StartSource("data/0", snag.before());
+  StuckSource stuck;
+  const Worker worker = StartSource("data/0", stuck.before());
   Submit(PatternDataset(4), {.epochs = 2});
   Consumer consumer = Consume({.last_epoch = 0});
   const Ints taken = Take(consumer, 14);
   RestartMaster({.state_dir = folder_});
-  snag.let_go = true;
+  stuck.let_go = true;
   EXPECT_EQ(Sorted(taken, Take(consumer)), Below(40));
   EXPECT_EQ(Info().workers[0].failed, 0);
 

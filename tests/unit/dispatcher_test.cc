@@ -1,5 +1,5 @@
-// The dispatcher and the consumers' ledger, with a real journal, among workers and a network that a
-// seed steers.
+// The dispatcher and DeliveryTracker with a real journal, among fake workers and consumers whose
+// faults a random seed chooses.
 
 #include "jobs/master/dispatcher.h"
 
@@ -62,7 +62,7 @@ struct FakeConsumer {
   bool calling = false;
   bool leaving = false;
   bool ended = false;
-  Deliveries deliveries = {};
+  DeliveryTracker deliveries = {};
   std::deque<v1::ElementTag> inbox = {};
 };
 
@@ -83,7 +83,7 @@ class Simulation : public testing::TestWithParam<int> {
 
   bool OneIn(unsigned count) { return random_() % count == 0; }
 
-  // As after kill -9: the one before has no last word.
+  // As after kill -9: the previous master gets no chance to save anything.
   void StartMaster() {
     master_ = nullptr;
     master_ = std::make_unique<Master>();
@@ -192,7 +192,7 @@ class Simulation : public testing::TestWithParam<int> {
     if (consumer.inbox.empty() || consumer.leaving) return;
     const v1::ElementTag tag = consumer.inbox.front();
     consumer.inbox.pop_front();
-    if (consumer.deliveries.Judge(tag) != Deliveries::Verdict::kNext) return;
+    if (consumer.deliveries.Classify(tag) != DeliveryTracker::Order::kNext) return;
     consumer.deliveries.Take(tag);
     if (tag.end_of_attempt() == 0) ++taken_[{tag.epoch(), tag.task(), tag.index()}];
   }
