@@ -5,7 +5,7 @@
 #include <string>
 
 #include "api/callable_cache.h"
-#include "api/session_anchor.h"
+#include "api/session_ref.h"
 #include "base/status.h"
 #include "tensorferry/session.h"
 

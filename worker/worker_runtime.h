@@ -20,7 +20,7 @@
 #include "runtime/session/session_manager.h"
 #include "tensorferry/worker.h"
 #include "worker/graceful_stop.h"
-#include "worker/task_threads.h"
+#include "worker/thread_group.h"
 #include "worker/worker_addresses.h"
 
 namespace tensorferry {
