@@ -10,6 +10,6 @@ target_link_libraries(tensorferry
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::time
   PRIVATE ferry_worker)
 target_link_options(tensorferry PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-# A release keeps source compatibility only, so a program must not load another's library unawares.
+# A release keeps source compatibility only, so each minor version has its own SONAME.
 set_target_properties(tensorferry PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -3,19 +3,19 @@
 #include <algorithm>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <tuple>
 
+#include "base/mutex.h"
 #include "tensorferry/step.h"
 
 namespace tensorferry {
 
-// The callables that Session::Run has made lately. Any thread may call it.
+// An LRU cache of the callables that one Session's Run has made. Any thread may call it.
 class CallableCache {
  public:
   // Null if there is none.
   std::shared_ptr<const Callable> Find(const StepSpec& spec) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = Locate(spec);
     if (found == entries_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found);
@@ -23,19 +23,19 @@ class CallableCache {
   }
 
   void Put(const StepSpec& spec, std::shared_ptr<const Callable> callable) {
-    Entries dropped;  // After the lock, since dropping may run callbacks.
-    const std::lock_guard lock(mutex_);
+    Entries dropped;  // Destroyed after the unlock, since a callable's end takes the engine lock.
+    const MutexLock lock(mutex_);
     if (const auto old = Locate(spec); old != entries_.end())
       dropped.splice(dropped.end(), entries_, old);
     entries_.emplace_front(spec, std::move(callable));
-    if (entries_.size() > kMost) dropped.splice(dropped.end(), entries_, --entries_.end());
+    if (entries_.size() > kMaxEntries) dropped.splice(dropped.end(), entries_, --entries_.end());
   }
 
  private:
   using Entries = std::list<std::pair<StepSpec, std::shared_ptr<const Callable>>>;
-  static constexpr size_t kMost = 64;
+  static constexpr size_t kMaxEntries = 64;
 
-  Entries::iterator Locate(const StepSpec& spec) {
+  Entries::iterator Locate(const StepSpec& spec) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return std::find_if(entries_.begin(), entries_.end(), [&](const auto& entry) {
       const StepSpec& known = entry.first;
       return std::tie(known.fetches, known.targets, known.feeds) ==
@@ -43,8 +43,8 @@ class CallableCache {
     });
   }
 
-  std::mutex mutex_;
-  Entries entries_;  // The latest first.
+  Mutex mutex_;
+  Entries entries_ ABSL_GUARDED_BY(mutex_);  // The most recently used first.
 };
 
 }  // namespace tensorferry

@@ -19,8 +19,8 @@
 namespace tensorferry {
 namespace {
 
-// One frozen worker must not hold up the picture of the rest.
-constexpr absl::Duration kWorkerAnswerTime = absl::Seconds(2);
+// Describe waits this long for each worker, so that a frozen one does not hold up the rest.
+constexpr absl::Duration kDescribeWorkerTimeout = absl::Seconds(2);
 
 SessionInfo InfoOf(const v1::Session& session) {
   std::vector<WorkerName> names;
@@ -63,10 +63,11 @@ void AddWaits(const v1::Waits& waits, ClusterInfo& info) {
   }
 }
 
-absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
+// Only a worker can carry a large constant, so a client refuses one.
+absl::Status CheckConstantsAreSmall(const v1::Graph& graph) {
   for (const v1::Node& node : graph.node()) {
     if (!node.has_value()) continue;
-    FERRY_RETURN_IF_ERROR(AtNode(node.name(), tensorferry::CheckMayCrossGrpc(node.value())));
+    FERRY_RETURN_IF_ERROR(AtNode(node.name(), CheckMayCrossGrpc(node.value())));
   }
   return absl::OkStatus();
 }
@@ -102,7 +103,7 @@ absl::StatusOr<SessionInfo> Client::CreateSessionWithGraph(std::string_view name
                                                            const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   FERRY_RETURN_IF_ERROR(graph.status());
-  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
+  FERRY_RETURN_IF_ERROR(CheckConstantsAreSmall(graph.impl_->graph));
   v1::CreateSessionRequest request;
   *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
@@ -125,7 +126,7 @@ absl::StatusOr<SessionInfo> Client::ExtendSessionWithGraph(std::string_view name
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(filters).status());
   FERRY_RETURN_IF_ERROR(graph.status());
-  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
+  FERRY_RETURN_IF_ERROR(CheckConstantsAreSmall(graph.impl_->graph));
   v1::ExtendSessionRequest request;
   *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
@@ -186,7 +187,7 @@ absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
   std::vector<std::string> addresses;
   for (const v1::Worker& worker : response.workers()) addresses.push_back(worker.address());
   const auto answers =
-      DescribeWorkers(addresses, impl_->trust(), std::min(deadline, After(kWorkerAnswerTime)));
+      DescribeWorkers(addresses, impl_->trust(), std::min(deadline, After(kDescribeWorkerTimeout)));
 
   const std::set<uint64_t> lame_ducks(response.lame_ducks().begin(), response.lame_ducks().end());
   ClusterInfo info;
@@ -216,12 +217,12 @@ absl::Status Client::Coordinate(const Hook& hook, const CallOptions& options) {
   v1::ShutdownWorkersRequest request;
   for (const v1::Worker& worker : found.workers()) {
     names.push_back(worker.name());
-    request.add_incarnations(worker.incarnation());  // Its name may have a successor by then.
+    request.add_incarnations(worker.incarnation());  // Another worker may have its name by then.
   }
   FERRY_RETURN_IF_ERROR(hook(names));
-  // The hook's time does not count, and a caller that only polled still has its workers told.
+  // A new timeout: the hook's time does not count, and a zero timeout must still tell the workers.
   return impl_
-      ->Call(request, {std::max(impl_->TimeoutOf(options), kWorkerAnswerTime), options.cancel})
+      ->Call(request, {std::max(impl_->TimeoutOf(options), kDescribeWorkerTimeout), options.cancel})
       .status();
 }
 

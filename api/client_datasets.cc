@@ -10,13 +10,14 @@
 namespace tensorferry {
 namespace {
 
-v1::Dataset Describe(std::string_view name, const Dataset& dataset) {
+v1::Dataset DatasetProto(std::string_view name, const Dataset& dataset) {
   const bool is_npy =
       !dataset.tasks.empty() && FormatOfPath(dataset.tasks[0].name) == FileFormat::kNpy;
-  const std::string usual = is_npy ? kNpyOp : kSafetensorsOp;
+  const std::string default_source = is_npy ? kNpyOp : kSafetensorsOp;
   v1::Dataset info;
   info.set_name(std::string(name));
-  *info.mutable_source() = UseOf(dataset.source.empty() ? usual : dataset.source, dataset.args);
+  *info.mutable_source() =
+      MakeOpUse(dataset.source.empty() ? default_source : dataset.source, dataset.args);
   info.set_tasks(dataset.tasks.size());
   return info;
 }
@@ -25,7 +26,7 @@ absl::StatusOr<std::vector<v1::TaskPage>> PagesOf(const std::vector<Task>& tasks
   std::vector<v1::TaskPage> pages(PagesFor(tasks.size()));
   for (size_t i = 0; i < tasks.size(); ++i) {
     Task task = tasks[i];
-    if (are_files) task.name = FromHere(task.name);
+    if (are_files) task.name = ResolveCallerPath(task.name);
     absl::Status status = CheckTask(task);
     if (are_files && task.name.empty()) {
       status = Invalid("it names no file, and the dataset has no source of your own");
@@ -53,7 +54,7 @@ absl::Status Client::CreateDataset(std::string_view name, const Dataset& dataset
   const Instant deadline = After(impl_->TimeoutOf(options));
   const auto send = [&](const Dataset& whole) -> absl::Status {
     v1::CreateDatasetRequest request;
-    *request.mutable_dataset() = tensorferry::Describe(name, whole);
+    *request.mutable_dataset() = DatasetProto(name, whole);
     FERRY_RETURN_IF_ERROR(CheckDataset(request.dataset()));
     FERRY_ASSIGN_OR_RETURN(const auto pages,
                            PagesOf(whole.tasks, IsFileOp(request.dataset().source().op())));

@@ -8,6 +8,8 @@
 
 namespace tensorferry {
 
+// A Client's connection to the master, and the leases of the sessions that it has created. Any
+// thread may call it.
 class Client::Impl {
  public:
   Impl(const HostPort& master, const Trust& trust, absl::Duration timeout)
@@ -19,11 +21,14 @@ class Client::Impl {
       -> decltype(std::declval<MasterClient>().Call(request, {})) {
     FERRY_RETURN_IF_ERROR(CheckProcess());
     if constexpr (requires { request.request_id(); }) request.set_request_id(RandomId());
-    return connection_->master.Call(request, {After(TimeoutOf(options)), options.cancel});
+    return connection_->master.Call(request, LimitOf(options));
   }
 
   absl::Duration TimeoutOf(const CallOptions& options) const {
     return options.timeout.value_or(timeout_);
+  }
+  WaitLimit LimitOf(const CallOptions& options) const {
+    return {After(TimeoutOf(options)), options.cancel};
   }
   // For each of several calls that share one timeout.
   static CallOptions Until(Instant deadline, const CallOptions& options) {

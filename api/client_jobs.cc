@@ -28,9 +28,9 @@ v1::JobSpec SpecOf(std::string_view dataset, const JobOptions& job, uint64_t id)
   if (const std::optional<JobOutput>& given = job.output) {
     v1::JobOutput& output = *spec.mutable_output();
     output.set_dataset(given->dataset);
-    output.set_folder(IsFileOp(given->sink) ? FromHere(given->folder) : given->folder);
-    *output.mutable_sink() = UseOf(given->sink, given->sink_args);
-    *output.mutable_source() = UseOf(given->source, given->source_args);
+    output.set_folder(IsFileOp(given->sink) ? ResolveCallerPath(given->folder) : given->folder);
+    *output.mutable_sink() = MakeOpUse(given->sink, given->sink_args);
+    *output.mutable_source() = MakeOpUse(given->source, given->source_args);
   }
   return spec;
 }
@@ -109,9 +109,9 @@ absl::StatusOr<std::vector<JobInfo>> Client::ListJobs(const CallOptions& options
 
 absl::StatusOr<JobInfo> Client::WaitJob(std::string_view name, const CallOptions& options) {
   using namespace std::chrono_literals;
-  const WaitLimit wait_limit{After(impl_->TimeoutOf(options)), options.cancel};
+  const WaitLimit wait_limit = impl_->LimitOf(options);
   for (Nanos pause = 5ms;; pause = std::min<Nanos>(2 * pause, 200ms)) {
-    // The last look gets time of its own, so that the error can say how far the job is.
+    // The last poll gets time of its own, so that the error can say how far the job is.
     FERRY_ASSIGN_OR_RETURN(
         JobInfo job,
         DescribeJob(name, Impl::Until(std::max(wait_limit.deadline, Now() + 1s), options)));

@@ -8,7 +8,7 @@ namespace tensorferry {
 struct Consumer::Impl {
   Impl(std::shared_ptr<WorkerRuntime> worker, const ConsumeOptions& options)
       : runtime(std::move(worker)),
-        timeout(options.timeout.value_or(runtime->timeout())),
+        timeout(runtime->TimeoutOf(options.timeout)),
         consumer(*runtime, options) {}
 
   const std::shared_ptr<WorkerRuntime> runtime;

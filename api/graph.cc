@@ -38,7 +38,7 @@ absl::StatusOr<Graph> Graph::FromText(std::string_view text) {
 absl::StatusOr<Graph> Graph::FromBytes(std::string_view bytes) {
   Graph graph;
   v1::Graph& parsed = graph.impl_->graph;
-  // Many other bytes happen to be a message of unknown fields.
+  // Random bytes often parse as a message of unknown fields, so a graph must have a node.
   if (bytes.size() <= INT_MAX &&
       parsed.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) &&
       (bytes.empty() || parsed.node_size() > 0)) {

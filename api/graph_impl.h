@@ -13,7 +13,7 @@ namespace tensorferry {
 struct Graph::Impl {
   v1::Graph graph;
   absl::Status status;
-  // Keeps the names that it makes up apart from other graphs'.
+  // Ends each generated node name, so that two graphs' names never clash.
   const std::string tag = absl::StrCat(absl::Hex(RandomId() >> 24, absl::kZeroPad10));
 };
 

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
+
 #include "api/callable_impl.h"
 #include "api/session_impl.h"
 #include "graph/nodes.h"
@@ -14,15 +16,17 @@ bool SameTensor(const std::string& a, const std::string& b) {
          first->output == second->output;
 }
 
-// Marks one of the plan's feeds or fetches as used, and returns its place.
+// Marks one of the plan's feeds or fetches as used, and returns its index.
 template <typename Declared>
-absl::StatusOr<int> Use(const char* role, const std::string& name, const Declared& declared,
-                        std::vector<bool>& used) {
+absl::StatusOr<int> MarkUsed(const char* role, const std::string& name, const Declared& declared,
+                             std::vector<bool>& used) {
   bool known = false;
   for (int i = 0; i < declared.size(); ++i) {
     if (!SameTensor(declared[i].tensor(), name)) continue;
     known = true;
-    if (!used[i]) return used[i] = true, i;
+    if (used[i]) continue;
+    used[i] = true;
+    return i;
   }
   return Invalid("the ", role, " ", Quoted(name),
                  known ? " has been named already" : " was not named when the partial run began");
@@ -41,30 +45,31 @@ class PartialRun::Impl {
         step_(std::make_shared<Step>(callable_->registered)),
         fed_(plan().feeds_size()),
         fetched_(plan().fetches_size()) {
-    const ProgressEngine::Lock lock(*callable_->anchor.engine());
+    const ProgressEngine::Lock lock(*callable_->ref.engine());
     step_->Begin({}, absl::InfiniteDuration(), /*is_last=*/false);
   }
 
   absl::StatusOr<Fetches> Run(const TensorGroup& feeds, const std::vector<std::string>& fetches,
                               const StepOptions& options, const std::stop_token& cancel) {
-    FERRY_RETURN_IF_ERROR(callable_->anchor.runtime->fork_guard().Check());
-    const std::unique_lock one_at_a_time(mutex_, std::try_to_lock);
-    if (!one_at_a_time) return absl::FailedPreconditionError("another call of it is under way");
+    FERRY_RETURN_IF_ERROR(callable_->ref.CheckProcess());
+    if (running_.exchange(true))
+      return absl::FailedPreconditionError("another call of it is under way");
+    const absl::Cleanup finished = [this] { running_ = false; };
     if (step_->done() && step_->status().ok()) {
       return absl::FailedPreconditionError("this partial run is over");
     }
     FERRY_ASSIGN_OR_RETURN(StepTransfers transfers, Prepare(feeds, fetches, options));
     std::shared_ptr<Signal<Fetches>> signal;
     {
-      const ProgressEngine::Lock lock(*callable_->anchor.engine());
-      signal = step_->Continue(std::move(transfers), callable_->anchor.TimeoutOf(options.timeout),
+      const ProgressEngine::Lock lock(*callable_->ref.engine());
+      signal = step_->Continue(std::move(transfers), callable_->ref.TimeoutOf(options.timeout),
                                All(fed_) && All(fetched_));
     }
     const std::stop_callback on_cancel(cancel, [this] { Cancel(); });
     return Future<Fetches>(signal, &signal->value()).Wait();
   }
 
-  void Cancel() const { ending_.Cancel(); }
+  void Cancel() const { future_.Cancel(); }
 
  private:
   const v1::StepPlan& plan() const { return callable_->registered->plan(); }
@@ -75,45 +80,43 @@ class PartialRun::Impl {
                                         const StepOptions& options) {
     std::vector<bool> fed = fed_;
     std::vector<bool> fetched = fetched_;
-    std::vector<int> feed_places;
-    std::vector<int> fetch_places;
+    std::vector<int> feed_indices;
+    std::vector<int> fetch_indices;
     std::vector<TensorView> values;
     for (const auto& [name, value] : feeds) {
-      FERRY_ASSIGN_OR_RETURN(feed_places.emplace_back(), Use("feed", name, plan().feeds(), fed));
+      FERRY_ASSIGN_OR_RETURN(feed_indices.emplace_back(),
+                             MarkUsed("feed", name, plan().feeds(), fed));
       values.push_back(value);
     }
     for (const std::string& name : fetches) {
-      FERRY_ASSIGN_OR_RETURN(const int place, Use("fetch", name, plan().fetches(), fetched));
-      fetch_places.push_back(place);
-      for (uint32_t feed : plan().fetches(place).needs()) {
+      FERRY_ASSIGN_OR_RETURN(const int index, MarkUsed("fetch", name, plan().fetches(), fetched));
+      fetch_indices.push_back(index);
+      for (uint32_t feed : plan().fetches(index).needs()) {
         if (fed.at(feed)) continue;
         return Invalid("the fetch ", Quoted(name), " needs the feed ",
                        Quoted(plan().feeds(static_cast<int>(feed)).tensor()), " first");
       }
     }
     auto transfers =
-        callable_->registered->Prepare(step_->id(), feed_places, values, fetch_places, options);
+        callable_->registered->Prepare(step_->id(), feed_indices, values, fetch_indices, options);
     if (transfers.ok()) std::tie(fed_, fetched_) = std::tie(fed, fetched);
     return transfers;
   }
 
   const std::shared_ptr<Callable::Impl> callable_;
   const std::shared_ptr<Step> step_;
-  const Future<void> ending_{step_};  // Dropping it aborts the step.
-  std::mutex mutex_;
+  const Future<void> future_{step_};   // Dropping it aborts the step.
+  std::atomic<bool> running_ = false;  // Only the call that set it uses the two below.
   std::vector<bool> fed_;
   std::vector<bool> fetched_;
 };
 
 absl::StatusOr<PartialRun> Session::BeginPartialRun(const StepSpec& spec,
                                                     const CallOptions& options) {
-  const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
-  auto made = anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), spec,
-                                                 {1, options.timeout, options.cancel},
-                                                 v1::PlanStepRequest::PARTIAL_RUN)
-                          : anchor.status();
+  auto made = impl_->RegisterStep(spec, {1, options.timeout, options.cancel},
+                                  v1::PlanStepRequest::PARTIAL_RUN);
   if (made.ok()) return PartialRun(std::make_unique<PartialRun::Impl>(*std::move(made)));
-  return WithContext("cannot begin a partial run in session " + Quoted(name()), made.status());
+  return impl_->InContext(made.status(), "cannot begin a partial run");
 }
 
 PartialRun::PartialRun(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -1,4 +1,4 @@
-// The owner's side of pools.
+// The owner's side of pools: Session::Expose, Pool and BlockLease.
 #include "tensorferry/pool.h"
 
 #include "api/session_impl.h"
@@ -34,26 +34,25 @@ void BlockLease::Revoke() const {
 }
 
 struct Pool::Impl {
-  Impl(SessionAnchor anchor, const Locator& locator)
-      : anchor(std::move(anchor)), locator(locator) {}
+  Impl(SessionRef ref, const Locator& locator) : ref(std::move(ref)), locator(locator) {}
   ~Impl() { Close(); }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
   void Close() {
-    if (pool == nullptr || anchor.forked()) return;
-    const auto unused = std::make_shared<Signal<bool>>(anchor.engine());
+    if (pool == nullptr || ref.forked()) return;
+    const auto unused = std::make_shared<Signal<bool>>(ref.engine());
     {
-      const ProgressEngine::Lock lock(*anchor.engine());
-      if (const auto session = anchor.Find(); session.ok()) (*session)->pools->Remove(*pool);
+      const ProgressEngine::Lock lock(*ref.engine());
+      if (const auto session = ref.Find(); session.ok()) (*session)->pools->Remove(*pool);
       pool->Close(absl::FailedPreconditionError("the pool is closed"));
-      pool->WhenUnused([unused] { unused->Raise(true); });
+      pool->WhenUnused([unused]() REQUIRES_ENGINE { unused->Raise(true); });
       registered = {};
     }
     unused->Wait(absl::InfiniteDuration()).IgnoreError();
   }
 
-  const SessionAnchor anchor;
+  const SessionRef ref;
   const Locator locator;
   std::shared_ptr<ExposedPool> pool;
   RegisteredRanges registered;
@@ -62,47 +61,46 @@ struct Pool::Impl {
 absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& layers,
                                      const ExposeOptions& options) {
   absl::StatusOr<Pool> pool = [&]() -> absl::StatusOr<Pool> {
-    FERRY_ASSIGN_OR_RETURN(const SessionAnchor anchor, impl_->Anchor());
+    const SessionRef& ref = impl_->ref;
+    FERRY_RETURN_IF_ERROR(impl_->CheckOpen());
     FERRY_RETURN_IF_ERROR(CheckSize("the name", name.size(), kMaxNameSize));
-    Locator locator(anchor.runtime->devices());
+    Locator locator(ref.runtime->devices());
     const Access access = options.writable ? Access::kWrite : Access::kRead;
     FERRY_ASSIGN_OR_RETURN(auto tensors,
                            PagedTensor::From(layers, options.block_dim, access, locator));
     FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
-    const auto impl = std::make_shared<Pool::Impl>(anchor, locator);
+    const auto impl = std::make_shared<Pool::Impl>(ref, locator);
     for (const PagedTensor& tensor : tensors) {
-      impl->registered.Add(anchor.runtime->transports(), tensor.extent, tensor.gpu);
+      impl->registered.Add(ref.runtime->transports(), tensor.extent, tensor.gpu);
     }
     impl->pool = std::make_shared<ExposedPool>(std::string(name), std::move(tensors),
                                                std::move(earlier_work), options);
-    FERRY_RETURN_IF_ERROR(impl_->With([&](WorkerSession& session) {
+    FERRY_RETURN_IF_ERROR(impl_->With([&](WorkerSession& session) REQUIRES_ENGINE {
       FERRY_RETURN_IF_ERROR(locator.CheckAmong(session.devices));
       return session.pools->Add(impl->pool);
     }));
     return Pool(impl);
   }();
-  if (pool.ok()) return pool;
-  return WithContext(absl::StrCat("expose ", Quoted(name), " in session ", Quoted(this->name())),
-                     pool.status());
+  return pool.ok() ? pool : impl_->InContext(pool.status(), "expose ", Quoted(name));
 }
 
 absl::StatusOr<BlockLease> Pool::Lease(std::vector<int64_t> index, const LeaseOptions& options) {
-  const SessionAnchor& anchor = impl_->anchor;
+  const SessionRef& ref = impl_->ref;
   absl::StatusOr<BlockLease> lent = [&]() -> absl::StatusOr<BlockLease> {
-    FERRY_RETURN_IF_ERROR(anchor.runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     if (options.ttl <= absl::ZeroDuration()) return Invalid("ttl must be above 0");
     if (options.readers < 1) return Invalid("readers must be at least 1");
     auto blocks = std::make_shared<const BlockIndex>(std::move(index));
     FERRY_RETURN_IF_ERROR(impl_->pool->CheckIndex(*blocks));
     FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, impl_->locator.Mark(options.stream));
-    auto lease = std::make_shared<tensorferry::Lease>(*anchor.engine(), std::move(blocks),
+    auto lease = std::make_shared<tensorferry::Lease>(*ref.engine(), std::move(blocks),
                                                       std::move(earlier_work), options);
-    const ProgressEngine::Lock lock(*anchor.engine());
-    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, anchor.Find());
+    const ProgressEngine::Lock lock(*ref.engine());
+    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
     if (session->rendezvous->draining()) return ShuttingDown();
     FERRY_ASSIGN_OR_RETURN(std::string ticket, impl_->pool->Lend(lease));
     return BlockLease(std::make_shared<BlockLease::Impl>(
-        BlockLease::Impl{anchor.engine(), std::move(lease), std::move(ticket)}));
+        BlockLease::Impl{ref.engine(), std::move(lease), std::move(ticket)}));
   }();
   if (lent.ok()) return lent;
   return WithContext("lease blocks of the pool " + Quoted(impl_->pool->name()), lent.status());

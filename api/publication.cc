@@ -1,47 +1,50 @@
 #include "tensorferry/publication.h"
 
+#include <mutex>
+
 #include "api/session_impl.h"
 #include "base/limits.h"
+#include "base/ownership.h"
 #include "runtime/weights/fetch/fetch.h"
 #include "tensor/elementwise.h"
 
 namespace tensorferry {
 
 struct Publication::Impl {
-  Impl(SessionAnchor anchor, std::shared_ptr<OfferedVersion> version)
-      : anchor(std::move(anchor)), version(std::move(version)) {}
+  Impl(SessionRef ref, std::shared_ptr<OfferedVersion> version)
+      : ref(std::move(ref)), version(std::move(version)) {}
   ~Impl() {
-    if (!anchor.forked() && !DrainsByItself()) Retire({absl::ZeroDuration()});
+    if (!ref.forked() && !DrainsByItself()) Retire({absl::ZeroDuration()});
   }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
   size_t Retire(const CallOptions& options) {
-    if (anchor.forked()) return 0;
-    tensorferry::Retire(anchor.member(), version,
-                        {After(anchor.TimeoutOf(options.timeout)), options.cancel});
-    std::shared_ptr<void> memory;  // These are freed after the lock.
+    if (ref.forked()) return 0;
+    tensorferry::Retire(ref.context(), version,
+                        {After(ref.TimeoutOf(options.timeout)), options.cancel});
+    MemoryOwner memory;  // These two are freed after the lock is released.
     std::shared_ptr<SnapshotMemory> snapshot;
-    const ProgressEngine::Lock lock(*anchor.engine());
+    const ProgressEngine::Lock lock(*ref.engine());
     memory.swap(version->memory);
     snapshot.swap(version->snapshot);
     return version->revoked_fetches();
   }
 
-  // A displaced snapshot uses no memory of the caller's, so its readers keep their grace.
+  // A snapshot that `keep` has retired uses none of the caller's memory, so its readers may finish.
   bool DrainsByItself() const {
-    const ProgressEngine::Lock lock(*anchor.engine());
+    const ProgressEngine::Lock lock(*ref.engine());
     return version->grace && !version->offer.borrowed();
   }
 
-  const SessionAnchor anchor;
+  const SessionRef ref;
   const std::shared_ptr<OfferedVersion> version;
 };
 
 namespace {
 
-// The caller's hold on a fetch. It alone has the publication, whose end blocks and so must not fall
-// to the fetch's thread.
+// The state behind a fetch's future. It owns the publication of a serving fetch, because destroying
+// one blocks and so must not happen on the fetch's thread.
 class FetchState : public internal::FutureState {
  public:
   FetchState(std::shared_ptr<Fetch> fetch, std::optional<Publication> publication)
@@ -89,7 +92,7 @@ absl::Status CheckOptions(const PublishOptions& options) {
 }
 
 absl::StatusOr<SnapshotOptions> SnapshotOptionsOf(const PublishOptions& options,
-                                                  const WorkerSession& session) {
+                                                  const WorkerSession& session) REQUIRES_ENGINE {
   SnapshotOptions snapshot{options.dtype, std::nullopt, session.rendezvous->allows_staging(),
                            options.stream};
   if (options.device.empty()) return snapshot;
@@ -99,7 +102,7 @@ absl::StatusOr<SnapshotOptions> SnapshotOptionsOf(const PublishOptions& options,
   return snapshot;
 }
 
-// Fills in where the bytes go.
+// Checks the name and `out`, and makes `out` the request's destination.
 absl::Status SetDestination(FetchRequest& request, const ShardGroup* out,
                             const DeviceManager& devices) {
   FERRY_RETURN_IF_ERROR(CheckName(request.name));
@@ -138,41 +141,42 @@ bool Publication::retired() const { return impl_->version->retiring(); }
 size_t Publication::Retire(const CallOptions& options) const { return impl_->Retire(options); }
 
 absl::Status Publication::WaitFetched(int readers, const CallOptions& options) const {
-  const SessionAnchor& anchor = impl_->anchor;
+  const SessionRef& ref = impl_->ref;
   const v1::Offer& offer = impl_->version->offer;
   v1::AwaitFetchedRequest request;
-  request.set_member_id(anchor.handle);
+  request.set_member_id(ref.handle);
   request.set_name(offer.name());
   request.set_edition(impl_->version->edition);
   request.set_readers(readers);
   const std::stop_token retired = impl_->version->retired.get_token();
   absl::Status status =
       readers < 0 ? Invalid("readers must not be negative")
-                  : anchor.runtime->AskMaster(
-                        anchor.handle, options,
+                  : ref.client().CallMaster(
+                        ref.handle, options,
                         [&](const WaitLimit& wait_limit) {
-                          return anchor.runtime->directory().AwaitFetched(request, wait_limit);
+                          return ref.runtime->directory().AwaitFetched(request, wait_limit);
                         },
                         retired);
   if (!status.ok() && retired.stop_requested())
     status = absl::FailedPreconditionError("this worker has retired it");
   return WithContext(absl::StrCat("wait for the readers of ", Quoted(offer.name()), " version ",
-                                  offer.version(), " in session ", Quoted(anchor.port->session())),
+                                  offer.version(), " in session ", Quoted(ref.port->session())),
                      status);
 }
 
 absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardGroup& shards,
                                              const PublishOptions& options) {
   absl::StatusOr<Publication> published = [&]() -> absl::StatusOr<Publication> {
-    FERRY_ASSIGN_OR_RETURN(const SessionAnchor anchor, impl_->Anchor());
+    const SessionRef& ref = impl_->ref;
+    FERRY_RETURN_IF_ERROR(impl_->CheckOpen());
     FERRY_RETURN_IF_ERROR(CheckName(name));
     FERRY_RETURN_IF_ERROR(CheckOptions(options));
-    Locator locator(anchor.runtime->devices());
+    Locator locator(ref.runtime->devices());
     PublishRequest request;
     request.keep = options.keep;
     FERRY_ASSIGN_OR_RETURN(request.shards, CheckShards(shards, Access::kRead, locator));
     FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.Mark(options.stream));
-    FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
+    FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
       if (options.copy) {
         FERRY_ASSIGN_OR_RETURN(request.snapshot, SnapshotOptionsOf(options, session));
       }
@@ -184,35 +188,33 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     version->offer.set_version(options.version);
     version->offer.set_publishers(options.publishers);
     version->offer.set_meta(options.meta);
-    Publication publication(std::make_shared<Publication::Impl>(anchor, version));
-    FERRY_RETURN_IF_ERROR(anchor.runtime->AskMaster(
-        anchor.handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {
-          return tensorferry::Publish(anchor.member(), version, std::move(request), wait_limit);
+    Publication publication(std::make_shared<Publication::Impl>(ref, version));
+    FERRY_RETURN_IF_ERROR(ref.client().CallMaster(
+        ref.handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {
+          return tensorferry::Publish(ref.context(), version, std::move(request), wait_limit);
         }));
     return publication;
   }();
   if (published.ok()) return published;
-  return WithContext(absl::StrCat("publish ", Quoted(name), " version ", options.version,
-                                  " in session ", Quoted(this->name())),
-                     published.status());
+  return impl_->InContext(published.status(), "publish ", Quoted(name), " version ",
+                          options.version);
 }
 
 absl::StatusOr<int64_t> Session::WaitVersion(std::string_view name, std::optional<int64_t> after,
                                              const CallOptions& options) {
   int64_t version = 0;
-  absl::Status status = impl_->Anchor().status();
+  const SessionRef& ref = impl_->ref;
+  absl::Status status = impl_->CheckOpen();
   if (status.ok()) {
-    status = impl_->runtime->AskMaster(impl_->handle, options, [&](const WaitLimit& wait_limit) {
-      FERRY_ASSIGN_OR_RETURN(version, impl_->runtime->directory().WaitVersion(
-                                          impl_->handle, std::string(name), after, wait_limit));
+    status = ref.client().CallMaster(ref.handle, options, [&](const WaitLimit& wait_limit) {
+      FERRY_ASSIGN_OR_RETURN(version, ref.runtime->directory().WaitVersion(
+                                          ref.handle, std::string(name), after, wait_limit));
       return absl::OkStatus();
     });
   }
   if (status.ok()) return version;
-  return WithContext(absl::StrCat("wait for a version of ", Quoted(name),
-                                  after ? absl::StrCat(" after ", *after) : "", " in session ",
-                                  Quoted(this->name())),
-                     status);
+  return impl_->InContext(status, "wait for a version of ", Quoted(name),
+                          after ? absl::StrCat(" after ", *after) : "");
 }
 
 Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGroup* out,
@@ -220,21 +222,20 @@ Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGrou
   FetchRequest request{.session = name,
                        .name = std::string(published),
                        .options = options,
-                       .allocation_limit = runtime->allocation_limit(),
-                       .deadline = After(options.timeout.value_or(runtime->timeout()))};
-  const absl::StatusOr<SessionAnchor> anchor = Anchor();
-  absl::Status status = anchor.status();
-  if (status.ok()) status = SetDestination(request, out, runtime->devices());
+                       .allocation_limit = ref.runtime->allocation_limit(),
+                       .deadline = After(ref.TimeoutOf(options.timeout))};
+  absl::Status status = CheckOpen();
+  if (status.ok()) status = SetDestination(request, out, ref.runtime->devices());
   if (status.ok()) {
-    status =
-        With([&](const WorkerSession& session) { return BindDevices(request, session.devices); });
+    status = With([&](const WorkerSession& session)
+                      REQUIRES_ENGINE { return BindDevices(request, session.devices); });
   }
-  const auto fetch = std::make_shared<tensorferry::Fetch>(
-      anchor.value_or(SessionAnchor{runtime, handle, nullptr}).member(), std::move(request));
+  const auto fetch = std::make_shared<tensorferry::Fetch>(ref.context(), std::move(request));
   if (status.ok()) {
-    status = With([&](const WorkerSession& session) {
+    status = With([&](const WorkerSession& session) REQUIRES_ENGINE {
       if (session.rendezvous->draining()) return ShuttingDown();
-      FERRY_RETURN_IF_ERROR(runtime->threads().Start("ferry-fetch", [fetch] { fetch->Run(); }));
+      FERRY_RETURN_IF_ERROR(
+          ref.runtime->fetch_threads().Start("ferry-fetch", [fetch] { fetch->Run(); }));
       session.publications->AddFetch(fetch);
       return absl::OkStatus();
     });
@@ -243,7 +244,7 @@ Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGrou
   if (!status.ok()) {
     fetch->Refuse(status);
   } else if (options.serve) {
-    publication = Publication(std::make_shared<Publication::Impl>(*anchor, fetch->replica()));
+    publication = Publication(std::make_shared<Publication::Impl>(ref, fetch->replica()));
   }
   auto state = std::make_shared<FetchState>(fetch, std::move(publication));
   const Fetched* result = &state->result();

@@ -1,4 +1,4 @@
-// The side of pools that reads and writes.
+// The readers' and writers' side of pools: Session::Open, RemotePool and PreparedTransfer.
 #include "api/session_impl.h"
 #include "base/limits.h"
 #include "runtime/rendezvous/operation_chain.h"
@@ -10,13 +10,13 @@ namespace tensorferry {
 struct RemotePool::Impl {
   absl::StatusOr<BlockPlan> Plan(const Blocks& blocks, const TensorGroup& local, bool write,
                                  Locator& locator) const {
-    FERRY_RETURN_IF_ERROR(anchor.runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     return pool->Plan(blocks, local, write, locator);
   }
 
-  Future<void> Move(const Blocks& blocks, const TensorGroup& local, bool write,
-                    const BlockOptions& options) const {
-    Locator locator(anchor.runtime->devices());
+  Future<void> Transfer(const Blocks& blocks, const TensorGroup& local, bool write,
+                        const BlockOptions& options) const {
+    Locator locator(ref.runtime->devices());
     absl::StatusOr<BlockPlan> plan = Plan(blocks, local, write, locator);
     return plan.ok() ? Run(*std::move(plan), locator, options) : Refuse(write, plan.status());
   }
@@ -30,7 +30,7 @@ struct RemotePool::Impl {
   absl::StatusOr<uint64_t> LeaseOf(std::string_view ticket, const char* action) const;
   std::string Describe(bool write) const { return pool->Describe(write ? "write" : "read"); }
 
-  SessionAnchor anchor;
+  SessionRef ref;
   std::shared_ptr<const OpenedPool> pool;
 };
 
@@ -42,29 +42,28 @@ struct PreparedTransfer::Impl {
 };
 
 Future<void> RemotePool::Impl::Refuse(bool write, const absl::Status& status) const {
-  auto call = std::make_shared<PeerCall>(anchor.engine(), "", Describe(write));
-  call->Refuse(status, pool->owner(), anchor.port->session());
+  auto call = std::make_shared<PeerCall>(ref.engine(), "", Describe(write));
+  call->Refuse(status, pool->owner(), ref.port->session());
   return Future<void>(std::move(call));
 }
 
 std::deque<OperationChain::Step> RemotePool::Impl::StepsOf(BlockPlan plan,
                                                            const BlockOptions& options) const {
-  const auto move =
-      std::make_shared<PeerCall>(anchor.engine(), std::move(plan.request), Describe(plan.write));
-  plan.write ? move->SendWithAsk(std::move(plan.local))
-             : move->ReceiveWithAnswer(std::move(plan.local));
-  std::deque<OperationChain::Step> steps = {{move}};
-  // Before the release, upon which the owner may leave.
+  const auto call =
+      std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
+  plan.write ? call->SendWithAsk(std::move(plan.local))
+             : call->ReceiveWithAnswer(std::move(plan.local));
+  std::deque<OperationChain::Step> steps = {{call}};
+  // The notice goes before the release, since the owner may leave once its lease is released.
   if (!options.notice.empty()) {
-    auto notice =
-        std::make_shared<SendOperation>(anchor.engine(), Key{options.notice}, options.meta);
+    auto notice = std::make_shared<SendOperation>(ref.engine(), Key{options.notice}, options.meta);
     notice->envelope.kind = Envelope::Kind::kGroup;
     steps.push_back(
         {.operation = std::move(notice), .context = "the blocks moved, but the notice failed"});
   }
   if (plan.lease_id != 0 && options.release) {
-    // The bytes are in place either way, and an owner that does not hear lets the lease expire.
-    steps.push_back({pool->MakeRelease(anchor.engine(), plan.lease_id), /*may_fail=*/true});
+    // A failed release is no error: the bytes are in place, and the lease will expire.
+    steps.push_back({pool->MakeRelease(ref.engine(), plan.lease_id), /*may_fail=*/true});
   }
   return steps;
 }
@@ -74,22 +73,24 @@ Future<void> RemotePool::Impl::Run(BlockPlan plan, const Locator& locator,
   const bool write = plan.write;
   const uint64_t released = options.release ? plan.lease_id : 0;
   absl::StatusOr<Future<void>> future = [&]() -> absl::StatusOr<Future<void>> {
-    FERRY_RETURN_IF_ERROR(anchor.runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
     FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxMetaSize));
     if (options.notice.empty() && !options.meta.empty()) return Invalid("meta needs a notice");
     FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.Mark(options.stream));
-    const auto chain = std::make_shared<OperationChain>(anchor.engine(), anchor.port, pool->owner(),
+    const auto chain = std::make_shared<OperationChain>(ref.engine(), ref.port, pool->owner(),
                                                         StepsOf(std::move(plan), options));
-    const ProgressEngine::Lock lock(*anchor.engine());
-    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, anchor.Find());
+    const ProgressEngine::Lock lock(*ref.engine());
+    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
     FERRY_RETURN_IF_ERROR(locator.CheckAmong(session->devices));
     if (released != 0) {
-      chain->Then([chain, released, port = anchor.port, claims = session->claims.get()] {
-        if (chain->status().ok() && port->rendezvous() != nullptr) claims->Drop(released);
-      });
+      chain->Then([chain, released, port = ref.port, claims = session->claims.get()]()
+                      REQUIRES_ENGINE {
+                        if (chain->status().ok() && port->rendezvous() != nullptr)
+                          claims->Drop(released);
+                      });
     }
-    chain->Begin(anchor.TimeoutOf(options.timeout));
+    chain->Begin(ref.TimeoutOf(options.timeout));
     return Future<void>(chain);
   }();
   return future.ok() ? *std::move(future) : Refuse(write, future.status());
@@ -98,7 +99,7 @@ Future<void> RemotePool::Impl::Run(BlockPlan plan, const Locator& locator,
 absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr<Impl>& self,
                                                            const Blocks& blocks,
                                                            const TensorGroup& local, bool write) {
-  const WorkerRuntime& runtime = *self->anchor.runtime;
+  const WorkerRuntime& runtime = *self->ref.runtime;
   const auto prepared = std::make_shared<PreparedTransfer::Impl>(
       PreparedTransfer::Impl{self, Locator(runtime.devices())});
   absl::StatusOr<BlockPlan> plan = self->Plan(blocks, local, write, prepared->locator);
@@ -112,7 +113,7 @@ absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr
 
 absl::StatusOr<uint64_t> RemotePool::Impl::LeaseOf(std::string_view ticket,
                                                    const char* action) const {
-  FERRY_RETURN_IF_ERROR(anchor.runtime->fork_guard().Check());
+  FERRY_RETURN_IF_ERROR(ref.CheckProcess());
   absl::StatusOr<uint64_t> lease = ParseTicket(ticket, pool->id());
   if (lease.ok()) return lease;
   return WithContext(absl::StrCat(pool->Describe(action), " ", Quoted(pool->owner())),
@@ -125,20 +126,19 @@ Future<void> PreparedTransfer::Run(const BlockOptions& options) const {
 
 absl::StatusOr<RemotePool> Session::Open(std::string_view name, std::string_view owner,
                                          const CallOptions& options) {
-  const std::shared_ptr<PeerCall> open =
-      OpenedPool::MakeOpen(impl_->runtime->engine(), std::string(name));
-  absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
-  if (absl::Status status = CheckSize("the name", name.size(), kMaxNameSize); !status.ok())
-    anchor = status;
-  if (!anchor.ok()) {
-    open->Refuse(anchor.status(), owner, this->name());
+  const SessionRef& ref = impl_->ref;
+  const std::shared_ptr<PeerCall> open = OpenedPool::MakeOpen(ref.engine(), std::string(name));
+  absl::Status status = CheckSize("the name", name.size(), kMaxNameSize);
+  if (status.ok()) status = impl_->CheckOpen();
+  if (!status.ok()) {
+    open->Refuse(status, owner, this->name());
     return open->status();
   }
-  FERRY_RETURN_IF_ERROR(anchor->Run(open, std::string(owner), options));
+  FERRY_RETURN_IF_ERROR(ref.Run(open, std::string(owner), options));
   FERRY_ASSIGN_OR_RETURN(OpenedPool pool,
                          OpenedPool::From(std::string(name), std::string(owner), *open));
   return RemotePool(std::make_shared<RemotePool::Impl>(
-      RemotePool::Impl{*std::move(anchor), std::make_shared<const OpenedPool>(std::move(pool))}));
+      RemotePool::Impl{ref, std::make_shared<const OpenedPool>(std::move(pool))}));
 }
 
 const std::vector<RemotePool::Layer>& RemotePool::layers() const { return impl_->pool->layers(); }
@@ -147,12 +147,12 @@ int RemotePool::block_dim() const { return impl_->pool->block_dim(); }
 
 Future<void> RemotePool::Read(const Blocks& blocks, const TensorGroup& out,
                               const BlockOptions& options) const {
-  return impl_->Move(blocks, out, /*write=*/false, options);
+  return impl_->Transfer(blocks, out, /*write=*/false, options);
 }
 
 Future<void> RemotePool::Write(const Blocks& blocks, const TensorGroup& in,
                                const BlockOptions& options) const {
-  return impl_->Move(blocks, in, /*write=*/true, options);
+  return impl_->Transfer(blocks, in, /*write=*/true, options);
 }
 
 absl::StatusOr<PreparedTransfer> RemotePool::PrepareRead(const Blocks& blocks,
@@ -166,24 +166,24 @@ absl::StatusOr<PreparedTransfer> RemotePool::PrepareWrite(const Blocks& blocks,
 }
 
 absl::Status RemotePool::Claim(std::string_view ticket, const CallOptions& options) const {
-  const auto& [anchor, pool] = *impl_;
+  const auto& [ref, pool] = *impl_;
   FERRY_ASSIGN_OR_RETURN(const uint64_t lease, impl_->LeaseOf(ticket, "claim a lease on"));
-  const std::shared_ptr<PeerCall> claim = pool->MakeClaim(anchor.engine(), lease);
-  FERRY_RETURN_IF_ERROR(anchor.Run(claim, pool->owner(), options));
-  const ProgressEngine::Lock lock(*anchor.engine());
-  FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, anchor.Find());
+  const std::shared_ptr<PeerCall> claim = pool->MakeClaim(ref.engine(), lease);
+  FERRY_RETURN_IF_ERROR(ref.Run(claim, pool->owner(), options));
+  const ProgressEngine::Lock lock(*ref.engine());
+  FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
   session->claims->Keep(pool, lease, *claim);
   return absl::OkStatus();
 }
 
 absl::Status RemotePool::Release(std::string_view ticket, const CallOptions& options) const {
-  const auto& [anchor, pool] = *impl_;
+  const auto& [ref, pool] = *impl_;
   FERRY_ASSIGN_OR_RETURN(const uint64_t lease, impl_->LeaseOf(ticket, "release a lease on"));
   {
-    const ProgressEngine::Lock lock(*anchor.engine());
-    if (const auto session = anchor.Find(); session.ok()) (*session)->claims->Drop(lease);
+    const ProgressEngine::Lock lock(*ref.engine());
+    if (const auto session = ref.Find(); session.ok()) (*session)->claims->Drop(lease);
   }
-  return anchor.Run(pool->MakeRelease(anchor.engine(), lease), pool->owner(), options);
+  return ref.Run(pool->MakeRelease(ref.engine(), lease), pool->owner(), options);
 }
 
 }  // namespace tensorferry

@@ -1,7 +1,6 @@
 #include "tensorferry/session.h"
 
 #include "api/session_impl.h"
-#include "base/text.h"
 #include "runtime/rendezvous/path_operation.h"
 #include "runtime/rendezvous/receive_operation.h"
 #include "runtime/rendezvous/send_operation.h"
@@ -18,33 +17,32 @@ absl::Status AsError(const absl::Status& status) {
 template <typename... Tensors>
 Future<void> Session::Impl::Send(std::string_view key, const SendOptions& options,
                                  const Tensors&... tensors) const {
-  auto send = MakeRecycled<SendOperation>(runtime->engine(), Key{std::string(key), options.step},
-                                          options.meta);
+  auto send =
+      MakeRecycled<SendOperation>(ref.engine(), Key{std::string(key), options.step}, options.meta);
   const absl::Status status = [&]() -> absl::Status {
-    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     if constexpr (sizeof...(tensors) > 0) {
-      Locator locator(runtime->devices());
+      Locator locator(ref.runtime->devices());
       FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
       FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.Mark(options.stream));
     }
     return send->envelope.CheckLimits();
   }();
   Start(*send, status, options.to, options.timeout,
-        [&](Rendezvous& rendezvous, absl::Duration timeout) {
-          return rendezvous.Send(*send, options.to, timeout);
-        });
+        [&](Rendezvous& rendezvous, absl::Duration timeout)
+            REQUIRES_ENGINE { return rendezvous.Send(*send, options.to, timeout); });
   return Future<void>(std::move(send));
 }
 
 template <typename... Tensors>
 Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& options,
                                     const Tensors&... out) const {
-  auto receive = MakeRecycled<ReceiveOperation>(
-      runtime->engine(), Key{std::string(key), options.step}, runtime->allocation_limit());
+  auto receive = MakeRecycled<ReceiveOperation>(ref.engine(), Key{std::string(key), options.step},
+                                                ref.runtime->allocation_limit());
   const absl::Status status = [&]() -> absl::Status {
-    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     if constexpr (sizeof...(out) > 0) {
-      Locator locator(runtime->devices());
+      Locator locator(ref.runtime->devices());
       FERRY_RETURN_IF_ERROR(receive->SetDestination(out..., locator));
       FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
       receive->WaitFor(std::move(earlier_work));
@@ -52,9 +50,8 @@ Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& opt
     return receive->key().CheckLimits();
   }();
   Start(*receive, status, options.source, options.timeout,
-        [&](Rendezvous& rendezvous, absl::Duration timeout) {
-          return rendezvous.Receive(*receive, options, timeout);
-        });
+        [&](Rendezvous& rendezvous, absl::Duration timeout)
+            REQUIRES_ENGINE { return rendezvous.Receive(*receive, options, timeout); });
   const Message* message = &receive->message();
   return Future<Message>(std::move(receive), message);
 }
@@ -100,7 +97,7 @@ absl::Status Session::Unreceive(const Future<Message>& receive) {
   auto* operation = dynamic_cast<ReceiveOperation*>(receive.state_.get());
   if (operation == nullptr) return Invalid("that future is not a receive's");
   bool has_taken = false;
-  FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
+  FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
     has_taken = operation->has_source();
     if (operation->done() && !has_taken) return absl::OkStatus();
     if (!operation->IsOf(*session.rendezvous)) return Invalid("that receive is another session's");
@@ -108,62 +105,53 @@ absl::Status Session::Unreceive(const Future<Message>& receive) {
     return absl::OkStatus();
   }));
   if (!has_taken) return absl::OkStatus();
-  // Only a GPU's last copies can still be under way.
+  // The wait is short: only a GPU's last copies can still be under way.
   operation->Wait(absl::InfiniteDuration()).IgnoreError();
   FERRY_ASSIGN_OR_RETURN(ByteBuffer bytes, operation->CopyBytes());
-  return impl_->With([&](const WorkerSession& session) {
+  return impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
     session.rendezvous->PutBack(*operation, std::move(bytes));
-    return absl::OkStatus();
   });
 }
 
 std::vector<std::string> Session::Members(std::string_view job) const {
   std::vector<std::string> names;
-  impl_
-      ->With([&](const WorkerSession& session) {
-        names = session.membership.Names(job);
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+  std::ignore = impl_->With([&](const WorkerSession& session)
+                                REQUIRES_ENGINE { names = session.membership.Names(job); });
   return names;
 }
 
 absl::Status Session::Barrier(std::string_view name, const BarrierOptions& options) {
-  absl::Status status = impl_->With([](const WorkerSession&) { return absl::OkStatus(); });
-  if (status.ok()) status = impl_->runtime->Barrier(impl_->handle, std::string(name), options);
-  return WithContext(absl::StrCat("barrier ", Quoted(name), " in session ", Quoted(this->name())),
-                     status);
+  absl::Status status = impl_->CheckOpen();
+  if (status.ok())
+    status = impl_->ref.client().Barrier(impl_->ref.handle, std::string(name), options);
+  return impl_->InContext(status, "barrier ", Quoted(name));
 }
 
 absl::StatusOr<Path> Session::PathTo(std::string_view peer, const CallOptions& options) {
   const std::string name(peer);
-  auto find = std::make_shared<PathOperation>(impl_->runtime->engine());
+  auto find = std::make_shared<PathOperation>(impl_->ref.engine());
   impl_->Start(*find, absl::OkStatus(), name, options.timeout,
-               [&](Rendezvous& rendezvous, absl::Duration timeout) {
-                 return rendezvous.Begin(*find, name, timeout);
-               });
+               [&](Rendezvous& rendezvous, absl::Duration timeout)
+                   REQUIRES_ENGINE { return rendezvous.Begin(*find, name, timeout); });
   const std::stop_callback cancel(options.cancel, [&] { find->Cancel(); });
   return Future<Path>(find, &find->path()).Wait();
 }
 
 void Session::AbortStep(int64_t step, const absl::Status& status) {
-  impl_
-      ->With([&](const WorkerSession& session) {
-        session.rendezvous->AbortStep(step, AsError(status));
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+  std::ignore = impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
+    session.rendezvous->AbortStep(step, AsError(status));
+  });
 }
 
 void Session::Abort(const absl::Status& status) {
-  impl_->runtime->Abort(impl_->handle, AsError(status));
+  impl_->ref.client().Abort(impl_->ref.handle, AsError(status));
 }
 
 void Session::Leave() { impl_->Leave(); }
 
 absl::Status Session::Close(const CallOptions& options) {
   if (impl_->closed) return absl::OkStatus();
-  const absl::Status status = impl_->runtime->Close(impl_->handle, options);
+  const absl::Status status = impl_->ref.client().Close(impl_->ref.handle, options);
   if (status.ok()) impl_->closed = true;
   return WithContext(absl::StrCat("cannot close the session ", Quoted(name())), status);
 }

@@ -11,91 +11,78 @@
 namespace tensorferry {
 namespace {
 
+// A constant too large for gRPC. This worker keeps it until the workers that use it have read it.
 struct HeldConstant {
   std::string node;
   uint64_t id;
   Tensor value;
 };
 
-// Copies the graph, but for the values of its large constants.
-absl::Status Split(const v1::Graph& graph, const std::string& holder, v1::Graph& for_master,
-                   std::vector<HeldConstant>& held) {
+// Copies the graph for the master, with a reference to `holder` in place of each large constant.
+absl::Status ExtractLargeConstants(const v1::Graph& graph, const std::string& holder,
+                                   v1::Graph& for_master, std::vector<HeldConstant>& held) {
   for (const v1::Node& node : graph.node()) {
     v1::Node& copy = *for_master.add_node() = node;
     if (!node.has_value() || CheckMayCrossGrpc(node.value()).ok()) continue;
     const absl::StatusOr<Tensor> value = ReadLiteral(node.value());
     FERRY_RETURN_IF_ERROR(AtNode(node.name(), value.status()));
     held.push_back({node.name(), RandomId(), *value});
-    v1::Literal brief;
-    brief.set_dtype(node.value().dtype());
-    *brief.mutable_shape() = node.value().shape();
-    brief.set_origin(node.value().origin());
-    brief.mutable_held()->set_worker(holder);
-    brief.mutable_held()->set_id(held.back().id);
-    copy.mutable_value()->Swap(&brief);
+    v1::Literal reference;
+    reference.set_dtype(node.value().dtype());
+    *reference.mutable_shape() = node.value().shape();
+    reference.set_origin(node.value().origin());
+    reference.mutable_held()->set_worker(holder);
+    reference.mutable_held()->set_id(held.back().id);
+    copy.mutable_value()->Swap(&reference);
   }
   return absl::OkStatus();
 }
 
-GraphService& GraphsOf(const WorkerSession& session) {
+GraphService& GraphsOf(const WorkerSession& session) REQUIRES_ENGINE {
   return dynamic_cast<GraphService&>(*session.graphs);
-}
-
-absl::Status InContext(const char* what, const Session& session, const absl::Status& status) {
-  return WithContext(absl::StrCat("cannot ", what, " in session ", Quoted(session.name())), status);
 }
 
 }  // namespace
 
 absl::StatusOr<uint64_t> Session::Extend(const Graph& graph, const CallOptions& options) {
-  const Instant deadline = After(options.timeout.value_or(impl_->runtime->timeout()));
+  const Instant deadline = After(impl_->ref.TimeoutOf(options.timeout));
   std::vector<HeldConstant> held;
   auto version = [&]() -> absl::StatusOr<uint64_t> {
     FERRY_RETURN_IF_ERROR(graph.status());
     v1::ExtendSessionRequest request;
-    FERRY_RETURN_IF_ERROR(Split(graph.impl_->graph, worker_name(), *request.mutable_graph(), held));
-    FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) {
+    FERRY_RETURN_IF_ERROR(
+        ExtractLargeConstants(graph.impl_->graph, worker_name(), *request.mutable_graph(), held));
+    FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
       request.set_id(session.id);
       for (const HeldConstant& constant : held) GraphsOf(session).Hold(constant.id, constant.value);
-      return absl::OkStatus();
     }));
     request.set_name(name());
-    return impl_->runtime->Extend(impl_->handle, request, options);
+    return impl_->ref.client().Extend(impl_->ref.handle, request, options);
   }();
-  // After any other error the master may have the nodes.
+  // After any other error the master may have the nodes, so their constants must stay.
   if (absl::IsInvalidArgument(version.status())) {
-    impl_
-        ->With([&](const WorkerSession& session) {
-          for (const HeldConstant& constant : held) GraphsOf(session).Drop(constant.id);
-          return absl::OkStatus();
-        })
-        .IgnoreError();
+    std::ignore = impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
+      for (const HeldConstant& constant : held) GraphsOf(session).Drop(constant.id);
+    });
   }
-  if (!version.ok()) return InContext("extend the graph", *this, version.status());
+  FERRY_RETURN_IF_ERROR(impl_->InContext(version.status(), "cannot extend the graph"));
   if (held.empty()) return version;
 
-  // Registering them makes their workers fetch them, after which this one may leave.
+  // Registering a step of the constants makes their workers read them, so this worker may leave.
   StepSpec constants;
   for (const HeldConstant& constant : held) constants.targets.push_back(constant.node);
-  const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
-  const absl::Status delivered =
-      anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), constants,
-                                         {.timeout = TimeUntil(deadline), .cancel = options.cancel},
-                                         v1::PlanStepRequest::DELIVERY)
-                        .status()
-                  : anchor.status();
+  const auto delivered =
+      impl_->RegisterStep(constants, {.timeout = TimeUntil(deadline), .cancel = options.cancel},
+                          v1::PlanStepRequest::DELIVERY);
   if (delivered.ok()) return version;
   return WithContext("the graph was extended, but its large constants have not all been delivered",
-                     delivered);
+                     delivered.status());
 }
 
 absl::StatusOr<Callable> Session::MakeCallable(const StepSpec& spec,
                                                const CallableOptions& options) {
-  const absl::StatusOr<SessionAnchor> anchor = impl_->Anchor();
-  auto made = anchor.ok() ? Callable::Impl::Make(*anchor, worker_name(), spec, options,
-                                                 v1::PlanStepRequest::RUN)
-                          : anchor.status();
-  if (!made.ok()) return InContext("prepare a step", *this, made.status());
+  auto made = impl_->RegisterStep(spec, options, v1::PlanStepRequest::RUN);
+  FERRY_RETURN_IF_ERROR(impl_->InContext(made.status(), "cannot prepare a step"));
   return Callable(*std::move(made));
 }
 
@@ -103,8 +90,8 @@ absl::StatusOr<Fetches> Session::Run(const TensorGroup& feeds,
                                      const std::vector<std::string>& fetches,
                                      const std::vector<std::string>& targets,
                                      const StepOptions& options, const std::stop_token& cancel) {
-  FERRY_RETURN_IF_ERROR(InContext("run a step", *this, impl_->Anchor().status()));
-  const absl::Duration timeout = options.timeout.value_or(impl_->runtime->timeout());
+  FERRY_RETURN_IF_ERROR(impl_->InContext(impl_->CheckOpen(), "cannot run a step"));
+  const absl::Duration timeout = impl_->ref.TimeoutOf(options.timeout);
   const Instant deadline = After(timeout);
   StepSpec spec{{}, fetches, targets};
   std::vector<TensorView> values;

@@ -6,17 +6,16 @@
 
 #include "api/callable_cache.h"
 #include "api/session_ref.h"
-#include "base/status.h"
+#include "base/text.h"
 #include "tensorferry/session.h"
 
 namespace tensorferry {
 
-// One hold on a worker session.
+// One hold on a worker session, owned by a Session. Any thread may call it.
 class Session::Impl {
  public:
-  Impl(std::shared_ptr<WorkerRuntime> runtime, const WorkerRuntime::Hold& hold, std::string name)
-      : runtime(std::move(runtime)),
-        handle(hold.handle),
+  Impl(std::shared_ptr<WorkerRuntime> runtime, const SessionClient::Hold& hold, std::string name)
+      : ref{std::move(runtime), hold.handle, hold.port},
         name(std::move(name)),
         worker_name(hold.worker_name) {}
   ~Impl() { Leave(); }
@@ -24,41 +23,47 @@ class Session::Impl {
   Impl& operator=(const Impl&) = delete;
 
   void Leave() {
-    if (!left_.exchange(true)) runtime->Release(handle);
+    if (!left_.exchange(true)) ref.client().Release(ref.handle);
   }
 
-  // Calls `use` on the worker session, under the engine's lock, unless this hold is over.
+  // Calls `use` on the worker session under the engine lock, or says why this hold is over.
   template <typename Use>
   absl::Status With(Use use) const {
-    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
-    const ProgressEngine::Lock lock(*runtime->engine());
-    FERRY_ASSIGN_OR_RETURN(WorkerSession * session, runtime->sessions().Find(handle));
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
+    const ProgressEngine::Lock lock(*ref.engine());
+    FERRY_ASSIGN_OR_RETURN(WorkerSession * session, ref.Find());
     if (left_) return absl::CancelledError("this hold on the session was given up");
-    return use(*session);
-  }
-
-  absl::StatusOr<SessionAnchor> Anchor() const {
-    SessionAnchor anchor{runtime, handle, nullptr};
-    FERRY_RETURN_IF_ERROR(With([&](const WorkerSession& session) {
-      anchor.port = session.rendezvous->port();
+    if constexpr (std::is_void_v<decltype(use(*session))>) {
+      use(*session);
       return absl::OkStatus();
-    }));
-    return anchor;
+    } else {
+      return use(*session);
+    }
+  }
+  absl::Status CheckOpen() const {
+    return With([](const WorkerSession&) {});
+  }
+  // Puts "<what> in session <name>" before an error.
+  template <typename... Parts>
+  absl::Status InContext(const absl::Status& status, const Parts&... what) const {
+    if (status.ok()) return status;
+    return WithContext(absl::StrCat(what..., " in session ", Quoted(name)), status);
   }
 
-  // Has `begin` start the operation, or else fails it with `status` or whatever stands in the way.
+  // Calls `begin` under the engine lock to start the operation. If `status`, the session or `begin`
+  // gives an error, the operation fails with that instead.
   template <typename Begin>
   void Start(Operation& operation, absl::Status status, const std::string& peer,
              std::optional<absl::Duration> timeout, Begin begin) const {
     if (status.ok()) {
-      status = With([&](WorkerSession& session) {
-        return begin(*session.rendezvous, timeout.value_or(runtime->timeout()));
+      status = With([&](WorkerSession& session) REQUIRES_ENGINE {
+        return begin(*session.rendezvous, ref.TimeoutOf(timeout));
       });
     }
     if (!status.ok()) operation.Refuse(status, peer, name);
   }
 
-  // With no tensors, these end the stream and allocate.
+  // With no tensors, Send ends the stream and Recv allocates.
   template <typename... Tensors>
   Future<void> Send(std::string_view key, const SendOptions& options,
                     const Tensors&... tensors) const;
@@ -68,9 +73,12 @@ class Session::Impl {
   // Without `out`, it allocates.
   Future<Fetched> Fetch(std::string_view published, const ShardGroup* out,
                         const FetchOptions& options) const;
+  // Has the master plan a step, and registers each part with its worker.
+  absl::StatusOr<std::shared_ptr<Callable::Impl>> RegisterStep(
+      const StepSpec& spec, const CallableOptions& options,
+      v1::PlanStepRequest::Purpose purpose) const;
 
-  const std::shared_ptr<WorkerRuntime> runtime;
-  const uint64_t handle;
+  const SessionRef ref;
   const std::string name;
   const std::string worker_name;
   std::atomic<bool> closed = false;  // By this hold.

@@ -2,34 +2,33 @@
 
 #include <memory>
 #include <optional>
-#include <stop_token>
 
-#include "base/status.h"
-#include "runtime/session/session_port.h"
 #include "runtime/weights/publish/publishing.h"
 #include "worker/worker_runtime.h"
 
 namespace tensorferry {
 
-// Ties a pool or publication to its session without holding the session open.
-struct SessionAnchor {
+// Refers to one worker's part of a session without holding the session open. Pools, publications
+// and callables each keep a copy. It keeps the WorkerRuntime alive, and any thread may use it.
+struct SessionRef {
   const std::shared_ptr<ProgressEngine>& engine() const { return runtime->engine(); }
+  SessionClient& client() const { return runtime->session_client(); }
   bool forked() const { return runtime->fork_guard().forked(); }
-  absl::Duration TimeoutOf(const std::optional<absl::Duration>& chosen) const {
-    return chosen.value_or(runtime->timeout());
+  absl::Status CheckProcess() const { return runtime->fork_guard().Check(); }
+  absl::Duration TimeoutOf(const std::optional<absl::Duration>& timeout) const {
+    return runtime->TimeoutOf(timeout);
   }
-
-  MemberContext member() const {
+  MemberContext context() const {
     return {engine(), runtime->sessions(), runtime->directory(), handle, port, runtime->stopping()};
   }
-
-  // Under the engine's lock.
-  absl::StatusOr<WorkerSession*> Find() const { return runtime->sessions().Find(handle); }
+  absl::StatusOr<WorkerSession*> Find() const REQUIRES_ENGINE {
+    return runtime->sessions().Find(handle);
+  }
 
   // Begins the operation, and waits for it.
   absl::Status Run(const std::shared_ptr<Operation>& operation, const std::string& peer,
                    const CallOptions& options) const {
-    FERRY_RETURN_IF_ERROR(runtime->fork_guard().Check());
+    FERRY_RETURN_IF_ERROR(CheckProcess());
     {
       const ProgressEngine::Lock lock(*engine());
       port->Begin(*operation, peer, TimeoutOf(options.timeout));

@@ -1,9 +1,9 @@
 #include "tensorferry/trace.h"
 
-#include <mutex>
 #include <optional>
 
 #include "api/client_impl.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "control/client/trace_collector.h"
 
@@ -14,6 +14,7 @@ absl::Status CannotWrite(const std::string& path, const absl::Status& status) {
   return WithContext("cannot write the trace to " + Quoted(path), status);
 }
 
+// Collects a Trace's spans, and writes its file once. Any thread may call it.
 class Recording {
  public:
   Recording(const HostPort& master, const Trust& trust, std::string path,
@@ -23,7 +24,7 @@ class Recording {
   absl::Status Start(const WaitLimit& wait_limit) { return collector_.Start(wait_limit); }
 
   absl::StatusOr<TraceInfo> Finish() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!outcome_) outcome_ = Write(collector_.Stop());
     return *outcome_;
   }
@@ -40,8 +41,8 @@ class Recording {
   const std::string path_;
   const std::unique_ptr<OutputFile> file_;
   TraceCollector collector_;
-  std::mutex mutex_;
-  std::optional<absl::StatusOr<TraceInfo>> outcome_;
+  Mutex mutex_;
+  std::optional<absl::StatusOr<TraceInfo>> outcome_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
@@ -56,8 +57,7 @@ absl::StatusOr<Trace> Client::StartTrace(const std::string& path, const CallOpti
   FERRY_RETURN_IF_ERROR(impl_->CheckProcess());
   auto trace =
       std::make_unique<Trace::Impl>(impl_->master(), impl_->trust(), path, *std::move(file));
-  FERRY_RETURN_IF_ERROR(WithContext(
-      "cannot trace", (*trace)->Start({After(impl_->TimeoutOf(options)), options.cancel})));
+  FERRY_RETURN_IF_ERROR(WithContext("cannot trace", (*trace)->Start(impl_->LimitOf(options))));
   return Trace(std::move(trace));
 }
 

@@ -14,7 +14,9 @@
 namespace tensorferry {
 namespace {
 
-// Such a thread may be the last to hold its worker, and UCX must not be unloaded under it.
+// Worker::Stop, for a callback. It must not wait, since another thread's Stop may be waiting for
+// the callback. The new thread may be the last to hold the worker, so exit waits before it unloads
+// UCX.
 void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
   static std::atomic<int> stopping = 0;
   static const ForkGuard guard;
@@ -32,10 +34,8 @@ void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
     }).detach();
   });
   if (started.ok()) return;
+  runtime->Stop();  // The process has no thread to spare.
   --stopping;
-  // The worker's own thread can stop it but not destroy it, so the stopped worker is kept.
-  runtime->StopSoon();
-  std::ignore = new (std::nothrow) std::shared_ptr<WorkerRuntime>(runtime);
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ const std::string& Worker::metrics_address() const { return runtime_->metrics_ad
 
 absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions& options) {
   const std::string name(session);
-  const absl::StatusOr<WorkerRuntime::Hold> hold = runtime_->Join(name, options);
+  const absl::StatusOr<SessionClient::Hold> hold = runtime_->session_client().Join(name, options);
   if (hold.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *hold, name));
   return WithContext(absl::StrCat(runtime_->name(), " cannot join the session ", Quoted(name)),
                      hold.status());
@@ -80,9 +80,9 @@ absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {
   FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, Locator(runtime_->devices()).Locate(tensor.device, bytes));
   if (bytes.size() == 0) return RegisteredMemory();
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> registration,
+  FERRY_ASSIGN_OR_RETURN(MemoryRegistration registration,
                          runtime_->transports().Register(bytes.Extent(), gpu));
-  return RegisteredMemory(std::move(registration));
+  return RegisteredMemory(std::make_shared<MemoryRegistration>(std::move(registration)));
 }
 
 void Worker::Shutdown() {
@@ -91,9 +91,7 @@ void Worker::Shutdown() {
 
 void Worker::Stop() {
   if (runtime_ == nullptr || runtime_->fork_guard().forked()) return;
-  if (!ProgressEngine::InCallback()) return runtime_->Stop();
-  // Stopping waits for the worker's threads, and a future's callback may be on one of them.
-  StopOnAnotherThread(runtime_);
+  ProgressEngine::InCallback() ? StopOnAnotherThread(runtime_) : runtime_->Stop();
 }
 
 bool Worker::AwaitStop(absl::Duration timeout) const {

@@ -12,47 +12,42 @@ absl::Status GracefulStop::Start() {
 }
 
 void GracefulStop::Begin() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   begun_ = true;
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
-void GracefulStop::StopNow() {
-  const std::lock_guard lock(mutex_);
-  begun_ = dismissed_ = true;
-  drains_ = false;
-  changed_.notify_all();
-}
-
-void GracefulStop::Dismiss(const absl::Status& failure) {
-  const std::lock_guard lock(mutex_);
-  begun_ = dismissed_ = true;
+void GracefulStop::Proceed(const absl::Status& failure) {
+  const MutexLock lock(mutex_);
+  begun_ = may_proceed_ = true;
   failure_.Update(failure);
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 absl::Status GracefulStop::failure() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_;
 }
 
 void GracefulStop::Run() {
   pthread_setname_np(pthread_self(), "ferry-stop");
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, stopped_, [this] { return begun_; });
+  // The worker's stop ends both waits.
+  const std::stop_callback on_stop(stopped_, [this] { Proceed(absl::OkStatus()); });
+  MutexLock lock(mutex_);
+  changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return begun_; });
   if (stopped_.stop_requested()) return;
-  const bool in_time = !options_.wait_for_coordinator ||
-                       changed_.wait_until(lock, stopped_, After(options_.coordinator_timeout),
-                                           [this] { return dismissed_; });
-  const bool drains = drains_;
-  lock.unlock();
+  const bool in_time =
+      !options_.wait_for_coordinator ||
+      changed_.WaitUntil(mutex_, After(options_.coordinator_timeout),
+                         [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return may_proceed_; });
+  lock.Unlock();
   if (!in_time && !stopped_.stop_requested()) {
     Log(LogLevel::kWarning, "no coordinator told ", worker_, " to go within ",
         absl::FormatDuration(options_.coordinator_timeout), ", so it stops anyway");
   }
   if (const absl::Status cause = failure(); !cause.ok()) {
     Log(LogLevel::kWarning, cause.message());
-  } else if (drains) {
+  } else {
     steps_.drain({After(options_.drain_timeout), stopped_});
   }
   steps_.stop();

@@ -1,19 +1,16 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <thread>
 
-#include "absl/status/status.h"
-
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "tensorferry/worker.h"
 
 namespace tensorferry {
 
-// Takes a worker from lame duck to stopped, on a thread of its own. Any thread may call it, and no
-// call blocks.
+// Runs a worker's shutdown on the "ferry-stop" thread: it waits for the coordinator if asked to,
+// drains, and stops. WorkerRuntime owns it. Any thread may call it, and no call blocks.
 class GracefulStop {
  public:
   struct Steps {
@@ -32,10 +29,8 @@ class GracefulStop {
   // The thread starts with the worker, so that a process that has run out of threads can stop.
   absl::Status Start();
   void Begin();
-  // Stops the worker without waiting or draining.
-  void StopNow();
-  // Ends the wait for the coordinator. After a failure nothing is drained either.
-  void Dismiss(const absl::Status& failure);
+  // Begins, and ends the wait for the coordinator. After a failure nothing is drained either.
+  void Proceed(const absl::Status& failure);
   absl::Status failure() const;
 
  private:
@@ -46,12 +41,11 @@ class GracefulStop {
   const std::stop_token stopped_;
   const Steps steps_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable_any changed_;
-  bool begun_ = false;
-  bool dismissed_ = false;
-  bool drains_ = true;
-  absl::Status failure_;
+  mutable Mutex mutex_;
+  CondVar changed_;
+  bool begun_ ABSL_GUARDED_BY(mutex_) = false;
+  bool may_proceed_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

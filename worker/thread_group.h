@@ -5,19 +5,19 @@
 #include <atomic>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "base/resources.h"
 #include "base/status.h"
 
 namespace tensorferry {
 
-// A thread for each task that blocks. Any thread but these may call it.
-class TaskThreads {
+// Runs each blocking task on a thread of its own. Any thread but those may call it.
+class ThreadGroup {
  public:
   absl::Status Start(const char* name, std::function<void()> task) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     entries_.remove_if([](const Entry& entry) { return entry.ended.load(); });
     Entry& entry = entries_.emplace_back();
     absl::Status status = CatchExhaustion([&] {
@@ -31,10 +31,10 @@ class TaskThreads {
     return status;
   }
 
-  // The tasks must have been told to end.
+  // Waits for the tasks, which must have been told to end.
   void Join() {
-    std::list<Entry> ending;
-    const std::lock_guard lock(mutex_);
+    std::list<Entry> ending;  // Its destructor joins them, after the lock is released.
+    const MutexLock lock(mutex_);
     ending.swap(entries_);
   }
 
@@ -44,8 +44,8 @@ class TaskThreads {
     std::jthread thread;
   };
 
-  std::mutex mutex_;
-  std::list<Entry> entries_;
+  Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

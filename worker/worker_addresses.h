@@ -14,10 +14,10 @@
 
 namespace tensorferry {
 
+// Where a worker listens and what it tells others to dial. It is used only while the worker starts.
 struct WorkerAddresses {
-  // What peers should dial, once the server has its port.
+  // What peers and Prometheus should dial, given the port that each server has bound.
   std::string Advertised(int bound_port) const;
-  // Likewise what Prometheus should.
   std::string AdvertisedMetrics(int bound_port) const;
 
   HostPort master;
@@ -26,7 +26,8 @@ struct WorkerAddresses {
   std::optional<HostPort> metrics;
   NetworkInterface data_interface;
   PortRange ports;
-  std::vector<FileDescriptor> claims;  // On the ports taken from those, until they are bound.
+  std::vector<FileDescriptor>
+      claims;  // Reserve the ports chosen from `ports` until they are bound.
 };
 
 // Fills in what `options` leaves open from the route to the master, rather than from the host's

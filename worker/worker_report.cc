@@ -9,13 +9,14 @@
 namespace tensorferry {
 namespace {
 
-// Prometheus sees no increase in a series that is new, so these are there before their first.
+// Prometheus sees no increase in a new series, so these codes are reported while still at zero.
 constexpr std::array kUsualFailures = {absl::StatusCode::kDeadlineExceeded,
                                        absl::StatusCode::kAborted, absl::StatusCode::kUnavailable};
 
-void AddWaits(const std::string& worker, const WorkerSession& session, WaitList& waits) {
-  session.rendezvous->ForEachUnfinished([&](Operation& operation) {
-    waits.Add(operation.begun_at(), [&] {
+void AddWaits(const std::string& worker, const WorkerSession& session, WaitList& waits)
+    REQUIRES_ENGINE {
+  session.rendezvous->ForEachUnfinished([&](Operation& operation) REQUIRES_ENGINE {
+    waits.Add(operation.begun_at(), [&]() REQUIRES_ENGINE {
       return WaitList::Description{worker, session.name, operation.DescribeWithPeer(),
                                    operation.ExplainWait()};
     });
@@ -23,14 +24,14 @@ void AddWaits(const std::string& worker, const WorkerSession& session, WaitList&
   for (const std::weak_ptr<const MemberWait>& each : session.member_waits) {
     const std::shared_ptr<const MemberWait> wait = each.lock();
     if (wait == nullptr) continue;
-    waits.Add(wait->since, [&] {
+    waits.Add(wait->since, [&]() REQUIRES_ENGINE {
       return WaitList::Description{worker, session.name, "join",
                                    session.membership.DescribeShortfall(wait->wanted)};
     });
   }
 }
 
-// visit(label, totals), where kAuto stands for having had no link.
+// Calls visit(label, totals). The meters count transfers that had no link under kAuto: "none".
 template <typename Visit>
 void ForEachTransport(const Meters& meters, Visit visit) {
   for (size_t i = 0; i < Meters::kTransports; ++i) {
@@ -39,7 +40,7 @@ void ForEachTransport(const Meters& meters, Visit visit) {
   }
 }
 
-// visit(labels, totals) for the kinds of transfer that there have been.
+// Calls visit(labels, totals) for each transport and operation that has had a transfer.
 template <typename Visit>
 void ForEachKindOfTransfer(const Meters& meters, Visit visit) {
   const auto any = [](const auto& counts) { return std::reduce(counts.begin(), counts.end()) > 0; };
@@ -83,7 +84,7 @@ void AddTransfers(const Meters& meters, MetricsPage& page) {
   });
 }
 
-void AddLinks(const LinkManager& links, const Meters& meters, MetricsPage& page) {
+void AddLinks(const LinkManager& links, const Meters& meters, MetricsPage& page) REQUIRES_ENGINE {
   const std::vector<v1::LinkReport> up = links.Report();
   page.Gauge("links", "Links that are up.");
   for (Transport transport :
@@ -105,14 +106,15 @@ void AddLinks(const LinkManager& links, const Meters& meters, MetricsPage& page)
   });
 }
 
-void AddHoldings(const SessionManager& sessions, const LinkManager& links, MetricsPage& page) {
+void AddUsage(const SessionManager& sessions, const LinkManager& links, MetricsPage& page)
+    REQUIRES_ENGINE {
   uint64_t leases = 0;
   uint64_t waiting = 0;
   uint64_t outgoing = 0;
   const std::vector<const WorkerSession*> joined = sessions.List();
   for (const WorkerSession* session : joined) {
     leases += session->pools->CountUnfinished();
-    session->rendezvous->ForEachUnfinished([&](Operation& operation) {
+    session->rendezvous->ForEachUnfinished([&](Operation& operation) REQUIRES_ENGINE {
       ++waiting;
       const Operation::Summary summary = operation.Summarise();
       if (IsOutgoing(summary.activity)) outgoing += summary.bytes;
@@ -151,7 +153,7 @@ MetricsPage WorkerMetrics(const std::string& name, const SessionManager& session
   page.Gauge("worker_info", "Always 1.").Add(1, {{"worker", name}, {"version", Version()}});
   AddTransfers(meters, page);
   AddLinks(links, meters, page);
-  AddHoldings(sessions, links, page);
+  AddUsage(sessions, links, page);
   page.Counter("missed_heartbeats_total", "Heartbeats that the master did not answer in time.")
       .Add(missed_heartbeats);
   return page;

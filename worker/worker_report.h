@@ -1,4 +1,4 @@
-// What a worker tells of itself. Both need the engine's lock.
+// A worker's answer to Client::Describe, and its page of Prometheus metrics.
 #pragma once
 
 #include <string>
@@ -11,10 +11,10 @@
 namespace tensorferry {
 
 v1::DescribeWorkerResponse DescribeWorker(const std::string& name, const SessionManager& sessions,
-                                          const LinkManager& links);
+                                          const LinkManager& links) REQUIRES_ENGINE;
 
 MetricsPage WorkerMetrics(const std::string& name, const SessionManager& sessions,
                           const LinkManager& links, const Meters& meters,
-                          uint64_t missed_heartbeats);
+                          uint64_t missed_heartbeats) REQUIRES_ENGINE;
 
 }  // namespace tensorferry

@@ -8,26 +8,26 @@
 #include "control/rpc/grpc_start.h"
 #include "devices/worker_devices.h"
 #include "graph/executor/graph_service.h"
+#include "jobs/specs.h"
 #include "worker/worker_report.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr auto kOnControlThread = ProgressEngine::Callbacks::kLeaveToOthers;
-constexpr size_t kLargestEagerLimit = 16 << 20;
-constexpr size_t kSmallestBudget = 4 << 10;
-constexpr Nanos kWaitForKernels = std::chrono::seconds(5);
-// With fewer, looking for routes and transports would fail for reasons that mislead.
+constexpr size_t kMaxEagerLimit = 16 << 20;
+constexpr size_t kMinReceiveBudget = 4 << 10;
+constexpr Nanos kKernelStopTimeout = std::chrono::seconds(5);
+// With fewer free descriptors, finding routes and transports would fail with misleading errors.
 constexpr int kDescriptorsToStart = 24;
-// Those that every worker has, and UCX's.
-constexpr int kThreadsToStart = 6;
+// The threads that every worker starts, and UCX's.
+constexpr int kThreadsToStart = 7;
 
 absl::Status CheckLimits(const WorkerOptions& options) {
-  if (options.eager_limit > kLargestEagerLimit) {
-    return Invalid("eager_limit must be at most ", FormatByteSize(kLargestEagerLimit));
+  if (options.eager_limit > kMaxEagerLimit) {
+    return Invalid("eager_limit must be at most ", FormatByteSize(kMaxEagerLimit));
   }
-  if (options.receive_budget < kSmallestBudget) {
-    return Invalid("receive_budget must be at least ", FormatByteSize(kSmallestBudget));
+  if (options.receive_budget < kMinReceiveBudget) {
+    return Invalid("receive_budget must be at least ", FormatByteSize(kMinReceiveBudget));
   }
   if (options.watchdog < absl::Milliseconds(500))
     return Invalid("the watchdog must be at least 500 ms");
@@ -68,7 +68,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),
-      [](WorkerRuntime* unused) {
+      [](WorkerRuntime* unused) {  // A forked child has none of the threads to join.
         if (!unused->fork_guard_.forked()) delete unused;
       });
   FERRY_RETURN_IF_ERROR(runtime->Serve(addresses, options, trust, wait_limit));
@@ -92,7 +92,7 @@ WorkerRuntime::WorkerRuntime(const WorkerOptions& options, const Trust& trust,
       sessions_(engine_, rendezvous_, devices_),
       server_(addresses.listen, trust,
               [this](auto use) {
-                const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+                const ProgressEngine::Lock lock(*engine_);
                 use(engine_->timeline());
               }),
       master_(addresses.master, trust),
@@ -112,6 +112,8 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
                                        std::bind_front(&WorkerRuntime::Describe, this)}));
   self_.set_address(addresses.Advertised(server_.address().port));
   heartbeat_.emplace(master_, self_, key_, static_cast<Listener&>(*this), watchdog);
+  session_client_.emplace(SessionClient::Env{fork_guard_, *engine_, rendezvous_, sessions_, master_,
+                                             *heartbeat_, name(), timeout_, stopping()});
   if (addresses.metrics) {
     FERRY_ASSIGN_OR_RETURN(const int port, server_.ServeMetrics(*addresses.metrics, [this] {
       return DescribeMetrics();
@@ -124,7 +126,7 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
     engine_->meters().counts_transfers = addresses.metrics.has_value();
     rendezvous_.set_on_channel_waiting(std::bind_front(&HeartbeatClient::Follow, &*heartbeat_));
     sessions_.set_on_deleted(std::bind_front(&DirectoryClient::Forget, &directory()));
-    sessions_.set_make_graphs([this](Rendezvous& rendezvous) {
+    sessions_.set_make_graphs([this](Rendezvous& rendezvous) REQUIRES_ENGINE {
       return std::make_unique<GraphService>(
           GraphEnv{engine_, ops_, kernel_threads_, allocation_limit_}, rendezvous);
     });
@@ -132,7 +134,7 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
                  std::bind_front(LinkSecret, key_),
                  std::bind_front(&WorkerServer::DialLink, &server_), rendezvous_);
   }
-  const std::lock_guard lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
+  const MutexLock lock(stop_mutex_);  // The first heartbeat may already tell it to stop.
   if (options.run_tasks.value_or(ops_->HasSourcesOrSinks())) {
     task_runner_.emplace(*this, ops_, std::move(data_dirs), trust.admits_anyone());
   }
@@ -142,7 +144,13 @@ absl::Status WorkerRuntime::Serve(const WorkerAddresses& addresses, const Worker
   return absl::OkStatus();
 }
 
-// Stopping.
+absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const WaitLimit& wait_limit) {
+  const JoinOptions options{.timeout = TimeUntil(wait_limit.deadline),
+                            .create = {.lease = absl::Seconds(1)},
+                            .cancel = wait_limit.cancel};
+  FERRY_ASSIGN_OR_RETURN(const auto hold, session_client_->Join(SessionNameOf(job), options));
+  return JobSession{hold.handle, hold.port};
+}
 
 void WorkerRuntime::Shutdown() {
   server_.set_serving(false);
@@ -151,18 +159,18 @@ void WorkerRuntime::Shutdown() {
   graceful_stop_.Begin();
 }
 
-void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Dismiss(failure); }
+void WorkerRuntime::OnDismissed(const absl::Status& failure) { graceful_stop_.Proceed(failure); }
 
 void WorkerRuntime::Drain(const WaitLimit& wait_limit) {
   if (task_runner_) task_runner_->Retire();
   {
-    const std::lock_guard lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
+    const MutexLock lock(stop_mutex_);  // Stop must not overtake the consumers' last reports.
     draining_.request_stop();
   }
   server_.set_serving(false);
   size_t unfinished = 0;
   do {
-    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    const ProgressEngine::Lock lock(*engine_);
     rendezvous_.BeginDraining();
     unfinished = rendezvous_.CountUnfinished();
   } while (unfinished > 0 && wait_limit.Pause(std::chrono::milliseconds(2)));
@@ -171,22 +179,21 @@ void WorkerRuntime::Drain(const WaitLimit& wait_limit) {
 }
 
 void WorkerRuntime::Stop() {
-  const std::lock_guard stop_lock(stop_mutex_);
+  const MutexLock stop_lock(stop_mutex_);
   if (!stopping_.request_stop()) return;
   const absl::Status cause = failure();
   draining_.request_stop();
   if (task_runner_) task_runner_->Stop();
-  {
-    const ProgressEngine::Lock lock(*engine_);
-    sessions_.DeleteAll({cause.ok() ? Stopped() : absl::CancelledError(cause.message()),
-                         Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
+  if (session_client_) {
+    session_client_->EndAll(
+        {cause.ok() ? SessionClient::Stopped() : absl::CancelledError(cause.message()),
+         Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
   }
-  AnnounceNews();
   links_.Shutdown();
-  threads_.Join();
+  fetch_threads_.Join();
   server_.StopMonitoring();  // While a profiler can still find this worker.
   if (heartbeat_) heartbeat_->Stop();
-  const Instant deadline = Now() + kWaitForKernels;
+  const Instant deadline = Now() + kKernelStopTimeout;
   const int tasks = task_runner_ ? task_runner_->AwaitOps(deadline) : 0;
   if (const int running = tasks + kernel_threads_->Stop(deadline)) {
     Log(LogLevel::kWarning, name(), " stops with ops that have not returned: ", running);
@@ -195,76 +202,38 @@ void WorkerRuntime::Stop() {
   engine_->Stop();
 }
 
-// News from the master.
-
-bool WorkerRuntime::AwaitNews(const WaitLimit& wait_limit, const std::function<bool()>& condition) {
-  std::unique_lock lock(news_mutex_);
-  while (true) {
-    const uint64_t seen = news_count_;
-    lock.unlock();
-    if (const ProgressEngine::Lock engine_lock(*engine_); condition()) return true;
-    lock.lock();
-    if (!news_arrived_.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
-                                  [&] { return news_count_ != seen; })) {
-      return false;
-    }
-  }
-}
-
-void WorkerRuntime::AnnounceNews() {
-  const std::lock_guard lock(news_mutex_);
-  ++news_count_;
-  news_arrived_.notify_all();
-}
-
 void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
-  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  const ProgressEngine::Lock lock(*engine_);
   links_.set_peer_timeout(heartbeat_timeout);
 }
 
 void WorkerRuntime::OnTraced(uint64_t trace_id) {
-  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  const ProgressEngine::Lock lock(*engine_);
   engine_->timeline().Expect(trace_id, Now());
 }
 
 absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
-  absl::Status status;
-  {
-    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-    if (stopping_.stop_requested()) return status;
-    engine_->Drain();
-    status = news.has_session() ? sessions_.Apply(news.member_id(), news.session())
-                                : absl::AbortedError(news.ended());
-    if (!status.ok()) sessions_.Delete(news.member_id(), {status, status});
-  }
-  AnnounceNews();
-  return status;
+  return session_client_->ApplyUpdate(news);
 }
 
 void WorkerRuntime::OnReset(const v1::ResourceReset& reset) {
-  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  const ProgressEngine::Lock lock(*engine_);
   sessions_.ClearContainers(reset);
 }
 
 void WorkerRuntime::OnForgotten(const absl::Status& reason) {
-  {
-    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
-    sessions_.DeleteAll({reason, WithContext(name(), reason)});
-  }
-  AnnounceNews();
+  session_client_->EndAll({reason, WithContext(name(), reason)});
 }
 
-// For those who watch.
-
 v1::DescribeWorkerResponse WorkerRuntime::Describe() {
-  const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+  const ProgressEngine::Lock lock(*engine_);
   return DescribeWorker(name(), sessions_, links_);
 }
 
 std::string WorkerRuntime::DescribeMetrics() {
   const uint64_t missed = heartbeat_->CountMissedHeartbeats();
   const MetricsPage page = [&] {
-    const ProgressEngine::Lock lock(*engine_, kOnControlThread);
+    const ProgressEngine::Lock lock(*engine_);
     return WorkerMetrics(name(), sessions_, links_, engine_->meters(), missed);
   }();
   return page.ToText();
