@@ -8,12 +8,9 @@
 #include "api/client_impl.h"
 #include "api/graph_impl.h"
 #include "base/config/settings.h"
-#include "base/device_name.h"
 #include "base/resources.h"
-#include "base/status.h"
 #include "control/rpc/grpc_start.h"
 #include "control/sessions/session_config.h"
-#include "graph/nodes.h"
 #include "graph/ops/literal.h"
 
 namespace tensorferry {
@@ -23,17 +20,13 @@ namespace {
 constexpr absl::Duration kDescribeWorkerTimeout = absl::Seconds(2);
 
 SessionInfo InfoOf(const v1::Session& session) {
-  std::vector<WorkerName> names;
-  for (const std::string& member : session.members()) {
-    names.push_back(WorkerName::Parse(member).value_or(WorkerName()));
-  }
-  std::sort(names.begin(), names.end());
   SessionInfo info{session.name(),  session.version(), {},
                    session.nodes(), session.steps(),   session.failed_steps()};
   for (int64_t latency : session.step_latencies_ns()) {
     info.step_latencies.push_back(absl::Nanoseconds(latency));
   }
-  for (const WorkerName& name : names) info.members.push_back(name.ToString());
+  info.members.assign(session.members().begin(), session.members().end());
+  std::ranges::sort(info.members, WorkerNameLess);
   return info;
 }
 

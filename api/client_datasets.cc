@@ -1,5 +1,4 @@
 #include "api/client_impl.h"
-#include "api/op_use.h"
 #include "base/limits.h"
 #include "formats/file_tasks.h"
 #include "formats/tensor_file.h"

@@ -1,12 +1,36 @@
 #pragma once
 
+#include <filesystem>
+
+#include "base/device_name.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "control/client/lease_keeper.h"
-#include "control/client/master_client.h"
+#include "graph/nodes.h"
+#include "proto/jobs.pb.h"
 #include "tensorferry/client.h"
 
 namespace tensorferry {
+
+inline v1::OpUse MakeOpUse(const std::string& op, const Attrs& args) {
+  v1::OpUse use;
+  use.set_op(op);
+  WriteAttrs(args, *use.mutable_args());
+  return use;
+}
+
+// A built-in op's relative path starts from the caller's working directory, not from a worker's.
+inline std::string ResolveCallerPath(const std::string& path) {
+  if (path.empty() || path[0] == '/') return path;
+  std::error_code error;
+  const std::filesystem::path whole = std::filesystem::absolute(path, error);
+  return error ? path : whole.string();
+}
+
+// Orders task 2 before task 10, which comparing the text would not.
+inline bool WorkerNameLess(const std::string& a, const std::string& b) {
+  return WorkerName::Parse(a).value_or(WorkerName()) < WorkerName::Parse(b).value_or(WorkerName());
+}
 
 // A Client's connection to the master, and the leases of the sessions that it has created. Any
 // thread may call it.

@@ -4,8 +4,6 @@
 #include "absl/strings/str_format.h"
 
 #include "api/client_impl.h"
-#include "api/op_use.h"
-#include "base/device_name.h"
 #include "base/text.h"
 #include "graph/ops/builtin_ops.h"
 #include "jobs/specs.h"
@@ -35,10 +33,6 @@ v1::JobSpec SpecOf(std::string_view dataset, const JobOptions& job, uint64_t id)
   return spec;
 }
 
-bool InOrderOfName(const std::string& a, const std::string& b) {
-  return WorkerName::Parse(a).value_or(WorkerName()) < WorkerName::Parse(b).value_or(WorkerName());
-}
-
 JobInfo InfoOf(const v1::JobStatus& status) {
   const v1::JobSpec& spec = status.job().spec();
   const v1::JobProgress& progress = status.progress();
@@ -57,13 +51,12 @@ JobInfo InfoOf(const v1::JobStatus& status) {
   info.elements = progress.elements();
   info.elapsed = absl::Nanoseconds(progress.age_ns());
   info.consumers.assign(status.consumers().begin(), status.consumers().end());
-  std::sort(info.consumers.begin(), info.consumers.end(), InOrderOfName);
+  std::ranges::sort(info.consumers, WorkerNameLess);
   for (const auto& [name, history] : progress.workers()) {
     info.workers.push_back({name, history.assigned(), history.finished(), history.failed(),
                             absl::Nanoseconds(history.busy_ns())});
   }
-  std::sort(info.workers.begin(), info.workers.end(),
-            [](const auto& a, const auto& b) { return InOrderOfName(a.name, b.name); });
+  std::ranges::sort(info.workers, WorkerNameLess, &WorkerHistory::name);
   for (const v1::SkippedTask& skip : status.skipped()) {
     info.skipped_tasks.push_back(
         {static_cast<int64_t>(skip.index()), skip.epoch(), skip.description(), skip.error()});

@@ -16,7 +16,8 @@ struct BlockLease::Impl {
 
 const std::string& BlockLease::ticket() const { return impl_->ticket; }
 
-Future<LeaseEnd> BlockLease::Returned() const {
+// Not analysed: a forked child cannot take the engine lock, and no other thread has its new signal.
+Future<LeaseEnd> BlockLease::Returned() const ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const auto watcher = std::make_shared<Signal<LeaseEnd>>(impl_->engine);
   if (const absl::Status status = impl_->fork_guard.Check(); !status.ok()) {
     watcher->Interrupt(status, status);

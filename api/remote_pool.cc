@@ -21,13 +21,71 @@ struct RemotePool::Impl {
     return plan.ok() ? Run(*std::move(plan), locator, options) : Refuse(write, plan.status());
   }
 
-  Future<void> Run(BlockPlan plan, const Locator& locator, const BlockOptions& options) const;
-  std::deque<OperationChain::Step> StepsOf(BlockPlan plan, const BlockOptions& options) const;
-  Future<void> Refuse(bool write, const absl::Status& status) const;
+  Future<void> Run(BlockPlan plan, const Locator& locator, const BlockOptions& options) const {
+    const bool write = plan.write;
+    const uint64_t released = options.release ? plan.lease_id : 0;
+    absl::StatusOr<Future<void>> future = [&]() -> absl::StatusOr<Future<void>> {
+      FERRY_RETURN_IF_ERROR(ref.CheckProcess());
+      FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
+      FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxMetaSize));
+      if (options.notice.empty() && !options.meta.empty()) return Invalid("meta needs a notice");
+      FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.Mark(options.stream));
+      const auto chain = std::make_shared<OperationChain>(ref.engine(), ref.port, pool->owner(),
+                                                          StepsOf(std::move(plan), options));
+      const ProgressEngine::Lock lock(*ref.engine());
+      FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
+      FERRY_RETURN_IF_ERROR(locator.CheckAmong(session->devices));
+      if (released != 0) {
+        auto* renewer = session->claims.get();
+        chain->Then([chain, released, port = ref.port, renewer]() REQUIRES_ENGINE {
+          if (chain->status().ok() && port->rendezvous() != nullptr) renewer->Drop(released);
+        });
+      }
+      chain->Begin(ref.TimeoutOf(options.timeout));
+      return Future<void>(chain);
+    }();
+    return future.ok() ? *std::move(future) : Refuse(write, future.status());
+  }
+
+  std::deque<OperationChain::Step> StepsOf(BlockPlan plan, const BlockOptions& options) const {
+    const auto call =
+        std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
+    plan.write ? call->SendWithAsk(std::move(plan.local))
+               : call->ReceiveWithAnswer(std::move(plan.local));
+    std::deque<OperationChain::Step> steps = {{call}};
+    // The notice goes before the release, since the owner may leave once its lease is released.
+    if (!options.notice.empty()) {
+      auto notice =
+          std::make_shared<SendOperation>(ref.engine(), Key{options.notice}, options.meta);
+      notice->envelope.kind = Envelope::Kind::kGroup;
+      steps.push_back(
+          {.operation = std::move(notice), .context = "the blocks moved, but the notice failed"});
+    }
+    if (plan.lease_id != 0 && options.release) {
+      // A failed release is no error: the bytes are in place, and the lease will expire.
+      steps.push_back({pool->MakeRelease(ref.engine(), plan.lease_id), /*may_fail=*/true});
+    }
+    return steps;
+  }
+
+  Future<void> Refuse(bool write, const absl::Status& status) const {
+    auto call = std::make_shared<PeerCall>(ref.engine(), "", Describe(write));
+    call->Refuse(status, pool->owner(), ref.port->session());
+    return Future<void>(std::move(call));
+  }
+
   static absl::StatusOr<PreparedTransfer> Prepare(const std::shared_ptr<Impl>& self,
                                                   const Blocks& blocks, const TensorGroup& local,
                                                   bool write);
-  absl::StatusOr<uint64_t> LeaseOf(std::string_view ticket, const char* action) const;
+
+  absl::StatusOr<uint64_t> LeaseOf(std::string_view ticket, const char* action) const {
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
+    absl::StatusOr<uint64_t> lease = ParseTicket(ticket, pool->id());
+    if (lease.ok()) return lease;
+    return WithContext(absl::StrCat(pool->Describe(action), " ", Quoted(pool->owner())),
+                       lease.status());
+  }
+
   std::string Describe(bool write) const { return pool->Describe(write ? "write" : "read"); }
 
   SessionRef ref;
@@ -40,61 +98,6 @@ struct PreparedTransfer::Impl {
   BlockPlan plan = {};
   RegisteredRanges registered = {};
 };
-
-Future<void> RemotePool::Impl::Refuse(bool write, const absl::Status& status) const {
-  auto call = std::make_shared<PeerCall>(ref.engine(), "", Describe(write));
-  call->Refuse(status, pool->owner(), ref.port->session());
-  return Future<void>(std::move(call));
-}
-
-std::deque<OperationChain::Step> RemotePool::Impl::StepsOf(BlockPlan plan,
-                                                           const BlockOptions& options) const {
-  const auto call =
-      std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
-  plan.write ? call->SendWithAsk(std::move(plan.local))
-             : call->ReceiveWithAnswer(std::move(plan.local));
-  std::deque<OperationChain::Step> steps = {{call}};
-  // The notice goes before the release, since the owner may leave once its lease is released.
-  if (!options.notice.empty()) {
-    auto notice = std::make_shared<SendOperation>(ref.engine(), Key{options.notice}, options.meta);
-    notice->envelope.kind = Envelope::Kind::kGroup;
-    steps.push_back(
-        {.operation = std::move(notice), .context = "the blocks moved, but the notice failed"});
-  }
-  if (plan.lease_id != 0 && options.release) {
-    // A failed release is no error: the bytes are in place, and the lease will expire.
-    steps.push_back({pool->MakeRelease(ref.engine(), plan.lease_id), /*may_fail=*/true});
-  }
-  return steps;
-}
-
-Future<void> RemotePool::Impl::Run(BlockPlan plan, const Locator& locator,
-                                   const BlockOptions& options) const {
-  const bool write = plan.write;
-  const uint64_t released = options.release ? plan.lease_id : 0;
-  absl::StatusOr<Future<void>> future = [&]() -> absl::StatusOr<Future<void>> {
-    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
-    FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
-    FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxMetaSize));
-    if (options.notice.empty() && !options.meta.empty()) return Invalid("meta needs a notice");
-    FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.Mark(options.stream));
-    const auto chain = std::make_shared<OperationChain>(ref.engine(), ref.port, pool->owner(),
-                                                        StepsOf(std::move(plan), options));
-    const ProgressEngine::Lock lock(*ref.engine());
-    FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
-    FERRY_RETURN_IF_ERROR(locator.CheckAmong(session->devices));
-    if (released != 0) {
-      chain->Then([chain, released, port = ref.port, claims = session->claims.get()]()
-                      REQUIRES_ENGINE {
-                        if (chain->status().ok() && port->rendezvous() != nullptr)
-                          claims->Drop(released);
-                      });
-    }
-    chain->Begin(ref.TimeoutOf(options.timeout));
-    return Future<void>(chain);
-  }();
-  return future.ok() ? *std::move(future) : Refuse(write, future.status());
-}
 
 absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr<Impl>& self,
                                                            const Blocks& blocks,
@@ -109,15 +112,6 @@ absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr
   }
   prepared->plan = *std::move(plan);
   return PreparedTransfer(prepared);
-}
-
-absl::StatusOr<uint64_t> RemotePool::Impl::LeaseOf(std::string_view ticket,
-                                                   const char* action) const {
-  FERRY_RETURN_IF_ERROR(ref.CheckProcess());
-  absl::StatusOr<uint64_t> lease = ParseTicket(ticket, pool->id());
-  if (lease.ok()) return lease;
-  return WithContext(absl::StrCat(pool->Describe(action), " ", Quoted(pool->owner())),
-                     lease.status());
 }
 
 Future<void> PreparedTransfer::Run(const BlockOptions& options) const {

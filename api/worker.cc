@@ -14,9 +14,8 @@
 namespace tensorferry {
 namespace {
 
-// Worker::Stop, for a callback. It must not wait, since another thread's Stop may be waiting for
-// the callback. The new thread may be the last to hold the worker, so exit waits before it unloads
-// UCX.
+// Stop waits for the callback thread, so a callback has another thread stop its worker. That thread
+// may be the last to hold the worker, so exit waits for it before UCX is unloaded.
 void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
   static std::atomic<int> stopping = 0;
   static const ForkGuard guard;
@@ -34,8 +33,10 @@ void StopOnAnotherThread(const std::shared_ptr<WorkerRuntime>& runtime) {
     }).detach();
   });
   if (started.ok()) return;
-  runtime->Stop();  // The process has no thread to spare.
   --stopping;
+  // The worker's own thread can stop it but not destroy it, so the stopped worker is leaked.
+  runtime->StopSoon();
+  std::ignore = new (std::nothrow) std::shared_ptr<WorkerRuntime>(runtime);
 }
 
 }  // namespace

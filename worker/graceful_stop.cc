@@ -17,9 +17,10 @@ void GracefulStop::Begin() {
   changed_.NotifyAll();
 }
 
-void GracefulStop::Proceed(const absl::Status& failure) {
+void GracefulStop::Proceed(const absl::Status& failure, bool drain) {
   const MutexLock lock(mutex_);
   begun_ = may_proceed_ = true;
+  drains_ = drains_ && drain;
   failure_.Update(failure);
   changed_.NotifyAll();
 }
@@ -40,6 +41,7 @@ void GracefulStop::Run() {
       !options_.wait_for_coordinator ||
       changed_.WaitUntil(mutex_, After(options_.coordinator_timeout),
                          [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return may_proceed_; });
+  const bool drains = drains_;
   lock.Unlock();
   if (!in_time && !stopped_.stop_requested()) {
     Log(LogLevel::kWarning, "no coordinator told ", worker_, " to go within ",
@@ -47,7 +49,7 @@ void GracefulStop::Run() {
   }
   if (const absl::Status cause = failure(); !cause.ok()) {
     Log(LogLevel::kWarning, cause.message());
-  } else {
+  } else if (drains) {
     steps_.drain({After(options_.drain_timeout), stopped_});
   }
   steps_.stop();

@@ -29,8 +29,8 @@ class GracefulStop {
   // The thread starts with the worker, so that a process that has run out of threads can stop.
   absl::Status Start();
   void Begin();
-  // Begins, and ends the wait for the coordinator. After a failure nothing is drained either.
-  void Proceed(const absl::Status& failure);
+  // Begins, and ends the wait for the coordinator. Nothing is drained after a failure.
+  void Proceed(const absl::Status& failure, bool drain = true);
   absl::Status failure() const;
 
  private:
@@ -45,6 +45,7 @@ class GracefulStop {
   CondVar changed_;
   bool begun_ ABSL_GUARDED_BY(mutex_) = false;
   bool may_proceed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool drains_ ABSL_GUARDED_BY(mutex_) = true;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };

@@ -53,10 +53,11 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const WaitLimit& wait_limit) override;
   void Release(uint64_t handle) override { session_client_->Release(handle); }
 
-  // As in Worker.
+  // As in Worker. StopSoon has the "ferry-stop" thread call Stop, and does not wait.
   void Shutdown();
   absl::Status failure() const { return graceful_stop_.failure(); }
   void Stop();
+  void StopSoon() { graceful_stop_.Proceed(absl::OkStatus(), /*drain=*/false); }
   bool AwaitStop(absl::Duration timeout) const { return server_.AwaitStop(timeout); }
 
  private:

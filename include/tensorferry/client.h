@@ -25,14 +25,14 @@ struct SessionInfo {
   uint64_t version = 0;  // Rises by one with each extension, join and departure.
   std::vector<std::string> members;
   uint64_t nodes = 0;  // Of its graph.
-  // Only from Describe. Callers tell these with their heartbeats.
+  // Only Describe fills these in. The steps' callers report them with their heartbeats.
   uint64_t steps = 0;
   uint64_t failed_steps = 0;
   std::vector<absl::Duration> step_latencies = {};  // Of the last 1,000 steps, oldest first.
 };
 
 struct OpInfo {
-  // As in Op.
+  // The first five are as in Op.
   std::string name;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
@@ -96,7 +96,7 @@ struct ResetOptions {
   std::vector<std::string> filters = {};     // Unset: every device.
 };
 
-// The control plane's own calls, for a program that need not be a worker. Any thread may call it.
+// Blocking calls to the master, for a program that need not be a worker. Any thread may call it.
 class TENSORFERRY_API Client {
  public:
   static absl::StatusOr<Client> Connect(const ClientOptions& options);
@@ -154,7 +154,7 @@ class TENSORFERRY_API Client {
   absl::StatusOr<JobInfo> DescribeJob(std::string_view name, const CallOptions& options = {});
   // The running jobs and the last 100 others, oldest first, without `workers` and `skipped_tasks`.
   absl::StatusOr<std::vector<JobInfo>> ListJobs(const CallOptions& options = {});
-  // Waits for its end. ABORTED unless it has succeeded.
+  // Waits until the job has ended. ABORTED unless it has succeeded.
   absl::StatusOr<JobInfo> WaitJob(std::string_view name, const CallOptions& options = {});
   // A job that has ended stays as it is.
   absl::StatusOr<JobInfo> CancelJob(std::string_view name, const CallOptions& options = {});

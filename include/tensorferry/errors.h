@@ -14,8 +14,8 @@ TENSORFERRY_API bool IsEndOfStream(const absl::Status& status);
 // The worker that ended the stream; empty for any other status.
 TENSORFERRY_API std::string EndOfStreamSource(const absl::Status& status);
 
-// For the status of Future::Wait(timeout): whether only that wait ran out, so that the transfer goes
-// on and its buffers are still in use. Any other DEADLINE_EXCEEDED means that the transfer has ended.
+// For the status of Future::Wait(timeout): whether only that wait ran out, so that the transfer
+// goes on and its buffers are still in use. After any other status the future is done.
 TENSORFERRY_API bool IsStillPending(const absl::Status& status);
 
 // For a send's status: false if the message is surely undelivered, so that sending it again cannot

@@ -28,8 +28,8 @@ class TENSORFERRY_API FutureState {
 
 }  // namespace internal
 
-// The outcome of a transfer. Once it is done, whatever its status, the library no longer touches
-// the transfer's buffers. Dropping an unfinished future cancels it and waits for that.
+// The outcome of an asynchronous call. Once it is done, whatever its status, the library no longer
+// touches the call's buffers. Dropping an unfinished future cancels it and waits until it is done.
 // Any thread may call its methods.
 template <typename T>
 class [[nodiscard]] Future {
@@ -54,8 +54,8 @@ class [[nodiscard]] Future {
 
   bool done() const { return state_ == nullptr || state_->done(); }
 
-  // Returns the outcome, as often as asked. `timeout` ends only this wait, with DEADLINE_EXCEEDED:
-  // the transfer goes on under its own deadline, and its buffers are in use until done().
+  // Returns the outcome, as often as asked. `timeout` ends only this wait, with a DEADLINE_EXCEEDED
+  // for which IsStillPending (errors.h) is true: the transfer goes on, and its buffers are in use.
   Result Wait(absl::Duration timeout = absl::InfiniteDuration()) const {
     if (state_ == nullptr) return absl::FailedPreconditionError("this future is empty");
     absl::Status status = state_->Wait(timeout);
@@ -65,13 +65,15 @@ class [[nodiscard]] Future {
     return status;
   }
 
-  // Asks the transfer to end as CANCELLED, without waiting. A finished one keeps its outcome.
+  // Asks an unfinished transfer to end as CANCELLED. Its buffers are still in use until done().
   void Cancel() const {
     if (state_ != nullptr) state_->Cancel();
   }
 
-  // Runs `callback` once the future is done: at once, or on the thread that finishes it. It holds
-  // up that worker's transfers while it runs.
+  // If the future is done, runs `callback` at once on this thread. Otherwise the worker's one
+  // callback thread, "ferry-callback", runs it, in the order in which futures finish. A slow
+  // callback delays only that worker's other callbacks. A callback may wait for a future, stop its
+  // worker, or own the last reference to it.
   void OnDone(std::function<void()> callback) const {
     state_ != nullptr ? state_->OnDone(std::move(callback)) : callback();
   }

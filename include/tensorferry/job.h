@@ -40,7 +40,7 @@ struct JobOutput {
   std::string folder = {};   // On the workers.
   std::string sink = "safetensors";
   Attrs sink_args = {};
-  // The new dataset's.
+  // How the new dataset is read.
   std::string source = "safetensors";
   Attrs source_args = {};
 };
@@ -68,11 +68,11 @@ struct WorkerHistory {
   uint64_t assigned = 0;
   uint64_t finished = 0;
   uint64_t failed = 0;
-  absl::Duration time;  // That its ended tasks took, waiting for consumers included.
+  absl::Duration time;  // What its ended tasks took, with their waits for consumers.
 };
 
 struct SkippedTask {
-  int64_t task = 0;  // Its place in the dataset.
+  int64_t task = 0;  // Its index in the dataset.
   int64_t epoch = 0;
   std::string description;
   std::string error;
@@ -125,8 +125,7 @@ class TENSORFERRY_API Consumer {
   // The next element, or nothing once no task is left for this consumer. A task's elements come in
   // order. ABORTED if the job has ended without success. After a timeout it can go on.
   absl::StatusOr<std::optional<Element>> Next(const CallOptions& options = {});
-  // The job's.
-  int epochs() const;
+  int epochs() const;  // Of the job.
   // Gives what Next has not returned to the other consumers. Repeatable.
   void Close();
 

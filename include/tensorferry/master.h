@@ -42,7 +42,8 @@ struct MasterOptions {
   std::string metrics = internal::MasterDefaults().metrics;
 };
 
-// Keeps track of workers and sessions, and never sees a tensor. Dropping it stops it.
+// Keeps track of workers and sessions on threads of its own, and never sees a tensor. Dropping it
+// stops it. Any thread may call it.
 class TENSORFERRY_API Master {
  public:
   // Returns once it serves.
@@ -53,7 +54,7 @@ class TENSORFERRY_API Master {
   ~Master();
 
   const std::string& address() const;          // With the bound port.
-  const std::string& metrics_address() const;  // Likewise; empty if it serves none.
+  const std::string& metrics_address() const;  // Empty if it serves no metrics.
 
   // Repeatable. Transfers between connected workers go on.
   void Stop();

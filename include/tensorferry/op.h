@@ -44,7 +44,7 @@ class TENSORFERRY_API OpContext {
 
   // Each output needs one of these two. Use an output only until the kernel returns.
   virtual absl::StatusOr<Tensor> AllocateOutput(size_t index, DType dtype, const Dims& shape) = 0;
-  // From any device, after the work that is on the cudaStream_t `stream`.
+  // Copies from any device, after the work that is on the cudaStream_t `stream`.
   virtual absl::Status CopyOutput(size_t index, const TensorView& value, void* stream) = 0;
 };
 
@@ -60,15 +60,15 @@ struct Task {
   friend bool operator==(const Task&, const Task&) = default;
 };
 
-// One thing that a source made.
+// One tensor or group that a source emitted.
 struct Element {
   // A lone tensor, or a group in its source's order.
   Tensor tensor;
   std::vector<std::pair<std::string, Tensor>> group;
   bool is_group = false;
   int64_t epoch = 0;
-  int64_t task = 0;   // Its task's place in the dataset.
-  int64_t index = 0;  // Its own place in the task.
+  int64_t task = 0;   // Its task's index in the dataset.
+  int64_t index = 0;  // Its own index in the task.
 };
 
 // One run of one task. It is valid until the source or sink returns, for one thread at a time.
@@ -95,14 +95,14 @@ class TENSORFERRY_API SourceContext : public TaskContext {
 
 class TENSORFERRY_API SinkContext : public TaskContext {
  public:
-  // What to write, whole or not at all. It becomes the name of a task in the new dataset. A task
-  // that is run again has the same.
+  // The file to write, whole or not at all. It becomes the name of a task in the new dataset. A
+  // task that is run again has the same path.
   virtual const std::string& path() const = 0;
   // The task's next element, in host memory, or nothing after its last.
   virtual absl::StatusOr<std::optional<Element>> Next() = 0;
 };
 
-// It has one of `kernel`, `source` and `sink`.
+// An op that a worker adds to the built-in ones. It has one of `kernel`, `source` and `sink`.
 struct Op {
   std::string name;
   // The type of each: a dtype such as "float32"; "any"; a variable such as "T", which is the same

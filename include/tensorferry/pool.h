@@ -24,7 +24,7 @@ struct ExposeOptions {
   bool writable = false;
   // Whether peers reach blocks only with a ticket.
   bool require_lease = false;
-  void* stream = nullptr;  // Peers wait for the work that is on it now.
+  void* stream = nullptr;  // A cudaStream_t: peers wait for the work that is on it now.
 };
 
 struct LeaseOptions {
@@ -41,10 +41,10 @@ class TENSORFERRY_API BlockLease {
  public:
   // Plain ASCII. Whoever in the session has it can use the lease.
   const std::string& ticket() const;
-  // Done once the lease has ended and no peer uses the blocks any more. It has no deadline but the
-  // lease's own, and cancelling it ends only the wait.
+  // Completes once the lease has ended and no peer uses the blocks, which are then free. It has no
+  // deadline but the lease's own, and cancelling it ends only the wait.
   Future<LeaseEnd> Returned() const;
-  // Ends it, and fails the transfers under way. Wait for Returned before reusing the blocks.
+  // Ends the lease, and fails its transfers. Wait for Returned before reusing the blocks.
   void Revoke() const;
 
  private:
@@ -55,7 +55,7 @@ class TENSORFERRY_API BlockLease {
   std::shared_ptr<Impl> impl_;
 };
 
-// The owner's hold on exposed tensors, which must stay until it is closed. Dropping it closes.
+// Exposed tensors, which must stay valid until it is closed. Dropping the last copy closes it.
 class TENSORFERRY_API Pool {
  public:
   absl::StatusOr<BlockLease> Lease(std::vector<int64_t> index, const LeaseOptions& options = {});
@@ -99,6 +99,7 @@ struct BlockOptions {
 // A read or write that is checked and laid out once. The caller's tensors must outlive it.
 class TENSORFERRY_API PreparedTransfer {
  public:
+  // Completes as RemotePool::Read or Write does, and uses the tensors until then.
   Future<void> Run(const BlockOptions& options = {}) const;
 
  private:
@@ -122,11 +123,12 @@ class TENSORFERRY_API RemotePool {
   const std::vector<Layer>& layers() const;
   int block_dim() const;
 
-  // The caller's tensors are matched with layers by name, and may be only some of them. Each has
-  // its layer's dtype and sliced shape, but any number of blocks.
+  // Each completes OK once the bytes are in `out` or in the owner's memory, and any notice is
+  // delivered. The caller's tensors are the library's until the future is done. They are matched
+  // with layers by name, and may be only some of them. Each has its layer's dtype and sliced shape,
+  // but any number of blocks.
   Future<void> Read(const Blocks& blocks, const TensorGroup& out,
                     const BlockOptions& options = {}) const;
-  // OK once the bytes are in the owner's memory.
   Future<void> Write(const Blocks& blocks, const TensorGroup& in,
                      const BlockOptions& options = {}) const;
   absl::StatusOr<PreparedTransfer> PrepareRead(const Blocks& blocks, const TensorGroup& out) const;
@@ -134,7 +136,7 @@ class TENSORFERRY_API RemotePool {
 
   // Keeps the lease renewed until this worker releases it or leaves the session.
   absl::Status Claim(std::string_view ticket, const CallOptions& options = {}) const;
-  // For a lease that will not be read. OK if it has ended already.
+  // Gives back a lease that will not be read. OK if it has ended already.
   absl::Status Release(std::string_view ticket, const CallOptions& options = {}) const;
 
  private:

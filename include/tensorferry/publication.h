@@ -40,8 +40,8 @@ struct PublishOptions {
   std::string meta = {};  // Any bytes, up to 4 KiB. Readers get the first that is not empty.
   std::optional<absl::Duration> timeout = {};
   std::stop_token cancel = {};
-  // The tensors are taken after the work that is on it now. A snapshot of GPU memory is queued on
-  // it, so later work on it may change them.
+  // A cudaStream_t: the tensors are read after the work that is on it now. A snapshot of GPU memory
+  // is queued on it, so later work on it is free to change them.
   void* stream = nullptr;
 
   // Whether readers get a snapshot. Otherwise they read the tensors where they lie, which must then
@@ -61,16 +61,14 @@ struct PublishOptions {
 class TENSORFERRY_API Publication {
  public:
   int64_t version() const;
-  uint64_t run() const;  // As in Fetched.
-  // What this worker has delivered of it so far.
-  uint64_t bytes_sent() const;
-  // Whether it refuses new fetches.
-  bool retired() const;
+  uint64_t run() const;         // As in Fetched.
+  uint64_t bytes_sent() const;  // By this worker, so far.
+  bool retired() const;         // Whether it refuses new fetches.
 
   // Returns once that many workers have fetched the version, from whichever sources.
   absl::Status WaitFetched(int readers, const CallOptions& options = {}) const;
   // Refuses new fetches, lets those under way go on until the timeout, and fails the rest. It
-  // returns their number, once no peer uses the tensors. Repeatable.
+  // returns how many it failed, once no peer uses the tensors and they are free. Repeatable.
   size_t Retire(const CallOptions& options = {}) const;
 
  private:
@@ -81,7 +79,7 @@ class TENSORFERRY_API Publication {
   std::shared_ptr<Impl> impl_;
 };
 
-// In bytes as they travel. The total is 0 until the fetch has been planned.
+// Counts bytes as they travel, before any cast. The total is 0 until the fetch has been planned.
 struct FetchProgress {
   std::atomic<uint64_t> done = 0;
   std::atomic<uint64_t> total = 0;

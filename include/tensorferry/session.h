@@ -73,7 +73,7 @@ struct MemberChange {
 // A session's changes of membership since Session::Watch, in order.
 class TENSORFERRY_API MemberWatch {
  public:
-  // Waits for the next. Once this worker's part in the session is over, the error says why.
+  // Waits for the next change. Once the session is over for this worker, the error says why.
   absl::StatusOr<MemberChange> Next(const CallOptions& options = {});
 
  private:
@@ -98,18 +98,19 @@ class TENSORFERRY_API Session {
   // What this session calls this worker, which a cluster definition may have renamed.
   const std::string& worker_name() const;
 
-  // OK once the receiving worker holds the message, which at any size may be only after its
-  // receive is posted. The tensors must stay unchanged until the future is done.
+  // Completes OK once the receiving worker holds the message, which at any size may be only after
+  // its receive is posted. The tensors must stay valid and unchanged until the future is done.
   Future<void> Send(std::string_view name, const TensorView& tensor, const SendOptions& options);
   Future<void> Send(std::string_view name, const TensorGroup& group, const SendOptions& options);
 
   // Ends the stream `name` to one worker, at every step, after what was already sent. Receives from
-  // this worker that find no message then fail with IsEndOfStream; of those from kAny, one does.
+  // this worker that find no message then fail with IsEndOfStream; of those from kAny, one does. It
+  // completes as a Send does, and has no buffer.
   Future<void> End(std::string_view name, const SendOptions& options);
 
-  // OK once the bytes are in place. The first form allocates. The others fill `out`, which is the
-  // library's until the future is done; a message of other names, dtypes or shapes leaves it
-  // untouched and stays receivable. A receive that fails before its first byte consumes nothing.
+  // Completes OK once the bytes are in place. The first form allocates. The others fill `out`,
+  // which is the library's until the future is done; a message of other names, dtypes or shapes
+  // leaves it untouched and stays receivable. A failure before the first byte consumes nothing.
   // Tensors in `out` may overlap only as the same memory, and only if their sources are equal.
   Future<Message> Recv(std::string_view name, const RecvOptions& options);
   Future<Message> Recv(std::string_view name, const TensorView& out, const RecvOptions& options);
@@ -119,21 +120,23 @@ class TENSORFERRY_API Session {
   // one's message is copied from its buffers, which must still hold it. Repeatable.
   absl::Status Unreceive(const Future<Message>& receive);
 
-  // Offers this worker's shards of a version: a snapshot of them, unless `options.copy` is false.
+  // Publishes a snapshot of this worker's shards of a version, so they may change on return (on a
+  // GPU, in stream order). If `options.copy` is false, they are in use until Retire returns.
   absl::StatusOr<Publication> Publish(std::string_view name, const ShardGroup& shards,
                                       const PublishOptions& options = {});
   // Waits until a version above `after` is visible, and returns the highest. Once after the
   // publishers have restarted, it returns their new run's highest whatever `after` is.
   absl::StatusOr<int64_t> WaitVersion(std::string_view name, std::optional<int64_t> after = {},
                                       const CallOptions& options = {});
-  // OK once exactly one version is in place. It waits for a version that is still to come, and
-  // fails at once on one that is gone. The first form allocates every tensor. The second fills
-  // `out`, which it leaves untouched if anything in it does not fit what is published; before it
-  // writes memory that this worker serves from an earlier fetch, it retires that publication.
+  // Completes OK once exactly one version is in place. It waits for a version that is still to
+  // come, and fails at once on one that is gone. The first form allocates every tensor. The second
+  // fills `out`, which is the library's until the future is done, or with `serve` until the
+  // result's publication is retired. `out` is untouched if any of it does not fit the version. If
+  // this worker serves that memory from an earlier fetch, it retires that publication first.
   Future<Fetched> Fetch(std::string_view name, const FetchOptions& options);
   Future<Fetched> Fetch(std::string_view name, const ShardGroup& out, const FetchOptions& options);
 
-  // Lets members read blocks of these tensors, without copying them.
+  // Lets members read blocks of these tensors in place. They are in use until the pool is closed.
   absl::StatusOr<Pool> Expose(std::string_view name, const TensorGroup& layers,
                               const ExposeOptions& options = {});
   // Waits until `owner` has exposed the pool.
@@ -143,7 +146,7 @@ class TENSORFERRY_API Session {
   // Adds to the session's graph, all or nothing, and returns the session's new version. The nodes
   // are placed on the members that it has now.
   absl::StatusOr<uint64_t> Extend(const Graph& graph, const CallOptions& options = {});
-  // Runs one step. Only the first with these names asks the master.
+  // Runs one step, and returns with its buffers free. The plan for these names is cached.
   absl::StatusOr<Fetches> Run(const TensorGroup& feeds, const std::vector<std::string>& fetches,
                               const std::vector<std::string>& targets = {},
                               const StepOptions& options = {}, const std::stop_token& cancel = {});
@@ -157,7 +160,7 @@ class TENSORFERRY_API Session {
   // naming who is missing, at the timeout or when a member departs.
   absl::Status Barrier(std::string_view name, const BarrierOptions& options = {});
 
-  // Opens the link to `peer` if need be, and says what it uses.
+  // Opens the link to `peer` if need be, and says which transport and GPU path it uses.
   absl::StatusOr<Path> PathTo(std::string_view peer, const CallOptions& options = {});
 
   // Fails this worker's waiting and later transfers at `step`, drops its unreceived messages and
@@ -167,7 +170,7 @@ class TENSORFERRY_API Session {
   // Fails all of this worker's waiting and later transfers with `status`, and leaves.
   void Abort(const absl::Status& status);
 
-  // Gives up this hold. With its last one, the worker leaves and its transfers are cancelled.
+  // Gives up this hold. With its last hold, the worker leaves and its transfers are cancelled.
   void Leave();
   // Ends the session for every member. Repeatable.
   absl::Status Close(const CallOptions& options = {});

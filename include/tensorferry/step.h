@@ -48,11 +48,11 @@ class TENSORFERRY_API Callable {
   Callable& operator=(Callable&&) noexcept;
   ~Callable();
 
-  // Makes no RPC. `feeds` are in the order of the spec's, and like `out` are the library's until
-  // the future is done.
+  // Completes once every worker's part has ended and the fetches are in place. `feeds` are in the
+  // spec's order, and like `out` are the library's until the future is done. It makes no RPC.
   Future<Fetches> Run(const std::vector<TensorView>& feeds = {},
                       const StepOptions& options = {}) const;
-  // Lets the workers forget it once the steps that were started have ended. So does dropping it.
+  // Lets the workers forget the step once its runs have ended. Dropping the callable does so too.
   void Release();
   // The graph as it was pruned, placed and cut, for Graphviz.
   std::string ToDot() const;

@@ -15,7 +15,7 @@ struct TraceInfo {
   std::vector<std::string> servers;  // "master", and the workers' names.
   uint64_t spans = 0;
   uint64_t dropped = 0;  // Spans for which there was no room.
-  // The servers of which something may be missing, each with the cause.
+  // The servers whose spans may be incomplete, each with the cause.
   std::vector<std::string> problems;
 };
 

@@ -23,13 +23,13 @@ namespace tensorferry {
 
 class WorkerRuntime;
 
-// How Worker::Shutdown goes.
+// Options for Worker::Shutdown.
 struct ShutdownOptions {
   // Whether the lame duck goes on working until a coordinator tells it to go: see
   // Client::Coordinate.
   bool wait_for_coordinator = false;
   absl::Duration coordinator_timeout = absl::Seconds(60);
-  // How long the transfers under way then get.
+  // How long the transfers under way then get to finish.
   absl::Duration drain_timeout = absl::Seconds(10);
 };
 
@@ -52,7 +52,7 @@ struct WorkerOptions {
 
   // Where the control service listens. Unset: a free port on the address that routes to the master.
   std::string listen = internal::WorkerDefaults().listen;
-  // What peers dial, if not that. "%port%" stands for the bound port.
+  // What peers dial, if not `listen`. "%port%" stands for the bound port.
   std::string advertise = internal::WorkerDefaults().advertise;
   // The network interface for tensors over TCP. Unset: the one that routes to the master.
   std::string data_interface = internal::WorkerDefaults().data_interface;
@@ -138,7 +138,8 @@ class TENSORFERRY_API Worker {
   // Begins to stop gracefully, as on SIGTERM, and returns at once. The worker turns lame duck, may
   // wait for its coordinator, refuses new transfers, lets the others finish, and stops. Repeatable.
   void Shutdown();
-  // Cancels what is under way, leaves every session and unregisters. Repeatable.
+  // Cancels what is under way, leaves every session and unregisters. Repeatable. In a future's
+  // callback it returns without waiting: see AwaitStop.
   void Stop();
   // Whether the worker stopped within `timeout`.
   bool AwaitStop(absl::Duration timeout = absl::InfiniteDuration()) const;
