@@ -13,9 +13,6 @@ using testing::FieldsAre;
 using testing::HasSubstr;
 using enum MemberChange::Kind;
 
-constexpr char kA0[] = "/job:a/replica:0/task:0";
-constexpr char kA1[] = "/job:a/replica:0/task:1";
-constexpr char kB0[] = "/job:b/replica:0/task:0";
 constexpr char kPs0[] = "/job:ps/replica:0/task:0";
 constexpr char kPs1[] = "/job:ps/replica:0/task:1";
 
@@ -24,13 +21,7 @@ std::future<absl::Status> Meet(Session& session, const BarrierOptions& options =
                     [&session, options] { return session.Barrier("b", options); });
 }
 
-class Coordination : public LocalCluster {
- protected:
-  Worker a0_ = StartWorker("a/0");
-  Worker a1_ = StartWorker("a/1");
-  Worker b0_ = StartWorker("b/0");
-  Client client_ = Connect();
-};
+using Coordination = ThreeWorkers;
 
 class InASession : public Coordination {
  protected:

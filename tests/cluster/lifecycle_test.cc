@@ -15,18 +15,12 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Lifecycle = LocalCluster;
 
-constexpr char kA0[] = "/job:a/replica:0/task:0";
-constexpr char kB0[] = "/job:b/replica:0/task:0";
-
 bool IsDraining(Session& session) {
   return testing::Value(session.PathTo(session.worker_name()), Fails(kCancelled, "shutting down"));
 }
 
 TEST_F(Lifecycle, ShutdownRefusesNewTransfersAndLetsTheOthersFinish) {
-  Worker a = StartWorker("a/0", {.shutdown = {.drain_timeout = kLongWait}});
-  Worker b = StartWorker("b/0");
-  Session from = Must(a.Join("s"));
-  Session to = Must(b.Join("s"));
+  auto [a, b, from, to] = StartPair({.shutdown = {.drain_timeout = kLongWait}});
   const Data data = Pattern(kLarge, 1);
   const Future<void> sent = from.Send("x", View(data), {.to = kB0});
   ASSERT_OK(to.Send("held", TensorGroup(), {.to = kA0}).Wait());
@@ -59,10 +53,7 @@ TEST_F(Lifecycle, NeitherAnAbsentCoordinatorNorAStuckTransferKeepsAWorker) {
 
 TEST_F(Lifecycle, LameDuckWorksUntilTheCoordinatorsHookHasSucceeded) {
   RestartMaster({.heartbeat_interval = absl::Minutes(10)});  // It does not wait for the next.
-  Worker a = StartWorker("a/0", {.shutdown = {true, absl::InfiniteDuration()}});
-  Worker b = StartWorker("b/0");
-  Session from = Must(a.Join("s"));
-  Session to = Must(b.Join("s"));
+  auto [a, b, from, to] = StartPair({.shutdown = {true, absl::InfiniteDuration()}});
   Client client = Connect();
   const Client::Hook failing = [](const auto&) { return absl::DataLossError("no checkpoint"); };
   EXPECT_THAT(client.Coordinate(failing, {absl::Milliseconds(50)}),
@@ -138,10 +129,7 @@ TEST_F(Lifecycle, TokenGuardsTheMastersServiceAndTheWorkers) {
   EXPECT_THAT(TryWorker("a/0", {.credentials = {"wrong-secret"}}),
               Fails(kUnauthenticated, "wrong"));
   EXPECT_THAT(Connect().ShutdownMaster(), Fails(kUnauthenticated));
-  Worker a = StartWorker("a/0", {.credentials = right});
-  Worker b = StartWorker("b/0", {.credentials = {" right-secret\r\n"}});
-  Session from = Must(a.Join("s"));
-  Session to = Must(b.Join("s"));
+  auto [a, b, from, to] = StartPair({.credentials = right}, {.credentials = {" right-secret\r\n"}});
   ExpectTransfer(from, kB0, to, kLarge);
   EXPECT_THAT(DescribeWorkers({a.address()}, Trust(), After(kLongWait)),
               ElementsAre(Fails(kUnauthenticated)));
@@ -149,10 +137,7 @@ TEST_F(Lifecycle, TokenGuardsTheMastersServiceAndTheWorkers) {
 }
 
 TEST_F(Lifecycle, WorkerWithATokenTakesNoLinkFromOneWithout) {
-  Worker open = StartWorker("a/0");
-  Worker guarded = StartWorker("b/0", {.credentials = {"secret"}});
-  Session from = Must(open.Join("s"));
-  const Session to = Must(guarded.Join("s"));
+  auto [open, guarded, from, to] = StartPair({}, {.credentials = {"secret"}});
   EXPECT_THAT(from.PathTo(kB0), Fails(kUnauthenticated, kB0, "needs a token"));
 }
 
@@ -171,10 +156,7 @@ class StateDir : public LocalCluster {
 };
 
 TEST_F(StateDir, SessionsGoOnAndTakeInAThirdWorker) {
-  Worker a = StartWorker("a/0");
-  Worker b = StartWorker("b/0");
-  Session from = Must(a.Join("s"));
-  Session to = Must(b.Join("s"));
+  auto [a, b, from, to] = StartPair();
   MemberWatch watch = from.Watch();
   ExpectTransfer(from, kB0, to, 9);
   const Future<Message> waiting = to.Recv("y", {.source = "c/0"});
@@ -200,10 +182,7 @@ TEST_F(StateDir, SessionMadeRightAfterARestartHasEveryWorker) {
 }
 
 TEST_F(StateDir, WhatHappenedWhileTheMasterWasDownIsMadeGood) {
-  Worker a = StartWorker("a/0");
-  Worker b = StartWorker("b/0");
-  Session stays = Must(a.Join("s"));
-  Session leaves = Must(b.Join("s"));
+  auto [a, b, stays, leaves] = StartPair();
   MemberWatch watch = stays.Watch();
   master_.Stop();
   leaves.Leave();

@@ -6,6 +6,10 @@
 
 namespace tensorferry {
 
+inline constexpr char kA0[] = "/job:a/replica:0/task:0";
+inline constexpr char kA1[] = "/job:a/replica:0/task:1";
+inline constexpr char kB0[] = "/job:b/replica:0/task:0";
+
 // A master and its workers in this process, over real gRPC and UCX.
 class LocalCluster : public testing::Test {
  protected:
@@ -24,6 +28,15 @@ class LocalCluster : public testing::Test {
   Worker StartWorker(const std::string& name, const WorkerOptions& options = {}) const {
     return Must(TryWorker(name, options));
   }
+  // The workers a/0 and b/0, each with its hold on the session "s".
+  struct TwoWorkers {
+    Worker a, b;
+    Session from = Must(a.Join("s"));
+    Session to = Must(b.Join("s"));
+  };
+  TwoWorkers StartPair(const WorkerOptions& a = {}, const WorkerOptions& b = {}) const {
+    return {StartWorker("a/0", a), StartWorker("b/0", b)};
+  }
   Client Connect() const { return Must(Client::Connect({master_.address(), kLongWait})); }
 
   static std::string FreeAddress() {
@@ -40,6 +53,14 @@ class LocalCluster : public testing::Test {
   }
 
   Master master_ = Must(Master::Start({.listen = "127.0.0.1:0"}));
+};
+
+class ThreeWorkers : public LocalCluster {
+ protected:
+  Worker a0_ = StartWorker("a/0");
+  Worker a1_ = StartWorker("a/1");
+  Worker b0_ = StartWorker("b/0");
+  Client client_ = Connect();
 };
 
 }  // namespace tensorferry

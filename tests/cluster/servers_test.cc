@@ -1,6 +1,8 @@
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 #include <filesystem>
 #include <future>
@@ -89,6 +91,51 @@ TEST_F(Servers, StoppingTheMasterFirstAndTheWorkerWithReceivesPending) {
   a.Stop();
   EXPECT_THAT(here.Wait(), Fails(kCancelled, "this worker has stopped"));
   EXPECT_THAT(there.Wait(), Fails(kUnavailable, "/job:a/replica:0/task:0 has stopped"));
+}
+
+TEST_F(Servers, CallbacksRunInOrderOnTheCallbackThreadAndHoldUpNoTransfer) {
+  std::promise<void> unblock;
+  std::promise<std::string> second_thread;
+  std::future<void> unblocked = unblock.get_future();
+  std::future<std::string> thread_name = second_thread.get_future();
+  std::atomic<bool> first_returned = false;
+  auto [a, b, from, to] = StartPair();
+  const Future<Message> first = from.Recv("first", {.source = kAny});
+  const Future<Message> second = from.Recv("second", {.source = kAny});
+  second.OnDone([&] {
+    EXPECT_TRUE(first_returned);
+    std::array<char, 16> name{};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    second_thread.set_value(name.data());
+  });
+  first.OnDone([&] { first_returned = unblocked.wait_for(60s) == std::future_status::ready; });
+  for (const Future<Message>* receive : {&first, &second}) {
+    receive->Cancel();
+    EXPECT_THAT(receive->Wait(), Fails(kCancelled));
+  }
+  ExpectTransfer(from, kB0, to, kLarge);
+  std::thread::id ran_on;
+  first.OnDone([&] { ran_on = std::this_thread::get_id(); });
+  EXPECT_EQ(ran_on, std::this_thread::get_id());
+  unblock.set_value();
+  EXPECT_EQ(thread_name.get(), "ferry-callback");
+}
+
+TEST_F(Servers, OnlyAWaitThatRanOutIsStillPending) {
+  Worker worker = StartWorker("a/0");
+  Session session = Must(worker.Join("s"));
+  const Future<Message> pending = session.Recv("x", {.source = kAny});
+  const absl::Status wait = pending.Wait(absl::Milliseconds(1)).status();
+  EXPECT_THAT(wait, Fails(kDeadlineExceeded));
+  EXPECT_TRUE(IsStillPending(wait));
+  EXPECT_FALSE(pending.done());
+
+  const absl::Status transfer =
+      session.Recv("y", {.source = kAny, .timeout = absl::Milliseconds(1)})
+          .Wait(kLongWait)
+          .status();
+  EXPECT_THAT(transfer, Fails(kDeadlineExceeded));
+  EXPECT_FALSE(IsStillPending(transfer));
 }
 
 TEST_F(Servers, CallbackMayWaitAndMayStopItsWorker) {

@@ -6,18 +6,7 @@ namespace tensorferry {
 namespace {
 
 using testing::ElementsAre;
-
-constexpr char kA0[] = "/job:a/replica:0/task:0";
-constexpr char kA1[] = "/job:a/replica:0/task:1";
-constexpr char kB0[] = "/job:b/replica:0/task:0";
-
-class Sessions : public LocalCluster {
- protected:
-  Worker a0_ = StartWorker("a/0");
-  Worker a1_ = StartWorker("a/1");
-  Worker b0_ = StartWorker("b/0");
-  Client client_ = Connect();
-};
+using Sessions = ThreeWorkers;
 
 TEST_F(Sessions, CreateTakesTheWorkersThatMatch) {
   EXPECT_THAT(Must(client_.CreateSession("all")).members, ElementsAre(kA0, kA1, kB0));
