@@ -8,32 +8,25 @@
 #include "api/client_impl.h"
 #include "api/graph_impl.h"
 #include "base/config/settings.h"
-#include "base/device_name.h"
-#include "base/exhaustion.h"
-#include "base/status.h"
+#include "base/resources.h"
 #include "control/rpc/grpc_start.h"
 #include "control/sessions/session_config.h"
-#include "graph/nodes.h"
 #include "graph/ops/literal.h"
 
 namespace tensorferry {
 namespace {
 
-// One frozen worker must not hold up the picture of the rest.
-constexpr absl::Duration kWorkerAnswerTime = absl::Seconds(2);
+// Describe waits this long for each worker, so that a frozen one does not hold up the rest.
+constexpr absl::Duration kDescribeWorkerTimeout = absl::Seconds(2);
 
 SessionInfo InfoOf(const v1::Session& session) {
-  std::vector<WorkerName> names;
-  for (const std::string& member : session.members()) {
-    names.push_back(WorkerName::Parse(member).value_or(WorkerName()));
-  }
-  std::sort(names.begin(), names.end());
   SessionInfo info{session.name(),  session.version(), {},
                    session.nodes(), session.steps(),   session.failed_steps()};
   for (int64_t latency : session.step_latencies_ns()) {
     info.step_latencies.push_back(absl::Nanoseconds(latency));
   }
-  for (const WorkerName& name : names) info.members.push_back(name.ToString());
+  info.members.assign(session.members().begin(), session.members().end());
+  std::ranges::sort(info.members, WorkerNameLess);
   return info;
 }
 
@@ -63,10 +56,11 @@ void AddWaits(const v1::Waits& waits, ClusterInfo& info) {
   }
 }
 
-absl::Status CheckMayCrossGrpc(const v1::Graph& graph) {
+// Only a worker can carry a large constant, so a client refuses one.
+absl::Status CheckConstantsAreSmall(const v1::Graph& graph) {
   for (const v1::Node& node : graph.node()) {
     if (!node.has_value()) continue;
-    FERRY_RETURN_IF_ERROR(AtNode(node.name(), tensorferry::CheckMayCrossGrpc(node.value())));
+    FERRY_RETURN_IF_ERROR(AtNode(node.name(), CheckMayCrossGrpc(node.value())));
   }
   return absl::OkStatus();
 }
@@ -102,7 +96,7 @@ absl::StatusOr<SessionInfo> Client::CreateSessionWithGraph(std::string_view name
                                                            const CallOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   FERRY_RETURN_IF_ERROR(graph.status());
-  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
+  FERRY_RETURN_IF_ERROR(CheckConstantsAreSmall(graph.impl_->graph));
   v1::CreateSessionRequest request;
   *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
@@ -125,7 +119,7 @@ absl::StatusOr<SessionInfo> Client::ExtendSessionWithGraph(std::string_view name
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(filters).status());
   FERRY_RETURN_IF_ERROR(graph.status());
-  FERRY_RETURN_IF_ERROR(CheckMayCrossGrpc(graph.impl_->graph));
+  FERRY_RETURN_IF_ERROR(CheckConstantsAreSmall(graph.impl_->graph));
   v1::ExtendSessionRequest request;
   *request.mutable_graph() = graph.impl_->graph;
   request.set_name(std::string(name));
@@ -186,7 +180,7 @@ absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
   std::vector<std::string> addresses;
   for (const v1::Worker& worker : response.workers()) addresses.push_back(worker.address());
   const auto answers =
-      DescribeWorkers(addresses, impl_->trust(), std::min(deadline, After(kWorkerAnswerTime)));
+      DescribeWorkers(addresses, impl_->trust(), std::min(deadline, After(kDescribeWorkerTimeout)));
 
   const std::set<uint64_t> lame_ducks(response.lame_ducks().begin(), response.lame_ducks().end());
   ClusterInfo info;
@@ -216,12 +210,12 @@ absl::Status Client::Coordinate(const Hook& hook, const CallOptions& options) {
   v1::ShutdownWorkersRequest request;
   for (const v1::Worker& worker : found.workers()) {
     names.push_back(worker.name());
-    request.add_incarnations(worker.incarnation());  // Its name may have a successor by then.
+    request.add_incarnations(worker.incarnation());  // Another worker may have its name by then.
   }
   FERRY_RETURN_IF_ERROR(hook(names));
-  // The hook's time does not count, and a caller that only polled still has its workers told.
+  // A new timeout: the hook's time does not count, and a zero timeout must still tell the workers.
   return impl_
-      ->Call(request, {std::max(impl_->TimeoutOf(options), kWorkerAnswerTime), options.cancel})
+      ->Call(request, {std::max(impl_->TimeoutOf(options), kDescribeWorkerTimeout), options.cancel})
       .status();
 }
 

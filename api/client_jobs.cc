@@ -4,8 +4,6 @@
 #include "absl/strings/str_format.h"
 
 #include "api/client_impl.h"
-#include "api/op_use.h"
-#include "base/device_name.h"
 #include "base/text.h"
 #include "graph/ops/builtin_ops.h"
 #include "jobs/specs.h"
@@ -28,15 +26,11 @@ v1::JobSpec SpecOf(std::string_view dataset, const JobOptions& job, uint64_t id)
   if (const std::optional<JobOutput>& given = job.output) {
     v1::JobOutput& output = *spec.mutable_output();
     output.set_dataset(given->dataset);
-    output.set_folder(IsFileOp(given->sink) ? FromHere(given->folder) : given->folder);
-    *output.mutable_sink() = UseOf(given->sink, given->sink_args);
-    *output.mutable_source() = UseOf(given->source, given->source_args);
+    output.set_folder(IsFileOp(given->sink) ? ResolveCallerPath(given->folder) : given->folder);
+    *output.mutable_sink() = MakeOpUse(given->sink, given->sink_args);
+    *output.mutable_source() = MakeOpUse(given->source, given->source_args);
   }
   return spec;
-}
-
-bool InOrderOfName(const std::string& a, const std::string& b) {
-  return WorkerName::Parse(a).value_or(WorkerName()) < WorkerName::Parse(b).value_or(WorkerName());
 }
 
 JobInfo InfoOf(const v1::JobStatus& status) {
@@ -57,13 +51,12 @@ JobInfo InfoOf(const v1::JobStatus& status) {
   info.elements = progress.elements();
   info.elapsed = absl::Nanoseconds(progress.age_ns());
   info.consumers.assign(status.consumers().begin(), status.consumers().end());
-  std::sort(info.consumers.begin(), info.consumers.end(), InOrderOfName);
+  std::ranges::sort(info.consumers, WorkerNameLess);
   for (const auto& [name, history] : progress.workers()) {
     info.workers.push_back({name, history.assigned(), history.finished(), history.failed(),
                             absl::Nanoseconds(history.busy_ns())});
   }
-  std::sort(info.workers.begin(), info.workers.end(),
-            [](const auto& a, const auto& b) { return InOrderOfName(a.name, b.name); });
+  std::ranges::sort(info.workers, WorkerNameLess, &WorkerHistory::name);
   for (const v1::SkippedTask& skip : status.skipped()) {
     info.skipped_tasks.push_back(
         {static_cast<int64_t>(skip.index()), skip.epoch(), skip.description(), skip.error()});
@@ -109,9 +102,9 @@ absl::StatusOr<std::vector<JobInfo>> Client::ListJobs(const CallOptions& options
 
 absl::StatusOr<JobInfo> Client::WaitJob(std::string_view name, const CallOptions& options) {
   using namespace std::chrono_literals;
-  const WaitLimit wait_limit{After(impl_->TimeoutOf(options)), options.cancel};
+  const WaitLimit wait_limit = impl_->LimitOf(options);
   for (Nanos pause = 5ms;; pause = std::min<Nanos>(2 * pause, 200ms)) {
-    // The last look gets time of its own, so that the error can say how far the job is.
+    // The last poll gets time of its own, so that the error can say how far the job is.
     FERRY_ASSIGN_OR_RETURN(
         JobInfo job,
         DescribeJob(name, Impl::Until(std::max(wait_limit.deadline, Now() + 1s), options)));
