@@ -15,20 +15,20 @@
 #include "cli/table.h"
 #include "devices/worker_devices.h"
 #include "formats/output_file.h"
-#include "perf/bench/baseline.h"
-#include "perf/bench/bench.h"
-#include "perf/bench/formats.h"
+#include "perf/bench/driver/run_bench.h"
+#include "perf/bench/report/baseline.h"
+#include "perf/bench/report/formats.h"
 #include "perf/common/line_socket.h"
 
 namespace tensorferry {
 namespace {
 
-using bench::Fleet;
+using bench::AgentGroup;
 using bench::Report;
 
-// What the report is compared with and written to. It is opened first, so that a wrong path costs
-// no measurement.
-class Files {
+// The baseline and the output files. They are opened before measuring, so that a wrong path is
+// reported at once.
+class ReportFiles {
  public:
   absl::Status Open(const BenchRequest& request) {
     if (!request.baseline.empty()) {
@@ -81,11 +81,11 @@ void ShowSummary(const Report& report, Console& console) {
   if (console.json()) console.Report("", ToJson(report));
 }
 
-absl::Status Conduct(const BenchRequest& request, const Files& files, Fleet& fleet, bool is_local,
-                     Console& console) {
+absl::Status RunAndReport(const BenchRequest& request, const ReportFiles& files, AgentGroup& group,
+                          bool is_local, Console& console) {
   const bench::Plan& plan = request.plan;
   const bench::Table table(
-      plan, fleet.agents(),
+      plan, group.agents(),
       !is_local || plan.pattern != bench::Pattern::kPair || plan.both_ways || !plan.nics.empty());
   console.Say(table.Heading());
   const auto show = [&](const std::vector<bench::Row>& rows,
@@ -98,12 +98,12 @@ absl::Status Conduct(const BenchRequest& request, const Files& files, Fleet& fle
     }
     if (total) console.Say(table.Line(*total));
   };
-  Report report = RunBench(plan, fleet, console.interrupt(), show);
+  Report report = RunBench(plan, group, console.interrupt(), show);
   absl::Status status = files.Compare(report, request.tolerance);
   ShowSummary(report, console);
   status.Update(files.Write(report));
   if (console.interrupt().stop_requested()) return absl::CancelledError("interrupted");
-  status.Update(Verdict(report));
+  status.Update(CheckReport(report));
   return status;
 }
 
@@ -146,23 +146,23 @@ absl::Status RunUnderLauncher(const BenchRequest& request, WorkerOptions options
     return ended ? outcome.get() : absl::OkStatus();
   };
   // The other ranks are waiting, and must be told even if the files are wrong.
-  FERRY_ASSIGN_OR_RETURN(const auto fleet,
-                         Fleet::OfRanks(options, launch.world_size().value(), check_own_rank));
-  Files files;
+  FERRY_ASSIGN_OR_RETURN(const auto group,
+                         AgentGroup::OfRanks(options, launch.world_size().value(), check_own_rank));
+  ReportFiles files;
   FERRY_RETURN_IF_ERROR(files.Open(request));
-  return Conduct(request, files, *fleet, /*is_local=*/false, console);
+  return RunAndReport(request, files, *group, /*is_local=*/false, console);
 }
 
 }  // namespace
 
 absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Console& console) {
-  constexpr double kAsGoodAsNever = 1e6;  // JSON has no infinity.
+  constexpr double kMaxTimeoutSeconds = 1e6;  // JSON has no infinity.
   bench::Plan& plan = request.plan;
   plan.transport = std::exchange(options.transport, Transport::kAuto);
   plan.data_interface = std::exchange(options.data_interface, "");
   plan.rdma = options.rdma;
   plan.allow_staging = !request.no_staging;
-  plan.timeout_seconds = std::min(absl::ToDoubleSeconds(options.timeout), kAsGoodAsNever);
+  plan.timeout_seconds = std::min(absl::ToDoubleSeconds(options.timeout), kMaxTimeoutSeconds);
   if (!plan.nics.empty() && plan.transport == Transport::kShm)
     return Invalid("--nic needs a transport that uses one, unlike shm");
   RaiseDescriptorLimit();
@@ -173,18 +173,19 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
     if (launch && (launch->rank() > 0 || launch->world_size() > 1))
       return RunUnderLauncher(request, std::move(options), *launch, console);
   }
-  Files files;
+  ReportFiles files;
   FERRY_RETURN_IF_ERROR(files.Open(request));
   if (!request.processes && !options.master.empty()) {
-    FERRY_ASSIGN_OR_RETURN(const auto fleet, Fleet::OfWorkers(options, request.workers));
-    return Conduct(request, files, *fleet, /*is_local=*/false, console);
+    FERRY_ASSIGN_OR_RETURN(const auto group, AgentGroup::OfWorkers(options, request.workers));
+    return RunAndReport(request, files, *group, /*is_local=*/false, console);
   }
   if (!request.workers.empty()) return Invalid("--workers needs --master, and no --processes");
   if (plan.placement.on_gpu)
     FERRY_RETURN_IF_ERROR(
         OpenDevices({}, {.devices = {{plan.placement.gpu.value_or(0)}}}).status());
   const int count = request.processes.value_or(plan.pattern == bench::Pattern::kPair ? 2 : 4);
-  return Conduct(request, files, *Fleet::OfChildren(options, count), /*is_local=*/true, console);
+  return RunAndReport(request, files, *AgentGroup::OfChildren(options, count), /*is_local=*/true,
+                      console);
 }
 
 absl::Status RunBenchChild(const std::string& master, int rank, const Console& console) {

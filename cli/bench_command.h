@@ -24,7 +24,7 @@ struct BenchRequest {
 // that is set, or else processes of its own.
 absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Console& console);
 
-// One of those processes.
+// The main function of each such child process.
 absl::Status RunBenchChild(const std::string& master, int rank, const Console& console);
 
 }  // namespace tensorferry

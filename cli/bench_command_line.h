@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-// One of `names`, as the enumerator in its place.
+// A parser that maps one of `names` to the enumerator with the same index.
 template <typename Enum, size_t kCount>
 auto OneOf(const char* what, const std::array<const char*, kCount>& names) {
   return [what, &names](std::string_view text) -> absl::StatusOr<Enum> {
@@ -68,9 +68,10 @@ inline void AddBenchOptions(Command& command, BenchRequest& request) {
     FERRY_ASSIGN_OR_RETURN(const absl::Duration span, ParseSeconds(text));
     return absl::ToDoubleSeconds(std::min(span, absl::Hours(24)));
   };
-  command.Option("--op", "LIST", plan.works,
-                 ListOf<bench::Work>(OneOf<bench::Work>("an operation", bench::kWorkNames)),
-                 "Any of send, pingpong, read, write, kv and weights (send,pingpong)");
+  command.Option(
+      "--op", "LIST", plan.workloads,
+      ListOf<bench::Workload>(OneOf<bench::Workload>("an operation", bench::kWorkloadNames)),
+      "Any of send, pingpong, read, write, kv and weights (send,pingpong)");
   command.Option("--sizes", "LIST", plan.sizes, ParseSizes,
                  "Message sizes; 8..64M doubles (8,64K,1M,64M)");
   command.Option("--pattern", "NAME", plan.pattern,

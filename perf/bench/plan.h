@@ -12,10 +12,10 @@
 
 namespace tensorferry::bench {
 
-enum class Work : uint8_t { kSend, kPingPong, kRead, kWrite, kKv, kWeights };
-inline constexpr auto kWorkNames =
+enum class Workload : uint8_t { kSend, kPingPong, kRead, kWrite, kKv, kWeights };
+inline constexpr auto kWorkloadNames =
     std::to_array<const char*>({"send", "pingpong", "read", "write", "kv", "weights"});
-inline const char* NameOf(Work work) { return kWorkNames.at(static_cast<size_t>(work)); }
+inline const char* NameOf(Workload work) { return kWorkloadNames.at(static_cast<size_t>(work)); }
 
 enum class Pattern : uint8_t { kPair, kAllPairs, kFanOut, kFanIn, kAllToAll };
 inline constexpr auto kPatternNames =
@@ -32,12 +32,12 @@ struct Placement {
 struct Plan {
   Pattern pattern = Pattern::kPair;
   bool both_ways = false;
-  std::vector<Work> works = {};      // Unset: by the pattern.
-  std::vector<uint64_t> sizes = {};  // Unset: by the pattern and the work.
-  std::optional<int> window = {};    // Unset: enough to keep the link busy.
+  std::vector<Workload> workloads = {};  // Empty: a default for the pattern.
+  std::vector<uint64_t> sizes = {};      // Empty: a default for pattern and workload.
+  std::optional<int> window = {};        // Unset: enough to keep the link busy.
   uint64_t block_size = 4096;
-  uint64_t background = 0;             // The size of sends that share each link, if any do.
-  std::vector<std::string> nics = {};  // Their names, or "all". Unset: each worker's own choice.
+  uint64_t background = 0;             // The size of competing sends on each link, or 0.
+  std::vector<std::string> nics = {};  // Names, or "all". Empty: each worker's own choice.
   double seconds = 1;
   int repeats = 5;
   std::optional<double> fail_below = {};

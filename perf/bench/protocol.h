@@ -1,5 +1,5 @@
-// What the conductor of a benchmark asks of its agents, and their answers. Both travel as JSON, and
-// a field that is missing has its default, so that releases can differ.
+// The requests that a benchmark's driver sends to its agents, and their replies. Both travel as
+// JSON between releases, so the members' names must stay, and a missing field has its default.
 #pragma once
 
 #include <cstdint>
@@ -22,29 +22,36 @@ struct Nic {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Nic, name, address)
 
-// The answer to an empty request.
-struct Survey {
+// The reply to an empty request.
+struct HostInfo {
   std::string host;
-  std::string machine;  // The same for all who share a kernel.
-  std::string network;  // The same for those of them who share its interfaces.
+  std::string machine;  // Equal for processes that share a kernel.
+  std::string network;  // The network namespace on that machine.
   double free_mib = 0;
   std::vector<Nic> nics;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Survey, host, machine, network, free_mib, nics)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(HostInfo, host, machine, network, free_mib, nics)
 
-inline bool SameHost(const Survey& a, const Survey& b) {
+inline bool SameHost(const HostInfo& a, const HostInfo& b) {
   return a.machine == b.machine && a.network == b.network;
 }
 
-// Transfers of one kind between two agents, which are known by their numbers.
+// What the driver knows of one measured process.
+struct Agent {
+  std::string name;
+  HostInfo host_info = {};
+  absl::Status lost = {};  // An error once it has stopped answering.
+};
+
+// Transfers of one kind between two agents, which are known by their indices.
 struct Flow {
   // The end that starts the transfers and times them.
-  int caller() const { return work == Work::kRead ? destination : source; }
-  int responder() const { return work == Work::kRead ? source : destination; }
+  int caller() const { return work == Workload::kRead ? destination : source; }
+  int responder() const { return work == Workload::kRead ? source : destination; }
 
-  int source = 0;  // Of the bytes.
+  int source = 0;  // Where the bytes come from.
   int destination = 0;
-  Work work = Work::kSend;
+  Workload work = Workload::kSend;
   uint64_t bytes = 0;
   int window = 1;
   uint64_t block_size = 0;  // For kKv.
@@ -64,7 +71,7 @@ struct Assignment {
   std::string trial;
   int agent = 0;
   int agents = 0;
-  std::vector<Flow> flows;  // Those of which it is an end.
+  std::vector<Flow> flows;  // Those with this agent at one end.
   double seconds = 0;
   int repeats = 1;
   double timeout_seconds = 0;
@@ -79,7 +86,7 @@ struct Assignment {
   int rdma_traffic_class = -1;
 
   int gpu = -1;                // Host memory if negative.
-  bool gpu_is_a_turn = false;  // Whether `gpu` goes round the agent's GPUs.
+  bool gpu_is_a_turn = false;  // Whether `gpu` is an index modulo the agent's GPUs.
   bool allow_staging = true;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents, flows, seconds,
@@ -88,7 +95,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents
                                                 rdma_service_level, rdma_traffic_class, gpu,
                                                 gpu_is_a_turn, allow_staging)
 
-struct EndResult {
+// What one end of a flow measured.
+struct EndpointResult {
   std::string transport;
   std::string interface;
   std::string fallback_reason;
@@ -101,22 +109,23 @@ struct EndResult {
   double p99_us = 0;
   double p999_us = 0;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndResult, transport, interface, fallback_reason,
-                                                gpu_path, messages_per_s, seconds, messages, p50_us,
-                                                p99_us, p999_us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndpointResult, transport, interface,
+                                                fallback_reason, gpu_path, messages_per_s, seconds,
+                                                messages, p50_us, p99_us, p999_us)
 
-struct Outcome {
+// The reply to an Assignment.
+struct AgentResult {
   absl::StatusCode code = absl::StatusCode::kOk;
   std::string error;
-  bool joined = false;          // Whether it got as far as meeting the others.
-  std::vector<EndResult> ends;  // In the order of its flows.
-  double cpu_seconds = 0;       // While it was timed.
-  double extra_mib = 0;         // How far it grew beyond its buffers, the worker included.
+  bool joined = false;               // Whether it joined the trial's session.
+  std::vector<EndpointResult> ends;  // In the order of its flows.
+  double cpu_seconds = 0;            // During the timed passes.
+  double extra_mib = 0;              // Peak memory beyond the buffers, the worker included.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, code, error, joined, ends, cpu_seconds,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AgentResult, code, error, joined, ends, cpu_seconds,
                                                 extra_mib)
 
-// Errors may quote any bytes.
+// Replaces invalid UTF-8, which an error message may quote.
 inline std::string ToText(const nlohmann::json& json) {
   return json.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
 }

@@ -14,7 +14,7 @@
 namespace tensorferry {
 
 // This program run again, with its standard input and output on one socket. It is killed when this
-// object or the thread that started it goes.
+// object is destroyed, or when the thread that started it ends.
 class ChildProcess {
  public:
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Start(std::vector<std::string> arguments);
@@ -24,7 +24,7 @@ class ChildProcess {
 
   pid_t pid() const { return pid_; }
   int socket() const { return socket_.get(); }
-  // Waits for its end, and returns what waitpid says of it.
+  // Waits for the process to exit, and returns waitpid's status.
   int Wait();
 
  private:

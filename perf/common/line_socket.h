@@ -24,7 +24,7 @@ inline bool AwaitInput(int socket, Instant deadline) {
   return poll(&readable, 1, static_cast<int>(std::clamp<int64_t>(left, 0, INT32_MAX))) == 1;
 }
 
-// Nothing at the deadline, or if the other end has hung up.
+// Returns nullopt at the deadline, or if the other end has hung up.
 inline std::optional<std::string> ReceiveLine(int socket, Instant deadline = kNever) {
   std::string line;
   for (char next = 0; AwaitInput(socket, deadline) && read(socket, &next, 1) == 1; line += next) {

@@ -47,10 +47,10 @@ inline double FreeMib() {
   return free;
 }
 
-// How far this process's resident memory has peaked above what it was when this was made.
-class Growth {
+// How far this process's resident memory has peaked above what it was at construction.
+class PeakMemoryGrowth {
  public:
-  Growth() { std::ofstream("/proc/self/clear_refs") << "5"; }  // Forgets the earlier peak.
+  PeakMemoryGrowth() { std::ofstream("/proc/self/clear_refs") << "5"; }  // Resets the peak.
 
   double mib() const { return StatusMib(getpid(), "VmHWM:") - before_; }
 
@@ -58,7 +58,7 @@ class Growth {
   const double before_ = StatusMib(getpid(), "VmRSS:");
 };
 
-// Of all this process's threads, in its own code and in the kernel.
+// User and system time of all this process's threads.
 inline double OwnCpuSeconds() {
   timespec used{};
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);

@@ -17,8 +17,8 @@ enum class Coverage {
   kStamps,  // Eight bytes in every 16 KiB, which is less than any chunk, and the last bytes.
 };
 
-// Ordinary heap memory whose content depends on a message's number and on each byte's place, so
-// that a stale, missing or misplaced chunk shows.
+// Heap memory filled with a pattern that depends on a message's number and on each byte's offset,
+// so that a check detects a stale, missing or misplaced chunk.
 class StampedBuffer {
  public:
   // With `block_size`, a multiple of 8, each block has a stamp too.

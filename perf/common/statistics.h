@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-// Of an even number, the higher of the middle two.
+// For an even number of samples, the higher of the middle two.
 inline double Median(std::vector<double> samples) {
   std::sort(samples.begin(), samples.end());
   return samples[samples.size() / 2];
@@ -20,7 +20,7 @@ inline double SecondsSince(Instant start) {
   return std::chrono::duration<double>(Now() - start).count();
 }
 
-// Any number of latencies in fixed memory, each to within 0.4%.
+// A histogram that holds any number of latencies in fixed memory, each to within 0.4%.
 class Latencies {
  public:
   void Add(Nanos sample) {

@@ -8,9 +8,9 @@
 #include "absl/strings/str_format.h"
 #include <nlohmann/json.hpp>
 
-#include "perf/common/child_process.h"
-#include "perf/common/line_socket.h"
+#include "perf/common/process_group.h"
 #include "perf/common/process_usage.h"
+#include "perf/common/statistics.h"
 #include "tests/soak/soak.h"
 
 namespace tensorferry::soak {
@@ -19,8 +19,8 @@ namespace {
 using namespace std::chrono_literals;
 using Json = nlohmann::json;
 
-// It is frozen and cut off like the others, but never ended, so that a leak would add up.
-constexpr int kVeteran = 0;
+// This worker is frozen and cut off like the others, but never killed, so that a leak adds up.
+constexpr int kSurvivor = 0;
 constexpr double kMaxGrowthMib = 16;
 // A sample may catch a link that is still closing. A leak in one kind of fault would add twenty.
 constexpr double kMaxAddedDescriptors = 4;
@@ -40,13 +40,12 @@ class UsageLog {
     mib_.push_back(StatusMib(pid, "VmRSS:"));
   }
 
-  // Whether it was flat, from the second quarter of the run to the last.
+  // Prints the usage, and returns whether it stayed flat from the second quarter of the run to the
+  // last.
   bool Report(const char* who) const {
     const auto median = [](const std::vector<double>& samples, int quarter) {
-      std::vector<double> part(samples.begin() + std::ssize(samples) * quarter / 4,
-                               samples.begin() + std::ssize(samples) * (quarter + 1) / 4);
-      std::sort(part.begin(), part.end());
-      return part[part.size() / 2];
+      return Median({samples.begin() + std::ssize(samples) * quarter / 4,
+                     samples.begin() + std::ssize(samples) * (quarter + 1) / 4});
     };
     if (mib_.size() < 4) return true;
     absl::PrintF("  %s: descriptors %.0f -> %.0f, memory %.1f -> %.1f MiB\n", who,
@@ -61,21 +60,23 @@ class UsageLog {
   std::vector<double> mib_;
 };
 
-class Conductor {
+// Owns the master and worker processes, injects the faults and checks the recovery from each. It
+// runs on the main thread, and throws if a check fails.
+class FaultDriver {
  public:
-  explicit Conductor(const Plan& plan) : plan_(plan), random_(plan.seed) {
-    faults_ = {{"kill", &Conductor::Kill},
-               {"kill again", &Conductor::KillWhileLinking},
-               {"freeze", &Conductor::Freeze},
-               {"cancel", &Conductor::Cancel},
-               {"rejoin", &Conductor::Rejoin},
-               {"shut down", &Conductor::ShutDown},
-               {"freeze master", &Conductor::FreezeMaster}};
-    if (has_hosts()) faults_["partition"] = &Conductor::Partition;
-    if (!master_lasts()) faults_["kill master"] = &Conductor::KillMaster;
+  explicit FaultDriver(const Plan& plan) : plan_(plan), random_(plan.seed) {
+    faults_ = {{"kill", &FaultDriver::Kill},
+               {"kill again", &FaultDriver::KillWhileLinking},
+               {"freeze", &FaultDriver::Freeze},
+               {"cancel", &FaultDriver::Cancel},
+               {"rejoin", &FaultDriver::Rejoin},
+               {"shut down", &FaultDriver::ShutDown},
+               {"freeze master", &FaultDriver::FreezeMaster}};
+    if (has_hosts()) faults_["partition"] = &FaultDriver::Partition;
+    if (!master_survives()) faults_["kill master"] = &FaultDriver::KillMaster;
     if (mkdtemp(state_dir_.data()) == nullptr) throw std::runtime_error("no temporary folder");
   }
-  ~Conductor() {
+  ~FaultDriver() {
     std::error_code ignored;
     std::filesystem::remove_all(state_dir_, ignored);
   }
@@ -84,43 +85,44 @@ class Conductor {
     if (has_hosts()) MakeHosts();
     StartMaster();
     for (int i = 0; i < kWorkers; ++i) StartWorker(i);
-    Settle();
+    AwaitRecovery();
     std::string previous = "the start";
     for (int number = 1; number <= plan_.faults; ++number) {
       // In shuffled rounds, so that a short run has every kind.
-      if (deck_.empty()) {
-        for (const auto& [name, fault] : faults_) deck_.push_back(name);
-        std::shuffle(deck_.begin(), deck_.end(), random_);
+      if (remaining_faults_.empty()) {
+        for (const auto& [name, fault] : faults_) remaining_faults_.push_back(name);
+        std::shuffle(remaining_faults_.begin(), remaining_faults_.end(), random_);
       }
-      doing_ = absl::StrCat("fault ", number, " (", deck_.back(), ", after ", previous, ")");
-      previous = deck_.back();
-      Dawdle(30ms);
-      (this->*faults_.at(deck_.back()))();
-      deck_.pop_back();
-      Settle();
-      veteran_usage_.Sample(workers_[kVeteran]->pid());
-      if (master_lasts()) master_usage_.Sample(master_->pid());
+      phase_ =
+          absl::StrCat("fault ", number, " (", remaining_faults_.back(), ", after ", previous, ")");
+      previous = remaining_faults_.back();
+      SleepUpTo(30ms);
+      (this->*faults_.at(remaining_faults_.back()))();
+      remaining_faults_.pop_back();
+      AwaitRecovery();
+      survivor_usage_.Sample(workers_[kSurvivor]->pid());
+      if (master_survives()) master_usage_.Sample(master_->pid());
     }
-    doing_ = "stopping";
+    phase_ = "stopping";
     for (int i = 0; i < kWorkers; ++i) StopWorker(i);
     return Report();
   }
 
-  const std::string& doing() const { return doing_; }
+  const std::string& phase() const { return phase_; }
 
  private:
-  bool has_hosts() const { return plan_.arena == "hosts"; }
-  bool master_lasts() const { return plan_.arena == "tcp"; }
+  bool has_hosts() const { return plan_.network == "hosts"; }
+  bool master_survives() const { return plan_.network == "tcp"; }
 
-  // Not a wait for anything: it chooses the moment.
-  void Dawdle(Nanos longest) { std::this_thread::sleep_for(Nanos(random_() % longest.count())); }
-  int Anyone() { return static_cast<int>(random_() % kWorkers); }
-  int Mortal() { return 1 + static_cast<int>(random_() % (kWorkers - 1)); }
+  // Randomizes the timing of faults.
+  void SleepUpTo(Nanos longest) { std::this_thread::sleep_for(Nanos(random_() % longest.count())); }
+  int AnyWorker() { return static_cast<int>(random_() % kWorkers); }
+  int KillableWorker() { return 1 + static_cast<int>(random_() % (kWorkers - 1)); }
 
   // The faults.
 
   void Kill() {
-    const int victim = Mortal();
+    const int victim = KillableWorker();
     const Instant began = Now();
     KillWorker(victim);
     slowest_kill_ = std::max(slowest_kill_, AwaitReports(victim, began));
@@ -129,9 +131,9 @@ class Conductor {
   }
 
   void KillWhileLinking() {
-    const int victim = Mortal();
-    for (int life = 0; life < 2; ++life) {
-      if (life > 0) Dawdle(20ms);
+    const int victim = KillableWorker();
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      if (epoch > 0) SleepUpTo(20ms);
       KillWorker(victim);
       StartWorker(victim);
       Ask(victim, "report");
@@ -139,33 +141,33 @@ class Conductor {
   }
 
   void Freeze() {
-    const int victim = Anyone();
+    const int victim = AnyWorker();
     kill(workers_[victim]->pid(), SIGSTOP);
-    Endure(victim);
+    HoldSilence(victim);
     kill(workers_[victim]->pid(), SIGCONT);
   }
 
-  // The cable stays in, so nothing tells either side.
+  // Drops the worker's packets with its interface still up, so neither side gets an error.
   void Partition() {
-    const int victim = Anyone();
+    const int victim = AnyWorker();
     Shell(absl::StrCat("bridge link set dev port", victim, " state 0"));
-    Endure(victim);
+    HoldSilence(victim);
     Shell(absl::StrCat("bridge link set dev port", victim, " state 3"));
   }
 
-  // Lets a silence last until it is reported, or ends it around the time when it might be.
-  void Endure(int victim) {
+  // Waits until the silent worker is reported lost, or else for a random time that may be shorter.
+  void HoldSilence(int victim) {
     const Instant began = Now();
-    if (random_() % 2 == 0) return Dawdle(HeartbeatTimeout() * 5 / 4);
+    if (random_() % 2 == 0) return SleepUpTo(HeartbeatTimeout() * 5 / 4);
     slowest_silence_ = std::max(slowest_silence_, AwaitReports(victim, began));
     AwaitTraffic(victim);
   }
 
-  void Cancel() { Ask(Anyone(), "cancel"); }
-  void Rejoin() { Ask(Anyone(), "rejoin"); }
+  void Cancel() { Ask(AnyWorker(), "cancel"); }
+  void Rejoin() { Ask(AnyWorker(), "rejoin"); }
 
   void ShutDown() {
-    const int victim = Mortal();
+    const int victim = KillableWorker();
     StopWorker(victim);
     StartWorker(victim);
   }
@@ -173,22 +175,22 @@ class Conductor {
   void FreezeMaster() {
     kill(master_->pid(), SIGSTOP);
     AwaitTraffic();
-    Dawdle(HeartbeatTimeout() * 5 / 4);
+    SleepUpTo(HeartbeatTimeout() * 5 / 4);
     kill(master_->pid(), SIGCONT);
   }
 
   void KillMaster() {
     const bool amid_a_change = random_() % 2 == 0;
     if (amid_a_change) Rejoin();
-    Dawdle(3ms);
+    SleepUpTo(3ms);
     master_.reset();
     if (!amid_a_change) AwaitTraffic();
     if (random_() % 3 == 0) std::filesystem::remove_all(state_dir_);
-    const int victim = random_() % 4 == 0 ? Mortal() : kVeteran;
-    if (victim != kVeteran) KillWorker(victim);
-    Dawdle(200ms);
+    const int victim = random_() % 4 == 0 ? KillableWorker() : kSurvivor;
+    if (victim != kSurvivor) KillWorker(victim);
+    SleepUpTo(200ms);
     StartMaster();
-    if (victim != kVeteran) StartWorker(victim);
+    if (victim != kSurvivor) StartWorker(victim);
   }
 
   // Processes.
@@ -212,31 +214,30 @@ class Conductor {
   std::string master_address() const { return has_hosts() ? "10.99.0.100:7420" : "127.0.0.1:7420"; }
 
   void StartMaster() {
-    master_ = Must(ChildProcess::Start({"master", master_address(), state_dir_}));
+    master_ = StartChild("master", master_address(), state_dir_);
     if (!ReceiveLine(master_->socket(), After(kLongWait))) {
       throw std::runtime_error("the master did not start");
     }
   }
 
   void StartWorker(int index) {
-    workers_[index] = Must(
-        ChildProcess::Start({has_hosts() ? "host" : "worker", absl::StrCat(index), master_address(),
-                             has_hosts() ? "tcp" : plan_.arena, absl::StrCat(random_())}));
+    workers_[index] = StartChild(has_hosts() ? "host" : "worker", index, master_address(),
+                                 has_hosts() ? "tcp" : plan_.network, random_());
   }
 
   void KillWorker(int index) {
     kill(workers_[index]->pid(), SIGKILL);
     const int status = workers_[index]->Wait();
-    if (!WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL) Blame(index, "had ended by itself");
+    if (!WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL) Fail(index, "had ended by itself");
   }
 
   void StopWorker(int index) {
     Ask(index, "shutdown");
-    if (!AwaitInput(workers_[index]->socket(), After(kLongWait))) Blame(index, "does not stop");
-    if (workers_[index]->Wait() != 0) Blame(index, "failed as it stopped");
+    if (!AwaitInput(workers_[index]->socket(), After(kLongWait))) Fail(index, "does not stop");
+    if (workers_[index]->Wait() != 0) Fail(index, "failed as it stopped");
   }
 
-  [[noreturn]] static void Blame(int index, const std::string& what) {
+  [[noreturn]] static void Fail(int index, const std::string& what) {
     throw std::runtime_error(absl::StrCat(NameOfWorker(index), " ", what));
   }
 
@@ -244,7 +245,7 @@ class Conductor {
     SendLine(workers_[index]->socket(), command);
     const Instant deadline = After(kLongWait);
     const std::optional<std::string> line = ReceiveLine(workers_[index]->socket(), deadline);
-    if (!line) Blame(index, Now() < deadline ? "has crashed" : "hangs");
+    if (!line) Fail(index, Now() < deadline ? "has crashed" : "hangs");
     return Json::parse(*line);
   }
 
@@ -260,9 +261,9 @@ class Conductor {
         return row.contains("lost_at");
       };
       if (i == victim) continue;
-      if (!Eventually(reported)) Blame(i, "was never told of the loss");
+      if (!Eventually(reported)) Fail(i, "was never told of the loss");
       const std::string loss = row["loss"];
-      if (!absl::StrContains(loss, absl::StrCat("task:", victim))) Blame(i, "was told " + loss);
+      if (!absl::StrContains(loss, absl::StrCat("task:", victim))) Fail(i, "was told " + loss);
       const Instant lost_at(Nanos(row["lost_at"].get<int64_t>()));
       // A busy machine may have cut it off before, and this fault then measures nothing.
       unmeasured_ += lost_at < began ? 1 : 0;
@@ -287,7 +288,7 @@ class Conductor {
         }
         return true;
       };
-      if (!Eventually(flows)) Blame(i, "is stuck: " + before.dump() + " became " + now.dump());
+      if (!Eventually(flows)) Fail(i, "is stuck: " + before.dump() + " became " + now.dump());
     }
   }
 
@@ -304,7 +305,7 @@ class Conductor {
     if (!Eventually(is_full)) throw std::runtime_error("the workers do not all join again");
   }
 
-  void Settle() {
+  void AwaitRecovery() {
     AwaitFullSession();
     AwaitTraffic();
     for (int i = 0; i < kWorkers; ++i) last_reports_[i] = Ask(i, "check");
@@ -313,10 +314,10 @@ class Conductor {
 
   bool Report() const {
     int64_t received = 0;
-    for (const Json& row : last_reports_[kVeteran]) {
+    for (const Json& row : last_reports_[kSurvivor]) {
       for (const Json& count : row["received"]) received += count.get<int64_t>();
     }
-    absl::PrintF("%s, seed %d: %d faults survived; one worker checked %d messages\n", plan_.arena,
+    absl::PrintF("%s, seed %d: %d faults survived; one worker checked %d messages\n", plan_.network,
                  plan_.seed, plan_.faults, received);
     absl::PrintF(
         "  slowest report: of a kill %.3f s, of a silence %.3f s (heartbeat timeout %g s)\n",
@@ -324,17 +325,17 @@ class Conductor {
     if (unmeasured_ > 0) absl::PrintF("  reports that came before their fault: %d\n", unmeasured_);
     bool met = unmeasured_ * 20 <= plan_.faults && slowest_kill_ < 1s &&
                slowest_silence_ < HeartbeatTimeout() + 1s;
-    met &= veteran_usage_.Report("that worker");
+    met &= survivor_usage_.Report("that worker");
     met &= master_usage_.Report("the master");
-    if (plan_.holds_targets) absl::PrintF("  targets %s\n", met ? "met" : "MISSED");
-    return met || !plan_.holds_targets;
+    if (plan_.enforces_targets) absl::PrintF("  targets %s\n", met ? "met" : "MISSED");
+    return met || !plan_.enforces_targets;
   }
 
   const Plan plan_;
   std::mt19937_64 random_;
-  std::map<std::string, void (Conductor::*)()> faults_;
-  std::vector<std::string> deck_;
-  std::string doing_ = "starting";
+  std::map<std::string, void (FaultDriver::*)()> faults_;
+  std::vector<std::string> remaining_faults_;
+  std::string phase_ = "starting";
   std::string state_dir_ = std::filesystem::temp_directory_path() / "tensorferry-soak-XXXXXX";
   std::unique_ptr<ChildProcess> master_;
   std::array<std::unique_ptr<ChildProcess>, kWorkers> workers_;
@@ -343,19 +344,19 @@ class Conductor {
   int unmeasured_ = 0;
   Nanos slowest_kill_{};
   Nanos slowest_silence_{};
-  UsageLog veteran_usage_;
+  UsageLog survivor_usage_;
   UsageLog master_usage_;
 };
 
 }  // namespace
 
-int Conduct(const Plan& plan) {
-  Conductor conductor(plan);
+int RunDriver(const Plan& plan) {
+  FaultDriver driver(plan);
   try {
-    return conductor.Run() ? 0 : 1;
+    return driver.Run() ? 0 : 1;
   } catch (const std::exception& error) {
-    absl::FPrintF(stderr, "FAILED in %s, seed %d, at %s: %s\n", plan.arena, plan.seed,
-                  conductor.doing(), error.what());
+    absl::FPrintF(stderr, "FAILED in %s, seed %d, at %s: %s\n", plan.network, plan.seed,
+                  driver.phase(), error.what());
     return 1;
   }
 }

@@ -36,13 +36,14 @@ int Run(const std::vector<std::string>& arguments) {
   if (role == "master") return RunMaster(arguments[1], arguments[2]);
   if (role == "host") return EnterHost(arguments);
   if (role == "worker") {
-    dup2(STDERR_FILENO, STDOUT_FILENO);  // Standard input is left as the line to the conductor.
+    dup2(STDERR_FILENO, STDOUT_FILENO);  // Only replies may go to the driver.
     return RunWorker(std::stoi(arguments[1]), arguments[2], Must(ParseTransport(arguments.at(3))),
                      std::stoull(arguments.at(4)));
   }
   setenv("TENSORFERRY_TOKEN", absl::StrCat(RandomId()).c_str(), 1);
   setenv("TENSORFERRY_LOG_LEVEL", "error", 0);  // Every fault is worth a warning.
-  return Conduct({role, std::stoi(arguments[1]), std::stoull(arguments[2]), arguments.size() > 3});
+  return RunDriver(
+      {role, std::stoi(arguments[1]), std::stoull(arguments[2]), arguments.size() > 3});
 }
 
 }  // namespace

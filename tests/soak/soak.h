@@ -1,4 +1,4 @@
-// The fault suite. A conductor kills, freezes, cuts off and restarts a master and its workers,
+// The fault suite. A driver kills, freezes, cuts off and restarts a master and its workers,
 // which check every transfer. All are this one program.
 #pragma once
 
@@ -18,15 +18,15 @@ inline Nanos HeartbeatTimeout() { return std::chrono::seconds(IsEmulated() ? 5 :
 inline std::string NameOfWorker(int index) { return absl::StrCat("soak/", index); }
 
 struct Plan {
-  std::string arena;  // shm, tcp, rdma, or hosts: TCP between network namespaces.
+  std::string network;  // shm, tcp, rdma, or hosts: TCP between network namespaces.
   int faults = 0;
   uint64_t seed = 0;
-  bool holds_targets = false;  // Whether slow detection or growing memory fails the run.
+  bool enforces_targets = false;  // Whether slow detection or growing memory fails the run.
 };
 
 // These return the exit status.
-int Conduct(const Plan& plan);
-// Obeys the lines on standard input, and answers each with a JSON object.
+int RunDriver(const Plan& plan);
+// Executes the commands on standard input, and answers each with a JSON object.
 int RunWorker(int index, const std::string& master, Transport transport, uint64_t seed);
 
 }  // namespace tensorferry::soak

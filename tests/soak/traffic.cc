@@ -12,8 +12,8 @@ constexpr uint8_t kBlank = 0xa5;
 
 }  // namespace
 
-void Flow::Require(bool promise_kept, const std::string& otherwise) const {
-  if (promise_kept) return;
+void Flow::Require(bool condition, const std::string& otherwise) const {
+  if (condition) return;
   throw std::runtime_error(absl::StrCat(size_, " bytes with ", peer_, ": ", otherwise));
 }
 
@@ -31,7 +31,7 @@ void Flow::Step(TestSession& session, std::mt19937_64& random) {
 
 void Flow::End() {
   busy_ = false;
-  const absl::Status status = Conclude();
+  const absl::Status status = TakeResult();
   ++(status.ok() ? successes_ : failures_);
   if (status.ok()) return;
   next_try_ = Now() + 20ms;
@@ -46,17 +46,17 @@ void Flow::Finish() {
   End();
 }
 
-void Outflow::Restart() { label_ = {RandomId()}; }
+void SendFlow::Restart() { label_ = {RandomId()}; }
 
-void Outflow::Begin(TestSession& session, std::mt19937_64& /*random*/) {
-  source_ = Pattern(size_, label_.life + ++label_.number);
+void SendFlow::Begin(TestSession& session, std::mt19937_64& /*random*/) {
+  source_ = Pattern(size_, label_.epoch + ++label_.number);
   sent_ = session.Send(key(), View(source_),
                        {.to = peer_,
                         .meta = std::string(reinterpret_cast<const char*>(&label_), sizeof(label_)),
                         .timeout = kTimeout});
 }
 
-absl::Status Outflow::Conclude() {
+absl::Status SendFlow::TakeResult() {
   absl::Status status = sent_.Wait();
   // Whatever is read from now on is wrong, and its receiver would say so.
   std::fill(source_.begin(), source_.end(), kBlank);
@@ -66,14 +66,14 @@ absl::Status Outflow::Conclude() {
   return status;
 }
 
-Inflow::Inflow(std::string peer, size_t size)
+ReceiveFlow::ReceiveFlow(std::string peer, size_t size)
     : Flow(std::move(peer), size),
       blank_(size, kBlank),
       destination_(blank_),
       after_success_(2, blank_),
       after_failure_(4, blank_) {}
 
-void Inflow::Begin(TestSession& session, std::mt19937_64& random) {
+void ReceiveFlow::Begin(TestSession& session, std::mt19937_64& random) {
   const RecvOptions options{.source = peer_, .timeout = kTimeout};
   allocates_ = random() % 4 == 0;
   Require(destination_ == blank_, "a buffer was written while it was not lent");
@@ -81,22 +81,22 @@ void Inflow::Begin(TestSession& session, std::mt19937_64& random) {
       allocates_ ? session.Recv(key(), options) : session.Recv(key(), View(destination_), options);
 }
 
-absl::Status Inflow::Conclude() {
+absl::Status ReceiveFlow::TakeResult() {
   const absl::StatusOr<Message> message = received_.Wait();
   if (message.ok()) CheckMessage(*message);
   // One that was cut off part-way is the likeliest to be written late, so it is watched longest.
-  if (!allocates_) Exchange(message.ok() ? after_success_ : after_failure_);
+  if (!allocates_) RotateDestination(message.ok() ? after_success_ : after_failure_);
   return message.status();
 }
 
-void Inflow::CheckMessage(const Message& message) {
-  Label label;
+void ReceiveFlow::CheckMessage(const Message& message) {
+  MessageLabel label;
   Require(message.meta.size() == sizeof(label), "wrong metadata");
   std::memcpy(static_cast<void*>(&label), message.meta.data(), sizeof(label));
-  const Data expected = Pattern(size_, label.life + label.number);
+  const Data expected = Pattern(size_, label.epoch + label.number);
   Require(allocates_ ? BytesOf(message.tensor) == expected : destination_ == expected,
           "wrong bytes");
-  if (label.life == last_.life) {
+  if (label.epoch == last_.epoch) {
     Require(label.number > last_.number, "a message came twice or out of order");
     Require(label.last_ok <= last_.number, "a message whose send was OK was lost");
     Require(label.last_undelivered != last_.number, "a surely undelivered message had arrived");
@@ -104,14 +104,14 @@ void Inflow::CheckMessage(const Message& message) {
   last_ = label;
 }
 
-void Inflow::Exchange(std::deque<Data>& returned) {
+void ReceiveFlow::RotateDestination(std::deque<Data>& returned) {
   destination_ = blank_;
   returned.push_back(std::exchange(destination_, std::move(returned.front())));
   returned.pop_front();
   Require(destination_ == blank_, "a buffer was written after its receive was done");
 }
 
-void Inflow::CheckReturnedBuffers() const {
+void ReceiveFlow::CheckReturnedBuffers() const {
   for (const Data& buffer : after_failure_) {
     Require(buffer == blank_, "a buffer was written after its receive had failed");
   }

@@ -1,4 +1,4 @@
-// Endless transfers with one peer, which throw when a promise is broken.
+// Endless transfers with one peer, which throw when a delivery guarantee is broken.
 #pragma once
 
 #include <deque>
@@ -34,10 +34,10 @@ class Flow {
 
   virtual void Begin(TestSession& session, std::mt19937_64& random) = 0;
   virtual bool done() const = 0;
-  virtual absl::Status Conclude() = 0;
+  virtual absl::Status TakeResult() = 0;
 
   std::string key() const { return absl::StrCat(size_); }
-  void Require(bool promise_kept, const std::string& otherwise) const;
+  void Require(bool condition, const std::string& otherwise) const;
 
   const std::string peer_;
   const size_t size_;
@@ -52,16 +52,16 @@ class Flow {
   int64_t failures_ = 0;
 };
 
-// Travels as a message's metadata. The bytes are Pattern(size, life + number).
-struct Label {
-  uint64_t life = 0;  // Of the sender's membership.
+// Travels as a message's metadata. The bytes are Pattern(size, epoch + number).
+struct MessageLabel {
+  uint64_t epoch = 0;  // Changes each time the sender joins.
   uint64_t number = 0;
-  // Of earlier messages, by what their sends returned.
+  // The numbers of the last sends that succeeded, and that failed without arriving.
   uint64_t last_ok = 0;
   uint64_t last_undelivered = 0;
 };
 
-class Outflow : public Flow {
+class SendFlow : public Flow {
  public:
   using Flow::Flow;
   void Cancel() override { sent_.Cancel(); }
@@ -70,17 +70,17 @@ class Outflow : public Flow {
  private:
   void Begin(TestSession& session, std::mt19937_64& random) override;
   bool done() const override { return sent_.done(); }
-  absl::Status Conclude() override;
+  absl::Status TakeResult() override;
 
-  Label label_;
+  MessageLabel label_;
   Data source_;
   Data previous_source_;
   Future<void> sent_;
 };
 
-class Inflow : public Flow {
+class ReceiveFlow : public Flow {
  public:
-  Inflow(std::string peer, size_t size);
+  ReceiveFlow(std::string peer, size_t size);
   void Cancel() override { received_.Cancel(); }
   void Restart() override { last_ = {}; }
   void CheckReturnedBuffers() const override;
@@ -88,16 +88,16 @@ class Inflow : public Flow {
  private:
   void Begin(TestSession& session, std::mt19937_64& random) override;
   bool done() const override { return received_.done(); }
-  absl::Status Conclude() override;
+  absl::Status TakeResult() override;
   void CheckMessage(const Message& message);
   // Puts the destination at the end of `returned`, and takes its first instead.
-  void Exchange(std::deque<Data>& returned);
+  void RotateDestination(std::deque<Data>& returned);
 
-  Label last_;
+  MessageLabel last_;
   bool allocates_ = false;
   const Data blank_;
   Data destination_;
-  // Blank again, and to stay so.
+  // Buffers of finished receives. They are blanked, so that a late write shows.
   std::deque<Data> after_success_;
   std::deque<Data> after_failure_;
   Future<Message> received_;

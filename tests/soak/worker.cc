@@ -17,16 +17,17 @@ std::vector<size_t> Sizes() {
   return {100, 70'000, TensorsAreOnGpu() ? size_t{1'200'000} : kLarge};
 }
 
-struct Neighbour {
+struct PeerState {
   int index = 0;
-  std::list<Inflow> in;
-  std::list<Outflow> out;
-  // Nobody sends it, so it ends when the peer is reported lost.
-  Future<Message> lookout;
+  std::list<ReceiveFlow> in;
+  std::list<SendFlow> out;
+  // A receive that no send matches, so it ends when the peer is reported lost.
+  Future<Message> loss_watch;
   std::optional<Instant> lost_at;
   std::string loss;
 };
 
+// A worker process's main loop: it keeps every flow going, and executes the driver's commands.
 class SoakWorker {
  public:
   SoakWorker(int index, const std::string& master, Transport transport, uint64_t seed)
@@ -38,11 +39,11 @@ class SoakWorker {
                                     .shutdown = {.drain_timeout = absl::Milliseconds(50)}}))) {
     for (int other = 0; other < kWorkers; ++other) {
       if (other == index) continue;
-      Neighbour& neighbour = neighbours_.emplace_back();
-      neighbour.index = other;
+      PeerState& peer = peers_.emplace_back();
+      peer.index = other;
       for (size_t size : Sizes()) {
-        flows_.push_back(&neighbour.in.emplace_back(NameOfWorker(other), size));
-        flows_.push_back(&neighbour.out.emplace_back(NameOfWorker(other), size));
+        flows_.push_back(&peer.in.emplace_back(NameOfWorker(other), size));
+        flows_.push_back(&peer.out.emplace_back(NameOfWorker(other), size));
       }
     }
   }
@@ -54,7 +55,7 @@ class SoakWorker {
       if (!AwaitInput(STDIN_FILENO, Now() + 1ms)) continue;
       const std::optional<std::string> command = ReceiveLine(STDIN_FILENO);
       if (!command) break;
-      Obey(*command);
+      Execute(*command);
       SendLine(STDIN_FILENO, Report().dump());
     }
     Leave();
@@ -72,7 +73,7 @@ class SoakWorker {
   void Leave() {
     if (session_) session_->Leave();
     for (Flow* flow : flows_) flow->Finish();
-    for (Neighbour& neighbour : neighbours_) neighbour.lost_at = neighbour.lost_at.value_or(Now());
+    for (PeerState& peer : peers_) peer.lost_at = peer.lost_at.value_or(Now());
     session_.reset();
   }
 
@@ -87,16 +88,16 @@ class SoakWorker {
       next_check_ = failures + 64;
       CheckReturnedBuffers();
     }
-    for (Neighbour& neighbour : neighbours_) {
-      if (!neighbour.lookout.done()) continue;
-      if (!neighbour.lost_at) neighbour.loss = neighbour.lookout.Wait().status().ToString();
-      neighbour.lost_at = neighbour.lost_at.value_or(Now());
-      neighbour.lookout = session_->Session::Recv(
-          "never", {.source = NameOfWorker(neighbour.index), .timeout = absl::InfiniteDuration()});
+    for (PeerState& peer : peers_) {
+      if (!peer.loss_watch.done()) continue;
+      if (!peer.lost_at) peer.loss = peer.loss_watch.Wait().status().ToString();
+      peer.lost_at = peer.lost_at.value_or(Now());
+      peer.loss_watch = session_->Session::Recv(
+          "never", {.source = NameOfWorker(peer.index), .timeout = absl::InfiniteDuration()});
     }
   }
 
-  void Obey(const std::string& command) {
+  void Execute(const std::string& command) {
     if (command == "cancel") {
       for (Flow* flow : flows_) flow->Cancel();
     } else if (command == "rejoin") {
@@ -105,7 +106,7 @@ class SoakWorker {
       worker_.Shutdown();
     } else if (command == "check") {
       CheckReturnedBuffers();
-      for (Neighbour& neighbour : neighbours_) neighbour.lost_at.reset();
+      for (PeerState& peer : peers_) peer.lost_at.reset();
     }
   }
 
@@ -117,11 +118,11 @@ class SoakWorker {
 
   nlohmann::json Report() const {
     nlohmann::json report;
-    for (const Neighbour& neighbour : neighbours_) {
-      nlohmann::json& row = report[std::to_string(neighbour.index)];
-      for (const Inflow& flow : neighbour.in) row["received"].push_back(flow.successes());
-      if (neighbour.lost_at) row["lost_at"] = neighbour.lost_at->time_since_epoch().count();
-      row["loss"] = neighbour.loss;
+    for (const PeerState& peer : peers_) {
+      nlohmann::json& row = report[std::to_string(peer.index)];
+      for (const ReceiveFlow& flow : peer.in) row["received"].push_back(flow.successes());
+      if (peer.lost_at) row["lost_at"] = peer.lost_at->time_since_epoch().count();
+      row["loss"] = peer.loss;
     }
     return report;
   }
@@ -129,7 +130,7 @@ class SoakWorker {
   std::mt19937_64 random_;
   Worker worker_;
   std::optional<TestSession> session_;
-  std::list<Neighbour> neighbours_;
+  std::list<PeerState> peers_;
   std::vector<Flow*> flows_;
   int64_t next_check_ = 0;
 };

@@ -1,8 +1,8 @@
-// A benchmark's schedule, statistics and findings, without running it.
+// A benchmark's schedule, statistics and outliers, without running it.
 
-#include "perf/bench/findings.h"
-#include "perf/bench/formats.h"
-#include "perf/bench/schedule.h"
+#include "perf/bench/driver/schedule.h"
+#include "perf/bench/report/formats.h"
+#include "perf/bench/report/outliers.h"
 #include "tests/support/matchers.h"
 
 namespace tensorferry::bench {
@@ -44,7 +44,7 @@ TEST(Latencies, QuantilesAreWithinHalfAPercentAtAnyScale) {
 
 TEST(Schedule, AllPairsCoversEachLinkOnceAndNoMachineWorksTwiceInARound) {
   std::vector<Agent> agents = Hosts(16);
-  agents[1].survey.machine = agents[0].survey.machine;
+  agents[1].host_info.machine = agents[0].host_info.machine;
   std::set<std::pair<int, int>> links;
   const auto rounds = IntoRounds(TrialsOf({.pattern = Pattern::kAllPairs}, {}, agents), agents);
   for (const std::vector<Trial>& round : rounds) {
@@ -52,8 +52,8 @@ TEST(Schedule, AllPairsCoversEachLinkOnceAndNoMachineWorksTwiceInARound) {
     for (const Trial& trial : round) {
       const Flow& flow = trial.flows.at(0);
       EXPECT_TRUE(links.emplace(flow.source, flow.destination).second);
-      for (const std::string& machine :
-           std::set{agents[flow.source].survey.machine, agents[flow.destination].survey.machine}) {
+      for (const std::string& machine : std::set{agents[flow.source].host_info.machine,
+                                                 agents[flow.destination].host_info.machine}) {
         EXPECT_TRUE(busy.insert(machine).second);
       }
     }
@@ -64,12 +64,12 @@ TEST(Schedule, AllPairsCoversEachLinkOnceAndNoMachineWorksTwiceInARound) {
 
 std::vector<std::string> NicPairs(const std::vector<Nic>& ours, const std::vector<Nic>& theirs) {
   std::vector<Agent> agents = Hosts(2);
-  agents[0].survey.nics = ours;
-  agents[1].survey.nics = theirs;
+  agents[0].host_info.nics = ours;
+  agents[1].host_info.nics = theirs;
   std::vector<std::string> pairs;
   for (const Trial& trial : TrialsOf({.nics = {"all"}}, {}, agents))
     pairs.push_back(trial.nics.at(0).name + " " +
-                    (trial.impossible.ok() ? trial.nics.at(1).name : "none"));
+                    (trial.error.ok() ? trial.nics.at(1).name : "none"));
   return pairs;
 }
 
@@ -86,10 +86,10 @@ TEST(Findings, OneSlowHostIsFoundEvenWhereMostLinksAreItsOwn) {
   for (const int count : {3, 4, 9}) {
     std::vector<Row> rows =
         AllPairs(count, [](int a, int b) { return a == 1 || b == 1 ? 10 : 95 + a; });
-    MarkLinks(rows, 0.8);
+    MarkOutliers(rows, 0.8);
     for (const Row& row : rows)
       EXPECT_EQ(row.slow, row.flow.source == 1 || row.flow.destination == 1);
-    EXPECT_EQ(DescribeMarks(rows, Hosts(count))[0],
+    EXPECT_EQ(DescribeOutliers(rows, Hosts(count))[0],
               "send 8 B: every link from and to w/1 on host1 is slow");
   }
 }
@@ -103,8 +103,8 @@ TEST(Findings, ALinkIsComparedOnlyWithItsLike) {
   Row& odd = *std::ranges::find(rows, false, &Row::same_host);
   odd.result.transport = "tcp";
   odd.result.fallback_reason = "a port is down";
-  MarkLinks(rows, 0.8);
-  EXPECT_THAT(DescribeMarks(rows, Hosts(4)),
+  MarkOutliers(rows, 0.8);
+  EXPECT_THAT(DescribeOutliers(rows, Hosts(4)),
               ElementsAre("send 8 B: w/1 -> w/2 is on a fallback, tcp: a port is down"));
 }
 
@@ -114,12 +114,12 @@ TEST(Totals, CountEachSecondOnce) {
     rows[i].result.seconds = {i + 1.0};
     rows[i].result.messages_per_s = {1 / (i + 1.0)};
   }
-  EXPECT_DOUBLE_EQ(Sum(rows).value().gib_per_s, 1);
+  EXPECT_DOUBLE_EQ(TotalOf(rows).value().gib_per_s, 1);
 }
 
 TEST(Formats, TextFromOthersStaysText) {
   Report report{{.pattern = Pattern::kAllPairs}, Hosts(3), AllPairs(3, [](int, int) { return 1; })};
-  report.agents[0].survey.host = "<script>";
+  report.agents[0].host_info.host = "<script>";
   report.rows[0].error = "=1+\"<img src=x>\",2";
   report.rows[1].source_nic = "\"><b>";
   EXPECT_THAT(ToHtml(report), AllOf(Not(HasSubstr("<script")), Not(HasSubstr("<img")),

@@ -1,4 +1,4 @@
-#include "perf/bench/agent.h"
+#include "perf/bench/agent/agent.h"
 
 #include <filesystem>
 
@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "dataplane/rdma/ports.h"
 #include "devices/gpu.h"
-#include "perf/bench/flow_end.h"
+#include "perf/bench/agent/flow_endpoint.h"
 #include "perf/common/process_usage.h"
 
 namespace tensorferry::bench {
@@ -33,7 +33,7 @@ int ChooseGpu(const WorkerOptions& own, const Assignment& assignment) {
 }
 
 WorkerOptions TrialOptions(const WorkerOptions& own, const Assignment& assignment, int gpu) {
-  WorkerOptions options = OnOtherPorts(own);
+  WorkerOptions options = WithFreePorts(own);
   options.name = TrialWorkerName(assignment.trial, assignment.agent);
   options.timeout = absl::Seconds(assignment.timeout_seconds);
   options.ops.clear();
@@ -71,14 +71,15 @@ void CheckMemory(const Assignment& assignment) {
 }
 
 void Measure(const WorkerOptions& own, const Assignment& assignment, const std::stop_token& cancel,
-             Outcome& outcome) {
+             AgentResult& outcome) {
   CheckMemory(assignment);
   const int gpu = ChooseGpu(own, assignment);
-  std::vector<std::unique_ptr<FlowEnd>> ends;
+  std::vector<std::unique_ptr<FlowEndpoint>> ends;
   ends.reserve(assignment.flows.size());
-  for (const Flow& flow : assignment.flows) ends.push_back(FlowEnd::Make(flow, assignment, gpu));
+  for (const Flow& flow : assignment.flows)
+    ends.push_back(FlowEndpoint::Make(flow, assignment, gpu));
 
-  const Growth growth;
+  const PeakMemoryGrowth growth;
   WorkerOptions options = TrialOptions(own, assignment, gpu);
   options.cancel = cancel;
   Worker worker = Checked(Worker::Start(options));
@@ -92,10 +93,10 @@ void Measure(const WorkerOptions& own, const Assignment& assignment, const std::
   for (const Pass& pass : PassesOf(assignment)) {
     Check(session.Barrier("pass"));
     const double cpu_before = OwnCpuSeconds();
-    std::vector<Routine> routines;
-    routines.reserve(ends.size());
-    for (const auto& end : ends) routines.push_back(end->Run(pass));
-    Routine::RunAll(std::move(routines));
+    std::vector<Coroutine> coroutines;
+    coroutines.reserve(ends.size());
+    for (const auto& end : ends) coroutines.push_back(end->Run(pass));
+    Coroutine::RunAll(std::move(coroutines));
     if (pass.is_timed) outcome.cpu_seconds += OwnCpuSeconds() - cpu_before;
   }
   for (const auto& end : ends) outcome.ends.push_back(end->Result());
@@ -105,8 +106,8 @@ void Measure(const WorkerOptions& own, const Assignment& assignment, const std::
 
 nlohmann::json Answer(const WorkerOptions& own, std::string_view request,
                       const std::stop_token& cancel) {
-  if (request.empty()) return TakeSurvey(own.master);
-  Outcome outcome;
+  if (request.empty()) return GetHostInfo(own.master);
+  AgentResult outcome;
   try {
     Measure(own, nlohmann::json::parse(request).get<Assignment>(), cancel, outcome);
   } catch (const StatusError& error) {
@@ -118,7 +119,7 @@ nlohmann::json Answer(const WorkerOptions& own, std::string_view request,
 
 }  // namespace
 
-WorkerOptions OnOtherPorts(WorkerOptions options) {
+WorkerOptions WithFreePorts(WorkerOptions options) {
   for (std::string* address : {&options.listen, &options.advertise}) {
     const std::string host = HostPort::Parse(address->substr(0, address->find(":%port%")), 0, "")
                                  .value_or(HostPort())
@@ -129,27 +130,27 @@ WorkerOptions OnOtherPorts(WorkerOptions options) {
   return options;
 }
 
-Survey TakeSurvey(const std::string& master) {
+HostInfo GetHostInfo(const std::string& master) {
   std::error_code ignored;
-  Survey survey{HostName(),
-                ReadLine("/proc/sys/kernel/random/boot_id"),
-                std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored),
-                FreeMib(),
-                {}};
+  HostInfo host_info{HostName(),
+                     ReadLine("/proc/sys/kernel/random/boot_id"),
+                     std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored),
+                     FreeMib(),
+                     {}};
   for (const RdmaPort& port : ListRdmaPorts()) {
-    if (port.active()) survey.nics.push_back({port.name()});
+    if (port.active()) host_info.nics.push_back({port.name()});
   }
   const absl::StatusOr<NetworkInterface> route =
       RouteTo(HostPort::Parse(master, kDefaultMasterPort).value_or(HostPort()).host);
-  const bool on_loopback = route.ok() && IsLoopback(route->address);  // Then it stays there.
+  const bool on_loopback = route.ok() && IsLoopback(route->address);
   std::map<std::string, std::string> addresses;
   for (const NetworkInterface& interface : ListInterfaces()) {
     if (IsLoopback(interface.address) == on_loopback &&
         !absl::StartsWith(interface.address, "fe80"))
       addresses.emplace(interface.name, interface.address);
   }
-  for (const auto& [name, address] : addresses) survey.nics.push_back({name, address});
-  return survey;
+  for (const auto& [name, address] : addresses) host_info.nics.push_back({name, address});
+  return host_info;
 }
 
 Op AgentOp(WorkerOptions options) {

@@ -10,15 +10,15 @@ namespace tensorferry::bench {
 
 inline constexpr char kAgentOp[] = "tensorferry_bench";
 
-// An op that answers a request with a Survey or an Outcome. Each trial gets a worker of its own
-// beside the one with these options, so that it can choose transport, NIC and GPU, and leaves
-// nothing behind.
+// The agent is a graph op, so the driver reaches children, ranks and running workers in one way.
+// It runs each trial on a new worker, derived from `options`, so that a trial can choose transport,
+// NIC and GPU, and leaves nothing behind. protocol.h has its requests and replies.
 Op AgentOp(WorkerOptions options);
 
-// For a second worker beside the one with these options.
-WorkerOptions OnOtherPorts(WorkerOptions options);
+// Options for a second worker in the same process, whose ports must not clash.
+WorkerOptions WithFreePorts(WorkerOptions options);
 
-// Of this process, as a worker of that master.
-Survey TakeSurvey(const std::string& master);
+// Describes this host. It lists loopback interfaces only if `master` is reached through one.
+HostInfo GetHostInfo(const std::string& master);
 
 }  // namespace tensorferry::bench

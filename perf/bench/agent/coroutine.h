@@ -11,12 +11,13 @@
 
 namespace tensorferry::bench {
 
-// A coroutine that yields each future before it waits for it.
-class Routine {
+// A coroutine that does `co_yield future` before it waits for that future. It is resumed once the
+// future is done.
+class Coroutine {
  public:
   // NOLINTBEGIN(readability-*): the language fixes these names.
   struct promise_type {
-    Routine get_return_object() { return Routine(Handle::from_promise(*this)); }
+    Coroutine get_return_object() { return Coroutine(Handle::from_promise(*this)); }
     std::suspend_always initial_suspend() { return {}; }
     std::suspend_always final_suspend() noexcept { return {}; }
     void return_void() {}
@@ -38,39 +39,40 @@ class Routine {
   };
   // NOLINTEND(readability-*)
 
-  Routine(Routine&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
-  Routine& operator=(Routine&& other) noexcept {
+  Coroutine(Coroutine&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  Coroutine& operator=(Coroutine&& other) noexcept {
     std::swap(handle_, other.handle_);
     return *this;
   }
-  ~Routine() {
+  ~Coroutine() {
     if (handle_) handle_.destroy();
   }
 
-  // Until all have ended, or one throws.
-  static void RunAll(std::vector<Routine> routines) {
+  // Runs them on the calling thread until all have ended, or one throws.
+  static void RunAll(std::vector<Coroutine> coroutines) {
     using namespace std::chrono_literals;
-    for (Instant last_turn = Now(); routines.size() > 1;) {
+    for (Instant last_progress = Now(); coroutines.size() > 1;) {
       bool any = false;
-      for (const Routine& routine : routines) any |= routine.ResumeIfReady();
+      for (const Coroutine& coroutine : coroutines) any |= coroutine.ResumeIfReady();
       if (any) {
-        std::erase_if(routines, [](const Routine& routine) { return routine.handle_.done(); });
-        last_turn = Now();
+        std::erase_if(coroutines,
+                      [](const Coroutine& coroutine) { return coroutine.handle_.done(); });
+        last_progress = Now();
         continue;
       }
-      // A wait for any one future moves them all. A long one would make the others look late.
-      const promise_type& first = routines[0].handle_.promise();
+      // Waiting on any future drives all transfers. A long wait would add to the others' latency.
+      const promise_type& first = coroutines[0].handle_.promise();
       first.wait(first.future, absl::ZeroDuration());
-      if (Now() - last_turn > 15us) std::this_thread::yield();
+      if (Now() - last_progress > 15us) std::this_thread::yield();
     }
-    // Alone, it may block.
-    while (!routines.empty() && !routines[0].handle_.done()) routines[0].handle_.resume();
+    // The last one delays no other, so it is resumed at once and blocks in its own waits.
+    while (!coroutines.empty() && !coroutines[0].handle_.done()) coroutines[0].handle_.resume();
   }
 
  private:
   using Handle = std::coroutine_handle<promise_type>;
 
-  explicit Routine(Handle handle) : handle_(handle) {}
+  explicit Coroutine(Handle handle) : handle_(handle) {}
 
   bool ResumeIfReady() const {
     const promise_type& promise = handle_.promise();

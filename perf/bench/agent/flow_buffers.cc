@@ -1,15 +1,14 @@
-#include "perf/bench/gpu_twin.h"
+#include "perf/bench/agent/flow_buffers.h"
 
 #include <algorithm>
 
 #include "base/clock.h"
-#include "base/status.h"
 #include "devices/worker_devices.h"
 
-namespace tensorferry {
+namespace tensorferry::bench {
 namespace {
 
-absl::Status Finish(GpuEvent& copy) {
+absl::Status WaitForCopy(GpuEvent& copy) {
   for (const Instant deadline = After(absl::Minutes(1)); Now() < deadline;) {
     if (std::optional<absl::Status> status = copy.Poll()) return *status;
   }
@@ -18,45 +17,31 @@ absl::Status Finish(GpuEvent& copy) {
 
 }  // namespace
 
-absl::StatusOr<GpuTwin> GpuTwin::Of(const StampedBuffer& host, int gpu) {
-  FERRY_ASSIGN_OR_RETURN(const DeviceManager devices, OpenDevices({}, {.devices = {{gpu}}}));
-  GpuTwin twin;
-  twin.host_ = &host;
-  twin.gpu_ = devices.gpus()[0];
-  FERRY_ASSIGN_OR_RETURN(twin.memory_, twin.gpu_->memory()->Allocate(host.view().byte_size()));
-  return twin;
+FlowBuffers::FlowBuffers(size_t count, uint64_t size, uint64_t block_size, int gpu) {
+  for (size_t i = 0; i < count; ++i)
+    host_.push_back(Checked(StampedBuffer::Allocate(size, block_size)));
+  if (gpu < 0) return;
+  const DeviceManager devices = Checked(OpenDevices({}, {.devices = {{gpu}}}));
+  gpu_ = devices.gpus()[0];
+  for (size_t i = 0; i < count; ++i) mirrors_.push_back(Checked(gpu_->memory()->Allocate(size)));
 }
 
-TensorView GpuTwin::view() const {
-  TensorView view = host_->view();
-  view.data = memory_.get();
-  view.device = {DeviceType::kGpu, gpu_->index()};
-  return view;
-}
-
-absl::Status GpuTwin::Copy(Coverage coverage, bool up) const {
-  for (const TensorView& part : host_->PartsFor(coverage))
-    FERRY_RETURN_IF_ERROR(CopyView(part, up));
-  return absl::OkStatus();
-}
-
-absl::Status GpuTwin::CopyView(TensorView part, bool up) const {
-  FERRY_ASSIGN_OR_RETURN(const StridedBytes on_host, StridedBytes::From(part, Access::kWrite));
-  part.data = static_cast<std::byte*>(memory_.get()) +
-              (on_host.base() - static_cast<std::byte*>(host_->view().data));
-  FERRY_ASSIGN_OR_RETURN(const StridedBytes on_gpu, StridedBytes::From(part, Access::kWrite));
-  for (uint64_t at = 0; at < on_gpu.size(); at += Gpu::kStageSize) {
-    const Slice slice{&on_gpu, at, std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at)};
-    FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage,
-                           gpu_->Stage(slice.length, Gpu::Place::kPinnedHost));
-    if (up) on_host.Pack(at, stage.bytes);
-    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy,
-                           up ? gpu_->Unpack(stage.bytes.data(), {&slice, 1})
-                              : gpu_->Pack({&slice, 1}, stage.bytes.data()));
-    FERRY_RETURN_IF_ERROR(Finish(*copy));
-    if (!up) on_host.Unpack(at, stage.bytes);
+void FlowBuffers::Copy(size_t slot, Coverage coverage, bool to_gpu) const {
+  for (TensorView& part : host_[slot].PartsFor(coverage)) {
+    const StridedBytes on_host = Checked(StridedBytes::From(part, Access::kWrite));
+    part.data = static_cast<std::byte*>(mirrors_[slot].get()) +
+                (on_host.base() - static_cast<std::byte*>(host_[slot].view().data));
+    const StridedBytes on_gpu = Checked(StridedBytes::From(part, Access::kWrite));
+    for (uint64_t at = 0; at < on_gpu.size(); at += Gpu::kStageSize) {
+      const Slice slice{&on_gpu, at, std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at)};
+      const GpuBuffer stage = Checked(gpu_->Stage(slice.length, Gpu::Place::kPinnedHost));
+      if (to_gpu) on_host.Pack(at, stage.bytes);
+      const auto copy = Checked(to_gpu ? gpu_->Unpack(stage.bytes.data(), {&slice, 1})
+                                       : gpu_->Pack({&slice, 1}, stage.bytes.data()));
+      Check(WaitForCopy(*copy));
+      if (!to_gpu) on_host.Unpack(at, stage.bytes);
+    }
   }
-  return absl::OkStatus();
 }
 
-}  // namespace tensorferry
+}  // namespace tensorferry::bench

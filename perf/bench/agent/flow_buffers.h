@@ -2,31 +2,34 @@
 
 #include <vector>
 
-#include "perf/bench/gpu_twin.h"
+#include "base/ownership.h"
+#include "devices/gpu.h"
 #include "perf/common/checked.h"
 #include "perf/common/stamped_buffer.h"
 
 namespace tensorferry::bench {
 
-// The buffers of one end of a flow, in host memory or on a GPU. It throws if bytes are wrong.
-class Slots {
+// A FlowEndpoint's buffers, one for each slot of its window. On a GPU, each is a mirror of a host
+// buffer in which the pattern is written and checked. Calls wait for the GPU, and throw on errors
+// and wrong bytes.
+class FlowBuffers {
  public:
   // Host memory if `gpu` is negative.
-  Slots(size_t count, uint64_t size, uint64_t block_size, int gpu) {
-    for (size_t i = 0; i < count; ++i)
-      buffers_.push_back(Checked(StampedBuffer::Allocate(size, block_size)));
-    for (size_t i = 0; gpu >= 0 && i < count; ++i)
-      twins_.push_back(Checked(GpuTwin::Of(buffers_[i], gpu)));
-  }
+  FlowBuffers(size_t count, uint64_t size, uint64_t block_size, int gpu);
 
-  size_t size() const { return buffers_.size(); }
+  size_t size() const { return host_.size(); }
   TensorView View(size_t slot) const {
-    return twins_.empty() ? buffers_[slot].view() : twins_[slot].view();
+    TensorView view = host_[slot].view();
+    if (gpu_ != nullptr) {
+      view.data = mirrors_[slot].get();
+      view.device = {DeviceType::kGpu, gpu_->index()};
+    }
+    return view;
   }
 
   void Write(size_t slot, uint64_t number, Coverage coverage) {
-    buffers_[slot].Write(number, coverage);
-    if (!twins_.empty()) Check(twins_[slot].Upload(coverage));
+    host_[slot].Write(number, coverage);
+    if (gpu_ != nullptr) Copy(slot, coverage, /*to_gpu=*/true);
   }
   void Verify(size_t slot, uint64_t number, Coverage coverage) const {
     Require(OnHost(slot, coverage).Holds(number, coverage));
@@ -38,15 +41,18 @@ class Slots {
 
  private:
   const StampedBuffer& OnHost(size_t slot, Coverage coverage) const {
-    if (!twins_.empty()) Check(twins_[slot].Download(coverage));
-    return buffers_[slot];
+    if (gpu_ != nullptr) Copy(slot, coverage, /*to_gpu=*/false);
+    return host_[slot];
   }
   static void Require(bool intact) {
     if (!intact) Check(absl::DataLossError("the bytes that arrived were not the ones sent"));
   }
+  // Copies only the bytes that `coverage` covers.
+  void Copy(size_t slot, Coverage coverage, bool to_gpu) const;
 
-  std::vector<StampedBuffer> buffers_;
-  std::vector<GpuTwin> twins_;
+  std::vector<StampedBuffer> host_;
+  Gpu* gpu_ = nullptr;
+  std::vector<MemoryOwner> mirrors_;
 };
 
 }  // namespace tensorferry::bench

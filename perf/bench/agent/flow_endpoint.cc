@@ -1,4 +1,4 @@
-#include "perf/bench/flow_end.h"
+#include "perf/bench/agent/flow_endpoint.h"
 
 #include "absl/strings/str_cat.h"
 
@@ -6,12 +6,14 @@ namespace tensorferry::bench {
 namespace {
 
 size_t SlotCount(const Flow& flow, bool is_caller) {
-  const bool is_read_from = flow.work == Work::kRead && !is_caller;
-  return flow.work == Work::kPingPong || is_read_from ? 2 : flow.window;
+  const bool is_read_from = flow.work == Workload::kRead && !is_caller;
+  return flow.work == Workload::kPingPong || is_read_from ? 2 : flow.window;
 }
 
 // Half of a cache's blocks move at a time.
-uint64_t SlotSize(const Flow& flow) { return flow.work == Work::kKv ? 2 * flow.bytes : flow.bytes; }
+uint64_t SlotSize(const Flow& flow) {
+  return flow.work == Workload::kKv ? 2 * flow.bytes : flow.bytes;
+}
 
 }  // namespace
 
@@ -22,37 +24,37 @@ uint64_t BufferBytes(const Flow& flow, bool is_caller) {
   return overflows ? UINT64_MAX : bytes;
 }
 
-FlowEnd::FlowEnd(const Flow& flow, const Assignment& assignment, int gpu)
+FlowEndpoint::FlowEndpoint(const Flow& flow, const Assignment& assignment, int gpu)
     : flow_(flow),
       is_caller_(flow.caller() == assignment.agent),
       peer_(TrialWorkerName(assignment.trial, is_caller_ ? flow.responder() : flow.caller())),
       to_{.to = peer_},
       from_{.source = peer_},
       name_(absl::StrCat(flow.is_background ? "load" : "flow", flow.source, "-", flow.destination)),
-      slots_(SlotCount(flow, is_caller_), SlotSize(flow), flow.block_size, gpu) {}
+      buffers_(SlotCount(flow, is_caller_), SlotSize(flow), flow.block_size, gpu) {}
 
-void FlowEnd::Attach(Session& session) {
+void FlowEndpoint::Attach(Session& session) {
   session_ = &session;
   Expose();
 }
 
-Routine FlowEnd::Run(const Pass& pass) {
+Coroutine FlowEndpoint::Run(const Pass& pass) {
   coverage_ = pass.coverage;
   key_ = absl::StrCat(name_, ".", pass.number);
   is_timed_ = pass.is_timed;
-  least_ = coverage_ == Coverage::kEveryByte ? slots_.size() : 1;
+  min_transfers_ = coverage_ == Coverage::kEveryByte ? buffers_.size() : 1;
   messages_in_pass_ = 0;
   start_ = Now();
   end_ = After(absl::Seconds(pass.seconds), start_);
   return is_caller_ ? Call() : Respond();
 }
 
-void FlowEnd::Count(Nanos latency, int messages) {
+void FlowEndpoint::RecordLatency(Nanos latency, int messages) {
   messages_in_pass_ += messages;
   if (is_timed_) latencies_.Add(latency / messages);
 }
 
-Future<void> FlowEnd::EndPass() {
+Future<void> FlowEndpoint::EndPass() {
   if (is_timed_) {
     result_.seconds.push_back(SecondsSince(start_));
     result_.messages_per_s.push_back(messages_in_pass_ / result_.seconds.back());
@@ -61,15 +63,15 @@ Future<void> FlowEnd::EndPass() {
   return session_->End(key_, to_);
 }
 
-std::optional<Message> FlowEnd::Take(const Future<Message>& receive) {
+std::optional<Message> FlowEndpoint::WaitForMessage(const Future<Message>& receive) {
   absl::StatusOr<Message> message = receive.Wait();
   if (!message.ok() && IsEndOfStream(message.status())) return std::nullopt;
   return Checked(std::move(message));
 }
 
-EndResult FlowEnd::Result() const {
-  EndResult result = result_;
-  // By now it also says whether the buffers could be registered.
+EndpointResult FlowEndpoint::Result() const {
+  EndpointResult result = result_;
+  // After transfers, the path also says whether the buffers could be registered.
   const Path path = Checked(session_->PathTo(peer_));
   result.transport = NameOf(path.transport);
   result.interface = path.interface;

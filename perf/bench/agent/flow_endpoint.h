@@ -1,17 +1,17 @@
-// One end of a flow. It uses the public API alone, and throws its errors.
 #pragma once
 
 #include <memory>
 #include <string>
 
+#include "perf/bench/agent/coroutine.h"
+#include "perf/bench/agent/flow_buffers.h"
 #include "perf/bench/protocol.h"
-#include "perf/bench/routine.h"
-#include "perf/bench/slots.h"
 #include "perf/common/statistics.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry::bench {
 
+// One run of every flow of a trial: the full check, the warm-up, or a timed repeat.
 struct Pass {
   int number = 0;
   Coverage coverage = Coverage::kStamps;
@@ -19,54 +19,59 @@ struct Pass {
   bool is_timed = false;
 };
 
-// Of the buffers that one end needs.
+// The memory that one end of the flow needs.
 uint64_t BufferBytes(const Flow& flow, bool is_caller);
 
-class FlowEnd {
+// One end of a flow; workloads.cc has a subclass for each workload. The agent owns it for one
+// trial, and runs it on the op's thread. It uses only the public API, and throws StatusError.
+class FlowEndpoint {
  public:
   // Allocates the buffers, which must outlive the worker.
-  static std::unique_ptr<FlowEnd> Make(const Flow& flow, const Assignment& assignment, int gpu);
+  static std::unique_ptr<FlowEndpoint> Make(const Flow& flow, const Assignment& assignment,
+                                            int gpu);
 
-  FlowEnd(const Flow& flow, const Assignment& assignment, int gpu);
-  virtual ~FlowEnd() = default;
+  FlowEndpoint(const Flow& flow, const Assignment& assignment, int gpu);
+  virtual ~FlowEndpoint() = default;
 
-  // Every end must have this call before any has Run.
+  // Must be called on every endpoint before Run is called on any.
   void Attach(Session& session);
-  Routine Run(const Pass& pass);
-  EndResult Result() const;
+  Coroutine Run(const Pass& pass);
+  EndpointResult Result() const;
 
  protected:
   virtual void Expose() {}
-  virtual Routine Call() = 0;
-  virtual Routine Respond() = 0;
+  virtual Coroutine Call() = 0;
+  virtual Coroutine Respond() = 0;
 
-  // For the caller: whether the pass wants more than `started` transfers, and that one is over.
-  bool Continues(uint64_t started, Instant now) const { return started < least_ || now < end_; }
-  void Count(Nanos latency, int messages = 1);
+  // For the caller: whether to start another transfer after `started` of them.
+  bool WantsMore(uint64_t started, Instant now) const {
+    return started < min_transfers_ || now < end_;
+  }
+  void RecordLatency(Nanos latency, int messages = 1);
   Future<void> EndPass();
-  // For the responder: what came, or nothing at the end of the pass.
-  static std::optional<Message> Take(const Future<Message>& receive);
+  // For the responder. Returns nullopt at the end of the pass.
+  static std::optional<Message> WaitForMessage(const Future<Message>& receive);
 
   const Flow flow_;
   const bool is_caller_;
   const std::string peer_;
   const SendOptions to_;
   const RecvOptions from_;
-  const std::string name_;  // Unlike that of any other flow.
-  Slots slots_;
+  const std::string name_;  // Unique among the flows.
+  FlowBuffers buffers_;
   Session* session_ = nullptr;
   Coverage coverage_ = Coverage::kEveryByte;
-  std::string key_;      // Of this pass's messages.
-  uint64_t number_ = 0;  // Of the last message.
+  std::string key_;      // The key of this pass's messages.
+  uint64_t number_ = 0;  // The number of the last message.
 
  private:
   bool is_timed_ = false;
-  uint64_t least_ = 0;
+  uint64_t min_transfers_ = 0;
   Instant start_;
   Instant end_;
   double messages_in_pass_ = 0;
   Latencies latencies_;
-  EndResult result_;
+  EndpointResult result_;
 };
 
 }  // namespace tensorferry::bench

@@ -1,4 +1,4 @@
-// What the two ends of a flow do, for each kind of work.
+// What the two ends of a flow do, for each workload.
 
 #include <numeric>
 #include <random>
@@ -7,28 +7,28 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/status.h"
-#include "perf/bench/flow_end.h"
+#include "perf/bench/agent/flow_endpoint.h"
 
 namespace tensorferry::bench {
 namespace {
 
 // Keeps a transfer in flight from each slot.
-class Windowed : public FlowEnd {
+class WindowedEndpoint : public FlowEndpoint {
  public:
-  using FlowEnd::FlowEnd;
+  using FlowEndpoint::FlowEndpoint;
 
  protected:
   virtual Future<void> Begin(size_t slot) = 0;
-  // The slot is used again once the result is done.
-  virtual std::optional<Future<Message>> Conclude(size_t /*slot*/) { return std::nullopt; }
+  // The slot is not reused until the returned future, if any, is done.
+  virtual std::optional<Future<Message>> OnTransferDone(size_t /*slot*/) { return std::nullopt; }
 
-  Routine Call() override {
-    const size_t window = slots_.size();
+  Coroutine Call() override {
+    const size_t window = buffers_.size();
     std::vector<Future<void>> transfers(window);
     std::vector<Instant> started(window);
     Instant now = Now();
-    for (uint64_t begun = 0, done = 0; done < begun || Continues(begun, now);) {
-      if (begun - done < window && Continues(begun, now)) {
+    for (uint64_t begun = 0, done = 0; done < begun || WantsMore(begun, now);) {
+      if (begun - done < window && WantsMore(begun, now)) {
         const size_t slot = begun++ % window;
         started[slot] = now;
         transfers[slot] = Begin(slot);
@@ -39,8 +39,8 @@ class Windowed : public FlowEnd {
       co_yield transfers[slot];
       Check(transfers[slot].Wait());
       now = Now();
-      Count(now - started[slot]);
-      if (const std::optional<Future<Message>> answer = Conclude(slot)) {
+      RecordLatency(now - started[slot]);
+      if (const std::optional<Future<Message>> answer = OnTransferDone(slot)) {
         co_yield *answer;
         Check(answer->Wait().status());
         now = Now();
@@ -52,49 +52,49 @@ class Windowed : public FlowEnd {
   }
 };
 
-class Send : public Windowed {
+class SendEndpoint : public WindowedEndpoint {
  public:
-  using Windowed::Windowed;
+  using WindowedEndpoint::WindowedEndpoint;
 
  private:
   Future<void> Begin(size_t slot) override {
-    slots_.Write(slot, ++number_, coverage_);
-    return session_->Send(key_, slots_.View(slot), to_);
+    buffers_.Write(slot, ++number_, coverage_);
+    return session_->Send(key_, buffers_.View(slot), to_);
   }
 
-  Routine Respond() override {
-    std::vector<Future<Message>> receives(slots_.size());
-    for (size_t slot = 0; slot < slots_.size(); ++slot)
-      receives[slot] = session_->Recv(key_, slots_.View(slot), from_);
-    for (size_t slot = 0;; slot = (slot + 1) % slots_.size()) {
+  Coroutine Respond() override {
+    std::vector<Future<Message>> receives(buffers_.size());
+    for (size_t slot = 0; slot < buffers_.size(); ++slot)
+      receives[slot] = session_->Recv(key_, buffers_.View(slot), from_);
+    for (size_t slot = 0;; slot = (slot + 1) % buffers_.size()) {
       co_yield receives[slot];
-      if (!Take(receives[slot])) co_return;
-      slots_.Verify(slot, ++number_, coverage_);
-      receives[slot] = session_->Recv(key_, slots_.View(slot), from_);
+      if (!WaitForMessage(receives[slot])) co_return;
+      buffers_.Verify(slot, ++number_, coverage_);
+      receives[slot] = session_->Recv(key_, buffers_.View(slot), from_);
     }
   }
 };
 
-class PingPong : public FlowEnd {
+class PingPongEndpoint : public FlowEndpoint {
  public:
-  using FlowEnd::FlowEnd;
+  using FlowEndpoint::FlowEndpoint;
 
  private:
-  Routine Call() override {
+  Coroutine Call() override {
     Future<void> ping;
     Future<Message> pong;
     Instant now = Now();
-    for (uint64_t begun = 0; Continues(begun, now); ++begun) {
-      slots_.Write(0, ++number_, coverage_);
-      ping = session_->Send(key_, slots_.View(0), to_);
-      pong = session_->Recv(key_, slots_.View(1), from_);
+    for (uint64_t begun = 0; WantsMore(begun, now); ++begun) {
+      buffers_.Write(0, ++number_, coverage_);
+      ping = session_->Send(key_, buffers_.View(0), to_);
+      pong = session_->Recv(key_, buffers_.View(1), from_);
       co_yield ping;
       Check(ping.Wait());
       co_yield pong;
       Check(pong.Wait().status());
-      slots_.Verify(1, number_, coverage_);
+      buffers_.Verify(1, number_, coverage_);
       const Instant before = std::exchange(now, Now());
-      Count(now - before, /*messages=*/2);
+      RecordLatency(now - before, /*messages=*/2);
     }
     const Future<void> end = EndPass();
     co_yield end;
@@ -102,13 +102,13 @@ class PingPong : public FlowEnd {
   }
 
   // The next receive is posted while the answer travels.
-  Routine Respond() override {
-    Future<Message> ping = session_->Recv(key_, slots_.View(0), from_);
+  Coroutine Respond() override {
+    Future<Message> ping = session_->Recv(key_, buffers_.View(0), from_);
     for (size_t slot = 0;; slot ^= 1) {
       co_yield ping;
-      if (!Take(ping)) co_return;
-      const Future<void> pong = session_->Send(key_, slots_.View(slot), to_);
-      ping = session_->Recv(key_, slots_.View(slot ^ 1), from_);
+      if (!WaitForMessage(ping)) co_return;
+      const Future<void> pong = session_->Send(key_, buffers_.View(slot), to_);
+      ping = session_->Recv(key_, buffers_.View(slot ^ 1), from_);
       co_yield pong;
       Check(pong.Wait());
     }
@@ -116,13 +116,13 @@ class PingPong : public FlowEnd {
 };
 
 // The responder exposes its slots, each as a layer of one block.
-class OnPool : public Windowed {
+class PoolEndpoint : public WindowedEndpoint {
  public:
-  using Windowed::Windowed;
+  using WindowedEndpoint::WindowedEndpoint;
 
  protected:
   std::pair<std::string, TensorView> Layer(size_t layer, size_t slot) const {
-    TensorView view = slots_.View(slot);
+    TensorView view = buffers_.View(slot);
     view.shape.insert(view.shape.begin(), 1);
     return {absl::StrCat(layer), view};
   }
@@ -138,8 +138,8 @@ class OnPool : public Windowed {
   void Expose() override {
     if (is_caller_) return;
     TensorGroup layers;
-    for (size_t slot = 0; slot < slots_.size(); ++slot) {
-      slots_.Write(slot, flow_.work == Work::kRead ? slot : 0, Coverage::kEveryByte);
+    for (size_t slot = 0; slot < buffers_.size(); ++slot) {
+      buffers_.Write(slot, flow_.work == Workload::kRead ? slot : 0, Coverage::kEveryByte);
       layers.push_back(Layer(slot, slot));
     }
     pool_ = Checked(session_->Expose(name_, layers, {.writable = true}));
@@ -149,9 +149,9 @@ class OnPool : public Windowed {
   std::optional<RemotePool> remote_;
 };
 
-class Read : public OnPool {
+class ReadEndpoint : public PoolEndpoint {
  public:
-  using OnPool::OnPool;
+  using PoolEndpoint::PoolEndpoint;
 
  private:
   // Each slot reads the owner's two in turn, so that its stamps change.
@@ -160,50 +160,50 @@ class Read : public OnPool {
     return remote().Read(one_block_, {Layer(turns_[slot], slot)});
   }
 
-  std::optional<Future<Message>> Conclude(size_t slot) override {
-    slots_.Verify(slot, turns_[slot], coverage_);
+  std::optional<Future<Message>> OnTransferDone(size_t slot) override {
+    buffers_.Verify(slot, turns_[slot], coverage_);
     return std::nullopt;
   }
 
-  Routine Respond() override {
+  Coroutine Respond() override {
     RecvOptions until_the_end = from_;
     until_the_end.timeout = absl::InfiniteDuration();  // The reader has the deadlines.
     const Future<Message> end = session_->Recv(key_, until_the_end);
     co_yield end;
-    Take(end);
+    WaitForMessage(end);
   }
 
-  std::vector<size_t> turns_ = std::vector<size_t>(slots_.size());
+  std::vector<size_t> turns_ = std::vector<size_t>(buffers_.size());
 };
 
 // The owner checks each write before its block is written again.
-class Write : public OnPool {
+class WriteEndpoint : public PoolEndpoint {
  public:
-  using OnPool::OnPool;
+  using PoolEndpoint::PoolEndpoint;
 
  private:
   Future<void> Begin(size_t slot) override {
-    slots_.Write(slot, ++number_, coverage_);
+    buffers_.Write(slot, ++number_, coverage_);
     return remote().Write(one_block_, {Layer(slot, slot)},
-                          {.notice = key_, .meta = absl::StrCat(number_ * slots_.size() + slot)});
+                          {.notice = key_, .meta = absl::StrCat(number_ * buffers_.size() + slot)});
   }
 
-  std::optional<Future<Message>> Conclude(size_t slot) override {
+  std::optional<Future<Message>> OnTransferDone(size_t slot) override {
     return session_->Recv(key_, {.source = peer_, .step = static_cast<int64_t>(slot)});
   }
 
-  Routine Respond() override {
-    std::vector<Future<void>> answers(slots_.size());
+  Coroutine Respond() override {
+    std::vector<Future<void>> answers(buffers_.size());
     SendOptions about_slot = to_;
     while (true) {
       const Future<Message> next = session_->Recv(key_, from_);
       co_yield next;
-      const std::optional<Message> notice = Take(next);
+      const std::optional<Message> notice = WaitForMessage(next);
       uint64_t both = 0;
       if (!notice) co_return;
       if (!absl::SimpleAtoi(notice->meta, &both)) Check(absl::DataLossError("a notice is wrong"));
-      const size_t slot = both % slots_.size();
-      slots_.Verify(slot, both / slots_.size(), coverage_);
+      const size_t slot = both % buffers_.size();
+      buffers_.Verify(slot, both / buffers_.size(), coverage_);
       co_yield answers[slot];
       about_slot.step = static_cast<int64_t>(slot);
       answers[slot] = session_->Send(key_, TensorGroup(), about_slot);
@@ -213,9 +213,10 @@ class Write : public OnPool {
 
 // Prefill leases scattered blocks and sends the ticket. Decode reads them into scattered blocks of
 // its own, which releases them.
-class Kv : public FlowEnd {
+class KvEndpoint : public FlowEndpoint {
  public:
-  Kv(const Flow& flow, const Assignment& assignment, int gpu) : FlowEnd(flow, assignment, gpu) {
+  KvEndpoint(const Flow& flow, const Assignment& assignment, int gpu)
+      : FlowEndpoint(flow, assignment, gpu) {
     std::vector<int64_t> all(2 * flow.bytes / flow.block_size);
     const auto half = std::ssize(all) / 2;
     std::iota(all.begin(), all.end(), 0);
@@ -226,7 +227,7 @@ class Kv : public FlowEnd {
     std::shuffle(all.begin(), all.end(), random);
     blocks_.local_index.emplace(all.begin(), all.begin() + half);
 
-    TensorView cache = slots_.View(0);
+    TensorView cache = buffers_.View(0);
     cache.shape = {2 * half, static_cast<int64_t>(flow.block_size)};
     layers_ = {{"cache", cache}};
   }
@@ -234,14 +235,14 @@ class Kv : public FlowEnd {
  private:
   void Expose() override {
     if (!is_caller_) return;
-    slots_.Write(0, 0, Coverage::kEveryByte);
+    buffers_.Write(0, 0, Coverage::kEveryByte);
     pool_ = Checked(session_->Expose(name_, layers_));
   }
 
-  Routine Call() override {
+  Coroutine Call() override {
     SendOptions with_ticket = to_;
     const LeaseOptions long_enough{.ttl = absl::Hours(1)};
-    for (uint64_t begun = 0; Continues(begun, Now()); ++begun) {
+    for (uint64_t begun = 0; WantsMore(begun, Now()); ++begun) {
       const Instant start = Now();
       const BlockLease lease = Checked(pool_.value().Lease(leased_[++number_ % 2], long_enough));
       with_ticket.meta = lease.ticket();
@@ -253,26 +254,26 @@ class Kv : public FlowEnd {
       co_yield returned;
       if (Checked(returned.Wait()) != LeaseEnd::kReleased)
         Check(absl::AbortedError("a lease ended before it was read"));
-      Count(Now() - start);
+      RecordLatency(Now() - start);
     }
     const Future<void> end = EndPass();
     co_yield end;
     Check(end.Wait());
   }
 
-  Routine Respond() override {
+  Coroutine Respond() override {
     const RemotePool remote = Checked(session_->Open(name_, peer_));
     while (true) {
       const Future<Message> next = session_->Recv(key_, from_);
       co_yield next;
-      const std::optional<Message> request = Take(next);
+      const std::optional<Message> request = WaitForMessage(next);
       if (!request) co_return;
       blocks_.ticket = request->meta;
       const Future<void> read = remote.Read(blocks_, layers_);
       co_yield read;
       Check(read.Wait());
       const Future<void> answer = session_->Send(key_, TensorGroup(), to_);
-      slots_.VerifyBlocks(coverage_, leased_[++number_ % 2], blocks_.local_index.value());
+      buffers_.VerifyBlocks(coverage_, leased_[++number_ % 2], blocks_.local_index.value());
       co_yield answer;
       Check(answer.Wait());
     }
@@ -285,13 +286,13 @@ class Kv : public FlowEnd {
 };
 
 // A trainer publishes version after version, and retires each once its reader has it.
-class Weights : public FlowEnd {
+class WeightsEndpoint : public FlowEndpoint {
  public:
-  Weights(const Flow& flow, const Assignment& assignment, int gpu)
-      : FlowEnd(flow, assignment, gpu) {
+  WeightsEndpoint(const Flow& flow, const Assignment& assignment, int gpu)
+      : FlowEndpoint(flow, assignment, gpu) {
     constexpr uint64_t kTensorSize = 1 << 20;
     for (uint64_t at = 0; at == 0 || at < flow.bytes; at += kTensorSize) {
-      TensorView tensor = slots_.View(0);
+      TensorView tensor = buffers_.View(0);
       tensor.data = static_cast<std::byte*>(tensor.data) + at;
       tensor.shape = {static_cast<int64_t>(std::min(kTensorSize, flow.bytes - at))};
       shards_.emplace_back(absl::StrCat("layers.", at / kTensorSize, ".weight"), tensor);
@@ -299,10 +300,10 @@ class Weights : public FlowEnd {
   }
 
  private:
-  Routine Call() override {
+  Coroutine Call() override {
     PublishOptions options{.copy = false};
-    for (uint64_t begun = 0; Continues(begun, Now()); ++begun) {
-      slots_.Write(0, ++number_, coverage_);
+    for (uint64_t begun = 0; WantsMore(begun, Now()); ++begun) {
+      buffers_.Write(0, ++number_, coverage_);
       options.version = static_cast<int64_t>(number_);
       const Instant start = Now();
       const Publication publication = Checked(session_->Publish(name_, shards_, options));
@@ -310,7 +311,7 @@ class Weights : public FlowEnd {
       const Future<Message> fetched = session_->Recv(key_, from_);
       co_yield fetched;
       Check(fetched.Wait().status());
-      Count(Now() - start);
+      RecordLatency(Now() - start);
       publication.Retire();
     }
     const Future<void> end = EndPass();
@@ -318,18 +319,18 @@ class Weights : public FlowEnd {
     Check(end.Wait());
   }
 
-  Routine Respond() override {
+  Coroutine Respond() override {
     FetchOptions options;
     while (true) {
       const Future<Message> next = session_->Recv(key_, from_);
       co_yield next;
-      if (!Take(next)) co_return;
+      if (!WaitForMessage(next)) co_return;
       options.version = static_cast<int64_t>(++number_);
       const Future<Fetched> fetch = session_->Fetch(name_, shards_, options);
       co_yield fetch;
       Check(fetch.Wait().status());
       const Future<void> answer = session_->Send(key_, TensorGroup(), to_);
-      slots_.Verify(0, number_, coverage_);
+      buffers_.Verify(0, number_, coverage_);
       co_yield answer;
       Check(answer.Wait());
     }
@@ -340,24 +341,25 @@ class Weights : public FlowEnd {
 
 }  // namespace
 
-std::unique_ptr<FlowEnd> FlowEnd::Make(const Flow& flow, const Assignment& assignment, int gpu) {
+std::unique_ptr<FlowEndpoint> FlowEndpoint::Make(const Flow& flow, const Assignment& assignment,
+                                                 int gpu) {
   const bool has_blocks = flow.block_size > 0 && flow.block_size % 8 == 0 && flow.bytes > 0 &&
                           flow.bytes % flow.block_size == 0;
-  if (flow.window < 1 || (flow.work == Work::kKv ? !has_blocks : flow.block_size != 0))
+  if (flow.window < 1 || (flow.work == Workload::kKv ? !has_blocks : flow.block_size != 0))
     Check(Invalid("the request's window or block size is wrong"));
   switch (flow.work) {
-    case Work::kSend:
-      return std::make_unique<Send>(flow, assignment, gpu);
-    case Work::kPingPong:
-      return std::make_unique<PingPong>(flow, assignment, gpu);
-    case Work::kRead:
-      return std::make_unique<Read>(flow, assignment, gpu);
-    case Work::kWrite:
-      return std::make_unique<Write>(flow, assignment, gpu);
-    case Work::kKv:
-      return std::make_unique<Kv>(flow, assignment, gpu);
-    case Work::kWeights:
-      return std::make_unique<Weights>(flow, assignment, gpu);
+    case Workload::kSend:
+      return std::make_unique<SendEndpoint>(flow, assignment, gpu);
+    case Workload::kPingPong:
+      return std::make_unique<PingPongEndpoint>(flow, assignment, gpu);
+    case Workload::kRead:
+      return std::make_unique<ReadEndpoint>(flow, assignment, gpu);
+    case Workload::kWrite:
+      return std::make_unique<WriteEndpoint>(flow, assignment, gpu);
+    case Workload::kKv:
+      return std::make_unique<KvEndpoint>(flow, assignment, gpu);
+    case Workload::kWeights:
+      return std::make_unique<WeightsEndpoint>(flow, assignment, gpu);
   }
   throw StatusError(absl::UnimplementedError("this worker's release does not know that --op"));
 }

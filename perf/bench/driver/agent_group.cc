@@ -1,4 +1,4 @@
-#include "perf/bench/fleet.h"
+#include "perf/bench/driver/agent_group.h"
 
 #include <sys/wait.h>
 
@@ -13,8 +13,8 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "perf/bench/agent.h"
-#include "perf/common/helpers.h"
+#include "perf/bench/agent/agent.h"
+#include "perf/common/process_group.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry::bench {
@@ -24,20 +24,21 @@ using namespace std::chrono_literals;
 
 constexpr char kRankJob[] = "bench";
 constexpr char kRanksSession[] = "tensorferry-bench";
-constexpr char kRanksConductor[] = "bench-conductor/0";
-constexpr Nanos kLookAgain = 5ms;
+constexpr char kDriverName[] = "bench-conductor/0";  // Ranks of other releases wait for this name.
+constexpr Nanos kPollInterval = 5ms;
 
 std::string RankName(int rank) { return WorkerName{kRankJob, 0, rank}.ToString(); }
 
 // Requests are small, and a worker without a GPU starts sooner.
-WorkerOptions ForRequests(WorkerOptions options, std::string name) {
+WorkerOptions ControlWorkerOptions(WorkerOptions options, std::string name) {
   options.name = std::move(name);
   options.gpu.devices.emplace();
   return options;
 }
 
-// A session with the agents, in whose graph each has a node that runs its op.
-class BenchDriver : public Fleet {
+// The driver's worker and its session with the agents. Each agent has a node in the session's
+// graph, and a call is a step that runs that node.
+class BenchDriver : public AgentGroup {
  public:
   static absl::StatusOr<std::unique_ptr<BenchDriver>> Start(
       const WorkerOptions& options, const std::string& session,
@@ -55,7 +56,7 @@ class BenchDriver : public Fleet {
         session_(std::move(session)) {}
 
   ~BenchDriver() override {
-    if (has_ranks_) DismissRanks();
+    if (has_ranks_) StopRanks();
     session_.Close({.timeout = absl::Seconds(2)}).IgnoreError();
   }
 
@@ -67,9 +68,9 @@ class BenchDriver : public Fleet {
     for (Instant remind = Now() + 10s;;) {
       std::vector<std::string> missing = names;
       for (const std::string& member : session_.Members(kRankJob)) std::erase(missing, member);
-      if (missing.empty()) return Enrol(names), absl::OkStatus();
+      if (missing.empty()) return AddAgents(names), absl::OkStatus();
       FERRY_RETURN_IF_ERROR(check());
-      if (!wait_limit.Pause(kLookAgain))
+      if (!wait_limit.Pause(kPollInterval))
         return absl::DeadlineExceededError("these ranks never came: " + ListNames(missing));
       if (Now() < remind) continue;
       remind = kNever;
@@ -77,27 +78,27 @@ class BenchDriver : public Fleet {
     }
   }
 
-  void Enrol(const std::vector<std::string>& names) {
+  void AddAgents(const std::vector<std::string>& names) {
     for (const std::string& name : names) agents_.push_back({name});
     nodes_.resize(names.size());
     if (!AddNodes(0, names.size()).ok()) {  // One of them may have gone already.
       for (size_t agent = 0; agent < names.size(); ++agent)
         agents_[agent].lost = WithContext(names[agent] + " is gone", AddNodes(agent, agent + 1));
     }
-    std::vector<std::future<void>> surveys;
-    surveys.reserve(names.size());
+    std::vector<std::future<void>> calls;
+    calls.reserve(names.size());
     for (int agent = 0; agent < std::ssize(names); ++agent) {
       if (!agents_[agent].lost.ok()) continue;
-      surveys.push_back(std::async(std::launch::async, [this, agent] {
-        const absl::StatusOr<nlohmann::json> answer = Ask(agent, "", timeout_, cancel_);
-        if (answer.ok()) agents_[agent].survey = answer->get<Survey>();
+      calls.push_back(std::async(std::launch::async, [this, agent] {
+        const absl::StatusOr<nlohmann::json> answer = Call(agent, "", timeout_, cancel_);
+        if (answer.ok()) agents_[agent].host_info = answer->get<HostInfo>();
       }));
     }
-    for (std::future<void>& survey : surveys) survey.get();
+    for (std::future<void>& host_info : calls) host_info.get();
   }
 
-  absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request, absl::Duration timeout,
-                                     const std::stop_token& cancel) override {
+  absl::StatusOr<nlohmann::json> Call(int agent, const std::string& request, absl::Duration timeout,
+                                      const std::stop_token& cancel) override {
     const auto& [feed, fetch] = nodes_[agent];
     const TensorView text(request.data(), DType::kUInt8, {std::ssize(request)});
     const absl::StatusOr<Fetches> fetched =
@@ -122,18 +123,18 @@ class BenchDriver : public Fleet {
     return session_.Extend(graph, {.cancel = cancel_}).status();
   }
 
-  // The master may be in this process, so they get a moment to leave it.
-  void DismissRanks() {
+  // Waits briefly for the ranks to leave, because their master may be in this process.
+  void StopRanks() {
     const WaitLimit wait_limit{Now() + 5s, cancel_};
     std::vector<std::string> waiting = session_.Members(kRankJob);
     for (const Agent& agent : agents_) {
       if (!agent.lost.ok()) std::erase(waiting, agent.name);
     }
-    std::vector<Future<void>> notes;
-    notes.reserve(waiting.size());
+    std::vector<Future<void>> sends;
+    sends.reserve(waiting.size());
     for (const std::string& rank : waiting)
-      notes.push_back(session_.Send("done", TensorGroup(), {.to = rank}));
-    while (!waiting.empty() && wait_limit.Pause(kLookAgain)) {
+      sends.push_back(session_.Send("done", TensorGroup(), {.to = rank}));
+    while (!waiting.empty() && wait_limit.Pause(kPollInterval)) {
       const std::vector<std::string> members = session_.Members(kRankJob);
       std::erase_if(waiting, [&](const std::string& rank) {
         return std::find(members.begin(), members.end(), rank) == members.end();
@@ -149,52 +150,52 @@ class BenchDriver : public Fleet {
   std::vector<std::pair<std::string, std::string>> nodes_;  // Each agent's feed and fetch.
 };
 
-class Children : public Fleet {
+// Starts the ranks and their master itself, and calls them through a BenchDriver.
+class ChildAgents : public AgentGroup {
  public:
-  Children(const WorkerOptions& options, int count)
-      : options_(
-            ForRequests(PrivateWorkerOptions(master_options_.credentials.token), kRanksConductor)) {
+  ChildAgents(const WorkerOptions& options, int count)
+      : options_(ControlWorkerOptions(PrivateWorkerOptions(master_options_.credentials.token),
+                                      kDriverName)) {
     options_.timeout = options.timeout;
     options_.cancel = options.cancel;
-    const Survey this_host = TakeSurvey("127.0.0.1");
+    const HostInfo this_host = GetHostInfo("127.0.0.1");
     for (int rank = 0; rank < count; ++rank) agents_.push_back({RankName(rank), this_host});
   }
 
-  absl::Status Muster() override {
+  absl::Status EnsureRunning() override {
     const auto is_lost = [](const Agent& agent) { return !agent.lost.ok(); };
-    if (conductor_ != nullptr && std::ranges::none_of(conductor_->agents(), is_lost))
+    if (driver_ != nullptr && std::ranges::none_of(driver_->agents(), is_lost))
       return absl::OkStatus();
-    conductor_.reset();
+    driver_.reset();
     children_.clear();
     FERRY_ASSIGN_OR_RETURN(master_, Master::Start(master_options_));
     options_.master = master_.value().address();
     for (size_t rank = 0; rank < agents_.size(); ++rank) {
       FERRY_ASSIGN_OR_RETURN(
-          std::unique_ptr<ChildProcess> child,
-          ChildProcess::Start({kRankCommand, options_.master, absl::StrCat(rank)}));
+          auto child, ChildProcess::Start({kRankCommand, options_.master, absl::StrCat(rank)}));
       SendLine(child->socket(), options_.credentials.token);  // Other users can read arguments.
       children_.push_back(std::move(child));
     }
-    FERRY_ASSIGN_OR_RETURN(auto conductor, BenchDriver::Start(options_, kRanksSession, {}));
-    FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(static_cast<int>(agents_.size()), [this] {
+    FERRY_ASSIGN_OR_RETURN(auto driver, BenchDriver::Start(options_, kRanksSession, {}));
+    FERRY_RETURN_IF_ERROR(driver->AwaitRanks(static_cast<int>(agents_.size()), [this] {
       absl::Status status;
-      for (int rank = 0; rank < std::ssize(agents_); ++rank) status.Update(CheckRuns(rank, Now()));
+      for (int rank = 0; rank < std::ssize(agents_); ++rank) status.Update(CheckAlive(rank, Now()));
       return status;
     }));
-    conductor_ = std::move(conductor);
+    driver_ = std::move(driver);
     return absl::OkStatus();
   }
 
-  absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request, absl::Duration timeout,
-                                     const std::stop_token& cancel) override {
-    absl::StatusOr<nlohmann::json> answer = conductor_->Ask(agent, request, timeout, cancel);
+  absl::StatusOr<nlohmann::json> Call(int agent, const std::string& request, absl::Duration timeout,
+                                      const std::stop_token& cancel) override {
+    absl::StatusOr<nlohmann::json> answer = driver_->Call(agent, request, timeout, cancel);
     if (!answer.ok() && !cancel.stop_requested())
-      FERRY_RETURN_IF_ERROR(CheckRuns(agent, Now() + 1s));
+      FERRY_RETURN_IF_ERROR(CheckAlive(agent, Now() + 1s));
     return answer;
   }
 
  private:
-  absl::Status CheckRuns(int rank, Instant until) {
+  absl::Status CheckAlive(int rank, Instant until) {
     if (!AwaitInput(children_[rank]->socket(), until)) return absl::OkStatus();
     const int status = children_[rank]->Wait();
     return Error(absl::StatusCode::kUnavailable, agents_[rank].name,
@@ -205,8 +206,8 @@ class Children : public Fleet {
   const MasterOptions master_options_ = PrivateMasterOptions();
   WorkerOptions options_;
   std::optional<Master> master_;
-  Helpers children_;
-  std::unique_ptr<BenchDriver> conductor_;
+  ProcessGroup children_;
+  std::unique_ptr<BenchDriver> driver_;
 };
 
 absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& options,
@@ -214,29 +215,29 @@ absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& opti
   FERRY_ASSIGN_OR_RETURN(Client client, Client::Connect({options.master, options.timeout,
                                                          options.credentials, options.insecure}));
   FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, {.cancel = options.cancel}));
-  std::set<WorkerName> able;
+  std::set<WorkerName> with_agent;
   for (const OpInfo& op : ops) {
     for (size_t i = 0; op.name == kAgentOp && i < op.workers.size(); ++i) {
       FERRY_ASSIGN_OR_RETURN(WorkerName name, WorkerName::Parse(op.workers[i]));
-      able.insert(std::move(name));
+      with_agent.insert(std::move(name));
     }
   }
-  constexpr char kWhich[] = "only a `tensorferry worker` without --no-bench can be measured";
+  constexpr char kHint[] = "only a `tensorferry worker` without --no-bench can be measured";
   std::vector<std::string> chosen;
   for (const std::string& text : filters.empty() ? std::vector<std::string>{"/job:*"} : filters) {
     FERRY_ASSIGN_OR_RETURN(const DeviceName filter, DeviceName::Parse(text));
     bool matched = false;
-    for (const WorkerName& name : able) {
+    for (const WorkerName& name : with_agent) {
       if (!filter.Matches(DeviceName::Of(name, {}))) continue;
       matched = true;
       if (std::ranges::count(chosen, name.ToString()) == 0) chosen.push_back(name.ToString());
     }
     if (!matched && !filters.empty())
-      return Error(absl::StatusCode::kNotFound, "no worker matches ", Quoted(text), "; ", kWhich);
+      return Error(absl::StatusCode::kNotFound, "no worker matches ", Quoted(text), "; ", kHint);
   }
   if (chosen.size() >= 2) return chosen;
   return Error(absl::StatusCode::kFailedPrecondition, "a benchmark needs two workers, and has ",
-               chosen.size(), "; ", kWhich);
+               chosen.size(), "; ", kHint);
 }
 
 }  // namespace
@@ -254,38 +255,38 @@ WorkerOptions PrivateWorkerOptions(std::string token) {
   return options;
 }
 
-std::unique_ptr<Fleet> Fleet::OfChildren(const WorkerOptions& options, int count) {
-  return std::make_unique<Children>(options, count);
+std::unique_ptr<AgentGroup> AgentGroup::OfChildren(const WorkerOptions& options, int count) {
+  return std::make_unique<ChildAgents>(options, count);
 }
 
-absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfRanks(const WorkerOptions& options, int count,
-                                                      const std::function<absl::Status()>& check) {
+absl::StatusOr<std::unique_ptr<AgentGroup>> AgentGroup::OfRanks(
+    const WorkerOptions& options, int count, const std::function<absl::Status()>& check) {
   FERRY_ASSIGN_OR_RETURN(
-      auto conductor,
-      BenchDriver::Start(ForRequests(OnOtherPorts(options), kRanksConductor), kRanksSession, {}));
-  FERRY_RETURN_IF_ERROR(conductor->AwaitRanks(count, check));
-  return conductor;
+      auto driver, BenchDriver::Start(ControlWorkerOptions(WithFreePorts(options), kDriverName),
+                                      kRanksSession, {}));
+  FERRY_RETURN_IF_ERROR(driver->AwaitRanks(count, check));
+  return driver;
 }
 
-absl::StatusOr<std::unique_ptr<Fleet>> Fleet::OfWorkers(const WorkerOptions& options,
-                                                        const std::vector<std::string>& filters) {
+absl::StatusOr<std::unique_ptr<AgentGroup>> AgentGroup::OfWorkers(
+    const WorkerOptions& options, const std::vector<std::string>& filters) {
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ChooseWorkers(options, filters));
   const std::string run = absl::StrCat("bench-", absl::Hex(RandomId()));
-  FERRY_ASSIGN_OR_RETURN(auto conductor,
-                         BenchDriver::Start(ForRequests(options, run + "/0"), run, names));
-  conductor->Enrol(names);
-  return conductor;
+  FERRY_ASSIGN_OR_RETURN(auto driver,
+                         BenchDriver::Start(ControlWorkerOptions(options, run + "/0"), run, names));
+  driver->AddAgents(names);
+  return driver;
 }
 
 absl::Status ServeAsRank(WorkerOptions options, int rank) {
   const Op agent = AgentOp(options);
-  options = ForRequests(std::move(options), RankName(rank));
+  options = ControlWorkerOptions(std::move(options), RankName(rank));
   options.ops = {agent};
   FERRY_ASSIGN_OR_RETURN(Worker worker, Worker::Start(options));
   const std::stop_callback stop(options.cancel, [&] { worker.Stop(); });
   FERRY_ASSIGN_OR_RETURN(Session session,
                          worker.Join(kRanksSession, {.wait_for = {{"bench-conductor", 1}}}));
-  return session.Recv("done", {.source = kRanksConductor, .timeout = absl::InfiniteDuration()})
+  return session.Recv("done", {.source = kDriverName, .timeout = absl::InfiniteDuration()})
       .Wait()
       .status();
 }

@@ -1,4 +1,3 @@
-// The processes that a benchmark measures, and how its conductor reaches them.
 #pragma once
 
 #include <functional>
@@ -18,41 +17,35 @@ namespace tensorferry::bench {
 // The program's hidden subcommand for ServeAsRank. Its arguments are the master and the rank.
 inline constexpr char kRankCommand[] = "bench-rank";
 
-struct Agent {
-  std::string name;
-  Survey survey = {};
-  absl::Status lost = {};  // Why it takes no further part.
-};
-
-class Fleet {
+// The processes that a benchmark measures, and the driver's way to call them. The bench command
+// owns it. The factories take the options of the driver's own worker, and ignore its name.
+class AgentGroup {
  public:
-  // Each takes the options of the conductor's own worker, but for its name.
-
   // Child processes under a master of their own, which are replaced if one is lost.
-  static std::unique_ptr<Fleet> OfChildren(const WorkerOptions& options, int count);
-  // Processes that call ServeAsRank. `check` may say that it is no use waiting for them.
-  static absl::StatusOr<std::unique_ptr<Fleet>> OfRanks(const WorkerOptions& options, int count,
-                                                        const std::function<absl::Status()>& check);
+  static std::unique_ptr<AgentGroup> OfChildren(const WorkerOptions& options, int count);
+  // Processes that call ServeAsRank. An error from `check` ends the wait for them.
+  static absl::StatusOr<std::unique_ptr<AgentGroup>> OfRanks(
+      const WorkerOptions& options, int count, const std::function<absl::Status()>& check);
   // The stand-alone workers that match the filters, in their order; without filters, all.
-  static absl::StatusOr<std::unique_ptr<Fleet>> OfWorkers(const WorkerOptions& options,
-                                                          const std::vector<std::string>& filters);
+  static absl::StatusOr<std::unique_ptr<AgentGroup>> OfWorkers(
+      const WorkerOptions& options, const std::vector<std::string>& filters);
 
-  virtual ~Fleet() = default;
+  virtual ~AgentGroup() = default;
 
   const std::vector<Agent>& agents() const { return agents_; }
 
-  // Call it before each round of requests.
-  virtual absl::Status Muster() { return absl::OkStatus(); }
-  // Any thread may call it, but only one for each agent.
-  virtual absl::StatusOr<nlohmann::json> Ask(int agent, const std::string& request,
-                                             absl::Duration timeout,
-                                             const std::stop_token& cancel) = 0;
+  // Starts or replaces child processes. Call it before each round of requests.
+  virtual absl::Status EnsureRunning() { return absl::OkStatus(); }
+  // Blocks until the reply. Calls to different agents may run on different threads at once.
+  virtual absl::StatusOr<nlohmann::json> Call(int agent, const std::string& request,
+                                              absl::Duration timeout,
+                                              const std::stop_token& cancel) = 0;
 
  protected:
   std::vector<Agent> agents_;
 };
 
-// Is an agent until the conductor is done.
+// Runs this process as an agent until the driver is done.
 absl::Status ServeAsRank(WorkerOptions options, int rank);
 
 // For a master or worker that serves only this process and its children, and so takes nothing from

@@ -1,4 +1,4 @@
-#include "perf/bench/schedule.h"
+#include "perf/bench/driver/schedule.h"
 
 #include <algorithm>
 #include <set>
@@ -13,22 +13,22 @@ using Links = std::vector<std::pair<int, int>>;
 
 int DefaultWindow(uint64_t bytes) {
   constexpr uint64_t kBytesInFlight = 4 << 20;
-  // Beside a message this long, the round trip between two of them is nothing.
+  // For messages this long, the round trip between two of them is negligible.
   if (bytes > 4 * kBytesInFlight) return 1;
   return static_cast<int>(
       std::clamp<uint64_t>(kBytesInFlight / std::max<uint64_t>(bytes, 1), 2, 256));
 }
 
-bool IsScenario(Work work) { return work == Work::kKv || work == Work::kWeights; }
+bool IsScenario(Workload work) { return work == Workload::kKv || work == Workload::kWeights; }
 
-std::vector<uint64_t> SizesOf(const Plan& plan, Work work) {
+std::vector<uint64_t> SizesOf(const Plan& plan, Workload work) {
   if (!plan.sizes.empty()) return plan.sizes;
   if (IsScenario(work)) return {64 << 20};
   if (plan.pattern == Pattern::kPair) return {8, 64 << 10, 1 << 20, 64 << 20};
-  return {work == Work::kPingPong ? 8U : 4U << 20};
+  return {work == Workload::kPingPong ? 8U : 4U << 20};
 }
 
-// Each list is a trial.
+// Returns each trial's links.
 std::vector<Links> LinksOf(const Plan& plan, int count) {
   Links links;
   // By distance, so that neighbours in the list have no agent in common.
@@ -49,15 +49,16 @@ std::vector<Links> LinksOf(const Plan& plan, int count) {
   return apart;
 }
 
-bool Names(const std::string& wanted, const Nic& nic) {
+bool NicMatches(const std::string& wanted, const Nic& nic) {
   return nic.name == wanted || (nic.is_rdma() && nic.name.starts_with(wanted + ":"));
 }
 
 std::vector<Nic> NicsOf(const Plan& plan, const Agent& agent) {
-  std::vector<Nic> nics = agent.survey.nics;
+  std::vector<Nic> nics = agent.host_info.nics;
   if (plan.nics != std::vector<std::string>{"all"}) {
     std::erase_if(nics, [&](const Nic& nic) {
-      return std::ranges::none_of(plan.nics, [&](const auto& name) { return Names(name, nic); });
+      return std::ranges::none_of(plan.nics,
+                                  [&](const auto& name) { return NicMatches(name, nic); });
     });
     return nics;
   }
@@ -68,24 +69,24 @@ std::vector<Nic> NicsOf(const Plan& plan, const Agent& agent) {
   return nics;
 }
 
-// Such as Docker's bridge, which has one address on every host.
-bool IsPrivateToEach(const Trial& trial, const std::vector<Agent>& agents) {
-  std::map<std::string, const Survey*> holders;
+// Detects an interface such as Docker's bridge, which has the same address on every host.
+bool UsesHostLocalAddress(const Trial& trial, const std::vector<Agent>& agents) {
+  std::map<std::string, const HostInfo*> holders;
   for (const auto& [agent, nic] : trial.nics) {
-    const Survey& own = agents[agent].survey;
-    const Survey& first = *holders.emplace(nic.address, &own).first->second;
+    const HostInfo& own = agents[agent].host_info;
+    const HostInfo& first = *holders.emplace(nic.address, &own).first->second;
     if (!nic.is_rdma() && !SameHost(first, own)) return true;
   }
   return false;
 }
 
 // A trial for each NIC of the first source. The others use the one of that name, or else the one
-// in the same place.
-std::vector<Trial> NicByNic(const Plan& plan, const Trial& whole,
-                            const std::vector<Agent>& agents) {
+// at the same index.
+std::vector<Trial> SplitByNic(const Plan& plan, const Trial& whole,
+                              const std::vector<Agent>& agents) {
   const auto lacks = [&](int agent, const std::string& what) {
     std::vector<std::string> names;
-    for (const Nic& nic : agents[agent].survey.nics) names.push_back(nic.name);
+    for (const Nic& nic : agents[agent].host_info.nics) names.push_back(nic.name);
     if (!agents[agent].lost.ok()) return agents[agent].lost;
     return Error(absl::StatusCode::kNotFound, agents[agent].name, " has no NIC to match ",
                  Quoted(what), "; these are up: ", ListNames(names));
@@ -94,7 +95,7 @@ std::vector<Trial> NicByNic(const Plan& plan, const Trial& whole,
   const std::vector<Nic> leading = NicsOf(plan, agents[leader]);
   std::vector<Trial> trials;
   for (const std::string& wanted : plan.nics) {
-    const auto fits = [&](const Nic& nic) { return wanted == "all" || Names(wanted, nic); };
+    const auto fits = [&](const Nic& nic) { return wanted == "all" || NicMatches(wanted, nic); };
     if (std::ranges::none_of(leading, fits))
       trials.push_back({whole.flows, {{leader, {wanted}}}, lacks(leader, wanted)});
   }
@@ -108,10 +109,10 @@ std::vector<Trial> NicByNic(const Plan& plan, const Trial& whole,
       } else if (own.size() == leading.size() && own[place].is_rdma() == leading[place].is_rdma()) {
         trial.nics[agent] = own[place];
       } else {
-        trial.impossible = lacks(agent, leading[place].name);
+        trial.error = lacks(agent, leading[place].name);
       }
     }
-    if (!IsPrivateToEach(trial, agents)) trials.push_back(std::move(trial));
+    if (!UsesHostLocalAddress(trial, agents)) trials.push_back(std::move(trial));
   }
   return trials;
 }
@@ -119,16 +120,17 @@ std::vector<Trial> NicByNic(const Plan& plan, const Trial& whole,
 }  // namespace
 
 std::vector<Flow> Sweep(const Plan& plan) {
-  std::vector<Work> works = plan.works;
-  if (works.empty()) works = {Work::kSend};
-  if (plan.works.empty() && plan.pattern == Pattern::kPair) works.push_back(Work::kPingPong);
+  std::vector<Workload> workloads = plan.workloads;
+  if (workloads.empty()) workloads = {Workload::kSend};
+  if (plan.workloads.empty() && plan.pattern == Pattern::kPair)
+    workloads.push_back(Workload::kPingPong);
   std::vector<Flow> sweep;
-  for (Work work : works) {
+  for (Workload work : workloads) {
     for (uint64_t bytes : SizesOf(plan, work)) {
       Flow flow{.work = work, .bytes = bytes};
-      if (work != Work::kPingPong && !IsScenario(work))
+      if (work != Workload::kPingPong && !IsScenario(work))
         flow.window = plan.window.value_or(DefaultWindow(bytes));
-      if (work == Work::kKv) {
+      if (work == Workload::kKv) {
         flow.block_size = std::clamp<uint64_t>(bytes / 8 * 8, 8, plan.block_size);
         flow.bytes = std::max<uint64_t>(bytes / flow.block_size, 1) * flow.block_size;
       }
@@ -147,14 +149,14 @@ std::vector<Trial> TrialsOf(const Plan& plan, const Flow& kind, const std::vecto
       flow.source = source;
       flow.destination = destination;
       if (plan.background == 0) return;
-      trial.flows.push_back({source, destination, Work::kSend, plan.background,
+      trial.flows.push_back({source, destination, Workload::kSend, plan.background,
                              DefaultWindow(plan.background), 0, /*is_background=*/true});
     };
     for (const auto& [source, destination] : links) {
       add(source, destination);
       if (plan.both_ways) add(destination, source);
     }
-    std::ranges::move(plan.nics.empty() ? std::vector{trial} : NicByNic(plan, trial, agents),
+    std::ranges::move(plan.nics.empty() ? std::vector{trial} : SplitByNic(plan, trial, agents),
                       std::back_inserter(trials));
   }
   return trials;
@@ -166,7 +168,7 @@ std::vector<std::vector<Trial>> IntoRounds(std::vector<Trial> trials,
   std::vector<std::set<std::string_view>> busy;
   for (Trial& trial : trials) {
     std::set<std::string_view> machines;
-    for (int agent : AgentsOf(trial.flows)) machines.insert(agents[agent].survey.machine);
+    for (int agent : AgentsOf(trial.flows)) machines.insert(agents[agent].host_info.machine);
     const auto is_free = [&](const auto& taken) {
       return std::ranges::none_of(machines, [&](auto machine) { return taken.contains(machine); });
     };

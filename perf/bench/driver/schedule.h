@@ -6,22 +6,21 @@
 
 #include "absl/status/status.h"
 
-#include "perf/bench/fleet.h"
-#include "perf/bench/plan.h"
+#include "perf/bench/protocol.h"
 
 namespace tensorferry::bench {
 
 // Flows that run at once.
 struct Trial {
   std::vector<Flow> flows;
-  std::map<int, Nic> nics = {};  // By agent. Unset: their own choice.
-  absl::Status impossible = {};
+  std::map<int, Nic> nics = {};  // By agent. Empty: their own choice.
+  absl::Status error = {};       // Why it cannot run.
 };
 
-// A flow for each work and size, without its ends.
+// A flow for each workload and size, with source and destination not yet set.
 std::vector<Flow> Sweep(const Plan& plan);
 
-// Those of the plan's pattern, for one flow of its sweep.
+// The trials that lay one flow of the sweep out in the plan's pattern.
 std::vector<Trial> TrialsOf(const Plan& plan, const Flow& kind, const std::vector<Agent>& agents);
 
 // The trials of a round share no machine, and so may run at once.

@@ -1,31 +1,30 @@
-#include "perf/bench/trial.h"
+#include "perf/bench/driver/trial.h"
 
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 
 #include "absl/strings/str_replace.h"
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "perf/bench/flow_end.h"
+#include "perf/bench/agent/flow_endpoint.h"
 
 namespace tensorferry::bench {
 namespace {
 
 using namespace std::chrono_literals;
 using Assignments = std::map<int, Assignment>;
-using Outcomes = std::map<int, Outcome>;
+using AgentResults = std::map<int, AgentResult>;
 
-// How long an error that may only echo another waits for that one.
+// How long to wait for the root cause after an error that may be secondary.
 constexpr Nanos kWaitForCause = 10s;
 
-// Its place among the agents of its machine.
-int PlaceOf(int agent, const std::vector<Agent>& agents) {
+// The agent's index among those of its machine.
+int LocalRankOf(int agent, const std::vector<Agent>& agents) {
   return static_cast<int>(std::count_if(
       agents.begin(), agents.begin() + agent,
-      [&](const Agent& a) { return a.survey.machine == agents[agent].survey.machine; }));
+      [&](const Agent& a) { return a.host_info.machine == agents[agent].host_info.machine; }));
 }
 
 Assignments Assign(const Plan& plan, const std::vector<Flow>& flows, const std::map<int, Nic>& nics,
@@ -50,7 +49,7 @@ Assignments Assign(const Plan& plan, const std::vector<Flow>& flows, const std::
   for (int agent : AgentsOf(flows)) {
     Assignment& own = assignments[agent] = common;
     own.agent = agent;
-    if (plan.placement.on_gpu) own.gpu = plan.placement.gpu.value_or(PlaceOf(agent, agents));
+    if (plan.placement.on_gpu) own.gpu = plan.placement.gpu.value_or(LocalRankOf(agent, agents));
     const auto nic = nics.find(agent);
     if (nic == nics.end()) continue;
     if (own.transport.empty()) own.transport = nic->second.is_rdma() ? "rdma" : "tcp";
@@ -71,85 +70,96 @@ absl::Status CheckMemory(const Assignments& assignments, const std::vector<Agent
   std::map<std::string, double> needed;
   std::map<std::string, double> free;
   for (const auto& [agent, assignment] : assignments) {
-    const Survey& survey = agents[agent].survey;
-    const std::string host = survey.machine + survey.network;
-    free[host] = std::max(free[host], survey.free_mib * 0x1p20);
+    const HostInfo& host_info = agents[agent].host_info;
+    const std::string host = host_info.machine + host_info.network;
+    free[host] = std::max(free[host], host_info.free_mib * 0x1p20);
     for (const Flow& flow : assignment.flows)
       needed[host] += static_cast<double>(BufferBytes(flow, flow.caller() == agent));
     if (needed[host] <= free[host]) continue;
     return Error(absl::StatusCode::kResourceExhausted, "the buffers would not fit the memory of ",
-                 survey.host, "; lower the size or --window");
+                 host_info.host, "; lower the size or --window");
   }
   return absl::OkStatus();
 }
 
-// An agent that fails leaves the trial, which its peers report as errors of these kinds.
-bool MayBeAnEcho(absl::StatusCode code) {
+// An agent that fails leaves the trial, and its peers then fail with one of these codes.
+bool MayBeSecondary(absl::StatusCode code) {
   return code == absl::StatusCode::kUnavailable || code == absl::StatusCode::kAborted ||
          code == absl::StatusCode::kCancelled;
 }
 
-// Asks all at once, and returns their outcomes or else the failure that caused the others.
-absl::StatusOr<Outcomes> AskAll(const Plan& plan, const Assignments& assignments, Fleet& fleet,
-                                const std::stop_token& cancel) {
+// Calls all the agents at once, each on a thread. Returns their results, or else the root cause.
+absl::StatusOr<AgentResults> CallAgents(const Plan& plan, const Assignments& assignments,
+                                        AgentGroup& group, const std::stop_token& cancel) {
   // A pass that outlasts its seconds still ends within its last transfers' timeouts.
   const absl::Duration timeout =
       absl::Seconds(2 * plan.seconds + (plan.repeats + 4) * plan.timeout_seconds);
-  std::mutex mutex;
-  std::condition_variable_any answered;
-  Outcomes outcomes;
-  absl::Status failure;
-  bool cause_is_known = false;
-  Instant give_up = kNever;
+  struct {
+    Mutex mutex;
+    CondVar changed;
+    AgentResults results ABSL_GUARDED_BY(mutex);
+    absl::Status failure ABSL_GUARDED_BY(mutex);
+    bool cause_is_known ABSL_GUARDED_BY(mutex) = false;
+    Instant give_up ABSL_GUARDED_BY(mutex) = kNever;
+  } state;
 
-  const auto ask = [&](const std::stop_token& stop, int agent) {
-    const absl::StatusOr<nlohmann::json> answer =
-        fleet.Ask(agent, ToText(assignments.at(agent)), timeout, stop);
-    const std::lock_guard lock(mutex);
-    const Outcome& outcome = outcomes[agent] = answer.value_or(Outcome()).get<Outcome>();
+  const auto call = [&](const std::stop_token& stop, int agent) {
+    const absl::StatusOr<nlohmann::json> reply =
+        group.Call(agent, ToText(assignments.at(agent)), timeout, stop);
+    const MutexLock lock(state.mutex);
+    const AgentResult& result = state.results[agent] =
+        reply.value_or(AgentResult()).get<AgentResult>();
     const absl::Status status =
-        answer.ok() ? WithContext("on " + fleet.agents()[agent].name, {outcome.code, outcome.error})
-                    : answer.status();
-    if (!status.ok() && !cause_is_known && !stop.stop_requested()) {
-      cause_is_known = !answer.ok() || !outcome.joined || !MayBeAnEcho(outcome.code);
-      if (cause_is_known || failure.ok()) failure = status;
-      give_up = std::min(give_up, Now() + (cause_is_known ? 0s : kWaitForCause));
+        reply.ok() ? WithContext("on " + group.agents()[agent].name, {result.code, result.error})
+                   : reply.status();
+    if (!status.ok() && !state.cause_is_known && !stop.stop_requested()) {
+      state.cause_is_known = !reply.ok() || !result.joined || !MayBeSecondary(result.code);
+      if (state.cause_is_known || state.failure.ok()) state.failure = status;
+      state.give_up = std::min(state.give_up, Now() + (state.cause_is_known ? 0s : kWaitForCause));
     }
-    answered.notify_all();
+    state.changed.NotifyAll();
   };
-  std::vector<std::jthread> askers;
-  for (const auto& [agent, assignment] : assignments) askers.emplace_back(ask, agent);
-  {
-    std::unique_lock lock(mutex);
-    while (outcomes.size() < assignments.size() && Now() < give_up && !cancel.stop_requested()) {
-      answered.wait_until(lock, cancel, give_up,
-                          [&, seen = outcomes.size()] { return outcomes.size() != seen; });
-    }
+  std::vector<std::jthread> callers;
+  for (const auto& [agent, assignment] : assignments) callers.emplace_back(call, agent);
+  const std::stop_callback wake(cancel, [&] {
+    const MutexLock lock(state.mutex);
+    state.changed.NotifyAll();
+  });
+  MutexLock lock(state.mutex);
+  for (size_t seen = state.results.size();
+       seen < assignments.size() && Now() < state.give_up && !cancel.stop_requested();
+       seen = state.results.size()) {
+    state.changed.WaitUntil(state.mutex, state.give_up,
+                            [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state.mutex) {
+                              return state.results.size() != seen || cancel.stop_requested();
+                            });
   }
-  for (std::jthread& asker : askers) asker.request_stop();
-  askers.clear();
+  lock.Unlock();
+  for (std::jthread& caller : callers) caller.request_stop();
+  callers.clear();
   if (cancel.stop_requested()) return absl::CancelledError("interrupted");
-  if (!failure.ok()) return failure;
-  return outcomes;
+  lock.Relock();
+  if (!state.failure.ok()) return state.failure;
+  return state.results;
 }
 
 // Users know the agents, not the workers that they start for a trial.
-std::string InAgentsNames(const std::string& text, const Assignments& assignments,
-                          const std::vector<Agent>& agents) {
+std::string WithAgentNames(const std::string& text, const Assignments& assignments,
+                           const std::vector<Agent>& agents) {
   std::vector<std::pair<std::string, std::string>> names;
   for (const auto& [agent, assignment] : assignments)
     names.emplace_back(TrialWorkerName(assignment.trial, agent), agents[agent].name);
   return Printable(absl::StrReplaceAll(text, names));
 }
 
-void FillIn(const std::vector<Row*>& rows, const Outcomes& outcomes) {
+void FillIn(const std::vector<Row*>& rows, const AgentResults& outcomes) {
   std::map<int, size_t> next_end;
   std::map<int, double> gib_moved;
   for (Row* row : rows) {
     const auto next_of = [&](int agent) { return outcomes.at(agent).ends.at(next_end[agent]++); };
     row->result = next_of(row->flow.caller());
-    // The two agree, except for what only one end had to do.
-    const EndResult theirs = next_of(row->flow.responder());
+    // Both ends report the same path, except for a fallback that only one of them needed.
+    const EndpointResult theirs = next_of(row->flow.responder());
     if (theirs.fallback_reason.size() > row->result.fallback_reason.size())
       row->result.fallback_reason = theirs.fallback_reason;
     if (IsSlowerPath(theirs.gpu_path, row->result.gpu_path)) row->result.gpu_path = theirs.gpu_path;
@@ -158,9 +168,10 @@ void FillIn(const std::vector<Row*>& rows, const Outcomes& outcomes) {
     for (int agent : {row->flow.source, row->flow.destination})
       gib_moved[agent] += row->InGib(row->result.messages);
   }
-  const bool has_load = std::ranges::any_of(rows, [](Row* row) { return row->flow.is_background; });
+  const bool has_background =
+      std::ranges::any_of(rows, [](Row* row) { return row->flow.is_background; });
   for (Row* row : rows) {
-    if (has_load && !row->flow.is_background) continue;  // Its share of the time is unknown.
+    if (has_background && !row->flow.is_background) continue;  // Its CPU share is unknown.
     const auto cost = [&](int agent) { return outcomes.at(agent).cpu_seconds / gib_moved[agent]; };
     if (row->flow.bytes > 0)
       row->cpu_s_per_gib = cost(row->flow.source) + cost(row->flow.destination);
@@ -169,9 +180,9 @@ void FillIn(const std::vector<Row*>& rows, const Outcomes& outcomes) {
 
 }  // namespace
 
-std::vector<Row> RunTrial(const Plan& plan, const Trial& trial, Fleet& fleet,
+std::vector<Row> RunTrial(const Plan& plan, const Trial& trial, AgentGroup& group,
                           const std::stop_token& cancel) {
-  const std::vector<Agent>& agents = fleet.agents();
+  const std::vector<Agent>& agents = group.agents();
   const auto nic_of = [&](int agent) {
     return trial.nics.contains(agent) ? trial.nics.at(agent).name : "";
   };
@@ -184,9 +195,10 @@ std::vector<Row> RunTrial(const Plan& plan, const Trial& trial, Fleet& fleet,
     const Agent& destination = agents[flow.destination];
     absl::Status status = source.lost;
     status.Update(destination.lost);
-    status.Update(trial.impossible);
+    status.Update(trial.error);
     rows.push_back({flow, nic_of(flow.source), nic_of(flow.destination),
-                    SameHost(source.survey, destination.survey), Printable(Std(status.message()))});
+                    SameHost(source.host_info, destination.host_info),
+                    Printable(Std(status.message()))});
     if (!status.ok()) continue;
     running.push_back(&rows.back());
     flows.push_back(flow);
@@ -195,14 +207,14 @@ std::vector<Row> RunTrial(const Plan& plan, const Trial& trial, Fleet& fleet,
   const Assignments assignments = Assign(plan, flows, trial.nics, agents);
   absl::Status status = CheckMemory(assignments, agents);
   if (status.ok()) {
-    const absl::StatusOr<Outcomes> outcomes = AskAll(plan, assignments, fleet, cancel);
+    const absl::StatusOr<AgentResults> outcomes = CallAgents(plan, assignments, group, cancel);
     status = outcomes.status();
     if (outcomes.ok()) FillIn(running, *outcomes);
   }
-  const std::string error = InAgentsNames(std::string(status.message()), assignments, agents);
+  const std::string error = WithAgentNames(std::string(status.message()), assignments, agents);
   for (Row* row : running) {
     row->error = error;
-    row->result.fallback_reason = InAgentsNames(row->result.fallback_reason, assignments, agents);
+    row->result.fallback_reason = WithAgentNames(row->result.fallback_reason, assignments, agents);
   }
   return rows;
 }

@@ -1,4 +1,4 @@
-#include "perf/bench/baseline.h"
+#include "perf/bench/report/baseline.h"
 
 #include <filesystem>
 #include <fstream>
@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "perf/bench/formats.h"
+#include "perf/bench/report/formats.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 using nlohmann::json;
 
 // A field that the baseline lacks matches anything, so one row can stand for every link.
-bool IsLike(const json& old, const nlohmann::ordered_json& now) {
+bool IsSameMeasurement(const json& old, const nlohmann::ordered_json& now) {
   const auto fields = {"op",          "bytes",      "window",           "block_bytes",   "pattern",
                        "device",      "both_ways",  "background_bytes", "is_background", "source",
                        "destination", "source_nic", "destination_nic"};
@@ -33,7 +33,7 @@ bool HasFigures(const json& old) {
   return Figure(old, "gib_per_s") + Figure(old, "messages_per_s") + Figure(old, "p50_us") > 0;
 }
 
-// Empty if it is no worse.
+// Empty if the row is no worse than the old one.
 std::string DescribeLoss(const json& old, const Row& row, double tolerance) {
   for (const auto& [field, now] :
        {std::pair("transport", row.result.transport), std::pair("gpu_path", row.result.gpu_path)}) {
@@ -45,7 +45,7 @@ std::string DescribeLoss(const json& old, const Row& row, double tolerance) {
   };
   const double kept = 1 - tolerance;
   if (const double before = Figure(old, "p50_us");
-      row.flow.work == Work::kPingPong && before > 0 && row.result.p50_us * kept > before) {
+      row.flow.work == Workload::kPingPong && before > 0 && row.result.p50_us * kept > before) {
     return change(before, row.result.p50_us, "us");
   }
   if (const double before = Figure(old, "gib_per_s"); row.gib_per_s() < kept * before)
@@ -89,12 +89,12 @@ absl::StatusOr<std::vector<std::string>> Baseline::Regressions(const Report& rep
     ++measured;
     const nlohmann::ordered_json now = ToJson(row, report);
     const auto old = std::ranges::find_if(
-        rows_, [&](const json& each) { return IsLike(each, now) && HasFigures(each); });
+        rows_, [&](const json& each) { return IsSameMeasurement(each, now) && HasFigures(each); });
     if (old == rows_.end()) continue;
     ++compared;
     if (const std::string loss = DescribeLoss(*old, row, tolerance); !loss.empty()) {
-      sentences.push_back(
-          absl::StrCat(DescribeWork(row.flow), ": ", DescribeLink(row, report.agents), " ", loss));
+      sentences.push_back(absl::StrCat(DescribeWorkload(row.flow), ": ",
+                                       DescribeLink(row, report.agents), " ", loss));
     }
   }
   if (compared == 0 && measured > 0) {

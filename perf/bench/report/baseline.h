@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include <nlohmann/json.hpp>
 
-#include "perf/bench/row.h"
+#include "perf/bench/report/report.h"
 
 namespace tensorferry::bench {
 
@@ -15,8 +15,8 @@ class Baseline {
  public:
   static absl::StatusOr<Baseline> Load(const std::string& path);
 
-  // A sentence for each row that is on a slower path than its like, or has lost more than that
-  // share of its speed. It is an error if no row has a like.
+  // A sentence for each row that uses a slower path than the baseline's matching row, or has lost
+  // more than `tolerance` of its speed. It is an error if no row has a match.
   absl::StatusOr<std::vector<std::string>> Regressions(const Report& report,
                                                        double tolerance) const;
 

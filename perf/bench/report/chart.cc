@@ -1,4 +1,4 @@
-#include "perf/bench/chart.h"
+#include "perf/bench/report/chart.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include "absl/strings/str_replace.h"
 
 #include "base/text.h"
-#include "perf/bench/formats.h"
+#include "perf/bench/report/formats.h"
 
 namespace tensorferry::bench {
 namespace {

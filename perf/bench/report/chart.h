@@ -12,7 +12,7 @@ namespace tensorferry::bench {
 struct Curve {
   struct Point {
     double value;
-    double lowest;  // Of the band around it.
+    double lowest;  // The band around the value.
     double highest;
   };
 

@@ -1,4 +1,4 @@
-// A report, for people and for programs.
+// Formats a report as JSON and CSV (json_csv.cc), HTML (html.cc) and text (text.cc).
 #pragma once
 
 #include <map>
@@ -7,7 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "perf/bench/row.h"
+#include "perf/bench/report/report.h"
 
 namespace tensorferry::bench {
 
@@ -19,7 +19,7 @@ std::string ToCsv(const Report& report);
 // One page that needs no other file and runs no script.
 std::string ToHtml(const Report& report);
 
-// Prints rows as they come.
+// Formats the text table one line at a time, so that rows can be printed as they come.
 class Table {
  public:
   // The agents must outlive it.
@@ -37,7 +37,7 @@ class Table {
   int link_width_ = 0;
 };
 
-// The links of one work and size on one rail, by source and destination.
+// The links of one workload and size on one rail, by source and destination.
 struct Matrix {
   std::string title;
   bool of_latency = false;
@@ -46,7 +46,7 @@ struct Matrix {
   // In microseconds or GiB/s.
   double FigureOf(const Row& row) const { return of_latency ? row.result.p50_us : row.gib_per_s(); }
 };
-// None unless there are links between more than two agents.
+// Empty unless there are links between more than two agents.
 std::vector<Matrix> MatricesOf(const Report& report);
 // With a heading, as cells of text.
 std::vector<std::vector<std::string>> ToCells(const Matrix& matrix, const Report& report);

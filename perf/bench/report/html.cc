@@ -7,8 +7,8 @@
 #include "absl/time/clock.h"
 
 #include "base/text.h"
-#include "perf/bench/chart.h"
-#include "perf/bench/formats.h"
+#include "perf/bench/report/chart.h"
+#include "perf/bench/report/formats.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -47,7 +47,7 @@ const char* BadIf(bool bad) { return bad ? R"( class="bad")" : ""; }
 std::string Summary(const Report& report) {
   const Plan& plan = report.plan;
   std::set<std::string> hosts;
-  for (const Agent& agent : report.agents) hosts.insert(agent.survey.host);
+  for (const Agent& agent : report.agents) hosts.insert(agent.host_info.host);
   return Tag(
       "p",
       absl::StrFormat(
@@ -66,7 +66,7 @@ std::string List(const char* heading, const std::vector<std::string>& items) {
   return html + "</ul>\n";
 }
 
-// A curve for each work and path. Of several links it shows the median, with a band over them all.
+// A curve for each workload and path. Several links show as their median, with a band over all.
 template <typename PointOf>
 std::vector<Curve> CurvesOf(const Report& report, PointOf point_of) {
   std::map<std::string, std::map<uint64_t, std::vector<Curve::Point>>> all;
@@ -141,9 +141,10 @@ std::string Rows(const Report& report) {
     html += Tag("th", heading);
   }
   for (const Row& row : report.rows) {
-    const EndResult& result = row.result;
+    const EndpointResult& result = row.result;
     absl::StrAppend(&html, "</tr>\n<tr", BadIf(!row.ok() || row.slow || row.on_fallback), ">",
-                    Tag("td", DescribeWork(row.flow)), Tag("td", DescribeLink(row, report.agents)));
+                    Tag("td", DescribeWorkload(row.flow)),
+                    Tag("td", DescribeLink(row, report.agents)));
     if (!row.ok()) {
       html += Tag("td", "failed: " + row.error, R"( colspan="8")");
       continue;

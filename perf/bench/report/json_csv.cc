@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
-#include "perf/bench/formats.h"
+#include "perf/bench/report/formats.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -17,7 +17,7 @@ Json OrNull(const std::optional<T>& value) {
 }
 
 Json FiguresOf(const Row& row) {
-  const EndResult& result = row.result;
+  const EndpointResult& result = row.result;
   const auto [slowest, fastest] = std::ranges::minmax(result.messages_per_s);
   return {{"transport", result.transport},
           {"interface", result.interface},
@@ -63,8 +63,8 @@ Json ToJson(const Row& row, const Report& report) {
                {"device", DescribeDevice(report.plan.placement)},
                {"source", source.name},
                {"destination", destination.name},
-               {"source_host", source.survey.host},
-               {"destination_host", destination.survey.host},
+               {"source_host", source.host_info.host},
+               {"destination_host", destination.host_info.host},
                {"source_nic", row.source_nic},
                {"destination_nic", row.destination_nic},
                {"repeats", report.plan.repeats}};

@@ -1,4 +1,4 @@
-#include "perf/bench/findings.h"
+#include "perf/bench/report/outliers.h"
 
 #include <map>
 
@@ -9,7 +9,7 @@ namespace {
 
 using Port = std::pair<int, std::string>;  // An agent, and its NIC if the plan chose one.
 
-bool Counts(const Row& row) { return row.ok() && !row.flow.is_background; }
+bool IsComparable(const Row& row) { return row.ok() && !row.flow.is_background; }
 
 // The median of each source's median. One bad host among four spoils half of the links, so a plain
 // median could be a slow one.
@@ -40,17 +40,18 @@ void MarkAmong(const std::vector<Row*>& rows, double slow_below) {
   }
 }
 
-std::vector<std::string> Accuse(std::span<const Row> rows, const std::vector<Agent>& agents) {
-  struct Tally {
+std::vector<std::string> DescribeSlowPorts(std::span<const Row> rows,
+                                           const std::vector<Agent>& agents) {
+  struct LinkCounts {
     bool all_slow() const { return links >= 2 && slow == links; }
     int links = 0;
     int slow = 0;
   };
-  std::map<Port, std::array<Tally, 2>> tallies;  // From it, and to it.
+  std::map<Port, std::array<LinkCounts, 2>> tallies;  // Outgoing and incoming.
   for (const Row& row : rows) {
-    if (!Counts(row)) continue;
-    for (Tally* tally : {&tallies[{row.flow.source, row.source_nic}][0],
-                         &tallies[{row.flow.destination, row.destination_nic}][1]}) {
+    if (!IsComparable(row)) continue;
+    for (LinkCounts* tally : {&tallies[{row.flow.source, row.source_nic}][0],
+                              &tallies[{row.flow.destination, row.destination_nic}][1]}) {
       ++tally->links;
       tally->slow += row.slow ? 1 : 0;
     }
@@ -61,32 +62,32 @@ std::vector<std::string> Accuse(std::span<const Row> rows, const std::vector<Age
     if (!from.all_slow() && !to.all_slow()) continue;
     const Agent& agent = agents[port.first];
     sentences.push_back(absl::StrFormat(
-        "%s: every link %s %s%s on %s is slow", DescribeWork(rows[0].flow),
+        "%s: every link %s %s%s on %s is slow", DescribeWorkload(rows[0].flow),
         !to.all_slow()    ? "from"
         : from.all_slow() ? "from and to"
                           : "to",
-        ShortName(agent), port.second.empty() ? "" : " " + port.second, agent.survey.host));
+        ShortName(agent), port.second.empty() ? "" : " " + port.second, agent.host_info.host));
   }
   return sentences;
 }
 
 }  // namespace
 
-void MarkLinks(std::span<Row> rows, double slow_below) {
+void MarkOutliers(std::span<Row> rows, double slow_below) {
   for (const bool same_host : {false, true}) {
     std::vector<Row*> alike;
     for (Row& row : rows) {
-      if (Counts(row) && row.same_host == same_host) alike.push_back(&row);
+      if (IsComparable(row) && row.same_host == same_host) alike.push_back(&row);
     }
     MarkAmong(alike, slow_below);
   }
 }
 
-std::vector<std::string> DescribeMarks(std::span<const Row> rows,
-                                       const std::vector<Agent>& agents) {
-  std::vector<std::string> sentences = Accuse(rows, agents);
+std::vector<std::string> DescribeOutliers(std::span<const Row> rows,
+                                          const std::vector<Agent>& agents) {
+  std::vector<std::string> sentences = DescribeSlowPorts(rows, agents);
   for (const Row& row : rows) {
-    const std::string link = DescribeWork(row.flow) + ": " + DescribeLink(row, agents);
+    const std::string link = DescribeWorkload(row.flow) + ": " + DescribeLink(row, agents);
     if (row.slow) {
       sentences.push_back(absl::StrFormat("%s is slow: %.2f of a typical link", link,
                                           row.share_of_typical.value_or(0)));

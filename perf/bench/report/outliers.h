@@ -5,15 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "perf/bench/row.h"
+#include "perf/bench/report/report.h"
 
 namespace tensorferry::bench {
 
-// The rows are of one work and size. A link is compared with those that, like it, stay on a host
-// or leave it.
-void MarkLinks(std::span<Row> rows, double slow_below);
+// Marks the rows that are slow or on a fallback. All must have one workload and size. Links within
+// a host are compared with each other, and so are links between hosts.
+void MarkOutliers(std::span<Row> rows, double slow_below);
 
-// A sentence for each marked link, after one for each worker or NIC that all its links accuse.
-std::vector<std::string> DescribeMarks(std::span<const Row> rows, const std::vector<Agent>& agents);
+// A sentence for each marked link, after one for each worker or NIC whose links are all slow.
+std::vector<std::string> DescribeOutliers(std::span<const Row> rows,
+                                          const std::vector<Agent>& agents);
 
 }  // namespace tensorferry::bench

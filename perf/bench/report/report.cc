@@ -1,4 +1,4 @@
-#include "perf/bench/row.h"
+#include "perf/bench/report/report.h"
 
 #include "absl/strings/str_cat.h"
 
@@ -7,9 +7,9 @@
 
 namespace tensorferry::bench {
 
-// A repeat lasts until its last flow has ended. The sum of their rates would count the time twice
-// in which a late one had the link to itself.
-std::optional<Total> Sum(std::span<const Row> rows) {
+// A repeat lasts until its last flow has ended. Adding the flows' own rates would overstate the
+// total, because a late flow has the link to itself for a while.
+std::optional<Total> TotalOf(std::span<const Row> rows) {
   int flows = 0;
   std::vector<double> messages;
   std::vector<double> longest;
@@ -46,7 +46,7 @@ std::string DescribeLink(const Row& row, const std::vector<Agent>& agents) {
          end(row.flow.destination, row.destination_nic);
 }
 
-std::string DescribeWork(const Flow& flow) {
+std::string DescribeWorkload(const Flow& flow) {
   return absl::StrCat(flow.is_background ? "background" : NameOf(flow.work), " ",
                       FormatByteSize(flow.bytes));
 }
@@ -60,7 +60,7 @@ std::vector<std::string> FallbackReasons(const Report& report) {
   std::set<std::pair<std::string, std::string>> paths;
   std::vector<std::string> reasons;
   for (const Row& row : report.rows) {
-    const EndResult& result = row.result;
+    const EndpointResult& result = row.result;
     if (!result.fallback_reason.empty() && paths.emplace(result.transport, result.gpu_path).second)
       reasons.push_back(result.fallback_reason);
   }

@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "perf/bench/fleet.h"
 #include "perf/bench/protocol.h"
 #include "perf/common/statistics.h"
 
@@ -33,19 +32,19 @@ struct Row {
   bool same_host = false;
 
   std::string error = {};
-  EndResult result = {};
+  EndpointResult result = {};
   std::optional<double> cpu_s_per_gib = {};  // Of both ends. Unset for empty messages.
   double receiver_extra_mib = 0;
 
-  // Beside the links like it.
+  // Compared with similar links, by MarkOutliers.
   std::optional<double> share_of_typical = {};
   bool slow = false;
   bool on_fallback = false;
 };
 
-// Of the flows of one trial.
+// The combined rate of one trial's flows.
 struct Total {
-  Work work;
+  Workload work;
   uint64_t bytes;
   std::string nic;
   int flows;
@@ -53,8 +52,8 @@ struct Total {
   double messages_per_s;
 };
 
-// Nothing unless several ran side by side.
-std::optional<Total> Sum(std::span<const Row> rows);
+// Returns nullopt unless several flows were measured.
+std::optional<Total> TotalOf(std::span<const Row> rows);
 
 struct Report {
   Plan plan;
@@ -62,7 +61,7 @@ struct Report {
   std::vector<Row> rows = {};
   std::vector<Total> totals = {};
   std::vector<std::string> findings = {};     // Slow links, and those on a fallback.
-  std::vector<std::string> regressions = {};  // Beside a baseline.
+  std::vector<std::string> regressions = {};  // Compared with a Baseline.
 };
 
 // "job/3" for "/job:job/replica:0/task:3".
@@ -70,11 +69,11 @@ std::string ShortName(const Agent& agent);
 // "a/0 -> a/1", with the NICs if the plan chose them.
 std::string DescribeLink(const Row& row, const std::vector<Agent>& agents);
 // "send 4 MiB".
-std::string DescribeWork(const Flow& flow);
+std::string DescribeWorkload(const Flow& flow);
 std::string DescribeDevice(const Placement& placement);
-// The first for each path.
+// The first reason given for each combination of transport and GPU path.
 std::vector<std::string> FallbackReasons(const Report& report);
-// Whether a link with the first of these transports or GPU paths has fallen back further.
+// Compares two transports, or two GPU paths, by name.
 bool IsSlowerPath(const std::string& path, const std::string& than);
 
 }  // namespace tensorferry::bench

@@ -1,12 +1,13 @@
 // A report as text.
 
+#include "base/text.h"
+
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
-#include "base/text.h"
-#include "perf/bench/formats.h"
+#include "perf/bench/report/formats.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -26,7 +27,8 @@ Table::Table(const Plan& plan, const std::vector<Agent>& agents, bool names_link
   size_t widest = 0;
   for (const Agent& agent : agents) {
     size_t nic_width = 0;
-    for (const Nic& nic : agent.survey.nics) nic_width = std::max(nic_width, nic.name.size() + 1);
+    for (const Nic& nic : agent.host_info.nics)
+      nic_width = std::max(nic_width, nic.name.size() + 1);
     widest = std::max(widest, ShortName(agent).size() + (plan.nics.empty() ? 0 : nic_width));
   }
   link_width_ = static_cast<int>(2 * widest + std::string_view(" ->   ").size());
@@ -44,7 +46,7 @@ std::string Table::Heading() const {
 }
 
 std::string Table::Line(const Row& row) const {
-  const EndResult& result = row.result;
+  const EndpointResult& result = row.result;
   const std::string start =
       Start(row.flow.is_background ? "background" : NameOf(row.flow.work),
             FormatByteSize(row.flow.bytes), Printable(DescribeLink(row, agents_)));
@@ -68,10 +70,10 @@ std::vector<Matrix> MatricesOf(const Report& report) {
   if (report.plan.pattern == Pattern::kPair || report.agents.size() <= 2) return matrices;
   for (const Row& row : report.rows) {
     if (row.flow.is_background) continue;
-    const bool of_latency = row.flow.work == Work::kPingPong;
+    const bool of_latency = row.flow.work == Workload::kPingPong;
     const std::string title =
-        absl::StrCat(DescribeWork(row.flow), row.source_nic.empty() ? "" : " on ", row.source_nic,
-                     of_latency ? ", p50 in us" : ", in GiB/s");
+        absl::StrCat(DescribeWorkload(row.flow), row.source_nic.empty() ? "" : " on ",
+                     row.source_nic, of_latency ? ", p50 in us" : ", in GiB/s");
     auto matrix = std::ranges::find(matrices, title, &Matrix::title);
     if (matrix == matrices.end()) matrix = matrices.insert(matrix, {title, of_latency});
     matrix->cells[{row.flow.source, row.flow.destination}] = &row;
