@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import cost, ethernet, graphs, jobs, peers, recording, scaling, sharing, transfers
-from .libraries import Unavailable, version_of
+from .errors import Unavailable
+from .libraries import version_of
+from .suites import cost, ethernet, graphs, jobs, peers, recording, scaling, sharing, transfers
 
 SUITES = {
     "transfers": transfers.targets,

@@ -1,4 +1,4 @@
-"""The baselines that are no libraries: memcpy, iperf3 and ucx_perftest."""
+"""The baselines that are not libraries: memcpy, iperf3 and ucx_perftest."""
 
 import json
 import os

@@ -6,16 +6,18 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from .libraries import Unavailable
+from .errors import Unavailable
 
 
 @contextmanager
 def running(
-    command: Sequence[str], env: dict[str, str] | None = None
+    command: Sequence[str], env: dict[str, str] | None = None, **options: Any
 ) -> Iterator[subprocess.Popen[str]]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as process:
+    """Runs it for the length of a `with` block. Its input and output are pipes by default."""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} | options
+    with subprocess.Popen(command, env=env, text=True, **options) as process:
         try:
             yield process
         finally:

@@ -1,4 +1,4 @@
-"""Tensorferry's figures, from the built programs on the PATH."""
+"""Runs `tensorferry bench` and `scenarios` from the PATH, and reads their results."""
 
 import json
 import subprocess
@@ -10,12 +10,10 @@ from .target import Baseline, Measure, Target
 Figures = dict[str, float]
 
 
-def bench(
-    transport: str, op: str, size: int, *more: str, env: dict[str, str] | None = None
-) -> Figures:
-    command = bench_command(transport, op, size, *more)
-    row: Figures = json.loads(subprocess.check_output(command, env=env, timeout=300))["results"][0]
-    return row
+def result_of(command: list[str], timeout: int, env: dict[str, str] | None = None) -> Figures:
+    """Every benchmark program prints {"results": [row, ...]}. This is the first row."""
+    output = subprocess.check_output(command, env=env, timeout=timeout)
+    return dict(json.loads(output)["results"][0])
 
 
 def bench_command(transport: str, op: str, size: int, *more: str) -> list[str]:
@@ -24,11 +22,11 @@ def bench_command(transport: str, op: str, size: int, *more: str) -> list[str]:
 
 
 def bench_figure(figure: str, transport: str, op: str, size: int, *more: str) -> Measure:
-    return lambda: bench(transport, op, size, *more)[figure]
+    return lambda: result_of(bench_command(transport, op, size, *more), 300)[figure]
 
 
 class Run:
-    """Gives several figures, which then belong together. Asking for one again runs it again."""
+    """Shares one run among several figures. Asking for the same figure again starts a new run."""
 
     def __init__(self, run: Callable[[], Figures]) -> None:
         self._run = run
@@ -45,8 +43,7 @@ class Run:
 
 class Scenario(Run):
     def __init__(self, *arguments: str) -> None:
-        command = ["scenarios", *arguments]
-        super().__init__(lambda: json.loads(subprocess.check_output(command, timeout=600)))
+        super().__init__(partial(result_of, ["scenarios", *arguments], 600))
 
     def share(self, name: str, least: float) -> Target:
         contiguous = Baseline("a contiguous send", self.figure("contiguous_gib_per_s"), least)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .libraries import Unavailable
+from .errors import Unavailable
 
 Measure = Callable[[], float]
 # A peer may be so fast that our target lies beyond the link. This share of the link then meets it.
@@ -38,19 +38,21 @@ class Baseline:
     def ratios(self, ours: list[float]) -> list[float]:
         return sorted(a / b for a, b in zip(ours, self.samples, strict=True))
 
-    def verdict(self, ours: list[float]) -> str:
+    def verdict(self, ours: list[float]) -> tuple[bool, str]:
+        """Whether the bound holds, and the words for it."""
         ratio = statistics.median(self.ratios(ours))
         if self.most is not None:
-            return f"<= {self.most:g} {'met' if ratio <= self.most else 'MISSED'}"
+            met = ratio <= self.most
+            return met, f"<= {self.most:g} {'met' if met else 'MISSED'}"
         if self.least is None:
-            return ""
+            return True, ""
         if ratio >= self.least:
-            return f">= {self.least:g} met"
+            return True, f">= {self.least:g} met"
         if (link := self.link) and not link.unavailable:
             beyond = self.least * statistics.median(link.ratios(self.samples)) > 1
             if beyond and statistics.median(link.ratios(ours)) >= SHARE_OF_LINK:
-                return f">= {self.least:g} met by {SHARE_OF_LINK} of {link.name}"
-        return f">= {self.least:g} MISSED"
+                return True, f">= {self.least:g} met by {SHARE_OF_LINK} of {link.name}"
+        return False, f">= {self.least:g} MISSED"
 
     def describe(self, ours: list[float]) -> str:
         if self.unavailable:
@@ -59,7 +61,7 @@ class Baseline:
         own = rounded(statistics.median(self.samples)) if self.measure else ""
         ratio = rounded(statistics.median(ratios)) + ("x" if self.measure else "")
         spread = f"({rounded(ratios[0])} to {rounded(ratios[-1])})"
-        return f"  {self.name:40} {own:>9} {ratio:>9} {spread:22} {self.verdict(ours)}".rstrip()
+        return f"  {self.name:40} {own:>9} {ratio:>9} {spread:22} {self.verdict(ours)[1]}".rstrip()
 
 
 @dataclass
@@ -80,4 +82,4 @@ class Target:
         heading = f"{self.name}: {rounded(statistics.median(self.samples))} {self.unit}"
         lines = [baseline.describe(self.samples) for baseline in self.baselines]
         print(heading, *lines, sep="\n", flush=True)
-        return not any(line.endswith("MISSED") for line in lines)
+        return all(each.unavailable or each.verdict(self.samples)[0] for each in self.baselines)

@@ -6,9 +6,7 @@
 
 #include "absl/strings/str_format.h"
 
-#include "perf/common/process_usage.h"
 #include "perf/scale/scale.h"
-#include "tensorferry/tensorferry.h"
 
 namespace tensorferry::scale {
 namespace {
@@ -18,15 +16,15 @@ constexpr int64_t kWords = 1 << 18;  // 2 MiB: it fills every buffer of a link.
 // A link gives its buffers back after a tenth of the heartbeat timeout without work.
 constexpr Nanos kUntilIdle = std::chrono::seconds(2);
 
-// Shared memory counts in full, touched or not.
-double MemoryMib(const Helpers& helpers) {
+// The children's private memory, and all shared memory, whether touched or not.
+double MemoryMib(const ProcessGroup& children) {
   shm_info segments{};
   shmctl(0, SHM_INFO, reinterpret_cast<shmid_ds*>(&segments));
   const std::filesystem::space_info folder = std::filesystem::space("/dev/shm");
   double mib =
       static_cast<double>(segments.shm_tot * getpagesize() + folder.capacity - folder.free) /
       (1 << 20);
-  for (const auto& helper : helpers) mib += StatusMib(helper->pid(), "RssAnon:");
+  for (const auto& child : children) mib += StatusMib(child->pid(), "RssAnon:");
   return mib;
 }
 
@@ -35,12 +33,7 @@ double MemoryMib(const Helpers& helpers) {
 void ServeAllToAll(const std::string& master, int task, int workers, const std::string& transport) {
   const auto name = [](int index) { return absl::StrCat("all/", index); };
   const auto first_word = [](int64_t from, int64_t to) { return (from << 44) + (to << 24); };
-  Worker worker = Checked(Worker::Start({.name = name(task),
-                                         .master = master,
-                                         .transport = Checked(ParseTransport(transport)),
-                                         .timeout = absl::Minutes(2),
-                                         .gpu = {.devices = std::vector<int>()},
-                                         .credentials = {}}));
+  Worker worker = StartWorker(name(task), master, transport);
   Session session = Checked(worker.Join("all", {.wait_for = {{"all", workers}}}));
   std::vector<std::vector<int64_t>> out(workers, std::vector<int64_t>(kWords));
   std::vector<std::vector<int64_t>> in(workers, std::vector<int64_t>(kWords, -1));
@@ -48,7 +41,7 @@ void ServeAllToAll(const std::string& master, int task, int workers, const std::
     std::iota(out[peer].begin(), out[peer].end(), first_word(task, peer));
   }
 
-  while (const std::optional<std::string> command = ReceiveLine(STDIN_FILENO)) {
+  ServeCommands([&](const std::string& command) {
     std::vector<Future<void>> sends;
     std::map<int, Future<Message>> receives;
     for (int peer = 0; peer < workers && command == "exchange"; ++peer) {
@@ -61,34 +54,29 @@ void ServeAllToAll(const std::string& master, int task, int workers, const std::
     for (const Future<void>& sent : sends) Check(sent.Wait());
     for (const auto& [peer, received] : receives) {
       Check(received.Wait().status());
-      for (int64_t i = 0; i < kWords; ++i) {
-        if (in[peer][i] != first_word(peer, task) + i) throw std::runtime_error("wrong bytes");
-      }
+      for (int64_t i = 0; i < kWords; ++i) CheckBytes(in[peer][i] == first_word(peer, task) + i);
     }
-    SendLine(STDIN_FILENO, absl::StrCat(receives.size()));
-  }
+    return receives.size();
+  });
 }
 
-bool MeasureAllToAll(int workers, const std::string& transport) {
-  const Master master = Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
-  Helpers helpers;
-  for (int task = 0; task < workers; ++task) {
-    helpers.push_back(
-        Checked(ChildProcess::Start({"serve-all-to-all", master.address(), absl::StrCat(task),
-                                     absl::StrCat(workers), transport})));
-  }
-  AskAll(helpers, "ready");
-  const double before = MemoryMib(helpers);
+ResultRow MeasureAllToAll(int workers, const std::string& transport) {
+  const Master master = StartMaster();
+  ProcessGroup children;
+  for (int task = 0; task < workers; ++task)
+    children.push_back(StartChild("serve-all-to-all", master.address(), task, workers, transport));
+  AskAll(children, "ready");
+  const double before = MemoryMib(children);
   const Instant start = Now();
-  const int messages = AskAll(helpers, "exchange");
+  const int messages = AskAll(children, "exchange");
   const double seconds = SecondsSince(start);
   std::this_thread::sleep_for(kUntilIdle);
-  const double each = (MemoryMib(helpers) - before) / (messages / 2.0);
-  absl::PrintF(
-      "%d processes over %s: %d messages of 2 MiB verified in %.2f s, linking included; "
-      "an idle link takes %.2f MiB, both ends together (target: under %g)\n",
-      workers, transport, messages, seconds, each, kMaxMibForALink);
-  return each < kMaxMibForALink;
+  const double each = (MemoryMib(children) - before) / (messages / 2.0);
+  absl::FPrintF(stderr,
+                "%d processes over %s: %d messages of 2 MiB verified in %.2f s, linking included; "
+                "an idle link takes %.2f MiB, both ends together (target: under %g)\n",
+                workers, transport, messages, seconds, each, kMaxMibForALink);
+  return {{"seconds", seconds}, {"link_mib", each}, {"targets_met", each < kMaxMibForALink}};
 }
 
 }  // namespace tensorferry::scale

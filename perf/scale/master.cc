@@ -6,12 +6,11 @@
 
 #include "absl/strings/str_format.h"
 
+#include "base/mutex.h"
 #include "control/worker/heartbeat_client.h"
 #include "control/worker/worker_server.h"
-#include "perf/common/process_usage.h"
 #include "perf/scale/scale.h"
 #include "runtime/session/membership.h"
-#include "tensorferry/tensorferry.h"
 
 namespace tensorferry::scale {
 namespace {
@@ -20,36 +19,36 @@ using namespace std::chrono_literals;
 
 constexpr int kPerProcess = 100;
 constexpr int kSessionSize = 1000;  // The job "first" has these, and "rest" the others.
-constexpr Nanos kHold = 15s;        // Three heartbeat timeouts.
+constexpr Nanos kSteadyTime = 15s;  // Three heartbeat timeouts.
 constexpr int kCreations = 5;
 
 // A worker without a data plane. It has its own connection, thread and view of its sessions.
 class ControlPlane : private HeartbeatClient::Listener {
  public:
   ControlPlane(const HostPort& master, const v1::Worker& self)
-      : master_(master, Trust()), registration_(master_, self, RandomBytes(kWorkerKeySize), *this) {
-    Check(registration_.Start({Now() + 1min}));
+      : master_(master, Trust()), heartbeats_(master_, self, RandomBytes(kWorkerKeySize), *this) {
+    Check(heartbeats_.Start({Now() + 1min}));
   }
 
   int deaths() const { return deaths_; }
 
   void JoinAndAwait(int members) {
     const WaitLimit wait_limit{Now() + 2min};
-    const uint64_t id = Checked(registration_.Join("joined", {}, wait_limit));
-    std::unique_lock lock(mutex_);
-    if (!changed_.wait_until(lock, wait_limit.deadline, [&] {
-          return sessions_[id].DescribeShortfall({{"first", members}}).empty();
-        })) {
+    const uint64_t id = Checked(heartbeats_.Join("joined", {}, wait_limit));
+    const auto all_joined = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return sessions_[id].DescribeShortfall({{"first", members}}).empty();
+    };
+    const MutexLock lock(mutex_);
+    if (!changed_.WaitUntil(mutex_, wait_limit.deadline, all_joined))
       throw std::runtime_error("not all have joined");
-    }
   }
 
  private:
   absl::Status OnMemberNews(const v1::MemberNews& news) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     news.has_session() ? void(sessions_[news.member_id()].Apply(news.session()))
                        : void(sessions_.erase(news.member_id()));
-    changed_.notify_all();
+    changed_.NotifyAll();
     return absl::OkStatus();
   }
   void OnForgotten(const absl::Status&) override { ++deaths_; }
@@ -58,11 +57,11 @@ class ControlPlane : private HeartbeatClient::Listener {
   void OnDismissed(const absl::Status&) override {}
 
   std::atomic<int> deaths_ = 0;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<uint64_t, Membership> sessions_;
+  Mutex mutex_;
+  CondVar changed_;
+  std::map<uint64_t, Membership> sessions_ ABSL_GUARDED_BY(mutex_);
   MasterClient master_;
-  HeartbeatClient registration_;
+  HeartbeatClient heartbeats_;
 };
 
 double CpuSeconds(pid_t pid) {
@@ -74,7 +73,7 @@ double CpuSeconds(pid_t pid) {
   return absl::ToDoubleSeconds(absl::DurationFromTimespec(used));
 }
 
-// The median.
+// The median time to create a session.
 double SecondsToCreate(Client& client, const std::vector<std::string>& filters, size_t members) {
   std::vector<double> times;
   for (int i = 0; i < kCreations; ++i) {
@@ -84,17 +83,10 @@ double SecondsToCreate(Client& client, const std::vector<std::string>& filters, 
     if (session.members.size() != members) throw std::runtime_error("workers are missing");
     Check(client.CloseSession("s"));
   }
-  std::sort(times.begin(), times.end());
-  return times[kCreations / 2];
+  return Median(times);
 }
 
 }  // namespace
-
-void ServeMaster() {
-  const Master master = Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}}));
-  SendLine(STDIN_FILENO, master.address());
-  ReceiveLine(STDIN_FILENO);
-}
 
 void ServeHeartbeats(const std::string& master, int first, int count) {
   WorkerServer port({"127.0.0.1", 0}, Trust());  // For the master's probes.
@@ -108,7 +100,7 @@ void ServeHeartbeats(const std::string& master, int first, int count) {
     self.add_devices("/device:CPU:0");
     workers.emplace_back(Checked(MasterClient::ParseAddress(master)), self);
   }
-  while (const std::optional<std::string> command = ReceiveLine(STDIN_FILENO)) {
+  ServeCommands([&](const std::string& command) {
     std::vector<std::future<void>> joins;
     for (ControlPlane& worker : workers) {
       if (command != "join" || first >= kSessionSize) break;
@@ -117,50 +109,49 @@ void ServeHeartbeats(const std::string& master, int first, int count) {
     for (std::future<void>& join : joins) join.get();
     int deaths = 0;
     for (const ControlPlane& worker : workers) deaths += worker.deaths();
-    SendLine(STDIN_FILENO, absl::StrCat(deaths));
-  }
+    return deaths;
+  });
 }
 
-bool MeasureMaster() {
-  Helpers helpers;
-  const auto master = Checked(ChildProcess::Start({"serve-master"}));
-  const std::string address = AnswerOf(*master);
-  Client client = Checked(Client::Connect({.master = address, .credentials = {}}));
-  const double idle_mib = StatusMib(master->pid(), "VmRSS:");
+ResultRow MeasureMaster() {
+  ProcessGroup children;
+  MasterProcess master;
+  const pid_t pid = master.process->pid();
+  const double idle_mib = StatusMib(pid, "VmRSS:");
 
-  absl::PrintF("%8s %14s %14s %18s %13s\n", "workers", "master's CPU", "added memory",
-               "create over all", "false deaths");
-  std::vector<std::array<double, 3>> costs;  // For each worker.
+  absl::FPrintF(stderr, "%8s %14s %14s %18s %13s\n", "workers", "master's CPU", "added memory",
+                "create over all", "false deaths");
+  std::vector<std::array<double, 3>> costs;  // CPU, memory and creation time, per worker.
   for (int workers : {200, 500, 1000, 2000}) {
-    for (auto first = std::ssize(helpers) * kPerProcess; first < workers; first += kPerProcess) {
-      helpers.push_back(Checked(ChildProcess::Start(
-          {"serve-heartbeats", address, absl::StrCat(first), absl::StrCat(kPerProcess)})));
-    }
-    AskAll(helpers, "deaths");
+    for (auto first = std::ssize(children) * kPerProcess; first < workers; first += kPerProcess)
+      children.push_back(StartChild("serve-heartbeats", master.address, first, kPerProcess));
+    AskAll(children, "deaths");
     const Instant start = Now();
-    const double cpu_before = CpuSeconds(master->pid());
-    std::this_thread::sleep_for(kHold);
-    const double load = (CpuSeconds(master->pid()) - cpu_before) / SecondsSince(start);
-    const double create = SecondsToCreate(client, {}, workers);
-    const double mib = StatusMib(master->pid(), "VmRSS:") - idle_mib;
-    absl::PrintF("%8d %13.1f%% %10.1f MiB %16.3f s %13d\n", workers, 100 * load, mib, create,
-                 AskAll(helpers, "deaths"));
+    const double cpu_before = CpuSeconds(pid);
+    std::this_thread::sleep_for(kSteadyTime);
+    const double load = (CpuSeconds(pid) - cpu_before) / SecondsSince(start);
+    const double create = SecondsToCreate(master.client, {}, workers);
+    const double mib = StatusMib(pid, "VmRSS:") - idle_mib;
+    absl::FPrintF(stderr, "%8d %13.1f%% %10.1f MiB %16.3f s %13d\n", workers, 100 * load, mib,
+                  create, AskAll(children, "deaths"));
     costs.push_back({load / workers, mib / workers, create / workers});
   }
   std::array<double, 3> growth{};
   for (size_t i = 0; i < growth.size(); ++i) growth[i] = costs.back()[i] / costs.front()[i];
-  absl::PrintF(
-      "Cost for each worker, 2000 against 200: CPU %.2fx, memory %.2fx, create %.2fx "
-      "(target: under 2x)\n",
-      growth[0], growth[1], growth[2]);
+  absl::FPrintF(stderr,
+                "Cost for each worker, 2000 against 200: CPU %.2fx, memory %.2fx, create %.2fx "
+                "(target: under 2x)\n",
+                growth[0], growth[1], growth[2]);
 
-  const double create = SecondsToCreate(client, {"/job:first"}, kSessionSize);
-  absl::PrintF("Create over 1000 of the 2000: %.3f s (target: under 2 s)\n", create);
+  const double create = SecondsToCreate(master.client, {"/job:first"}, kSessionSize);
+  absl::FPrintF(stderr, "Create over 1000 of the 2000: %.3f s (target: under 2 s)\n", create);
   const Instant start = Now();
-  const int deaths = AskAll(helpers, "join");
-  absl::PrintF("1000 join at once, until each knows all: %.3f s\n", SecondsSince(start));
-  absl::PrintF("False deaths in all: %d\n", deaths);
-  return deaths == 0 && create < 2 && *std::max_element(growth.begin(), growth.end()) < 2;
+  const int deaths = AskAll(children, "join");
+  const double join = SecondsSince(start);
+  absl::FPrintF(stderr, "1000 join at once, until each knows all: %.3f s\n", join);
+  absl::FPrintF(stderr, "False deaths in all: %d\n", deaths);
+  const bool met = deaths == 0 && create < 2 && std::ranges::max(growth) < 2;
+  return {{"create_seconds", create}, {"join_seconds", join}, {"targets_met", met}};
 }
 
 }  // namespace tensorferry::scale

@@ -1,17 +1,15 @@
-// The scale benchmark.
+// The scale benchmark, which scripts/scale runs.
 #pragma once
 
-#include <string>
-
-#include "perf/common/helpers.h"
+#include "perf/common/harness.h"
 
 namespace tensorferry::scale {
 
-// These print their figures, and return whether the targets are met.
-bool MeasureMaster();
-bool MeasureAllToAll(int workers, const std::string& transport);
+// These also describe their figures and targets on standard error, as they go.
+ResultRow MeasureMaster();
+ResultRow MeasureAllToAll(int workers, const std::string& transport);
 
-void ServeMaster();
+// The main functions of their child processes.
 void ServeHeartbeats(const std::string& master, int first, int count);
 void ServeAllToAll(const std::string& master, int task, int workers, const std::string& transport);
 

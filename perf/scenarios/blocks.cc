@@ -30,9 +30,7 @@ std::vector<int64_t> RandomBlocks(std::mt19937& random) {
 }
 
 void CheckBlock(const int64_t* words, int64_t source) {
-  for (int64_t i = 0; i < kWordsInBlock; ++i) {
-    if (words[i] != source * kWordsInBlock + i) throw std::runtime_error("wrong bytes");
-  }
+  for (int64_t i = 0; i < kWordsInBlock; ++i) CheckBytes(words[i] == source * kWordsInBlock + i);
 }
 
 }  // namespace
@@ -42,21 +40,21 @@ void ServeBlocks(const std::string& master, const std::string& transport) {
   std::iota(cache.words(), cache.words() + kPoolBlocks * kWordsInBlock, 0);
   Member owner("owner/0", master, transport);
   const Pool pool = Checked(owner.session.Expose("kv", cache.layers()));
-  while (ReceiveLine(STDIN_FILENO)) {
+  ServeCommands([&](const std::string&) {
     Check(owner.session.Send("contiguous", cache.contiguous(), {.to = "reader/0"}).Wait());
-    SendLine(STDIN_FILENO, "0");
-  }
+    return 0;
+  });
 }
 
-nlohmann::json MeasureScatter(const std::string& transport) {
+ResultRow MeasureScatter(const std::string& transport) {
   const Master master = StartMaster();
-  const auto owner = Checked(ChildProcess::Start({"serve-blocks", master.address(), transport}));
+  const auto owner = StartChild("serve-blocks", master.address(), transport);
   const Cache cache;
   Member reader("reader/0", master.address(), transport);
   const RemotePool remote = Checked(reader.session.Open("kv", "owner/0"));
   std::mt19937 random(1);  // The same blocks in every run.
   std::vector<double> submitting;
-  std::vector<std::pair<double, double>> seconds;
+  std::vector<Round> seconds;
   for (int round = 0; round < 3 * kRounds; ++round) {
     const std::vector<int64_t> from = RandomBlocks(random);
     const std::vector<int64_t> to = RandomBlocks(random);
@@ -71,7 +69,7 @@ nlohmann::json MeasureScatter(const std::string& transport) {
     seconds.emplace_back(scattered, SecondsToReceive(reader.session, *owner, cache.contiguous()));
     for (int64_t i = 0; i < kBlocks; ++i) CheckBlock(cache.words() + i * kWordsInBlock, i);
   }
-  nlohmann::json figures = Compare(kMoved, seconds);
+  ResultRow figures = BandwidthFigures(kMoved, seconds);
   figures["submit_ms"] = 1000 * Median(submitting);
   return figures;
 }

@@ -9,28 +9,26 @@
 namespace tensorferry::scenarios {
 namespace {
 
-constexpr int64_t kWords = (64 << 20) / sizeof(int64_t);
+constexpr int64_t kMovedWords = (64 << 20) / sizeof(int64_t);
 constexpr int kMovesInRound = 8;
 constexpr int kSmallCalls = 2000;
 constexpr int kNodes = 10'000;
 
-// This process, and a helper with the master, so that both baselines cross between processes too.
-struct Pair {
-  explicit Pair(const std::string& transport)
-      : helper(Checked(ChildProcess::Start({"serve-graph", transport}))),
-        master(AnswerOf(*helper)),
+// This process, and a child with the master, so that both baselines cross between processes too.
+struct ProcessPair {
+  explicit ProcessPair(const std::string& transport)
+      : child(StartChild("serve-graph", transport)),
+        master(ReadReply(*child)),
         driver("driver/0", master, transport) {
     Check(driver.session.PathTo("stage/0").status());
   }
 
-  const std::unique_ptr<ChildProcess> helper;
+  const std::unique_ptr<ChildProcess> child;
   const std::string master;
   Member driver;
 };
 
-void Expect(const Tensor& tensor, int64_t value) {
-  if (*tensor.data<int64_t>() != value) throw std::runtime_error("wrong bytes");
-}
+void Expect(const Tensor& tensor, int64_t value) { CheckBytes(*tensor.data<int64_t>() == value); }
 
 template <typename Call>
 double MedianMicroseconds(Call call) {
@@ -49,8 +47,8 @@ void ServeGraph(const std::string& transport) {
   const Master master = StartMaster();
   Member stage("stage/0", master.address(), transport);
   SendLine(STDIN_FILENO, master.address());
-  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kWords * sizeof(int64_t)));
-  const TensorView out(static_cast<int64_t*>(buffer.view().data), {kWords});
+  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kMovedWords * sizeof(int64_t)));
+  const TensorView out(static_cast<int64_t*>(buffer.view().data), {kMovedWords});
   while (ReceiveLine(STDIN_FILENO)) {
     for (int i = 0; i < kMovesInRound; ++i) {
       Check(stage.session.Recv("plain", out, {.source = "driver/0"}).Wait().status());
@@ -58,30 +56,31 @@ void ServeGraph(const std::string& transport) {
   }
 }
 
-nlohmann::json MeasureGraphMove(const std::string& transport) {
-  Pair pair(transport);
+ResultRow MeasureGraphMove(const std::string& transport) {
+  ProcessPair pair(transport);
   Session& session = pair.driver.session;
   Graph graph;
-  const std::string fed = graph.Placeholder(DType::kInt64, Dims{kWords});
-  const std::string variable = graph.Variable(DType::kInt64, {kWords}, {.device = "stage/0"});
+  const std::string fed = graph.Placeholder(DType::kInt64, Dims{kMovedWords});
+  const std::string variable = graph.Variable(DType::kInt64, {kMovedWords}, {.device = "stage/0"});
   const std::string kept = graph.Assign(variable, fed);
-  const std::string last = graph.Slice(graph.Identity(fed, {.device = "stage/0"}), 0, -1, kWords);
+  const std::string last =
+      graph.Slice(graph.Identity(fed, {.device = "stage/0"}), 0, -1, kMovedWords);
   Check(session.Extend(graph).status());
   const Callable move = Checked(session.MakeCallable({{fed}, {last}}));
 
-  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kWords * sizeof(int64_t)));
+  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kMovedWords * sizeof(int64_t)));
   auto* words = static_cast<int64_t*>(buffer.view().data);
-  std::iota(words, words + kWords, 0);
-  const TensorView source(words, {kWords});
-  std::vector<std::pair<double, double>> seconds;
+  std::iota(words, words + kMovedWords, 0);
+  const TensorView source(words, {kMovedWords});
+  std::vector<Round> seconds;
   for (int round = 0; round < 3 * kRounds; ++round) {
     Instant start = Now();
     for (int i = 0; i < kMovesInRound; ++i) {
-      ++words[kWords - 1];
-      Expect(Checked(move.Run({source}).Wait())[0], words[kWords - 1]);
+      ++words[kMovedWords - 1];
+      Expect(Checked(move.Run({source}).Wait())[0], words[kMovedWords - 1]);
     }
     const double ours = SecondsSince(start);
-    SendLine(pair.helper->socket(), "receive");
+    SendLine(pair.child->socket(), "receive");
     start = Now();
     for (int i = 0; i < kMovesInRound; ++i) {
       Check(session.Send("plain", source, {.to = "stage/0"}).Wait());
@@ -89,14 +88,12 @@ nlohmann::json MeasureGraphMove(const std::string& transport) {
     seconds.emplace_back(ours, SecondsSince(start));
   }
   const Tensor echo = Checked(session.Run({{fed, source}}, {kept}))[0];
-  if (std::memcmp(echo.data(), words, source.byte_size()) != 0) {
-    throw std::runtime_error("wrong bytes");
-  }
-  return Compare(kMovesInRound * source.byte_size(), seconds);
+  CheckBytes(std::memcmp(echo.data(), words, source.byte_size()) == 0);
+  return BandwidthFigures(kMovesInRound * source.byte_size(), seconds);
 }
 
-nlohmann::json MeasureTrivialStep(const std::string& transport) {
-  Pair pair(transport);
+ResultRow MeasureTrivialStep(const std::string& transport) {
+  ProcessPair pair(transport);
   Session& session = pair.driver.session;
   Graph graph;
   const int64_t one = 1;
@@ -110,7 +107,7 @@ nlohmann::json MeasureTrivialStep(const std::string& transport) {
   MasterClient master(Checked(MasterClient::ParseAddress(pair.master)),
                       Checked(Trust::Load({}, Trust::Role::kCallsOnly)));
 
-  std::vector<std::pair<double, double>> rounds;
+  std::vector<Round> rounds;
   for (int round = 0; round < kRounds; ++round) {
     const double ours = MedianMicroseconds(
         [&](int64_t i) { Expect(Checked(step.Run({TensorView(&i, {})}).Wait())[0], i + 2); });
@@ -123,8 +120,8 @@ nlohmann::json MeasureTrivialStep(const std::string& transport) {
   return {{"step_us", ours}, {"grpc_us", grpc}};
 }
 
-nlohmann::json MeasureLargeGraph() {
-  Pair pair("auto");
+ResultRow MeasureLargeGraph() {
+  ProcessPair pair("auto");
   Session& session = pair.driver.session;
   Graph graph;
   const int64_t one = 1;

@@ -6,13 +6,12 @@
 
 #include "absl/strings/str_format.h"
 
-#include "perf/common/process_usage.h"
 #include "perf/scenarios/scenarios.h"
 
 namespace tensorferry::scenarios {
 namespace {
 
-constexpr int64_t kWords = (4 << 20) / sizeof(int64_t);
+constexpr int64_t kElementWords = (4 << 20) / sizeof(int64_t);
 constexpr int64_t kWordsInStamp = (16 << 10) / sizeof(int64_t);
 constexpr int64_t kElementsInTask = 64;
 constexpr int64_t kElementsInRound = 8 * kElementsInTask;
@@ -20,38 +19,36 @@ constexpr int kWorkers = 4;
 
 // Each element differs from the last in every 16 KiB.
 void Stamp(int64_t* words, int64_t number) {
-  for (int64_t i = 0; i < kWords; i += kWordsInStamp) words[i] = number + i;
+  for (int64_t i = 0; i < kElementWords; i += kWordsInStamp) words[i] = number + i;
 }
 
 void CheckWords(const int64_t* words, int64_t number, int64_t step) {
-  for (int64_t i = 0; i < kWords; i += step) {
-    if (words[i] != i + (i % kWordsInStamp == 0 ? number : 0))
-      throw std::runtime_error("wrong bytes");
-  }
+  for (int64_t i = 0; i < kElementWords; i += step)
+    CheckBytes(words[i] == i + (i % kWordsInStamp == 0 ? number : 0));
 }
 
 struct Words {
-  Words() { std::iota(data, data + kWords, 0); }
+  Words() { std::iota(data, data + kElementWords, 0); }
 
-  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kWords * sizeof(int64_t)));
+  const StampedBuffer buffer = Checked(StampedBuffer::Allocate(kElementWords * sizeof(int64_t)));
   int64_t* const data = static_cast<int64_t*>(buffer.view().data);
-  const TensorView view{data, {kWords}};
+  const TensorView view{data, {kElementWords}};
 };
 
-// A master with a journal on the disk that holds this program, in a process of its own.
-struct JournalledMaster {
+// A master with a journal on the disk that holds this program.
+struct JournalledMaster : MasterProcess {
+  JournalledMaster() : MasterProcess(Folder()) {}
   ~JournalledMaster() {
     process.reset();
     std::error_code ignored;
-    std::filesystem::remove_all(folder, ignored);
+    std::filesystem::remove_all(Folder(), ignored);
   }
 
-  const std::string folder =
-      absl::StrCat(std::filesystem::canonical("/proc/self/exe").string(), "-state-", getpid());
-  std::unique_ptr<ChildProcess> process =
-      Checked(ChildProcess::Start({"serve-dispatcher", folder}));
-  const std::string address = AnswerOf(*process);
-  Client client = Checked(Client::Connect({.master = address, .credentials = {}}));
+  static std::string Folder() {
+    std::error_code ignored;
+    return absl::StrCat(std::filesystem::canonical("/proc/self/exe", ignored).string(), "-state-",
+                        getpid());
+  }
 };
 
 // Each task is one number, and so costs little besides its dispatch.
@@ -73,7 +70,7 @@ std::list<Member> StartCounters(const std::string& master, std::atomic<int64_t>&
   return workers;
 }
 
-// Returns the tasks in each second.
+// Returns tasks per second.
 double RunCounting(JournalledMaster& master, int64_t tasks, bool has_consumers) {
   std::atomic<int64_t> sum = 0;
   const std::list<Member> workers = StartCounters(master.address, sum);
@@ -99,13 +96,6 @@ double RunCounting(JournalledMaster& master, int64_t tasks, bool has_consumers) 
 
 }  // namespace
 
-void ServeDispatcher(const std::string& state_dir) {
-  const Master master =
-      Checked(Master::Start({.listen = "127.0.0.1:0", .credentials = {}, .state_dir = state_dir}));
-  SendLine(STDIN_FILENO, master.address());
-  ReceiveLine(STDIN_FILENO);
-}
-
 void ServeElements(const std::string& master, const std::string& transport) {
   const std::array<Words, 2> buffers;
   const auto source = [&words = buffers[0]](SourceContext& context) {
@@ -128,9 +118,9 @@ void ServeElements(const std::string& master, const std::string& transport) {
   }
 }
 
-nlohmann::json MeasureElements(const std::string& transport) {
+ResultRow MeasureElements(const std::string& transport) {
   JournalledMaster master;
-  const auto helper = Checked(ChildProcess::Start({"serve-elements", master.address, transport}));
+  const auto child = StartChild("serve-elements", master.address, transport);
   Member trainer("trainer/0", master.address, transport);
   Check(trainer.session.PathTo("data/0").status());
   Dataset dataset{.source = "stamped"};
@@ -154,7 +144,7 @@ nlohmann::json MeasureElements(const std::string& transport) {
   const std::array<Words, 2> buffers;
   const auto receive = [&] {
     const Instant start = Now();
-    SendLine(helper->socket(), "send");
+    SendLine(child->socket(), "send");
     std::array<Future<Message>, 2> receives;
     for (int64_t i = 0; i < kElementsInRound + 2; ++i) {
       const Words& words = buffers[i % 2];
@@ -166,21 +156,21 @@ nlohmann::json MeasureElements(const std::string& transport) {
     return SecondsSince(start);
   };
   consume(1);
-  std::vector<std::pair<double, double>> seconds;
+  std::vector<Round> seconds;
   for (int round = 0; round < kRounds; ++round) {
     const double ours = consume(kWordsInStamp);
     seconds.emplace_back(ours, receive());
   }
-  return Compare(kElementsInRound * kWords * sizeof(int64_t), seconds);
+  return BandwidthFigures(kElementsInRound * kElementWords * sizeof(int64_t), seconds);
 }
 
-nlohmann::json MeasureDispatch(bool has_consumers) {
+ResultRow MeasureDispatch(bool has_consumers) {
   JournalledMaster master;
   return {{"tasks_per_s", RunCounting(master, 20'000, has_consumers)}};
 }
 
-// A batch job, whose end needs a second list of as many.
-nlohmann::json MeasureLargeJob() {
+// A batch job, because finishing one needs a second list as long as its list of tasks.
+ResultRow MeasureLargeJob() {
   JournalledMaster master;
   const double rate = RunCounting(master, 1'000'000, /*has_consumers=*/false);
   return {{"master_mib", StatusMib(master.process->pid(), "VmHWM:")}, {"tasks_per_s", rate}};

@@ -8,12 +8,13 @@ namespace tensorferry::scenarios {
 namespace {
 
 constexpr int kSlices = 21;
-// Short, since the machine's speed drifts, but with two of a trace's collections.
+// Short, since the machine's speed drifts, but long enough for a trace to be collected twice.
 constexpr double kSliceSeconds = 0.55;
 
 // Each process has a worker without metrics, task 0, and one with.
-struct End {
-  End(const std::string& job, const std::string& master, const std::string& transport, int size)
+struct Endpoint {
+  Endpoint(const std::string& job, const std::string& master, const std::string& transport,
+           int size)
       : members{Member(job + "/0", master, transport),
                 Member(job + "/1", master, transport, WithMetrics)},
         buffer(Checked(StampedBuffer::Allocate(size))) {}
@@ -22,8 +23,9 @@ struct End {
   StampedBuffer buffer;
 };
 
-// The seconds of one message.
-double PingPong(End& end, int task, int count, const ChildProcess& echo, StampedBuffer& reply) {
+// Returns the one-way time of a message, in seconds.
+double PingPong(Endpoint& end, int task, int count, const ChildProcess& echo,
+                StampedBuffer& reply) {
   Session& session = end.members[task].session;
   const SendOptions to{.to = absl::StrCat("echo/", task)};
   const RecvOptions from{.source = to.to};
@@ -34,33 +36,33 @@ double PingPong(End& end, int task, int count, const ChildProcess& echo, Stamped
     const Future<void> sent = session.Send("ping", end.buffer.view(), to);
     Check(session.Recv("pong", reply.view(), from).Wait().status());
     Check(sent.Wait());
-    if (!reply.Holds(i, Coverage::kStamps)) throw std::runtime_error("wrong bytes");
+    CheckBytes(reply.Holds(i, Coverage::kStamps));
   }
   const double seconds = SecondsSince(start);
-  AnswerOf(echo);
+  ReadReply(echo);
   return seconds / (2 * count);
 }
 
 }  // namespace
 
 void ServeEcho(const std::string& master, const std::string& transport, int size) {
-  End end("echo", master, transport, size);
+  Endpoint end("echo", master, transport, size);
   const StampedBuffer other = Checked(StampedBuffer::Allocate(size));
-  while (const std::optional<std::string> line = ReceiveLine(STDIN_FILENO)) {
-    const int task = std::stoi(*line);
+  ServeCommands([&](const std::string& line) {
+    const int task = std::stoi(line);
     Session& session = end.members[task].session;
     const SendOptions to{.to = absl::StrCat("caller/", task)};
     const RecvOptions from{.source = to.to};
     std::optional<Future<void>> sent;
-    for (int left = std::stoi(line->substr(2)); left > 0; --left) {
+    for (int left = std::stoi(line.substr(2)); left > 0; --left) {
       const TensorView view = (left % 2 == 0 ? end.buffer : other).view();
       Check(session.Recv("ping", view, from).Wait().status());
       if (sent) Check(sent->Wait());
       sent = session.Send("pong", view, to);
     }
     if (sent) Check(sent->Wait());
-    SendLine(STDIN_FILENO, "0");
-  }
+    return 0;
+  });
 }
 
 Trace StartUnwrittenTrace(const Master& master) {
@@ -68,17 +70,16 @@ Trace StartUnwrittenTrace(const Master& master) {
   return Checked(client.StartTrace(std::filesystem::temp_directory_path() / "unwritten.json"));
 }
 
-nlohmann::json MeasureRecording(const std::string& transport, int size) {
+ResultRow MeasureMonitoringOverhead(const std::string& transport, int size) {
   const Master master = StartMaster();
-  const auto echo =
-      Checked(ChildProcess::Start({"serve-echo", master.address(), transport, absl::StrCat(size)}));
-  End end("caller", master.address(), transport, size);
+  const auto echo = StartChild("serve-echo", master.address(), transport, size);
+  Endpoint end("caller", master.address(), transport, size);
   StampedBuffer reply = Checked(StampedBuffer::Allocate(size));
   for (int task : {0, 1}) PingPong(end, task, 100, *echo, reply);
   const auto count = static_cast<int>(kSliceSeconds / 2 / PingPong(end, 0, 200, *echo, reply)) + 1;
 
-  std::vector<std::pair<double, double>> with_metrics;
-  std::vector<std::pair<double, double>> with_trace;
+  std::vector<Round> with_metrics;
+  std::vector<Round> with_trace;
   for (int slice = 0; slice < kSlices; ++slice) {
     const double metered = PingPong(end, 1, count, *echo, reply);
     const double off = PingPong(end, 0, count, *echo, reply);

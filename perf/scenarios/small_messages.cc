@@ -2,14 +2,13 @@
 
 #include <numeric>
 
-#include "perf/common/process_usage.h"
 #include "perf/scenarios/scenarios.h"
 
 namespace tensorferry::scenarios {
 namespace {
 
-struct Pair {
-  explicit Pair(const std::string& transport, const Member::Adjust& adjust = {})
+struct LocalPair {
+  explicit LocalPair(const std::string& transport, const AdjustOptions& adjust = {})
       : sender("sender/0", master.address(), transport, adjust),
         receiver("receiver/0", master.address(), transport, adjust) {
     Checked(sender.session.PathTo("receiver/0"));
@@ -26,9 +25,7 @@ struct Numbers {
   explicit Numbers(int count) : sent(count), received(count, -1) {
     std::iota(sent.begin(), sent.end(), 0);
   }
-  void Verify() const {
-    if (sent != received) throw std::runtime_error("wrong bytes");
-  }
+  void Verify() const { CheckBytes(sent == received); }
 
   std::vector<int64_t> sent;
   std::vector<int64_t> received;
@@ -49,7 +46,7 @@ struct Transfers {
 TensorView One(int64_t& number) { return {&number, {}}; }
 
 // As one message, and then as a publication.
-void MoveTensors(Pair& pair, Numbers& numbers) {
+void MoveTensors(LocalPair& pair, Numbers& numbers) {
   TensorGroup in;
   TensorGroup out;
   for (size_t i = 0; i < numbers.sent.size(); ++i) {
@@ -68,7 +65,7 @@ void MoveTensors(Pair& pair, Numbers& numbers) {
 }
 
 // Every receive waits before the first send, and they are served and ended last to first.
-void MoveKeys(Pair& pair, Numbers& numbers) {
+void MoveKeys(LocalPair& pair, Numbers& numbers) {
   Transfers transfers;
   for (size_t i = 0; i < numbers.sent.size(); ++i) {
     transfers.receives.push_back(
@@ -82,7 +79,7 @@ void MoveKeys(Pair& pair, Numbers& numbers) {
   transfers.Await();
 }
 
-void MoveSessions(Pair& pair, Numbers& numbers) {
+void MoveSessions(LocalPair& pair, Numbers& numbers) {
   std::vector<Session> sessions;
   Transfers transfers;
   for (size_t i = 0; i < numbers.sent.size(); ++i) {
@@ -96,12 +93,12 @@ void MoveSessions(Pair& pair, Numbers& numbers) {
 
 }  // namespace
 
-nlohmann::json MeasureMany(const std::string& what, int count) {
-  const std::map<std::string, void (*)(Pair&, Numbers&)> moves = {
+ResultRow MeasureMany(const std::string& what, int count) {
+  const std::map<std::string, void (*)(LocalPair&, Numbers&)> moves = {
       {"tensors", MoveTensors}, {"keys", MoveKeys}, {"sessions", MoveSessions}};
-  Pair pair("auto");
+  LocalPair pair("auto");
   Numbers numbers(count);
-  const Growth growth;
+  const PeakMemoryGrowth growth;
   const Instant start = Now();
   moves.at(what)(pair, numbers);
   const double seconds = SecondsSince(start);
@@ -110,8 +107,8 @@ nlohmann::json MeasureMany(const std::string& what, int count) {
 }
 
 void Exchange(const std::string& transport, const std::string& form, int size, int count) {
-  constexpr int kInFlight = 100;  // So that idle polling is next to nothing beside them.
-  Pair pair(transport, [&](WorkerOptions& options) {
+  constexpr int kInFlight = 100;  // Enough to make the cost of idle polling negligible.
+  LocalPair pair(transport, [&](WorkerOptions& options) {
     if (form == "announced") options.eager_limit = 0;
     if (form == "metered" || form == "traced") WithMetrics(options);
   });

@@ -2,7 +2,6 @@
 
 #include <list>
 
-#include "perf/common/process_usage.h"
 #include "perf/scenarios/scenarios.h"
 
 namespace tensorferry::scenarios {
@@ -44,9 +43,7 @@ class Weights {
     ForEach(version, [](int32_t& element, int32_t value) { element = value; });
   }
   void Verify(int version) const {
-    ForEach(version, [](int32_t element, int32_t value) {
-      if (element != value) throw std::runtime_error("wrong bytes");
-    });
+    ForEach(version, [](int32_t element, int32_t value) { CheckBytes(element == value); });
   }
 
  private:
@@ -73,13 +70,12 @@ class Weights {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const Weights::Part kWhole = {{0, 0}, {kRows, kColumns}};
 
-Helpers StartTrainers(const Master& master, const std::string& transport, int count, int tensors) {
-  Helpers trainers;
-  for (int task = 0; task < count; ++task) {
-    trainers.push_back(Checked(
-        ChildProcess::Start({"serve-trainer", master.address(), transport, absl::StrCat(task),
-                             absl::StrCat(count), absl::StrCat(tensors)})));
-  }
+ProcessGroup StartTrainers(const Master& master, const std::string& transport, int count,
+                           int tensors) {
+  ProcessGroup trainers;
+  for (int task = 0; task < count; ++task)
+    trainers.push_back(
+        StartChild("serve-trainer", master.address(), transport, task, count, tensors));
   return trainers;
 }
 
@@ -88,11 +84,11 @@ Helpers StartTrainers(const Master& master, const std::string& transport, int co
 void ServeTrainer(const std::string& master, const std::string& transport, int task, int trainers,
                   int tensors) {
   const Weights weights(tensors, {{{task * kRows / trainers, 0}, {kRows / trainers, kColumns}}});
-  const Growth growth;
+  const PeakMemoryGrowth growth;
   Member trainer(absl::StrCat("trainer/", task), master, transport);
   std::optional<Publication> publication;
   int version = 0;
-  while (const std::optional<std::string> command = ReceiveLine(STDIN_FILENO)) {
+  ServeCommands([&](const std::string& command) {
     uint64_t answer = 0;
     if (command == "publish") {
       publication.reset();
@@ -107,21 +103,21 @@ void ServeTrainer(const std::string& master, const std::string& transport, int t
     } else {
       answer = static_cast<uint64_t>(growth.mib()) + 1;
     }
-    SendLine(STDIN_FILENO, absl::StrCat(answer));
-  }
+    return answer;
+  });
 }
 
-nlohmann::json MeasureSync(const std::string& transport, bool reshards) {
+ResultRow MeasureSync(const std::string& transport, bool reshards) {
   const Master master = StartMaster();
-  const Helpers trainers = StartTrainers(master, transport, reshards ? 2 : 1, kTensors);
+  const ProcessGroup trainers = StartTrainers(master, transport, reshards ? 2 : 1, kTensors);
   constexpr int64_t kHalf = kColumns / 2;
   const Weights weights(
       kTensors,
       reshards ? std::vector<Weights::Part>{{{0, 0}, {kRows, kHalf}}, {{0, kHalf}, {kRows, kHalf}}}
                : std::vector{kWhole});
-  const Growth growth;
+  const PeakMemoryGrowth growth;
   Member reader("reader/0", master.address(), transport);
-  std::vector<std::pair<double, double>> seconds;
+  std::vector<Round> seconds;
   for (int version = 1; version <= kRounds; ++version) {
     AskAll(trainers, "publish");
     const Instant start = Now();
@@ -131,25 +127,25 @@ nlohmann::json MeasureSync(const std::string& transport, bool reshards) {
     seconds.emplace_back(syncing,
                          SecondsToReceive(reader.session, *trainers[0], weights.contiguous()));
   }
-  int most_mib = static_cast<int>(growth.mib()) + 1;
+  int max_mib = static_cast<int>(growth.mib()) + 1;
   for (const auto& trainer : trainers) {
     SendLine(trainer->socket(), "growth");
-    most_mib = std::max(most_mib, std::stoi(AnswerOf(*trainer)));
+    max_mib = std::max(max_mib, std::stoi(ReadReply(*trainer)));
   }
-  nlohmann::json figures = Compare(BytesOf(kTensors), seconds);
-  figures["extra_mib"] = most_mib;
+  ResultRow figures = BandwidthFigures(BytesOf(kTensors), seconds);
+  figures["extra_mib"] = max_mib;
   return figures;
 }
 
-// Each round has a publish, whose memory is reused from the fourth on, and one large memcpy.
-nlohmann::json MeasureSnapshot() {
+// Each round times a publish and one large memcpy. Publishing reuses memory from the fourth on.
+ResultRow MeasureSnapshot() {
   constexpr int kColdVersions = 3;
   const Master master = StartMaster();
   Member trainer("trainer/0", master.address(), "auto");
   const Weights weights(kTensors, {kWhole});
   const Weights copy(kTensors, {kWhole});
   std::vector<Publication> publications;
-  std::vector<std::pair<double, double>> seconds;
+  std::vector<Round> seconds;
   int version = 0;
   while (++version <= kColdVersions + kRounds) {
     weights.Fill(version);
@@ -164,46 +160,44 @@ nlohmann::json MeasureSnapshot() {
   Member reader("reader/0", master.address(), "auto");
   Check(reader.session.Fetch("policy", copy.shards(), {.version = version - 2}).Wait().status());
   copy.Verify(version - 2);
-  return Compare(BytesOf(kTensors), seconds);
+  return BandwidthFigures(BytesOf(kTensors), seconds);
 }
 
 void ServeRollout(const std::string& master, const std::string& transport, int task, int tensors) {
   const Weights weights(tensors, {kWhole});
   Member rollout(absl::StrCat("rollout/", task), master, transport);
   Fetched fetched;
-  while (const std::optional<std::string> command = ReceiveLine(STDIN_FILENO)) {
+  ServeCommands([&](const std::string& command) {
     if (command == "fetch") {
       fetched = Checked(rollout.session.Fetch("policy", weights.shards(), {.serve = true}).Wait());
     } else if (command == "verify") {
       weights.Verify(static_cast<int>(fetched.version));
     }
-    SendLine(STDIN_FILENO, "0");
-  }
+    return 0;
+  });
 }
 
-nlohmann::json MeasureFanOut(const std::string& transport) {
+ResultRow MeasureFanOut(const std::string& transport) {
   const Master master = StartMaster();
-  const Helpers trainers = StartTrainers(master, transport, 1, kTensorsInFanOut);
-  Helpers rollouts;
-  for (int task = 0; task < kRollouts; ++task) {
+  const ProcessGroup trainers = StartTrainers(master, transport, 1, kTensorsInFanOut);
+  ProcessGroup rollouts;
+  for (int task = 0; task < kRollouts; ++task)
     rollouts.push_back(
-        Checked(ChildProcess::Start({"serve-rollout", master.address(), transport,
-                                     absl::StrCat(task), absl::StrCat(kTensorsInFanOut)})));
-  }
+        StartChild("serve-rollout", master.address(), transport, task, kTensorsInFanOut));
   AskAll(rollouts, "ready");
-  double most_copies = 0;
+  double max_copies = 0;
   for (int round = 0; round < kRounds; ++round) {
     AskAll(trainers, "publish");
     AskAll(rollouts, "fetch");
     AskAll(rollouts, "verify");
-    most_copies = std::max(most_copies, 1024.0 * AskAll(trainers, "sent") /
-                                            static_cast<double>(BytesOf(kTensorsInFanOut)));
+    max_copies = std::max(max_copies, 1024.0 * AskAll(trainers, "sent") /
+                                          static_cast<double>(BytesOf(kTensorsInFanOut)));
   }
-  return {{"copies", most_copies}};
+  return {{"copies", max_copies}};
 }
 
-// From the call until the first byte is asked for, with the lists of shards still to be fetched.
-nlohmann::json MeasurePlanning() {
+// Times a Fetch until it asks for the first byte. That includes getting the lists of shards.
+ResultRow MeasurePlanning() {
   constexpr int kManyTensors = 100'000;
   constexpr int64_t kWays = 8;
   const auto shards_of = [](std::vector<int32_t>& memory, const Dims& offset, const Dims& shape) {
@@ -236,9 +230,8 @@ nlohmann::json MeasurePlanning() {
   while (progress->total == 0 && !fetch.done()) WaitLimit().Pause(std::chrono::milliseconds(1));
   const double planning = SecondsSince(start);
   Check(fetch.Wait().status());
-  for (size_t i = 0; i < column.size(); ++i) {
-    if (column[i] != static_cast<int32_t>(i % kWays)) throw std::runtime_error("wrong bytes");
-  }
+  for (size_t i = 0; i < column.size(); ++i)
+    CheckBytes(column[i] == static_cast<int32_t>(i % kWays));
   return {{"seconds", planning}, {"fetch_seconds", SecondsSince(start)}};
 }
 

@@ -1,10 +1,9 @@
 """Measures Tensorferry and its peers from Python, on equal terms, over TCP on loopback.
 
-The loops in `works` own the buffers, the clock and the checks. A `*_driver` only moves bytes.
+The loops in `workloads` own the buffers, the clock and the checks. A `*_driver` only moves bytes.
 """
 
 from .catalog import version_of
-from .errors import Unavailable
 from .measurement import measure
 
-__all__ = ["Unavailable", "measure", "version_of"]
+__all__ = ["measure", "version_of"]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import WrongBytes
+from ..errors import WrongBytes
 
 Array = NDArray[np.int64]
 STAMP_EVERY = 16 << 10

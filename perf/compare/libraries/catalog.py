@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 from dataclasses import dataclass
 
-from .errors import Unavailable
+from ..errors import Unavailable
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
+from ..errors import Unavailable, WrongBytes
+from ..processes import running
 from .catalog import find
-from .errors import Unavailable, WrongBytes
 from .plan import RECEIVER, SENDER, WRONG_BYTES_STATUS, Plan
 
 PEER_SETTINGS = ("UCX_", "NIXL_", "MC_", "GLOO_", "GRPC_")
-
-Process = subprocess.Popen[bytes]
 
 
 def measure(library: str, work: str, size: int, window: int = 1, seconds: float = 1.5) -> float:
@@ -40,8 +39,12 @@ def measure(library: str, work: str, size: int, window: int = 1, seconds: float 
         processes = []
         for rank, line in zip((SENDER, RECEIVER), socket.socketpair(), strict=True):
             stack.enter_context(line)  # Held open, so that one's failure is not also the other's.
-            processes.append(_start(plan, rank, line))
-            stack.callback(_stop, processes[-1])
+            arguments = json.dumps(asdict(plan)), str(rank), str(line.fileno())
+            command = [sys.executable, "-m", f"{__package__}.rank_main", *arguments]
+            log = stack.enter_context(plan.log_file(rank).open("wb"))
+            files = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = running(command, _environment(library), pass_fds=[line.fileno()], **files)
+            processes.append(stack.enter_context(process))
         _wait(plan, processes)
         return float(plan.figure_file.read_text())
 
@@ -63,25 +66,7 @@ def _environment(library: str) -> dict[str, str]:
     }
 
 
-def _start(plan: Plan, rank: int, line: socket.socket) -> Process:
-    arguments = [json.dumps(asdict(plan)), str(rank), str(line.fileno())]
-    with plan.log_file(rank).open("wb") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.rank_main", *arguments],
-            env=_environment(plan.library),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[line.fileno()],
-        )
-
-
-def _stop(process: Process) -> None:
-    process.kill()
-    process.wait()
-
-
-def _wait(plan: Plan, processes: list[Process]) -> None:
+def _wait(plan: Plan, processes: list[subprocess.Popen[str]]) -> None:
     deadline = time.monotonic() + plan.time_limit
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in processes]

@@ -8,20 +8,20 @@ import signal
 import sys
 from typing import NoReturn
 
-from .errors import Unavailable, WrongBytes
+from ..errors import Unavailable, WrongBytes
 from .plan import WRONG_BYTES_STATUS, Plan
 from .rank import Rank
 
 
 def run(rank: Rank) -> None:
-    from . import buffers, works  # Here, so that a missing NumPy is reported like any library.
+    from . import buffers, workloads  # Here, so that a missing NumPy is reported like any library.
 
     plan = rank.plan
     driver_class = importlib.import_module(f"{__package__}.{plan.library}_driver").Driver
-    rows = works.POOL_BLOCKS if plan.work == "scatter" else plan.window
+    rows = workloads.POOL_BLOCKS if plan.work == "scatter" else plan.window
     memory = buffers.Buffers(rows, plan.size)
     driver = driver_class(rank, memory.array)
-    figure = works.run(rank, driver, memory)
+    figure = workloads.run(rank, driver, memory)
     if figure is not None:
         plan.figure_file.write_text(repr(figure))
     rank.exchange()

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import Unavailable
 from .buffers import Buffers, check
-from .errors import Unavailable
 from .interfaces import Blocking, OneSided, Paged, TwoSided
 from .laps import Laps
 from .rank import Rank

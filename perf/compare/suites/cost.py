@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .processes import require
-from .target import Target
+from ..processes import require
+from ..target import Target
 
 SMALLEST_SEGMENT = 4096  # So that a chunk's copies are little beside its handling.
 CHUNK = SMALLEST_SEGMENT - 512

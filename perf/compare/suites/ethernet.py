@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from .ours import Figures, Run, bench, bench_command
-from .processes import first_line, running
-from .target import Baseline, Target
-from .tools import MIB, iperf3
+from ..baseline_tools import MIB, iperf3
+from ..processes import first_line, running
+from ..results import Figures, Run, bench_command, result_of
+from ..target import Baseline, Target
 
 NEAR, FAR = "10.90.0.1", "10.90.0.2"
 
@@ -53,12 +53,9 @@ def far_host(offloads: str) -> Iterator[list[str]]:
 
 def ours(offloads: str) -> Figures:
     env = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": NEAR}
-    work = "tcp", "send", 64 * MIB, "--insecure"
-    with (
-        far_host(offloads) as there,
-        running([*there, *bench_command(*work)], env | {"RANK": "1"}),
-    ):
-        return bench(*work, env=env | {"RANK": "0"})
+    command = bench_command("tcp", "send", 64 * MIB, "--insecure")
+    with far_host(offloads) as there, running([*there, *command], env | {"RANK": "1"}):
+        return result_of(command, 300, env | {"RANK": "0"})
 
 
 def theirs(offloads: str) -> Figures:

@@ -1,7 +1,7 @@
 """Graph steps, beside a plain send and a gRPC call."""
 
-from .ours import Scenario
-from .target import Baseline, Target
+from ..results import Scenario
+from ..target import Baseline, Target
 
 
 def targets_over(transport: str) -> list[Target]:

@@ -1,7 +1,7 @@
 """The data service: elements beside a plain send, and the dispatcher's rate and memory."""
 
-from .ours import Scenario
-from .target import Baseline, Target
+from ..results import Scenario
+from ..target import Baseline, Target
 
 
 def targets() -> list[Target]:

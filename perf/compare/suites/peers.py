@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from .libraries import measure
-from .ours import bench_figure
-from .target import Baseline, Target
-from .tools import KIB, MIB, iperf3
+from ..baseline_tools import KIB, MIB, iperf3
+from ..libraries import measure
+from ..results import bench_figure
+from ..target import Baseline, Target
 
 NAMES = {
     "nixl": "NIXL",

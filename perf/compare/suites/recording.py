@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+from ..results import Scenario
+from ..target import Baseline, Target
 from .cost import Exchange, instructions, per_unit
-from .ours import Scenario
-from .target import Baseline, Target
 
 # Calls to the profiler come by the clock, and so far too often under Valgrind.
 RECORDING = "--toggle-collect=*Operation::Record*", "--toggle-collect=*Profiler::Record*"

@@ -1,7 +1,7 @@
 """Time and memory at ten times the tensors, keys or sessions."""
 
-from .ours import Scenario
-from .target import Baseline, Target
+from ..results import Scenario
+from ..target import Baseline, Target
 
 COUNTS = {"tensors": 100_000, "keys": 200_000, "sessions": 2_000}
 

@@ -1,8 +1,8 @@
 """Paged reads and weight sync, beside a contiguous transfer on the same link."""
 
-from .ours import Scenario, bench_figure
-from .target import Baseline, Target
-from .tools import GIB, MIB, TCP, perftest_us
+from ..baseline_tools import GIB, MIB, TCP, perftest_us
+from ..results import Scenario, bench_figure
+from ..target import Baseline, Target
 
 BLOCK = 4096
 

@@ -4,10 +4,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from .ours import Scenario, bench_figure
-from .processes import first_line, running
-from .target import Baseline, Measure, Target
-from .tools import (
+from ..baseline_tools import (
     GIB,
     KIB,
     MIB,
@@ -18,6 +15,9 @@ from .tools import (
     perftest_gib_per_s,
     perftest_us,
 )
+from ..processes import first_line, running
+from ..results import Scenario, bench_figure
+from ..target import Baseline, Measure, Target
 
 STREAM = "ucp_am_bw -e"
 

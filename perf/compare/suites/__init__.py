@@ -1,0 +1,1 @@
+"""Each module is a suite of scripts/compare, and lists its `targets()`."""
