@@ -1,7 +1,7 @@
 #include "runtime/pools/exposed_pool.h"
 
 #include "base/limits.h"
-#include "runtime/pools/overlap.h"
+#include "runtime/pools/aliasing_check.h"
 
 namespace tensorferry {
 namespace {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/limits.h"
-#include "runtime/pools/overlap.h"
+#include "runtime/pools/aliasing_check.h"
 #include "tensor/dtype.h"
 
 namespace tensorferry {

@@ -11,7 +11,7 @@
 
 #include "devices/device_manager.h"
 #include "proto/control.pb.h"
-#include "runtime/pools/claims.h"
+#include "runtime/pools/lease_renewer.h"
 #include "runtime/pools/pool_table.h"
 #include "runtime/rendezvous/rendezvous_manager.h"
 #include "runtime/session/change_queue.h"

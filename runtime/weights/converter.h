@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 
 namespace tensorferry {
 

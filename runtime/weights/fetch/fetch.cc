@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "devices/local_work.h"
-#include "runtime/weights/fetch/comparison.h"
-#include "runtime/weights/fetch/reader.h"
+#include "runtime/weights/fetch/consistency_check.h"
+#include "runtime/weights/fetch/piece_reader.h"
 #include "runtime/weights/fetch/targets.h"
 #include "tensor/footprint.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "runtime/weights/call_waiter.h"
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 #include "runtime/weights/publish/publication_table.h"
 
 namespace tensorferry {

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "devices/device_manager.h"
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 
 namespace tensorferry {
 

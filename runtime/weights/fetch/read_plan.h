@@ -5,7 +5,7 @@
 #include <deque>
 #include <vector>
 
-#include "runtime/weights/fetch/catalog.h"
+#include "runtime/weights/fetch/tensor_catalog.h"
 
 namespace tensorferry {
 

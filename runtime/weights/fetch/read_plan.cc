@@ -1,4 +1,4 @@
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "runtime/weights/fetch/comparison.h"
+#include "runtime/weights/fetch/consistency_check.h"
 
 #include <algorithm>
 #include <list>

@@ -1,4 +1,4 @@
-#include "runtime/pools/claims.h"
+#include "runtime/pools/lease_renewer.h"
 
 namespace tensorferry {
 

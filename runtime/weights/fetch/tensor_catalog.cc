@@ -1,4 +1,4 @@
-#include "runtime/weights/fetch/catalog.h"
+#include "runtime/weights/fetch/tensor_catalog.h"
 
 #include "base/text.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/pools/overlap.h"
+#include "runtime/pools/aliasing_check.h"
 
 #include <unistd.h>
 

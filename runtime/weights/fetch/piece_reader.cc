@@ -1,4 +1,4 @@
-#include "runtime/weights/fetch/reader.h"
+#include "runtime/weights/fetch/piece_reader.h"
 
 #include "runtime/weights/converter.h"
 
