@@ -5,14 +5,14 @@
 namespace tensorferry {
 namespace {
 
-struct Parcel : Outgoing {
-  explicit Parcel(ProgressEngine& engine) : engine(engine) {}
+struct DetachedMessage : Outgoing {
+  explicit DetachedMessage(ProgressEngine& engine) : engine(engine) {}
   void OnSent(const absl::Status& /*status*/, bool /*may_have_arrived*/) override {
     engine.Retire(std::move(self));
   }
 
   ProgressEngine& engine;
-  std::shared_ptr<Parcel> self;
+  std::shared_ptr<DetachedMessage> self;
 };
 
 }  // namespace
@@ -35,19 +35,20 @@ absl::Status DecodeError(std::string_view meta) {
   return meta.empty() ? RemoteError(0, "") : RemoteError(meta[0], meta.substr(1));
 }
 
-void Post(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const char* part,
-          int64_t call, std::string meta) {
-  auto parcel = std::make_shared<Parcel>(engine);
-  parcel->envelope = CallEnvelope(part, call, std::move(meta), 0);
-  parcel->urgent = true;
-  engine.Defer([parcel, channel = std::move(channel)] {
+void PostCallPart(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const char* part,
+                  int64_t call, std::string meta) {
+  auto message = std::make_shared<DetachedMessage>(engine);
+  message->envelope = CallEnvelope(part, call, std::move(meta), 0);
+  message->urgent = true;
+  engine.Defer([message, channel = std::move(channel)] {
     if (channel->closed()) return;
-    parcel->self = parcel;
-    channel->Send(*parcel);
+    message->self = message;
+    channel->Send(*message);
   });
 }
 
-void Intake::Start(std::unique_ptr<Arrival> arrival, const Payload& destination, Done done) {
+void PayloadReceiver::Start(std::unique_ptr<Arrival> arrival, const Payload& destination,
+                            Done done) {
   if (arrival->eager() && (destination.at_hand() || destination.size() == 0)) {
     const absl::Status status = destination.CheckWritable(arrival->bytes());
     if (status.ok()) destination.Unpack(0, arrival->bytes());
@@ -58,7 +59,7 @@ void Intake::Start(std::unique_ptr<Arrival> arrival, const Payload& destination,
   arrival_->Pull(destination);
 }
 
-void Intake::End(const absl::Status& status, const absl::Status& for_peer) {
+void PayloadReceiver::End(const absl::Status& status, const absl::Status& for_peer) {
   if (arrival_ == nullptr) return;
   if (!status.ok()) arrival_->Reject(for_peer);
   std::exchange(arrival_, nullptr)->ReleaseDestination([this, status](const absl::Status& writes) {

@@ -1,4 +1,4 @@
-// A call is an ask and its answer, each of which may carry bytes. Both travel as messages on
+// A call is an arrival and its answer, each of which may carry bytes. Both travel as messages on
 // channels of their own, so they have every transport, flow control and buffer safety for free.
 #pragma once
 
@@ -14,10 +14,10 @@
 namespace tensorferry {
 
 // A message's name says which part of a call it is, and its step which call.
-inline constexpr char kAsk[] = "ask";
-inline constexpr char kCancel[] = "cancel";
-inline constexpr char kAnswer[] = "answer";
-inline constexpr char kError[] = "error";
+inline constexpr char kRequestPart[] = "ask";
+inline constexpr char kCancelPart[] = "cancel";
+inline constexpr char kAnswerPart[] = "answer";
+inline constexpr char kErrorPart[] = "error";
 
 Envelope CallEnvelope(const char* part, int64_t call, std::string meta, uint64_t size);
 
@@ -25,11 +25,11 @@ std::string EncodeError(const absl::Status& status);
 absl::Status DecodeError(std::string_view meta);
 
 // Sends a part that has no bytes, and whose fate nobody awaits. Safe inside a channel's callbacks.
-void Post(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const char* part,
-          int64_t call, std::string meta = {});
+void PostCallPart(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const char* part,
+                  int64_t call, std::string meta = {});
 
 // Lands one part's bytes. Used under the engine's lock.
-class Intake {
+class PayloadReceiver {
  public:
   using Done = std::function<void(const absl::Status&)>;
 

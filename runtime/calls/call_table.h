@@ -30,9 +30,9 @@ class CallService {
 };
 
 // The calls to and from one peer in one session. Used under the engine's lock.
-class CallLine : public Inbox {
+class PeerCallTable : public Inbox {
  public:
-  CallLine(CallTable& table, Peer& peer) : table_(table), peer_(peer) {}
+  PeerCallTable(CallTable& calls, Peer& peer) : session_calls_(calls), peer_(peer) {}
 
   Peer& peer() const { return peer_; }
   uint64_t member_id() const { return peer_.member_id; }
@@ -40,7 +40,7 @@ class CallLine : public Inbox {
   const std::shared_ptr<SendChannel>& channel();
   // Returns the call's id.
   int64_t Add(PeerCall& call);
-  void RemoveAsked(int64_t id) { asked_.erase(id); }
+  void RemoveOutgoing(int64_t id) { outgoing_.erase(id); }
   void RemoveServed(int64_t id) { served_.erase(id); }
 
  private:
@@ -53,17 +53,17 @@ class CallLine : public Inbox {
   void OnSenderBlocked() override {}  // Nothing here keeps credit for long.
   void OnSenderClosed(const absl::Status& status) override;
 
-  void OnAsk(std::unique_ptr<Arrival> ask);
-  Intake& IntakeOf(const Arrival& arrival);
+  void OnRequest(std::unique_ptr<Arrival> arrival);
+  PayloadReceiver& ReceiverOf(const Arrival& arrival);
   void FailServed(const absl::Status& status);
-  void Shut(const absl::Status& status, const absl::Status& for_peer);
+  void Close(const absl::Status& status, const absl::Status& for_peer);
 
-  CallTable& table_;
+  CallTable& session_calls_;
   Peer& peer_;
   std::shared_ptr<SendChannel> outbound_;
   std::shared_ptr<ReceiveChannel> inbound_;
   int64_t last_id_ = 0;
-  std::map<int64_t, PeerCall*> asked_;
+  std::map<int64_t, PeerCall*> outgoing_;
   std::map<int64_t, ServedCall*> served_;
 };
 
@@ -75,7 +75,7 @@ class CallTable {
 
   // It must stay until Close.
   void AddService(CallService& service) { services_.push_back(&service); }
-  CallLine& LineTo(Peer& peer);
+  PeerCallTable& TableFor(Peer& peer);
 
   void Attach(Peer& peer, const std::shared_ptr<ReceiveChannel>& channel);
   void OnLinkFailed(Peer& peer, const absl::Status& status);
@@ -86,12 +86,12 @@ class CallTable {
   size_t CountUnfinished() const;
 
  private:
-  friend class CallLine;
+  friend class PeerCallTable;
 
   ProgressEngine& engine_;
   Rendezvous& rendezvous_;
   std::vector<CallService*> services_;
-  std::map<Peer*, CallLine> lines_;
+  std::map<Peer*, PeerCallTable> by_peer_;
 };
 
 }  // namespace tensorferry

@@ -18,64 +18,66 @@ Operation::Summary PeerCall::Summarise() const {
 
 void PeerCall::OnPeerPresent() {
   if (channel_ != nullptr || outcome_) return;
-  envelope = CallEnvelope(kAsk, 0, std::move(request_), payload.size());
+  envelope = CallEnvelope(kRequestPart, 0, std::move(request_), payload.size());
   absl::Status status = CheckPeerDevice();
   status.Update(envelope.CheckLimits());
   if (!status.ok()) return Settle(status, status);
-  line_ = &rendezvous().calls().LineTo(peer());
-  envelope.key.step = line_->Add(*this);
-  channel_ = line_->channel();
-  asking_ = true;
+  table_ = &rendezvous().calls().TableFor(peer());
+  envelope.key.step = table_->Add(*this);
+  channel_ = table_->channel();
+  sending_request_ = true;
   channel_->Send(*this);
 }
 
 void PeerCall::OnSent(const absl::Status& status, bool may_have_arrived) {
   may_have_arrived_ = may_have_arrived;
-  asking_ = false;
+  sending_request_ = false;
   status.ok() ? FinishIfFree() : Interrupt(status, status);
 }
 
 void PeerCall::OnAnswer(std::unique_ptr<Arrival> arrival) {
   Envelope& reply = arrival->envelope;
   answered_ = true;
-  if (intake_.busy() && reply.key.name != kError) return;
-  if (reply.key.name == kError || reply.payload_size != destination_.size()) {
-    const absl::Status status = reply.key.name == kError
+  if (receiver_.busy() && reply.key.name != kErrorPart) return;
+  if (reply.key.name == kErrorPart || reply.payload_size != destination_.size()) {
+    const absl::Status status = reply.key.name == kErrorPart
                                     ? DecodeError(reply.meta)
                                     : absl::DataLossError("the answer has the wrong size");
     if (!arrival->eager()) arrival->Reject(status);
     return Settle(status, status);
   }
   answer_ = std::move(reply.meta);
-  intake_.Start(std::move(arrival), destination_,
-                [this](const absl::Status& status) { Settle(status, status); });
+  receiver_.Start(std::move(arrival), destination_,
+                  [this](const absl::Status& status) { Settle(status, status); });
 }
 
 void PeerCall::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
-  if (line_ != nullptr) Post(engine(), channel_, kCancel, envelope.key.step, EncodeError(for_peer));
+  if (table_ != nullptr)
+    PostCallPart(engine(), channel_, kCancelPart, envelope.key.step, EncodeError(for_peer));
   Settle(status, for_peer);
 }
 
 void PeerCall::Settle(const absl::Status& status, const absl::Status& for_peer) {
   if (!outcome_) {
     outcome_ = status;
-    if (line_ != nullptr) std::exchange(line_, nullptr)->RemoveAsked(envelope.key.step);
-    intake_.End(status, for_peer);
+    if (table_ != nullptr) std::exchange(table_, nullptr)->RemoveOutgoing(envelope.key.step);
+    receiver_.End(status, for_peer);
     // After an answer, this only spares waiting for the acknowledgement.
-    if (asking_ && !settled()) channel_->Withdraw(*this, absl::CancelledError(), for_peer);
+    if (sending_request_ && !settled()) channel_->Withdraw(*this, absl::CancelledError(), for_peer);
   }
   FinishIfFree();
 }
 
 void PeerCall::FinishIfFree() {
-  if (!outcome_ || asking_ || intake_.busy() || done()) return;
+  if (!outcome_ || sending_request_ || receiver_.busy() || done()) return;
   if (payload.size() == 0 || !may_have_arrived_ || answered_) return Finish(*outcome_);
   Finish(Error(outcome_->code(), outcome_->message(), " (it may have landed, or may yet)"));
 }
 
 std::string PeerCall::DescribeWait() const {
-  return intake_.busy() || (asking_ && payload.size() > 0) ? "its bytes have not all moved"
-                                                           : silence_;
+  return receiver_.busy() || (sending_request_ && payload.size() > 0)
+             ? "its bytes have not all moved"
+             : no_answer_reason_;
 }
 
 }  // namespace tensorferry

@@ -9,7 +9,7 @@
 
 namespace tensorferry {
 
-class CallLine;
+class PeerCallTable;
 
 // The caller's end of a call.
 class PeerCall : public Operation, private Outgoing {
@@ -18,11 +18,11 @@ class PeerCall : public Operation, private Outgoing {
   PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request, std::string description);
 
   // Before it begins.
-  void SendWithAsk(Payload bytes) { payload = std::move(bytes); }
-  void ReceiveWithAnswer(Payload bytes) { destination_ = std::move(bytes); }
+  void SetRequestPayload(Payload bytes) { payload = std::move(bytes); }
+  void SetAnswerDestination(Payload bytes) { destination_ = std::move(bytes); }
   void set_urgent() { urgent = true; }
   // What a deadline blames while there is no answer.
-  void set_silence(const char* silence) { silence_ = silence; }
+  void set_no_answer_reason(const char* reason) { no_answer_reason_ = reason; }
 
   // Once it is OK.
   const std::string& answer() const { return answer_; }
@@ -33,9 +33,9 @@ class PeerCall : public Operation, private Outgoing {
   void OnPeerLost(const absl::Status& status) override { Interrupt(status, status); }
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
 
-  // For the line.
+  // For the table.
   void OnAnswer(std::unique_ptr<Arrival> arrival);
-  Intake& intake() { return intake_; }
+  PayloadReceiver& receiver() { return receiver_; }
 
  private:
   void OnSent(const absl::Status& status, bool may_have_arrived) override;
@@ -46,16 +46,16 @@ class PeerCall : public Operation, private Outgoing {
 
   std::string request_;
   const std::string description_;
-  const char* silence_ = "it has not answered";
+  const char* no_answer_reason_ = "it has not answered";
   Payload destination_;
   std::string answer_;
 
-  CallLine* line_ = nullptr;  // From the ask until it is settled.
+  PeerCallTable* table_ = nullptr;  // From the arrival until it is settled.
   std::shared_ptr<SendChannel> channel_;
-  bool asking_ = false;
+  bool sending_request_ = false;
   bool may_have_arrived_ = false;
   bool answered_ = false;
-  Intake intake_;
+  PayloadReceiver receiver_;
   std::optional<absl::Status> outcome_;
 };
 

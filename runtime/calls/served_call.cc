@@ -5,20 +5,21 @@
 
 namespace tensorferry {
 
-ServedCall::ServedCall(ProgressEngine& engine, CallLine& line, std::unique_ptr<Arrival> ask)
+ServedCall::ServedCall(ProgressEngine& engine, PeerCallTable& table,
+                       std::unique_ptr<Arrival> arrival)
     : engine_(engine),
-      line_(&line),
-      channel_(line.channel()),
-      caller_id_(line.member_id()),
-      id_(ask->envelope.key.step),
-      ask_(std::move(ask)) {}
+      table_(&table),
+      channel_(table.channel()),
+      caller_id_(table.member_id()),
+      id_(arrival->envelope.key.step),
+      arrival_(std::move(arrival)) {}
 
 bool ServedCall::Open() {
   self_ = shared_from_this();
-  if (!request_.ParseFromString(ask_->envelope.meta)) {
+  if (!request_.ParseFromString(arrival_->envelope.meta)) {
     Fail(absl::DataLossError("the request is malformed"));
-  } else if (ask_->eager() && ask_->envelope.payload_size == 0) {
-    ask_.reset();  // So that a call which waits holds no credit.
+  } else if (arrival_->eager() && arrival_->envelope.payload_size == 0) {
+    arrival_.reset();  // So that a call which waits holds no credit.
   } else if (!request_.move_blocks().write()) {
     Fail(absl::DataLossError("only a write carries bytes"));
   }
@@ -27,11 +28,11 @@ bool ServedCall::Open() {
 
 void ServedCall::Answer(std::string meta, Payload bytes) {
   if (over()) return;
-  envelope = CallEnvelope(kAnswer, id_, std::move(meta), bytes.size());
+  envelope = CallEnvelope(kAnswerPart, id_, std::move(meta), bytes.size());
   if (absl::Status status = envelope.CheckLimits(); !status.ok()) return Fail(status);
   if (channel_->closed()) return Fail(absl::UnavailableError("the link has failed"));
   if (bytes.size() == 0) {
-    Post(engine_, channel_, kAnswer, id_, std::move(envelope.meta));
+    PostCallPart(engine_, channel_, kAnswerPart, id_, std::move(envelope.meta));
     return Settle(absl::OkStatus());
   }
   payload = std::move(bytes);
@@ -40,12 +41,12 @@ void ServedCall::Answer(std::string meta, Payload bytes) {
 }
 
 void ServedCall::Take(Payload destination) {
-  if (destination.size() != (ask_ != nullptr ? ask_->envelope.payload_size : 0)) {
+  if (destination.size() != (arrival_ != nullptr ? arrival_->envelope.payload_size : 0)) {
     return Fail(absl::DataLossError("the write has the wrong size"));
   }
-  if (ask_ == nullptr) return Answer();
+  if (arrival_ == nullptr) return Answer();
   destination_ = std::move(destination);
-  intake_.Start(std::move(ask_), destination_, [this](const absl::Status& status) {
+  receiver_.Start(std::move(arrival_), destination_, [this](const absl::Status& status) {
     status.ok() ? Answer() : Fail(status);
     EndIfFree();
   });
@@ -53,7 +54,7 @@ void ServedCall::Take(Payload destination) {
 
 void ServedCall::Fail(const absl::Status& status) {
   if (over()) return;
-  Post(engine_, channel_, kError, id_, EncodeError(status));
+  PostCallPart(engine_, channel_, kErrorPart, id_, EncodeError(status));
   Settle(status);
 }
 
@@ -64,27 +65,28 @@ void ServedCall::OnSent(const absl::Status& status, bool /*may_have_arrived*/) {
 }
 
 void ServedCall::Record(const absl::Status& status) {
-  Event event{.begin = asked_at_,
+  Event event{.begin = arrived_at_,
               .bytes = payload.size() + destination_.size(),
               .activity = payload.size() > 0 ? Activity::kServeRead : Activity::kServeWrite,
               .code = Event::CodeOf(status)};
-  if (event.bytes > 0) line_->peer().Record(engine_, event, "");
+  if (event.bytes > 0) table_->peer().Record(engine_, event, "");
 }
 
 void ServedCall::Settle(const absl::Status& status) {
   if (engine_.recording()) Record(status);
   outcome_ = status;
-  std::exchange(line_, nullptr)->RemoveServed(id_);
-  if (const auto ask = std::exchange(ask_, nullptr); ask != nullptr && !ask->eager()) {
-    ask->Reject(status);
+  std::exchange(table_, nullptr)->RemoveServed(id_);
+  if (const auto arrival = std::exchange(arrival_, nullptr);
+      arrival != nullptr && !arrival->eager()) {
+    arrival->Reject(status);
   }
-  intake_.End(status, status);
+  receiver_.End(status, status);
   if (answering_ && !settled()) channel_->Withdraw(*this, status, status);
   EndIfFree();
 }
 
 void ServedCall::EndIfFree() {
-  if (!over() || answering_ || intake_.busy() || self_ == nullptr) return;
+  if (!over() || answering_ || receiver_.busy() || self_ == nullptr) return;
   engine_.Defer([self = std::move(self_)] {
     for (const auto& then : std::exchange(self->on_end_, {})) then(*self->outcome_);
   });

@@ -12,13 +12,13 @@
 
 namespace tensorferry {
 
-class CallLine;
+class PeerCallTable;
 
 // The serving end of a call. It keeps itself alive until it has ended. Used under the engine's
 // lock.
 class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedCall> {
  public:
-  ServedCall(ProgressEngine& engine, CallLine& line, std::unique_ptr<Arrival> ask);
+  ServedCall(ProgressEngine& engine, PeerCallTable& table, std::unique_ptr<Arrival> arrival);
   // False if it has failed already.
   bool Open();
 
@@ -27,7 +27,7 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
   // Whether it can no longer be answered.
   bool over() const { return outcome_.has_value(); }
 
-  // One of these two, once. The second answers when the ask's bytes are in `destination`.
+  // One of these two, once. The second answers when the arrival's bytes are in `destination`.
   void Answer(std::string meta = {}, Payload bytes = {});
   void Take(Payload destination);
   // At any time.
@@ -35,8 +35,8 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
   // Runs `then` once it has ended and uses no memory, outside whatever ended it.
   void OnEnd(std::function<void(const absl::Status&)> then) { on_end_.push_back(std::move(then)); }
 
-  // For the line.
-  Intake& intake() { return intake_; }
+  // For the table.
+  PayloadReceiver& receiver() { return receiver_; }
 
  private:
   void OnSent(const absl::Status& status, bool may_have_arrived) override;
@@ -45,16 +45,16 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
   void EndIfFree();
 
   ProgressEngine& engine_;
-  CallLine* line_;  // Until it is settled.
+  PeerCallTable* table_;  // Until it is settled.
   const std::shared_ptr<SendChannel> channel_;
   const uint64_t caller_id_;
   const int64_t id_;
-  const Instant asked_at_ = engine_.polled_at();
-  std::unique_ptr<Arrival> ask_;  // While its bytes wait to be taken.
+  const Instant arrived_at_ = engine_.polled_at();
+  std::unique_ptr<Arrival> arrival_;  // While its bytes wait to be taken.
   v1::PeerRequest request_;
 
   Payload destination_;
-  Intake intake_;
+  PayloadReceiver receiver_;
   bool answering_ = false;
   std::optional<absl::Status> outcome_;
   std::vector<std::function<void(const absl::Status&)>> on_end_;

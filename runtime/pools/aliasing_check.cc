@@ -83,8 +83,8 @@ void DescribeCallersBlocks(const std::vector<PagedTensor>& tensors, const BlockI
   }
 }
 
-absl::Status CheckApart(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
-                        const BlockIndex& index, const Payload& selected) {
+absl::Status CheckNoAliasing(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
+                             const BlockIndex& index, const Payload& selected) {
   if (move.caller_tensors().empty()) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(const std::vector<PagedTensor> tensors, CallersTensors(move, layers));
   const Footprint spanned = FootprintOfExtents(tensors);

@@ -12,7 +12,7 @@ void DescribeCallersBlocks(const std::vector<PagedTensor>& tensors, const BlockI
                            v1::MoveBlocks& move);
 
 // `selected` is what `move` and `index` choose of the pool's `layers`.
-absl::Status CheckApart(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
-                        const BlockIndex& index, const Payload& selected);
+absl::Status CheckNoAliasing(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
+                             const BlockIndex& index, const Payload& selected);
 
 }  // namespace tensorferry

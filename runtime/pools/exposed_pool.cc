@@ -124,14 +124,15 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
   for (uint32_t place : move.layers()) {
     if (place >= layers_.size()) return Invalid("the pool has no layer ", place);
     const PagedTensor& layer = layers_[place];
-    FERRY_ASSIGN_OR_RETURN(const Box part, Narrow(layer.view.shape, options_.block_dim, slices));
+    FERRY_ASSIGN_OR_RETURN(const Box part,
+                           ApplySlices(layer.view.shape, options_.block_dim, slices));
     const uint64_t size_before = blocks.size();
     FERRY_RETURN_IF_ERROR(layer.AppendTo(blocks, part, index));
     if (blocks.size() > size_before) names.push_back(layer.name);
   }
   FERRY_RETURN_IF_ERROR(blocks.CheckMemory(0, blocks.size()));
   if (move.write()) FERRY_RETURN_IF_ERROR(blocks.CheckAsDestination(names));
-  FERRY_RETURN_IF_ERROR(CheckApart(move, layers_, *index, blocks));
+  FERRY_RETURN_IF_ERROR(CheckNoAliasing(move, layers_, *index, blocks));
   return blocks;
 }
 

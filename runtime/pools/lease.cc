@@ -27,7 +27,7 @@ void Lease::Begin(std::function<void(LeaseEnd)> on_end) {
 }
 
 absl::Status Lease::CheckUsableBy(uint64_t member_id) {
-  if (!claimed_ && Now() >= expiry_) Cut(LeaseEnd::kExpired);
+  if (!claimed_ && Now() >= expiry_) Abort(LeaseEnd::kExpired);
   if (end_) return LeaseEnded(*end_);
   return finished_.contains(member_id) ? absl::AbortedError("this worker has released the lease")
                                        : absl::OkStatus();
@@ -53,7 +53,7 @@ void Lease::Use(ServedCall& call) {
 void Lease::Claim(uint64_t member_id) {
   holders_.insert(member_id);
   claimed_ = true;
-  graced_ = false;
+  extended_ = false;
   timer_.Set(expiry_ = Now() + ttl_);
 }
 
@@ -77,13 +77,13 @@ void Lease::Release(uint64_t member_id) {
 void Lease::OnTimer() {
   // While this process was stopped or starved, the renewals went unread.
   const Nanos slack = ttl_ / 4;
-  if (claimed_ && Now() - expiry_ > slack && !std::exchange(graced_, true)) {
+  if (claimed_ && Now() - expiry_ > slack && !std::exchange(extended_, true)) {
     return timer_.Set(expiry_ = Now() + slack);
   }
-  Cut(LeaseEnd::kExpired);
+  Abort(LeaseEnd::kExpired);
 }
 
-void Lease::Cut(LeaseEnd how) {
+void Lease::Abort(LeaseEnd how) {
   const std::shared_ptr<Lease> self = shared_from_this();
   calls_.FailAll(LeaseEnded(how));
   End(how);

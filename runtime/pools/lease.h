@@ -39,13 +39,13 @@ class Lease : public std::enable_shared_from_this<Lease> {
   void OnDeparted(uint64_t member_id);
 
   // For the owner.
-  void Revoke() { Cut(LeaseEnd::kRevoked); }
+  void Revoke() { Abort(LeaseEnd::kRevoked); }
   void Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher);
 
  private:
   void OnTimer();
   // Ends it and fails its calls.
-  void Cut(LeaseEnd how);
+  void Abort(LeaseEnd how);
   void End(LeaseEnd how);
 
   const std::shared_ptr<const BlockIndex> index_;
@@ -57,7 +57,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   Instant expiry_;
   bool claimed_ = false;
-  bool graced_ = false;
+  bool extended_ = false;
   ProgressEngine::Timer timer_;
   std::set<uint64_t> holders_;   // Who have claimed or used it.
   std::set<uint64_t> finished_;  // Who have released it, or departed with it.

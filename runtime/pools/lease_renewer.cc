@@ -2,13 +2,13 @@
 
 namespace tensorferry {
 
-void Claims::Renewal::Schedule() {
+void LeaseRenewer::Renewal::Schedule() {
   timer.Set(Now() +
             std::clamp<Nanos>(ttl / 4, std::chrono::milliseconds(1), std::chrono::seconds(5)));
 }
 
-void Claims::Keep(std::shared_ptr<const OpenedPool> pool, uint64_t lease_id,
-                  const PeerCall& claim) {
+void LeaseRenewer::Keep(std::shared_ptr<const OpenedPool> pool, uint64_t lease_id,
+                        const PeerCall& claim) {
   v1::LeaseTerms terms;
   if (renewals_.contains(lease_id) || !terms.ParseFromString(claim.answer())) return;
   renewals_[lease_id] =
@@ -16,11 +16,11 @@ void Claims::Keep(std::shared_ptr<const OpenedPool> pool, uint64_t lease_id,
   renewals_[lease_id]->Schedule();
 }
 
-void Claims::Drop(uint64_t lease_id) { renewals_.erase(lease_id); }
+void LeaseRenewer::Drop(uint64_t lease_id) { renewals_.erase(lease_id); }
 
-void Claims::OnClosed(const absl::Status& /*status*/) { renewals_.clear(); }
+void LeaseRenewer::OnClosed(const absl::Status& /*status*/) { renewals_.clear(); }
 
-void Claims::Renew(uint64_t lease_id) {
+void LeaseRenewer::Renew(uint64_t lease_id) {
   const std::shared_ptr<Renewal>& renewal = renewals_.at(lease_id);
   const std::shared_ptr<PeerCall> call = renewal->pool->MakeClaim(engine_, lease_id);
   // A link that fails, or an owner that freezes, ends it.

@@ -9,9 +9,9 @@
 namespace tensorferry {
 
 // Renews the leases that one worker has claimed in one session. Used under the engine's lock.
-class Claims : public CallService {
+class LeaseRenewer : public CallService {
  public:
-  Claims(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort> port)
+  LeaseRenewer(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort> port)
       : engine_(std::move(engine)), port_(std::move(port)) {}
 
   // `claim` has just succeeded.
@@ -25,10 +25,11 @@ class Claims : public CallService {
 
  private:
   struct Renewal {
-    Renewal(Claims& claims, std::shared_ptr<const OpenedPool> pool, uint64_t lease_id, Nanos ttl)
+    Renewal(LeaseRenewer& renewer, std::shared_ptr<const OpenedPool> pool, uint64_t lease_id,
+            Nanos ttl)
         : pool(std::move(pool)),
           ttl(ttl),
-          timer(*claims.engine_, [&claims, lease_id] { claims.Renew(lease_id); }) {}
+          timer(*renewer.engine_, [&renewer, lease_id] { renewer.Renew(lease_id); }) {}
     void Schedule();
 
     const std::shared_ptr<const OpenedPool> pool;

@@ -33,7 +33,7 @@ std::shared_ptr<PeerCall> OpenedPool::MakeOpen(std::shared_ptr<ProgressEngine> e
   request.mutable_open_pool()->set_name(name);
   auto call = std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
                                          absl::StrCat("open the pool ", Quoted(name), " of"));
-  call->set_silence("it has not exposed a pool of that name");
+  call->set_no_answer_reason("it has not exposed a pool of that name");
   return call;
 }
 
@@ -66,7 +66,7 @@ absl::StatusOr<uint32_t> OpenedPool::Fit(const PagedTensor& local, const Blocks&
     return Error(absl::StatusCode::kNotFound, "the pool has no such layer, but ", ListNames(names));
   }
   const RemotePool::Layer& layer = layers_[place->second];
-  FERRY_ASSIGN_OR_RETURN(const Box part, Narrow(layer.shape, block_dim_, blocks.slices));
+  FERRY_ASSIGN_OR_RETURN(const Box part, ApplySlices(layer.shape, block_dim_, blocks.slices));
   Dims expected = part.shape;
   if (expected.size() == local.view.shape.size()) expected[local.block_dim] = local.block_count();
   if (layer.dtype == local.view.dtype && expected == local.view.shape) return place->second;

@@ -73,7 +73,8 @@ absl::Status PagedTensor::AppendTo(Payload& payload, const Box& part,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Box> Narrow(const Dims& shape, int block_dim, std::span<const DimRange> slices) {
+absl::StatusOr<Box> ApplySlices(const Dims& shape, int block_dim,
+                                std::span<const DimRange> slices) {
   Box box = Box::Whole(shape);
   FERRY_ASSIGN_OR_RETURN(const size_t blocks, DimensionOf("block_dim", block_dim, shape.size()));
   std::vector<bool> sliced(shape.size());

@@ -40,7 +40,7 @@ struct PagedTensor {
 absl::Status InLayer(std::string_view name, const absl::Status& status);
 
 // What `slices` leave of a layer.
-absl::StatusOr<Box> Narrow(const Dims& shape, int block_dim, std::span<const DimRange> slices);
+absl::StatusOr<Box> ApplySlices(const Dims& shape, int block_dim, std::span<const DimRange> slices);
 
 // For a destination.
 absl::Status CheckDistinct(const BlockIndex& index);

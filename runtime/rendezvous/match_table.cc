@@ -68,11 +68,11 @@ void MatchTable::Post(ReceiveOperation& receive) {
   const auto entry = FindOrAdd(receive.key());
   receive.ticket_ = ++last_ticket_;
   ServeOrWait(entry->second, receive);
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
-  if (!slot.unsettled) {
+  if (!slot.needs_rematch) {
     const auto found = OldestFor(slot, receive);
     if (ServeEarlierEnd(receive, found != slot.arrived.end() ? found->first.second : kLastTicket))
       return;
@@ -83,7 +83,7 @@ void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
     }
     if (ServeEnd(receive)) return;
   }
-  slot.waiting.emplace(Place{&receive.peer(), receive.ticket_}, &receive);
+  slot.waiting.emplace(Position{&receive.peer(), receive.ticket_}, &receive);
 }
 
 void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
@@ -92,19 +92,19 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
   const auto entry = FindOrAdd(key);
   Slot& slot = entry->second;
   arrival->ticket = ++last_ticket_;
-  while (arrival != nullptr && !slot.unsettled) {
+  while (arrival != nullptr && !slot.needs_rematch) {
     const auto found = OldestFor(slot, source, arrival->envelope);
     if (found == slot.waiting.end()) break;
     Match(slot, *slot.waiting.extract(found).mapped(), source, arrival);
   }
-  if (arrival != nullptr && !refusal_.ok() && !slot.unsettled) {
+  if (arrival != nullptr && !refusal_.ok() && !slot.needs_rematch) {
     arrival->Reject(refusal_);
   } else if (arrival != nullptr) {
     arrival->KeepBytes();
-    const Place place{&source, arrival->ticket};
-    slot.arrived.emplace(place, std::move(arrival));
+    const Position position{&source, arrival->ticket};
+    slot.arrived.emplace(position, std::move(arrival));
   }
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOperation& receive) {
@@ -133,18 +133,18 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
     if (status.ok() && arrival->eager()) status = receive.payload_.CheckWritable(arrival->bytes());
     if (!status.ok()) return receive.Complete(status);
   }
-  const Place place{&source, arrival->ticket};
+  const Position position{&source, arrival->ticket};
   const bool at_once = arrival->eager() && receive.payload_.at_hand();
   if (arrival->lost.ok() && !at_once) {
     arrival->Pull(receive.payload_);
-    receive.landing_ = std::move(arrival);
-    receive.landing_from_ = &source;
-    slot.landing.emplace(place, &receive);
+    receive.matched_ = std::move(arrival);
+    receive.matched_from_ = &source;
+    slot.receiving.emplace(position, &receive);
     return;
   }
   receive.payload_.Unpack(0, arrival->bytes());
-  MarkOvertaken(slot, place);
-  NoteGone(source, receive.key().name);
+  MarkOvertaken(slot, position);
+  OnMessageRemoved(source, receive.key().name);
   NoteTaken(receive, source, *arrival);
   receive.Complete(std::exchange(arrival, nullptr)->lost);
 }
@@ -157,38 +157,39 @@ void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arr
 
 void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
   const auto entry = slots_.find(arrival.envelope.key);
-  const Place place{&source, arrival.ticket};
-  MarkOvertaken(entry->second, place);
-  const auto landing = entry->second.landing.find(place);
-  NoteTaken(*landing->second, source, arrival);
-  EndLanding(entry->second, landing, absl::OkStatus());
-  Tidy(entry);
+  const Position position{&source, arrival.ticket};
+  MarkOvertaken(entry->second, position);
+  const auto receiving = entry->second.receiving.find(position);
+  NoteTaken(*receiving->second, source, arrival);
+  EndReceiving(entry->second, receiving, absl::OkStatus());
+  OnSlotChanged(entry);
 }
 
 void MatchTable::OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) {
-  Cancel(*slots_.at(arrival.envelope.key).landing.at({&source, arrival.ticket}), status,
+  Cancel(*slots_.at(arrival.envelope.key).receiving.at({&source, arrival.ticket}), status,
          WithContext("the receiver failed", status));
 }
 
-void MatchTable::EndLanding(Slot& slot, Receives::iterator landing, const absl::Status& status) {
-  ReceiveOperation& receive = *slot.landing.extract(landing).mapped();
-  NoteGone(*receive.landing_from_, receive.key().name);
+void MatchTable::EndReceiving(Slot& slot, Receives::iterator receiving,
+                              const absl::Status& status) {
+  ReceiveOperation& receive = *slot.receiving.extract(receiving).mapped();
+  OnMessageRemoved(*receive.matched_from_, receive.key().name);
   receive.Complete(status);
 }
 
 // Taking a match back. Every later match on the key is taken back too, so that order is kept.
 
-void MatchTable::MarkOvertaken(Slot& slot, const Place& delivered) {
-  for (auto earlier = std::make_reverse_iterator(slot.landing.lower_bound(delivered));
-       earlier != slot.landing.rend() && earlier->first.first == delivered.first; ++earlier) {
+void MatchTable::MarkOvertaken(Slot& slot, const Position& delivered) {
+  for (auto earlier = std::make_reverse_iterator(slot.receiving.lower_bound(delivered));
+       earlier != slot.receiving.rend() && earlier->first.first == delivered.first; ++earlier) {
     if (std::exchange(earlier->second->overtaken_, true)) return;
   }
 }
 
 bool MatchTable::CanRewind(const Slot& slot, Receives::const_iterator first) {
-  return std::none_of(first, slot.landing.upper_bound({first->first.first, kLastTicket}),
+  return std::none_of(first, slot.receiving.upper_bound({first->first.first, kLastTicket}),
                       [](const auto& entry) {
-                        return entry.second->overtaken_ || entry.second->landing_->started();
+                        return entry.second->overtaken_ || entry.second->matched_->started();
                       });
 }
 
@@ -197,133 +198,133 @@ void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first,
   Slot& slot = entry.second;
   for (auto next = first; next != last; ++next) {
     ReceiveOperation& receive = *next->second;
-    receive.landing_->Unpull();
-    slot.arrived.emplace(next->first, std::move(receive.landing_));
+    receive.matched_->Unpull();
+    slot.arrived.emplace(next->first, std::move(receive.matched_));
     receive.Unprepare();
-    slot.waiting.emplace(Place{&receive.peer(), receive.ticket_}, &receive);
+    slot.waiting.emplace(Position{&receive.peer(), receive.ticket_}, &receive);
   }
-  slot.landing.erase(first, last);
-  Unsettle(entry);
+  slot.receiving.erase(first, last);
+  ScheduleRematch(entry);
 }
 
 void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
                         const absl::Status& for_peer) {
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;
-  if (receive.landing_ != nullptr) {
-    const auto landing = slot.landing.find({receive.landing_from_, receive.landing_->ticket});
-    if (CanRewind(slot, landing)) {
-      Rewind(*entry, landing, slot.landing.upper_bound({receive.landing_from_, kLastTicket}));
-    } else if (receive.landing_->eager() && !receive.landing_->started()) {
-      Rewind(*entry, landing, std::next(landing));  // Its send was OK: better late than lost.
+  if (receive.matched_ != nullptr) {
+    const auto receiving = slot.receiving.find({receive.matched_from_, receive.matched_->ticket});
+    if (CanRewind(slot, receiving)) {
+      Rewind(*entry, receiving, slot.receiving.upper_bound({receive.matched_from_, kLastTicket}));
+    } else if (receive.matched_->eager() && !receive.matched_->started()) {
+      Rewind(*entry, receiving, std::next(receiving));  // Its send was OK: better late than lost.
     } else {
-      receive.landing_->Reject(for_peer);
-      EndLanding(slot, landing, status);
-      return Tidy(entry);
+      receive.matched_->Reject(for_peer);
+      EndReceiving(slot, receiving, status);
+      return OnSlotChanged(entry);
     }
   }
   slot.waiting.erase({&receive.peer(), receive.ticket_});
   receive.Complete(status);
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status) {
   if (receive.settled_) return;
-  if (receive.landing_ == nullptr) return Cancel(receive, status, status);
+  if (receive.matched_ == nullptr) return Cancel(receive, status, status);
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;
-  const Place place{receive.landing_from_, receive.landing_->ticket};
-  const auto later = slot.landing.erase(slot.landing.find(place));
-  const auto last = slot.landing.upper_bound({place.first, kLastTicket});
+  const Position position{receive.matched_from_, receive.matched_->ticket};
+  const auto later = slot.receiving.erase(slot.receiving.find(position));
+  const auto last = slot.receiving.upper_bound({position.first, kLastTicket});
   Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
-  Arrival& arrival = *slot.arrived.emplace(place, std::move(receive.landing_)).first->second;
+  Arrival& arrival = *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
   arrival.Rewind(receive.Settle(status));
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes) {
   const std::string& name = receive.key().name;
   StreamEnd* end = FindEnd(source, name);
-  const Place place{&source, receive.message_ticket_};
+  const Position position{&source, receive.message_ticket_};
   if (receive.envelope_.kind == Envelope::Kind::kEndOfStream) {
     if (end != nullptr && end->told_anyone) {
       end->told_anyone = false;
     } else {
-      earlier_ends_.emplace(name, place);
+      earlier_ends_.emplace(name, position);
     }
-    return UnsettleWaiting(name);
+    return ScheduleRematchOfName(name);
   }
   auto arrival = std::make_unique<Arrival>(engine_, std::move(receive.envelope_), std::move(bytes),
                                            *source.inbox);
-  arrival->ticket = place.second;
+  arrival->ticket = position.second;
   arrival->lost = receive.status();
   const auto entry = FindOrAdd(receive.key());
   Slot& slot = entry->second;
-  slot.arrived.emplace(place, std::move(arrival));
+  slot.arrived.emplace(position, std::move(arrival));
   if (end != nullptr) ++end->unreceived;
-  const auto later = slot.landing.upper_bound(place);
-  const auto last = slot.landing.upper_bound({&source, kLastTicket});
+  const auto later = slot.receiving.upper_bound(position);
+  const auto last = slot.receiving.upper_bound({&source, kLastTicket});
   Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 void MatchTable::OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status) {
   const auto entry = slots_.find(arrival.envelope.key);
   Slot& slot = entry->second;
-  const Place place{&source, arrival.ticket};
+  const Position position{&source, arrival.ticket};
   // If the sender did not choose to drop it and something follows it, a receive must see the gap.
   const bool leaves_gap =
       arrival.channel_closed() && (HasAfter(slot.arrived, &source, arrival.ticket) ||
-                                   HasAfter(slot.landing, &source, arrival.ticket) ||
+                                   HasAfter(slot.receiving, &source, arrival.ticket) ||
                                    FindEnd(source, entry->first.name) != nullptr);
-  if (const auto landing = slot.landing.find(place); landing != slot.landing.end()) {
-    if (leaves_gap || !CanRewind(slot, landing)) {
-      EndLanding(slot, landing, status);
-      return Tidy(entry);
+  if (const auto receiving = slot.receiving.find(position); receiving != slot.receiving.end()) {
+    if (leaves_gap || !CanRewind(slot, receiving)) {
+      EndReceiving(slot, receiving, status);
+      return OnSlotChanged(entry);
     }
-    Rewind(*entry, landing, slot.landing.upper_bound({&source, kLastTicket}));
+    Rewind(*entry, receiving, slot.receiving.upper_bound({&source, kLastTicket}));
   }
   if (leaves_gap) {
     arrival.lost = WithContext("the message was lost", status);
   } else {
-    slot.arrived.erase(place);
-    NoteGone(source, entry->first.name);
+    slot.arrived.erase(position);
+    OnMessageRemoved(source, entry->first.name);
   }
-  Tidy(entry);
+  OnSlotChanged(entry);
 }
 
 void MatchTable::Drop(std::optional<int64_t> step, const absl::Status& for_peer) {
   for (auto next = slots_.begin(); next != slots_.end();) {
     const auto entry = next++;
     if (step.value_or(entry->first.step) != entry->first.step) continue;
-    for (const auto& [place, arrival] : std::exchange(entry->second.arrived, {})) {
+    for (const auto& [position, arrival] : std::exchange(entry->second.arrived, {})) {
       arrival->Reject(for_peer);
-      NoteGone(*place.first, entry->first.name);
+      OnMessageRemoved(*position.first, entry->first.name);
     }
-    Tidy(entry);
+    OnSlotChanged(entry);
   }
 }
 
 // Put off until the next poll: many receives are often cancelled together, and matching after each
 // would pull every remaining message again.
-void MatchTable::Unsettle(Slots::value_type& entry) {
-  if (std::exchange(entry.second.unsettled, true)) return;
-  unsettled_.push_back(entry.first);
+void MatchTable::ScheduleRematch(Slots::value_type& entry) {
+  if (std::exchange(entry.second.needs_rematch, true)) return;
+  rematch_keys_.push_back(entry.first);
   rematch_timer_.Set(Instant());
 }
 
 void MatchTable::Rematch() {
-  while (!unsettled_.empty()) {
-    const auto entry = slots_.find(unsettled_.back());
-    unsettled_.pop_back();
+  while (!rematch_keys_.empty()) {
+    const auto entry = slots_.find(rematch_keys_.back());
+    rematch_keys_.pop_back();
     if (entry == slots_.end()) continue;
     Slot& slot = entry->second;
-    slot.unsettled = false;
+    slot.needs_rematch = false;
     std::map<uint64_t, ReceiveOperation*> in_order;
-    for (const auto& [place, receive] : std::exchange(slot.waiting, {}))
-      in_order[place.second] = receive;
+    for (const auto& [position, receive] : std::exchange(slot.waiting, {}))
+      in_order[position.second] = receive;
     for (const auto& [ticket, receive] : in_order) ServeOrWait(slot, *receive);
-    Tidy(entry);
+    OnSlotChanged(entry);
   }
   rematch_timer_.Cancel();
 }
@@ -342,13 +343,13 @@ void MatchTable::OnEnd(Peer& source, const std::string& name) {
   if (!is_new) return;
   for (const Slots::value_type* entry : SlotsNamed(name)) {
     const Slot& slot = entry->second;
-    end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.landing, &source);
+    end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.receiving, &source);
   }
-  UnsettleWaiting(name);
+  ScheduleRematchOfName(name);
 }
 
-void MatchTable::NoteEndTaken(ReceiveOperation& receive, const Place& place) {
-  std::tie(receive.source_, receive.message_ticket_) = place;
+void MatchTable::NoteEndTaken(ReceiveOperation& receive, const Position& position) {
+  std::tie(receive.source_, receive.message_ticket_) = position;
   receive.envelope_.kind = Envelope::Kind::kEndOfStream;
 }
 
@@ -371,14 +372,14 @@ bool MatchTable::ServeEnd(ReceiveOperation& receive) {
   return ended != nullptr;
 }
 
-void MatchTable::NoteGone(Peer& source, const std::string& name) {
+void MatchTable::OnMessageRemoved(Peer& source, const std::string& name) {
   StreamEnd* end = FindEnd(source, name);
-  if (end != nullptr && end->unreceived > 0 && --end->unreceived == 0) UnsettleWaiting(name);
+  if (end != nullptr && end->unreceived > 0 && --end->unreceived == 0) ScheduleRematchOfName(name);
 }
 
-void MatchTable::UnsettleWaiting(const std::string& name) {
+void MatchTable::ScheduleRematchOfName(const std::string& name) {
   for (Slots::value_type* entry : SlotsNamed(name)) {
-    if (!entry->second.waiting.empty()) Unsettle(*entry);
+    if (!entry->second.waiting.empty()) ScheduleRematch(*entry);
   }
 }
 
@@ -386,7 +387,7 @@ void MatchTable::ReopenStreams(Peer& source) {
   for (auto& [name, ends] : ends_) {
     const auto end = ends.extract(&source);
     if (!end || end.mapped().unreceived == 0 || end.mapped().told_by_name) continue;
-    earlier_ends_.emplace(name, Place{&source, last_ticket_});
+    earlier_ends_.emplace(name, Position{&source, last_ticket_});
   }
   absl::erase_if(ends_, [](const auto& entry) { return entry.second.empty(); });
 }
@@ -395,14 +396,14 @@ bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket
   if (earlier_ends_.empty()) return false;
   const auto [first, last] = earlier_ends_.equal_range(receive.key().name);
   const auto due = std::find_if(first, last, [&](const auto& end) {
-    const Place& place = end.second;
+    const Position& position = end.second;
     const auto has_older = [&](const Slots::value_type& entry) {
       const Arrivals& arrived = entry.second.arrived;
       return entry.first.name == end.first &&
-             arrived.lower_bound({place.first, 0}) != arrived.upper_bound(place);
+             arrived.lower_bound({position.first, 0}) != arrived.upper_bound(position);
     };
-    return (&receive.peer() == place.first || &receive.peer() == &anyone_) &&
-           next_ticket > place.second && std::none_of(slots_.begin(), slots_.end(), has_older);
+    return (&receive.peer() == position.first || &receive.peer() == &anyone_) &&
+           next_ticket > position.second && std::none_of(slots_.begin(), slots_.end(), has_older);
   });
   if (due == last) return false;
   NoteEndTaken(receive, due->second);
@@ -423,12 +424,12 @@ void MatchTable::UpdateWanted(Peer& source, const Slots::value_type& entry) {
                             HasAfter(waiting, &source, 0) || HasAfter(waiting, &anyone_, 0));
 }
 
-void MatchTable::Tidy(Slots::iterator entry) {
+void MatchTable::OnSlotChanged(Slots::iterator entry) {
   if (!blocked_.empty())
     std::erase_if(blocked_, [](const Peer* peer) { return !peer->inbound->sender_blocked(); });
   for (Peer* source : blocked_) UpdateWanted(*source, *entry);
   const Slot& slot = entry->second;
-  if (!slot.arrived.empty() || !slot.waiting.empty() || !slot.landing.empty()) return;
+  if (!slot.arrived.empty() || !slot.waiting.empty() || !slot.receiving.empty()) return;
   if (!slots_by_name_.empty()) slots_by_name_.erase({entry->first.name, &*entry});
   slots_.erase(entry);
 }

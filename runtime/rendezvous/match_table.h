@@ -28,9 +28,9 @@ class MatchTable {
   // Fails the receive. Its message, if it has one, fails too only if it cannot be put back.
   void Cancel(ReceiveOperation& receive, const absl::Status& status, const absl::Status& for_peer);
 
-  // Ends an unsettled receive with `status`, and keeps its message however much of it has come.
+  // Ends an needs_rematch receive with `status`, and keeps its message however much of it has come.
   void Withdraw(ReceiveOperation& receive, const absl::Status& status);
-  // Gives what a finished receive took its old place in line: a message, a loss or an end.
+  // Gives what a finished receive took its old position in line: a message, a loss or an end.
   void PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes);
   void Arrive(Peer& source, std::unique_ptr<Arrival> arrival);
   void OnLanded(Peer& source, Arrival& arrival);
@@ -50,16 +50,17 @@ class MatchTable {
 
  private:
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
-  using Place = std::pair<Peer*, uint64_t>;
-  using Receives = RecyclingMap<Place, ReceiveOperation*>;
-  using Arrivals = RecyclingMap<Place, std::unique_ptr<Arrival>>;
+  using Position = std::pair<Peer*, uint64_t>;
+  using Receives = RecyclingMap<Position, ReceiveOperation*>;
+  using Arrivals = RecyclingMap<Position, std::unique_ptr<Arrival>>;
 
-  // Everything on one key. Unless it is unsettled, no waiting receive accepts any arrived message.
+  // Everything on one key. Unless it is needs_rematch, no waiting receive accepts any arrived
+  // message.
   struct Slot {
     Arrivals arrived;
     Receives waiting;
-    Receives landing;  // At their messages' places.
-    bool unsettled = false;
+    Receives receiving;  // At their messages' places.
+    bool needs_rematch = false;
   };
   using Slots = absl::node_hash_map<Key, Slot, absl::Hash<Key>, std::equal_to<>,
                                     RecyclingAllocator<std::pair<const Key, Slot>>>;
@@ -81,23 +82,23 @@ class MatchTable {
   void Match(Slot& slot, ReceiveOperation& receive, Peer& source,
              std::unique_ptr<Arrival>& arrival);
   static void NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival);
-  static void NoteEndTaken(ReceiveOperation& receive, const Place& place);
-  static void MarkOvertaken(Slot& slot, const Place& delivered);
+  static void NoteEndTaken(ReceiveOperation& receive, const Position& position);
+  static void MarkOvertaken(Slot& slot, const Position& delivered);
   static bool CanRewind(const Slot& slot, Receives::const_iterator first);
   void Rewind(Slots::value_type& entry, Receives::iterator first, Receives::iterator last);
-  void EndLanding(Slot& slot, Receives::iterator landing, const absl::Status& status);
+  void EndReceiving(Slot& slot, Receives::iterator receiving, const absl::Status& status);
 
   void OnEnd(Peer& source, const std::string& name);
   StreamEnd* FindEnd(Peer& source, const std::string& name);
   bool ServeEnd(ReceiveOperation& receive);
   // `next_ticket` is of the message that the receive would take otherwise.
   bool ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket);
-  void NoteGone(Peer& source, const std::string& name);
+  void OnMessageRemoved(Peer& source, const std::string& name);
 
-  void Unsettle(Slots::value_type& entry);
-  void UnsettleWaiting(const std::string& name);
+  void ScheduleRematch(Slots::value_type& entry);
+  void ScheduleRematchOfName(const std::string& name);
   // Call after every change to a slot. May erase it.
-  void Tidy(Slots::iterator entry);
+  void OnSlotChanged(Slots::iterator entry);
   void UpdateWanted(Peer& source, const Slots::value_type& entry);
 
   ProgressEngine& engine_;
@@ -108,9 +109,9 @@ class MatchTable {
   std::set<std::pair<std::string_view, Slots::value_type*>> slots_by_name_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;
-  std::multimap<std::string, Place> earlier_ends_;
+  std::multimap<std::string, Position> earlier_ends_;
   std::set<Peer*> blocked_;
-  std::vector<Key> unsettled_;
+  std::vector<Key> rematch_keys_;
   ProgressEngine::Timer rematch_timer_;
 };
 

@@ -196,8 +196,8 @@ void ReceiveOperation::Unprepare() {
 }
 
 void ReceiveOperation::Complete(const absl::Status& status) {
-  if (landing_ == nullptr) return End(status);
-  std::exchange(landing_, nullptr)->ReleaseDestination(Settle(status));
+  if (matched_ == nullptr) return End(status);
+  std::exchange(matched_, nullptr)->ReleaseDestination(Settle(status));
 }
 
 std::function<void(const absl::Status&)> ReceiveOperation::Settle(const absl::Status& status) {
@@ -222,7 +222,7 @@ void ReceiveOperation::OnPeerPresent() {
 
 void ReceiveOperation::OnPeerLost(const absl::Status& status) {
   // A message that came whole needs its sender no more.
-  if (landing_ == nullptr || !landing_->eager()) Interrupt(status, status);
+  if (matched_ == nullptr || !matched_->eager()) Interrupt(status, status);
 }
 
 void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
@@ -234,10 +234,10 @@ std::string ReceiveOperation::Describe() const {
 }
 
 std::string ReceiveOperation::DescribeWait() const {
-  if (landing_ != nullptr && landing_->waits_for_stream()) {
+  if (matched_ != nullptr && matched_->waits_for_stream()) {
     return "the work before it on its stream has not finished";
   }
-  return landing_ != nullptr ? "the message was announced, but its bytes have not all come"
+  return matched_ != nullptr ? "the message was announced, but its bytes have not all come"
                              : "no such message has been sent";
 }
 

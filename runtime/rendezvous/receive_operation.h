@@ -36,7 +36,7 @@ class ReceiveOperation : public Operation {
   absl::StatusOr<ByteBuffer> CopyBytes() const;
   bool has_source() const { return source_ != nullptr; }
   Peer* TakeSource() { return std::exchange(source_, nullptr); }
-  bool has_message() const { return landing_ != nullptr; }
+  bool has_message() const { return matched_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
   Summary Summarise() const override {
@@ -87,8 +87,8 @@ class ReceiveOperation : public Operation {
 
   // The match table's.
   uint64_t ticket_ = 0;
-  std::unique_ptr<Arrival> landing_;
-  Peer* landing_from_ = nullptr;
+  std::unique_ptr<Arrival> matched_;
+  Peer* matched_from_ = nullptr;
   // Of the message or end of stream that it has taken, and that no other receive would see.
   Peer* source_ = nullptr;
   uint64_t message_ticket_ = 0;

@@ -6,7 +6,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMaxSpellings = 1 << 16;
+constexpr size_t kMaxParsedNames = 1 << 16;
 constexpr size_t kGraphStepsRemembered = 10'000;
 
 Endpoint MakeAnyone(const std::string& session) {
@@ -85,7 +85,7 @@ absl::Status Rendezvous::Continue(Operation& operation, const std::string& peer,
   if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(aborted_steps_.Find(*step));
   FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint, Resolve(peer));
   operation.Begin(*this, *endpoint, timeout);
-  Route(operation);
+  Dispatch(operation);
   return absl::OkStatus();
 }
 
@@ -101,7 +101,7 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
   matches_.Post(receive);
   if (draining_ && !receive.done() && !receive.has_message())
     receive.Interrupt(ShuttingDown(), ShuttingDown());
-  if (!receive.done()) Route(receive);
+  if (!receive.done()) Dispatch(receive);
   return absl::OkStatus();
 }
 
@@ -112,21 +112,22 @@ void Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
   }
 }
 
-void Rendezvous::Route(Operation& operation) {
+void Rendezvous::Dispatch(Operation& operation) {
   const Peer& peer = operation.peer();
   if (peer.present()) return operation.OnPeerPresent();
   if (!peer.departure.ok()) operation.OnPeerLost(peer.departure);
 }
 
 absl::StatusOr<const Endpoint*> Rendezvous::Resolve(const std::string& text) {
-  if (const auto found = spellings_.find(text); found != spellings_.end()) return &found->second;
+  if (const auto found = parsed_names_.find(text); found != parsed_names_.end())
+    return &found->second;
   if (text == kAny) return Invalid("only a receive can take any worker as its peer");
   FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
   FERRY_ASSIGN_OR_RETURN(const WorkerName worker, name.worker());
   FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
   if (text.find('*') != std::string::npos) return Invalid("only filters have wildcards");
-  if (spellings_.size() == kMaxSpellings) spellings_.clear();
-  return &(spellings_[text] = {PeerNamed(worker), device});
+  if (parsed_names_.size() == kMaxParsedNames) parsed_names_.clear();
+  return &(parsed_names_[text] = {PeerNamed(worker), device});
 }
 
 std::shared_ptr<Peer> Rendezvous::PeerNamed(const WorkerName& name) {
@@ -164,17 +165,17 @@ std::shared_ptr<SendChannel> Rendezvous::OpenChannel(Peer& peer, bool for_calls)
 
 bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
   if (channel->route().session_version > version_) return false;
-  const absl::Status stranger = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
-                                      " does not know this worker as a member of the session");
+  const absl::Status not_a_member = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
+                                          " does not know this worker as a member of the session");
   const auto found = present_.find(channel->peer_incarnation());
   if (found == present_.end() || found->second->member_id != channel->route().source_member) {
-    channel->Refuse(stranger, stranger);
+    channel->Refuse(not_a_member, not_a_member);
     return true;
   }
   Peer& peer = *found->second;
   peer.transport = channel->transport();
   if (channel->route().for_calls != 0) return calls_.Attach(peer, channel), true;
-  if (peer.inbound != nullptr) peer.inbound->Refuse(stranger, stranger);
+  if (peer.inbound != nullptr) peer.inbound->Refuse(not_a_member, not_a_member);
   peer.inbound = channel;
   channel->Attach(*peer.inbox);
   return true;
@@ -218,11 +219,11 @@ void Rendezvous::UpdateMembers(uint64_t version, const std::vector<Membership::E
   for (const Membership::Event& event : events) {
     Peer& peer = *PeerNamed(event.name);
     if (event.kind == kJoined) {
-      Arrive(peer, *event.member);
+      OnPeerJoined(peer, *event.member);
     } else if (event.kind != kReplaced) {
       const char* how = event.kind == kDied ? " died: " : " left the session: ";
-      Depart(peer, Error(absl::StatusCode::kUnavailable, peer.text, how, event.reason),
-             /*will_close_itself=*/event.kind == kLeft);
+      OnPeerDeparted(peer, Error(absl::StatusCode::kUnavailable, peer.text, how, event.reason),
+                     /*will_close_itself=*/event.kind == kLeft);
     }
   }
 }
@@ -232,12 +233,12 @@ bool Rendezvous::HasMember(const std::string& name, uint64_t member_id) {
   return endpoint.ok() && (*endpoint)->peer->member_id == member_id;
 }
 
-void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
+void Rendezvous::OnPeerJoined(Peer& peer, const v1::Member& member) {
   if (peer.present() || !peer.departure.ok()) {
-    Depart(peer,
-           Error(absl::StatusCode::kAborted, peer.text,
-                 " has restarted or joined anew, so its earlier incarnation is stale"),
-           /*will_close_itself=*/false);
+    OnPeerDeparted(peer,
+                   Error(absl::StatusCode::kAborted, peer.text,
+                         " has restarted or joined anew, so its earlier incarnation is stale"),
+                   /*will_close_itself=*/false);
     peer.streams_ended_here.clear();
     matches_.ReopenStreams(peer);
   }
@@ -250,7 +251,7 @@ void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
   ForEachOperation(peer, std::mem_fn(&Operation::OnPeerPresent));
 }
 
-void Rendezvous::Depart(Peer& peer, const absl::Status& status, bool will_close_itself) {
+void Rendezvous::OnPeerDeparted(Peer& peer, const absl::Status& status, bool will_close_itself) {
   calls_.OnDeparted(peer, status);
   if (peer.present()) present_.erase(peer.address.incarnation);
   peer.member_id = 0;

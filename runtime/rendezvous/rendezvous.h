@@ -86,9 +86,9 @@ class Rendezvous {
   absl::StatusOr<const Endpoint*> Resolve(const std::string& text);
   std::shared_ptr<Peer> PeerNamed(const WorkerName& name);
   Peer* PeerOn(const Link& link) const;
-  static void Route(Operation& operation);
-  void Arrive(Peer& peer, const v1::Member& member);
-  void Depart(Peer& peer, const absl::Status& status, bool will_close_itself);
+  static void Dispatch(Operation& operation);
+  void OnPeerJoined(Peer& peer, const v1::Member& member);
+  void OnPeerDeparted(Peer& peer, const absl::Status& status, bool will_close_itself);
   void NotifyLost(Peer& peer, const absl::Status& status);
   absl::Status StepAbortedForPeer(const absl::Status& status) const;
 
@@ -101,8 +101,8 @@ class Rendezvous {
   bool draining_ = false;
   uint64_t version_ = 0;
   std::map<WorkerName, std::shared_ptr<Peer>> peers_;
-  absl::flat_hash_map<uint64_t, Peer*> present_;          // By incarnation.
-  absl::flat_hash_map<std::string, Endpoint> spellings_;  // Saves parsing each time.
+  absl::flat_hash_map<uint64_t, Peer*> present_;             // By incarnation.
+  absl::flat_hash_map<std::string, Endpoint> parsed_names_;  // Saves parsing each time.
   const Endpoint anyone_;
   AbortedSteps aborted_steps_;
   std::deque<int64_t> aborted_graph_steps_;

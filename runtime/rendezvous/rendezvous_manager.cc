@@ -30,7 +30,7 @@ void RendezvousManager::BeginDraining() {
 void RendezvousManager::UpdateMembers(uint64_t handle, uint64_t version,
                                       const std::vector<Membership::Event>& events) {
   open_.at(handle).UpdateMembers(version, events);
-  PlaceEarly(handle);
+  RouteEarlyChannels(handle);
 }
 
 void RendezvousManager::Close(uint64_t handle, const Ending& ending) {
@@ -41,7 +41,7 @@ void RendezvousManager::Close(uint64_t handle, const Ending& ending) {
     ended_in_order_.pop_front();
   }
   if (auto closing = open_.extract(handle)) closing.mapped().Abort(ending.status, ending.for_peers);
-  PlaceEarly(handle);
+  RouteEarlyChannels(handle);
 }
 
 const Ending* RendezvousManager::EndingOf(uint64_t handle) const {
@@ -60,14 +60,14 @@ void RendezvousManager::OnChannelOpened(std::shared_ptr<ReceiveChannel> channel)
   const size_t waiting = std::count_if(early_.begin(), early_.end(), [&](const auto& entry) {
     return entry.second->peer_incarnation() == channel->peer_incarnation();
   });
-  if (waiting < kMaxEarlyChannels) return Place(channel);
+  if (waiting < kMaxEarlyChannels) return RouteChannel(channel);
   const absl::Status status =
       Error(absl::StatusCode::kResourceExhausted, "the receiver has yet to hear of ", waiting,
             " sessions in which this worker has sent to it");
   channel->Refuse(status, status);
 }
 
-void RendezvousManager::Place(const std::shared_ptr<ReceiveChannel>& channel) {
+void RendezvousManager::RouteChannel(const std::shared_ptr<ReceiveChannel>& channel) {
   const uint64_t handle = channel->route().destination_member;
   if (const Ending* ending = EndingOf(handle))
     return channel->Refuse(ending->status, ending->for_peers);
@@ -77,12 +77,12 @@ void RendezvousManager::Place(const std::shared_ptr<ReceiveChannel>& channel) {
   if (found != open_.end() && on_channel_waiting_) on_channel_waiting_(handle);
 }
 
-void RendezvousManager::PlaceEarly(uint64_t handle) {
+void RendezvousManager::RouteEarlyChannels(uint64_t handle) {
   const auto [first, last] = early_.equal_range(handle);
   const std::vector<decltype(early_)::value_type> waiting(first, last);
   early_.erase(first, last);
   for (const auto& entry : waiting) {
-    if (!entry.second->closed()) Place(entry.second);
+    if (!entry.second->closed()) RouteChannel(entry.second);
   }
 }
 

@@ -49,8 +49,8 @@ class RendezvousManager : public LinkObserver {
   bool IsWaitingFor(const Link& link) const override;
 
  private:
-  void Place(const std::shared_ptr<ReceiveChannel>& channel);
-  void PlaceEarly(uint64_t handle);
+  void RouteChannel(const std::shared_ptr<ReceiveChannel>& channel);
+  void RouteEarlyChannels(uint64_t handle);
 
   ProgressEngine& engine_;
   LinkManager& links_;

@@ -8,10 +8,10 @@ namespace tensorferry {
 
 // The changes of membership that one watcher has yet to read. Used under the engine's lock.
 struct ChangeQueue {
-  static constexpr size_t kLongest = 100'000;
+  static constexpr size_t kMaxSize = 100'000;
 
   void Add(const MemberChange& change) {
-    overflowed |= changes.size() == kLongest;
+    overflowed |= changes.size() == kMaxSize;
     if (!overflowed) changes.push_back(change);
   }
 

@@ -39,10 +39,10 @@ void SessionManager::Add(uint64_t handle, std::string name, DeviceManager device
   Rendezvous& rendezvous = rendezvous_.Open(handle, session->name, session->devices);
   session->rendezvous = &rendezvous;
   session->pools = std::make_unique<PoolTable>(rendezvous);
-  session->claims = std::make_unique<Claims>(engine_, rendezvous.port());
+  session->lease_renewer = std::make_unique<LeaseRenewer>(engine_, rendezvous.port());
   session->publications = std::make_unique<PublicationTable>(rendezvous);
   rendezvous.calls().AddService(*session->pools);
-  rendezvous.calls().AddService(*session->claims);
+  rendezvous.calls().AddService(*session->lease_renewer);
   rendezvous.calls().AddService(*session->publications);
   if (make_graphs_) {
     session->graphs = make_graphs_(rendezvous);

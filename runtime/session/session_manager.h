@@ -40,7 +40,7 @@ struct WorkerSession {
   DeviceManager devices;
   Rendezvous* rendezvous = nullptr;
   std::unique_ptr<PoolTable> pools = {};
-  std::unique_ptr<Claims> claims = {};
+  std::unique_ptr<LeaseRenewer> lease_renewer = {};
   std::unique_ptr<PublicationTable> publications = {};
   std::unique_ptr<CallService> graphs = {};
   uint64_t id = 0;  // The session's, at the master.

@@ -19,18 +19,18 @@ void CallWaiter::BeginNew() {
   for (Entry& entry : entries_) {
     if (std::exchange(entry.begun, true)) continue;
     member_.port->Continue(*entry.call, entry.peer, absl::InfiniteDuration());
-    entry.call->Then([bell = bell_] {
-      const std::lock_guard ringing(bell->mutex);
-      bell->ringing = true;
-      bell->rung.notify_one();
+    entry.call->Then([wakeup = wakeup_] {
+      const std::lock_guard pending(wakeup->mutex);
+      wakeup->pending = true;
+      wakeup->changed.notify_one();
     });
   }
 }
 
 bool CallWaiter::Sleep(const WaitLimit& wait_limit) {
-  std::unique_lock lock(bell_->mutex);
-  return bell_->rung.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
-                                [this] { return std::exchange(bell_->ringing, false); });
+  std::unique_lock lock(wakeup_->mutex);
+  return wakeup_->changed.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
+                                     [this] { return std::exchange(wakeup_->pending, false); });
 }
 
 bool CallWaiter::Await(const WaitLimit& wait_limit) {

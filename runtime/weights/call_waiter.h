@@ -38,10 +38,10 @@ class CallWaiter {
     bool begun = false;
   };
 
-  struct Bell {
+  struct Wakeup {
     std::mutex mutex;
-    std::condition_variable_any rung;
-    bool ringing = false;
+    std::condition_variable_any changed;
+    bool pending = false;
   };
 
   void BeginNew();
@@ -49,7 +49,7 @@ class CallWaiter {
   bool Sleep(const WaitLimit& wait_limit);
 
   const MemberContext& member_;
-  const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  const std::shared_ptr<Wakeup> wakeup_ = std::make_shared<Wakeup>();
   std::list<Entry> entries_;
 };
 

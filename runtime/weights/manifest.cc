@@ -38,7 +38,7 @@ absl::StatusOr<LocalShard> CheckShard(const std::string& name, const Shard& shar
 
 }  // namespace
 
-bool AreOne(const LocalShard& a, const LocalShard& b) {
+bool HaveSameLayout(const LocalShard& a, const LocalShard& b) {
   return a.spec.dtype == b.spec.dtype && a.spec.global_shape == b.spec.global_shape &&
          a.spec.box.offset == b.spec.box.offset && a.view.shape == b.view.shape &&
          StridesOf(a.view) == StridesOf(b.view);
@@ -87,12 +87,12 @@ void FindTies(std::vector<LocalShard>& shards) {
   for (uint32_t i = 0; i < shards.size(); ++i) {
     if (shards[i].extent.empty()) continue;
     uint32_t& first = lowest.try_emplace(shards[i].view.data, i).first->second;
-    if (shards[i].spec.name < shards[first].spec.name && AreOne(shards[i], shards[first]))
+    if (shards[i].spec.name < shards[first].spec.name && HaveSameLayout(shards[i], shards[first]))
       first = i;
   }
   for (uint32_t i = 0; i < shards.size(); ++i) {
     const uint32_t first = shards[i].extent.empty() ? i : lowest[shards[i].view.data];
-    shards[i].spec.tie = first != i && AreOne(shards[i], shards[first]) ? first : i;
+    shards[i].spec.tie = first != i && HaveSameLayout(shards[i], shards[first]) ? first : i;
   }
 }
 

@@ -40,7 +40,7 @@ struct LocalShard {
 };
 
 // Whether two shards with one address are the same part of a tensor, laid out alike.
-bool AreOne(const LocalShard& a, const LocalShard& b);
+bool HaveSameLayout(const LocalShard& a, const LocalShard& b);
 
 // With their ties.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Access access,

@@ -12,7 +12,7 @@ namespace tensorferry {
 namespace {
 
 // One publisher's shard of a tensor.
-struct Held {
+struct PublishedShard {
   const v1::Source* publisher;
   uint32_t shard;
   const Box* box;
@@ -21,17 +21,18 @@ struct Held {
 // Calls visit(a, b) for each two groups whose boxes overlap, and visit(a, {}) for each group. A
 // group is the shards that have one box.
 template <typename Visit>
-void ForEachOverlap(std::vector<Held>& held, Visit visit) {
+void ForEachOverlap(std::vector<PublishedShard>& held, Visit visit) {
   // Sweeping along a dimension that the tensor is cut in spares comparing every pair.
   const Dims& first_offset = held[0].box->offset;
   size_t dim = 0;
-  while (dim + 1 < first_offset.size() && std::ranges::all_of(held, [&](const Held& each) {
+  while (dim + 1 < first_offset.size() &&
+         std::ranges::all_of(held, [&](const PublishedShard& each) {
            return each.box->offset[dim] == first_offset[dim];
          })) {
     ++dim;
   }
   const auto start = [dim](const Box& box) { return box.offset.empty() ? 0 : box.offset[dim]; };
-  const auto before = [&](const Held& a, const Held& b) {
+  const auto before = [&](const PublishedShard& a, const PublishedShard& b) {
     if (start(*a.box) != start(*b.box)) return start(*a.box) < start(*b.box);
     return std::tie(a.box->offset, a.box->shape) < std::tie(b.box->offset, b.box->shape);
   };
@@ -39,15 +40,15 @@ void ForEachOverlap(std::vector<Held>& held, Visit visit) {
   const auto group_at = [&](size_t first) {
     size_t count = 1;
     while (first + count < held.size() && !before(held[first], held[first + count])) ++count;
-    return std::span<const Held>(&held[first], count);
+    return std::span<const PublishedShard>(&held[first], count);
   };
   for (size_t i = 0; i < held.size();) {
-    const std::span<const Held> group = group_at(i);
+    const std::span<const PublishedShard> group = group_at(i);
     const Box& box = *group[0].box;
-    if (group.size() > 1) visit(group, std::span<const Held>());
+    if (group.size() > 1) visit(group, std::span<const PublishedShard>());
     i += group.size();
     for (size_t j = i; j < held.size() && start(*held[j].box) < box.end(dim);) {
-      const std::span<const Held> other = group_at(j);
+      const std::span<const PublishedShard> other = group_at(j);
       if (box.Overlaps(*other[0].box)) visit(group, other);
       j += other.size();
     }
@@ -61,7 +62,7 @@ struct Overlap {
   std::vector<std::pair<const v1::Source*, size_t>> queries = {};
 };
 
-absl::Status Judge(const Overlap& overlap, const ChecksumQueries& queries) {
+absl::Status CheckChecksumsAgree(const Overlap& overlap, const ChecksumQueries& queries) {
   const std::pair<const v1::Source*, size_t>* first = nullptr;
   for (const auto& each : overlap.queries) {
     if (!queries.result(each.second)) continue;
@@ -97,27 +98,29 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
 
   ChecksumQueries queries(member, sources);
   std::vector<Overlap> overlaps;
-  std::vector<Held> held;
+  std::vector<PublishedShard> held;
   for (auto first = order.begin(), last = first; first != order.end(); first = last) {
-    const Catalog::Holdings& tensor = *targets[*first].published;
+    const TensorCatalog::Holdings& tensor = *targets[*first].published;
     while (last != order.end() && targets[*last].published == &tensor) ++last;
     held.clear();
-    for (const Catalog::Holding& holding : tensor) {
+    for (const TensorCatalog::Holding& holding : tensor) {
       if (holding.spec->box.volume() == 0) continue;
       for (const v1::Source* publisher : publishers[holding.layout]) {
         held.push_back({publisher, holding.shard, &holding.spec->box});
       }
     }
     if (held.size() < 2) continue;
-    ForEachOverlap(held, [&](std::span<const Held> a, std::span<const Held> b) {
+    ForEachOverlap(held, [&](std::span<const PublishedShard> a, std::span<const PublishedShard> b) {
       const Box box = b.empty() ? *a[0].box : a[0].box->Intersect(*b[0].box);
       const auto wants = [&](uint32_t i) { return targets[i].shard.spec.box.Overlaps(box); };
       if (std::none_of(first, last, wants)) return;
-      const auto borrows = [](const Held& each) { return each.publisher->offer().borrowed(); };
+      const auto borrows = [](const PublishedShard& each) {
+        return each.publisher->offer().borrowed();
+      };
       const bool sampled = std::ranges::any_of(a, borrows) || std::ranges::any_of(b, borrows);
       Overlap& overlap = overlaps.emplace_back(Overlap{&tensor[0].spec->name, box});
-      for (const std::span<const Held> group : {a, b}) {
-        for (const Held& each : group) {
+      for (const std::span<const PublishedShard> group : {a, b}) {
+        for (const PublishedShard& each : group) {
           overlap.queries.emplace_back(each.publisher,
                                        queries.Add(*each.publisher, each.shard, box, sampled));
         }
@@ -125,21 +128,22 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
     });
   }
   FERRY_RETURN_IF_ERROR(queries.Run(wait_limit));
-  for (const Overlap& overlap : overlaps) FERRY_RETURN_IF_ERROR(Judge(overlap, queries));
+  for (const Overlap& overlap : overlaps)
+    FERRY_RETURN_IF_ERROR(CheckChecksumsAgree(overlap, queries));
   return absl::OkStatus();
 }
 
-absl::Status CompareTwins(const MemberContext& member, Sources& sources,
-                          const std::vector<Target>& targets, const WaitLimit& wait_limit) {
-  // Each target that has a twin, and then that twin.
+absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
+                                const std::vector<Target>& targets, const WaitLimit& wait_limit) {
+  // Each target that has a tied, and then that tied.
   std::vector<Target> pairs;
   std::vector<Piece> open;
   for (const Target& target : targets) {
-    for (const Catalog::Holdings* twin : target.twins) {
+    for (const TensorCatalog::Holdings* tied : target.tied_tensors) {
       if (target.shard.spec.box.volume() == 0) continue;
       open.push_back({static_cast<uint32_t>(pairs.size()), target.shard.spec.box});
       pairs.push_back({target.shard, target.published});
-      pairs.push_back({target.shard, twin});
+      pairs.push_back({target.shard, tied});
     }
   }
   const auto name_of = [&](uint32_t i) { return (*pairs[i].published)[0].spec->name; };
@@ -148,14 +152,14 @@ absl::Status CompareTwins(const MemberContext& member, Sources& sources,
   while (!open.empty()) {
     ChecksumQueries queries(member, sources);
     std::vector<std::pair<Piece, size_t>> cells;  // Each with the first of its two queries.
-    std::list<Assignment> of_twins;
+    std::list<Assignment> of_tied;
     std::vector<Piece> uncovered;
     const std::vector<Assignment> own = sources.Assign(pairs, std::exchange(open, {}), uncovered);
     for (const Assignment& first : own) {
       for (const Piece& piece : first.pieces) {
         if (!uncovered.empty()) break;
         for (Assignment& each : sources.Assign(pairs, {{piece.target + 1, piece.box}}, uncovered)) {
-          const Assignment& second = of_twins.emplace_back(std::move(each));
+          const Assignment& second = of_tied.emplace_back(std::move(each));
           for (const Piece& cell : second.pieces) {
             cells.emplace_back(Piece{piece.target, cell.box},
                                queries.Add(first.source, piece.source_shard, cell.box, false));

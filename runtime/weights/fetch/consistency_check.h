@@ -14,8 +14,8 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
                              const std::vector<Assignment>& assignments,
                              const WaitLimit& wait_limit);
 
-// Fails unless each target's twins equal it in every byte.
-absl::Status CompareTwins(const MemberContext& member, Sources& sources,
-                          const std::vector<Target>& targets, const WaitLimit& wait_limit);
+// Fails unless each target's tied_tensors equal it in every byte.
+absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
+                                const std::vector<Target>& targets, const WaitLimit& wait_limit);
 
 }  // namespace tensorferry

@@ -63,13 +63,13 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   }));
   Sources sources(member_, request_.name, std::move(known));
   FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, wait_limit));
-  request_.options.version = result_.version = sources.edition().version();
-  result_.meta = sources.edition().meta();
-  result_.run = sources.edition().stamp().run();
+  request_.options.version = result_.version = sources.instance().version();
+  result_.meta = sources.instance().meta();
+  result_.run = sources.instance().stamp().run();
 
-  FERRY_ASSIGN_OR_RETURN(Versions in_the_way, ReplicasInTheWay(sources.edition().id()));
-  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, in_the_way, wait_limit));
-  for (const auto& replica : in_the_way) sources.Exclude(replica->offer.id());
+  FERRY_ASSIGN_OR_RETURN(Versions overlapping, OverlappingReplicas(sources.instance().id()));
+  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, overlapping, wait_limit));
+  for (const auto& replica : overlapping) sources.Exclude(replica->offer.id());
   std::vector<Assignment> assignments;
   FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets,
                          ChooseTargets(sources, kept, assignments));
@@ -80,14 +80,14 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   };
   const size_t failures = sources.failures();
   FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, wait_limit));
-  FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, wait_limit));
-  if (!in_the_way.empty() || !request_.earlier_work.empty()) {
+  FERRY_RETURN_IF_ERROR(CompareTiedTensors(member_, sources, targets, wait_limit));
+  if (!overlapping.empty() || !request_.earlier_work.empty()) {
     FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, wait_limit));
   }
   if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
 
   const WaitLimit drain{std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel};
-  for (const auto& replica : in_the_way) Retire(member_, replica, drain);
+  for (const auto& replica : overlapping) Retire(member_, replica, drain);
   for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
     FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, wait_limit));
     if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
@@ -97,7 +97,7 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
     FERRY_RETURN_IF_ERROR(assign_again());
   }
   FERRY_RETURN_IF_ERROR(
-      Reader(member_, sources, targets, replica_.get(), request_.options.progress.get())
+      PieceReader(member_, sources, targets, replica_.get(), request_.options.progress.get())
           .Read(std::move(assignments), wait_limit));
   for (const Target& target : targets) {
     const internal::MemoryGuard* guard = target.shard.view.guard;
@@ -110,16 +110,17 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
 
 // Without its publishers, this worker's copy of a version may be the last. Two readers that counted
 // on each other's would retire both.
-absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& in_the_way,
+absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& overlapping,
                                                       const WaitLimit& wait_limit) {
-  const auto same = std::partition(in_the_way.begin(), in_the_way.end(), [&](const auto& replica) {
-    return replica->edition != sources.edition().id() || replica->retiring();
-  });
-  if (same == in_the_way.end()) return Versions();
+  const auto same =
+      std::partition(overlapping.begin(), overlapping.end(), [&](const auto& replica) {
+        return replica->instance_id != sources.instance().id() || replica->retiring();
+      });
+  if (same == overlapping.end()) return Versions();
   FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(wait_limit));
   if (replaceable) return Versions();
-  Versions kept(same, in_the_way.end());
-  in_the_way.erase(same, in_the_way.end());
+  Versions kept(same, overlapping.end());
+  overlapping.erase(same, overlapping.end());
   return kept;
 }
 
@@ -134,7 +135,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
   for (Target& target : targets) {
     if (!served.Touches(target.shard.extent)) continue;
     const auto found = places.find({target.shard.spec.name, target.shard.view.data});
-    if (found == places.end() || !AreOne(shards[found->second], target.shard)) {
+    if (found == places.end() || !HaveSameLayout(shards[found->second], target.shard)) {
       return Error(absl::StatusCode::kFailedPrecondition, "its publishers have gone, and ",
                    Quoted(target.shard.spec.name),
                    " would overwrite what this worker serves of it; fetch it into other memory");
@@ -163,7 +164,7 @@ void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) con
   // A reader that polls would otherwise gather a publication with each fetch.
   for (const std::shared_ptr<OfferedVersion>& old : kept) {
     if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
-          return a.view.data == b.view.data && AreOne(a, b);
+          return a.view.data == b.view.data && HaveSameLayout(a, b);
         })) {
       Retire(member_, old,
              {std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel});
@@ -171,7 +172,7 @@ void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) con
   }
 }
 
-absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const {
+absl::StatusOr<Fetch::Versions> Fetch::OverlappingReplicas(uint64_t instance) const {
   Versions offered;
   FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
     if (request_.out) offered = session.publications->List();
@@ -181,7 +182,7 @@ absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const 
   const Footprint written = FootprintOfExtents(*request_.out);
   std::erase_if(offered, [&](const auto& version) {
     // A publisher may gather the rest of its version around its own shards.
-    if (!version->offer.replica() && version->edition == edition) return true;
+    if (!version->offer.replica() && version->instance_id == instance) return true;
     return std::none_of(version->shards().begin(), version->shards().end(),
                         [&](const LocalShard& shard) { return written.Touches(shard.extent); });
   });
@@ -196,9 +197,9 @@ absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const 
 
 absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const Versions& kept,
                                                          std::vector<Assignment>& assignments) {
-  const Catalog& catalog = sources.catalog();
+  const TensorCatalog& catalog = sources.catalog();
   const bool allocates = !request_.out;
-  Problems problems;
+  FetchProblems problems;
   std::vector<Target> targets =
       allocates ? WholeTargets(catalog, problems)
                 : FitTargets(*std::move(request_.out), catalog, request_.options.cast, problems);
@@ -224,27 +225,27 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const
         absl::StrCat("what is left of that version is not enough (", status.message(), ")"),
         sources.Loss());
   }
-  if (uncovered.empty() || sources.edition().publishers() > 1) return status;
+  if (uncovered.empty() || sources.instance().publishers() > 1) return status;
   return Error(status.code(), status.message(), " (it was published with publishers=1)");
 }
 
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
                           const WaitLimit& wait_limit) {
-  auto [shards, fillers] = ServableShards(targets, sources.catalog());
+  auto [shards, target_of_shard] = ServableShards(targets, sources.catalog());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
-  replica_->AwaitFilling(std::move(fillers));
+  replica_->AwaitFilling(std::move(target_of_shard));
   for (uint32_t i = 0; i < targets.size(); ++i) {
     if (targets[i].in_place) replica_->NoteFilled(i, targets[i].shard.spec.box);
   }
   replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
-  const v1::Edition& edition = sources.edition();
+  const v1::Edition& instance = sources.instance();
   v1::Offer& offer = replica_->offer;
   offer.set_name(request_.name);
-  offer.set_version(edition.version());
-  offer.set_publishers(edition.publishers());
-  offer.set_meta(edition.meta());
-  offer.set_edition(edition.id());
-  *offer.mutable_stamp() = edition.stamp();
+  offer.set_version(instance.version());
+  offer.set_publishers(instance.publishers());
+  offer.set_meta(instance.meta());
+  offer.set_edition(instance.id());
+  *offer.mutable_stamp() = instance.stamp();
   offer.set_replica(true);
   offer.set_borrowed(true);
   offer.set_filling(true);
@@ -259,9 +260,9 @@ void Fetch::Report(const Sources& sources) const {
   v1::Receipt receipt;
   receipt.set_name(request_.name);
   receipt.set_version(result_.version);
-  receipt.set_edition(sources.edition().id());
-  receipt.set_publishers(sources.edition().publishers());
-  *receipt.mutable_stamp() = sources.edition().stamp();
+  receipt.set_edition(sources.instance().id());
+  receipt.set_publishers(sources.instance().publishers());
+  *receipt.mutable_stamp() = sources.instance().stamp();
   member_
       .With([&](const WorkerSession& session) {
         session.publications->RememberManifests(request_.name, sources.manifests());

@@ -46,9 +46,9 @@ class Fetch : public Completion {
   absl::StatusOr<std::vector<Target>> ChooseTargets(Sources& sources, const Versions& kept,
                                                     std::vector<Assignment>& assignments);
   // Fails if it would overwrite a publisher's tensors.
-  absl::StatusOr<Versions> ReplicasInTheWay(uint64_t edition) const;
-  // Moves those that must not be retired from `in_the_way` to the result.
-  static absl::StatusOr<Versions> ReplicasToKeep(Sources& sources, Versions& in_the_way,
+  absl::StatusOr<Versions> OverlappingReplicas(uint64_t instance) const;
+  // Moves those that must not be retired from `overlapping` to the result.
+  static absl::StatusOr<Versions> ReplicasToKeep(Sources& sources, Versions& overlapping,
                                                  const WaitLimit& wait_limit);
   // Marks the targets that `replica` has filled, and fails if others would overwrite it.
   absl::Status MarkInPlace(std::vector<Target>& targets, OfferedVersion& replica) const;

@@ -13,8 +13,9 @@ uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
 
 }  // namespace
 
-Reader::Reader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
-               OfferedVersion* replica, FetchProgress* progress)
+PieceReader::PieceReader(const MemberContext& member, Sources& sources,
+                         const std::vector<Target>& targets, OfferedVersion* replica,
+                         FetchProgress* progress)
     : member_(member),
       sources_(sources),
       targets_(targets),
@@ -22,18 +23,18 @@ Reader::Reader(const MemberContext& member, Sources& sources, const std::vector<
       progress_(progress),
       calls_(member) {}
 
-Reader::~Reader() {
+PieceReader::~PieceReader() {
   calls_.Abandon();
   sources_.Detach();
 }
 
 // Borrowed memory may have changed while it was read. A source that has gone cannot tell.
-absl::Status Reader::ConfirmUnchanged(const WaitLimit& wait_limit) {
+absl::Status PieceReader::ConfirmUnchanged(const WaitLimit& wait_limit) {
   for (const auto& [id, queue] : queues_) {
     if (!queue.source.offer().borrowed() || !queue.delivered) continue;
-    std::shared_ptr<PeerCall> farewell = sources_.MakeFarewell(queue.source);
-    if (farewell == nullptr) continue;
-    calls_.Add(std::move(farewell), queue.source.member(),
+    std::shared_ptr<PeerCall> detach = sources_.MakeDetachCall(queue.source);
+    if (detach == nullptr) continue;
+    calls_.Add(std::move(detach), queue.source.member(),
                [this, &source = queue.source](const PeerCall& call) {
                  sources_.NoteDetached(source);
                  if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
@@ -46,11 +47,11 @@ absl::Status Reader::ConfirmUnchanged(const WaitLimit& wait_limit) {
   return failure_;
 }
 
-uint64_t Reader::SizeOf(const Piece& piece) const {
+uint64_t PieceReader::SizeOf(const Piece& piece) const {
   return piece.box.volume() * tensorferry::SizeOf(targets_[piece.target].published_dtype);
 }
 
-absl::Status Reader::Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
+absl::Status PieceReader::Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
   if (progress_ != nullptr) {
     uint64_t total = 0;
     for (const Target& target : targets_) {
@@ -62,7 +63,7 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const WaitLimit& 
   }
   Enqueue(std::move(assignments));
   while (true) {
-    if (!orphans_.empty()) FERRY_RETURN_IF_ERROR(Reassign(wait_limit));
+    if (!unassigned_.empty()) FERRY_RETURN_IF_ERROR(Reassign(wait_limit));
     FERRY_RETURN_IF_ERROR(AskForMore());
     if (calls_.idle()) return ConfirmUnchanged(wait_limit);
     if (!calls_.Await(wait_limit)) return wait_limit.GaveUp(DescribeWait());
@@ -70,7 +71,7 @@ absl::Status Reader::Read(std::vector<Assignment> assignments, const WaitLimit& 
   }
 }
 
-void Reader::Enqueue(std::vector<Assignment> assignments) {
+void PieceReader::Enqueue(std::vector<Assignment> assignments) {
   for (Assignment& assignment : assignments) {
     Queue& queue = queues_[assignment.source.offer().id()];
     queue.source = std::move(assignment.source);
@@ -79,8 +80,8 @@ void Reader::Enqueue(std::vector<Assignment> assignments) {
   }
 }
 
-absl::Status Reader::Reassign(const WaitLimit& wait_limit) {
-  std::vector<Piece> needed = std::exchange(orphans_, {});
+absl::Status PieceReader::Reassign(const WaitLimit& wait_limit) {
+  std::vector<Piece> needed = std::exchange(unassigned_, {});
   std::stable_sort(needed.begin(), needed.end(), [this](const Piece& a, const Piece& b) {
     return targets_[a.target].shard.spec.name < targets_[b.target].shard.spec.name;
   });
@@ -96,7 +97,7 @@ absl::Status Reader::Reassign(const WaitLimit& wait_limit) {
 }
 
 // In turns, so that the few staging buffers go to all sources.
-absl::Status Reader::AskForMore() {
+absl::Status PieceReader::AskForMore() {
   for (int depth = 1; depth <= kBatchesInFlight; ++depth) {
     for (auto& [id, queue] : queues_) {
       if (!queue.pieces.empty() && queue.in_flight < depth)
@@ -106,19 +107,19 @@ absl::Status Reader::AskForMore() {
   return absl::OkStatus();
 }
 
-bool Reader::TakeStaging(Batch& batch) {
+bool PieceReader::TakeStaging(Batch& batch) {
   if (batch.staging != nullptr) return true;
   if (spare_stagings_.empty()) {
     if (stagings_ == kMaxStagings) return false;
     ++stagings_;
-    spare_stagings_.emplace_back(new std::byte[kLargestPiece]);
+    spare_stagings_.emplace_back(new std::byte[kMaxPieceSize]);
   }
   batch.staging = std::move(spare_stagings_.back());
   spare_stagings_.pop_back();
   return true;
 }
 
-absl::Status Reader::AskForBatch(Queue& queue) {
+absl::Status PieceReader::AskForBatch(Queue& queue) {
   v1::PeerRequest request;
   v1::ReadShards& read = *request.mutable_read_shards();
   Batch batch;
@@ -129,7 +130,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
     Piece& piece = queue.pieces.front();
     const Target& target = targets_[piece.target];
     const uint64_t size = SizeOf(piece);
-    if (std::max(batch.size, staged) + size > kLargestPiece) break;
+    if (std::max(batch.size, staged) + size > kMaxPieceSize) break;
     if (target.is_cast() && !TakeStaging(batch)) break;
     absl::StatusOr<StridedBytes> bytes =
         target.is_cast() ? StridedBytes::From({&batch.staging[static_cast<ptrdiff_t>(staged)],
@@ -150,7 +151,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
   bytes_asked_ += batch.size;
   *read.mutable_fetch() = sources_.AttachTo(queue.source);
   auto call = std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
-  call->ReceiveWithAnswer(std::move(destination));
+  call->SetAnswerDestination(std::move(destination));
   ++queue.in_flight;
   calls_.Add(std::move(call), queue.source.member(),
              [this, &queue, batch = std::move(batch)](const PeerCall& ended) {
@@ -159,7 +160,7 @@ absl::Status Reader::AskForBatch(Queue& queue) {
   return absl::OkStatus();
 }
 
-void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& status) {
+void PieceReader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& status) {
   --queue.in_flight;
   if (batch.staging != nullptr) spare_stagings_.push_back(batch.staging);
   if (!status.ok()) {
@@ -169,8 +170,8 @@ void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& statu
       if (guard != nullptr) failure_.Update(guard->Check());
     }
     sources_.NoteFailure(queue.source, status);
-    orphans_.insert(orphans_.end(), batch.pieces.begin(), batch.pieces.end());
-    orphans_.insert(orphans_.end(), queue.pieces.begin(), queue.pieces.end());
+    unassigned_.insert(unassigned_.end(), batch.pieces.begin(), batch.pieces.end());
+    unassigned_.insert(unassigned_.end(), queue.pieces.begin(), queue.pieces.end());
     queue.pieces.clear();
     return;
   }
@@ -188,7 +189,7 @@ void Reader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& statu
   replica_->AnswerWhatIsFilled();
 }
 
-std::string Reader::DescribeWait() const {
+std::string PieceReader::DescribeWait() const {
   std::vector<std::string> names;
   for (const auto& [id, queue] : queues_) {
     if (queue.in_flight > 0) names.push_back(queue.source.member());

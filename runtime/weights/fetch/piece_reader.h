@@ -10,15 +10,15 @@
 namespace tensorferry {
 
 // Moves a fetch's pieces, from all its sources at once, and gives a failed source's to the others.
-class Reader {
+class PieceReader {
  public:
   // `replica` and `progress` may be null.
-  Reader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
-         OfferedVersion* replica, FetchProgress* progress);
+  PieceReader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
+              OfferedVersion* replica, FetchProgress* progress);
   // Returns once no target is written any more.
-  ~Reader();
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
+  ~PieceReader();
+  PieceReader(const PieceReader&) = delete;
+  PieceReader& operator=(const PieceReader&) = delete;
 
   absl::Status Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit);
 
@@ -53,7 +53,7 @@ class Reader {
   FetchProgress* const progress_;
 
   std::map<uint64_t, Queue> queues_;  // By offer.
-  std::vector<Piece> orphans_;
+  std::vector<Piece> unassigned_;
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
   uint64_t bytes_asked_ = 0;

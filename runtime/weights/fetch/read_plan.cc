@@ -27,14 +27,14 @@ std::vector<Piece> PiecesOf(const std::vector<Target>& targets) {
   pieces.reserve(targets.size());
   for (uint32_t i : order) {
     if (targets[i].in_place) continue;
-    const uint64_t most = kLargestPiece / SizeOf(targets[i].published_dtype);
+    const uint64_t most = kMaxPieceSize / SizeOf(targets[i].published_dtype);
     for (Box& box : Split(targets[i].shard.spec.box, most)) pieces.push_back({i, std::move(box)});
   }
   return pieces;
 }
 
-Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
-              std::vector<PlanSource> sources, size_t layout_count) {
+ReadPlan MakeReadPlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
+                      std::vector<PlanSource> sources, size_t layout_count) {
   std::vector<std::vector<uint32_t>> by_layout(layout_count);
   for (uint32_t i = 0; i < sources.size(); ++i) by_layout[sources[i].layout].push_back(i);
   const auto better = [&](uint32_t a, uint32_t b) {
@@ -42,14 +42,14 @@ Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& need
            std::tie(sources[b].tier, sources[b].load, b);
   };
 
-  Plan plan{std::vector<std::deque<Piece>>(sources.size()), {}};
-  std::vector<std::pair<uint32_t, const Catalog::Holding*>> candidates;
+  ReadPlan plan{std::vector<std::deque<Piece>>(sources.size()), {}};
+  std::vector<std::pair<uint32_t, const TensorCatalog::Holding*>> candidates;
   std::vector<Box> missing;
   for (const Piece& need : needed) {
     const Target& target = targets[need.target];
     candidates.clear();
     uint64_t offered = 0;
-    for (const Catalog::Holding& holding : *target.published) {
+    for (const TensorCatalog::Holding& holding : *target.published) {
       const std::vector<uint32_t>& holders = by_layout[holding.layout];
       if (holders.empty() || holding.spec->dtype != target.published_dtype ||
           holding.spec->global_shape != target.shard.spec.global_shape ||

@@ -11,17 +11,17 @@ namespace tensorferry {
 
 // Pieces and the batches that carry them are at most this large, so that readers can pass them on
 // early, and losing a source repeats little.
-inline constexpr uint64_t kLargestPiece = 8 << 20;
+inline constexpr uint64_t kMaxPieceSize = 8 << 20;
 
 // A shard that a fetch fills.
 struct Target {
   bool is_cast() const { return published_dtype != shard.spec.dtype; }
 
   LocalShard shard;
-  const Catalog::Holdings* published;
+  const TensorCatalog::Holdings* published;
   DType published_dtype = (*published)[0].spec->dtype;
   // Other published tensors that the reader wants in the same memory.
-  std::vector<const Catalog::Holdings*> twins = {};
+  std::vector<const TensorCatalog::Holdings*> tied_tensors = {};
   bool in_place = false;  // An earlier fetch has filled it, so it has no pieces.
 };
 
@@ -39,7 +39,7 @@ struct PlanSource {
   uint64_t load = 0;  // Within a tier, the one with the least so far gets the next piece.
 };
 
-struct Plan {
+struct ReadPlan {
   std::vector<std::deque<Piece>> by_source;
   std::vector<Piece> uncovered;
 };
@@ -47,7 +47,7 @@ struct Plan {
 // In order of name, which every reader shares, so that one can follow close behind another.
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets);
 
-Plan MakePlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
-              std::vector<PlanSource> sources, size_t layout_count);
+ReadPlan MakeReadPlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
+                      std::vector<PlanSource> sources, size_t layout_count);
 
 }  // namespace tensorferry

@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Nanos kRefreshTimeout = 1s;
-constexpr absl::Duration kFarewellTimeout = absl::Seconds(5);
+constexpr absl::Duration kDetachTimeout = absl::Seconds(5);
 // More would only cost links.
 constexpr size_t kMaxSourcesOfOneLayout = 4;
 
@@ -22,15 +22,15 @@ absl::Status Sources::Find(std::optional<int64_t> version, const WaitLimit& wait
   request.set_member_id(member_.handle);
   request.set_name(name_);
   if (version) request.set_version(*version);
-  FERRY_ASSIGN_OR_RETURN(edition_, member_.directory.Find(request, wait_limit));
-  FERRY_RETURN_IF_ERROR(Learn(wait_limit));
+  FERRY_ASSIGN_OR_RETURN(instance_, member_.directory.Find(request, wait_limit));
+  FERRY_RETURN_IF_ERROR(LoadManifests(wait_limit));
   complete_ =
-      edition_.lost_layouts().empty() &&
-      std::all_of(edition_.sources().begin(), edition_.sources().end(), [&](const auto& each) {
+      instance_.lost_layouts().empty() &&
+      std::all_of(instance_.sources().begin(), instance_.sources().end(), [&](const auto& each) {
         return each.offer().replica() || manifests_.contains(each.offer().layout());
       });
   if (complete_) tensor_count_ = catalog_.tensors().size();
-  for (const v1::Source& source : edition_.sources()) {
+  for (const v1::Source& source : instance_.sources()) {
     if (source.offer().replica())
       tensor_count_ = std::min(tensor_count_, source.offer().tensor_count());
   }
@@ -41,24 +41,24 @@ absl::Status Sources::Refresh(const WaitLimit& wait_limit) {
   v1::FindVersionRequest request;
   request.set_member_id(member_.handle);
   request.set_name(name_);
-  request.set_edition(edition_.id());
+  request.set_edition(instance_.id());
   absl::StatusOr<v1::Edition> found = member_.directory.Find(
       request, {std::min(wait_limit.deadline, Now() + kRefreshTimeout), wait_limit.cancel});
-  if (found.ok()) edition_ = *std::move(found);
+  if (found.ok()) instance_ = *std::move(found);
   // A source that has begun to retire is no longer listed, but still serves this fetch.
   for (const auto& entry : attached_) {
     const auto is_it = [&](const v1::Source& each) { return each.offer().id() == entry.first; };
-    if (std::ranges::none_of(edition_.sources(), is_it)) *edition_.add_sources() = entry.second;
+    if (std::ranges::none_of(instance_.sources(), is_it)) *instance_.add_sources() = entry.second;
   }
-  return Learn(wait_limit);
+  return LoadManifests(wait_limit);
 }
 
 absl::Status Sources::AwaitMembers(const WaitLimit& wait_limit) const {
-  const auto& sources = edition_.sources();
+  const auto& sources = instance_.sources();
   while (true) {
     bool known = false;
     FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-      known = session.rendezvous->version() >= edition_.session_version() ||
+      known = session.rendezvous->version() >= instance_.session_version() ||
               std::all_of(sources.begin(), sources.end(), [&](const v1::Source& source) {
                 return session.rendezvous->HasMember(source.member(), source.member_id());
               });
@@ -70,10 +70,10 @@ absl::Status Sources::AwaitMembers(const WaitLimit& wait_limit) const {
   }
 }
 
-absl::Status Sources::Learn(const WaitLimit& wait_limit) {
+absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
   FERRY_RETURN_IF_ERROR(AwaitMembers(wait_limit));
   std::vector<const v1::Source*> in_order;
-  for (const v1::Source& source : edition_.sources()) in_order.push_back(&source);
+  for (const v1::Source& source : instance_.sources()) in_order.push_back(&source);
   std::sort(in_order.begin(), in_order.end(),
             [](const auto* a, const auto* b) { return a->offer().rank() < b->offer().rank(); });
 
@@ -120,13 +120,13 @@ void Sources::AskForManifest(CallWaiter& calls, const v1::Source& source) {
 
 absl::Status Sources::Loss() const {
   if (!failure_.ok()) return failure_;
-  return absl::AbortedError(edition_.loss().empty() ? "a publisher has retired it"
-                                                    : edition_.loss());
+  return absl::AbortedError(instance_.loss().empty() ? "a publisher has retired it"
+                                                     : instance_.loss());
 }
 
 std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const {
   std::vector<std::vector<const v1::Source*>> by_layout(catalog_.layout_count());
-  for (const v1::Source& source : edition_.sources()) {
+  for (const v1::Source& source : instance_.sources()) {
     const v1::Offer& offer = source.offer();
     const auto layout = layout_numbers_.find(offer.layout());
     if (!offer.replica() && !excluded_.contains(offer.id()) && layout != layout_numbers_.end())
@@ -138,8 +138,8 @@ std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const 
   return by_layout;
 }
 
-absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::Source*>& sources,
-                                                  const WaitLimit& wait_limit) {
+absl::StatusOr<std::set<uint64_t>> Sources::AttachToAll(
+    const std::vector<const v1::Source*>& sources, const WaitLimit& wait_limit) {
   std::set<uint64_t> layouts;
   CallWaiter calls(member_);
   for (const v1::Source* source : sources) {
@@ -161,10 +161,10 @@ absl::StatusOr<std::set<uint64_t>> Sources::Greet(const std::vector<const v1::So
 absl::StatusOr<bool> Sources::PublishersHaveAll(const WaitLimit& wait_limit) {
   if (!complete_) return false;
   std::vector<const v1::Source*> publishers;
-  for (const v1::Source& source : edition_.sources()) {
+  for (const v1::Source& source : instance_.sources()) {
     if (!source.offer().replica()) publishers.push_back(&source);
   }
-  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, Greet(publishers, wait_limit));
+  FERRY_ASSIGN_OR_RETURN(const std::set<uint64_t> layouts, AttachToAll(publishers, wait_limit));
   return std::ranges::all_of(
       publishers, [&](const v1::Source* each) { return layouts.contains(each->offer().layout()); });
 }
@@ -176,7 +176,7 @@ absl::Status Sources::HoldPublishers(const std::vector<Assignment>& assignments,
     const v1::Offer& offer = each.source.offer();
     if (!offer.replica() && !attached_.contains(offer.id())) publishers.push_back(&each.source);
   }
-  return Greet(publishers, wait_limit).status();
+  return AttachToAll(publishers, wait_limit).status();
 }
 
 v1::FetchName Sources::AttachTo(const v1::Source& source) {
@@ -187,7 +187,7 @@ v1::FetchName Sources::AttachTo(const v1::Source& source) {
   return name;
 }
 
-std::shared_ptr<PeerCall> Sources::MakeFarewell(const v1::Source& source) const {
+std::shared_ptr<PeerCall> Sources::MakeDetachCall(const v1::Source& source) const {
   const uint64_t offer_id = source.offer().id();
   if (!attached_.contains(offer_id)) return nullptr;
   v1::PeerRequest request;
@@ -200,7 +200,7 @@ void Sources::Detach() {
   if (attached_.empty()) return;
   const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
   for (const auto& [offer_id, source] : attached_) {
-    member_.port->Continue(*MakeFarewell(source), source.member(), kFarewellTimeout);
+    member_.port->Continue(*MakeDetachCall(source), source.member(), kDetachTimeout);
   }
   attached_.clear();
 }
@@ -226,7 +226,7 @@ int64_t Sources::TierOf(const v1::Offer& offer) const {
 
 std::vector<const v1::Source*> Sources::Usable() {
   std::vector<const v1::Source*> usable;
-  for (const v1::Source& source : edition_.sources()) {
+  for (const v1::Source& source : instance_.sources()) {
     const v1::Offer& offer = source.offer();
     const bool may_wait_for_us = own_rank_ != 0 && offer.filling() && offer.rank() > own_rank_;
     if (!excluded_.contains(offer.id()) && !may_wait_for_us) usable.push_back(&source);
@@ -251,7 +251,7 @@ std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
     assignments.push_back({*source, {}});
     choices.push_back({layout->second, TierOf(source->offer())});
   }
-  Plan plan = MakePlan(targets, needed, std::move(choices), catalog_.layout_count());
+  ReadPlan plan = MakeReadPlan(targets, needed, std::move(choices), catalog_.layout_count());
   for (size_t i = 0; i < assignments.size(); ++i)
     assignments[i].pieces = std::move(plan.by_source[i]);
   std::erase_if(assignments, [](const Assignment& each) { return each.pieces.empty(); });

@@ -18,7 +18,7 @@ struct Assignment {
   std::deque<Piece> pieces;
 };
 
-// One fetch's knowledge of an edition: who has it, in which layouts, and who has failed.
+// One fetch's knowledge of an instance: who has it, in which layouts, and who has failed.
 class Sources {
  public:
   Sources(const MemberContext& member, std::string name, Manifests known)
@@ -27,13 +27,13 @@ class Sources {
   Sources(const Sources&) = delete;
   Sources& operator=(const Sources&) = delete;
 
-  // Waits for the version, and settles on its edition.
+  // Waits for the version, and settles on its instance.
   absl::Status Find(std::optional<int64_t> version, const WaitLimit& wait_limit);
-  // Asks who has that edition now. Without an answer, it goes on with those that it knows.
+  // Asks who has that instance now. Without an answer, it goes on with those that it knows.
   absl::Status Refresh(const WaitLimit& wait_limit);
 
-  const v1::Edition& edition() const { return edition_; }
-  const Catalog& catalog() const { return catalog_; }
+  const v1::Edition& instance() const { return instance_; }
+  const TensorCatalog& catalog() const { return catalog_; }
   const Manifests& manifests() const { return manifests_; }
   // Whether the catalog has everything that was published.
   bool complete() const { return complete_; }
@@ -57,7 +57,7 @@ class Sources {
   absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
                               const WaitLimit& wait_limit);
   // The call that detaches it from one source, or null if it is not attached.
-  std::shared_ptr<PeerCall> MakeFarewell(const v1::Source& source) const;
+  std::shared_ptr<PeerCall> MakeDetachCall(const v1::Source& source) const;
   void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
   // Tells all the others, without waiting.
   void Detach();
@@ -72,9 +72,9 @@ class Sources {
 
  private:
   // Attaches it to each. Returns the layouts of those that still have the version.
-  absl::StatusOr<std::set<uint64_t>> Greet(const std::vector<const v1::Source*>& sources,
-                                           const WaitLimit& wait_limit);
-  absl::Status Learn(const WaitLimit& wait_limit);
+  absl::StatusOr<std::set<uint64_t>> AttachToAll(const std::vector<const v1::Source*>& sources,
+                                                 const WaitLimit& wait_limit);
+  absl::Status LoadManifests(const WaitLimit& wait_limit);
   absl::Status AwaitMembers(const WaitLimit& wait_limit) const;
   void AskForManifest(CallWaiter& calls, const v1::Source& source);
   // Best first.
@@ -84,10 +84,10 @@ class Sources {
   const MemberContext& member_;
   const std::string name_;
   const Manifests known_;
-  v1::Edition edition_;
+  v1::Edition instance_;
   Manifests manifests_;
   std::map<uint64_t, uint32_t> layout_numbers_;
-  Catalog catalog_;
+  TensorCatalog catalog_;
   bool complete_ = false;
   uint64_t tensor_count_ = UINT64_MAX;
 

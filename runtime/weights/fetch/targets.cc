@@ -17,9 +17,9 @@ std::string DescribeWhole(const ShardSpec& spec) {
   return DescribeTensor(spec.dtype, spec.global_shape);
 }
 
-bool PublishersAgree(const Catalog::Holdings& tensor, Problems& problems) {
+bool PublishersAgree(const TensorCatalog::Holdings& tensor, FetchProblems& problems) {
   const ShardSpec& first = *tensor[0].spec;
-  for (const Catalog::Holding& other : tensor) {
+  for (const TensorCatalog::Holding& other : tensor) {
     if (other.spec->dtype == first.dtype && other.spec->global_shape == first.global_shape)
       continue;
     problems.AddMisfit(absl::StrCat(Quoted(first.name), " is published both as ",
@@ -29,7 +29,7 @@ bool PublishersAgree(const Catalog::Holdings& tensor, Problems& problems) {
   return true;
 }
 
-bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, Problems& problems) {
+bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, FetchProblems& problems) {
   const bool same_shape = wanted.global_shape == published.global_shape;
   const bool castable = IsCommonFloat(published.dtype) && IsCommonFloat(wanted.dtype);
   if (same_shape && (wanted.dtype == published.dtype || (cast && castable))) return true;
@@ -44,7 +44,8 @@ bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, Proble
 
 }  // namespace
 
-void Problems::AddUncovered(const std::vector<Target>& targets, const std::vector<Piece>& pieces) {
+void FetchProblems::AddUncovered(const std::vector<Target>& targets,
+                                 const std::vector<Piece>& pieces) {
   std::map<uint32_t, Box> bounds;
   for (const Piece& piece : pieces) {
     Box& bound = bounds.try_emplace(piece.target, piece.box).first->second;
@@ -59,7 +60,7 @@ void Problems::AddUncovered(const std::vector<Target>& targets, const std::vecto
   }
 }
 
-absl::Status Problems::ToStatus() const {
+absl::Status FetchProblems::ToStatus() const {
   std::vector<std::string> parts;
   if (!missing_.empty()) parts.push_back("not published: " + ListNames(missing_));
   if (!misfits_.empty()) parts.push_back(ListNames(misfits_));
@@ -69,15 +70,15 @@ absl::Status Problems::ToStatus() const {
           absl::StrJoin(parts, "; ")};
 }
 
-std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catalog, bool cast,
-                               Problems& problems) {
+std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog& catalog, bool cast,
+                               FetchProblems& problems) {
   std::vector<Target> targets;
   targets.reserve(out.size());
   std::vector<bool> published_ties(out.size());
   std::vector<std::optional<size_t>> targets_by_tie(out.size());
   std::vector<const ShardSpec*> unpublished;
   for (LocalShard& shard : out) {
-    const Catalog::Holdings* published = catalog.Find(shard.spec.name);
+    const TensorCatalog::Holdings* published = catalog.Find(shard.spec.name);
     if (published == nullptr) {
       unpublished.push_back(&shard.spec);
       continue;
@@ -96,7 +97,7 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catal
     if (target.published_dtype != (*published)[0].spec->dtype) {
       problems.AddMisfit(std::string(TieError(target.shard.spec.name, shard.spec.name).message()));
     } else if (catalog.TieOf(*target.published) != catalog.TieOf(*published)) {
-      target.twins.push_back(published);
+      target.tied_tensors.push_back(published);
     }
   }
   for (const ShardSpec* spec : unpublished) {
@@ -105,13 +106,13 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catal
   return targets;
 }
 
-std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems) {
+std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems) {
   std::vector<Target> targets;
-  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+  for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
     if (!PublishersAgree(tensor, problems)) continue;
     ShardSpec spec = *tensor[0].spec;
     // A chain of ties is not followed: its links are fetched each by itself.
-    const Catalog::Holdings& tie = *catalog.Find(catalog.TieOf(tensor));
+    const TensorCatalog::Holdings& tie = *catalog.Find(catalog.TieOf(tensor));
     if (&tie != &tensor && catalog.TieOf(tie) == tie[0].spec->name) continue;
     spec.box = Box::Whole(spec.global_shape);
     targets.push_back({{std::move(spec), {}, {}}, &tensor});
@@ -120,7 +121,8 @@ std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems) {
 }
 
 absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
-    std::vector<Target>& targets, const Catalog& catalog, const Device& device, size_t limit) {
+    std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device,
+    size_t limit) {
   if (device.gpu == nullptr) limit = std::min<uint64_t>(limit, PhysicalMemory());
   uint64_t total = 0;
   for (const Target& target : targets) {
@@ -144,7 +146,7 @@ absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
     by_name.emplace(shard.spec.name, std::move(tensor));
   }
   std::vector<std::pair<std::string, Tensor>> tensors;
-  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+  for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
     const std::string& name = tensor[0].spec->name;
     tensors.emplace_back(name, by_name.at(by_name.contains(name) ? name : catalog.TieOf(tensor)));
   }
@@ -152,10 +154,10 @@ absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
 }
 
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
-    const std::vector<Target>& targets, const Catalog& catalog) {
+    const std::vector<Target>& targets, const TensorCatalog& catalog) {
   // A tensor that has several names is served under all of them.
   absl::flat_hash_map<absl::string_view, std::vector<const std::string*>> aliases;
-  for (const Catalog::Holdings& tensor : catalog.tensors()) {
+  for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
     const std::string& tie = catalog.TieOf(tensor);
     if (tie == tensor[0].spec->name) continue;
     std::vector<const std::string*>& names = aliases[tie];
@@ -164,22 +166,23 @@ std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
   }
 
   std::vector<LocalShard> shards;
-  std::vector<uint32_t> fillers;
+  std::vector<uint32_t> target_of_shard;
   for (uint32_t i = 0; i < targets.size(); ++i) {
     const Target& target = targets[i];
     if (target.is_cast()) continue;
     const auto tied = aliases.find(catalog.TieOf(*target.published));
     std::vector names = tied != aliases.end() ? tied->second : std::vector{&target.shard.spec.name};
-    for (const Catalog::Holdings* twin : target.twins) names.push_back(&(*twin)[0].spec->name);
+    for (const TensorCatalog::Holdings* tied : target.tied_tensors)
+      names.push_back(&(*tied)[0].spec->name);
     for (const std::string* name : names) {
       ShardSpec& spec = shards.emplace_back(target.shard).spec;
       spec.name = *name;
       spec.origin = (*target.published)[0].spec->origin;
-      fillers.push_back(i);
+      target_of_shard.push_back(i);
     }
   }
   FindTies(shards);
-  return {std::move(shards), std::move(fillers)};
+  return {std::move(shards), std::move(target_of_shard)};
 }
 
 }  // namespace tensorferry

@@ -11,7 +11,7 @@
 namespace tensorferry {
 
 // All that stands in a fetch's way, so that one error can say it.
-class Problems {
+class FetchProblems {
  public:
   void AddMissing(const std::string& name) { missing_.push_back(Quoted(name)); }
   void AddMisfit(std::string text) { misfits_.push_back(std::move(text)); }
@@ -28,17 +28,17 @@ class Problems {
 };
 
 // Shards that are the same memory become one target.
-std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catalog, bool cast,
-                               Problems& problems);
+std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog& catalog, bool cast,
+                               FetchProblems& problems);
 
 // Every tensor whole, still without memory.
-std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems);
+std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems);
 // Gives those their memory, and returns every name's.
 absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
-    std::vector<Target>& targets, const Catalog& catalog, const Device& device, size_t limit);
+    std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device, size_t limit);
 
 // What a reader can serve once it has filled its targets, and for each the target that it is.
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
-    const std::vector<Target>& targets, const Catalog& catalog);
+    const std::vector<Target>& targets, const TensorCatalog& catalog);
 
 }  // namespace tensorferry

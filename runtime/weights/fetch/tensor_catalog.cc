@@ -4,7 +4,7 @@
 
 namespace tensorferry {
 
-uint32_t Catalog::Add(std::shared_ptr<const Manifest> manifest, size_t expected_layouts) {
+uint32_t TensorCatalog::Add(std::shared_ptr<const Manifest> manifest, size_t expected_layouts) {
   const auto layout = static_cast<uint32_t>(manifests_.size());
   by_name_.reserve(manifest->size());
   for (uint32_t shard = 0; shard < manifest->size(); ++shard) {
@@ -20,18 +20,18 @@ uint32_t Catalog::Add(std::shared_ptr<const Manifest> manifest, size_t expected_
   return layout;
 }
 
-Catalog::Holdings& Catalog::FindOrAdd(const std::string& name) {
+TensorCatalog::Holdings& TensorCatalog::FindOrAdd(const std::string& name) {
   Holdings*& tensor = by_name_[name];
   if (tensor == nullptr) tensor = &tensors_.emplace_back();
   return *tensor;
 }
 
-const Catalog::Holdings* Catalog::Find(std::string_view name) const {
+const TensorCatalog::Holdings* TensorCatalog::Find(std::string_view name) const {
   const auto found = by_name_.find(Absl(name));
   return found == by_name_.end() ? nullptr : found->second;
 }
 
-const std::string& Catalog::TieOf(const Holdings& tensor) const {
+const std::string& TensorCatalog::TieOf(const Holdings& tensor) const {
   const auto tie_of = [this](const Holding& holding) -> const std::string& {
     return (*manifests_[holding.layout])[holding.spec->tie].name;
   };

@@ -12,8 +12,8 @@
 
 namespace tensorferry {
 
-// The tensors of one edition, and the layouts in which each can be had.
-class Catalog {
+// The tensors of one instance, and the layouts in which each can be had.
+class TensorCatalog {
  public:
   struct Holding {
     uint32_t layout;  // As numbered by Add.

@@ -17,11 +17,11 @@ absl::Status OfferedVersion::SetShards(std::vector<LocalShard> shards, GpuEvents
   return absl::OkStatus();
 }
 
-void OfferedVersion::AwaitFilling(std::vector<uint32_t> fillers) {
-  fillers_ = std::move(fillers);
-  for (size_t i = 0; i < fillers_.size(); ++i) {
-    missing_.resize(std::max<size_t>(missing_.size(), fillers_[i] + 1));
-    missing_[fillers_[i]] = {shards_[i].spec.box};
+void OfferedVersion::AwaitFilling(std::vector<uint32_t> target_of_shard) {
+  target_of_shard_ = std::move(target_of_shard);
+  for (size_t i = 0; i < target_of_shard_.size(); ++i) {
+    missing_.resize(std::max<size_t>(missing_.size(), target_of_shard_[i] + 1));
+    missing_[target_of_shard_[i]] = {shards_[i].spec.box};
   }
 }
 
@@ -106,7 +106,8 @@ absl::Status OfferedVersion::Select(const v1::ReadShards& read, Reading& reading
     }
     payload.Append(std::move(bytes), shard.gpu);
     FERRY_RETURN_IF_ERROR(CheckSize("the read", payload.size(), kMaxMessageSize));
-    if (!fillers_.empty()) reading.awaited.emplace_back(fillers_[place], std::move(box));
+    if (!target_of_shard_.empty())
+      reading.awaited.emplace_back(target_of_shard_[place], std::move(box));
   }
   payload.earlier_work = earlier_work_;
   return CheckUnchanged(read);

@@ -23,8 +23,8 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
  public:
   // These need no lock, and once it is in a table, what the first two set stays.
   absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
-  // Each shard is missing until the target that `fillers` gives for it has been filled.
-  void AwaitFilling(std::vector<uint32_t> fillers);
+  // Each shard is missing until the target that `target_of_shard` gives for it has been filled.
+  void AwaitFilling(std::vector<uint32_t> target_of_shard);
   // For borrowed memory. The first needs no lock. From the second on, a read of a shard whose
   // samples have changed fails. Only host memory is sampled.
   std::vector<std::optional<uint64_t>> TakeSamples() const;
@@ -58,13 +58,13 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   void WhenFree(ProgressEngine::Closure then);
 
   v1::Offer offer;  // Its edition is the directory's to give.
-  std::atomic<uint64_t> edition = 0;
+  std::atomic<uint64_t> instance_id = 0;
   std::atomic<uint64_t> run = 0;
   std::shared_ptr<void> memory;  // Owns what a fetch allocated.
   std::shared_ptr<SnapshotMemory> snapshot;
   uint64_t order = 0;  // In its table.
   // Set once newer versions have displaced it: until when its fetches may surely go on.
-  std::optional<Instant> grace;
+  std::optional<Instant> grace_deadline;
   std::stop_source retired;  // Request it without the lock.
 
  private:
@@ -91,7 +91,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   std::vector<std::optional<uint64_t>> samples_;
   absl::Status change_;
   ChecksumServer checksums_;
-  std::vector<uint32_t> fillers_;
+  std::vector<uint32_t> target_of_shard_;
   std::vector<std::vector<Box>> missing_;  // By target.
   std::list<Reading> waiting_;
 

@@ -10,7 +10,7 @@ namespace {
 using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
 
 // For the fetches of a version that newer ones have displaced.
-constexpr Nanos kGrace = std::chrono::seconds(10);
+constexpr Nanos kGracePeriod = std::chrono::seconds(10);
 // For the master to notice a death that this worker has seen.
 constexpr Nanos kUntilMasterKnows = std::chrono::seconds(10);
 
@@ -42,8 +42,8 @@ bool IsUnreachable(const MemberContext& member, const std::string& peer,
 }
 
 // A restarted publisher may come before the master knows that its predecessor has died.
-absl::StatusOr<v1::Placement> Place(const MemberContext& member, const v1::Offer& offer,
-                                    const WaitLimit& wait_limit) {
+absl::StatusOr<v1::Placement> RegisterOffer(const MemberContext& member, const v1::Offer& offer,
+                                            const WaitLimit& wait_limit) {
   const WaitLimit retrying{std::min(wait_limit.deadline, Now() + kUntilMasterKnows),
                            wait_limit.cancel};
   for (Backoff backoff;;) {
@@ -83,13 +83,14 @@ absl::Status MakeRoom(const MemberContext& member, const std::string& name,
   std::vector<std::pair<std::shared_ptr<OfferedVersion>, Instant>> displaced;
   FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
     for (const auto& version : session.publications->ListPublished(name)) {
-      if (version->grace) displaced.emplace_back(version, *version->grace);
+      if (version->grace_deadline) displaced.emplace_back(version, *version->grace_deadline);
     }
     return absl::OkStatus();
   }));
-  for (const auto& [version, grace] : displaced) {
+  for (const auto& [version, grace_deadline] : displaced) {
     const auto free = BeginRetiring(member, version, /*revokes=*/false);
-    if (AwaitSignal(member, *free, {std::min(grace, wait_limit.deadline), wait_limit.cancel}))
+    if (AwaitSignal(member, *free,
+                    {std::min(grace_deadline, wait_limit.deadline), wait_limit.cancel}))
       continue;
     if (wait_limit.exhausted()) {
       return wait_limit.GaveUp(
@@ -153,11 +154,12 @@ void Displace(const MemberContext& member, const OfferedVersion& newest, std::op
         int held = 1;
         for (auto next = published.rbegin(); next != published.rend(); ++next) {
           OfferedVersion& version = **next;
-          if (version.order >= newest.order || version.edition == 0 || version.retiring()) continue;
+          if (version.order >= newest.order || version.instance_id == 0 || version.retiring())
+            continue;
           // One with the same number is of an earlier run.
           const bool replaced = version.offer.version() == newest.offer.version();
           if (!replaced && (!keep || held++ < *keep)) continue;
-          version.grace = Now() + kGrace;
+          version.grace_deadline = Now() + kGracePeriod;
           displaced.push_back(*next);
         }
         return absl::OkStatus();
@@ -179,12 +181,13 @@ absl::StatusOr<uint64_t> Offer(const MemberContext& member,
   FERRY_RETURN_IF_ERROR(
       member.With([&](WorkerSession& session) { return session.publications->Add(version); }));
   if (version->offer.replica() && version->shards().empty()) {
-    version->edition = version->offer.edition();
+    version->instance_id = version->offer.edition();
     version->run = version->offer.stamp().run();
     return 0;  // Listed, it would make a retired version seem available.
   }
-  FERRY_ASSIGN_OR_RETURN(const v1::Placement place, Place(member, version->offer, wait_limit));
-  version->edition = place.edition();
+  FERRY_ASSIGN_OR_RETURN(const v1::Placement place,
+                         RegisterOffer(member, version->offer, wait_limit));
+  version->instance_id = place.edition();
   version->run = place.stamp().run();
   return place.rank();
 }

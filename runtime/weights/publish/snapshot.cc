@@ -16,7 +16,7 @@ namespace tensorferry {
 namespace {
 
 constexpr uint64_t kAlignment = 64;
-constexpr uint64_t kLargestCached = 16 << 20;
+constexpr uint64_t kMaxCachedSize = 16 << 20;
 constexpr uint64_t kElementsInPiece = 128 << 10;  // Of any dtype, they fit a GPU's staging buffer.
 
 // Sizes stop at this, rather than wrap: a broadcast tensor can be of any size.
@@ -88,7 +88,7 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
   const auto allocate = [](const SnapshotMemory::Block& block) -> absl::StatusOr<GpuBuffer> {
     if (block.size == 0) return GpuBuffer();
     if (block.gpu != nullptr) return block.gpu->Allocate(block.size, Gpu::Place::kOnGpu);
-    if (block.size > kLargestCached) {
+    if (block.size > kMaxCachedSize) {
       if (const uint64_t room = AvailableMemory(); block.size > room) {
         return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
       }
@@ -126,7 +126,7 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
     std::byte* packed = to.gpu != nullptr ? stage.bytes.data() : target.base() + slice.offset;
     if (from.view.dtype != to.view.dtype) {
       PackAndCast(source, from.view.dtype, first, count, packed, to.view.dtype);
-    } else if (source.axes().empty() && size_ > kLargestCached && to.gpu == nullptr) {
+    } else if (source.axes().empty() && size_ > kMaxCachedSize && to.gpu == nullptr) {
       StreamingCopy(packed, source.base() + slice.offset, slice.length);
     } else {
       source.Pack(slice.offset, {packed, slice.length});
