@@ -7,7 +7,7 @@ namespace {
 
 struct DetachedMessage : Outgoing {
   explicit DetachedMessage(ProgressEngine& engine) : engine(engine) {}
-  void OnSent(const absl::Status& /*status*/, bool /*may_have_arrived*/) override {
+  void OnSent(const absl::Status&, bool /*may_have_arrived*/) override REQUIRES_ENGINE {
     engine.Retire(std::move(self));
   }
 
@@ -28,11 +28,12 @@ Envelope CallEnvelope(const char* part, int64_t call, std::string meta, uint64_t
 }
 
 std::string EncodeError(const absl::Status& status) {
-  return static_cast<char>(status.code()) + std::string(status.message());
+  return static_cast<char>(WireCode(status)) + std::string(WithoutHint(status).message());
 }
 
 absl::Status DecodeError(std::string_view meta) {
-  return meta.empty() ? RemoteError(0, "") : RemoteError(meta[0], meta.substr(1));
+  if (meta.empty()) return RemoteError(0, "");
+  return RemoteError(static_cast<uint8_t>(meta[0]), meta.substr(1));
 }
 
 void PostCallPart(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, const char* part,
@@ -40,7 +41,7 @@ void PostCallPart(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, 
   auto message = std::make_shared<DetachedMessage>(engine);
   message->envelope = CallEnvelope(part, call, std::move(meta), 0);
   message->urgent = true;
-  engine.Defer([message, channel = std::move(channel)] {
+  engine.Defer([message, channel = std::move(channel)]() REQUIRES_ENGINE {
     if (channel->closed()) return;
     message->self = message;
     channel->Send(*message);
@@ -62,9 +63,10 @@ void PayloadReceiver::Start(std::unique_ptr<Arrival> arrival, const Payload& des
 void PayloadReceiver::End(const absl::Status& status, const absl::Status& for_peer) {
   if (arrival_ == nullptr) return;
   if (!status.ok()) arrival_->Reject(for_peer);
-  std::exchange(arrival_, nullptr)->ReleaseDestination([this, status](const absl::Status& writes) {
-    std::exchange(done_, nullptr)(status.ok() ? writes : status);
-  });
+  std::exchange(arrival_, nullptr)
+      ->ReleaseDestination([this, status](const absl::Status& writes) REQUIRES_ENGINE {
+        std::exchange(done_, nullptr)(status.ok() ? writes : status);
+      });
 }
 
 }  // namespace tensorferry

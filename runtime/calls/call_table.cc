@@ -39,7 +39,8 @@ void PeerCallTable::OnArrival(std::unique_ptr<Arrival> arrival) {
 void PeerCallTable::OnRequest(std::unique_ptr<Arrival> arrival) {
   const int64_t id = arrival->envelope.key.step;
   if (served_.contains(id)) return;
-  const auto call = std::make_shared<ServedCall>(session_calls_.engine_, *this, std::move(arrival));
+  const auto call =
+      std::make_shared<ServedCall>(session_calls_.rendezvous_.engine(), *this, std::move(arrival));
   served_.emplace_hint(served_.end(), id, call.get());
   if (!call->Open()) return;
   if (served_.size() > kMaxServedForOnePeer) {

@@ -14,49 +14,48 @@ class CallTable;
 class PeerCall;
 class Rendezvous;
 
-// Answers some kinds of call in one session.
+// Handles some kinds of request in one session, under the engine lock. A WorkerSession owns it.
 class CallService {
  public:
   virtual ~CallService() = default;
-  // Whether it is of this service's kinds.
-  virtual bool Serve(ServedCall& call) = 0;
-  // Its calls have failed. Unless it has `departed`, only the link to it is lost.
-  virtual void OnCallerLost(uint64_t member_id, bool departed) = 0;
-  virtual void OnDraining() {}
+  // Returns false if the request is of a kind that this service does not handle.
+  virtual bool Serve(ServedCall& /*call*/) REQUIRES_ENGINE { return false; }
+  // That member's calls have failed. Unless it has `departed`, only the link to it is lost.
+  virtual void OnCallerLost(uint64_t /*member_id*/, bool /*departed*/) REQUIRES_ENGINE {}
+  virtual void OnDraining() REQUIRES_ENGINE {}
   // The session is over. The service may be destroyed without the lock afterwards.
-  virtual void OnClosed(const absl::Status& status) = 0;
-  // What a draining worker waits for, besides calls.
-  virtual size_t CountUnfinished() const = 0;
+  virtual void OnClosed(const absl::Status& status) REQUIRES_ENGINE = 0;
+  // How much work, besides calls, a draining worker must wait for.
+  virtual size_t CountUnfinished() const REQUIRES_ENGINE { return 0; }
 };
 
-// The calls to and from one peer in one session. Used under the engine's lock.
+// The calls to and from one peer, and the two channels that carry them. CallTable owns it.
 class PeerCallTable : public Inbox {
  public:
   PeerCallTable(CallTable& calls, Peer& peer) : session_calls_(calls), peer_(peer) {}
 
   Peer& peer() const { return peer_; }
-  uint64_t member_id() const { return peer_.member_id; }
   // The peer must be present.
-  const std::shared_ptr<SendChannel>& channel();
+  const std::shared_ptr<SendChannel>& channel() REQUIRES_ENGINE;
   // Returns the call's id.
-  int64_t Add(PeerCall& call);
-  void RemoveOutgoing(int64_t id) { outgoing_.erase(id); }
-  void RemoveServed(int64_t id) { served_.erase(id); }
+  int64_t Add(PeerCall& call) REQUIRES_ENGINE;
+  void RemoveOutgoing(int64_t id) REQUIRES_ENGINE { outgoing_.erase(id); }
+  void RemoveServed(int64_t id) REQUIRES_ENGINE { served_.erase(id); }
 
  private:
   friend class CallTable;
 
-  void OnArrival(std::unique_ptr<Arrival> arrival) override;
-  void OnLanded(Arrival& arrival) override;
-  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override;
-  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override;
-  void OnSenderBlocked() override {}  // Nothing here keeps credit for long.
-  void OnSenderClosed(const absl::Status& status) override;
+  void OnArrival(std::unique_ptr<Arrival> arrival) override REQUIRES_ENGINE;
+  void OnLanded(Arrival& arrival) override REQUIRES_ENGINE;
+  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnSenderBlocked() override {}  // No call holds credit for long.
+  void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE;
 
-  void OnRequest(std::unique_ptr<Arrival> arrival);
-  PayloadReceiver& ReceiverOf(const Arrival& arrival);
-  void FailServed(const absl::Status& status);
-  void Close(const absl::Status& status, const absl::Status& for_peer);
+  void OnRequest(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
+  PayloadReceiver& ReceiverOf(const Arrival& arrival) REQUIRES_ENGINE;
+  void FailServed(const absl::Status& status) REQUIRES_ENGINE;
+  void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 
   CallTable& session_calls_;
   Peer& peer_;
@@ -67,28 +66,26 @@ class PeerCallTable : public Inbox {
   std::map<int64_t, ServedCall*> served_;
 };
 
-// One session's calls. Used under the engine's lock.
+// One session's calls and services. Its Rendezvous owns it and uses it under the engine lock.
 class CallTable {
  public:
-  CallTable(ProgressEngine& engine, Rendezvous& rendezvous)
-      : engine_(engine), rendezvous_(rendezvous) {}
+  explicit CallTable(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
 
-  // It must stay until Close.
-  void AddService(CallService& service) { services_.push_back(&service); }
-  PeerCallTable& TableFor(Peer& peer);
+  // The service must stay alive until Close.
+  void AddService(CallService& service) REQUIRES_ENGINE { services_.push_back(&service); }
+  PeerCallTable& TableFor(Peer& peer) REQUIRES_ENGINE;
 
-  void Attach(Peer& peer, const std::shared_ptr<ReceiveChannel>& channel);
-  void OnLinkFailed(Peer& peer, const absl::Status& status);
-  // Before the peer is marked as gone.
-  void OnDeparted(Peer& peer, const absl::Status& status);
-  void BeginDraining();
-  void Close(const absl::Status& status, const absl::Status& for_peers);
-  size_t CountUnfinished() const;
+  void Attach(Peer& peer, const std::shared_ptr<ReceiveChannel>& channel) REQUIRES_ENGINE;
+  void OnLinkFailed(Peer& peer, const absl::Status& status) REQUIRES_ENGINE;
+  // Call it before the peer is marked as gone.
+  void OnDeparted(Peer& peer, const absl::Status& status) REQUIRES_ENGINE;
+  void BeginDraining() REQUIRES_ENGINE;
+  void Close(const absl::Status& status, const absl::Status& for_peers) REQUIRES_ENGINE;
+  size_t CountUnfinished() const REQUIRES_ENGINE;
 
  private:
   friend class PeerCallTable;
 
-  ProgressEngine& engine_;
   Rendezvous& rendezvous_;
   std::vector<CallService*> services_;
   std::map<Peer*, PeerCallTable> by_peer_;

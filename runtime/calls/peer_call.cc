@@ -48,7 +48,7 @@ void PeerCall::OnAnswer(std::unique_ptr<Arrival> arrival) {
   }
   answer_ = std::move(reply.meta);
   receiver_.Start(std::move(arrival), destination_,
-                  [this](const absl::Status& status) { Settle(status, status); });
+                  [this](const absl::Status& status) REQUIRES_ENGINE { Settle(status, status); });
 }
 
 void PeerCall::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
@@ -62,7 +62,7 @@ void PeerCall::Settle(const absl::Status& status, const absl::Status& for_peer) 
     outcome_ = status;
     if (table_ != nullptr) std::exchange(table_, nullptr)->RemoveOutgoing(envelope.key.step);
     receiver_.End(status, for_peer);
-    // After an answer, this only spares waiting for the acknowledgement.
+    // After an answer, this only avoids waiting for the request's acknowledgement.
     if (sending_request_ && !settled()) channel_->Withdraw(*this, absl::CancelledError(), for_peer);
   }
   FinishIfFree();
@@ -71,7 +71,8 @@ void PeerCall::Settle(const absl::Status& status, const absl::Status& for_peer) 
 void PeerCall::FinishIfFree() {
   if (!outcome_ || sending_request_ || receiver_.busy() || done()) return;
   if (payload.size() == 0 || !may_have_arrived_ || answered_) return Finish(*outcome_);
-  Finish(Error(outcome_->code(), outcome_->message(), " (it may have landed, or may yet)"));
+  Finish(WithMessage(*outcome_,
+                     absl::StrCat(outcome_->message(), " (it may have landed, or may yet)")));
 }
 
 std::string PeerCall::DescribeWait() const {

@@ -11,38 +11,36 @@ namespace tensorferry {
 
 class PeerCallTable;
 
-// The caller's end of a call.
+// The client's end of a call. It finishes once its outcome is known and its payloads are free.
 class PeerCall : public Operation, private Outgoing {
  public:
   // `request` is a serialised PeerRequest. `description` is such as `read the pool "kv" of`.
   PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request, std::string description);
 
-  // Before it begins.
+  // Before Begin.
   void SetRequestPayload(Payload bytes) { payload = std::move(bytes); }
   void SetAnswerDestination(Payload bytes) { destination_ = std::move(bytes); }
   void set_urgent() { urgent = true; }
-  // What a deadline blames while there is no answer.
+  // The cause that a timeout's message gives if no answer has come.
   void set_no_answer_reason(const char* reason) { no_answer_reason_ = reason; }
 
-  // Once it is OK.
+  // Valid once the call has succeeded.
   const std::string& answer() const { return answer_; }
 
-  std::optional<int64_t> step() const override { return std::nullopt; }
-  Summary Summarise() const override;
-  void OnPeerPresent() override;
-  void OnPeerLost(const absl::Status& status) override { Interrupt(status, status); }
-  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+  Summary Summarise() const override REQUIRES_ENGINE;
+  void OnPeerPresent() override REQUIRES_ENGINE;
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
 
-  // For the table.
-  void OnAnswer(std::unique_ptr<Arrival> arrival);
+  // For PeerCallTable.
+  void OnAnswer(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
   PayloadReceiver& receiver() { return receiver_; }
 
  private:
-  void OnSent(const absl::Status& status, bool may_have_arrived) override;
-  void Settle(const absl::Status& status, const absl::Status& for_peer);
-  void FinishIfFree();
+  void OnSent(const absl::Status& status, bool may_have_arrived) override REQUIRES_ENGINE;
+  void Settle(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
+  void FinishIfFree() REQUIRES_ENGINE;
   std::string Describe() const override { return description_; }
-  std::string DescribeWait() const override;
+  std::string DescribeWait() const override REQUIRES_ENGINE;
 
   std::string request_;
   const std::string description_;
@@ -50,13 +48,13 @@ class PeerCall : public Operation, private Outgoing {
   Payload destination_;
   std::string answer_;
 
-  PeerCallTable* table_ = nullptr;  // From the arrival until it is settled.
-  std::shared_ptr<SendChannel> channel_;
-  bool sending_request_ = false;
-  bool may_have_arrived_ = false;
-  bool answered_ = false;
+  PeerCallTable* table_ GUARDED_BY_ENGINE = nullptr;  // From the request until Settle.
+  std::shared_ptr<SendChannel> channel_ GUARDED_BY_ENGINE;
+  bool sending_request_ GUARDED_BY_ENGINE = false;
+  bool may_have_arrived_ GUARDED_BY_ENGINE = false;
+  bool answered_ GUARDED_BY_ENGINE = false;
   PayloadReceiver receiver_;
-  std::optional<absl::Status> outcome_;
+  std::optional<absl::Status> outcome_ GUARDED_BY_ENGINE;
 };
 
 }  // namespace tensorferry

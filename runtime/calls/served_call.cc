@@ -10,7 +10,7 @@ ServedCall::ServedCall(ProgressEngine& engine, PeerCallTable& table,
     : engine_(engine),
       table_(&table),
       channel_(table.channel()),
-      caller_id_(table.member_id()),
+      caller_id_(table.peer().member_id),
       id_(arrival->envelope.key.step),
       arrival_(std::move(arrival)) {}
 
@@ -46,10 +46,11 @@ void ServedCall::Take(Payload destination) {
   }
   if (arrival_ == nullptr) return Answer();
   destination_ = std::move(destination);
-  receiver_.Start(std::move(arrival_), destination_, [this](const absl::Status& status) {
-    status.ok() ? Answer() : Fail(status);
-    EndIfFree();
-  });
+  receiver_.Start(std::move(arrival_), destination_,
+                  [this](const absl::Status& status) REQUIRES_ENGINE {
+                    status.ok() ? Answer() : Fail(status);
+                    EndIfFree();
+                  });
 }
 
 void ServedCall::Fail(const absl::Status& status) {
@@ -102,7 +103,7 @@ void CallSet::Add(ServedCall& call) {
 }
 
 void CallSet::FailAll(const absl::Status& status) {
-  // None leaves the set before this returns.
+  // Calls leave the set only in a deferred task, so iterating is safe.
   for (const auto& [address, call] : state_->calls) call->Fail(status);
 }
 

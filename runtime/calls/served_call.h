@@ -14,61 +14,61 @@ namespace tensorferry {
 
 class PeerCallTable;
 
-// The serving end of a call. It keeps itself alive until it has ended. Used under the engine's
-// lock.
+// The server's end of a call. It runs under the engine lock and keeps itself alive until it ends.
 class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedCall> {
  public:
+  using EndCallback = std::function<void(const absl::Status&)>;
+
   ServedCall(ProgressEngine& engine, PeerCallTable& table, std::unique_ptr<Arrival> arrival);
-  // False if it has failed already.
-  bool Open();
+  // Parses the request. If it is malformed, fails the call and returns false.
+  bool Open() REQUIRES_ENGINE;
 
   const v1::PeerRequest& request() const { return request_; }
   uint64_t caller_id() const { return caller_id_; }
-  // Whether it can no longer be answered.
-  bool over() const { return outcome_.has_value(); }
+  // Whether the call can no longer be answered.
+  bool over() const REQUIRES_ENGINE { return outcome_.has_value(); }
 
-  // One of these two, once. The second answers when the arrival's bytes are in `destination`.
-  void Answer(std::string meta = {}, Payload bytes = {});
-  void Take(Payload destination);
-  // At any time.
-  void Fail(const absl::Status& status);
-  // Runs `then` once it has ended and uses no memory, outside whatever ended it.
-  void OnEnd(std::function<void(const absl::Status&)> then) { on_end_.push_back(std::move(then)); }
+  // Call one of these two, once. Take receives the request's payload and then answers.
+  void Answer(std::string meta = {}, Payload bytes = {}) REQUIRES_ENGINE;
+  void Take(Payload destination) REQUIRES_ENGINE;
+  // May be called at any time.
+  void Fail(const absl::Status& status) REQUIRES_ENGINE;
+  // Defers `then` until the call has ended and no longer uses any payload.
+  void OnEnd(EndCallback then) REQUIRES_ENGINE { on_end_.push_back(std::move(then)); }
 
-  // For the table.
+  // For PeerCallTable.
   PayloadReceiver& receiver() { return receiver_; }
 
  private:
-  void OnSent(const absl::Status& status, bool may_have_arrived) override;
-  void Settle(const absl::Status& status);
-  void Record(const absl::Status& status);
-  void EndIfFree();
+  void OnSent(const absl::Status& status, bool may_have_arrived) override REQUIRES_ENGINE;
+  void Settle(const absl::Status& status) REQUIRES_ENGINE;
+  void Record(const absl::Status& status) REQUIRES_ENGINE;
+  void EndIfFree() REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
-  PeerCallTable* table_;  // Until it is settled.
+  PeerCallTable* table_;  // Until Settle.
   const std::shared_ptr<SendChannel> channel_;
   const uint64_t caller_id_;
   const int64_t id_;
   const Instant arrived_at_ = engine_.polled_at();
-  std::unique_ptr<Arrival> arrival_;  // While its bytes wait to be taken.
+  std::unique_ptr<Arrival> arrival_;  // The request, while its payload waits for Take.
   v1::PeerRequest request_;
 
   Payload destination_;
   PayloadReceiver receiver_;
   bool answering_ = false;
   std::optional<absl::Status> outcome_;
-  std::vector<std::function<void(const absl::Status&)>> on_end_;
+  std::vector<EndCallback> on_end_;
   std::shared_ptr<ServedCall> self_;
 };
 
-// The calls that use some memory. Copies share them. Used under the engine's lock.
+// The served calls that use some memory, so that its owner can fail them or wait for them to end.
 class CallSet {
  public:
-  void Add(ServedCall& call);
-  size_t size() const { return state_->calls.size(); }
-  void FailAll(const absl::Status& status);
-  // Runs `then` when there is none, maybe at once.
-  void WhenEmpty(ProgressEngine::Closure then);
+  void Add(ServedCall& call) REQUIRES_ENGINE;
+  void FailAll(const absl::Status& status) REQUIRES_ENGINE;
+  // Runs `then` when no call is left, maybe at once.
+  void WhenEmpty(ProgressEngine::Closure then) REQUIRES_ENGINE;
 
  private:
   struct State {
@@ -76,7 +76,7 @@ class CallSet {
     std::vector<ProgressEngine::Closure> when_empty;
   };
 
-  std::shared_ptr<State> state_ = std::make_shared<State>();
+  std::shared_ptr<State> state_ = std::make_shared<State>();  // The calls may outlive the set.
 };
 
 }  // namespace tensorferry

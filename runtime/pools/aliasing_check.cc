@@ -10,7 +10,7 @@
 namespace tensorferry {
 namespace {
 
-// Bounds the memory of the comparison, and its time under the engine's lock.
+// Bounds the memory of the comparison, and its time under the engine lock.
 constexpr size_t kMaxRuns = size_t{1} << 20;
 
 absl::StatusOr<std::vector<PagedTensor>> CallersTensors(const v1::MoveBlocks& move,

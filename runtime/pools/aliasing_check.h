@@ -8,6 +8,7 @@ namespace tensorferry {
 // Differs between processes, forked ones too.
 uint64_t ProcessIdentity();
 
+// Adds the addresses of the caller's blocks to its request, for CheckNoAliasing.
 void DescribeCallersBlocks(const std::vector<PagedTensor>& tensors, const BlockIndex& index,
                            v1::MoveBlocks& move);
 

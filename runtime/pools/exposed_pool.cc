@@ -39,7 +39,7 @@ absl::StatusOr<std::string> ExposedPool::Lend(const std::shared_ptr<Lease>& leas
   FERRY_RETURN_IF_ERROR(closed_);
   const uint64_t lease_id = RandomId();
   leases_.emplace(lease_id, lease);
-  lease->Begin([this, lease_id](LeaseEnd how) {
+  lease->Begin([this, lease_id](LeaseEnd how) REQUIRES_ENGINE {
     leases_.erase(lease_id);
     ended_.emplace(lease_id, how);
     ended_in_order_.push_back(lease_id);
@@ -50,21 +50,14 @@ absl::StatusOr<std::string> ExposedPool::Lend(const std::shared_ptr<Lease>& leas
   return TicketOf(id_, lease_id);
 }
 
-std::vector<std::shared_ptr<Lease>> ExposedPool::ListLeases() const {
-  std::vector<std::shared_ptr<Lease>> all;
-  all.reserve(leases_.size());
-  for (const auto& [lease_id, lease] : leases_) all.push_back(lease);
-  return all;
-}
-
 void ExposedPool::Close(const absl::Status& status) {
   closed_.Update(status);
   calls_.FailAll(absl::AbortedError("its owner closed the pool"));
-  for (const std::shared_ptr<Lease>& lease : ListLeases()) lease->Revoke();
+  for (const auto& [lease_id, lease] : Leases(leases_)) lease->Revoke();
 }
 
 void ExposedPool::OnDeparted(uint64_t member_id) {
-  for (const std::shared_ptr<Lease>& lease : ListLeases()) lease->OnDeparted(member_id);
+  for (const auto& [lease_id, lease] : Leases(leases_)) lease->OnDeparted(member_id);
 }
 
 absl::StatusOr<std::shared_ptr<Lease>> ExposedPool::FindLease(uint64_t lease_id,

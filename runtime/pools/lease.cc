@@ -19,7 +19,7 @@ Lease::Lease(ProgressEngine& engine, std::shared_ptr<const BlockIndex> index,
       earlier_work_(std::move(earlier_work)),
       ttl_(After(options.ttl, Instant()).time_since_epoch()),
       readers_(options.readers),
-      timer_(engine, [this] { OnTimer(); }) {}
+      timer_(engine, [this]() REQUIRES_ENGINE { OnTimer(); }) {}
 
 void Lease::Begin(std::function<void(LeaseEnd)> on_end) {
   on_end_ = std::move(on_end);
@@ -59,7 +59,7 @@ void Lease::Claim(uint64_t member_id) {
 
 void Lease::OnDeparted(uint64_t member_id) {
   if (!holders_.contains(member_id) || finished_.contains(member_id)) return;
-  // Others may have taken its request over.
+  // Other readers may have taken over the departed one's work.
   holders_.erase(member_id);
   const size_t unfinished = std::count_if(holders_.begin(), holders_.end(),
                                           [&](uint64_t id) { return !finished_.contains(id); });
@@ -70,12 +70,12 @@ void Lease::OnDeparted(uint64_t member_id) {
 
 void Lease::Release(uint64_t member_id) {
   finished_.insert(member_id);
-  // What is under way may finish, until the expiry.
+  // Calls under way may still finish, until the lease expires.
   if (finished_.size() >= readers_) End(reader_died_ ? LeaseEnd::kReaderDied : LeaseEnd::kReleased);
 }
 
 void Lease::OnTimer() {
-  // While this process was stopped or starved, the renewals went unread.
+  // A late timer means that this process was stopped or starved, so renewals may be unread.
   const Nanos slack = ttl_ / 4;
   if (claimed_ && Now() - expiry_ > slack && !std::exchange(extended_, true)) {
     return timer_.Set(expiry_ = Now() + slack);
@@ -94,7 +94,7 @@ void Lease::End(LeaseEnd how) {
   end_ = how;
   const std::shared_ptr<Lease> self = shared_from_this();
   std::exchange(on_end_, nullptr)(how);
-  calls_.WhenEmpty([self, how] {
+  calls_.WhenEmpty([self, how]() REQUIRES_ENGINE {
     self->timer_.Cancel();
     self->returned_ = true;
     for (const auto& watcher : std::exchange(self->watchers_, {})) watcher->Raise(how);

@@ -14,53 +14,53 @@
 
 namespace tensorferry {
 
-// Why a peer cannot use a lease that ended in that way.
+// The error for a peer that uses a lease after it has ended.
 absl::Status LeaseEnded(LeaseEnd how);
 
-// The owner's record of lent blocks. It ends, and is returned once no call uses them any more.
-// Used under the engine's lock.
+// The owner's record of lent blocks, used under the engine lock. Its ExposedPool and the user's
+// handle share it. A lease first ends, and is returned to its owner once no call uses its blocks.
 class Lease : public std::enable_shared_from_this<Lease> {
  public:
   Lease(ProgressEngine& engine, std::shared_ptr<const BlockIndex> index, GpuEvents earlier_work,
         const LeaseOptions& options);
-  // `on_end` is called once, and refuses later uses.
-  void Begin(std::function<void(LeaseEnd)> on_end);
+  // Starts the clock. `on_end` is called once, when the lease ends.
+  void Begin(std::function<void(LeaseEnd)> on_end) REQUIRES_ENGINE;
 
   const std::shared_ptr<const BlockIndex>& index() const { return index_; }
   const GpuEvents& earlier_work() const { return earlier_work_; }
   Nanos ttl() const { return ttl_; }
 
   // For peers.
-  absl::Status CheckUsableBy(uint64_t member_id);
-  absl::Status CheckCovers(const BlockIndex& index);
-  void Use(ServedCall& call);
-  void Claim(uint64_t member_id);
-  void Release(uint64_t member_id);
-  void OnDeparted(uint64_t member_id);
+  absl::Status CheckUsableBy(uint64_t member_id) REQUIRES_ENGINE;
+  absl::Status CheckCovers(const BlockIndex& index) REQUIRES_ENGINE;
+  void Use(ServedCall& call) REQUIRES_ENGINE;
+  void Claim(uint64_t member_id) REQUIRES_ENGINE;
+  void Release(uint64_t member_id) REQUIRES_ENGINE;
+  void OnDeparted(uint64_t member_id) REQUIRES_ENGINE;
 
   // For the owner.
-  void Revoke() { Abort(LeaseEnd::kRevoked); }
-  void Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher);
+  void Revoke() REQUIRES_ENGINE { Abort(LeaseEnd::kRevoked); }
+  void Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher) REQUIRES_ENGINE;
 
  private:
-  void OnTimer();
-  // Ends it and fails its calls.
-  void Abort(LeaseEnd how);
-  void End(LeaseEnd how);
+  void OnTimer() REQUIRES_ENGINE;
+  // Ends the lease and fails its calls.
+  void Abort(LeaseEnd how) REQUIRES_ENGINE;
+  void End(LeaseEnd how) REQUIRES_ENGINE;
 
   const std::shared_ptr<const BlockIndex> index_;
   const GpuEvents earlier_work_;
   const Nanos ttl_;
   const size_t readers_;
-  std::vector<int64_t> sorted_;  // Once a part is asked for.
+  std::vector<int64_t> sorted_;  // The block numbers, once CheckCovers has needed them.
   std::function<void(LeaseEnd)> on_end_;
 
   Instant expiry_;
   bool claimed_ = false;
-  bool extended_ = false;
+  bool extended_ = false;  // OnTimer has put off the expiry once.
   ProgressEngine::Timer timer_;
-  std::set<uint64_t> holders_;   // Who have claimed or used it.
-  std::set<uint64_t> finished_;  // Who have released it, or departed with it.
+  std::set<uint64_t> holders_;   // Members that have claimed or used it.
+  std::set<uint64_t> finished_;  // Members that have released it, or departed with it.
   bool reader_died_ = false;
   CallSet calls_;
 

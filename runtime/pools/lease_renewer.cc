@@ -23,9 +23,9 @@ void LeaseRenewer::OnClosed(const absl::Status& /*status*/) { renewals_.clear();
 void LeaseRenewer::Renew(uint64_t lease_id) {
   const std::shared_ptr<Renewal>& renewal = renewals_.at(lease_id);
   const std::shared_ptr<PeerCall> call = renewal->pool->MakeClaim(engine_, lease_id);
-  // A link that fails, or an owner that freezes, ends it.
+  // The call needs no deadline: it ends if the link fails or the owner freezes.
   port_->Continue(*call, renewal->pool->owner(), absl::InfiniteDuration());
-  call->Then([this, lease_id, call, wanted = std::weak_ptr(renewal)] {
+  call->Then([this, lease_id, call, wanted = std::weak_ptr(renewal)]() REQUIRES_ENGINE {
     const std::shared_ptr<Renewal> kept = wanted.lock();
     if (kept == nullptr) return;
     if (call->status().ok()) kept->renewed = Now();

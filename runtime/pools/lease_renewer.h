@@ -8,20 +8,19 @@
 
 namespace tensorferry {
 
-// Renews the leases that one worker has claimed in one session. Used under the engine's lock.
+// Renews the leases that this worker has claimed in one session, each on a timer. Its WorkerSession
+// owns it and uses it under the engine lock. It is a CallService only to hear of the session's end.
 class LeaseRenewer : public CallService {
  public:
   LeaseRenewer(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort> port)
       : engine_(std::move(engine)), port_(std::move(port)) {}
 
-  // `claim` has just succeeded.
-  void Keep(std::shared_ptr<const OpenedPool> pool, uint64_t lease_id, const PeerCall& claim);
-  void Drop(uint64_t lease_id);
+  // Starts renewing a lease that `claim` has just claimed.
+  void Keep(std::shared_ptr<const OpenedPool> pool, uint64_t lease_id, const PeerCall& claim)
+      REQUIRES_ENGINE;
+  void Drop(uint64_t lease_id) REQUIRES_ENGINE;
 
-  bool Serve(ServedCall& /*call*/) override { return false; }
-  void OnCallerLost(uint64_t /*member_id*/, bool /*departed*/) override {}
-  void OnClosed(const absl::Status& status) override;
-  size_t CountUnfinished() const override { return 0; }
+  void OnClosed(const absl::Status& status) override REQUIRES_ENGINE;
 
  private:
   struct Renewal {
@@ -29,8 +28,9 @@ class LeaseRenewer : public CallService {
             Nanos ttl)
         : pool(std::move(pool)),
           ttl(ttl),
-          timer(*renewer.engine_, [&renewer, lease_id] { renewer.Renew(lease_id); }) {}
-    void Schedule();
+          timer(*renewer.engine_,
+                [&renewer, lease_id]() REQUIRES_ENGINE { renewer.Renew(lease_id); }) {}
+    void Schedule() REQUIRES_ENGINE;
 
     const std::shared_ptr<const OpenedPool> pool;
     const Nanos ttl;
@@ -38,7 +38,7 @@ class LeaseRenewer : public CallService {
     ProgressEngine::Timer timer;
   };
 
-  void Renew(uint64_t lease_id);
+  void Renew(uint64_t lease_id) REQUIRES_ENGINE;
 
   const std::shared_ptr<ProgressEngine> engine_;
   const std::shared_ptr<SessionPort> port_;

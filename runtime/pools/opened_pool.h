@@ -12,7 +12,7 @@
 
 namespace tensorferry {
 
-// A read or write, checked and laid out.
+// A checked read or write of blocks, ready to become a call.
 struct BlockPlan {
   bool write = false;
   uint64_t lease_id = 0;
@@ -21,7 +21,8 @@ struct BlockPlan {
   std::vector<std::pair<MutableBytes, Gpu*>> extents;
 };
 
-// What a peer knows of a pool. It never changes, so it needs no lock.
+// A peer's view of another worker's pool, from which it builds its calls. RemotePool and
+// LeaseRenewer share it. It never changes, so any thread may use it.
 class OpenedPool {
  public:
   static std::shared_ptr<PeerCall> MakeOpen(std::shared_ptr<ProgressEngine> engine,
@@ -42,7 +43,7 @@ class OpenedPool {
                                         uint64_t lease) const;
 
  private:
-  // The layer's place.
+  // Checks `local` against the pool's layer of that name, and returns that layer's index.
   absl::StatusOr<uint32_t> Fit(const PagedTensor& local, const Blocks& blocks) const;
   v1::LeaseName NameOf(uint64_t lease) const;
 

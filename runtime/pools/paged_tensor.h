@@ -1,4 +1,4 @@
-// What both ends of a transfer of blocks check and work out.
+// Paged tensors and lease tickets, which both ends of a pool use.
 #pragma once
 
 #include <memory>
@@ -39,14 +39,14 @@ struct PagedTensor {
 // Adds the layer's name to an error, if it has one.
 absl::Status InLayer(std::string_view name, const absl::Status& status);
 
-// What `slices` leave of a layer.
+// The part of a layer that `slices` select.
 absl::StatusOr<Box> ApplySlices(const Dims& shape, int block_dim, std::span<const DimRange> slices);
 
-// For a destination.
+// Fails if a destination's index names a block twice.
 absl::Status CheckDistinct(const BlockIndex& index);
 
 std::string TicketOf(uint64_t pool_id, uint64_t lease_id);
-// The lease's id. The ticket must be of that pool.
+// Returns the lease's id. Fails if the ticket is for another pool.
 absl::StatusOr<uint64_t> ParseTicket(std::string_view ticket, uint64_t pool_id);
 
 }  // namespace tensorferry

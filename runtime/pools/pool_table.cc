@@ -51,7 +51,7 @@ absl::Status PoolTable::Open(ServedCall& call, const std::string& name) {
     call.Answer(found->second->layout());
   } else {
     FERRY_RETURN_IF_ERROR(rendezvous_.CheckServing());
-    std::erase_if(early_opens_, [](const auto& open) { return open.second->over(); });
+    std::erase_if(early_opens_, [](auto& open) REQUIRES_ENGINE { return open.second->over(); });
     early_opens_.emplace(name, call.shared_from_this());
   }
   return absl::OkStatus();

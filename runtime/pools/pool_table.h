@@ -10,29 +10,29 @@
 
 namespace tensorferry {
 
-// The pools that one worker exposes in one session. Used under the engine's lock.
+// Routes peers' requests to the pools that this worker exposes in one session.
 class PoolTable : public CallService {
  public:
   explicit PoolTable(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
 
-  absl::Status Add(const std::shared_ptr<ExposedPool>& pool);
-  void Remove(const ExposedPool& pool);
+  absl::Status Add(const std::shared_ptr<ExposedPool>& pool) REQUIRES_ENGINE;
+  void Remove(const ExposedPool& pool) REQUIRES_ENGINE;
 
-  bool Serve(ServedCall& call) override;
-  void OnCallerLost(uint64_t member_id, bool departed) override;
-  void OnDraining() override;
-  void OnClosed(const absl::Status& status) override;
-  size_t CountUnfinished() const override;
+  bool Serve(ServedCall& call) override REQUIRES_ENGINE;
+  void OnCallerLost(uint64_t member_id, bool departed) override REQUIRES_ENGINE;
+  void OnDraining() override REQUIRES_ENGINE;
+  void OnClosed(const absl::Status& status) override REQUIRES_ENGINE;
+  size_t CountUnfinished() const override REQUIRES_ENGINE;
 
  private:
-  absl::Status Open(ServedCall& call, const std::string& name);
-  absl::Status Move(ServedCall& call, const v1::MoveBlocks& move);
-  absl::StatusOr<ExposedPool*> Find(uint64_t id) const;
+  absl::Status Open(ServedCall& call, const std::string& name) REQUIRES_ENGINE;
+  absl::Status Move(ServedCall& call, const v1::MoveBlocks& move) REQUIRES_ENGINE;
+  absl::StatusOr<ExposedPool*> Find(uint64_t id) const REQUIRES_ENGINE;
 
   Rendezvous& rendezvous_;
   std::map<std::string, std::shared_ptr<ExposedPool>> by_name_;
   std::map<uint64_t, ExposedPool*> by_id_;
-  std::multimap<std::string, std::shared_ptr<ServedCall>> early_opens_;
+  std::multimap<std::string, std::shared_ptr<ServedCall>> early_opens_;  // Waiting for Add.
 };
 
 }  // namespace tensorferry

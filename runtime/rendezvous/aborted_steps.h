@@ -7,8 +7,8 @@
 
 namespace tensorferry {
 
-// Which steps are over, and why. A run of steps with one status takes one entry, so cleaning up
-// every step of a long job takes no memory.
+// A rendezvous's record of which steps were aborted, and why. Consecutive steps with the same
+// status share one entry, so aborting every step of a long job takes constant memory.
 class AbortedSteps {
  public:
   // OK for a step that is not aborted.
@@ -18,7 +18,7 @@ class AbortedSteps {
     return run->second.status;
   }
 
-  // The first status for a step stays.
+  // A step that is already aborted keeps its status.
   void Add(int64_t step, const absl::Status& status) {
     if (!Find(step).ok()) return;
     const auto run = runs_.emplace(step, Run{step, status}).first;
@@ -26,7 +26,7 @@ class AbortedSteps {
     if (run != runs_.begin()) AbsorbNext(std::prev(run));
   }
 
-  // Unless it is a part of a longer run.
+  // Does nothing if the step shares its entry with others.
   void Forget(int64_t step) {
     const auto run = runs_.find(step);
     if (run != runs_.end() && run->second.last == step) runs_.erase(run);

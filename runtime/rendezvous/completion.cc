@@ -1,6 +1,7 @@
 #include "runtime/rendezvous/completion.h"
 
 #include "base/status.h"
+#include "tensorferry/errors.h"
 
 namespace tensorferry {
 
@@ -30,7 +31,16 @@ void Completion::Then(ProgressEngine::Closure next) {
   next_ = std::move(next);
 }
 
+void Completion::ConcludeRefused(absl::Status status) {
+  Conclude(AsRefusedCall(std::move(status)));
+}
+
 void Completion::Conclude(absl::Status status) {
+  // A user may abort a step, or fail an op, with the result of a wait that ran out. This work is
+  // over, so its status must lose that mark.
+  if (!status.ok() && IsStillPending(status)) {
+    StillPendingError("").ForEachPayload([&](auto type, auto&) { status.ErasePayload(type); });
+  }
   status_ = std::move(status);
   for (std::function<void()>& callback : callbacks_) engine_->PostCallback(std::move(callback));
   callbacks_.clear();

@@ -10,53 +10,54 @@
 
 namespace tensorferry {
 
-// What is behind a future: an outcome that is settled once, under the engine's lock.
+// The state behind a Future, shared by the future and the work in progress. The outcome is set
+// once, under the engine lock. Any thread may wait for it.
 class Completion : public internal::FutureState {
  public:
   explicit Completion(std::shared_ptr<ProgressEngine> engine) : engine_(std::move(engine)) {}
-
-  // Without the engine's lock.
 
   bool done() const override { return latch_.is_open() || fork_guard_.forked(); }
   absl::Status Wait(absl::Duration timeout) override;
   void Cancel() override;
   void OnDone(std::function<void()> callback) override;
-
-  // Under the lock.
-
-  // Ends it with `status` once its buffers are free. An end that it has involved learns `for_peer`.
-  virtual void Interrupt(const absl::Status& status, const absl::Status& for_peer) = 0;
-  // For the library's next step. It runs under the lock, but outside whatever finished this.
-  void Then(ProgressEngine::Closure next);
-  // Fixed once it is done.
+  // Valid once done().
   const absl::Status& status() const { return status_; }
+
+  // Ends the work with `status` once its buffers are free. A peer that is involved gets `for_peer`.
+  virtual void Interrupt(const absl::Status& status, const absl::Status& for_peer)
+      REQUIRES_ENGINE = 0;
+  // Sets the library's one continuation. It is deferred, so it runs under the engine lock but not
+  // inside the call that finished the work.
+  void Then(ProgressEngine::Closure next) REQUIRES_ENGINE;
 
  protected:
   ProgressEngine& engine() const { return *engine_; }
-  void Conclude(absl::Status status);
+  void Conclude(absl::Status status) REQUIRES_ENGINE;
+  // For work that could not begin. Needs no lock if no other thread has this object yet.
+  void ConcludeRefused(absl::Status status) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
  private:
   const std::shared_ptr<ProgressEngine> engine_;
   const ForkGuard fork_guard_;
   ProgressEngine::Latch latch_;
   absl::Status status_;
-  std::vector<std::function<void()>> callbacks_;
-  ProgressEngine::Closure next_;
+  std::vector<std::function<void()>> callbacks_ GUARDED_BY_ENGINE;
+  ProgressEngine::Closure next_ GUARDED_BY_ENGINE;
 };
 
-// Waits for something that uses no buffer, and so can be given up at any time.
+// A completion that only delivers a value. It uses no buffer, so an interrupt ends it at once.
 template <typename T>
 class Signal : public Completion {
  public:
   using Completion::Completion;
 
   const T& value() const { return value_; }
-  void Raise(T value) {
+  void Raise(T value) REQUIRES_ENGINE {
     if (done()) return;
     value_ = std::move(value);
     Conclude(absl::OkStatus());
   }
-  void Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) override {
+  void Interrupt(const absl::Status& status, const absl::Status&) override REQUIRES_ENGINE {
     if (!done()) Conclude(status);
   }
 

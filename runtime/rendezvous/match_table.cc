@@ -13,7 +13,7 @@ constexpr size_t kManyKeys = 32;
 
 // The oldest of `source`'s entries that `accept` takes.
 template <typename Map, typename Accept>
-auto FirstOf(Map& map, Peer* source, Accept accept) {
+auto FirstOf(Map& map, Peer* source, Accept accept) REQUIRES_ENGINE {
   for (auto next = map.lower_bound({source, 0}); next != map.end() && next->first.first == source;
        ++next) {
     if (accept(*next->second)) return next;
@@ -41,7 +41,9 @@ bool HasAfter(const Map& map, Peer* source, uint64_t ticket) {
 }  // namespace
 
 MatchTable::MatchTable(ProgressEngine& engine, Peer& anyone)
-    : engine_(engine), anyone_(anyone), rematch_timer_(engine, [this] { Rematch(); }) {}
+    : engine_(engine),
+      anyone_(anyone),
+      rematch_timer_(engine, [this]() REQUIRES_ENGINE { Rematch(); }) {}
 
 MatchTable::Slots::iterator MatchTable::FindOrAdd(const Key& key) {
   const auto [entry, is_new] = slots_.try_emplace(key);
@@ -49,11 +51,11 @@ MatchTable::Slots::iterator MatchTable::FindOrAdd(const Key& key) {
   return entry;
 }
 
-std::vector<MatchTable::Slots::value_type*> MatchTable::SlotsNamed(const std::string& name) {
+std::vector<MatchTable::Entry*> MatchTable::SlotsNamed(const std::string& name) {
   if (slots_by_name_.empty()) {
     for (auto& entry : slots_) slots_by_name_.emplace(entry.first.name, &entry);
   }
-  std::vector<Slots::value_type*> named;
+  std::vector<Entry*> named;
   for (auto next = slots_by_name_.lower_bound({name, nullptr});
        next != slots_by_name_.end() && next->first == name; ++next) {
     named.push_back(next->second);
@@ -108,7 +110,8 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
 }
 
 MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOperation& receive) {
-  const auto accept = [&](const Arrival& arrival) { return receive.Accepts(arrival.envelope); };
+  const auto accept = [&](const Arrival& arrival)
+                          REQUIRES_ENGINE { return receive.Accepts(arrival.envelope); };
   Arrivals& arrived = slot.arrived;
   if (&receive.peer() != &anyone_) return FirstOf(arrived, &receive.peer(), accept);
   auto oldest = arrived.end();
@@ -121,7 +124,8 @@ MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOp
 
 MatchTable::Receives::iterator MatchTable::OldestFor(Slot& slot, Peer& source,
                                                      const Envelope& envelope) {
-  const auto accept = [&](const ReceiveOperation& receive) { return receive.Accepts(envelope); };
+  const auto accept = [&](const ReceiveOperation& receive)
+                          REQUIRES_ENGINE { return receive.Accepts(envelope); };
   return Older(slot.waiting, FirstOf(slot.waiting, &source, accept),
                FirstOf(slot.waiting, &anyone_, accept));
 }
@@ -170,14 +174,13 @@ void MatchTable::OnLandingFailed(Peer& source, Arrival& arrival, const absl::Sta
          WithContext("the receiver failed", status));
 }
 
-void MatchTable::EndReceiving(Slot& slot, Receives::iterator receiving,
-                              const absl::Status& status) {
-  ReceiveOperation& receive = *slot.receiving.extract(receiving).mapped();
+void MatchTable::EndReceiving(Slot& slot, Receives::iterator match, const absl::Status& status) {
+  ReceiveOperation& receive = *slot.receiving.extract(match).mapped();
   OnMessageRemoved(*receive.matched_from_, receive.key().name);
   receive.Complete(status);
 }
 
-// Taking a match back. Every later match on the key is taken back too, so that order is kept.
+// Undoing a match. Every later match on the key is undone too, to keep the order.
 
 void MatchTable::MarkOvertaken(Slot& slot, const Position& delivered) {
   for (auto earlier = std::make_reverse_iterator(slot.receiving.lower_bound(delivered));
@@ -188,13 +191,12 @@ void MatchTable::MarkOvertaken(Slot& slot, const Position& delivered) {
 
 bool MatchTable::CanRewind(const Slot& slot, Receives::const_iterator first) {
   return std::none_of(first, slot.receiving.upper_bound({first->first.first, kLastTicket}),
-                      [](const auto& entry) {
+                      [](const auto& entry) REQUIRES_ENGINE {
                         return entry.second->overtaken_ || entry.second->matched_->started();
                       });
 }
 
-void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first,
-                        Receives::iterator last) {
+void MatchTable::Rewind(Entry& entry, Receives::iterator first, Receives::iterator last) {
   Slot& slot = entry.second;
   for (auto next = first; next != last; ++next) {
     ReceiveOperation& receive = *next->second;
@@ -207,6 +209,12 @@ void MatchTable::Rewind(Slots::value_type& entry, Receives::iterator first,
   ScheduleRematch(entry);
 }
 
+void MatchTable::RewindAfter(Entry& entry, const Position& position) {
+  const auto later = entry.second.receiving.upper_bound(position);
+  const auto last = entry.second.receiving.upper_bound({position.first, kLastTicket});
+  Rewind(entry, later != last && CanRewind(entry.second, later) ? later : last, last);
+}
+
 void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
                         const absl::Status& for_peer) {
   const auto entry = slots_.find(receive.key());
@@ -216,7 +224,7 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
     if (CanRewind(slot, receiving)) {
       Rewind(*entry, receiving, slot.receiving.upper_bound({receive.matched_from_, kLastTicket}));
     } else if (receive.matched_->eager() && !receive.matched_->started()) {
-      Rewind(*entry, receiving, std::next(receiving));  // Its send was OK: better late than lost.
+      Rewind(*entry, receiving, std::next(receiving));  // Its send was OK, so keep it.
     } else {
       receive.matched_->Reject(for_peer);
       EndReceiving(slot, receiving, status);
@@ -234,9 +242,8 @@ void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status)
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;
   const Position position{receive.matched_from_, receive.matched_->ticket};
-  const auto later = slot.receiving.erase(slot.receiving.find(position));
-  const auto last = slot.receiving.upper_bound({position.first, kLastTicket});
-  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
+  slot.receiving.erase(position);
+  RewindAfter(*entry, position);
   Arrival& arrival = *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
   arrival.Rewind(receive.Settle(status));
   OnSlotChanged(entry);
@@ -259,12 +266,9 @@ void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer byt
   arrival->ticket = position.second;
   arrival->lost = receive.status();
   const auto entry = FindOrAdd(receive.key());
-  Slot& slot = entry->second;
-  slot.arrived.emplace(position, std::move(arrival));
+  entry->second.arrived.emplace(position, std::move(arrival));
   if (end != nullptr) ++end->unreceived;
-  const auto later = slot.receiving.upper_bound(position);
-  const auto last = slot.receiving.upper_bound({&source, kLastTicket});
-  Rewind(*entry, later != last && CanRewind(slot, later) ? later : last, last);
+  RewindAfter(*entry, position);
   OnSlotChanged(entry);
 }
 
@@ -305,9 +309,9 @@ void MatchTable::Drop(std::optional<int64_t> step, const absl::Status& for_peer)
   }
 }
 
-// Put off until the next poll: many receives are often cancelled together, and matching after each
+// Waits for the next poll: many receives are often cancelled together, and matching after each
 // would pull every remaining message again.
-void MatchTable::ScheduleRematch(Slots::value_type& entry) {
+void MatchTable::ScheduleRematch(Entry& entry) {
   if (std::exchange(entry.second.needs_rematch, true)) return;
   rematch_keys_.push_back(entry.first);
   rematch_timer_.Set(Instant());
@@ -341,7 +345,7 @@ MatchTable::StreamEnd* MatchTable::FindEnd(Peer& source, const std::string& name
 void MatchTable::OnEnd(Peer& source, const std::string& name) {
   const auto [end, is_new] = ends_[name].try_emplace(&source);
   if (!is_new) return;
-  for (const Slots::value_type* entry : SlotsNamed(name)) {
+  for (const Entry* entry : SlotsNamed(name)) {
     const Slot& slot = entry->second;
     end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.receiving, &source);
   }
@@ -378,7 +382,7 @@ void MatchTable::OnMessageRemoved(Peer& source, const std::string& name) {
 }
 
 void MatchTable::ScheduleRematchOfName(const std::string& name) {
-  for (Slots::value_type* entry : SlotsNamed(name)) {
+  for (Entry* entry : SlotsNamed(name)) {
     if (!entry->second.waiting.empty()) ScheduleRematch(*entry);
   }
 }
@@ -395,9 +399,9 @@ void MatchTable::ReopenStreams(Peer& source) {
 bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) {
   if (earlier_ends_.empty()) return false;
   const auto [first, last] = earlier_ends_.equal_range(receive.key().name);
-  const auto due = std::find_if(first, last, [&](const auto& end) {
+  const auto due = std::find_if(first, last, [&](const auto& end) REQUIRES_ENGINE {
     const Position& position = end.second;
-    const auto has_older = [&](const Slots::value_type& entry) {
+    const auto has_older = [&](const Entry& entry) {
       const Arrivals& arrived = entry.second.arrived;
       return entry.first.name == end.first &&
              arrived.lower_bound({position.first, 0}) != arrived.upper_bound(position);
@@ -418,7 +422,7 @@ void MatchTable::OnSenderBlocked(Peer& source) {
   for (const auto& entry : slots_) UpdateWanted(source, entry);
 }
 
-void MatchTable::UpdateWanted(Peer& source, const Slots::value_type& entry) {
+void MatchTable::UpdateWanted(Peer& source, const Entry& entry) {
   const Receives& waiting = entry.second.waiting;
   source.inbound->SetWanted(entry.first,
                             HasAfter(waiting, &source, 0) || HasAfter(waiting, &anyone_, 0));
@@ -426,7 +430,8 @@ void MatchTable::UpdateWanted(Peer& source, const Slots::value_type& entry) {
 
 void MatchTable::OnSlotChanged(Slots::iterator entry) {
   if (!blocked_.empty())
-    std::erase_if(blocked_, [](const Peer* peer) { return !peer->inbound->sender_blocked(); });
+    std::erase_if(blocked_, [](const Peer* peer)
+                                REQUIRES_ENGINE { return !peer->inbound->sender_blocked(); });
   for (Peer* source : blocked_) UpdateWanted(*source, *entry);
   const Slot& slot = entry->second;
   if (!slot.arrived.empty() || !slot.waiting.empty() || !slot.receiving.empty()) return;

@@ -17,36 +17,38 @@
 
 namespace tensorferry {
 
-// Pairs one session's arrived messages with its posted receives: the oldest with the oldest, for
-// each key and source. Used under the engine's lock.
+// Matches one session's arrived messages with its posted receives: oldest with oldest, for each key
+// and source. The session's Rendezvous owns it and uses it under the engine lock.
 class MatchTable {
  public:
   // `anyone` is the peer of the receives that take from any source.
   MatchTable(ProgressEngine& engine, Peer& anyone);
 
-  void Post(ReceiveOperation& receive);
-  // Fails the receive. Its message, if it has one, fails too only if it cannot be put back.
-  void Cancel(ReceiveOperation& receive, const absl::Status& status, const absl::Status& for_peer);
+  void Post(ReceiveOperation& receive) REQUIRES_ENGINE;
+  // Fails the receive. A matched message is requeued if possible, and otherwise rejected.
+  void Cancel(ReceiveOperation& receive, const absl::Status& status, const absl::Status& for_peer)
+      REQUIRES_ENGINE;
+  // Like Cancel, but always requeues the message, however much of it has been received.
+  void Withdraw(ReceiveOperation& receive, const absl::Status& status) REQUIRES_ENGINE;
+  // Requeues what a finished receive took (a message, a loss or an end of stream) where it was.
+  void PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes) REQUIRES_ENGINE;
 
-  // Ends an needs_rematch receive with `status`, and keeps its message however much of it has come.
-  void Withdraw(ReceiveOperation& receive, const absl::Status& status);
-  // Gives what a finished receive took its old position in line: a message, a loss or an end.
-  void PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes);
-  void Arrive(Peer& source, std::unique_ptr<Arrival> arrival);
-  void OnLanded(Peer& source, Arrival& arrival);
-  void OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status);
-  void OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status);
-  void OnSenderBlocked(Peer& source);
+  // What a peer's Inbox passes on.
+  void Arrive(Peer& source, std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
+  void OnLanded(Peer& source, Arrival& arrival) REQUIRES_ENGINE;
+  void OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void OnSenderBlocked(Peer& source) REQUIRES_ENGINE;
 
-  // Makes the matches that were put off.
-  void Rematch();
-  // The name has a new holder, whose streams are open. An end that still has messages before it
-  // is told once, after them.
-  void ReopenStreams(Peer& source);
-  // Later messages for which no receive waits are rejected with `for_peer`.
-  void StopHolding(absl::Status for_peer) { refusal_ = std::move(for_peer); }
+  // Makes the matches that ScheduleRematch put off.
+  void Rematch() REQUIRES_ENGINE;
+  // The source has rejoined. If a stream that it ended has unread messages, the receiver gets those
+  // and then one end-of-stream status.
+  void ReopenStreams(Peer& source) REQUIRES_ENGINE;
+  // From now on, a message for which no receive waits is rejected with `for_peer`.
+  void StopHolding(absl::Status for_peer) REQUIRES_ENGINE { refusal_ = std::move(for_peer); }
   // Rejects the unreceived messages of one step, or of all.
-  void Drop(std::optional<int64_t> step, const absl::Status& for_peer);
+  void Drop(std::optional<int64_t> step, const absl::Status& for_peer) REQUIRES_ENGINE;
 
  private:
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
@@ -54,63 +56,64 @@ class MatchTable {
   using Receives = RecyclingMap<Position, ReceiveOperation*>;
   using Arrivals = RecyclingMap<Position, std::unique_ptr<Arrival>>;
 
-  // Everything on one key. Unless it is needs_rematch, no waiting receive accepts any arrived
-  // message.
+  // Everything on one key. Unless `needs_rematch`, no waiting receive accepts any arrived message.
   struct Slot {
     Arrivals arrived;
     Receives waiting;
-    Receives receiving;  // At their messages' places.
+    Receives receiving;  // Matched and awaiting bytes, at their messages' positions.
     bool needs_rematch = false;
   };
   using Slots = absl::node_hash_map<Key, Slot, absl::Hash<Key>, std::equal_to<>,
                                     RecyclingAllocator<std::pair<const Key, Slot>>>;
+  using Entry = Slots::value_type;
 
   struct StreamEnd {
-    size_t unreceived = 0;  // Messages before the mark, at all steps.
-    bool told_anyone = false;
-    bool told_by_name = false;
+    size_t unreceived = 0;      // Messages before the end, at all steps.
+    bool told_anyone = false;   // A receive from any source has got the end.
+    bool told_by_name = false;  // A receive that names the source has.
   };
 
-  Slots::iterator FindOrAdd(const Key& key);
-  // At every step.
-  std::vector<Slots::value_type*> SlotsNamed(const std::string& name);
+  Slots::iterator FindOrAdd(const Key& key) REQUIRES_ENGINE;
+  std::vector<Entry*> SlotsNamed(const std::string& name) REQUIRES_ENGINE;  // At every step.
 
-  void ServeOrWait(Slot& slot, ReceiveOperation& receive);
-  Arrivals::iterator OldestFor(Slot& slot, const ReceiveOperation& receive);
-  Receives::iterator OldestFor(Slot& slot, Peer& source, const Envelope& envelope);
+  void ServeOrWait(Slot& slot, ReceiveOperation& receive) REQUIRES_ENGINE;
+  Arrivals::iterator OldestFor(Slot& slot, const ReceiveOperation& receive) REQUIRES_ENGINE;
+  Receives::iterator OldestFor(Slot& slot, Peer& source, const Envelope& envelope) REQUIRES_ENGINE;
   // Takes `arrival` unless the receive fails on it.
-  void Match(Slot& slot, ReceiveOperation& receive, Peer& source,
-             std::unique_ptr<Arrival>& arrival);
-  static void NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival);
-  static void NoteEndTaken(ReceiveOperation& receive, const Position& position);
-  static void MarkOvertaken(Slot& slot, const Position& delivered);
-  static bool CanRewind(const Slot& slot, Receives::const_iterator first);
-  void Rewind(Slots::value_type& entry, Receives::iterator first, Receives::iterator last);
-  void EndReceiving(Slot& slot, Receives::iterator receiving, const absl::Status& status);
+  void Match(Slot& slot, ReceiveOperation& receive, Peer& source, std::unique_ptr<Arrival>& arrival)
+      REQUIRES_ENGINE;
+  static void NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival) REQUIRES_ENGINE;
+  static void NoteEndTaken(ReceiveOperation& receive, const Position& position) REQUIRES_ENGINE;
+  static void MarkOvertaken(Slot& slot, const Position& delivered) REQUIRES_ENGINE;
+  static bool CanRewind(const Slot& slot, Receives::const_iterator first) REQUIRES_ENGINE;
+  void Rewind(Entry& entry, Receives::iterator first, Receives::iterator last) REQUIRES_ENGINE;
+  void RewindAfter(Entry& entry, const Position& position) REQUIRES_ENGINE;
+  void EndReceiving(Slot& slot, Receives::iterator match, const absl::Status& status)
+      REQUIRES_ENGINE;
 
-  void OnEnd(Peer& source, const std::string& name);
-  StreamEnd* FindEnd(Peer& source, const std::string& name);
-  bool ServeEnd(ReceiveOperation& receive);
-  // `next_ticket` is of the message that the receive would take otherwise.
-  bool ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket);
-  void OnMessageRemoved(Peer& source, const std::string& name);
+  void OnEnd(Peer& source, const std::string& name) REQUIRES_ENGINE;
+  StreamEnd* FindEnd(Peer& source, const std::string& name) REQUIRES_ENGINE;
+  bool ServeEnd(ReceiveOperation& receive) REQUIRES_ENGINE;
+  // `next_ticket` belongs to the message that the receive would take otherwise.
+  bool ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) REQUIRES_ENGINE;
+  void OnMessageRemoved(Peer& source, const std::string& name) REQUIRES_ENGINE;
 
-  void ScheduleRematch(Slots::value_type& entry);
-  void ScheduleRematchOfName(const std::string& name);
-  // Call after every change to a slot. May erase it.
-  void OnSlotChanged(Slots::iterator entry);
-  void UpdateWanted(Peer& source, const Slots::value_type& entry);
+  void ScheduleRematch(Entry& entry) REQUIRES_ENGINE;
+  void ScheduleRematchOfName(const std::string& name) REQUIRES_ENGINE;
+  // Must follow every change to a slot. Erases the slot if it is empty.
+  void OnSlotChanged(Slots::iterator entry) REQUIRES_ENGINE;
+  void UpdateWanted(Peer& source, const Entry& entry) REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   Peer& anyone_;
   absl::Status refusal_;
   Slots slots_;
   // Kept only once a stream has ended among many keys, since every message would pay for it.
-  std::set<std::pair<std::string_view, Slots::value_type*>> slots_by_name_;
+  std::set<std::pair<std::string_view, Entry*>> slots_by_name_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;
-  std::multimap<std::string, Position> earlier_ends_;
-  std::set<Peer*> blocked_;
+  std::multimap<std::string, Position> earlier_ends_;  // Still to deliver, of reopened streams.
+  std::set<Peer*> blocked_;                            // Senders that are out of credit.
   std::vector<Key> rematch_keys_;
   ProgressEngine::Timer rematch_timer_;
 };

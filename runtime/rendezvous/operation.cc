@@ -10,7 +10,8 @@
 namespace tensorferry {
 
 Operation::Operation(std::shared_ptr<ProgressEngine> engine)
-    : Completion(std::move(engine)), deadline_(this->engine(), [this] { OnDeadline(); }) {}
+    : Completion(std::move(engine)),
+      deadline_(this->engine(), [this]() REQUIRES_ENGINE { OnDeadline(); }) {}
 
 void Operation::Begin(Rendezvous& rendezvous, const Endpoint& endpoint, absl::Duration timeout) {
   self_ = shared_from_this();
@@ -60,11 +61,10 @@ absl::Status Operation::InContext(const absl::Status& status, std::string_view p
 
 void Operation::Refuse(const absl::Status& status, std::string_view peer,
                        std::string_view session) {
-  Conclude(AsRefusedCall(InContext(AsRefusal(status), Quoted(peer), session)));
+  ConcludeRefused(InContext(AsRefusal(status), Quoted(peer), session));
 }
 
-// Apart from Finish, which stays small, and in one piece, which saves a quarter of its
-// instructions.
+// Not inlined, so that Finish stays small. Flattening saves a quarter of the instructions.
 [[gnu::noinline, gnu::flatten]] void Operation::Record(const absl::Status& status) {
   if (!status.ok() && IsEndOfStream(status)) return;
   const Summary summary = Summarise();

@@ -8,7 +8,7 @@ void OperationChain::Begin(absl::Duration timeout) {
   deadline_ = After(timeout);
   Operation& first = *steps_.front().operation;
   port_->Begin(first, peer_, timeout);
-  first.Then([self = shared_from_this()] { self->Advance(); });
+  first.Then([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void OperationChain::Advance() {
@@ -19,7 +19,7 @@ void OperationChain::Advance() {
   if (!outcome.ok() || steps_.empty()) return Conclude(outcome);
   Operation& next = *steps_.front().operation;
   port_->Continue(next, peer_, TimeUntil(deadline_));
-  next.Then([self = shared_from_this()] { self->Advance(); });
+  next.Then([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void OperationChain::Interrupt(const absl::Status& status, const absl::Status& for_peer) {

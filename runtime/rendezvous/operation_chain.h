@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <memory>
 #include <string>
 
@@ -10,13 +9,14 @@
 
 namespace tensorferry {
 
-// Operations with one peer, one after another, under one deadline and with one outcome.
+// Runs operations with one peer in sequence, under one deadline and behind one future. It runs
+// under the engine lock and keeps itself alive until the last has finished.
 class OperationChain : public Completion, public std::enable_shared_from_this<OperationChain> {
  public:
   struct Step {
     std::shared_ptr<Operation> operation;
     bool may_fail = false;
-    const char* context = nullptr;  // For its error.
+    const char* context = nullptr;  // Prefixed to the step's error.
   };
 
   OperationChain(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort> port,
@@ -26,17 +26,16 @@ class OperationChain : public Completion, public std::enable_shared_from_this<Op
         peer_(std::move(peer)),
         steps_(std::move(steps)) {}
 
-  // Under the lock.
-  void Begin(absl::Duration timeout);
-  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+  void Begin(absl::Duration timeout) REQUIRES_ENGINE;
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
 
  private:
-  void Advance();
+  void Advance() REQUIRES_ENGINE;
 
   const std::shared_ptr<SessionPort> port_;
   const std::string peer_;
-  std::deque<Step> steps_;  // The first is under way.
-  Instant deadline_;
+  std::deque<Step> steps_ GUARDED_BY_ENGINE;  // The first is under way.
+  Instant deadline_ GUARDED_BY_ENGINE;
 };
 
 }  // namespace tensorferry

@@ -6,24 +6,22 @@
 
 namespace tensorferry {
 
-// Waits until the link to a peer is up.
+// Waits until the link to a peer is up, to report which path it takes.
 class PathOperation : public Operation {
  public:
   using Operation::Operation;
 
   const Path& path() const { return path_; }
 
-  std::optional<int64_t> step() const override { return std::nullopt; }
-  void OnPeerPresent() override {
+  void OnPeerPresent() override REQUIRES_ENGINE {
     if (absl::Status status = CheckPeerDevice(); !status.ok()) return Finish(status);
     if (rendezvous().LinkTo(peer()).is_up()) OnLinkUp();
   }
-  void OnLinkUp() override {
+  void OnLinkUp() override REQUIRES_ENGINE {
     path_ = peer().link->path();
     Finish(absl::OkStatus());
   }
-  void OnPeerLost(const absl::Status& status) override { Finish(status); }
-  void Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) override {
+  void Interrupt(const absl::Status& status, const absl::Status&) override REQUIRES_ENGINE {
     Finish(status);
   }
 

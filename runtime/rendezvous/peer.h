@@ -17,12 +17,12 @@ namespace tensorferry {
 
 class Operation;
 
-// What one session knows of one worker name, whoever holds it at the moment.
+// What one session knows of one worker name, across the workers that hold the name in turn. The
+// session's Rendezvous owns it, and it is used under the engine lock.
 struct Peer : std::enable_shared_from_this<Peer> {
   bool present() const { return member_id != 0; }
-  // Tells the meters and the timeline of something with this peer that has just ended. It fills in
-  // the end and the transport.
-  void Record(ProgressEngine& engine, Event& event, std::string_view what);
+  // Fills in the event's end and transport, and gives it to the meters and the timeline.
+  void Record(ProgressEngine& engine, Event& event, std::string_view what) REQUIRES_ENGINE;
 
   std::string session;  // For errors.
   std::string text;     // The name in full.
@@ -41,8 +41,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   std::shared_ptr<ReceiveChannel> inbound;
   std::unique_ptr<Inbox> inbox;
 
-  RecyclingList<Operation*> operations;  // The unfinished ones that name it, oldest first.
-  absl::flat_hash_set<std::string> streams_ended_here;
+  RecyclingList<Operation*> operations;                 // Unfinished ones, oldest first.
+  absl::flat_hash_set<std::string> streams_ended_here;  // By this worker, towards the peer.
 };
 
 inline void Peer::Record(ProgressEngine& engine, Event& event, std::string_view what) {

@@ -19,7 +19,8 @@ bool Agree(const std::optional<DeviceId>& a, const std::optional<DeviceId>& b) {
 std::string DescribeSpec(const TensorSpec& spec) { return DescribeTensor(spec.dtype, spec.shape); }
 
 absl::Status Misfit(const std::string& sent, const std::string& wanted) {
-  return Invalid("the message has ", sent, " but the destination has ", wanted, kStillReceivable);
+  return WithHint(Invalid("the message has ", sent, " but the destination has ", wanted),
+                  "the message can still be received");
 }
 
 }  // namespace
@@ -171,11 +172,11 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
   // The kernel would grant the host more than it has, and kill the process as the bytes came.
   const bool beyond_host = device->gpu == nullptr && envelope.payload_size > PhysicalMemory();
   if (beyond_host || envelope.payload_size > allocation_limit_) {
-    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
-                 FormatByteSize(envelope.payload_size),
-                 beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
-                 FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_),
-                 kStillReceivable, " into a buffer");
+    return WithHint(Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                          FormatByteSize(envelope.payload_size),
+                          beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
+                          FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_)),
+                    "the message can still be received into a buffer");
   }
   for (const TensorSpec& spec : envelope.tensors) {
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
@@ -202,8 +203,8 @@ void ReceiveOperation::Complete(const absl::Status& status) {
 
 std::function<void(const absl::Status&)> ReceiveOperation::Settle(const absl::Status& status) {
   settled_ = true;
-  return
-      [this, status](const absl::Status& last_writes) { End(status.ok() ? last_writes : status); };
+  return [this, status](const absl::Status& last_writes)
+             REQUIRES_ENGINE { End(status.ok() ? last_writes : status); };
 }
 
 void ReceiveOperation::End(const absl::Status& outcome) {
@@ -216,12 +217,12 @@ void ReceiveOperation::End(const absl::Status& outcome) {
 void ReceiveOperation::OnPeerPresent() {
   if (settled_) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
-  if (message_.source.empty()) message_.source = peer().text;  // Not once the caller waits.
+  if (message_.source.empty()) message_.source = peer().text;  // Saves doing so on arrival.
   rendezvous().LinkTo(peer());                                 // So that its death is noticed.
 }
 
 void ReceiveOperation::OnPeerLost(const absl::Status& status) {
-  // A message that came whole needs its sender no more.
+  // An eager message has arrived whole, so it no longer needs its sender.
   if (matched_ == nullptr || !matched_->eager()) Interrupt(status, status);
 }
 

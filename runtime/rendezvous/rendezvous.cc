@@ -19,7 +19,7 @@ Endpoint MakeAnyone(const std::string& session) {
 
 // Visits the peer's operations, any of which `visit` may finish.
 template <typename Visit>
-void ForEachOperation(const Peer& peer, Visit visit) {
+void ForEachOperation(const Peer& peer, Visit visit) REQUIRES_ENGINE {
   // Finished operations stay alive until the lock is released.
   for (Operation* operation : std::vector(peer.operations.begin(), peer.operations.end())) {
     if (!operation->done()) visit(*operation);
@@ -28,26 +28,29 @@ void ForEachOperation(const Peer& peer, Visit visit) {
 
 }  // namespace
 
+// Passes what one peer's channel delivers to the match table.
 class Rendezvous::PeerInbox : public Inbox {
  public:
   PeerInbox(Rendezvous& rendezvous, Peer& peer) : rendezvous_(rendezvous), peer_(peer) {}
 
-  void OnArrival(std::unique_ptr<Arrival> arrival) override {
+  void OnArrival(std::unique_ptr<Arrival> arrival) override REQUIRES_ENGINE {
     const absl::Status aborted = rendezvous_.aborted_steps_.Find(arrival->envelope.key.step);
     if (!aborted.ok() && arrival->envelope.kind != Envelope::Kind::kEndOfStream) {
       return arrival->Reject(rendezvous_.StepAbortedForPeer(aborted));
     }
     rendezvous_.matches_.Arrive(peer_, std::move(arrival));
   }
-  void OnLanded(Arrival& arrival) override { rendezvous_.matches_.OnLanded(peer_, arrival); }
-  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override {
+  void OnLanded(Arrival& arrival) override REQUIRES_ENGINE {
+    rendezvous_.matches_.OnLanded(peer_, arrival);
+  }
+  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnLandingFailed(peer_, arrival, status);
   }
-  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override {
+  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnWithdrawn(peer_, arrival, status);
   }
-  void OnSenderBlocked() override { rendezvous_.matches_.OnSenderBlocked(peer_); }
-  void OnSenderClosed(const absl::Status& status) override {
+  void OnSenderBlocked() override REQUIRES_ENGINE { rendezvous_.matches_.OnSenderBlocked(peer_); }
+  void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.NotifyLost(peer_, status);
   }
 
@@ -65,7 +68,7 @@ Rendezvous::Rendezvous(ProgressEngine& engine, LinkManager& links, std::string s
       devices_(devices),
       anyone_(MakeAnyone(session_)),
       matches_(engine, *anyone_.peer),
-      calls_(engine, *this),
+      calls_(*this),
       port_(std::make_shared<SessionPort>(*this, session_)) {}
 
 // Starting operations.
@@ -208,7 +211,8 @@ bool Rendezvous::IsWaitingFor(const Link& link) const {
 
 void Rendezvous::NotifyLost(Peer& peer, const absl::Status& status) {
   matches_.Rematch();
-  ForEachOperation(peer, [&](Operation& operation) { operation.OnPeerLost(status); });
+  ForEachOperation(peer,
+                   [&](Operation& operation) REQUIRES_ENGINE { operation.OnPeerLost(status); });
 }
 
 // Membership.
@@ -266,14 +270,15 @@ void Rendezvous::OnPeerDeparted(Peer& peer, const absl::Status& status, bool wil
 // Aborting.
 
 absl::Status Rendezvous::StepAbortedForPeer(const absl::Status& status) const {
-  return Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
-               " aborted the step: ", status.message());
+  const absl::Status told = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
+                                  " aborted the step: ", status.message());
+  return IsSecondary(status) ? AsSecondary(told) : told;
 }
 
 void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
   aborted_steps_.Add(step, status);
   const absl::Status for_peer = StepAbortedForPeer(status);
-  const auto interrupt = [&](Operation& operation) {
+  const auto interrupt = [&](Operation& operation) REQUIRES_ENGINE {
     if (operation.step() == step) operation.Interrupt(status, for_peer);
   };
   for (const auto& [name, peer] : peers_) ForEachOperation(*peer, interrupt);
@@ -317,7 +322,8 @@ void Rendezvous::ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) co
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {
   port_->Close(status);
   calls_.Close(status, for_peers);
-  const auto interrupt = [&](Operation& operation) { operation.Interrupt(status, for_peers); };
+  const auto interrupt = [&](Operation& operation)
+                             REQUIRES_ENGINE { operation.Interrupt(status, for_peers); };
   for (const auto& [name, peer] : peers_) {
     if (peer->inbound != nullptr) peer->inbound->Refuse(status, for_peers);
     if (peer->outbound != nullptr) peer->outbound->Close(status, for_peers);

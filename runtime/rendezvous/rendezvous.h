@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -27,55 +26,58 @@ namespace tensorferry {
 
 inline absl::Status ShuttingDown() { return absl::CancelledError("this worker is shutting down"); }
 
-// One worker's sends and receives in one session. It looks the local end up in the session's
-// devices, and the remote end in its membership. Used under the engine's lock.
+// Starts and tracks one worker's sends, receives and calls in one session, and follows the
+// session's membership to route them. RendezvousManager owns it and uses it under the engine lock.
 class Rendezvous {
  public:
   Rendezvous(ProgressEngine& engine, LinkManager& links, std::string session, uint64_t member_id,
              const DeviceManager& devices);
 
-  // An error means that the operation has not begun.
-  absl::Status Send(SendOperation& send, const std::string& to, absl::Duration timeout);
+  // Each of these four begins an operation. After an error it has not begun.
+  absl::Status Send(SendOperation& send, const std::string& to, absl::Duration timeout)
+      REQUIRES_ENGINE;
   absl::Status Receive(ReceiveOperation& receive, const RecvOptions& options,
-                       absl::Duration timeout);
-  // Puts back what a finished receive has taken, unless its step has been aborted.
-  void PutBack(ReceiveOperation& receive, ByteBuffer bytes);
-  // For an operation that needs only its peer.
-  absl::Status Begin(Operation& operation, const std::string& peer, absl::Duration timeout);
-  // Likewise, even while draining.
-  absl::Status Continue(Operation& operation, const std::string& peer, absl::Duration timeout);
+                       absl::Duration timeout) REQUIRES_ENGINE;
+  absl::Status Begin(Operation& operation, const std::string& peer, absl::Duration timeout)
+      REQUIRES_ENGINE;
+  // Unlike Begin, this works while draining. It is for follow-ups to work that is under way.
+  absl::Status Continue(Operation& operation, const std::string& peer, absl::Duration timeout)
+      REQUIRES_ENGINE;
+  // Requeues what a finished receive took, unless its step has been aborted.
+  void PutBack(ReceiveOperation& receive, ByteBuffer bytes) REQUIRES_ENGINE;
   const std::shared_ptr<SessionPort>& port() const { return port_; }
 
-  void AbortStep(int64_t step, const absl::Status& status);
-  // Likewise for a graph's step. Those lie far apart, so only the latest are remembered.
-  void AbortGraphStep(int64_t step, const absl::Status& status);
-  // Ends every operation and channel. Call it last.
-  void Abort(const absl::Status& status, const absl::Status& for_peers);
-  // From now on only what is under way goes on: posted receives, and messages that are held.
-  void BeginDraining();
-  bool draining() const { return draining_; }
-  // What a peer that asks for something new is told.
-  absl::Status CheckServing() const;
-  size_t CountUnfinished() const;
-  // `visit` must not end any.
-  void ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) const;
+  void AbortStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;
+  // Graph steps have random numbers and so share no entries. Only the latest are remembered.
+  void AbortGraphStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;
+  // Ends every operation and channel. Nothing else may be called afterwards.
+  void Abort(const absl::Status& status, const absl::Status& for_peers) REQUIRES_ENGINE;
+  // Refuses new work. Posted receives and messages that have arrived can still complete.
+  void BeginDraining() REQUIRES_ENGINE;
+  bool draining() const REQUIRES_ENGINE { return draining_; }
+  // While draining, returns the error for a peer that asks for new work.
+  absl::Status CheckServing() const REQUIRES_ENGINE;
+  size_t CountUnfinished() const REQUIRES_ENGINE;
+  // `visit` must not end any operation.
+  void ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) const REQUIRES_ENGINE;
 
-  void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events);
+  void UpdateMembers(uint64_t version, const std::vector<Membership::Event>& events)
+      REQUIRES_ENGINE;
   const DeviceManager& devices() const { return devices_; }
-  uint64_t version() const { return version_; }
-  bool HasMember(const std::string& name, uint64_t member_id);
-  // Attaches or refuses the channel, unless its sender knows a newer membership. Returns which.
-  bool Admit(const std::shared_ptr<ReceiveChannel>& channel);
+  uint64_t version() const REQUIRES_ENGINE { return version_; }
+  bool HasMember(const std::string& name, uint64_t member_id) REQUIRES_ENGINE;
+  // Attaches or refuses the channel. False if it must wait: its sender knows a newer membership.
+  bool Admit(const std::shared_ptr<ReceiveChannel>& channel) REQUIRES_ENGINE;
 
-  void OnLinkUp(const Link& link);
-  void OnLinkFailed(const Link& link, const absl::Status& status);
-  bool IsWaitingFor(const Link& link) const;
+  void OnLinkUp(const Link& link) REQUIRES_ENGINE;
+  void OnLinkFailed(const Link& link, const absl::Status& status) REQUIRES_ENGINE;
+  bool IsWaitingFor(const Link& link) const REQUIRES_ENGINE;
 
   // For operations. The peer must be present.
-  Link& LinkTo(Peer& peer);
-  SendChannel& ChannelTo(Peer& peer);
-  std::shared_ptr<SendChannel> OpenChannel(Peer& peer, bool for_calls);
-  bool allows_staging() const { return links_.settings().allow_staging; }
+  Link& LinkTo(Peer& peer) REQUIRES_ENGINE;
+  SendChannel& ChannelTo(Peer& peer) REQUIRES_ENGINE;
+  std::shared_ptr<SendChannel> OpenChannel(Peer& peer, bool for_calls) REQUIRES_ENGINE;
+  bool allows_staging() const REQUIRES_ENGINE { return links_.settings().allow_staging; }
   ProgressEngine& engine() { return engine_; }
   CallTable& calls() { return calls_; }
   MatchTable& matches() { return matches_; }
@@ -83,13 +85,14 @@ class Rendezvous {
  private:
   class PeerInbox;
 
-  absl::StatusOr<const Endpoint*> Resolve(const std::string& text);
-  std::shared_ptr<Peer> PeerNamed(const WorkerName& name);
-  Peer* PeerOn(const Link& link) const;
-  static void Dispatch(Operation& operation);
-  void OnPeerJoined(Peer& peer, const v1::Member& member);
-  void OnPeerDeparted(Peer& peer, const absl::Status& status, bool will_close_itself);
-  void NotifyLost(Peer& peer, const absl::Status& status);
+  absl::StatusOr<const Endpoint*> Resolve(const std::string& text) REQUIRES_ENGINE;
+  std::shared_ptr<Peer> PeerNamed(const WorkerName& name) REQUIRES_ENGINE;
+  Peer* PeerOn(const Link& link) const REQUIRES_ENGINE;
+  static void Dispatch(Operation& operation) REQUIRES_ENGINE;
+  void OnPeerJoined(Peer& peer, const v1::Member& member) REQUIRES_ENGINE;
+  void OnPeerDeparted(Peer& peer, const absl::Status& status, bool will_close_itself)
+      REQUIRES_ENGINE;
+  void NotifyLost(Peer& peer, const absl::Status& status) REQUIRES_ENGINE;
   absl::Status StepAbortedForPeer(const absl::Status& status) const;
 
   ProgressEngine& engine_;
@@ -102,7 +105,7 @@ class Rendezvous {
   uint64_t version_ = 0;
   std::map<WorkerName, std::shared_ptr<Peer>> peers_;
   absl::flat_hash_map<uint64_t, Peer*> present_;             // By incarnation.
-  absl::flat_hash_map<std::string, Endpoint> parsed_names_;  // Saves parsing each time.
+  absl::flat_hash_map<std::string, Endpoint> parsed_names_;  // Resolve's cache.
   const Endpoint anyone_;
   AbortedSteps aborted_steps_;
   std::deque<int64_t> aborted_graph_steps_;

@@ -9,7 +9,7 @@ namespace tensorferry {
 namespace {
 
 constexpr size_t kEndingsRemembered = 10'000;
-// For each peer. Each may hold a receive budget.
+// For each peer. Every such channel may hold a whole receive budget of messages.
 constexpr size_t kMaxEarlyChannels = 256;
 
 }  // namespace
@@ -56,10 +56,11 @@ size_t RendezvousManager::CountUnfinished() const {
 }
 
 void RendezvousManager::OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) {
-  std::erase_if(early_, [](const auto& entry) { return entry.second->closed(); });
-  const size_t waiting = std::count_if(early_.begin(), early_.end(), [&](const auto& entry) {
-    return entry.second->peer_incarnation() == channel->peer_incarnation();
-  });
+  std::erase_if(early_, [](const auto& entry) REQUIRES_ENGINE { return entry.second->closed(); });
+  const size_t waiting =
+      std::count_if(early_.begin(), early_.end(), [&](const auto& entry) REQUIRES_ENGINE {
+        return entry.second->peer_incarnation() == channel->peer_incarnation();
+      });
   if (waiting < kMaxEarlyChannels) return RouteChannel(channel);
   const absl::Status status =
       Error(absl::StatusCode::kResourceExhausted, "the receiver has yet to hear of ", waiting,
@@ -95,8 +96,9 @@ void RendezvousManager::OnLinkFailed(Link& link, const absl::Status& status) {
 }
 
 bool RendezvousManager::IsWaitingFor(const Link& link) const {
-  return std::any_of(open_.begin(), open_.end(),
-                     [&](const auto& entry) { return entry.second.IsWaitingFor(link); });
+  return std::any_of(open_.begin(), open_.end(), [&](const auto& entry) REQUIRES_ENGINE {
+    return entry.second.IsWaitingFor(link);
+  });
 }
 
 }  // namespace tensorferry

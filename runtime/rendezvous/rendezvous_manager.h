@@ -20,37 +20,38 @@ struct Ending {
   absl::Status for_peers;
 };
 
-// Has a rendezvous for each worker session, and leads what the links bring to the right one.
-// A channel that comes before its session waits; one that comes after is refused.
-// Used under the engine's lock.
+// Owns a Rendezvous for each of a worker's sessions, and routes the links' channels and events to
+// them. A channel that arrives before its session opens is held; one that arrives after it closed
+// is refused. The worker owns the manager and uses it under the engine lock.
 class RendezvousManager : public LinkObserver {
  public:
   RendezvousManager(ProgressEngine& engine, LinkManager& links) : engine_(engine), links_(links) {}
-  // Called with the handle of an open session for which a channel waits.
+  // The callback gets the handle of an open session that needs a newer membership for a channel.
   void set_on_channel_waiting(std::function<void(uint64_t)> callback) {
     on_channel_waiting_ = std::move(callback);
   }
 
-  // `devices` must stay until Close.
-  Rendezvous& Open(uint64_t handle, const std::string& session, const DeviceManager& devices);
+  // `devices` must stay alive until Close.
+  Rendezvous& Open(uint64_t handle, const std::string& session, const DeviceManager& devices)
+      REQUIRES_ENGINE;
   void UpdateMembers(uint64_t handle, uint64_t version,
-                     const std::vector<Membership::Event>& events);
-  // The handle need not be open yet. The first ending stays.
-  void Close(uint64_t handle, const Ending& ending);
-  // Null unless the handle was closed, not too long ago.
-  const Ending* EndingOf(uint64_t handle) const;
-  void BeginDraining();
-  bool draining() const { return draining_; }
-  size_t CountUnfinished() const;
+                     const std::vector<Membership::Event>& events) REQUIRES_ENGINE;
+  // The handle need not be open yet. Only the first ending counts.
+  void Close(uint64_t handle, const Ending& ending) REQUIRES_ENGINE;
+  // Null unless the handle is among the most recently closed.
+  const Ending* EndingOf(uint64_t handle) const REQUIRES_ENGINE;
+  void BeginDraining() REQUIRES_ENGINE;
+  bool draining() const REQUIRES_ENGINE { return draining_; }
+  size_t CountUnfinished() const REQUIRES_ENGINE;
 
-  void OnLinkUp(Link& link) override;
-  void OnLinkFailed(Link& link, const absl::Status& status) override;
-  void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) override;
-  bool IsWaitingFor(const Link& link) const override;
+  void OnLinkUp(Link& link) override REQUIRES_ENGINE;
+  void OnLinkFailed(Link& link, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) override REQUIRES_ENGINE;
+  bool IsWaitingFor(const Link& link) const override REQUIRES_ENGINE;
 
  private:
-  void RouteChannel(const std::shared_ptr<ReceiveChannel>& channel);
-  void RouteEarlyChannels(uint64_t handle);
+  void RouteChannel(const std::shared_ptr<ReceiveChannel>& channel) REQUIRES_ENGINE;
+  void RouteEarlyChannels(uint64_t handle) REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   LinkManager& links_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <string_view>
 
 #include "dataplane/link/send_channel.h"
 #include "devices/device_manager.h"
@@ -11,15 +10,14 @@
 
 namespace tensorferry {
 
-// Sends a tensor, a group or, until it is given either, an end-of-stream mark.
+// Sends a tensor or a group. If SetTensors is never called, it sends an end-of-stream mark.
 class SendOperation : public Operation, public Outgoing {
  public:
   SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta);
 
-  // These need no lock.
+  // Before Begin.
   absl::Status SetTensors(const TensorView& tensor, Locator& locator);
   absl::Status SetTensors(const TensorGroup& group, Locator& locator);
-
   absl::Status CheckDevices(const DeviceManager& devices) const;
 
   std::optional<int64_t> step() const override;
@@ -27,20 +25,21 @@ class SendOperation : public Operation, public Outgoing {
     return {is_end() ? Activity::kCall : Activity::kSend, envelope.payload_size,
             is_end() ? nullptr : &envelope.key};
   }
-  void OnPeerPresent() override;
-  void OnPeerLost(const absl::Status& status) override;
-  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+  void OnPeerPresent() override REQUIRES_ENGINE;
+  void OnPeerLost(const absl::Status& status) override REQUIRES_ENGINE;
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
 
  private:
   absl::Status Add(const std::string& name, const TensorView& tensor, Locator& locator);
   bool is_end() const { return envelope.kind == Envelope::Kind::kEndOfStream; }
-  void OnSent(const absl::Status& status, bool may_have_arrived) override;
+  void OnSent(const absl::Status& status, bool may_have_arrived) override REQUIRES_ENGINE;
   std::string Describe() const override;
-  std::string DescribeWait() const override { return Outgoing::DescribeWait(); }
+  std::string DescribeWait() const override REQUIRES_ENGINE { return Outgoing::DescribeWait(); }
   absl::Status AsRefusal(const absl::Status& status) const override;
 
   absl::InlinedVector<DeviceId, 1> devices_;
-  SendChannel* channel_ = nullptr;  // Once it has the message, it alone ends the operation.
+  // Once the channel has the message, only the channel ends the operation.
+  SendChannel* channel_ GUARDED_BY_ENGINE = nullptr;
 };
 
 // Refuses a group in which two tensors have one name.

@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-// Who is in a session, as the master has told one member.
+// One member's copy of a session's member list. Its WorkerSession owns it.
 class Membership {
  public:
   struct Event {
@@ -18,7 +18,7 @@ class Membership {
       kJoined,
       kLeft,
       kDied,
-      // It is gone, and the master no longer knows how. After kReplaced its successor joins.
+      // Gone, and the master no longer knows how. After kReplaced, a successor joins.
       kVanished,
       kReplaced,
     };
@@ -26,18 +26,18 @@ class Membership {
     Kind kind;
     WorkerName name;
     std::string reason = {};
-    const v1::Member* member = nullptr;  // Who joined: a part of the update.
+    const v1::Member* member = nullptr;  // For kJoined. Points into the update.
   };
 
   // 0 until the other members are known.
   uint64_t version() const { return version_; }
-  // What is new in `update`, which may repeat earlier ones.
+  // Returns what changed. `update` may repeat earlier updates.
   std::vector<Event> Apply(const v1::SessionUpdate& update);
 
-  // In order, of one job or of all.
+  // The sorted members of one job, or of all if `job` is empty.
   std::vector<std::string> Names(std::string_view job) const;
-  // What `wanted` still lacks; empty if nothing. A worker that came and left while this member was
-  // here has joined, even if both pieces of news came at once.
+  // Says which of the `wanted` workers have not joined; empty if all have. A worker that joined and
+  // left while this member was here counts as joined, even if one update told of both.
   std::string DescribeShortfall(const std::map<std::string, int>& wanted) const;
 
  private:

@@ -1,38 +1,37 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "runtime/rendezvous/operation.h"
 
 namespace tensorferry {
 
-// The way into a session for what may outlive it. Used under the engine's lock.
+// A reference to a session's Rendezvous that stays safe to use after the session has ended. Pools,
+// publications, steps and tasks share it.
 class SessionPort {
  public:
   SessionPort(Rendezvous& rendezvous, std::string session)
       : rendezvous_(&rendezvous), session_(std::move(session)) {}
 
   // Null once the session is over, and `ending` then says why.
-  Rendezvous* rendezvous() const { return rendezvous_; }
-  const absl::Status& ending() const { return ending_; }
-  // Needs no lock.
+  Rendezvous* rendezvous() const REQUIRES_ENGINE { return rendezvous_; }
+  const absl::Status& ending() const REQUIRES_ENGINE { return ending_; }
   const std::string& session() const { return session_; }
 
-  // Each begins the operation or refuses it. The second is for a later step of something that is
-  // under way, which a draining worker still takes.
-  void Begin(Operation& operation, const std::string& peer, absl::Duration timeout);
-  void Continue(Operation& operation, const std::string& peer, absl::Duration timeout);
+  // As in Rendezvous, except that an error ends the operation instead of being returned.
+  void Begin(Operation& operation, const std::string& peer, absl::Duration timeout) REQUIRES_ENGINE;
+  void Continue(Operation& operation, const std::string& peer, absl::Duration timeout)
+      REQUIRES_ENGINE;
 
-  void Close(absl::Status ending) {
+  void Close(absl::Status ending) REQUIRES_ENGINE {
     rendezvous_ = nullptr;
     ending_ = std::move(ending);
   }
 
  private:
-  Rendezvous* rendezvous_;
+  Rendezvous* rendezvous_ GUARDED_BY_ENGINE;
   const std::string session_;
-  absl::Status ending_;
+  absl::Status ending_ GUARDED_BY_ENGINE;
 };
 
 }  // namespace tensorferry

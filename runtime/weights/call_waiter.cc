@@ -1,26 +1,21 @@
 #include "runtime/weights/call_waiter.h"
 
+#include "base/text.h"
+
 namespace tensorferry {
 
 void CallWaiter::Add(std::shared_ptr<PeerCall> call, std::string peer, OnEnd on_end) {
   entries_.push_back({std::move(call), std::move(peer), std::move(on_end)});
 }
 
-std::vector<std::string> CallWaiter::Peers() const {
-  std::vector<std::string> peers;
-  peers.reserve(entries_.size());
-  for (const Entry& entry : entries_) peers.push_back(entry.peer);
-  return peers;
-}
-
 void CallWaiter::BeginNew() {
   if (entries_.empty() || entries_.back().begun) return;
-  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  const ProgressEngine::Lock lock(*member_.engine);
   for (Entry& entry : entries_) {
     if (std::exchange(entry.begun, true)) continue;
     member_.port->Continue(*entry.call, entry.peer, absl::InfiniteDuration());
     entry.call->Then([wakeup = wakeup_] {
-      const std::lock_guard pending(wakeup->mutex);
+      const MutexLock lock(wakeup->mutex);
       wakeup->pending = true;
       wakeup->changed.notify_one();
     });
@@ -28,9 +23,12 @@ void CallWaiter::BeginNew() {
 }
 
 bool CallWaiter::Sleep(const WaitLimit& wait_limit) {
-  std::unique_lock lock(wakeup_->mutex);
-  return wakeup_->changed.wait_until(lock, wait_limit.cancel, wait_limit.deadline,
-                                     [this] { return std::exchange(wakeup_->pending, false); });
+  Wakeup& wakeup = *wakeup_;
+  const auto take = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(wakeup.mutex) {
+    return std::exchange(wakeup.pending, false);
+  };
+  const MutexLock lock(wakeup.mutex);
+  return wakeup.changed.wait_until(wakeup.mutex, wait_limit.cancel, wait_limit.deadline, take);
 }
 
 bool CallWaiter::Await(const WaitLimit& wait_limit) {
@@ -49,11 +47,22 @@ bool CallWaiter::Await(const WaitLimit& wait_limit) {
   return true;
 }
 
+absl::Status CallWaiter::AwaitAll(const WaitLimit& wait_limit, const char* before,
+                                  const char* after) {
+  while (!idle()) {
+    if (Await(wait_limit)) continue;
+    std::vector<std::string> peers(entries_.size());
+    std::ranges::transform(entries_, peers.begin(), &Entry::peer);
+    return wait_limit.GaveUp(before + ListNames(peers) + after);
+  }
+  return absl::OkStatus();
+}
+
 void CallWaiter::Abandon() {
   entries_.remove_if([](const Entry& entry) { return !entry.begun; });
   if (entries_.empty()) return;
   {
-    const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+    const ProgressEngine::Lock lock(*member_.engine);
     const absl::Status given_up = absl::AbortedError("the fetch was given up");
     for (const Entry& entry : entries_) {
       if (!entry.call->done()) entry.call->Interrupt(given_up, given_up);

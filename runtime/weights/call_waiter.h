@@ -3,15 +3,14 @@
 #include <condition_variable>
 #include <list>
 #include <memory>
-#include <mutex>
 
-#include "runtime/calls/peer_call.h"
-#include "runtime/weights/publish/publishing.h"
+#include "base/mutex.h"
+#include "runtime/weights/member_context.h"
 
 namespace tensorferry {
 
-// Lets a thread of the library's own have calls under way, and sleep until one has ended. Whoever
-// waits for the fetch drives the transports meanwhile.
+// Lets one blocking thread keep several calls in flight and sleep until some end. That thread owns
+// it. It never polls: whoever waits for the fetch, or the progress thread, does.
 class CallWaiter {
  public:
   using OnEnd = std::function<void(const PeerCall&)>;
@@ -24,9 +23,10 @@ class CallWaiter {
   // The call has no deadline of its own. It begins with the next wait.
   void Add(std::shared_ptr<PeerCall> call, std::string peer, OnEnd on_end);
   bool idle() const { return entries_.empty(); }
-  std::vector<std::string> Peers() const;
-  // Waits until calls have ended, and runs their `on_end`. False if wait_limit ran out first.
+  // Waits until calls have ended, and runs their `on_end`. False if the limit came first.
   bool Await(const WaitLimit& wait_limit);
+  // Awaits every call. If the limit comes first, the error names the peers between the two texts.
+  absl::Status AwaitAll(const WaitLimit& wait_limit, const char* before, const char* after);
   // Cancels the rest, and returns once their buffers are free.
   void Abandon();
 
@@ -39,13 +39,13 @@ class CallWaiter {
   };
 
   struct Wakeup {
-    std::mutex mutex;
-    std::condition_variable_any changed;
-    bool pending = false;
+    Mutex mutex;
+    std::condition_variable_any changed;  // Unlike CondVar, it takes a stop token.
+    bool pending ABSL_GUARDED_BY(mutex) = false;
   };
 
   void BeginNew();
-  // Whether it rang.
+  // Returns whether a call ended within the limit.
   bool Sleep(const WaitLimit& wait_limit);
 
   const MemberContext& member_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,14 +13,14 @@
 
 namespace tensorferry {
 
-// What is known of a shard without its memory.
+// A shard's description, without its memory.
 struct ShardSpec {
   std::string name;
   DType dtype = DType::kUInt8;
   Origin origin = Origin::kOther;
   Dims global_shape;
   Box box;
-  // The place in its list of the shard with the lowest name among those that are the same memory.
+  // Shards that are the same memory are tied. This is the index of the one with the lowest name.
   uint32_t tie = 0;
 };
 
@@ -29,7 +28,7 @@ using Manifest = std::vector<ShardSpec>;
 
 // A shard in this worker's memory.
 struct LocalShard {
-  // The part must lie within its box.
+  // `part` must lie within the shard's box.
   absl::StatusOr<StridedBytes> BytesOf(const Box& part) const;
   StridedBytes bytes() const;
 
@@ -42,10 +41,10 @@ struct LocalShard {
 // Whether two shards with one address are the same part of a tensor, laid out alike.
 bool HaveSameLayout(const LocalShard& a, const LocalShard& b);
 
-// With their ties.
+// Checks a caller's shards, and finds their ties.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Access access,
                                                     Locator& locator);
-// For a fetch's destinations, which may be the same memory only as tied shards.
+// Fails if a fetch's destinations overlap, unless they are tied shards.
 absl::Status CheckApart(const std::vector<LocalShard>& shards);
 void FindTies(std::vector<LocalShard>& shards);
 
@@ -54,7 +53,7 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded);
 
 inline constexpr size_t kMaxPiecesInCall = 4096;
 
-// `shard` is a place in the owner's manifest.
+// `shard` is an index into the owner's manifest.
 void AddPiece(v1::ReadShards& pieces, uint32_t shard, const Box& box);
 
 }  // namespace tensorferry

@@ -1,6 +1,11 @@
 #include "runtime/session/session_manager.h"
 
+#include <future>
+
+#include "base/status.h"
+#include "runtime/calls/call_message.h"
 #include "runtime/rendezvous/aborted_steps.h"
+#include "tensorferry/errors.h"
 #include "tests/cluster/node.h"
 
 namespace tensorferry {
@@ -14,9 +19,22 @@ class WorkerSessions : public testing::Test {
     const ProgressEngine::Lock lock(*node_.engine);
     return node_.sessions.Create(handle, {"s", {job}, {DeviceId()}, resources});
   }
+  // Returns once the callback thread has destroyed the session.
   void Delete(uint64_t handle) {
-    const ProgressEngine::Lock lock(*node_.engine);
-    node_.sessions.Delete(handle, {absl::AbortedError("closed"), absl::AbortedError("closed")});
+    {
+      const ProgressEngine::Lock lock(*node_.engine);
+      node_.sessions.Delete(handle, {absl::AbortedError("closed"), absl::AbortedError("closed")});
+    }
+    // Twice, because the tasks of one batch may all run before any is destroyed.
+    for (int round = 0; round < 2; ++round) {
+      const auto ran = std::make_shared<std::promise<void>>();
+      const std::future<void> done = ran->get_future();
+      {
+        const ProgressEngine::Lock lock(*node_.engine);
+        node_.engine->PostCallback([ran] { ran->set_value(); });
+      }
+      done.wait();
+    }
   }
   absl::StatusOr<WorkerSession*> Find(uint64_t handle) {
     const ProgressEngine::Lock lock(*node_.engine);
@@ -85,6 +103,25 @@ TEST_F(WorkerSessions, TransfersEndBeforeTheDevicesGo) {
   ASSERT_OK(ResourcesOf(1).Add("c", "n", std::move(witness)));
   Delete(1);
   EXPECT_TRUE(receive_was_done);
+}
+
+TEST_F(WorkerSessions, AbortingWithAnExpiredWaitEndsTransfersForGood) {
+  ASSERT_OK(Create(1, Resources::kPrivate));
+  const Future<Message> receive = node_.Recv({.source = kAny});
+  const absl::Status expired = receive.Wait(absl::ZeroDuration()).status();
+  ASSERT_TRUE(IsStillPending(expired));
+  {
+    const ProgressEngine::Lock lock(*node_.engine);
+    Must(node_.sessions.Find(1))->rendezvous->AbortStep(0, expired);
+  }
+  EXPECT_THAT(receive.Wait(), Fails(kDeadlineExceeded));
+  EXPECT_FALSE(IsStillPending(receive.Wait().status()));
+}
+
+TEST(CallErrors, KeepTheSecondaryMarkAndLoseTheHint) {
+  const absl::Status error = absl::AbortedError("over");
+  EXPECT_EQ(DecodeError(EncodeError(WithHint(error, "try again"))), error);
+  EXPECT_EQ(DecodeError(EncodeError(AsSecondary(error))), AsSecondary(error));
 }
 
 TEST(AbortedSteps, NeighboursWithOneStatusShareAnEntry) {

@@ -2,14 +2,76 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
+#include <optional>
 #include <span>
 
 #include "base/text.h"
-#include "runtime/weights/fetch/checksum_queries.h"
 #include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {
+
+// Asks a fetch's sources for the checksums of pieces, all at once, on the fetch's thread.
+class ChecksumQueries {
+ public:
+  ChecksumQueries(const MemberContext& member, Sources& sources)
+      : member_(member), sources_(sources) {}
+
+  // Returns the query's number. `source` must last until Run returns.
+  size_t Add(const v1::Source& source, uint32_t shard, const Box& box, bool sampled);
+  // A source that fails is ruled out, and its queries have no result.
+  absl::Status Run(const WaitLimit& wait_limit);
+  const std::optional<uint64_t>& result(size_t query) const { return results_[query]; }
+
+ private:
+  struct Batch {
+    const v1::Source* source;
+    v1::PeerRequest request = {};
+    std::vector<size_t> queries = {};
+  };
+
+  const MemberContext& member_;
+  Sources& sources_;
+  std::map<std::pair<uint64_t, bool>, std::vector<Batch>> batches_;  // By offer and `sampled`.
+  std::vector<std::optional<uint64_t>> results_;
+};
+
+size_t ChecksumQueries::Add(const v1::Source& source, uint32_t shard, const Box& box,
+                            bool sampled) {
+  std::vector<Batch>& batches = batches_[{source.offer().id(), sampled}];
+  if (batches.empty() || batches.back().queries.size() == kMaxPiecesInCall) {
+    v1::ChecksumShards& asked =
+        *batches.emplace_back(Batch{&source}).request.mutable_checksum_shards();
+    *asked.mutable_pieces()->mutable_fetch() = sources_.AttachTo(source);
+    asked.set_sampled(sampled);
+  }
+  AddPiece(*batches.back().request.mutable_checksum_shards()->mutable_pieces(), shard, box);
+  batches.back().queries.push_back(results_.size());
+  results_.emplace_back();
+  return results_.size() - 1;
+}
+
+absl::Status ChecksumQueries::Run(const WaitLimit& wait_limit) {
+  const auto take = [this](const Batch& batch, const PeerCall& call) {
+    if (!call.status().ok()) return sources_.NoteFailure(*batch.source, call.status());
+    v1::Checksums sums;
+    if (!sums.ParseFromString(call.answer()) ||
+        sums.of_pieces_size() != std::ssize(batch.queries)) {
+      return sources_.NoteFailure(*batch.source,
+                                  absl::DataLossError("its checksums are malformed"));
+    }
+    for (int i = 0; i < sums.of_pieces_size(); ++i) results_[batch.queries[i]] = sums.of_pieces(i);
+  };
+  CallWaiter calls(member_);
+  for (const auto& [key, batches] : batches_) {
+    for (const Batch& batch : batches) {
+      calls.Add(member_.MakeCall(batch.request), batch.source->member(),
+                std::bind_front(take, std::cref(batch)));
+    }
+  }
+  return calls.AwaitAll(wait_limit, "checksums were still to come from ", "");
+}
 
 // One publisher's shard of a tensor.
 struct PublishedShard {
@@ -18,8 +80,8 @@ struct PublishedShard {
   const Box* box;
 };
 
-// Calls visit(a, b) for each two groups whose boxes overlap, and visit(a, {}) for each group. A
-// group is the shards that have one box.
+// Calls visit(a, b) for each two groups whose boxes overlap, and visit(a, {}) for each group of
+// several shards. A group is the shards that have the same box.
 template <typename Visit>
 void ForEachOverlap(std::vector<PublishedShard>& held, Visit visit) {
   // Sweeping along a dimension that the tensor is cut in spares comparing every pair.
@@ -135,7 +197,7 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
 
 absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
                                 const std::vector<Target>& targets, const WaitLimit& wait_limit) {
-  // Each target that has a tied, and then that tied.
+  // Each target is followed by a tensor that is tied to it.
   std::vector<Target> pairs;
   std::vector<Piece> open;
   for (const Target& target : targets) {

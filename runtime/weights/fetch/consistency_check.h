@@ -1,4 +1,4 @@
-// What a fetch makes sure of by checksums, before a byte moves. A source that fails is ruled out.
+// What a fetch verifies by checksums before it reads anything. A source that fails is excluded.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
                              const std::vector<Assignment>& assignments,
                              const WaitLimit& wait_limit);
 
-// Fails unless each target's tied_tensors equal it in every byte.
+// Fails unless each target's `tied_tensors` equal its own published tensor in every byte.
 absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
                                 const std::vector<Target>& targets, const WaitLimit& wait_limit);
 

@@ -2,30 +2,27 @@
 
 #include <algorithm>
 
-#include "devices/local_work.h"
 #include "runtime/weights/fetch/consistency_check.h"
 #include "runtime/weights/fetch/piece_reader.h"
 #include "runtime/weights/fetch/targets.h"
+#include "runtime/weights/publish/publishing.h"
 #include "tensor/footprint.h"
 
 namespace tensorferry {
 namespace {
 
-// For those who read an older version from memory that a fetch is about to overwrite.
+// How long a fetch waits for the readers of a replica that it is about to overwrite.
 constexpr Nanos kReplicaDrain = std::chrono::seconds(5);
-
-MemberContext OnOwnThread(MemberContext member) {
-  member.callbacks = ProgressEngine::Callbacks::kLeaveToOthers;
-  return member;
-}
 
 }  // namespace
 
 Fetch::Fetch(MemberContext member, FetchRequest request)
     : Completion(member.engine),
-      member_(OnOwnThread(std::move(member))),
+      member_(std::move(member)),
       request_(std::move(request)),
-      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {}
+      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {
+  member_.may_poll = false;
+}
 
 void Fetch::Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) {
   if (done()) return;
@@ -40,7 +37,7 @@ void Fetch::Run() {
     if (replica_ != nullptr) Retire(member_, replica_, {Now()});
     result_ = {};
   }
-  const ProgressEngine::Lock lock(engine(), member_.callbacks);
+  const ProgressEngine::Lock lock(engine());
   if (!status.ok() && !interruption_.ok()) status = interruption_;
   engine().timeline().AddSince(begin, Activity::kFetch, request_.name, request_.session, status,
                                request_.options.version.value_or(0));
@@ -56,11 +53,10 @@ absl::Status Fetch::InContext(const absl::Status& status) const {
 }
 
 absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
-  Manifests known;
-  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-    known = session.publications->KnownManifests(request_.name);
-    return absl::OkStatus();
-  }));
+  FERRY_ASSIGN_OR_RETURN(Manifests known,
+                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                           return session.publications->KnownManifests(request_.name);
+                         }));
   Sources sources(member_, request_.name, std::move(known));
   FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, wait_limit));
   request_.options.version = result_.version = sources.instance().version();
@@ -88,10 +84,7 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
 
   const WaitLimit drain{std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel};
   for (const auto& replica : overlapping) Retire(member_, replica, drain);
-  for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, wait_limit));
-    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
-  }
+  FERRY_RETURN_IF_ERROR(AwaitEarlierWork(request_.earlier_work, wait_limit));
   if (replica_ != nullptr) {
     FERRY_RETURN_IF_ERROR(Serve(sources, targets, wait_limit));
     FERRY_RETURN_IF_ERROR(assign_again());
@@ -108,8 +101,8 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   return absl::OkStatus();
 }
 
-// Without its publishers, this worker's copy of a version may be the last. Two readers that counted
-// on each other's would retire both.
+// Without its publishers, this worker's copy of a version may be the last. If two readers each
+// relied on the other's copy, they would retire both.
 absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& overlapping,
                                                       const WaitLimit& wait_limit) {
   const auto same =
@@ -143,7 +136,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
     target.in_place = true;
     reused.push_back(found->second);
   }
-  return member_.With([&](const WorkerSession&) {
+  return member_.With([&](const WorkerSession&) REQUIRES_ENGINE {
     if (replica.retiring()) return absl::AbortedError("this worker has retired the last of it");
     if (!replica.watched()) {
       return absl::FailedPreconditionError("another fetch is still filling that memory");
@@ -156,11 +149,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
 }
 
 void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) const {
-  std::vector<std::optional<uint64_t>> samples = replica_->TakeSamples();
-  {
-    const ProgressEngine::Lock lock(engine(), member_.callbacks);
-    replica_->Watch(std::move(samples));
-  }
+  replica_->WatchForChanges(engine());
   // A reader that polls would otherwise gather a publication with each fetch.
   for (const std::shared_ptr<OfferedVersion>& old : kept) {
     if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
@@ -173,11 +162,10 @@ void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) con
 }
 
 absl::StatusOr<Fetch::Versions> Fetch::OverlappingReplicas(uint64_t instance) const {
-  Versions offered;
-  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-    if (request_.out) offered = session.publications->List();
-    return absl::OkStatus();
-  }));
+  FERRY_ASSIGN_OR_RETURN(Versions offered,
+                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                           return request_.out ? session.publications->List() : Versions();
+                         }));
   if (offered.empty() || !request_.out) return offered;
   const Footprint written = FootprintOfExtents(*request_.out);
   std::erase_if(offered, [&](const auto& version) {
@@ -226,7 +214,8 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const
         sources.Loss());
   }
   if (uncovered.empty() || sources.instance().publishers() > 1) return status;
-  return Error(status.code(), status.message(), " (it was published with publishers=1)");
+  return WithMessage(status,
+                     absl::StrCat(status.message(), " (it was published with publishers=1)"));
 }
 
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
@@ -235,7 +224,9 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
   replica_->AwaitFilling(std::move(target_of_shard));
   for (uint32_t i = 0; i < targets.size(); ++i) {
-    if (targets[i].in_place) replica_->NoteFilled(i, targets[i].shard.spec.box);
+    if (!targets[i].in_place) continue;
+    const ProgressEngine::Lock lock(engine());
+    replica_->NoteFilled(i, targets[i].shard.spec.box);
   }
   replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
   const v1::Edition& instance = sources.instance();
@@ -252,7 +243,7 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   offer.set_tensor_count(sources.CountTensors());
   FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, wait_limit));
   sources.ServeAs(offer.id(), rank);
-  // Those who began at the same moment learn of each other only now.
+  // Readers that began at the same moment learn of each other only now.
   return sources.Refresh(wait_limit);
 }
 
@@ -263,14 +254,13 @@ void Fetch::Report(const Sources& sources) const {
   receipt.set_edition(sources.instance().id());
   receipt.set_publishers(sources.instance().publishers());
   *receipt.mutable_stamp() = sources.instance().stamp();
-  member_
-      .With([&](const WorkerSession& session) {
-        session.publications->RememberManifests(request_.name, sources.manifests());
-        member_.directory.NoteFetched(member_.handle, receipt,
-                                      replica_ != nullptr ? replica_->offer.id() : 0);
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+  const auto note = [&](const WorkerSession& session) REQUIRES_ENGINE {
+    session.publications->RememberManifests(request_.name, sources.manifests());
+    member_.directory.NoteFetched(member_.handle, receipt,
+                                  replica_ != nullptr ? replica_->offer.id() : 0);
+    return absl::OkStatus();
+  };
+  member_.With(note).IgnoreError();
   member_.directory.Flush(member_.handle, interrupted_.get_token());
 }
 

@@ -22,21 +22,21 @@ struct FetchRequest {
   Instant deadline = kNever;
 };
 
-// Fetches one version, on a thread of its own: it calls the master, plans and casts, none of which
-// may hold up the engine.
+// Fetches one version on a thread of its own, because calling the master, planning and casting must
+// not hold up the engine. That thread and the caller's future share it.
 class Fetch : public Completion {
  public:
   Fetch(MemberContext member, FetchRequest request);
 
-  // On its thread. It leaves users' callbacks to others, who may be waiting for it.
+  // The body of the fetch's thread.
   void Run();
-  // In place of Run. Needs no lock if nobody else has the fetch.
-  void Refuse(const absl::Status& status) { Conclude(AsRefusedCall(InContext(status))); }
-  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override;
+  // In place of Run; see ConcludeRefused.
+  void Refuse(const absl::Status& status) { ConcludeRefused(InContext(status)); }
+  void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
 
-  // Null unless it serves.
+  // Null unless the fetch serves what it reads to other readers.
   const std::shared_ptr<OfferedVersion>& replica() const { return replica_; }
-  // Once it is OK. It has no publication.
+  // Valid once the fetch has succeeded. The caller adds the publication.
   Fetched TakeResult() { return std::move(result_); }
 
  private:
@@ -45,9 +45,9 @@ class Fetch : public Completion {
   absl::Status Transfer(const WaitLimit& wait_limit);
   absl::StatusOr<std::vector<Target>> ChooseTargets(Sources& sources, const Versions& kept,
                                                     std::vector<Assignment>& assignments);
-  // Fails if it would overwrite a publisher's tensors.
+  // The replicas that the fetch would overwrite. Fails if it would overwrite published tensors.
   absl::StatusOr<Versions> OverlappingReplicas(uint64_t instance) const;
-  // Moves those that must not be retired from `overlapping` to the result.
+  // Moves the replicas that must not be retired from `overlapping` to the result.
   static absl::StatusOr<Versions> ReplicasToKeep(Sources& sources, Versions& overlapping,
                                                  const WaitLimit& wait_limit);
   // Marks the targets that `replica` has filled, and fails if others would overwrite it.
@@ -58,12 +58,12 @@ class Fetch : public Completion {
   void Report(const Sources& sources) const;
   absl::Status InContext(const absl::Status& status) const;
 
-  const MemberContext member_;
+  MemberContext member_;
   FetchRequest request_;
   const std::shared_ptr<OfferedVersion> replica_;
   Fetched result_;
   std::stop_source interrupted_;
-  absl::Status interruption_;  // Under the lock.
+  absl::Status interruption_ GUARDED_BY_ENGINE;
 };
 
 }  // namespace tensorferry

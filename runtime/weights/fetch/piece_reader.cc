@@ -1,15 +1,46 @@
 #include "runtime/weights/fetch/piece_reader.h"
 
-#include "runtime/weights/converter.h"
+#include <array>
+
+#include "devices/local_work.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr int kBatchesInFlight = 4;  // For each source.
 constexpr int kMaxStagings = 4;
+constexpr size_t kFitsInCache = 32 << 10;
 
 // Keeps the next piece in a staging buffer aligned.
 uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
+
+// Casts a piece from its published dtype into its target, and returns once it is there.
+absl::Status CastIntoTarget(const std::byte* from, const Target& target, const Box& box) {
+  const DType from_dtype = target.published_dtype;
+  const DType to_dtype = target.shard.spec.dtype;
+  Gpu* gpu = target.shard.gpu;
+  FERRY_ASSIGN_OR_RETURN(const StridedBytes to, target.shard.BytesOf(box));
+  alignas(double) std::array<std::byte, kFitsInCache> scratch;  // NOLINT(*-member-init)
+  GpuBuffer buffer{scratch, nullptr};
+  if (gpu != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(buffer, gpu->Stage(std::min<uint64_t>(to.size(), Gpu::kStageSize),
+                                              Gpu::Place::kPinnedHost));
+  }
+  for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
+    if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
+    const Slice slice{&to, offset, std::min<uint64_t>(buffer.bytes.size(), to.size() - offset)};
+    const size_t count = slice.length / SizeOf(to_dtype);
+    ComputeOnHost(CastOf(from_dtype, from, to_dtype, buffer.bytes.data(), count));
+    from += count * SizeOf(from_dtype);
+    if (gpu == nullptr) {
+      to.Unpack(offset, buffer.bytes.first(slice.length));
+      continue;
+    }
+    FERRY_ASSIGN_OR_RETURN(const auto copy, gpu->Unpack(buffer.bytes.data(), {&slice, 1}));
+    FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -40,10 +71,7 @@ absl::Status PieceReader::ConfirmUnchanged(const WaitLimit& wait_limit) {
                  if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
                });
   }
-  while (!calls_.idle()) {
-    if (!calls_.Await(wait_limit))
-      return wait_limit.GaveUp(ListNames(calls_.Peers()) + " has not confirmed its bytes");
-  }
+  FERRY_RETURN_IF_ERROR(calls_.AwaitAll(wait_limit, "", " has not confirmed its bytes"));
   return failure_;
 }
 
@@ -96,7 +124,7 @@ absl::Status PieceReader::Reassign(const WaitLimit& wait_limit) {
                      sources_.Loss());
 }
 
-// In turns, so that the few staging buffers go to all sources.
+// Asks the sources in turn, so that all get a share of the few staging buffers.
 absl::Status PieceReader::AskForMore() {
   for (int depth = 1; depth <= kBatchesInFlight; ++depth) {
     for (auto& [id, queue] : queues_) {
@@ -147,10 +175,10 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
   }
   if (batch.pieces.empty()) return absl::OkStatus();
 
-  if (staged == 0) destination.set_preceding(bytes_asked_);  // What is staged is read at once.
+  if (staged == 0) destination.set_preceding(bytes_asked_);  // Staged bytes should stay cached.
   bytes_asked_ += batch.size;
   *read.mutable_fetch() = sources_.AttachTo(queue.source);
-  auto call = std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+  auto call = member_.MakeCall(request);
   call->SetAnswerDestination(std::move(destination));
   ++queue.in_flight;
   calls_.Add(std::move(call), queue.source.member(),
@@ -179,12 +207,12 @@ void PieceReader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& 
   const std::byte* staged = batch.staging.get();
   for (const Piece& piece : batch.pieces) {
     if (!targets_[piece.target].is_cast()) continue;
-    failure_.Update(Convert(staged, targets_[piece.target], piece.box));
+    failure_.Update(CastIntoTarget(staged, targets_[piece.target], piece.box));
     staged += Padded(SizeOf(piece));
   }
   if (progress_ != nullptr) progress_->done += batch.size;
   if (replica_ == nullptr) return;
-  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  const ProgressEngine::Lock lock(*member_.engine);
   for (const Piece& piece : batch.pieces) replica_->NoteFilled(piece.target, piece.box);
   replica_->AnswerWhatIsFilled();
 }

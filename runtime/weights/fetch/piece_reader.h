@@ -9,7 +9,8 @@
 
 namespace tensorferry {
 
-// Moves a fetch's pieces, from all its sources at once, and gives a failed source's to the others.
+// Reads a fetch's pieces from all its sources at once, and reassigns those of a source that fails.
+// It lives on the stack of the fetch's thread.
 class PieceReader {
  public:
   // `replica` and `progress` may be null.
@@ -32,7 +33,7 @@ class PieceReader {
 
   struct Batch {
     std::vector<Piece> pieces;
-    std::shared_ptr<std::byte[]> staging;  // For those that are cast.
+    std::shared_ptr<std::byte[]> staging;  // For the pieces that are cast.
     uint64_t size = 0;
   };
 
@@ -57,7 +58,7 @@ class PieceReader {
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
   uint64_t bytes_asked_ = 0;
-  absl::Status failure_;  // This worker's own.
+  absl::Status failure_;  // An error that no other source could cure.
   CallWaiter calls_;
 };
 

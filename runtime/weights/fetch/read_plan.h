@@ -1,4 +1,4 @@
-// Works out who reads what from whom.
+// Cuts a fetch's targets into pieces, and chooses a source for each.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ struct Target {
   LocalShard shard;
   const TensorCatalog::Holdings* published;
   DType published_dtype = (*published)[0].spec->dtype;
-  // Other published tensors that the reader wants in the same memory.
+  // Other published tensors that the reader wants in this same memory, so they must be equal.
   std::vector<const TensorCatalog::Holdings*> tied_tensors = {};
   bool in_place = false;  // An earlier fetch has filled it, so it has no pieces.
 };
@@ -30,7 +30,7 @@ struct Piece {
   uint32_t target;
   Box box;
   uint32_t source_shard = 0;  // Once it has a source.
-  bool shared = false;        // Several shards have some of the part that it was cut from.
+  bool shared = false;        // Published shards overlap within the part that this was cut from.
 };
 
 struct PlanSource {

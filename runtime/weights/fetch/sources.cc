@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "base/text.h"
-
 namespace tensorferry {
 namespace {
 
@@ -12,7 +10,7 @@ using namespace std::chrono_literals;
 
 constexpr Nanos kRefreshTimeout = 1s;
 constexpr absl::Duration kDetachTimeout = absl::Seconds(5);
-// More would only cost links.
+// More sources would only cost more links.
 constexpr size_t kMaxSourcesOfOneLayout = 4;
 
 }  // namespace
@@ -54,16 +52,14 @@ absl::Status Sources::Refresh(const WaitLimit& wait_limit) {
 }
 
 absl::Status Sources::AwaitMembers(const WaitLimit& wait_limit) const {
-  const auto& sources = instance_.sources();
+  const auto knows_them = [&](const WorkerSession& session) REQUIRES_ENGINE {
+    return session.rendezvous->version() >= instance_.session_version() ||
+           std::ranges::all_of(instance_.sources(), [&](const v1::Source& source) REQUIRES_ENGINE {
+             return session.rendezvous->HasMember(source.member(), source.member_id());
+           });
+  };
   while (true) {
-    bool known = false;
-    FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-      known = session.rendezvous->version() >= instance_.session_version() ||
-              std::all_of(sources.begin(), sources.end(), [&](const v1::Source& source) {
-                return session.rendezvous->HasMember(source.member(), source.member_id());
-              });
-      return absl::OkStatus();
-    }));
+    FERRY_ASSIGN_OR_RETURN(const bool known, member_.With(knows_them));
     if (known) return absl::OkStatus();
     if (!wait_limit.Pause(1ms))
       return wait_limit.GaveUp("the master has not told who its sources are");
@@ -81,7 +77,7 @@ absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
   for (CallWaiter calls(member_);;) {
     std::set<uint64_t> asked;
     std::vector<const v1::Source*> usable = Usable();
-    // Publishers must be there anyway.
+    // Ask publishers first: the fetch depends on them anyway.
     std::stable_partition(usable.begin(), usable.end(),
                           [](const auto* each) { return !each->offer().replica(); });
     for (const v1::Source* source : usable) {
@@ -91,10 +87,7 @@ absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
         AskForManifest(calls, *source);
     }
     if (calls.idle()) break;
-    while (!calls.idle()) {
-      if (!calls.Await(wait_limit))
-        return wait_limit.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
-    }
+    FERRY_RETURN_IF_ERROR(calls.AwaitAll(wait_limit, "", " has not said what it has"));
   }
   // By rank, so that every reader sees the names in the same order.
   for (const v1::Source* source : in_order) {
@@ -108,14 +101,12 @@ absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
 void Sources::AskForManifest(CallWaiter& calls, const v1::Source& source) {
   v1::PeerRequest request;
   request.mutable_describe_version()->set_offer_id(source.offer().id());
-  calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
-            source.member(), [this, &source](const PeerCall& call) {
-              absl::StatusOr<Manifest> manifest =
-                  call.status().ok() ? DecodeManifest(call.answer()) : call.status();
-              if (!manifest.ok()) return NoteFailure(source, manifest.status());
-              manifests_[source.offer().layout()] =
-                  std::make_shared<const Manifest>(*std::move(manifest));
-            });
+  calls.Add(member_.MakeCall(request), source.member(), [this, &source](const PeerCall& call) {
+    absl::StatusOr<Manifest> manifest =
+        call.status().ok() ? DecodeManifest(call.answer()) : call.status();
+    if (!manifest.ok()) return NoteFailure(source, manifest.status());
+    manifests_[source.offer().layout()] = std::make_shared<const Manifest>(*std::move(manifest));
+  });
 }
 
 absl::Status Sources::Loss() const {
@@ -143,18 +134,14 @@ absl::StatusOr<std::set<uint64_t>> Sources::AttachToAll(
   std::set<uint64_t> layouts;
   CallWaiter calls(member_);
   for (const v1::Source* source : sources) {
-    v1::PeerRequest request;  // Of no pieces.
+    v1::PeerRequest request;  // Asks for no pieces.
     *request.mutable_checksum_shards()->mutable_pieces()->mutable_fetch() = AttachTo(*source);
-    calls.Add(std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from"),
-              source->member(), [&, source](const PeerCall& call) {
-                if (!call.status().ok()) return NoteFailure(*source, call.status());
-                layouts.insert(source->offer().layout());
-              });
+    calls.Add(member_.MakeCall(request), source->member(), [&, source](const PeerCall& call) {
+      if (!call.status().ok()) return NoteFailure(*source, call.status());
+      layouts.insert(source->offer().layout());
+    });
   }
-  while (!calls.idle()) {
-    if (!calls.Await(wait_limit))
-      return wait_limit.GaveUp(ListNames(calls.Peers()) + " has not said what it has");
-  }
+  FERRY_RETURN_IF_ERROR(calls.AwaitAll(wait_limit, "", " has not said what it has"));
   return layouts;
 }
 
@@ -193,12 +180,12 @@ std::shared_ptr<PeerCall> Sources::MakeDetachCall(const v1::Source& source) cons
   v1::PeerRequest request;
   request.mutable_end_fetch()->set_offer_id(offer_id);
   request.mutable_end_fetch()->set_fetch_id(fetch_id_);
-  return std::make_shared<PeerCall>(member_.engine, request.SerializeAsString(), "read from");
+  return member_.MakeCall(request);
 }
 
 void Sources::Detach() {
   if (attached_.empty()) return;
-  const ProgressEngine::Lock lock(*member_.engine, member_.callbacks);
+  const ProgressEngine::Lock lock(*member_.engine);
   for (const auto& [offer_id, source] : attached_) {
     member_.port->Continue(*MakeDetachCall(source), source.member(), kDetachTimeout);
   }

@@ -18,7 +18,8 @@ struct Assignment {
   std::deque<Piece> pieces;
 };
 
-// One fetch's knowledge of an instance: who has it, in which layouts, and who has failed.
+// What one fetch knows of the version instance that it reads: which workers have it, in which
+// layouts, and which have failed. It lives on the stack of the fetch's thread.
 class Sources {
  public:
   Sources(const MemberContext& member, std::string name, Manifests known)
@@ -27,9 +28,9 @@ class Sources {
   Sources(const Sources&) = delete;
   Sources& operator=(const Sources&) = delete;
 
-  // Waits for the version, and settles on its instance.
+  // Waits for the version to be published, and fixes the instance to read.
   absl::Status Find(std::optional<int64_t> version, const WaitLimit& wait_limit);
-  // Asks who has that instance now. Without an answer, it goes on with those that it knows.
+  // Asks the master who has that instance now. Without an answer, keeps the known sources.
   absl::Status Refresh(const WaitLimit& wait_limit);
 
   const v1::Edition& instance() const { return instance_; }
@@ -40,7 +41,7 @@ class Sources {
   bool KnowsEveryName() const { return CountTensors() == catalog_.tensors().size(); }
   // How many names were published, or more than there can be if that is unknown.
   uint64_t CountTensors() const { return tensor_count_; }
-  // Why something that was published cannot be had.
+  // The error that explains why published data is no longer available.
   absl::Status Loss() const;
 
   // How often a source has failed.
@@ -50,28 +51,28 @@ class Sources {
   // Asks the publishers whether they still have all of it.
   absl::StatusOr<bool> PublishersHaveAll(const WaitLimit& wait_limit);
 
-  // Names the fetch in a call to `source`. That attaches it there, so that a retirement waits for
-  // it.
+  // Returns the name to put in a call to `source`. That call attaches the fetch there, so the
+  // source waits for the fetch when it retires.
   v1::FetchName AttachTo(const v1::Source& source);
-  // Attaches it to the publishers among those now, for a fetch that must wait before it reads.
+  // Attaches to the assigned publishers now, for a fetch that must wait before it reads.
   absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
                               const WaitLimit& wait_limit);
-  // The call that detaches it from one source, or null if it is not attached.
+  // The call that detaches the fetch from one source, or null if it is not attached.
   std::shared_ptr<PeerCall> MakeDetachCall(const v1::Source& source) const;
   void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
-  // Tells all the others, without waiting.
+  // Detaches from every remaining source, without waiting.
   void Detach();
 
   void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
   void NoteFailure(const v1::Source& source, const absl::Status& status);
-  // A reader that serves reads only from those that cannot be waiting for it.
+  // From now on, uses only sources that cannot be waiting for this fetch's replica.
   void ServeAs(uint64_t offer_id, uint64_t rank);
 
   std::vector<Assignment> Assign(const std::vector<Target>& targets,
                                  const std::vector<Piece>& needed, std::vector<Piece>& uncovered);
 
  private:
-  // Attaches it to each. Returns the layouts of those that still have the version.
+  // Returns the layouts of the sources that still have the version.
   absl::StatusOr<std::set<uint64_t>> AttachToAll(const std::vector<const v1::Source*>& sources,
                                                  const WaitLimit& wait_limit);
   absl::Status LoadManifests(const WaitLimit& wait_limit);

@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-// All that stands in a fetch's way, so that one error can say it.
+// Collects every reason why a fetch cannot begin, so that one error can list them all.
 class FetchProblems {
  public:
   void AddMissing(const std::string& name) { missing_.push_back(Quoted(name)); }
@@ -33,11 +33,11 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog&
 
 // Every tensor whole, still without memory.
 std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems);
-// Gives those their memory, and returns every name's.
+// Allocates the memory of WholeTargets' result, and returns the tensor for every published name.
 absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
     std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device, size_t limit);
 
-// What a reader can serve once it has filled its targets, and for each the target that it is.
+// The shards that a reader can serve once it has filled its targets, and the target of each.
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
     const std::vector<Target>& targets, const TensorCatalog& catalog);
 

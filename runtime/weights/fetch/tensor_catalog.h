@@ -12,12 +12,13 @@
 
 namespace tensorferry {
 
-// The tensors of one instance, and the layouts in which each can be had.
+// An index over the manifests of one version instance: for each tensor, the shards of it in each
+// layout. A fetch's Sources owns it.
 class TensorCatalog {
  public:
   struct Holding {
     uint32_t layout;  // As numbered by Add.
-    uint32_t shard;   // Its place in that manifest.
+    uint32_t shard;   // Its index in that manifest.
     const ShardSpec* spec;
   };
   using Holdings = absl::InlinedVector<Holding, 2>;  // Never empty.
@@ -30,7 +31,7 @@ class TensorCatalog {
   const std::deque<Holdings>& tensors() const { return tensors_; }
   // Null if there is none.
   const Holdings* Find(std::string_view name) const;
-  // The lowest name that is the same memory in every layout; usually its own.
+  // The lowest name that is tied to the tensor in every layout; usually the tensor's own.
   const std::string& TieOf(const Holdings& tensor) const;
 
  private:

@@ -26,7 +26,8 @@ void ChecksumServer::StartNext(ProgressEngine& engine) {
   for (size_t i = 0; i < request.keys.size(); ++i) {
     if (known_.contains(request.keys[i])) unknown[i].length = 0;
   }
-  const auto answer = [this, &engine, &request](const absl::StatusOr<std::vector<uint64_t>>& sums) {
+  const auto answer = [this, &engine, &request](
+                          const absl::StatusOr<std::vector<uint64_t>>& sums) REQUIRES_ENGINE {
     if (sums.ok()) {
       v1::Checksums checksums;
       for (size_t i = 0; i < sums->size(); ++i) {

@@ -12,8 +12,8 @@
 
 namespace tensorferry {
 
-// Answers the requests for checksums of one publication's pieces. They take turns, so that many
-// readers cost one pass over a snapshot. Used under the engine's lock.
+// Answers checksum requests for the OfferedVersion that owns it, under the engine lock. Requests
+// run one at a time and results are cached, so many readers cost one pass over a snapshot.
 class ChecksumServer {
  public:
   struct Request {
@@ -21,18 +21,18 @@ class ChecksumServer {
     bool sampled = false;
     Payload bytes;
     std::vector<ByteRange> pieces;
-    // For each piece, what its checksum is remembered under. Empty if the memory may change.
+    // For each piece, its key in the cache. Empty if the memory may change.
     std::vector<std::string> keys;
   };
 
-  void Add(ProgressEngine& engine, Request request);
+  void Add(ProgressEngine& engine, Request request) REQUIRES_ENGINE;
   // The memory is not read after this.
-  void Stop();
+  void Stop() REQUIRES_ENGINE;
 
  private:
-  void StartNext(ProgressEngine& engine);
+  void StartNext(ProgressEngine& engine) REQUIRES_ENGINE;
 
-  std::deque<Request> requests_;  // The first is the job's.
+  std::deque<Request> requests_;  // `job_` works on the first.
   std::shared_ptr<ChecksumJob> job_;
   absl::flat_hash_map<std::string, uint64_t> known_;
 };

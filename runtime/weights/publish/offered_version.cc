@@ -6,8 +6,6 @@
 
 namespace tensorferry {
 
-absl::Status Retired() { return absl::AbortedError("it has retired that version"); }
-
 absl::Status OfferedVersion::SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work) {
   FERRY_ASSIGN_OR_RETURN(manifest_, EncodeManifest(shards));
   shards_ = std::move(shards);
@@ -25,14 +23,15 @@ void OfferedVersion::AwaitFilling(std::vector<uint32_t> target_of_shard) {
   }
 }
 
-std::vector<std::optional<uint64_t>> OfferedVersion::TakeSamples() const {
+void OfferedVersion::WatchForChanges(ProgressEngine& engine) {
   std::vector<std::optional<uint64_t>> samples(shards_.size());
   for (size_t i = 0; i < shards_.size() && earlier_work_.empty(); ++i) {
     const internal::MemoryGuard* guard = shards_[i].view.guard;
     if (shards_[i].gpu == nullptr && (guard == nullptr || guard->Check().ok()))
       samples[i] = SampleChecksum(shards_[i].bytes());
   }
-  return samples;
+  const ProgressEngine::Lock lock(engine);
+  samples_ = std::move(samples);
 }
 
 absl::Status OfferedVersion::CheckUnchanged(uint32_t place) {
@@ -59,7 +58,7 @@ void OfferedVersion::NoteFilled(uint32_t target, const Box& box) {
 }
 
 void OfferedVersion::AnswerWhatIsFilled() {
-  waiting_.remove_if([this](Reading& reading) { return TryAnswer(reading); });
+  waiting_.remove_if([this](Reading& reading) REQUIRES_ENGINE { return TryAnswer(reading); });
 }
 
 bool OfferedVersion::TryAnswer(Reading& reading) {
@@ -128,7 +127,7 @@ absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
   Reading reading;
   FERRY_RETURN_IF_ERROR(Admit(call, read, refusal, reading));
   call.OnEnd([self = shared_from_this(), &read,
-              size = reading.request.bytes.size()](const absl::Status& status) {
+              size = reading.request.bytes.size()](const absl::Status& status) REQUIRES_ENGINE {
     if (!status.ok()) return;
     self->bytes_sent_ += size;
     self->CheckUnchanged(read).IgnoreError();  // The fetch asks for the outcome when it ends.
@@ -155,8 +154,6 @@ void OfferedVersion::Detach(uint64_t member_id, std::optional<uint64_t> fetch_id
   NoteIfDrained();
 }
 
-void OfferedVersion::StopAdmitting() { retiring_ = true; }
-
 void OfferedVersion::Revoke(const absl::Status& status) {
   retiring_ = true;
   revoked_fetches_ += std::exchange(attached_, {}).size();
@@ -175,8 +172,8 @@ void OfferedVersion::NoteIfDrained() {
   if (!retiring_ || !attached_.empty()) return;
   const std::shared_ptr<OfferedVersion> self = shared_from_this();
   for (ProgressEngine::Closure& then : std::exchange(when_free_, {})) {
-    calls_.WhenEmpty([self, then = std::move(then)] {
-      self->checksums_.Stop();  // It may be at work for a call that has failed.
+    calls_.WhenEmpty([self, then = std::move(then)]() REQUIRES_ENGINE {
+      self->checksums_.Stop();  // It may still be working for a failed call.
       then();
     });
   }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "dataplane/wire/payload.h"
+#include "base/ownership.h"
 #include "proto/directory.pb.h"
 #include "runtime/calls/served_call.h"
 #include "runtime/weights/publish/checksum_server.h"
@@ -17,55 +17,56 @@
 
 namespace tensorferry {
 
-// The owner's end of a publication: a publisher's, or a replica that a fetch is filling or has
-// filled. Used under the engine's lock.
+// The serving end of a publication: a publisher's version, or a replica that a fetch fills. The
+// user's Publication and the session's PublicationTable share it. One thread sets it up before it
+// is added to the table; from then on its shards and offer are fixed.
 class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
  public:
-  // These need no lock, and once it is in a table, what the first two set stays.
   absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
-  // Each shard is missing until the target that `target_of_shard` gives for it has been filled.
-  void AwaitFilling(std::vector<uint32_t> target_of_shard);
-  // For borrowed memory. The first needs no lock. From the second on, a read of a shard whose
-  // samples have changed fails. Only host memory is sampled.
-  std::vector<std::optional<uint64_t>> TakeSamples() const;
-  void Watch(std::vector<std::optional<uint64_t>> samples) { samples_ = std::move(samples); }
-  bool watched() const { return !samples_.empty(); }
-  absl::Status CheckUnchanged(uint32_t place);
-  // Not OK once it has found a change.
-  const absl::Status& change() const { return change_; }
   const std::vector<LocalShard>& shards() const { return shards_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
 
-  // For the fetch that fills it.
-  void NoteFilled(uint32_t target, const Box& box);
-  void AnswerWhatIsFilled();
+  // Samples borrowed host memory; call it without the engine lock. From then on a read fails if its
+  // shard's sample has changed, and change() keeps that error.
+  void WatchForChanges(ProgressEngine& engine);
+  bool watched() const REQUIRES_ENGINE { return !samples_.empty(); }
+  absl::Status CheckUnchanged(uint32_t place) REQUIRES_ENGINE;
+  const absl::Status& change() const REQUIRES_ENGINE { return change_; }
 
-  // For peers. After an error the call is still to be failed. A fetch is attached by its first
-  // read or checksum, and from then on has until the end of a retirement.
-  absl::Status Describe(ServedCall& call) const;
-  absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal);
+  // For a replica: reads of a shard wait until the fetch has filled the shard's target.
+  // AwaitFilling is part of the set-up, and so takes no lock.
+  void AwaitFilling(std::vector<uint32_t> target_of_shard) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  void NoteFilled(uint32_t target, const Box& box) REQUIRES_ENGINE;
+  void AnswerWhatIsFilled() REQUIRES_ENGINE;
+
+  // Peers' requests. If one returns an error, the caller must fail the call with it. A fetch's
+  // first read or checksum attaches it, unless `refusal` is an error. Retiring waits for attached
+  // fetches.
+  absl::Status Describe(ServedCall& call) const REQUIRES_ENGINE;
+  absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal)
+      REQUIRES_ENGINE;
   absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine,
-                        const absl::Status& refusal);
-  void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id);
-  size_t CountAttached() const { return attached_.size(); }
+                        const absl::Status& refusal) REQUIRES_ENGINE;
+  void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id) REQUIRES_ENGINE;
+  size_t CountAttached() const REQUIRES_ENGINE { return attached_.size(); }
 
-  // Retiring. The first refuses new fetches, and the second fails the others.
-  void StopAdmitting();
-  void Revoke(const absl::Status& status);
+  // Retiring. StopAdmitting refuses new fetches, and Revoke also fails the attached ones.
+  void StopAdmitting() REQUIRES_ENGINE { retiring_ = true; }
+  void Revoke(const absl::Status& status) REQUIRES_ENGINE;
   bool retiring() const { return retiring_; }
-  size_t revoked_fetches() const { return revoked_fetches_; }
-  // Runs `then` once it has stopped admitting and no peer uses its memory, maybe at once.
-  void WhenFree(ProgressEngine::Closure then);
+  size_t revoked_fetches() const REQUIRES_ENGINE { return revoked_fetches_; }
+  // Runs `then` once the version is retiring and no peer uses its memory, maybe at once.
+  void WhenFree(ProgressEngine::Closure then) REQUIRES_ENGINE;
 
-  v1::Offer offer;  // Its edition is the directory's to give.
-  std::atomic<uint64_t> instance_id = 0;
+  v1::Offer offer;
+  std::atomic<uint64_t> instance_id = 0;  // From the directory; 0 until it has the offer.
   std::atomic<uint64_t> run = 0;
-  std::shared_ptr<void> memory;  // Owns what a fetch allocated.
+  MemoryOwner memory;  // The tensors that a fetch allocated.
   std::shared_ptr<SnapshotMemory> snapshot;
-  uint64_t order = 0;  // In its table.
-  // Set once newer versions have displaced it: until when its fetches may surely go on.
-  std::optional<Instant> grace_deadline;
-  std::stop_source retired;  // Request it without the lock.
+  uint64_t order GUARDED_BY_ENGINE = 0;  // Of being added to the table.
+  // Set once newer versions have displaced this one. Its fetches may go on until then.
+  std::optional<Instant> grace_deadline GUARDED_BY_ENGINE;
+  std::stop_source retired;  // Request the stop without the engine lock.
 
  private:
   struct Reading {
@@ -74,34 +75,34 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
     std::vector<std::pair<uint32_t, Box>> awaited;  // By target; the last is checked first.
   };
 
-  absl::Status Select(const v1::ReadShards& read, Reading& reading);
-  // Whether it needs no more waiting.
-  bool TryAnswer(Reading& reading);
-  absl::Status CheckUnchanged(const v1::ReadShards& read);
-  // Attaches its fetch.
+  absl::Status Select(const v1::ReadShards& read, Reading& reading) REQUIRES_ENGINE;
+  // Returns false if the reading must wait for more of the replica to be filled.
+  bool TryAnswer(Reading& reading) REQUIRES_ENGINE;
+  absl::Status CheckUnchanged(const v1::ReadShards& read) REQUIRES_ENGINE;
+  // Selects the bytes and attaches the fetch.
   absl::Status Admit(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal,
-                     Reading& reading);
-  void NoteIfDrained();
+                     Reading& reading) REQUIRES_ENGINE;
+  void NoteIfDrained() REQUIRES_ENGINE;
 
   std::vector<LocalShard> shards_;
   std::string manifest_;
   GpuEvents earlier_work_;
+  std::vector<uint32_t> target_of_shard_;
   std::atomic<uint64_t> bytes_sent_ = 0;
 
-  std::vector<std::optional<uint64_t>> samples_;
-  absl::Status change_;
+  std::vector<std::optional<uint64_t>> samples_ GUARDED_BY_ENGINE;
+  absl::Status change_ GUARDED_BY_ENGINE;
   ChecksumServer checksums_;
-  std::vector<uint32_t> target_of_shard_;
-  std::vector<std::vector<Box>> missing_;  // By target.
-  std::list<Reading> waiting_;
+  std::vector<std::vector<Box>> missing_ GUARDED_BY_ENGINE;  // By target.
+  std::list<Reading> waiting_ GUARDED_BY_ENGINE;
 
-  std::set<std::pair<uint64_t, uint64_t>> attached_;  // Member and fetch.
+  std::set<std::pair<uint64_t, uint64_t>> attached_ GUARDED_BY_ENGINE;  // Member and fetch.
   CallSet calls_;
   std::atomic<bool> retiring_ = false;
-  size_t revoked_fetches_ = 0;
-  std::vector<ProgressEngine::Closure> when_free_;
+  size_t revoked_fetches_ GUARDED_BY_ENGINE = 0;
+  std::vector<ProgressEngine::Closure> when_free_ GUARDED_BY_ENGINE;
 };
 
-absl::Status Retired();
+inline absl::Status Retired() { return absl::AbortedError("it has retired that version"); }
 
 }  // namespace tensorferry

@@ -62,7 +62,7 @@ std::shared_ptr<SnapshotMemory> PublicationTable::TakeSpare(const std::string& n
                                                             const SnapshotWriter& writer) {
   auto spare = std::ranges::find(*spares_, name, &Spares::value_type::first);
   if (spare == spares_->end()) {
-    spare = std::ranges::find_if(*spares_, [&](const auto& each) {
+    spare = std::ranges::find_if(*spares_, [&](const auto& each) REQUIRES_ENGINE {
       return ListPublished(each.first).empty() && writer.Fits(*each.second);
     });
   }
@@ -116,7 +116,7 @@ bool PublicationTable::Serve(ServedCall& call) {
 
 // Deferred, so that it follows the checks of the reads that have just ended.
 void PublicationTable::EndFetch(ServedCall& call, const std::shared_ptr<OfferedVersion>& version) {
-  rendezvous_.engine().Defer([call = call.shared_from_this(), version] {
+  rendezvous_.engine().Defer([call = call.shared_from_this(), version]() REQUIRES_ENGINE {
     version->change().ok() ? call->Answer() : call->Fail(version->change());
     version->Detach(call->caller_id(), call->request().end_fetch().fetch_id());
   });

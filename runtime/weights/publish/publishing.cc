@@ -9,18 +9,18 @@ namespace {
 
 using Versions = std::vector<std::shared_ptr<OfferedVersion>>;
 
-// For the fetches of a version that newer ones have displaced.
+// How long the fetches of a displaced version may go on.
 constexpr Nanos kGracePeriod = std::chrono::seconds(10);
-// For the master to notice a death that this worker has seen.
+// How long the master may take to notice a death that this worker has seen.
 constexpr Nanos kUntilMasterKnows = std::chrono::seconds(10);
 
-// Whether it was raised in time.
+// Returns whether the signal was raised in time.
 bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const WaitLimit& wait_limit) {
   using namespace std::chrono_literals;
   while (!signal.done()) {
     if (wait_limit.exhausted()) return false;
-    if (member.callbacks == ProgressEngine::Callbacks::kLeaveToOthers) {
-      wait_limit.Pause(200us);  // Polling would run users' callbacks.
+    if (!member.may_poll) {
+      wait_limit.Pause(200us);
     } else {
       signal.Wait(TimeUntil(std::min(wait_limit.deadline, Now() + 10ms))).IgnoreError();
     }
@@ -31,17 +31,16 @@ bool AwaitSignal(const MemberContext& member, Signal<bool>& signal, const WaitLi
 bool IsUnreachable(const MemberContext& member, const std::string& peer,
                    const WaitLimit& wait_limit) {
   v1::PeerRequest request;
-  request.mutable_describe_version();  // Of no offer: any answer will do.
+  request.mutable_describe_version();  // Names no offer, since any answer will do.
   bool unreachable = false;
   CallWaiter calls(member);
-  calls.Add(std::make_shared<PeerCall>(member.engine, request.SerializeAsString(), "reach"), peer,
+  calls.Add(member.MakeCall(request, "reach"), peer,
             [&](const PeerCall& call) { unreachable = absl::IsUnavailable(call.status()); });
-  while (!calls.idle() && calls.Await(wait_limit)) {
-  }
+  calls.AwaitAll(wait_limit, "", "").IgnoreError();
   return unreachable;
 }
 
-// A restarted publisher may come before the master knows that its predecessor has died.
+// Retries, since a restarted publisher may come before the master knows that the old one died.
 absl::StatusOr<v1::Placement> RegisterOffer(const MemberContext& member, const v1::Offer& offer,
                                             const WaitLimit& wait_limit) {
   const WaitLimit retrying{std::min(wait_limit.deadline, Now() + kUntilMasterKnows),
@@ -64,13 +63,13 @@ std::shared_ptr<Signal<bool>> BeginRetiring(const MemberContext& member,
                                             bool revokes) {
   auto free = std::make_shared<Signal<bool>>(member.engine);
   {
-    const ProgressEngine::Lock lock(*member.engine, member.callbacks);
+    const ProgressEngine::Lock lock(*member.engine);
     const absl::StatusOr<WorkerSession*> session = member.sessions.Find(member.handle);
     const bool is_first = !version->retiring();
     version->StopAdmitting();
     if (session.ok() && is_first) (*session)->publications->RemoveWhenFree(version);
     if (revokes) version->Revoke(Retired());
-    version->WhenFree([free] { free->Raise(true); });
+    version->WhenFree([free]() REQUIRES_ENGINE { free->Raise(true); });
   }
   version->retired.request_stop();
   member.directory.NoteRetired(member.handle, version->offer.id());
@@ -81,7 +80,7 @@ std::shared_ptr<Signal<bool>> BeginRetiring(const MemberContext& member,
 absl::Status MakeRoom(const MemberContext& member, const std::string& name,
                       const WaitLimit& wait_limit) {
   std::vector<std::pair<std::shared_ptr<OfferedVersion>, Instant>> displaced;
-  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
+  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) REQUIRES_ENGINE {
     for (const auto& version : session.publications->ListPublished(name)) {
       if (version->grace_deadline) displaced.emplace_back(version, *version->grace_deadline);
     }
@@ -101,22 +100,20 @@ absl::Status MakeRoom(const MemberContext& member, const std::string& name,
   return absl::OkStatus();
 }
 
-// Memory that is published as two versions has changed under the first.
+// Fails if another version of the name borrows this memory, which must then have changed under it.
 absl::Status CheckNotBorrowed(const MemberContext& member, const v1::Offer& offer,
                               const std::vector<LocalShard>& shards) {
-  Versions others;
-  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
-    others = session.publications->List();
-    return absl::OkStatus();
-  }));
+  const auto list = [](const WorkerSession& session)
+                        REQUIRES_ENGINE { return session.publications->List(); };
+  FERRY_ASSIGN_OR_RETURN(const Versions others, member.With(list));
   for (const std::shared_ptr<OfferedVersion>& other : others) {
     if (!other->offer.borrowed() || other->offer.name() != offer.name() ||
         other->offer.version() == offer.version()) {
       continue;
     }
     std::vector<StridedBytes> both;
-    for (const auto* list : {&shards, &other->shards()}) {
-      for (const LocalShard& shard : *list) both.push_back(shard.bytes());
+    for (const auto* side : {&shards, &other->shards()}) {
+      for (const LocalShard& shard : *side) both.push_back(shard.bytes());
     }
     const auto found = FindOverlap(
         both, [count = shards.size()](size_t i, size_t j) { return i < count && j >= count; });
@@ -131,11 +128,10 @@ absl::Status CheckNotBorrowed(const MemberContext& member, const v1::Offer& offe
 absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
                           const PublishRequest& request, const WaitLimit& wait_limit) {
   const SnapshotWriter writer(request.shards, *request.snapshot);
-  std::shared_ptr<SnapshotMemory> memory;
-  FERRY_RETURN_IF_ERROR(member.With([&](const WorkerSession& session) {
-    memory = session.publications->TakeSpare(version.offer.name(), writer);
-    return absl::OkStatus();
-  }));
+  FERRY_ASSIGN_OR_RETURN(auto memory,
+                         member.With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                           return session.publications->TakeSpare(version.offer.name(), writer);
+                         }));
   if (memory == nullptr || !writer.Fits(*memory)) {
     memory.reset();
     FERRY_ASSIGN_OR_RETURN(memory, writer.Allocate());
@@ -146,25 +142,24 @@ absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
   return version.SetShards(std::move(copies), memory->copies);
 }
 
+// Begins to retire the older versions of the name that `keep` has no room for.
 void Displace(const MemberContext& member, const OfferedVersion& newest, std::optional<int> keep) {
   Versions displaced;
-  member
-      .With([&](const WorkerSession& session) {
-        const Versions published = session.publications->ListPublished(newest.offer.name());
-        int held = 1;
-        for (auto next = published.rbegin(); next != published.rend(); ++next) {
-          OfferedVersion& version = **next;
-          if (version.order >= newest.order || version.instance_id == 0 || version.retiring())
-            continue;
-          // One with the same number is of an earlier run.
-          const bool replaced = version.offer.version() == newest.offer.version();
-          if (!replaced && (!keep || held++ < *keep)) continue;
-          version.grace_deadline = Now() + kGracePeriod;
-          displaced.push_back(*next);
-        }
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+  const auto choose = [&](const WorkerSession& session) REQUIRES_ENGINE {
+    const Versions published = session.publications->ListPublished(newest.offer.name());
+    int held = 1;
+    for (auto next = published.rbegin(); next != published.rend(); ++next) {
+      OfferedVersion& version = **next;
+      if (version.order >= newest.order || version.instance_id == 0 || version.retiring()) continue;
+      // One with the same number is of an earlier run.
+      const bool replaced = version.offer.version() == newest.offer.version();
+      if (!replaced && (!keep || held++ < *keep)) continue;
+      version.grace_deadline = Now() + kGracePeriod;
+      displaced.push_back(*next);
+    }
+    return absl::OkStatus();
+  };
+  member.With(choose).IgnoreError();
   for (const std::shared_ptr<OfferedVersion>& version : displaced) {
     const bool overwritten =
         version->offer.borrowed() && version->offer.version() == newest.offer.version();
@@ -178,12 +173,12 @@ void Displace(const MemberContext& member, const OfferedVersion& newest, std::op
 absl::StatusOr<uint64_t> Offer(const MemberContext& member,
                                const std::shared_ptr<OfferedVersion>& version,
                                const WaitLimit& wait_limit) {
-  FERRY_RETURN_IF_ERROR(
-      member.With([&](WorkerSession& session) { return session.publications->Add(version); }));
+  FERRY_RETURN_IF_ERROR(member.With(
+      [&](WorkerSession& session) REQUIRES_ENGINE { return session.publications->Add(version); }));
   if (version->offer.replica() && version->shards().empty()) {
     version->instance_id = version->offer.edition();
     version->run = version->offer.stamp().run();
-    return 0;  // Listed, it would make a retired version seem available.
+    return 0;  // Listing an empty replica would make a retired version seem available.
   }
   FERRY_ASSIGN_OR_RETURN(const v1::Placement place,
                          RegisterOffer(member, version->offer, wait_limit));
@@ -202,7 +197,7 @@ absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedV
     version->offer.set_borrowed(true);
     FERRY_RETURN_IF_ERROR(
         version->SetShards(std::move(request.shards), std::move(request.earlier_work)));
-    version->Watch(version->TakeSamples());
+    version->WatchForChanges(*member.engine);
   }
   FERRY_RETURN_IF_ERROR(Offer(member, version, wait_limit).status());
   Displace(member, *version, request.keep);
@@ -216,7 +211,7 @@ void Retire(const MemberContext& member, const std::shared_ptr<OfferedVersion>& 
   if (tells) member.directory.Flush(member.handle, member.stopping);
   if (AwaitSignal(member, *free, wait_limit)) return;
   {
-    const ProgressEngine::Lock lock(*member.engine, member.callbacks);
+    const ProgressEngine::Lock lock(*member.engine);
     version->Revoke(Retired());
   }
   AwaitSignal(member, *free, {});

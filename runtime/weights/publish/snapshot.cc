@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/available_memory.h"
+#include "base/ownership.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/engine/gpu_wait.h"
@@ -28,14 +29,6 @@ absl::Status DoesNotFit(uint64_t size, std::string_view cause) {
                "); lower `keep`, or publish the tensors where they lie with copy=False");
 }
 
-absl::Status Await(const GpuEvents& events, const WaitLimit& wait_limit) {
-  for (const std::shared_ptr<GpuEvent>& event : events) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, wait_limit));
-    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
-  }
-  return absl::OkStatus();
-}
-
 // Casts `count` elements of a host tensor, from number `first` on.
 void PackAndCast(const StridedBytes& from, DType from_dtype, uint64_t first, uint64_t count,
                  std::byte* to, DType to_dtype) {
@@ -49,6 +42,14 @@ void PackAndCast(const StridedBytes& from, DType from_dtype, uint64_t first, uin
 }
 
 }  // namespace
+
+absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit) {
+  for (const std::shared_ptr<GpuEvent>& event : events) {
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, wait_limit));
+    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
+  }
+  return absl::OkStatus();
+}
 
 SnapshotWriter::SnapshotWriter(const std::vector<LocalShard>& shards,
                                const SnapshotOptions& options)
@@ -95,7 +96,7 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
     }
     if (block.registrar != nullptr)
       return block.registrar->Allocate(block.size, Gpu::Place::kPinnedHost);
-    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<void> owner, AllocateOnHost(block.size));
+    FERRY_ASSIGN_OR_RETURN(const MemoryOwner owner, AllocateOnHost(block.size));
     return GpuBuffer{{static_cast<std::byte*>(owner.get()), block.size}, owner};
   };
   auto memory = std::make_shared<SnapshotMemory>(SnapshotMemory{blocks_, {}});
@@ -168,7 +169,7 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
   for (const auto& [gpu, jobs] : by_gpu) {
     // Another GPU's stream cannot take the copy, so this thread keeps the order instead.
     const bool on_stream = gpu->HasStream(options_.stream);
-    if (!on_stream) FERRY_RETURN_IF_ERROR(Await(earlier_work, wait_limit));
+    if (!on_stream) FERRY_RETURN_IF_ERROR(AwaitEarlierWork(earlier_work, wait_limit));
     void* stream = on_stream ? options_.stream : nullptr;
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy, gpu->CopyOnStream(jobs, stream));
     {
@@ -177,10 +178,10 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
       AfterCopy(engine, copy, [memory](const absl::Status&) {});
     }
     FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->Mark(stream));
-    if (!on_stream) FERRY_RETURN_IF_ERROR(Await({copy}, wait_limit));
+    if (!on_stream) FERRY_RETURN_IF_ERROR(AwaitEarlierWork({copy}, wait_limit));
   }
   // The stream may still be filling pinned host memory.
-  if (!on_host.empty()) FERRY_RETURN_IF_ERROR(Await(earlier_work, wait_limit));
+  if (!on_host.empty()) FERRY_RETURN_IF_ERROR(AwaitEarlierWork(earlier_work, wait_limit));
   for (size_t i : on_host) FERRY_RETURN_IF_ERROR(CopyFromHost(shards_[i], copies[i], wait_limit));
   return copies;
 }

@@ -11,17 +11,17 @@
 
 namespace tensorferry {
 
-// The memory of one snapshot: a block for each place that it is in. A later one may use it again.
+// One snapshot's memory, with a block for each device. A later snapshot may reuse it.
 struct SnapshotMemory {
   struct Block {
     Gpu* gpu;        // Null for host memory.
-    Gpu* registrar;  // For host memory that a GPU copies to.
+    Gpu* registrar;  // For pinned host memory, the GPU that allocates it.
     uint64_t size = 0;
     GpuBuffer buffer = {};
   };
 
   std::vector<Block> blocks;
-  GpuEvents copies;  // It is filled once these have passed.
+  GpuEvents copies;  // The memory is filled once these events have passed.
 };
 
 struct SnapshotOptions {
@@ -31,7 +31,10 @@ struct SnapshotOptions {
   void* stream;
 };
 
-// Lays a snapshot out and takes it, on the publisher's thread and without the engine's lock.
+// Blocks until the work that was queued on the caller's GPU stream has finished.
+absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit);
+
+// Lays a snapshot out and takes it, on the publisher's thread and without the engine lock.
 class SnapshotWriter {
  public:
   // The shards must outlive it.
@@ -40,8 +43,8 @@ class SnapshotWriter {
   // Whether `memory` is idle, and large enough without wasting more than half.
   bool Fits(const SnapshotMemory& memory) const;
   absl::StatusOr<std::shared_ptr<SnapshotMemory>> Allocate() const;
-  // Returns the shards as they lie in `memory`. Copies from a GPU may only be queued so far.
-  // `earlier_work` is what was on the stream.
+  // Returns the copied shards. Copies from a GPU may still be queued; see `memory->copies`.
+  // `earlier_work` is what was on the caller's stream.
   absl::StatusOr<std::vector<LocalShard>> Write(const std::shared_ptr<SnapshotMemory>& memory,
                                                 const GpuEvents& earlier_work,
                                                 ProgressEngine& engine,
