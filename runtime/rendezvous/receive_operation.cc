@@ -19,7 +19,8 @@ bool Agree(const std::optional<DeviceId>& a, const std::optional<DeviceId>& b) {
 std::string DescribeSpec(const TensorSpec& spec) { return DescribeTensor(spec.dtype, spec.shape); }
 
 absl::Status Misfit(const std::string& sent, const std::string& wanted) {
-  return Invalid("the message has ", sent, " but the destination has ", wanted, kStillReceivable);
+  return WithHint(Invalid("the message has ", sent, " but the destination has ", wanted),
+                  "the message can still be received");
 }
 
 }  // namespace
@@ -172,11 +173,11 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
   // The kernel would grant the host more than it has, and kill the process as the bytes came.
   const bool beyond_host = device->gpu == nullptr && envelope.payload_size > PhysicalMemory();
   if (beyond_host || envelope.payload_size > allocation_limit_) {
-    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
-                 FormatByteSize(envelope.payload_size),
-                 beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
-                 FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_),
-                 kStillReceivable, " into a buffer");
+    return WithHint(Error(absl::StatusCode::kResourceExhausted, "cannot allocate ",
+                          FormatByteSize(envelope.payload_size),
+                          beyond_host ? ": this host has " : ": the worker's allocation_limit is ",
+                          FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_)),
+                    "the message can still be received into a buffer");
   }
   for (const TensorSpec& spec : envelope.tensors) {
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
@@ -197,14 +198,14 @@ void ReceiveOperation::Unprepare() {
 }
 
 void ReceiveOperation::Complete(const absl::Status& status) {
-  if (landing_ == nullptr) return End(status);
-  std::exchange(landing_, nullptr)->ReleaseDestination(Settle(status));
+  if (matched_ == nullptr) return End(status);
+  std::exchange(matched_, nullptr)->ReleaseDestination(Settle(status));
 }
 
 std::function<void(const absl::Status&)> ReceiveOperation::Settle(const absl::Status& status) {
   settled_ = true;
-  return
-      [this, status](const absl::Status& last_writes) { End(status.ok() ? last_writes : status); };
+  return [this, status](const absl::Status& last_writes)
+             REQUIRES_ENGINE { End(status.ok() ? last_writes : status); };
 }
 
 void ReceiveOperation::End(const absl::Status& outcome) {
@@ -217,13 +218,13 @@ void ReceiveOperation::End(const absl::Status& outcome) {
 void ReceiveOperation::OnPeerPresent() {
   if (settled_) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return Interrupt(status, status);
-  if (message_.source.empty()) message_.source = peer().text;  // Not once the caller waits.
+  if (message_.source.empty()) message_.source = peer().text;  // Saves doing so on arrival.
   rendezvous().LinkTo(peer());                                 // So that its death is noticed.
 }
 
 void ReceiveOperation::OnPeerLost(const absl::Status& status) {
-  // A message that came whole needs its sender no more.
-  if (landing_ == nullptr || !landing_->eager()) Interrupt(status, status);
+  // An eager message has arrived whole, so it no longer needs its sender.
+  if (matched_ == nullptr || !matched_->eager()) Interrupt(status, status);
 }
 
 void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
@@ -235,10 +236,10 @@ std::string ReceiveOperation::Describe() const {
 }
 
 std::string ReceiveOperation::DescribeWait() const {
-  if (landing_ != nullptr && landing_->waits_for_stream()) {
+  if (matched_ != nullptr && matched_->waits_for_stream()) {
     return "the work before it on its stream has not finished";
   }
-  return landing_ != nullptr ? "the message was announced, but its bytes have not all come"
+  return matched_ != nullptr ? "the message was announced, but its bytes have not all come"
                              : "no such message has been sent";
 }
 

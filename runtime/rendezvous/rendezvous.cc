@@ -6,7 +6,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMaxSpellings = 1 << 16;
+constexpr size_t kMaxParsedNames = 1 << 16;
 constexpr size_t kGraphStepsRemembered = 10'000;
 
 Endpoint MakeAnyone(const std::string& session) {
@@ -19,7 +19,7 @@ Endpoint MakeAnyone(const std::string& session) {
 
 // Visits the peer's operations, any of which `visit` may finish.
 template <typename Visit>
-void ForEachOperation(const Peer& peer, Visit visit) {
+void ForEachOperation(const Peer& peer, Visit visit) REQUIRES_ENGINE {
   // Finished operations stay alive until the lock is released.
   for (Operation* operation : std::vector(peer.operations.begin(), peer.operations.end())) {
     if (!operation->done()) visit(*operation);
@@ -28,26 +28,29 @@ void ForEachOperation(const Peer& peer, Visit visit) {
 
 }  // namespace
 
+// Passes what one peer's channel delivers to the match table.
 class Rendezvous::PeerInbox : public Inbox {
  public:
   PeerInbox(Rendezvous& rendezvous, Peer& peer) : rendezvous_(rendezvous), peer_(peer) {}
 
-  void OnArrival(std::unique_ptr<Arrival> arrival) override {
+  void OnArrival(std::unique_ptr<Arrival> arrival) override REQUIRES_ENGINE {
     const absl::Status aborted = rendezvous_.aborted_steps_.Find(arrival->envelope.key.step);
     if (!aborted.ok() && arrival->envelope.kind != Envelope::Kind::kEndOfStream) {
       return arrival->Reject(rendezvous_.StepAbortedForPeer(aborted));
     }
     rendezvous_.matches_.Arrive(peer_, std::move(arrival));
   }
-  void OnLanded(Arrival& arrival) override { rendezvous_.matches_.OnLanded(peer_, arrival); }
-  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override {
+  void OnLanded(Arrival& arrival) override REQUIRES_ENGINE {
+    rendezvous_.matches_.OnLanded(peer_, arrival);
+  }
+  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnLandingFailed(peer_, arrival, status);
   }
-  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override {
+  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnWithdrawn(peer_, arrival, status);
   }
-  void OnSenderBlocked() override { rendezvous_.matches_.OnSenderBlocked(peer_); }
-  void OnSenderClosed(const absl::Status& status) override {
+  void OnSenderBlocked() override REQUIRES_ENGINE { rendezvous_.matches_.OnSenderBlocked(peer_); }
+  void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.NotifyLost(peer_, status);
   }
 
@@ -65,7 +68,7 @@ Rendezvous::Rendezvous(ProgressEngine& engine, LinkManager& links, std::string s
       devices_(devices),
       anyone_(MakeAnyone(session_)),
       matches_(engine, *anyone_.peer),
-      calls_(engine, *this),
+      calls_(*this),
       port_(std::make_shared<SessionPort>(*this, session_)) {}
 
 // Starting operations.
@@ -85,7 +88,7 @@ absl::Status Rendezvous::Continue(Operation& operation, const std::string& peer,
   if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(aborted_steps_.Find(*step));
   FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint, Resolve(peer));
   operation.Begin(*this, *endpoint, timeout);
-  Route(operation);
+  Dispatch(operation);
   return absl::OkStatus();
 }
 
@@ -101,7 +104,7 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
   matches_.Post(receive);
   if (draining_ && !receive.done() && !receive.has_message())
     receive.Interrupt(ShuttingDown(), ShuttingDown());
-  if (!receive.done()) Route(receive);
+  if (!receive.done()) Dispatch(receive);
   return absl::OkStatus();
 }
 
@@ -112,21 +115,22 @@ void Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
   }
 }
 
-void Rendezvous::Route(Operation& operation) {
+void Rendezvous::Dispatch(Operation& operation) {
   const Peer& peer = operation.peer();
   if (peer.present()) return operation.OnPeerPresent();
   if (!peer.departure.ok()) operation.OnPeerLost(peer.departure);
 }
 
 absl::StatusOr<const Endpoint*> Rendezvous::Resolve(const std::string& text) {
-  if (const auto found = spellings_.find(text); found != spellings_.end()) return &found->second;
+  if (const auto found = parsed_names_.find(text); found != parsed_names_.end())
+    return &found->second;
   if (text == kAny) return Invalid("only a receive can take any worker as its peer");
   FERRY_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(text));
   FERRY_ASSIGN_OR_RETURN(const WorkerName worker, name.worker());
   FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
   if (text.find('*') != std::string::npos) return Invalid("only filters have wildcards");
-  if (spellings_.size() == kMaxSpellings) spellings_.clear();
-  return &(spellings_[text] = {PeerNamed(worker), device});
+  if (parsed_names_.size() == kMaxParsedNames) parsed_names_.clear();
+  return &(parsed_names_[text] = {PeerNamed(worker), device});
 }
 
 std::shared_ptr<Peer> Rendezvous::PeerNamed(const WorkerName& name) {
@@ -164,17 +168,17 @@ std::shared_ptr<SendChannel> Rendezvous::OpenChannel(Peer& peer, bool for_calls)
 
 bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
   if (channel->route().session_version > version_) return false;
-  const absl::Status stranger = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
-                                      " does not know this worker as a member of the session");
+  const absl::Status not_a_member = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
+                                          " does not know this worker as a member of the session");
   const auto found = present_.find(channel->peer_incarnation());
   if (found == present_.end() || found->second->member_id != channel->route().source_member) {
-    channel->Refuse(stranger, stranger);
+    channel->Refuse(not_a_member, not_a_member);
     return true;
   }
   Peer& peer = *found->second;
   peer.transport = channel->transport();
   if (channel->route().for_calls != 0) return calls_.Attach(peer, channel), true;
-  if (peer.inbound != nullptr) peer.inbound->Refuse(stranger, stranger);
+  if (peer.inbound != nullptr) peer.inbound->Refuse(not_a_member, not_a_member);
   peer.inbound = channel;
   channel->Attach(*peer.inbox);
   return true;
@@ -207,7 +211,8 @@ bool Rendezvous::IsWaitingFor(const Link& link) const {
 
 void Rendezvous::NotifyLost(Peer& peer, const absl::Status& status) {
   matches_.Rematch();
-  ForEachOperation(peer, [&](Operation& operation) { operation.OnPeerLost(status); });
+  ForEachOperation(peer,
+                   [&](Operation& operation) REQUIRES_ENGINE { operation.OnPeerLost(status); });
 }
 
 // Membership.
@@ -218,11 +223,11 @@ void Rendezvous::UpdateMembers(uint64_t version, const std::vector<Membership::E
   for (const Membership::Event& event : events) {
     Peer& peer = *PeerNamed(event.name);
     if (event.kind == kJoined) {
-      Arrive(peer, *event.member);
+      OnPeerJoined(peer, *event.member);
     } else if (event.kind != kReplaced) {
       const char* how = event.kind == kDied ? " died: " : " left the session: ";
-      Depart(peer, Error(absl::StatusCode::kUnavailable, peer.text, how, event.reason),
-             /*will_close_itself=*/event.kind == kLeft);
+      OnPeerDeparted(peer, Error(absl::StatusCode::kUnavailable, peer.text, how, event.reason),
+                     /*will_close_itself=*/event.kind == kLeft);
     }
   }
 }
@@ -232,12 +237,12 @@ bool Rendezvous::HasMember(const std::string& name, uint64_t member_id) {
   return endpoint.ok() && (*endpoint)->peer->member_id == member_id;
 }
 
-void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
+void Rendezvous::OnPeerJoined(Peer& peer, const v1::Member& member) {
   if (peer.present() || !peer.departure.ok()) {
-    Depart(peer,
-           Error(absl::StatusCode::kAborted, peer.text,
-                 " has restarted or joined anew, so its earlier incarnation is stale"),
-           /*will_close_itself=*/false);
+    OnPeerDeparted(peer,
+                   Error(absl::StatusCode::kAborted, peer.text,
+                         " has restarted or joined anew, so its earlier incarnation is stale"),
+                   /*will_close_itself=*/false);
     peer.streams_ended_here.clear();
     matches_.ReopenStreams(peer);
   }
@@ -250,7 +255,7 @@ void Rendezvous::Arrive(Peer& peer, const v1::Member& member) {
   ForEachOperation(peer, std::mem_fn(&Operation::OnPeerPresent));
 }
 
-void Rendezvous::Depart(Peer& peer, const absl::Status& status, bool will_close_itself) {
+void Rendezvous::OnPeerDeparted(Peer& peer, const absl::Status& status, bool will_close_itself) {
   calls_.OnDeparted(peer, status);
   if (peer.present()) present_.erase(peer.address.incarnation);
   peer.member_id = 0;
@@ -265,14 +270,15 @@ void Rendezvous::Depart(Peer& peer, const absl::Status& status, bool will_close_
 // Aborting.
 
 absl::Status Rendezvous::StepAbortedForPeer(const absl::Status& status) const {
-  return Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
-               " aborted the step: ", status.message());
+  const absl::Status told = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
+                                  " aborted the step: ", status.message());
+  return IsSecondary(status) ? AsSecondary(told) : told;
 }
 
 void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
   aborted_steps_.Add(step, status);
   const absl::Status for_peer = StepAbortedForPeer(status);
-  const auto interrupt = [&](Operation& operation) {
+  const auto interrupt = [&](Operation& operation) REQUIRES_ENGINE {
     if (operation.step() == step) operation.Interrupt(status, for_peer);
   };
   for (const auto& [name, peer] : peers_) ForEachOperation(*peer, interrupt);
@@ -316,7 +322,8 @@ void Rendezvous::ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) co
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {
   port_->Close(status);
   calls_.Close(status, for_peers);
-  const auto interrupt = [&](Operation& operation) { operation.Interrupt(status, for_peers); };
+  const auto interrupt = [&](Operation& operation)
+                             REQUIRES_ENGINE { operation.Interrupt(status, for_peers); };
   for (const auto& [name, peer] : peers_) {
     if (peer->inbound != nullptr) peer->inbound->Refuse(status, for_peers);
     if (peer->outbound != nullptr) peer->outbound->Close(status, for_peers);

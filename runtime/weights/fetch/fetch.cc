@@ -2,30 +2,27 @@
 
 #include <algorithm>
 
-#include "devices/blocking_ops.h"
-#include "runtime/weights/fetch/comparison.h"
-#include "runtime/weights/fetch/reader.h"
+#include "runtime/weights/fetch/consistency_check.h"
+#include "runtime/weights/fetch/piece_reader.h"
 #include "runtime/weights/fetch/targets.h"
-#include "tensor/overlap.h"
+#include "runtime/weights/publish/publishing.h"
+#include "tensor/footprint.h"
 
 namespace tensorferry {
 namespace {
 
-// For those who read an older version from memory that a fetch is about to overwrite.
+// How long a fetch waits for the readers of a replica that it is about to overwrite.
 constexpr Nanos kReplicaDrain = std::chrono::seconds(5);
-
-MemberContext OnOwnThread(MemberContext member) {
-  member.callbacks = ProgressEngine::Callbacks::kLeaveToOthers;
-  return member;
-}
 
 }  // namespace
 
 Fetch::Fetch(MemberContext member, FetchRequest request)
     : Completion(member.engine),
-      member_(OnOwnThread(std::move(member))),
+      member_(std::move(member)),
       request_(std::move(request)),
-      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {}
+      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {
+  member_.may_poll = false;
+}
 
 void Fetch::Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) {
   if (done()) return;
@@ -40,7 +37,7 @@ void Fetch::Run() {
     if (replica_ != nullptr) Retire(member_, replica_, {Now()});
     result_ = {};
   }
-  const ProgressEngine::Lock lock(engine(), member_.callbacks);
+  const ProgressEngine::Lock lock(engine());
   if (!status.ok() && !interruption_.ok()) status = interruption_;
   engine().timeline().AddSince(begin, Activity::kFetch, request_.name, request_.session, status,
                                request_.options.version.value_or(0));
@@ -56,20 +53,19 @@ absl::Status Fetch::InContext(const absl::Status& status) const {
 }
 
 absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
-  Manifests known;
-  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-    known = session.publications->KnownManifests(request_.name);
-    return absl::OkStatus();
-  }));
+  FERRY_ASSIGN_OR_RETURN(Manifests known,
+                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                           return session.publications->KnownManifests(request_.name);
+                         }));
   Sources sources(member_, request_.name, std::move(known));
   FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, wait_limit));
-  request_.options.version = result_.version = sources.edition().version();
-  result_.meta = sources.edition().meta();
-  result_.run = sources.edition().stamp().run();
+  request_.options.version = result_.version = sources.instance().version();
+  result_.meta = sources.instance().meta();
+  result_.run = sources.instance().stamp().run();
 
-  FERRY_ASSIGN_OR_RETURN(Versions in_the_way, ReplicasInTheWay(sources.edition().id()));
-  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, in_the_way, wait_limit));
-  for (const auto& replica : in_the_way) sources.Exclude(replica->offer.id());
+  FERRY_ASSIGN_OR_RETURN(Versions overlapping, OverlappingReplicas(sources.instance().id()));
+  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, overlapping, wait_limit));
+  for (const auto& replica : overlapping) sources.Exclude(replica->offer.id());
   std::vector<Assignment> assignments;
   FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets,
                          ChooseTargets(sources, kept, assignments));
@@ -80,24 +76,21 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   };
   const size_t failures = sources.failures();
   FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, wait_limit));
-  FERRY_RETURN_IF_ERROR(CompareTwins(member_, sources, targets, wait_limit));
-  if (!in_the_way.empty() || !request_.earlier_work.empty()) {
+  FERRY_RETURN_IF_ERROR(CompareTiedTensors(member_, sources, targets, wait_limit));
+  if (!overlapping.empty() || !request_.earlier_work.empty()) {
     FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, wait_limit));
   }
   if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
 
   const WaitLimit drain{std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel};
-  for (const auto& replica : in_the_way) Retire(member_, replica, drain);
-  for (const std::shared_ptr<GpuEvent>& work : request_.earlier_work) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*work, wait_limit));
-    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
-  }
+  for (const auto& replica : overlapping) Retire(member_, replica, drain);
+  FERRY_RETURN_IF_ERROR(AwaitEarlierWork(request_.earlier_work, wait_limit));
   if (replica_ != nullptr) {
     FERRY_RETURN_IF_ERROR(Serve(sources, targets, wait_limit));
     FERRY_RETURN_IF_ERROR(assign_again());
   }
   FERRY_RETURN_IF_ERROR(
-      Reader(member_, sources, targets, replica_.get(), request_.options.progress.get())
+      PieceReader(member_, sources, targets, replica_.get(), request_.options.progress.get())
           .Read(std::move(assignments), wait_limit));
   for (const Target& target : targets) {
     const internal::MemoryGuard* guard = target.shard.view.guard;
@@ -108,18 +101,19 @@ absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
   return absl::OkStatus();
 }
 
-// Without its publishers, this worker's copy of a version may be the last. Two readers that counted
-// on each other's would retire both.
-absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& in_the_way,
+// Without its publishers, this worker's copy of a version may be the last. If two readers each
+// relied on the other's copy, they would retire both.
+absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& overlapping,
                                                       const WaitLimit& wait_limit) {
-  const auto same = std::partition(in_the_way.begin(), in_the_way.end(), [&](const auto& replica) {
-    return replica->edition != sources.edition().id() || replica->retiring();
-  });
-  if (same == in_the_way.end()) return Versions();
+  const auto same =
+      std::partition(overlapping.begin(), overlapping.end(), [&](const auto& replica) {
+        return replica->instance_id != sources.instance().id() || replica->retiring();
+      });
+  if (same == overlapping.end()) return Versions();
   FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(wait_limit));
   if (replaceable) return Versions();
-  Versions kept(same, in_the_way.end());
-  in_the_way.erase(same, in_the_way.end());
+  Versions kept(same, overlapping.end());
+  overlapping.erase(same, overlapping.end());
   return kept;
 }
 
@@ -134,7 +128,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
   for (Target& target : targets) {
     if (!served.Touches(target.shard.extent)) continue;
     const auto found = places.find({target.shard.spec.name, target.shard.view.data});
-    if (found == places.end() || !AreOne(shards[found->second], target.shard)) {
+    if (found == places.end() || !HaveSameLayout(shards[found->second], target.shard)) {
       return Error(absl::StatusCode::kFailedPrecondition, "its publishers have gone, and ",
                    Quoted(target.shard.spec.name),
                    " would overwrite what this worker serves of it; fetch it into other memory");
@@ -142,7 +136,7 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
     target.in_place = true;
     reused.push_back(found->second);
   }
-  return member_.With([&](const WorkerSession&) {
+  return member_.With([&](const WorkerSession&) REQUIRES_ENGINE {
     if (replica.retiring()) return absl::AbortedError("this worker has retired the last of it");
     if (!replica.watched()) {
       return absl::FailedPreconditionError("another fetch is still filling that memory");
@@ -155,15 +149,11 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
 }
 
 void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) const {
-  std::vector<std::optional<uint64_t>> samples = replica_->TakeSamples();
-  {
-    const ProgressEngine::Lock lock(engine(), member_.callbacks);
-    replica_->Watch(std::move(samples));
-  }
+  replica_->WatchForChanges(engine());
   // A reader that polls would otherwise gather a publication with each fetch.
   for (const std::shared_ptr<OfferedVersion>& old : kept) {
     if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
-          return a.view.data == b.view.data && AreOne(a, b);
+          return a.view.data == b.view.data && HaveSameLayout(a, b);
         })) {
       Retire(member_, old,
              {std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel});
@@ -171,17 +161,16 @@ void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) con
   }
 }
 
-absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const {
-  Versions offered;
-  FERRY_RETURN_IF_ERROR(member_.With([&](const WorkerSession& session) {
-    if (request_.out) offered = session.publications->List();
-    return absl::OkStatus();
-  }));
+absl::StatusOr<Fetch::Versions> Fetch::OverlappingReplicas(uint64_t instance) const {
+  FERRY_ASSIGN_OR_RETURN(Versions offered,
+                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                           return request_.out ? session.publications->List() : Versions();
+                         }));
   if (offered.empty() || !request_.out) return offered;
   const Footprint written = FootprintOfExtents(*request_.out);
   std::erase_if(offered, [&](const auto& version) {
     // A publisher may gather the rest of its version around its own shards.
-    if (!version->offer.replica() && version->edition == edition) return true;
+    if (!version->offer.replica() && version->instance_id == instance) return true;
     return std::none_of(version->shards().begin(), version->shards().end(),
                         [&](const LocalShard& shard) { return written.Touches(shard.extent); });
   });
@@ -196,9 +185,9 @@ absl::StatusOr<Fetch::Versions> Fetch::ReplicasInTheWay(uint64_t edition) const 
 
 absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const Versions& kept,
                                                          std::vector<Assignment>& assignments) {
-  const Catalog& catalog = sources.catalog();
+  const TensorCatalog& catalog = sources.catalog();
   const bool allocates = !request_.out;
-  Problems problems;
+  FetchProblems problems;
   std::vector<Target> targets =
       allocates ? WholeTargets(catalog, problems)
                 : FitTargets(*std::move(request_.out), catalog, request_.options.cast, problems);
@@ -224,34 +213,37 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const
         absl::StrCat("what is left of that version is not enough (", status.message(), ")"),
         sources.Loss());
   }
-  if (uncovered.empty() || sources.edition().publishers() > 1) return status;
-  return Error(status.code(), status.message(), " (it was published with publishers=1)");
+  if (uncovered.empty() || sources.instance().publishers() > 1) return status;
+  return WithMessage(status,
+                     absl::StrCat(status.message(), " (it was published with publishers=1)"));
 }
 
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
                           const WaitLimit& wait_limit) {
-  auto [shards, fillers] = ServableShards(targets, sources.catalog());
+  auto [shards, target_of_shard] = ServableShards(targets, sources.catalog());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
-  replica_->AwaitFilling(std::move(fillers));
+  replica_->AwaitFilling(std::move(target_of_shard));
   for (uint32_t i = 0; i < targets.size(); ++i) {
-    if (targets[i].in_place) replica_->NoteFilled(i, targets[i].shard.spec.box);
+    if (!targets[i].in_place) continue;
+    const ProgressEngine::Lock lock(engine());
+    replica_->NoteFilled(i, targets[i].shard.spec.box);
   }
   replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
-  const v1::Edition& edition = sources.edition();
+  const v1::Edition& instance = sources.instance();
   v1::Offer& offer = replica_->offer;
   offer.set_name(request_.name);
-  offer.set_version(edition.version());
-  offer.set_publishers(edition.publishers());
-  offer.set_meta(edition.meta());
-  offer.set_edition(edition.id());
-  *offer.mutable_stamp() = edition.stamp();
+  offer.set_version(instance.version());
+  offer.set_publishers(instance.publishers());
+  offer.set_meta(instance.meta());
+  offer.set_edition(instance.id());
+  *offer.mutable_stamp() = instance.stamp();
   offer.set_replica(true);
   offer.set_borrowed(true);
   offer.set_filling(true);
   offer.set_tensor_count(sources.CountTensors());
   FERRY_ASSIGN_OR_RETURN(const uint64_t rank, Offer(member_, replica_, wait_limit));
   sources.ServeAs(offer.id(), rank);
-  // Those who began at the same moment learn of each other only now.
+  // Readers that began at the same moment learn of each other only now.
   return sources.Refresh(wait_limit);
 }
 
@@ -259,17 +251,16 @@ void Fetch::Report(const Sources& sources) const {
   v1::Receipt receipt;
   receipt.set_name(request_.name);
   receipt.set_version(result_.version);
-  receipt.set_edition(sources.edition().id());
-  receipt.set_publishers(sources.edition().publishers());
-  *receipt.mutable_stamp() = sources.edition().stamp();
-  member_
-      .With([&](const WorkerSession& session) {
-        session.publications->RememberManifests(request_.name, sources.manifests());
-        member_.directory.NoteFetched(member_.handle, receipt,
-                                      replica_ != nullptr ? replica_->offer.id() : 0);
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+  receipt.set_edition(sources.instance().id());
+  receipt.set_publishers(sources.instance().publishers());
+  *receipt.mutable_stamp() = sources.instance().stamp();
+  const auto note = [&](const WorkerSession& session) REQUIRES_ENGINE {
+    session.publications->RememberManifests(request_.name, sources.manifests());
+    member_.directory.NoteFetched(member_.handle, receipt,
+                                  replica_ != nullptr ? replica_->offer.id() : 0);
+    return absl::OkStatus();
+  };
+  member_.With(note).IgnoreError();
   member_.directory.Flush(member_.handle, interrupted_.get_token());
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "runtime/weights/call_waiter.h"
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 #include "runtime/weights/publish/publication_table.h"
 
 namespace tensorferry {
@@ -18,7 +18,8 @@ struct Assignment {
   std::deque<Piece> pieces;
 };
 
-// One fetch's knowledge of an edition: who has it, in which layouts, and who has failed.
+// What one fetch knows of the version instance that it reads: which workers have it, in which
+// layouts, and which have failed. It lives on the stack of the fetch's thread.
 class Sources {
  public:
   Sources(const MemberContext& member, std::string name, Manifests known)
@@ -27,20 +28,20 @@ class Sources {
   Sources(const Sources&) = delete;
   Sources& operator=(const Sources&) = delete;
 
-  // Waits for the version, and settles on its edition.
+  // Waits for the version to be published, and fixes the instance to read.
   absl::Status Find(std::optional<int64_t> version, const WaitLimit& wait_limit);
-  // Asks who has that edition now. Without an answer, it goes on with those that it knows.
+  // Asks the master who has that instance now. Without an answer, keeps the known sources.
   absl::Status Refresh(const WaitLimit& wait_limit);
 
-  const v1::Edition& edition() const { return edition_; }
-  const Catalog& catalog() const { return catalog_; }
+  const v1::Edition& instance() const { return instance_; }
+  const TensorCatalog& catalog() const { return catalog_; }
   const Manifests& manifests() const { return manifests_; }
   // Whether the catalog has everything that was published.
   bool complete() const { return complete_; }
   bool KnowsEveryName() const { return CountTensors() == catalog_.tensors().size(); }
   // How many names were published, or more than there can be if that is unknown.
   uint64_t CountTensors() const { return tensor_count_; }
-  // Why something that was published cannot be had.
+  // The error that explains why published data is no longer available.
   absl::Status Loss() const;
 
   // How often a source has failed.
@@ -50,31 +51,31 @@ class Sources {
   // Asks the publishers whether they still have all of it.
   absl::StatusOr<bool> PublishersHaveAll(const WaitLimit& wait_limit);
 
-  // Names the fetch in a call to `source`. That attaches it there, so that a retirement waits for
-  // it.
+  // Returns the name to put in a call to `source`. That call attaches the fetch there, so the
+  // source waits for the fetch when it retires.
   v1::FetchName AttachTo(const v1::Source& source);
-  // Attaches it to the publishers among those now, for a fetch that must wait before it reads.
+  // Attaches to the assigned publishers now, for a fetch that must wait before it reads.
   absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
                               const WaitLimit& wait_limit);
-  // The call that detaches it from one source, or null if it is not attached.
-  std::shared_ptr<PeerCall> MakeFarewell(const v1::Source& source) const;
+  // The call that detaches the fetch from one source, or null if it is not attached.
+  std::shared_ptr<PeerCall> MakeDetachCall(const v1::Source& source) const;
   void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
-  // Tells all the others, without waiting.
+  // Detaches from every remaining source, without waiting.
   void Detach();
 
   void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
   void NoteFailure(const v1::Source& source, const absl::Status& status);
-  // A reader that serves reads only from those that cannot be waiting for it.
+  // From now on, uses only sources that cannot be waiting for this fetch's replica.
   void ServeAs(uint64_t offer_id, uint64_t rank);
 
   std::vector<Assignment> Assign(const std::vector<Target>& targets,
                                  const std::vector<Piece>& needed, std::vector<Piece>& uncovered);
 
  private:
-  // Attaches it to each. Returns the layouts of those that still have the version.
-  absl::StatusOr<std::set<uint64_t>> Greet(const std::vector<const v1::Source*>& sources,
-                                           const WaitLimit& wait_limit);
-  absl::Status Learn(const WaitLimit& wait_limit);
+  // Returns the layouts of the sources that still have the version.
+  absl::StatusOr<std::set<uint64_t>> AttachToAll(const std::vector<const v1::Source*>& sources,
+                                                 const WaitLimit& wait_limit);
+  absl::Status LoadManifests(const WaitLimit& wait_limit);
   absl::Status AwaitMembers(const WaitLimit& wait_limit) const;
   void AskForManifest(CallWaiter& calls, const v1::Source& source);
   // Best first.
@@ -84,10 +85,10 @@ class Sources {
   const MemberContext& member_;
   const std::string name_;
   const Manifests known_;
-  v1::Edition edition_;
+  v1::Edition instance_;
   Manifests manifests_;
   std::map<uint64_t, uint32_t> layout_numbers_;
-  Catalog catalog_;
+  TensorCatalog catalog_;
   bool complete_ = false;
   uint64_t tensor_count_ = UINT64_MAX;
 

@@ -6,12 +6,12 @@
 
 #include "base/text.h"
 #include "devices/device_manager.h"
-#include "runtime/weights/fetch/planner.h"
+#include "runtime/weights/fetch/read_plan.h"
 
 namespace tensorferry {
 
-// All that stands in a fetch's way, so that one error can say it.
-class Problems {
+// Collects every reason why a fetch cannot begin, so that one error can list them all.
+class FetchProblems {
  public:
   void AddMissing(const std::string& name) { missing_.push_back(Quoted(name)); }
   void AddMisfit(std::string text) { misfits_.push_back(std::move(text)); }
@@ -28,17 +28,17 @@ class Problems {
 };
 
 // Shards that are the same memory become one target.
-std::vector<Target> FitTargets(std::vector<LocalShard> out, const Catalog& catalog, bool cast,
-                               Problems& problems);
+std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog& catalog, bool cast,
+                               FetchProblems& problems);
 
 // Every tensor whole, still without memory.
-std::vector<Target> WholeTargets(const Catalog& catalog, Problems& problems);
-// Gives those their memory, and returns every name's.
+std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems);
+// Allocates the memory of WholeTargets' result, and returns the tensor for every published name.
 absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
-    std::vector<Target>& targets, const Catalog& catalog, const Device& device, size_t limit);
+    std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device, size_t limit);
 
-// What a reader can serve once it has filled its targets, and for each the target that it is.
+// The shards that a reader can serve once it has filled its targets, and the target of each.
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
-    const std::vector<Target>& targets, const Catalog& catalog);
+    const std::vector<Target>& targets, const TensorCatalog& catalog);
 
 }  // namespace tensorferry

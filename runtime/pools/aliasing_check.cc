@@ -1,4 +1,4 @@
-#include "runtime/pools/overlap.h"
+#include "runtime/pools/aliasing_check.h"
 
 #include <unistd.h>
 
@@ -10,7 +10,7 @@
 namespace tensorferry {
 namespace {
 
-// Bounds the memory of the comparison, and its time under the engine's lock.
+// Bounds the memory of the comparison, and its time under the engine lock.
 constexpr size_t kMaxRuns = size_t{1} << 20;
 
 absl::StatusOr<std::vector<PagedTensor>> CallersTensors(const v1::MoveBlocks& move,
@@ -83,8 +83,8 @@ void DescribeCallersBlocks(const std::vector<PagedTensor>& tensors, const BlockI
   }
 }
 
-absl::Status CheckApart(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
-                        const BlockIndex& index, const Payload& selected) {
+absl::Status CheckNoAliasing(const v1::MoveBlocks& move, const std::vector<PagedTensor>& layers,
+                             const BlockIndex& index, const Payload& selected) {
   if (move.caller_tensors().empty()) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(const std::vector<PagedTensor> tensors, CallersTensors(move, layers));
   const Footprint spanned = FootprintOfExtents(tensors);

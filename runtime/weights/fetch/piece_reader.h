@@ -9,16 +9,17 @@
 
 namespace tensorferry {
 
-// Moves a fetch's pieces, from all its sources at once, and gives a failed source's to the others.
-class Reader {
+// Reads a fetch's pieces from all its sources at once, and reassigns those of a source that fails.
+// It lives on the stack of the fetch's thread.
+class PieceReader {
  public:
   // `replica` and `progress` may be null.
-  Reader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
-         OfferedVersion* replica, FetchProgress* progress);
+  PieceReader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
+              OfferedVersion* replica, FetchProgress* progress);
   // Returns once no target is written any more.
-  ~Reader();
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
+  ~PieceReader();
+  PieceReader(const PieceReader&) = delete;
+  PieceReader& operator=(const PieceReader&) = delete;
 
   absl::Status Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit);
 
@@ -32,7 +33,7 @@ class Reader {
 
   struct Batch {
     std::vector<Piece> pieces;
-    std::shared_ptr<std::byte[]> staging;  // For those that are cast.
+    std::shared_ptr<std::byte[]> staging;  // For the pieces that are cast.
     uint64_t size = 0;
   };
 
@@ -53,11 +54,11 @@ class Reader {
   FetchProgress* const progress_;
 
   std::map<uint64_t, Queue> queues_;  // By offer.
-  std::vector<Piece> orphans_;
+  std::vector<Piece> unassigned_;
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
   uint64_t bytes_asked_ = 0;
-  absl::Status failure_;  // This worker's own.
+  absl::Status failure_;  // An error that no other source could cure.
   CallWaiter calls_;
 };
 
