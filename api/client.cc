@@ -8,7 +8,7 @@
 #include "api/client_impl.h"
 #include "api/graph_impl.h"
 #include "base/config/settings.h"
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "control/rpc/grpc_start.h"
 #include "control/sessions/session_config.h"
 #include "graph/ops/literal.h"

@@ -69,7 +69,7 @@ absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& l
     const Access access = options.writable ? Access::kWrite : Access::kRead;
     FERRY_ASSIGN_OR_RETURN(auto tensors,
                            PagedTensor::From(layers, options.block_dim, access, locator));
-    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.Mark(options.stream));
+    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.RecordEvents(options.stream));
     const auto impl = std::make_shared<Pool::Impl>(ref, locator);
     for (const PagedTensor& tensor : tensors) {
       impl->registered.Add(ref.runtime->transports(), tensor.extent, tensor.gpu);
@@ -93,7 +93,7 @@ absl::StatusOr<BlockLease> Pool::Lease(std::vector<int64_t> index, const LeaseOp
     if (options.readers < 1) return Invalid("readers must be at least 1");
     auto blocks = std::make_shared<const BlockIndex>(std::move(index));
     FERRY_RETURN_IF_ERROR(impl_->pool->CheckIndex(*blocks));
-    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, impl_->locator.Mark(options.stream));
+    FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, impl_->locator.RecordEvents(options.stream));
     auto lease = std::make_shared<tensorferry::Lease>(*ref.engine(), std::move(blocks),
                                                       std::move(earlier_work), options);
     const ProgressEngine::Lock lock(*ref.engine());

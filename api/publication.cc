@@ -34,7 +34,7 @@ struct Publication::Impl {
   // A snapshot that `keep` has retired uses none of the caller's memory, so its readers may finish.
   bool DrainsByItself() const {
     const ProgressEngine::Lock lock(*ref.engine());
-    return version->grace && !version->offer.borrowed();
+    return version->grace_deadline && !version->offer.borrowed();
   }
 
   const SessionRef ref;
@@ -147,7 +147,7 @@ absl::Status Publication::WaitFetched(int readers, const CallOptions& options) c
   v1::AwaitFetchedRequest request;
   request.set_member_id(ref.handle);
   request.set_name(offer.name());
-  request.set_edition(impl_->version->edition);
+  request.set_edition(impl_->version->instance_id);
   request.set_readers(readers);
   const std::stop_token retired = impl_->version->retired.get_token();
   absl::Status status =
@@ -176,7 +176,7 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     PublishRequest request;
     request.keep = options.keep;
     FERRY_ASSIGN_OR_RETURN(request.shards, CheckShards(shards, Access::kRead, locator));
-    FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.Mark(options.stream));
+    FERRY_ASSIGN_OR_RETURN(request.earlier_work, locator.RecordEvents(options.stream));
     FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
       if (options.copy) {
         FERRY_ASSIGN_OR_RETURN(request.snapshot, SnapshotOptionsOf(options, session));

@@ -29,14 +29,14 @@ struct RemotePool::Impl {
       FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
       FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxMetaSize));
       if (options.notice.empty() && !options.meta.empty()) return Invalid("meta needs a notice");
-      FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.Mark(options.stream));
+      FERRY_ASSIGN_OR_RETURN(plan.local.earlier_work, locator.RecordEvents(options.stream));
       const auto chain = std::make_shared<OperationChain>(ref.engine(), ref.port, pool->owner(),
                                                           StepsOf(std::move(plan), options));
       const ProgressEngine::Lock lock(*ref.engine());
       FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
       FERRY_RETURN_IF_ERROR(locator.CheckAmong(session->devices));
       if (released != 0) {
-        auto* renewer = session->claims.get();
+        auto* renewer = session->lease_renewer.get();
         chain->Then([chain, released, port = ref.port, renewer]() REQUIRES_ENGINE {
           if (chain->status().ok() && port->rendezvous() != nullptr) renewer->Drop(released);
         });
@@ -50,8 +50,8 @@ struct RemotePool::Impl {
   std::deque<OperationChain::Step> StepsOf(BlockPlan plan, const BlockOptions& options) const {
     const auto call =
         std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
-    plan.write ? call->SendWithAsk(std::move(plan.local))
-               : call->ReceiveWithAnswer(std::move(plan.local));
+    plan.write ? call->SetRequestPayload(std::move(plan.local))
+               : call->SetAnswerDestination(std::move(plan.local));
     std::deque<OperationChain::Step> steps = {{call}};
     // The notice goes before the release, since the owner may leave once its lease is released.
     if (!options.notice.empty()) {
@@ -166,7 +166,7 @@ absl::Status RemotePool::Claim(std::string_view ticket, const CallOptions& optio
   FERRY_RETURN_IF_ERROR(ref.Run(claim, pool->owner(), options));
   const ProgressEngine::Lock lock(*ref.engine());
   FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
-  session->claims->Keep(pool, lease, *claim);
+  session->lease_renewer->Keep(pool, lease, *claim);
   return absl::OkStatus();
 }
 
@@ -175,7 +175,7 @@ absl::Status RemotePool::Release(std::string_view ticket, const CallOptions& opt
   FERRY_ASSIGN_OR_RETURN(const uint64_t lease, impl_->LeaseOf(ticket, "release a lease on"));
   {
     const ProgressEngine::Lock lock(*ref.engine());
-    if (const auto session = ref.Find(); session.ok()) (*session)->claims->Drop(lease);
+    if (const auto session = ref.Find(); session.ok()) (*session)->lease_renewer->Drop(lease);
   }
   return ref.Run(pool->MakeRelease(ref.engine(), lease), pool->owner(), options);
 }

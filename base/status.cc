@@ -76,6 +76,11 @@ absl::Status StillPendingError(std::string_view message) {
   return status;
 }
 
+absl::Status WithoutStillPending(absl::Status status) {
+  status.ErasePayload(kStillPending);
+  return status;
+}
+
 bool IsStillPending(const absl::Status& status) {
   return status.GetPayload(kStillPending).has_value();
 }

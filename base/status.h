@@ -60,6 +60,7 @@ absl::Status WithoutHint(const absl::Status& status);
 
 // What a wait returns when it runs out before its transfer has ended. See IsStillPending.
 absl::Status StillPendingError(std::string_view message);
+absl::Status WithoutStillPending(absl::Status status);
 
 // For a call that could not begin. It marks an error that lies in the arguments, which Python then
 // raises at the call rather than from the future.

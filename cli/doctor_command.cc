@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "dataplane/transport/backend.h"
-#include "perf/bench/fleet.h"
+#include "perf/bench/driver/agent_group.h"
 
 namespace tensorferry {
 namespace {

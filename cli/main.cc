@@ -19,8 +19,8 @@
 #include "control/rpc/reply.h"
 #include "dataplane/transport/backend.h"
 #include "dataplane/wire/frame.h"
-#include "perf/bench/agent.h"
-#include "perf/bench/fleet.h"
+#include "perf/bench/agent/agent.h"
+#include "perf/bench/driver/agent_group.h"
 
 namespace tensorferry {
 namespace {

@@ -201,7 +201,7 @@ absl::StatusOr<MemberChange> SessionClient::NextChange(uint64_t handle, ChangeQu
       next = std::move(queue.changes.front());
       queue.changes.pop_front();
     } else if (queue.overflowed) {
-      next = Error(absl::StatusCode::kResourceExhausted, "more than ", ChangeQueue::kLongest,
+      next = Error(absl::StatusCode::kResourceExhausted, "more than ", ChangeQueue::kMaxSize,
                    " changes went unread, and later ones were dropped");
     } else if (const absl::Status ended = env_.sessions.Find(handle).status(); !ended.ok()) {
       next = ended;

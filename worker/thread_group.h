@@ -7,8 +7,8 @@
 #include <list>
 #include <thread>
 
+#include "base/exhaustion.h"
 #include "base/mutex.h"
-#include "base/resources.h"
 #include "base/status.h"
 
 namespace tensorferry {

@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "control/client/master_client.h"
-#include "dataplane/backends/ucx/environment.h"
+#include "dataplane/transport/backend.h"
 
 namespace tensorferry {
 namespace {
@@ -33,13 +33,15 @@ absl::StatusOr<NetworkInterface> FindInterface(const std::string& name_or_addres
                " is not up with an address; these are: ", absl::StrJoin(names, ", "));
 }
 
-// UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
+// The interface on the route to the master, unless a back end's environment rules it out.
 absl::StatusOr<NetworkInterface> DefaultInterface(const NetworkInterface& route) {
   if (IsLoopback(route.address)) return route;  // Every peer is on this host.
   std::vector<std::string> names = {route.name};
   for (const NetworkInterface& interface : ListInterfaces()) names.push_back(interface.name);
-  const std::vector<std::string> allowed = UcxNetDevicesAmong(names).value_or(names);
-  return allowed.empty() || allowed[0] == route.name ? route : FindInterface(allowed[0]);
+  for (const RegisteredBackend& backend : RegisteredBackends()) {
+    if (backend.factory.filter_interfaces != nullptr) backend.factory.filter_interfaces(names);
+  }
+  return names[0] == route.name ? route : FindInterface(names[0]);
 }
 
 }  // namespace

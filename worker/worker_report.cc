@@ -128,7 +128,7 @@ void AddUsage(const SessionManager& sessions, const LinkManager& links, MetricsP
   page.Add(outgoing, {{"direction", "sent"}});
   page.Add(links.CountHeldBytes(), {{"direction", "received"}});
   page.Gauge("registered_bytes", "Memory that this process holds registered for RDMA.")
-      .Add(Transports::CountRegisteredBytes());
+      .Add(MemoryRegion::locked_bytes);
 }
 
 }  // namespace

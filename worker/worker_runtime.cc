@@ -63,8 +63,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   auto engine = std::make_shared<ProgressEngine>();
   FERRY_ASSIGN_OR_RETURN(Transports transports,
-                         Transports::Open(*engine, options.transport, addresses.data_interface,
-                                          options.rdma, &devices, addresses.ports));
+                         Transports::Open(*engine, options.transport, {addresses.data_interface, options.rdma, &devices, addresses.ports}));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),
@@ -209,7 +208,7 @@ void WorkerRuntime::OnRegistered(Nanos heartbeat_timeout) {
 
 void WorkerRuntime::OnTraced(uint64_t trace_id) {
   const ProgressEngine::Lock lock(*engine_);
-  engine_->timeline().Expect(trace_id, Now());
+  engine_->timeline().Start(trace_id, Now());
 }
 
 absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {

@@ -118,7 +118,6 @@ void ProgressEngine::Remove(Source* source) {
 }
 
 void ProgressEngine::Open(Latch& latch) {
-  CheckLocked();
   latch.open_ = true;
   if (!latch.has_sleeper_) return;
   const MutexLock lock(sleepers_mutex_);

@@ -16,7 +16,7 @@ class LentChunks {
  public:
   struct Lent {
     std::shared_ptr<SendChannel> channel;
-    Outgoing* source;  // Null if the chunk is a copy that needs no confirmation.
+    OutgoingMessage* source;  // Null if the chunk is a copy that needs no confirmation.
     MemoryOwner memory;
     uint64_t granted;
   };

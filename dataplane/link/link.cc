@@ -148,7 +148,7 @@ std::optional<size_t> Link::SendChunk() {
     std::shared_ptr<SendChannel> channel = found->second;
     RemoteReader* reader = path_.reader(ReadMechanism::kTransport);
     const bool may_grant = lent_.MayGrant(reader != nullptr && reader->registrar().limited());
-    Outgoing* source = nullptr;
+    OutgoingMessage* source = nullptr;
     std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_grant, scratch_, source);
     // It keeps its turn until a grant is done.
     if (!chunk && !may_grant && channel->has_chunks()) return std::nullopt;

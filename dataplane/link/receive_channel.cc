@@ -15,30 +15,30 @@ constexpr uint64_t kMaxUncheckedSpool = 16 << 20;
 
 }  // namespace
 
-Arrival::Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox)
-    : Arrival(engine, nullptr, std::move(envelope), 0, 0) {
+IncomingMessage::IncomingMessage(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox)
+    : IncomingMessage(engine, nullptr, std::move(envelope), 0, 0) {
   eager_ = true;
   kept_ = std::move(bytes);
   bytes_ = kept_.bytes();
   inbox_ = &inbox;
 }
 
-Arrival::~Arrival() {
+IncomingMessage::~IncomingMessage() {
   if (spool_ != nullptr && writer_ != nullptr) {
     writer_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
   }
   if (channel_ != nullptr) channel_->Forget(*this);
 }
 
-bool Arrival::channel_closed() const { return channel_ == nullptr || channel_->closed(); }
+bool IncomingMessage::channel_closed() const { return channel_ == nullptr || channel_->closed(); }
 
-void Arrival::KeepBytes() {
+void IncomingMessage::KeepBytes() {
   if (!kept_.empty()) return;
   kept_.Append(bytes_);
   bytes_ = kept_.bytes();
 }
 
-void Arrival::Pull(const Payload& destination) {
+void IncomingMessage::Pull(const Payload& destination) {
   if (spool_ != nullptr) {
     after_spool_ = &destination;
     return;
@@ -48,20 +48,20 @@ void Arrival::Pull(const Payload& destination) {
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
   stream_wait_.Start(engine_, destination.earlier_work,
-                     std::bind_front(&Arrival::OnDestinationFree, this));
+                     std::bind_front(&IncomingMessage::OnDestinationFree, this));
 }
 
-void Arrival::OnDestinationFree(const absl::Status& status) {
+void IncomingMessage::OnDestinationFree(const absl::Status& status) {
   stream_wait_.Cancel();
-  if (!status.ok()) return inbox_->OnLandingFailed(*this, status);
+  if (!status.ok()) return inbox_->OnReceiveFailed(*this, status);
   if (!eager_) return RequestBytes(/*takes_grants=*/true);
   absl::Status written = destination_->CheckWritable(bytes_);
   if (written.ok()) written = writer().Write(0, bytes_);
-  if (written.ok()) return inbox_->OnLanded(*this);
-  inbox_->OnLandingFailed(*this, written);
+  if (written.ok()) return inbox_->OnReceived(*this);
+  inbox_->OnReceiveFailed(*this, written);
 }
 
-void Arrival::RequestBytes(bool takes_grants) {
+void IncomingMessage::RequestBytes(bool takes_grants) {
   if (channel_->closed()) return;
   Link& link = *channel_->link_;
   LinkPath& path = link.data_path();
@@ -69,7 +69,7 @@ void Arrival::RequestBytes(bool takes_grants) {
                       .stages = path.report().gpu == GpuPath::kStaged};
   if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus();
       !status.ok()) {
-    return inbox_->OnLandingFailed(*this, status);
+    return inbox_->OnReceiveFailed(*this, status);
   }
   for (const ReadMechanism mechanism : kReadMechanisms) {
     RemoteReader* reader = takes_grants ? path.reader(mechanism) : nullptr;
@@ -82,7 +82,7 @@ void Arrival::RequestBytes(bool takes_grants) {
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
 }
 
-DestinationWriter& Arrival::writer() {
+DestinationWriter& IncomingMessage::writer() {
   if (writer_ == nullptr) {
     writer_ = std::make_shared<DestinationWriter>(
         engine_, eager_ ? nullptr : channel_->link_->shared_from_this(), *destination_);
@@ -90,7 +90,7 @@ DestinationWriter& Arrival::writer() {
   return *writer_;
 }
 
-void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) {
+void IncomingMessage::ReleaseDestination(std::function<void(const absl::Status&)> done) {
   after_spool_ = nullptr;
   if (spool_ != nullptr) return done(absl::OkStatus());
   destination_ = nullptr;
@@ -99,7 +99,7 @@ void Arrival::ReleaseDestination(std::function<void(const absl::Status&)> done) 
   writer_->Release([writer = writer_.get(), done = std::move(done)] { done(writer->status()); });
 }
 
-void Arrival::Unpull() {
+void IncomingMessage::Unpull() {
   after_spool_ = nullptr;
   if (spool_ != nullptr) return;
   destination_ = nullptr;
@@ -108,7 +108,7 @@ void Arrival::Unpull() {
   channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
 }
 
-void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
+void IncomingMessage::Rewind(std::function<void(const absl::Status&)> done) {
   if (spool_ != nullptr) return ReleaseDestination(std::move(done));
   Unpull();
   taken_ = 0;
@@ -118,7 +118,7 @@ void Arrival::Rewind(std::function<void(const absl::Status&)> done) {
   if (!eager_ && !channel_closed()) StartSpooling();
 }
 
-void Arrival::StartSpooling() {
+void IncomingMessage::StartSpooling() {
   const uint64_t size = envelope.payload_size;
   if (size > kMaxUncheckedSpool && size > std::min(kMaxSpool, AvailableMemory() / 2)) return;
   if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
@@ -130,7 +130,7 @@ void Arrival::StartSpooling() {
 }
 
 // From here on it is like a message that came whole.
-void Arrival::OnSpooled() {
+void IncomingMessage::OnSpooled() {
   if (writer_ != nullptr) std::exchange(writer_, nullptr)->Release([] {});
   spool_.reset();
   destination_ = nullptr;
@@ -140,7 +140,7 @@ void Arrival::OnSpooled() {
   if (after_spool_ != nullptr) Pull(*std::exchange(after_spool_, nullptr));
 }
 
-void Arrival::Reject(const absl::Status& status) {
+void IncomingMessage::Reject(const absl::Status& status) {
   if (channel_closed()) return;
   channel_->link_->Write(FrameType::kReject, channel_->id_).Put(sequence_).PutStatus(status);
 }
@@ -173,7 +173,7 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     if (frame.ok() && found != announced_.end()) Withdraw(*found->second, status);
   } else if (type == FrameType::kConfirm) {
     const auto sequence = frame.Get<uint64_t>();
-    if (Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+    if (IncomingMessage* arrival = PulledIn(sequence, frame.Get<uint32_t>());
         arrival != nullptr && frame.ok()) {
       if (arrival->writer_ == nullptr || arrival->writer_->reading_grants()) return false;
       arrival->awaits_confirmation_ = false;
@@ -181,12 +181,12 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     }
   } else if (type == FrameType::kDiffers) {
     const auto sequence = frame.Get<uint64_t>();
-    Arrival* arrival = PulledIn(sequence, frame.Get<uint32_t>());
+    IncomingMessage* arrival = PulledIn(sequence, frame.Get<uint32_t>());
     const auto place = frame.Get<uint32_t>();
     if (arrival != nullptr && frame.ok()) {
       const auto& ties = arrival->destination_->ties();
       if (place >= ties.size()) return false;
-      inbox_->OnLandingFailed(*arrival, absl::Status(ties[place].second));
+      inbox_->OnReceiveFailed(*arrival, absl::Status(ties[place].second));
     }
   } else if (type == FrameType::kBlocked) {
     sender_waits_ = frame.GetFlag();
@@ -228,7 +228,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   credit_taken_ += cost;
   const uint64_t sequence = next_sequence_++;
   auto arrival =
-      std::make_unique<Arrival>(engine_, shared_from_this(), *std::move(envelope), sequence, cost);
+      std::make_unique<IncomingMessage>(engine_, shared_from_this(), *std::move(envelope), sequence, cost);
   arrival->eager_ = form == Form::kEager;
   arrival->bytes_ = bytes;
   arrival->inbox_ = inbox_;
@@ -254,16 +254,16 @@ bool ReceiveChannel::IsBusyBefore(uint64_t sequence) const {
   return oldest + kCoalesceFrom <= sequence && arrival->destination_ != nullptr;
 }
 
-Arrival* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
+IncomingMessage* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) const {
   const auto found = announced_.find(sequence);
   if (found == announced_.end()) return nullptr;
-  Arrival* arrival = found->second;
+  IncomingMessage* arrival = found->second;
   const bool pulled = arrival->destination_ != nullptr && !arrival->waits_for_stream();
   return pulled && arrival->attempt_ == attempt ? arrival : nullptr;
 }
 
 bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) {
-  Arrival* arrival = PulledIn(header.sequence, header.attempt);
+  IncomingMessage* arrival = PulledIn(header.sequence, header.attempt);
   if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
   const uint64_t size = header.granted > 0 ? header.granted : data.size();
   if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
@@ -291,7 +291,7 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   }
 
   if (!taken.ok()) {
-    inbox_->OnLandingFailed(*arrival, taken.status());
+    inbox_->OnReceiveFailed(*arrival, taken.status());
   } else if (taken->size < size) {
     PullAgain(*arrival, taken->temporary);
   } else {
@@ -301,7 +301,7 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   return true;
 }
 
-void ReceiveChannel::PullAgain(Arrival& arrival, const char* temporary) {
+void ReceiveChannel::PullAgain(IncomingMessage& arrival, const char* temporary) {
   ++arrival.attempt_;
   arrival.taken_ = 0;
   arrival.awaits_confirmation_ = false;
@@ -318,17 +318,17 @@ void ReceiveChannel::PullAgain(Arrival& arrival, const char* temporary) {
                       REQUIRES_ENGINE { arrival.RequestBytes(takes_grants); });
 }
 
-void ReceiveChannel::FinishIfWhole(Arrival& arrival) {
+void ReceiveChannel::FinishIfWhole(IncomingMessage& arrival) {
   if (arrival.taken_ < arrival.envelope.payload_size || arrival.awaits_confirmation_) return;
   if (arrival.writer_ != nullptr && !arrival.writer_->status().ok()) {
-    return inbox_->OnLandingFailed(arrival, absl::Status(arrival.writer_->status()));
+    return inbox_->OnReceiveFailed(arrival, absl::Status(arrival.writer_->status()));
   }
   const Payload& destination = *arrival.destination_;
   if (absl::Status memory = destination.CheckMemory(0, destination.size()); !memory.ok()) {
-    return inbox_->OnLandingFailed(arrival, memory);
+    return inbox_->OnReceiveFailed(arrival, memory);
   }
   link_->Write(FrameType::kReceived, id_).Put(arrival.sequence_);
-  if (arrival.spool_ == nullptr) return inbox_->OnLanded(arrival);
+  if (arrival.spool_ == nullptr) return inbox_->OnReceived(arrival);
   announced_.erase(arrival.sequence_);
   arrival.OnSpooled();
 }
@@ -339,13 +339,13 @@ void ReceiveChannel::SetWanted(const Key& key, bool wanted) {
   key.Write(frame.Put<uint8_t>(wanted ? 1 : 0));
 }
 
-void ReceiveChannel::Withdraw(Arrival& arrival, const absl::Status& status) {
+void ReceiveChannel::Withdraw(IncomingMessage& arrival, const absl::Status& status) {
   announced_.erase(arrival.sequence_);
   if (inbox_ != nullptr) return inbox_->OnWithdrawn(arrival, status);
   unattached_.erase(uint64_t{arrival.sequence_});
 }
 
-void ReceiveChannel::Forget(const Arrival& arrival) {
+void ReceiveChannel::Forget(const IncomingMessage& arrival) {
   if (!arrival.eager_) announced_.erase(arrival.sequence_);
   credit_freed_ += arrival.cost_;
   // Less than this rides on the next acknowledgement, and cannot starve a posted receive.

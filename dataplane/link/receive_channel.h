@@ -24,9 +24,9 @@ class ReceiveChannel;
 
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
 // Its Inbox owns it, and dropping it returns its credit. Used under the engine lock.
-class Arrival final : public Recycled<Arrival> {
+class IncomingMessage final : public Recycled<IncomingMessage> {
  public:
-  Arrival(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
+  IncomingMessage(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
           uint64_t sequence, uint64_t cost)
       : envelope(std::move(envelope)),
         engine_(engine),
@@ -34,10 +34,10 @@ class Arrival final : public Recycled<Arrival> {
         sequence_(sequence),
         cost_(cost) {}
   // A message that was received and is put back. It is eager, has no channel and takes no credit.
-  Arrival(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox);
-  ~Arrival();
-  Arrival(const Arrival&) = delete;
-  Arrival& operator=(const Arrival&) = delete;
+  IncomingMessage(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox);
+  ~IncomingMessage();
+  IncomingMessage(const IncomingMessage&) = delete;
+  IncomingMessage& operator=(const IncomingMessage&) = delete;
 
   bool eager() const { return eager_; }
   bool channel_closed() const;
@@ -45,7 +45,7 @@ class Arrival final : public Recycled<Arrival> {
   Bytes bytes() const { return bytes_; }
   void KeepBytes();
 
-  // Has the bytes written to `destination`, until Inbox::OnLanded or OnLandingFailed.
+  // Has the bytes written to `destination`, until Inbox::OnReceived or OnReceiveFailed.
   void Pull(const Payload& destination) REQUIRES_ENGINE;
   // Whether the pull has written anything.
   bool started() const { return spool_ == nullptr && (taken_ > 0 || writer_ != nullptr); }
@@ -99,12 +99,12 @@ class Arrival final : public Recycled<Arrival> {
 class Inbox {
  public:
   virtual ~Inbox() = default;
-  virtual void OnArrival(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE = 0;
+  virtual void OnArrival(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE = 0;
   // After either of these the arrival can no longer be pulled.
-  virtual void OnLanded(Arrival& arrival) REQUIRES_ENGINE = 0;
-  virtual void OnWithdrawn(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
+  virtual void OnReceived(IncomingMessage& arrival) REQUIRES_ENGINE = 0;
+  virtual void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
   // The destination cannot take the bytes. Undo the pull or reject the arrival.
-  virtual void OnLandingFailed(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
+  virtual void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
   // The sender is out of credit: tell it which keys receives wait for.
   virtual void OnSenderBlocked() REQUIRES_ENGINE = 0;
   virtual void OnSenderClosed(const absl::Status& status) REQUIRES_ENGINE = 0;
@@ -139,18 +139,18 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   bool idle() const { return announced_.empty(); }
 
  private:
-  friend class Arrival;
+  friend class IncomingMessage;
 
   bool OnMessage(FrameReader& frame) REQUIRES_ENGINE;
   void CheckIfSenderBlocked() REQUIRES_ENGINE;
   // Whether so many earlier messages are being received that this one's pull can wait for a packet.
   bool IsBusyBefore(uint64_t sequence) const;
-  Arrival* PulledIn(uint64_t sequence, uint32_t attempt) const;
+  IncomingMessage* PulledIn(uint64_t sequence, uint32_t attempt) const;
   // After a reader refused a grant; `temporary` is as in RemoteReader::Started.
-  void PullAgain(Arrival& arrival, const char* temporary) REQUIRES_ENGINE;
-  void FinishIfWhole(Arrival& arrival) REQUIRES_ENGINE;
-  void Withdraw(Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
-  void Forget(const Arrival& arrival) REQUIRES_ENGINE;
+  void PullAgain(IncomingMessage& arrival, const char* temporary) REQUIRES_ENGINE;
+  void FinishIfWhole(IncomingMessage& arrival) REQUIRES_ENGINE;
+  void Withdraw(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void Forget(const IncomingMessage& arrival) REQUIRES_ENGINE;
   void OweAck(bool for_message) REQUIRES_ENGINE;
   void Shut(const absl::Status& status) REQUIRES_ENGINE;
 
@@ -163,8 +163,8 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   Inbox* inbox_ = nullptr;
 
   uint64_t next_sequence_ = 0;
-  std::map<uint64_t, std::unique_ptr<Arrival>> unattached_;  // Until Attach.
-  RecyclingMap<uint64_t, Arrival*> announced_;
+  std::map<uint64_t, std::unique_ptr<IncomingMessage>> unattached_;  // Until Attach.
+  RecyclingMap<uint64_t, IncomingMessage*> announced_;
 
   bool ack_owed_ = false;
   uint64_t credit_freed_ = 0;

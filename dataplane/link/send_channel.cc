@@ -15,7 +15,7 @@ constexpr size_t kGpuPiecesAhead = 4;
 
 }  // namespace
 
-const char* Outgoing::DescribeWait() const {
+const char* OutgoingMessage::DescribeWait() const {
   switch (state_) {
     case State::kHeld:
       return "the receiver has no room for it and has not posted its receive";
@@ -33,14 +33,14 @@ bool SendChannel::has_credit() const {
   return link_->is_up() && credit_spent_ - credit_returned_ < link_->peer_budget();
 }
 
-void SendChannel::Send(Outgoing& message) {
+void SendChannel::Send(OutgoingMessage& message) {
   if (held_.empty() && ends_.empty() && has_credit()) return Transmit(message, /*wanted=*/false);
   Hold(message);
   if (wanted_.contains(message.envelope.key)) SendWanted(message.envelope.key);
   SendHeld();
 }
 
-void SendChannel::Hold(Outgoing& message) {
+void SendChannel::Hold(OutgoingMessage& message) {
   message.number_ = message.urgent ? next_urgent_place_++ : next_place_++;
   if (message.envelope.kind == Envelope::Kind::kEndOfStream) {
     ends_.emplace(message.number_, &message);
@@ -52,7 +52,7 @@ void SendChannel::Hold(Outgoing& message) {
   held_by_key_.emplace(message.envelope.key.name, message.envelope.key.step, message.number_);
 }
 
-void SendChannel::Unhold(Outgoing& message) {
+void SendChannel::Unhold(OutgoingMessage& message) {
   const std::string_view name = message.envelope.key.name;
   if (ends_.erase(message.number_) > 0) {
     ends_by_name_.erase({name, message.number_});
@@ -67,7 +67,7 @@ void SendChannel::Unhold(Outgoing& message) {
   }
 }
 
-Outgoing* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> step) const {
+OutgoingMessage* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> step) const {
   const auto first =
       held_by_key_.lower_bound({name, step.value_or(std::numeric_limits<int64_t>::min()), 0});
   if (first == held_by_key_.end()) return nullptr;
@@ -78,12 +78,12 @@ Outgoing* SendChannel::FirstHeld(std::string_view name, std::optional<int64_t> s
 void SendChannel::SendHeld() {
   if (!link_->is_up()) return;
   while (!held_.empty() && has_credit()) {
-    Outgoing& message = *held_.begin()->second;
+    OutgoingMessage& message = *held_.begin()->second;
     Unhold(message);
     Transmit(message, /*wanted=*/false);
   }
   while (!due_ends_.empty()) {
-    Outgoing& end = *ends_.at(due_ends_.extract(due_ends_.begin()).value());
+    OutgoingMessage& end = *ends_.at(due_ends_.extract(due_ends_.begin()).value());
     if (FirstHeld(end.envelope.key.name, std::nullopt) != nullptr) continue;
     Unhold(end);
     Transmit(end, /*wanted=*/false);
@@ -96,7 +96,7 @@ void SendChannel::SendHeld() {
 }
 
 void SendChannel::SendWanted(const Key& key) {
-  Outgoing* message = FirstHeld(key.name, key.step);
+  OutgoingMessage* message = FirstHeld(key.name, key.step);
   if (message == nullptr) {
     wanted_.insert(key);
     return;
@@ -106,7 +106,7 @@ void SendChannel::SendWanted(const Key& key) {
   Transmit(*message, /*wanted=*/true);
 }
 
-void SendChannel::Transmit(Outgoing& message, bool wanted) {
+void SendChannel::Transmit(OutgoingMessage& message, bool wanted) {
   const uint64_t size = message.payload.size();
   // A message whose memory is gone is announced, and fails once it is pulled.
   const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
@@ -120,7 +120,7 @@ void SendChannel::Transmit(Outgoing& message, bool wanted) {
   if (eager) message.payload.Pack(0, frame.Extend(size));
   credit_spent_ += CreditCost(message.envelope, frame.size());
 
-  message.state_ = eager ? Outgoing::State::kUnacked : Outgoing::State::kAnnounced;
+  message.state_ = eager ? OutgoingMessage::State::kUnacked : OutgoingMessage::State::kAnnounced;
   message.sent_in_full_ = eager;
   message.number_ = next_sequence_++;
   on_wire_.emplace_hint(on_wire_.end(), message.number_, &message);
@@ -160,8 +160,8 @@ bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
     return false;
   }
   for (auto next = on_wire_.lower_bound(acked_); next != on_wire_.end() && next->first < held;) {
-    Outgoing& message = *(next++)->second;
-    if (message.state_ == Outgoing::State::kUnacked) Finish(message, {absl::OkStatus(), true});
+    OutgoingMessage& message = *(next++)->second;
+    if (message.state_ == OutgoingMessage::State::kUnacked) Finish(message, {absl::OkStatus(), true});
   }
   acked_ = held;
   credit_returned_ = credit_returned;
@@ -172,27 +172,27 @@ bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
 bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   const auto found = on_wire_.find(frame.Get<uint64_t>());
   if (!frame.ok() || found == on_wire_.end()) return true;  // Withdrawn meanwhile.
-  Outgoing& message = *found->second;
+  OutgoingMessage& message = *found->second;
   if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false}), true;
-  if (message.state_ == Outgoing::State::kUnacked) return true;
+  if (message.state_ == OutgoingMessage::State::kUnacked) return true;
   if (type == FrameType::kReceived) {
     if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
     return true;
   }
-  if (message.state_ == Outgoing::State::kStreaming) std::erase(pulled_, &message);
-  message.state_ = Outgoing::State::kAnnounced;
+  if (message.state_ == OutgoingMessage::State::kStreaming) std::erase(pulled_, &message);
+  message.state_ = OutgoingMessage::State::kAnnounced;
   message.sent_in_full_ = false;
   EndAttempt(message);
   return type != FrameType::kPull || OnPull(message, frame);
 }
 
-void SendChannel::EndAttempt(Outgoing& message) {
+void SendChannel::EndAttempt(OutgoingMessage& message) {
   message.chunker_.reset();
   message.stream_wait_.Cancel();
   message.comparison_.reset();
 }
 
-bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
+bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
   const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag()};
   std::vector<TiedRanges> ties;
@@ -201,7 +201,7 @@ bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
     const uint64_t size = message.payload.size();
     if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
   }
-  message.state_ = Outgoing::State::kStreaming;
+  message.state_ = OutgoingMessage::State::kStreaming;
   message.chunker_ =
       std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload, options);
   if (!ties.empty()) {
@@ -215,7 +215,7 @@ bool SendChannel::OnPull(Outgoing& message, FrameReader& frame) {
   return true;
 }
 
-void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties) {
+void SendChannel::CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties) {
   std::vector<uint32_t> places;
   std::vector<ByteRange> ranges;
   for (uint32_t place = 0; place < ties.size(); ++place) {
@@ -228,7 +228,7 @@ void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRan
                          REQUIRES_ENGINE {
                            for (size_t i = 0; sums.ok() && i < places.size(); ++i) {
                              if ((*sums)[2 * i] == (*sums)[2 * i + 1]) continue;
-                             message.state_ = Outgoing::State::kAnnounced;
+                             message.state_ = OutgoingMessage::State::kAnnounced;
                              EndAttempt(message);
                              link_->Write(FrameType::kDiffers, id_)
                                  .Put(message.number_)
@@ -242,7 +242,7 @@ void SendChannel::CompareThenStream(Outgoing& message, const std::vector<TiedRan
                                            /*sampled=*/false, judge);
 }
 
-void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
+void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness) {
   if (!readiness.ok()) return FailAtSource(message, readiness);
   message.stream_wait_.Cancel();
   pulled_.push_back(&message);
@@ -250,13 +250,13 @@ void SendChannel::Stream(Outgoing& message, const absl::Status& readiness) {
 }
 
 std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_grant,
-                                            ByteBuffer& scratch, Outgoing*& source) {
+                                            ByteBuffer& scratch, OutgoingMessage*& source) {
   PrepareGpuPieces();
-  const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const Outgoing* each) {
+  const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const OutgoingMessage* each) {
     return !link_->paused() || !each->chunker_->options().to_gpu;
   });
   if (next == pulled_.end()) return std::nullopt;
-  Outgoing& message = **next;
+  OutgoingMessage& message = **next;
   const absl::Status memory =
       message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
   if (!memory.ok()) {
@@ -283,7 +283,7 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
 void SendChannel::PrepareGpuPieces() {
   size_t room = kGpuPiecesAhead;
   for (size_t i = 0; i < pulled_.size() && room > 0;) {
-    Outgoing& message = *pulled_[i++];
+    OutgoingMessage& message = *pulled_[i++];
     if (link_->paused() && message.chunker_->options().to_gpu) continue;
     if (message.payload.any_gpu() == nullptr) return;
     const absl::StatusOr<size_t> pieces = message.chunker_->PrepareAhead(room, [&] {
@@ -299,20 +299,20 @@ void SendChannel::PrepareGpuPieces() {
   }
 }
 
-void SendChannel::OnPacked(Outgoing& message, const absl::Status& status) {
+void SendChannel::OnPacked(OutgoingMessage& message, const absl::Status& status) {
   if (!status.ok() && !message.settled()) FailAtSource(message, status);
   if (!closed()) link_->ScheduleChunks(id_);
   --message.packers_;
   ReturnIfUnread(message);
 }
 
-void SendChannel::FailAtSource(Outgoing& message, const absl::Status& status) {
+void SendChannel::FailAtSource(OutgoingMessage& message, const absl::Status& status) {
   Withdraw(message, status, WithContext("the sender failed", status));
 }
 
 // A read that bypasses this CPU may have seen memory that the caller had already taken back, so the
 // receiver trusts it only once told otherwise.
-void SendChannel::ConfirmIfDue(Outgoing& message) {
+void SendChannel::ConfirmIfDue(OutgoingMessage& message) {
   const Chunker* chunker = message.chunker_.get();
   if (chunker == nullptr || !chunker->made_grants() || !chunker->done() || message.readers_ > 0) {
     return;
@@ -321,34 +321,34 @@ void SendChannel::ConfirmIfDue(Outgoing& message) {
   link_->Write(FrameType::kConfirm, id_).Put(message.number_).Put(message.attempt_);
 }
 
-void SendChannel::OnChunkRead(Outgoing& source) {
+void SendChannel::OnChunkRead(OutgoingMessage& source) {
   if (--source.readers_ > 0) return;
   source.reclaim_.Reset();
   ConfirmIfDue(source);
   ReturnIfUnread(source);
 }
 
-void SendChannel::ReturnIfUnread(Outgoing& message) {
+void SendChannel::ReturnIfUnread(OutgoingMessage& message) {
   if (!message.outcome_ || message.readers_ > 0 || message.packers_ > 0) return;
   message.OnSent(message.outcome_->status, message.outcome_->may_have_arrived);
 }
 
-void SendChannel::Withdraw(Outgoing& message, const absl::Status& status,
+void SendChannel::Withdraw(OutgoingMessage& message, const absl::Status& status,
                            const absl::Status& for_peer) {
-  const Outgoing::State state = message.state_;
-  if (state == Outgoing::State::kAnnounced || state == Outgoing::State::kStreaming) {
+  const OutgoingMessage::State state = message.state_;
+  if (state == OutgoingMessage::State::kAnnounced || state == OutgoingMessage::State::kStreaming) {
     link_->Write(FrameType::kWithdraw, id_).Put(message.number_).PutStatus(for_peer);
   }
   Fail(message, status);
-  if (state == Outgoing::State::kHeld) SendHeld();
+  if (state == OutgoingMessage::State::kHeld) SendHeld();
 }
 
-void SendChannel::Fail(Outgoing& message, const absl::Status& status) {
+void SendChannel::Fail(OutgoingMessage& message, const absl::Status& status) {
   Finish(message, {status, message.sent_in_full_});
 }
 
-void SendChannel::Finish(Outgoing& message, Outcome outcome) {
-  if (message.state_ == Outgoing::State::kHeld) {
+void SendChannel::Finish(OutgoingMessage& message, Outcome outcome) {
+  if (message.state_ == OutgoingMessage::State::kHeld) {
     Unhold(message);
   } else {
     on_wire_.erase(message.number_);
@@ -358,7 +358,7 @@ void SendChannel::Finish(Outgoing& message, Outcome outcome) {
     const auto place = std::find(pulled_.begin(), pulled_.end(), &message);
     if (place != pulled_.end()) pulled_.erase(place);
   }
-  message.state_ = Outgoing::State::kFinished;
+  message.state_ = OutgoingMessage::State::kFinished;
   EndAttempt(message);
   message.outcome_ = std::move(outcome);
   if (message.readers_ > 0) message.reclaim_ = link_->Reclaim();

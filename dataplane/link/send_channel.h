@@ -25,9 +25,9 @@ namespace tensorferry {
 class Link;
 
 // A message to send. Its owner keeps it alive until OnSent. Used under the engine lock.
-class Outgoing {
+class OutgoingMessage {
  public:
-  virtual ~Outgoing() = default;
+  virtual ~OutgoingMessage() = default;
   // Called once, when the payload is no longer in use. OK means that the receiver holds it.
   virtual void OnSent(const absl::Status& status, bool may_have_arrived) REQUIRES_ENGINE = 0;
 
@@ -75,10 +75,10 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
       : link_(&link), id_(id), route_(route) {}
 
   bool closed() const { return link_ == nullptr; }
-  void Send(Outgoing& message) REQUIRES_ENGINE;
+  void Send(OutgoingMessage& message) REQUIRES_ENGINE;
   // Ends an unsettled `message` with `status`, as soon as its payload is free. The receiver is told
   // `for_peer`.
-  void Withdraw(Outgoing& message, const absl::Status& status, const absl::Status& for_peer)
+  void Withdraw(OutgoingMessage& message, const absl::Status& status, const absl::Status& for_peer)
       REQUIRES_ENGINE;
   // Likewise for every message, and for the channel.
   void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
@@ -90,34 +90,34 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   bool OnFrame(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
   std::optional<Chunk> NextChunk(Connection& connection, bool may_grant, ByteBuffer& scratch,
-                                 Outgoing*& source) REQUIRES_ENGINE;
-  void OnChunkRead(Outgoing& source) REQUIRES_ENGINE;
+                                 OutgoingMessage*& source) REQUIRES_ENGINE;
+  void OnChunkRead(OutgoingMessage& source) REQUIRES_ENGINE;
   bool has_chunks() const { return !pulled_.empty(); }
   bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
 
  private:
-  using Outcome = Outgoing::Outcome;
+  using Outcome = OutgoingMessage::Outcome;
 
-  void Hold(Outgoing& message);
-  void Unhold(Outgoing& message);
+  void Hold(OutgoingMessage& message);
+  void Unhold(OutgoingMessage& message);
   // Transmits the held messages that may now leave.
   void SendHeld() REQUIRES_ENGINE;
   void SendWanted(const Key& key) REQUIRES_ENGINE;
-  Outgoing* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
-  void Transmit(Outgoing& message, bool wanted) REQUIRES_ENGINE;
+  OutgoingMessage* FirstHeld(std::string_view name, std::optional<int64_t> step) const;
+  void Transmit(OutgoingMessage& message, bool wanted) REQUIRES_ENGINE;
   bool OnAck(uint64_t held, uint64_t credit_returned) REQUIRES_ENGINE;
   bool OnAnswer(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
-  bool OnPull(Outgoing& message, FrameReader& frame) REQUIRES_ENGINE;
-  void CompareThenStream(Outgoing& message, const std::vector<TiedRanges>& ties) REQUIRES_ENGINE;
-  void Stream(Outgoing& message, const absl::Status& readiness) REQUIRES_ENGINE;
-  static void EndAttempt(Outgoing& message) REQUIRES_ENGINE;
+  bool OnPull(OutgoingMessage& message, FrameReader& frame) REQUIRES_ENGINE;
+  void CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties) REQUIRES_ENGINE;
+  void Stream(OutgoingMessage& message, const absl::Status& readiness) REQUIRES_ENGINE;
+  static void EndAttempt(OutgoingMessage& message) REQUIRES_ENGINE;
   void PrepareGpuPieces() REQUIRES_ENGINE;
-  void OnPacked(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
-  void FailAtSource(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
-  static void ReturnIfUnread(Outgoing& message) REQUIRES_ENGINE;
-  void ConfirmIfDue(Outgoing& message) REQUIRES_ENGINE;
-  void Finish(Outgoing& message, Outcome outcome) REQUIRES_ENGINE;
-  void Fail(Outgoing& message, const absl::Status& status) REQUIRES_ENGINE;
+  void OnPacked(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
+  void FailAtSource(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
+  static void ReturnIfUnread(OutgoingMessage& message) REQUIRES_ENGINE;
+  void ConfirmIfDue(OutgoingMessage& message) REQUIRES_ENGINE;
+  void Finish(OutgoingMessage& message, Outcome outcome) REQUIRES_ENGINE;
+  void Fail(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   void Shut(const absl::Status& status) REQUIRES_ENGINE;
   bool has_credit() const;
 
@@ -126,9 +126,9 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   const ChannelRoute route_;
 
   // Not sent yet, by place in line.
-  RecyclingMap<uint64_t, Outgoing*> held_;
+  RecyclingMap<uint64_t, OutgoingMessage*> held_;
   std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
-  RecyclingMap<uint64_t, Outgoing*> ends_;  // Need no credit, but follow all of their name.
+  RecyclingMap<uint64_t, OutgoingMessage*> ends_;  // Need no credit, but follow all of their name.
   std::set<std::pair<std::string_view, uint64_t>> ends_by_name_;
   std::set<uint64_t> due_ends_;  // Those that may have nothing left to follow.
   uint64_t next_urgent_place_ = 0;
@@ -140,10 +140,10 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   absl::flat_hash_set<Key> wanted_;
 
   // Sent, by sequence.
-  RecyclingMap<uint64_t, Outgoing*> on_wire_;
+  RecyclingMap<uint64_t, OutgoingMessage*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
-  std::deque<Outgoing*> pulled_;  // Those that have chunks left, and need not wait for a stream.
+  std::deque<OutgoingMessage*> pulled_;  // Those that have chunks left, and need not wait for a stream.
 };
 
 }  // namespace tensorferry

@@ -85,7 +85,7 @@ struct BackendFactory {
   std::string (*library)() = nullptr;
   // Adds its findings for `tensorferry doctor`.
   void (*diagnose)(const HostSurvey&, std::vector<Finding>&) = nullptr;
-  // Removes the network interfaces that the user's environment rules out.
+  // Removes the network interfaces that the user's environment rules out, but never all.
   void (*filter_interfaces)(std::vector<std::string>& names) = nullptr;
 };
 

@@ -75,7 +75,7 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
     const auto read = reads_.emplace_back(
         std::make_shared<PeerCall>(part_->graph_env.engine, request.SerializeAsString(),
                                    "read the constant " + Quoted(kernel.node) + " from"));
-    read->ReceiveWithAnswer(std::move(destination));
+    read->SetAnswerDestination(std::move(destination));
     part_->port->Continue(*read, literal.held().worker(), absl::InfiniteDuration());
     ++pending_reads_;
     read->Then([self = shared_from_this(), read, key, value = kernel.constant]() REQUIRES_ENGINE {

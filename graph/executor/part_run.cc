@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "graph/executor/step_abort.h"
 #include "runtime/rendezvous/rendezvous.h"
 

@@ -1,7 +1,7 @@
 #include "jobs/worker/attempt.h"
 
 #include "base/ownership.h"
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 #include "graph/nodes.h"
 #include "graph/ops/builtin_ops.h"
 #include "jobs/specs.h"

@@ -180,7 +180,7 @@ absl::Status ReadTensorFile(const FileOpEnv& env, SourceContext& context) {
   FERRY_ASSIGN_OR_RETURN(const Batching batching, Batching::From(context.args()));
   FERRY_RETURN_IF_ERROR(env.dirs.Check(context.task().name));
   absl::StatusOr<InputFile> file = InputFile::Open(context.task().name);
-  if (!file.ok()) return WithoutContents(file.status());
+  if (!file.ok()) return Redacted(file.status());
   return FileSource(env, context, *std::move(file)).Run(batching);
 }
 

@@ -5,7 +5,7 @@
 namespace tensorferry {
 namespace {
 
-struct DetachedMessage : Outgoing {
+struct DetachedMessage : OutgoingMessage {
   explicit DetachedMessage(ProgressEngine& engine) : engine(engine) {}
   void OnSent(const absl::Status&, bool /*may_have_arrived*/) override REQUIRES_ENGINE {
     engine.Retire(std::move(self));
@@ -48,7 +48,7 @@ void PostCallPart(ProgressEngine& engine, std::shared_ptr<SendChannel> channel, 
   });
 }
 
-void PayloadReceiver::Start(std::unique_ptr<Arrival> arrival, const Payload& destination,
+void PayloadReceiver::Start(std::unique_ptr<IncomingMessage> arrival, const Payload& destination,
                             Done done) {
   if (arrival->eager() && (destination.at_hand() || destination.size() == 0)) {
     const absl::Status status = destination.CheckWritable(arrival->bytes());

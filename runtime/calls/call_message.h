@@ -35,14 +35,14 @@ class PayloadReceiver {
   using Done = std::function<void(const absl::Status&)>;
 
   // Calls `done` once, maybe at once, when nothing writes `destination` any more.
-  void Start(std::unique_ptr<Arrival> arrival, const Payload& destination, Done done)
+  void Start(std::unique_ptr<IncomingMessage> arrival, const Payload& destination, Done done)
       REQUIRES_ENGINE;
   // OK means that all the bytes have arrived. Only the first call counts.
   void End(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
   bool busy() const REQUIRES_ENGINE { return done_ != nullptr; }
 
  private:
-  std::unique_ptr<Arrival> arrival_;
+  std::unique_ptr<IncomingMessage> arrival_;
   Done done_;
 };
 

@@ -23,7 +23,7 @@ int64_t PeerCallTable::Add(PeerCall& call) {
   return last_id_;
 }
 
-void PeerCallTable::OnArrival(std::unique_ptr<Arrival> arrival) {
+void PeerCallTable::OnArrival(std::unique_ptr<IncomingMessage> arrival) {
   const Key& key = arrival->envelope.key;
   if (key.name == kRequestPart) return OnRequest(std::move(arrival));
   if (key.name == kCancelPart) {
@@ -36,7 +36,7 @@ void PeerCallTable::OnArrival(std::unique_ptr<Arrival> arrival) {
   }
 }
 
-void PeerCallTable::OnRequest(std::unique_ptr<Arrival> arrival) {
+void PeerCallTable::OnRequest(std::unique_ptr<IncomingMessage> arrival) {
   const int64_t id = arrival->envelope.key.step;
   if (served_.contains(id)) return;
   const auto call =
@@ -54,21 +54,21 @@ void PeerCallTable::OnRequest(std::unique_ptr<Arrival> arrival) {
       absl::UnimplementedError("it does not know that request; it may be of an older release"));
 }
 
-PayloadReceiver& PeerCallTable::ReceiverOf(const Arrival& arrival) {
+PayloadReceiver& PeerCallTable::ReceiverOf(const IncomingMessage& arrival) {
   const Key& key = arrival.envelope.key;
   return key.name == kRequestPart ? served_.at(key.step)->receiver()
                                   : outgoing_.at(key.step)->receiver();
 }
 
-void PeerCallTable::OnLanded(Arrival& arrival) {
+void PeerCallTable::OnReceived(IncomingMessage& arrival) {
   ReceiverOf(arrival).End(absl::OkStatus(), absl::OkStatus());
 }
 
-void PeerCallTable::OnWithdrawn(Arrival& arrival, const absl::Status& status) {
+void PeerCallTable::OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) {
   ReceiverOf(arrival).End(status, status);
 }
 
-void PeerCallTable::OnLandingFailed(Arrival& arrival, const absl::Status& status) {
+void PeerCallTable::OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) {
   ReceiverOf(arrival).End(status, WithContext("the receiver failed", status));
 }
 

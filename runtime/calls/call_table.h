@@ -45,15 +45,15 @@ class PeerCallTable : public Inbox {
  private:
   friend class CallTable;
 
-  void OnArrival(std::unique_ptr<Arrival> arrival) override REQUIRES_ENGINE;
-  void OnLanded(Arrival& arrival) override REQUIRES_ENGINE;
-  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE;
-  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnArrival(std::unique_ptr<IncomingMessage> arrival) override REQUIRES_ENGINE;
+  void OnReceived(IncomingMessage& arrival) override REQUIRES_ENGINE;
+  void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE;
   void OnSenderBlocked() override {}  // No call holds credit for long.
   void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE;
 
-  void OnRequest(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
-  PayloadReceiver& ReceiverOf(const Arrival& arrival) REQUIRES_ENGINE;
+  void OnRequest(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE;
+  PayloadReceiver& ReceiverOf(const IncomingMessage& arrival) REQUIRES_ENGINE;
   void FailServed(const absl::Status& status) REQUIRES_ENGINE;
   void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 

@@ -35,7 +35,7 @@ void PeerCall::OnSent(const absl::Status& status, bool may_have_arrived) {
   status.ok() ? FinishIfFree() : Interrupt(status, status);
 }
 
-void PeerCall::OnAnswer(std::unique_ptr<Arrival> arrival) {
+void PeerCall::OnAnswer(std::unique_ptr<IncomingMessage> arrival) {
   Envelope& reply = arrival->envelope;
   answered_ = true;
   if (receiver_.busy() && reply.key.name != kErrorPart) return;

@@ -12,7 +12,7 @@ namespace tensorferry {
 class PeerCallTable;
 
 // The client's end of a call. It finishes once its outcome is known and its payloads are free.
-class PeerCall : public Operation, private Outgoing {
+class PeerCall : public Operation, private OutgoingMessage {
  public:
   // `request` is a serialised PeerRequest. `description` is such as `read the pool "kv" of`.
   PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request, std::string description);
@@ -32,7 +32,7 @@ class PeerCall : public Operation, private Outgoing {
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
 
   // For PeerCallTable.
-  void OnAnswer(std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
+  void OnAnswer(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE;
   PayloadReceiver& receiver() { return receiver_; }
 
  private:

@@ -6,7 +6,7 @@
 namespace tensorferry {
 
 ServedCall::ServedCall(ProgressEngine& engine, PeerCallTable& table,
-                       std::unique_ptr<Arrival> arrival)
+                       std::unique_ptr<IncomingMessage> arrival)
     : engine_(engine),
       table_(&table),
       channel_(table.channel()),

@@ -15,11 +15,11 @@ namespace tensorferry {
 class PeerCallTable;
 
 // The server's end of a call. It runs under the engine lock and keeps itself alive until it ends.
-class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedCall> {
+class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<ServedCall> {
  public:
   using EndCallback = std::function<void(const absl::Status&)>;
 
-  ServedCall(ProgressEngine& engine, PeerCallTable& table, std::unique_ptr<Arrival> arrival);
+  ServedCall(ProgressEngine& engine, PeerCallTable& table, std::unique_ptr<IncomingMessage> arrival);
   // Parses the request. If it is malformed, fails the call and returns false.
   bool Open() REQUIRES_ENGINE;
 
@@ -51,7 +51,7 @@ class ServedCall : private Outgoing, public std::enable_shared_from_this<ServedC
   const uint64_t caller_id_;
   const int64_t id_;
   const Instant arrived_at_ = engine_.polled_at();
-  std::unique_ptr<Arrival> arrival_;  // The request, while its payload waits for Take.
+  std::unique_ptr<IncomingMessage> arrival_;  // The request, while its payload waits for Take.
   v1::PeerRequest request_;
 
   Payload destination_;

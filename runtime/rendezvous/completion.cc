@@ -38,10 +38,7 @@ void Completion::ConcludeRefused(absl::Status status) {
 void Completion::Conclude(absl::Status status) {
   // A user may abort a step, or fail an op, with the result of a wait that ran out. This work is
   // over, so its status must lose that mark.
-  if (!status.ok() && IsStillPending(status)) {
-    StillPendingError("").ForEachPayload([&](auto type, auto&) { status.ErasePayload(type); });
-  }
-  status_ = std::move(status);
+  status_ = status.ok() ? std::move(status) : WithoutStillPending(std::move(status));
   for (std::function<void()>& callback : callbacks_) engine_->PostCallback(std::move(callback));
   callbacks_.clear();
   if (next_) engine_->Defer(std::exchange(next_, nullptr));

@@ -88,7 +88,7 @@ void MatchTable::ServeOrWait(Slot& slot, ReceiveOperation& receive) {
   slot.waiting.emplace(Position{&receive.peer(), receive.ticket_}, &receive);
 }
 
-void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
+void MatchTable::Arrive(Peer& source, std::unique_ptr<IncomingMessage> arrival) {
   const Key& key = arrival->envelope.key;
   if (arrival->envelope.kind == Envelope::Kind::kEndOfStream) return OnEnd(source, key.name);
   const auto entry = FindOrAdd(key);
@@ -110,7 +110,7 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<Arrival> arrival) {
 }
 
 MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOperation& receive) {
-  const auto accept = [&](const Arrival& arrival)
+  const auto accept = [&](const IncomingMessage& arrival)
                           REQUIRES_ENGINE { return receive.Accepts(arrival.envelope); };
   Arrivals& arrived = slot.arrived;
   if (&receive.peer() != &anyone_) return FirstOf(arrived, &receive.peer(), accept);
@@ -131,7 +131,7 @@ MatchTable::Receives::iterator MatchTable::OldestFor(Slot& slot, Peer& source,
 }
 
 void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
-                       std::unique_ptr<Arrival>& arrival) {
+                       std::unique_ptr<IncomingMessage>& arrival) {
   if (arrival->lost.ok()) {
     absl::Status status = receive.Prepare(source, arrival->envelope);
     if (status.ok() && arrival->eager()) status = receive.payload_.CheckWritable(arrival->bytes());
@@ -153,13 +153,13 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
   receive.Complete(std::exchange(arrival, nullptr)->lost);
 }
 
-void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival) {
+void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, IncomingMessage& arrival) {
   receive.source_ = &source;
   receive.message_ticket_ = arrival.ticket;
   receive.envelope_ = std::move(arrival.envelope);
 }
 
-void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
+void MatchTable::OnReceived(Peer& source, IncomingMessage& arrival) {
   const auto entry = slots_.find(arrival.envelope.key);
   const Position position{&source, arrival.ticket};
   MarkOvertaken(entry->second, position);
@@ -169,7 +169,7 @@ void MatchTable::OnLanded(Peer& source, Arrival& arrival) {
   OnSlotChanged(entry);
 }
 
-void MatchTable::OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) {
+void MatchTable::OnReceiveFailed(Peer& source, IncomingMessage& arrival, const absl::Status& status) {
   Cancel(*slots_.at(arrival.envelope.key).receiving.at({&source, arrival.ticket}), status,
          WithContext("the receiver failed", status));
 }
@@ -244,7 +244,7 @@ void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status)
   const Position position{receive.matched_from_, receive.matched_->ticket};
   slot.receiving.erase(position);
   RewindAfter(*entry, position);
-  Arrival& arrival = *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
+  IncomingMessage& arrival = *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
   arrival.Rewind(receive.Settle(status));
   OnSlotChanged(entry);
 }
@@ -261,7 +261,7 @@ void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer byt
     }
     return ScheduleRematchOfName(name);
   }
-  auto arrival = std::make_unique<Arrival>(engine_, std::move(receive.envelope_), std::move(bytes),
+  auto arrival = std::make_unique<IncomingMessage>(engine_, std::move(receive.envelope_), std::move(bytes),
                                            *source.inbox);
   arrival->ticket = position.second;
   arrival->lost = receive.status();
@@ -272,7 +272,7 @@ void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer byt
   OnSlotChanged(entry);
 }
 
-void MatchTable::OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status) {
+void MatchTable::OnWithdrawn(Peer& source, IncomingMessage& arrival, const absl::Status& status) {
   const auto entry = slots_.find(arrival.envelope.key);
   Slot& slot = entry->second;
   const Position position{&source, arrival.ticket};

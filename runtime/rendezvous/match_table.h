@@ -34,10 +34,10 @@ class MatchTable {
   void PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer bytes) REQUIRES_ENGINE;
 
   // What a peer's Inbox passes on.
-  void Arrive(Peer& source, std::unique_ptr<Arrival> arrival) REQUIRES_ENGINE;
-  void OnLanded(Peer& source, Arrival& arrival) REQUIRES_ENGINE;
-  void OnLandingFailed(Peer& source, Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
-  void OnWithdrawn(Peer& source, Arrival& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void Arrive(Peer& source, std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE;
+  void OnReceived(Peer& source, IncomingMessage& arrival) REQUIRES_ENGINE;
+  void OnReceiveFailed(Peer& source, IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void OnWithdrawn(Peer& source, IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
   void OnSenderBlocked(Peer& source) REQUIRES_ENGINE;
 
   // Makes the matches that ScheduleRematch put off.
@@ -54,7 +54,7 @@ class MatchTable {
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
   using Position = std::pair<Peer*, uint64_t>;
   using Receives = RecyclingMap<Position, ReceiveOperation*>;
-  using Arrivals = RecyclingMap<Position, std::unique_ptr<Arrival>>;
+  using Arrivals = RecyclingMap<Position, std::unique_ptr<IncomingMessage>>;
 
   // Everything on one key. Unless `needs_rematch`, no waiting receive accepts any arrived message.
   struct Slot {
@@ -80,9 +80,9 @@ class MatchTable {
   Arrivals::iterator OldestFor(Slot& slot, const ReceiveOperation& receive) REQUIRES_ENGINE;
   Receives::iterator OldestFor(Slot& slot, Peer& source, const Envelope& envelope) REQUIRES_ENGINE;
   // Takes `arrival` unless the receive fails on it.
-  void Match(Slot& slot, ReceiveOperation& receive, Peer& source, std::unique_ptr<Arrival>& arrival)
+  void Match(Slot& slot, ReceiveOperation& receive, Peer& source, std::unique_ptr<IncomingMessage>& arrival)
       REQUIRES_ENGINE;
-  static void NoteTaken(ReceiveOperation& receive, Peer& source, Arrival& arrival) REQUIRES_ENGINE;
+  static void NoteTaken(ReceiveOperation& receive, Peer& source, IncomingMessage& arrival) REQUIRES_ENGINE;
   static void NoteEndTaken(ReceiveOperation& receive, const Position& position) REQUIRES_ENGINE;
   static void MarkOvertaken(Slot& slot, const Position& delivered) REQUIRES_ENGINE;
   static bool CanRewind(const Slot& slot, Receives::const_iterator first) REQUIRES_ENGINE;

@@ -83,7 +83,7 @@ class ReceiveOperation : public Operation {
 
   // MatchTable's state.
   uint64_t ticket_ GUARDED_BY_ENGINE = 0;
-  std::unique_ptr<Arrival> matched_ GUARDED_BY_ENGINE;  // While its bytes are coming.
+  std::unique_ptr<IncomingMessage> matched_ GUARDED_BY_ENGINE;  // While its bytes are coming.
   Peer* matched_from_ GUARDED_BY_ENGINE = nullptr;
   bool overtaken_ GUARDED_BY_ENGINE = false;  // A later message on this key was delivered.
   // The message or end of stream that this receive consumed, for PutBack.

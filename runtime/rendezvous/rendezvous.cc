@@ -33,20 +33,20 @@ class Rendezvous::PeerInbox : public Inbox {
  public:
   PeerInbox(Rendezvous& rendezvous, Peer& peer) : rendezvous_(rendezvous), peer_(peer) {}
 
-  void OnArrival(std::unique_ptr<Arrival> arrival) override REQUIRES_ENGINE {
+  void OnArrival(std::unique_ptr<IncomingMessage> arrival) override REQUIRES_ENGINE {
     const absl::Status aborted = rendezvous_.aborted_steps_.Find(arrival->envelope.key.step);
     if (!aborted.ok() && arrival->envelope.kind != Envelope::Kind::kEndOfStream) {
       return arrival->Reject(rendezvous_.StepAbortedForPeer(aborted));
     }
     rendezvous_.matches_.Arrive(peer_, std::move(arrival));
   }
-  void OnLanded(Arrival& arrival) override REQUIRES_ENGINE {
-    rendezvous_.matches_.OnLanded(peer_, arrival);
+  void OnReceived(IncomingMessage& arrival) override REQUIRES_ENGINE {
+    rendezvous_.matches_.OnReceived(peer_, arrival);
   }
-  void OnLandingFailed(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
-    rendezvous_.matches_.OnLandingFailed(peer_, arrival, status);
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE {
+    rendezvous_.matches_.OnReceiveFailed(peer_, arrival, status);
   }
-  void OnWithdrawn(Arrival& arrival, const absl::Status& status) override REQUIRES_ENGINE {
+  void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnWithdrawn(peer_, arrival, status);
   }
   void OnSenderBlocked() override REQUIRES_ENGINE { rendezvous_.matches_.OnSenderBlocked(peer_); }

@@ -11,7 +11,7 @@
 namespace tensorferry {
 
 // Sends a tensor or a group. If SetTensors is never called, it sends an end-of-stream mark.
-class SendOperation : public Operation, public Outgoing {
+class SendOperation : public Operation, public OutgoingMessage {
  public:
   SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta);
 
@@ -34,7 +34,7 @@ class SendOperation : public Operation, public Outgoing {
   bool is_end() const { return envelope.kind == Envelope::Kind::kEndOfStream; }
   void OnSent(const absl::Status& status, bool may_have_arrived) override REQUIRES_ENGINE;
   std::string Describe() const override;
-  std::string DescribeWait() const override REQUIRES_ENGINE { return Outgoing::DescribeWait(); }
+  std::string DescribeWait() const override REQUIRES_ENGINE { return OutgoingMessage::DescribeWait(); }
   absl::Status AsRefusal(const absl::Status& status) const override;
 
   absl::InlinedVector<DeviceId, 1> devices_;

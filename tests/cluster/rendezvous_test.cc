@@ -1,6 +1,6 @@
 // What happens when two workers' views of a session differ, and when a link is hard to make.
 
-#include "dataplane/backends/ucx/factories.h"
+#include "dataplane/transport/backend.h"
 #include "tests/cluster/node.h"
 
 namespace tensorferry {
@@ -111,30 +111,36 @@ TEST(Dialling, StoppingAtAnyMomentOfItHarmsNeitherEnd) {
 }
 
 // Connects, and then carries nothing.
-class SilentFactory : public TransportBackend {
+class SilentBackend : public TransportBackend {
   struct SilentConnection : RemoteConnection {
     size_t max_send_size() const override { return 4096; }
     bool busy() const override { return false; }
     void SendPacket(Bytes) override {}
     void SendChunk(const ChunkHeader&, Bytes) override {}
-    void Close() override { listener_.reset(); }
-    ConnectionAddress address() const override { return {"nowhere", 1}; }
-    absl::Status Connect(const ConnectionAddress&) override { return absl::OkStatus(); }
+    void Close(std::function<void()> released) override {
+listener_.reset();
+released();
+}
+    std::string address() const override { return "nowhere"; }
+    absl::Status Connect(std::string_view) override { return absl::OkStatus(); }
   };
 
   absl::StatusOr<OpenedConnection> Open() override {
     return OpenedConnection{std::make_shared<SilentConnection>()};
   }
-  size_t segment_size() const override { return 0; }
+  Capabilities capabilities() const override { return {}; }
+  std::string Describe() const override { return ""; }
+  absl::Status CanReach(const LinkEndInfo&, const LinkEndInfo&) const override { return absl::OkStatus(); }
   bool idle() const override { return true; }
 };
 
 TEST(Probing, SilentTransportFallsToTheNextAndIsRecorded) {
   const auto open = [](ProgressEngine& engine) {
-    std::map<Transport, Transports::Entry> entries;
-    entries[Transport::kShm] = std::make_unique<SilentFactory>();
-    entries[Transport::kTcp] = MakeTcpFactory(engine, Must(RouteTo("127.0.0.1")));
-    return Transports(std::move(entries));
+    const BackendFactory silent = {[](ProgressEngine&, const BackendOptions&) {
+      return absl::StatusOr<std::unique_ptr<TransportBackend>>(std::make_unique<SilentBackend>());
+    }};
+    const RegisteredBackend backends[] = {{"silent", Transport::kShm, silent}, RegisteredBackends().back()};
+    return Must(Transports::Open(engine, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}, backends));
   };
   const Data data = Pattern(100, 1);
   Node a({"a"}, 1, open);

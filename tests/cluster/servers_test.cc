@@ -9,7 +9,7 @@
 
 #include "control/master/master_server.h"
 #include "dataplane/backends/ucx/context.h"
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "tests/cluster/local_cluster.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/scoped_variable.h"

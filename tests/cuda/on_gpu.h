@@ -5,6 +5,8 @@
 
 namespace tensorferry {
 
+inline constexpr absl::Duration kAWhile = absl::Milliseconds(100);
+
 // Tests that place their own tensors.
 class OnGpu : public Conformance {
  protected:

@@ -5,7 +5,6 @@
 namespace tensorferry {
 namespace {
 
-constexpr absl::Duration kAWhile = absl::Milliseconds(100);
 
 class Producer : public OnGpu {
  protected:

@@ -42,7 +42,7 @@ class QueueConnection : public Connection {
 };
 
 // Its bytes are Pattern(size, number), and its step is that number.
-struct TestMessage : Outgoing {
+struct TestMessage : OutgoingMessage {
   TestMessage(size_t size, int64_t number) : data(Pattern(size, number)) {
     envelope.key.step = number;
     envelope.tensors.push_back({"", DType::kUInt8, {std::ssize(data)}});
@@ -83,7 +83,7 @@ struct Reception {
   }
 
   int64_t number = 0;
-  std::unique_ptr<Arrival> arrival;  // Null once it has ended.
+  std::unique_ptr<IncomingMessage> arrival;  // Null once it has ended.
   Data data = {};
   Payload destination = {};
   bool pulled = false;
@@ -124,20 +124,20 @@ class LinkEnd : private LinkObserver, private Inbox {
   std::deque<Reception> receptions;  // In order of arrival.
 
  private:
-  Reception& Of(const Arrival& arrival) { return receptions[arrival.ticket]; }
+  Reception& Of(const IncomingMessage& arrival) { return receptions[arrival.ticket]; }
 
   void OnLinkUp(Link&) override {}
   void OnLinkFailed(Link&, const absl::Status&) override {}
   void OnChannelOpened(std::shared_ptr<ReceiveChannel> opened) override { opened->Attach(*this); }
   bool IsWaitingFor(const Link&) const override { return false; }
-  void OnArrival(std::unique_ptr<Arrival> arrival) override {
+  void OnArrival(std::unique_ptr<IncomingMessage> arrival) override {
     arrival->KeepBytes();
     arrival->ticket = receptions.size();
     receptions.push_back({arrival->envelope.key.step, std::move(arrival)});
   }
-  void OnLanded(Arrival& arrival) override { Of(arrival).End(true); }
-  void OnWithdrawn(Arrival& arrival, const absl::Status&) override { Of(arrival).End(false); }
-  void OnLandingFailed(Arrival& arrival, const absl::Status&) override { Of(arrival).End(false); }
+  void OnReceived(IncomingMessage& arrival) override { Of(arrival).End(true); }
+  void OnWithdrawn(IncomingMessage& arrival, const absl::Status&) override { Of(arrival).End(false); }
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status&) override { Of(arrival).End(false); }
   void OnSenderBlocked() override {}
   void OnSenderClosed(const absl::Status&) override {}
 

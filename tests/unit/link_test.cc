@@ -66,7 +66,7 @@ class RecordingConnection : public Connection {
   GrantOnlyReader reader_;
 };
 
-struct Sent : Outgoing {
+struct Sent : OutgoingMessage {
   explicit Sent(Data& data) {
     envelope.tensors.push_back({"", DType::kUInt8, {std::ssize(data)}});
     payload.Append(Must(StridedBytes::From(View(data), Access::kWrite)));
@@ -122,12 +122,12 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   void OnLinkFailed(Link&, const absl::Status& status) override { failure_ = status; }
   void OnChannelOpened(std::shared_ptr<ReceiveChannel> channel) override { channel->Attach(*this); }
   bool IsWaitingFor(const Link&) const override { return false; }
-  void OnArrival(std::unique_ptr<Arrival> arrival) override {
+  void OnArrival(std::unique_ptr<IncomingMessage> arrival) override {
     arrivals_.push_back(std::move(arrival));
   }
-  void OnLanded(Arrival&) override { ++landed_; }
-  void OnWithdrawn(Arrival&, const absl::Status&) override {}
-  void OnLandingFailed(Arrival&, const absl::Status&) override {}
+  void OnReceived(IncomingMessage&) override { ++landed_; }
+  void OnWithdrawn(IncomingMessage&, const absl::Status&) override {}
+  void OnReceiveFailed(IncomingMessage&, const absl::Status&) override {}
   void OnSenderBlocked() override {}
   void OnSenderClosed(const absl::Status&) override {}
 
@@ -140,7 +140,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   std::shared_ptr<Link> link_;
   std::shared_ptr<SendChannel> channel_;
   ByteBuffer from_peer_;
-  std::vector<std::unique_ptr<Arrival>> arrivals_;
+  std::vector<std::unique_ptr<IncomingMessage>> arrivals_;
   int landed_ = 0;
   absl::Status failure_;
 };

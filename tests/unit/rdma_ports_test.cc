@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"

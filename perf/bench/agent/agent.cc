@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "dataplane/rdma/ports.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "devices/gpu.h"
 #include "perf/bench/agent/flow_endpoint.h"
 #include "perf/common/process_usage.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/clock.h"
-#include "devices/worker_devices.h"
+#include "devices/device_manager.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -34,7 +34,7 @@ void FlowBuffers::Copy(size_t slot, Coverage coverage, bool to_gpu) const {
     const StridedBytes on_gpu = Checked(StridedBytes::From(part, Access::kWrite));
     for (uint64_t at = 0; at < on_gpu.size(); at += Gpu::kStageSize) {
       const Slice slice{&on_gpu, at, std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at)};
-      const GpuBuffer stage = Checked(gpu_->Stage(slice.length, Gpu::Place::kPinnedHost));
+      const GpuBuffer stage = Checked(gpu_->AllocateStaging(slice.length, Gpu::Place::kPinnedHost));
       if (to_gpu) on_host.Pack(at, stage.bytes);
       const auto copy = Checked(to_gpu ? gpu_->Unpack(stage.bytes.data(), {&slice, 1})
                                        : gpu_->Pack({&slice, 1}, stage.bytes.data()));

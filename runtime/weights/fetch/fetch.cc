@@ -6,7 +6,7 @@
 #include "runtime/weights/fetch/piece_reader.h"
 #include "runtime/weights/fetch/targets.h"
 #include "runtime/weights/publish/publishing.h"
-#include "tensor/footprint.h"
+#include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "devices/local_work.h"
+#include "devices/blocking_ops.h"
 
 namespace tensorferry {
 namespace {
@@ -23,8 +23,9 @@ absl::Status CastIntoTarget(const std::byte* from, const Target& target, const B
   alignas(double) std::array<std::byte, kFitsInCache> scratch;  // NOLINT(*-member-init)
   GpuBuffer buffer{scratch, nullptr};
   if (gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(buffer, gpu->Stage(std::min<uint64_t>(to.size(), Gpu::kStageSize),
-                                              Gpu::Place::kPinnedHost));
+    FERRY_ASSIGN_OR_RETURN(buffer,
+                           gpu->AllocateStaging(std::min<uint64_t>(to.size(), Gpu::kStageSize),
+                                                Gpu::Place::kPinnedHost));
   }
   for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
     if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());

@@ -178,7 +178,7 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
       const ProgressEngine::Lock lock(engine);
       AfterCopy(engine, copy, [memory](const absl::Status&) {});
     }
-    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->Mark(stream));
+    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->RecordEvent(stream));
     if (!on_stream) FERRY_RETURN_IF_ERROR(AwaitEarlierWork({copy}, wait_limit));
   }
   // The stream may still be filling pinned host memory.
