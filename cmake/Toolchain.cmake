@@ -22,6 +22,8 @@ add_compile_options(-pthread -Wall -Wextra $<$<BOOL:${TENSORFERRY_WERROR}>:-Werr
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 reports these wrongly inside std::string, std::optional and absl::InlinedVector.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+  # In a unity build it takes each source file for a header.
+  add_compile_options(-Wno-subobject-linkage)
 else()
   add_compile_options(-Wthread-safety)
 endif()

@@ -76,7 +76,7 @@ ProgressEngine::Lock::~Lock() {
 }
 
 void ProgressEngine::Timer::Set(Instant when) {
-  engine_.CheckLocked();
+  engine_.AssertLocked();
   Cancel();
   if (when >= kNever) return;
   entry_ = engine_.timers_.emplace_hint(engine_.timers_.end(), when, this);
@@ -125,7 +125,7 @@ void ProgressEngine::Open(Latch& latch) {
 }
 
 void ProgressEngine::NextRound(QueuedClosure task) {
-  CheckLocked();
+  AssertLocked();
   next_round_.push_back(std::move(task));
   WakeIfAsleep();
 }

@@ -102,12 +102,16 @@ class ProgressEngine {
 
   // Under the lock.
 
+  // For code that the analysis cannot follow. Builds with kCheckLocks abort if it is not so.
+  void AssertLocked() const ABSL_ASSERT_EXCLUSIVE_LOCK(engine_lock) {
+    if (kCheckLocks && owner_ != std::this_thread::get_id()) std::abort();
+  }
   void Add(Source* source) REQUIRES_ENGINE;
   void Remove(Source* source) REQUIRES_ENGINE;
   void Open(Latch& latch) REQUIRES_ENGINE;
   // Runs `task` just before the lock is released, and so outside any transport's callback.
   void Defer(QueuedClosure task) REQUIRES_ENGINE {
-    CheckLocked();
+    AssertLocked();
     deferred_.push_back(std::move(task));
   }
   // Runs `task` when anyone next polls.
@@ -135,10 +139,6 @@ class ProgressEngine {
   bool recording() const REQUIRES_ENGINE { return meters_.counts_transfers || timeline_.on(); }
 
  private:
-  // Aborts if this thread does not hold this engine lock, in builds that check locks.
-  void CheckLocked() const {
-    if (kCheckLocks && owner_ != std::this_thread::get_id()) std::abort();
-  }
   bool PollOnce(Instant now) REQUIRES_ENGINE;
   void RunDeferred() REQUIRES_ENGINE;
   // Polls until `finished`, or until nothing has happened for a while. Returns which, and leaves
