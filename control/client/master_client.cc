@@ -7,7 +7,7 @@
 
 #include "base/limits.h"
 #include "control/rpc/fan_out.h"
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 #include "control/security/socket_owners.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"

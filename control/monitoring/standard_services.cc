@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "control/storage/schema.h"
+#include "control/monitoring/reflection.h"
 
 namespace tensorferry {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 
 namespace tensorferry {
 

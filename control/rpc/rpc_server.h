@@ -16,7 +16,7 @@
 #include "base/net/network.h"
 #include "control/rpc/acceptor.h"
 #include "control/rpc/reply.h"
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 #include "control/security/socket_owners.h"
 
 namespace tensorferry {

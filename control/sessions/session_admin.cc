@@ -7,7 +7,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "control/master/request_log.h"
-#include "control/sessions/member_choice.h"
+#include "control/sessions/member_chooser.h"
 
 namespace tensorferry {
 namespace {

@@ -1,6 +1,6 @@
 #include "control/worker/link_stream.h"
 
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 
 namespace tensorferry {
 namespace {

@@ -1,4 +1,4 @@
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 
 #include "absl/strings/match.h"
 

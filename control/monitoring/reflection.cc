@@ -1,4 +1,4 @@
-#include "control/storage/schema.h"
+#include "control/monitoring/reflection.h"
 
 #include <set>
 

@@ -1,4 +1,4 @@
-#include "control/sessions/member_choice.h"
+#include "control/sessions/member_chooser.h"
 
 #include <algorithm>
 
