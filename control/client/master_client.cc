@@ -28,7 +28,11 @@ class MasterClient::Impl {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, const WaitLimit& wait_limit, bool waits) {
+                                const Request& request, const WaitLimit& wait_limit) {
+    // A caller that is only leaving does not wait for an absent master.
+    constexpr bool waits = !std::is_same_v<Request, v1::UnregisterRequest> &&
+                           !std::is_same_v<Request, v1::LeaveSessionRequest> &&
+                           !std::is_same_v<Request, v1::LeaveBarrierRequest>;
     FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
     Attempts attempts;
     while (true) {
@@ -117,10 +121,10 @@ MasterClient::~MasterClient() = default;
 
 const std::string& MasterClient::address() const { return impl_->address; }
 
-#define FERRY_DEFINE_CALL(method, waits)                                                      \
+#define FERRY_DEFINE_CALL(method)                                                             \
   absl::StatusOr<v1::method##Response> MasterClient::Call(const v1::method##Request& request, \
                                                           const WaitLimit& wait_limit) {      \
-    return impl_->Call(&Stub::method, request, wait_limit, waits);                            \
+    return impl_->Call(&Stub::method, request, wait_limit);                                   \
   }
 FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
 

@@ -8,47 +8,12 @@
 
 #include "base/clock.h"
 #include "base/net/network.h"
+#include "control/rpc/protocol.h"
 #include "control/security/trust.h"
 #include "proto/control.pb.h"
 #include "proto/jobs.pb.h"
 
 namespace tensorferry {
-
-// Each method of the master, and whether its caller waits for an absent master.
-#define FERRY_MASTER_METHODS(X) \
-  X(Register, true)             \
-  X(Unregister, false)          \
-  X(Heartbeat, true)            \
-  X(JoinSession, true)          \
-  X(LeaveSession, false)        \
-  X(Barrier, true)              \
-  X(LeaveBarrier, false)        \
-  X(Advertise, true)            \
-  X(FindVersion, true)          \
-  X(AwaitFetched, true)         \
-  X(CreateSession, true)        \
-  X(ExtendSession, true)        \
-  X(CloseSession, true)         \
-  X(Reset, true)                \
-  X(RenewSessions, true)        \
-  X(ListDevices, true)          \
-  X(DescribeCluster, true)      \
-  X(PlanStep, true)             \
-  X(ListOps, true)              \
-  X(CreateDataset, true)        \
-  X(ReadDataset, true)          \
-  X(ListDatasets, true)         \
-  X(DeleteDataset, true)        \
-  X(SubmitJob, true)            \
-  X(DescribeJob, true)          \
-  X(ListJobs, true)             \
-  X(CancelJob, true)            \
-  X(PullTasks, true)            \
-  X(ReportTasks, true)          \
-  X(ConsumeJob, true)           \
-  X(AwaitLameDucks, true)       \
-  X(ShutdownWorkers, true)      \
-  X(ShutdownMaster, true)
 
 // Blocking calls to the master. One that finds no master or loses it is sent again, with back-off,
 // so it must be harmless twice or have a request id. Any thread may call it.
@@ -61,7 +26,7 @@ class MasterClient {
 
   const std::string& address() const;
 
-#define FERRY_DECLARE_CALL(method, waits) \
+#define FERRY_DECLARE_CALL(method) \
   absl::StatusOr<v1::method##Response> Call(const v1::method##Request&, const WaitLimit&);
   FERRY_MASTER_METHODS(FERRY_DECLARE_CALL)
 #undef FERRY_DECLARE_CALL

@@ -21,18 +21,16 @@ Directory::Directory(SessionTable& table) : table_(table) {
   table.AddOnGoing(std::bind_front(&Directory::OnGoing, this));
 }
 
-void Directory::Advertise(const v1::AdvertiseRequest& request, const CallTimes& /*times*/,
-                          const Reply<v1::AdvertiseResponse>& reply) {
-  const auto session = table_.SessionOfCaller(request.caller(), request.holdings().member_id());
-  const absl::StatusOr<const Holder*> holder =
-      session.ok() ? Apply(**session, request.holdings()) : session.status();
-  if (!holder.ok()) return reply(holder.status());
+absl::StatusOr<v1::AdvertiseResponse> Directory::Advertise(const v1::AdvertiseRequest& request) {
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* session,
+                         table_.SessionOfCaller(request.caller(), request.holdings().member_id()));
+  FERRY_ASSIGN_OR_RETURN(const Holder* holder, Apply(*session, request.holdings()));
   v1::AdvertiseResponse response;
-  for (const auto& [id, offer] : (*holder)->offers) *response.add_placements() = offer.second;
-  reply(response);
+  for (const auto& [id, offer] : holder->offers) *response.add_placements() = offer.second;
+  return response;
 }
 
-void Directory::Hear(const v1::HeartbeatRequest& heartbeat) {
+void Directory::OnHeartbeat(const v1::HeartbeatRequest& heartbeat) {
   for (const v1::Holdings& holdings : heartbeat.holdings()) {
     const auto session = table_.SessionOfCaller(heartbeat.caller(), holdings.member_id());
     if (session.ok()) Apply(**session, holdings).IgnoreError();
@@ -91,7 +89,7 @@ void Directory::Recount(Book& book, const v1::Offer& restored) {
   }
 }
 
-void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
+void Directory::FindVersion(const v1::FindVersionRequest& request, const RpcContext& rpc,
                             const Reply<v1::FindVersionResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
@@ -104,12 +102,12 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const CallTim
     return reply(std::move(response)), true;
   };
   Await(**session, request.name(),
-        {request.member_id(), "wait for a version of", times, try_answer,
+        {request.member_id(), "wait for a version of", rpc, try_answer,
          [request](const VersionInstances& editions) { return editions.DescribeWait(request); },
          reply});
 }
 
-void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
+void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const RpcContext& rpc,
                              const Reply<v1::AwaitFetchedResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
@@ -123,7 +121,7 @@ void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const CallT
                         readers.empty() ? "" : ": ", ListNames({readers.begin(), readers.end()}));
   };
   Await(**session, request.name(),
-        {request.member_id(), "wait for readers of", times, try_answer, describe_wait, reply});
+        {request.member_id(), "wait for readers of", rpc, try_answer, describe_wait, reply});
 }
 
 void Directory::Await(const SessionRecord& session, const std::string& name, Waiter waiter) {
@@ -162,7 +160,7 @@ void Directory::AddWaits(WaitList& waits) const {
     const SessionRecord* session = book.session;
     for (const auto& topic : book.topics) {
       for (const Waiter& waiter : topic.second.waiters) {
-        waits.Add(waiter.times.now, [&] {
+        waits.Add(waiter.rpc.now, [&] {
           return WaitList::Description{session->seats().at(waiter.member_id).name(),
                                        session->name(),
                                        absl::StrCat(waiter.what, " ", Quoted(topic.first)),
@@ -178,8 +176,8 @@ void Directory::Tick(Instant now) {
     for (auto& entry : book.topics) {
       Topic& topic = entry.second;
       topic.waiters.remove_if([&](const Waiter& waiter) {
-        if (waiter.times.dropped.stop_requested()) return waiter.fail(CallerGone()), true;
-        if (now < waiter.times.deadline) return false;
+        if (waiter.rpc.dropped.stop_requested()) return waiter.fail(CallerGone()), true;
+        if (now < waiter.rpc.deadline) return false;
         waiter.fail(Error(absl::StatusCode::kDeadlineExceeded,
                           "timed out: ", waiter.describe_wait(topic.editions)));
         return true;

@@ -19,12 +19,11 @@ class Directory {
  public:
   explicit Directory(SessionTable& table);
 
-  void Advertise(const v1::AdvertiseRequest& request, const CallTimes& times,
-                 const Reply<v1::AdvertiseResponse>& reply);
-  void Hear(const v1::HeartbeatRequest& heartbeat);
-  void FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
+  absl::StatusOr<v1::AdvertiseResponse> Advertise(const v1::AdvertiseRequest& request);
+  void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
+  void FindVersion(const v1::FindVersionRequest& request, const RpcContext& rpc,
                    const Reply<v1::FindVersionResponse>& reply);
-  void AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
+  void AwaitFetched(const v1::AwaitFetchedRequest& request, const RpcContext& rpc,
                     const Reply<v1::AwaitFetchedResponse>& reply);
 
   void AddWaits(WaitList& waits) const;
@@ -36,7 +35,7 @@ class Directory {
   struct Waiter {
     uint64_t member_id;
     const char* what;  // Such as "wait for readers of".
-    CallTimes times;
+    RpcContext rpc;
     // Whether it was answered.
     std::function<bool(const VersionInstances&)> try_answer;
     std::function<std::string(const VersionInstances&)> describe_wait;

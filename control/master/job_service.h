@@ -3,26 +3,11 @@
 #include <vector>
 
 #include "control/master/worker_registry.h"
-#include "control/rpc/reply.h"
+#include "control/rpc/protocol.h"
 #include "control/storage/journal.h"
 #include "proto/jobs.pb.h"
 
 namespace tensorferry {
-
-#define FERRY_PROMPT_JOB_METHODS(X) \
-  X(CreateDataset)                  \
-  X(ReadDataset)                    \
-  X(ListDatasets)                   \
-  X(DeleteDataset)                  \
-  X(SubmitJob)                      \
-  X(DescribeJob)                    \
-  X(ListJobs)                       \
-  X(CancelJob)                      \
-  X(ReportTasks)
-// These are answered by a later Dispatch.
-#define FERRY_WAITING_JOB_METHODS(X) \
-  X(PullTasks)                       \
-  X(ConsumeJob)
 
 // The master's datasets and jobs, which jobs/ supplies. Not thread-safe. It has no clock of its
 // own.
@@ -38,14 +23,14 @@ class JobService {
   virtual absl::StatusOr<v1::method##Response> Answer(const v1::method##Request& request) = 0;
   FERRY_PROMPT_JOB_METHODS(FERRY_DECLARE)
 #undef FERRY_DECLARE
-#define FERRY_DECLARE(method)                                                    \
-  virtual void Serve(const v1::method##Request& request, const CallTimes& times, \
+#define FERRY_DECLARE(method)                                                   \
+  virtual void Serve(const v1::method##Request& request, const RpcContext& rpc, \
                      const Reply<v1::method##Response>& reply) = 0;
   FERRY_WAITING_JOB_METHODS(FERRY_DECLARE)
 #undef FERRY_DECLARE
 
   // Whether Dispatch should not wait for the next tick.
-  virtual bool has_news() const = 0;
+  virtual bool needs_dispatch() const = 0;
   virtual void Dispatch(Instant now) = 0;
   // Answers everything that waits.
   virtual void Shutdown() = 0;

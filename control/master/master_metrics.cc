@@ -1,8 +1,10 @@
-#include "control/master/master_metrics.h"
+// The pages that a master serves to Prometheus.
 
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
+
+#include "control/master/master_core.h"
 
 namespace tensorferry {
 namespace {
@@ -51,20 +53,17 @@ void AddJobs(const v1::ListJobsResponse& jobs, MetricsPage& page) {
 
 }  // namespace
 
-MetricsPage MasterMetrics(const WorkerRegistry& registry, const SessionTable& sessions,
-                          JobService* jobs) {
+MetricsPage MasterCore::Metrics() const {
   MetricsPage page("tensorferry_master_");
-  AddWorkers(registry, page);
-  AddSessions(sessions, page);
-  if (jobs != nullptr) {
-    AddJobs(jobs->Answer(v1::ListJobsRequest()).value_or(v1::ListJobsResponse()), page);
-  }
+  AddWorkers(registry_, page);
+  AddSessions(table_, page);
+  if (jobs_) AddJobs(jobs_->Answer(v1::ListJobsRequest()).value_or(v1::ListJobsResponse()), page);
   return page;
 }
 
-std::string ListMetricsTargets(const WorkerRegistry& registry) {
+std::string MasterCore::MetricsTargets() const {
   nlohmann::json groups = nlohmann::json::array();
-  for (const WorkerRegistry::Entry* entry : registry.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->metrics_address.empty()) continue;
     groups.push_back({{"targets", nlohmann::json::array({entry->metrics_address})},
                       {"labels", {{"worker", entry->worker.name()}}}});

@@ -1,33 +1,11 @@
 #pragma once
 
-#include <memory>
-
-#include "absl/status/status.h"
-#include "absl/time/time.h"
-
-#include "base/clock.h"
-#include "base/net/network.h"
-#include "control/master/job_service.h"
-#include "control/security/trust.h"
-#include "control/sessions/placed_graph.h"
+#include "control/master/master_core.h"
 
 namespace tensorferry {
 
-struct MasterSettings {
-  HostPort listen;
-  Trust trust;
-  Nanos heartbeat_interval;
-  int heartbeat_misses = 0;
-  Nanos session_lease;
-  size_t max_sessions = SIZE_MAX;
-  std::string state_dir = {};
-  Nanos watchdog = Nanos::max();
-  GraphRules graph_rules = {};
-  // Unset: the master has no data service.
-  std::function<std::unique_ptr<JobService>(const WorkerRegistry&)> make_jobs = {};
-};
-
-// Serves the master's parts over gRPC, and gives them their time.
+// Runs a MasterCore: it serves the core's methods over gRPC, ticks it from a clock thread, and has
+// the mutex that guards it. The public Master owns it. Any thread may call it.
 class MasterServer {
  public:
   explicit MasterServer(const MasterSettings& settings);

@@ -11,15 +11,15 @@ constexpr Nanos kLongestWait = std::chrono::seconds(30);
 
 }  // namespace
 
-absl::Status CheckMayShutDown(const CallTimes& call) {
+absl::Status CheckMayShutDown(const RpcContext& call) {
   if (call.authorised) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
 }
 
-void ShutdownCoordinator::AwaitLameDucks(const CallTimes& times,
+void ShutdownCoordinator::AwaitLameDucks(const RpcContext& rpc,
                                          const Reply<v1::AwaitLameDucksResponse>& reply) {
-  coordinators_.push_back({std::min(times.deadline, times.now + kLongestWait), reply});
+  coordinators_.push_back({std::min(rpc.deadline, rpc.now + kLongestWait), reply});
 }
 
 void ShutdownCoordinator::Tick(Instant now) {
@@ -36,7 +36,7 @@ void ShutdownCoordinator::Tick(Instant now) {
 }
 
 void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& request,
-                                          const CallTimes& times,
+                                          const RpcContext& rpc,
                                           const Reply<v1::ShutdownWorkersResponse>& reply) {
   std::vector<uint64_t> incarnations(request.incarnations().begin(), request.incarnations().end());
   for (const std::string& text : request.names()) {
@@ -51,14 +51,15 @@ void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& requ
   for (uint64_t incarnation : incarnations) {
     const WorkerRegistry::Entry* entry = registry_.Find(incarnation);
     if (entry == nullptr || entry->lame_duck) continue;  // It asked to go.
-    if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
+    if (absl::Status status = CheckMayShutDown(rpc); !status.ok()) return reply(status);
   }
   for (uint64_t incarnation : incarnations) registry_.Dismiss(incarnation);
-  registry_.AwaitConfirmation(incarnations, "a shutdown", times, [reply](const auto& silent) {
-    if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
-    reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
-                ListNames(silent)));
-  });
+  registry_.notifier().AwaitConfirmation(
+      incarnations, "a shutdown", rpc, [reply](const auto& silent) {
+        if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
+        reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
+                    ListNames(silent)));
+      });
 }
 
 }  // namespace tensorferry

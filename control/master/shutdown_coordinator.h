@@ -11,8 +11,8 @@ class ShutdownCoordinator {
  public:
   explicit ShutdownCoordinator(WorkerRegistry& registry) : registry_(registry) {}
 
-  void AwaitLameDucks(const CallTimes& times, const Reply<v1::AwaitLameDucksResponse>& reply);
-  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
+  void AwaitLameDucks(const RpcContext& rpc, const Reply<v1::AwaitLameDucksResponse>& reply);
+  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const RpcContext& rpc,
                        const Reply<v1::ShutdownWorkersResponse>& reply);
 
   void Tick(Instant now);
@@ -29,6 +29,6 @@ class ShutdownCoordinator {
   std::list<Coordinator> coordinators_;
 };
 
-absl::Status CheckMayShutDown(const CallTimes& call);
+absl::Status CheckMayShutDown(const RpcContext& call);
 
 }  // namespace tensorferry

@@ -11,25 +11,22 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kLogSilenceEvery = 10s;
 // A dying process closes its connections and its port one after another.
 constexpr Nanos kProbeAfterDrop = 50ms;
 constexpr Nanos kProbeEvery = 400ms;
 constexpr size_t kMaxProbesAtOnce = 64;
-constexpr Nanos kTrialEvery = 10s;
+constexpr Nanos kReachCheckEvery = 10s;
 
 int64_t Milliseconds(Nanos span) {
   return std::chrono::ceil<std::chrono::milliseconds>(span).count();
 }
 
-absl::Status Unknown() {
+absl::Status UnknownWorker() {
   return absl::NotFoundError(
       "the master does not know this worker: it missed its heartbeats, or the master restarted");
 }
 
 }  // namespace
-
-// Coming and going.
 
 absl::Status WorkerRegistry::Check(const v1::RegisterRequest& request) const {
   const v1::Worker& worker = request.worker();
@@ -56,48 +53,50 @@ absl::Status WorkerRegistry::Check(const v1::RegisterRequest& request) const {
                " workers");
 }
 
-void WorkerRegistry::Register(const v1::RegisterRequest& request, const CallTimes& times,
+void WorkerRegistry::Register(const v1::RegisterRequest& request, const RpcContext& rpc,
                               Reply<v1::RegisterResponse> reply) {
   if (absl::Status status = Check(request); !status.ok()) {
     Log(LogLevel::kWarning, "a worker was refused: ", status.message());
     return reply(status);
   }
-  Claim claim{request, *WorkerName::Parse(request.worker().name()), times.now, std::move(reply),
-              times.dropped};
-  claim.request.mutable_worker()->set_name(claim.name.ToString());
-  if (const auto holder = by_name_.find(claim.name); holder != by_name_.end()) {
-    claim.deadline = std::max(times.now, records_.at(holder->second).heard);
+  PendingRegistration pending{request, *WorkerName::Parse(request.worker().name()), rpc.now,
+                              std::move(reply), rpc.dropped};
+  pending.request.mutable_worker()->set_name(pending.name.ToString());
+  if (const auto holder = by_name_.find(pending.name); holder != by_name_.end()) {
+    pending.deadline = std::max(rpc.now, records_.at(holder->second).heard);
   }
-  claim.deadline = std::min(times.deadline, claim.deadline + timeout_);
-  if (!Settle(claim, times.now)) claims_.push_back(std::move(claim));
+  pending.deadline = std::min(rpc.deadline, pending.deadline + timeout_);
+  if (!TryAnswer(pending, rpc.now)) pending_.push_back(std::move(pending));
 }
 
-bool WorkerRegistry::Settle(const Claim& claim, Instant now) {
-  const v1::Worker& worker = claim.request.worker();
-  if (claim.dropped.stop_requested()) return claim.reply(CallerGone()), true;
+bool WorkerRegistry::TryAnswer(const PendingRegistration& pending, Instant now) {
+  const v1::Worker& worker = pending.request.worker();
+  if (pending.dropped.stop_requested()) return pending.reply(CallerGone()), true;
   // Another claim with its incarnation may have been granted while this one waited.
-  if (absl::Status status = Check(claim.request); !status.ok()) return claim.reply(status), true;
-  const uint64_t holder = by_name_.try_emplace(claim.name, worker.incarnation()).first->second;
+  if (absl::Status status = Check(pending.request); !status.ok())
+    return pending.reply(status), true;
+  const uint64_t holder = by_name_.try_emplace(pending.name, worker.incarnation()).first->second;
   if (holder != worker.incarnation()) {
-    if (now < claim.deadline) return false;
-    claim.reply(Error(absl::StatusCode::kAlreadyExists, "the name ", worker.name(),
-                      " is in use by the worker at ", records_.at(holder).worker.address()));
+    if (now < pending.deadline) return false;
+    pending.reply(Error(absl::StatusCode::kAlreadyExists, "the name ", worker.name(),
+                        " is in use by the worker at ", records_.at(holder).worker.address()));
     return true;
   }
   Record& record = records_[holder];
+  notifier_.AddWorker(worker);
   record.worker = worker;
-  record.key = claim.request.key();
-  record.ops = claim.request.ops();
-  record.metrics_address = claim.request.metrics_address();
-  record.name = claim.name;
+  record.key = pending.request.key();
+  record.ops = pending.request.ops();
+  record.metrics_address = pending.request.metrics_address();
+  record.name = pending.name;
   record.restored = false;
-  record.heard = record.next_trial = now;
+  record.heard = record.next_reach_check = now;
   Log(LogLevel::kInfo, worker.name(), " registered from ", worker.address());
   v1::RegisterResponse response;
   response.set_protocol_version(kControlProtocolVersion);
   response.set_heartbeat_interval_ms(Milliseconds(interval_));
   response.set_heartbeat_timeout_ms(Milliseconds(timeout_));
-  claim.reply(response);
+  pending.reply(response);
   return true;
 }
 
@@ -109,6 +108,7 @@ void WorkerRegistry::Restore(const Entry& entry, Instant now) {
     return;
   }
   Record& record = records_[worker.incarnation()];
+  notifier_.AddWorker(worker);
   static_cast<Entry&>(record) = entry;
   record.name = *name;
   record.restored = true;
@@ -120,21 +120,24 @@ void WorkerRegistry::Unregister(const v1::Caller& caller) {
 }
 
 void WorkerRegistry::Remove(uint64_t incarnation, bool died, const std::string& reason) {
-  Record record = std::move(records_.extract(incarnation).mapped());
+  const Record record = std::move(records_.extract(incarnation).mapped());
   by_name_.erase(record.name);
   lost_ += died ? 1 : 0;
   Log(died ? LogLevel::kWarning : LogLevel::kInfo, record.worker.name(), " is gone: ", reason);
-  if (record.waiting_heartbeat) record.waiting_heartbeat(Unknown());
-  observer_->OnRemoved(incarnation, died, reason);
-  for (auto& [news, confirmation] : record.confirmations) {
-    if (died) confirmation->died.push_back(record.worker.name());
-    Confirm(*confirmation, incarnation);
-  }
+  notifier_.ReleaseHeartbeat(incarnation, UnknownWorker());
+  on_removed_(incarnation, died, reason);
+  // Last, so that those who waited for its confirmation find it gone from its sessions.
+  notifier_.RemoveWorker(incarnation, died);
+}
+
+void WorkerRegistry::Dismiss(uint64_t incarnation) {
+  if (records_.contains(incarnation)) records_.at(incarnation).dismissed = true;
+  notifier_.NotifyShutdown(incarnation);
 }
 
 absl::StatusOr<const WorkerRegistry::Entry*> WorkerRegistry::Find(const v1::Caller& caller) const {
   const Entry* entry = Find(caller.incarnation());
-  if (entry == nullptr) return Unknown();
+  if (entry == nullptr) return UnknownWorker();
   if (SameSecret(entry->key, caller.key())) return entry;
   return Error(absl::StatusCode::kPermissionDenied, "the caller is not ", entry->worker.name());
 }
@@ -149,11 +152,6 @@ const WorkerRegistry::Entry* WorkerRegistry::Find(const WorkerName& name) const 
   return found == by_name_.end() ? nullptr : Find(found->second);
 }
 
-WorkerRegistry::Record* WorkerRegistry::RecordOf(uint64_t incarnation) {
-  const auto found = records_.find(incarnation);
-  return found == records_.end() ? nullptr : &found->second;
-}
-
 std::vector<const WorkerRegistry::Entry*> WorkerRegistry::List() const {
   std::vector<const Entry*> entries;
   entries.reserve(by_name_.size());
@@ -161,9 +159,7 @@ std::vector<const WorkerRegistry::Entry*> WorkerRegistry::List() const {
   return entries;
 }
 
-// Heartbeats and news.
-
-void WorkerRegistry::Heartbeat(const v1::HeartbeatRequest& request, const CallTimes& times,
+void WorkerRegistry::Heartbeat(const v1::HeartbeatRequest& request, const RpcContext& rpc,
                                Reply<v1::HeartbeatResponse> reply) {
   if (const auto found = Find(request.caller()); !found.ok()) return reply(found.status());
   const uint64_t incarnation = request.caller().incarnation();
@@ -173,154 +169,26 @@ void WorkerRegistry::Heartbeat(const v1::HeartbeatRequest& request, const CallTi
     response.set_register_again(true);
     return reply(response);
   }
-  if (times.now - record.answered_at < interval_) echoed_ = std::max(echoed_, record.answered_at);
-  AnswerWithoutNews(record);  // One that its caller has given up on.
-  record.heard = times.now;
+  if (rpc.now - record.answered_at < interval_) echoed_ = std::max(echoed_, record.answered_at);
+  notifier_.ReleaseHeartbeat(incarnation);  // The worker has given up on any earlier one.
+  record.heard = rpc.now;
   record.late = false;
   record.missed = 0;
-  record.waiting_heartbeat = std::move(reply);
-  record.answer_by = std::min(times.deadline, times.now + interval_);
   record.probe_at = kNever;
   if (request.lame_duck() && !std::exchange(record.lame_duck, true)) {
     Log(LogLevel::kInfo, record.worker.name(), " is a lame duck");
   }
-  record.seen_news = std::clamp(request.seen_news(), record.seen_news, record.news);
-  std::erase_if(record.changes,
-                [&](const auto& change) { return change.second.number <= record.seen_news; });
-  record.resets.erase(record.resets.begin(), record.resets.upper_bound(record.seen_news));
-  while (!record.confirmations.empty() && record.confirmations.begin()->first <= record.seen_news) {
-    Confirm(*record.confirmations.extract(record.confirmations.begin()).mapped(), incarnation);
-  }
-  if (record.sent_news > record.seen_news || record.news_due <= times.now) Answer(record);
-}
-
-void WorkerRegistry::AnswerWithoutNews(Record& record) {
-  if (!record.waiting_heartbeat) return;
-  v1::HeartbeatResponse response;
-  response.set_news(record.seen_news);
-  record.answered_at = last_tick_.value_or(record.heard);
-  record.probe_at = std::min(record.probe_at, record.answered_at + kProbeEvery);
-  std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
-}
-
-void WorkerRegistry::Answer(Record& record) {
-  if (!record.waiting_heartbeat) return;
-  if (members_to_tell_ <= 0 && !record.changes.empty()) {
-    record.news_due = {};
-    if (last_tick_ >= record.answer_by) AnswerWithoutNews(record);
-    return;
-  }
-  v1::HeartbeatResponse response;
-  response.set_news(record.news);
-  response.set_shut_down(record.dismissed);
-  for (const auto& [member_id, news] : record.changes) {
-    v1::MemberNews& change = *response.add_changes();
-    change.set_member_id(member_id);
-    if (news.ended) {
-      change.set_ended(*news.ended);
-    } else {
-      *change.mutable_session() = observer_->Compose(record.worker.incarnation(), member_id);
-      members_to_tell_ -= change.session().members_size();
+  auto answer = [this, &record,
+                 reply = std::move(reply)](absl::StatusOr<v1::HeartbeatResponse> response) {
+    if (response.ok()) {  // After an error the record may be gone.
+      record.answered_at = last_tick_.value_or(record.heard);
+      record.probe_at = std::min(record.probe_at, record.answered_at + kProbeEvery);
     }
-  }
-  for (const auto& [number, reset] : record.resets) *response.add_resets() = reset;
-  const Instant now = last_tick_.value_or(record.heard);
-  if (!record.changes.empty()) record.changes_sent_at = now;
-  record.answered_at = now;
-  record.sent_news = record.news;
-  record.news_due = kNever;
-  record.probe_at = std::min(record.probe_at, now + kProbeEvery);
-  std::exchange(record.waiting_heartbeat, nullptr)(std::move(response));
+    reply(std::move(response));
+  };
+  notifier_.HoldHeartbeat(incarnation, request.seen_news(), rpc.now,
+                          std::min(rpc.deadline, rpc.now + interval_), std::move(answer));
 }
-
-void WorkerRegistry::Announce(Record& record, Instant due) {
-  ++record.news;
-  record.news_due = std::min(record.news_due, due);
-  if (due <= last_tick_.value_or(due)) Answer(record);
-}
-
-void WorkerRegistry::TellChanged(uint64_t incarnation, uint64_t member_id, Nanos pace) {
-  if (Record* record = RecordOf(incarnation)) {
-    record->changes[member_id] = {record->news + 1, std::nullopt};
-    Announce(*record, record->changes_sent_at + pace);
-  }
-}
-
-void WorkerRegistry::TellEnded(uint64_t incarnation, uint64_t member_id,
-                               const std::string& reason) {
-  if (Record* record = RecordOf(incarnation)) {
-    MemberNews& news = record->changes[member_id];
-    news = {record->news + 1, news.ended.value_or(reason)};
-    Announce(*record);
-  }
-}
-
-void WorkerRegistry::TellReset(uint64_t incarnation, v1::ResourceReset reset) {
-  if (Record* record = RecordOf(incarnation)) {
-    record->resets[record->news + 1] = std::move(reset);
-    Announce(*record);
-  }
-}
-
-void WorkerRegistry::Dismiss(uint64_t incarnation) {
-  if (Record* record = RecordOf(incarnation)) {
-    record->dismissed = true;
-    Announce(*record);
-  }
-}
-
-void WorkerRegistry::Poke(uint64_t incarnation) {
-  if (Record* record = RecordOf(incarnation)) Announce(*record);
-}
-
-// Confirmations.
-
-void WorkerRegistry::AwaitConfirmation(const std::vector<uint64_t>& incarnations,
-                                       std::string purpose, const CallTimes& times,
-                                       OnConfirmed done) {
-  const auto confirmation = std::make_shared<Confirmation>(Confirmation{
-      {}, {}, std::move(purpose), times.deadline, times.now + kLogSilenceEvery, std::move(done)});
-  for (uint64_t incarnation : incarnations) {
-    Record* record = RecordOf(incarnation);
-    if (record == nullptr || record->seen_news == record->news) continue;
-    confirmation->pending.insert(incarnation);
-    record->confirmations.emplace_hint(record->confirmations.end(), record->news, confirmation);
-  }
-  if (confirmation->pending.empty()) return Conclude(*confirmation);
-  confirmations_.push_back(confirmation);
-}
-
-void WorkerRegistry::Confirm(Confirmation& confirmation, uint64_t incarnation) {
-  confirmation.pending.erase(incarnation);
-  if (confirmation.pending.empty()) Conclude(confirmation);
-}
-
-void WorkerRegistry::Conclude(Confirmation& confirmation) {
-  if (const OnConfirmed done = std::exchange(confirmation.done, nullptr))
-    done(Silent(confirmation));
-}
-
-std::vector<std::string> WorkerRegistry::Silent(const Confirmation& confirmation) const {
-  std::vector<std::string> names = confirmation.died;
-  for (uint64_t incarnation : confirmation.pending) {
-    if (const Entry* entry = Find(incarnation)) names.push_back(entry->worker.name());
-  }
-  std::sort(names.begin(), names.end());
-  return names;
-}
-
-void WorkerRegistry::TickConfirmations(Instant now) {
-  for (const std::shared_ptr<Confirmation>& confirmation : confirmations_) {
-    if (now >= confirmation->deadline) Conclude(*confirmation);
-    if (!confirmation->done || now < confirmation->next_log) continue;
-    confirmation->next_log = now + kLogSilenceEvery;
-    Log(LogLevel::kWarning, confirmation->purpose, " still waits for ",
-        ListNames(Silent(*confirmation)));
-  }
-  confirmations_.remove_if([](const auto& confirmation) { return !confirmation->done; });
-}
-
-// Noticing deaths.
 
 void WorkerRegistry::OnHeartbeatDropped(const v1::Caller& caller) {
   if (!Find(caller).ok()) return;
@@ -331,10 +199,9 @@ void WorkerRegistry::OnHeartbeatDropped(const v1::Caller& caller) {
 std::vector<const v1::Worker*> WorkerRegistry::TakeDueProbes(Instant now) {
   std::vector<const v1::Worker*> due;
   for (auto& [incarnation, record] : records_) {
-    if (now < (record.listened ? record.probe_at : record.next_trial)) continue;
-    // A trial only finds out whether the port can be reached from here.
+    if (now < (record.listened ? record.probe_at : record.next_reach_check)) continue;
     record.probe_at = record.listened ? now + kProbeEvery : kNever;
-    record.next_trial = now + kTrialEvery;
+    record.next_reach_check = now + kReachCheckEvery;
     due.push_back(&record.worker);
     if (due.size() == kMaxProbesAtOnce) break;
   }
@@ -342,11 +209,11 @@ std::vector<const v1::Worker*> WorkerRegistry::TakeDueProbes(Instant now) {
 }
 
 void WorkerRegistry::OnProbed(uint64_t incarnation, Port port) {
-  Record* record = RecordOf(incarnation);
-  if (record == nullptr || port == Port::kUnknown) return;
+  if (port == Port::kUnknown || !records_.contains(incarnation)) return;
+  Record& record = records_.at(incarnation);
   if (port == Port::kListens) {
-    record->listened = true;
-  } else if (record->listened && record->probe_at != kNever) {
+    record.listened = true;
+  } else if (record.listened && record.probe_at != kNever) {
     Remove(incarnation, /*died=*/true, "it sends no heartbeat, and its port has closed");
   }
 }
@@ -358,10 +225,9 @@ void WorkerRegistry::Tick(Instant now, Instant caught_up) {
   const Instant heard_until = std::min(now, std::max(caught_up, echoed_));
   const bool deaf = gap > interval_ || now - heard_until > interval_;
   last_tick_ = now;
-  members_to_tell_ = now - caught_up > gap ? kMembersInOneTick / 10 : kMembersInOneTick;
+  notifier_.SendDue(now, /*master_is_busy=*/now - caught_up > gap);
   std::vector<uint64_t> dead;
   for (auto& [incarnation, record] : records_) {
-    if (now >= std::min(record.answer_by, record.news_due)) Answer(record);
     if (deaf && record.heard < now) record.heard = std::min(now, record.heard + gap);
     const Nanos silence = heard_until - record.heard;
     const uint64_t missed = std::max(record.missed, HeartbeatsMissedIn(silence, interval_));
@@ -375,17 +241,15 @@ void WorkerRegistry::Tick(Instant now, Instant caught_up) {
   for (uint64_t incarnation : dead) {
     Remove(incarnation, /*died=*/true, "it sent no heartbeat for " + ToString(timeout_));
   }
-  claims_.remove_if([&](const Claim& claim) { return Settle(claim, now); });
-  TickConfirmations(now);
+  pending_.remove_if([&](const PendingRegistration& pending) { return TryAnswer(pending, now); });
+  notifier_.ExpireConfirmations(now);
 }
 
 void WorkerRegistry::Shutdown() {
-  for (const Claim& claim : std::exchange(claims_, {})) claim.reply(MasterStopping());
-  for (; !confirmations_.empty(); confirmations_.pop_front()) Conclude(*confirmations_.front());
-  for (auto& [incarnation, record] : records_) {
-    if (const auto reply = std::exchange(record.waiting_heartbeat, nullptr))
-      reply(MasterStopping());
-  }
+  for (const PendingRegistration& pending : std::exchange(pending_, {}))
+    pending.reply(MasterStopping());
+  notifier_.ExpireConfirmations(kNever);
+  for (const auto& [id, record] : records_) notifier_.ReleaseHeartbeat(id, MasterStopping());
 }
 
 }  // namespace tensorferry

@@ -15,7 +15,7 @@ Monitoring::Monitoring(RpcServer& server, const std::string& service,
 void Monitoring::Serve() {
   standard_.Listen();
   server_.Serve(MethodOf(profiler_service_, &v1::ProfilerService::AsyncService::RequestRecord),
-                [this](const v1::RecordRequest& request, const CallTimes&, const auto& reply) {
+                [this](const v1::RecordRequest& request, const RpcContext&, const auto& reply) {
                   reply(profiler_.Record(request));
                 });
 }

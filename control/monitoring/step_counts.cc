@@ -50,7 +50,7 @@ void StepReporter::Confirm(const StepReports& reports,
   });
 }
 
-void StepLedger::Hear(const v1::StepReport& report) {
+void StepLedger::Add(const v1::StepReport& report) {
   Heard& heard = heard_[report.member_id()];
   if (report.steps() <= heard.steps || report.failed() < heard.failed) return;
   const auto& latencies = report.latencies_ns();

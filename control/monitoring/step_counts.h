@@ -41,7 +41,7 @@ class StepReporter {
 // The master's side, for one session. A report that comes twice counts once.
 class StepLedger {
  public:
-  void Hear(const v1::StepReport& report);
+  void Add(const v1::StepReport& report);
   void Forget(uint64_t member_id) { heard_.erase(member_id); }
   const StepCounts& counts() const { return counts_; }
 

@@ -150,7 +150,7 @@ void RpcServer::Stop() {
   stopped_.set_value();
 }
 
-CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) const {
+RpcContext RpcServer::ContextOf(const grpc::ServerContext& context) const {
   const bool authorised = !trust_.admits_anyone() || IsLoopback(CallerOf(context).host);
   const Instant now = Now();
   const Nanos left = context.deadline() - std::chrono::system_clock::now();

@@ -106,14 +106,14 @@ class RpcServer {
                     if (absl::Status status = Admit(call->context); !status.ok()) {
                       return reply(status);
                     }
-                    CallTimes times = TimesOf(call->context);
-                    times.dropped = call->dropped.get_token();
-                    handler(call->request, times, reply);
+                    RpcContext rpc = ContextOf(call->context);
+                    rpc.dropped = call->dropped.get_token();
+                    handler(call->request, rpc, reply);
                   }));
   }
 
  private:
-  CallTimes TimesOf(const grpc::ServerContext& context) const;
+  RpcContext ContextOf(const grpc::ServerContext& context) const;
   absl::Status Bind();
   absl::Status Build();
   void Run();

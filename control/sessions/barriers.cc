@@ -18,7 +18,7 @@ absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierReques
   return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));
 }
 
-void Barriers::Arrive(const v1::BarrierRequest& request, const CallTimes& times,
+void Barriers::Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
                       const Reply<v1::BarrierResponse>& reply) {
   const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
   if (!session.ok()) return reply(session.status());
@@ -29,12 +29,12 @@ void Barriers::Arrive(const v1::BarrierRequest& request, const CallTimes& times,
   Barrier& barrier = barriers_[key];
   // Only the last to come looks, so that a barrier costs no more than its size.
   const size_t expected = (*session)->CountMembers(request.job());
-  if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), times.now);
+  if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), rpc.now);
   barrier.session = *session;
   barrier.gave_up.erase(request.member_id());
   const Waiter earlier =
       std::exchange(barrier.waiters[request.member_id()],
-                    {RequestLog::Receipt(request), times.now, times.deadline, reply});
+                    {RequestLog::Receipt(request), rpc.now, rpc.deadline, reply});
   if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
   if (barrier.waiters.size() < expected) return;
 

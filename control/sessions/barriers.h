@@ -15,7 +15,7 @@ class Barriers {
  public:
   explicit Barriers(SessionTable& table);
 
-  void Arrive(const v1::BarrierRequest& request, const CallTimes& times,
+  void Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
               const Reply<v1::BarrierResponse>& reply);
   void Withdraw(const v1::BarrierRequest& request);
 

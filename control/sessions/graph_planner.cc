@@ -28,19 +28,17 @@ absl::Status GraphPlanner::Place(const v1::Graph& graph, const SessionRecord* re
   return absl::OkStatus();
 }
 
-void GraphPlanner::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
-                            const Reply<v1::PlanStepResponse>& reply) const {
-  const auto record = table_.SessionOfCaller(request.caller(), request.member_id());
-  if (!record.ok()) return reply(record.status());
-  absl::StatusOr<v1::StepPlan> plan = rules_.plan(request, (*record)->graph(), HostsOf(**record));
-  if (!plan.ok()) return reply(plan.status());
+absl::StatusOr<v1::PlanStepResponse> GraphPlanner::PlanStep(
+    const v1::PlanStepRequest& request) const {
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* record,
+                         table_.SessionOfCaller(request.caller(), request.member_id()));
   v1::PlanStepResponse response;
-  *response.mutable_plan() = *std::move(plan);
-  reply(std::move(response));
+  FERRY_ASSIGN_OR_RETURN(*response.mutable_plan(),
+                         rules_.plan(request, record->graph(), HostsOf(*record)));
+  return response;
 }
 
-void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
-                           const Reply<v1::ListOpsResponse>& reply) const {
+absl::StatusOr<v1::ListOpsResponse> GraphPlanner::ListOps(const v1::ListOpsRequest& request) const {
   std::map<WorkerName, const OpSignatures*> workers;
   const auto add = [&](const std::string& name, const OpSignatures* ops) {
     workers[WorkerName::Parse(name).value_or(WorkerName())] = ops;
@@ -51,7 +49,7 @@ void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /
   } else if (const auto record = table_.Find(request.session()); record.ok()) {
     for (const GraphHost& host : HostsOf(**record)) add(host.member->name(), host.ops);
   } else {
-    return reply(UnknownSession(absl::StatusCode::kInvalidArgument, request.session()));
+    return UnknownSession(absl::StatusCode::kInvalidArgument, request.session());
   }
   // Workers may give one name different signatures.
   std::map<std::pair<std::string, std::string>, v1::ListOpsResponse::Entry> entries;
@@ -66,7 +64,7 @@ void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /
   }
   v1::ListOpsResponse response;
   for (auto& [key, entry] : entries) *response.add_ops() = std::move(entry);
-  reply(std::move(response));
+  return response;
 }
 
 }  // namespace tensorferry

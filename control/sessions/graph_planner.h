@@ -13,10 +13,8 @@ class GraphPlanner {
   // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
   absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
                      SessionChange& change) const;
-  void PlanStep(const v1::PlanStepRequest& request, const CallTimes& times,
-                const Reply<v1::PlanStepResponse>& reply) const;
-  void ListOps(const v1::ListOpsRequest& request, const CallTimes& times,
-               const Reply<v1::ListOpsResponse>& reply) const;
+  absl::StatusOr<v1::PlanStepResponse> PlanStep(const v1::PlanStepRequest& request) const;
+  absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) const;
 
  private:
   GraphHost HostOf(const v1::Member& member) const;

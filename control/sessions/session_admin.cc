@@ -97,20 +97,20 @@ absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
   return absl::OkStatus();
 }
 
-void SessionAdmin::Ask(const Members& members, const std::string& name, const CallTimes& times,
+void SessionAdmin::Ask(const Members& members, const std::string& name, const RpcContext& rpc,
                        std::function<void(absl::Status)> next) {
   std::vector<uint64_t> incarnations;
   for (const v1::StoredMember& member : members) {
-    registry_.Poke(incarnations.emplace_back(IncarnationOf(member)));
+    registry_.notifier().Ping(incarnations.emplace_back(IncarnationOf(member)));
   }
-  registry_.AwaitConfirmation(
-      incarnations, Purpose(name), times, [name, next = std::move(next)](const auto& silent) {
+  registry_.notifier().AwaitConfirmation(
+      incarnations, Purpose(name), rpc, [name, next = std::move(next)](const auto& silent) {
         next(silent.empty() ? absl::OkStatus() : NoAnswer(Purpose(name), ListNames(silent)));
       });
 }
 
 // Nothing exists until all have answered, so a failure leaves nothing behind.
-void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
+void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
                          const OnFounded& next) {
   if (absl::Status status = CheckNew(name); !status.ok()) return next(status);
   v1::SessionConfig resolved = config;
@@ -118,18 +118,18 @@ void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& confi
   if (absl::IsNotFound(founders.status())) {
     const std::string absent(founders.status().message());
     awaiting_workers_.emplace_back([=, this](Instant now) mutable {
-      if (times.dropped.stop_requested()) return next(CallerGone());
-      if (now >= times.deadline) return next(NoAnswer(Purpose(name), absent));
-      if (now - times.now >= kLogAbsenceEvery) {
+      if (rpc.dropped.stop_requested()) return next(CallerGone());
+      if (now >= rpc.deadline) return next(NoAnswer(Purpose(name), absent));
+      if (now - rpc.now >= kLogAbsenceEvery) {
         Log(LogLevel::kWarning, Purpose(name), " still waits for ", absent);
-        times.now = now;
+        rpc.now = now;
       }
-      Found(name, config, times, next);
+      Found(name, config, rpc, next);
     });
     return;
   }
   if (!founders.ok()) return next(founders.status());
-  Ask(*founders, name, times, [=, this](absl::Status status) {
+  Ask(*founders, name, rpc, [=, this](absl::Status status) {
     SessionChange change = Founding(name, resolved);
     status.Update(CheckNew(name));
     if (status.ok()) status = Add(*founders, nullptr, change);
@@ -146,46 +146,46 @@ void SessionAdmin::Tick(Instant now) {
 }
 
 template <typename Response>
-void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
+void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, RpcContext rpc,
                                  const Reply<Response>& reply, Response response) {
   if (!told.ok()) return reply(told.status());
-  times.now = std::max(times.now, now_);
-  times.deadline = std::min(times.deadline, times.now + kConfirmationWait);
-  registry_.AwaitConfirmation(
-      *told, "a change of a session", times,
+  rpc.now = std::max(rpc.now, now_);
+  rpc.deadline = std::min(rpc.deadline, rpc.now + kConfirmationWait);
+  registry_.notifier().AwaitConfirmation(
+      *told, "a change of a session", rpc,
       [reply, response = std::move(response)](const auto&) { reply(response); });
 }
 
 template <typename Request, typename Response>
 void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord record,
-                                     const SessionChange& change, const CallTimes& times,
+                                     const SessionChange& change, const RpcContext& rpc,
                                      const Reply<Response>& reply) {
   record.Apply(change);  // To a copy: the response is stored with the change.
   Response response;
   *response.mutable_session() = record.Describe();
   response.mutable_session()->set_nodes(record.graph().size() + change.nodes.size());
   const v1::StoredRequest receipt = RequestLog::Receipt(request, response.SerializeAsString());
-  ReplyOnceSeen(table_.Commit({{change}, {receipt}}), times, reply, response);
+  ReplyOnceSeen(table_.Commit({{change}, {receipt}}), rpc, reply, response);
 }
 
 // Clients' calls.
 
-void SessionAdmin::Create(const v1::CreateSessionRequest& request, const CallTimes& times,
+void SessionAdmin::Create(const v1::CreateSessionRequest& request, const RpcContext& rpc,
                           const Reply<v1::CreateSessionResponse>& reply) {
   if (absl::Status status = CheckSessionConfig(request.config()); !status.ok())
     return reply(status);
-  Found(request.name(), request.config(), times, [=, this](absl::StatusOr<SessionChange> change) {
+  Found(request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> change) {
     if (!change.ok()) return reply(change.status());
     const auto& filters = request.config().filters();
     if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
     if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
       return reply(status);
     }
-    CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, times, reply);
+    CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, rpc, reply);
   });
 }
 
-void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
+void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const RpcContext& rpc,
                           const Reply<v1::ExtendSessionResponse>& reply) {
   const auto before = FindExtended(request);
   if (!before.ok()) return reply(before.status());
@@ -196,7 +196,7 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTim
                               : MemberChooser(registry_, (*before)->config()).Matching(*filters);
   if (members.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
 
-  Ask(members, request.name(), times, [=, this](absl::Status status) {
+  Ask(members, request.name(), rpc, [=, this](absl::Status status) {
     const auto record = FindExtended(request);
     status.Update(record.status());
     if (!status.ok()) return reply(status);
@@ -204,20 +204,20 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const CallTim
     if (status = Add(members, *record, change); !status.ok()) return reply(status);
     if (status = graphs_.Place(request.graph(), *record, change); !status.ok())
       return reply(status);
-    CommitAndDescribe(request, **record, change, times, reply);
+    CommitAndDescribe(request, **record, change, rpc, reply);
   });
 }
 
-void SessionAdmin::Close(const v1::CloseSessionRequest& request, const CallTimes& times,
+void SessionAdmin::Close(const v1::CloseSessionRequest& request, const RpcContext& rpc,
                          const Reply<v1::CloseSessionResponse>& reply) {
   const auto record = table_.Find(request.name(), request.id());
   if (!record.ok()) return reply(record.status());
   ReplyOnceSeen(table_.Commit({{SessionTable::Ending(**record, "the session was closed")},
                                {RequestLog::Receipt(request)}}),
-                times, reply, {});
+                rpc, reply, {});
 }
 
-void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times,
+void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
                          const Reply<v1::ResetResponse>& reply) {
   const auto filters = DeviceFilters::Parse(request.filters());
   if (!filters.ok()) return reply(filters.status());
@@ -244,12 +244,14 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const CallTimes& times
   if (!told.ok()) return reply(told.status());
   std::vector<uint64_t> incarnations;
   for (auto& [incarnation, reset] : resets) {
-    registry_.TellReset(incarnations.emplace_back(incarnation), std::move(reset));
+    registry_.notifier().NotifyReset(incarnations.emplace_back(incarnation), std::move(reset));
   }
-  registry_.AwaitConfirmation(incarnations, "a reset", times, [=, this](const auto& silent) {
-    if (!silent.empty()) return reply(NoAnswer("the reset", ListNames(silent)));
-    ReplyOnceSeen(told, times, reply, {});
-  });
+  registry_.notifier().AwaitConfirmation(incarnations, "a reset", rpc,
+                                         [=, this](const auto& silent) {
+                                           if (!silent.empty())
+                                             return reply(NoAnswer("the reset", ListNames(silent)));
+                                           ReplyOnceSeen(told, rpc, reply, {});
+                                         });
 }
 
 absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
@@ -295,38 +297,37 @@ v1::DescribeClusterResponse SessionAdmin::Describe(bool only_workers) const {
 
 // Workers' calls.
 
-void SessionAdmin::Join(const v1::JoinSessionRequest& request, const CallTimes& times,
+void SessionAdmin::Join(const v1::JoinSessionRequest& request, const RpcContext& rpc,
                         const Reply<v1::JoinSessionResponse>& reply) {
   absl::Status status = registry_.Find(request.caller()).status();
   status.Update(CheckSessionConfig(request.config()));
   if (!status.ok()) return reply(status);
   table_.ApplyLeaving(request.caller().incarnation(), request.left());
 
-  if (table_.Find(request.name()).ok()) return Enter(request, std::nullopt, times, reply);
+  if (table_.Find(request.name()).ok()) return Enter(request, std::nullopt, rpc, reply);
   if (!request.config().filters().empty() || !request.config().cluster().empty()) {
-    return JoinByFounding(request, times, reply);
+    return JoinByFounding(request, rpc, reply);
   }
   if (status = CheckNew(request.name()); !status.ok()) return reply(status);
-  Enter(request, Founding(request.name(), request.config()), times, reply);
+  Enter(request, Founding(request.name(), request.config()), rpc, reply);
 }
 
 // One founds and the others wait, or a thousand that come at once would each ask the thousand.
-void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
+void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, const RpcContext& rpc,
                                   const Reply<v1::JoinSessionResponse>& reply) {
   const auto found = foundings_.try_emplace({request.name(), request.config().SerializeAsString()});
   const auto under_way = found.first;
-  if (!found.second) return under_way->second.push_back({request, times, reply});
-  Found(request.name(), request.config(), times, [=, this](absl::StatusOr<SessionChange> founding) {
+  if (!found.second) return under_way->second.push_back({request, rpc, reply});
+  Found(request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> founding) {
     const std::list<WaitingJoin> others = std::move(foundings_.extract(under_way).mapped());
     if (table_.Find(request.name()).ok()) {
-      Enter(request, std::nullopt, times, reply);
+      Enter(request, std::nullopt, rpc, reply);
     } else {
-      founding.ok() ? Enter(request, *std::move(founding), times, reply) : reply(founding.status());
+      founding.ok() ? Enter(request, *std::move(founding), rpc, reply) : reply(founding.status());
     }
     for (const WaitingJoin& other : others) {
       awaiting_workers_.emplace_back([other, this](Instant now) {
-        now == kNever ? other.reply(MasterStopping())
-                      : Join(other.request, other.times, other.reply);
+        now == kNever ? other.reply(MasterStopping()) : Join(other.request, other.rpc, other.reply);
       });
     }
   });
@@ -336,7 +337,7 @@ void SessionAdmin::ExpireWaitingJoins(Instant now) {
   for (auto& [key, joins] : foundings_) {
     std::optional<absl::Status> timed_out;
     joins.remove_if([&](const WaitingJoin& join) {
-      if (now < join.times.deadline && !join.times.dropped.stop_requested()) return false;
+      if (now < join.rpc.deadline && !join.rpc.dropped.stop_requested()) return false;
       if (!timed_out) {
         v1::SessionConfig resolved = join.request.config();
         const auto founders = MemberChooser(registry_, join.request.config()).Founders(resolved);
@@ -351,15 +352,15 @@ void SessionAdmin::ExpireWaitingJoins(Instant now) {
 }
 
 void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
-                         std::optional<SessionChange> founding, const CallTimes& times,
+                         std::optional<SessionChange> founding, const RpcContext& rpc,
                          const Reply<v1::JoinSessionResponse>& reply) {
-  if (times.dropped.stop_requested()) return reply(CallerGone());
+  if (rpc.dropped.stop_requested()) return reply(CallerGone());
   uint64_t id = 0;
   const absl::StatusOr<SessionChange> change = Admit(request, std::move(founding), id);
   if (!change.ok()) return reply(change.status());
   v1::JoinSessionResponse response;
   response.set_member_id(id);
-  ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}), times,
+  ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}), rpc,
                 reply, response);
 }
 
@@ -393,11 +394,11 @@ absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& 
   return change;
 }
 
-void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
+void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const RpcContext& rpc,
                          const Reply<v1::LeaveSessionResponse>& reply) {
   if (const auto found = registry_.Find(request.caller()); !found.ok())
     return reply(found.status());
-  ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), times, reply,
+  ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), rpc, reply,
                 {});
 }
 

@@ -26,17 +26,17 @@ class SessionAdmin {
         default_lease_(default_lease),
         max_sessions_(max_sessions) {}
 
-  void Create(const v1::CreateSessionRequest& request, const CallTimes& times,
+  void Create(const v1::CreateSessionRequest& request, const RpcContext& rpc,
               const Reply<v1::CreateSessionResponse>& reply);
-  void Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
+  void Extend(const v1::ExtendSessionRequest& request, const RpcContext& rpc,
               const Reply<v1::ExtendSessionResponse>& reply);
-  void Close(const v1::CloseSessionRequest& request, const CallTimes& times,
+  void Close(const v1::CloseSessionRequest& request, const RpcContext& rpc,
              const Reply<v1::CloseSessionResponse>& reply);
-  void Reset(const v1::ResetRequest& request, const CallTimes& times,
+  void Reset(const v1::ResetRequest& request, const RpcContext& rpc,
              const Reply<v1::ResetResponse>& reply);
-  void Join(const v1::JoinSessionRequest& request, const CallTimes& times,
+  void Join(const v1::JoinSessionRequest& request, const RpcContext& rpc,
             const Reply<v1::JoinSessionResponse>& reply);
-  void Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
+  void Leave(const v1::LeaveSessionRequest& request, const RpcContext& rpc,
              const Reply<v1::LeaveSessionResponse>& reply);
   absl::StatusOr<v1::ListDevicesResponse> ListDevices(const v1::ListDevicesRequest& request) const;
   v1::DescribeClusterResponse Describe(bool only_workers = false) const;
@@ -52,21 +52,21 @@ class SessionAdmin {
 
   struct WaitingJoin {
     v1::JoinSessionRequest request;
-    CallTimes times;
+    RpcContext rpc;
     Reply<v1::JoinSessionResponse> reply;
   };
 
   void ExpireWaitingJoins(Instant now);
-  void JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
+  void JoinByFounding(const v1::JoinSessionRequest& request, const RpcContext& rpc,
                       const Reply<v1::JoinSessionResponse>& reply);
   void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
-             const CallTimes& times, const Reply<v1::JoinSessionResponse>& reply);
+             const RpcContext& rpc, const Reply<v1::JoinSessionResponse>& reply);
   absl::Status CheckNew(const std::string& name) const;
-  void Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
+  void Found(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
              const OnFounded& next);
   // Calls `next` once each of `members` has answered, or with the error that names those who did
   // not.
-  void Ask(const Members& members, const std::string& name, const CallTimes& times,
+  void Ask(const Members& members, const std::string& name, const RpcContext& rpc,
            std::function<void(absl::Status)> next);
   absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
   SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
@@ -76,9 +76,9 @@ class SessionAdmin {
                                       std::optional<SessionChange> founding, uint64_t& id) const;
   template <typename Request, typename Response>
   void CommitAndDescribe(const Request& request, SessionRecord record, const SessionChange& change,
-                         const CallTimes& times, const Reply<Response>& reply);
+                         const RpcContext& rpc, const Reply<Response>& reply);
   template <typename Response>
-  void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
+  void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, RpcContext rpc,
                      const Reply<Response>& reply, Response response);
 
   WorkerRegistry& registry_;

@@ -7,7 +7,6 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kLongestReason = 512;
 // In a large session, changes that come close together are gathered. Telling every member of each
 // would take a million calls for a thousand that join at once.
 constexpr size_t kPacedFrom = 32;
@@ -19,6 +18,13 @@ constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
 absl::Status UnknownSession(absl::StatusCode code, const std::string& name) {
   return Error(code, "there is no session ", Quoted(name),
                ": it was closed or collected, or the master may have restarted");
+}
+
+SessionTable::SessionTable(WorkerRegistry& registry) : registry_(registry) {
+  registry.set_on_removed(std::bind_front(&SessionTable::OnWorkerRemoved, this));
+  registry.notifier().set_composer([this](uint64_t incarnation, uint64_t member_id) {
+    return memberships_.at({incarnation, member_id})->ComposeFor(member_id);
+  });
 }
 
 void SessionTable::Restore(std::unique_ptr<Journal> journal, const Transaction& stored,
@@ -112,7 +118,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   if (change.departure && change.departure->died) pace = std::min(pace, kSlowestPaceOfDeaths);
   const auto tell = [&](uint64_t member_id, Nanos delay) {
     told.push_back(record.seats().at(member_id).incarnation());
-    registry_.TellChanged(told.back(), member_id, delay);
+    registry_.notifier().NotifyChanged(told.back(), member_id, delay);
   };
   for (const v1::StoredMember& stored : change.members) {
     memberships_[{stored.member().worker().incarnation(), stored.member().id()}] = &record;
@@ -127,7 +133,7 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
 
 void SessionTable::Unseat(const SessionRecord::Seat& seat, const std::string& reason) {
   memberships_.erase({seat.incarnation(), seat.id()});
-  registry_.TellEnded(seat.incarnation(), seat.id(), reason);
+  registry_.notifier().NotifyEnded(seat.incarnation(), seat.id(), reason);
 }
 
 // Departures.
@@ -150,14 +156,15 @@ SessionTable::Told SessionTable::ApplyLeaving(
   for (const v1::Leaving& leaving : left) {
     const SessionRecord* record = SessionOf(incarnation, leaving.member_id());
     if (record == nullptr) continue;
-    const Told told = Depart(*record, {leaving.member_id(), /*died=*/false,
-                                       Printable(leaving.reason().substr(0, kLongestReason))});
+    const Told told =
+        Depart(*record, {leaving.member_id(), /*died=*/false,
+                         Printable(leaving.reason().substr(0, kMaxLeavingReasonSize))});
     all_told.insert(all_told.end(), told.begin(), told.end());
   }
   return all_told;
 }
 
-void SessionTable::OnRemoved(uint64_t incarnation, bool died, const std::string& reason) {
+void SessionTable::OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason) {
   while (true) {
     const auto next = memberships_.lower_bound({incarnation, 0});
     if (next == memberships_.end() || next->first.first != incarnation) return;
@@ -167,28 +174,24 @@ void SessionTable::OnRemoved(uint64_t incarnation, bool died, const std::string&
 
 // What members know.
 
-v1::SessionUpdate SessionTable::Compose(uint64_t incarnation, uint64_t member_id) {
-  return memberships_.at({incarnation, member_id})->ComposeFor(member_id);
-}
-
-void SessionTable::Hear(const v1::HeartbeatRequest& heartbeat) {
+void SessionTable::OnHeartbeat(const v1::HeartbeatRequest& heartbeat) {
   const uint64_t incarnation = heartbeat.caller().incarnation();
   ApplyLeaving(incarnation, heartbeat.left());
   for (const v1::Standing& standing : heartbeat.standings()) Acknowledge(incarnation, standing);
 }
 
-void SessionTable::HearSteps(const v1::Caller& caller, const StepReports& reports) {
+void SessionTable::AddStepReports(const v1::Caller& caller, const StepReports& reports) {
   if (reports.empty() || !registry_.Find(caller).ok()) return;
   for (const v1::StepReport& report : reports) {
     const auto found = memberships_.find({caller.incarnation(), report.member_id()});
-    if (found != memberships_.end()) found->second->steps.Hear(report);
+    if (found != memberships_.end()) found->second->steps.Add(report);
   }
 }
 
 void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standing) {
   const auto found = memberships_.find({incarnation, standing.member_id()});
   if (found == memberships_.end()) {
-    return registry_.TellEnded(
+    return registry_.notifier().NotifyEnded(
         incarnation, standing.member_id(),
         "the session ended, or went on without this worker, around a restart of the master");
   }
@@ -197,7 +200,8 @@ void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standin
   if (standing.version() > record.version()) {
     Force({{{record.id(), standing.version() + 1}}});
   }
-  if (record.Acknowledge(standing)) registry_.TellChanged(incarnation, standing.member_id());
+  if (record.Acknowledge(standing))
+    registry_.notifier().NotifyChanged(incarnation, standing.member_id());
 }
 
 // Leases.

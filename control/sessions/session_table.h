@@ -15,15 +15,13 @@ namespace tensorferry {
 
 // The master's sessions. Every change is stored, applied, and told to the members that it concerns.
 // Not thread-safe. It has no clock of its own.
-class SessionTable : private WorkerRegistry::Observer {
+class SessionTable {
  public:
   // Hears that a member, or with `member` empty the whole session, is about to go.
   using OnGoing =
       std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
 
-  explicit SessionTable(WorkerRegistry& registry) : registry_(registry) {
-    registry.set_observer(*this);
-  }
+  explicit SessionTable(WorkerRegistry& registry);
   void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
 
   // Takes back what `journal` has `stored`, and keeps it up to date from now on.
@@ -50,8 +48,8 @@ class SessionTable : private WorkerRegistry::Observer {
                     const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
 
   // Takes what a registered worker says of its sessions.
-  void Hear(const v1::HeartbeatRequest& heartbeat);
-  void HearSteps(const v1::Caller& caller, const StepReports& reports);
+  void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
+  void AddStepReports(const v1::Caller& caller, const StepReports& reports);
   v1::RenewSessionsResponse Renew(const v1::RenewSessionsRequest& request, Instant now);
   // Collects the sessions whose lease has run out.
   void Tick(Instant now);
@@ -63,9 +61,7 @@ class SessionTable : private WorkerRegistry::Observer {
   }
 
  private:
-  void OnRemoved(uint64_t incarnation, bool died, const std::string& reason) override;
-  v1::SessionUpdate Compose(uint64_t incarnation, uint64_t member_id) override;
-
+  void OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason);
   void Acknowledge(uint64_t incarnation, const v1::Standing& standing);
   Told Depart(const SessionRecord& record, SessionChange::Departure departure);
   Told Apply(const Transaction& transaction);

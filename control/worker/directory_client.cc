@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/limits.h"
-#include "control/rpc/reply.h"
 
 namespace tensorferry {
 namespace {

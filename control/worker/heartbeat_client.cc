@@ -7,7 +7,6 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "control/rpc/reply.h"
 
 namespace tensorferry {
 namespace {
@@ -283,9 +282,8 @@ void HeartbeatClient::CountStep(uint64_t member_id, Nanos latency, bool failed) 
 }
 
 void HeartbeatClient::NoteLeaving(uint64_t member_id, const std::string& reason) {
-  constexpr size_t kLongestReason = 512;
   const std::lock_guard lock(mutex_);
-  unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kLongestReason)));
+  unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kMaxLeavingReasonSize)));
 }
 
 void HeartbeatClient::TellLeavings() {

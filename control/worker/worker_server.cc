@@ -29,7 +29,7 @@ absl::Status WorkerServer::Start(Handlers handlers) {
     LinkStream::Listen(impl_->server, impl_->service, handlers.accept_link);
     impl_->server.Serve(
         MethodOf(impl_->service, &v1::WorkerService::AsyncService::RequestDescribeWorker),
-        [describe = handlers.describe](const auto&, const CallTimes&, const auto& reply) {
+        [describe = handlers.describe](const auto&, const RpcContext&, const auto& reply) {
           reply(describe());
         });
     return absl::OkStatus();

@@ -106,7 +106,7 @@ class MasterLogic : public testing::Test {
       standing.set_member_id(id);
       standing.set_version(news.session().version());
     }
-    if (registry_.Find(incarnation) != nullptr) table_.Hear(request);
+    if (registry_.Find(incarnation) != nullptr) table_.OnHeartbeat(request);
     request.set_seen_news(worker.seen_news);
     worker.waiting = true;
     registry_.Heartbeat(request, {now_},
