@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "absl/strings/match.h"
-
 #include "base/limits.h"
 #include "control/rpc/fan_out.h"
 #include "control/rpc/rpc_channel.h"
@@ -72,7 +70,7 @@ class MasterClient::Impl {
     if (!wait_limit.exhausted() && !absl::IsDeadlineExceeded(status)) {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
-      if (!has_answered_ && !absl::StrContains(status.message(), "refused")) {
+      if (!has_answered_ && !channel_.WasVetoed(failure)) {
         // Twice, since a master that dies during the trial looks as if it had refused.
         const absl::Status diagnosis = trust_.Diagnose(master_);
         if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {

@@ -1,7 +1,5 @@
 #include "control/rpc/rpc_channel.h"
 
-#include "absl/strings/match.h"
-
 #include "base/net/child_sockets.h"
 #include "base/net/socket_address.h"
 #include "base/status.h"
@@ -44,9 +42,8 @@ absl::StatusOr<std::optional<HostPort>> OnLoopback(const std::string& address) {
 
 absl::Status RpcChannel::Explain(const grpc::Status& status) const {
   if (!checked || status.ok() || CameFromServer(status)) return FromGrpc(status);
-  // gRPC says only that the hook refused, and to a call that waited for a connection, not even
-  // that.
-  const bool by_hook = absl::StrContains(status.error_message(), "socket_mutator");
+  // gRPC hides the hook's reason, and a call that waited for a connection only times out.
+  const bool by_hook = WasVetoed(status);
   if (by_hook || status.error_code() == grpc::DEADLINE_EXCEEDED) {
     absl::Status cause = CheckServingUser(*checked);
     if (absl::IsUnauthenticated(cause) || (by_hook && !cause.ok())) return cause;
@@ -75,17 +72,20 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
   const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(arguments);
   const auto local = trust.checks_serving_user() ? OnLoopback(address) : std::optional<HostPort>();
   const std::optional<HostPort> checked = local.value_or(std::nullopt);
+  const auto vetoed = std::make_shared<std::atomic<bool>>(false);
   // Before every connection, since another user may take the port of a server that has stopped.
-  SetConnectHook(arguments, [address, local](int socket) {
+  SetConnectHook(arguments, [address, local, vetoed](int socket) {
     CloseInChildren(socket);
     // A name that did not resolve at first may have turned out to be on loopback.
     const auto server = local.ok() ? local : OnLoopback(address);
-    return server.ok() && (!server->has_value() || CheckServingUser(**server).ok());
+    const bool allowed = server.ok() && (!server->has_value() || CheckServingUser(**server).ok());
+    *vetoed = !allowed;
+    return allowed;
   });
   // The scheme keeps a host named "unix" or "xds" from being read as one. gRPC dials the checked
   // address and no other that the name has.
   const std::string target = "dns:///" + (checked ? checked->ToString() : address);
-  return {grpc::CreateCustomChannel(target, credentials, arguments), checked};
+  return {grpc::CreateCustomChannel(target, credentials, arguments), checked, vetoed};
 }
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline) {

@@ -1,6 +1,7 @@
 // What the control plane's clients and servers share. Only control/'s .cc files include it.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,9 +19,14 @@ enum class KeepAlive { kNo, kYes };
 struct RpcChannel {
   // FromGrpc, but with the cause if the check of the server's user kept the call from being made.
   absl::Status Explain(const grpc::Status& status) const;
+  // Whether the call failed because our connect hook turned down the last attempt to connect.
+  bool WasVetoed(const grpc::Status& status) const {
+    return status.error_code() == grpc::UNAVAILABLE && vetoed->load();
+  }
 
   std::shared_ptr<grpc::Channel> channel;
-  std::optional<HostPort> checked;  // The server, if its user is checked.
+  std::optional<HostPort> checked;            // The server, if its user is checked.
+  std::shared_ptr<std::atomic<bool>> vetoed;  // The connect hook sets it.
 };
 
 // Connects on first use. With keep-alive, it drops a connection that stays silent.

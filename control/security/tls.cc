@@ -62,6 +62,15 @@ Owned<SSL_CTX> CallerContext(const TlsPem& pem) {
   return context;
 }
 
+constexpr Nanos kTrialTimeout = std::chrono::seconds(1);
+
+// Returns the events that came before the deadline.
+int AwaitEvents(int socket, short event, Instant deadline) {
+  pollfd watched{socket, event, 0};
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Now()).count();
+  return left > 0 && poll(&watched, 1, static_cast<int>(left)) == 1 ? watched.revents : 0;
+}
+
 enum class Ending { kGotData, kFailed, kSilent };
 
 // Goes through memory, because OpenSSL's own writes to a closed socket raise SIGPIPE.
@@ -70,21 +79,17 @@ Ending ReadFirstByte(SSL* tls, int socket, std::string& first_bytes) {
   BIO* outgoing = BIO_new(BIO_s_mem());
   SSL_set_bio(tls, incoming, outgoing);
   SSL_set_connect_state(tls);
-  const auto ready = [socket, deadline = Now() + std::chrono::seconds(1)](short event) {
-    pollfd watched{socket, event, 0};
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Now()).count();
-    return left > 0 && poll(&watched, 1, static_cast<int>(left)) == 1;
-  };
+  const Instant deadline = Now() + kTrialTimeout;
   std::array<char, 16 << 10> block{};
   while (true) {
     const int result = SSL_read(tls, block.data(), 1);
     if (result > 0) return Ending::kGotData;
     if (SSL_get_error(tls, result) != SSL_ERROR_WANT_READ) return Ending::kFailed;
     for (int size = 0; (size = BIO_read(outgoing, block.data(), block.size())) > 0;) {
-      if (!ready(POLLOUT)) return Ending::kSilent;
+      if (AwaitEvents(socket, POLLOUT, deadline) == 0) return Ending::kSilent;
       send(socket, block.data(), size, MSG_NOSIGNAL);
     }
-    if (!ready(POLLIN)) return Ending::kSilent;
+    if (AwaitEvents(socket, POLLIN, deadline) == 0) return Ending::kSilent;
     const ssize_t size = recv(socket, block.data(), block.size(), 0);
     if (size <= 0) return Ending::kFailed;
     if (first_bytes.empty()) first_bytes.assign(block.data(), size);
@@ -116,12 +121,14 @@ absl::Status CheckPem(const TlsPem& pem, const TlsOptions& paths) {
 
 TlsTrial TryTls(const HostPort& server, const std::string& name, const TlsPem& pem) {
   const absl::StatusOr<HostPort> numeric = Resolve(server);
-  const Owned<SSL_CTX> context = CallerContext(pem);
-  if (!numeric.ok() || context == nullptr) return {};
-  const absl::StatusOr<FileDescriptor> socket = BeginConnecting(*numeric);
-  const Owned<SSL> tls(SSL_new(context.get()), SSL_free);
-  if (!socket.ok() || tls == nullptr) return {};
+  const auto socket = numeric.ok() ? BeginConnecting(*numeric) : numeric.status();
+  if (!socket.ok()) return {};
   CloseInChildren(socket->get());
+  // Connect first: callers retry while nobody listens, and loading authorities is slow.
+  if (AwaitEvents(socket->get(), POLLOUT, Now() + kTrialTimeout) != POLLOUT) return {};
+  const Owned<SSL_CTX> context = CallerContext(pem);
+  const Owned<SSL> tls(context != nullptr ? SSL_new(context.get()) : nullptr, SSL_free);
+  if (tls == nullptr) return {};
   SSL_set_alpn_protos(tls.get(), reinterpret_cast<const unsigned char*>("\x02h2"), 3);
   if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls.get()), name.c_str()) != 1) {
     SSL_set1_host(tls.get(), name.c_str());
