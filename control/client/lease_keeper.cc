@@ -5,14 +5,21 @@
 namespace tensorferry {
 
 void LeaseKeeper::Hold(const v1::Session& session) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   held_[session.name()] = {session.id(), absl::Milliseconds(session.lease_ms())};
   any_added_ = true;
-  added_.notify_all();
+  added_.NotifyAll();
 }
 
 void LeaseKeeper::Run(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  const std::stop_callback wake(stop, [this] {
+    const MutexLock lock(mutex_);
+    added_.NotifyAll();
+  });
+  const auto woken = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return any_added_ || stop.stop_requested();
+  };
+  MutexLock lock(mutex_);
   while (!stop.stop_requested()) {
     any_added_ = false;
     v1::RenewSessionsRequest request;
@@ -22,15 +29,15 @@ void LeaseKeeper::Run(const std::stop_token& stop) {
       shortest = std::min(shortest, held.lease);
     }
     if (!held_.empty()) {
-      lock.unlock();
+      lock.Unlock();
       const auto response =
           master_.Call(request, {After(shortest), stop}).value_or(v1::RenewSessionsResponse());
-      lock.lock();
+      lock.Relock();
       for (uint64_t id : response.unknown_ids()) {
         std::erase_if(held_, [id](const auto& entry) { return entry.second.id == id; });
       }
     }
-    added_.wait_until(lock, stop, After(shortest / 4), [this] { return any_added_; });
+    added_.WaitUntil(mutex_, After(shortest / 4), woken);
   }
 }
 

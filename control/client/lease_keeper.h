@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <string>
 #include <thread>
 
+#include "base/mutex.h"
 #include "control/client/master_client.h"
 #include "proto/control.pb.h"
 
@@ -29,10 +28,10 @@ class LeaseKeeper {
   void Run(const std::stop_token& stop);
 
   MasterClient& master_;
-  std::mutex mutex_;
-  std::condition_variable_any added_;
-  bool any_added_ = false;
-  std::map<std::string, Held> held_;
+  Mutex mutex_;
+  CondVar added_;
+  bool any_added_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::string, Held> held_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

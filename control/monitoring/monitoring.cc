@@ -32,7 +32,7 @@ absl::StatusOr<int> Monitoring::ServeMetrics(const HostPort& address,
   };
   const auto start = [&]() -> absl::StatusOr<int> {
     FERRY_ASSIGN_OR_RETURN(const HostPort numeric, server_.Vet(address));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return absl::CancelledError("the server has stopped");
     FERRY_ASSIGN_OR_RETURN(http_, HttpServer::Start(numeric, std::move(more)));
     return http_->port();
@@ -42,7 +42,7 @@ absl::StatusOr<int> Monitoring::ServeMetrics(const HostPort& address,
 }
 
 void Monitoring::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(stopped_, true)) return;
   set_serving(false);
   profiler_.AwaitLastCall();

@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "control/monitoring/http_server.h"
 #include "control/monitoring/profiler.h"
 #include "control/monitoring/standard_services.h"
@@ -34,9 +34,9 @@ class Monitoring {
   Profiler profiler_;
   StandardServices standard_;
 
-  std::mutex mutex_;
-  bool stopped_ = false;
-  std::unique_ptr<HttpServer> http_;
+  Mutex mutex_;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::unique_ptr<HttpServer> http_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

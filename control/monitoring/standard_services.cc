@@ -47,7 +47,7 @@ StandardServices::StandardServices(RpcServer& server, std::vector<std::string> s
 void StandardServices::Listen() {
   const auto call = std::make_shared<Call>();
   void* end = server_.Then([this, call](bool) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     call->over = true;
     watches_.erase(call);
   });
@@ -113,7 +113,7 @@ void StandardServices::Check(const CallPtr& call, const health::HealthCheckReque
 }
 
 void StandardServices::Watch(const CallPtr& call, const health::HealthCheckRequest& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (call->over) return;
   call->of_known_service = Has(request.service());
   watches_.insert(call);
@@ -125,19 +125,19 @@ void StandardServices::TellIfChanged(const CallPtr& call) {
   if (call->over || call->writing || std::exchange(call->told, status) == status) return;
   call->writing = true;
   call->stream.Write(Serialise(status), server_.Then([this, call](bool ok) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     call->writing = false;
     if (ok) TellIfChanged(call);
   }));
 }
 
 bool StandardServices::serving() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return serving_;
 }
 
 void StandardServices::set_serving(bool serving) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   serving_ = serving;
   for (const CallPtr& call : watches_) TellIfChanged(call);
 }

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
 #include <grpcpp/generic/async_generic_service.h>
 
+#include "base/mutex.h"
 #include "control/rpc/rpc_server.h"
 #include "proto/health.pb.h"
 #include "proto/reflection.pb.h"
@@ -40,17 +40,16 @@ class StandardServices {
   void Check(const CallPtr& call, const health::HealthCheckRequest& request);
   void Watch(const CallPtr& call, const health::HealthCheckRequest& request);
   void Answer(const CallPtr& call, const reflection::Question& question);
-  // Under the mutex.
-  void TellIfChanged(const CallPtr& call);
+  void TellIfChanged(const CallPtr& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Has(const std::string& service) const;
 
   RpcServer& server_;
   std::vector<std::string> services_;
   grpc::AsyncGenericService generic_;
 
-  std::mutex mutex_;
-  bool serving_ = false;
-  std::set<CallPtr> watches_;
+  Mutex mutex_;
+  bool serving_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<CallPtr> watches_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

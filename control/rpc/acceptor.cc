@@ -101,7 +101,7 @@ void Acceptor::Run(const Receiver& receiver) {
     poll(watched.data(), watched.size(), has_room ? -1 : kRetryMs);
     if (watched[0].revents != 0) return;
     for (epoll_event event{}; epoll_wait(hang_ups_.get(), &event, 1, 0) == 1;) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const uint64_t arrival = event.data.u64;  // A reference to it would be misaligned.
       const auto found = unadmitted_.find(arrival);
       if (found != unadmitted_.end()) Forget(found);
@@ -111,7 +111,7 @@ void Acceptor::Run(const Receiver& receiver) {
 }
 
 bool Acceptor::AcceptOne(const Receiver& receiver) {
-  if (const std::lock_guard lock(mutex_); unadmitted_.size() >= MaxUnadmittedConnections()) {
+  if (const MutexLock lock(mutex_); unadmitted_.size() >= MaxUnadmittedConnections()) {
     return false;
   }
   // The duplicate's number is taken first, so that no connection is accepted without one.
@@ -137,7 +137,7 @@ bool Acceptor::AcceptOne(const Receiver& receiver) {
 }
 
 void Acceptor::Watch(FileDescriptor socket) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   epoll_event event{EPOLLRDHUP, {.u64 = ++arrivals_}};
   epoll_ctl(hang_ups_.get(), EPOLL_CTL_ADD, socket.get(), &event);
   const int fd = socket.get();
@@ -145,7 +145,7 @@ void Acceptor::Watch(FileDescriptor socket) {
 }
 
 bool Acceptor::CloseOldest() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto oldest = std::ranges::min_element(
       unadmitted_, {}, [](const auto& connection) { return connection.second.since; });
   if (oldest == unadmitted_.end() || Now() - oldest->second.since < kGrace) return false;
@@ -155,7 +155,7 @@ bool Acceptor::CloseOldest() {
 }
 
 void Acceptor::NoteAdmitted(const HostPort& peer) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto next = unadmitted_.begin(); next != unadmitted_.end();) {
     const HostPort& own = next->second.peer;
     next = own.port == peer.port && own.host == peer.host ? Forget(next) : std::next(next);

@@ -3,12 +3,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "base/net/network.h"
 
 namespace tensorferry {
@@ -51,16 +51,17 @@ class Acceptor {
   bool AcceptOne(const Receiver& receiver);
   bool CloseOldest();
   void Watch(FileDescriptor socket);
-  Connections::iterator Forget(Connections::iterator connection);
+  Connections::iterator Forget(Connections::iterator connection)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const FileDescriptor listener_;
   const FileDescriptor stop_;
   const FileDescriptor hang_ups_;  // An epoll descriptor, with each of unadmitted_.
   Instant warned_at_{};
 
-  std::mutex mutex_;
-  Connections unadmitted_;  // By the order of their arrival.
-  uint64_t arrivals_ = 0;
+  Mutex mutex_;
+  Connections unadmitted_ ABSL_GUARDED_BY(mutex_);  // By the order of their arrival.
+  uint64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
 
   std::thread thread_;
 };

@@ -3,10 +3,10 @@
 #include <grpc/support/cpu.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include <grpcpp/grpcpp.h>
 
+#include "base/mutex.h"
 #include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
@@ -22,7 +22,7 @@ int CountGrpcThreads() { return std::clamp(static_cast<int>(gpr_cpu_num_cores())
 }  // namespace
 
 absl::Status StartGrpc() {
-  static std::mutex mutex;
+  static Mutex mutex;
   // A channel that never connects holds gRPC and its threads until the process ends. Shutting down,
   // gRPC would wait for ever for any thread that it had failed to start in the meantime.
   static const std::shared_ptr<grpc::Channel>* holder = nullptr;
@@ -32,7 +32,7 @@ absl::Status StartGrpc() {
         "this process was forked after its parent had used Tensorferry, and gRPC does not survive "
         "that; start it with exec");
   }
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (holder != nullptr) return absl::OkStatus();
   FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
   FERRY_RETURN_IF_ERROR(CheckRoomForThreads(CountGrpcThreads()));

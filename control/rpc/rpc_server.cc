@@ -33,7 +33,7 @@ HostPort CallerOf(const grpc::ServerContext& call) {
 }  // namespace
 
 absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
-  const std::lock_guard lock(lifecycle_mutex_);
+  const MutexLock lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) {
     return absl::FailedPreconditionError("a server that has stopped cannot start again");
   }
@@ -95,7 +95,7 @@ absl::Status RpcServer::Admit(const grpc::ServerContext& call) {
 }
 
 void* RpcServer::Then(std::function<void(bool)> next) {
-  const std::lock_guard lock(tags_mutex_);
+  const MutexLock lock(tags_mutex_);
   ++tags_;
   return new Tag(std::move(next));
 }
@@ -117,7 +117,7 @@ void RpcServer::Run() {
   bool ok = false;
   while (Next(&tag, &ok)) {
     {  // Orders it after Then, where a thread sanitizer can see that.
-      const std::lock_guard lock(tags_mutex_);
+      const MutexLock lock(tags_mutex_);
     }
     (*static_cast<Tag*>(tag))(ok);
     Discard(tag);
@@ -127,19 +127,20 @@ void RpcServer::Run() {
 void RpcServer::Discard(void* tag) {
   if (tag == nullptr) return;
   delete static_cast<Tag*>(tag);
-  const std::lock_guard lock(tags_mutex_);
-  if (--tags_ == 0) no_tags_.notify_all();
+  const MutexLock lock(tags_mutex_);
+  if (--tags_ == 0) no_tags_.NotifyAll();
 }
 
 void RpcServer::Stop() {
-  const std::lock_guard lock(lifecycle_mutex_);
+  const MutexLock lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) return;
   if (server_ != nullptr) {
     acceptor_->Stop();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     {
-      std::unique_lock tags_lock(tags_mutex_);
-      no_tags_.wait(tags_lock, [this] { return tags_ == 0; });
+      const MutexLock tags_lock(tags_mutex_);
+      no_tags_.Wait(tags_mutex_,
+                    [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tags_mutex_) { return tags_ == 0; });
     }
     queue_->Shutdown();
     thread_.join();

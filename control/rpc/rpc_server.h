@@ -1,11 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <future>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -13,6 +11,7 @@
 #include "absl/status/status.h"
 #include <grpcpp/grpcpp.h>
 
+#include "base/mutex.h"
 #include "base/net/network.h"
 #include "control/rpc/acceptor.h"
 #include "control/rpc/reply.h"
@@ -114,8 +113,8 @@ class RpcServer {
 
  private:
   RpcContext ContextOf(const grpc::ServerContext& context) const;
-  absl::Status Bind();
-  absl::Status Build();
+  absl::Status Bind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lifecycle_mutex_);
+  absl::Status Build() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lifecycle_mutex_);
   void Run();
   bool Next(void** tag, bool* ok);
 
@@ -124,22 +123,22 @@ class RpcServer {
   HostPort address_;
   const Trust trust_;
 
-  std::mutex lifecycle_mutex_;
+  Mutex lifecycle_mutex_;
   std::unique_ptr<Acceptor> acceptor_;
   std::optional<SocketOwners> owners_;  // If callers' users are checked.
   HostPort bound_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::unique_ptr<grpc::Server> server_;
-  std::thread thread_;
+  std::unique_ptr<grpc::Server> server_ ABSL_GUARDED_BY(lifecycle_mutex_);
+  std::thread thread_ ABSL_GUARDED_BY(lifecycle_mutex_);
   std::atomic<Instant> busy_since_ = kNever;
   std::promise<void> stopped_;
   const std::shared_future<void> has_stopped_ = stopped_.get_future();
 
   // Nothing may be started on a queue that is shut down, and only a tag's handler could.
-  std::mutex tags_mutex_;
-  std::condition_variable no_tags_;
-  int tags_ = 0;
+  Mutex tags_mutex_;
+  CondVar no_tags_;
+  int tags_ ABSL_GUARDED_BY(tags_mutex_) = 0;
 };
 
 }  // namespace tensorferry

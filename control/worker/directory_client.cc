@@ -38,7 +38,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
                                                      const WaitLimit& wait_limit) {
   const uint64_t offer_id = offer.id();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!offer.replica()) {
       const auto [highest, is_first] =
           members_[member_id].highest_published.try_emplace(offer.name(), offer.version());
@@ -50,7 +50,7 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
   }
   const auto place = [&]() -> absl::StatusOr<v1::Placement> {
     FERRY_ASSIGN_OR_RETURN(const v1::AdvertiseResponse response, Advertise(member_id, wait_limit));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const v1::Placement& each : response.placements()) {
       v1::Offer* placed = each.offer_id() == offer_id ? FindOffer(member_id, offer_id) : nullptr;
       if (placed == nullptr) continue;
@@ -72,7 +72,7 @@ absl::StatusOr<v1::AdvertiseResponse> DirectoryClient::Advertise(uint64_t member
   v1::AdvertiseRequest request;
   *request.mutable_caller() = caller_;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto member = members_.find(member_id);
     if (member == members_.end()) return absl::AbortedError("this worker has left the session");
     *request.mutable_holdings() = member->second.holdings;
@@ -84,7 +84,7 @@ absl::StatusOr<v1::AdvertiseResponse> DirectoryClient::Advertise(uint64_t member
 
 void DirectoryClient::Flush(uint64_t member_id, const std::stop_token& cancel) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = members_.find(member_id);
     if (found == members_.end() || found->second.confirmed == found->second.holdings.sequence())
       return;
@@ -108,7 +108,7 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
   request.set_name(name);
   if (after) request.set_after(*after);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto found = members_.find(member_id); found != members_.end()) {
       uint64_t known = found->second.reported_runs[name];
       // A caller that waits for what follows a version that it fetched knows that one's run.
@@ -120,7 +120,7 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
     }
   }
   FERRY_ASSIGN_OR_RETURN(const v1::Edition edition, Find(std::move(request), wait_limit));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uint64_t& reported = members_[member_id].reported_runs[name];
   reported = std::max(reported, edition.stamp().run());
   return edition.version();
@@ -133,7 +133,7 @@ absl::Status DirectoryClient::AwaitFetched(v1::AwaitFetchedRequest request,
 }
 
 void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const v1::Offer* retired = FindOffer(member_id, offer_id);
   if (retired == nullptr) return;
   v1::Holdings& holdings = Change(member_id);
@@ -153,18 +153,18 @@ void DirectoryClient::NoteRetired(uint64_t member_id, uint64_t offer_id) {
 
 void DirectoryClient::NoteFetched(uint64_t member_id, const v1::Receipt& receipt,
                                   uint64_t replica_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   AddReceipt(*Change(member_id).mutable_fetched()) = receipt;
   if (v1::Offer* replica = FindOffer(member_id, replica_id)) replica->set_filling(false);
 }
 
 void DirectoryClient::Forget(uint64_t member_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   members_.erase(member_id);
 }
 
 void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, member] : members_) {
     // A new offer must wait until a restarted master has heard of everyone's old ones. So these
     // holdings are those from before it.
@@ -186,14 +186,14 @@ void DirectoryClient::Confirm(const v1::HeartbeatRequest& heartbeat) {
 }
 
 void DirectoryClient::NoteConfirmed(const v1::Holdings& holdings) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = members_.find(holdings.member_id());
   if (found == members_.end()) return;
   found->second.confirmed = std::max(found->second.confirmed, holdings.sequence());
 }
 
 void DirectoryClient::OnRegistered() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [id, member] : members_) {
     Change(id);
     member.confirmed = 0;

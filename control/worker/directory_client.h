@@ -2,13 +2,13 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "control/client/master_client.h"
 #include "proto/control.pb.h"
 
@@ -55,16 +55,17 @@ class DirectoryClient {
     std::map<uint64_t, uint64_t> unplaced;  // Offers, each with the first sequence that has it.
   };
 
-  v1::Holdings& Change(uint64_t member_id);
-  v1::Offer* FindOffer(uint64_t member_id, uint64_t offer_id);
+  v1::Holdings& Change(uint64_t member_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  v1::Offer* FindOffer(uint64_t member_id, uint64_t offer_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::AdvertiseResponse> Advertise(uint64_t member_id, const WaitLimit& wait_limit);
   void NoteConfirmed(const v1::Holdings& holdings);
 
   MasterClient& master_;
   const v1::Caller& caller_;
-  std::mutex mutex_;
-  std::map<uint64_t, Member> members_;
-  uint64_t last_sequence_ = 1;  // The one before the first must be valid too.
+  Mutex mutex_;
+  std::map<uint64_t, Member> members_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_sequence_ ABSL_GUARDED_BY(mutex_) =
+      1;  // The one before the first must be valid too.
 };
 
 }  // namespace tensorferry

@@ -28,7 +28,7 @@ template <typename Request>
 auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [member_id, reason] : unconfirmed_leavings_) {
       v1::Leaving& leaving = *request.add_left();
       leaving.set_member_id(member_id);
@@ -38,10 +38,11 @@ auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_li
   }
   auto response = master_.Call(request, wait_limit);
   if (response.ok()) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const v1::Leaving& leaving : request.left())
       unconfirmed_leavings_.erase(leaving.member_id());
-    steps_.Confirm(request.step_reports(), [this](uint64_t id) { return standings_.contains(id); });
+    steps_.Confirm(request.step_reports(), [this](uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(
+                                               mutex_) { return standings_.contains(id); });
   }
   return response;
 }
@@ -75,7 +76,7 @@ absl::Status HeartbeatClient::Register(const WaitLimit& wait_limit) {
   listener_.OnRegistered(heartbeat_timeout_);
   if (response.trace_id() != 0) listener_.OnTraced(response.trace_id());
   directory_.OnRegistered();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   heartbeat_interval_ =
       std::chrono::milliseconds(std::max<int64_t>(response.heartbeat_interval_ms(), 1));
   for (auto& [member_id, standing] : standings_) {
@@ -124,13 +125,13 @@ void HeartbeatClient::Run(const std::stop_token& stop) {
 }
 
 void HeartbeatClient::NoteAnswer() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Instant now = Now();  // Under the lock, so that the count never falls.
   missed_before_ += HeartbeatsMissedIn(now - std::exchange(answered_at_, now), heartbeat_interval_);
 }
 
 uint64_t HeartbeatClient::CountMissedHeartbeats() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
 }
 
@@ -140,7 +141,7 @@ absl::Status HeartbeatClient::Beat(const WaitLimit& wait_limit) {
   directory_.AddUnconfirmed(request);
   std::stop_source beat;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     beat_ = beat;
     request.set_lame_duck(lame_duck_);
     for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
@@ -153,7 +154,7 @@ absl::Status HeartbeatClient::Beat(const WaitLimit& wait_limit) {
     return absl::OkStatus();
   }
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const v1::Standing& told : request.standings()) {
       if (told.follows() == standings_.at(told.member_id()).follows()) {
         unconfirmed_standings_.erase(told.member_id());
@@ -169,7 +170,7 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
   for (const v1::MemberNews& news : response.changes()) {
     const uint64_t id = news.member_id();
     if (news.has_session()) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       v1::Standing& standing = standings_[id];
       standing.set_member_id(id);
       if (news.session().extent() != v1::SessionUpdate::OWN_PART) {
@@ -182,7 +183,7 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
     const absl::Status status = listener_.OnMemberNews(news);
     if (news.has_session() && status.ok()) continue;
     if (news.has_session()) NoteLeaving(id, std::string(status.message()));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     standings_.erase(id);
     unconfirmed_standings_.erase(id);
   }
@@ -195,17 +196,17 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
 
 void HeartbeatClient::Forget(const absl::Status& reason) {
   registered_ = false;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool had_sessions = !std::exchange(standings_, {}).empty();
   unconfirmed_standings_.clear();
-  lock.unlock();
+  lock.Unlock();
   Log(had_sessions ? LogLevel::kWarning : LogLevel::kInfo, self_.name(),
       " registers again: ", reason.message());
   listener_.OnForgotten(absl::AbortedError(reason.message()));
 }
 
 void HeartbeatClient::Follow(uint64_t member_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = standings_.find(member_id);
   if (found == standings_.end() || found->second.follows()) return;
   found->second.set_follows(true);
@@ -214,7 +215,7 @@ void HeartbeatClient::Follow(uint64_t member_id) {
 }
 
 void HeartbeatClient::TurnLameDuck() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!std::exchange(lame_duck_, true)) beat_.request_stop();
 }
 
@@ -229,7 +230,7 @@ void HeartbeatClient::Unregister() {
   v1::UnregisterRequest request;
   *request.mutable_caller() = caller_;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
   // Without it the master notices the missing heartbeats.
@@ -277,12 +278,12 @@ absl::StatusOr<v1::StepPlan> HeartbeatClient::PlanStep(v1::PlanStepRequest reque
 }
 
 void HeartbeatClient::CountStep(uint64_t member_id, Nanos latency, bool failed) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   steps_.Count(member_id, latency, failed);
 }
 
 void HeartbeatClient::NoteLeaving(uint64_t member_id, const std::string& reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kMaxLeavingReasonSize)));
 }
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <thread>
@@ -10,6 +9,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "control/client/master_client.h"
 #include "control/monitoring/step_counts.h"
 #include "control/sessions/placed_graph.h"
@@ -98,16 +98,17 @@ class HeartbeatClient {
   Nanos heartbeat_timeout_{};
   uint64_t seen_news_ = 0;
 
-  std::mutex mutex_;
-  std::map<uint64_t, std::string> unconfirmed_leavings_;
-  std::map<uint64_t, v1::Standing> standings_;
-  std::set<uint64_t> unconfirmed_standings_;
-  StepReporter steps_;
-  bool lame_duck_ = false;
-  Nanos heartbeat_interval_ = std::chrono::seconds(1);
-  Instant answered_at_ = kNever;
-  uint64_t missed_before_ = 0;  // That answer.
-  std::stop_source beat_;       // Ends the waiting heartbeat, so that the next says something new.
+  Mutex mutex_;
+  std::map<uint64_t, std::string> unconfirmed_leavings_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, v1::Standing> standings_ ABSL_GUARDED_BY(mutex_);
+  std::set<uint64_t> unconfirmed_standings_ ABSL_GUARDED_BY(mutex_);
+  StepReporter steps_ ABSL_GUARDED_BY(mutex_);
+  bool lame_duck_ ABSL_GUARDED_BY(mutex_) = false;
+  Nanos heartbeat_interval_ ABSL_GUARDED_BY(mutex_) = std::chrono::seconds(1);
+  Instant answered_at_ ABSL_GUARDED_BY(mutex_) = kNever;
+  uint64_t missed_before_ ABSL_GUARDED_BY(mutex_) = 0;  // That answer.
+  std::stop_source beat_
+      ABSL_GUARDED_BY(mutex_);  // Ends the waiting heartbeat, so that the next says something new.
 
   std::jthread thread_;
 };

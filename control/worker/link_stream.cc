@@ -88,14 +88,14 @@ void LinkStream::Start(std::function<void(v1::LinkSignal)> on_message,
 }
 
 void LinkStream::Write(v1::LinkSignal message) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   outgoing_.push_back(std::move(message));
   Advance();
 }
 
 void LinkStream::Close(const absl::Status& reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   closing_ = reason;
   Interrupt();
@@ -114,7 +114,7 @@ void LinkStream::Advance() {
 }
 
 void LinkStream::OnOpened(bool ok) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   opened_ = true;
   reading_ = ok;
   if (ok) {
@@ -128,30 +128,32 @@ void LinkStream::OnOpened(bool ok) {
 
 void LinkStream::OnRead(bool ok) {
   if (ok) on_message_(std::move(incoming_));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (ok && !closing_) return StartRead(&incoming_, Then(&LinkStream::OnRead));
   reading_ = false;
   closing_ = closing_.value_or(Closed());
   Advance();
-  EndIfQuiet(lock);
+  if (!finished_) return;
+  lock.Unlock();
+  End();
 }
 
 void LinkStream::OnWritten(bool ok) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   writing_ = false;
   ok ? outgoing_.pop_front() : outgoing_.clear();
   Advance();
 }
 
 void LinkStream::OnFinished(bool /*ok*/) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   finished_ = true;
-  EndIfQuiet(lock);
+  if (reading_) return;
+  lock.Unlock();
+  End();
 }
 
-void LinkStream::EndIfQuiet(std::unique_lock<std::mutex>& lock) {
-  if (!finished_ || reading_) return;
-  lock.unlock();
+void LinkStream::End() {
   on_message_ = nullptr;
   std::exchange(on_end_, nullptr)(outcome());
 }

@@ -3,12 +3,12 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include <grpcpp/grpcpp.h>
 
 #include "base/duplex.h"
+#include "base/mutex.h"
 #include "control/rpc/rpc_server.h"
 #include "proto/services.grpc.pb.h"
 
@@ -47,22 +47,22 @@ class LinkStream : public Duplex<v1::LinkSignal>, public std::enable_shared_from
  private:
   void OnRead(bool ok);
   void OnWritten(bool ok);
-  void Advance();
-  void EndIfQuiet(std::unique_lock<std::mutex>& lock);
+  void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End() ABSL_LOCKS_EXCLUDED(mutex_);
 
   RpcServer& server_;
   std::function<void(v1::LinkSignal)> on_message_;
   std::function<void(absl::Status)> on_end_;
   v1::LinkSignal incoming_;
 
-  std::mutex mutex_;
-  std::deque<v1::LinkSignal> outgoing_;
-  std::optional<absl::Status> closing_;
-  bool opened_ = false;
-  bool reading_ = false;
-  bool writing_ = false;
-  bool finishing_ = false;
-  bool finished_ = false;
+  Mutex mutex_;
+  std::deque<v1::LinkSignal> outgoing_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> closing_ ABSL_GUARDED_BY(mutex_);
+  bool opened_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finishing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tensorferry
