@@ -20,8 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // Each round interrupts every server. One buffer holds this long at a million spans a second.
-constexpr Nanos kShortestPause = 250ms;
-constexpr Nanos kLongestPause = 1s;
+constexpr Nanos kMinPause = 250ms;
+constexpr Nanos kMaxPause = 1s;
 constexpr Nanos kListingTime = 500ms;
 constexpr Nanos kAnswerTime = 3s;
 
@@ -88,7 +88,7 @@ class TraceCollector::Impl {
   void Run(const std::stop_token& stop) {
     // With many workers, the rounds must not keep the master busy.
     for (Nanos round{};
-         WaitLimit{.cancel = stop}.Pause(std::clamp(4 * round, kShortestPause, kLongestPause));) {
+         WaitLimit{.cancel = stop}.Pause(std::clamp(4 * round, kMinPause, kMaxPause));) {
       const Instant start = Now();
       Round(/*stop=*/false);
       round = Now() - start;

@@ -18,7 +18,7 @@ absl::Status CheckLimits(const v1::Holdings& holdings) {
 }  // namespace
 
 Directory::Directory(SessionTable& table) : table_(table) {
-  table.AddOnGoing(std::bind_front(&Directory::OnGoing, this));
+  table.AddDepartureObserver(std::bind_front(&Directory::OnDeparture, this));
 }
 
 absl::StatusOr<v1::AdvertiseResponse> Directory::Advertise(const v1::AdvertiseRequest& request) {
@@ -40,51 +40,53 @@ void Directory::OnHeartbeat(const v1::HeartbeatRequest& heartbeat) {
 absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& session,
                                                           const v1::Holdings& holdings) {
   FERRY_RETURN_IF_ERROR(CheckLimits(holdings));
-  Book& book = books_[session.id()];
-  Holder& holder = book.holders[holdings.member_id()];
+  SessionState& state = sessions_[session.id()];
+  Holder& holder = state.holders[holdings.member_id()];
   if (holdings.sequence() <= holder.sequence) return &holder;
   const bool is_first = std::exchange(holder.sequence, holdings.sequence()) == 0;
-  const SessionRecord::Seat& seat = session.seats().at(holdings.member_id());
-  holder.name = seat.name();
+  const SessionRecord::Member& member = session.members().at(holdings.member_id());
+  holder.name = member.name();
   holder.fetched.assign(holdings.fetched().begin(), holdings.fetched().end());
 
   std::set<Topic*> changed;
-  const auto editions_of = [&](const std::string& name) -> VersionInstances& {
-    return (*changed.insert(&book.topics[name]).first)->editions;
+  const auto instances_of = [&](const std::string& name) -> VersionInstances& {
+    return (*changed.insert(&state.topics[name]).first)->instances;
   };
   // Its last fetches and retirements may be from before this master.
   if (is_first) {
-    for (const v1::Receipt& each : holdings.fetched()) editions_of(each.name()).RecallFetched(each);
+    for (const v1::Receipt& each : holdings.fetched())
+      instances_of(each.name()).RecallFetched(each);
     for (const v1::Receipt& each : holdings.retired())
-      editions_of(each.name()).RecallRetired(each, seat);
+      instances_of(each.name()).RecallRetired(each, member);
   }
   for (const v1::Receipt& receipt : holdings.fetched()) {
-    if (book.topics.contains(receipt.name()))
-      editions_of(receipt.name()).CountFetch(receipt, seat.name());
+    if (state.topics.contains(receipt.name()))
+      instances_of(receipt.name()).CountFetch(receipt, member.name());
   }
   auto dropped = std::exchange(holder.offers, {});
   for (const v1::Offer& offer : holdings.offers())
     holder.offers.insert(dropped.extract(offer.id()));
   for (const auto& [id, offer] : dropped) {
-    editions_of(offer.first).Remove(offer.second, "retired it", session.version());
+    instances_of(offer.first).Remove(offer.second, "retired it", session.version());
   }
   for (const v1::Offer& offer : holdings.offers()) {
     const auto [entry, is_new] = holder.offers.try_emplace(offer.id());
     auto& [name, place] = entry->second;
-    if (is_new) entry->second = {offer.name(), editions_of(offer.name()).Add(session, seat, offer)};
-    if (is_new && offer.edition() != 0 && !offer.replica()) Recount(book, offer);
-    if (offer.replica() && !offer.filling()) editions_of(name).MarkFilled(place);
+    if (is_new)
+      entry->second = {offer.name(), instances_of(offer.name()).Add(session, member, offer)};
+    if (is_new && offer.edition() != 0 && !offer.replica()) Recount(state, offer);
+    if (offer.replica() && !offer.filling()) instances_of(name).MarkFilled(place);
   }
   for (Topic* topic : changed) AnswerWaiters(*topic);
   return &holder;
 }
 
 // A restarted master may hear of a fetch before it hears of the edition.
-void Directory::Recount(Book& book, const v1::Offer& restored) {
-  for (const auto& [member_id, holder] : book.holders) {
+void Directory::Recount(SessionState& state, const v1::Offer& restored) {
+  for (const auto& [member_id, holder] : state.holders) {
     for (const v1::Receipt& receipt : holder.fetched) {
       if (receipt.edition() != restored.edition()) continue;
-      book.topics[restored.name()].editions.CountFetch(receipt, holder.name);
+      state.topics[restored.name()].instances.CountFetch(receipt, holder.name);
     }
   }
 }
@@ -93,8 +95,8 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const RpcCont
                             const Reply<v1::FindVersionResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
-  const auto try_answer = [request, reply, record = *session](const VersionInstances& editions) {
-    std::optional<absl::StatusOr<v1::Edition>> found = editions.Find(request);
+  const auto try_answer = [request, reply, record = *session](const VersionInstances& instances) {
+    std::optional<absl::StatusOr<v1::Edition>> found = instances.Find(request);
     if (!found) return false;
     if (!found->ok()) return reply(found->status()), true;
     v1::FindVersionResponse response;
@@ -103,7 +105,7 @@ void Directory::FindVersion(const v1::FindVersionRequest& request, const RpcCont
   };
   Await(**session, request.name(),
         {request.member_id(), "wait for a version of", rpc, try_answer,
-         [request](const VersionInstances& editions) { return editions.DescribeWait(request); },
+         [request](const VersionInstances& instances) { return instances.DescribeWait(request); },
          reply});
 }
 
@@ -111,12 +113,12 @@ void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const RpcCo
                              const Reply<v1::AwaitFetchedResponse>& reply) {
   const auto session = table_.SessionOfCaller(request.caller(), request.member_id());
   if (!session.ok()) return reply(session.status());
-  const auto try_answer = [request, reply](const VersionInstances& editions) {
-    if (editions.ReadersOf(request.edition()).size() < request.readers()) return false;
+  const auto try_answer = [request, reply](const VersionInstances& instances) {
+    if (instances.ReadersOf(request.edition()).size() < request.readers()) return false;
     return reply(v1::AwaitFetchedResponse()), true;
   };
-  const auto describe_wait = [request](const VersionInstances& editions) {
-    const std::set<std::string>& readers = editions.ReadersOf(request.edition());
+  const auto describe_wait = [request](const VersionInstances& instances) {
+    const std::set<std::string>& readers = instances.ReadersOf(request.edition());
     return absl::StrCat(readers.size(), " of ", request.readers(), " readers have fetched it",
                         readers.empty() ? "" : ": ", ListNames({readers.begin(), readers.end()}));
   };
@@ -127,44 +129,45 @@ void Directory::AwaitFetched(const v1::AwaitFetchedRequest& request, const RpcCo
 void Directory::Await(const SessionRecord& session, const std::string& name, Waiter waiter) {
   if (absl::Status status = CheckSize("the name", name.size(), kMaxPublishedNameSize); !status.ok())
     return waiter.fail(status);
-  Book& book = books_[session.id()];
-  book.session = &session;
-  Topic& topic = book.topics[name];
-  if (!waiter.try_answer(topic.editions)) topic.waiters.push_back(std::move(waiter));
+  SessionState& state = sessions_[session.id()];
+  state.session = &session;
+  Topic& topic = state.topics[name];
+  if (!waiter.try_answer(topic.instances)) topic.waiters.push_back(std::move(waiter));
 }
 
 void Directory::AnswerWaiters(Topic& topic) {
-  topic.waiters.remove_if([&](const Waiter& waiter) { return waiter.try_answer(topic.editions); });
+  topic.waiters.remove_if([&](const Waiter& waiter) { return waiter.try_answer(topic.instances); });
 }
 
-void Directory::OnGoing(const SessionRecord& session, const std::string& member,
-                        const std::string& how) {
-  const auto found = books_.find(session.id());
-  if (found == books_.end()) return;
-  const SessionRecord::Seat* gone = session.SeatNamed(member);
-  if (gone == nullptr) return FailWaiters(books_.extract(found).mapped(), absl::AbortedError(how));
-  Book& book = found->second;
-  for (auto& [name, topic] : book.topics) {
+void Directory::OnDeparture(const SessionRecord& session, const std::string& who,
+                            const std::string& how) {
+  const auto found = sessions_.find(session.id());
+  if (found == sessions_.end()) return;
+  const SessionRecord::Member* gone = session.FindByName(who);
+  if (gone == nullptr)
+    return FailWaiters(sessions_.extract(found).mapped(), absl::AbortedError(how));
+  SessionState& state = found->second;
+  for (auto& [name, topic] : state.topics) {
     topic.waiters.remove_if([&](const Waiter& waiter) {
       if (waiter.member_id != gone->id()) return false;
       return waiter.fail(Error(absl::StatusCode::kAborted, "this worker ", how)), true;
     });
-    topic.editions.OnDeparture(gone->id(), how, session.version());
+    topic.instances.OnDeparture(gone->id(), how, session.version());
     AnswerWaiters(topic);
   }
-  book.holders.erase(gone->id());
+  state.holders.erase(gone->id());
 }
 
 void Directory::AddWaits(WaitList& waits) const {
-  for (const auto& [id, book] : books_) {
-    const SessionRecord* session = book.session;
-    for (const auto& topic : book.topics) {
+  for (const auto& [id, state] : sessions_) {
+    const SessionRecord* session = state.session;
+    for (const auto& topic : state.topics) {
       for (const Waiter& waiter : topic.second.waiters) {
         waits.Add(waiter.rpc.now, [&] {
-          return WaitList::Description{session->seats().at(waiter.member_id).name(),
+          return WaitList::Description{session->members().at(waiter.member_id).name(),
                                        session->name(),
                                        absl::StrCat(waiter.what, " ", Quoted(topic.first)),
-                                       waiter.describe_wait(topic.second.editions)};
+                                       waiter.describe_wait(topic.second.instances)};
         });
       }
     }
@@ -172,31 +175,31 @@ void Directory::AddWaits(WaitList& waits) const {
 }
 
 void Directory::Tick(Instant now) {
-  for (auto& [id, book] : books_) {
-    for (auto& entry : book.topics) {
+  for (auto& [id, state] : sessions_) {
+    for (auto& entry : state.topics) {
       Topic& topic = entry.second;
       topic.waiters.remove_if([&](const Waiter& waiter) {
         if (waiter.rpc.dropped.stop_requested()) return waiter.fail(CallerGone()), true;
         if (now < waiter.rpc.deadline) return false;
         waiter.fail(Error(absl::StatusCode::kDeadlineExceeded,
-                          "timed out: ", waiter.describe_wait(topic.editions)));
+                          "timed out: ", waiter.describe_wait(topic.instances)));
         return true;
       });
     }
-    std::erase_if(book.topics, [](const auto& entry) {
-      return entry.second.editions.empty() && entry.second.waiters.empty();
+    std::erase_if(state.topics, [](const auto& entry) {
+      return entry.second.instances.empty() && entry.second.waiters.empty();
     });
   }
 }
 
-void Directory::FailWaiters(const Book& book, const absl::Status& status) {
-  for (const auto& [name, topic] : book.topics) {
+void Directory::FailWaiters(const SessionState& state, const absl::Status& status) {
+  for (const auto& [name, topic] : state.topics) {
     for (const Waiter& waiter : topic.waiters) waiter.fail(status);
   }
 }
 
 void Directory::Shutdown() {
-  for (const auto& [id, book] : std::exchange(books_, {})) FailWaiters(book, MasterStopping());
+  for (const auto& [id, state] : std::exchange(sessions_, {})) FailWaiters(state, MasterStopping());
 }
 
 }  // namespace tensorferry

@@ -43,7 +43,7 @@ class Directory {
   };
 
   struct Topic {
-    VersionInstances editions;
+    VersionInstances instances;
     std::list<Waiter> waiters;
   };
 
@@ -54,21 +54,21 @@ class Directory {
     std::map<uint64_t, std::pair<std::string, v1::Placement>> offers;  // With names, by id.
   };
 
-  struct Book {
+  struct SessionState {
     const SessionRecord* session = nullptr;  // Once anyone has waited.
     std::map<std::string, Topic> topics;
     std::map<uint64_t, Holder> holders;  // By member id.
   };
 
   absl::StatusOr<const Holder*> Apply(const SessionRecord& session, const v1::Holdings& holdings);
-  static void Recount(Book& book, const v1::Offer& restored);
+  static void Recount(SessionState& state, const v1::Offer& restored);
   void Await(const SessionRecord& session, const std::string& name, Waiter waiter);
   static void AnswerWaiters(Topic& topic);
-  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
-  static void FailWaiters(const Book& book, const absl::Status& status);
+  void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
+  static void FailWaiters(const SessionState& state, const absl::Status& status);
 
   SessionTable& table_;
-  std::map<uint64_t, Book> books_;  // By session id.
+  std::map<uint64_t, SessionState> sessions_;  // By session id.
 };
 
 }  // namespace tensorferry

@@ -9,26 +9,26 @@
 namespace tensorferry {
 namespace {
 
-constexpr ptrdiff_t kGoneEditionsRemembered = 64;
+constexpr ptrdiff_t kMaxGoneInstances = 64;
 
 template <typename List>
-auto WithId(List& editions, uint64_t id) {
-  return std::find_if(editions.begin(), editions.end(),
+auto WithId(List& instances, uint64_t id) {
+  return std::find_if(instances.begin(), instances.end(),
                       [id](const auto& each) { return each.id == id; });
 }
-
-uint64_t JoinedAt(const SessionRecord::Seat& seat) { return seat.stored.member().joined_version(); }
 
 // Each change raises the session's version by one, so any but these joins may have been a
 // departure.
 bool MayHaveLostMemberSince(const SessionRecord& session, uint64_t version) {
-  const auto joined_since = [version](const auto& seat) { return JoinedAt(seat.second) > version; };
-  return session.version() > version + std::ranges::count_if(session.seats(), joined_since);
+  const auto joined_since = [version](const auto& member) {
+    return member.second.joined_version() > version;
+  };
+  return session.version() > version + std::ranges::count_if(session.members(), joined_since);
 }
 
 }  // namespace
 
-const v1::Source* VersionInstances::Edition::Holder(std::optional<uint64_t> member_id) const {
+const v1::Source* VersionInstances::Instance::Holder(std::optional<uint64_t> member_id) const {
   for (const auto& [offer_id, source] : sources) {
     if (!source.offer().replica() && member_id.value_or(source.member_id()) == source.member_id())
       return &source;
@@ -36,64 +36,65 @@ const v1::Source* VersionInstances::Edition::Holder(std::optional<uint64_t> memb
   return nullptr;
 }
 
-bool VersionInstances::Edition::Intact() const {
-  return closed_at == UINT64_MAX && Holder() != nullptr && (sealed() || !restored);
+bool VersionInstances::Instance::Intact() const {
+  return closed_at == UINT64_MAX && Holder() != nullptr && (complete() || !restored);
 }
 
 // Where it is in doubt, an offer begins a new edition: a fetch may then wait in vain, but never
 // mixes shards from before and after a restart.
-bool VersionInstances::Edition::Admits(const SessionRecord::Seat& owner,
-                                       const v1::Offer& offer) const {
-  return version == offer.version() && !sealed() && !layouts.contains(owner.id()) &&
-         JoinedAt(owner) <= closed_at && !(restored && (offer.reused() || Holder() == nullptr));
+bool VersionInstances::Instance::Admits(const SessionRecord::Member& owner,
+                                        const v1::Offer& offer) const {
+  return version == offer.version() && !complete() && !layouts.contains(owner.id()) &&
+         owner.joined_version() <= closed_at &&
+         !(restored && (offer.reused() || Holder() == nullptr));
 }
 
-std::set<uint64_t> VersionInstances::Edition::LostLayouts() const {
+std::set<uint64_t> VersionInstances::Instance::LostLayouts() const {
   std::set<uint64_t> lost;
   for (const auto& [member, layout] : layouts) lost.insert(layout);
   for (const auto& [offer_id, source] : sources) {
     if (!source.offer().replica()) lost.erase(source.offer().layout());
   }
-  if (!sealed()) lost.insert(0);  // Lost before this master started.
+  if (!complete()) lost.insert(0);  // Lost before this master started.
   return lost;
 }
 
-bool VersionInstances::Edition::Usable() const {
+bool VersionInstances::Instance::Usable() const {
   const auto is_replica = [](const auto& entry) { return entry.second.offer().replica(); };
-  if (!sealed() && !restored) return false;
+  if (!complete() && !restored) return false;
   return std::any_of(sources.begin(), sources.end(), is_replica) ||
-         (sealed() && !sources.empty() && LostLayouts().empty());
+         (complete() && !sources.empty() && LostLayouts().empty());
 }
 
-v1::Stamp VersionInstances::StampOf(const Edition& edition) const {
+v1::Stamp VersionInstances::StampOf(const Instance& instance) const {
   v1::Stamp stamp;
-  stamp.set_run(edition.run);
-  stamp.set_serial(edition.serial);
-  stamp.set_begun_at(edition.begun_at);
-  if (edition.run != run_.id) return stamp;
+  stamp.set_run(instance.run);
+  stamp.set_serial(instance.serial);
+  stamp.set_begun_at(instance.begun_at);
+  if (instance.run != run_.id) return stamp;
   stamp.set_restarted(run_.restarted);
   stamp.set_run_publishers(run_.publishers);
   if (run_.highest) stamp.set_highest(*run_.highest);
   return stamp;
 }
 
-v1::Edition VersionInstances::Describe(const Edition& edition) const {
+v1::Edition VersionInstances::Describe(const Instance& instance) const {
   v1::Edition described;
-  described.set_id(edition.id);
-  described.set_version(edition.version);
-  described.set_publishers(edition.publishers);
-  described.set_meta(edition.meta);
-  described.set_loss(edition.loss);
-  *described.mutable_stamp() = StampOf(edition);
-  for (const auto& [offer_id, source] : edition.sources) *described.add_sources() = source;
-  for (uint64_t layout : edition.LostLayouts()) described.add_lost_layouts(layout);
+  described.set_id(instance.id);
+  described.set_version(instance.version);
+  described.set_publishers(instance.publishers);
+  described.set_meta(instance.meta);
+  described.set_loss(instance.loss);
+  *described.mutable_stamp() = StampOf(instance);
+  for (const auto& [offer_id, source] : instance.sources) *described.add_sources() = source;
+  for (uint64_t layout : instance.LostLayouts()) described.add_lost_layouts(layout);
   return described;
 }
 
 // Workers come back to a restarted master in any order, and the result must not depend on it.
-VersionInstances::Edition& VersionInstances::Recall(uint64_t id, int64_t version,
-                                                    uint32_t publishers, const v1::Stamp& stamp,
-                                                    std::optional<uint64_t> publisher) {
+VersionInstances::Instance& VersionInstances::Recall(uint64_t id, int64_t version,
+                                                     uint32_t publishers, const v1::Stamp& stamp,
+                                                     std::optional<uint64_t> publisher) {
   if (stamp.run() > run_.id) run_ = {stamp.run()};
   if (stamp.run() == run_.id) {
     run_.restarted |= stamp.restarted();
@@ -103,15 +104,15 @@ VersionInstances::Edition& VersionInstances::Recall(uint64_t id, int64_t version
     run_.publishers = std::max({run_.publishers, stamp.run_publishers(), run_.present.size()});
   }
   last_serial_ = std::max(last_serial_, stamp.serial());
-  auto edition = WithId(editions_, id);
-  if (edition == editions_.end()) {
-    const auto is_later = [&](const Edition& other) { return other.serial > stamp.serial(); };
-    edition = editions_.insert(std::ranges::find_if(editions_, is_later),
-                               {id, version, publishers, stamp.run(), stamp.serial(),
-                                stamp.begun_at(), /*restored=*/true});
+  auto instance = WithId(instances_, id);
+  if (instance == instances_.end()) {
+    const auto is_later = [&](const Instance& other) { return other.serial > stamp.serial(); };
+    instance = instances_.insert(std::ranges::find_if(instances_, is_later),
+                                 {id, version, publishers, stamp.run(), stamp.serial(),
+                                  stamp.begun_at(), /*restored=*/true});
   }
-  edition->run = std::max(edition->run, stamp.run());
-  return *edition;
+  instance->run = std::max(instance->run, stamp.run());
+  return *instance;
 }
 
 void VersionInstances::RecallFetched(const v1::Receipt& receipt) {
@@ -119,52 +120,52 @@ void VersionInstances::RecallFetched(const v1::Receipt& receipt) {
 }
 
 void VersionInstances::RecallRetired(const v1::Receipt& receipt,
-                                     const SessionRecord::Seat& publisher) {
+                                     const SessionRecord::Member& publisher) {
   Recall(receipt.edition(), receipt.version(), receipt.publishers(), receipt.stamp(),
          publisher.id())
       .loss = absl::StrCat(publisher.name(), " retired it");
 }
 
-const VersionInstances::Edition* VersionInstances::Current(int64_t version) const {
-  const auto found = std::find_if(editions_.rbegin(), editions_.rend(), [&](const Edition& each) {
-    return each.run == run_.id && each.version == version;
-  });
-  return found == editions_.rend() ? nullptr : &*found;
+const VersionInstances::Instance* VersionInstances::Current(int64_t version) const {
+  const auto found = std::find_if(
+      instances_.rbegin(), instances_.rend(),
+      [&](const Instance& each) { return each.run == run_.id && each.version == version; });
+  return found == instances_.rend() ? nullptr : &*found;
 }
 
-absl::Status VersionInstances::CheckRepeat(const SessionRecord::Seat& owner,
+absl::Status VersionInstances::CheckRepeat(const SessionRecord::Member& owner,
                                            int64_t version) const {
-  for (const Edition& old : editions_) {
+  for (const Instance& old : instances_) {
     if (old.run != run_.id || old.version != version) continue;
     if (old.Holder(owner.id()) != nullptr) {
       return absl::AlreadyExistsError("this worker has published that version; retire it first");
     }
     // Nobody could tell whether a latecomer's shards go with its first offer or with this one.
-    if (!old.sealed() && old.layouts.contains(owner.id()) && !old.restored) {
+    if (!old.complete() && old.layouts.contains(owner.id()) && !old.restored) {
       return Invalid(
           "this worker retired that version before all its publishers had published it; use a new "
           "version number");
     }
   }
-  const Edition* current = Current(version);
-  const v1::Source* holder = current != nullptr && current->sealed() ? current->Holder() : nullptr;
+  const Instance* current = Current(version);
+  const v1::Source* holder =
+      current != nullptr && current->complete() ? current->Holder() : nullptr;
   if (holder == nullptr || current->layouts.contains(owner.id())) return absl::OkStatus();
   return Error(absl::StatusCode::kAlreadyExists, holder->member(),
                " holds that version, which is complete with publishers=", current->publishers,
                "; if more workers each publish a part of it, they must all give their number");
 }
 
-absl::StatusOr<VersionInstances::Edition*> VersionInstances::Place(const SessionRecord& session,
-                                                                   const SessionRecord::Seat& owner,
-                                                                   const v1::Offer& offer) {
+absl::StatusOr<VersionInstances::Instance*> VersionInstances::Place(
+    const SessionRecord& session, const SessionRecord::Member& owner, const v1::Offer& offer) {
   const int64_t version = offer.version();
   bool lost_publisher = run_.lost_publisher();
-  Edition* admitting = nullptr;
-  Edition* rolled_back = nullptr;
-  for (Edition& old : editions_) {
-    if (old.run != run_.id || old.version != version || old.sealed()) continue;
+  Instance* admitting = nullptr;
+  Instance* rolled_back = nullptr;
+  for (Instance& old : instances_) {
+    if (old.run != run_.id || old.version != version || old.complete()) continue;
     // This master may have missed the departure of the publisher that `owner` replaces.
-    if (old.restored && JoinedAt(owner) > old.begun_at &&
+    if (old.restored && owner.joined_version() > old.begun_at &&
         MayHaveLostMemberSince(session, old.begun_at)) {
       old.closed_at = std::min(old.closed_at, old.begun_at);
       lost_publisher = true;
@@ -173,7 +174,7 @@ absl::StatusOr<VersionInstances::Edition*> VersionInstances::Place(const Session
     if (old.repeated && old.loss.empty() && !old.layouts.contains(owner.id())) rolled_back = &old;
   }
 
-  const Edition* current = Current(version);
+  const Instance* current = Current(version);
   // A survivor that repeats itself has gone back. A stranger must not displace an intact version.
   const bool repeats = current != nullptr && current->layouts.contains(owner.id());
   const bool goes_back = version <= run_.highest && (current == nullptr || !current->Intact());
@@ -188,17 +189,17 @@ absl::StatusOr<VersionInstances::Edition*> VersionInstances::Place(const Session
   }
   FERRY_RETURN_IF_ERROR(CheckRepeat(owner, version));
   if (admitting != nullptr) return admitting;
-  editions_.push_back({RandomId(), version, offer.publishers(), run_.id, ++last_serial_,
-                       session.version(), /*restored=*/false,
-                       /*repeated=*/version <= run_.highest});
-  return &editions_.back();
+  instances_.push_back({RandomId(), version, offer.publishers(), run_.id, ++last_serial_,
+                        session.version(), /*restored=*/false,
+                        /*repeated=*/version <= run_.highest});
+  return &instances_.back();
 }
 
-v1::Placement VersionInstances::Add(const SessionRecord& session, const SessionRecord::Seat& owner,
-                                    const v1::Offer& offer) {
+v1::Placement VersionInstances::Add(const SessionRecord& session,
+                                    const SessionRecord::Member& owner, const v1::Offer& offer) {
   v1::Placement place;
   place.set_offer_id(offer.id());
-  absl::StatusOr<Edition*> placed =
+  absl::StatusOr<Instance*> placed =
       offer.edition() == 0
           ? Place(session, owner, offer)
           : &Recall(offer.edition(), offer.version(), offer.publishers(), offer.stamp(),
@@ -210,24 +211,24 @@ v1::Placement VersionInstances::Add(const SessionRecord& session, const SessionR
   if (!placed.ok()) {
     place.set_refusal(std::string(placed.status().message()));
     place.set_refusal_code(static_cast<int>(placed.status().code()));
-    const Edition* current = Current(offer.version());
+    const Instance* current = Current(offer.version());
     if (absl::IsAlreadyExists(placed.status()) && current != nullptr &&
         current->Holder() != nullptr && current->Holder(owner.id()) == nullptr) {
       place.set_holder(current->Holder()->member());
     }
     return place;
   }
-  Edition& edition = **placed;
-  place.set_edition(edition.id);
-  place.set_rank(offer.rank() != 0 ? offer.rank() : edition.last_rank + 1);
-  edition.last_rank = std::max(edition.last_rank, place.rank());
-  if (edition.meta.empty()) edition.meta = offer.meta();
-  if (!offer.replica()) edition.layouts[owner.id()] = offer.layout();
+  Instance& instance = **placed;
+  place.set_edition(instance.id);
+  place.set_rank(offer.rank() != 0 ? offer.rank() : instance.last_rank + 1);
+  instance.last_rank = std::max(instance.last_rank, place.rank());
+  if (instance.meta.empty()) instance.meta = offer.meta();
+  if (!offer.replica()) instance.layouts[owner.id()] = offer.layout();
   if (offer.edition() == 0) run_.Add(owner.id());
-  if (edition.run == run_.id && edition.sealed()) run_.Reach(edition.version);
-  *place.mutable_stamp() = StampOf(edition);
+  if (instance.run == run_.id && instance.complete()) run_.Reach(instance.version);
+  *place.mutable_stamp() = StampOf(instance);
 
-  v1::Source& source = edition.sources[offer.id()];
+  v1::Source& source = instance.sources[offer.id()];
   source.set_member(owner.name());
   source.set_member_id(owner.id());
   v1::Offer& listed = *source.mutable_offer() = offer;
@@ -239,103 +240,104 @@ v1::Placement VersionInstances::Add(const SessionRecord& session, const SessionR
 }
 
 void VersionInstances::MarkFilled(const v1::Placement& place) {
-  const auto edition = WithId(editions_, place.edition());
-  if (edition == editions_.end()) return;
-  const auto source = edition->sources.find(place.offer_id());
-  if (source != edition->sources.end()) source->second.mutable_offer()->set_filling(false);
+  const auto instance = WithId(instances_, place.edition());
+  if (instance == instances_.end()) return;
+  const auto source = instance->sources.find(place.offer_id());
+  if (source != instance->sources.end()) source->second.mutable_offer()->set_filling(false);
 }
 
 void VersionInstances::Remove(const v1::Placement& place, const std::string& how,
                               uint64_t session_version) {
-  const auto edition = WithId(editions_, place.edition());
-  if (edition == editions_.end()) return;
-  const auto source = edition->sources.extract(place.offer_id());
+  const auto instance = WithId(instances_, place.edition());
+  if (instance == instances_.end()) return;
+  const auto source = instance->sources.extract(place.offer_id());
   if (source && !source.mapped().offer().replica()) {
-    edition->loss = absl::StrCat(source.mapped().member(), " ", how);
-    edition->closed_at = std::min(edition->closed_at, session_version);
+    instance->loss = absl::StrCat(source.mapped().member(), " ", how);
+    instance->closed_at = std::min(instance->closed_at, session_version);
   }
-  if (edition->sources.empty()) edition->readers.clear();
+  if (instance->sources.empty()) instance->readers.clear();
   ForgetOldest();
 }
 
 void VersionInstances::OnDeparture(uint64_t member_id, const std::string& how,
                                    uint64_t session_version) {
   const bool in_run = run_.present.erase(member_id) > 0;
-  for (Edition& edition : editions_) {
-    if (const v1::Source* held = edition.Holder(member_id)) {
-      edition.loss = absl::StrCat(held->member(), " ", how);
-      edition.closed_at = 0;
+  for (Instance& instance : instances_) {
+    if (const v1::Source* held = instance.Holder(member_id)) {
+      instance.loss = absl::StrCat(held->member(), " ", how);
+      instance.closed_at = 0;
     }
     const auto is_its = [&](const auto& entry) { return entry.second.member_id() == member_id; };
-    if (std::erase_if(edition.sources, is_its) > 0 && edition.sources.empty())
-      edition.readers.clear();
-    if (!in_run || edition.run != run_.id || edition.sealed()) continue;
+    if (std::erase_if(instance.sources, is_its) > 0 && instance.sources.empty())
+      instance.readers.clear();
+    if (!in_run || instance.run != run_.id || instance.complete()) continue;
     // Its successor's shards must not join those from before the restart.
-    edition.closed_at = std::min(edition.closed_at, session_version);
-    run_.Reach(edition.version);
+    instance.closed_at = std::min(instance.closed_at, session_version);
+    run_.Reach(instance.version);
   }
   ForgetOldest();
 }
 
 void VersionInstances::ForgetOldest() {
-  const auto gone = [](const Edition& each) { return each.sources.empty(); };
-  for (auto count = std::ranges::count_if(editions_, gone); count > kGoneEditionsRemembered;
-       --count) {
-    editions_.erase(std::ranges::find_if(editions_, gone));
+  const auto gone = [](const Instance& each) { return each.sources.empty(); };
+  for (auto count = std::ranges::count_if(instances_, gone); count > kMaxGoneInstances; --count) {
+    instances_.erase(std::ranges::find_if(instances_, gone));
   }
 }
 
 void VersionInstances::CountFetch(const v1::Receipt& receipt, const std::string& reader) {
   // Readers take a version's newest edition, and those who published it before wait for them too.
-  for (auto edition = WithId(editions_, receipt.edition()); edition != editions_.end(); --edition) {
-    if (edition->version == receipt.version() && !edition->sources.empty()) {
-      edition->readers.insert(reader);
+  for (auto instance = WithId(instances_, receipt.edition()); instance != instances_.end();
+       --instance) {
+    if (instance->version == receipt.version() && !instance->sources.empty()) {
+      instance->readers.insert(reader);
     }
-    if (edition == editions_.begin()) break;
+    if (instance == instances_.begin()) break;
   }
 }
 
-const std::set<std::string>& VersionInstances::ReadersOf(uint64_t edition) const {
+const std::set<std::string>& VersionInstances::ReadersOf(uint64_t instance) const {
   static const auto* const nobody = new std::set<std::string>;
-  const auto found = WithId(editions_, edition);
-  return found == editions_.end() ? *nobody : found->readers;
+  const auto found = WithId(instances_, instance);
+  return found == instances_.end() ? *nobody : found->readers;
 }
 
 std::optional<absl::StatusOr<v1::Edition>> VersionInstances::Find(
     const v1::FindVersionRequest& request) const {
   if (request.has_version()) return FindExactly(request.version());
   if (request.has_edition()) {
-    const auto found = WithId(editions_, request.edition());
-    if (found != editions_.end()) return Describe(*found);
+    const auto found = WithId(instances_, request.edition());
+    if (found != instances_.end()) return Describe(*found);
     return absl::AbortedError("nobody has that version any longer");
   }
-  const Edition* newest = Newest(AfterOf(request));
+  const Instance* newest = Newest(AfterOf(request));
   if (newest == nullptr) return std::nullopt;
   return Describe(*newest);
 }
 
 std::optional<int64_t> VersionInstances::AfterOf(const v1::FindVersionRequest& request) const {
   const uint64_t known = request.known_run();
-  const bool is_news = known < run_.id && (known != 0 || run_.restarted);
-  return request.has_after() && !is_news ? std::optional(request.after()) : std::nullopt;
+  const bool is_new_run = known < run_.id && (known != 0 || run_.restarted);
+  return request.has_after() && !is_new_run ? std::optional(request.after()) : std::nullopt;
 }
 
-const VersionInstances::Edition* VersionInstances::Newest(std::optional<int64_t> after) const {
-  const Edition* newest = nullptr;
-  for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
-    if (edition->version <= after || !edition->Usable() || Current(edition->version) != &*edition)
+const VersionInstances::Instance* VersionInstances::Newest(std::optional<int64_t> after) const {
+  const Instance* newest = nullptr;
+  for (auto instance = instances_.rbegin(); instance != instances_.rend(); ++instance) {
+    if (instance->version <= after || !instance->Usable() ||
+        Current(instance->version) != &*instance)
       continue;
-    newest = &*edition;
-    after = edition->version;
+    newest = &*instance;
+    after = instance->version;
   }
   return newest;
 }
 
 std::optional<absl::StatusOr<v1::Edition>> VersionInstances::FindExactly(int64_t version) const {
-  if (const Edition* edition = Current(version)) {
-    if (edition->Usable()) return Describe(*edition);
-    if (edition->loss.empty()) return std::nullopt;
-    return Error(absl::StatusCode::kAborted, "that version is gone: ", edition->loss);
+  if (const Instance* instance = Current(version)) {
+    if (instance->Usable()) return Describe(*instance);
+    if (instance->loss.empty()) return std::nullopt;
+    return Error(absl::StatusCode::kAborted, "that version is gone: ", instance->loss);
   }
   if (run_.highest <= version) return std::nullopt;
   return Error(absl::StatusCode::kNotFound, "that version was skipped, or retired long ago; ",
@@ -344,28 +346,29 @@ std::optional<absl::StatusOr<v1::Edition>> VersionInstances::FindExactly(int64_t
 }
 
 std::string VersionInstances::DescribeWait(const v1::FindVersionRequest& request) const {
-  for (auto edition = editions_.rbegin(); edition != editions_.rend(); ++edition) {
+  for (auto instance = instances_.rbegin(); instance != instances_.rend(); ++instance) {
     const bool wanted =
-        edition->run == run_.id && (request.has_version() ? edition->version == request.version()
-                                                          : edition->version > AfterOf(request));
-    if (!wanted || edition->sealed() || edition->sources.empty()) continue;
+        instance->run == run_.id && (request.has_version() ? instance->version == request.version()
+                                                           : instance->version > AfterOf(request));
+    if (!wanted || instance->complete() || instance->sources.empty()) continue;
     std::vector<std::string> names;
-    for (const auto& [id, source] : edition->sources) names.push_back(source.member());
+    for (const auto& [id, source] : instance->sources) names.push_back(source.member());
     std::sort(names.begin(), names.end());
-    const bool split = std::any_of(std::next(edition), editions_.rend(), [&](const Edition& old) {
-      return old.version == edition->version && !old.sealed() && !old.sources.empty();
-    });
-    return absl::StrCat("version ", edition->version, " has ", names.size(), " of its ",
-                        edition->publishers, " publishers: ", ListNames(names),
+    const bool split =
+        std::any_of(std::next(instance), instances_.rend(), [&](const Instance& old) {
+          return old.version == instance->version && !old.complete() && !old.sources.empty();
+        });
+    return absl::StrCat("version ", instance->version, " has ", names.size(), " of its ",
+                        instance->publishers, " publishers: ", ListNames(names),
                         !split ? ""
                         : run_.restarted
                             ? "; others published it before the restart, and must publish it again"
                             : "; others published it before one of them went, so all must use a "
                               "new version number");
   }
-  if (editions_.empty()) return "nothing has been published under that name";
-  return absl::StrCat("the last to be published was version ", editions_.back().version,
-                      editions_.back().Usable() ? "" : ", which is gone");
+  if (instances_.empty()) return "nothing has been published under that name";
+  return absl::StrCat("the last to be published was version ", instances_.back().version,
+                      instances_.back().Usable() ? "" : ", which is gone");
 }
 
 }  // namespace tensorferry

@@ -19,7 +19,7 @@ namespace tensorferry {
 class VersionInstances {
  public:
   // Gives the offer an edition and a rank, unless an earlier master has.
-  v1::Placement Add(const SessionRecord& session, const SessionRecord::Seat& owner,
+  v1::Placement Add(const SessionRecord& session, const SessionRecord::Member& owner,
                     const v1::Offer& offer);
   void MarkFilled(const v1::Placement& place);
   // `how` says what became of it.
@@ -30,22 +30,22 @@ class VersionInstances {
 
   // For a restarted master, which learns from these what came before it.
   void RecallFetched(const v1::Receipt& receipt);
-  void RecallRetired(const v1::Receipt& receipt, const SessionRecord::Seat& publisher);
+  void RecallRetired(const v1::Receipt& receipt, const SessionRecord::Member& publisher);
 
   // Nothing while the answer is still to come.
   std::optional<absl::StatusOr<v1::Edition>> Find(const v1::FindVersionRequest& request) const;
   std::string DescribeWait(const v1::FindVersionRequest& request) const;
-  const std::set<std::string>& ReadersOf(uint64_t edition) const;
-  bool empty() const { return editions_.empty(); }
+  const std::set<std::string>& ReadersOf(uint64_t instance) const;
+  bool empty() const { return instances_.empty(); }
 
  private:
-  struct Edition {
-    bool sealed() const { return layouts.size() >= publishers; }
+  struct Instance {
+    bool complete() const { return layouts.size() >= publishers; }
     // A publisher that still offers it: that member, or else any.
     const v1::Source* Holder(std::optional<uint64_t> member_id = {}) const;
     // Whether nothing has happened to any of its publishers.
     bool Intact() const;
-    bool Admits(const SessionRecord::Seat& owner, const v1::Offer& offer) const;
+    bool Admits(const SessionRecord::Member& owner, const v1::Offer& offer) const;
     std::set<uint64_t> LostLayouts() const;
     bool Usable() const;
 
@@ -78,22 +78,22 @@ class VersionInstances {
     std::set<uint64_t> present = {};  // Member ids.
   };
 
-  absl::StatusOr<Edition*> Place(const SessionRecord& session, const SessionRecord::Seat& owner,
-                                 const v1::Offer& offer);
-  absl::Status CheckRepeat(const SessionRecord::Seat& owner, int64_t version) const;
+  absl::StatusOr<Instance*> Place(const SessionRecord& session, const SessionRecord::Member& owner,
+                                  const v1::Offer& offer);
+  absl::Status CheckRepeat(const SessionRecord::Member& owner, int64_t version) const;
   // `publisher` is the member id of the one that tells, if it published the edition.
-  Edition& Recall(uint64_t id, int64_t version, uint32_t publishers, const v1::Stamp& stamp,
-                  std::optional<uint64_t> publisher);
+  Instance& Recall(uint64_t id, int64_t version, uint32_t publishers, const v1::Stamp& stamp,
+                   std::optional<uint64_t> publisher);
   void ForgetOldest();
-  v1::Stamp StampOf(const Edition& edition) const;
-  v1::Edition Describe(const Edition& edition) const;
+  v1::Stamp StampOf(const Instance& instance) const;
+  v1::Edition Describe(const Instance& instance) const;
   // The newest of that number in the newest run, which supersedes the others.
-  const Edition* Current(int64_t version) const;
+  const Instance* Current(int64_t version) const;
   std::optional<int64_t> AfterOf(const v1::FindVersionRequest& request) const;
   std::optional<absl::StatusOr<v1::Edition>> FindExactly(int64_t version) const;
-  const Edition* Newest(std::optional<int64_t> after) const;
+  const Instance* Newest(std::optional<int64_t> after) const;
 
-  std::list<Edition> editions_;  // By serial.
+  std::list<Instance> instances_;  // By serial.
   uint64_t last_serial_ = 0;
   Run run_;
 };

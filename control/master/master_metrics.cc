@@ -26,7 +26,7 @@ void AddSessions(const SessionTable& sessions, MetricsPage& page) {
       .Add(sessions.expired());
   page.Gauge("session_members", "The members of each session.");
   for (const auto& [name, record] : sessions.records()) {
-    page.Add(record.seats().size(), {{"session", name}});
+    page.Add(record.members().size(), {{"session", name}});
   }
   const auto add_steps = [&](uint64_t StepCounts::*count) {
     for (const auto& [name, record] : sessions.records()) {

@@ -7,30 +7,30 @@ namespace tensorferry {
 namespace {
 
 // A coordinator that has gone is thus forgotten, and one that has not asks again.
-constexpr Nanos kLongestWait = std::chrono::seconds(30);
+constexpr Nanos kMaxLameDuckWait = std::chrono::seconds(30);
 
 }  // namespace
 
-absl::Status CheckMayShutDown(const RpcContext& call) {
-  if (call.authorised) return absl::OkStatus();
+absl::Status CheckMayShutDown(const RpcContext& rpc) {
+  if (rpc.authorised) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
 }
 
 void ShutdownCoordinator::AwaitLameDucks(const RpcContext& rpc,
                                          const Reply<v1::AwaitLameDucksResponse>& reply) {
-  coordinators_.push_back({std::min(rpc.deadline, rpc.now + kLongestWait), reply});
+  waiters_.push_back({std::min(rpc.deadline, rpc.now + kMaxLameDuckWait), reply});
 }
 
 void ShutdownCoordinator::Tick(Instant now) {
-  if (coordinators_.empty()) return;
+  if (waiters_.empty()) return;
   v1::AwaitLameDucksResponse response;
   for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->lame_duck && !entry->dismissed) *response.add_workers() = entry->worker;
   }
-  coordinators_.remove_if([&](const Coordinator& coordinator) {
-    if (response.workers().empty() && now < coordinator.deadline) return false;
-    coordinator.reply(response);
+  waiters_.remove_if([&](const Waiter& waiter) {
+    if (response.workers().empty() && now < waiter.deadline) return false;
+    waiter.reply(response);
     return true;
   });
 }

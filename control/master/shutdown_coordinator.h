@@ -20,15 +20,15 @@ class ShutdownCoordinator {
   void Shutdown() { Tick(kNever); }
 
  private:
-  struct Coordinator {
+  struct Waiter {
     Instant deadline;
     Reply<v1::AwaitLameDucksResponse> reply;
   };
 
   WorkerRegistry& registry_;
-  std::list<Coordinator> coordinators_;
+  std::list<Waiter> waiters_;
 };
 
-absl::Status CheckMayShutDown(const RpcContext& call);
+absl::Status CheckMayShutDown(const RpcContext& rpc);
 
 }  // namespace tensorferry

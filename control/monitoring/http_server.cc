@@ -21,7 +21,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr int kLargestRequest = 16 << 10;
+constexpr int kMaxHttpRequestSize = 16 << 10;
 constexpr int kIdleSeconds = 10;
 constexpr timeval kPauseWhenFull = {0, 1000};
 // libevent ends the process if it cannot open its own.
@@ -65,8 +65,8 @@ class EventServer : public HttpServer {
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     });
     evhttp_set_allowed_methods(http_.get(), EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
-    evhttp_set_max_headers_size(http_.get(), kLargestRequest);
-    evhttp_set_max_body_size(http_.get(), kLargestRequest);
+    evhttp_set_max_headers_size(http_.get(), kMaxHttpRequestSize);
+    evhttp_set_max_body_size(http_.get(), kMaxHttpRequestSize);
     evhttp_set_timeout(http_.get(), kIdleSeconds);
     const auto answer = [](evhttp_request* request, void* self) {
       static_cast<const EventServer*>(self)->Answer(request);

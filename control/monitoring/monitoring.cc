@@ -31,7 +31,7 @@ absl::StatusOr<int> Monitoring::ServeMetrics(const HostPort& address,
                                : HttpServer::Page{.body = "not serving\n", .status = 503};
   };
   const auto start = [&]() -> absl::StatusOr<int> {
-    FERRY_ASSIGN_OR_RETURN(const HostPort numeric, server_.Vet(address));
+    FERRY_ASSIGN_OR_RETURN(const HostPort numeric, server_.ResolveListenAddress(address));
     const MutexLock lock(mutex_);
     if (stopped_) return absl::CancelledError("the server has stopped");
     FERRY_ASSIGN_OR_RETURN(http_, HttpServer::Start(numeric, std::move(more)));

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kLongestLinger = 2s;
+constexpr Nanos kMaxLinger = 2s;
 
 const std::string& NameOfClock() {
   static const auto* const name = new std::string(
@@ -69,7 +69,7 @@ absl::StatusOr<v1::RecordResponse> Profiler::Record(const v1::RecordRequest& req
 
 void Profiler::AwaitLastCall() const {
   if (!with_timeline_) return;
-  const WaitLimit wait_limit{Now() + kLongestLinger};
+  const WaitLimit wait_limit{Now() + kMaxLinger};
   bool is_due = false;
   do {
     with_timeline_([&](Timeline& timeline) { is_due = timeline.Close(Now()); });

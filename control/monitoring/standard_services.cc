@@ -35,7 +35,7 @@ struct StandardServices::Call {
   bool over = false;
   bool writing = false;
   bool of_known_service = false;
-  Health::ServingStatus told = Health::UNKNOWN;
+  Health::ServingStatus sent = Health::UNKNOWN;
 };
 
 StandardServices::StandardServices(RpcServer& server, std::vector<std::string> services)
@@ -117,17 +117,17 @@ void StandardServices::Watch(const CallPtr& call, const health::HealthCheckReque
   if (call->over) return;
   call->of_known_service = Has(request.service());
   watches_.insert(call);
-  TellIfChanged(call);
+  WriteIfChanged(call);
 }
 
-void StandardServices::TellIfChanged(const CallPtr& call) {
+void StandardServices::WriteIfChanged(const CallPtr& call) {
   const auto status = call->of_known_service ? StatusOf(serving_) : Health::SERVICE_UNKNOWN;
-  if (call->over || call->writing || std::exchange(call->told, status) == status) return;
+  if (call->over || call->writing || std::exchange(call->sent, status) == status) return;
   call->writing = true;
   call->stream.Write(Serialise(status), server_.Then([this, call](bool ok) {
     const MutexLock lock(mutex_);
     call->writing = false;
-    if (ok) TellIfChanged(call);
+    if (ok) WriteIfChanged(call);
   }));
 }
 
@@ -139,7 +139,7 @@ bool StandardServices::serving() {
 void StandardServices::set_serving(bool serving) {
   const MutexLock lock(mutex_);
   serving_ = serving;
-  for (const CallPtr& call : watches_) TellIfChanged(call);
+  for (const CallPtr& call : watches_) WriteIfChanged(call);
 }
 
 }  // namespace tensorferry

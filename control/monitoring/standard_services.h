@@ -40,7 +40,7 @@ class StandardServices {
   void Check(const CallPtr& call, const health::HealthCheckRequest& request);
   void Watch(const CallPtr& call, const health::HealthCheckRequest& request);
   void Answer(const CallPtr& call, const reflection::Question& question);
-  void TellIfChanged(const CallPtr& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WriteIfChanged(const CallPtr& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Has(const std::string& service) const;
 
   RpcServer& server_;

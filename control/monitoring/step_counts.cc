@@ -50,15 +50,15 @@ void StepReporter::Confirm(const StepReports& reports,
   });
 }
 
-void StepLedger::Add(const v1::StepReport& report) {
-  Heard& heard = heard_[report.member_id()];
-  if (report.steps() <= heard.steps || report.failed() < heard.failed) return;
+void StepAggregator::Add(const v1::StepReport& report) {
+  Reported& reported = reported_[report.member_id()];
+  if (report.steps() <= reported.steps || report.failed() < reported.failed) return;
   const auto& latencies = report.latencies_ns();
-  std::for_each(StartOfLast(latencies, report.steps() - heard.steps), latencies.end(),
+  std::for_each(StartOfLast(latencies, report.steps() - reported.steps), latencies.end(),
                 [this](int64_t latency) { counts_.AddLatency(latency); });
-  counts_.steps += report.steps() - heard.steps;
-  counts_.failed += report.failed() - heard.failed;
-  heard = {report.steps(), report.failed()};
+  counts_.steps += report.steps() - reported.steps;
+  counts_.failed += report.failed() - reported.failed;
+  reported = {report.steps(), report.failed()};
 }
 
 }  // namespace tensorferry

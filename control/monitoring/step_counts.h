@@ -39,20 +39,20 @@ class StepReporter {
 };
 
 // The master's side, for one session. A report that comes twice counts once.
-class StepLedger {
+class StepAggregator {
  public:
   void Add(const v1::StepReport& report);
-  void Forget(uint64_t member_id) { heard_.erase(member_id); }
+  void Forget(uint64_t member_id) { reported_.erase(member_id); }
   const StepCounts& counts() const { return counts_; }
 
  private:
-  struct Heard {
+  struct Reported {
     uint64_t steps = 0;
     uint64_t failed = 0;
   };
 
   StepCounts counts_;
-  std::map<uint64_t, Heard> heard_;
+  std::map<uint64_t, Reported> reported_;
 };
 
 }  // namespace tensorferry

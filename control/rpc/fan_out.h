@@ -40,11 +40,8 @@ std::vector<TimedAnswer<Response>> FanOut(const std::vector<RpcChannel>& channel
     Call& call = *static_cast<Call*>(tag);
     TimedAnswer<Response>& answer = answers[&call - calls.data()];
     answer.answered_at = Now();
-    if (call.status.ok()) {
-      answer.response = std::move(call.response);
-    } else {
-      answer.response = channels[&call - calls.data()].Explain(call.status);
-    }
+    answer.response = std::move(call.response);
+    if (!call.status.ok()) answer.response = channels[&call - calls.data()].Explain(call.status);
   }
   return answers;
 }

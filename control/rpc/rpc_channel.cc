@@ -12,7 +12,7 @@ namespace tensorferry {
 namespace {
 
 // Statuses travel in headers, of which gRPC takes 8 KiB.
-constexpr size_t kLongestStatus = 2000;
+constexpr size_t kMaxStatusSize = 2000;
 
 // A google.rpc.Status with only an unknown field, which is what other clients expect here.
 constexpr char kServerMark[] = "\x78\x01";
@@ -98,7 +98,7 @@ grpc::Status ToGrpc(const absl::Status& status) {
   // Unmarked, so that the caller tries again as if the connection had broken.
   if (status == MasterStopping()) return {grpc::UNAVAILABLE, std::string(status.message())};
   return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kLongestStatus)), kServerMark};
+          std::string(status.message().substr(0, kMaxStatusSize)), kServerMark};
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {

@@ -20,7 +20,7 @@ using Tag = std::function<void(bool)>;
 // For answers that are on their way out.
 constexpr Nanos kShutdownGrace = 100ms;
 // An empty queue alone does not show that every socket has been read.
-constexpr Nanos kLull = 1ms;
+constexpr Nanos kIdleAfter = 1ms;
 
 // gRPC writes "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
 HostPort CallerOf(const grpc::ServerContext& call) {
@@ -45,11 +45,11 @@ absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
     parameters.listener_fd = listener;
     parameters.fd = connection;
-    intake_->HandleNewConnection(&parameters);
+    grpc_acceptor_->HandleNewConnection(&parameters);
   });
 }
 
-absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
+absl::StatusOr<HostPort> RpcServer::ResolveListenAddress(const HostPort& address) const {
   FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address));
   FERRY_RETURN_IF_ERROR(
       trust_.CheckMayListenOn(numeric.host, "listening on " + address.ToString()));
@@ -57,7 +57,7 @@ absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
 }
 
 absl::Status RpcServer::Bind() {
-  FERRY_ASSIGN_OR_RETURN(bound_, Vet(address_));
+  FERRY_ASSIGN_OR_RETURN(bound_, ResolveListenAddress(address_));
   FERRY_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(bound_));
   address_.port = bound_.port = acceptor_->port();
   if (!trust_.checks_calling_user()) return absl::OkStatus();
@@ -72,7 +72,7 @@ absl::Status RpcServer::Build() {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepAliveMs / 2);
   builder.SetMaxReceiveMessageSize(kMaxRequestSize);
-  intake_ = builder.experimental().AddExternalConnectionAcceptor(
+  grpc_acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, trust_.ForServer());
   for (grpc::Service* service : services_) builder.RegisterService(service);
   if (generic_service_ != nullptr) builder.RegisterAsyncGenericService(generic_service_);
@@ -102,7 +102,7 @@ void* RpcServer::Then(std::function<void(bool)> next) {
 
 bool RpcServer::Next(void** tag, bool* ok) {
   for (int look = 0; look < 2; ++look) {  // This thread may have had no core during the first.
-    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kLull);
+    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kIdleAfter);
     if (status != grpc::CompletionQueue::TIMEOUT) return status == grpc::CompletionQueue::GOT_EVENT;
   }
   busy_since_ = kNever;

@@ -51,7 +51,7 @@ class RpcServer {
   void Add(grpc::Service& service) { services_.push_back(&service); }
   void Add(grpc::AsyncGenericService& service) { generic_service_ = &service; }
   // The address in numbers, if a server with this trust may listen there.
-  absl::StatusOr<HostPort> Vet(const HostPort& address) const;
+  absl::StatusOr<HostPort> ResolveListenAddress(const HostPort& address) const;
 
   // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop or a failure.
   absl::Status Start(const std::function<absl::Status()>& serve);
@@ -127,10 +127,10 @@ class RpcServer {
   std::unique_ptr<Acceptor> acceptor_;
   std::optional<SocketOwners> owners_;  // If callers' users are checked.
   HostPort bound_;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_acceptor_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_ ABSL_GUARDED_BY(lifecycle_mutex_);
-  std::thread thread_ ABSL_GUARDED_BY(lifecycle_mutex_);
+  std::thread thread_;
   std::atomic<Instant> busy_since_ = kNever;
   std::promise<void> stopped_;
   const std::shared_future<void> has_stopped_ = stopped_.get_future();

@@ -18,8 +18,8 @@ namespace tensorferry {
 namespace {
 
 constexpr char kTokenKey[] = "ferry-token-bin";
-constexpr size_t kLongestToken = 4096;  // gRPC takes 8 KiB of headers.
-constexpr size_t kLargestFile = 4 << 20;
+constexpr size_t kMaxTokenSize = 4096;  // gRPC takes 8 KiB of headers.
+constexpr size_t kMaxFileSize = 4 << 20;
 
 // Empty for an empty path. Errors leave the path out if it may be the secret itself, given by
 // mistake.
@@ -32,7 +32,7 @@ absl::StatusOr<std::string> ReadFile(const char* what, const std::string& path, 
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;
   std::array<char, 4096> block{};
-  while (text.size() <= kLargestFile) {
+  while (text.size() <= kMaxFileSize) {
     const ssize_t count = file.valid() ? read(file.get(), block.data(), block.size()) : -1;
     if (count < 0) return Invalid(ErrnoError(absl::StrCat("cannot read ", name)).message());
     if (count > 0) {
@@ -44,7 +44,7 @@ absl::StatusOr<std::string> ReadFile(const char* what, const std::string& path, 
     if (content.empty()) return Invalid(name, " is empty");
     return absl::StrCat(content, "\n");
   }
-  return Invalid(name, " is larger than ", FormatByteSize(kLargestFile));
+  return Invalid(name, " is larger than ", FormatByteSize(kMaxFileSize));
 }
 
 absl::StatusOr<std::string> LoadToken(const Credentials& credentials) {
@@ -55,7 +55,7 @@ absl::StatusOr<std::string> LoadToken(const Credentials& credentials) {
                          ReadFile("the token file", credentials.token_file, /*is_secret=*/true));
   std::string token(absl::StripAsciiWhitespace(credentials.token + stored));
   if (token.empty() && !credentials.token.empty()) return Invalid("the token is only white space");
-  FERRY_RETURN_IF_ERROR(CheckSize("the token", token.size(), kLongestToken));
+  FERRY_RETURN_IF_ERROR(CheckSize("the token", token.size(), kMaxTokenSize));
   return token;
 }
 

@@ -6,16 +6,16 @@
 namespace tensorferry {
 
 Barriers::Barriers(SessionTable& table) : table_(table) {
-  table.AddOnGoing(std::bind_front(&Barriers::OnGoing, this));
+  table.AddDepartureObserver(std::bind_front(&Barriers::OnDeparture, this));
 }
 
 absl::StatusOr<const SessionRecord*> Barriers::SessionOf(const v1::BarrierRequest& request) const {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(request.name()));
   FERRY_ASSIGN_OR_RETURN(const SessionRecord* session,
                          table_.SessionOfCaller(request.caller(), request.member_id()));
-  const SessionRecord::Seat& seat = session->seats().at(request.member_id());
-  if (request.job().empty() || request.job() == seat.job) return session;
-  return Invalid(seat.name(), " is not of the job ", Quoted(request.job()));
+  const SessionRecord::Member& member = session->members().at(request.member_id());
+  if (member.IsOf(request.job())) return session;
+  return Invalid(member.name(), " is not of the job ", Quoted(request.job()));
 }
 
 void Barriers::Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
@@ -23,8 +23,9 @@ void Barriers::Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
   const absl::StatusOr<const SessionRecord*> session = SessionOf(request);
   if (!session.ok()) return reply(session.status());
   const Key key{(*session)->id(), request.name(), request.job()};
-  if (const auto untold = untold_.find(request.member_id()); untold != untold_.end()) {
-    if (const auto failure = untold->second.extract(key)) return reply(failure.mapped());
+  if (const auto pending = pending_failures_.find(request.member_id());
+      pending != pending_failures_.end()) {
+    if (const auto failure = pending->second.extract(key)) return reply(failure.mapped());
   }
   Barrier& barrier = barriers_[key];
   // Only the last to come looks, so that a barrier costs no more than its size.
@@ -57,40 +58,39 @@ void Barriers::Withdraw(const v1::BarrierRequest& request) {
   waiters.extract(waiter).mapped().reply(absl::CancelledError("cancelled"));
 }
 
-void Barriers::OnGoing(const SessionRecord& session, const std::string& member,
-                       const std::string& how) {
-  const SessionRecord::Seat* gone = session.SeatNamed(member);
+void Barriers::OnDeparture(const SessionRecord& session, const std::string& who,
+                           const std::string& how) {
+  const SessionRecord::Member* gone = session.FindByName(who);
   const absl::Status status = gone == nullptr
                                   ? absl::AbortedError(how)
-                                  : Error(absl::StatusCode::kUnavailable, member, " ", how);
+                                  : Error(absl::StatusCode::kUnavailable, who, " ", how);
   auto next = barriers_.lower_bound({session.id(), "", ""});
   while (next != barriers_.end() && std::get<0>(next->first) == session.id()) {
     const auto entry = next++;
     const std::string& job = std::get<2>(entry->first);
     const Barrier& barrier = entry->second;
-    if (gone != nullptr && !job.empty() && gone->job != job) continue;
+    if (gone != nullptr && !gone->IsOf(job)) continue;
     for (const auto& [id, waiter] : barrier.waiters) waiter.reply(status);
-    for (const auto& [id, seat] : session.seats()) {
+    for (const auto& [id, member] : session.members()) {
       if (barrier.waiters.empty() || barrier.waiters.contains(id) || barrier.gave_up.contains(id))
         continue;
-      if (job.empty() || seat.job == job) untold_[id].emplace(entry->first, status);
+      if (member.IsOf(job)) pending_failures_[id].emplace(entry->first, status);
     }
     barriers_.erase(entry);
   }
   if (gone != nullptr) {
-    untold_.erase(gone->id());
+    pending_failures_.erase(gone->id());
   } else {
-    for (const auto& [id, seat] : session.seats()) untold_.erase(id);
+    for (const auto& [id, member] : session.members()) pending_failures_.erase(id);
   }
 }
 
 std::string Barriers::DescribeMissing(const Barrier& barrier, const std::string& job) {
   std::set<WorkerName> absent;
   std::set<WorkerName> gave_up;
-  for (const auto& [id, seat] : barrier.session->seats()) {
-    if (barrier.waiters.contains(id) || (!job.empty() && seat.job != job)) continue;
-    (barrier.gave_up.contains(id) ? gave_up : absent)
-        .insert(WorkerName::Parse(seat.name()).value_or(WorkerName()));
+  for (const auto& [id, member] : barrier.session->members()) {
+    if (barrier.waiters.contains(id) || !member.IsOf(job)) continue;
+    (barrier.gave_up.contains(id) ? gave_up : absent).insert(member.parsed_name);
   }
   std::vector<std::string> names;
   for (const WorkerName& name : absent.empty() ? gave_up : absent) names.push_back(name.ToString());
@@ -118,7 +118,7 @@ void Barriers::AddWaits(WaitList& waits) const {
     for (const auto& waiter : barrier.waiters) {
       waits.Add(waiter.second.since, [&] {
         if (missing.empty()) missing = DescribeMissing(barrier, std::get<2>(entry.first));
-        return WaitList::Description{barrier.session->seats().at(waiter.first).name(),
+        return WaitList::Description{barrier.session->members().at(waiter.first).name(),
                                      barrier.session->name(),
                                      "barrier " + Quoted(std::get<1>(entry.first)), missing};
       });

@@ -42,7 +42,7 @@ class Barriers {
   };
 
   absl::StatusOr<const SessionRecord*> SessionOf(const v1::BarrierRequest& request) const;
-  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
+  void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
   static void Expire(Barrier& barrier, const std::string& job, Instant now);
   static std::string DescribeMissing(const Barrier& barrier, const std::string& job);
 
@@ -50,7 +50,7 @@ class Barriers {
   std::map<Key, Barrier> barriers_;
   // Failures that members have yet to come and learn of, by member id. Or the late would wait for
   // those who have gone on.
-  std::map<uint64_t, std::map<Key, absl::Status>> untold_;
+  std::map<uint64_t, std::map<Key, absl::Status>> pending_failures_;
 };
 
 }  // namespace tensorferry

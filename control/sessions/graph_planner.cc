@@ -13,7 +13,7 @@ GraphHost GraphPlanner::HostOf(const v1::Member& member) const {
 
 GraphRules::Hosts GraphPlanner::HostsOf(const SessionRecord& record) const {
   GraphRules::Hosts hosts;
-  for (const auto& [id, seat] : record.seats()) hosts.push_back(HostOf(seat.stored.member()));
+  for (const auto& [id, member] : record.members()) hosts.push_back(HostOf(member.stored.member()));
   return hosts;
 }
 

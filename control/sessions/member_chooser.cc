@@ -35,7 +35,7 @@ const std::string& MemberChooser::NameOf(const v1::Worker& worker) const {
   return *name;
 }
 
-absl::StatusOr<std::vector<v1::StoredMember>> MemberChooser::Founders(
+absl::StatusOr<std::vector<v1::StoredMember>> MemberChooser::InitialMembers(
     v1::SessionConfig& resolved) const {
   const DeviceFilters filters = *DeviceFilters::Parse(config_.filters());
   if (config_.cluster().empty()) return Matching(filters);
@@ -75,7 +75,7 @@ std::vector<v1::StoredMember> MemberChooser::Matching(const DeviceFilters& filte
   return members;
 }
 
-v1::StoredMember MemberChooser::Joiner(const WorkerRegistry::Entry& entry) const {
+v1::StoredMember MemberChooser::Joining(const WorkerRegistry::Entry& entry) const {
   const std::string& name = NameOf(entry.worker);
   v1::StoredMember member = MemberOf(entry, name, *DeviceFilters::Parse(config_.filters()));
   return HasDevices(member) ? member : MemberOf(entry, name, {});

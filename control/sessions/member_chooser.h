@@ -18,11 +18,11 @@ class MemberChooser {
   // What the session's own cluster definition, and else `filters`, chooses. NOT_FOUND names the
   // defined workers that have not registered. Each that has is noted in `resolved` by its name, so
   // that its replacement takes its place.
-  absl::StatusOr<std::vector<v1::StoredMember>> Founders(v1::SessionConfig& resolved) const;
+  absl::StatusOr<std::vector<v1::StoredMember>> InitialMembers(v1::SessionConfig& resolved) const;
   // Lame ducks are passed over.
   std::vector<v1::StoredMember> Matching(const DeviceFilters& filters) const;
   // A worker that joins belongs even if the session's filters do not match it.
-  v1::StoredMember Joiner(const WorkerRegistry::Entry& entry) const;
+  v1::StoredMember Joining(const WorkerRegistry::Entry& entry) const;
 
  private:
   const std::string& NameOf(const v1::Worker& worker) const;

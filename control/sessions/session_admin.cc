@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 // A frozen member delays a change by no more than this.
 constexpr Nanos kConfirmationWait = 500ms;
-constexpr Nanos kLookForWorkersEvery = 50ms;
+constexpr Nanos kRetryEvery = 50ms;
 constexpr Nanos kLogAbsenceEvery = 10s;
 
 template <typename Strings>
@@ -57,8 +57,8 @@ absl::StatusOr<const SessionRecord*> SessionAdmin::FindExtended(
                record->version(), ", not ", request.version());
 }
 
-SessionChange SessionAdmin::Founding(const std::string& name,
-                                     const v1::SessionConfig& config) const {
+SessionChange SessionAdmin::NewSession(const std::string& name,
+                                       const v1::SessionConfig& config) const {
   SessionChange change{RandomId(), 1, v1::StoredSession()};
   change.created->set_name(name);
   change.created->set_id(change.session_id);
@@ -70,8 +70,8 @@ SessionChange SessionAdmin::Founding(const std::string& name,
   return change;
 }
 
-absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
-                               SessionChange& change) const {
+absl::Status SessionAdmin::AddMembers(Members members, const SessionRecord* record,
+                                      SessionChange& change) const {
   absl::flat_hash_map<std::string, const std::string*> holders;
   for (const v1::StoredMember& added : change.members) {
     holders[added.member().name()] = &registry_.Find(IncarnationOf(added))->worker.name();
@@ -79,12 +79,13 @@ absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
   for (v1::StoredMember& stored : members) {
     // It may have stopped while the others were asked.
     const WorkerRegistry::Entry* entry = registry_.Find(IncarnationOf(stored));
-    if (entry == nullptr || (record && record->SeatOf(IncarnationOf(stored)))) continue;
+    if (entry == nullptr || (record && record->FindByIncarnation(IncarnationOf(stored)))) continue;
     v1::Member& member = *stored.mutable_member();
-    const SessionRecord::Seat* seat = record ? record->SeatNamed(member.name()) : nullptr;
+    const SessionRecord::Member* namesake = record ? record->FindByName(member.name()) : nullptr;
     const std::string* holder =
-        seat != nullptr ? &seat->stored.member().worker().name()
-                        : holders.try_emplace(member.name(), &entry->worker.name()).first->second;
+        namesake != nullptr
+            ? &namesake->stored.member().worker().name()
+            : holders.try_emplace(member.name(), &entry->worker.name()).first->second;
     if (holder != &entry->worker.name()) {
       return Error(absl::StatusCode::kAlreadyExists, "in this session the name ", member.name(),
                    " is taken by the worker ", *holder);
@@ -97,8 +98,8 @@ absl::Status SessionAdmin::Add(Members members, const SessionRecord* record,
   return absl::OkStatus();
 }
 
-void SessionAdmin::Ask(const Members& members, const std::string& name, const RpcContext& rpc,
-                       std::function<void(absl::Status)> next) {
+void SessionAdmin::PingAll(const Members& members, const std::string& name, const RpcContext& rpc,
+                           std::function<void(absl::Status)> next) {
   std::vector<uint64_t> incarnations;
   for (const v1::StoredMember& member : members) {
     registry_.notifier().Ping(incarnations.emplace_back(IncarnationOf(member)));
@@ -110,49 +111,50 @@ void SessionAdmin::Ask(const Members& members, const std::string& name, const Rp
 }
 
 // Nothing exists until all have answered, so a failure leaves nothing behind.
-void SessionAdmin::Found(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
-                         const OnFounded& next) {
+void SessionAdmin::PrepareSession(const std::string& name, const v1::SessionConfig& config,
+                                  RpcContext rpc, const OnPrepared& next) {
   if (absl::Status status = CheckNew(name); !status.ok()) return next(status);
   v1::SessionConfig resolved = config;
-  const absl::StatusOr<Members> founders = MemberChooser(registry_, config).Founders(resolved);
-  if (absl::IsNotFound(founders.status())) {
-    const std::string absent(founders.status().message());
-    awaiting_workers_.emplace_back([=, this](Instant now) mutable {
+  const absl::StatusOr<Members> initial = MemberChooser(registry_, config).InitialMembers(resolved);
+  if (absl::IsNotFound(initial.status())) {
+    const std::string absent(initial.status().message());
+    retries_.emplace_back([=, this](Instant now) mutable {
       if (rpc.dropped.stop_requested()) return next(CallerGone());
       if (now >= rpc.deadline) return next(NoAnswer(Purpose(name), absent));
       if (now - rpc.now >= kLogAbsenceEvery) {
         Log(LogLevel::kWarning, Purpose(name), " still waits for ", absent);
         rpc.now = now;
       }
-      Found(name, config, rpc, next);
+      PrepareSession(name, config, rpc, next);
     });
     return;
   }
-  if (!founders.ok()) return next(founders.status());
-  Ask(*founders, name, rpc, [=, this](absl::Status status) {
-    SessionChange change = Founding(name, resolved);
+  if (!initial.ok()) return next(initial.status());
+  PingAll(*initial, name, rpc, [=, this](absl::Status status) {
+    SessionChange change = NewSession(name, resolved);
     status.Update(CheckNew(name));
-    if (status.ok()) status = Add(*founders, nullptr, change);
+    if (status.ok()) status = AddMembers(*initial, nullptr, change);
     status.ok() ? next(std::move(change)) : next(status);
   });
 }
 
 void SessionAdmin::Tick(Instant now) {
   now_ = now;
-  if (now < next_look_) return;
-  next_look_ = now == kNever ? now : now + kLookForWorkersEvery;
+  if (now < next_retry_) return;
+  next_retry_ = now == kNever ? now : now + kRetryEvery;
   ExpireWaitingJoins(now);
-  for (const auto& look : std::exchange(awaiting_workers_, {})) look(now);
+  for (const auto& retry : std::exchange(retries_, {})) retry(now);
 }
 
 template <typename Response>
-void SessionAdmin::ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, RpcContext rpc,
-                                 const Reply<Response>& reply, Response response) {
-  if (!told.ok()) return reply(told.status());
+void SessionAdmin::ReplyOnceConfirmed(const absl::StatusOr<SessionTable::Notified>& notified,
+                                      RpcContext rpc, const Reply<Response>& reply,
+                                      Response response) {
+  if (!notified.ok()) return reply(notified.status());
   rpc.now = std::max(rpc.now, now_);
   rpc.deadline = std::min(rpc.deadline, rpc.now + kConfirmationWait);
   registry_.notifier().AwaitConfirmation(
-      *told, "a change of a session", rpc,
+      *notified, "a change of a session", rpc,
       [reply, response = std::move(response)](const auto&) { reply(response); });
 }
 
@@ -165,7 +167,7 @@ void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord recor
   *response.mutable_session() = record.Describe();
   response.mutable_session()->set_nodes(record.graph().size() + change.nodes.size());
   const v1::StoredRequest receipt = RequestLog::Receipt(request, response.SerializeAsString());
-  ReplyOnceSeen(table_.Commit({{change}, {receipt}}), rpc, reply, response);
+  ReplyOnceConfirmed(table_.Commit({{change}, {receipt}}), rpc, reply, response);
 }
 
 // Clients' calls.
@@ -174,15 +176,16 @@ void SessionAdmin::Create(const v1::CreateSessionRequest& request, const RpcCont
                           const Reply<v1::CreateSessionResponse>& reply) {
   if (absl::Status status = CheckSessionConfig(request.config()); !status.ok())
     return reply(status);
-  Found(request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> change) {
-    if (!change.ok()) return reply(change.status());
-    const auto& filters = request.config().filters();
-    if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
-    if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
-      return reply(status);
-    }
-    CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, rpc, reply);
-  });
+  PrepareSession(
+      request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> change) {
+        if (!change.ok()) return reply(change.status());
+        const auto& filters = request.config().filters();
+        if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
+        if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
+          return reply(status);
+        }
+        CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, rpc, reply);
+      });
 }
 
 void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const RpcContext& rpc,
@@ -196,12 +199,12 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const RpcCont
                               : MemberChooser(registry_, (*before)->config()).Matching(*filters);
   if (members.empty() && !filters->empty()) return reply(NothingMatches(request.filters()));
 
-  Ask(members, request.name(), rpc, [=, this](absl::Status status) {
+  PingAll(members, request.name(), rpc, [=, this](absl::Status status) {
     const auto record = FindExtended(request);
     status.Update(record.status());
     if (!status.ok()) return reply(status);
     SessionChange change{(*record)->id(), (*record)->version() + 1};
-    if (status = Add(members, *record, change); !status.ok()) return reply(status);
+    if (status = AddMembers(members, *record, change); !status.ok()) return reply(status);
     if (status = graphs_.Place(request.graph(), *record, change); !status.ok())
       return reply(status);
     CommitAndDescribe(request, **record, change, rpc, reply);
@@ -212,9 +215,9 @@ void SessionAdmin::Close(const v1::CloseSessionRequest& request, const RpcContex
                          const Reply<v1::CloseSessionResponse>& reply) {
   const auto record = table_.Find(request.name(), request.id());
   if (!record.ok()) return reply(record.status());
-  ReplyOnceSeen(table_.Commit({{SessionTable::Ending(**record, "the session was closed")},
-                               {RequestLog::Receipt(request)}}),
-                rpc, reply, {});
+  ReplyOnceConfirmed(table_.Commit({{SessionTable::Ending(**record, "the session was closed")},
+                                    {RequestLog::Receipt(request)}}),
+                     rpc, reply, {});
 }
 
 void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
@@ -233,15 +236,16 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
   // A later master cannot know whether the workers cleared their containers.
   Transaction closing{{}, {RequestLog::Receipt(request, std::nullopt)}};
   for (const auto& [name, record] : table_.records()) {
-    const auto is_reset = [&](const auto& seat) {
-      return resets.contains(seat.second.incarnation());
+    const auto is_reset = [&](const auto& member) {
+      return resets.contains(member.second.incarnation());
     };
-    if (filters->empty() || std::any_of(record.seats().begin(), record.seats().end(), is_reset)) {
+    if (filters->empty() ||
+        std::any_of(record.members().begin(), record.members().end(), is_reset)) {
       closing.changes.push_back(SessionTable::Ending(record, "the session was closed by a reset"));
     }
   }
-  const absl::StatusOr<SessionTable::Told> told = table_.Commit(closing);
-  if (!told.ok()) return reply(told.status());
+  const absl::StatusOr<SessionTable::Notified> notified = table_.Commit(closing);
+  if (!notified.ok()) return reply(notified.status());
   std::vector<uint64_t> incarnations;
   for (auto& [incarnation, reset] : resets) {
     registry_.notifier().NotifyReset(incarnations.emplace_back(incarnation), std::move(reset));
@@ -250,7 +254,7 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
                                          [=, this](const auto& silent) {
                                            if (!silent.empty())
                                              return reply(NoAnswer("the reset", ListNames(silent)));
-                                           ReplyOnceSeen(told, rpc, reply, {});
+                                           ReplyOnceConfirmed(notified, rpc, reply, {});
                                          });
 }
 
@@ -264,8 +268,8 @@ absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
     for (const WorkerRegistry::Entry* entry : registry_.List())
       add(entry->worker.name(), entry->worker);
   } else if (const auto record = table_.Find(request.session()); record.ok()) {
-    for (const auto& [id, seat] : (*record)->seats())
-      add(seat.name(), seat.stored.member().worker());
+    for (const auto& [id, member] : (*record)->members())
+      add(member.name(), member.stored.member().worker());
   } else {
     return UnknownSession(absl::StatusCode::kInvalidArgument, request.session());
   }
@@ -304,46 +308,51 @@ void SessionAdmin::Join(const v1::JoinSessionRequest& request, const RpcContext&
   if (!status.ok()) return reply(status);
   table_.ApplyLeaving(request.caller().incarnation(), request.left());
 
-  if (table_.Find(request.name()).ok()) return Enter(request, std::nullopt, rpc, reply);
+  if (table_.Find(request.name()).ok()) return CommitJoin(request, std::nullopt, rpc, reply);
   if (!request.config().filters().empty() || !request.config().cluster().empty()) {
-    return JoinByFounding(request, rpc, reply);
+    return CreateAndJoin(request, rpc, reply);
   }
   if (status = CheckNew(request.name()); !status.ok()) return reply(status);
-  Enter(request, Founding(request.name(), request.config()), rpc, reply);
+  CommitJoin(request, NewSession(request.name(), request.config()), rpc, reply);
 }
 
 // One founds and the others wait, or a thousand that come at once would each ask the thousand.
-void SessionAdmin::JoinByFounding(const v1::JoinSessionRequest& request, const RpcContext& rpc,
-                                  const Reply<v1::JoinSessionResponse>& reply) {
-  const auto found = foundings_.try_emplace({request.name(), request.config().SerializeAsString()});
+void SessionAdmin::CreateAndJoin(const v1::JoinSessionRequest& request, const RpcContext& rpc,
+                                 const Reply<v1::JoinSessionResponse>& reply) {
+  const auto found =
+      waiting_joins_.try_emplace({request.name(), request.config().SerializeAsString()});
   const auto under_way = found.first;
   if (!found.second) return under_way->second.push_back({request, rpc, reply});
-  Found(request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> founding) {
-    const std::list<WaitingJoin> others = std::move(foundings_.extract(under_way).mapped());
-    if (table_.Find(request.name()).ok()) {
-      Enter(request, std::nullopt, rpc, reply);
-    } else {
-      founding.ok() ? Enter(request, *std::move(founding), rpc, reply) : reply(founding.status());
-    }
-    for (const WaitingJoin& other : others) {
-      awaiting_workers_.emplace_back([other, this](Instant now) {
-        now == kNever ? other.reply(MasterStopping()) : Join(other.request, other.rpc, other.reply);
+  PrepareSession(
+      request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> creation) {
+        const std::list<WaitingJoin> others = std::move(waiting_joins_.extract(under_way).mapped());
+        if (table_.Find(request.name()).ok()) {
+          CommitJoin(request, std::nullopt, rpc, reply);
+        } else {
+          creation.ok() ? CommitJoin(request, *std::move(creation), rpc, reply)
+                        : reply(creation.status());
+        }
+        for (const WaitingJoin& other : others) {
+          retries_.emplace_back([other, this](Instant now) {
+            now == kNever ? other.reply(MasterStopping())
+                          : Join(other.request, other.rpc, other.reply);
+          });
+        }
       });
-    }
-  });
 }
 
 void SessionAdmin::ExpireWaitingJoins(Instant now) {
-  for (auto& [key, joins] : foundings_) {
+  for (auto& [key, joins] : waiting_joins_) {
     std::optional<absl::Status> timed_out;
     joins.remove_if([&](const WaitingJoin& join) {
       if (now < join.rpc.deadline && !join.rpc.dropped.stop_requested()) return false;
       if (!timed_out) {
         v1::SessionConfig resolved = join.request.config();
-        const auto founders = MemberChooser(registry_, join.request.config()).Founders(resolved);
+        const auto initial =
+            MemberChooser(registry_, join.request.config()).InitialMembers(resolved);
         timed_out = NoAnswer(
             Purpose(join.request.name()),
-            founders.ok() ? "some of its workers" : std::string(founders.status().message()));
+            initial.ok() ? "some of its workers" : std::string(initial.status().message()));
       }
       join.reply(*timed_out);
       return true;
@@ -351,46 +360,49 @@ void SessionAdmin::ExpireWaitingJoins(Instant now) {
   }
 }
 
-void SessionAdmin::Enter(const v1::JoinSessionRequest& request,
-                         std::optional<SessionChange> founding, const RpcContext& rpc,
-                         const Reply<v1::JoinSessionResponse>& reply) {
+void SessionAdmin::CommitJoin(const v1::JoinSessionRequest& request,
+                              std::optional<SessionChange> creation, const RpcContext& rpc,
+                              const Reply<v1::JoinSessionResponse>& reply) {
   if (rpc.dropped.stop_requested()) return reply(CallerGone());
   uint64_t id = 0;
-  const absl::StatusOr<SessionChange> change = Admit(request, std::move(founding), id);
+  const absl::StatusOr<SessionChange> change = PlanJoin(request, std::move(creation), id);
   if (!change.ok()) return reply(change.status());
   v1::JoinSessionResponse response;
   response.set_member_id(id);
-  ReplyOnceSeen(change->members.empty() ? SessionTable::Told() : table_.Commit({{*change}}), rpc,
-                reply, response);
+  ReplyOnceConfirmed(
+      change->members.empty() ? SessionTable::Notified() : table_.Commit({{*change}}), rpc, reply,
+      response);
 }
 
 // The change has no members if the worker holds the session already.
-absl::StatusOr<SessionChange> SessionAdmin::Admit(const v1::JoinSessionRequest& request,
-                                                  std::optional<SessionChange> founding,
-                                                  uint64_t& id) const {
+absl::StatusOr<SessionChange> SessionAdmin::PlanJoin(const v1::JoinSessionRequest& request,
+                                                     std::optional<SessionChange> creation,
+                                                     uint64_t& id) const {
   FERRY_ASSIGN_OR_RETURN(const WorkerRegistry::Entry* entry, registry_.Find(request.caller()));
   const uint64_t incarnation = request.caller().incarnation();
-  const SessionRecord* record = founding ? nullptr : *table_.Find(request.name());
-  if (const SessionRecord::Seat* seat = record ? record->SeatOf(incarnation) : nullptr) {
-    id = seat->id();
+  const SessionRecord* record = creation ? nullptr : *table_.Find(request.name());
+  if (const SessionRecord::Member* member =
+          record ? record->FindByIncarnation(incarnation) : nullptr) {
+    id = member->id();
     SessionChange change{record->id(), record->version()};
-    if (!seat->stored.holds()) change.members.emplace_back(seat->stored).set_holds(true);
+    if (!member->stored.holds()) change.members.emplace_back(member->stored).set_holds(true);
     return change;
   }
   id = request.member_id();
   if (id == 0 || table_.SessionOf(incarnation, id) != nullptr ||
-      (record && record->seats().contains(id))) {
+      (record && record->members().contains(id))) {
     return Invalid("a member needs a random id of its own");
   }
   SessionChange change =
-      founding ? *std::move(founding) : SessionChange{record->id(), record->version() + 1};
+      creation ? *std::move(creation) : SessionChange{record->id(), record->version() + 1};
   std::erase_if(change.members,
                 [&](const auto& each) { return IncarnationOf(each) == incarnation; });
   v1::StoredMember joiner =
-      MemberChooser(registry_, record ? record->config() : change.created->config()).Joiner(*entry);
+      MemberChooser(registry_, record ? record->config() : change.created->config())
+          .Joining(*entry);
   joiner.set_holds(true);
   joiner.mutable_member()->set_id(id);
-  FERRY_RETURN_IF_ERROR(Add({joiner}, record, change));
+  FERRY_RETURN_IF_ERROR(AddMembers({joiner}, record, change));
   return change;
 }
 
@@ -398,8 +410,8 @@ void SessionAdmin::Leave(const v1::LeaveSessionRequest& request, const RpcContex
                          const Reply<v1::LeaveSessionResponse>& reply) {
   if (const auto found = registry_.Find(request.caller()); !found.ok())
     return reply(found.status());
-  ReplyOnceSeen(table_.ApplyLeaving(request.caller().incarnation(), request.left()), rpc, reply,
-                {});
+  ReplyOnceConfirmed(table_.ApplyLeaving(request.caller().incarnation(), request.left()), rpc,
+                     reply, {});
 }
 
 }  // namespace tensorferry

@@ -48,7 +48,7 @@ class SessionAdmin {
  private:
   using Members = std::vector<v1::StoredMember>;
   // Gets the session to be, whose members have all answered.
-  using OnFounded = std::function<void(absl::StatusOr<SessionChange>)>;
+  using OnPrepared = std::function<void(absl::StatusOr<SessionChange>)>;
 
   struct WaitingJoin {
     v1::JoinSessionRequest request;
@@ -57,40 +57,41 @@ class SessionAdmin {
   };
 
   void ExpireWaitingJoins(Instant now);
-  void JoinByFounding(const v1::JoinSessionRequest& request, const RpcContext& rpc,
-                      const Reply<v1::JoinSessionResponse>& reply);
-  void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
-             const RpcContext& rpc, const Reply<v1::JoinSessionResponse>& reply);
+  void CreateAndJoin(const v1::JoinSessionRequest& request, const RpcContext& rpc,
+                     const Reply<v1::JoinSessionResponse>& reply);
+  void CommitJoin(const v1::JoinSessionRequest& request, std::optional<SessionChange> creation,
+                  const RpcContext& rpc, const Reply<v1::JoinSessionResponse>& reply);
   absl::Status CheckNew(const std::string& name) const;
-  void Found(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
-             const OnFounded& next);
+  void PrepareSession(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
+                      const OnPrepared& next);
   // Calls `next` once each of `members` has answered, or with the error that names those who did
   // not.
-  void Ask(const Members& members, const std::string& name, const RpcContext& rpc,
-           std::function<void(absl::Status)> next);
+  void PingAll(const Members& members, const std::string& name, const RpcContext& rpc,
+               std::function<void(absl::Status)> next);
   absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
-  SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
+  SessionChange NewSession(const std::string& name, const v1::SessionConfig& config) const;
   // Adds those that are alive and not yet in `record`, which may be null.
-  absl::Status Add(Members members, const SessionRecord* record, SessionChange& change) const;
-  absl::StatusOr<SessionChange> Admit(const v1::JoinSessionRequest& request,
-                                      std::optional<SessionChange> founding, uint64_t& id) const;
+  absl::Status AddMembers(Members members, const SessionRecord* record,
+                          SessionChange& change) const;
+  absl::StatusOr<SessionChange> PlanJoin(const v1::JoinSessionRequest& request,
+                                         std::optional<SessionChange> creation, uint64_t& id) const;
   template <typename Request, typename Response>
   void CommitAndDescribe(const Request& request, SessionRecord record, const SessionChange& change,
                          const RpcContext& rpc, const Reply<Response>& reply);
   template <typename Response>
-  void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, RpcContext rpc,
-                     const Reply<Response>& reply, Response response);
+  void ReplyOnceConfirmed(const absl::StatusOr<SessionTable::Notified>& notified, RpcContext rpc,
+                          const Reply<Response>& reply, Response response);
 
   WorkerRegistry& registry_;
   SessionTable& table_;
   const GraphPlanner& graphs_;
   const Nanos default_lease_;
   const size_t max_sessions_;
-  std::list<std::function<void(Instant)>> awaiting_workers_;
+  std::list<std::function<void(Instant)>> retries_;
   // The joins that wait for another to found their session, by its name and configuration.
-  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> foundings_;
+  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> waiting_joins_;
   Instant now_;  // As of the last tick.
-  Instant next_look_;
+  Instant next_retry_;
 };
 
 }  // namespace tensorferry

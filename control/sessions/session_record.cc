@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/device_name.h"
 #include "control/security/trust.h"
 
 namespace tensorferry {
@@ -12,18 +11,18 @@ constexpr size_t kMaxDepartures = 1024;
 
 }  // namespace
 
-const SessionRecord::Seat* SessionRecord::SeatOf(uint64_t incarnation) const {
+const SessionRecord::Member* SessionRecord::FindByIncarnation(uint64_t incarnation) const {
   const auto found = by_incarnation_.find(incarnation);
-  return found == by_incarnation_.end() ? nullptr : &seats_.at(found->second);
+  return found == by_incarnation_.end() ? nullptr : &members_.at(found->second);
 }
 
-const SessionRecord::Seat* SessionRecord::SeatNamed(const std::string& name) const {
+const SessionRecord::Member* SessionRecord::FindByName(const std::string& name) const {
   const auto found = by_name_.find(name);
-  return found == by_name_.end() ? nullptr : &seats_.at(found->second);
+  return found == by_name_.end() ? nullptr : &members_.at(found->second);
 }
 
 size_t SessionRecord::CountMembers(const std::string& job) const {
-  if (job.empty()) return seats_.size();
+  if (job.empty()) return members_.size();
   const auto found = job_sizes_.find(job);
   return found == job_sizes_.end() ? 0 : found->second;
 }
@@ -38,34 +37,34 @@ void SessionRecord::AddNodes(const SessionChange& change) {
   for (const v1::PlacedNode& node : change.nodes) graph_->Add(node);
 }
 
-void SessionRecord::Put(const v1::StoredMember& member) {
-  const auto [found, is_new] = seats_.try_emplace(member.member().id());
-  Seat& seat = found->second;
-  if (member.holds() && !seat.stored.holds()) ++holders_;
-  seat.stored = member;
-  if (member.holds()) followers_.insert(seat.id());
+void SessionRecord::Put(const v1::StoredMember& stored) {
+  const auto [found, is_new] = members_.try_emplace(stored.member().id());
+  Member& member = found->second;
+  if (stored.holds() && !member.stored.holds()) ++holders_;
+  member.stored = stored;
+  if (stored.holds()) followers_.insert(member.id());
   if (!is_new) return;
-  seat.job = WorkerName::Parse(seat.name()).value_or(WorkerName()).job;
-  ++job_sizes_[seat.job];
-  by_incarnation_[seat.incarnation()] = by_name_[seat.name()] = seat.id();
-  by_joined_version_.emplace(member.member().joined_version(), seat.id());
+  member.parsed_name = WorkerName::Parse(member.name()).value_or(WorkerName());
+  ++job_sizes_[member.parsed_name.job];
+  by_incarnation_[member.incarnation()] = by_name_[member.name()] = member.id();
+  by_joined_version_.emplace(stored.member().joined_version(), member.id());
 }
 
 void SessionRecord::Remove(const SessionChange::Departure& departure) {
-  const Seat seat = std::move(seats_.extract(departure.member_id).mapped());
-  if (seat.stored.holds()) --holders_;
-  if (--job_sizes_[seat.job] == 0) job_sizes_.erase(seat.job);
-  followers_.erase(seat.id());
-  steps.Forget(seat.id());
-  by_incarnation_.erase(seat.incarnation());
-  by_name_.erase(seat.name());
-  by_joined_version_.erase({seat.stored.member().joined_version(), seat.id()});
+  const Member member = std::move(members_.extract(departure.member_id).mapped());
+  if (member.stored.holds()) --holders_;
+  if (--job_sizes_[member.parsed_name.job] == 0) job_sizes_.erase(member.parsed_name.job);
+  followers_.erase(member.id());
+  steps.Forget(member.id());
+  by_incarnation_.erase(member.incarnation());
+  by_name_.erase(member.name());
+  by_joined_version_.erase({member.joined_version(), member.id()});
 
-  v1::Departure& told = departures_.emplace_back();
-  told.set_name(seat.name());
-  told.set_version(version_);
-  told.set_died(departure.died);
-  told.set_reason(departure.reason);
+  v1::Departure& entry = departures_.emplace_back();
+  entry.set_name(member.name());
+  entry.set_version(version_);
+  entry.set_died(departure.died);
+  entry.set_reason(departure.reason);
   if (departures_.size() <= kMaxDepartures) return;
   history_from_ = std::max(history_from_, departures_.front().version());
   departures_.pop_front();
@@ -74,16 +73,16 @@ void SessionRecord::Remove(const SessionChange::Departure& departure) {
 void SessionRecord::ForgetHistory() { history_from_ = version_; }
 
 bool SessionRecord::Acknowledge(const v1::Standing& standing) {
-  Seat& seat = seats_.at(standing.member_id());
-  if (standing.follows()) followers_.insert(seat.id());
+  Member& member = members_.at(standing.member_id());
+  if (standing.follows()) followers_.insert(member.id());
   // What an earlier master told it may not have been stored.
-  if (!seat.told) return followers_.contains(seat.id());
-  if (!standing.inherited()) seat.known_version = std::min(standing.version(), version_);
+  if (!member.sent_whole) return followers_.contains(member.id());
+  if (!standing.inherited()) member.known_version = std::min(standing.version(), version_);
   return false;
 }
 
 v1::SessionUpdate SessionRecord::ComposeFor(uint64_t member_id) {
-  Seat& own = seats_.at(member_id);
+  Member& own = members_.at(member_id);
   v1::SessionUpdate update;
   update.set_name(name());
   update.set_id(id());
@@ -94,18 +93,18 @@ v1::SessionUpdate SessionRecord::ComposeFor(uint64_t member_id) {
     *update.add_members() = own.stored.member();
     return update;
   }
-  own.told = true;
+  own.sent_whole = true;
   const uint64_t since = own.known_version >= history_from_ ? own.known_version : 0;
   update.set_extent(since == 0 ? v1::SessionUpdate::WHOLE : v1::SessionUpdate::CHANGES);
 
   // Whoever left before it came is simply not here yet.
-  const uint64_t known = std::max(own.known_version, own.stored.member().joined_version());
+  const uint64_t known = std::max(own.known_version, own.joined_version());
   const auto first = std::partition_point(departures_.begin(), departures_.end(),
                                           [&](const auto& old) { return old.version() <= known; });
   update.mutable_departures()->Add(first, departures_.end());
   for (auto next = by_joined_version_.lower_bound({since + 1, 0}); next != by_joined_version_.end();
        ++next) {
-    const v1::StoredMember& other = seats_.at(next->second).stored;
+    const v1::StoredMember& other = members_.at(next->second).stored;
     (*update.add_members() = other.member())
         .set_link_secret(LinkSecret(other.key(), own.incarnation()));
   }
@@ -119,7 +118,7 @@ v1::Session SessionRecord::Describe() const {
   session.set_version(version_);
   session.set_nodes(graph_->size());
   session.set_lease_ms(config().lease_ms());
-  for (const auto& [member_id, seat] : seats_) session.add_members(seat.name());
+  for (const auto& [member_id, member] : members_) session.add_members(member.name());
   return session;
 }
 

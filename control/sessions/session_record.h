@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_map.h"
 
 #include "base/clock.h"
+#include "base/device_name.h"
 #include "control/monitoring/step_counts.h"
 #include "control/sessions/placed_graph.h"
 #include "proto/journal.pb.h"
@@ -42,14 +43,17 @@ struct SessionChange {
 // told what has changed.
 class SessionRecord {
  public:
-  struct Seat {
+  struct Member {
     uint64_t id() const { return stored.member().id(); }
     uint64_t incarnation() const { return stored.member().worker().incarnation(); }
     const std::string& name() const { return stored.member().name(); }
+    uint64_t joined_version() const { return stored.member().joined_version(); }
+    // An empty `job` stands for all.
+    bool IsOf(const std::string& job) const { return job.empty() || job == parsed_name.job; }
 
     v1::StoredMember stored;
-    std::string job;
-    bool told = false;           // Every member, by this master.
+    WorkerName parsed_name;
+    bool sent_whole = false;     // Every member, by this master.
     uint64_t known_version = 0;  // As it has confirmed since.
   };
 
@@ -61,9 +65,9 @@ class SessionRecord {
   const v1::SessionConfig& config() const { return definition_.config(); }
   uint64_t version() const { return version_; }
 
-  const std::map<uint64_t, Seat>& seats() const { return seats_; }  // By member id.
-  const Seat* SeatOf(uint64_t incarnation) const;
-  const Seat* SeatNamed(const std::string& name) const;
+  const std::map<uint64_t, Member>& members() const { return members_; }  // By member id.
+  const Member* FindByIncarnation(uint64_t incarnation) const;
+  const Member* FindByName(const std::string& name) const;
   // Of one job, or of all.
   size_t CountMembers(const std::string& job) const;
   const std::set<uint64_t>& followers() const { return followers_; }
@@ -83,17 +87,17 @@ class SessionRecord {
   v1::Session Describe() const;
 
   Instant last_held;
-  StepLedger steps;
+  StepAggregator steps;
 
  private:
-  void Put(const v1::StoredMember& member);
+  void Put(const v1::StoredMember& stored);
   void Remove(const SessionChange::Departure& departure);
 
   v1::StoredSession definition_;
   uint64_t version_ = 0;
   std::shared_ptr<PlacedGraph> graph_ = std::make_shared<PlacedGraph>();
 
-  std::map<uint64_t, Seat> seats_;
+  std::map<uint64_t, Member> members_;
   absl::flat_hash_map<uint64_t, uint64_t> by_incarnation_;
   absl::flat_hash_map<std::string, uint64_t> by_name_;
   std::set<std::pair<uint64_t, uint64_t>> by_joined_version_;

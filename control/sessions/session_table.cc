@@ -9,7 +9,7 @@ namespace {
 
 // In a large session, changes that come close together are gathered. Telling every member of each
 // would take a million calls for a thousand that join at once.
-constexpr size_t kPacedFrom = 32;
+constexpr size_t kMinFollowersToPace = 32;
 constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
 constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
 
@@ -64,7 +64,7 @@ absl::StatusOr<const SessionRecord*> SessionTable::SessionOfCaller(const v1::Cal
 
 // Changes.
 
-absl::StatusOr<SessionTable::Told> SessionTable::Commit(const Transaction& transaction) {
+absl::StatusOr<SessionTable::Notified> SessionTable::Commit(const Transaction& transaction) {
   if (absl::Status status = journal_ ? journal_->Write(transaction) : absl::OkStatus();
       !status.ok()) {
     Log(LogLevel::kError, "a change was refused: ", status.message());
@@ -73,18 +73,18 @@ absl::StatusOr<SessionTable::Told> SessionTable::Commit(const Transaction& trans
   return Apply(transaction);
 }
 
-SessionTable::Told SessionTable::Force(const Transaction& transaction) {
+SessionTable::Notified SessionTable::Force(const Transaction& transaction) {
   if (journal_) journal_->WriteEventually(transaction);
   return Apply(transaction);
 }
 
-SessionTable::Told SessionTable::Apply(const Transaction& transaction) {
-  Told told;
-  for (const SessionChange& change : transaction.changes) Apply(change, told);
-  return told;
+SessionTable::Notified SessionTable::Apply(const Transaction& transaction) {
+  Notified notified;
+  for (const SessionChange& change : transaction.changes) Apply(change, notified);
+  return notified;
 }
 
-void SessionTable::Apply(const SessionChange& change, Told& told) {
+void SessionTable::Apply(const SessionChange& change, Notified& notified) {
   if (change.created) {
     by_id_[change.session_id] =
         &records_.try_emplace(change.created->name(), *change.created, now_).first->second;
@@ -92,57 +92,57 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   SessionRecord& record = *by_id_.at(change.session_id);
   if (record.held()) record.last_held = now_;
   if (change.ended) {
-    for (const OnGoing& on_going : on_going_) on_going(record, "", *change.ended);
-    for (const auto& [id, seat] : record.seats()) {
-      told.push_back(seat.incarnation());
-      Unseat(seat, *change.ended);
+    for (const DepartureObserver& observer : observers_) observer(record, "", *change.ended);
+    for (const auto& [id, member] : record.members()) {
+      notified.push_back(member.incarnation());
+      EndMembership(member, *change.ended);
     }
     by_id_.erase(record.id());
     records_.erase(std::string(record.name()));
     return;
   }
   if (const auto& departure = change.departure) {
-    const SessionRecord::Seat& seat = record.seats().at(departure->member_id);
+    const SessionRecord::Member& member = record.members().at(departure->member_id);
     const char* how = departure->died ? "died: " : "left the session: ";
-    for (const OnGoing& on_going : on_going_)
-      on_going(record, seat.name(), how + departure->reason);
-    Unseat(seat, "this worker left the session");
+    for (const DepartureObserver& observer : observers_)
+      observer(record, member.name(), how + departure->reason);
+    EndMembership(member, "this worker left the session");
   }
-  const bool is_news = change.version != record.version();
+  const bool is_new_version = change.version != record.version();
   record.Apply(change);
   record.AddNodes(change);
 
   const size_t followers = record.followers().size();
-  Nanos pace =
-      followers < kPacedFrom ? Nanos() : kPaceForEachFollower * static_cast<int64_t>(followers);
+  Nanos pace = followers < kMinFollowersToPace
+                   ? Nanos()
+                   : kPaceForEachFollower * static_cast<int64_t>(followers);
   if (change.departure && change.departure->died) pace = std::min(pace, kSlowestPaceOfDeaths);
-  const auto tell = [&](uint64_t member_id, Nanos delay) {
-    told.push_back(record.seats().at(member_id).incarnation());
-    registry_.notifier().NotifyChanged(told.back(), member_id, delay);
+  const auto notify = [&](uint64_t member_id, Nanos delay) {
+    notified.push_back(record.members().at(member_id).incarnation());
+    registry_.notifier().NotifyChanged(notified.back(), member_id, delay);
   };
   for (const v1::StoredMember& stored : change.members) {
     memberships_[{stored.member().worker().incarnation(), stored.member().id()}] = &record;
-    tell(stored.member().id(), {});
+    notify(stored.member().id(), {});
   }
-  if (!is_news) return;
+  if (!is_new_version) return;
   for (uint64_t follower : record.followers()) {
-    if (record.seats().at(follower).stored.member().joined_version() != change.version)
-      tell(follower, pace);
+    if (record.members().at(follower).joined_version() != change.version) notify(follower, pace);
   }
 }
 
-void SessionTable::Unseat(const SessionRecord::Seat& seat, const std::string& reason) {
-  memberships_.erase({seat.incarnation(), seat.id()});
-  registry_.notifier().NotifyEnded(seat.incarnation(), seat.id(), reason);
+void SessionTable::EndMembership(const SessionRecord::Member& member, const std::string& reason) {
+  memberships_.erase({member.incarnation(), member.id()});
+  registry_.notifier().NotifyEnded(member.incarnation(), member.id(), reason);
 }
 
 // Departures.
 
-SessionTable::Told SessionTable::Depart(const SessionRecord& record,
-                                        SessionChange::Departure departure) {
+SessionTable::Notified SessionTable::Depart(const SessionRecord& record,
+                                            SessionChange::Departure departure) {
   if (departure.died && record.config().fail_fast()) {
     return Force({{Ending(record, absl::StrCat("the session is fail-fast, and ",
-                                               record.seats().at(departure.member_id).name(),
+                                               record.members().at(departure.member_id).name(),
                                                " died: ", departure.reason))}});
   }
   return Force({{{.session_id = record.id(),
@@ -150,18 +150,18 @@ SessionTable::Told SessionTable::Depart(const SessionRecord& record,
                   .departure = std::move(departure)}}});
 }
 
-SessionTable::Told SessionTable::ApplyLeaving(
+SessionTable::Notified SessionTable::ApplyLeaving(
     uint64_t incarnation, const google::protobuf::RepeatedPtrField<v1::Leaving>& left) {
-  Told all_told;
+  Notified all;
   for (const v1::Leaving& leaving : left) {
     const SessionRecord* record = SessionOf(incarnation, leaving.member_id());
     if (record == nullptr) continue;
-    const Told told =
+    const Notified notified =
         Depart(*record, {leaving.member_id(), /*died=*/false,
                          Printable(leaving.reason().substr(0, kMaxLeavingReasonSize))});
-    all_told.insert(all_told.end(), told.begin(), told.end());
+    all.insert(all.end(), notified.begin(), notified.end());
   }
-  return all_told;
+  return all;
 }
 
 void SessionTable::OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason) {
@@ -232,7 +232,7 @@ void SessionTable::Tick(Instant now) {
         "the session ", Quoted(record.name()), " was collected: nobody held it for its lease of ",
         absl::FormatDuration(lease),
         " (set by its option `lease` or the master's --session-lease)");
-    Log(record.seats().empty() ? LogLevel::kInfo : LogLevel::kWarning, reason);
+    Log(record.members().empty() ? LogLevel::kInfo : LogLevel::kWarning, reason);
     ++expired_;
     Force({{Ending(record, reason)}});
   }

@@ -18,11 +18,13 @@ namespace tensorferry {
 class SessionTable {
  public:
   // Hears that a member, or with `member` empty the whole session, is about to go.
-  using OnGoing =
-      std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
+  using DepartureObserver =
+      std::function<void(const SessionRecord&, const std::string& who, const std::string& how)>;
 
   explicit SessionTable(WorkerRegistry& registry);
-  void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
+  void AddDepartureObserver(DepartureObserver observer) {
+    observers_.push_back(std::move(observer));
+  }
 
   // Takes back what `journal` has `stored`, and keeps it up to date from now on.
   void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
@@ -38,14 +40,14 @@ class SessionTable {
                                                        uint64_t member_id) const;
 
   // These return the incarnations that they told.
-  using Told = std::vector<uint64_t>;
+  using Notified = std::vector<uint64_t>;
   // Changes nothing if it cannot be stored.
-  absl::StatusOr<Told> Commit(const Transaction& transaction);
+  absl::StatusOr<Notified> Commit(const Transaction& transaction);
   // For what cannot be refused.
-  Told Force(const Transaction& transaction);
+  Notified Force(const Transaction& transaction);
   // Ends those of the worker's memberships that still exist.
-  Told ApplyLeaving(uint64_t incarnation,
-                    const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
+  Notified ApplyLeaving(uint64_t incarnation,
+                        const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
 
   // Takes what a registered worker says of its sessions.
   void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
@@ -63,13 +65,13 @@ class SessionTable {
  private:
   void OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason);
   void Acknowledge(uint64_t incarnation, const v1::Standing& standing);
-  Told Depart(const SessionRecord& record, SessionChange::Departure departure);
-  Told Apply(const Transaction& transaction);
-  void Apply(const SessionChange& change, Told& told);
-  void Unseat(const SessionRecord::Seat& seat, const std::string& reason);
+  Notified Depart(const SessionRecord& record, SessionChange::Departure departure);
+  Notified Apply(const Transaction& transaction);
+  void Apply(const SessionChange& change, Notified& notified);
+  void EndMembership(const SessionRecord::Member& member, const std::string& reason);
 
   WorkerRegistry& registry_;
-  std::vector<OnGoing> on_going_;
+  std::vector<DepartureObserver> observers_;
   std::unique_ptr<Journal> journal_;
   std::map<std::string, SessionRecord> records_;
   std::map<uint64_t, SessionRecord*> by_id_;

@@ -97,6 +97,11 @@ class Journal::Statement {
   int bound_ = 0;
 };
 
+template <typename... Values>
+absl::Status Journal::Run(const char* sql, const Values&... values) {
+  return Statement(*this, sql, values...).Run();
+}
+
 // Opening.
 
 absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder,
@@ -269,43 +274,37 @@ void Journal::Tick(Instant now) {
 absl::Status Journal::Store(const SessionChange& change) {
   const uint64_t id = change.session_id;
   if (change.ended) {
-    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ?", id).Run());
-    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM graphs WHERE session = ?", id).Run());
-    return Statement(*this, "DELETE FROM sessions WHERE id = ?", id).Run();
+    FERRY_RETURN_IF_ERROR(Run("DELETE FROM members WHERE session = ?", id));
+    FERRY_RETURN_IF_ERROR(Run("DELETE FROM graphs WHERE session = ?", id));
+    return Run("DELETE FROM sessions WHERE id = ?", id);
   }
   for (const v1::StoredMember& member : change.members) {
     FERRY_RETURN_IF_ERROR(
-        Statement(*this, "REPLACE INTO members VALUES (?, ?, ?)", id, member.member().id(), member)
-            .Run());
+        Run("REPLACE INTO members VALUES (?, ?, ?)", id, member.member().id(), member));
   }
   if (change.departure) {
-    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM members WHERE session = ? AND id = ?", id,
-                                    change.departure->member_id)
-                              .Run());
+    FERRY_RETURN_IF_ERROR(
+        Run("DELETE FROM members WHERE session = ? AND id = ?", id, change.departure->member_id));
   }
   if (!change.nodes.empty()) {
     v1::StoredNodes row;
     row.set_session_id(id);
     row.mutable_nodes()->Add(change.nodes.begin(), change.nodes.end());
-    FERRY_RETURN_IF_ERROR(
-        Statement(*this, "INSERT INTO graphs VALUES (?, ?, ?)", id, change.version, row).Run());
+    FERRY_RETURN_IF_ERROR(Run("INSERT INTO graphs VALUES (?, ?, ?)", id, change.version, row));
   }
   if (change.created) {
-    return Statement(*this, "INSERT INTO sessions VALUES (?, ?, ?)", id, change.version,
-                     *change.created)
-        .Run();
+    return Run("INSERT INTO sessions VALUES (?, ?, ?)", id, change.version, *change.created);
   }
-  return Statement(*this, "UPDATE sessions SET version = ? WHERE id = ?", change.version, id).Run();
+  return Run("UPDATE sessions SET version = ? WHERE id = ?", change.version, id);
 }
 
 absl::Status Journal::StoreRecords(const Transaction& transaction) {
   for (const Record& record : transaction.records) {
-    FERRY_RETURN_IF_ERROR(Statement(*this, "REPLACE INTO records VALUES (?, ?, ?, ?)",
-                                    record->owner(), record->kind_case(), record->number(), *record)
-                              .Run());
+    FERRY_RETURN_IF_ERROR(Run("REPLACE INTO records VALUES (?, ?, ?, ?)", record->owner(),
+                              record->kind_case(), record->number(), *record));
   }
   for (const uint64_t owner : transaction.erased_owners) {
-    FERRY_RETURN_IF_ERROR(Statement(*this, "DELETE FROM records WHERE owner = ?", owner).Run());
+    FERRY_RETURN_IF_ERROR(Run("DELETE FROM records WHERE owner = ?", owner));
   }
   return absl::OkStatus();
 }
@@ -317,10 +316,9 @@ absl::Status Journal::Store(const std::vector<v1::StoredRequest>& requests) {
     if (request.id() == 0) continue;
     v1::StoredRequest brief = request;
     if (!request.response().empty()) brief.clear_response();
-    FERRY_RETURN_IF_ERROR(Statement(*this, "INSERT INTO requests (row) VALUES (?)", brief).Run());
+    FERRY_RETURN_IF_ERROR(Run("INSERT INTO requests (row) VALUES (?)", brief));
     if (request.response().empty()) continue;
-    FERRY_RETURN_IF_ERROR(
-        Statement(*this, "INSERT INTO responses VALUES (last_insert_rowid(), ?)", request).Run());
+    FERRY_RETURN_IF_ERROR(Run("INSERT INTO responses VALUES (last_insert_rowid(), ?)", request));
   }
   return Execute(
       absl::StrCat("DELETE FROM requests WHERE number <= (SELECT max(number) FROM requests) - ",

@@ -66,6 +66,9 @@ class Journal {
   absl::Status StoreRecords(const Transaction& transaction);
   absl::Status Store(const SessionChange& change);
   absl::Status Store(const std::vector<v1::StoredRequest>& requests);
+  // Runs one statement with `values` bound to it. Execute runs any number, without values.
+  template <typename... Values>
+  absl::Status Run(const char* sql, const Values&... values);
   absl::Status Execute(const std::string& sql);
   absl::Status Explain(int code) const;
 

@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kFarewellTimeout = 1s;
+constexpr Nanos kLeaveTimeout = 1s;
 
 }  // namespace
 
@@ -71,7 +71,7 @@ absl::Status HeartbeatClient::Register(const WaitLimit& wait_limit) {
                  " speaks ", kControlProtocolVersion, "; run the same Tensorferry release on both");
   }
   heartbeat_timeout_ = std::chrono::milliseconds(response.heartbeat_timeout_ms());
-  seen_news_ = 0;
+  seen_sequence_ = 0;
   registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
   if (response.trace_id() != 0) listener_.OnTraced(response.trace_id());
@@ -96,7 +96,7 @@ void HeartbeatClient::Run(const std::stop_token& stop) {
     // The master answers before the deadline, so a short watchdog needs no shorter heartbeats.
     const Nanos longest = std::min(heartbeat_timeout_, watchdog_ / 2);
     const WaitLimit wait_limit{std::min(Now() + longest, heard + watchdog_), stop};
-    const absl::Status status = registered_ ? Beat(wait_limit) : Register(wait_limit);
+    const absl::Status status = registered_ ? SendHeartbeat(wait_limit) : Register(wait_limit);
     const Instant now = Now();
     // A worker that was itself stopped does not blame its master.
     if (status.ok() || now > wait_limit.deadline + longest) heard = now;
@@ -135,38 +135,38 @@ uint64_t HeartbeatClient::CountMissedHeartbeats() {
   return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
 }
 
-absl::Status HeartbeatClient::Beat(const WaitLimit& wait_limit) {
+absl::Status HeartbeatClient::SendHeartbeat(const WaitLimit& wait_limit) {
   v1::HeartbeatRequest request;
-  request.set_seen_news(seen_news_);
+  request.set_seen_news(seen_sequence_);
   directory_.AddUnconfirmed(request);
-  std::stop_source beat;
+  std::stop_source interrupt;
   {
     const MutexLock lock(mutex_);
-    beat_ = beat;
+    interrupt_ = interrupt;
     request.set_lame_duck(lame_duck_);
     for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
   }
-  const std::stop_callback on_stop(wait_limit.cancel, [&beat] { beat.request_stop(); });
+  const std::stop_callback on_stop(wait_limit.cancel, [&interrupt] { interrupt.request_stop(); });
   FERRY_ASSIGN_OR_RETURN(const v1::HeartbeatResponse response,
-                         CallWithLeavings(request, {wait_limit.deadline, beat.get_token()}));
+                         CallWithLeavings(request, {wait_limit.deadline, interrupt.get_token()}));
   if (response.register_again()) {
     registered_ = false;
     return absl::OkStatus();
   }
   {
     const MutexLock lock(mutex_);
-    for (const v1::Standing& told : request.standings()) {
-      if (told.follows() == standings_.at(told.member_id()).follows()) {
-        unconfirmed_standings_.erase(told.member_id());
+    for (const v1::Standing& sent : request.standings()) {
+      if (sent.follows() == standings_.at(sent.member_id()).follows()) {
+        unconfirmed_standings_.erase(sent.member_id());
       }
     }
   }
   directory_.Confirm(request);
-  Hear(response);
+  ApplyNotifications(response);
   return absl::OkStatus();
 }
 
-void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
+void HeartbeatClient::ApplyNotifications(const v1::HeartbeatResponse& response) {
   for (const v1::MemberNews& news : response.changes()) {
     const uint64_t id = news.member_id();
     if (news.has_session()) {
@@ -188,7 +188,7 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
     unconfirmed_standings_.erase(id);
   }
   for (const v1::ResourceReset& reset : response.resets()) listener_.OnReset(reset);
-  seen_news_ = response.news();
+  seen_sequence_ = response.news();
   if (response.shut_down() && !std::exchange(dismissed_, true)) {
     listener_.OnDismissed(absl::OkStatus());
   }
@@ -211,12 +211,12 @@ void HeartbeatClient::Follow(uint64_t member_id) {
   if (found == standings_.end() || found->second.follows()) return;
   found->second.set_follows(true);
   unconfirmed_standings_.insert(member_id);
-  beat_.request_stop();
+  interrupt_.request_stop();
 }
 
 void HeartbeatClient::TurnLameDuck() {
   const MutexLock lock(mutex_);
-  if (!std::exchange(lame_duck_, true)) beat_.request_stop();
+  if (!std::exchange(lame_duck_, true)) interrupt_.request_stop();
 }
 
 void HeartbeatClient::Stop() {
@@ -234,7 +234,7 @@ void HeartbeatClient::Unregister() {
     steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
   // Without it the master notices the missing heartbeats.
-  master_.Call(request, {Now() + kFarewellTimeout}).IgnoreError();
+  master_.Call(request, {Now() + kLeaveTimeout}).IgnoreError();
 }
 
 // Sessions.
@@ -266,7 +266,7 @@ absl::Status HeartbeatClient::Barrier(uint64_t member_id, const std::string& nam
   request.set_name(name);
   request.set_job(job);
   absl::Status status = master_.Call(request, UntilMasterExplains(wait_limit)).status();
-  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
+  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kLeaveTimeout}).IgnoreError();
   return status;
 }
 
@@ -288,7 +288,7 @@ void HeartbeatClient::NoteLeaving(uint64_t member_id, const std::string& reason)
 }
 
 void HeartbeatClient::TellLeavings() {
-  CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kFarewellTimeout}).IgnoreError();
+  CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kLeaveTimeout}).IgnoreError();
 }
 
 }  // namespace tensorferry

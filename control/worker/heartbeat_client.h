@@ -75,8 +75,8 @@ class HeartbeatClient {
   absl::Status Register(const WaitLimit& wait_limit);
   void Unregister();
   void Run(const std::stop_token& stop);
-  absl::Status Beat(const WaitLimit& wait_limit);
-  void Hear(const v1::HeartbeatResponse& response);
+  absl::Status SendHeartbeat(const WaitLimit& wait_limit);
+  void ApplyNotifications(const v1::HeartbeatResponse& response);
   void NoteAnswer();
   void Forget(const absl::Status& reason);
   // Calls the master with the unconfirmed leavings and steps added to `request`.
@@ -96,7 +96,7 @@ class HeartbeatClient {
   bool registered_ = false;
   bool dismissed_ = false;
   Nanos heartbeat_timeout_{};
-  uint64_t seen_news_ = 0;
+  uint64_t seen_sequence_ = 0;
 
   Mutex mutex_;
   std::map<uint64_t, std::string> unconfirmed_leavings_ ABSL_GUARDED_BY(mutex_);
@@ -107,7 +107,7 @@ class HeartbeatClient {
   Nanos heartbeat_interval_ ABSL_GUARDED_BY(mutex_) = std::chrono::seconds(1);
   Instant answered_at_ ABSL_GUARDED_BY(mutex_) = kNever;
   uint64_t missed_before_ ABSL_GUARDED_BY(mutex_) = 0;  // That answer.
-  std::stop_source beat_
+  std::stop_source interrupt_
       ABSL_GUARDED_BY(mutex_);  // Ends the waiting heartbeat, so that the next says something new.
 
   std::jthread thread_;

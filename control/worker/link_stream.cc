@@ -7,9 +7,9 @@ namespace {
 
 absl::Status Closed() { return absl::UnavailableError("its connection closed"); }
 
-class DialledStream : public LinkStream {
+class ClientStream : public LinkStream {
  public:
-  DialledStream(RpcServer& server, const std::string& address)
+  ClientStream(RpcServer& server, const std::string& address)
       : LinkStream(server),
         channel_(OpenChannel(address, server.trust())),
         stub_(v1::WorkerService::NewStub(channel_.channel)),
@@ -18,14 +18,14 @@ class DialledStream : public LinkStream {
   }
 
  private:
-  void Open() override { stream_->StartCall(Then(&DialledStream::OnOpened)); }
+  void Open() override { stream_->StartCall(Then(&ClientStream::OnOpened)); }
   void StartRead(v1::LinkSignal* message, void* tag) override { stream_->Read(message, tag); }
   void StartWrite(const v1::LinkSignal& message, void* tag) override {
     stream_->Write(message, tag);
   }
   void Interrupt() override { context_.TryCancel(); }
   void Finish(const absl::Status& /*reason*/) override {
-    stream_->Finish(&status_, Then(&DialledStream::OnFinished));
+    stream_->Finish(&status_, Then(&ClientStream::OnFinished));
   }
   absl::Status outcome() const override {
     if (CameFromServer(status_)) return FromGrpc(status_);
@@ -39,9 +39,9 @@ class DialledStream : public LinkStream {
   grpc::Status status_;
 };
 
-class AnsweredStream : public LinkStream {
+class ServerStream : public LinkStream {
  public:
-  explicit AnsweredStream(RpcServer& server) : LinkStream(server) {}
+  explicit ServerStream(RpcServer& server) : LinkStream(server) {}
 
   grpc::ServerContext context;
   grpc::ServerAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal> stream{&context};
@@ -52,7 +52,7 @@ class AnsweredStream : public LinkStream {
   void StartWrite(const v1::LinkSignal& message, void* tag) override { stream.Write(message, tag); }
   void Interrupt() override {}  // Finishing ends the read.
   void Finish(const absl::Status& reason) override {
-    stream.Finish(ToGrpc(reason), Then(&AnsweredStream::OnFinished));
+    stream.Finish(ToGrpc(reason), Then(&ServerStream::OnFinished));
   }
   absl::Status outcome() const override { return Closed(); }
 };
@@ -60,12 +60,12 @@ class AnsweredStream : public LinkStream {
 }  // namespace
 
 std::shared_ptr<LinkStream> LinkStream::Dial(RpcServer& server, const std::string& address) {
-  return std::make_shared<DialledStream>(server, address);
+  return std::make_shared<ClientStream>(server, address);
 }
 
 void LinkStream::Listen(RpcServer& server, v1::WorkerService::AsyncService& service,
                         const std::function<void(std::shared_ptr<LinkStream>)>& accept) {
-  auto next = std::make_shared<AnsweredStream>(server);
+  auto next = std::make_shared<ServerStream>(server);
   service.RequestLink(&next->context, &next->stream, server.queue(), server.queue(),
                       server.Then([&server, &service, accept, next](bool ok) {
                         if (!ok) return;

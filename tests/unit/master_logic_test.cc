@@ -35,7 +35,7 @@ v1::Caller CallerOf(uint64_t incarnation) {
 class MasterLogic : public testing::Test {
  protected:
   struct FakeWorker {
-    bool answers_news = true;
+    bool confirms = true;
     bool beats = true;
     bool waiting = false;
     uint64_t seen_news = 0;
@@ -112,7 +112,7 @@ class MasterLogic : public testing::Test {
     registry_.Heartbeat(request, {now_},
                         [&worker](const absl::StatusOr<v1::HeartbeatResponse>& response) {
                           worker.waiting = false;
-                          if (!response.ok() || !worker.answers_news) return;
+                          if (!response.ok() || !worker.confirms) return;
                           worker.seen_news = response->news();
                           worker.changes_heard += response->changes_size();
                           for (const v1::MemberNews& news : response->changes())
@@ -170,15 +170,15 @@ TEST_F(MasterLogic, CrowdThatJoinsAtOnceIsToldInTurnsAndKeepsItsHeartbeats) {
   constexpr int kCrowd = 400;
   for (int i = 1; i <= kCrowd; ++i) Register(absl::StrCat("a/", i), i);
   for (int i = 1; i <= kCrowd; ++i) Join(i, 0s);
-  const auto told = [&] {
+  const auto notified = [&] {
     return std::count_if(workers_.begin(), workers_.end(),
                          [](const auto& entry) { return entry.second.changes_heard > 0; });
   };
   caught_up_ = now_;
   Advance(50ms);
-  EXPECT_LT(told(), kCrowd / 4);
+  EXPECT_LT(notified(), kCrowd / 4);
   Advance(10s);
-  EXPECT_EQ(told(), kCrowd);
+  EXPECT_EQ(notified(), kCrowd);
   EXPECT_EQ(registry_.List().size(), kCrowd);
 }
 
@@ -201,7 +201,7 @@ TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {
 TEST_F(MasterLogic, CreateNamesWhoNeverAnswersAndLeavesNothing) {
   Register("a/0", 1);
   Register("a/1", 2);
-  workers_[2].answers_news = false;
+  workers_[2].confirms = false;
   Answer<v1::CreateSessionResponse> answer;
   Create({}, answer);
   Advance(9s);
@@ -233,17 +233,17 @@ TEST_F(MasterLogic, BadFilterIsAnError) {
   EXPECT_THAT(answer, Optional(Fails(kInvalidArgument, "bar:3")));
 }
 
-TEST_F(MasterLogic, UnheldSessionIsCollectedAndLostNewsIsSentAgain) {
+TEST_F(MasterLogic, UnheldSessionIsCollectedAndALostNotificationIsSentAgain) {
   Register("a/0", 1);
   Answer<v1::CreateSessionResponse> answer;
   Create({}, answer);
   Advance(59s);
   EXPECT_EQ(sessions_.Describe().sessions_size(), 1);
-  workers_[1].answers_news = false;
+  workers_[1].confirms = false;
   Advance(2s);
   EXPECT_EQ(sessions_.Describe().sessions_size(), 0);
   EXPECT_THAT(log_.text(), HasSubstr("--session-lease"));
-  workers_[1].answers_news = true;
+  workers_[1].confirms = true;
   Advance(100ms);
   EXPECT_THAT(workers_[1].memberships.begin()->second.ended(), HasSubstr("collected"));
 }
@@ -286,7 +286,7 @@ TEST_F(MasterLogic, OnlyAPortThatListenedAndNowRefusesProvesADeath) {
   EXPECT_THAT(registry_.TakeDueProbes(now_), testing::ElementsAre(&registry_.Find(3)->worker));
 }
 
-TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneFoundingAndMayGoAway) {
+TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneCreationAndMayGoAway) {
   v1::JoinSessionRequest request;
   request.set_name("s");
   for (int i = 1; i <= 5; ++i) {
@@ -294,7 +294,7 @@ TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneFoundingAndMayGoAway) {
     task.set_name(absl::StrCat("/job:ps/replica:0/task:", i));
     task.set_worker(absl::StrCat("/job:a/replica:0/task:", i));
   }
-  const std::stop_source founder;
+  const std::stop_source creator;
   std::map<int, Answer<v1::JoinSessionResponse>> answers;
   for (int i = 1; i <= 4; ++i) {
     Register(absl::StrCat("a/", i), i);
@@ -302,20 +302,20 @@ TEST_F(MasterLogic, JoinsThatWaitForAClusterShareOneFoundingAndMayGoAway) {
     request.set_member_id(100 + i);
     sessions_.Join(
         request,
-        {now_, i == 2 ? now_ + 1s : kNever, true, i == 1 ? founder.get_token() : std::stop_token()},
+        {now_, i == 2 ? now_ + 1s : kNever, true, i == 1 ? creator.get_token() : std::stop_token()},
         Into(answers[i]));
   }
   Advance(2s);
   EXPECT_THAT(answers[2].value(), Fails(kDeadlineExceeded, "/job:a/replica:0/task:5"));
-  founder.request_stop();
+  creator.request_stop();
   Register("a/5", 5);
   Advance(2s);
   EXPECT_THAT(answers[1].value(), Fails(kCancelled));
   for (int i : {3, 4}) EXPECT_OK(answers[i].value());
-  EXPECT_FALSE(Must(table_.Find("s"))->SeatOf(1)->stored.holds());
+  EXPECT_FALSE(Must(table_.Find("s"))->FindByIncarnation(1)->stored.holds());
 }
 
-TEST_F(MasterLogic, ClaimWhoseCallerHasGoneDoesNotTakeTheName) {
+TEST_F(MasterLogic, RegistrationWhoseCallerHasGoneDoesNotTakeTheName) {
   Register("a/0", 1);
   workers_[1].beats = false;
   const std::stop_source gone;
@@ -330,7 +330,7 @@ TEST_F(MasterLogic, ClaimWhoseCallerHasGoneDoesNotTakeTheName) {
 
 TEST_F(MasterLogic, VersionFromAnEarlierMasterIsNoBaseForChanges) {
   Register("a/0", 1);
-  workers_[1].answers_news = false;
+  workers_[1].confirms = false;
   Join(1);
   v1::Standing standing;
   standing.set_member_id(101);
