@@ -137,15 +137,11 @@ std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
   std::vector<RpcChannel> channels;
   channels.reserve(addresses.size());
   for (const std::string& address : addresses) channels.push_back(OpenChannel(address, trust));
-  std::vector<std::unique_ptr<v1::WorkerService::Stub>> stubs(addresses.size());
-  const auto ask = [&](size_t i, grpc::ClientContext* context, grpc::CompletionQueue* queue) {
-    stubs[i] = v1::WorkerService::NewStub(channels[i].channel);
-    return stubs[i]->AsyncDescribeWorker(context, {}, queue);
-  };
+  auto answers = FanOut(channels, trust, deadline, &v1::WorkerService::Stub::AsyncDescribeWorker,
+                        v1::DescribeWorkerRequest());
   std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
-  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(channels, trust, deadline, ask)) {
-    results.push_back(std::move(answer.response));
-  }
+  results.reserve(answers.size());
+  for (auto& answer : answers) results.push_back(std::move(answer.response));
   return results;
 }
 

@@ -41,10 +41,9 @@ class ClockOffset {
 
 struct Server {
   TracedServer traced;
-  RpcChannel channel;
-  std::unique_ptr<v1::ProfilerService::Stub> stub;  // Null once it has no more to give.
-  uint64_t incarnation = 0;                         // 0 for the master.
-  const ClockOffset* offset = nullptr;              // Once it has answered.
+  std::optional<RpcChannel> channel;    // Dropped once the server has no more to give.
+  uint64_t incarnation = 0;             // 0 for the master.
+  const ClockOffset* offset = nullptr;  // Once it has answered.
   absl::Status problem = {};
 };
 
@@ -104,9 +103,7 @@ class TraceCollector::Impl {
 
   void Add(std::string name, const std::string& address, uint64_t incarnation) {
     if (!known_.insert(incarnation).second) return;
-    const RpcChannel channel = OpenChannel(address, trust_);
-    servers_.push_back(
-        {{std::move(name)}, channel, v1::ProfilerService::NewStub(channel.channel), incarnation});
+    servers_.push_back({{std::move(name)}, OpenChannel(address, trust_), incarnation});
   }
 
   absl::Status FindWorkers(const WaitLimit& wait_limit) {
@@ -120,7 +117,7 @@ class TraceCollector::Impl {
     }
     // One that a restarted master has yet to hear of still answers.
     for (Server& server : servers_) {
-      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.stub = nullptr;
+      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.channel.reset();
     }
     return absl::OkStatus();
   }
@@ -132,20 +129,15 @@ class TraceCollector::Impl {
     std::vector<Server*> asked;
     std::vector<RpcChannel> channels;
     for (Server& server : servers_) {
-      if (server.stub == nullptr) {
-        server.channel = {};
-        continue;
-      }
+      if (!server.channel) continue;
       asked.push_back(&server);
-      channels.push_back(server.channel);
+      channels.push_back(*server.channel);
     }
-    auto answers = FanOut<v1::RecordResponse>(
-        channels, trust_, Now() + kAnswerTime, [&](size_t i, auto* context, auto* queue) {
-          return asked[i]->stub->AsyncRecord(context, request, queue);
-        });
+    auto answers = FanOut(channels, trust_, Now() + kAnswerTime,
+                          &v1::ProfilerService::Stub::AsyncRecord, request);
     for (size_t i = 0; i < asked.size(); ++i) {
       Take(*asked[i], answers[i]);
-      if (stop) asked[i]->stub = nullptr;
+      if (stop) asked[i]->channel.reset();
     }
   }
 
@@ -155,7 +147,7 @@ class TraceCollector::Impl {
     ClockOffset& offset = offsets_[response.clock()];
     offset.Narrow(answer);
     server.offset = &offset;
-    if (response.last()) server.stub = nullptr;
+    if (response.last()) server.channel.reset();
     const uint64_t count = response.spans().begin_ns_size();
     const bool fits = result_.spans < kMaxSpans;
     result_.dropped += response.dropped() + (fits ? 0 : count);

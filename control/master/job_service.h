@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "control/master/worker_registry.h"
 #include "control/rpc/protocol.h"
 #include "control/storage/journal.h"

@@ -17,6 +17,7 @@ class WorkerRegistry {
     bool lame_duck = false;  // It has asked to stop.
     bool dismissed = false;  // It has been told to stop.
     std::string metrics_address = {};
+    WorkerName name = {};
   };
   using OnRemoved = std::function<void(uint64_t incarnation, bool died, const std::string& reason)>;
 
@@ -58,7 +59,6 @@ class WorkerRegistry {
 
  private:
   struct Record : Entry {
-    WorkerName name;
     bool restored = false;  // From the journal, and not registered since.
     Instant heard;
     Instant answered_at;

@@ -13,12 +13,16 @@ struct TimedAnswer {
   Instant answered_at;
 };
 
-// Makes a call on each channel at once. start(i, context, queue) begins each, and returns its
-// reader.
-template <typename Response, typename Start>
-std::vector<TimedAnswer<Response>> FanOut(const std::vector<RpcChannel>& channels,
-                                          const Trust& trust, Instant deadline, Start start) {
+// Sends `request` on all channels at once, and blocks until each has answered or failed. `start` is
+// a stub's Async method.
+template <typename Stub, typename Request, typename Response>
+std::vector<TimedAnswer<Response>> FanOut(
+    const std::vector<RpcChannel>& channels, const Trust& trust, Instant deadline,
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*start)(
+        grpc::ClientContext*, const Request&, grpc::CompletionQueue*),
+    const Request& request) {
   struct Call {
+    std::unique_ptr<Stub> stub;
     grpc::ClientContext context;
     Response response;
     grpc::Status status;
@@ -29,10 +33,12 @@ std::vector<TimedAnswer<Response>> FanOut(const std::vector<RpcChannel>& channel
   std::vector<TimedAnswer<Response>> answers(count);
   for (size_t i = 0; i < count; ++i) {
     Call& call = calls[i];
+    call.stub = std::make_unique<Stub>(channels[i].channel);
     trust.Sign(call.context);
     SetDeadline(call.context, deadline);
     answers[i].asked_at = Now();
-    start(i, &call.context, &queue)->Finish(&call.response, &call.status, &call);
+    ((*call.stub).*start)(&call.context, request, &queue)
+        ->Finish(&call.response, &call.status, &call);
   }
   queue.Shutdown();
   void* tag = nullptr;

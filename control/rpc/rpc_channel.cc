@@ -1,10 +1,11 @@
 #include "control/rpc/rpc_channel.h"
 
+#include <grpc/support/sync.h>
+
 #include "base/net/child_sockets.h"
 #include "base/net/socket_address.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "control/rpc/connect_hook.h"
 #include "control/rpc/reply.h"
 #include "control/security/socket_owners.h"
 
@@ -16,6 +17,41 @@ constexpr size_t kMaxStatusSize = 2000;
 
 // A google.rpc.Status with only an unknown field, which is what other clients expect here.
 constexpr char kServerMark[] = "\x78\x01";
+
+// SetSocketMutator is public, but gRPC does not install the header of its argument. These have the
+// layout of grpc_socket_mutator and its table of functions.
+struct Mutator;
+
+struct MutatorCalls {
+  bool (*mutate)(int socket, Mutator* self);
+  int (*compare)(Mutator* a, Mutator* b);
+  void (*destroy)(Mutator* self);
+  void* mutate_with_usage;  // If null, gRPC calls the first.
+};
+
+struct Mutator {
+  const MutatorCalls* calls;
+  gpr_refcount references;
+  std::function<bool(int)>* hook;  // Ours, after gRPC's part.
+};
+static_assert(std::is_standard_layout_v<Mutator>);
+
+constexpr MutatorCalls kCalls = {
+    [](int socket, Mutator* self) { return (*self->hook)(socket); },
+    [](Mutator* a, Mutator* b) { return std::less()(a, b) ? -1 : static_cast<int>(a != b); },
+    [](Mutator* self) {
+      delete self->hook;
+      delete self;
+    },
+    nullptr};
+
+// Has a channel call `hook` with each new socket. If it returns false, that attempt to connect
+// fails.
+void SetConnectHook(grpc::ChannelArguments& arguments, std::function<bool(int socket)> hook) {
+  auto* mutator = new Mutator{&kCalls, {}, new std::function(std::move(hook))};
+  gpr_ref_init(&mutator->references, 1);
+  arguments.SetSocketMutator(reinterpret_cast<grpc_socket_mutator*>(mutator));
+}
 
 absl::Status CheckServingUser(const HostPort& server) {
   FERRY_ASSIGN_OR_RETURN(SocketOwners owners, SocketOwners::Open());

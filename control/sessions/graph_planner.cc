@@ -6,9 +6,9 @@
 
 namespace tensorferry {
 
-GraphHost GraphPlanner::HostOf(const v1::Member& member) const {
-  const WorkerRegistry::Entry* entry = registry_.Find(member.worker().incarnation());
-  return {&member, entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops()};
+const OpSignatures* GraphPlanner::OpsOf(const v1::Worker& worker) const {
+  const WorkerRegistry::Entry* entry = registry_.Find(worker.incarnation());
+  return entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops();
 }
 
 GraphRules::Hosts GraphPlanner::HostsOf(const SessionRecord& record) const {
@@ -39,18 +39,7 @@ absl::StatusOr<v1::PlanStepResponse> GraphPlanner::PlanStep(
 }
 
 absl::StatusOr<v1::ListOpsResponse> GraphPlanner::ListOps(const v1::ListOpsRequest& request) const {
-  std::map<WorkerName, const OpSignatures*> workers;
-  const auto add = [&](const std::string& name, const OpSignatures* ops) {
-    workers[WorkerName::Parse(name).value_or(WorkerName())] = ops;
-  };
-  if (request.session().empty()) {
-    for (const WorkerRegistry::Entry* entry : registry_.List())
-      add(entry->worker.name(), &entry->ops);
-  } else if (const auto record = table_.Find(request.session()); record.ok()) {
-    for (const GraphHost& host : HostsOf(**record)) add(host.member->name(), host.ops);
-  } else {
-    return UnknownSession(absl::StatusCode::kInvalidArgument, request.session());
-  }
+  FERRY_ASSIGN_OR_RETURN(const auto workers, table_.ListWorkers(request.session()));
   // Workers may give one name different signatures.
   std::map<std::pair<std::string, std::string>, v1::ListOpsResponse::Entry> entries;
   const auto entry_of = [&](const v1::OpSignature& op) -> v1::ListOpsResponse::Entry& {
@@ -59,8 +48,8 @@ absl::StatusOr<v1::ListOpsResponse> GraphPlanner::ListOps(const v1::ListOpsReque
     return entry;
   };
   for (const v1::OpSignature& op : rules_.builtin_ops) entry_of(op);
-  for (const auto& [name, ops] : workers) {
-    for (const v1::OpSignature& op : *ops) entry_of(op).add_workers(name.ToString());
+  for (const auto& [name, worker] : workers) {
+    for (const v1::OpSignature& op : *OpsOf(*worker)) entry_of(op).add_workers(name.ToString());
   }
   v1::ListOpsResponse response;
   for (auto& [key, entry] : entries) *response.add_ops() = std::move(entry);

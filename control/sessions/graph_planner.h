@@ -17,7 +17,8 @@ class GraphPlanner {
   absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) const;
 
  private:
-  GraphHost HostOf(const v1::Member& member) const;
+  const OpSignatures* OpsOf(const v1::Worker& worker) const;
+  GraphHost HostOf(const v1::Member& member) const { return {&member, OpsOf(member.worker())}; }
   GraphRules::Hosts HostsOf(const SessionRecord& record) const;
 
   const WorkerRegistry& registry_;

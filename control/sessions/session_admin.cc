@@ -37,8 +37,6 @@ uint64_t IncarnationOf(const v1::StoredMember& stored) {
 
 }  // namespace
 
-// Steps that the calls share.
-
 absl::Status SessionAdmin::CheckNew(const std::string& name) const {
   FERRY_RETURN_IF_ERROR(CheckSessionName(name));
   if (table_.Find(name).ok()) {
@@ -260,19 +258,7 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
 
 absl::StatusOr<v1::ListDevicesResponse> SessionAdmin::ListDevices(
     const v1::ListDevicesRequest& request) const {
-  std::map<WorkerName, const v1::Worker*> workers;
-  const auto add = [&](const std::string& name, const v1::Worker& worker) {
-    workers[WorkerName::Parse(name).value_or(WorkerName())] = &worker;
-  };
-  if (request.session().empty()) {
-    for (const WorkerRegistry::Entry* entry : registry_.List())
-      add(entry->worker.name(), entry->worker);
-  } else if (const auto record = table_.Find(request.session()); record.ok()) {
-    for (const auto& [id, member] : (*record)->members())
-      add(member.name(), member.stored.member().worker());
-  } else {
-    return UnknownSession(absl::StatusCode::kInvalidArgument, request.session());
-  }
+  FERRY_ASSIGN_OR_RETURN(const auto workers, table_.ListWorkers(request.session()));
   v1::ListDevicesResponse response;
   for (const auto& [name, worker] : workers) {
     for (const std::string& device : worker->devices())

@@ -35,14 +35,6 @@ absl::Status CheckName(const char* what, std::string_view name, size_t longest) 
   return Invalid("a ", what, "'s name is 1 to ", longest, " bytes of UTF-8, unlike ", Quoted(name));
 }
 
-absl::Status CheckSessionName(std::string_view name) {
-  return CheckName("session", name, kMaxSessionNameSize);
-}
-
-absl::Status CheckBarrierName(std::string_view name) {
-  return CheckName("barrier", name, kMaxNameSize);
-}
-
 absl::Status CheckSessionConfig(const v1::SessionConfig& config) {
   FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(config.filters()).status());
   FERRY_RETURN_IF_ERROR(CheckCount("names in the cluster", config.cluster_size(), kMaxWorkers));

@@ -16,8 +16,12 @@ namespace tensorferry {
 
 // `what` is such as "session".
 absl::Status CheckName(const char* what, std::string_view name, size_t longest);
-absl::Status CheckSessionName(std::string_view name);
-absl::Status CheckBarrierName(std::string_view name);
+inline absl::Status CheckSessionName(std::string_view name) {
+  return CheckName("session", name, kMaxSessionNameSize);
+}
+inline absl::Status CheckBarrierName(std::string_view name) {
+  return CheckName("barrier", name, kMaxNameSize);
+}
 
 absl::StatusOr<v1::SessionConfig> MakeSessionConfig(const SessionOptions& options);
 // For one that came over the network.

@@ -13,12 +13,12 @@ constexpr size_t kMinFollowersToPace = 32;
 constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
 constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
 
-}  // namespace
-
 absl::Status UnknownSession(absl::StatusCode code, const std::string& name) {
   return Error(code, "there is no session ", Quoted(name),
                ": it was closed or collected, or the master may have restarted");
 }
+
+}  // namespace
 
 SessionTable::SessionTable(WorkerRegistry& registry) : registry_(registry) {
   registry.set_on_removed(std::bind_front(&SessionTable::OnWorkerRemoved, this));
@@ -62,7 +62,21 @@ absl::StatusOr<const SessionRecord*> SessionTable::SessionOfCaller(const v1::Cal
   return absl::AbortedError("this worker is no longer in the session");
 }
 
-// Changes.
+absl::StatusOr<std::map<WorkerName, const v1::Worker*>> SessionTable::ListWorkers(
+    const std::string& session) const {
+  std::map<WorkerName, const v1::Worker*> workers;
+  if (session.empty()) {
+    for (const WorkerRegistry::Entry* entry : registry_.List())
+      workers[entry->name] = &entry->worker;
+    return workers;
+  }
+  if (!records_.contains(session))
+    return UnknownSession(absl::StatusCode::kInvalidArgument, session);
+  for (const auto& [id, member] : records_.at(session).members()) {
+    workers[member.parsed_name] = &member.stored.member().worker();
+  }
+  return workers;
+}
 
 absl::StatusOr<SessionTable::Notified> SessionTable::Commit(const Transaction& transaction) {
   if (absl::Status status = journal_ ? journal_->Write(transaction) : absl::OkStatus();
@@ -136,8 +150,6 @@ void SessionTable::EndMembership(const SessionRecord::Member& member, const std:
   registry_.notifier().NotifyEnded(member.incarnation(), member.id(), reason);
 }
 
-// Departures.
-
 SessionTable::Notified SessionTable::Depart(const SessionRecord& record,
                                             SessionChange::Departure departure) {
   if (departure.died && record.config().fail_fast()) {
@@ -172,8 +184,6 @@ void SessionTable::OnWorkerRemoved(uint64_t incarnation, bool died, const std::s
   }
 }
 
-// What members know.
-
 void SessionTable::OnHeartbeat(const v1::HeartbeatRequest& heartbeat) {
   const uint64_t incarnation = heartbeat.caller().incarnation();
   ApplyLeaving(incarnation, heartbeat.left());
@@ -203,8 +213,6 @@ void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standin
   if (record.Acknowledge(standing))
     registry_.notifier().NotifyChanged(incarnation, standing.member_id());
 }
-
-// Leases.
 
 v1::RenewSessionsResponse SessionTable::Renew(const v1::RenewSessionsRequest& request,
                                               Instant now) {

@@ -38,6 +38,9 @@ class SessionTable {
   const SessionRecord* SessionOf(uint64_t incarnation, uint64_t member_id) const;
   absl::StatusOr<const SessionRecord*> SessionOfCaller(const v1::Caller& caller,
                                                        uint64_t member_id) const;
+  // A session's members by their names in it, or all workers if `session` is empty.
+  absl::StatusOr<std::map<WorkerName, const v1::Worker*>> ListWorkers(
+      const std::string& session) const;
 
   // These return the incarnations that they told.
   using Notified = std::vector<uint64_t>;
@@ -79,7 +82,5 @@ class SessionTable {
   uint64_t expired_ = 0;
   Instant now_;  // As of the last tick.
 };
-
-absl::Status UnknownSession(absl::StatusCode code, const std::string& name);
 
 }  // namespace tensorferry
