@@ -10,10 +10,11 @@
 
 namespace tensorferry {
 
-// A client's heartbeat: renews the sessions that it holds until they end. Any thread may call it.
+// Renews the leases of a client's sessions, on a thread of its own, until the sessions end. The
+// Client owns it. Any thread may call it.
 class LeaseKeeper {
  public:
-  // It starts a thread: see CatchExhaustion.
+  // It throws if the thread cannot start: see CatchExhaustion.
   explicit LeaseKeeper(MasterClient& master)
       : master_(master), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 

@@ -57,7 +57,7 @@ class MasterClient::Impl {
     bool suspects_tls = false;
   };
 
-  // An error if there is to be none.
+  // Waits until the next attempt, or returns the error with which the call ends.
   absl::Status PrepareRetry(const grpc::Status& failure, const WaitLimit& wait_limit, bool waits,
                             Attempts& attempts) {
     absl::Status status = channel_.Explain(failure);
@@ -71,7 +71,7 @@ class MasterClient::Impl {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
       if (!has_answered_ && !channel_.WasVetoed(failure)) {
-        // Twice, since a master that dies during the trial looks as if it had refused.
+        // It must fail twice, since a master that dies during a trial seems to reject us.
         const absl::Status diagnosis = trust_.Diagnose(master_);
         if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
           return Refusal(diagnosis);

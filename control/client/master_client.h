@@ -15,8 +15,8 @@
 
 namespace tensorferry {
 
-// Blocking calls to the master. One that finds no master or loses it is sent again, with back-off,
-// so it must be harmless twice or have a request id. Any thread may call it.
+// Makes blocking calls to the master for a Client or a worker. A call that cannot reach the master
+// is retried, so it must be idempotent or have a request id. Any thread may call it.
 class MasterClient {
  public:
   static absl::StatusOr<HostPort> ParseAddress(const std::string& text);
@@ -36,8 +36,8 @@ class MasterClient {
   std::unique_ptr<Impl> impl_;
 };
 
-// For a call that waits at the master. The master gives up a little before the call would, and it
-// alone knows what is missing.
+// Extends the limit of a call that waits at the master. The master gives up a little before the
+// call's deadline, and only its error says what was missing.
 WaitLimit UntilMasterExplains(const WaitLimit& wait_limit);
 
 // Asks the workers at `addresses` themselves, all at once.

@@ -61,7 +61,7 @@ class TraceCollector::Impl {
     absl::Status status = servers_[0].problem;
     // The master tells later workers itself, but not those that came just before it began.
     if (status.ok()) Round(/*stop=*/false);
-    // Even after a failure, since it ends what the workers have begun.
+    // The thread starts even after a failure, because it is what stops the workers' recording.
     status.Update(CatchExhaustion(
         [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); }));
     if (!thread_.joinable()) Collect(/*stop=*/true);
@@ -93,7 +93,7 @@ class TraceCollector::Impl {
       round = Now() - start;
     }
     Collect(/*stop=*/true);
-    Round(/*stop=*/true);  // For those that the master has told since the last listing.
+    Round(/*stop=*/true);  // For workers that registered since the last listing.
   }
 
   void Round(bool stop) {
@@ -115,7 +115,7 @@ class TraceCollector::Impl {
       Add(worker.name(), worker.address(), worker.incarnation());
       listed.insert(worker.incarnation());
     }
-    // One that a restarted master has yet to hear of still answers.
+    // Drop an unlisted server only if it also fails: a restarted master may not list it yet.
     for (Server& server : servers_) {
       if (!server.problem.ok() && !listed.contains(server.incarnation)) server.channel.reset();
     }
@@ -162,7 +162,7 @@ class TraceCollector::Impl {
   Instant began_;
   std::vector<Server> servers_;
   std::set<uint64_t> known_;
-  // Servers that share a clock are moved alike, so that their spans keep their order.
+  // Servers that share a clock share an offset, so that their spans keep their order.
   std::map<std::string, ClockOffset> offsets_;
   Result result_;
   std::jthread thread_;

@@ -12,8 +12,8 @@
 
 namespace tensorferry {
 
-// Has a master and its workers record, those that come later too, and gathers their spans on a
-// thread of its own. Dropping it ends the recording.
+// Makes a master and its workers record spans, including workers that register later, and gathers
+// them on a thread of its own. The public Trace owns it. Destroying it ends the recording.
 class TraceCollector {
  public:
   // Perfetto opens about this many in a browser. Later ones are only counted.
@@ -29,9 +29,9 @@ class TraceCollector {
   TraceCollector(const HostPort& master, const Trust& trust);
   ~TraceCollector();
 
-  // Returns once the master, and those of its workers that answer, record.
+  // Returns once the master and all workers that answer are recording.
   absl::Status Start(const WaitLimit& wait_limit);
-  // Once, after Start.
+  // Call it once, after Start.
   Result Stop();
 
  private:

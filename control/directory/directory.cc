@@ -52,7 +52,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   const auto instances_of = [&](const std::string& name) -> VersionInstances& {
     return (*changed.insert(&state.topics[name]).first)->instances;
   };
-  // Its last fetches and retirements may be from before this master.
+  // The member's last fetches and retirements may be from before this master started.
   if (is_first) {
     for (const v1::Receipt& each : holdings.fetched())
       instances_of(each.name()).RecallFetched(each);
@@ -81,7 +81,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
   return &holder;
 }
 
-// A restarted master may hear of a fetch before it hears of the edition.
+// A restarted master may learn of a fetch before it learns of the instance that was fetched.
 void Directory::Recount(SessionState& state, const v1::Offer& restored) {
   for (const auto& [member_id, holder] : state.holders) {
     for (const v1::Receipt& receipt : holder.fetched) {

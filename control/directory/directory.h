@@ -13,8 +13,8 @@
 
 namespace tensorferry {
 
-// The master's directory of publications. It is not stored: workers tell a new master what they
-// hold. Not thread-safe. It has no clock of its own.
+// Tracks which member offers which published version. It is not stored: workers tell a restarted
+// master what they hold. MasterCore owns it. It runs under the master's mutex.
 class Directory {
  public:
   explicit Directory(SessionTable& table);
@@ -28,7 +28,6 @@ class Directory {
 
   void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown();
 
  private:
@@ -36,7 +35,7 @@ class Directory {
     uint64_t member_id;
     const char* what;  // Such as "wait for readers of".
     RpcContext rpc;
-    // Whether it was answered.
+    // Answers the call if it can, and returns whether it did.
     std::function<bool(const VersionInstances&)> try_answer;
     std::function<std::string(const VersionInstances&)> describe_wait;
     std::function<void(const absl::Status&)> fail;
@@ -55,7 +54,7 @@ class Directory {
   };
 
   struct SessionState {
-    const SessionRecord* session = nullptr;  // Once anyone has waited.
+    const SessionRecord* session = nullptr;  // Set once a call has waited.
     std::map<std::string, Topic> topics;
     std::map<uint64_t, Holder> holders;  // By member id.
   };

@@ -40,8 +40,8 @@ bool VersionInstances::Instance::Intact() const {
   return closed_at == UINT64_MAX && Holder() != nullptr && (complete() || !restored);
 }
 
-// Where it is in doubt, an offer begins a new edition: a fetch may then wait in vain, but never
-// mixes shards from before and after a restart.
+// When in doubt, an offer begins a new instance. A fetch may then wait in vain, but never mixes
+// shards from before and after a restart.
 bool VersionInstances::Instance::Admits(const SessionRecord::Member& owner,
                                         const v1::Offer& offer) const {
   return version == offer.version() && !complete() && !layouts.contains(owner.id()) &&
@@ -175,7 +175,8 @@ absl::StatusOr<VersionInstances::Instance*> VersionInstances::Place(
   }
 
   const Instance* current = Current(version);
-  // A survivor that repeats itself has gone back. A stranger must not displace an intact version.
+  // A surviving publisher that repeats a number has rolled back. A publisher that is new to the
+  // version must not displace an intact one.
   const bool repeats = current != nullptr && current->layouts.contains(owner.id());
   const bool goes_back = version <= run_.highest && (current == nullptr || !current->Intact());
   const bool restarts = admitting == nullptr && lost_publisher && (repeats || goes_back);
@@ -286,7 +287,7 @@ void VersionInstances::ForgetOldest() {
 }
 
 void VersionInstances::CountFetch(const v1::Receipt& receipt, const std::string& reader) {
-  // Readers take a version's newest edition, and those who published it before wait for them too.
+  // Readers fetch a version's newest instance, and count for its earlier instances too.
   for (auto instance = WithId(instances_, receipt.edition()); instance != instances_.end();
        --instance) {
     if (instance->version == receipt.version() && !instance->sources.empty()) {

@@ -14,25 +14,29 @@
 
 namespace tensorferry {
 
-// Every edition of one published name in one session: who has it, who has fetched it, and which run
-// of its publishers it belongs to. Only the newest run's editions can be found.
+// The versions of one published name in one session: who offers each, and who has fetched it.
+// Directory owns it.
+//
+// A restarted trainer may reuse a version number, so each publishing of a number is an instance
+// with a random id ("edition" in directory.proto). A run lasts until the publishers restart, and
+// only the newest run's instances can be found.
 class VersionInstances {
  public:
-  // Gives the offer an edition and a rank, unless an earlier master has.
+  // Gives the offer an instance and a rank, unless an earlier master has.
   v1::Placement Add(const SessionRecord& session, const SessionRecord::Member& owner,
                     const v1::Offer& offer);
   void MarkFilled(const v1::Placement& place);
-  // `how` says what became of it.
+  // `how` completes the sentence "WORKER ..." in later errors.
   void Remove(const v1::Placement& place, const std::string& how, uint64_t session_version);
   // Removes all that the member offers.
   void OnDeparture(uint64_t member_id, const std::string& how, uint64_t session_version);
   void CountFetch(const v1::Receipt& receipt, const std::string& reader);
 
-  // For a restarted master, which learns from these what came before it.
+  // A restarted master learns from these what happened before it started.
   void RecallFetched(const v1::Receipt& receipt);
   void RecallRetired(const v1::Receipt& receipt, const SessionRecord::Member& publisher);
 
-  // Nothing while the answer is still to come.
+  // Returns nothing if the caller must wait.
   std::optional<absl::StatusOr<v1::Edition>> Find(const v1::FindVersionRequest& request) const;
   std::string DescribeWait(const v1::FindVersionRequest& request) const;
   const std::set<std::string>& ReadersOf(uint64_t instance) const;
@@ -41,9 +45,9 @@ class VersionInstances {
  private:
   struct Instance {
     bool complete() const { return layouts.size() >= publishers; }
-    // A publisher that still offers it: that member, or else any.
+    // That member's offer as a publisher, or any publisher's if none is given. May be null.
     const v1::Source* Holder(std::optional<uint64_t> member_id = {}) const;
-    // Whether nothing has happened to any of its publishers.
+    // Whether no publisher has retired it or left.
     bool Intact() const;
     bool Admits(const SessionRecord::Member& owner, const v1::Offer& offer) const;
     std::set<uint64_t> LostLayouts() const;
@@ -81,13 +85,13 @@ class VersionInstances {
   absl::StatusOr<Instance*> Place(const SessionRecord& session, const SessionRecord::Member& owner,
                                   const v1::Offer& offer);
   absl::Status CheckRepeat(const SessionRecord::Member& owner, int64_t version) const;
-  // `publisher` is the member id of the one that tells, if it published the edition.
+  // `publisher` is the reporting member's id, if that member published the instance.
   Instance& Recall(uint64_t id, int64_t version, uint32_t publishers, const v1::Stamp& stamp,
                    std::optional<uint64_t> publisher);
   void ForgetOldest();
   v1::Stamp StampOf(const Instance& instance) const;
   v1::Edition Describe(const Instance& instance) const;
-  // The newest of that number in the newest run, which supersedes the others.
+  // The newest instance of that number in the newest run, which supersedes the others.
   const Instance* Current(int64_t version) const;
   std::optional<int64_t> AfterOf(const v1::FindVersionRequest& request) const;
   std::optional<absl::StatusOr<v1::Edition>> FindExactly(int64_t version) const;

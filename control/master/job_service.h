@@ -7,13 +7,13 @@
 
 namespace tensorferry {
 
-// The master's datasets and jobs, which jobs/ supplies. Not thread-safe. It has no clock of its
-// own.
+// The master's datasets and jobs; jobs/ implements it. MasterCore owns it. It runs under the
+// master's mutex.
 class JobService {
  public:
   virtual ~JobService() = default;
 
-  // Takes back what `journal` has `stored`, and keeps it up to date until Shutdown. It may be null.
+  // Loads `stored`, and writes later changes to `journal`, which may be null, until Shutdown.
   virtual absl::Status Restore(Journal* journal, const std::vector<Record>& stored,
                                Instant now) = 0;
 
@@ -30,7 +30,6 @@ class JobService {
   // Whether Dispatch should not wait for the next tick.
   virtual bool needs_dispatch() const = 0;
   virtual void Dispatch(Instant now) = 0;
-  // Answers everything that waits.
   virtual void Shutdown() = 0;
 };
 

@@ -23,7 +23,7 @@ struct MasterSettings {
   std::string state_dir = {};
   Nanos watchdog = Nanos::max();
   GraphRules graph_rules = {};
-  // Unset: the master has no data service.
+  // If unset, the master runs no jobs.
   std::function<std::unique_ptr<JobService>(const WorkerRegistry&)> make_jobs = {};
 };
 

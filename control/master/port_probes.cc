@@ -14,7 +14,7 @@ namespace {
 constexpr Nanos kProbeTimeout = std::chrono::milliseconds(400);
 constexpr size_t kMaxOpen = 128;
 
-// Nothing while it is still connecting.
+// Returns nothing while the socket is still connecting.
 std::optional<WorkerRegistry::Port> OutcomeOf(int socket) {
   pollfd connecting{socket, POLLOUT, 0};
   if (poll(&connecting, 1, 0) != 1) return std::nullopt;

@@ -7,7 +7,8 @@
 
 namespace tensorferry {
 
-// Tries the ports that the registry asks about, without blocking. Not thread-safe.
+// Connects to the worker ports that the registry asks about, without blocking, and reports the
+// outcomes. MasterCore owns it. It runs under the master's mutex.
 class PortProbes {
  public:
   explicit PortProbes(WorkerRegistry& registry) : registry_(registry) {}

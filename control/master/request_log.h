@@ -15,13 +15,13 @@
 
 namespace tensorferry {
 
-// Keeps a request from being executed twice. Not thread-safe.
+// Deduplicates retried requests by their id. MasterCore owns it. It runs under the master's mutex.
 class RequestLog {
  public:
   static constexpr size_t kWindow = 10'000;
 
-  // The reply to execute `request` with, or null if it has been seen. `reply` then gets the first
-  // one's answer, whenever that comes.
+  // Returns the reply with which to execute `request`. For a repeat it returns null, and `reply`
+  // gets the first execution's answer when there is one.
   template <typename Request, typename Response>
   Reply<Response> Admit(const Request& request, const Reply<Response>& reply) {
     const uint64_t id = request.request_id();
@@ -37,7 +37,7 @@ class RequestLog {
     };
   }
 
-  // What to store along with a request's effect, so that Restore can take it back.
+  // The row to store with a request's effect, so that a restarted master recognises a repeat.
   template <typename Request>
   static v1::StoredRequest Receipt(const Request& request,
                                    const std::optional<std::string>& response = "") {

@@ -6,7 +6,7 @@
 namespace tensorferry {
 namespace {
 
-// A coordinator that has gone is thus forgotten, and one that has not asks again.
+// This limit drops callers that have gone. The others ask again.
 constexpr Nanos kMaxLameDuckWait = std::chrono::seconds(30);
 
 }  // namespace
@@ -50,7 +50,7 @@ void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& requ
   }
   for (uint64_t incarnation : incarnations) {
     const WorkerRegistry::Entry* entry = registry_.Find(incarnation);
-    if (entry == nullptr || entry->lame_duck) continue;  // It asked to go.
+    if (entry == nullptr || entry->lame_duck) continue;  // Anyone may stop a lame duck.
     if (absl::Status status = CheckMayShutDown(rpc); !status.ok()) return reply(status);
   }
   for (uint64_t incarnation : incarnations) registry_.Dismiss(incarnation);

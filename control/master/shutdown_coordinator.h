@@ -6,7 +6,8 @@
 
 namespace tensorferry {
 
-// Tells coordinators of lame ducks, and workers to go. Not thread-safe. It has no clock of its own.
+// Serves graceful shutdown: it reports lame ducks (workers that want to stop) to waiting clients,
+// and tells workers to stop. MasterCore owns it. It runs under the master's mutex.
 class ShutdownCoordinator {
  public:
   explicit ShutdownCoordinator(WorkerRegistry& registry) : registry_(registry) {}
@@ -16,7 +17,6 @@ class ShutdownCoordinator {
                        const Reply<v1::ShutdownWorkersResponse>& reply);
 
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown() { Tick(kNever); }
 
  private:

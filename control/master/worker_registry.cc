@@ -72,7 +72,7 @@ void WorkerRegistry::Register(const v1::RegisterRequest& request, const RpcConte
 bool WorkerRegistry::TryAnswer(const PendingRegistration& pending, Instant now) {
   const v1::Worker& worker = pending.request.worker();
   if (pending.dropped.stop_requested()) return pending.reply(CallerGone()), true;
-  // Another claim with its incarnation may have been granted while this one waited.
+  // Another registration with its incarnation may have been granted while this one waited.
   if (absl::Status status = Check(pending.request); !status.ok())
     return pending.reply(status), true;
   const uint64_t holder = by_name_.try_emplace(pending.name, worker.incarnation()).first->second;
@@ -219,8 +219,8 @@ void WorkerRegistry::OnProbed(uint64_t incarnation, Port port) {
 }
 
 void WorkerRegistry::Tick(Instant now, Instant caught_up) {
-  // While the master itself was stopped, no worker could be heard. While it is far behind, a
-  // heartbeat may time out unread.
+  // Silence does not count while the master was suspended, or is so far behind that a heartbeat may
+  // time out unread.
   const Nanos gap = now - last_tick_.value_or(now);
   const Instant heard_until = std::min(now, std::max(caught_up, echoed_));
   const bool deaf = gap > interval_ || now - heard_until > interval_;

@@ -41,7 +41,7 @@ class EventServer : public HttpServer {
     thread_.join();
   }
 
-  // Whether it could.
+  // Returns false if libevent lacks memory or descriptors.
   bool Prepare() {
     if (base_ == nullptr || !stop_.valid()) return false;
     const auto end_loop = [](int, int16_t, void* base) {
@@ -111,7 +111,7 @@ class EventServer : public HttpServer {
     if (connections_.size() >= MaxUnadmittedConnections()) {
       shutdown(bufferevent_getfd(connections_.front().get()), SHUT_RDWR);
       connections_.pop_front();
-      // Or libevent would accept all that wait before it closed that one.
+      // Otherwise libevent would accept every waiting connection before it closed that one.
       evconnlistener_disable(listener_);
       evtimer_add(on_resume_.get(), &kPauseWhenFull);
     }
@@ -135,7 +135,7 @@ class EventServer : public HttpServer {
     const Page page = Find(evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request)));
     evkeyvalq* headers = evhttp_request_get_output_headers(request);
     evhttp_add_header(headers, "Content-Type", page.type);
-    // Or a browser might take a name in a label for markup.
+    // Otherwise a browser might take a name in a label for markup.
     evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
       evbuffer_add(evhttp_request_get_output_buffer(request), page.body.data(), page.body.size());

@@ -11,7 +11,8 @@
 
 namespace tensorferry {
 
-// Serves a few read-only pages over plain HTTP, on a thread of its own. Dropping it stops it.
+// Serves a few read-only pages over plain HTTP, on the "ferry-metrics" thread, until the Monitoring
+// that owns it destroys it.
 class HttpServer {
  public:
   struct Page {
@@ -19,7 +20,6 @@ class HttpServer {
     const char* type = "text/plain; charset=utf-8";
     int status = 200;
   };
-  // By path.
   using Pages = std::map<std::string, std::function<Page()>>;
 
   // `address` is numeric.

@@ -13,19 +13,20 @@
 
 namespace tensorferry {
 
-// What every server offers to those who watch it: health, reflection, a profiler, and metrics.
+// The services that masters and workers share: health, reflection, the profiler and metrics.
+// MasterServer and WorkerServer each own one. Any thread may call it.
 class Monitoring {
  public:
-  // Before the server starts. `service` is the full name of its own.
+  // Make it before the server starts. `service` is the full name of the server's main service.
   Monitoring(RpcServer& server, const std::string& service, Profiler::WithTimeline with_timeline);
 
-  // Among the server's handlers.
+  // Call it from the function that is given to RpcServer::Start.
   void Serve();
   // Serves /metrics, /healthz and `more`. Returns the bound port.
   absl::StatusOr<int> ServeMetrics(const HostPort& address, std::function<std::string()> metrics,
                                    HttpServer::Pages more = {});
   void set_serving(bool serving) { standard_.set_serving(serving); }
-  // Before the server stops, and without the timeline's lock. Repeatable.
+  // Call it before the server stops, and without the timeline's lock. It may be repeated.
   void Stop();
 
  private:

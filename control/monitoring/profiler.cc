@@ -18,7 +18,7 @@ const std::string& NameOfClock() {
   return *name;
 }
 
-// List by list, which costs a few instructions for each number.
+// Fills one whole list at a time, which costs only a few instructions for each number.
 template <typename Number, typename Read>
 void Fill(google::protobuf::RepeatedField<Number>* list, const Timeline::Batch& batch, Read read) {
   const auto count = static_cast<int>(batch.spans.size());

@@ -9,17 +9,17 @@
 
 namespace tensorferry {
 
-// Answers a profiler's calls from a server's timeline.
+// Answers a TraceCollector's calls from a server's timeline. Monitoring owns it.
 class Profiler {
  public:
-  // Calls its argument under whichever lock guards the timeline. Null: there is none.
+  // Calls its argument under the lock that guards the timeline. Null if there is no timeline.
   using WithTimeline = std::function<void(absl::FunctionRef<void(Timeline&)>)>;
 
   explicit Profiler(WithTimeline with_timeline) : with_timeline_(std::move(with_timeline)) {}
 
-  // From one thread at a time.
+  // Runs on the RpcServer's thread.
   absl::StatusOr<v1::RecordResponse> Record(const v1::RecordRequest& request);
-  // For a server that is about to stop, so that its last moments are not missing from a trace.
+  // Waits briefly for a final Record call, so that a trace has a stopping server's last spans.
   void AwaitLastCall() const;
 
  private:

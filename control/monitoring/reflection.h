@@ -1,4 +1,3 @@
-// What gRPC's reflection tells of a server.
 #pragma once
 
 #include <string>
@@ -10,7 +9,7 @@ namespace tensorferry {
 
 inline constexpr char kHealthService[] = "grpc.health.v1.Health";
 
-// `services` are the full names of those that the server has.
+// Answers one request of gRPC's reflection protocol. `services` are the server's, by full name.
 reflection::Answer Reflect(const reflection::Question& question,
                            const std::vector<std::string>& services);
 

@@ -31,7 +31,7 @@ struct StandardServices::Call {
   grpc::GenericServerAsyncReaderWriter stream{&context};
   grpc::ByteBuffer incoming;
 
-  // A watch's, under the mutex.
+  // Only watches use these, under StandardServices::mutex_.
   bool over = false;
   bool writing = false;
   bool of_known_service = false;
@@ -62,7 +62,7 @@ void StandardServices::Listen() {
 
 void StandardServices::Route(const CallPtr& call) {
   const std::string& method = call->context.method();
-  // A probe cannot show a token, and learns one bit.
+  // Health checks need no token: a probe cannot send one, and learns only one bit.
   if (method == "/grpc.health.v1.Health/Check") return Read(call, &StandardServices::Check);
   if (method == "/grpc.health.v1.Health/Watch") return Read(call, &StandardServices::Watch);
   if (method != "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" &&

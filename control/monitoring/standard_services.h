@@ -14,14 +14,12 @@
 
 namespace tensorferry {
 
-// gRPC's health and reflection services, on the server's own thread. gRPC's own are turned on for
-// every server in the process, bring threads, and would not ask for the token.
+// gRPC's health and reflection services, on the RpcServer's thread. Monitoring owns it. gRPC's own
+// versions apply to every server in the process, bring threads, and would not ask for the token.
 class StandardServices {
  public:
-  // Before the server starts. `services` are the full names of its others.
+  // Make it before the server starts, and call Listen after. `services` are the others' full names.
   StandardServices(RpcServer& server, std::vector<std::string> services);
-
-  // Once it has.
   void Listen();
 
   // Any thread may call these. It begins as not serving.

@@ -1,5 +1,5 @@
-// How many steps a session has run, and how long they took. Callers count their own, since steps
-// make no RPC, and tell the master along with their heartbeats. Neither class is thread-safe.
+// How many steps a session has run, and how long they took. Steps make no RPC, so callers count
+// their own and report them with their heartbeats.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct StepCounts {
   std::deque<int64_t> latencies_ns;  // Of the last 1,000, oldest first.
 };
 
-// A worker's side.
+// A worker's side. HeartbeatClient owns it, and guards it with its mutex.
 class StepReporter {
  public:
   void Count(uint64_t member_id, Nanos latency, bool failed);
@@ -38,7 +38,7 @@ class StepReporter {
   std::map<uint64_t, Entry> entries_;
 };
 
-// The master's side, for one session. A report that comes twice counts once.
+// The master's side, which a SessionRecord owns. A report that comes twice counts once.
 class StepAggregator {
  public:
   void Add(const v1::StepReport& report);

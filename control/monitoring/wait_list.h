@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-// Counts what is waiting on one server, and describes what has waited longest.
+// Counts what is waiting on one server, and describes the oldest. One is made for each report.
 class WaitList {
  public:
   static constexpr size_t kMaxListed = 100;

@@ -30,7 +30,7 @@ using namespace std::chrono_literals;
 constexpr Nanos kGrace = 2s;
 constexpr int kRetryMs = 20;
 constexpr Nanos kBetweenWarnings = 1min;
-// As gRPC's own listener has it.
+// The TCP_USER_TIMEOUT that gRPC's own listener sets.
 constexpr int kUnacknowledgedMs = 20'000;
 
 // Either wildcard takes both IPv4 and IPv6 where the host has both, as with gRPC's own listener.
@@ -41,8 +41,8 @@ absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address) {
   return Listen(address);
 }
 
-// For a caller that has sent nothing, the time in the listener's queue counts too. A long queue of
-// idle connections thus takes one grace in all.
+// For a caller that has sent nothing, the time in the listener's queue counts too. So a long queue
+// of idle connections is cleared in one grace period.
 Instant GraceBegan(int socket) {
   int unread = 0;
   tcp_info info{};

@@ -17,11 +17,11 @@ namespace tensorferry {
 // of the process's descriptors to others.
 size_t MaxUnadmittedConnections();
 
-// Accepts a gRPC server's connections, on a thread of its own. gRPC's own listener stops for good
-// when one accept fails, and lets idle connections take every descriptor.
+// Accepts connections for the RpcServer that owns it, on the "ferry-accept" thread. gRPC's own
+// listener stops for good when one accept fails, and lets idle connections take every descriptor.
 class Acceptor {
  public:
-  // It owns `connection` from then on.
+  // The receiver takes ownership of `connection`.
   using Receiver = std::function<void(int listener, int connection)>;
 
   // `address` is numeric. Connections wait until Start.
@@ -31,7 +31,6 @@ class Acceptor {
 
   int port() const { return BoundPort(listener_); }
   absl::Status Start(Receiver receiver);
-  // Repeatable.
   void Stop();
   // A call from `peer` was admitted, so its connection is never closed to make room. Any thread may
   // call it.
@@ -47,7 +46,7 @@ class Acceptor {
   using Connections = std::map<uint64_t, Unadmitted>;
 
   void Run(const Receiver& receiver);
-  // These return whether they could.
+  // These two return false if there is no room, or none could be made.
   bool AcceptOne(const Receiver& receiver);
   bool CloseOldest();
   void Watch(FileDescriptor socket);
@@ -56,7 +55,7 @@ class Acceptor {
 
   const FileDescriptor listener_;
   const FileDescriptor stop_;
-  const FileDescriptor hang_ups_;  // An epoll descriptor, with each of unadmitted_.
+  const FileDescriptor hang_ups_;  // An epoll set of the sockets in unadmitted_.
   Instant warned_at_{};
 
   Mutex mutex_;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kDescriptors = 8;
 
-// Its event engine's pool; and two executors, the engine's timer, and two more timer threads.
+// gRPC starts its event engine's pool, two executors and three timer threads.
 int CountGrpcThreads() { return std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5; }
 
 }  // namespace

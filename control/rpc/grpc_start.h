@@ -4,8 +4,8 @@
 
 namespace tensorferry {
 
-// Comes before any channel or server. gRPC aborts without descriptors, and hangs if one of its
-// threads did not start, so this checks that there is room first. Repeatable, also after a failure.
+// Call this before making any channel or server. gRPC aborts without descriptors, and hangs if one
+// of its threads fails to start, so this checks for room first. It may be called again.
 absl::Status StartGrpc();
 
 }  // namespace tensorferry

@@ -13,6 +13,7 @@ namespace tensorferry {
 template <typename Response>
 using Reply = std::function<void(absl::StatusOr<Response>)>;
 
+// What a handler knows of a call besides its request.
 struct RpcContext {
   Instant now;
   Instant deadline = kNever;  // The last moment at which an answer still reaches the caller.

@@ -15,7 +15,8 @@ namespace {
 // Statuses travel in headers, of which gRPC takes 8 KiB.
 constexpr size_t kMaxStatusSize = 2000;
 
-// A google.rpc.Status with only an unknown field, which is what other clients expect here.
+// Marks the errors that our handlers return. It parses as a google.rpc.Status with one unknown
+// field, since other clients expect that type in the details.
 constexpr char kServerMark[] = "\x78\x01";
 
 // SetSocketMutator is public, but gRPC does not install the header of its argument. These have the
@@ -58,7 +59,7 @@ absl::Status CheckServingUser(const HostPort& server) {
   return owners.CheckListener(server);
 }
 
-// `address` in numbers, if it is on loopback. An error if it does not resolve.
+// Returns `address` in numeric form if it is on loopback, and an error if it does not resolve.
 absl::StatusOr<std::optional<HostPort>> OnLoopback(const std::string& address) {
   FERRY_ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address, 0));
   FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(parsed));
@@ -84,7 +85,7 @@ absl::Status RpcChannel::Explain(const grpc::Status& status) const {
     absl::Status cause = CheckServingUser(*checked);
     if (absl::IsUnauthenticated(cause) || (by_hook && !cause.ok())) return cause;
   }
-  if (by_hook) return absl::UnavailableError("Connection refused");  // It listens only now.
+  if (by_hook) return absl::UnavailableError("Connection refused");  // It has started since.
   return FromGrpc(status);
 }
 
@@ -92,7 +93,7 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
   grpc::ChannelArguments arguments;
   // A cluster's http_proxy is meant for the internet.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Or a new channel would inherit an old one's failure and back-off.
+  // Otherwise a new channel would inherit an old one's failure and back-off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
@@ -109,7 +110,7 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
   const auto local = trust.checks_serving_user() ? OnLoopback(address) : std::optional<HostPort>();
   const std::optional<HostPort> checked = local.value_or(std::nullopt);
   const auto vetoed = std::make_shared<std::atomic<bool>>(false);
-  // Before every connection, since another user may take the port of a server that has stopped.
+  // The check precedes every connection, since another user may take a stopped server's port.
   SetConnectHook(arguments, [address, local, vetoed](int socket) {
     CloseInChildren(socket);
     // A name that did not resolve at first may have turned out to be on loopback.

@@ -1,4 +1,4 @@
-// What the control plane's clients and servers share. Only control/'s .cc files include it.
+// Opens gRPC channels, and converts statuses. It exposes gRPC, so only control/ includes it.
 #pragma once
 
 #include <atomic>
@@ -16,8 +16,9 @@ namespace tensorferry {
 
 enum class KeepAlive { kNo, kYes };
 
+// A gRPC channel that checks which user owns a loopback server. Any thread may use it.
 struct RpcChannel {
-  // FromGrpc, but with the cause if the check of the server's user kept the call from being made.
+  // Like FromGrpc, but gives the cause if our check of the server's user stopped the call.
   absl::Status Explain(const grpc::Status& status) const;
   // Whether the call failed because our connect hook turned down the last attempt to connect.
   bool WasVetoed(const grpc::Status& status) const {

@@ -17,9 +17,9 @@ namespace {
 using namespace std::chrono_literals;
 using Tag = std::function<void(bool)>;
 
-// For answers that are on their way out.
+// How long Stop lets answers that are being sent finish.
 constexpr Nanos kShutdownGrace = 100ms;
-// An empty queue alone does not show that every socket has been read.
+// The server has caught up once its queue stays empty this long. A socket may be unread before.
 constexpr Nanos kIdleAfter = 1ms;
 
 // gRPC writes "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
@@ -116,7 +116,7 @@ void RpcServer::Run() {
   void* tag = nullptr;
   bool ok = false;
   while (Next(&tag, &ok)) {
-    {  // Orders it after Then, where a thread sanitizer can see that.
+    {  // Shows the thread sanitizer that this comes after Then.
       const MutexLock lock(tags_mutex_);
     }
     (*static_cast<Tag*>(tag))(ok);

@@ -39,43 +39,43 @@ RpcMethod<Request, Response> MethodOf(
   return {[&service, listen](auto... arguments) { (service.*listen)(arguments...); }};
 }
 
-// An asynchronous gRPC server with one thread, so that a waiting call costs no thread of its own.
-// Handlers run on that thread and must not block.
+// An asynchronous gRPC server, on which a waiting call costs no thread. MasterServer and
+// WorkerServer each own one. Handlers run on its "ferry-rpc" thread and must not block.
 class RpcServer {
  public:
   RpcServer(grpc::Service& service, HostPort listen, Trust trust)
       : services_{&service}, address_(std::move(listen)), trust_(std::move(trust)) {}
   ~RpcServer() { Stop(); }
 
-  // Before Start. The second gets the calls that no service knows.
+  // Call these before Start. The generic service gets the calls that no other knows.
   void Add(grpc::Service& service) { services_.push_back(&service); }
   void Add(grpc::AsyncGenericService& service) { generic_service_ = &service; }
-  // The address in numbers, if a server with this trust may listen there.
+  // Returns the address in numeric form, if the credentials allow listening there.
   absl::StatusOr<HostPort> ResolveListenAddress(const HostPort& address) const;
 
-  // Binds and calls `serve`, which names the handlers. Repeatable, but not after Stop or a failure.
+  // Binds, and calls `serve` to install the handlers. It may be repeated until Stop or a failure.
   absl::Status Start(const std::function<absl::Status()>& serve);
-  // Repeatable. Handlers must have answered, and outgoing calls on queue() must have been ended.
+  // Handlers must have answered, and outgoing calls on queue() must have ended. It may be repeated.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const {
     return has_stopped_.wait_until(After(timeout)) == std::future_status::ready;
   }
 
-  // With the bound port, once started.
+  // It has the bound port once the server has started.
   const HostPort& address() const { return address_; }
   // Calls that came before this have all been handled.
   Instant caught_up() const { return std::min(Now(), busy_since_.load()); }
   const Trust& trust() const { return trust_; }
-  // Whether the caller may be served. Only for the server's thread.
+  // Authenticates a call. Only the server's thread may call it.
   absl::Status Admit(const grpc::ServerContext& call);
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
-  // A tag for one operation on queue().
+  // Makes the tag for one operation on queue(). `next` runs when the operation completes.
   void* Then(std::function<void(bool ok)> next);
-  // For a tag that will never come.
+  // Frees a tag that will never complete.
   void Discard(void* tag);
 
-  // Calls handler(request, times, reply) for each call of the method.
-  // `on_dropped` hears of the calls that the caller cancelled or whose connection broke.
+  // Calls handler(request, rpc, reply) for each call of the method, and `on_dropped` for each that
+  // its caller cancelled or whose connection broke.
   template <typename Request, typename Response, typename Handler>
   void Serve(
       const RpcMethod<Request, Response>& method, const Handler& handler,
@@ -135,7 +135,7 @@ class RpcServer {
   std::promise<void> stopped_;
   const std::shared_future<void> has_stopped_ = stopped_.get_future();
 
-  // Nothing may be started on a queue that is shut down, and only a tag's handler could.
+  // Stop waits for all tags, because a tag's handler might start an operation on the closed queue.
   Mutex tags_mutex_;
   CondVar no_tags_;
   int tags_ ABSL_GUARDED_BY(tags_mutex_) = 0;

@@ -10,8 +10,8 @@
 
 namespace tensorferry {
 
-// Asks the kernel whose a TCP socket of this host is, and accepts only this process's user and
-// root. Addresses are numeric. Not thread-safe.
+// Asks the kernel which user owns a local TCP socket, and accepts only this process's user and
+// root. Addresses are numeric. One thread may use it at a time.
 class SocketOwners {
  public:
   static absl::StatusOr<SocketOwners> Open();
@@ -24,14 +24,14 @@ class SocketOwners {
  private:
   explicit SocketOwners(FileDescriptor kernel) : kernel_(std::move(kernel)) {}
 
-  // Nothing if there is no socket in that TCP state.
+  // Returns nothing if there is no such socket in that TCP state.
   absl::StatusOr<std::optional<uid_t>> Find(const HostPort& local, const HostPort& remote,
                                             int state);
 
   FileDescriptor kernel_;
 };
 
-// For a kernel that does not tell, such as a sandbox's.
+// The error for a kernel that does not report owners, such as a sandbox's.
 absl::Status OwnersUnknown();
 
 }  // namespace tensorferry

@@ -27,7 +27,7 @@ Owned<BIO> Reader(std::string_view text) {
           BIO_free_all};
 }
 
-// Or OpenSSL would ask on the terminal.
+// Without this callback, OpenSSL would ask for a password on the terminal.
 int NoPassword(char*, int, int, void*) { return -1; }
 
 std::vector<Owned<X509>> Certificates(std::string_view pem) {

@@ -28,7 +28,7 @@ struct TlsTrial {
   std::string detail = {};
 };
 
-// Shakes hands with a gRPC server whose certificate should have `name`, and sends it no data.
+// Tries a handshake with a gRPC server whose certificate should have `name`, and sends no data.
 TlsTrial TryTls(const HostPort& server, const std::string& name, const TlsPem& pem);
 
 }  // namespace tensorferry

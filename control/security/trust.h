@@ -18,7 +18,8 @@ class ServerCredentials;
 
 namespace tensorferry {
 
-// The one source of credentials for every channel and server. No error of its holds a secret.
+// The credentials and access policy of every channel and server. It is immutable, and each user
+// keeps a copy. Its errors never contain a secret.
 class Trust {
  public:
   enum class Role { kCallsOnly, kServes };
@@ -31,7 +32,7 @@ class Trust {
 
   // Whether a server knows its callers to be of the cluster.
   bool authenticates() const { return !token_.empty() || mutual_; }
-  // Without that, whether a server takes calls only from its own user and root, or from anyone.
+  // If not, a server takes calls either only from its own user and root, or from anyone.
   bool checks_calling_user() const { return !authenticates() && !insecure_; }
   bool admits_anyone() const { return !authenticates() && insecure_; }
   // Whether a caller likewise checks a server on loopback. With TLS the certificate does that.
@@ -44,8 +45,7 @@ class Trust {
   std::shared_ptr<grpc::ServerCredentials> ForServer() const;
   absl::Status CheckToken(const grpc::ServerContext& call) const;
 
-  // An error if TLS is why `server` cannot be called, which gRPC does not say. Takes up to a
-  // second.
+  // Returns an error if TLS is why `server` cannot be called. It may block for two seconds.
   absl::Status Diagnose(const HostPort& server) const;
 
  private:

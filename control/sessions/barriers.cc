@@ -28,7 +28,7 @@ void Barriers::Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
     if (const auto failure = pending->second.extract(key)) return reply(failure.mapped());
   }
   Barrier& barrier = barriers_[key];
-  // Only the last to come looks, so that a barrier costs no more than its size.
+  // Only the last arrival checks the deadlines, which keeps a barrier's cost linear.
   const size_t expected = (*session)->CountMembers(request.job());
   if (barrier.waiters.size() + 1 >= expected) Expire(barrier, request.job(), rpc.now);
   barrier.session = *session;
@@ -39,7 +39,7 @@ void Barriers::Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
   if (earlier.reply) earlier.reply(absl::AbortedError("this worker came to the barrier again"));
   if (barrier.waiters.size() < expected) return;
 
-  // Or one whose answer is lost with the master would wait for the others' next round.
+  // Store the passing, or a member that retries after a restart would wait for the next round.
   Transaction passing;
   for (const auto& [id, waiter] : barrier.waiters) passing.requests.push_back(waiter.receipt);
   table_.Force(passing);

@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-// The barriers at which members wait. Not thread-safe. It has no clock of its own.
+// The barriers at which members wait. MasterCore owns it. It runs under the master's mutex.
 class Barriers {
  public:
   explicit Barriers(SessionTable& table);
@@ -21,7 +21,6 @@ class Barriers {
 
   void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown();
 
  private:
@@ -37,7 +36,7 @@ class Barriers {
   struct Barrier {
     const SessionRecord* session = nullptr;
     std::map<uint64_t, Waiter> waiters;  // By member id.
-    // Those whose own deadline has passed. They are not to blame for the others'.
+    // Members that came and timed out. Errors do not list them as missing.
     std::set<uint64_t> gave_up;
   };
 
@@ -48,8 +47,8 @@ class Barriers {
 
   SessionTable& table_;
   std::map<Key, Barrier> barriers_;
-  // Failures that members have yet to come and learn of, by member id. Or the late would wait for
-  // those who have gone on.
+  // Failures for members that had not arrived yet, by member id. Without these, a late member would
+  // wait for others that have already failed and moved on.
   std::map<uint64_t, std::map<Key, absl::Status>> pending_failures_;
 };
 

@@ -4,13 +4,14 @@
 
 namespace tensorferry {
 
-// The master's part in graphs. Not thread-safe.
+// Places graph nodes and plans steps, by applying GraphRules to a session's members. MasterCore
+// owns it. It runs under the master's mutex.
 class GraphPlanner {
  public:
   GraphPlanner(const WorkerRegistry& registry, const SessionTable& table, GraphRules rules = {})
       : registry_(registry), table_(table), rules_(std::move(rules)) {}
 
-  // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
+  // Adds the placed nodes to `change`. They may go to its new members or to those of `record`.
   absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
                      SessionChange& change) const;
   absl::StatusOr<v1::PlanStepResponse> PlanStep(const v1::PlanStepRequest& request) const;

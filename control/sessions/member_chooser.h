@@ -1,4 +1,3 @@
-// Which workers a session takes, under which names, and with which devices.
 #pragma once
 
 #include <vector>
@@ -9,15 +8,17 @@
 
 namespace tensorferry {
 
+// Chooses a session's workers, their names in it and their devices. SessionAdmin makes one on the
+// stack for each choice.
 class MemberChooser {
  public:
   // `config` has been checked, and outlives this.
   MemberChooser(const WorkerRegistry& registry, const v1::SessionConfig& config)
       : registry_(registry), config_(config) {}
 
-  // What the session's own cluster definition, and else `filters`, chooses. NOT_FOUND names the
-  // defined workers that have not registered. Each that has is noted in `resolved` by its name, so
-  // that its replacement takes its place.
+  // The workers that the session's cluster definition names, or else that its filters match.
+  // NOT_FOUND lists those that have not registered. The others' names are written to `resolved`, so
+  // that a replacement with the same name takes a worker's place.
   absl::StatusOr<std::vector<v1::StoredMember>> InitialMembers(v1::SessionConfig& resolved) const;
   // Lame ducks are passed over.
   std::vector<v1::StoredMember> Matching(const DeviceFilters& filters) const;

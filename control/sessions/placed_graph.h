@@ -1,4 +1,4 @@
-// A session's graph as the master keeps it, and the rules for it, which graph/ supplies.
+// A session's graph as the master keeps it, and the rules that graph/ supplies for it.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@
 
 namespace tensorferry {
 
-// Each node comes after those that it names.
+// The nodes in topological order. A SessionRecord owns it.
 class PlacedGraph {
  public:
   size_t size() const { return nodes_.size(); }
@@ -50,7 +50,7 @@ struct GraphRules {
   std::function<absl::StatusOr<std::vector<v1::PlacedNode>>(
       const v1::Graph& added, const PlacedGraph& existing, const Hosts& hosts)>
       place;
-  // Prunes and cuts.
+  // Prunes the graph for one step, and partitions it by worker.
   std::function<absl::StatusOr<v1::StepPlan>(const v1::PlanStepRequest& request,
                                              const PlacedGraph& graph, const Hosts& hosts)>
       plan;

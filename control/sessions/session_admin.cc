@@ -160,7 +160,7 @@ template <typename Request, typename Response>
 void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord record,
                                      const SessionChange& change, const RpcContext& rpc,
                                      const Reply<Response>& reply) {
-  record.Apply(change);  // To a copy: the response is stored with the change.
+  record.Apply(change);  // `record` is a copy: the response must be stored with the change.
   Response response;
   *response.mutable_session() = record.Describe();
   response.mutable_session()->set_nodes(record.graph().size() + change.nodes.size());
@@ -302,7 +302,7 @@ void SessionAdmin::Join(const v1::JoinSessionRequest& request, const RpcContext&
   CommitJoin(request, NewSession(request.name(), request.config()), rpc, reply);
 }
 
-// One founds and the others wait, or a thousand that come at once would each ask the thousand.
+// The first join creates the session and the rest wait, or each would ping all the members.
 void SessionAdmin::CreateAndJoin(const v1::JoinSessionRequest& request, const RpcContext& rpc,
                                  const Reply<v1::JoinSessionResponse>& reply) {
   const auto found =
@@ -360,7 +360,7 @@ void SessionAdmin::CommitJoin(const v1::JoinSessionRequest& request,
       response);
 }
 
-// The change has no members if the worker holds the session already.
+// Sets `id` to the member's. The change has no members if the worker has joined already.
 absl::StatusOr<SessionChange> SessionAdmin::PlanJoin(const v1::JoinSessionRequest& request,
                                                      std::optional<SessionChange> creation,
                                                      uint64_t& id) const {

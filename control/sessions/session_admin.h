@@ -11,11 +11,9 @@
 
 namespace tensorferry {
 
-// Serves the calls that make, change and end sessions. A caller is answered once the members have
-// confirmed its change or after a short wait, so a change that has returned is normally seen by
-// all.
-//
-// Not thread-safe. It has no clock of its own.
+// Serves the calls that create, change and end sessions. A caller is answered once the members have
+// confirmed its change or after a short wait, so all have normally seen a change that has returned.
+// MasterCore owns it. It runs under the master's mutex.
 class SessionAdmin {
  public:
   SessionAdmin(WorkerRegistry& registry, SessionTable& table, const GraphPlanner& graphs,
@@ -42,12 +40,11 @@ class SessionAdmin {
   v1::DescribeClusterResponse Describe(bool only_workers = false) const;
 
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown() { Tick(kNever); }
 
  private:
   using Members = std::vector<v1::StoredMember>;
-  // Gets the session to be, whose members have all answered.
+  // Gets the uncommitted change that creates a session, once all of its members have answered.
   using OnPrepared = std::function<void(absl::StatusOr<SessionChange>)>;
 
   struct WaitingJoin {
@@ -64,8 +61,7 @@ class SessionAdmin {
   absl::Status CheckNew(const std::string& name) const;
   void PrepareSession(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
                       const OnPrepared& next);
-  // Calls `next` once each of `members` has answered, or with the error that names those who did
-  // not.
+  // Calls `next` once all of `members` have answered, or with an error that names the rest.
   void PingAll(const Members& members, const std::string& name, const RpcContext& rpc,
                std::function<void(absl::Status)> next);
   absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
@@ -88,7 +84,7 @@ class SessionAdmin {
   const Nanos default_lease_;
   const size_t max_sessions_;
   std::list<std::function<void(Instant)>> retries_;
-  // The joins that wait for another to found their session, by its name and configuration.
+  // Joins that wait for an earlier join to create their session, by its name and configuration.
   std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> waiting_joins_;
   Instant now_;  // As of the last tick.
   Instant next_retry_;

@@ -14,7 +14,7 @@
 
 namespace tensorferry {
 
-// `what` is such as "session".
+// `what` names the kind of thing in the error, such as "session".
 absl::Status CheckName(const char* what, std::string_view name, size_t longest);
 inline absl::Status CheckSessionName(std::string_view name) {
   return CheckName("session", name, kMaxSessionNameSize);
@@ -24,7 +24,7 @@ inline absl::Status CheckBarrierName(std::string_view name) {
 }
 
 absl::StatusOr<v1::SessionConfig> MakeSessionConfig(const SessionOptions& options);
-// For one that came over the network.
+// Checks a configuration that came over the network.
 absl::Status CheckSessionConfig(const v1::SessionConfig& config);
 
 // Selects each device that any of its filters matches.
@@ -41,8 +41,7 @@ class DeviceFilters {
   }
 
   bool empty() const { return filters_.empty(); }
-  // `worker` with only the devices that are selected when it is called `name`. No filter selects
-  // all.
+  // Returns `worker` with only the devices that match under `name`, or all without filters.
   v1::Worker Select(const v1::Worker& worker, const std::string& name) const;
 
  private:

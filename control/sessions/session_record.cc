@@ -75,7 +75,7 @@ void SessionRecord::ForgetHistory() { history_from_ = version_; }
 bool SessionRecord::Acknowledge(const v1::Standing& standing) {
   Member& member = members_.at(standing.member_id());
   if (standing.follows()) followers_.insert(member.id());
-  // What an earlier master told it may not have been stored.
+  // An earlier master may have sent it changes that were never stored.
   if (!member.sent_whole) return followers_.contains(member.id());
   if (!standing.inherited()) member.known_version = std::min(standing.version(), version_);
   return false;
@@ -97,7 +97,7 @@ v1::SessionUpdate SessionRecord::ComposeFor(uint64_t member_id) {
   const uint64_t since = own.known_version >= history_from_ ? own.known_version : 0;
   update.set_extent(since == 0 ? v1::SessionUpdate::WHOLE : v1::SessionUpdate::CHANGES);
 
-  // Whoever left before it came is simply not here yet.
+  // A member is not told of departures from before it joined.
   const uint64_t known = std::max(own.known_version, own.joined_version());
   const auto first = std::partition_point(departures_.begin(), departures_.end(),
                                           [&](const auto& old) { return old.version() <= known; });

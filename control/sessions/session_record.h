@@ -19,7 +19,7 @@
 
 namespace tensorferry {
 
-// One step in a session's life, as it is stored and then applied.
+// One change to a session, which is first stored and then applied.
 struct SessionChange {
   struct Departure {
     uint64_t member_id;
@@ -30,17 +30,17 @@ struct SessionChange {
   uint64_t session_id = 0;
   uint64_t version = 0;
   std::optional<v1::StoredSession> created = {};
-  std::vector<v1::StoredMember> members = {};  // New ones, and old ones that now hold it.
+  std::vector<v1::StoredMember> members = {};  // New members, and existing ones that now join.
   std::optional<Departure> departure = {};
   std::optional<std::string> ended = {};  // Why.
   std::vector<v1::PlacedNode> nodes = {};
 };
 
-// One session, as the master has it.
+// One session as the master has it. SessionTable owns it.
 //
-// If every member knew every other, making a session would cost the square of its size. So a member
-// that was only put in learns of the others once it needs to: it then follows the session, and is
-// told what has changed.
+// If every member knew every other, creating a session would cost the square of its size. So a
+// member that a client added gets the member list only once it needs it. It is then a "follower",
+// and is sent each change.
 class SessionRecord {
  public:
   struct Member {
@@ -53,8 +53,8 @@ class SessionRecord {
 
     v1::StoredMember stored;
     WorkerName parsed_name;
-    bool sent_whole = false;     // Every member, by this master.
-    uint64_t known_version = 0;  // As it has confirmed since.
+    bool sent_whole = false;     // This master has sent it the whole member list.
+    uint64_t known_version = 0;  // The version that it has confirmed since then.
   };
 
   SessionRecord(v1::StoredSession definition, Instant now)
@@ -68,19 +68,20 @@ class SessionRecord {
   const std::map<uint64_t, Member>& members() const { return members_; }  // By member id.
   const Member* FindByIncarnation(uint64_t incarnation) const;
   const Member* FindByName(const std::string& name) const;
-  // Of one job, or of all.
+  // Counts the members of one job, or all if `job` is empty.
   size_t CountMembers(const std::string& job) const;
   const std::set<uint64_t>& followers() const { return followers_; }
+  // Whether any member has joined by itself. The lease runs only while none has.
   bool held() const { return holders_ > 0; }
 
   const PlacedGraph& graph() const { return *graph_; }
 
-  // All but its nodes, so that a change can be tried on a copy, which shares the graph.
+  // Applies all but the nodes, so that a change can be tried on a copy, which shares the graph.
   void Apply(const SessionChange& change);
   void AddNodes(const SessionChange& change);
-  // From now on, members that know less than this version are told everything anew.
+  // From now on, a member that knows only an earlier version is sent the whole list.
   void ForgetHistory();
-  // Returns whether the member must be told anew.
+  // Records what a member says that it knows. Returns whether it needs an update.
   bool Acknowledge(const v1::Standing& standing);
 
   v1::SessionUpdate ComposeFor(uint64_t member_id);

@@ -7,8 +7,8 @@
 namespace tensorferry {
 namespace {
 
-// In a large session, changes that come close together are gathered. Telling every member of each
-// would take a million calls for a thousand that join at once.
+// In a large session, changes in quick succession are batched. Notifying every member of each would
+// take a million calls when a thousand join at once.
 constexpr size_t kMinFollowersToPace = 32;
 constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
 constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
@@ -228,7 +228,7 @@ v1::RenewSessionsResponse SessionTable::Renew(const v1::RenewSessionsRequest& re
 }
 
 void SessionTable::Tick(Instant now) {
-  // While the master itself was stopped, no client could renew.
+  // While the master itself was suspended, no client could renew.
   const Nanos gap = now - std::exchange(now_, now);
   if (journal_) journal_->Tick(now);
   for (auto next = records_.begin(); next != records_.end();) {

@@ -13,11 +13,11 @@
 
 namespace tensorferry {
 
-// The master's sessions. Every change is stored, applied, and told to the members that it concerns.
-// Not thread-safe. It has no clock of its own.
+// The master's sessions. Each change is stored in the journal, applied, and sent to the members
+// that it concerns. MasterCore owns it. It runs under the master's mutex.
 class SessionTable {
  public:
-  // Hears that a member, or with `member` empty the whole session, is about to go.
+  // Called just before the member `who` is removed, or the whole session if `who` is empty.
   using DepartureObserver =
       std::function<void(const SessionRecord&, const std::string& who, const std::string& how)>;
 
@@ -26,13 +26,13 @@ class SessionTable {
     observers_.push_back(std::move(observer));
   }
 
-  // Takes back what `journal` has `stored`, and keeps it up to date from now on.
+  // Loads `stored`, and writes all later changes to `journal`, which may be null.
   void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
 
   const std::map<std::string, SessionRecord>& records() const { return records_; }
   // How many sessions have outlived their lease.
   uint64_t expired() const { return expired_; }
-  // With an `id`, only that session of the name will do.
+  // If `id` is not 0, the session must have that id too.
   absl::StatusOr<const SessionRecord*> Find(const std::string& name, uint64_t id = 0) const;
   // Null if there is no such membership.
   const SessionRecord* SessionOf(uint64_t incarnation, uint64_t member_id) const;
@@ -42,23 +42,23 @@ class SessionTable {
   absl::StatusOr<std::map<WorkerName, const v1::Worker*>> ListWorkers(
       const std::string& session) const;
 
-  // These return the incarnations that they told.
+  // These return the incarnations of the workers that they notified.
   using Notified = std::vector<uint64_t>;
   // Changes nothing if it cannot be stored.
   absl::StatusOr<Notified> Commit(const Transaction& transaction);
-  // For what cannot be refused.
+  // Applies a change that cannot be refused, such as a death, and stores it when possible.
   Notified Force(const Transaction& transaction);
   // Ends those of the worker's memberships that still exist.
   Notified ApplyLeaving(uint64_t incarnation,
                         const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
 
-  // Takes what a registered worker says of its sessions.
+  // These take what a registered worker reports of its sessions.
   void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
   void AddStepReports(const v1::Caller& caller, const StepReports& reports);
   v1::RenewSessionsResponse Renew(const v1::RenewSessionsRequest& request, Instant now);
   // Collects the sessions whose lease has run out.
   void Tick(Instant now);
-  // Lets another master have the state folder.
+  // Releases the state folder.
   void Shutdown() { journal_.reset(); }
 
   static SessionChange Ending(const SessionRecord& record, std::string reason) {

@@ -125,7 +125,7 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& folder
   return journal;
 }
 
-// The file gets its name once it is whole, so an empty one has always lost its contents.
+// The file gets its name only once it is complete, so an empty one is always a damaged one.
 absl::Status Journal::Create(const std::string& path) {
   std::string draft = path + ".new-XXXXXX";
   // Only its owner may read it: it holds the workers' keys.

@@ -13,7 +13,7 @@ struct sqlite3;
 
 namespace tensorferry {
 
-// Shared, so that a long list of tasks is in memory once.
+// One stored part of a dataset or job. It is shared, so a long task list is in memory once.
 using Record = std::shared_ptr<const v1::StoredRecord>;
 
 // Changes that are stored together or not at all.
@@ -24,17 +24,19 @@ struct Transaction {
 
   std::vector<SessionChange> changes = {};
   std::vector<v1::StoredRequest> requests = {};
-  // Of datasets and jobs, and only for Write. Stored ones come in order of owner, kind and number.
+  // These two are for datasets and jobs, and only Write stores them. Open gives the records in
+  // order of owner, kind and number.
   std::vector<Record> records = {};
   std::vector<uint64_t> erased_owners = {};
 };
 
-// A master's state folder, which one master has at a time. Not thread-safe.
+// The SQLite database in a master's state folder, which one master can open at a time. SessionTable
+// owns it, and the JobService shares it. It runs under the master's mutex.
 class Journal {
  public:
   static constexpr int kSchemaVersion = 1;
 
-  // Fills `stored` with what makes the state anew. An error leaves what is there as it was.
+  // Fills `stored` with the changes that rebuild the state. After an error the file is unchanged.
   static absl::StatusOr<std::unique_ptr<Journal>> Open(const std::string& folder,
                                                        Transaction& stored);
   explicit Journal(std::string path) : path_(std::move(path)) {}
@@ -45,10 +47,10 @@ class Journal {
   // Whether no master has had the folder before.
   bool is_new() const { return is_new_; }
 
-  // On disk once it returns OK. After an error, it never will be.
+  // The transaction is on disk if this returns OK, and never will be otherwise.
   absl::Status Write(const Transaction& transaction);
-  // For what has happened whether or not it can be stored. Requests are tried at once. Changes wait
-  // for the next tick or write, so that many deaths cost one flush.
+  // For changes that have taken effect, stored or not. Requests are written at once if possible.
+  // Changes wait for the next tick or write, so that many deaths cost one flush.
   void WriteEventually(const Transaction& transaction);
   void Tick(Instant now);
 

@@ -166,8 +166,8 @@ void DirectoryClient::Forget(uint64_t member_id) {
 void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
   const MutexLock lock(mutex_);
   for (const auto& [id, member] : members_) {
-    // A new offer must wait until a restarted master has heard of everyone's old ones. So these
-    // holdings are those from before it.
+    // A restarted master must learn everyone's old offers before it places a new one. So a
+    // heartbeat carries the holdings from before any offer that is still unplaced.
     uint64_t sequence = member.holdings.sequence();
     for (const auto& [offer_id, first] : member.unplaced) sequence = std::min(sequence, first - 1);
     if (member.confirmed >= sequence) continue;

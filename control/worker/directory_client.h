@@ -14,8 +14,9 @@
 
 namespace tensorferry {
 
-// What a worker tells and asks the master's directory. Whatever the master has not confirmed rides
-// on the heartbeats. Any thread may call it.
+// A worker's client of the master's Directory. It keeps all that the worker offers, and adds
+// whatever the master has not confirmed to the heartbeats. HeartbeatClient owns it. Any thread may
+// call it.
 class DirectoryClient {
  public:
   DirectoryClient(MasterClient& master, const v1::Caller& caller)
@@ -27,11 +28,11 @@ class DirectoryClient {
   absl::StatusOr<v1::Placement> Offer(uint64_t member_id, v1::Offer offer,
                                       const WaitLimit& wait_limit);
   absl::StatusOr<v1::Edition> Find(v1::FindVersionRequest request, const WaitLimit& wait_limit);
-  // It tells of a new run once, whatever `after` is.
+  // If the publishers have restarted, it returns their newest version once, whatever `after` is.
   absl::StatusOr<int64_t> WaitVersion(uint64_t member_id, const std::string& name,
                                       std::optional<int64_t> after, const WaitLimit& wait_limit);
   absl::Status AwaitFetched(v1::AwaitFetchedRequest request, const WaitLimit& wait_limit);
-  // Tells of what was noted. It gives up soon, since a heartbeat will do as well.
+  // Sends what the Note methods recorded. It gives up soon, since a heartbeat will send it too.
   void Flush(uint64_t member_id, const std::stop_token& cancel);
 
   // These do not block.
@@ -41,7 +42,7 @@ class DirectoryClient {
   void NoteFetched(uint64_t member_id, const v1::Receipt& receipt, uint64_t replica_id);
   void Forget(uint64_t member_id);
 
-  // For the heartbeats.
+  // HeartbeatClient calls these.
   void AddUnconfirmed(v1::HeartbeatRequest& heartbeat);
   void Confirm(const v1::HeartbeatRequest& heartbeat);
   void OnRegistered();
@@ -65,7 +66,7 @@ class DirectoryClient {
   Mutex mutex_;
   std::map<uint64_t, Member> members_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_sequence_ ABSL_GUARDED_BY(mutex_) =
-      1;  // The one before the first must be valid too.
+      1;  // From 1, so that the one before any change is not 0.
 };
 
 }  // namespace tensorferry

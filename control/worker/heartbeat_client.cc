@@ -98,7 +98,7 @@ void HeartbeatClient::Run(const std::stop_token& stop) {
     const WaitLimit wait_limit{std::min(Now() + longest, heard + watchdog_), stop};
     const absl::Status status = registered_ ? SendHeartbeat(wait_limit) : Register(wait_limit);
     const Instant now = Now();
-    // A worker that was itself stopped does not blame its master.
+    // If this process was suspended, the silence is not the master's fault.
     if (status.ok() || now > wait_limit.deadline + longest) heard = now;
     if (status.ok()) backoff = {};
     if (status.ok() || absl::IsCancelled(status)) {
@@ -233,7 +233,7 @@ void HeartbeatClient::Unregister() {
     const MutexLock lock(mutex_);
     steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
-  // Without it the master notices the missing heartbeats.
+  // If this fails, the master notices the missing heartbeats.
   master_.Call(request, {Now() + kLeaveTimeout}).IgnoreError();
 }
 

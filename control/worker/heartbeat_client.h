@@ -18,11 +18,12 @@
 
 namespace tensorferry {
 
-// A worker's standing with the master: it registers, heartbeats, registers again when the master
-// has forgotten it, and passes on the master's news. Any thread may call it.
+// Keeps a worker registered with the master, on the "ferry-heartbeat" thread, and passes on the
+// master's notifications. It also makes the worker's session calls, which carry the same
+// unconfirmed state as heartbeats. WorkerRuntime owns it. Any thread may call it.
 class HeartbeatClient {
  public:
-  // Called one at a time.
+  // Called one at a time: by Start, and then on the heartbeat thread.
   class Listener {
    public:
     virtual ~Listener() = default;
@@ -31,9 +32,10 @@ class HeartbeatClient {
     // An error makes the worker leave that session.
     virtual absl::Status OnMemberNews(const v1::MemberNews& news) = 0;
     virtual void OnReset(const v1::ResourceReset& reset) = 0;
-    // Every membership is over.
+    // The master has dropped this worker, which ends all of its memberships.
     virtual void OnForgotten(const absl::Status& reason) = 0;
-    // The worker is to stop: in its own time if the master said so, or else at once.
+    // The worker must stop: gracefully if `failure` is OK, as when the master asks, or else at
+    // once.
     virtual void OnDismissed(const absl::Status& failure) = 0;
   };
 
@@ -42,23 +44,23 @@ class HeartbeatClient {
                   Nanos watchdog = kNever.time_since_epoch());
   ~HeartbeatClient() { Stop(); }
 
-  // Before Start.
+  // Call it before Start.
   void Advertise(OpSignatures ops, std::string metrics_address = {}) {
     ops_ = std::move(ops);
     metrics_address_ = std::move(metrics_address);
   }
   // Registers, and starts the heartbeats.
   absl::Status Start(const WaitLimit& wait_limit);
-  // Unregisters. Repeatable, from one thread at a time.
+  // Unregisters. It may be repeated, from one thread at a time.
   void Stop();
 
-  // The member's id. The session itself comes as news, possibly later.
+  // Returns the member id. The session itself comes through OnMemberNews, possibly later.
   absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
                                 const WaitLimit& wait_limit);
   absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
                        const WaitLimit& wait_limit);
   absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const WaitLimit& wait_limit);
-  // Tells the master of the leavings noted. If it cannot now, a later heartbeat does.
+  // Sends what NoteLeaving recorded. If that fails, a later heartbeat sends it.
   void TellLeavings();
 
   // These do not block.
@@ -92,7 +94,7 @@ class HeartbeatClient {
   const Nanos watchdog_;
   DirectoryClient directory_{master_, caller_};
 
-  // Start's, and then the heartbeat thread's.
+  // Only Start, and then the heartbeat thread, use these.
   bool registered_ = false;
   bool dismissed_ = false;
   Nanos heartbeat_timeout_{};
@@ -106,9 +108,8 @@ class HeartbeatClient {
   bool lame_duck_ ABSL_GUARDED_BY(mutex_) = false;
   Nanos heartbeat_interval_ ABSL_GUARDED_BY(mutex_) = std::chrono::seconds(1);
   Instant answered_at_ ABSL_GUARDED_BY(mutex_) = kNever;
-  uint64_t missed_before_ ABSL_GUARDED_BY(mutex_) = 0;  // That answer.
-  std::stop_source interrupt_
-      ABSL_GUARDED_BY(mutex_);  // Ends the waiting heartbeat, so that the next says something new.
+  uint64_t missed_before_ ABSL_GUARDED_BY(mutex_) = 0;  // Up to answered_at_.
+  std::stop_source interrupt_ ABSL_GUARDED_BY(mutex_);
 
   std::jthread thread_;
 };

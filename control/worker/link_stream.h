@@ -1,4 +1,3 @@
-// Both ends of the WorkerService.Link call, as a Duplex.
 #pragma once
 
 #include <deque>
@@ -14,7 +13,8 @@
 
 namespace tensorferry {
 
-// Keeps one read and at most one write going. It lives until gRPC is done with it.
+// Either end of a WorkerService.Link call. Any thread may write or close, and callbacks run on the
+// RpcServer's thread. Its pending operations share ownership, so it lives until gRPC is done.
 class LinkStream : public Duplex<v1::LinkSignal>, public std::enable_shared_from_this<LinkStream> {
  public:
   // The stream's operations complete on `server`'s thread.

@@ -15,7 +15,8 @@
 
 namespace tensorferry {
 
-// A worker's gRPC service, and its calls to other workers'.
+// A worker's gRPC server, which also dials other workers to set up links. WorkerRuntime owns it.
+// Any thread may call it.
 class WorkerServer {
  public:
   using Stream = Duplex<v1::LinkSignal>;
@@ -30,9 +31,9 @@ class WorkerServer {
   ~WorkerServer();
 
   absl::Status Start(Handlers handlers);
-  // After Start. Returns the bound port.
+  // Call it after Start. Returns the bound port.
   absl::StatusOr<int> ServeMetrics(const HostPort& address, std::function<std::string()> metrics);
-  // What health checks are told.
+  // Sets the answer to health checks.
   void set_serving(bool serving);
   // Waits for a profiler's last call, and ends the metrics. Stop does so too.
   void StopMonitoring();
