@@ -13,8 +13,7 @@ constexpr ptrdiff_t kMaxGoneInstances = 64;
 
 template <typename List>
 auto WithId(List& instances, uint64_t id) {
-  return std::find_if(instances.begin(), instances.end(),
-                      [id](const auto& each) { return each.id == id; });
+  return std::ranges::find_if(instances, [id](const auto& each) { return each.id == id; });
 }
 
 // Each change raises the session's version by one, so any but these joins may have been a
@@ -62,7 +61,7 @@ std::set<uint64_t> VersionInstances::Instance::LostLayouts() const {
 bool VersionInstances::Instance::Usable() const {
   const auto is_replica = [](const auto& entry) { return entry.second.offer().replica(); };
   if (!complete() && !restored) return false;
-  return std::any_of(sources.begin(), sources.end(), is_replica) ||
+  return std::ranges::any_of(sources, is_replica) ||
          (complete() && !sources.empty() && LostLayouts().empty());
 }
 

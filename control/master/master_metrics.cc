@@ -13,8 +13,7 @@ void AddWorkers(const WorkerRegistry& registry, MetricsPage& page) {
   const std::vector<const WorkerRegistry::Entry*> workers = registry.List();
   page.Gauge("workers", "Registered workers.").Add(workers.size());
   page.Gauge("lame_ducks", "Workers that are shutting down.")
-      .Add(std::count_if(workers.begin(), workers.end(),
-                         std::mem_fn(&WorkerRegistry::Entry::lame_duck)));
+      .Add(std::ranges::count_if(workers, &WorkerRegistry::Entry::lame_duck));
   page.Counter("lost_workers_total", "Workers that were removed as dead.").Add(registry.lost());
   page.Counter("missed_heartbeats_total", "Heartbeats that did not come in time.")
       .Add(registry.missed_heartbeats());

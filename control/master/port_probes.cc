@@ -11,19 +11,19 @@
 namespace tensorferry {
 namespace {
 
+using Port = WorkerRegistry::Port;
 constexpr Nanos kProbeTimeout = std::chrono::milliseconds(400);
 constexpr size_t kMaxOpen = 128;
 
 // Returns nothing while the socket is still connecting.
-std::optional<WorkerRegistry::Port> OutcomeOf(int socket) {
+std::optional<Port> OutcomeOf(int socket) {
   pollfd connecting{socket, POLLOUT, 0};
   if (poll(&connecting, 1, 0) != 1) return std::nullopt;
   int error = 0;
   socklen_t size = sizeof(error);
-  if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) != 0)
-    return WorkerRegistry::Port::kUnknown;
-  if (error == ECONNREFUSED) return WorkerRegistry::Port::kRefuses;
-  return error == 0 ? WorkerRegistry::Port::kListens : WorkerRegistry::Port::kUnknown;
+  if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) != 0) return Port::kUnknown;
+  if (error == ECONNREFUSED) return Port::kRefuses;
+  return error == 0 ? Port::kListens : Port::kUnknown;
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ void PortProbes::Tick(Instant now) {
     }
   }
   probes_.remove_if([&](const Probe& probe) {
-    const std::optional<WorkerRegistry::Port> outcome = OutcomeOf(probe.socket.get());
+    const std::optional<Port> outcome = OutcomeOf(probe.socket.get());
     if (outcome) registry_.OnProbed(probe.incarnation, *outcome);
     return outcome || now >= probe.deadline;
   });

@@ -1,15 +1,6 @@
 #include "control/master/request_log.h"
 
 namespace tensorferry {
-namespace {
-
-constexpr size_t kMaxAnswerBytes = 16 << 20;
-
-}  // namespace
-
-absl::Status RequestLog::Forgotten() {
-  return absl::AbortedError("this request has been executed already, and its answer is not kept");
-}
 
 bool RequestLog::Begin(uint64_t id, uint64_t fingerprint, Reply<std::string> reply) {
   const auto [found, is_new] = entries_.try_emplace(id, Entry{fingerprint, std::nullopt, {}});

@@ -50,6 +50,7 @@ class RequestLog {
   void Restore(const v1::StoredRequest& receipt);
 
  private:
+  static constexpr size_t kMaxAnswerBytes = 16 << 20;
   using Answer = absl::StatusOr<std::string>;
 
   struct Entry {
@@ -62,7 +63,9 @@ class RequestLog {
   static uint64_t FingerprintOf(const Request& request) {
     return Checksum(absl::StrCat(request.GetTypeName(), request.SerializeAsString()));
   }
-  static absl::Status Forgotten();
+  static absl::Status Forgotten() {
+    return absl::AbortedError("this request has been executed already, and its answer is not kept");
+  }
   bool Begin(uint64_t id, uint64_t fingerprint, Reply<std::string> reply);
   void End(uint64_t id, const Answer& answer);
 

@@ -4,12 +4,6 @@
 #include "base/text.h"
 
 namespace tensorferry {
-namespace {
-
-// This limit drops callers that have gone. The others ask again.
-constexpr Nanos kMaxLameDuckWait = std::chrono::seconds(30);
-
-}  // namespace
 
 absl::Status CheckMayShutDown(const RpcContext& rpc) {
   if (rpc.authorised) return absl::OkStatus();
@@ -19,6 +13,8 @@ absl::Status CheckMayShutDown(const RpcContext& rpc) {
 
 void ShutdownCoordinator::AwaitLameDucks(const RpcContext& rpc,
                                          const Reply<v1::AwaitLameDucksResponse>& reply) {
+  // This limit drops callers that have gone. The others ask again.
+  constexpr Nanos kMaxLameDuckWait = std::chrono::seconds(30);
   waiters_.push_back({std::min(rpc.deadline, rpc.now + kMaxLameDuckWait), reply});
 }
 

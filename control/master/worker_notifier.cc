@@ -6,11 +6,6 @@
 #include "base/text.h"
 
 namespace tensorferry {
-namespace {
-
-constexpr Nanos kLogSilenceEvery = std::chrono::seconds(10);
-
-}  // namespace
 
 WorkerNotifier::Queue* WorkerNotifier::QueueOf(uint64_t worker) {
   const auto found = queues_.find(worker);

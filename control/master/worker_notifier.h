@@ -50,6 +50,7 @@ class WorkerNotifier {
   // When a thousand workers join at once, their updates list a million members, which takes seconds
   // to send. Without a limit, heartbeats would time out in the queue and be answered again forever.
   static constexpr int kMaxMembersPerTick = 10'000;
+  static constexpr Nanos kLogSilenceEvery = std::chrono::seconds(10);
 
   struct Confirmation {
     absl::flat_hash_set<uint64_t> pending;

@@ -100,8 +100,7 @@ void StandardServices::Answer(const CallPtr& call, const reflection::Question& q
 }
 
 bool StandardServices::Has(const std::string& service) const {
-  return service.empty() ||
-         std::find(services_.begin(), services_.end(), service) != services_.end();
+  return service.empty() || std::ranges::count(services_, service) > 0;
 }
 
 void StandardServices::Check(const CallPtr& call, const health::HealthCheckRequest& request) {

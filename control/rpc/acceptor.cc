@@ -77,8 +77,6 @@ Acceptor::Acceptor(FileDescriptor listener)
       stop_(eventfd(0, EFD_CLOEXEC)),
       hang_ups_(epoll_create1(EPOLL_CLOEXEC)) {}
 
-Acceptor::~Acceptor() { Stop(); }
-
 absl::Status Acceptor::Start(Receiver receiver) {
   return CatchExhaustion(
       [&] { thread_ = std::thread([this, receiver = std::move(receiver)] { Run(receiver); }); });

@@ -27,7 +27,7 @@ class Acceptor {
   // `address` is numeric. Connections wait until Start.
   static absl::StatusOr<std::unique_ptr<Acceptor>> Listen(const HostPort& address);
   explicit Acceptor(FileDescriptor listener);
-  ~Acceptor();
+  ~Acceptor() { Stop(); }
 
   int port() const { return BoundPort(listener_); }
   absl::Status Start(Receiver receiver);

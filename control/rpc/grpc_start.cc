@@ -12,14 +12,6 @@
 #include "base/system.h"
 
 namespace tensorferry {
-namespace {
-
-constexpr int kDescriptors = 8;
-
-// gRPC starts its event engine's pool, two executors and three timer threads.
-int CountGrpcThreads() { return std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5; }
-
-}  // namespace
 
 absl::Status StartGrpc() {
   static Mutex mutex;
@@ -34,8 +26,11 @@ absl::Status StartGrpc() {
   }
   const MutexLock lock(mutex);
   if (holder != nullptr) return absl::OkStatus();
+  constexpr int kDescriptors = 8;
+  // gRPC starts its event engine's pool, two executors and three timer threads.
+  const int threads = std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5;
   FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
-  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(CountGrpcThreads()));
+  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(threads));
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   holder = new std::shared_ptr(

@@ -202,9 +202,9 @@ void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const RpcCont
     status.Update(record.status());
     if (!status.ok()) return reply(status);
     SessionChange change{(*record)->id(), (*record)->version() + 1};
-    if (status = AddMembers(members, *record, change); !status.ok()) return reply(status);
-    if (status = graphs_.Place(request.graph(), *record, change); !status.ok())
-      return reply(status);
+    status = AddMembers(members, *record, change);
+    if (status.ok()) status = graphs_.Place(request.graph(), *record, change);
+    if (!status.ok()) return reply(status);
     CommitAndDescribe(request, **record, change, rpc, reply);
   });
 }
@@ -237,8 +237,7 @@ void SessionAdmin::Reset(const v1::ResetRequest& request, const RpcContext& rpc,
     const auto is_reset = [&](const auto& member) {
       return resets.contains(member.second.incarnation());
     };
-    if (filters->empty() ||
-        std::any_of(record.members().begin(), record.members().end(), is_reset)) {
+    if (filters->empty() || std::ranges::any_of(record.members(), is_reset)) {
       closing.changes.push_back(SessionTable::Ending(record, "the session was closed by a reset"));
     }
   }

@@ -89,7 +89,7 @@ v1::Worker DeviceFilters::Select(const v1::Worker& worker, const std::string& na
   for (const std::string& device : worker.devices()) {
     const absl::StatusOr<DeviceName> full = DeviceName::Parse(name + device);
     const auto matches = [&](const DeviceName& filter) { return filter.Matches(*full); };
-    if (full.ok() && std::any_of(filters_.begin(), filters_.end(), matches)) {
+    if (full.ok() && std::ranges::any_of(filters_, matches)) {
       selected.add_devices(device);
     }
   }

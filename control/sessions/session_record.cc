@@ -5,11 +5,6 @@
 #include "control/security/trust.h"
 
 namespace tensorferry {
-namespace {
-
-constexpr size_t kMaxDepartures = 1024;
-
-}  // namespace
 
 const SessionRecord::Member* SessionRecord::FindByIncarnation(uint64_t incarnation) const {
   const auto found = by_incarnation_.find(incarnation);
@@ -69,8 +64,6 @@ void SessionRecord::Remove(const SessionChange::Departure& departure) {
   history_from_ = std::max(history_from_, departures_.front().version());
   departures_.pop_front();
 }
-
-void SessionRecord::ForgetHistory() { history_from_ = version_; }
 
 bool SessionRecord::Acknowledge(const v1::Standing& standing) {
   Member& member = members_.at(standing.member_id());

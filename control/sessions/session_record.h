@@ -80,7 +80,7 @@ class SessionRecord {
   void Apply(const SessionChange& change);
   void AddNodes(const SessionChange& change);
   // From now on, a member that knows only an earlier version is sent the whole list.
-  void ForgetHistory();
+  void ForgetHistory() { history_from_ = version_; }
   // Records what a member says that it knows. Returns whether it needs an update.
   bool Acknowledge(const v1::Standing& standing);
 
@@ -91,6 +91,8 @@ class SessionRecord {
   StepAggregator steps;
 
  private:
+  static constexpr size_t kMaxDepartures = 1024;
+
   void Put(const v1::StoredMember& stored);
   void Remove(const SessionChange::Departure& departure);
 

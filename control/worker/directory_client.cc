@@ -181,10 +181,6 @@ void DirectoryClient::AddUnconfirmed(v1::HeartbeatRequest& heartbeat) {
   }
 }
 
-void DirectoryClient::Confirm(const v1::HeartbeatRequest& heartbeat) {
-  for (const v1::Holdings& holdings : heartbeat.holdings()) NoteConfirmed(holdings);
-}
-
 void DirectoryClient::NoteConfirmed(const v1::Holdings& holdings) {
   const MutexLock lock(mutex_);
   const auto found = members_.find(holdings.member_id());

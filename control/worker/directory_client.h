@@ -44,7 +44,7 @@ class DirectoryClient {
 
   // HeartbeatClient calls these.
   void AddUnconfirmed(v1::HeartbeatRequest& heartbeat);
-  void Confirm(const v1::HeartbeatRequest& heartbeat);
+  void NoteConfirmed(const v1::Holdings& holdings);
   void OnRegistered();
 
  private:
@@ -59,7 +59,6 @@ class DirectoryClient {
   v1::Holdings& Change(uint64_t member_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::Offer* FindOffer(uint64_t member_id, uint64_t offer_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::AdvertiseResponse> Advertise(uint64_t member_id, const WaitLimit& wait_limit);
-  void NoteConfirmed(const v1::Holdings& holdings);
 
   MasterClient& master_;
   const v1::Caller& caller_;

@@ -161,7 +161,7 @@ absl::Status HeartbeatClient::SendHeartbeat(const WaitLimit& wait_limit) {
       }
     }
   }
-  directory_.Confirm(request);
+  for (const v1::Holdings& holdings : request.holdings()) directory_.NoteConfirmed(holdings);
   ApplyNotifications(response);
   return absl::OkStatus();
 }

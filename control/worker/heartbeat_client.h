@@ -109,6 +109,7 @@ class HeartbeatClient {
   Nanos heartbeat_interval_ ABSL_GUARDED_BY(mutex_) = std::chrono::seconds(1);
   Instant answered_at_ ABSL_GUARDED_BY(mutex_) = kNever;
   uint64_t missed_before_ ABSL_GUARDED_BY(mutex_) = 0;  // Up to answered_at_.
+  // Cancels the waiting heartbeat, so that the next one can report a change at once.
   std::stop_source interrupt_ ABSL_GUARDED_BY(mutex_);
 
   std::jthread thread_;

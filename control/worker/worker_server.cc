@@ -1,7 +1,6 @@
 #include "control/worker/worker_server.h"
 
 #include "control/monitoring/monitoring.h"
-#include "control/rpc/rpc_server.h"
 #include "control/worker/link_stream.h"
 #include "proto/services.grpc.pb.h"
 
