@@ -25,28 +25,6 @@ constexpr Nanos kMaxPause = 1s;
 constexpr Nanos kListingTime = 500ms;
 constexpr Nanos kAnswerTime = 3s;
 
-// How far a server's clock is ahead of ours. Each call bounds that from both sides.
-class ClockOffset {
- public:
-  void Narrow(const TimedAnswer<v1::RecordResponse>& answer) {
-    least_ = std::max(least_, answer.response->now_ns() - NanosecondsOf(answer.answered_at));
-    most_ = std::min(most_, answer.response->now_ns() - NanosecondsOf(answer.asked_at));
-  }
-  int64_t estimate() const { return std::midpoint(least_, most_); }
-
- private:
-  int64_t least_ = std::numeric_limits<int64_t>::min();
-  int64_t most_ = std::numeric_limits<int64_t>::max();
-};
-
-struct Server {
-  TracedServer traced;
-  std::optional<RpcChannel> channel;    // Dropped once the server has no more to give.
-  uint64_t incarnation = 0;             // 0 for the master.
-  const ClockOffset* offset = nullptr;  // Once it has answered.
-  absl::Status problem = {};
-};
-
 }  // namespace
 
 class TraceCollector::Impl {
@@ -84,6 +62,28 @@ class TraceCollector::Impl {
   }
 
  private:
+  // How far a server's clock is ahead of ours. Each call bounds that from both sides.
+  class ClockOffset {
+   public:
+    void Narrow(const TimedAnswer<v1::RecordResponse>& answer) {
+      least_ = std::max(least_, answer.response->now_ns() - NanosecondsOf(answer.answered_at));
+      most_ = std::min(most_, answer.response->now_ns() - NanosecondsOf(answer.asked_at));
+    }
+    int64_t estimate() const { return std::midpoint(least_, most_); }
+
+   private:
+    int64_t least_ = std::numeric_limits<int64_t>::min();
+    int64_t most_ = std::numeric_limits<int64_t>::max();
+  };
+
+  struct Server {
+    TracedServer traced;
+    std::optional<RpcChannel> channel;    // Dropped once the server has no more to give.
+    uint64_t incarnation = 0;             // 0 for the master.
+    const ClockOffset* offset = nullptr;  // Once it has answered.
+    absl::Status problem = {};
+  };
+
   void Run(const std::stop_token& stop) {
     // With many workers, the rounds must not keep the master busy.
     for (Nanos round{};

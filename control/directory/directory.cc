@@ -77,7 +77,7 @@ absl::StatusOr<const Directory::Holder*> Directory::Apply(const SessionRecord& s
     if (is_new && offer.edition() != 0 && !offer.replica()) Recount(state, offer);
     if (offer.replica() && !offer.filling()) instances_of(name).MarkFilled(place);
   }
-  for (Topic* topic : changed) AnswerWaiters(*topic);
+  for (Topic* topic : changed) topic->AnswerWaiters();
   return &holder;
 }
 
@@ -135,10 +135,6 @@ void Directory::Await(const SessionRecord& session, const std::string& name, Wai
   if (!waiter.try_answer(topic.instances)) topic.waiters.push_back(std::move(waiter));
 }
 
-void Directory::AnswerWaiters(Topic& topic) {
-  topic.waiters.remove_if([&](const Waiter& waiter) { return waiter.try_answer(topic.instances); });
-}
-
 void Directory::OnDeparture(const SessionRecord& session, const std::string& who,
                             const std::string& how) {
   const auto found = sessions_.find(session.id());
@@ -153,7 +149,7 @@ void Directory::OnDeparture(const SessionRecord& session, const std::string& who
       return waiter.fail(Error(absl::StatusCode::kAborted, "this worker ", how)), true;
     });
     topic.instances.OnDeparture(gone->id(), how, session.version());
-    AnswerWaiters(topic);
+    topic.AnswerWaiters();
   }
   state.holders.erase(gone->id());
 }

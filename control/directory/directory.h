@@ -42,6 +42,10 @@ class Directory {
   };
 
   struct Topic {
+    void AnswerWaiters() {
+      waiters.remove_if([&](const Waiter& each) { return each.try_answer(instances); });
+    }
+
     VersionInstances instances;
     std::list<Waiter> waiters;
   };
@@ -62,7 +66,6 @@ class Directory {
   absl::StatusOr<const Holder*> Apply(const SessionRecord& session, const v1::Holdings& holdings);
   static void Recount(SessionState& state, const v1::Offer& restored);
   void Await(const SessionRecord& session, const std::string& name, Waiter waiter);
-  static void AnswerWaiters(Topic& topic);
   void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
   static void FailWaiters(const SessionState& state, const absl::Status& status);
 

@@ -5,19 +5,12 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kLatenciesKept = 1000;
-
 template <typename List>
 auto StartOfLast(const List& list, uint64_t count) {
   return list.end() - static_cast<int>(std::min<uint64_t>(count, list.size()));
 }
 
 }  // namespace
-
-void StepCounts::AddLatency(int64_t nanoseconds) {
-  latencies_ns.push_back(nanoseconds);
-  if (latencies_ns.size() > kLatenciesKept) latencies_ns.pop_front();
-}
 
 void StepReporter::Count(uint64_t member_id, Nanos latency, bool failed) {
   Entry& entry = entries_[member_id];

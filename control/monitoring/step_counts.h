@@ -15,11 +15,15 @@ namespace tensorferry {
 using StepReports = google::protobuf::RepeatedPtrField<v1::StepReport>;
 
 struct StepCounts {
-  void AddLatency(int64_t nanoseconds);
+  static constexpr size_t kMaxLatencies = 1000;
+  void AddLatency(int64_t nanoseconds) {
+    latencies_ns.push_back(nanoseconds);
+    if (latencies_ns.size() > kMaxLatencies) latencies_ns.pop_front();
+  }
 
   uint64_t steps = 0;
   uint64_t failed = 0;
-  std::deque<int64_t> latencies_ns;  // Of the last 1,000, oldest first.
+  std::deque<int64_t> latencies_ns;  // Of the latest steps, oldest first.
 };
 
 // A worker's side. HeartbeatClient owns it, and guards it with its mutex.

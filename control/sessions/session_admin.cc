@@ -172,18 +172,17 @@ void SessionAdmin::CommitAndDescribe(const Request& request, SessionRecord recor
 
 void SessionAdmin::Create(const v1::CreateSessionRequest& request, const RpcContext& rpc,
                           const Reply<v1::CreateSessionResponse>& reply) {
-  if (absl::Status status = CheckSessionConfig(request.config()); !status.ok())
-    return reply(status);
-  PrepareSession(
-      request.name(), request.config(), rpc, [=, this](absl::StatusOr<SessionChange> change) {
-        if (!change.ok()) return reply(change.status());
-        const auto& filters = request.config().filters();
-        if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
-        if (absl::Status status = graphs_.Place(request.graph(), nullptr, *change); !status.ok()) {
-          return reply(status);
-        }
-        CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, rpc, reply);
-      });
+  const absl::Status checked = CheckSessionConfig(request.config());
+  if (!checked.ok()) return reply(checked);
+  const auto commit = [=, this](absl::StatusOr<SessionChange> change) {
+    if (!change.ok()) return reply(change.status());
+    const auto& filters = request.config().filters();
+    if (change->members.empty() && !filters.empty()) return reply(NothingMatches(filters));
+    const absl::Status placed = graphs_.Place(request.graph(), nullptr, *change);
+    if (!placed.ok()) return reply(placed);
+    CommitAndDescribe(request, SessionRecord(*change->created, now_), *change, rpc, reply);
+  };
+  PrepareSession(request.name(), request.config(), rpc, commit);
 }
 
 void SessionAdmin::Extend(const v1::ExtendSessionRequest& request, const RpcContext& rpc,

@@ -11,9 +11,7 @@
 namespace tensorferry {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Nanos kLeaveTimeout = 1s;
+constexpr Nanos kLeaveTimeout = std::chrono::seconds(1);
 
 }  // namespace
 

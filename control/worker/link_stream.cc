@@ -1,7 +1,5 @@
 #include "control/worker/link_stream.h"
 
-#include "control/rpc/rpc_channel.h"
-
 namespace tensorferry {
 namespace {
 
