@@ -1,20 +1,20 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <string>
 #include <thread>
 
+#include "base/mutex.h"
 #include "control/client/master_client.h"
 #include "proto/control.pb.h"
 
 namespace tensorferry {
 
-// A client's heartbeat: renews the sessions that it holds until they end. Any thread may call it.
+// Renews the leases of a client's sessions, on a thread of its own, until the sessions end. The
+// Client owns it. Any thread may call it.
 class LeaseKeeper {
  public:
-  // It starts a thread: see CatchExhaustion.
+  // It throws if the thread cannot start: see CatchExhaustion.
   explicit LeaseKeeper(MasterClient& master)
       : master_(master), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
@@ -29,10 +29,10 @@ class LeaseKeeper {
   void Run(const std::stop_token& stop);
 
   MasterClient& master_;
-  std::mutex mutex_;
-  std::condition_variable_any added_;
-  bool any_added_ = false;
-  std::map<std::string, Held> held_;
+  Mutex mutex_;
+  CondVar added_;
+  bool any_added_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::string, Held> held_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

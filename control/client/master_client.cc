@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <atomic>
 
-#include "absl/strings/match.h"
-
 #include "base/limits.h"
 #include "control/rpc/fan_out.h"
-#include "control/rpc/rpc.h"
+#include "control/rpc/rpc_channel.h"
 #include "control/security/socket_owners.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"
@@ -28,7 +26,11 @@ class MasterClient::Impl {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, const WaitLimit& wait_limit, bool waits) {
+                                const Request& request, const WaitLimit& wait_limit) {
+    // A caller that is only leaving does not wait for an absent master.
+    constexpr bool waits = !std::is_same_v<Request, v1::UnregisterRequest> &&
+                           !std::is_same_v<Request, v1::LeaveSessionRequest> &&
+                           !std::is_same_v<Request, v1::LeaveBarrierRequest>;
     FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
     Attempts attempts;
     while (true) {
@@ -55,7 +57,7 @@ class MasterClient::Impl {
     bool suspects_tls = false;
   };
 
-  // An error if there is to be none.
+  // Waits until the next attempt, or returns the error with which the call ends.
   absl::Status PrepareRetry(const grpc::Status& failure, const WaitLimit& wait_limit, bool waits,
                             Attempts& attempts) {
     absl::Status status = channel_.Explain(failure);
@@ -68,8 +70,8 @@ class MasterClient::Impl {
     if (!wait_limit.exhausted() && !absl::IsDeadlineExceeded(status)) {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
-      if (!has_answered_ && !absl::StrContains(status.message(), "refused")) {
-        // Twice, since a master that dies during the trial looks as if it had refused.
+      if (!has_answered_ && !channel_.WasVetoed(failure)) {
+        // It must fail twice, since a master that dies during a trial seems to reject us.
         const absl::Status diagnosis = trust_.Diagnose(master_);
         if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
           return Refusal(diagnosis);
@@ -117,10 +119,10 @@ MasterClient::~MasterClient() = default;
 
 const std::string& MasterClient::address() const { return impl_->address; }
 
-#define FERRY_DEFINE_CALL(method, waits)                                                      \
+#define FERRY_DEFINE_CALL(method)                                                             \
   absl::StatusOr<v1::method##Response> MasterClient::Call(const v1::method##Request& request, \
                                                           const WaitLimit& wait_limit) {      \
-    return impl_->Call(&Stub::method, request, wait_limit, waits);                            \
+    return impl_->Call(&Stub::method, request, wait_limit);                                   \
   }
 FERRY_MASTER_METHODS(FERRY_DEFINE_CALL)
 
@@ -135,15 +137,11 @@ std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
   std::vector<RpcChannel> channels;
   channels.reserve(addresses.size());
   for (const std::string& address : addresses) channels.push_back(OpenChannel(address, trust));
-  std::vector<std::unique_ptr<v1::WorkerService::Stub>> stubs(addresses.size());
-  const auto ask = [&](size_t i, grpc::ClientContext* context, grpc::CompletionQueue* queue) {
-    stubs[i] = v1::WorkerService::NewStub(channels[i].channel);
-    return stubs[i]->AsyncDescribeWorker(context, {}, queue);
-  };
+  auto answers = FanOut(channels, trust, deadline, &v1::WorkerService::Stub::AsyncDescribeWorker,
+                        v1::DescribeWorkerRequest());
   std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
-  for (auto& answer : FanOut<v1::DescribeWorkerResponse>(channels, trust, deadline, ask)) {
-    results.push_back(std::move(answer.response));
-  }
+  results.reserve(answers.size());
+  for (auto& answer : answers) results.push_back(std::move(answer.response));
   return results;
 }
 

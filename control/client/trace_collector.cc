@@ -20,33 +20,10 @@ namespace {
 using namespace std::chrono_literals;
 
 // Each round interrupts every server. One buffer holds this long at a million spans a second.
-constexpr Nanos kShortestPause = 250ms;
-constexpr Nanos kLongestPause = 1s;
+constexpr Nanos kMinPause = 250ms;
+constexpr Nanos kMaxPause = 1s;
 constexpr Nanos kListingTime = 500ms;
 constexpr Nanos kAnswerTime = 3s;
-
-// How far a server's clock is ahead of ours. Each call bounds that from both sides.
-class ClockOffset {
- public:
-  void Narrow(const TimedAnswer<v1::RecordResponse>& answer) {
-    least_ = std::max(least_, answer.response->now_ns() - NanosecondsOf(answer.answered_at));
-    most_ = std::min(most_, answer.response->now_ns() - NanosecondsOf(answer.asked_at));
-  }
-  int64_t estimate() const { return std::midpoint(least_, most_); }
-
- private:
-  int64_t least_ = std::numeric_limits<int64_t>::min();
-  int64_t most_ = std::numeric_limits<int64_t>::max();
-};
-
-struct Server {
-  TracedServer traced;
-  RpcChannel channel;
-  std::unique_ptr<v1::ProfilerService::Stub> stub;  // Null once it has no more to give.
-  uint64_t incarnation = 0;                         // 0 for the master.
-  const ClockOffset* offset = nullptr;              // Once it has answered.
-  absl::Status problem = {};
-};
 
 }  // namespace
 
@@ -62,7 +39,7 @@ class TraceCollector::Impl {
     absl::Status status = servers_[0].problem;
     // The master tells later workers itself, but not those that came just before it began.
     if (status.ok()) Round(/*stop=*/false);
-    // Even after a failure, since it ends what the workers have begun.
+    // The thread starts even after a failure, because it is what stops the workers' recording.
     status.Update(CatchExhaustion(
         [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); }));
     if (!thread_.joinable()) Collect(/*stop=*/true);
@@ -85,16 +62,38 @@ class TraceCollector::Impl {
   }
 
  private:
+  // How far a server's clock is ahead of ours. Each call bounds that from both sides.
+  class ClockOffset {
+   public:
+    void Narrow(const TimedAnswer<v1::RecordResponse>& answer) {
+      least_ = std::max(least_, answer.response->now_ns() - NanosecondsOf(answer.answered_at));
+      most_ = std::min(most_, answer.response->now_ns() - NanosecondsOf(answer.asked_at));
+    }
+    int64_t estimate() const { return std::midpoint(least_, most_); }
+
+   private:
+    int64_t least_ = std::numeric_limits<int64_t>::min();
+    int64_t most_ = std::numeric_limits<int64_t>::max();
+  };
+
+  struct Server {
+    TracedServer traced;
+    std::optional<RpcChannel> channel;    // Dropped once the server has no more to give.
+    uint64_t incarnation = 0;             // 0 for the master.
+    const ClockOffset* offset = nullptr;  // Once it has answered.
+    absl::Status problem = {};
+  };
+
   void Run(const std::stop_token& stop) {
     // With many workers, the rounds must not keep the master busy.
     for (Nanos round{};
-         WaitLimit{.cancel = stop}.Pause(std::clamp(4 * round, kShortestPause, kLongestPause));) {
+         WaitLimit{.cancel = stop}.Pause(std::clamp(4 * round, kMinPause, kMaxPause));) {
       const Instant start = Now();
       Round(/*stop=*/false);
       round = Now() - start;
     }
     Collect(/*stop=*/true);
-    Round(/*stop=*/true);  // For those that the master has told since the last listing.
+    Round(/*stop=*/true);  // For workers that registered since the last listing.
   }
 
   void Round(bool stop) {
@@ -104,9 +103,7 @@ class TraceCollector::Impl {
 
   void Add(std::string name, const std::string& address, uint64_t incarnation) {
     if (!known_.insert(incarnation).second) return;
-    const RpcChannel channel = OpenChannel(address, trust_);
-    servers_.push_back(
-        {{std::move(name)}, channel, v1::ProfilerService::NewStub(channel.channel), incarnation});
+    servers_.push_back({{std::move(name)}, OpenChannel(address, trust_), incarnation});
   }
 
   absl::Status FindWorkers(const WaitLimit& wait_limit) {
@@ -118,9 +115,9 @@ class TraceCollector::Impl {
       Add(worker.name(), worker.address(), worker.incarnation());
       listed.insert(worker.incarnation());
     }
-    // One that a restarted master has yet to hear of still answers.
+    // Drop an unlisted server only if it also fails: a restarted master may not list it yet.
     for (Server& server : servers_) {
-      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.stub = nullptr;
+      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.channel.reset();
     }
     return absl::OkStatus();
   }
@@ -132,20 +129,15 @@ class TraceCollector::Impl {
     std::vector<Server*> asked;
     std::vector<RpcChannel> channels;
     for (Server& server : servers_) {
-      if (server.stub == nullptr) {
-        server.channel = {};
-        continue;
-      }
+      if (!server.channel) continue;
       asked.push_back(&server);
-      channels.push_back(server.channel);
+      channels.push_back(*server.channel);
     }
-    auto answers = FanOut<v1::RecordResponse>(
-        channels, trust_, Now() + kAnswerTime, [&](size_t i, auto* context, auto* queue) {
-          return asked[i]->stub->AsyncRecord(context, request, queue);
-        });
+    auto answers = FanOut(channels, trust_, Now() + kAnswerTime,
+                          &v1::ProfilerService::Stub::AsyncRecord, request);
     for (size_t i = 0; i < asked.size(); ++i) {
       Take(*asked[i], answers[i]);
-      if (stop) asked[i]->stub = nullptr;
+      if (stop) asked[i]->channel.reset();
     }
   }
 
@@ -155,7 +147,7 @@ class TraceCollector::Impl {
     ClockOffset& offset = offsets_[response.clock()];
     offset.Narrow(answer);
     server.offset = &offset;
-    if (response.last()) server.stub = nullptr;
+    if (response.last()) server.channel.reset();
     const uint64_t count = response.spans().begin_ns_size();
     const bool fits = result_.spans < kMaxSpans;
     result_.dropped += response.dropped() + (fits ? 0 : count);
@@ -170,7 +162,7 @@ class TraceCollector::Impl {
   Instant began_;
   std::vector<Server> servers_;
   std::set<uint64_t> known_;
-  // Servers that share a clock are moved alike, so that their spans keep their order.
+  // Servers that share a clock share an offset, so that their spans keep their order.
   std::map<std::string, ClockOffset> offsets_;
   Result result_;
   std::jthread thread_;

@@ -13,38 +13,40 @@
 
 namespace tensorferry {
 
-// The master's directory of publications. It is not stored: workers tell a new master what they
-// hold. Not thread-safe. It has no clock of its own.
+// Tracks which member offers which published version. It is not stored: workers tell a restarted
+// master what they hold. MasterCore owns it. It runs under the master's mutex.
 class Directory {
  public:
   explicit Directory(SessionTable& table);
 
-  void Advertise(const v1::AdvertiseRequest& request, const CallTimes& times,
-                 const Reply<v1::AdvertiseResponse>& reply);
-  void Hear(const v1::HeartbeatRequest& heartbeat);
-  void FindVersion(const v1::FindVersionRequest& request, const CallTimes& times,
+  absl::StatusOr<v1::AdvertiseResponse> Advertise(const v1::AdvertiseRequest& request);
+  void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
+  void FindVersion(const v1::FindVersionRequest& request, const RpcContext& rpc,
                    const Reply<v1::FindVersionResponse>& reply);
-  void AwaitFetched(const v1::AwaitFetchedRequest& request, const CallTimes& times,
+  void AwaitFetched(const v1::AwaitFetchedRequest& request, const RpcContext& rpc,
                     const Reply<v1::AwaitFetchedResponse>& reply);
 
   void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown();
 
  private:
   struct Waiter {
     uint64_t member_id;
     const char* what;  // Such as "wait for readers of".
-    CallTimes times;
-    // Whether it was answered.
+    RpcContext rpc;
+    // Answers the call if it can, and returns whether it did.
     std::function<bool(const VersionInstances&)> try_answer;
     std::function<std::string(const VersionInstances&)> describe_wait;
     std::function<void(const absl::Status&)> fail;
   };
 
   struct Topic {
-    VersionInstances editions;
+    void AnswerWaiters() {
+      waiters.remove_if([&](const Waiter& each) { return each.try_answer(instances); });
+    }
+
+    VersionInstances instances;
     std::list<Waiter> waiters;
   };
 
@@ -55,21 +57,20 @@ class Directory {
     std::map<uint64_t, std::pair<std::string, v1::Placement>> offers;  // With names, by id.
   };
 
-  struct Book {
-    const SessionRecord* session = nullptr;  // Once anyone has waited.
+  struct SessionState {
+    const SessionRecord* session = nullptr;  // Set once a call has waited.
     std::map<std::string, Topic> topics;
     std::map<uint64_t, Holder> holders;  // By member id.
   };
 
   absl::StatusOr<const Holder*> Apply(const SessionRecord& session, const v1::Holdings& holdings);
-  static void Recount(Book& book, const v1::Offer& restored);
+  static void Recount(SessionState& state, const v1::Offer& restored);
   void Await(const SessionRecord& session, const std::string& name, Waiter waiter);
-  static void AnswerWaiters(Topic& topic);
-  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
-  static void FailWaiters(const Book& book, const absl::Status& status);
+  void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
+  static void FailWaiters(const SessionState& state, const absl::Status& status);
 
   SessionTable& table_;
-  std::map<uint64_t, Book> books_;  // By session id.
+  std::map<uint64_t, SessionState> sessions_;  // By session id.
 };
 
 }  // namespace tensorferry

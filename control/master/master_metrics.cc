@@ -1,8 +1,10 @@
-#include "control/master/master_metrics.h"
+// The pages that a master serves to Prometheus.
 
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
+
+#include "control/master/master_core.h"
 
 namespace tensorferry {
 namespace {
@@ -11,8 +13,7 @@ void AddWorkers(const WorkerRegistry& registry, MetricsPage& page) {
   const std::vector<const WorkerRegistry::Entry*> workers = registry.List();
   page.Gauge("workers", "Registered workers.").Add(workers.size());
   page.Gauge("lame_ducks", "Workers that are shutting down.")
-      .Add(std::count_if(workers.begin(), workers.end(),
-                         std::mem_fn(&WorkerRegistry::Entry::lame_duck)));
+      .Add(std::ranges::count_if(workers, &WorkerRegistry::Entry::lame_duck));
   page.Counter("lost_workers_total", "Workers that were removed as dead.").Add(registry.lost());
   page.Counter("missed_heartbeats_total", "Heartbeats that did not come in time.")
       .Add(registry.missed_heartbeats());
@@ -24,7 +25,7 @@ void AddSessions(const SessionTable& sessions, MetricsPage& page) {
       .Add(sessions.expired());
   page.Gauge("session_members", "The members of each session.");
   for (const auto& [name, record] : sessions.records()) {
-    page.Add(record.seats().size(), {{"session", name}});
+    page.Add(record.members().size(), {{"session", name}});
   }
   const auto add_steps = [&](uint64_t StepCounts::*count) {
     for (const auto& [name, record] : sessions.records()) {
@@ -51,20 +52,17 @@ void AddJobs(const v1::ListJobsResponse& jobs, MetricsPage& page) {
 
 }  // namespace
 
-MetricsPage MasterMetrics(const WorkerRegistry& registry, const SessionTable& sessions,
-                          JobService* jobs) {
+MetricsPage MasterCore::Metrics() const {
   MetricsPage page("tensorferry_master_");
-  AddWorkers(registry, page);
-  AddSessions(sessions, page);
-  if (jobs != nullptr) {
-    AddJobs(jobs->Answer(v1::ListJobsRequest()).value_or(v1::ListJobsResponse()), page);
-  }
+  AddWorkers(registry_, page);
+  AddSessions(table_, page);
+  if (jobs_) AddJobs(jobs_->Answer(v1::ListJobsRequest()).value_or(v1::ListJobsResponse()), page);
   return page;
 }
 
-std::string ListMetricsTargets(const WorkerRegistry& registry) {
+std::string MasterCore::MetricsTargets() const {
   nlohmann::json groups = nlohmann::json::array();
-  for (const WorkerRegistry::Entry* entry : registry.List()) {
+  for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->metrics_address.empty()) continue;
     groups.push_back({{"targets", nlohmann::json::array({entry->metrics_address})},
                       {"labels", {{"worker", entry->worker.name()}}}});

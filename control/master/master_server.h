@@ -1,52 +1,47 @@
 #pragma once
 
 #include <memory>
+#include <thread>
 
-#include "absl/status/status.h"
-#include "absl/time/time.h"
-
-#include "base/clock.h"
-#include "base/net/network.h"
-#include "control/master/job_service.h"
-#include "control/security/trust.h"
-#include "control/sessions/placed_graph.h"
+#include "base/mutex.h"
+#include "control/master/master_core.h"
 
 namespace tensorferry {
 
-struct MasterSettings {
-  HostPort listen;
-  Trust trust;
-  Nanos heartbeat_interval;
-  int heartbeat_misses = 0;
-  Nanos session_lease;
-  size_t max_sessions = SIZE_MAX;
-  std::string state_dir = {};
-  Nanos watchdog = Nanos::max();
-  GraphRules graph_rules = {};
-  // Unset: the master has no data service.
-  std::function<std::unique_ptr<JobService>(const WorkerRegistry&)> make_jobs = {};
-};
-
-// Serves the master's parts over gRPC, and gives them their time.
+// Runs a MasterCore: it serves the core's methods over gRPC, ticks it from a clock thread, and has
+// the mutex that guards it. The public Master owns it. Any thread may call it.
 class MasterServer {
  public:
   explicit MasterServer(const MasterSettings& settings);
   ~MasterServer();
 
-  // Repeatable, but not after Stop.
+  // Start and Stop may be repeated, but a server that has stopped cannot start again.
   absl::Status Start();
-  // After Start. Returns the bound port.
-  absl::StatusOr<int> ServeMetrics(const HostPort& address);
-  // Repeatable.
   void Stop();
   bool AwaitStop(absl::Duration timeout) const;
-  // OK unless the watchdog stopped it.
+  // Call it after Start. Returns the bound port.
+  absl::StatusOr<int> ServeMetrics(const HostPort& address);
+  // OK unless the watchdog stopped the master.
   absl::Status failure() const;
   const HostPort& address() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Grpc;  // Keeps gRPC's headers out of this one.
+
+  template <typename Request, typename Method>
+  void Serve(const Method& method);
+  bool NeedsDispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunClock();
+  bool Tick();
+  void DispatchJobsUntil(Instant next_tick);
+
+  const Nanos tick_;
+  mutable Mutex mutex_;
+  CondVar wake_clock_;
+  MasterCore core_ ABSL_GUARDED_BY(mutex_);
+  Instant rest_until_ ABSL_GUARDED_BY(mutex_);
+  const std::unique_ptr<Grpc> grpc_;
+  std::jthread clock_thread_;
 };
 
 }  // namespace tensorferry

@@ -4,39 +4,35 @@
 #include "base/text.h"
 
 namespace tensorferry {
-namespace {
 
-// A coordinator that has gone is thus forgotten, and one that has not asks again.
-constexpr Nanos kLongestWait = std::chrono::seconds(30);
-
-}  // namespace
-
-absl::Status CheckMayShutDown(const CallTimes& call) {
-  if (call.authorised) return absl::OkStatus();
+absl::Status CheckMayShutDown(const RpcContext& rpc) {
+  if (rpc.authorised) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "without a token or mutual TLS, only a caller on the master's loopback may shut things down");
 }
 
-void ShutdownCoordinator::AwaitLameDucks(const CallTimes& times,
+void ShutdownCoordinator::AwaitLameDucks(const RpcContext& rpc,
                                          const Reply<v1::AwaitLameDucksResponse>& reply) {
-  coordinators_.push_back({std::min(times.deadline, times.now + kLongestWait), reply});
+  // This limit drops callers that have gone. The others ask again.
+  constexpr Nanos kMaxLameDuckWait = std::chrono::seconds(30);
+  waiters_.push_back({std::min(rpc.deadline, rpc.now + kMaxLameDuckWait), reply});
 }
 
 void ShutdownCoordinator::Tick(Instant now) {
-  if (coordinators_.empty()) return;
+  if (waiters_.empty()) return;
   v1::AwaitLameDucksResponse response;
   for (const WorkerRegistry::Entry* entry : registry_.List()) {
     if (entry->lame_duck && !entry->dismissed) *response.add_workers() = entry->worker;
   }
-  coordinators_.remove_if([&](const Coordinator& coordinator) {
-    if (response.workers().empty() && now < coordinator.deadline) return false;
-    coordinator.reply(response);
+  waiters_.remove_if([&](const Waiter& waiter) {
+    if (response.workers().empty() && now < waiter.deadline) return false;
+    waiter.reply(response);
     return true;
   });
 }
 
 void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& request,
-                                          const CallTimes& times,
+                                          const RpcContext& rpc,
                                           const Reply<v1::ShutdownWorkersResponse>& reply) {
   std::vector<uint64_t> incarnations(request.incarnations().begin(), request.incarnations().end());
   for (const std::string& text : request.names()) {
@@ -50,15 +46,16 @@ void ShutdownCoordinator::ShutdownWorkers(const v1::ShutdownWorkersRequest& requ
   }
   for (uint64_t incarnation : incarnations) {
     const WorkerRegistry::Entry* entry = registry_.Find(incarnation);
-    if (entry == nullptr || entry->lame_duck) continue;  // It asked to go.
-    if (absl::Status status = CheckMayShutDown(times); !status.ok()) return reply(status);
+    if (entry == nullptr || entry->lame_duck) continue;  // Anyone may stop a lame duck.
+    if (absl::Status status = CheckMayShutDown(rpc); !status.ok()) return reply(status);
   }
   for (uint64_t incarnation : incarnations) registry_.Dismiss(incarnation);
-  registry_.AwaitConfirmation(incarnations, "a shutdown", times, [reply](const auto& silent) {
-    if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
-    reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
-                ListNames(silent)));
-  });
+  registry_.notifier().AwaitConfirmation(
+      incarnations, "a shutdown", rpc, [reply](const auto& silent) {
+        if (silent.empty()) return reply(v1::ShutdownWorkersResponse());
+        reply(Error(absl::StatusCode::kDeadlineExceeded, "the shutdown got no answer from ",
+                    ListNames(silent)));
+      });
 }
 
 }  // namespace tensorferry

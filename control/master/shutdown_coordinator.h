@@ -6,29 +6,29 @@
 
 namespace tensorferry {
 
-// Tells coordinators of lame ducks, and workers to go. Not thread-safe. It has no clock of its own.
+// Serves graceful shutdown: it reports lame ducks (workers that want to stop) to waiting clients,
+// and tells workers to stop. MasterCore owns it. It runs under the master's mutex.
 class ShutdownCoordinator {
  public:
   explicit ShutdownCoordinator(WorkerRegistry& registry) : registry_(registry) {}
 
-  void AwaitLameDucks(const CallTimes& times, const Reply<v1::AwaitLameDucksResponse>& reply);
-  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const CallTimes& times,
+  void AwaitLameDucks(const RpcContext& rpc, const Reply<v1::AwaitLameDucksResponse>& reply);
+  void ShutdownWorkers(const v1::ShutdownWorkersRequest& request, const RpcContext& rpc,
                        const Reply<v1::ShutdownWorkersResponse>& reply);
 
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown() { Tick(kNever); }
 
  private:
-  struct Coordinator {
+  struct Waiter {
     Instant deadline;
     Reply<v1::AwaitLameDucksResponse> reply;
   };
 
   WorkerRegistry& registry_;
-  std::list<Coordinator> coordinators_;
+  std::list<Waiter> waiters_;
 };
 
-absl::Status CheckMayShutDown(const CallTimes& call);
+absl::Status CheckMayShutDown(const RpcContext& rpc);
 
 }  // namespace tensorferry

@@ -21,7 +21,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr int kLargestRequest = 16 << 10;
+constexpr int kMaxHttpRequestSize = 16 << 10;
 constexpr int kIdleSeconds = 10;
 constexpr timeval kPauseWhenFull = {0, 1000};
 // libevent ends the process if it cannot open its own.
@@ -41,7 +41,7 @@ class EventServer : public HttpServer {
     thread_.join();
   }
 
-  // Whether it could.
+  // Returns false if libevent lacks memory or descriptors.
   bool Prepare() {
     if (base_ == nullptr || !stop_.valid()) return false;
     const auto end_loop = [](int, int16_t, void* base) {
@@ -65,8 +65,8 @@ class EventServer : public HttpServer {
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     });
     evhttp_set_allowed_methods(http_.get(), EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
-    evhttp_set_max_headers_size(http_.get(), kLargestRequest);
-    evhttp_set_max_body_size(http_.get(), kLargestRequest);
+    evhttp_set_max_headers_size(http_.get(), kMaxHttpRequestSize);
+    evhttp_set_max_body_size(http_.get(), kMaxHttpRequestSize);
     evhttp_set_timeout(http_.get(), kIdleSeconds);
     const auto answer = [](evhttp_request* request, void* self) {
       static_cast<const EventServer*>(self)->Answer(request);
@@ -111,7 +111,7 @@ class EventServer : public HttpServer {
     if (connections_.size() >= MaxUnadmittedConnections()) {
       shutdown(bufferevent_getfd(connections_.front().get()), SHUT_RDWR);
       connections_.pop_front();
-      // Or libevent would accept all that wait before it closed that one.
+      // Otherwise libevent would accept every waiting connection before it closed that one.
       evconnlistener_disable(listener_);
       evtimer_add(on_resume_.get(), &kPauseWhenFull);
     }
@@ -135,7 +135,7 @@ class EventServer : public HttpServer {
     const Page page = Find(evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request)));
     evkeyvalq* headers = evhttp_request_get_output_headers(request);
     evhttp_add_header(headers, "Content-Type", page.type);
-    // Or a browser might take a name in a label for markup.
+    // Otherwise a browser might take a name in a label for markup.
     evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
       evbuffer_add(evhttp_request_get_output_buffer(request), page.body.data(), page.body.size());

@@ -15,7 +15,7 @@ Monitoring::Monitoring(RpcServer& server, const std::string& service,
 void Monitoring::Serve() {
   standard_.Listen();
   server_.Serve(MethodOf(profiler_service_, &v1::ProfilerService::AsyncService::RequestRecord),
-                [this](const v1::RecordRequest& request, const CallTimes&, const auto& reply) {
+                [this](const v1::RecordRequest& request, const RpcContext&, const auto& reply) {
                   reply(profiler_.Record(request));
                 });
 }
@@ -31,8 +31,8 @@ absl::StatusOr<int> Monitoring::ServeMetrics(const HostPort& address,
                                : HttpServer::Page{.body = "not serving\n", .status = 503};
   };
   const auto start = [&]() -> absl::StatusOr<int> {
-    FERRY_ASSIGN_OR_RETURN(const HostPort numeric, server_.Vet(address));
-    const std::lock_guard lock(mutex_);
+    FERRY_ASSIGN_OR_RETURN(const HostPort numeric, server_.ResolveListenAddress(address));
+    const MutexLock lock(mutex_);
     if (stopped_) return absl::CancelledError("the server has stopped");
     FERRY_ASSIGN_OR_RETURN(http_, HttpServer::Start(numeric, std::move(more)));
     return http_->port();
@@ -42,7 +42,7 @@ absl::StatusOr<int> Monitoring::ServeMetrics(const HostPort& address,
 }
 
 void Monitoring::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(stopped_, true)) return;
   set_serving(false);
   profiler_.AwaitLastCall();

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Nanos kLongestLinger = 2s;
+constexpr Nanos kMaxLinger = 2s;
 
 const std::string& NameOfClock() {
   static const auto* const name = new std::string(
@@ -18,7 +18,7 @@ const std::string& NameOfClock() {
   return *name;
 }
 
-// List by list, which costs a few instructions for each number.
+// Fills one whole list at a time, which costs only a few instructions for each number.
 template <typename Number, typename Read>
 void Fill(google::protobuf::RepeatedField<Number>* list, const Timeline::Batch& batch, Read read) {
   const auto count = static_cast<int>(batch.spans.size());
@@ -69,7 +69,7 @@ absl::StatusOr<v1::RecordResponse> Profiler::Record(const v1::RecordRequest& req
 
 void Profiler::AwaitLastCall() const {
   if (!with_timeline_) return;
-  const WaitLimit wait_limit{Now() + kLongestLinger};
+  const WaitLimit wait_limit{Now() + kMaxLinger};
   bool is_due = false;
   do {
     with_timeline_([&](Timeline& timeline) { is_due = timeline.Close(Now()); });

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "control/storage/schema.h"
+#include "control/monitoring/reflection.h"
 
 namespace tensorferry {
 namespace {
@@ -31,11 +31,11 @@ struct StandardServices::Call {
   grpc::GenericServerAsyncReaderWriter stream{&context};
   grpc::ByteBuffer incoming;
 
-  // A watch's, under the mutex.
+  // Only watches use these, under StandardServices::mutex_.
   bool over = false;
   bool writing = false;
   bool of_known_service = false;
-  Health::ServingStatus told = Health::UNKNOWN;
+  Health::ServingStatus sent = Health::UNKNOWN;
 };
 
 StandardServices::StandardServices(RpcServer& server, std::vector<std::string> services)
@@ -47,7 +47,7 @@ StandardServices::StandardServices(RpcServer& server, std::vector<std::string> s
 void StandardServices::Listen() {
   const auto call = std::make_shared<Call>();
   void* end = server_.Then([this, call](bool) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     call->over = true;
     watches_.erase(call);
   });
@@ -62,7 +62,7 @@ void StandardServices::Listen() {
 
 void StandardServices::Route(const CallPtr& call) {
   const std::string& method = call->context.method();
-  // A probe cannot show a token, and learns one bit.
+  // Health checks need no token: a probe cannot send one, and learns only one bit.
   if (method == "/grpc.health.v1.Health/Check") return Read(call, &StandardServices::Check);
   if (method == "/grpc.health.v1.Health/Watch") return Read(call, &StandardServices::Watch);
   if (method != "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" &&
@@ -100,8 +100,7 @@ void StandardServices::Answer(const CallPtr& call, const reflection::Question& q
 }
 
 bool StandardServices::Has(const std::string& service) const {
-  return service.empty() ||
-         std::find(services_.begin(), services_.end(), service) != services_.end();
+  return service.empty() || std::ranges::count(services_, service) > 0;
 }
 
 void StandardServices::Check(const CallPtr& call, const health::HealthCheckRequest& request) {
@@ -113,33 +112,33 @@ void StandardServices::Check(const CallPtr& call, const health::HealthCheckReque
 }
 
 void StandardServices::Watch(const CallPtr& call, const health::HealthCheckRequest& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (call->over) return;
   call->of_known_service = Has(request.service());
   watches_.insert(call);
-  TellIfChanged(call);
+  WriteIfChanged(call);
 }
 
-void StandardServices::TellIfChanged(const CallPtr& call) {
+void StandardServices::WriteIfChanged(const CallPtr& call) {
   const auto status = call->of_known_service ? StatusOf(serving_) : Health::SERVICE_UNKNOWN;
-  if (call->over || call->writing || std::exchange(call->told, status) == status) return;
+  if (call->over || call->writing || std::exchange(call->sent, status) == status) return;
   call->writing = true;
   call->stream.Write(Serialise(status), server_.Then([this, call](bool ok) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     call->writing = false;
-    if (ok) TellIfChanged(call);
+    if (ok) WriteIfChanged(call);
   }));
 }
 
 bool StandardServices::serving() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return serving_;
 }
 
 void StandardServices::set_serving(bool serving) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   serving_ = serving;
-  for (const CallPtr& call : watches_) TellIfChanged(call);
+  for (const CallPtr& call : watches_) WriteIfChanged(call);
 }
 
 }  // namespace tensorferry

@@ -1,27 +1,25 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
 #include <grpcpp/generic/async_generic_service.h>
 
+#include "base/mutex.h"
 #include "control/rpc/rpc_server.h"
 #include "proto/health.pb.h"
 #include "proto/reflection.pb.h"
 
 namespace tensorferry {
 
-// gRPC's health and reflection services, on the server's own thread. gRPC's own are turned on for
-// every server in the process, bring threads, and would not ask for the token.
+// gRPC's health and reflection services, on the RpcServer's thread. Monitoring owns it. gRPC's own
+// versions apply to every server in the process, bring threads, and would not ask for the token.
 class StandardServices {
  public:
-  // Before the server starts. `services` are the full names of its others.
+  // Make it before the server starts, and call Listen after. `services` are the others' full names.
   StandardServices(RpcServer& server, std::vector<std::string> services);
-
-  // Once it has.
   void Listen();
 
   // Any thread may call these. It begins as not serving.
@@ -40,17 +38,16 @@ class StandardServices {
   void Check(const CallPtr& call, const health::HealthCheckRequest& request);
   void Watch(const CallPtr& call, const health::HealthCheckRequest& request);
   void Answer(const CallPtr& call, const reflection::Question& question);
-  // Under the mutex.
-  void TellIfChanged(const CallPtr& call);
+  void WriteIfChanged(const CallPtr& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Has(const std::string& service) const;
 
   RpcServer& server_;
   std::vector<std::string> services_;
   grpc::AsyncGenericService generic_;
 
-  std::mutex mutex_;
-  bool serving_ = false;
-  std::set<CallPtr> watches_;
+  Mutex mutex_;
+  bool serving_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<CallPtr> watches_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

@@ -1,5 +1,5 @@
-// How many steps a session has run, and how long they took. Callers count their own, since steps
-// make no RPC, and tell the master along with their heartbeats. Neither class is thread-safe.
+// How many steps a session has run, and how long they took. Steps make no RPC, so callers count
+// their own and report them with their heartbeats.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +15,18 @@ namespace tensorferry {
 using StepReports = google::protobuf::RepeatedPtrField<v1::StepReport>;
 
 struct StepCounts {
-  void AddLatency(int64_t nanoseconds);
+  static constexpr size_t kMaxLatencies = 1000;
+  void AddLatency(int64_t nanoseconds) {
+    latencies_ns.push_back(nanoseconds);
+    if (latencies_ns.size() > kMaxLatencies) latencies_ns.pop_front();
+  }
 
   uint64_t steps = 0;
   uint64_t failed = 0;
-  std::deque<int64_t> latencies_ns;  // Of the last 1,000, oldest first.
+  std::deque<int64_t> latencies_ns;  // Of the latest steps, oldest first.
 };
 
-// A worker's side.
+// A worker's side. HeartbeatClient owns it, and guards it with its mutex.
 class StepReporter {
  public:
   void Count(uint64_t member_id, Nanos latency, bool failed);
@@ -38,21 +42,21 @@ class StepReporter {
   std::map<uint64_t, Entry> entries_;
 };
 
-// The master's side, for one session. A report that comes twice counts once.
-class StepLedger {
+// The master's side, which a SessionRecord owns. A report that comes twice counts once.
+class StepAggregator {
  public:
-  void Hear(const v1::StepReport& report);
-  void Forget(uint64_t member_id) { heard_.erase(member_id); }
+  void Add(const v1::StepReport& report);
+  void Forget(uint64_t member_id) { reported_.erase(member_id); }
   const StepCounts& counts() const { return counts_; }
 
  private:
-  struct Heard {
+  struct Reported {
     uint64_t steps = 0;
     uint64_t failed = 0;
   };
 
   StepCounts counts_;
-  std::map<uint64_t, Heard> heard_;
+  std::map<uint64_t, Reported> reported_;
 };
 
 }  // namespace tensorferry

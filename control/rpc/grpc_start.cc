@@ -3,26 +3,18 @@
 #include <grpc/support/cpu.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include <grpcpp/grpcpp.h>
 
-#include "base/exhaustion.h"
+#include "base/mutex.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
 
 namespace tensorferry {
-namespace {
-
-constexpr int kDescriptors = 8;
-
-// Its event engine's pool; and two executors, the engine's timer, and two more timer threads.
-int CountGrpcThreads() { return std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5; }
-
-}  // namespace
 
 absl::Status StartGrpc() {
-  static std::mutex mutex;
+  static Mutex mutex;
   // A channel that never connects holds gRPC and its threads until the process ends. Shutting down,
   // gRPC would wait for ever for any thread that it had failed to start in the meantime.
   static const std::shared_ptr<grpc::Channel>* holder = nullptr;
@@ -32,10 +24,13 @@ absl::Status StartGrpc() {
         "this process was forked after its parent had used Tensorferry, and gRPC does not survive "
         "that; start it with exec");
   }
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (holder != nullptr) return absl::OkStatus();
+  constexpr int kDescriptors = 8;
+  // gRPC starts its event engine's pool, two executors and three timer threads.
+  const int threads = std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5;
   FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
-  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(CountGrpcThreads()));
+  FERRY_RETURN_IF_ERROR(CheckRoomForThreads(threads));
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   holder = new std::shared_ptr(

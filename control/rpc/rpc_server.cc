@@ -17,10 +17,10 @@ namespace {
 using namespace std::chrono_literals;
 using Tag = std::function<void(bool)>;
 
-// For answers that are on their way out.
+// How long Stop lets answers that are being sent finish.
 constexpr Nanos kShutdownGrace = 100ms;
-// An empty queue alone does not show that every socket has been read.
-constexpr Nanos kLull = 1ms;
+// The server has caught up once its queue stays empty this long. A socket may be unread before.
+constexpr Nanos kIdleAfter = 1ms;
 
 // gRPC writes "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80".
 HostPort CallerOf(const grpc::ServerContext& call) {
@@ -33,7 +33,7 @@ HostPort CallerOf(const grpc::ServerContext& call) {
 }  // namespace
 
 absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
-  const std::lock_guard lock(lifecycle_mutex_);
+  const MutexLock lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) {
     return absl::FailedPreconditionError("a server that has stopped cannot start again");
   }
@@ -45,11 +45,11 @@ absl::Status RpcServer::Start(const std::function<absl::Status()>& serve) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
     parameters.listener_fd = listener;
     parameters.fd = connection;
-    intake_->HandleNewConnection(&parameters);
+    grpc_acceptor_->HandleNewConnection(&parameters);
   });
 }
 
-absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
+absl::StatusOr<HostPort> RpcServer::ResolveListenAddress(const HostPort& address) const {
   FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(address));
   FERRY_RETURN_IF_ERROR(
       trust_.CheckMayListenOn(numeric.host, "listening on " + address.ToString()));
@@ -57,7 +57,7 @@ absl::StatusOr<HostPort> RpcServer::Vet(const HostPort& address) const {
 }
 
 absl::Status RpcServer::Bind() {
-  FERRY_ASSIGN_OR_RETURN(bound_, Vet(address_));
+  FERRY_ASSIGN_OR_RETURN(bound_, ResolveListenAddress(address_));
   FERRY_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(bound_));
   address_.port = bound_.port = acceptor_->port();
   if (!trust_.checks_calling_user()) return absl::OkStatus();
@@ -72,7 +72,7 @@ absl::Status RpcServer::Build() {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepAliveMs / 2);
   builder.SetMaxReceiveMessageSize(kMaxRequestSize);
-  intake_ = builder.experimental().AddExternalConnectionAcceptor(
+  grpc_acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, trust_.ForServer());
   for (grpc::Service* service : services_) builder.RegisterService(service);
   if (generic_service_ != nullptr) builder.RegisterAsyncGenericService(generic_service_);
@@ -95,14 +95,14 @@ absl::Status RpcServer::Admit(const grpc::ServerContext& call) {
 }
 
 void* RpcServer::Then(std::function<void(bool)> next) {
-  const std::lock_guard lock(tags_mutex_);
+  const MutexLock lock(tags_mutex_);
   ++tags_;
   return new Tag(std::move(next));
 }
 
 bool RpcServer::Next(void** tag, bool* ok) {
   for (int look = 0; look < 2; ++look) {  // This thread may have had no core during the first.
-    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kLull);
+    const auto status = queue_->AsyncNext(tag, ok, std::chrono::system_clock::now() + kIdleAfter);
     if (status != grpc::CompletionQueue::TIMEOUT) return status == grpc::CompletionQueue::GOT_EVENT;
   }
   busy_since_ = kNever;
@@ -116,8 +116,8 @@ void RpcServer::Run() {
   void* tag = nullptr;
   bool ok = false;
   while (Next(&tag, &ok)) {
-    {  // Orders it after Then, where a thread sanitizer can see that.
-      const std::lock_guard lock(tags_mutex_);
+    {  // Shows the thread sanitizer that this comes after Then.
+      const MutexLock lock(tags_mutex_);
     }
     (*static_cast<Tag*>(tag))(ok);
     Discard(tag);
@@ -127,19 +127,20 @@ void RpcServer::Run() {
 void RpcServer::Discard(void* tag) {
   if (tag == nullptr) return;
   delete static_cast<Tag*>(tag);
-  const std::lock_guard lock(tags_mutex_);
-  if (--tags_ == 0) no_tags_.notify_all();
+  const MutexLock lock(tags_mutex_);
+  if (--tags_ == 0) no_tags_.NotifyAll();
 }
 
 void RpcServer::Stop() {
-  const std::lock_guard lock(lifecycle_mutex_);
+  const MutexLock lock(lifecycle_mutex_);
   if (AwaitStop(absl::ZeroDuration())) return;
   if (server_ != nullptr) {
     acceptor_->Stop();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     {
-      std::unique_lock tags_lock(tags_mutex_);
-      no_tags_.wait(tags_lock, [this] { return tags_ == 0; });
+      const MutexLock tags_lock(tags_mutex_);
+      no_tags_.Wait(tags_mutex_,
+                    [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tags_mutex_) { return tags_ == 0; });
     }
     queue_->Shutdown();
     thread_.join();
@@ -150,7 +151,7 @@ void RpcServer::Stop() {
   stopped_.set_value();
 }
 
-CallTimes RpcServer::TimesOf(const grpc::ServerContext& context) const {
+RpcContext RpcServer::ContextOf(const grpc::ServerContext& context) const {
   const bool authorised = !trust_.admits_anyone() || IsLoopback(CallerOf(context).host);
   const Instant now = Now();
   const Nanos left = context.deadline() - std::chrono::system_clock::now();

@@ -10,18 +10,17 @@
 
 namespace tensorferry {
 
-// The barriers at which members wait. Not thread-safe. It has no clock of its own.
+// The barriers at which members wait. MasterCore owns it. It runs under the master's mutex.
 class Barriers {
  public:
   explicit Barriers(SessionTable& table);
 
-  void Arrive(const v1::BarrierRequest& request, const CallTimes& times,
+  void Arrive(const v1::BarrierRequest& request, const RpcContext& rpc,
               const Reply<v1::BarrierResponse>& reply);
   void Withdraw(const v1::BarrierRequest& request);
 
   void AddWaits(WaitList& waits) const;
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown();
 
  private:
@@ -37,20 +36,20 @@ class Barriers {
   struct Barrier {
     const SessionRecord* session = nullptr;
     std::map<uint64_t, Waiter> waiters;  // By member id.
-    // Those whose own deadline has passed. They are not to blame for the others'.
+    // Members that came and timed out. Errors do not list them as missing.
     std::set<uint64_t> gave_up;
   };
 
   absl::StatusOr<const SessionRecord*> SessionOf(const v1::BarrierRequest& request) const;
-  void OnGoing(const SessionRecord& session, const std::string& member, const std::string& how);
+  void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
   static void Expire(Barrier& barrier, const std::string& job, Instant now);
   static std::string DescribeMissing(const Barrier& barrier, const std::string& job);
 
   SessionTable& table_;
   std::map<Key, Barrier> barriers_;
-  // Failures that members have yet to come and learn of, by member id. Or the late would wait for
-  // those who have gone on.
-  std::map<uint64_t, std::map<Key, absl::Status>> untold_;
+  // Failures for members that had not arrived yet, by member id. Without these, a late member would
+  // wait for others that have already failed and moved on.
+  std::map<uint64_t, std::map<Key, absl::Status>> pending_failures_;
 };
 
 }  // namespace tensorferry

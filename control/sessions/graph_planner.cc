@@ -6,14 +6,14 @@
 
 namespace tensorferry {
 
-GraphHost GraphPlanner::HostOf(const v1::Member& member) const {
-  const WorkerRegistry::Entry* entry = registry_.Find(member.worker().incarnation());
-  return {&member, entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops()};
+const OpSignatures* GraphPlanner::OpsOf(const v1::Worker& worker) const {
+  const WorkerRegistry::Entry* entry = registry_.Find(worker.incarnation());
+  return entry != nullptr ? &entry->ops : &v1::RegisterRequest::default_instance().ops();
 }
 
 GraphRules::Hosts GraphPlanner::HostsOf(const SessionRecord& record) const {
   GraphRules::Hosts hosts;
-  for (const auto& [id, seat] : record.seats()) hosts.push_back(HostOf(seat.stored.member()));
+  for (const auto& [id, member] : record.members()) hosts.push_back(HostOf(member.stored.member()));
   return hosts;
 }
 
@@ -28,31 +28,18 @@ absl::Status GraphPlanner::Place(const v1::Graph& graph, const SessionRecord* re
   return absl::OkStatus();
 }
 
-void GraphPlanner::PlanStep(const v1::PlanStepRequest& request, const CallTimes& /*times*/,
-                            const Reply<v1::PlanStepResponse>& reply) const {
-  const auto record = table_.SessionOfCaller(request.caller(), request.member_id());
-  if (!record.ok()) return reply(record.status());
-  absl::StatusOr<v1::StepPlan> plan = rules_.plan(request, (*record)->graph(), HostsOf(**record));
-  if (!plan.ok()) return reply(plan.status());
+absl::StatusOr<v1::PlanStepResponse> GraphPlanner::PlanStep(
+    const v1::PlanStepRequest& request) const {
+  FERRY_ASSIGN_OR_RETURN(const SessionRecord* record,
+                         table_.SessionOfCaller(request.caller(), request.member_id()));
   v1::PlanStepResponse response;
-  *response.mutable_plan() = *std::move(plan);
-  reply(std::move(response));
+  FERRY_ASSIGN_OR_RETURN(*response.mutable_plan(),
+                         rules_.plan(request, record->graph(), HostsOf(*record)));
+  return response;
 }
 
-void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /*times*/,
-                           const Reply<v1::ListOpsResponse>& reply) const {
-  std::map<WorkerName, const OpSignatures*> workers;
-  const auto add = [&](const std::string& name, const OpSignatures* ops) {
-    workers[WorkerName::Parse(name).value_or(WorkerName())] = ops;
-  };
-  if (request.session().empty()) {
-    for (const WorkerRegistry::Entry* entry : registry_.List())
-      add(entry->worker.name(), &entry->ops);
-  } else if (const auto record = table_.Find(request.session()); record.ok()) {
-    for (const GraphHost& host : HostsOf(**record)) add(host.member->name(), host.ops);
-  } else {
-    return reply(UnknownSession(absl::StatusCode::kInvalidArgument, request.session()));
-  }
+absl::StatusOr<v1::ListOpsResponse> GraphPlanner::ListOps(const v1::ListOpsRequest& request) const {
+  FERRY_ASSIGN_OR_RETURN(const auto workers, table_.ListWorkers(request.session()));
   // Workers may give one name different signatures.
   std::map<std::pair<std::string, std::string>, v1::ListOpsResponse::Entry> entries;
   const auto entry_of = [&](const v1::OpSignature& op) -> v1::ListOpsResponse::Entry& {
@@ -61,12 +48,12 @@ void GraphPlanner::ListOps(const v1::ListOpsRequest& request, const CallTimes& /
     return entry;
   };
   for (const v1::OpSignature& op : rules_.builtin_ops) entry_of(op);
-  for (const auto& [name, ops] : workers) {
-    for (const v1::OpSignature& op : *ops) entry_of(op).add_workers(name.ToString());
+  for (const auto& [name, worker] : workers) {
+    for (const v1::OpSignature& op : *OpsOf(*worker)) entry_of(op).add_workers(name.ToString());
   }
   v1::ListOpsResponse response;
   for (auto& [key, entry] : entries) *response.add_ops() = std::move(entry);
-  reply(std::move(response));
+  return response;
 }
 
 }  // namespace tensorferry

@@ -4,22 +4,22 @@
 
 namespace tensorferry {
 
-// The master's part in graphs. Not thread-safe.
+// Places graph nodes and plans steps, by applying GraphRules to a session's members. MasterCore
+// owns it. It runs under the master's mutex.
 class GraphPlanner {
  public:
   GraphPlanner(const WorkerRegistry& registry, const SessionTable& table, GraphRules rules = {})
       : registry_(registry), table_(table), rules_(std::move(rules)) {}
 
-  // Puts the nodes into `change`, on its new members and those of `record`, which may be null.
+  // Adds the placed nodes to `change`. They may go to its new members or to those of `record`.
   absl::Status Place(const v1::Graph& graph, const SessionRecord* record,
                      SessionChange& change) const;
-  void PlanStep(const v1::PlanStepRequest& request, const CallTimes& times,
-                const Reply<v1::PlanStepResponse>& reply) const;
-  void ListOps(const v1::ListOpsRequest& request, const CallTimes& times,
-               const Reply<v1::ListOpsResponse>& reply) const;
+  absl::StatusOr<v1::PlanStepResponse> PlanStep(const v1::PlanStepRequest& request) const;
+  absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) const;
 
  private:
-  GraphHost HostOf(const v1::Member& member) const;
+  const OpSignatures* OpsOf(const v1::Worker& worker) const;
+  GraphHost HostOf(const v1::Member& member) const { return {&member, OpsOf(member.worker())}; }
   GraphRules::Hosts HostsOf(const SessionRecord& record) const;
 
   const WorkerRegistry& registry_;

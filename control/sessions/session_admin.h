@@ -11,11 +11,9 @@
 
 namespace tensorferry {
 
-// Serves the calls that make, change and end sessions. A caller is answered once the members have
-// confirmed its change or after a short wait, so a change that has returned is normally seen by
-// all.
-//
-// Not thread-safe. It has no clock of its own.
+// Serves the calls that create, change and end sessions. A caller is answered once the members have
+// confirmed its change or after a short wait, so all have normally seen a change that has returned.
+// MasterCore owns it. It runs under the master's mutex.
 class SessionAdmin {
  public:
   SessionAdmin(WorkerRegistry& registry, SessionTable& table, const GraphPlanner& graphs,
@@ -26,71 +24,70 @@ class SessionAdmin {
         default_lease_(default_lease),
         max_sessions_(max_sessions) {}
 
-  void Create(const v1::CreateSessionRequest& request, const CallTimes& times,
+  void Create(const v1::CreateSessionRequest& request, const RpcContext& rpc,
               const Reply<v1::CreateSessionResponse>& reply);
-  void Extend(const v1::ExtendSessionRequest& request, const CallTimes& times,
+  void Extend(const v1::ExtendSessionRequest& request, const RpcContext& rpc,
               const Reply<v1::ExtendSessionResponse>& reply);
-  void Close(const v1::CloseSessionRequest& request, const CallTimes& times,
+  void Close(const v1::CloseSessionRequest& request, const RpcContext& rpc,
              const Reply<v1::CloseSessionResponse>& reply);
-  void Reset(const v1::ResetRequest& request, const CallTimes& times,
+  void Reset(const v1::ResetRequest& request, const RpcContext& rpc,
              const Reply<v1::ResetResponse>& reply);
-  void Join(const v1::JoinSessionRequest& request, const CallTimes& times,
+  void Join(const v1::JoinSessionRequest& request, const RpcContext& rpc,
             const Reply<v1::JoinSessionResponse>& reply);
-  void Leave(const v1::LeaveSessionRequest& request, const CallTimes& times,
+  void Leave(const v1::LeaveSessionRequest& request, const RpcContext& rpc,
              const Reply<v1::LeaveSessionResponse>& reply);
   absl::StatusOr<v1::ListDevicesResponse> ListDevices(const v1::ListDevicesRequest& request) const;
   v1::DescribeClusterResponse Describe(bool only_workers = false) const;
 
   void Tick(Instant now);
-  // Answers everything that waits.
   void Shutdown() { Tick(kNever); }
 
  private:
   using Members = std::vector<v1::StoredMember>;
-  // Gets the session to be, whose members have all answered.
-  using OnFounded = std::function<void(absl::StatusOr<SessionChange>)>;
+  // Gets the uncommitted change that creates a session, once all of its members have answered.
+  using OnPrepared = std::function<void(absl::StatusOr<SessionChange>)>;
 
   struct WaitingJoin {
     v1::JoinSessionRequest request;
-    CallTimes times;
+    RpcContext rpc;
     Reply<v1::JoinSessionResponse> reply;
   };
 
   void ExpireWaitingJoins(Instant now);
-  void JoinByFounding(const v1::JoinSessionRequest& request, const CallTimes& times,
-                      const Reply<v1::JoinSessionResponse>& reply);
-  void Enter(const v1::JoinSessionRequest& request, std::optional<SessionChange> founding,
-             const CallTimes& times, const Reply<v1::JoinSessionResponse>& reply);
+  void CreateAndJoin(const v1::JoinSessionRequest& request, const RpcContext& rpc,
+                     const Reply<v1::JoinSessionResponse>& reply);
+  void CommitJoin(const v1::JoinSessionRequest& request, std::optional<SessionChange> creation,
+                  const RpcContext& rpc, const Reply<v1::JoinSessionResponse>& reply);
   absl::Status CheckNew(const std::string& name) const;
-  void Found(const std::string& name, const v1::SessionConfig& config, CallTimes times,
-             const OnFounded& next);
-  // Calls `next` once each of `members` has answered, or with the error that names those who did
-  // not.
-  void Ask(const Members& members, const std::string& name, const CallTimes& times,
-           std::function<void(absl::Status)> next);
+  void PrepareSession(const std::string& name, const v1::SessionConfig& config, RpcContext rpc,
+                      const OnPrepared& next);
+  // Calls `next` once all of `members` have answered, or with an error that names the rest.
+  void PingAll(const Members& members, const std::string& name, const RpcContext& rpc,
+               std::function<void(absl::Status)> next);
   absl::StatusOr<const SessionRecord*> FindExtended(const v1::ExtendSessionRequest& request) const;
-  SessionChange Founding(const std::string& name, const v1::SessionConfig& config) const;
+  SessionChange NewSession(const std::string& name, const v1::SessionConfig& config) const;
   // Adds those that are alive and not yet in `record`, which may be null.
-  absl::Status Add(Members members, const SessionRecord* record, SessionChange& change) const;
-  absl::StatusOr<SessionChange> Admit(const v1::JoinSessionRequest& request,
-                                      std::optional<SessionChange> founding, uint64_t& id) const;
+  absl::Status AddMembers(Members members, const SessionRecord* record,
+                          SessionChange& change) const;
+  absl::StatusOr<SessionChange> PlanJoin(const v1::JoinSessionRequest& request,
+                                         std::optional<SessionChange> creation, uint64_t& id) const;
   template <typename Request, typename Response>
   void CommitAndDescribe(const Request& request, SessionRecord record, const SessionChange& change,
-                         const CallTimes& times, const Reply<Response>& reply);
+                         const RpcContext& rpc, const Reply<Response>& reply);
   template <typename Response>
-  void ReplyOnceSeen(const absl::StatusOr<SessionTable::Told>& told, CallTimes times,
-                     const Reply<Response>& reply, Response response);
+  void ReplyOnceConfirmed(const absl::StatusOr<SessionTable::Notified>& notified, RpcContext rpc,
+                          const Reply<Response>& reply, Response response);
 
   WorkerRegistry& registry_;
   SessionTable& table_;
   const GraphPlanner& graphs_;
   const Nanos default_lease_;
   const size_t max_sessions_;
-  std::list<std::function<void(Instant)>> awaiting_workers_;
-  // The joins that wait for another to found their session, by its name and configuration.
-  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> foundings_;
+  std::list<std::function<void(Instant)>> retries_;
+  // Joins that wait for an earlier join to create their session, by its name and configuration.
+  std::map<std::pair<std::string, std::string>, std::list<WaitingJoin>> waiting_joins_;
   Instant now_;  // As of the last tick.
-  Instant next_look_;
+  Instant next_retry_;
 };
 
 }  // namespace tensorferry

@@ -35,14 +35,6 @@ absl::Status CheckName(const char* what, std::string_view name, size_t longest) 
   return Invalid("a ", what, "'s name is 1 to ", longest, " bytes of UTF-8, unlike ", Quoted(name));
 }
 
-absl::Status CheckSessionName(std::string_view name) {
-  return CheckName("session", name, kMaxSessionNameSize);
-}
-
-absl::Status CheckBarrierName(std::string_view name) {
-  return CheckName("barrier", name, kMaxNameSize);
-}
-
 absl::Status CheckSessionConfig(const v1::SessionConfig& config) {
   FERRY_RETURN_IF_ERROR(DeviceFilters::Parse(config.filters()).status());
   FERRY_RETURN_IF_ERROR(CheckCount("names in the cluster", config.cluster_size(), kMaxWorkers));
@@ -97,7 +89,7 @@ v1::Worker DeviceFilters::Select(const v1::Worker& worker, const std::string& na
   for (const std::string& device : worker.devices()) {
     const absl::StatusOr<DeviceName> full = DeviceName::Parse(name + device);
     const auto matches = [&](const DeviceName& filter) { return filter.Matches(*full); };
-    if (full.ok() && std::any_of(filters_.begin(), filters_.end(), matches)) {
+    if (full.ok() && std::ranges::any_of(filters_, matches)) {
       selected.add_devices(device);
     }
   }

@@ -7,18 +7,24 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kLongestReason = 512;
-// In a large session, changes that come close together are gathered. Telling every member of each
-// would take a million calls for a thousand that join at once.
-constexpr size_t kPacedFrom = 32;
+// In a large session, changes in quick succession are batched. Notifying every member of each would
+// take a million calls when a thousand join at once.
+constexpr size_t kMinFollowersToPace = 32;
 constexpr Nanos kPaceForEachFollower = std::chrono::milliseconds(1);
 constexpr Nanos kSlowestPaceOfDeaths = std::chrono::milliseconds(400);
-
-}  // namespace
 
 absl::Status UnknownSession(absl::StatusCode code, const std::string& name) {
   return Error(code, "there is no session ", Quoted(name),
                ": it was closed or collected, or the master may have restarted");
+}
+
+}  // namespace
+
+SessionTable::SessionTable(WorkerRegistry& registry) : registry_(registry) {
+  registry.set_on_removed(std::bind_front(&SessionTable::OnWorkerRemoved, this));
+  registry.notifier().set_composer([this](uint64_t incarnation, uint64_t member_id) {
+    return memberships_.at({incarnation, member_id})->ComposeFor(member_id);
+  });
 }
 
 void SessionTable::Restore(std::unique_ptr<Journal> journal, const Transaction& stored,
@@ -56,9 +62,23 @@ absl::StatusOr<const SessionRecord*> SessionTable::SessionOfCaller(const v1::Cal
   return absl::AbortedError("this worker is no longer in the session");
 }
 
-// Changes.
+absl::StatusOr<std::map<WorkerName, const v1::Worker*>> SessionTable::ListWorkers(
+    const std::string& session) const {
+  std::map<WorkerName, const v1::Worker*> workers;
+  if (session.empty()) {
+    for (const WorkerRegistry::Entry* entry : registry_.List())
+      workers[entry->name] = &entry->worker;
+    return workers;
+  }
+  if (!records_.contains(session))
+    return UnknownSession(absl::StatusCode::kInvalidArgument, session);
+  for (const auto& [id, member] : records_.at(session).members()) {
+    workers[member.parsed_name] = &member.stored.member().worker();
+  }
+  return workers;
+}
 
-absl::StatusOr<SessionTable::Told> SessionTable::Commit(const Transaction& transaction) {
+absl::StatusOr<SessionTable::Notified> SessionTable::Commit(const Transaction& transaction) {
   if (absl::Status status = journal_ ? journal_->Write(transaction) : absl::OkStatus();
       !status.ok()) {
     Log(LogLevel::kError, "a change was refused: ", status.message());
@@ -67,18 +87,18 @@ absl::StatusOr<SessionTable::Told> SessionTable::Commit(const Transaction& trans
   return Apply(transaction);
 }
 
-SessionTable::Told SessionTable::Force(const Transaction& transaction) {
+SessionTable::Notified SessionTable::Force(const Transaction& transaction) {
   if (journal_) journal_->WriteEventually(transaction);
   return Apply(transaction);
 }
 
-SessionTable::Told SessionTable::Apply(const Transaction& transaction) {
-  Told told;
-  for (const SessionChange& change : transaction.changes) Apply(change, told);
-  return told;
+SessionTable::Notified SessionTable::Apply(const Transaction& transaction) {
+  Notified notified;
+  for (const SessionChange& change : transaction.changes) Apply(change, notified);
+  return notified;
 }
 
-void SessionTable::Apply(const SessionChange& change, Told& told) {
+void SessionTable::Apply(const SessionChange& change, Notified& notified) {
   if (change.created) {
     by_id_[change.session_id] =
         &records_.try_emplace(change.created->name(), *change.created, now_).first->second;
@@ -86,57 +106,55 @@ void SessionTable::Apply(const SessionChange& change, Told& told) {
   SessionRecord& record = *by_id_.at(change.session_id);
   if (record.held()) record.last_held = now_;
   if (change.ended) {
-    for (const OnGoing& on_going : on_going_) on_going(record, "", *change.ended);
-    for (const auto& [id, seat] : record.seats()) {
-      told.push_back(seat.incarnation());
-      Unseat(seat, *change.ended);
+    for (const DepartureObserver& observer : observers_) observer(record, "", *change.ended);
+    for (const auto& [id, member] : record.members()) {
+      notified.push_back(member.incarnation());
+      EndMembership(member, *change.ended);
     }
     by_id_.erase(record.id());
     records_.erase(std::string(record.name()));
     return;
   }
   if (const auto& departure = change.departure) {
-    const SessionRecord::Seat& seat = record.seats().at(departure->member_id);
+    const SessionRecord::Member& member = record.members().at(departure->member_id);
     const char* how = departure->died ? "died: " : "left the session: ";
-    for (const OnGoing& on_going : on_going_)
-      on_going(record, seat.name(), how + departure->reason);
-    Unseat(seat, "this worker left the session");
+    for (const DepartureObserver& observer : observers_)
+      observer(record, member.name(), how + departure->reason);
+    EndMembership(member, "this worker left the session");
   }
-  const bool is_news = change.version != record.version();
+  const bool is_new_version = change.version != record.version();
   record.Apply(change);
   record.AddNodes(change);
 
   const size_t followers = record.followers().size();
-  Nanos pace =
-      followers < kPacedFrom ? Nanos() : kPaceForEachFollower * static_cast<int64_t>(followers);
+  Nanos pace = followers < kMinFollowersToPace
+                   ? Nanos()
+                   : kPaceForEachFollower * static_cast<int64_t>(followers);
   if (change.departure && change.departure->died) pace = std::min(pace, kSlowestPaceOfDeaths);
-  const auto tell = [&](uint64_t member_id, Nanos delay) {
-    told.push_back(record.seats().at(member_id).incarnation());
-    registry_.TellChanged(told.back(), member_id, delay);
+  const auto notify = [&](uint64_t member_id, Nanos delay) {
+    notified.push_back(record.members().at(member_id).incarnation());
+    registry_.notifier().NotifyChanged(notified.back(), member_id, delay);
   };
   for (const v1::StoredMember& stored : change.members) {
     memberships_[{stored.member().worker().incarnation(), stored.member().id()}] = &record;
-    tell(stored.member().id(), {});
+    notify(stored.member().id(), {});
   }
-  if (!is_news) return;
+  if (!is_new_version) return;
   for (uint64_t follower : record.followers()) {
-    if (record.seats().at(follower).stored.member().joined_version() != change.version)
-      tell(follower, pace);
+    if (record.members().at(follower).joined_version() != change.version) notify(follower, pace);
   }
 }
 
-void SessionTable::Unseat(const SessionRecord::Seat& seat, const std::string& reason) {
-  memberships_.erase({seat.incarnation(), seat.id()});
-  registry_.TellEnded(seat.incarnation(), seat.id(), reason);
+void SessionTable::EndMembership(const SessionRecord::Member& member, const std::string& reason) {
+  memberships_.erase({member.incarnation(), member.id()});
+  registry_.notifier().NotifyEnded(member.incarnation(), member.id(), reason);
 }
 
-// Departures.
-
-SessionTable::Told SessionTable::Depart(const SessionRecord& record,
-                                        SessionChange::Departure departure) {
+SessionTable::Notified SessionTable::Depart(const SessionRecord& record,
+                                            SessionChange::Departure departure) {
   if (departure.died && record.config().fail_fast()) {
     return Force({{Ending(record, absl::StrCat("the session is fail-fast, and ",
-                                               record.seats().at(departure.member_id).name(),
+                                               record.members().at(departure.member_id).name(),
                                                " died: ", departure.reason))}});
   }
   return Force({{{.session_id = record.id(),
@@ -144,20 +162,21 @@ SessionTable::Told SessionTable::Depart(const SessionRecord& record,
                   .departure = std::move(departure)}}});
 }
 
-SessionTable::Told SessionTable::ApplyLeaving(
+SessionTable::Notified SessionTable::ApplyLeaving(
     uint64_t incarnation, const google::protobuf::RepeatedPtrField<v1::Leaving>& left) {
-  Told all_told;
+  Notified all;
   for (const v1::Leaving& leaving : left) {
     const SessionRecord* record = SessionOf(incarnation, leaving.member_id());
     if (record == nullptr) continue;
-    const Told told = Depart(*record, {leaving.member_id(), /*died=*/false,
-                                       Printable(leaving.reason().substr(0, kLongestReason))});
-    all_told.insert(all_told.end(), told.begin(), told.end());
+    const Notified notified =
+        Depart(*record, {leaving.member_id(), /*died=*/false,
+                         Printable(leaving.reason().substr(0, kMaxLeavingReasonSize))});
+    all.insert(all.end(), notified.begin(), notified.end());
   }
-  return all_told;
+  return all;
 }
 
-void SessionTable::OnRemoved(uint64_t incarnation, bool died, const std::string& reason) {
+void SessionTable::OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason) {
   while (true) {
     const auto next = memberships_.lower_bound({incarnation, 0});
     if (next == memberships_.end() || next->first.first != incarnation) return;
@@ -165,30 +184,24 @@ void SessionTable::OnRemoved(uint64_t incarnation, bool died, const std::string&
   }
 }
 
-// What members know.
-
-v1::SessionUpdate SessionTable::Compose(uint64_t incarnation, uint64_t member_id) {
-  return memberships_.at({incarnation, member_id})->ComposeFor(member_id);
-}
-
-void SessionTable::Hear(const v1::HeartbeatRequest& heartbeat) {
+void SessionTable::OnHeartbeat(const v1::HeartbeatRequest& heartbeat) {
   const uint64_t incarnation = heartbeat.caller().incarnation();
   ApplyLeaving(incarnation, heartbeat.left());
   for (const v1::Standing& standing : heartbeat.standings()) Acknowledge(incarnation, standing);
 }
 
-void SessionTable::HearSteps(const v1::Caller& caller, const StepReports& reports) {
+void SessionTable::AddStepReports(const v1::Caller& caller, const StepReports& reports) {
   if (reports.empty() || !registry_.Find(caller).ok()) return;
   for (const v1::StepReport& report : reports) {
     const auto found = memberships_.find({caller.incarnation(), report.member_id()});
-    if (found != memberships_.end()) found->second->steps.Hear(report);
+    if (found != memberships_.end()) found->second->steps.Add(report);
   }
 }
 
 void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standing) {
   const auto found = memberships_.find({incarnation, standing.member_id()});
   if (found == memberships_.end()) {
-    return registry_.TellEnded(
+    return registry_.notifier().NotifyEnded(
         incarnation, standing.member_id(),
         "the session ended, or went on without this worker, around a restart of the master");
   }
@@ -197,10 +210,9 @@ void SessionTable::Acknowledge(uint64_t incarnation, const v1::Standing& standin
   if (standing.version() > record.version()) {
     Force({{{record.id(), standing.version() + 1}}});
   }
-  if (record.Acknowledge(standing)) registry_.TellChanged(incarnation, standing.member_id());
+  if (record.Acknowledge(standing))
+    registry_.notifier().NotifyChanged(incarnation, standing.member_id());
 }
-
-// Leases.
 
 v1::RenewSessionsResponse SessionTable::Renew(const v1::RenewSessionsRequest& request,
                                               Instant now) {
@@ -216,7 +228,7 @@ v1::RenewSessionsResponse SessionTable::Renew(const v1::RenewSessionsRequest& re
 }
 
 void SessionTable::Tick(Instant now) {
-  // While the master itself was stopped, no client could renew.
+  // While the master itself was suspended, no client could renew.
   const Nanos gap = now - std::exchange(now_, now);
   if (journal_) journal_->Tick(now);
   for (auto next = records_.begin(); next != records_.end();) {
@@ -228,7 +240,7 @@ void SessionTable::Tick(Instant now) {
         "the session ", Quoted(record.name()), " was collected: nobody held it for its lease of ",
         absl::FormatDuration(lease),
         " (set by its option `lease` or the master's --session-lease)");
-    Log(record.seats().empty() ? LogLevel::kInfo : LogLevel::kWarning, reason);
+    Log(record.members().empty() ? LogLevel::kInfo : LogLevel::kWarning, reason);
     ++expired_;
     Force({{Ending(record, reason)}});
   }

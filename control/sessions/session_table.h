@@ -13,49 +13,52 @@
 
 namespace tensorferry {
 
-// The master's sessions. Every change is stored, applied, and told to the members that it concerns.
-// Not thread-safe. It has no clock of its own.
-class SessionTable : private WorkerRegistry::Observer {
+// The master's sessions. Each change is stored in the journal, applied, and sent to the members
+// that it concerns. MasterCore owns it. It runs under the master's mutex.
+class SessionTable {
  public:
-  // Hears that a member, or with `member` empty the whole session, is about to go.
-  using OnGoing =
-      std::function<void(const SessionRecord&, const std::string& member, const std::string& how)>;
+  // Called just before the member `who` is removed, or the whole session if `who` is empty.
+  using DepartureObserver =
+      std::function<void(const SessionRecord&, const std::string& who, const std::string& how)>;
 
-  explicit SessionTable(WorkerRegistry& registry) : registry_(registry) {
-    registry.set_observer(*this);
+  explicit SessionTable(WorkerRegistry& registry);
+  void AddDepartureObserver(DepartureObserver observer) {
+    observers_.push_back(std::move(observer));
   }
-  void AddOnGoing(OnGoing on_going) { on_going_.push_back(std::move(on_going)); }
 
-  // Takes back what `journal` has `stored`, and keeps it up to date from now on.
+  // Loads `stored`, and writes all later changes to `journal`, which may be null.
   void Restore(std::unique_ptr<Journal> journal, const Transaction& stored, Instant now);
 
   const std::map<std::string, SessionRecord>& records() const { return records_; }
   // How many sessions have outlived their lease.
   uint64_t expired() const { return expired_; }
-  // With an `id`, only that session of the name will do.
+  // If `id` is not 0, the session must have that id too.
   absl::StatusOr<const SessionRecord*> Find(const std::string& name, uint64_t id = 0) const;
   // Null if there is no such membership.
   const SessionRecord* SessionOf(uint64_t incarnation, uint64_t member_id) const;
   absl::StatusOr<const SessionRecord*> SessionOfCaller(const v1::Caller& caller,
                                                        uint64_t member_id) const;
+  // A session's members by their names in it, or all workers if `session` is empty.
+  absl::StatusOr<std::map<WorkerName, const v1::Worker*>> ListWorkers(
+      const std::string& session) const;
 
-  // These return the incarnations that they told.
-  using Told = std::vector<uint64_t>;
+  // These return the incarnations of the workers that they notified.
+  using Notified = std::vector<uint64_t>;
   // Changes nothing if it cannot be stored.
-  absl::StatusOr<Told> Commit(const Transaction& transaction);
-  // For what cannot be refused.
-  Told Force(const Transaction& transaction);
+  absl::StatusOr<Notified> Commit(const Transaction& transaction);
+  // Applies a change that cannot be refused, such as a death, and stores it when possible.
+  Notified Force(const Transaction& transaction);
   // Ends those of the worker's memberships that still exist.
-  Told ApplyLeaving(uint64_t incarnation,
-                    const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
+  Notified ApplyLeaving(uint64_t incarnation,
+                        const google::protobuf::RepeatedPtrField<v1::Leaving>& left);
 
-  // Takes what a registered worker says of its sessions.
-  void Hear(const v1::HeartbeatRequest& heartbeat);
-  void HearSteps(const v1::Caller& caller, const StepReports& reports);
+  // These take what a registered worker reports of its sessions.
+  void OnHeartbeat(const v1::HeartbeatRequest& heartbeat);
+  void AddStepReports(const v1::Caller& caller, const StepReports& reports);
   v1::RenewSessionsResponse Renew(const v1::RenewSessionsRequest& request, Instant now);
   // Collects the sessions whose lease has run out.
   void Tick(Instant now);
-  // Lets another master have the state folder.
+  // Releases the state folder.
   void Shutdown() { journal_.reset(); }
 
   static SessionChange Ending(const SessionRecord& record, std::string reason) {
@@ -63,17 +66,15 @@ class SessionTable : private WorkerRegistry::Observer {
   }
 
  private:
-  void OnRemoved(uint64_t incarnation, bool died, const std::string& reason) override;
-  v1::SessionUpdate Compose(uint64_t incarnation, uint64_t member_id) override;
-
+  void OnWorkerRemoved(uint64_t incarnation, bool died, const std::string& reason);
   void Acknowledge(uint64_t incarnation, const v1::Standing& standing);
-  Told Depart(const SessionRecord& record, SessionChange::Departure departure);
-  Told Apply(const Transaction& transaction);
-  void Apply(const SessionChange& change, Told& told);
-  void Unseat(const SessionRecord::Seat& seat, const std::string& reason);
+  Notified Depart(const SessionRecord& record, SessionChange::Departure departure);
+  Notified Apply(const Transaction& transaction);
+  void Apply(const SessionChange& change, Notified& notified);
+  void EndMembership(const SessionRecord::Member& member, const std::string& reason);
 
   WorkerRegistry& registry_;
-  std::vector<OnGoing> on_going_;
+  std::vector<DepartureObserver> observers_;
   std::unique_ptr<Journal> journal_;
   std::map<std::string, SessionRecord> records_;
   std::map<uint64_t, SessionRecord*> by_id_;
@@ -81,7 +82,5 @@ class SessionTable : private WorkerRegistry::Observer {
   uint64_t expired_ = 0;
   Instant now_;  // As of the last tick.
 };
-
-absl::Status UnknownSession(absl::StatusCode code, const std::string& name);
 
 }  // namespace tensorferry

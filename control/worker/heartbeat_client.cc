@@ -7,14 +7,11 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "control/rpc/reply.h"
 
 namespace tensorferry {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Nanos kFarewellTimeout = 1s;
+constexpr Nanos kLeaveTimeout = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -29,7 +26,7 @@ template <typename Request>
 auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_limit) {
   *request.mutable_caller() = caller_;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [member_id, reason] : unconfirmed_leavings_) {
       v1::Leaving& leaving = *request.add_left();
       leaving.set_member_id(member_id);
@@ -39,10 +36,11 @@ auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_li
   }
   auto response = master_.Call(request, wait_limit);
   if (response.ok()) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const v1::Leaving& leaving : request.left())
       unconfirmed_leavings_.erase(leaving.member_id());
-    steps_.Confirm(request.step_reports(), [this](uint64_t id) { return standings_.contains(id); });
+    steps_.Confirm(request.step_reports(), [this](uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(
+                                               mutex_) { return standings_.contains(id); });
   }
   return response;
 }
@@ -71,12 +69,12 @@ absl::Status HeartbeatClient::Register(const WaitLimit& wait_limit) {
                  " speaks ", kControlProtocolVersion, "; run the same Tensorferry release on both");
   }
   heartbeat_timeout_ = std::chrono::milliseconds(response.heartbeat_timeout_ms());
-  seen_news_ = 0;
+  seen_sequence_ = 0;
   registered_ = true;
   listener_.OnRegistered(heartbeat_timeout_);
   if (response.trace_id() != 0) listener_.OnTraced(response.trace_id());
   directory_.OnRegistered();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   heartbeat_interval_ =
       std::chrono::milliseconds(std::max<int64_t>(response.heartbeat_interval_ms(), 1));
   for (auto& [member_id, standing] : standings_) {
@@ -96,9 +94,9 @@ void HeartbeatClient::Run(const std::stop_token& stop) {
     // The master answers before the deadline, so a short watchdog needs no shorter heartbeats.
     const Nanos longest = std::min(heartbeat_timeout_, watchdog_ / 2);
     const WaitLimit wait_limit{std::min(Now() + longest, heard + watchdog_), stop};
-    const absl::Status status = registered_ ? Beat(wait_limit) : Register(wait_limit);
+    const absl::Status status = registered_ ? SendHeartbeat(wait_limit) : Register(wait_limit);
     const Instant now = Now();
-    // A worker that was itself stopped does not blame its master.
+    // If this process was suspended, the silence is not the master's fault.
     if (status.ok() || now > wait_limit.deadline + longest) heard = now;
     if (status.ok()) backoff = {};
     if (status.ok() || absl::IsCancelled(status)) {
@@ -125,52 +123,52 @@ void HeartbeatClient::Run(const std::stop_token& stop) {
 }
 
 void HeartbeatClient::NoteAnswer() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Instant now = Now();  // Under the lock, so that the count never falls.
   missed_before_ += HeartbeatsMissedIn(now - std::exchange(answered_at_, now), heartbeat_interval_);
 }
 
 uint64_t HeartbeatClient::CountMissedHeartbeats() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return missed_before_ + HeartbeatsMissedIn(Now() - answered_at_, heartbeat_interval_);
 }
 
-absl::Status HeartbeatClient::Beat(const WaitLimit& wait_limit) {
+absl::Status HeartbeatClient::SendHeartbeat(const WaitLimit& wait_limit) {
   v1::HeartbeatRequest request;
-  request.set_seen_news(seen_news_);
+  request.set_seen_news(seen_sequence_);
   directory_.AddUnconfirmed(request);
-  std::stop_source beat;
+  std::stop_source interrupt;
   {
-    const std::lock_guard lock(mutex_);
-    beat_ = beat;
+    const MutexLock lock(mutex_);
+    interrupt_ = interrupt;
     request.set_lame_duck(lame_duck_);
     for (uint64_t id : unconfirmed_standings_) *request.add_standings() = standings_.at(id);
   }
-  const std::stop_callback on_stop(wait_limit.cancel, [&beat] { beat.request_stop(); });
+  const std::stop_callback on_stop(wait_limit.cancel, [&interrupt] { interrupt.request_stop(); });
   FERRY_ASSIGN_OR_RETURN(const v1::HeartbeatResponse response,
-                         CallWithLeavings(request, {wait_limit.deadline, beat.get_token()}));
+                         CallWithLeavings(request, {wait_limit.deadline, interrupt.get_token()}));
   if (response.register_again()) {
     registered_ = false;
     return absl::OkStatus();
   }
   {
-    const std::lock_guard lock(mutex_);
-    for (const v1::Standing& told : request.standings()) {
-      if (told.follows() == standings_.at(told.member_id()).follows()) {
-        unconfirmed_standings_.erase(told.member_id());
+    const MutexLock lock(mutex_);
+    for (const v1::Standing& sent : request.standings()) {
+      if (sent.follows() == standings_.at(sent.member_id()).follows()) {
+        unconfirmed_standings_.erase(sent.member_id());
       }
     }
   }
-  directory_.Confirm(request);
-  Hear(response);
+  for (const v1::Holdings& holdings : request.holdings()) directory_.NoteConfirmed(holdings);
+  ApplyNotifications(response);
   return absl::OkStatus();
 }
 
-void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
+void HeartbeatClient::ApplyNotifications(const v1::HeartbeatResponse& response) {
   for (const v1::MemberNews& news : response.changes()) {
     const uint64_t id = news.member_id();
     if (news.has_session()) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       v1::Standing& standing = standings_[id];
       standing.set_member_id(id);
       if (news.session().extent() != v1::SessionUpdate::OWN_PART) {
@@ -183,12 +181,12 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
     const absl::Status status = listener_.OnMemberNews(news);
     if (news.has_session() && status.ok()) continue;
     if (news.has_session()) NoteLeaving(id, std::string(status.message()));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     standings_.erase(id);
     unconfirmed_standings_.erase(id);
   }
   for (const v1::ResourceReset& reset : response.resets()) listener_.OnReset(reset);
-  seen_news_ = response.news();
+  seen_sequence_ = response.news();
   if (response.shut_down() && !std::exchange(dismissed_, true)) {
     listener_.OnDismissed(absl::OkStatus());
   }
@@ -196,27 +194,27 @@ void HeartbeatClient::Hear(const v1::HeartbeatResponse& response) {
 
 void HeartbeatClient::Forget(const absl::Status& reason) {
   registered_ = false;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool had_sessions = !std::exchange(standings_, {}).empty();
   unconfirmed_standings_.clear();
-  lock.unlock();
+  lock.Unlock();
   Log(had_sessions ? LogLevel::kWarning : LogLevel::kInfo, self_.name(),
       " registers again: ", reason.message());
   listener_.OnForgotten(absl::AbortedError(reason.message()));
 }
 
 void HeartbeatClient::Follow(uint64_t member_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = standings_.find(member_id);
   if (found == standings_.end() || found->second.follows()) return;
   found->second.set_follows(true);
   unconfirmed_standings_.insert(member_id);
-  beat_.request_stop();
+  interrupt_.request_stop();
 }
 
 void HeartbeatClient::TurnLameDuck() {
-  const std::lock_guard lock(mutex_);
-  if (!std::exchange(lame_duck_, true)) beat_.request_stop();
+  const MutexLock lock(mutex_);
+  if (!std::exchange(lame_duck_, true)) interrupt_.request_stop();
 }
 
 void HeartbeatClient::Stop() {
@@ -230,11 +228,11 @@ void HeartbeatClient::Unregister() {
   v1::UnregisterRequest request;
   *request.mutable_caller() = caller_;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     steps_.AddUnconfirmed(*request.mutable_step_reports());
   }
-  // Without it the master notices the missing heartbeats.
-  master_.Call(request, {Now() + kFarewellTimeout}).IgnoreError();
+  // If this fails, the master notices the missing heartbeats.
+  master_.Call(request, {Now() + kLeaveTimeout}).IgnoreError();
 }
 
 // Sessions.
@@ -266,7 +264,7 @@ absl::Status HeartbeatClient::Barrier(uint64_t member_id, const std::string& nam
   request.set_name(name);
   request.set_job(job);
   absl::Status status = master_.Call(request, UntilMasterExplains(wait_limit)).status();
-  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kFarewellTimeout}).IgnoreError();
+  if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kLeaveTimeout}).IgnoreError();
   return status;
 }
 
@@ -278,18 +276,17 @@ absl::StatusOr<v1::StepPlan> HeartbeatClient::PlanStep(v1::PlanStepRequest reque
 }
 
 void HeartbeatClient::CountStep(uint64_t member_id, Nanos latency, bool failed) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   steps_.Count(member_id, latency, failed);
 }
 
 void HeartbeatClient::NoteLeaving(uint64_t member_id, const std::string& reason) {
-  constexpr size_t kLongestReason = 512;
-  const std::lock_guard lock(mutex_);
-  unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kLongestReason)));
+  const MutexLock lock(mutex_);
+  unconfirmed_leavings_.emplace(member_id, Printable(reason.substr(0, kMaxLeavingReasonSize)));
 }
 
 void HeartbeatClient::TellLeavings() {
-  CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kFarewellTimeout}).IgnoreError();
+  CallWithLeavings(v1::LeaveSessionRequest(), {Now() + kLeaveTimeout}).IgnoreError();
 }
 
 }  // namespace tensorferry

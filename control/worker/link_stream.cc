@@ -1,15 +1,13 @@
 #include "control/worker/link_stream.h"
 
-#include "control/rpc/rpc.h"
-
 namespace tensorferry {
 namespace {
 
 absl::Status Closed() { return absl::UnavailableError("its connection closed"); }
 
-class DialledStream : public LinkStream {
+class ClientStream : public LinkStream {
  public:
-  DialledStream(RpcServer& server, const std::string& address)
+  ClientStream(RpcServer& server, const std::string& address)
       : LinkStream(server),
         channel_(OpenChannel(address, server.trust())),
         stub_(v1::WorkerService::NewStub(channel_.channel)),
@@ -18,14 +16,14 @@ class DialledStream : public LinkStream {
   }
 
  private:
-  void Open() override { stream_->StartCall(Then(&DialledStream::OnOpened)); }
+  void Open() override { stream_->StartCall(Then(&ClientStream::OnOpened)); }
   void StartRead(v1::LinkSignal* message, void* tag) override { stream_->Read(message, tag); }
   void StartWrite(const v1::LinkSignal& message, void* tag) override {
     stream_->Write(message, tag);
   }
   void Interrupt() override { context_.TryCancel(); }
   void Finish(const absl::Status& /*reason*/) override {
-    stream_->Finish(&status_, Then(&DialledStream::OnFinished));
+    stream_->Finish(&status_, Then(&ClientStream::OnFinished));
   }
   absl::Status outcome() const override {
     if (CameFromServer(status_)) return FromGrpc(status_);
@@ -39,9 +37,9 @@ class DialledStream : public LinkStream {
   grpc::Status status_;
 };
 
-class AnsweredStream : public LinkStream {
+class ServerStream : public LinkStream {
  public:
-  explicit AnsweredStream(RpcServer& server) : LinkStream(server) {}
+  explicit ServerStream(RpcServer& server) : LinkStream(server) {}
 
   grpc::ServerContext context;
   grpc::ServerAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal> stream{&context};
@@ -52,7 +50,7 @@ class AnsweredStream : public LinkStream {
   void StartWrite(const v1::LinkSignal& message, void* tag) override { stream.Write(message, tag); }
   void Interrupt() override {}  // Finishing ends the read.
   void Finish(const absl::Status& reason) override {
-    stream.Finish(ToGrpc(reason), Then(&AnsweredStream::OnFinished));
+    stream.Finish(ToGrpc(reason), Then(&ServerStream::OnFinished));
   }
   absl::Status outcome() const override { return Closed(); }
 };
@@ -60,12 +58,12 @@ class AnsweredStream : public LinkStream {
 }  // namespace
 
 std::shared_ptr<LinkStream> LinkStream::Dial(RpcServer& server, const std::string& address) {
-  return std::make_shared<DialledStream>(server, address);
+  return std::make_shared<ClientStream>(server, address);
 }
 
 void LinkStream::Listen(RpcServer& server, v1::WorkerService::AsyncService& service,
                         const std::function<void(std::shared_ptr<LinkStream>)>& accept) {
-  auto next = std::make_shared<AnsweredStream>(server);
+  auto next = std::make_shared<ServerStream>(server);
   service.RequestLink(&next->context, &next->stream, server.queue(), server.queue(),
                       server.Then([&server, &service, accept, next](bool ok) {
                         if (!ok) return;
@@ -88,14 +86,14 @@ void LinkStream::Start(std::function<void(v1::LinkSignal)> on_message,
 }
 
 void LinkStream::Write(v1::LinkSignal message) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   outgoing_.push_back(std::move(message));
   Advance();
 }
 
 void LinkStream::Close(const absl::Status& reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   closing_ = reason;
   Interrupt();
@@ -114,7 +112,7 @@ void LinkStream::Advance() {
 }
 
 void LinkStream::OnOpened(bool ok) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   opened_ = true;
   reading_ = ok;
   if (ok) {
@@ -128,30 +126,32 @@ void LinkStream::OnOpened(bool ok) {
 
 void LinkStream::OnRead(bool ok) {
   if (ok) on_message_(std::move(incoming_));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (ok && !closing_) return StartRead(&incoming_, Then(&LinkStream::OnRead));
   reading_ = false;
   closing_ = closing_.value_or(Closed());
   Advance();
-  EndIfQuiet(lock);
+  if (!finished_) return;
+  lock.Unlock();
+  End();
 }
 
 void LinkStream::OnWritten(bool ok) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   writing_ = false;
   ok ? outgoing_.pop_front() : outgoing_.clear();
   Advance();
 }
 
 void LinkStream::OnFinished(bool /*ok*/) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   finished_ = true;
-  EndIfQuiet(lock);
+  if (reading_) return;
+  lock.Unlock();
+  End();
 }
 
-void LinkStream::EndIfQuiet(std::unique_lock<std::mutex>& lock) {
-  if (!finished_ || reading_) return;
-  lock.unlock();
+void LinkStream::End() {
   on_message_ = nullptr;
   std::exchange(on_end_, nullptr)(outcome());
 }

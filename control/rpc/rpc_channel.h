@@ -1,6 +1,7 @@
-// What the control plane's clients and servers share. Only control/'s .cc files include it.
+// Opens gRPC channels, and converts statuses. It exposes gRPC, so only control/ includes it.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,12 +16,18 @@ namespace tensorferry {
 
 enum class KeepAlive { kNo, kYes };
 
+// A gRPC channel that checks which user owns a loopback server. Any thread may use it.
 struct RpcChannel {
-  // FromGrpc, but with the cause if the check of the server's user kept the call from being made.
+  // Like FromGrpc, but gives the cause if our check of the server's user stopped the call.
   absl::Status Explain(const grpc::Status& status) const;
+  // Whether the call failed because our connect hook turned down the last attempt to connect.
+  bool WasVetoed(const grpc::Status& status) const {
+    return status.error_code() == grpc::UNAVAILABLE && vetoed->load();
+  }
 
   std::shared_ptr<grpc::Channel> channel;
-  std::optional<HostPort> checked;  // The server, if its user is checked.
+  std::optional<HostPort> checked;            // The server, if its user is checked.
+  std::shared_ptr<std::atomic<bool>> vetoed;  // The connect hook sets it.
 };
 
 // Connects on first use. With keep-alive, it drops a connection that stays silent.

@@ -1,4 +1,3 @@
-// Which workers a session takes, under which names, and with which devices.
 #pragma once
 
 #include <vector>
@@ -9,20 +8,22 @@
 
 namespace tensorferry {
 
+// Chooses a session's workers, their names in it and their devices. SessionAdmin makes one on the
+// stack for each choice.
 class MemberChooser {
  public:
   // `config` has been checked, and outlives this.
   MemberChooser(const WorkerRegistry& registry, const v1::SessionConfig& config)
       : registry_(registry), config_(config) {}
 
-  // What the session's own cluster definition, and else `filters`, chooses. NOT_FOUND names the
-  // defined workers that have not registered. Each that has is noted in `resolved` by its name, so
-  // that its replacement takes its place.
-  absl::StatusOr<std::vector<v1::StoredMember>> Founders(v1::SessionConfig& resolved) const;
+  // The workers that the session's cluster definition names, or else that its filters match.
+  // NOT_FOUND lists those that have not registered. The others' names are written to `resolved`, so
+  // that a replacement with the same name takes a worker's place.
+  absl::StatusOr<std::vector<v1::StoredMember>> InitialMembers(v1::SessionConfig& resolved) const;
   // Lame ducks are passed over.
   std::vector<v1::StoredMember> Matching(const DeviceFilters& filters) const;
   // A worker that joins belongs even if the session's filters do not match it.
-  v1::StoredMember Joiner(const WorkerRegistry::Entry& entry) const;
+  v1::StoredMember Joining(const WorkerRegistry::Entry& entry) const;
 
  private:
   const std::string& NameOf(const v1::Worker& worker) const;
