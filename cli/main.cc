@@ -16,7 +16,7 @@
 #include "cli/commands.h"
 #include "cli/dataset_job_command_line.h"
 #include "cli/flags.h"
-#include "control/rpc/reply.h"
+#include "control/rpc/protocol.h"
 #include "dataplane/transport/backend.h"
 #include "dataplane/wire/frame.h"
 #include "perf/bench/agent/agent.h"

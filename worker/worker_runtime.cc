@@ -62,8 +62,10 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
                          ChooseAddresses(options, trust, wait_limit));
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   auto engine = std::make_shared<ProgressEngine>();
-  FERRY_ASSIGN_OR_RETURN(Transports transports,
-                         Transports::Open(*engine, options.transport, {addresses.data_interface, options.rdma, &devices, addresses.ports}));
+  FERRY_ASSIGN_OR_RETURN(
+      Transports transports,
+      Transports::Open(*engine, options.transport,
+                       {addresses.data_interface, options.rdma, &devices, addresses.ports}));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),

@@ -129,7 +129,7 @@ FERRY_ROUTE(ShutdownWorkers) { shutdown_.ShutdownWorkers(request, rpc, reply); }
 
 FERRY_ROUTE(Register) {
   registry_.Register(request, rpc, [this, reply](absl::StatusOr<v1::RegisterResponse> response) {
-    if (response.ok()) response->set_trace_id(timeline_.profiler(Now()));
+    if (response.ok()) response->set_trace_id(timeline_.trace_id(Now()));
     reply(std::move(response));
   });
 }

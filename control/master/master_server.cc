@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "control/monitoring/monitoring.h"
 #include "proto/services.grpc.pb.h"
 

@@ -6,8 +6,8 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include "base/exhaustion.h"
 #include "base/mutex.h"
-#include "base/resources.h"
 #include "base/status.h"
 #include "base/system.h"
 

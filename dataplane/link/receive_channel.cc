@@ -15,7 +15,8 @@ constexpr uint64_t kMaxUncheckedSpool = 16 << 20;
 
 }  // namespace
 
-IncomingMessage::IncomingMessage(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox)
+IncomingMessage::IncomingMessage(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes,
+                                 Inbox& inbox)
     : IncomingMessage(engine, nullptr, std::move(envelope), 0, 0) {
   eager_ = true;
   kept_ = std::move(bytes);
@@ -227,8 +228,8 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   const uint64_t cost = CreditCost(*envelope, frame.frame_size());
   credit_taken_ += cost;
   const uint64_t sequence = next_sequence_++;
-  auto arrival =
-      std::make_unique<IncomingMessage>(engine_, shared_from_this(), *std::move(envelope), sequence, cost);
+  auto arrival = std::make_unique<IncomingMessage>(engine_, shared_from_this(),
+                                                   *std::move(envelope), sequence, cost);
   arrival->eager_ = form == Form::kEager;
   arrival->bytes_ = bytes;
   arrival->inbox_ = inbox_;

@@ -26,8 +26,8 @@ class ReceiveChannel;
 // Its Inbox owns it, and dropping it returns its credit. Used under the engine lock.
 class IncomingMessage final : public Recycled<IncomingMessage> {
  public:
-  IncomingMessage(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel, Envelope&& envelope,
-          uint64_t sequence, uint64_t cost)
+  IncomingMessage(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel,
+                  Envelope&& envelope, uint64_t sequence, uint64_t cost)
       : envelope(std::move(envelope)),
         engine_(engine),
         channel_(std::move(channel)),
@@ -102,9 +102,11 @@ class Inbox {
   virtual void OnArrival(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE = 0;
   // After either of these the arrival can no longer be pulled.
   virtual void OnReceived(IncomingMessage& arrival) REQUIRES_ENGINE = 0;
-  virtual void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
+  virtual void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status)
+      REQUIRES_ENGINE = 0;
   // The destination cannot take the bytes. Undo the pull or reject the arrival.
-  virtual void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE = 0;
+  virtual void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status)
+      REQUIRES_ENGINE = 0;
   // The sender is out of credit: tell it which keys receives wait for.
   virtual void OnSenderBlocked() REQUIRES_ENGINE = 0;
   virtual void OnSenderClosed(const absl::Status& status) REQUIRES_ENGINE = 0;

@@ -161,7 +161,8 @@ bool SendChannel::OnAck(uint64_t held, uint64_t credit_returned) {
   }
   for (auto next = on_wire_.lower_bound(acked_); next != on_wire_.end() && next->first < held;) {
     OutgoingMessage& message = *(next++)->second;
-    if (message.state_ == OutgoingMessage::State::kUnacked) Finish(message, {absl::OkStatus(), true});
+    if (message.state_ == OutgoingMessage::State::kUnacked)
+      Finish(message, {absl::OkStatus(), true});
   }
   acked_ = held;
   credit_returned_ = credit_returned;
@@ -252,9 +253,10 @@ void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness
 std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_grant,
                                             ByteBuffer& scratch, OutgoingMessage*& source) {
   PrepareGpuPieces();
-  const auto next = std::find_if(pulled_.begin(), pulled_.end(), [this](const OutgoingMessage* each) {
-    return !link_->paused() || !each->chunker_->options().to_gpu;
-  });
+  const auto next =
+      std::find_if(pulled_.begin(), pulled_.end(), [this](const OutgoingMessage* each) {
+        return !link_->paused() || !each->chunker_->options().to_gpu;
+      });
   if (next == pulled_.end()) return std::nullopt;
   OutgoingMessage& message = **next;
   const absl::Status memory =

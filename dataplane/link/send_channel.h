@@ -108,7 +108,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   bool OnAck(uint64_t held, uint64_t credit_returned) REQUIRES_ENGINE;
   bool OnAnswer(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   bool OnPull(OutgoingMessage& message, FrameReader& frame) REQUIRES_ENGINE;
-  void CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties) REQUIRES_ENGINE;
+  void CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties)
+      REQUIRES_ENGINE;
   void Stream(OutgoingMessage& message, const absl::Status& readiness) REQUIRES_ENGINE;
   static void EndAttempt(OutgoingMessage& message) REQUIRES_ENGINE;
   void PrepareGpuPieces() REQUIRES_ENGINE;
@@ -143,7 +144,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   RecyclingMap<uint64_t, OutgoingMessage*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
-  std::deque<OutgoingMessage*> pulled_;  // Those that have chunks left, and need not wait for a stream.
+  std::deque<OutgoingMessage*>
+      pulled_;  // Those that have chunks left, and need not wait for a stream.
 };
 
 }  // namespace tensorferry

@@ -94,11 +94,11 @@ absl::StatusOr<v1::CancelJobResponse> Dispatcher::Answer(const v1::CancelJobRequ
 
 // Workers' and consumers' calls.
 
-void Dispatcher::Serve(const v1::PullTasksRequest& request, const CallTimes& times,
+void Dispatcher::Serve(const v1::PullTasksRequest& request, const RpcContext& rpc,
                        const Reply<v1::PullTasksResponse>& reply) {
   const auto worker = registry_.Find(request.caller());
   if (!worker.ok()) return reply(worker.status());
-  task_workers_.Pull(**worker, request, times, reply);
+  task_workers_.Pull(**worker, request, rpc, reply);
   needs_round_ |=
       std::any_of(jobs_.jobs().rbegin(), jobs_.jobs().rend(), std::mem_fn(&Job::running));
 }
@@ -125,11 +125,11 @@ void Dispatcher::RequeueTasksOf(uint64_t incarnation) {
   }
 }
 
-void Dispatcher::Serve(const v1::ConsumeJobRequest& request, const CallTimes& times,
+void Dispatcher::Serve(const v1::ConsumeJobRequest& request, const RpcContext& rpc,
                        const Reply<v1::ConsumeJobResponse>& reply) {
   const auto worker = registry_.Find(request.caller());
   if (!worker.ok()) return reply(worker.status());
-  if (times.dropped.stop_requested()) return reply(CallerGone());
+  if (rpc.dropped.stop_requested()) return reply(CallerGone());
   Job* job = jobs_.Find(request.job());
   if (job == nullptr) return reply(UnknownJob());
   if (absl::Status status = job->OnConsumerCall(request, (*worker)->worker.name()); !status.ok())

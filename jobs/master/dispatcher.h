@@ -22,12 +22,12 @@ class Dispatcher : public JobService {
   absl::StatusOr<v1::method##Response> Answer(const v1::method##Request& request) override;
   FERRY_PROMPT_JOB_METHODS(FERRY_DECLARE)
 #undef FERRY_DECLARE
-  void Serve(const v1::PullTasksRequest& request, const CallTimes& times,
+  void Serve(const v1::PullTasksRequest& request, const RpcContext& rpc,
              const Reply<v1::PullTasksResponse>& reply) override;
-  void Serve(const v1::ConsumeJobRequest& request, const CallTimes& times,
+  void Serve(const v1::ConsumeJobRequest& request, const RpcContext& rpc,
              const Reply<v1::ConsumeJobResponse>& reply) override;
 
-  bool has_news() const override { return needs_round_; }
+  bool needs_dispatch() const override { return needs_round_; }
   void Dispatch(Instant now) override;
   void Shutdown() override;
 

@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "control/rpc/reply.h"
+#include "control/rpc/protocol.h"
 #include "jobs/specs.h"
 
 namespace tensorferry {

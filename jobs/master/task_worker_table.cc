@@ -34,7 +34,7 @@ void TaskWorker::AddAssignment(const v1::Job& job, v1::Assignment assignment) {
 }
 
 void TaskWorkerTable::Pull(const WorkerRegistry::Entry& registered,
-                           const v1::PullTasksRequest& request, const CallTimes& times,
+                           const v1::PullTasksRequest& request, const RpcContext& rpc,
                            const Reply<v1::PullTasksResponse>& reply) {
   const auto [entry, is_new] = workers_.try_emplace(registered.worker.incarnation());
   if (is_new) eligible_.clear();
@@ -43,7 +43,7 @@ void TaskWorkerTable::Pull(const WorkerRegistry::Entry& registered,
   worker.incarnation = entry->first;
   worker.name = registered.worker.name();
   worker.reply = reply;
-  worker.times = times;
+  worker.rpc = rpc;
   worker.running = {request.running().begin(), request.running().end()};
   worker.ended = {request.ended().begin(), request.ended().end()};
   worker.room = std::min<size_t>(request.room(), kMaxTasksOfWorker);
@@ -65,8 +65,7 @@ void TaskWorkerTable::BeginRound(Nanos span) {
   for (auto& [incarnation, worker] : workers_) {
     const WorkerRegistry::Entry* registered = registry_.Find(incarnation);
     if (registered == nullptr) just_gone_.insert(incarnation);
-    if (registered == nullptr || worker.times.dropped.stop_requested())
-      Answer(worker, CallerGone());
+    if (registered == nullptr || worker.rpc.dropped.stop_requested()) Answer(worker, CallerGone());
     if (registered != nullptr && registered->lame_duck) Retire(incarnation);
     worker.wanted.clear();
     worker.has_suspect = false;
@@ -135,7 +134,7 @@ void TaskWorkerTable::EndRound(Instant now, const std::function<bool(uint64_t)>&
     const bool has_updates = !response.handouts().empty() ||
                              !response.unwanted_attempts().empty() ||
                              !response.ended_jobs().empty();
-    if (has_updates || now >= std::min(worker.times.deadline, worker.times.now + kMaxPullWait)) {
+    if (has_updates || now >= std::min(worker.rpc.deadline, worker.rpc.now + kMaxPullWait)) {
       Answer(worker, std::exchange(response, {}));
     }
   }

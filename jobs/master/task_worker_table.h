@@ -25,7 +25,7 @@ struct TaskWorker {
 
   // Its waiting PullTasks call, and what that said.
   Reply<v1::PullTasksResponse> reply;
-  CallTimes times;
+  RpcContext rpc;
   absl::flat_hash_set<uint64_t> running;
   absl::flat_hash_set<uint64_t> ended;
   size_t room = 0;
@@ -43,7 +43,7 @@ class TaskWorkerTable {
   explicit TaskWorkerTable(const WorkerRegistry& registry) : registry_(registry) {}
 
   void Pull(const WorkerRegistry::Entry& registered, const v1::PullTasksRequest& request,
-            const CallTimes& times, const Reply<v1::PullTasksResponse>& reply);
+            const RpcContext& rpc, const Reply<v1::PullTasksResponse>& reply);
   void OnReported(uint64_t incarnation, uint64_t attempt);
   // The worker gets no more tasks.
   void Retire(uint64_t incarnation);

@@ -48,7 +48,8 @@ class PeerCallTable : public Inbox {
   void OnArrival(std::unique_ptr<IncomingMessage> arrival) override REQUIRES_ENGINE;
   void OnReceived(IncomingMessage& arrival) override REQUIRES_ENGINE;
   void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE;
-  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE;
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override
+      REQUIRES_ENGINE;
   void OnSenderBlocked() override {}  // No call holds credit for long.
   void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE;
 

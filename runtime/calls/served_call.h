@@ -19,7 +19,8 @@ class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<
  public:
   using EndCallback = std::function<void(const absl::Status&)>;
 
-  ServedCall(ProgressEngine& engine, PeerCallTable& table, std::unique_ptr<IncomingMessage> arrival);
+  ServedCall(ProgressEngine& engine, PeerCallTable& table,
+             std::unique_ptr<IncomingMessage> arrival);
   // Parses the request. If it is malformed, fails the call and returns false.
   bool Open() REQUIRES_ENGINE;
 

@@ -169,7 +169,8 @@ void MatchTable::OnReceived(Peer& source, IncomingMessage& arrival) {
   OnSlotChanged(entry);
 }
 
-void MatchTable::OnReceiveFailed(Peer& source, IncomingMessage& arrival, const absl::Status& status) {
+void MatchTable::OnReceiveFailed(Peer& source, IncomingMessage& arrival,
+                                 const absl::Status& status) {
   Cancel(*slots_.at(arrival.envelope.key).receiving.at({&source, arrival.ticket}), status,
          WithContext("the receiver failed", status));
 }
@@ -244,7 +245,8 @@ void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status)
   const Position position{receive.matched_from_, receive.matched_->ticket};
   slot.receiving.erase(position);
   RewindAfter(*entry, position);
-  IncomingMessage& arrival = *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
+  IncomingMessage& arrival =
+      *slot.arrived.emplace(position, std::move(receive.matched_)).first->second;
   arrival.Rewind(receive.Settle(status));
   OnSlotChanged(entry);
 }
@@ -261,8 +263,8 @@ void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer byt
     }
     return ScheduleRematchOfName(name);
   }
-  auto arrival = std::make_unique<IncomingMessage>(engine_, std::move(receive.envelope_), std::move(bytes),
-                                           *source.inbox);
+  auto arrival = std::make_unique<IncomingMessage>(engine_, std::move(receive.envelope_),
+                                                   std::move(bytes), *source.inbox);
   arrival->ticket = position.second;
   arrival->lost = receive.status();
   const auto entry = FindOrAdd(receive.key());

@@ -36,8 +36,10 @@ class MatchTable {
   // What a peer's Inbox passes on.
   void Arrive(Peer& source, std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE;
   void OnReceived(Peer& source, IncomingMessage& arrival) REQUIRES_ENGINE;
-  void OnReceiveFailed(Peer& source, IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
-  void OnWithdrawn(Peer& source, IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
+  void OnReceiveFailed(Peer& source, IncomingMessage& arrival, const absl::Status& status)
+      REQUIRES_ENGINE;
+  void OnWithdrawn(Peer& source, IncomingMessage& arrival, const absl::Status& status)
+      REQUIRES_ENGINE;
   void OnSenderBlocked(Peer& source) REQUIRES_ENGINE;
 
   // Makes the matches that ScheduleRematch put off.
@@ -80,9 +82,10 @@ class MatchTable {
   Arrivals::iterator OldestFor(Slot& slot, const ReceiveOperation& receive) REQUIRES_ENGINE;
   Receives::iterator OldestFor(Slot& slot, Peer& source, const Envelope& envelope) REQUIRES_ENGINE;
   // Takes `arrival` unless the receive fails on it.
-  void Match(Slot& slot, ReceiveOperation& receive, Peer& source, std::unique_ptr<IncomingMessage>& arrival)
+  void Match(Slot& slot, ReceiveOperation& receive, Peer& source,
+             std::unique_ptr<IncomingMessage>& arrival) REQUIRES_ENGINE;
+  static void NoteTaken(ReceiveOperation& receive, Peer& source, IncomingMessage& arrival)
       REQUIRES_ENGINE;
-  static void NoteTaken(ReceiveOperation& receive, Peer& source, IncomingMessage& arrival) REQUIRES_ENGINE;
   static void NoteEndTaken(ReceiveOperation& receive, const Position& position) REQUIRES_ENGINE;
   static void MarkOvertaken(Slot& slot, const Position& delivered) REQUIRES_ENGINE;
   static bool CanRewind(const Slot& slot, Receives::const_iterator first) REQUIRES_ENGINE;

@@ -43,7 +43,8 @@ class Rendezvous::PeerInbox : public Inbox {
   void OnReceived(IncomingMessage& arrival) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnReceived(peer_, arrival);
   }
-  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE {
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status) override
+      REQUIRES_ENGINE {
     rendezvous_.matches_.OnReceiveFailed(peer_, arrival, status);
   }
   void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE {

@@ -34,7 +34,9 @@ class SendOperation : public Operation, public OutgoingMessage {
   bool is_end() const { return envelope.kind == Envelope::Kind::kEndOfStream; }
   void OnSent(const absl::Status& status, bool may_have_arrived) override REQUIRES_ENGINE;
   std::string Describe() const override;
-  std::string DescribeWait() const override REQUIRES_ENGINE { return OutgoingMessage::DescribeWait(); }
+  std::string DescribeWait() const override REQUIRES_ENGINE {
+    return OutgoingMessage::DescribeWait();
+  }
   absl::Status AsRefusal(const absl::Status& status) const override;
 
   absl::InlinedVector<DeviceId, 1> devices_;

@@ -118,9 +118,9 @@ class SilentBackend : public TransportBackend {
     void SendPacket(Bytes) override {}
     void SendChunk(const ChunkHeader&, Bytes) override {}
     void Close(std::function<void()> released) override {
-listener_.reset();
-released();
-}
+      listener_.reset();
+      released();
+    }
     std::string address() const override { return "nowhere"; }
     absl::Status Connect(std::string_view) override { return absl::OkStatus(); }
   };
@@ -130,7 +130,9 @@ released();
   }
   Capabilities capabilities() const override { return {}; }
   std::string Describe() const override { return ""; }
-  absl::Status CanReach(const LinkEndInfo&, const LinkEndInfo&) const override { return absl::OkStatus(); }
+  absl::Status CanReach(const LinkEndInfo&, const LinkEndInfo&) const override {
+    return absl::OkStatus();
+  }
   bool idle() const override { return true; }
 };
 
@@ -139,7 +141,8 @@ TEST(Probing, SilentTransportFallsToTheNextAndIsRecorded) {
     const BackendFactory silent = {[](ProgressEngine&, const BackendOptions&) {
       return absl::StatusOr<std::unique_ptr<TransportBackend>>(std::make_unique<SilentBackend>());
     }};
-    const RegisteredBackend backends[] = {{"silent", Transport::kShm, silent}, RegisteredBackends().back()};
+    const RegisteredBackend backends[] = {{"silent", Transport::kShm, silent},
+                                          RegisteredBackends().back()};
     return Must(Transports::Open(engine, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}, backends));
   };
   const Data data = Pattern(100, 1);

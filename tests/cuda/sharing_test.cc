@@ -7,7 +7,6 @@
 namespace tensorferry {
 namespace {
 
-
 TensorGroup BlocksOf(const GpuData& memory, int64_t block) {
   const auto count = static_cast<int64_t>(memory.size()) / block;
   return {{"", memory.OnGpu({memory.data(), {count, block}})}};

@@ -5,7 +5,6 @@
 namespace tensorferry {
 namespace {
 
-
 class Producer : public OnGpu {
  protected:
   // Whether a send delivers what its stream had yet to write.

@@ -136,8 +136,12 @@ class LinkEnd : private LinkObserver, private Inbox {
     receptions.push_back({arrival->envelope.key.step, std::move(arrival)});
   }
   void OnReceived(IncomingMessage& arrival) override { Of(arrival).End(true); }
-  void OnWithdrawn(IncomingMessage& arrival, const absl::Status&) override { Of(arrival).End(false); }
-  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status&) override { Of(arrival).End(false); }
+  void OnWithdrawn(IncomingMessage& arrival, const absl::Status&) override {
+    Of(arrival).End(false);
+  }
+  void OnReceiveFailed(IncomingMessage& arrival, const absl::Status&) override {
+    Of(arrival).End(false);
+  }
   void OnSenderBlocked() override {}
   void OnSenderClosed(const absl::Status&) override {}
 

@@ -1,8 +1,9 @@
 // Choosing ports from a made-up sysfs, and pinning a payload with a made-up transport.
 
+#include "dataplane/hardware/rdma_ports.h"
+
 #include <fstream>
 
-#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
