@@ -33,7 +33,8 @@ LIBRARIES = {
     r"lzma": ["tensor/"],
     r"sqlite3|openssl/|event2/": ["control/"],
     r"prometheus/": ["telemetry/"],
-    r"uc[mpst]/|infiniband/|rdma/": ["dataplane/"],
+    r"uc[mpst]/|dataplane/backends/ucx/": ["dataplane/backends/ucx/"],
+    r"infiniband/|rdma/": ["dataplane/"],
     r"cuda[._/]|nvml": ["devices/cuda/"],
     r"google/protobuf/": [
         f"{folder}/" for folder, depth in LAYER_OF.items() if depth >= LAYER_OF["proto"]

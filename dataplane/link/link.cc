@@ -197,8 +197,10 @@ MemoryOwner Link::CountBacklog(const GpuBuffer& buffer) {
 
 void Link::OnPacket(Bytes packet) {
   liveness_.NoteHeard();
-  const auto handle = [this](const FrameHeader& header, FrameReader frame)
-                          REQUIRES_ENGINE { return !failed() && OnFrame(header, frame); };
+  const auto handle = [this](const FrameHeader& header, FrameReader frame) {
+    engine_.AssertLocked();
+    return !failed() && OnFrame(header, frame);
+  };
   if (!failed() && !splitter_.Feed(packet, handle)) FailAsMalformed();
 }
 

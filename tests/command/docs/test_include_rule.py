@@ -11,7 +11,9 @@ from conftest import ROOT
     ("path", "header", "allowed"),
     [
         ("runtime/a.cc", "control/b.h", True),
-        ("dataplane/a.cc", "ucp/api/ucp.h", True),
+        ("dataplane/backends/ucx/a.cc", "ucp/api/ucp.h", True),
+        ("dataplane/link/a.cc", "ucp/api/ucp.h", False),
+        ("cli/a.cc", "dataplane/backends/ucx/context.h", False),
         ("base/a.cc", "runtime/b.h", False),
         ("dataplane/a.cc", "control/b.h", False),
         ("control/a.cc", "dataplane/b.h", False),
@@ -23,7 +25,7 @@ from conftest import ROOT
     ],
 )
 def test_include_rule(tmp_path, path, header, allowed):
-    (tmp_path / path).parent.mkdir()
+    (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(f'#include "{header}"\n')
     command = [sys.executable, ROOT / "scripts/check_includes.py", path]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
