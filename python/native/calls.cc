@@ -13,15 +13,9 @@ nb::handle error_types;
 
 }  // namespace
 
-nb::str Text(std::string_view text) {
-  return nb::steal<nb::str>(
-      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows.
-      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-}
+void SetErrorTypes(DictOf<nb::handle> types) { error_types = types.release(); }
 
-void SetErrorTypes(nb::dict types) { error_types = types.release(); }
-
-// It runs no Python code, which could give up the GIL: see WithoutGil.
+// Runs no Python code, because that could give up the GIL: see RunWithoutGil for why that matters.
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const auto types = nb::borrow<nb::dict>(error_types);
@@ -36,7 +30,7 @@ void Check(const absl::Status& status) {
   throw nb::python_error();
 }
 
-void WithoutGil(absl::FunctionRef<void()> work) {
+void RunWithoutGil(absl::FunctionRef<void()> work) {
   PyThreadState* state = PyEval_SaveThread();
   work();
   // An exiting interpreter ends a daemon thread that asks for the GIL by unwinding it, which would
@@ -46,6 +40,14 @@ void WithoutGil(absl::FunctionRef<void()> work) {
   };
   PyEval_RestoreThread(state);
   std::move(park).Cancel();
+}
+
+bool WaitInSlices(double seconds, absl::FunctionRef<bool(absl::Duration)> wait) {
+  for (absl::Duration left = absl::Seconds(seconds);; left -= kSignalCheck) {
+    if (WithoutGil([&] { return wait(std::min(left, kSignalCheck)); })) return true;
+    if (left <= kSignalCheck) return false;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
 }
 
 }  // namespace tensorferry::python

@@ -1,27 +1,23 @@
-// How native calls block, time out and fail in Python.
+// How native calls block, time out and fail in Python. Call all of these with the GIL held.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
-#include <chrono>
+#include <functional>
 #include <future>
-#include <optional>
 #include <stop_token>
-#include <string_view>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
+
+#include "python/native/types.h"
+#include "tensorferry/options.h"
 
 namespace tensorferry::python {
-
-namespace nb = nanobind;
 
 // How often a blocked call looks for Ctrl-C.
 inline constexpr absl::Duration kSignalCheck = absl::Milliseconds(100);
 
-// The exception classes, by status code.
-void SetErrorTypes(nb::dict types);
+// Takes the package's exception classes, by the name of their status code.
+void SetErrorTypes(DictOf<nb::handle> types);
 
 // Raises the exception that stands for `status`, unless it is OK.
 void Check(const absl::Status& status);
@@ -31,20 +27,25 @@ T Checked(absl::StatusOr<T> result) {
   Check(result.status());
   return *std::move(result);
 }
+inline void Checked(const absl::Status& status) { Check(status); }
 
-// A peer's text need not be UTF-8.
-nb::str Text(std::string_view text);
+void RunWithoutGil(absl::FunctionRef<void()> work);
 
-inline std::optional<absl::Duration> Timeout(std::optional<double> seconds) {
-  return seconds ? std::optional(absl::Seconds(*seconds)) : std::nullopt;
+// Returns work(), which runs with the GIL released and must not throw.
+template <typename Work>
+auto WithoutGil(Work work) {
+  if constexpr (std::is_void_v<decltype(work())>) {
+    RunWithoutGil(work);
+  } else {
+    std::optional<decltype(work())> result;
+    RunWithoutGil([&] { result.emplace(work()); });
+    return *std::move(result);  // NOLINT(bugprone-unchecked-optional-access)
+  }
 }
 
-inline void* Stream(uintptr_t handle) {
-  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
-}
-
-// `work` must not throw.
-void WithoutGil(absl::FunctionRef<void()> work);
+// Calls wait(a short time) without the GIL until it returns true or `seconds` have passed, and
+// returns its last answer. In between, it runs Python's signal handlers and raises what they raise.
+bool WaitInSlices(double seconds, absl::FunctionRef<bool(absl::Duration)> wait);
 
 // Runs call(stop_token) on another thread, so that this one can run Python's signal handlers. If
 // one raises, the call is cancelled.
@@ -52,13 +53,10 @@ template <typename Call>
 auto Interruptibly(Call call) {
   std::stop_source interrupt;
   auto result = std::async(std::launch::async, call, interrupt.get_token());
-  while (true) {
-    bool ready = false;
-    WithoutGil([&] {
-      ready =
-          result.wait_for(absl::ToChronoMilliseconds(kSignalCheck)) == std::future_status::ready;
-    });
-    if (ready) return result.get();
+  const auto ready = [&] {
+    return result.wait_for(absl::ToChronoMilliseconds(kSignalCheck)) == std::future_status::ready;
+  };
+  while (!WithoutGil(ready)) {
     if (PyErr_CheckSignals() == 0) continue;
     WithoutGil([&] {
       interrupt.request_stop();
@@ -66,6 +64,16 @@ auto Interruptibly(Call call) {
     });
     throw nb::python_error();
   }
+  return result.get();
+}
+
+// Calls a blocking method whose last parameter is CallOptions, so that Ctrl-C cancels it. Returns
+// its value or raises its error.
+template <typename Object, typename Method, typename... Arguments>
+auto CallBlocking(Seconds timeout, Object& object, Method method, const Arguments&... arguments) {
+  return Checked(Interruptibly([&](const std::stop_token& cancel) {
+    return std::invoke(method, object, arguments..., CallOptions{Timeout(timeout), cancel});
+  }));
 }
 
 }  // namespace tensorferry::python

@@ -1,75 +1,62 @@
-#include "python/native/client.h"
+// Client's calls about sessions, workers and traces.
+
+#include "tensorferry/client.h"
 
 #include <unistd.h>
 
+#include "python/native/bindings.h"
 #include "python/native/options.h"
-#include "python/native/session.h"
-#include "tensorferry/client.h"
 
 namespace tensorferry::python {
 namespace {
 
-using Strings = std::vector<std::string>;
-
-nb::tuple ToTuple(const SessionInfo& session) {
-  nb::list latencies;
-  for (absl::Duration each : session.step_latencies) latencies.append(absl::ToDoubleSeconds(each));
-  return nb::make_tuple(Text(session.name), session.version, session.members, session.nodes,
-                        session.steps, session.failed_steps, latencies);
+// The fields of tensorferry.SessionInfo. The other rows likewise follow their Python dataclasses.
+auto SessionRow(const SessionInfo& session) {
+  return std::tuple(Text(session.name), session.version, session.members, session.nodes,
+                    session.steps, session.failed_steps,
+                    Map(session.step_latencies, &absl::ToDoubleSeconds));
 }
 
-nb::tuple Describe(Client& client, Seconds timeout) {
-  const ClusterInfo cluster =
-      Checked(CallMaster(timeout, [&](const CallOptions& call) { return client.Describe(call); }));
-  nb::list workers;
-  nb::list sessions;
-  for (const WorkerInfo& worker : cluster.workers) {
-    nb::dict links;
-    for (const LinkInfo& link : worker.links) links[Text(link.peer)] = python::ToTuple(link.path);
-    workers.append(nb::make_tuple(worker.name, Text(worker.address), worker.devices,
-                                  Text(std::string(worker.reachable.message())), worker.sessions,
-                                  links, worker.lame_duck));
-  }
-  for (const SessionInfo& session : cluster.sessions) sessions.append(ToTuple(session));
-  nb::list waits;
-  for (const WaitInfo& wait : cluster.waits) {
-    waits.append(nb::make_tuple(Text(wait.worker), Text(wait.session), Text(wait.what),
-                                Text(wait.cause), absl::ToDoubleSeconds(wait.waited)));
-  }
-  return nb::make_tuple(workers, sessions, waits, cluster.waiting);
+auto WorkerRow(const WorkerInfo& worker) {
+  DictOf<PathRow> links;
+  for (const LinkInfo& link : worker.links) links[Text(link.peer)] = ToRow(link.path);
+  return std::tuple(worker.name, Text(worker.address), worker.devices,
+                    Text(std::string(worker.reachable.message())), worker.sessions, links,
+                    worker.lame_duck);
 }
 
-nb::list ListOps(Client& client, const std::string& session, Seconds timeout) {
-  nb::list rows;
-  for (const OpInfo& op : Checked(CallMaster(
-           timeout, [&](const CallOptions& call) { return client.ListOps(session, call); }))) {
-    rows.append(
-        nb::make_tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers, op.kind));
-  }
-  return rows;
+auto WaitRow(const WaitInfo& wait) {
+  return std::tuple(Text(wait.worker), Text(wait.session), Text(wait.what), Text(wait.cause),
+                    absl::ToDoubleSeconds(wait.waited));
 }
 
-// Dropping a trace calls every server once more.
+auto OpRow(const OpInfo& op) {
+  return std::tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers, op.kind);
+}
+
+auto Describe(Client& client, Seconds timeout) {
+  const ClusterInfo cluster = CallBlocking(timeout, client, &Client::Describe);
+  return std::tuple(Map(cluster.workers, &WorkerRow), Map(cluster.sessions, &SessionRow),
+                    Map(cluster.waits, &WaitRow), cluster.waiting);
+}
+
+// A Trace that Python owns. It is destroyed without the GIL, because that calls every server.
 struct HeldTrace {
-  nb::tuple Finish() {
-    absl::StatusOr<TraceInfo> outcome;
-    WithoutGil([&] { outcome = trace->Finish(); });
-    const TraceInfo info = Checked(std::move(outcome));
-    return nb::make_tuple(info.servers, info.spans, info.dropped, info.problems);
+  auto Finish() {
+    const TraceInfo info = Checked(WithoutGil([&] { return trace->Finish(); }));
+    return std::tuple(info.servers, info.spans, info.dropped, info.problems);
   }
 
   std::unique_ptr<Trace, void (*)(Trace*)> trace;
 };
 
 HeldTrace StartTrace(Client& client, const nb::bytes& path, Seconds timeout) {
-  const std::string name(path.c_str(), path.size());
-  Trace trace = Checked(
-      CallMaster(timeout, [&](const CallOptions& call) { return client.StartTrace(name, call); }));
+  Trace trace = CallBlocking(timeout, client, &Client::StartTrace, FromBytes(path));
   return {{new Trace(std::move(trace)), [](Trace* unused) { WithoutGil([&] { delete unused; }); }}};
 }
 
-// One Client::Coordinate, on a thread of its own. It stands still where the hook would run, so that
-// Python can run its own in between.
+// Runs one Client::Coordinate on a thread of its own. That thread waits inside the C++ hook, from
+// AwaitLameDucks until Dismiss, while the Python thread that owns this runs the user's hook.
 class Coordination {
  public:
   Coordination(Client& client, Seconds timeout)
@@ -124,7 +111,7 @@ class Coordination {
 }  // namespace
 
 void BindClient(nb::module_& module) {
-  module.def("connect", [](const nb::dict& given) {
+  module.def("connect", [](const OptionDict& given) {
     ClientOptions options{.credentials = ReadCredentials(given)};
     Read(given, "master", options.master);
     Read(given, "timeout", options.timeout);
@@ -138,51 +125,42 @@ void BindClient(nb::module_& module) {
   nb::class_<HeldTrace>(module, "Trace").def("finish", &HeldTrace::Finish);
   nb::class_<Client>(module, "Client")
       .def("create_session",
-           [](Client& client, const std::string& name, const Graph& graph, const nb::dict& given,
+           [](Client& client, const std::string& name, const Graph& graph, const OptionDict& given,
               Seconds timeout) {
-             const SessionOptions options = ReadSessionOptions(given);
-             return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.CreateSessionWithGraph(name, graph, options, call);
-             })));
+             return SessionRow(CallBlocking(timeout, client, &Client::CreateSessionWithGraph, name,
+                                            graph, ReadSessionOptions(given)));
            })
       .def("extend_session",
            [](Client& client, const std::string& name, uint64_t version, const Graph& graph,
               const Strings& filters, Seconds timeout) {
-             return ToTuple(Checked(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.ExtendSessionWithGraph(name, version, graph, filters, call);
-             })));
+             return SessionRow(CallBlocking(timeout, client, &Client::ExtendSessionWithGraph, name,
+                                            version, graph, filters));
            })
       .def("close_session",
            [](Client& client, const std::string& name, Seconds timeout) {
-             Check(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.CloseSession(name, call);
-             }));
+             CallBlocking(timeout, client, &Client::CloseSession, name);
            })
       .def("reset",
            [](Client& client, const Strings& containers, const Strings& filters, Seconds timeout) {
-             Check(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.Reset({containers, filters}, call);
-             }));
+             CallBlocking(timeout, client, &Client::Reset, ResetOptions{containers, filters});
            })
       .def("shutdown_worker",
            [](Client& client, const std::string& name, Seconds timeout) {
-             Check(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.ShutdownWorker(name, call);
-             }));
+             CallBlocking(timeout, client, &Client::ShutdownWorker, name);
            })
       .def("shutdown_master",
            [](Client& client, Seconds timeout) {
-             Check(CallMaster(
-                 timeout, [&](const CallOptions& call) { return client.ShutdownMaster(call); }));
+             CallBlocking(timeout, client, &Client::ShutdownMaster);
            })
       .def("list_devices",
            [](Client& client, const std::string& session, Seconds timeout) {
-             return Checked(CallMaster(timeout, [&](const CallOptions& call) {
-               return client.ListDevices(session, call);
-             }));
+             return CallBlocking(timeout, client, &Client::ListDevices, session);
+           })
+      .def("list_ops",
+           [](Client& client, const std::string& session, Seconds timeout) {
+             return Map(CallBlocking(timeout, client, &Client::ListOps, session), &OpRow);
            })
       .def("start_trace", &StartTrace)
-      .def("list_ops", &ListOps)
       .def("describe", &Describe);
 }
 

@@ -1,73 +1,70 @@
-#include "python/native/events.h"
+// Passes finished transfers and log lines to Python. The library's threads never take the GIL, so
+// they queue these here, and the thread of _common/events.py takes them.
 
 #include <sys/eventfd.h>
 
 #include <cerrno>
-#include <mutex>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/resources.h"
+#include "python/native/bindings.h"
 #include "python/native/calls.h"
 
 namespace tensorferry::python {
 namespace {
 
 // Beyond this, lines are dropped until Python has caught up.
-constexpr size_t kMaxLines = 10'000;
+constexpr size_t kMaxLogLines = 10'000;
 
-struct Mailbox {
-  explicit Mailbox(int bell) : bell(bell) {}
+struct EventQueue {
+  explicit EventQueue(int wake_fd) : wake_fd(wake_fd) {}
 
-  const int bell;
-  std::mutex mutex;
-  std::vector<uint64_t> done;
-  std::vector<std::pair<LogLevel, std::string>> lines;
+  const int wake_fd;  // An eventfd, on which Python's thread sleeps.
+  Mutex mutex;
+  std::vector<uint64_t> done ABSL_GUARDED_BY(mutex);
+  std::vector<std::pair<LogLevel, std::string>> lines ABSL_GUARDED_BY(mutex);
 };
 
-Mailbox* mailbox = nullptr;  // Never destroyed: threads may post while the process exits.
+EventQueue* events = nullptr;  // Never destroyed: threads may post while the process exits.
 
-// Repeatable, since the thread that reads the bell may not start at the first try.
-int Open() {
-  if (mailbox != nullptr) return mailbox->bell;
-  const int bell = eventfd(0, EFD_CLOEXEC);
-  if (bell < 0) Check(ExhaustionError(errno));
-  mailbox = new Mailbox(bell);
+// Returns the eventfd. Repeatable, since Python's thread may fail to start at the first try.
+int OpenEvents() {
+  if (events != nullptr) return events->wake_fd;
+  const int wake_fd = eventfd(0, EFD_CLOEXEC);
+  if (wake_fd < 0) Check(ExhaustionError(errno));
+  events = new EventQueue(wake_fd);
   SetLogSink([](LogLevel level, std::string_view line) {
-    const std::lock_guard lock(mailbox->mutex);
-    if (mailbox->lines.size() < kMaxLines) mailbox->lines.emplace_back(level, line);
-    eventfd_write(mailbox->bell, 1);
+    const MutexLock lock(events->mutex);
+    if (events->lines.size() < kMaxLogLines) events->lines.emplace_back(level, line);
+    eventfd_write(events->wake_fd, 1);
   });
-  return mailbox->bell;
+  return wake_fd;
 }
 
-nb::tuple Take() {
-  std::unique_lock lock(mailbox->mutex);
-  const auto done = std::exchange(mailbox->done, {});
-  const auto lines = std::exchange(mailbox->lines, {});
-  lock.unlock();
-  nb::list tokens;
-  nb::list records;
-  for (uint64_t token : done) tokens.append(token);
-  for (const auto& [level, line] : lines) {
-    records.append(nb::make_tuple(static_cast<int>(level), Text(line)));
-  }
-  return nb::make_tuple(tokens, records);
+// Returns the finished transfers' tokens, and each log line's level and text.
+auto TakeEvents() {
+  MutexLock lock(events->mutex);
+  auto done = std::exchange(events->done, {});
+  const auto lines = std::exchange(events->lines, {});
+  lock.Unlock();
+  return std::tuple(std::move(done), Map(lines, [](const auto& line) {
+                      return std::tuple(static_cast<int>(line.first), Text(line.second));
+                    }));
 }
 
 }  // namespace
 
 void PostDone(uint64_t token) {
-  const std::lock_guard lock(mailbox->mutex);
-  mailbox->done.push_back(token);
-  eventfd_write(mailbox->bell, 1);
+  const MutexLock lock(events->mutex);
+  events->done.push_back(token);
+  eventfd_write(events->wake_fd, 1);
 }
 
 void BindEvents(nb::module_& module) {
-  module.def("open_events", &Open);
-  module.def("take_events", &Take);
+  module.def("open_events", &OpenEvents);
+  module.def("take_events", &TakeEvents);
 }
 
 }  // namespace tensorferry::python

@@ -1,10 +1,7 @@
-#include "python/native/graphs.h"
-
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/variant.h>
+// Building graphs and running their steps.
 
 #include "base/device_name.h"
-#include "python/native/options.h"
+#include "python/native/bindings.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
 #include "tensorferry/session.h"
@@ -12,7 +9,8 @@
 namespace tensorferry::python {
 namespace {
 
-using Strings = std::vector<std::string>;
+// The destinations, device, timeout and stream.
+using StepOptionTuple = nb::typed<nb::tuple, ListOf<HeldView>, std::string, Seconds, uintptr_t>;
 
 std::vector<TensorView> ViewsOf(const nb::list& views) {
   std::vector<TensorView> list;
@@ -20,19 +18,12 @@ std::vector<TensorView> ViewsOf(const nb::list& views) {
   return list;
 }
 
-nb::list ToList(Fetches fetches) {
-  nb::list tensors;
-  for (Tensor& tensor : fetches) tensors.append(std::move(tensor));
-  return tensors;
-}
-
-// From (out, device, timeout, stream).
 StepOptions OptionsOf(const nb::tuple& given) {
   return {ViewsOf(nb::borrow<nb::list>(given[0])), nb::cast<std::string>(given[1]),
           Timeout(nb::cast<Seconds>(given[2])), Stream(nb::cast<uintptr_t>(given[3]))};
 }
 
-// `inner`, with what it leaves open from `outer`.
+// The device name `inner`, with the parts that it leaves open taken from `outer`.
 std::string NestDevices(const std::string& outer, const std::string& inner) {
   const DeviceName around = Checked(DeviceName::Parse(outer));
   DeviceName name = Checked(DeviceName::Parse(inner));
@@ -66,7 +57,7 @@ void BindBuilder(nb::module_& module) {
       .def("constant",
            [](Graph& graph, const HeldView& value, const std::string& name,
               const std::string& device, const Strings& after) {
-             if (value.view.device != DeviceId()) {  // At once, and without spoiling the graph.
+             if (value.view.device != DeviceId()) {  // Raises now. `graph` would keep the error.
                Graph trial;
                trial.Constant(value.view, {name});
                Check(trial.status());
@@ -75,20 +66,18 @@ void BindBuilder(nb::module_& module) {
            })
       .def("to_text", &Graph::ToText)
       .def("to_dot", &Graph::ToDot)
-      .def("to_bytes", [](const Graph& graph) {
-        const std::string bytes = graph.ToBytes();
-        return nb::bytes(bytes.data(), bytes.size());
-      });
+      .def("to_bytes", [](const Graph& graph) { return ToBytes(graph.ToBytes()); });
 }
 
 void BindSteps(nb::module_& module) {
   nb::class_<Callable>(module, "Callable")
       .def("run",
-           [](const Callable& callable, const nb::list& feeds, const nb::tuple& options) {
+           [](const Callable& callable, const ListOf<HeldView>& feeds,
+              const StepOptionTuple& options) {
              return Transfer(nb::make_tuple(feeds, options),
                              callable.Run(ViewsOf(feeds), OptionsOf(options)),
                              [](const Future<Fetches>& step, nb::handle) {
-                               return ToList(Checked(step.Wait()));
+                               return nb::cast(Checked(step.Wait()));
                              });
            })
       .def("release", &Callable::Release)
@@ -96,13 +85,13 @@ void BindSteps(nb::module_& module) {
 
   nb::class_<PartialRun>(module, "PartialRun")
       .def("run",
-           [](PartialRun& run, const nb::dict& views, const Strings& fetches,
-              const nb::tuple& given) {
+           [](PartialRun& run, const ViewDict& views, const Strings& fetches,
+              const StepOptionTuple& given) {
              const TensorGroup feeds = GroupOf(views);
              const StepOptions options = OptionsOf(given);
-             return ToList(Checked(Interruptibly([&](const std::stop_token& cancel) {
+             return Checked(Interruptibly([&](const std::stop_token& cancel) {
                return run.Run(feeds, fetches, options, cancel);
-             })));
+             }));
            })
       .def("cancel", &PartialRun::Cancel);
 }
@@ -113,17 +102,15 @@ void BindGraphs(nb::module_& module) {
   BindBuilder(module);
   BindSteps(module);
   module.def("extend", [](Session& session, const Graph& graph, Seconds timeout) {
-    return Checked(Interruptibly([&](const std::stop_token& cancel) {
-      return session.Extend(graph, {Timeout(timeout), cancel});
-    }));
+    return CallBlocking(timeout, session, &Session::Extend, graph);
   });
-  module.def("run", [](Session& session, const nb::dict& views, const Strings& fetches,
-                       const Strings& targets, const nb::tuple& given) {
+  module.def("run", [](Session& session, const ViewDict& views, const Strings& fetches,
+                       const Strings& targets, const StepOptionTuple& given) {
     const TensorGroup feeds = GroupOf(views);
     const StepOptions options = OptionsOf(given);
-    return ToList(Checked(Interruptibly([&](const std::stop_token& cancel) {
+    return Checked(Interruptibly([&](const std::stop_token& cancel) {
       return session.Run(feeds, fetches, targets, options, cancel);
-    })));
+    }));
   });
   module.def("make_callable", [](Session& session, const Strings& feeds, const Strings& fetches,
                                  const Strings& targets, int max_in_flight, Seconds timeout) {
@@ -134,9 +121,8 @@ void BindGraphs(nb::module_& module) {
   });
   module.def("begin_partial_run", [](Session& session, const Strings& feeds, const Strings& fetches,
                                      const Strings& targets, Seconds timeout) {
-    return Checked(Interruptibly([&](const std::stop_token& cancel) {
-      return session.BeginPartialRun({feeds, fetches, targets}, {Timeout(timeout), cancel});
-    }));
+    return CallBlocking(timeout, session, &Session::BeginPartialRun,
+                        StepSpec{feeds, fetches, targets});
   });
 }
 

@@ -2,30 +2,25 @@
 // would not survive: a kernel, source or sink queues its call, and waits for a Python thread to
 // make it.
 
-#include "python/native/ops.h"
-
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/variant.h>
-
-#include <condition_variable>
 #include <list>
-#include <mutex>
 #include <variant>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "python/native/jobs.h"
-#include "python/native/options.h"
+#include "python/native/bindings.h"
+#include "python/native/calls.h"
 #include "python/native/tensors.h"
 
 namespace tensorferry::python {
 namespace {
 
-// Once taken, it is valid until Finish.
+// One call of a Python op. The library's thread waits for `outcome`, while the Python thread that
+// took the call uses `context` and then calls Finish.
 struct OpCall {
   void Finish(absl::Status status) {
     // A thread that a sink started may still be inside the context.
-    const std::lock_guard lock(in_use);
+    const MutexLock lock(in_use);
     context = {};
     outcome.set_value(std::move(status));
   }
@@ -40,9 +35,11 @@ struct OpCall {
   std::stop_token cancelled;
   std::vector<Tensor> inputs;
   std::promise<absl::Status> outcome;
-  std::mutex in_use;
+  Mutex in_use;  // Keeps Finish waiting while NextOfSink uses `context` without the GIL.
 };
 
+// One worker's Python ops, and their calls that no Python thread has taken yet. OpThreads in
+// _graphs/ops.py owns it. The ops share its state, so they may outlive it.
 class OpQueue {
  public:
   void Add(Op op, const std::string& kind) {
@@ -56,11 +53,13 @@ class OpQueue {
   }
   const std::vector<Op>& ops() const { return ops_; }
 
-  // Null once it is closed.
-  std::shared_ptr<OpCall> Take() const {
-    std::unique_lock lock(state_->mutex);
-    state_->changed.wait(lock, [this] { return state_->closed || !state_->calls.empty(); });
-    if (state_->calls.empty()) return nullptr;
+  // Waits for a call. Returns nothing once the queue is closed.
+  std::optional<std::shared_ptr<OpCall>> Take() const {
+    const MutexLock lock(state_->mutex);
+    state_->changed.Wait(state_->mutex, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) {
+      return state_->closed || !state_->calls.empty();
+    });
+    if (state_->calls.empty()) return std::nullopt;
     std::shared_ptr<OpCall> call = std::move(state_->calls.front());
     state_->calls.pop_front();
     return call;
@@ -68,10 +67,10 @@ class OpQueue {
 
   void Close() const {
     if (fork_guard_.forked()) return;
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     state_->closed = true;
     for (const auto& call : std::exchange(state_->calls, {})) call->Finish(Closed());
-    state_->changed.notify_all();
+    state_->changed.NotifyAll();
   }
 
  private:
@@ -83,27 +82,27 @@ class OpQueue {
       const auto call = std::make_shared<OpCall>(op, &context, context.cancelled());
       if constexpr (std::is_same_v<Kind, OpContext>) {
         for (size_t i = 0; i < context.inputs().size(); ++i) {
-          // Nothing would stop Python from writing a shared one.
+          // Python may write to its inputs, so they must not be shared.
           FERRY_ASSIGN_OR_RETURN(call->inputs.emplace_back(), context.OwnInput(i));
         }
       }
       std::future<absl::Status> outcome = call->outcome.get_future();
       {
-        const std::lock_guard lock(mutex);
+        const MutexLock lock(mutex);
         if (closed) return Closed();
         calls.push_back(call);
-        changed.notify_one();
+        changed.NotifyOne();
       }
       return outcome.get();
     }
 
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::list<std::shared_ptr<OpCall>> calls;
-    bool closed = false;
+    Mutex mutex;
+    CondVar changed;
+    std::list<std::shared_ptr<OpCall>> calls ABSL_GUARDED_BY(mutex);
+    bool closed ABSL_GUARDED_BY(mutex) = false;
   };
 
-  // A forked child has none of the threads that wait in it, and must not wait for them to leave.
+  // A forked child leaks the state: destroying it would wait for threads that the child lacks.
   const ForkGuard fork_guard_;
   const std::shared_ptr<State> state_{new State, [guard = fork_guard_](State* unused) {
                                         if (!guard.forked()) delete unused;
@@ -111,43 +110,36 @@ class OpQueue {
   std::vector<Op> ops_;
 };
 
-// (node, attrs, inputs, GPU or -1).
-nb::tuple Open(OpCall& call) {
+// A kernel's node, attrs, inputs, and GPU or -1.
+auto OpenKernel(OpCall& call) {
   const auto& context = call.Context<OpContext>();
-  nb::list inputs;
-  for (Tensor& input : std::exchange(call.inputs, {})) inputs.append(std::move(input));
-  const DeviceId device = context.device();
-  return nb::make_tuple(context.node(), context.attrs(), inputs,
-                        device.type == DeviceType::kGpu ? device.index : -1);
+  return std::tuple(context.node(), context.attrs(), std::exchange(call.inputs, {}),
+                    GpuIndexOf(context.device()));
 }
 
-// (task, its index, epoch, args, a sink's path as bytes).
-nb::tuple OpenTask(const OpCall& call) {
+// A source's or sink's task, that task's index and epoch, the args, and a sink's path.
+auto OpenTask(const OpCall& call) {
   const bool is_sink = std::holds_alternative<SinkContext*>(call.context);
   const TaskContext& context = is_sink ? static_cast<TaskContext&>(call.Context<SinkContext>())
                                        : call.Context<SourceContext>();
-  const std::string path = is_sink ? call.Context<SinkContext>().path() : "";
-  return nb::make_tuple(ToPython(context.task()), context.task_index(), context.epoch(),
-                        context.args(), nb::bytes(path.data(), path.size()));
+  return std::tuple(ToRow(context.task()), context.task_index(), context.epoch(), context.args(),
+                    ToBytes(is_sink ? call.Context<SinkContext>().path() : ""));
 }
 
-void Emit(const OpCall& call, nb::handle views, uintptr_t stream) {
+void Emit(const OpCall& call, ViewOrDict views, uintptr_t stream) {
   auto& context = call.Context<SourceContext>();
-  absl::Status status;
-  WithViews(views, [&](const auto& tensors) {
-    WithoutGil([&] { status = context.Emit(tensors, Stream(stream)); });
-  });
-  Check(status);
+  Check(WithViews(views, [&](const auto& tensors) {
+    return WithoutGil([&] { return context.Emit(tensors, Stream(stream)); });
+  }));
 }
 
-nb::object NextElement(OpCall& call) {
-  absl::StatusOr<std::optional<Element>> element = absl::CancelledError("the sink has returned");
-  WithoutGil([&] {
-    const std::lock_guard lock(call.in_use);
-    if (SinkContext* const* context = std::get_if<SinkContext*>(&call.context))
-      element = (*context)->Next();
-  });
-  return ToPython(Checked(std::move(element)));
+std::optional<ElementRow> NextOfSink(OpCall& call) {
+  return ToRow(Checked(WithoutGil([&]() -> absl::StatusOr<std::optional<Element>> {
+    const MutexLock lock(call.in_use);
+    SinkContext* const* context = std::get_if<SinkContext*>(&call.context);
+    if (context == nullptr) return absl::CancelledError("the sink has returned");
+    return (*context)->Next();
+  })));
 }
 
 absl::StatusCode CodeNamed(const std::string& name) {
@@ -164,17 +156,16 @@ std::vector<Op> OpsOf(nb::handle queue) { return nb::cast<const OpQueue&>(queue)
 void BindOps(nb::module_& module) {
   nb::class_<OpCall>(module, "OpCall")
       .def_ro("op", &OpCall::op)
-      .def("open", &Open)
+      .def("open_kernel", &OpenKernel)
       .def("open_task", &OpenTask)
       .def("emit", &Emit)
-      .def("next_element", &NextElement)
+      .def("next_element", &NextOfSink)
       .def("cancelled", [](const OpCall& call) { return call.cancelled.stop_requested(); })
       .def("set_output",
            [](const OpCall& call, size_t index, const HeldView& value, uintptr_t stream) {
              auto& context = call.Context<OpContext>();
-             absl::Status status;
-             WithoutGil([&] { status = context.CopyOutput(index, value.view, Stream(stream)); });
-             Check(status);
+             Check(
+                 WithoutGil([&] { return context.CopyOutput(index, value.view, Stream(stream)); }));
            })
       .def("succeed", [](OpCall& call) { WithoutGil([&] { call.Finish(absl::OkStatus()); }); })
       .def("fail", [](OpCall& call, const std::string& code, const nb::bytes& message) {
@@ -186,16 +177,10 @@ void BindOps(nb::module_& module) {
       .def(nb::init<>())
       .def("add",
            [](OpQueue& queue, const std::string& name, const std::string& kind,
-              const std::vector<std::string>& inputs, const std::vector<std::string>& outputs,
-              bool on_host, bool on_gpu) {
+              const Strings& inputs, const Strings& outputs, bool on_host, bool on_gpu) {
              queue.Add({name, inputs, outputs, nullptr, on_host, on_gpu}, kind);
            })
-      .def("take",
-           [](const OpQueue& queue) {
-             std::shared_ptr<OpCall> call;
-             WithoutGil([&] { call = queue.Take(); });
-             return call;
-           })
+      .def("take", [](const OpQueue& queue) { return WithoutGil([&] { return queue.Take(); }); })
       .def("close", &OpQueue::Close);
 }
 

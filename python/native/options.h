@@ -1,25 +1,14 @@
 // Options as the Python files pass them: a dict, in which None leaves the default.
 #pragma once
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "python/native/calls.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry::python {
 
-using Seconds = std::optional<double>;
+using OptionDict = DictOf<nb::any>;
 
-template <typename Call>
-auto CallMaster(Seconds timeout, Call call) {
-  return Interruptibly([&](const std::stop_token& cancel) {
-    return call(CallOptions{Timeout(timeout), cancel});
-  });
-}
-
+// Sets `target` from the option `name`, if Python gave it.
 template <typename T>
 void Read(const nb::dict& options, const char* name, T& target) {
   if (!options.contains(name) || options[name].is_none()) return;

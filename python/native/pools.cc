@@ -1,9 +1,6 @@
-#include "python/native/pools.h"
+// Pools of blocks: the owner's side and its peers'.
 
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-
-#include "python/native/options.h"
+#include "python/native/bindings.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
 #include "tensorferry/session.h"
@@ -14,7 +11,7 @@ namespace {
 using Index = std::optional<std::vector<int64_t>>;
 using Ranges = std::vector<std::tuple<int, int64_t, int64_t>>;
 
-// In both, the views are declared first, so that they outlive their use.
+// These two keep Python's views alive. `views` comes first, so that it is destroyed last.
 struct HeldPool {
   nb::object views;
   Pool pool;
@@ -33,19 +30,16 @@ Blocks MakeBlocks(std::string ticket, Index index, Index local_index, const Rang
 
 BlockOptions MakeOptions(bool release, std::string notice, const nb::bytes& meta, Seconds timeout,
                          uintptr_t stream) {
-  return {
-      release, std::move(notice), {meta.c_str(), meta.size()}, Timeout(timeout), Stream(stream)};
+  return {release, std::move(notice), FromBytes(meta), Timeout(timeout), Stream(stream)};
 }
 
 void BindOwner(nb::module_& module) {
-  module.def("expose", [](Session& session, std::string_view name, const nb::dict& views,
+  module.def("expose", [](Session& session, std::string_view name, const ViewDict& views,
                           int block_dim, bool writable, bool require_lease, uintptr_t stream) {
     const TensorGroup layers = GroupOf(views);
-    absl::StatusOr<Pool> pool;
-    WithoutGil([&] {
-      pool = session.Expose(name, layers, {block_dim, writable, require_lease, Stream(stream)});
-    });
-    return HeldPool{views, Checked(std::move(pool))};
+    const ExposeOptions options{block_dim, writable, require_lease, Stream(stream)};
+    return HeldPool{views,
+                    Checked(WithoutGil([&] { return session.Expose(name, layers, options); }))};
   });
   nb::class_<HeldPool>(module, "Pool")
       .def("lease",
@@ -68,28 +62,21 @@ void BindOwner(nb::module_& module) {
       });
 }
 
-template <absl::Status (RemotePool::*kCall)(std::string_view, const CallOptions&) const>
+template <auto kMethod>
 void CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
-  Check(Interruptibly([&](const std::stop_token& cancel) {
-    return (pool.*kCall)(ticket, {Timeout(timeout), cancel});
-  }));
+  CallBlocking(timeout, pool, kMethod, ticket);
 }
 
-nb::list DescribeLayers(const RemotePool& pool) {
-  nb::list layers;
-  for (const RemotePool::Layer& layer : pool.layers()) {
-    layers.append(
-        nb::make_tuple(Text(layer.name), Text(NameOf(layer.dtype)), TupleOf(layer.shape)));
-  }
-  return layers;
+auto DescribeLayers(const RemotePool& pool) {
+  return Map(pool.layers(), [](const RemotePool::Layer& layer) {
+    return std::tuple(Text(layer.name), Text(NameOf(layer.dtype)), TupleOf(layer.shape));
+  });
 }
 
 void BindPeer(nb::module_& module) {
   module.def("open", [](Session& session, const std::string& name, const std::string& owner,
                         Seconds timeout) {
-    return Checked(Interruptibly([&](const std::stop_token& cancel) {
-      return session.Open(name, owner, {Timeout(timeout), cancel});
-    }));
+    return CallBlocking(timeout, session, &Session::Open, name, owner);
   });
   nb::class_<Blocks>(module, "Blocks").def(nb::new_(&MakeBlocks));
   nb::class_<BlockOptions>(module, "BlockOptions").def(nb::new_(&MakeOptions));
@@ -99,21 +86,20 @@ void BindPeer(nb::module_& module) {
       .def("claim", &CallWithTicket<&RemotePool::Claim>)
       .def("release", &CallWithTicket<&RemotePool::Release>)
       .def("move",
-           [](const RemotePool& pool, bool write, const Blocks& blocks, const nb::dict& views,
+           [](const RemotePool& pool, bool write, const Blocks& blocks, const ViewDict& views,
               const BlockOptions& options) {
              const TensorGroup local = GroupOf(views);
              return Transfer(views, write ? pool.Write(blocks, local, options)
                                           : pool.Read(blocks, local, options));
            })
-      .def("prepare", [](const RemotePool& pool, bool write, const Blocks& blocks,
-                         const nb::dict& views) {
-        const TensorGroup local = GroupOf(views);
-        absl::StatusOr<PreparedTransfer> prepared;
-        WithoutGil([&] {
-          prepared = write ? pool.PrepareWrite(blocks, local) : pool.PrepareRead(blocks, local);
-        });
-        return HeldTransfer{views, Checked(std::move(prepared))};
-      });
+      .def("prepare",
+           [](const RemotePool& pool, bool write, const Blocks& blocks, const ViewDict& views) {
+             const TensorGroup local = GroupOf(views);
+             auto prepared = WithoutGil([&] {
+               return write ? pool.PrepareWrite(blocks, local) : pool.PrepareRead(blocks, local);
+             });
+             return HeldTransfer{views, Checked(std::move(prepared))};
+           });
   nb::class_<HeldTransfer>(module, "PreparedTransfer")
       .def("run", [](const HeldTransfer& held, const BlockOptions& options) {
         return Transfer(held.views, held.prepared.Run(options));

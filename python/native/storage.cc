@@ -30,6 +30,8 @@ struct Field {
   uintptr_t value = 0;
 };
 
+// Fails a transfer once its tensor no longer has the memory that was viewed. The view owns it, and
+// the data plane calls Check before each chunk, without the GIL.
 class StorageGuard : public internal::MemoryGuard {
  public:
   StorageGuard(std::string name, Field storage, Field data)

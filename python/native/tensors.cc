@@ -1,15 +1,12 @@
 #include "python/native/tensors.h"
 
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
 #include <algorithm>
 #include <array>
 
 #include "base/status.h"
 #include "devices/gpu.h"
 #include "devices/local_work.h"
+#include "python/native/bindings.h"
 #include "python/native/calls.h"
 #include "python/native/storage.h"
 
@@ -41,8 +38,8 @@ static_assert(kDlpackTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2)
 
 DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
 
-HeldView FromAddress(uintptr_t address, uint8_t dtype, const nb::tuple& shape,
-                     const nb::tuple& strides, int gpu, bool read_only, uint8_t origin,
+HeldView FromAddress(uintptr_t address, uint8_t dtype, const IntTuple& shape,
+                     const IntTuple& strides, int gpu, bool read_only, uint8_t origin,
                      nb::object owner) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   TensorView view(reinterpret_cast<void*>(address), DType{dtype}, DimsOf(shape), DimsOf(strides));
@@ -147,7 +144,7 @@ Dims DimsOf(const nb::tuple& numbers) {
   return dims;
 }
 
-nb::tuple TupleOf(const Dims& dims) {
+IntTuple TupleOf(const Dims& dims) {
   nb::list numbers;
   for (int64_t number : dims) numbers.append(number);
   return nb::tuple(numbers);
@@ -163,11 +160,11 @@ TensorGroup GroupOf(const nb::dict& views) {
 }
 
 void BindTensors(nb::module_& module) {
-  nb::list dtypes;
-  for (size_t i = 0; i < kDlpackTypes.size(); ++i)
-    dtypes.append(Text(NameOf(static_cast<DType>(i))));
-  module.attr("DTYPES") = dtypes;
-
+  module.def("dtype_names", [] {
+    std::vector<std::string_view> names(kDlpackTypes.size());
+    for (size_t i = 0; i < names.size(); ++i) names[i] = NameOf(static_cast<DType>(i));
+    return names;
+  });
   nb::class_<HeldView>(module, "View").def("protect", &Protect).def("await_stream", &AwaitStream);
   module.def("alias_bytes", &AliasBytes);
   module.def("view_of_address", &FromAddress);
@@ -175,18 +172,15 @@ void BindTensors(nb::module_& module) {
   module.def("view_of_capsule", &FromCapsule);
   module.def("gpu_at", &GpuAt);
   module.def("count_gpus", [] {
-    size_t count = 0;
-    WithoutGil([&] { count = DiscoverGpus().ok() ? DiscoverGpus()->size() : 0; });
-    return count;
+    return WithoutGil([] { return DiscoverGpus().ok() ? DiscoverGpus()->size() : 0; });
   });
 
   nb::class_<Tensor>(module, "Tensor")
       .def("export", &Export)
       .def("describe", [](const Tensor& tensor) {
         const TensorView& view = tensor.view();
-        return nb::make_tuple(static_cast<int>(view.dtype), TupleOf(view.shape),
-                              view.device.type == DeviceType::kGpu ? view.device.index : -1,
-                              static_cast<int>(view.origin));
+        return std::tuple(static_cast<int>(view.dtype), TupleOf(view.shape),
+                          GpuIndexOf(view.device), static_cast<int>(view.origin));
       });
 }
 

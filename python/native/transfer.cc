@@ -1,11 +1,11 @@
 #include "python/native/transfer.h"
 
 #include "base/status.h"
-#include "python/native/events.h"
+#include "python/native/bindings.h"
 
 namespace tensorferry::python {
 
-void Transfer::Announce(uint64_t token) const {
+void Transfer::PostWhenDone(uint64_t token) const {
   future_->OnDone([token] { PostDone(token); });
 }
 
@@ -17,26 +17,24 @@ void Transfer::CheckArguments() const {
 }
 
 bool Transfer::Wait(double seconds) const {
-  for (absl::Duration left = absl::Seconds(seconds); !done(); left -= kSignalCheck) {
-    WithoutGil([&] { future_->Wait(std::min(left, kSignalCheck)).IgnoreError(); });
-    if (done() || left <= kSignalCheck) break;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
-  return done();
+  return done() || WaitInSlices(seconds, [&](absl::Duration slice) {
+           future_->Wait(slice).IgnoreError();
+           return done();
+         });
 }
 
-nb::object Transfer::Result() {
+nb::any Transfer::Result() {
   const nb::object views = std::move(views_);
   const nb::object session = std::move(session_);
-  return future_->Result(views);
+  return nb::borrow<nb::any>(future_->Result(views));
 }
 
 void BindTransfer(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
       .def("done", &Transfer::done)
       .def("cancel", &Transfer::Cancel)
-      .def("hold", &Transfer::Hold)
-      .def("announce", &Transfer::Announce)
+      .def("keep_alive", &Transfer::KeepAlive)
+      .def("post_when_done", &Transfer::PostWhenDone)
       .def("check_arguments", &Transfer::CheckArguments)
       .def("wait", &Transfer::Wait)
       .def("result", &Transfer::Result);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <functional>
 #include <memory>
 
@@ -10,14 +8,15 @@
 
 namespace tensorferry::python {
 
-// A future of any kind, with the Python objects whose memory it uses.
+// A Future of any result type, together with the Python objects whose memory it uses. Python owns
+// it, and calls it from any thread that holds the GIL.
 class Transfer {
  public:
   // Once it is done, convert(future, views) makes Python's result or raises.
   template <typename T, typename Convert>
   Transfer(nb::object views, Future<T> future, Convert convert)
       : views_(std::move(views)),
-        future_(std::make_unique<Typed<T, Convert>>(std::move(future), convert)) {}
+        future_(std::make_unique<Converting<T, Convert>>(std::move(future), convert)) {}
   Transfer(nb::object views, Future<void> future)
       : Transfer(std::move(views), std::move(future), [](const Future<void>& done, nb::handle) {
           Check(done.Wait());
@@ -26,20 +25,22 @@ class Transfer {
 
   bool done() const { return future_->done(); }
   void Cancel() const { future_->Cancel(); }
-  // Here the garbage collector cannot see it, and so never finalises it along with the future.
-  void Hold(nb::object session) { session_ = std::move(session); }
-  void Announce(uint64_t token) const;
+  // Keeps the session alive where Python's garbage collector cannot see the reference. Otherwise a
+  // cycle could finalise the session along with a dropped future.
+  void KeepAlive(nb::object session) { session_ = std::move(session); }
+  // Calls PostDone(token) once the transfer is done.
+  void PostWhenDone(uint64_t token) const;
   // Raises the error of a call that was refused for its arguments.
   void CheckArguments() const;
-  // It must be of that type.
+  // T must be the type that it was made with.
   template <typename T>
   const Future<T>& future() const {
-    return dynamic_cast<const Of<T>&>(*future_).future;
+    return dynamic_cast<const FutureOf<T>&>(*future_).future;
   }
   // Whether it is done. Raises what a signal handler raises.
   bool Wait(double seconds) const;
-  // It must be done.
-  nb::object Result();
+  // Returns the result or raises the error, and releases the views. The transfer must be done.
+  nb::any Result();
 
  private:
   struct AnyFuture {
@@ -52,8 +53,8 @@ class Transfer {
   };
 
   template <typename T>
-  struct Of : AnyFuture {
-    explicit Of(Future<T> future) : future(std::move(future)) {}
+  struct FutureOf : AnyFuture {
+    explicit FutureOf(Future<T> future) : future(std::move(future)) {}
     bool done() const override { return future.done(); }
     void Cancel() const override { future.Cancel(); }
     void OnDone(std::function<void()> callback) const override {
@@ -71,8 +72,9 @@ class Transfer {
   };
 
   template <typename T, typename Convert>
-  struct Typed : Of<T> {
-    Typed(Future<T> future, Convert convert) : Of<T>(std::move(future)), convert(convert) {}
+  struct Converting : FutureOf<T> {
+    Converting(Future<T> future, Convert convert)
+        : FutureOf<T>(std::move(future)), convert(convert) {}
     nb::object Result(nb::handle views) const override { return convert(this->future, views); }
 
     Convert convert;
@@ -82,7 +84,5 @@ class Transfer {
   nb::object session_;
   std::unique_ptr<AnyFuture> future_;
 };
-
-void BindTransfer(nb::module_& module);
 
 }  // namespace tensorferry::python

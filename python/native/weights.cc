@@ -1,8 +1,6 @@
-#include "python/native/weights.h"
+// Publishing and fetching versions of weights.
 
-#include <nanobind/stl/string_view.h>
-
-#include "python/native/options.h"
+#include "python/native/bindings.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
 #include "tensorferry/session.h"
@@ -13,6 +11,7 @@ namespace {
 // CUDA's handle for the calling thread's own stream.
 constexpr uintptr_t kPerThreadStream = 2;
 
+// A publication that Python owns, and the views that it serves unless it is a snapshot.
 class HeldPublication {
  public:
   HeldPublication(nb::object views, Publication publication)
@@ -20,7 +19,7 @@ class HeldPublication {
   HeldPublication(HeldPublication&& other) noexcept
       // NOLINTNEXTLINE(performance-move-constructor-init): a publication is a shared handle.
       : views_(std::move(other.views_)), publication_(other.publication_) {}
-  // A fetch's future may have a copy, which would outlive the views.
+  // A fetch's future may hold another handle, which must not go on serving once the views are gone.
   ~HeldPublication() {
     if (views_.is_valid()) publication_.Retire({absl::ZeroDuration()});
   }
@@ -40,8 +39,10 @@ class HeldPublication {
   Publication publication_;
 };
 
-// From a list of (name, view, offset, global shape).
-ShardGroup ShardsOf(const nb::list& shards) {
+// Each shard's name, view, offset and global shape.
+using ShardList = ListOf<nb::typed<nb::tuple, nb::str, HeldView, IntTuple, IntTuple>>;
+
+ShardGroup ShardsOf(const ShardList& shards) {
   ShardGroup group;
   group.reserve(shards.size());
   for (nb::handle shard : shards) {
@@ -53,12 +54,12 @@ ShardGroup ShardsOf(const nb::list& shards) {
   return group;
 }
 
-HeldPublication Publish(Session& session, const std::string& name, const nb::list& shards,
+HeldPublication Publish(Session& session, const std::string& name, const ShardList& shards,
                         int64_t version, int publishers, const nb::bytes& meta, Seconds timeout,
                         uintptr_t stream, bool copy, std::optional<uint8_t> dtype,
                         std::string device, std::optional<int> keep) {
   const ShardGroup group = ShardsOf(shards);
-  PublishOptions options{version,          publishers, {meta.c_str(), meta.size()},
+  PublishOptions options{version,          publishers, FromBytes(meta),
                          Timeout(timeout), {},         Stream(stream)};
   options.copy = copy;
   if (dtype) options.dtype = DType{*dtype};
@@ -69,32 +70,30 @@ HeldPublication Publish(Session& session, const std::string& name, const nb::lis
     options.cancel = cancel;
     return session.Publish(name, group, options);
   };
-  if (stream != kPerThreadStream) return {borrowed, Checked(Interruptibly(publish))};
-  absl::StatusOr<Publication> published;
-  WithoutGil([&] { published = publish({}); });
-  return {borrowed, Checked(std::move(published))};
+  // Interruptibly would call from another thread, to which that handle means another stream.
+  if (stream == kPerThreadStream)
+    return {borrowed, Checked(WithoutGil([&] { return publish({}); }))};
+  return {borrowed, Checked(Interruptibly(publish))};
 }
 
 // (version, run, meta, what was allocated, the publication or None).
-nb::object Outcome(const Future<Fetched>& future, nb::handle views) {
+nb::object FetchResult(const Future<Fetched>& future, nb::handle views) {
   Fetched fetched = Checked(future.Wait());
-  nb::dict tensors;
-  for (auto& [name, tensor] : fetched.tensors) tensors[Text(name)] = std::move(tensor);
+  const nb::object tensors = ToDict(std::move(fetched.tensors));
   nb::object publication = nb::none();
   if (fetched.publication) {
     publication = nb::cast(HeldPublication(nb::borrow(views), *std::move(fetched.publication)));
   }
-  return nb::make_tuple(fetched.version, fetched.run,
-                        nb::bytes(fetched.meta.data(), fetched.meta.size()), tensors, publication);
+  return nb::make_tuple(fetched.version, fetched.run, ToBytes(fetched.meta), tensors, publication);
 }
 
-Transfer Fetch(Session& session, std::string_view name, const std::optional<nb::list>& shards,
+Transfer Fetch(Session& session, std::string_view name, const std::optional<ShardList>& shards,
                std::optional<int64_t> version, bool cast, bool serve, std::string device,
                Seconds timeout, uintptr_t stream) {
   const FetchOptions options{version,          cast,          serve, std::move(device), nullptr,
                              Timeout(timeout), Stream(stream)};
-  if (!shards) return {nb::none(), session.Fetch(name, options), &Outcome};
-  return {*shards, session.Fetch(name, ShardsOf(*shards), options), &Outcome};
+  if (!shards) return {nb::none(), session.Fetch(name, options), &FetchResult};
+  return {*shards, session.Fetch(name, ShardsOf(*shards), options), &FetchResult};
 }
 
 }  // namespace
@@ -104,9 +103,7 @@ void BindWeights(nb::module_& module) {
   module.def("fetch", &Fetch);
   module.def("wait_version", [](Session& session, const std::string& name,
                                 std::optional<int64_t> after, Seconds timeout) {
-    return Checked(Interruptibly([&](const std::stop_token& cancel) {
-      return session.WaitVersion(name, after, {Timeout(timeout), cancel});
-    }));
+    return CallBlocking(timeout, session, &Session::WaitVersion, name, after);
   });
   nb::class_<HeldPublication>(module, "Publication")
       .def_prop_ro("version", [](const HeldPublication& held) { return held.get().version(); })
@@ -116,9 +113,7 @@ void BindWeights(nb::module_& module) {
                    [](const HeldPublication& held) { return held.get().bytes_sent(); })
       .def("retire", &HeldPublication::Retire)
       .def("wait_fetched", [](const HeldPublication& held, int readers, Seconds timeout) {
-        Check(Interruptibly([&](const std::stop_token& cancel) {
-          return held.get().WaitFetched(readers, {Timeout(timeout), cancel});
-        }));
+        CallBlocking(timeout, held.get(), &Publication::WaitFetched, readers);
       });
 }
 

@@ -1,11 +1,11 @@
 """Moves tensors between processes over shared memory, RDMA or TCP."""
 
 from . import _core
-from ._client import Client, ClusterInfo, OpInfo, SessionInfo, WaitInfo, WorkerInfo
-from ._consumer import Consumer
-from ._credentials import Tls
-from ._datasets import Dataset, DatasetInfo, Task, ranges
-from ._elements import Element
+from ._cluster.client import Client, ClusterInfo, OpInfo, SessionInfo, WaitInfo, WorkerInfo
+from ._cluster.master import Master
+from ._cluster.trace import Trace, TraceInfo
+from ._cluster.worker import Registration, Worker
+from ._common.credentials import Tls
 from ._errors import (
     Aborted,
     Cancelled,
@@ -15,23 +15,24 @@ from ._errors import (
     InvalidArgument,
     NotFound,
     ResourceExhausted,
+    StillPending,
     Unavailable,
 )
-from ._future import Future, wait
-from ._graph import Graph
-from ._jobs import JobInfo, Output, SkippedTask, WorkerHistory
-from ._master import Master
-from ._ops import Op, op, sink, source, step_cancelled
-from ._pool import Lease, Pool
-from ._publication import Fetched, Publication
-from ._remote_pool import Layer, PreparedTransfer, RemotePool
-from ._results import Tensor
-from ._session import ANY, Message, Path, Session
-from ._shards import Shard
-from ._steps import Callable, PartialRun
-from ._trace import Trace, TraceInfo
-from ._watch import MemberChange, MemberWatch
-from ._worker import Registration, Worker
+from ._graphs.graph import Graph
+from ._graphs.ops import Op, op, sink, source, step_cancelled
+from ._jobs.client_calls import JobInfo, Output, SkippedTask, WorkerHistory
+from ._jobs.consumer import Consumer
+from ._jobs.datasets import Dataset, DatasetInfo, Task, ranges
+from ._jobs.elements import Element
+from ._sessions.future import Future, wait
+from ._sessions.pool import Lease, Pool
+from ._sessions.publication import Fetched, Publication
+from ._sessions.remote_pool import Layer, PreparedTransfer, RemotePool
+from ._sessions.session import ANY, Message, Path, Session
+from ._sessions.steps import Callable, PartialRun
+from ._sessions.watch import MemberChange, MemberWatch
+from ._tensors.results import Tensor
+from ._tensors.shards import Shard
 
 __version__: str = _core.VERSION
 
@@ -76,6 +77,7 @@ __all__ = [
     "SessionInfo",
     "Shard",
     "SkippedTask",
+    "StillPending",
     "Task",
     "Tensor",
     "Tls",

@@ -30,6 +30,10 @@ class DeadlineExceeded(Error, TimeoutError):
     code = "DEADLINE_EXCEEDED"
 
 
+class StillPending(DeadlineExceeded):
+    """Only a wait for a future ran out. The transfer goes on, and its tensors are still in use."""
+
+
 class Unavailable(Error, ConnectionError):
     """The peer died, froze, left or cannot be reached."""
 
@@ -62,4 +66,5 @@ class EndOfStream(Error, EOFError):
     """The worker that ended it."""
 
 
+# Direct subclasses only: `StillPending` shares its parent's code, and only `Future` raises it.
 _core.set_error_types({kind.code: kind for kind in [Error, *Error.__subclasses__()]})

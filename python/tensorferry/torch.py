@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 
 import torch.utils.data
 
-from ._arguments import whole
-from ._consumer import Consumer
-from ._elements import Element
+from ._cluster.worker import Worker
+from ._common.arguments import whole
+from ._common.events import logger
 from ._errors import InvalidArgument
-from ._events import logger
-from ._jobs import JobInfo, job_name
-from ._worker import Worker
+from ._jobs.client_calls import JobInfo, job_name
+from ._jobs.consumer import Consumer
+from ._jobs.elements import Element
 
 __all__ = ["JobDataset"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tensorferry._views import Viewer
+from tensorferry._tensors.views import Viewer
 
 cuda = ctypes.CDLL("libcuda.so.1")
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t

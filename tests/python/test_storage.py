@@ -39,7 +39,7 @@ def is_waiting(thread):
 @pytest.fixture
 def unheld(monkeypatch):
     """As with a PyTorch that lacks the private call."""
-    monkeypatch.setattr("tensorferry._views.can_hold", lambda tensor, storage: False)
+    monkeypatch.setattr("tensorferry._tensors.views.can_hold", lambda tensor, storage: False)
 
 
 @pytest.mark.parametrize("change", [share, replace])

@@ -14,7 +14,7 @@ import torch
 
 import tensorferry as ferry
 
-TORCH_DTYPES = [getattr(torch, name) for name in ferry._core.DTYPES if hasattr(torch, name)]
+TORCH_DTYPES = [getattr(torch, name) for name in ferry._core.dtype_names() if hasattr(torch, name)]
 NUMPY_DTYPES = [*"?bhiqBHIQefdgFDG", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
 
 

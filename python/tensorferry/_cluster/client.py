@@ -1,11 +1,12 @@
-"""The control plane's own calls."""
+"""`Client`: manages a cluster through its master."""
 
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from . import _core, _events
-from ._arguments import (
+from .. import _core
+from .._common import events
+from .._common.arguments import (
     Cluster,
     Timeout,
     seconds,
@@ -14,12 +15,12 @@ from ._arguments import (
     text,
     whole,
 )
-from ._credentials import FilePath, Tls, credentials
-from ._errors import Cancelled, InvalidArgument
-from ._graph import Graph, native_graph
-from ._jobs import JobCalls
-from ._session import Path
-from ._trace import Trace
+from .._common.credentials import FilePath, Tls, credentials
+from .._errors import Cancelled, InvalidArgument
+from .._graphs.graph import Graph, native_graph
+from .._jobs.client_calls import JobCalls
+from .._sessions.session import Path
+from .trace import Trace
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Client(JobCalls):
         tls: Tls | None = None,
         insecure: bool | None = None,
     ) -> None:
-        _events.start()
+        events.start()
         self._open: _core.Client | None = _core.connect(
             {"master": master, "timeout": seconds(timeout), "insecure": insecure}
             | credentials(token, tls)

@@ -4,9 +4,10 @@ import math
 import os
 import weakref
 
-from . import _core, _events
-from ._arguments import Timeout, seconds, seconds_or
-from ._credentials import FilePath, Tls, credentials
+from .. import _core
+from .._common import events
+from .._common.arguments import Timeout, seconds, seconds_or
+from .._common.credentials import FilePath, Tls, credentials
 
 
 class Master:
@@ -50,7 +51,7 @@ class Master:
         watchdog: Timeout = None,
         metrics: str | None = None,
     ) -> None:
-        _events.start()
+        events.start()
         self._native = native = _core.start_master(
             {
                 "listen": listen,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from . import _core
+from .. import _core
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One end of transfers."""
+"""`Worker`: a process's place in a cluster, and the end of its transfers."""
 
 import contextlib
 import functools
@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _core, _events
-from ._arguments import (
+from .. import _core
+from .._common import events
+from .._common.arguments import (
     Cluster,
+    Function,
     Timeout,
     device_name,
     seconds,
@@ -20,17 +22,15 @@ from ._arguments import (
     text,
     whole,
 )
-from ._consumer import Consumer
-from ._credentials import Tls, credentials
-from ._embedded_master import EmbeddedMaster
-from ._errors import InvalidArgument
-from ._jobs import JobInfo, job_name
-from ._ops import Function, Op, OpThreads
-from ._results import to_python
-from ._session import Session
-from ._views import NUMPY, TORCH, Viewer
-
-Path = str | os.PathLike[str]
+from .._common.credentials import FilePath, Tls, credentials
+from .._errors import InvalidArgument
+from .._graphs.ops import Op, OpThreads
+from .._jobs.client_calls import JobInfo, job_name
+from .._jobs.consumer import Consumer
+from .._sessions.session import Session
+from .._tensors.results import to_python
+from .._tensors.views import NUMPY, TORCH, Viewer
+from .embedded_master import EmbeddedMaster
 
 
 class Registration:
@@ -49,7 +49,7 @@ class Registration:
         self._held.clear()
 
 
-def _paths(one_or_more: Path | Iterable[Path] | None) -> list[str] | None:
+def _paths(one_or_more: FilePath | Iterable[FilePath] | None) -> list[str] | None:
     if one_or_more is None:
         return None
     paths = [one_or_more] if isinstance(one_or_more, str | os.PathLike) else one_or_more
@@ -128,9 +128,9 @@ class Worker:
         tls: Tls | None = None,
         insecure: bool | None = None,
         ops: Iterable[Op | Function] = (),
-        plugins: Path | Iterable[Path] | None = None,
+        plugins: FilePath | Iterable[FilePath] | None = None,
         run_tasks: bool | None = None,
-        data_dirs: Path | Iterable[Path] | None = None,
+        data_dirs: FilePath | Iterable[FilePath] | None = None,
         watchdog: Timeout = None,
         wait_for_coordinator: bool | None = None,
         coordinator_timeout: Timeout = None,
@@ -151,7 +151,7 @@ class Worker:
         rdma_service_level: int | None = None,
         rdma_traffic_class: int | None = None,
     ) -> None:
-        _events.start()
+        events.start()
         defaults = _core.worker_defaults()
         gpus = defaults["gpus"] if gpus is None else list(gpus)
         op_threads = OpThreads(ops)
@@ -192,7 +192,7 @@ class Worker:
         self._embedded: list[EmbeddedMaster] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._stop = weakref.finalize(self, _stop, self._native, op_threads.queue, self._embedded)
-        with contextlib.ExitStack() as on_failure, _events.starting_threads():
+        with contextlib.ExitStack() as on_failure, events.starting_threads():
             on_failure.callback(self._stop)
             op_threads.start()
             on_failure.pop_all()
@@ -212,7 +212,7 @@ class Worker:
         "worker". `options` are the constructor's. Without `gpus`, the worker takes one of
         TENSORFERRY_GPUS, or else of all.
         """
-        _events.start()
+        events.start()
         if (launch := _core.read_launch()) is None:
             raise InvalidArgument(
                 "this process was not started by torchrun, mpirun, Slurm or an indexed Job: none "
@@ -235,8 +235,8 @@ class Worker:
             if not master:
                 master, listen = launch.place_master(credentials(token, tls), bool(insecure))
                 if launch.rank == 0:
-                    guards = {"token": token, "tls": tls, "insecure": insecure}
-                    own = EmbeddedMaster(master, listen, chosen["metrics"], guards)
+                    security = {"token": token, "tls": tls, "insecure": insecure}
+                    own = EmbeddedMaster(master, listen, chosen["metrics"], security)
                     on_failure.callback(own.stop)
                     embedded = [own]
             worker = cls(f"{job or 'worker'}/{replica}/{launch.rank}", master, **options)
@@ -309,17 +309,15 @@ class Worker:
             raise InvalidArgument(f"kind must be 'torch' or 'numpy', not {kind!r}")
         origin = TORCH if kind == "torch" else NUMPY
         convert = functools.partial(to_python, default_origin=origin, always=kind is not None)
-        patience = seconds_or(timeout, self._timeout)
+        limit = seconds_or(timeout, self._timeout)
         options = {
             "device": None if device is None else device_name(device, self.device),
             "prefetch": whole(prefetch, "prefetch"),
             "max_tasks": whole(max_tasks, "max_tasks"),
             "last_epoch": None if last_epoch is None else whole(last_epoch, "last_epoch"),
-            "timeout": patience,
+            "timeout": limit,
         }
-        return Consumer(
-            _core.consume(self._native, job_name(job), options), self, convert, patience
-        )
+        return Consumer(_core.consume(self._native, job_name(job), options), self, convert, limit)
 
     def register(self, tensor: Any) -> Registration:
         """Registers a tensor for RDMA once, for every transfer that lies inside it."""

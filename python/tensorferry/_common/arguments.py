@@ -7,17 +7,18 @@ import numbers
 import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from ._errors import InvalidArgument
+from .._errors import InvalidArgument
 
 Timeout = float | timedelta | None
 Cluster = Mapping[str, str | Sequence[str]]
+Function = Callable[..., Any]
 Attr = bool | int | float | str | list[int]
 
-# Bytes travel as they are, which is what C++ sends and expects. Anything else is marked.
+# A `meta` of bytes travels as it is, which is what C++ sends and expects. Any other gets a prefix.
 _MARK = b"\0ferry:"
 _JSON = _MARK + b"json:"
 _BYTES = _MARK + b"bytes:"

@@ -1,9 +1,9 @@
-"""What guards the control plane."""
+"""The token and TLS files that protect the control plane."""
 
 import os
 from dataclasses import KW_ONLY, astuple, dataclass
 
-from ._errors import InvalidArgument
+from .._errors import InvalidArgument
 
 FilePath = str | os.PathLike[str]
 

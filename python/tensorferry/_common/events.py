@@ -1,4 +1,4 @@
-"""The one Python thread that the package runs. It passes on logs and finished transfers."""
+"""The event thread, which passes the library's logs and finished transfers on to Python."""
 
 import atexit
 import contextlib
@@ -9,8 +9,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from . import _core
-from ._errors import Error, ResourceExhausted
+from .. import _core
+from .._errors import Error, ResourceExhausted
 
 logger = logging.getLogger("tensorferry")
 
@@ -24,7 +24,7 @@ _level_from_variable = False
 
 
 def start() -> None:
-    """Comes before any master, worker or client."""
+    """Starts the event thread, once. Call it before making a master, worker or client."""
     global _started_in
     if _started_in not in (None, os.getpid()):
         error = Error(
@@ -35,10 +35,11 @@ def start() -> None:
         raise error
     with _starting:
         if _started_in is None:
-            bell = _core.open_events()
+            wake_fd = _core.open_events()
             _apply_log_level()
+            thread = threading.Thread(target=_run, args=[wake_fd], name="tensorferry", daemon=True)
             with starting_threads():
-                threading.Thread(target=_run, args=[bell], name="tensorferry", daemon=True).start()
+                thread.start()
             atexit.register(_deliver_at_exit)
             _started_in = os.getpid()
 
@@ -77,11 +78,11 @@ def when_done(transfer: _core.Transfer, callback: Callable[[], None]) -> None:
     """Keeps both until the transfer is done, and then calls back from the events thread."""
     token = next(_tokens)
     _waiting[token] = transfer, callback
-    transfer.announce(token)
+    transfer.post_when_done(token)
 
 
-def _run(bell: int) -> None:
-    while os.read(bell, 8):  # Unlike eventfd_read, it goes on after a signal.
+def _run(wake_fd: int) -> None:
+    while os.read(wake_fd, 8):  # Unlike eventfd_read, it goes on after a signal.
         _deliver()
 
 

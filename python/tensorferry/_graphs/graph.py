@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import _core
-from ._arguments import Attr, argument, strings, text, whole
-from ._errors import InvalidArgument
-from ._ops import Op
-from ._views import Viewer, as_tensor, dtype_name
+from .. import _core
+from .._common.arguments import Attr, argument, strings, text, whole
+from .._errors import InvalidArgument
+from .._tensors.views import Viewer, as_tensor, dtype_name
+from .ops import Op
 
 Names = str | Iterable[str]
 

@@ -10,18 +10,18 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from . import _core, _events
-from ._arguments import strings, text
-from ._datasets import task_of
-from ._elements import element_value, view_element
-from ._errors import Error, InvalidArgument
-from ._results import to_graph_value
-from ._views import Viewer, as_tensor
+from .. import _core
+from .._common import events
+from .._common.arguments import Function, strings, text
+from .._errors import Error, InvalidArgument
+from .._jobs.datasets import task_of
+from .._jobs.elements import element_value, view_element
+from .._tensors.results import to_graph_value
+from .._tensors.views import DTYPES, Viewer, as_tensor
 
 Types = int | str | Sequence[str]
-Function = Callable[..., Any]
 
-_MOST_IDLE = 8  # Threads.
+_MAX_IDLE_THREADS = 8
 
 
 class Op:
@@ -59,7 +59,7 @@ class Op:
 
 
 def _parameters(function: Function) -> list[inspect.Parameter] | None:
-    # A PyTorch module takes anything, and hands it to this.
+    # A PyTorch module's own signature takes anything. Its `forward` has the real one.
     with contextlib.suppress(ValueError):
         return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     return None
@@ -202,7 +202,7 @@ class OpThreads:
                 self.start()
             failure = self._try(call)
             with self._lock:
-                stays = self._idle < _MOST_IDLE
+                stays = self._idle < _MAX_IDLE_THREADS
                 self._idle += stays
             if failure:
                 call.fail(*failure)
@@ -217,15 +217,15 @@ class OpThreads:
         _running.call = call
         try:
             if op.kind == "kernel":
-                node, attrs, inputs, gpu = call.open()
+                node, attrs, inputs, gpu = call.open_kernel()
                 what = f"the node {node!r}"
                 with _on_gpu(gpu):
-                    _call(call, op, inputs, attrs)
+                    _run_kernel(call, op, inputs, attrs)
             else:
                 (_run_source if op.kind == "source" else _run_sink)(call, op)
         except BaseException as error:  # Even SystemExit must end only the step or task.
             if not call.cancelled():
-                _events.logger.warning("%s failed", what, exc_info=True)
+                events.logger.warning("%s failed", what, exc_info=True)
             summary = "".join(traceback.format_exception_only(error)).strip()
             code = error.code if isinstance(error, Error) else "UNKNOWN"
             return code, summary.encode(errors="backslashreplace")
@@ -238,7 +238,9 @@ def _on_gpu(gpu: int) -> Any:
     return torch.cuda.device(gpu) if torch and usable else contextlib.nullcontext()
 
 
-def _call(call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[str, Any]) -> None:
+def _run_kernel(
+    call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[str, Any]
+) -> None:
     if call.cancelled():
         return
     result = op.function(*map(to_graph_value, inputs), **attrs)
@@ -252,7 +254,7 @@ def _call(call: _core.OpCall, op: Op, inputs: list[_core.Tensor], attrs: dict[st
         )
     for index, (value, kind) in enumerate(zip(values, op.outputs, strict=True)):
         with Viewer(None, writes=False, blocks=True) as viewer:
-            view = viewer.view(as_tensor(value, kind if kind in _core.DTYPES else None))
+            view = viewer.view(as_tensor(value, kind if kind in DTYPES else None))
             call.set_output(index, view, viewer.stream)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from . import _core
-from ._arguments import Timeout, seconds, strings, text, whole
-from ._datasets import (
+from .. import _core
+from .._common.arguments import Function, Timeout, seconds, strings, text, whole
+from .datasets import (
     Dataset,
     DatasetInfo,
     TaskLike,
@@ -16,7 +16,13 @@ from ._datasets import (
     task_of,
     task_rows,
 )
-from ._ops import Function
+
+# The plain fields of a JobInfo, and those of each WorkerHistory and SkippedTask.
+_JobRow = tuple[
+    tuple[str, str, str, str, str, str, int, int, int, int, int, int, float, list[str]],
+    list[tuple[str, int, int, int, float]],
+    list[tuple[int, int, str, str]],
+]
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ def job_name(job: str | JobInfo) -> str:
     return job.name if isinstance(job, JobInfo) else text(job, "job")
 
 
-def _info(row: "_core.JobRow") -> JobInfo:
+def _info(row: _JobRow) -> JobInfo:
     plain, workers, skipped = row
     return JobInfo(
         *plain, [WorkerHistory(*each) for each in workers], [SkippedTask(*each) for each in skipped]
@@ -91,7 +97,7 @@ def _info(row: "_core.JobRow") -> JobInfo:
 
 
 class JobCalls:
-    """Part of `Client`."""
+    """`Client`'s methods for datasets and jobs."""
 
     @property
     def _native(self) -> _core.Client:

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _core
-from ._elements import Element, element_value
+from .. import _core
+from .elements import Element, element_value
 
 
 class Consumer:

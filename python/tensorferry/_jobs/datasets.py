@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _core
-from ._arguments import argument, int64, text, whole
-from ._errors import InvalidArgument
+from .._common.arguments import argument, int64, text, whole
+from .._errors import InvalidArgument
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Task:
 
 
 TaskLike = Task | str | os.PathLike[str] | range
+TaskRow = tuple[bytes, int, int | None]  # Name, start and stop, as `_core` takes a task.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def ranges(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _row(task: TaskLike) -> "_core.TaskRow":
+def _row(task: TaskLike) -> TaskRow:
     if isinstance(task, str | os.PathLike):
         return os.fsencode(task), 0, None
     if isinstance(task, range) and task.step != 1:
@@ -58,7 +58,7 @@ def _row(task: TaskLike) -> "_core.TaskRow":
     return name, int64(task.start, "start"), None if task.stop is None else int64(task.stop, "stop")
 
 
-def task_rows(tasks: TaskLike | Iterable[TaskLike]) -> list["_core.TaskRow"]:
+def task_rows(tasks: TaskLike | Iterable[TaskLike]) -> list[TaskRow]:
     if isinstance(tasks, range):
         raise TypeError("tasks must be a list; use tensorferry.ranges(count, size) to make one")
     if isinstance(tasks, Task | str | os.PathLike):
@@ -66,7 +66,7 @@ def task_rows(tasks: TaskLike | Iterable[TaskLike]) -> list["_core.TaskRow"]:
     return [_row(task) for task in tasks]
 
 
-def task_of(row: "_core.TaskRow", index: int, epoch: int = 0) -> Task:
+def task_of(row: TaskRow, index: int, epoch: int = 0) -> Task:
     return Task(os.fsdecode(row[0]), row[1], row[2], index, epoch)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
-from ._views import Viewer, Views, as_tensor
+from .. import _core
+from .._tensors.views import Viewer, Views, as_tensor
 
 
 @dataclass(frozen=True)

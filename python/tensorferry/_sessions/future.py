@@ -1,4 +1,4 @@
-"""Transfers that are under way."""
+"""`Future`: waits for a transfer, from a thread or from asyncio."""
 
 import contextlib
 import functools
@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
-from . import _core, _events
-from ._arguments import Timeout, seconds_or
-from ._errors import Cancelled, DeadlineExceeded, EndOfStream, Error
-from ._views import Viewer
+from .. import _core
+from .._common import events
+from .._common.arguments import Timeout, seconds_or
+from .._errors import Cancelled, EndOfStream, Error, StillPending
+from .._tensors.views import Viewer
 
 T = TypeVar("T")
 _UNSET: Any = object()
@@ -31,7 +32,7 @@ def finish(transfer: _core.Transfer, unreceive: Unreceive | None = None) -> Any:
     return transfer.result()
 
 
-def _see_through(transfer: _core.Transfer, then: Callable[[], None] | None) -> None:
+def _finish_dropped(transfer: _core.Transfer, then: Callable[[], None] | None) -> None:
     try:
         transfer.result()
         if then:
@@ -39,7 +40,7 @@ def _see_through(transfer: _core.Transfer, then: Callable[[], None] | None) -> N
     except (Cancelled, EndOfStream):
         pass
     except Error as error:
-        _events.logger.warning("a transfer whose future was dropped failed: %s", error)
+        events.logger.warning("a transfer whose future was dropped failed: %s", error)
 
 
 @functools.cache
@@ -93,7 +94,7 @@ class Future(Generic[T]):
     ) -> None:
         self._seen = True
         transfer.check_arguments()
-        transfer.hold(session)  # Dropping that would cancel the transfer.
+        transfer.keep_alive(session)  # Dropping that would cancel the transfer.
         self._transfer = transfer
         self._convert = convert
         self._viewer = viewer  # To release once it is done.
@@ -120,10 +121,11 @@ class Future(Generic[T]):
     def wait(self, timeout: Timeout = None) -> T:
         """Returns the result or raises the transfer's error, as often as asked.
 
-        `timeout` and Ctrl-C end only this wait: the transfer goes on under its own timeout.
+        `timeout` and Ctrl-C end only this wait: the transfer goes on under its own timeout, and
+        its tensors stay in use. `timeout` raises `StillPending`.
         """
         if not (self._transfer.wait(seconds_or(timeout, math.inf)) and self.done()):
-            raise DeadlineExceeded(f"not done after a wait of {timeout} s; the transfer goes on")
+            raise StillPending(f"not done after a wait of {timeout} s; the transfer goes on")
         with self._lock:
             self._seen = True
             if self._value is _GIVEN_BACK:
@@ -189,7 +191,7 @@ class Future(Generic[T]):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(lambda: waiter.done() or waiter.set_result(None))
 
-        _events.when_done(self._transfer, wake)
+        events.when_done(self._transfer, wake)
         yield from waiter
 
     def _take_back(self) -> None:
@@ -215,27 +217,27 @@ class Future(Generic[T]):
         if self._unreceive and not self._is_wanted:
             self._unreceive(self._transfer)
             if not self.done():
-                _events.when_done(self._transfer, lambda: None)
+                events.when_done(self._transfer, lambda: None)
         elif self.done():
-            _see_through(self._transfer, self._then)
+            _finish_dropped(self._transfer, self._then)
         else:
-            then = functools.partial(_see_through, self._transfer, self._then)
-            _events.when_done(self._transfer, then)
+            then = functools.partial(_finish_dropped, self._transfer, self._then)
+            events.when_done(self._transfer, then)
 
 
 def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
     """Waits until all are done. Returns their results, or raises the first one's error.
 
-    `timeout` ends only this wait.
+    `timeout` ends only this wait, with `StillPending`.
     """
     pending = list(futures)
-    if strangers := [each for each in pending if not isinstance(each, Future)]:
-        raise TypeError(f"{strangers[0]!r} is not a tensorferry.Future")
+    if others := [each for each in pending if not isinstance(each, Future)]:
+        raise TypeError(f"{others[0]!r} is not a tensorferry.Future")
     deadline = time.monotonic() + seconds_or(timeout, math.inf)
     for future in pending:
         if not future._transfer.wait(max(0.0, deadline - time.monotonic())):
             count = sum(not each.done() for each in pending)
-            raise DeadlineExceeded(
+            raise StillPending(
                 f"{count} of {len(pending)} transfers are not done after {timeout} s; they go on"
             )
         future.done()  # Releases its tensors, even if an earlier one raises.

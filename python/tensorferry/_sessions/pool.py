@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from . import _core
-from ._arguments import Timeout, block_index, seconds_or, whole
-from ._future import Future
-from ._views import Viewer
+from .. import _core
+from .._common.arguments import Timeout, block_index, seconds_or, whole
+from .._tensors.views import Viewer
+from .future import Future
 
 LeaseEnd = Literal["released", "expired", "revoked", "reader_died"]
 _ENDS: tuple[LeaseEnd, ...] = "released", "expired", "revoked", "reader_died"
@@ -19,11 +19,11 @@ def name_layers(layers: Any) -> Mapping[str, Any]:
     return layers if isinstance(layers, Mapping) else {"": layers}
 
 
-class _Return(Future[LeaseEnd]):
+class _LeaseFuture(Future[LeaseEnd]):
     __slots__ = ()
 
     def __del__(self) -> None:
-        """It uses no memory, so it need not be seen through."""
+        """Unlike a transfer, it holds no tensors, so there is nothing to wait for."""
 
 
 class Lease:
@@ -40,7 +40,7 @@ class Lease:
     @property
     def returned(self) -> Future[LeaseEnd]:
         """Done once it has ended and no peer uses the blocks any more. Its result says how."""
-        return _Return(self._native.returned(), self._pool, _ENDS.__getitem__)
+        return _LeaseFuture(self._native.returned(), self._pool, _ENDS.__getitem__)
 
     def revoke(self) -> None:
         """Ends it, and fails the transfers under way. Wait for `returned` before reusing blocks."""

@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from . import _core
-from ._arguments import Timeout, seconds, whole
+from .. import _core
+from .._common.arguments import Timeout, seconds, whole
 
 if TYPE_CHECKING:
-    from ._sharing import Sharing
+    from .sharing import Sharing
 
 
 class Fetched(dict[str, Any]):

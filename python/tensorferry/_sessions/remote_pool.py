@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
-from ._arguments import Timeout, block_index, encode_meta, seconds, text, whole
-from ._errors import InvalidArgument
-from ._future import Future, finish
-from ._views import Viewer, one_for_each_stream
+from .. import _core
+from .._common.arguments import Timeout, block_index, encode_meta, seconds, text, whole
+from .._errors import InvalidArgument
+from .._tensors.views import Viewer, one_for_each_stream
+from .future import Future, finish
 
 Index = Iterable[int] | None
 Slices = Mapping[int, slice | range | tuple[int, int]] | None

@@ -6,18 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
-from . import _core
-from ._arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
-from ._errors import Aborted, Cancelled, Error
-from ._events import logger
-from ._future import Future, finish
-from ._modules import destination_of, tensors_of
-from ._results import to_python
-from ._steps import Steps
-from ._views import Viewer, Views, is_known
-from ._watch import MemberWatch
+from .. import _core
+from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
+from .._common.events import logger
+from .._errors import Aborted, Cancelled, Error
+from .._tensors.modules import destination_of, tensors_of
+from .._tensors.results import to_python
+from .._tensors.views import Viewer, Views, is_known
+from .future import Future, finish
+from .steps import Steps
+from .watch import MemberWatch
 
 T = TypeVar("T")
+_Received = tuple[str, bytes, Any]  # The source, meta, and a native tensor or a dict of them.
 
 ANY: Final[str] = _core.ANY
 """As `source`: whichever member sends first."""
@@ -49,7 +50,7 @@ class Path:
     gpu_fallback_reason: str
 
 
-def _value(out: object, outcome: "_core.Received") -> Any:
+def _value(out: object, outcome: _Received) -> Any:
     if out is not None:
         return out
     tensors = outcome[2]
@@ -58,7 +59,7 @@ def _value(out: object, outcome: "_core.Received") -> Any:
     return to_python(tensors)
 
 
-def _message(out: object, outcome: "_core.Received") -> Message:
+def _message(out: object, outcome: _Received) -> Message:
     return Message(_value(out, outcome), outcome[0], decode_meta(outcome[1]))
 
 

@@ -5,16 +5,25 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 from weakref import WeakKeyDictionary
 
-from . import _core
-from ._arguments import Timeout, decode_meta, device_name, encode_meta, int64, seconds, text, whole
-from ._future import Future, finish
-from ._modules import destination_of, tensors_of
-from ._pool import Pool, name_layers
-from ._publication import Fetched, Publication
-from ._remote_pool import RemotePool
-from ._results import to_python
-from ._shards import view_shards
-from ._views import Viewer, dtype_code, one_for_each_stream
+from .. import _core
+from .._common.arguments import (
+    Timeout,
+    decode_meta,
+    device_name,
+    encode_meta,
+    int64,
+    seconds,
+    text,
+    whole,
+)
+from .._tensors.modules import destination_of, tensors_of
+from .._tensors.results import to_python
+from .._tensors.shards import ShardView, view_shards
+from .._tensors.views import Viewer, dtype_code, one_for_each_stream
+from .future import Future, finish
+from .pool import Pool, name_layers
+from .publication import Fetched, Publication
+from .remote_pool import RemotePool
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +31,7 @@ if TYPE_CHECKING:
 Tensors: TypeAlias = "Mapping[str, Any] | torch.nn.Module"
 
 
-_DRAIN = 5.0  # As for a publication that a fetch overwrites.
+_DRAIN = 5.0  # Seconds that readers get, as the library gives them when a fetch overwrites.
 
 
 def _count(value: Any, what: str) -> int:
@@ -75,7 +84,7 @@ class Sharing:
         skip_non_tensors: Leaves out values that are no tensors, rather than refusing them.
         """
         named = tensors_of(tensors)
-        # The call waits for these, after which nobody reads them.
+        # Publishing waits until nobody reads these retired ones, so they can then be forgotten.
         drained = [
             each for each, of in list(self._publications.items()) if of == name and each.retired
         ]
@@ -231,7 +240,7 @@ class Sharing:
         self,
         name: str,
         version: int | None,
-        shards: "list[_core.Placed] | None",
+        shards: list[ShardView] | None,
         cast: bool,
         serve: bool,
         device: Any,
@@ -255,7 +264,7 @@ class Sharing:
         version, run, meta, allocated, native = outcome
         fetched = Fetched(out or {key: to_python(tensor) for key, tensor in allocated.items()})
         fetched.version, fetched.run, fetched.meta = version, run, decode_meta(meta)
-        # Those that a fetch has overwritten.
+        # Forgets what this worker served from memory that a fetch has since overwritten.
         self._forget(
             [each for each, of in list(self._publications.items()) if of is None and each.retired]
         )

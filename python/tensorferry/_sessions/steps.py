@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import _core
-from ._arguments import Timeout, seconds, whole
-from ._errors import InvalidArgument
-from ._future import Future, finish
-from ._graph import Graph, Names, names, native_graph
-from ._results import to_graph_value
-from ._sharing import Sharing
-from ._views import Viewer, as_tensor
+from .. import _core
+from .._common.arguments import Timeout, seconds, whole
+from .._errors import InvalidArgument
+from .._graphs.graph import Graph, Names, names, native_graph
+from .._tensors.results import to_graph_value
+from .._tensors.views import Viewer, as_tensor
+from .future import Future, finish
+from .sharing import Sharing
 
 Feeds = Mapping[str, Any]
 

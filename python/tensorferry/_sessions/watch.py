@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from . import _core
-from ._errors import Cancelled
+from .. import _core
+from .._errors import Cancelled
 
 
 @dataclass(frozen=True)

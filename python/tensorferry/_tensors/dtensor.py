@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ._errors import InvalidArgument
+from .._errors import InvalidArgument
 
 
 def is_dtensor(value: Any) -> bool:

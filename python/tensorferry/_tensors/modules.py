@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._dtensor import is_dtensor
-from ._errors import InvalidArgument
+from .._errors import InvalidArgument
+from .dtensor import is_dtensor
 
 
 def is_module(value: object) -> bool:

@@ -4,8 +4,8 @@ import functools
 import importlib
 from typing import Any
 
-from . import _core
-from ._views import NUMPY, OTHER
+from .. import _core
+from .views import DTYPES, NUMPY, OTHER
 
 
 class Tensor:
@@ -15,7 +15,7 @@ class Tensor:
         self._native = native
         code, shape, self._gpu, _ = native.describe()
         self.shape: tuple[int, ...] = shape
-        self.dtype: str = _core.DTYPES[code]
+        self.dtype: str = DTYPES[code]
         self.device: str = "cpu" if self._gpu < 0 else f"cuda:{self._gpu}"
 
     def __repr__(self) -> str:
@@ -84,10 +84,10 @@ def to_python(native: _core.Tensor, default_origin: int = OTHER, *, always: bool
     result = None
     if origin != OTHER:
         convert = _as_numpy if origin == NUMPY and gpu < 0 else _as_torch
-        result = convert(native, _core.DTYPES[code], shape, gpu)
+        result = convert(native, DTYPES[code], shape, gpu)
     return Tensor(native) if result is None else result
 
 
 def to_graph_value(native: _core.Tensor) -> Any:
-    """A graph's tensor may have no sender whose kind it could take."""
+    """Defaults to NumPy, since a tensor that an op made came from neither PyTorch nor NumPy."""
     return to_python(native, NUMPY)

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
-from ._arguments import whole
-from ._dtensor import is_dtensor, parts_of_dtensor
-from ._errors import InvalidArgument
-from ._views import NotATensorError, Viewer
+from .. import _core
+from .._common.arguments import whole
+from .._errors import InvalidArgument
+from .dtensor import is_dtensor, parts_of_dtensor
+from .views import NotATensorError, Viewer
+
+# Name, view, offset and global shape, as `_core` takes a shard.
+ShardView = tuple[str, _core.View, tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +26,7 @@ class Shard:
 
 def view_shards(
     tensors: Mapping[str, Any], viewer: Viewer, skip_non_tensors: bool
-) -> "list[_core.Placed]":
+) -> list[ShardView]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"the tensors must be a dict or a torch.nn.Module, not {type(tensors)}")
     placed = []

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
+from .. import _core
 
 
 @dataclass

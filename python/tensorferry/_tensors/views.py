@@ -6,14 +6,15 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from . import _core
-from ._errors import InvalidArgument
-from ._storage import Hold, can_hold
+from .. import _core
+from .._errors import InvalidArgument
+from .storage import Hold, can_hold
 
 # As tensorferry::Origin.
 OTHER, NUMPY, TORCH = range(3)
 
-_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
+DTYPES = _core.dtype_names()  # Indexed by tensorferry::DType.
+_CODES = {name: code for code, name in enumerate(DTYPES)}
 _codes_by_dtype: dict[Any, int] = {}
 _KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
 _FORMAT_KINDS = (
@@ -84,12 +85,12 @@ def _handle_of(stream: Any) -> int:
 
 
 def is_known(value: object) -> bool:
-    """A quick test that most tensors pass."""
+    """Whether a tensor of this type has been viewed before. It is quick, and most tensors pass."""
     return type(value) in _VIEWERS
 
 
 def one_for_each_stream(tensors: Iterable[Any]) -> list[Any]:
-    """Enough of the tensors for `Viewer.stream_of`."""
+    """One tensor for each library and GPU, which is all that `Viewer.stream_of` needs."""
     by_device = {(type(each), str(getattr(each, "device", ""))): each for each in tensors}
     return [tensor for (_, device), tensor in by_device.items() if device != "cpu"]
 
@@ -99,15 +100,18 @@ class Viewer:
 
     A view holds its tensor's bytes until it is dropped. A traceback can put that off, so leaving a
     `with` releases them: always if the call `blocks`, and otherwise if it has failed.
+
+    The library `writes` a destination. A view `lasts` if it serves many transfers, so that a copy
+    cannot stand in for the tensor. It also `follows` if peers expect the tensor's current bytes.
     """
 
     __slots__ = (
         "_blocks",
-        "_chosen",
         "_follows",
         "_holds",
         "_lasts",
         "_name",
+        "_stream_given",
         "_torch_streams",
         "_unordered",
         "stream",
@@ -122,10 +126,10 @@ class Viewer:
         lasts: bool = False,
         follows: bool = False,
     ) -> None:
-        self._lasts = lasts or follows  # Then a copy would not follow later changes.
-        self._follows = follows  # Peers expect what the tensors hold at the time.
+        self._lasts = lasts or follows
+        self._follows = follows
         self._blocks = blocks
-        self._chosen = stream is not None
+        self._stream_given = stream is not None
         self.writes = writes
         self._name = ""
         self._holds: list[Hold] = []
@@ -141,19 +145,19 @@ class Viewer:
             self.release()
 
     def release(self) -> None:
-        """For when the library no longer uses the tensors."""
+        """Lets PyTorch resize the tensors again. Call it once the library no longer uses them."""
         holds, self._holds = self._holds, []
         for hold in holds:
             hold.release()
 
     def await_copies(self) -> None:
-        """Another library's later work on its arrays need not follow what we queued on `stream`."""
+        """Waits for our copies on `stream`, since other libraries' later work may not wait."""
         for view in self._unordered:
             view.await_stream(self.stream)
 
     @staticmethod
     def stream_of(tensors: list[Any], stream: object) -> int:
-        """What a call on tensors that were viewed before must wait for now."""
+        """The stream that a call must now wait for, if its tensors were viewed earlier."""
         viewer = Viewer(stream, writes=False)
         for tensor in tensors:
             viewer.view(tensor)
@@ -243,7 +247,7 @@ class Viewer:
             if not tensor.is_cuda:
                 raise InvalidArgument(f"the tensor is on {tensor.device}, not the host or CUDA")
             gpu = tensor.device.index
-            if not self._chosen and gpu not in self._torch_streams:
+            if not self._stream_given and gpu not in self._torch_streams:
                 self._follow_torch_stream(gpu, torch.cuda.current_stream(gpu))
         address = tensor.data_ptr()
         if address == tensor.storage_offset() * tensor.element_size() and tensor.numel() > 0:
@@ -302,7 +306,7 @@ class Viewer:
         if tensor.__dlpack_device__()[0] in _DLPACK_CUDA:
             # The producer has that stream wait for its own.
             options["stream"] = self.stream or _LEGACY_STREAM
-            if not self._chosen:
+            if not self._stream_given:
                 self._follow(options["stream"])
         try:
             capsule = tensor.__dlpack__(max_version=(1, 1), copy=False, **options)
@@ -317,7 +321,7 @@ class Viewer:
         code = _code_of_kind("" if typestr[0] == ">" else typestr[1], size, typestr)
         if interface.get("mask") is not None or any(stride % size for stride in strides):
             raise InvalidArgument("the array is masked, or strided by parts of an element")
-        if interface.get("stream") and not self._chosen:
+        if interface.get("stream") and not self._stream_given:
             self._follow(interface["stream"])
         gpu = _core.gpu_at(address) if address else -1
         strides = tuple(stride // size for stride in strides)
@@ -327,7 +331,7 @@ class Viewer:
         return self._of_other_library(view)
 
     def _of_other_library(self, view: _core.View) -> _core.View:
-        if not self._chosen:
+        if not self._stream_given:
             self._unordered.append(view)
         return view
 

@@ -1,0 +1,1 @@
+"""The parts of a cluster that a program starts: `Master`, `Worker` and `Client`."""

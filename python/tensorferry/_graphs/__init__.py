@@ -1,0 +1,1 @@
+"""Building graphs, and offering Python functions as ops."""

@@ -1,0 +1,1 @@
+"""The data service: datasets, jobs, and the consumers of their elements."""

@@ -1,0 +1,1 @@
+"""`Session` and what it returns: transfers, publications, pools and steps."""

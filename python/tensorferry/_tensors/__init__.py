@@ -1,0 +1,1 @@
+"""Converts between callers' tensors (PyTorch, NumPy, DLPack) and the library's."""
