@@ -1,6 +1,11 @@
-"""`scripts/test` puts the built package on PYTHONPATH."""
+"""`scripts/test` puts the built package on PYTHONPATH.
+
+The files run side by side on busy cores. A test takes port 0 or `free_port`, or has a network of
+its own from `isolated`, and never relies on something happening within a short time.
+"""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -22,6 +27,16 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return result
+
+
+def assert_times_out(call, words):
+    """`call(timeout=)` must time out and say why. A busy master may need longer to tell it why."""
+    for timeout in 0.05, 0.5, 5:
+        with pytest.raises(ferry.DeadlineExceeded) as raised:
+            call(timeout=timeout)
+        if re.search(words, str(raised.value)):
+            break
+    raised.match(words)
 
 
 @dataclass
@@ -64,8 +79,11 @@ def join(master):
 
 @pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+    """Stays bound, so that other tests are not given it. Our servers can still listen on it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield str(reserved.getsockname()[1])
 
 
 class Programs:

@@ -66,16 +66,17 @@ def test_a_spawned_child_keeps_none(programs, transport):
     assert "socket:" not in listing
 
 
-def test_a_killed_parent_frees_its_port_while_its_child_lives(programs):
+def test_a_killed_parent_frees_its_port_while_its_child_lives(programs, free_port):
     parent = programs.start(
         """
-        import os, time, warnings
+        import os, sys, time, warnings
         warnings.simplefilter("ignore")
-        master = ferry.Master("127.0.0.1:0")
+        master = ferry.Master(sys.argv[1])
         if os.fork() == 0:
             print(master.address, os.getpid())
         time.sleep(120)
-        """
+        """,
+        f"127.0.0.1:{free_port}",
     )
     address, child = parent.stdout.readline().split()
     try:

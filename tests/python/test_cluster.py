@@ -4,10 +4,12 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import assert_times_out
 
 import tensorferry as ferry
 
@@ -23,8 +25,7 @@ MEMBER = """
 
 
 def test_barrier_meets_and_names_who_is_missing(pair):
-    with pytest.raises(TimeoutError, match=f'"start".*missing: {B}'):
-        pair.a.barrier("start", timeout=0.1)
+    assert_times_out(partial(pair.a.barrier, "start"), f'"start".*missing: {B}')
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda session: session.barrier("start"), [pair.a, pair.b]))
     pair.a.barrier("alone", job="a")
@@ -82,8 +83,7 @@ def test_a_hook_that_raises_leaves_the_lame_duck_for_the_next(master):
         ferry.Worker("a/0", master.address, wait_for_coordinator=True) as worker,
         ferry.Client(master.address) as client,
     ):
-        with pytest.raises(TimeoutError, match="lame duck"):
-            client.coordinate(print, timeout=0.05)
+        assert_times_out(partial(client.coordinate, print), "lame duck")
         worker.shutdown()
         with pytest.raises(ZeroDivisionError):
             client.coordinate(lambda names: 1 / 0)

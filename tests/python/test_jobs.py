@@ -239,7 +239,7 @@ def test_each_pass_of_a_data_loader_is_an_epoch(service):
 
 def test_pass_goes_on_after_a_timeout_and_the_next_yields_what_it_left(service, caplog):
     job = service.submit([range(5)], numbers, epochs=2)
-    dataset = JobDataset(service.trainer, job, timeout=2)
+    dataset = JobDataset(service.trainer, job, timeout=6)  # Also for the calls that succeed.
     first = iter(dataset)
     with pytest.raises(TimeoutError, match="no worker"):
         next(first)

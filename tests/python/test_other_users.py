@@ -122,8 +122,8 @@ def test_a_worker_refuses_every_service_but_health(serve, programs):
     assert programs.run(fetch, str(STRANGER), metrics, preamble=imports + PREAMBLE) == "200\n"
 
 
-def test_a_worker_does_not_follow_its_masters_port_to_another_user(serve, caplog):
-    master = ferry.Master("127.0.0.1:0", heartbeat_interval=0.4)
+def test_a_worker_does_not_follow_its_masters_port_to_another_user(serve, caplog, free_port):
+    master = ferry.Master(f"127.0.0.1:{free_port}", heartbeat_interval=0.4)
     with ferry.Worker("mine/0", master.address) as worker:
         master.close()
         serve(STRANGER, master.address, INSECURE)

@@ -2,9 +2,11 @@
 
 import random
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
+from conftest import assert_times_out
 
 import tensorferry as ferry
 
@@ -98,8 +100,7 @@ def test_successor_never_completes_a_version_from_before_the_restart(cluster, ma
     if master_restarts:
         cluster.restart_master()
     cluster.start("trainer/1").publish("p", half(1, 3), version=2, publishers=2)
-    with pytest.raises(ferry.DeadlineExceeded, match="must publish it again"):
-        reader.fetch("p", version=2, timeout=0.3)
+    assert_times_out(partial(reader.fetch, "p", version=2), "must publish it again")
     a.publish("p", half(0, 3), version=2, publishers=2)
     assert reader.fetch("p", version=2)["w"].tolist() == [3, 3]
 

@@ -8,10 +8,11 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import pytest
-from conftest import eventually
+from conftest import assert_times_out, eventually
 
 import tensorferry as ferry
 
@@ -84,9 +85,9 @@ def test_killed_peer_is_a_connection_error(pair, programs):
 
 def test_waiting_ends_only_the_wait(pair):
     futures = [pair.b.irecv("x", source="a/0") for _ in range(3)]
-    with pytest.raises(TimeoutError, match="goes on"):
+    with pytest.raises(ferry.StillPending, match="goes on"):
         futures[0].wait(0.01)
-    with pytest.raises(TimeoutError, match="3 of 3"):
+    with pytest.raises(ferry.StillPending, match="3 of 3"):
         ferry.wait(futures, timeout=0)
     futures[1].cancel()
     ferry.wait(pair.a.isend("x", np.int8(i), to="b/0") for i in range(2))
@@ -95,6 +96,24 @@ def test_waiting_ends_only_the_wait(pair):
     assert all(future.done() for future in futures)
     assert ferry.wait(futures[::2]) == [0, 1]
     assert futures[0].wait() is futures[0].wait()
+
+
+def test_a_waits_timeout_is_told_from_the_transfers(pair):
+    out = np.zeros(1)
+    pending = pair.b.irecv("x", source="a/0", out=out)
+    with pytest.raises(ferry.DeadlineExceeded) as waited:
+        pending.wait(0)
+    assert (waited.type, waited.value.code) == (ferry.StillPending, "DEADLINE_EXCEEDED")
+    assert not pending.done()
+    pair.a.send("x", np.ones(1), to="b/0")
+    assert pending.wait() == 1
+
+    expiring = pair.b.irecv("x", source="a/0", out=out, timeout=0.01)
+    for wait in expiring.wait, lambda timeout: ferry.wait([expiring], timeout):
+        with pytest.raises(ferry.DeadlineExceeded) as expired:
+            wait(60)
+        assert expired.type is ferry.DeadlineExceeded
+        assert expiring.done()
 
 
 def test_dropped_future_keeps_its_tensor_and_its_worker_until_it_is_done(pair):
@@ -186,8 +205,7 @@ def test_leaving_and_closing(master):
         a.join("s").close()
         with pytest.raises(ferry.Aborted, match="closed"):
             waiting.wait()
-        with pytest.raises(TimeoutError, match="job:c"):
-            a.join("t", wait_for={"c": 1}, timeout=0.05)
+        assert_times_out(partial(a.join, "t", wait_for={"c": 1}), "job:c")
     a.close()
     with pytest.raises(ferry.Cancelled, match="stopped"):
         a.join("s")

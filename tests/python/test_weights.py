@@ -5,12 +5,14 @@ import gc
 import itertools
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from conftest import assert_times_out
 
 import tensorferry as ferry
 
@@ -150,8 +152,7 @@ def test_ties_on_one_side_alone_invent_no_values(pair):
 def test_reader_that_casts_everything_does_not_keep_a_version_visible(pair):
     with pair.a.publish("policy", {"w": np.ones(2)}):
         pair.b.fetch("policy", out={"w": np.zeros(2, np.float32)}, cast=True, serve=True)
-    with pytest.raises(ferry.DeadlineExceeded, match="which is gone"):
-        pair.a.wait_version("policy", timeout=0.05)
+    assert_times_out(partial(pair.a.wait_version, "policy"), "which is gone")
 
 
 def test_dropped_publication_keeps_its_tensors_until_the_session_is_left(pair):

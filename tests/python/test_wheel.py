@@ -29,20 +29,16 @@ print(open("/proc/self/maps").read())
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    # With the depth, flags and compiler name of build/release, ccache has most of its objects.
-    build = [
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "-q",
-        ROOT,
-        "-w",
-        folder,
-        "-Cbuild-dir=build/wheel",
-        f"-Ccmake.define.TENSORFERRY_WERROR={os.environ.get('CI', 'OFF')}",
-    ]
-    subprocess.run(build, env={"CXX": "c++"} | CLEAN, check=True)
+    # With the folder depth, options, compiler name and nanobind of build/release, ccache has most
+    # of its objects. An isolated build would put nanobind's headers in a new folder each time.
+    cache = (ROOT / "build/release/CMakeCache.txt").read_text()
+    options = {"CMAKE_UNITY_BUILD": "OFF", "TENSORFERRY_WERROR": "OFF"}
+    options |= re.findall(rf"(?m)^({'|'.join(options)}):\w+=(.+)", cache)
+    build = [sys.executable, "-m", "pip", "wheel", "-q", ROOT, "-w", folder]
+    build += ["--no-build-isolation", "-Cbuild-dir=build/wheel"]
+    build += [f"-Ccmake.define.{name}={value}" for name, value in options.items()]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For patchelf.
+    subprocess.run(build, env={"CXX": "c++"} | CLEAN | {"PATH": path}, check=True)
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], env=CLEAN, check=True)
     install = [folder / "venv/bin/pip", "install", "-q", "--no-index", *folder.glob("*.whl")]
     subprocess.run(install, env=CLEAN, check=True)
@@ -62,7 +58,8 @@ def test_it_runs_on_the_libraries_that_it_carries(venv):
     assert any("libucp" in path for path in loaded)
     assert [path for path in loaded if not path.startswith(str(venv))] == []
     (package,) = venv.glob("lib/*/site-packages/tensorferry")
-    assert {"py.typed", "_core.pyi"} <= {path.name for path in package.iterdir()}
+    assert (package / "py.typed").exists()
+    assert "class Session" in (package / "_core.pyi").read_text()
 
 
 def test_it_brings_the_command(venv):
