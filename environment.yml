@@ -24,13 +24,16 @@ dependencies:
   - numpy
   - openmpi
   - openssl
+  - patchelf
   - pip
   - pkg-config
   - prometheus-cpp
   - pytest
+  - pytest-xdist
   - python
   - pytorch-cpu
   - rdma-core
   - safetensors
+  - scikit-build-core
   - transformers
   - ucx

@@ -9,7 +9,6 @@
 #include "base/exhaustion.h"
 #include "base/log.h"
 #include "base/mutex.h"
-#include "base/resources.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
 

@@ -1,7 +1,7 @@
 // tensorferry._core: the C++ API with plain, positional arguments. The Python package wraps it in
 // the API that users see.
 
-#include "base/resources.h"
+#include "base/exhaustion.h"
 #include "base/version.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"

@@ -6,7 +6,6 @@
 #include "base/status.h"
 #include "devices/blocking_ops.h"
 #include "devices/gpu.h"
-#include "devices/local_work.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
 #include "python/native/storage.h"

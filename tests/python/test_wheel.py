@@ -35,7 +35,7 @@ def venv(tmp_path_factory):
     options = {"CMAKE_UNITY_BUILD": "OFF", "TENSORFERRY_WERROR": "OFF"}
     options |= re.findall(rf"(?m)^({'|'.join(options)}):\w+=(.+)", cache)
     build = [sys.executable, "-m", "pip", "wheel", "-q", ROOT, "-w", folder]
-    build += ["--no-build-isolation", "-Cbuild-dir=build/wheel"]
+    build += ["--no-build-isolation", "--check-build-dependencies", "-Cbuild-dir=build/wheel"]
     build += [f"-Ccmake.define.{name}={value}" for name, value in options.items()]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For patchelf.
     subprocess.run(build, env={"CXX": "c++"} | CLEAN | {"PATH": path}, check=True)
