@@ -1,4 +1,4 @@
 add_executable(tensorferry_command)
 ferry_sources(tensorferry_command ${CMAKE_CURRENT_SOURCE_DIR})
 set_target_properties(tensorferry_command PROPERTIES OUTPUT_NAME tensorferry)
-target_link_libraries(tensorferry_command PRIVATE ferry_bench ferry_formats tensorferry ferry_dataplane CLI11::CLI11)
+target_link_libraries(tensorferry_command PRIVATE ferry_bench ferry_formats tensorferry CLI11::CLI11)

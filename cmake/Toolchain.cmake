@@ -15,7 +15,7 @@ endif()
 # -O3 takes longer to build and is no faster here.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
-# One compiler run for each folder halves a cold build. The debug preset compiles file by file.
+# One compiler run for each folder halves a cold build.
 option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
 
 add_compile_options(-pthread -Wall -Wextra $<$<BOOL:${TENSORFERRY_WERROR}>:-Werror>)
@@ -24,6 +24,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
   # In a unity build it takes each source file for a header.
   add_compile_options(-Wno-subobject-linkage)
+  # It would merge the code of two kinds of absl::InlinedVector, and then warn that their sizes differ.
+  add_compile_options(-fno-ipa-icf)
 else()
   add_compile_options(-Wthread-safety)
 endif()

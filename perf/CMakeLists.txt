@@ -1,5 +1,5 @@
 ferry_library(perf FOLDERS common LINKS ferry_tensor nlohmann_json::nlohmann_json)
-ferry_library(bench FOLDERS bench LINKS ferry_perf ferry_dataplane)
+ferry_library(bench FOLDERS bench LINKS ferry_perf ferry_devices ferry_hardware)
 
 foreach(program scale scenarios)
   add_executable(${program} EXCLUDE_FROM_ALL)

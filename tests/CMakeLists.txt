@@ -5,6 +5,8 @@ add_library(ferry_test_precompiled OBJECT ${PROJECT_BINARY_DIR}/generated/empty.
 target_link_libraries(ferry_test_precompiled PUBLIC ferry_common GTest::gmock protobuf::libprotobuf)
 # Tests are mostly templates, and optimising them takes longer than running them.
 target_compile_options(ferry_test_precompiled PUBLIC -Og -Wno-dangling-else)
+# Tests drive single parts from one thread, often from lambdas that the analysis cannot follow.
+target_compile_options(ferry_test_precompiled PUBLIC $<$<CXX_COMPILER_ID:Clang>:-Wno-thread-safety>)
 target_precompile_headers(ferry_test_precompiled PRIVATE
   <future> <list> <random> <thread> <gmock/gmock.h> <absl/container/flat_hash_map.h>
   <absl/status/statusor.h> <google/protobuf/message.h> <google/protobuf/map.h>)

@@ -97,7 +97,7 @@ struct RegisteredBackend {
   const BackendFactory& factory;
 };
 
-// The lines of backends/list.inc.
-std::span<const RegisteredBackend> RegisteredBackends();
+// The lines of backends/list.inc. Exported for the command; it is not part of the public API.
+TENSORFERRY_API std::span<const RegisteredBackend> RegisteredBackends();
 
 }  // namespace tensorferry
