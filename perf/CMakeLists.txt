@@ -6,3 +6,5 @@ foreach(program scale scenarios)
   ferry_sources(${program} ${program})
   target_link_libraries(${program} PRIVATE ferry_perf ferry_api)
 endforeach()
+# GCC 12 reports this wrongly where a TensorGroup is made from a list.
+target_compile_options(scenarios PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-free-nonheap-object>)

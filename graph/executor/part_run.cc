@@ -126,8 +126,7 @@ void PartRun::Compute(uint32_t number, std::vector<Tensor> inputs) {
       part_->graph_env.threads->Submit([self = shared_from_this(), number, call = std::move(call),
                                         cancelled = cancel_.get_token()]() mutable {
         const Instant begin = Now();
-        const absl::Status status =
-            cancelled.stop_requested() ? FailedElsewhere() : call.Run(cancelled);
+        const absl::Status status = self->aborted_ ? FailedElsewhere() : call.Run(cancelled);
         const ProgressEngine::Lock lock(self->engine_);
         self->OnComputed(number, call, begin, status);
         self->RunReady();
@@ -170,6 +169,7 @@ void PartRun::LeaveRunQueue(uint32_t number) {
 }
 
 void PartRun::Abort() {
+  aborted_ = true;
   outputs_.clear();
   // Later steps must not wait even for a kernel that is still running, since it may never return.
   for (uint32_t number = 0; number < pending_counts_.size(); ++number) LeaveRunQueue(number);

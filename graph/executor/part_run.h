@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <stop_token>
@@ -49,6 +50,7 @@ class PartRun : public std::enable_shared_from_this<PartRun> {
   size_t launched_ = 0;
   size_t ended_ = 0;
   bool caller_is_lost_ = false;
+  std::atomic<bool> aborted_ = false;          // Keeps queued kernels from starting.
   std::stop_source cancel_{std::nostopstate};  // Made when a kernel first needs a thread.
 };
 

@@ -89,7 +89,7 @@ TEST(Dialling, BothEndsAtOnceMakeOneLink) {
 
 void StopPeersWhileTheyConnect(Transport transport) {
   const auto only = [transport](ProgressEngine& engine) {
-    return Must(Transports::Open(engine, transport, Must(RouteTo("127.0.0.1"))));
+    return Must(Transports::Open(engine, transport, {Must(RouteTo("127.0.0.1"))}));
   };
   Node survivor({"a"}, 1000, only);
   for (int round = 1; round <= 300; ++round) {

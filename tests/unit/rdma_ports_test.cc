@@ -78,29 +78,29 @@ TEST_F(EightCardServer, NamedPortsWinAndWhatIsWrongIsSaid) {
               Fails(kNotFound, "no RDMA device"));
 }
 
-class CountingPinner : public MemoryRegistrar {
+class CountingRegistrar : public MemoryRegistrar {
  public:
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> Pin(MutableBytes wanted) override {
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override {
     if (wanted.size() > refuses_above) return absl::ResourceExhaustedError("too much");
     sizes.push_back(wanted.size());
-    auto pinned = std::make_shared<MemoryRegion>();
-    pinned->range = wanted;
-    return pinned;
+    auto region = std::make_shared<MemoryRegion>();
+    region->range = wanted;
+    return region;
   }
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> PinOnGpu(Gpu&, const GpuAllocation&,
-                                                         MutableBytes wanted) override {
-    return Pin(wanted);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu&, const GpuAllocation&,
+                                                              MutableBytes wanted) override {
+    return Register(wanted);
   }
-  size_t largest_pin() const override { return largest; }
+  size_t max_region_size() const override { return largest; }
 
-  // Pins as a transfer of `views` would.
+  // Registers as a transfer of `views` would.
   void Transfer(const std::vector<TensorView>& views) {
     Payload payload;
     for (const TensorView& view : views)
       payload.Append(Must(StridedBytes::From(view, Access::kRead)));
-    PayloadRegions pins(*this, payload);
+    PayloadRegions regions(payload);
     for (uint64_t at = 0; at < payload.size();)
-      at += Must(pins.At(payload.RunAt(at)))->Clip(payload.RunAt(at)).size();
+      at += Must(regions.At(*this, payload.RunAt(at)))->Clip(payload.RunAt(at)).size();
   }
 
   size_t largest = SIZE_MAX;
@@ -114,18 +114,18 @@ TEST(PayloadRegions, TenThousandViewsOfOneAllocationAreOneRegistration) {
   views.reserve(10'000);
   for (size_t i = 0; i < 10'000; ++i)
     views.emplace_back(&memory[i * 7919 % 10'000 * 100], Dims{60});
-  CountingPinner registrar;
+  CountingRegistrar registrar;
   registrar.Transfer(views);
   EXPECT_THAT(registrar.sizes, ElementsAre(memory.size() - 40));
 }
 
 TEST(PayloadRegions, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
   Data memory(2500);
-  CountingPinner in_pieces;
+  CountingRegistrar in_pieces;
   in_pieces.largest = 1000;
   in_pieces.Transfer({View(memory)});
   EXPECT_THAT(in_pieces.sizes, ElementsAre(1000, 1000, 500));
-  CountingPinner with_gap;
+  CountingRegistrar with_gap;
   with_gap.refuses_above = 1000;
   with_gap.Transfer({TensorView(&memory[2000], {2, 100}, {-2000, 1})});
   EXPECT_THAT(with_gap.sizes, ElementsAre(100, 100));
@@ -133,7 +133,7 @@ TEST(PayloadRegions, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
 
 TEST(PayloadRegions, PermutedViewPinsEachPieceOnlyOnce) {
   Data memory(2000);
-  CountingPinner registrar;
+  CountingRegistrar registrar;
   registrar.largest = 1000;
   registrar.Transfer({TensorView(memory.data(), {10, 2, 100}, {100, 1000, 1})});
   EXPECT_EQ(std::count(registrar.sizes.begin(), registrar.sizes.end(), 1000), 2);

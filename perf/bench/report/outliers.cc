@@ -47,7 +47,7 @@ std::vector<std::string> DescribeSlowPorts(std::span<const Row> rows,
     int links = 0;
     int slow = 0;
   };
-  std::map<Port, std::array<LinkCounts, 2>> tallies;  // OutgoingMessage and incoming.
+  std::map<Port, std::array<LinkCounts, 2>> tallies;  // Outgoing and incoming.
   for (const Row& row : rows) {
     if (!IsComparable(row)) continue;
     for (LinkCounts* tally : {&tallies[{row.flow.source, row.source_nic}][0],

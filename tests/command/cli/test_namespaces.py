@@ -94,4 +94,4 @@ def test_eight_workers_link_up_with_a_containers_dev_shm():
     command = ["unshare", "--mount", "--ipc", "sh", "-c", small, "sh"]
     scale = [Path(COMMAND).with_name("scale"), "all-to-all", "8", "shm"]
     result = subprocess.run([*command, *scale], capture_output=True, text=True, timeout=LONG_WAIT)
-    assert "56 messages of 2 MiB verified" in result.stdout, result
+    assert "56 messages of 2 MiB verified" in result.stderr, result
