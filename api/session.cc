@@ -9,7 +9,7 @@ namespace tensorferry {
 namespace {
 
 absl::Status AsError(const absl::Status& status) {
-  return status.ok() ? absl::AbortedError("aborted") : status;
+  return status.ok() ? absl::AbortedError("aborted") : WithoutStillPending(status);
 }
 
 }  // namespace

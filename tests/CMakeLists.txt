@@ -29,7 +29,7 @@ function(ferry_tests name)
 endfunction()
 
 # One part at a time, with no network.
-ferry_tests(unit ferry_jobs ferry_bench GTest::gmock_main)
+ferry_tests(unit ferry_bench ferry_api GTest::gmock_main)
 # Several workers in one process.
 ferry_tests(cluster ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
 # The shared library, between processes, over every back end.
@@ -48,7 +48,7 @@ target_link_libraries(soak PRIVATE soak_test_code)
 foreach(arena shm tcp hosts)
   add_test(NAME soak.${arena}
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak/run $<TARGET_FILE:soak> ${arena} 18 1)
-  set_tests_properties(soak.${arena} PROPERTIES LABELS soak TIMEOUT 600 SKIP_RETURN_CODE 77)
+  set_tests_properties(soak.${arena} PROPERTIES LABELS soak COST 100 TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()
 
 add_test(NAME example.send_receive COMMAND send_receive)

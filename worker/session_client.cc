@@ -104,6 +104,7 @@ void SessionClient::Abort(uint64_t handle, const absl::Status& status) {
 void SessionClient::LeaveIf(uint64_t handle, const absl::Status& status, const std::string& reason,
                             const std::function<bool(WorkerSession&)>& should_leave) {
   if (env_.fork_guard.forked() || env_.stopping.stop_requested()) return;
+  std::shared_ptr<WorkerSession> deleted;
   {
     const ProgressEngine::Lock lock(env_.engine);
     if (env_.rendezvous.EndingOf(handle) != nullptr) return;
@@ -111,8 +112,9 @@ void SessionClient::LeaveIf(uint64_t handle, const absl::Status& status, const s
     if (session.ok() && !should_leave(**session)) return;
     env_.heartbeat.NoteLeaving(handle, reason);
     if (session.ok()) (*session)->left.request_stop();
-    env_.sessions.Delete(handle, {status, Error(absl::StatusCode::kUnavailable, env_.worker_name,
-                                                " left the session: ", reason)});
+    deleted = env_.sessions.Delete(handle,
+                                   {status, Error(absl::StatusCode::kUnavailable, env_.worker_name,
+                                                  " left the session: ", reason)});
   }
   WakeWaiters();
   env_.heartbeat.TellLeavings();
@@ -221,7 +223,7 @@ absl::Status SessionClient::ApplyUpdate(const v1::MemberNews& update) {
     env_.engine.Drain();  // The update must not overtake messages that have already arrived.
     status = update.has_session() ? env_.sessions.Apply(update.member_id(), update.session())
                                   : absl::AbortedError(update.ended());
-    if (!status.ok()) env_.sessions.Delete(update.member_id(), {status, status});
+    if (!status.ok()) env_.sessions.DeleteInBackground(update.member_id(), {status, status});
   }
   WakeWaiters();
   return status;

@@ -30,6 +30,8 @@ CallbackThread::CallbackThread() : queue_(std::make_shared<Queue>()) {
 
 bool CallbackThread::IsCurrent() { return is_callback_thread; }
 
+void CallbackThread::MarkCurrent() { is_callback_thread = true; }
+
 void CallbackThread::Post(std::function<void()> callback) {
   const MutexLock lock(queue_->mutex);
   queue_->callbacks.push_back(std::move(callback));
@@ -49,7 +51,7 @@ void CallbackThread::Stop() {
 
 void CallbackThread::Run(const std::shared_ptr<Queue>& queue) {
   pthread_setname_np(pthread_self(), "ferry-callback");
-  is_callback_thread = true;
+  MarkCurrent();
   MutexLock lock(queue->mutex);
   while (true) {
     queue->posted.Wait(queue->mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue->mutex) {

@@ -17,6 +17,9 @@ class CallbackThread {
 
   // Whether the calling thread is the callback thread of any worker.
   static bool IsCurrent();
+  // For another thread of ours that runs only users' callbacks, and so must not wait for the
+  // worker.
+  static void MarkCurrent();
 
   // Runs and then destroys `callback`, after those that were posted before it.
   void Post(std::function<void()> callback);

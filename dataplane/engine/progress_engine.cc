@@ -101,6 +101,10 @@ void ProgressEngine::Stop() {
   Wake();
   background_.join();
   {
+    const MutexLock lock(sleepers_mutex_);
+    latch_opened_.NotifyAll();
+  }
+  {
     const Lock lock(*this);
     next_round_.clear();
   }
@@ -215,11 +219,16 @@ bool ProgressEngine::Await(Latch& latch, Instant deadline) {
     if (done) return latch.is_open();
   }
 
-  const MutexLock lock(sleepers_mutex_);
-  latch.has_sleeper_ = true;
-  ++sleepers_;
-  latch_opened_.WaitUntil(sleepers_mutex_, deadline, [&] { return latch.open_.load(); });
-  --sleepers_;
+  {
+    const MutexLock lock(sleepers_mutex_);
+    latch.has_sleeper_ = true;
+    ++sleepers_;
+    latch_opened_.WaitUntil(sleepers_mutex_, deadline, [&] { return latch.open_ || stopping_; });
+    --sleepers_;
+  }
+  // After Stop nobody else polls, and a connection that is slow to close may still hold the buffer.
+  for (Instant now = Now(); !finished(now) && !Spin(finished, now);)
+    std::this_thread::sleep_for(kMaxBackoff);
   return latch.is_open();
 }
 

@@ -149,7 +149,11 @@ void Handshake::Succeed() {
 std::string Handshake::DescribeRuledOut() const {
   std::string text;
   for (size_t i = 0; i < index_; ++i) {
-    absl::StrAppend(&text, i == 0 ? "" : "; ", Absl(NameOf(candidates_[i].entry->kind)), ": ",
+    const Transport kind = candidates_[i].entry->kind;
+    // Users choose kinds, so another back end of the same kind is no fallback unless a probe
+    // failed.
+    if (!probe_failed_ && index_ < candidates_.size() && kind == current().kind) continue;
+    absl::StrAppend(&text, text.empty() ? "" : "; ", Absl(NameOf(kind)), ": ",
                     candidates_[i].ruled_out);
   }
   return text;

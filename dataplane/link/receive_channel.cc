@@ -45,6 +45,7 @@ void IncomingMessage::Pull(const Payload& destination) {
     return;
   }
   destination_ = &destination;
+  refused_readers_ = 0;
   ++attempt_;
   if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
   KeepBytes();
@@ -55,14 +56,14 @@ void IncomingMessage::Pull(const Payload& destination) {
 void IncomingMessage::OnDestinationFree(const absl::Status& status) {
   stream_wait_.Cancel();
   if (!status.ok()) return inbox_->OnReceiveFailed(*this, status);
-  if (!eager_) return RequestBytes(/*takes_grants=*/true);
+  if (!eager_) return RequestBytes();
   absl::Status written = destination_->CheckWritable(bytes_);
   if (written.ok()) written = writer().Write(0, bytes_);
   if (written.ok()) return inbox_->OnReceived(*this);
   inbox_->OnReceiveFailed(*this, written);
 }
 
-void IncomingMessage::RequestBytes(bool takes_grants) {
+void IncomingMessage::RequestBytes() {
   if (channel_->closed()) return;
   Link& link = *channel_->link_;
   LinkPath& path = link.data_path();
@@ -73,7 +74,8 @@ void IncomingMessage::RequestBytes(bool takes_grants) {
     return inbox_->OnReceiveFailed(*this, status);
   }
   for (const ReadMechanism mechanism : kReadMechanisms) {
-    RemoteReader* reader = takes_grants ? path.reader(mechanism) : nullptr;
+    RemoteReader* reader =
+        (refused_readers_ & BitOf(mechanism)) == 0 ? path.reader(mechanism) : nullptr;
     if (reader != nullptr && reader->Accepts(*destination_, path))
       options.readers |= BitOf(mechanism);
   }
@@ -270,12 +272,13 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
     return false;
 
+  ReadMechanism mechanism{};
   absl::StatusOr<RemoteReader::Started> taken = RemoteReader::Started{size};
   if (absl::Status memory = arrival->destination_->CheckMemory(header.offset, size); !memory.ok()) {
     taken = std::move(memory);
   } else if (header.granted > 0) {
     FrameReader fields(data);
-    const auto mechanism = fields.Get<ReadMechanism>();
+    mechanism = fields.Get<ReadMechanism>();
     const auto address = fields.Get<uint64_t>();
     const Bytes key = fields.rest();
     if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms))
@@ -294,7 +297,7 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   if (!taken.ok()) {
     inbox_->OnReceiveFailed(*arrival, taken.status());
   } else if (taken->size < size) {
-    PullAgain(*arrival, taken->temporary);
+    PullAgain(*arrival, mechanism, taken->temporary);
   } else {
     arrival->taken_ += size;
     FinishIfWhole(*arrival);
@@ -302,21 +305,22 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   return true;
 }
 
-void ReceiveChannel::PullAgain(IncomingMessage& arrival, const char* temporary) {
+void ReceiveChannel::PullAgain(IncomingMessage& arrival, ReadMechanism mechanism,
+                               const char* temporary) {
   ++arrival.attempt_;
   arrival.taken_ = 0;
   arrival.awaits_confirmation_ = false;
-  bool takes_grants = temporary != nullptr;
+  bool retries = temporary != nullptr;
   arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
   LinkPath& path = link_->data_path();
-  if (takes_grants && path.allows_staging() && Now() - arrival.first_refusal_ > kMaxGrantRetry) {
+  if (retries && path.allows_staging() && Now() - arrival.first_refusal_ > kMaxGrantRetry) {
     path.NoteCopying(absl::UnavailableError(temporary));
-    takes_grants = false;
+    retries = false;
   }
+  if (!retries) arrival.refused_readers_ |= BitOf(mechanism);
   // The new pull waits until the reads that nobody will confirm have ended.
   const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
-  writer->Restart([&arrival, takes_grants]()
-                      REQUIRES_ENGINE { arrival.RequestBytes(takes_grants); });
+  writer->Restart(std::bind_front(&IncomingMessage::RequestBytes, &arrival));
 }
 
 void ReceiveChannel::FinishIfWhole(IncomingMessage& arrival) {

@@ -71,7 +71,7 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   friend class ReceiveChannel;
 
   void OnDestinationFree(const absl::Status& status) REQUIRES_ENGINE;
-  void RequestBytes(bool takes_grants) REQUIRES_ENGINE;
+  void RequestBytes() REQUIRES_ENGINE;
   DestinationWriter& writer() REQUIRES_ENGINE;
   void StartSpooling() REQUIRES_ENGINE;
   void OnSpooled() REQUIRES_ENGINE;
@@ -89,6 +89,7 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   uint32_t attempt_ = 0;
   uint64_t taken_ = 0;  // Bytes of this attempt that are written or being read.
   bool awaits_confirmation_ = false;
+  uint8_t refused_readers_ = 0;     // A bit for each ReadMechanism that this pull has given up.
   Instant first_refusal_ = kNever;  // Of a grant.
   std::shared_ptr<DestinationWriter> writer_;
   GpuWait stream_wait_;
@@ -149,7 +150,8 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   bool IsBusyBefore(uint64_t sequence) const;
   IncomingMessage* PulledIn(uint64_t sequence, uint32_t attempt) const;
   // After a reader refused a grant; `temporary` is as in RemoteReader::Started.
-  void PullAgain(IncomingMessage& arrival, const char* temporary) REQUIRES_ENGINE;
+  void PullAgain(IncomingMessage& arrival, ReadMechanism mechanism, const char* temporary)
+      REQUIRES_ENGINE;
   void FinishIfWhole(IncomingMessage& arrival) REQUIRES_ENGINE;
   void Withdraw(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
   void Forget(const IncomingMessage& arrival) REQUIRES_ENGINE;

@@ -45,7 +45,6 @@ struct Capabilities {
 // What one end of a link has said about itself to a back end.
 struct LinkEndInfo {
   const std::string& worker;
-  const v1::HostIdentity& host;
   std::string_view description;  // From TransportBackend::Describe.
 };
 
@@ -81,6 +80,8 @@ struct BackendFactory {
   // INVALID_ARGUMENT or marked with AsFatal.
   absl::StatusOr<std::unique_ptr<TransportBackend>> (*create)(ProgressEngine&,
                                                               const BackendOptions&);
+  // Why it can never connect these two hosts, or empty. Both ends must decide alike.
+  std::string (*why_unreachable)(const v1::HostIdentity&, const v1::HostIdentity&) = nullptr;
   // The library that it runs on and its version, for `tensorferry --version`.
   std::string (*library)() = nullptr;
   // Adds its findings for `tensorferry doctor`.

@@ -32,13 +32,17 @@ std::string On(const v1::LinkHello& hello, const std::string& reason) {
 
 std::string WhyNot(const Transports::Entry& entry, const v1::LinkHello& ours,
                    const v1::LinkHello& theirs) {
+  if (const auto why_unreachable = entry.factory.why_unreachable) {
+    if (std::string reason = why_unreachable(ours.host(), theirs.host()); !reason.empty())
+      return reason;
+  }
   const v1::BackendHello here = FindBackend(ours, entry.name);
   const v1::BackendHello there = FindBackend(theirs, entry.name);
   if (!here.unavailable().empty()) return On(ours, here.unavailable());
   if (!there.unavailable().empty()) return On(theirs, there.unavailable());
-  const absl::Status status = (*entry.backend)
-                                  ->CanReach({ours.name(), ours.host(), here.description()},
-                                             {theirs.name(), theirs.host(), there.description()});
+  const absl::Status status =
+      (*entry.backend)
+          ->CanReach({ours.name(), here.description()}, {theirs.name(), there.description()});
   return std::string(status.message());
 }
 

@@ -1,6 +1,7 @@
 #include "dataplane/transport/transports.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "absl/strings/cord.h"
 
@@ -29,22 +30,29 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
     transports.why_no_gpu_ =
         devices->why_no_gpu().empty() ? "there is no GPU" : devices->why_no_gpu();
   }
+  const char* named = std::getenv("TENSORFERRY_BACKEND");
+  const auto chosen =
+      std::ranges::find(backends, named != nullptr ? named : "", &RegisteredBackend::name);
+  if (named != nullptr && *named != '\0' && chosen == backends.end()) {
+    return Invalid("TENSORFERRY_BACKEND=", Printable(named), " names no back end");
+  }
   std::string reasons;
   bool any = false;
-  for (const auto& [name, kind, factory] : backends) {
-    if (wanted != Transport::kAuto && wanted != kind) {
-      transports.entries_.push_back({name, kind,
-                                     Error(absl::StatusCode::kFailedPrecondition,
-                                           "the transport is set to ", Absl(NameOf(wanted)))});
+  for (const RegisteredBackend& backend : backends) {
+    if (chosen != backends.end() && chosen->kind == backend.kind && &*chosen != &backend) continue;
+    if (wanted != Transport::kAuto && wanted != backend.kind) {
+      transports.entries_.push_back(
+          {backend, Error(absl::StatusCode::kFailedPrecondition, "the transport is set to ",
+                          Absl(NameOf(wanted)))});
       continue;
     }
-    transports.entries_.push_back({name, kind, factory.create(engine, options)});
+    transports.entries_.push_back({backend, backend.factory.create(engine, options)});
     absl::Status status = transports.entries_.back().backend.status();
     // A device that was asked for by name and does not exist is a mistake, not a reason to fall
     // back.
     if (status.ErasePayload(kFatal) || absl::IsInvalidArgument(status)) return status;
     any |= status.ok();
-    absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(kind)), ": ",
+    absl::StrAppend(&reasons, reasons.empty() ? "" : "; ", Absl(NameOf(backend.kind)), ": ",
                     status.message());
   }
   if (any) return transports;
@@ -56,9 +64,10 @@ void Transports::Describe(v1::LinkHello& hello) const {
   *hello.mutable_host() = ThisHost();
   hello.set_has_gpu(has_gpu_);
   if (!has_gpu_) hello.set_why_no_gpu(why_no_gpu_);
-  for (const auto& [name, kind, backend] : entries_) {
+  for (const Entry& entry : entries_) {
+    const auto& backend = entry.backend;
     v1::BackendHello& ours = *hello.add_backends();
-    ours.set_name(std::string(name));
+    ours.set_name(std::string(entry.name));
     ours.set_unavailable(Printable(Std(backend.status().message())));
     if (!backend.ok()) continue;
     ours.set_description((*backend)->Describe());

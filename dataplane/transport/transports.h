@@ -12,13 +12,12 @@ namespace tensorferry {
 // The list never changes, so any thread may read it.
 class Transports {
  public:
-  struct Entry {
-    std::string_view name;
-    Transport kind;
+  struct Entry : RegisteredBackend {
     absl::StatusOr<std::unique_ptr<TransportBackend>> backend;
   };
 
-  // Fails unless a back end of the kind `wanted` opens, or for kAuto any.
+  // Fails unless a back end of the kind `wanted` opens, or for kAuto any. The variable
+  // TENSORFERRY_BACKEND can name one, and the others of its kind are then left out.
   static absl::StatusOr<Transports> Open(
       ProgressEngine& engine, Transport wanted, const BackendOptions& options,
       std::span<const RegisteredBackend> backends = RegisteredBackends());

@@ -128,10 +128,12 @@ void PartRun::Compute(uint32_t number, std::vector<Tensor> inputs) {
         const Instant begin = Now();
         const absl::Status status = self->aborted_ ? FailedElsewhere() : call.Run(cancelled);
         const ProgressEngine::Lock lock(self->engine_);
+        --self->on_threads_;
         self->OnComputed(number, call, begin, status);
         self->RunReady();
       });
-  if (!submitted.ok()) OnEnded(number, submitted);
+  if (!submitted.ok()) return OnEnded(number, submitted);
+  ++on_threads_;
 }
 
 void PartRun::OnComputed(uint32_t number, KernelCall& call, Instant begin,
@@ -186,8 +188,11 @@ void PartRun::Abort() {
 // request_stop runs the ops' stop callbacks, which must not run under the engine lock. It gets its
 // own thread: a user's callback may block the callback thread, and stuck ops every kernel thread.
 void PartRun::CancelKernels() {
-  if (!cancel_.stop_possible()) return;
-  const auto request_stop = [cancel = cancel_] { std::stop_source(cancel).request_stop(); };
+  if (on_threads_ == 0) return;
+  const auto request_stop = [cancel = cancel_] {
+    CallbackThread::MarkCurrent();
+    std::stop_source(cancel).request_stop();
+  };
   if (CatchExhaustion([&] { std::thread(request_stop).detach(); }).ok()) return;
   engine_.PostCallback(request_stop);
 }

@@ -49,6 +49,7 @@ class PartRun : public std::enable_shared_from_this<PartRun> {
   std::vector<uint32_t> ready_;  // Nodes, in the order in which they became ready.
   size_t launched_ = 0;
   size_t ended_ = 0;
+  size_t on_threads_ = 0;  // Kernels that are queued or running there.
   bool caller_is_lost_ = false;
   std::atomic<bool> aborted_ = false;          // Keeps queued kernels from starting.
   std::stop_source cancel_{std::nostopstate};  // Made when a kernel first needs a thread.

@@ -89,18 +89,21 @@ absl::StatusOr<WorkerSession*> SessionManager::Find(uint64_t handle) const {
   return absl::AbortedError("this worker has no such session; the worker may have restarted");
 }
 
-void SessionManager::Delete(uint64_t handle, const Ending& ending) {
-  if (handle == kDefaultHandle) return;
+std::shared_ptr<WorkerSession> SessionManager::Delete(uint64_t handle, const Ending& ending) {
+  if (handle == kDefaultHandle) return nullptr;
   rendezvous_.Close(handle, ending);  // Before the devices that it uses.
-  if (auto deleted = sessions_.extract(handle)) {
-    if (on_deleted_) on_deleted_(handle);
-    // Resources' destructors may be users' code.
-    engine_->PostCallback([session = std::move(deleted.mapped())] {});
-  }
+  auto deleted = sessions_.extract(handle);
+  if (!deleted) return nullptr;
+  if (on_deleted_) on_deleted_(handle);
+  return std::move(deleted.mapped());
+}
+
+void SessionManager::DeleteInBackground(uint64_t handle, const Ending& ending) {
+  engine_->PostCallback([session = Delete(handle, ending)] {});
 }
 
 void SessionManager::DeleteAll(const Ending& ending) {
-  while (sessions_.size() > 1) Delete(sessions_.rbegin()->first, ending);
+  while (sessions_.size() > 1) DeleteInBackground(sessions_.rbegin()->first, ending);
 }
 
 void SessionManager::ClearContainers(const v1::ResourceReset& reset) {

@@ -95,7 +95,11 @@ class SessionManager {
   // For a session that is over, the error says why.
   absl::StatusOr<WorkerSession*> Find(uint64_t handle) const REQUIRES_ENGINE;
   // Ignores the default session. Deleting an unknown handle prevents its later creation.
-  void Delete(uint64_t handle, const Ending& ending) REQUIRES_ENGINE;
+  // Drop the result after the lock, because its resources' destructors may be users' code.
+  [[nodiscard]] std::shared_ptr<WorkerSession> Delete(uint64_t handle, const Ending& ending)
+      REQUIRES_ENGINE;
+  // These leave the dropping to the callback thread, for threads that must not run users' code.
+  void DeleteInBackground(uint64_t handle, const Ending& ending) REQUIRES_ENGINE;
   void DeleteAll(const Ending& ending) REQUIRES_ENGINE;
   // Clears resources on the worker's own devices, which non-isolated sessions share.
   void ClearContainers(const v1::ResourceReset& reset) REQUIRES_ENGINE;

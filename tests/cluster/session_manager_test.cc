@@ -19,22 +19,11 @@ class WorkerSessions : public testing::Test {
     const ProgressEngine::Lock lock(*node_.engine);
     return node_.sessions.Create(handle, {"s", {job}, {DeviceId()}, resources});
   }
-  // Returns once the callback thread has destroyed the session.
   void Delete(uint64_t handle) {
-    {
-      const ProgressEngine::Lock lock(*node_.engine);
-      node_.sessions.Delete(handle, {absl::AbortedError("closed"), absl::AbortedError("closed")});
-    }
-    // Twice, because the tasks of one batch may all run before any is destroyed.
-    for (int round = 0; round < 2; ++round) {
-      const auto ran = std::make_shared<std::promise<void>>();
-      const std::future<void> done = ran->get_future();
-      {
-        const ProgressEngine::Lock lock(*node_.engine);
-        node_.engine->PostCallback([ran] { ran->set_value(); });
-      }
-      done.wait();
-    }
+    std::shared_ptr<WorkerSession> deleted;
+    const ProgressEngine::Lock lock(*node_.engine);
+    deleted =
+        node_.sessions.Delete(handle, {absl::AbortedError("closed"), absl::AbortedError("closed")});
   }
   absl::StatusOr<WorkerSession*> Find(uint64_t handle) {
     const ProgressEngine::Lock lock(*node_.engine);

@@ -10,6 +10,8 @@
 #include <csignal>
 #include <cstdio>
 
+#include "absl/strings/str_replace.h"
+
 namespace tensorferry {
 namespace {
 
@@ -33,7 +35,9 @@ bool AwaitOn(int socket) {
 }  // namespace
 
 void PrintTo(const Mode& mode, std::ostream* out) {
-  *out << NameOf(mode.transport) << (mode.eager || TensorsAreOnGpu() ? "" : "_without_eager");
+  *out << (mode.is_default ? std::string(NameOf(mode.transport))
+                           : absl::StrReplaceAll(mode.backend, {{"-", "_"}}))
+       << (mode.eager || TensorsAreOnGpu() ? "" : "_without_eager");
 }
 
 void PeerProcess::Launch(const std::string& master) {
@@ -86,6 +90,7 @@ void Conformance::ReadArguments(int argc, char** argv) {
 
 Conformance::Conformance() {
   master_options_.listen = "127.0.0.1:0";
+  setenv("TENSORFERRY_BACKEND", GetParam().backend, /*overwrite=*/1);
   worker_options_.transport = GetParam().transport;
   worker_options_.timeout = kLongWait;
   if (IsEmulated()) master_options_.heartbeat_interval = absl::Seconds(4);
@@ -166,22 +171,17 @@ TrappedMemory::TrappedMemory(size_t size, size_t trap_offset)
 TrappedMemory::~TrappedMemory() { munmap(data_, size_); }
 
 std::vector<Mode> Modes() {
-  static constexpr Transport kKinds[] = {
-#define FERRY_BACKEND(name, kind, factory) Transport::kind,
+  std::vector<Mode> modes;
+  const auto add = [&](const char* backend, Transport kind) {
+    if ((kind == Transport::kRdma) != (std::getenv("TENSORFERRY_TEST_RDMA") != nullptr)) return;
+    const bool is_default = std::ranges::count(modes, kind, &Mode::transport) == 0;
+    // GPU memory is never eager.
+    if (!TensorsAreOnGpu()) modes.push_back({kind, true, backend, is_default});
+    modes.push_back({kind, false, backend, is_default});
+  };
+#define FERRY_BACKEND(name, kind, factory) add(name, Transport::kind);
 #include "dataplane/backends/list.inc"
 #undef FERRY_BACKEND
-  };
-  static_assert(
-      std::ranges::all_of(kKinds,
-                          [](Transport kind) { return std::ranges::count(kKinds, kind) == 1; }),
-      "a mode chooses its back end by kind, so a second of one kind needs a way to be chosen");
-  const bool on_rdma_host = std::getenv("TENSORFERRY_TEST_RDMA") != nullptr;
-  std::vector<Mode> modes;
-  for (Transport transport : kKinds) {
-    if ((transport == Transport::kRdma) != on_rdma_host) continue;
-    if (!TensorsAreOnGpu()) modes.push_back({transport, true});  // GPU memory is never eager.
-    modes.push_back({transport, false});
-  }
   return modes;
 }
 

@@ -26,6 +26,8 @@ inline constexpr char kC[] = "/job:c/replica:0/task:0";
 struct Mode {
   Transport transport;
   bool eager;
+  const char* backend;
+  bool is_default;  // Of its kind.
 };
 
 void PrintTo(const Mode& mode, std::ostream* out);

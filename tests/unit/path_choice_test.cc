@@ -2,6 +2,7 @@
 
 #include "dataplane/backends/ucx/backend.h"
 #include "tests/support/matchers.h"
+#include "tests/support/scoped_variable.h"
 
 namespace tensorferry {
 namespace {
@@ -71,6 +72,19 @@ TEST_F(PathChoice, VersionsThatDoNotMixAreRefusedByName) {
 TEST_F(PathChoice, BackEndThatThePeerLacksIsRuledOut) {
   b_.mutable_backends(0)->set_name("another");
   EXPECT_EQ(WhyNot(Transport::kShm), "on b, it does not know this transport");
+}
+
+TEST_F(PathChoice, VariableChoosesAmongBackEndsOfOneKind) {
+  const RegisteredBackend& tcp = RegisteredBackends().back();
+  const RegisteredBackend two[] = {{"first", tcp.kind, tcp.factory},
+                                   {"second", tcp.kind, tcp.factory}};
+  const auto open = [&](const char* name) {
+    const ScopedVariable variable("TENSORFERRY_BACKEND", name);
+    return Transports::Open(engine_, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}, two);
+  };
+  EXPECT_EQ(Must(open("")).entries().size(), 2);
+  EXPECT_EQ(Must(open("second")).entries().at(0).name, "second");
+  EXPECT_THAT(open("third").status(), Fails(kInvalidArgument, "third names no back end"));
 }
 
 TEST_F(PathChoice, GpuPathFollowsTheCapabilities) {

@@ -187,6 +187,7 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
 
 }  // namespace
 
-extern const BackendFactory kUcxRdmaFactory = {Create, UcxBackend::Library, DiagnoseRdma};
+extern const BackendFactory kUcxRdmaFactory = {
+    .create = Create, .library = UcxBackend::Library, .diagnose = DiagnoseRdma};
 
 }  // namespace tensorferry

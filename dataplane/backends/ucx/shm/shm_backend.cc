@@ -21,12 +21,6 @@ class UcxShmBackend : public UcxBackend {
 
   Capabilities capabilities() const override { return {.same_host = true}; }
 
-  absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override {
-    const std::string reason = WhyNotSameHost(ours.host, theirs.host);
-    return reason.empty() ? UcxBackend::CanReach(ours, theirs)
-                          : absl::FailedPreconditionError(reason);
-  }
-
   absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
     // A peer that dies while writing can block a UCP worker's queue for good, so none is shared.
     absl::StatusOr<std::shared_ptr<UcxWorker>> worker = NewWorker(context_);
@@ -79,6 +73,9 @@ void Diagnose(const HostSurvey& host, std::vector<Finding>& findings) {
 
 }  // namespace
 
-extern const BackendFactory kUcxShmFactory = {Create, UcxBackend::Library, Diagnose};
+extern const BackendFactory kUcxShmFactory = {.create = Create,
+                                              .why_unreachable = WhyNotSameHost,
+                                              .library = UcxBackend::Library,
+                                              .diagnose = Diagnose};
 
 }  // namespace tensorferry

@@ -110,7 +110,7 @@ void FilterInterfaces(std::vector<std::string>& names) {
 
 }  // namespace
 
-extern const BackendFactory kUcxTcpFactory = {Create, UcxBackend::Library, nullptr,
-                                              FilterInterfaces};
+extern const BackendFactory kUcxTcpFactory = {
+    .create = Create, .library = UcxBackend::Library, .filter_interfaces = FilterInterfaces};
 
 }  // namespace tensorferry
