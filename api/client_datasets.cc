@@ -39,7 +39,7 @@ absl::StatusOr<std::vector<v1::TaskPage>> PagesOf(const std::vector<Task>& tasks
 uint64_t DigestOf(const std::vector<v1::TaskPage>& pages) {
   uint64_t digest = 0;
   for (const v1::TaskPage& page : pages) {
-    digest = Checksum(absl::StrCat(digest, " ", page.SerializeAsString()));
+    digest = Fnv1aHash(absl::StrCat(digest, " ", page.SerializeAsString()));
   }
   return digest;
 }

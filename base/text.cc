@@ -45,7 +45,7 @@ bool IsUtf8(std::string_view text) {
   return true;
 }
 
-uint64_t Checksum(std::string_view bytes) {
+uint64_t Fnv1aHash(std::string_view bytes) {
   uint64_t hash = 0xcbf29ce484222325;
   for (char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
   return hash;

@@ -17,8 +17,8 @@ inline std::string_view Std(absl::string_view text) { return {text.data(), text.
 
 bool IsUtf8(std::string_view text);
 
-// FNV-1a, which detects damage but not forgery. It is stored and sent, so it must not change.
-uint64_t Checksum(std::string_view bytes);
+// The 64-bit form. It detects damage but not forgery. It is stored and sent, so it must not change.
+uint64_t Fnv1aHash(std::string_view bytes);
 
 // Compares in constant time.
 bool SameSecret(std::string_view a, std::string_view b);

@@ -61,7 +61,7 @@ class RequestLog {
 
   template <typename Request>
   static uint64_t FingerprintOf(const Request& request) {
-    return Checksum(absl::StrCat(request.GetTypeName(), request.SerializeAsString()));
+    return Fnv1aHash(absl::StrCat(request.GetTypeName(), request.SerializeAsString()));
   }
   static absl::Status Forgotten() {
     return absl::AbortedError("this request has been executed already, and its answer is not kept");

@@ -37,7 +37,7 @@ constexpr char kOptionalTables[] = R"(
 
 std::string Seal(const google::protobuf::MessageLite& message) {
   const std::string bytes = message.SerializeAsString();
-  const uint64_t checksum = Checksum(bytes);
+  const uint64_t checksum = Fnv1aHash(bytes);
   return std::string(reinterpret_cast<const char*>(&checksum), sizeof(checksum)) + bytes;
 }
 
@@ -46,7 +46,7 @@ bool Unseal(std::string_view row, google::protobuf::MessageLite& message) {
   if (row.size() < sizeof(checksum)) return false;
   std::memcpy(&checksum, row.data(), sizeof(checksum));
   row.remove_prefix(sizeof(checksum));
-  return Checksum(row) == checksum && message.ParseFromString(std::string(row));
+  return Fnv1aHash(row) == checksum && message.ParseFromString(std::string(row));
 }
 
 }  // namespace

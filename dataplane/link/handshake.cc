@@ -59,7 +59,7 @@ void Handshake::ProbeNext() {
   v1::ProbeStart& start = *signal.mutable_start();
   start.set_backend(std::string(current().name));
   start.set_address(probe_.connection->address());
-  start.set_address_checksum(Checksum(start.address()));
+  start.set_address_checksum(Fnv1aHash(start.address()));
   stream_->Write(std::move(signal));
 }
 
@@ -74,7 +74,7 @@ void Handshake::OnSignal(const v1::LinkSignal& signal) {
 void Handshake::OnPeerReady(const v1::ProbeStart& start) {
   if (probe_.connection == nullptr || probe_.connected) return;
   // A transport may trust an address blindly, and read past the end of a damaged one.
-  if (Checksum(start.address()) != start.address_checksum())
+  if (Fnv1aHash(start.address()) != start.address_checksum())
     return GiveUp("the peer's address is damaged");
   const absl::Status status = probe_.connection->Connect(start.address());
   if (!status.ok()) return GiveUp(Std(status.message()));

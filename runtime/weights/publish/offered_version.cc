@@ -11,7 +11,7 @@ absl::Status OfferedVersion::SetShards(std::vector<LocalShard> shards, GpuEvents
   shards_ = std::move(shards);
   earlier_work_ = std::move(earlier_work);
   offer.set_id(RandomId());
-  offer.set_layout(tensorferry::Checksum(manifest_));
+  offer.set_layout(Fnv1aHash(manifest_));
   return absl::OkStatus();
 }
 
