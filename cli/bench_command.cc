@@ -1,5 +1,3 @@
-#include "cli/bench_command.h"
-
 #include <unistd.h>
 
 #include <future>
@@ -12,7 +10,8 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "cli/table.h"
+#include "cli/commands.h"
+#include "cli/console.h"
 #include "devices/device_manager.h"
 #include "formats/output_file.h"
 #include "perf/bench/driver/run_bench.h"

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_join.h"
 
-#include "cli/bench_command.h"
+#include "cli/commands.h"
 #include "cli/flags.h"
 
 namespace tensorferry {

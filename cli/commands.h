@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 
 #include "cli/console.h"
+#include "perf/bench/plan.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
@@ -75,5 +76,23 @@ absl::Status SubmitJob(const std::string& dataset, const JobOptions& options, bo
 absl::Status ShowJob(const std::string& name, bool wait, Client& client, Console& console);
 absl::Status ListJobs(Client& client, Console& console);
 absl::Status CancelJob(const std::string& name, Client& client, Console& console);
+
+struct BenchRequest {
+  bench::Plan plan;
+  bool no_staging = false;
+  std::optional<int> processes;
+  std::vector<std::string> workers;
+  std::string baseline;
+  double tolerance = 0.2;
+  std::string csv;
+  std::string html;
+};
+
+// Measures a launcher's ranks if it is one of several, or else the workers of `options.master` if
+// that is set, or else processes of its own.
+absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Console& console);
+
+// The main function of each such child process.
+absl::Status RunBenchChild(const std::string& master, int rank, const Console& console);
 
 }  // namespace tensorferry

@@ -2,6 +2,7 @@
 
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include <nlohmann/json.hpp>
@@ -34,5 +35,8 @@ class Console {
 // How --json shows a failure.
 Json ErrorObject(const absl::Status& status);
 inline Json NullIfEmpty(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+// Text in aligned columns. The first row is the heading.
+std::string FormatTable(std::vector<std::vector<std::string>> rows);
 
 }  // namespace tensorferry

@@ -5,7 +5,7 @@
 
 #include "base/limits.h"
 #include "cli/commands.h"
-#include "cli/table.h"
+#include "cli/console.h"
 #include "formats/file_tasks.h"
 #include "graph/ops/builtin_ops.h"
 

@@ -4,8 +4,8 @@
 
 #include "base/status.h"
 #include "cli/commands.h"
+#include "cli/console.h"
 #include "cli/progress_bar.h"
-#include "cli/table.h"
 
 namespace tensorferry {
 namespace {
