@@ -74,4 +74,6 @@ std::string ReadLine(const std::string& path) {
   return line;
 }
 
+const char* Version() { return TENSORFERRY_VERSION; }
+
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// Small wrappers around the operating system.
+// Small wrappers around the operating system, and what a process knows of itself.
 #pragma once
 
 #include <cstdint>
@@ -70,5 +70,8 @@ void RaiseDescriptorLimit();
 
 // The first line of a file such as those in /proc and /sys; empty if it cannot be read.
 std::string ReadLine(const std::string& path);
+
+// This release, such as "0.1.0".
+const char* Version();
 
 }  // namespace tensorferry

@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 
 #include "base/exhaustion.h"
-#include "base/version.h"
+#include "base/system.h"
 #include "cli/bench_command_line.h"
 #include "cli/commands.h"
 #include "cli/dataset_job_command_line.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/version.h"
+#include "base/system.h"
 #include "control/monitoring/wait_list.h"
 
 namespace tensorferry {

@@ -1,10 +1,19 @@
 #pragma once
 
+#include <pthread.h>
+
+#include <atomic>
+#include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <thread>
 
+#include "base/exhaustion.h"
+#include "base/mutex.h"
+#include "base/status.h"
 #include "control/worker/worker_server.h"
 #include "dataplane/link/link_manager.h"
 #include "graph/ops/kernel_threads.h"
@@ -12,10 +21,44 @@
 #include "jobs/worker/task_runner.h"
 #include "worker/graceful_stop.h"
 #include "worker/session_client.h"
-#include "worker/thread_group.h"
 #include "worker/worker_addresses.h"
 
 namespace tensorferry {
+
+// Runs each blocking task on a thread of its own. Any thread but those may call it.
+class ThreadGroup {
+ public:
+  absl::Status Start(const char* name, std::function<void()> task) {
+    const MutexLock lock(mutex_);
+    entries_.remove_if([](const Entry& entry) { return entry.ended.load(); });
+    Entry& entry = entries_.emplace_back();
+    absl::Status status = CatchExhaustion([&] {
+      entry.thread = std::jthread([&entry, name, task = std::move(task)]() mutable {
+        pthread_setname_np(pthread_self(), name);
+        std::exchange(task, nullptr)();
+        entry.ended = true;
+      });
+    });
+    if (!status.ok()) entries_.pop_back();
+    return status;
+  }
+
+  // Waits for the tasks, which must have been told to end.
+  void Join() {
+    std::list<Entry> ending;  // Its destructor joins them, after the lock is released.
+    const MutexLock lock(mutex_);
+    ending.swap(entries_);
+  }
+
+ private:
+  struct Entry {
+    std::atomic<bool> ended = false;
+    std::jthread thread;
+  };
+
+  Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+};
 
 // Owns the parts of one worker, connects its control plane to its data plane, and starts and stops
 // them in order. The Worker and everything made from it share it. Any thread may call it.

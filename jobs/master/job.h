@@ -1,17 +1,47 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "jobs/master/reachability.h"
+#include "base/clock.h"
 #include "jobs/master/task_list.h"
 
 namespace tensorferry {
+
+// Which workers have failed to deliver to one consumer, and when each may try again. Its Job owns
+// it, and does not store it. Workers are named by incarnation, and times are the job's age.
+struct Reachability {
+  struct Outage {
+    Nanos since;
+    Nanos next_try = {};
+  };
+
+  // The pause before the next try is as long as the outage has lasted, within these bounds.
+  static constexpr Nanos kMinPause = std::chrono::milliseconds(250);
+  static constexpr Nanos kMaxPause = std::chrono::seconds(30);
+
+  void OnFailed(uint64_t worker, Nanos now) {
+    if (!lost_since) lost_since = now;
+    Outage& outage = outages.try_emplace(worker, Outage{now}).first->second;
+    outage.next_try = now + std::clamp(now - outage.since, kMinPause, kMaxPause);
+  }
+  bool MayTry(uint64_t worker, Nanos now) const {
+    const auto outage = outages.find(worker);
+    return outage == outages.end() || now >= outage->second.next_try;
+  }
+
+  std::map<uint64_t, Outage> outages;
+  std::optional<Nanos> lost_since;  // Unset once something has arrived again.
+  std::string error;                // The latest failure's.
+  bool given_up = false;            // No worker can reach the consumer, so it must leave.
+};
 
 // One job's progress at the master, and the rules by which it changes. A turn is one task in one
 // epoch, and an attempt is one run of a turn on a worker. JobTable owns it. Not thread-safe. Its

@@ -2,7 +2,7 @@
 // the API that users see.
 
 #include "base/exhaustion.h"
-#include "base/version.h"
+#include "base/system.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
 

@@ -1,7 +1,0 @@
-#include "base/version.h"
-
-namespace tensorferry {
-
-const char* Version() { return TENSORFERRY_VERSION; }
-
-}  // namespace tensorferry
