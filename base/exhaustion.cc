@@ -1,5 +1,6 @@
 #include "base/exhaustion.h"
 
+#include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -9,7 +10,6 @@
 #include <future>
 #include <latch>
 #include <system_error>
-#include <thread>
 #include <vector>
 
 #include "base/clock.h"
@@ -66,6 +66,16 @@ absl::Status CatchExhaustion(absl::FunctionRef<void()> start) {
     return ExhaustionError(ENOMEM);
   }
   return absl::OkStatus();
+}
+
+absl::Status StartThread(std::jthread& thread, const char* name,
+                         std::function<void(const std::stop_token&)> run) {
+  return CatchExhaustion([&] {
+    thread = std::jthread([name, run = std::move(run)](const std::stop_token& stop) {
+      pthread_setname_np(pthread_self(), name);
+      run(stop);
+    });
+  });
 }
 
 absl::Status CheckRoomForDescriptors(int count) {

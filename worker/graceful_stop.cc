@@ -1,14 +1,12 @@
 #include "worker/graceful_stop.h"
 
-#include <pthread.h>
-
 #include "base/exhaustion.h"
 #include "base/log.h"
 
 namespace tensorferry {
 
 absl::Status GracefulStop::Start() {
-  return CatchExhaustion([this] { thread_ = std::jthread([this] { Run(); }); });
+  return StartThread(thread_, "ferry-stop", [this](auto&) { Run(); });
 }
 
 void GracefulStop::Begin() {
@@ -31,7 +29,6 @@ absl::Status GracefulStop::failure() const {
 }
 
 void GracefulStop::Run() {
-  pthread_setname_np(pthread_self(), "ferry-stop");
   // The worker's stop ends both waits.
   const std::stop_callback on_stop(stopped_, [this] { Proceed(absl::OkStatus()); });
   MutexLock lock(mutex_);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <functional>
 #include <list>
@@ -32,13 +30,11 @@ class ThreadGroup {
     const MutexLock lock(mutex_);
     entries_.remove_if([](const Entry& entry) { return entry.ended.load(); });
     Entry& entry = entries_.emplace_back();
-    absl::Status status = CatchExhaustion([&] {
-      entry.thread = std::jthread([&entry, name, task = std::move(task)]() mutable {
-        pthread_setname_np(pthread_self(), name);
-        std::exchange(task, nullptr)();
-        entry.ended = true;
-      });
-    });
+    absl::Status status =
+        StartThread(entry.thread, name, [&entry, task = std::move(task)](auto&) mutable {
+          std::exchange(task, nullptr)();
+          entry.ended = true;
+        });
     if (!status.ok()) entries_.pop_back();
     return status;
   }

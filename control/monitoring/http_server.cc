@@ -80,14 +80,13 @@ class EventServer : public HttpServer {
   }
 
   absl::Status Start() {
-    return CatchExhaustion([this] { thread_ = std::thread([this] { Run(); }); });
+    return StartThread(thread_, "ferry-metrics", [this](auto&) { Run(); });
   }
 
   int port() const override { return BoundPort(socket_); }
 
  private:
   void Run() {
-    pthread_setname_np(pthread_self(), "ferry-metrics");
     // A scraper that hangs up must not end the host program.
     sigset_t broken_pipe;
     sigemptyset(&broken_pipe);
@@ -152,7 +151,7 @@ class EventServer : public HttpServer {
   std::list<Owned<bufferevent>> connections_;  // Oldest first.
   Owned<evhttp> http_{nullptr, evhttp_free};
   evconnlistener* listener_ = nullptr;  // http_ owns it.
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace

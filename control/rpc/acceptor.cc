@@ -4,7 +4,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
@@ -18,7 +17,6 @@
 #include "base/exhaustion.h"
 #include "base/log.h"
 #include "base/net/child_sockets.h"
-#include "base/net/network.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -77,9 +75,8 @@ Acceptor::Acceptor(FileDescriptor listener)
       stop_(eventfd(0, EFD_CLOEXEC)),
       hang_ups_(epoll_create1(EPOLL_CLOEXEC)) {}
 
-absl::Status Acceptor::Start(Receiver receiver) {
-  return CatchExhaustion(
-      [&] { thread_ = std::thread([this, receiver = std::move(receiver)] { Run(receiver); }); });
+absl::Status Acceptor::Start(const Receiver& receiver) {
+  return StartThread(thread_, "ferry-accept", [=, this](auto&) { Run(receiver); });
 }
 
 void Acceptor::Stop() {
@@ -90,7 +87,6 @@ void Acceptor::Stop() {
 }
 
 void Acceptor::Run(const Receiver& receiver) {
-  pthread_setname_np(pthread_self(), "ferry-accept");
   bool has_room = true;
   while (true) {
     std::array<pollfd, 3> watched = {{{stop_.get(), POLLIN, 0},

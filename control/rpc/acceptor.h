@@ -30,7 +30,7 @@ class Acceptor {
   ~Acceptor() { Stop(); }
 
   int port() const { return BoundPort(listener_); }
-  absl::Status Start(Receiver receiver);
+  absl::Status Start(const Receiver& receiver);
   void Stop();
   // A call from `peer` was admitted, so its connection is never closed to make room. Any thread may
   // call it.
@@ -62,7 +62,7 @@ class Acceptor {
   Connections unadmitted_ ABSL_GUARDED_BY(mutex_);  // By the order of their arrival.
   uint64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace tensorferry

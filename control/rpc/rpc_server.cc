@@ -1,14 +1,11 @@
 #include "control/rpc/rpc_server.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 
 #include "absl/strings/str_replace.h"
 
 #include "base/exhaustion.h"
 #include "base/limits.h"
-#include "base/net/network.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -81,7 +78,7 @@ absl::Status RpcServer::Build() {
   if (server_ == nullptr) {
     return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address_.ToString());
   }
-  absl::Status status = CatchExhaustion([this] { thread_ = std::thread([this] { Run(); }); });
+  absl::Status status = StartThread(thread_, "ferry-rpc", [this](auto&) { Run(); });
   if (!status.ok()) server_.reset();
   return status;
 }
@@ -112,7 +109,6 @@ bool RpcServer::Next(void** tag, bool* ok) {
 }
 
 void RpcServer::Run() {
-  pthread_setname_np(pthread_self(), "ferry-rpc");
   void* tag = nullptr;
   bool ok = false;
   while (Next(&tag, &ok)) {

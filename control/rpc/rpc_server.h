@@ -130,7 +130,7 @@ class RpcServer {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_acceptor_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_ ABSL_GUARDED_BY(lifecycle_mutex_);
-  std::thread thread_;
+  std::jthread thread_;
   std::atomic<Instant> busy_since_ = kNever;
   std::promise<void> stopped_;
   const std::shared_future<void> has_stopped_ = stopped_.get_future();

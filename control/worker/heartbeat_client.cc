@@ -1,7 +1,5 @@
 #include "control/worker/heartbeat_client.h"
 
-#include <pthread.h>
-
 #include "base/exhaustion.h"
 #include "base/log.h"
 #include "base/status.h"
@@ -49,8 +47,7 @@ auto HeartbeatClient::CallWithLeavings(Request request, const WaitLimit& wait_li
 
 absl::Status HeartbeatClient::Start(const WaitLimit& wait_limit) {
   FERRY_RETURN_IF_ERROR(Register(wait_limit));
-  absl::Status status = CatchExhaustion(
-      [this] { thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); }); });
+  absl::Status status = StartThread(thread_, "ferry-heartbeat", [this](auto& stop) { Run(stop); });
   if (!status.ok()) Unregister();
   return status;
 }
@@ -85,7 +82,6 @@ absl::Status HeartbeatClient::Register(const WaitLimit& wait_limit) {
 }
 
 void HeartbeatClient::Run(const std::stop_token& stop) {
-  pthread_setname_np(pthread_self(), "ferry-heartbeat");
   Instant heard = Now();
   NoteAnswer();
   absl::StatusCode last_outcome = absl::StatusCode::kOk;

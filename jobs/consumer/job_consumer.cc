@@ -1,7 +1,5 @@
 #include "jobs/consumer/job_consumer.h"
 
-#include <pthread.h>
-
 #include "base/exhaustion.h"
 #include "base/limits.h"
 #include "base/log.h"
@@ -70,9 +68,8 @@ absl::Status JobConsumer::Start(const std::string& job, const WaitLimit& wait_li
     FERRY_RETURN_IF_ERROR(PostReceives());
   }
   FERRY_RETURN_IF_ERROR(Attach(until_stop));
-  absl::Status started = CatchExhaustion([this] {
-    reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
-  });
+  absl::Status started =
+      StartThread(reporter_, "ferry-consume", [this](auto& stop) { ReportUntil(stop); });
   if (!started.ok()) {
     Report(/*leaving=*/true, {Now() + kReportInterval}).IgnoreError();
     return started;
@@ -237,7 +234,6 @@ void JobConsumer::End(const absl::Status& outcome) {
 // The master.
 
 void JobConsumer::ReportUntil(const std::stop_token& stop) {
-  pthread_setname_np(pthread_self(), "ferry-consume");
   const auto has_failed = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return outcome_ && !outcome_->ok();
   };

@@ -1,7 +1,5 @@
 #include "jobs/worker/task_runner.h"
 
-#include <pthread.h>
-
 #include "base/exhaustion.h"
 #include "base/limits.h"
 #include "base/log.h"
@@ -27,10 +25,9 @@ TaskRunner::TaskRunner(JobHost& host, std::shared_ptr<const OpRegistry> ops, Dat
                                                KernelThreads::WhenExhausted::kFail)) {}
 
 absl::Status TaskRunner::Start() {
-  return CatchExhaustion([this] {
-    reporter_ = std::jthread([this](const std::stop_token& stop) { ReportUntil(stop); });
-    puller_ = std::jthread([this] { PullUntilRetired(); });
-  });
+  FERRY_RETURN_IF_ERROR(
+      StartThread(reporter_, "ferry-report", [this](auto& stop) { ReportUntil(stop); }));
+  return StartThread(puller_, "ferry-pull", [this](auto&) { PullUntilRetired(); });
 }
 
 void TaskRunner::Stop() {
@@ -47,7 +44,6 @@ std::map<uint64_t, std::shared_ptr<Attempt>> TaskRunner::Attempts() const {
 // Pulling.
 
 void TaskRunner::PullUntilRetired() {
-  pthread_setname_np(pthread_self(), "ferry-pull");
   Backoff backoff;
   while (!retired_.stop_requested()) {
     const absl::Status status = Pull();
@@ -124,7 +120,6 @@ void TaskRunner::Leave(uint64_t job) {
 // Reporting.
 
 void TaskRunner::ReportUntil(const std::stop_token& stop) {
-  pthread_setname_np(pthread_self(), "ferry-report");
   Backoff backoff;
   Instant next_check = Now();
   while (!stop.stop_requested()) {
