@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,10 +18,8 @@ struct WorkerName {
   static absl::StatusOr<WorkerName> Parse(std::string_view text);
   std::string ToString() const;
 
-  friend bool operator==(const WorkerName&, const WorkerName&) = default;
-  friend bool operator<(const WorkerName& a, const WorkerName& b) {
-    return std::tie(a.job, a.replica, a.task) < std::tie(b.job, b.replica, b.task);
-  }
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 that it means is the compiler's own.
+  friend auto operator<=>(const WorkerName&, const WorkerName&) = default;
 
   std::string job;
   int replica = 0;

@@ -19,6 +19,15 @@ constexpr char kHint[] = "tensorferry/hint";
 constexpr char kStillPending[] = "tensorferry/still_pending";
 constexpr int kSecondaryBit = 0x80;
 
+absl::Status WithMark(absl::Status status, const char* mark, absl::string_view value = {}) {
+  status.SetPayload(mark, absl::Cord(value));
+  return status;
+}
+
+bool HasMark(const absl::Status& status, const char* mark) {
+  return status.GetPayload(mark).has_value();
+}
+
 }  // namespace
 
 absl::Status WithMessage(const absl::Status& status, std::string_view message) {
@@ -47,18 +56,13 @@ absl::Status RemoteError(int code, std::string_view message) {
   return plain == code ? status : AsSecondary(std::move(status));
 }
 
-absl::Status AsSecondary(absl::Status status) {
-  status.SetPayload(kSecondary, absl::Cord());
-  return status;
-}
+absl::Status AsSecondary(absl::Status status) { return WithMark(std::move(status), kSecondary); }
 
-bool IsSecondary(const absl::Status& status) { return status.GetPayload(kSecondary).has_value(); }
+bool IsSecondary(const absl::Status& status) { return HasMark(status, kSecondary); }
 
 absl::Status WithHint(const absl::Status& status, std::string_view hint) {
   const std::string suffix = absl::StrCat("; ", Absl(hint));
-  absl::Status result = WithMessage(status, absl::StrCat(status.message(), suffix));
-  result.SetPayload(kHint, absl::Cord(suffix));
-  return result;
+  return WithMark(WithMessage(status, absl::StrCat(status.message(), suffix)), kHint, suffix);
 }
 
 absl::Status WithoutHint(const absl::Status& status) {
@@ -71,9 +75,7 @@ absl::Status WithoutHint(const absl::Status& status) {
 }
 
 absl::Status StillPendingError(std::string_view message) {
-  absl::Status status = absl::DeadlineExceededError(Absl(message));
-  status.SetPayload(kStillPending, absl::Cord());
-  return status;
+  return WithMark(absl::DeadlineExceededError(Absl(message)), kStillPending);
 }
 
 absl::Status WithoutStillPending(absl::Status status) {
@@ -81,25 +83,18 @@ absl::Status WithoutStillPending(absl::Status status) {
   return status;
 }
 
-bool IsStillPending(const absl::Status& status) {
-  return status.GetPayload(kStillPending).has_value();
-}
+bool IsStillPending(const absl::Status& status) { return HasMark(status, kStillPending); }
 
 absl::Status AsRefusedCall(absl::Status status) {
-  if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) {
-    status.SetPayload(kWrongArgument, absl::Cord());
-  }
-  return status;
+  if (!absl::IsInvalidArgument(status) && !absl::IsNotFound(status)) return status;
+  return WithMark(std::move(status), kWrongArgument);
 }
 
-bool IsWrongArgument(const absl::Status& status) {
-  return status.GetPayload(kWrongArgument).has_value();
-}
+bool IsWrongArgument(const absl::Status& status) { return HasMark(status, kWrongArgument); }
 
 absl::Status EndOfStreamError(std::string_view source) {
-  absl::Status status = Error(absl::StatusCode::kOutOfRange, Absl(source), " ended the stream");
-  status.SetPayload(kEndOfStream, absl::Cord(Absl(source)));
-  return status;
+  return WithMark(Error(absl::StatusCode::kOutOfRange, Absl(source), " ended the stream"),
+                  kEndOfStream, Absl(source));
 }
 
 absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived) {
@@ -107,20 +102,17 @@ absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived) {
       may_have_arrived ? " (the message may have arrived)" : " (the message was not delivered)";
   absl::Status result = Error(status.code(), status.message(), fate);
   if (IsSecondary(status)) result = AsSecondary(std::move(result));
-  if (may_have_arrived) result.SetPayload(kMayHaveArrived, absl::Cord());
-  return result;
+  return may_have_arrived ? WithMark(std::move(result), kMayHaveArrived) : result;
 }
 
-bool IsEndOfStream(const absl::Status& status) {
-  return status.GetPayload(kEndOfStream).has_value();
-}
+bool IsEndOfStream(const absl::Status& status) { return HasMark(status, kEndOfStream); }
 
 std::string EndOfStreamSource(const absl::Status& status) {
   return std::string(status.GetPayload(kEndOfStream).value_or(absl::Cord()));
 }
 
 bool MayHaveArrived(const absl::Status& status) {
-  return status.ok() || status.GetPayload(kMayHaveArrived).has_value();
+  return status.ok() || HasMark(status, kMayHaveArrived);
 }
 
 }  // namespace tensorferry

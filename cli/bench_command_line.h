@@ -97,9 +97,7 @@ inline void AddBenchOptions(Command& command, BenchRequest& request) {
   command.Option("--processes", "N", request.processes, NumberIn(2, 1024),
                  "How many to start on this host (2 for a pair, or else 4)");
   command.Option("--workers", "LIST", request.workers,
-                 ListOf<std::string>([](std::string_view item) {
-                   return AsWritten(DeviceName::Parse)(std::string(item));
-                 }),
+                 ListOf<std::string>(AsWritten(DeviceName::Parse)),
                  "With --master: which, such as a/0,/job:b (all)");
 
   command.Option("--fail-below", "SHARE", plan.fail_below, ParseShare,

@@ -43,7 +43,8 @@ auto ListOf(Parse parse) {
   return [parse](const std::string& text) -> absl::StatusOr<std::vector<Item>> {
     std::vector<Item> items;
     for (absl::string_view part : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-      FERRY_ASSIGN_OR_RETURN(items.emplace_back(), parse(Std(absl::StripAsciiWhitespace(part))));
+      FERRY_ASSIGN_OR_RETURN(items.emplace_back(),
+                             parse(std::string(absl::StripAsciiWhitespace(part))));
     }
     if (items.empty()) return Invalid("the list is empty");
     return items;
@@ -53,8 +54,7 @@ auto ListOf(Parse parse) {
 inline absl::StatusOr<std::string> AnyText(const std::string& text) { return text; }
 
 inline absl::StatusOr<std::vector<std::string>> ParseTexts(const std::string& text) {
-  return ListOf<std::string>([](std::string_view item) { return AnyText(std::string(item)); })(
-      text);
+  return ListOf<std::string>(AnyText)(text);
 }
 
 // Refuses empty text, so that an unset shell variable cannot turn a protection off.
@@ -94,8 +94,7 @@ inline absl::StatusOr<int64_t> ParseCount(const std::string& text) {
 
 inline absl::StatusOr<std::vector<int>> ParseGpus(const std::string& text) {
   if (absl::AsciiStrToLower(text) == "none") return std::vector<int>();
-  return ListOf<int>([](std::string_view item) { return NumberIn(0, 1023)(std::string(item)); })(
-      text);
+  return ListOf<int>(NumberIn(0, 1023))(text);
 }
 
 inline absl::StatusOr<bool> ParseSwitch(const std::string& text) {
