@@ -97,14 +97,11 @@ absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Co
   const bool usable = CheckPaths(options, findings);
 
   std::string text;
-  auto list = nlohmann::ordered_json::array();
+  Json list = Json::array();
   for (const auto& [topic, fact, remedy] : findings) {
     absl::StrAppendFormat(&text, "%s%-14s %s", text.empty() ? "" : "\n", topic, Printable(fact));
     if (!remedy.empty()) absl::StrAppendFormat(&text, "\n%-14s -> %s", "", remedy);
-    list.push_back(
-        {{"topic", topic},
-         {"fact", fact},
-         {"remedy", remedy.empty() ? nlohmann::ordered_json() : nlohmann::ordered_json(remedy)}});
+    list.push_back({{"topic", topic}, {"fact", fact}, {"remedy", NullIfEmpty(remedy)}});
   }
   console.Report(text, {{"findings", list}});
   return usable ? absl::OkStatus() : absl::UnavailableError("no transport works on this host");

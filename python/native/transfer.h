@@ -12,15 +12,18 @@ namespace tensorferry::python {
 // it, and calls it from any thread that holds the GIL.
 class Transfer {
  public:
-  // Once it is done, convert(future, views) makes Python's result or raises.
-  template <typename T, typename Convert>
-  Transfer(nb::object views, Future<T> future, Convert convert)
+  // Makes Python's result from a future that is done, or raises.
+  template <typename T>
+  using Convert = std::type_identity_t<nb::object (*)(const Future<T>&, nb::handle views)>;
+
+  template <typename T>
+  Transfer(nb::object views, Future<T> future, Convert<T> convert)
       : views_(std::move(views)),
-        future_(std::make_unique<Converting<T, Convert>>(std::move(future), convert)) {}
+        future_(std::make_unique<FutureOf<T>>(std::move(future), convert)) {}
   Transfer(nb::object views, Future<void> future)
       : Transfer(std::move(views), std::move(future), [](const Future<void>& done, nb::handle) {
           Check(done.Wait());
-          return nb::none();
+          return nb::object(nb::none());
         }) {}
 
   bool done() const { return future_->done(); }
@@ -54,7 +57,7 @@ class Transfer {
 
   template <typename T>
   struct FutureOf : AnyFuture {
-    explicit FutureOf(Future<T> future) : future(std::move(future)) {}
+    FutureOf(Future<T> future, Convert<T> convert) : future(std::move(future)), convert(convert) {}
     bool done() const override { return future.done(); }
     void Cancel() const override { future.Cancel(); }
     void OnDone(std::function<void()> callback) const override {
@@ -68,16 +71,9 @@ class Transfer {
       }
     }
 
+    nb::object Result(nb::handle views) const override { return convert(future, views); }
     Future<T> future;
-  };
-
-  template <typename T, typename Convert>
-  struct Converting : FutureOf<T> {
-    Converting(Future<T> future, Convert convert)
-        : FutureOf<T>(std::move(future)), convert(convert) {}
-    nb::object Result(nb::handle views) const override { return convert(this->future, views); }
-
-    Convert convert;
+    Convert<T> convert;
   };
 
   nb::object views_;  // Declared first, so that they outlive the future.
