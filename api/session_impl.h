@@ -60,8 +60,6 @@ class Session::Impl {
         name(std::move(name)),
         worker_name(hold.worker_name) {}
   ~Impl() { Leave(); }
-  Impl(const Impl&) = delete;
-  Impl& operator=(const Impl&) = delete;
 
   void Leave() {
     if (!left_.exchange(true)) ref.client().Release(ref.handle);

@@ -26,7 +26,6 @@ class GraphService : public CallService {
   bool Serve(ServedCall& call) override REQUIRES_ENGINE;
   void OnCallerLost(uint64_t member_id, bool departed) override REQUIRES_ENGINE;
   void OnClosed(const absl::Status& /*status*/) override {}
-  size_t CountUnfinished() const override { return 0; }
 
  private:
   class Registration;

@@ -80,8 +80,6 @@ class Coordination {
     cancel_.request_stop();
     outcome_.wait();
   }
-  Coordination(const Coordination&) = delete;
-  Coordination& operator=(const Coordination&) = delete;
 
   Strings AwaitLameDucks() { return Checked(Await(lame_ducks_.get_future())); }
   void Dismiss() {
