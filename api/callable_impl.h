@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "api/session_ref.h"
+#include "api/session_impl.h"
 #include "graph/executor/step.h"
 #include "tensorferry/step.h"
 

@@ -11,7 +11,7 @@
 #include "base/exhaustion.h"
 #include "control/rpc/grpc_start.h"
 #include "control/sessions/session_config.h"
-#include "graph/ops/literal.h"
+#include "graph/nodes.h"
 
 namespace tensorferry {
 namespace {

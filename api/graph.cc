@@ -6,7 +6,6 @@
 #include "base/status.h"
 #include "graph/dot.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 #include "graph/text_format.h"
 
 namespace tensorferry {

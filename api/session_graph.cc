@@ -6,7 +6,6 @@
 #include "base/limits.h"
 #include "graph/executor/graph_service.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 
 namespace tensorferry {
 namespace {

@@ -15,7 +15,6 @@
 #include "devices/device_manager.h"
 #include "formats/output_file.h"
 #include "perf/bench/driver/run_bench.h"
-#include "perf/bench/report/baseline.h"
 #include "perf/bench/report/formats.h"
 #include "perf/common/line_socket.h"
 

@@ -5,7 +5,6 @@
 #include "base/status.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/progress_bar.h"
 
 namespace tensorferry {
 namespace {

@@ -12,7 +12,7 @@
 #include "base/system.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/progress_bar.h"
+#include "cli/console.h"
 #include "formats/model_files.h"
 #include "formats/tensor_file.h"
 

@@ -18,7 +18,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/progress_bar.h"
+#include "cli/console.h"
 #include "formats/input_file.h"
 #include "formats/output_file.h"
 

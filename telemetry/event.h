@@ -1,6 +1,7 @@
 // The record that a finished operation leaves, from which both metrics and traces are made.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -53,6 +54,12 @@ struct Event {
   static uint8_t CodeOf(const absl::Status& status) { return static_cast<uint8_t>(status.code()); }
 };
 
-std::string_view NameOf(Activity activity);
+inline std::string_view NameOf(Activity activity) {
+  constexpr std::array kNames = {"call",       "send",        "receive", "read", "write",
+                                 "serve_read", "serve_write", "fetch",   "step", "part",
+                                 "op",         "task",        "rpc"};
+  const auto number = static_cast<size_t>(activity);
+  return number < kNames.size() ? kNames[number] : "other";  // A newer release may know more.
+}
 
 }  // namespace tensorferry

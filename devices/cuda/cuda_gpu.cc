@@ -9,7 +9,6 @@
 #include "devices/cuda/copier.h"
 #include "devices/cuda/elementwise_launcher.h"
 #include "devices/cuda/ipc.h"
-#include "devices/cuda/stream_copier.h"
 
 namespace tensorferry {
 namespace {

@@ -4,7 +4,6 @@
 #include "graph/executor/part_run.h"
 #include "graph/executor/step_abort.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 #include "runtime/rendezvous/rendezvous.h"
 
 namespace tensorferry {

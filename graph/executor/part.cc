@@ -2,7 +2,6 @@
 
 #include "base/limits.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 
 namespace tensorferry {
 namespace {

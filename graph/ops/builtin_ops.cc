@@ -5,7 +5,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 #include "tensor/dtype.h"
 #include "tensor/elementwise.h"
 

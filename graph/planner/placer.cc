@@ -4,7 +4,6 @@
 
 #include "base/limits.h"
 #include "graph/nodes.h"
-#include "graph/ops/literal.h"
 #include "graph/planner/device_chooser.h"
 #include "graph/planner/rules.h"
 #include "tensor/dtype.h"

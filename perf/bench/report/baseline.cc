@@ -1,4 +1,3 @@
-#include "perf/bench/report/baseline.h"
 
 #include <filesystem>
 #include <fstream>

@@ -1,10 +1,12 @@
-// Formats a report as JSON and CSV (json_csv.cc), HTML (html.cc) and text (text.cc).
+// Formats a report as JSON and CSV (json_csv.cc), HTML (html.cc) and text (text.cc), and reads
+// an earlier one back (baseline.cc).
 #pragma once
 
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include <nlohmann/json.hpp>
 
 #include "perf/bench/report/report.h"
@@ -53,5 +55,23 @@ std::vector<std::vector<std::string>> ToCells(const Matrix& matrix, const Report
 
 // Three significant digits or more, and no exponent.
 std::string FormatFigure(double value);
+
+// What an earlier `bench --json` printed.
+class Baseline {
+ public:
+  static absl::StatusOr<Baseline> Load(const std::string& path);
+
+  // A sentence for each row that uses a slower path than the baseline's matching row, or has lost
+  // more than `tolerance` of its speed. It is an error if no row has a match.
+  absl::StatusOr<std::vector<std::string>> Regressions(const Report& report,
+                                                       double tolerance) const;
+
+ private:
+  Baseline(std::string path, std::vector<nlohmann::json> rows)
+      : path_(std::move(path)), rows_(std::move(rows)) {}
+
+  std::string path_;
+  std::vector<nlohmann::json> rows_;
+};
 
 }  // namespace tensorferry::bench
