@@ -3,7 +3,6 @@
 #include "api/callable_impl.h"
 #include "api/graph_impl.h"
 #include "api/session_impl.h"
-#include "base/limits.h"
 #include "graph/executor/graph_service.h"
 #include "graph/nodes.h"
 

@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/status.h"
 #include "base/system.h"
 
 namespace tensorferry {

@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
-#include <string>
 
 #include "absl/strings/match.h"
 

@@ -1,4 +1,3 @@
-#include <cstdio>
 
 #include "absl/strings/str_format.h"
 

@@ -14,7 +14,6 @@
 #include "absl/strings/strip.h"
 
 #include "base/status.h"
-#include "base/text.h"
 #include "formats/python_literal.h"
 #include "tensor/dtype.h"
 #include "tensorferry/tensor.h"

@@ -1,7 +1,5 @@
 #include "telemetry/timeline.h"
 
-#include <algorithm>
-
 namespace tensorferry {
 
 void Timeline::Add(const Event& event, std::string_view name, const std::string& session,

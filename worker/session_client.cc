@@ -1,7 +1,6 @@
 #include "worker/session_client.h"
 
 #include "base/status.h"
-#include "base/text.h"
 #include "control/sessions/session_config.h"
 
 namespace tensorferry {

@@ -11,7 +11,6 @@
 
 #include "base/exhaustion.h"
 #include "base/mutex.h"
-#include "base/status.h"
 #include "control/worker/worker_server.h"
 #include "dataplane/link/link_manager.h"
 #include "graph/ops/kernel_threads.h"

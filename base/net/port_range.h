@@ -1,7 +1,6 @@
 // The ports that a firewall leaves open for the workers of one host.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"

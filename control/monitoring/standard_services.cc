@@ -6,7 +6,6 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/descriptor.pb.h>
 
-#include "base/text.h"
 #include "proto/control.pb.h"
 #include "proto/services.pb.h"
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bitset>
 #include <map>
-#include <set>
 #include <tuple>
 
 #include "base/limits.h"

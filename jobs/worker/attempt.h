@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <stop_token>
-#include <string>
 
 #include "base/mutex.h"
 #include "graph/ops/kernel_threads.h"

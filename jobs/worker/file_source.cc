@@ -6,7 +6,6 @@
 #include "absl/strings/numbers.h"
 
 #include "base/status.h"
-#include "base/text.h"
 #include "formats/input_file.h"
 #include "formats/tensor_file.h"
 #include "jobs/worker/file_ops.h"

@@ -1,6 +1,5 @@
 #include "runtime/calls/served_call.h"
 
-#include "base/status.h"
 #include "runtime/calls/call_table.h"
 
 namespace tensorferry {

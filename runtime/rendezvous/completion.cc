@@ -1,7 +1,6 @@
 #include "runtime/rendezvous/completion.h"
 
 #include "base/status.h"
-#include "tensorferry/errors.h"
 
 namespace tensorferry {
 

@@ -1,7 +1,6 @@
 #include "runtime/rendezvous/rendezvous.h"
 
 #include "base/status.h"
-#include "base/text.h"
 
 namespace tensorferry {
 namespace {

@@ -7,7 +7,6 @@
 #include "base/net/network.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "base/text.h"
 #include "dataplane/hardware/rdma_ports.h"
 #include "devices/gpu.h"
 #include "perf/bench/agent/flow_endpoint.h"
