@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 
 #include "cli/commands.h"
 #include "cli/flags.h"

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 
+#include "base/status.h"
 #include "base/text.h"
 #include "control/rpc/reply.h"
 #include "proto/journal.pb.h"

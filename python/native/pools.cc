@@ -33,7 +33,20 @@ BlockOptions MakeOptions(bool release, std::string notice, const nb::bytes& meta
   return {release, std::move(notice), FromBytes(meta), Timeout(timeout), Stream(stream)};
 }
 
-void BindOwner(nb::module_& module) {
+template <auto kMethod>
+void CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
+  CallBlocking(timeout, pool, kMethod, ticket);
+}
+
+auto DescribeLayers(const RemotePool& pool) {
+  return Map(pool.layers(), [](const RemotePool::Layer& layer) {
+    return std::tuple(Text(layer.name), Text(NameOf(layer.dtype)), TupleOf(layer.shape));
+  });
+}
+
+}  // namespace
+
+void BindPools(nb::module_& module) {
   module.def("expose", [](Session& session, std::string_view name, const ViewDict& views,
                           int block_dim, bool writable, bool require_lease, uintptr_t stream) {
     const TensorGroup layers = GroupOf(views);
@@ -60,20 +73,7 @@ void BindOwner(nb::module_& module) {
           return nb::cast(static_cast<int>(Checked(done.Wait())));
         });
       });
-}
 
-template <auto kMethod>
-void CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
-  CallBlocking(timeout, pool, kMethod, ticket);
-}
-
-auto DescribeLayers(const RemotePool& pool) {
-  return Map(pool.layers(), [](const RemotePool::Layer& layer) {
-    return std::tuple(Text(layer.name), Text(NameOf(layer.dtype)), TupleOf(layer.shape));
-  });
-}
-
-void BindPeer(nb::module_& module) {
   module.def("open", [](Session& session, const std::string& name, const std::string& owner,
                         Seconds timeout) {
     return CallBlocking(timeout, session, &Session::Open, name, owner);
@@ -104,13 +104,6 @@ void BindPeer(nb::module_& module) {
       .def("run", [](const HeldTransfer& held, const BlockOptions& options) {
         return Transfer(held.views, held.prepared.Run(options));
       });
-}
-
-}  // namespace
-
-void BindPools(nb::module_& module) {
-  BindOwner(module);
-  BindPeer(module);
 }
 
 }  // namespace tensorferry::python
