@@ -4,8 +4,6 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
 #include "proto/jobs.pb.h"
 
 namespace tensorferry {

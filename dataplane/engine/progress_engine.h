@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <functional>
 #include <list>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>

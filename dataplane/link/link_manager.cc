@@ -1,7 +1,5 @@
 #include "dataplane/link/link_manager.h"
 
-#include <thread>
-
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"

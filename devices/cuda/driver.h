@@ -5,8 +5,6 @@
 
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
 #include "base/status.h"
 
 // cuda.h turns some of these names into versioned ones, here and wherever they are used.
