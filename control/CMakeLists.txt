@@ -1,1 +1,1 @@
-ferry_library(control LINKS ferry_formats ferry_services OpenSSL::SSL PkgConfig::Libevent SQLite::SQLite3)
+ferry_library(control LINKS ferry_formats ferry_telemetry ferry_services nlohmann_json::nlohmann_json OpenSSL::SSL PkgConfig::Libevent SQLite::SQLite3)

@@ -1,1 +1,1 @@
-ferry_library(formats LINKS ferry_tensor ferry_telemetry ferry_proto nlohmann_json::nlohmann_json)
+ferry_library(formats LINKS ferry_tensor nlohmann_json::nlohmann_json)

@@ -7,8 +7,8 @@
 
 #include "base/clock.h"
 #include "base/net/network.h"
+#include "control/client/trace_file.h"
 #include "control/security/trust.h"
-#include "formats/trace_file.h"
 
 namespace tensorferry {
 

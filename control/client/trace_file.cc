@@ -1,4 +1,4 @@
-#include "formats/trace_file.h"
+#include "control/client/trace_file.h"
 
 #include <algorithm>
 #include <queue>

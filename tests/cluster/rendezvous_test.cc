@@ -138,7 +138,7 @@ class SilentBackend : public TransportBackend {
 
 TEST(Probing, SilentTransportFallsToTheNextAndIsRecorded) {
   const auto open = [](ProgressEngine& engine) {
-    const BackendFactory silent = {[](ProgressEngine&, const BackendOptions&) {
+    static const BackendFactory silent = {[](ProgressEngine&, const BackendOptions&) {
       return absl::StatusOr<std::unique_ptr<TransportBackend>>(std::make_unique<SilentBackend>());
     }};
     const RegisteredBackend backends[] = {{"silent", Transport::kShm, silent},
