@@ -10,6 +10,33 @@ current_ucx=1.22
 say() { echo "==> $*" >&2; }
 die() { echo "error: $*" >&2; exit 1; }
 
+# Tests spend much of their time waiting, so several run on each core.
+# shellcheck disable=SC2034  # The other scripts use it.
+test_jobs=$(($(nproc) < 4 ? 3 * $(nproc) : 12))
+
+# timed NAME COMMAND...
+timed() {
+  local start=$SECONDS
+  "${@:2}"
+  say "$1 took $((SECONDS - start)) s"
+}
+
+# Runs each argument as a command line, all at once, and prints their outputs one after another.
+concurrently() {
+  local line pids=() logs index status=0
+  logs=$(mktemp -d)
+  for line; do
+    (eval "$line") >"$logs/${#pids[@]}" 2>&1 &
+    pids+=($!)
+  done
+  for index in "${!pids[@]}"; do
+    wait "${pids[index]}" || status=1
+    cat "$logs/$index" >&2
+  done
+  rm -r "$logs"
+  return "$status"
+}
+
 # Whether an environment made from environment.yml is active.
 in_conda_environment() { [[ -x ${CONDA_PREFIX:-/nonexistent}/bin/grpc_cpp_plugin ]]; }
 
@@ -62,7 +89,8 @@ use_python() {
     apt_install python3 python3-dev python3-venv ca-certificates
     say "installing the Python tools into build/venv"
     python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$root/requirements-dev.txt" >&2
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+      -r "$root/requirements-dev.txt" >&2
     cp "$root/requirements-dev.txt" "$venv/"
   fi
   PATH=$venv/bin:$PATH
