@@ -1,6 +1,6 @@
 # For `promtool test rules`. Each alert fires on its trouble, and stays quiet on what only looks like it.
 rule_files:
-  - ../../deploy/prometheus/alerts.yml
+  - ../../../deploy/prometheus/alerts.yml
 evaluation_interval: 1m
 
 tests:
