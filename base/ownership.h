@@ -13,7 +13,7 @@ using MemoryOwner = std::shared_ptr<void>;
 
 // Runs an action once, when it is destroyed or reset. Unlike absl::Cleanup it can be empty and can
 // be a member. `Tag` gives each kind of guard a type of its own:
-//   using GpuWait = Guard<struct GpuWaitTag>;
+//   using ReclaimGuard = Guard<struct ReclaimTag>;
 template <typename Tag>
 class [[nodiscard]] Guard {
  public:

@@ -26,8 +26,8 @@ struct WorkerAddresses {
   std::optional<HostPort> metrics;
   NetworkInterface data_interface;
   PortRange ports;
-  std::vector<FileDescriptor>
-      claims;  // Reserve the ports chosen from `ports` until they are bound.
+  // These reserve the ports chosen from `ports` until they are bound.
+  std::vector<FileDescriptor> claims;
 };
 
 // Fills in what `options` leaves open from the route to the master, rather than from the host's

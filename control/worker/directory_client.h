@@ -64,8 +64,8 @@ class DirectoryClient {
   const v1::Caller& caller_;
   Mutex mutex_;
   std::map<uint64_t, Member> members_ ABSL_GUARDED_BY(mutex_);
-  uint64_t last_sequence_ ABSL_GUARDED_BY(mutex_) =
-      1;  // From 1, so that the one before any change is not 0.
+  // From 1, so that the one before any change is not 0.
+  uint64_t last_sequence_ ABSL_GUARDED_BY(mutex_) = 1;
 };
 
 }  // namespace tensorferry

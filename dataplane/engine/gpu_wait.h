@@ -1,5 +1,5 @@
-// Waiting for a GPU without blocking. Both are used under the engine lock, and call `then` from a
-// later poll.
+// Waiting for a GPU without blocking. AfterCopy and GpuWait are used under the engine lock, and
+// call `then` from a later poll.
 #pragma once
 
 #include <functional>

@@ -6,8 +6,7 @@
 
 namespace tensorferry {
 
-// In bytes. Sysfs does not have it, so it is nothing where rdma-core is missing or cannot open the
-// device.
+// In bytes. Sysfs lacks it, so it is unset where rdma-core is missing or cannot open the device.
 std::optional<int> ActiveMtu(const RdmaPort& port);
 
 }  // namespace tensorferry

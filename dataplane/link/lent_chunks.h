@@ -18,7 +18,7 @@ class LentChunks {
     std::shared_ptr<SendChannel> channel;
     OutgoingMessage* source;  // Null if the chunk is a copy that needs no confirmation.
     MemoryOwner memory;
-    uint64_t granted;
+    uint64_t granted;  // In bytes; 0 unless the chunk is a read grant.
   };
 
   bool has_grants() const { return !grants_.empty(); }

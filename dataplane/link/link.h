@@ -38,8 +38,8 @@ struct LinkSettings {
   bool allow_staging = true;
 };
 
-// With this many transfers under way, the next one's frame waits a round for others to share its
-// packet.
+// With this many transfers under way, the next one's frame waits until the next poll, so that
+// others can share its packet.
 inline constexpr uint64_t kCoalesceFrom = 8;
 
 // Whoever owns links. Called under the engine lock.
@@ -96,7 +96,7 @@ class Link final : public Connection::Listener,
   FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false) REQUIRES_ENGINE;
   FrameWriter WriteMessage(uint32_t channel, bool may_wait) REQUIRES_ENGINE;
   void Flush() REQUIRES_ENGINE;
-  // Has the channel's acknowledgement written into the next packet, unless it is `listed` already.
+  // Adds the channel's acknowledgement to the next packet and sets `listed`, unless that is set.
   void AddToNextPacket(uint32_t channel, bool& listed) REQUIRES_ENGINE;
   // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
   void FlushAck() REQUIRES_ENGINE;

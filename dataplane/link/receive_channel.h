@@ -57,15 +57,14 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   // part-way would otherwise never get to the end.
   void Rewind(std::function<void(const absl::Status&)> done) REQUIRES_ENGINE;
   // Calls `done` once nothing writes the destination any more, with how the last writes went. Drop
-  // the arrival afterwards.
+  // the message afterwards.
   void ReleaseDestination(std::function<void(const absl::Status&)> done) REQUIRES_ENGINE;
-  // Fails the send, unless it has been acknowledged. Drop the arrival afterwards.
+  // Fails the send, unless it has been acknowledged. Drop the message afterwards.
   void Reject(const absl::Status& status) REQUIRES_ENGINE;
 
   Envelope envelope;
-  // For the inbox's own use.
-  uint64_t ticket = 0;
-  absl::Status lost;
+  uint64_t ticket = 0;  // For the inbox: its place in the order of arrival.
+  absl::Status lost;    // For the inbox: if not OK, the error that its receive ends with.
 
  private:
   friend class ReceiveChannel;
@@ -101,11 +100,11 @@ class Inbox {
  public:
   virtual ~Inbox() = default;
   virtual void OnArrival(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE = 0;
-  // After either of these the arrival can no longer be pulled.
+  // After either of these the message can no longer be pulled.
   virtual void OnReceived(IncomingMessage& arrival) REQUIRES_ENGINE = 0;
   virtual void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status)
       REQUIRES_ENGINE = 0;
-  // The destination cannot take the bytes. Undo the pull or reject the arrival.
+  // The destination cannot take the bytes. Undo the pull or reject the message.
   virtual void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status)
       REQUIRES_ENGINE = 0;
   // The sender is out of credit: tell it which keys receives wait for.
@@ -146,7 +145,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
 
   bool OnMessage(FrameReader& frame) REQUIRES_ENGINE;
   void CheckIfSenderBlocked() REQUIRES_ENGINE;
-  // Whether so many earlier messages are being received that this one's pull can wait for a packet.
+  // Whether so many earlier messages are being received that this pull can share a later packet.
   bool IsBusyBefore(uint64_t sequence) const;
   IncomingMessage* PulledIn(uint64_t sequence, uint32_t attempt) const;
   // After a reader refused a grant; `temporary` is as in RemoteReader::Started.
@@ -176,7 +175,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   uint64_t credit_taken_ = 0;
 
   bool sender_waits_ = false;    // For credit.
-  bool sender_blocked_ = false;  // And only a receive that is still to come would free it.
+  bool sender_blocked_ = false;  // And unreceived messages hold half of it or more.
   absl::flat_hash_set<Key> wanted_;
 };
 

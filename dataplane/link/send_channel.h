@@ -128,9 +128,9 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   // Not sent yet, by place in line.
   RecyclingMap<uint64_t, OutgoingMessage*> held_;
   std::set<std::tuple<std::string_view, int64_t, uint64_t>> held_by_key_;
-  RecyclingMap<uint64_t, OutgoingMessage*> ends_;  // Need no credit, but follow all of their name.
+  RecyclingMap<uint64_t, OutgoingMessage*> ends_;  // Ends of streams, which need no credit.
   std::set<std::pair<std::string_view, uint64_t>> ends_by_name_;
-  std::set<uint64_t> due_ends_;  // Those that may have nothing left to follow.
+  std::set<uint64_t> due_ends_;  // Ends to check: each leaves once none of its name is held.
   uint64_t next_urgent_place_ = 0;
   uint64_t next_place_ = uint64_t{1} << 62;
 
@@ -143,8 +143,8 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   RecyclingMap<uint64_t, OutgoingMessage*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
-  std::deque<OutgoingMessage*>
-      pulled_;  // Those that have chunks left, and need not wait for a stream.
+  // Pulled messages that have chunks left, and need not wait for a CUDA stream.
+  std::deque<OutgoingMessage*> pulled_;
 };
 
 }  // namespace tensorferry

@@ -14,8 +14,8 @@
 
 namespace tensorferry {
 
-// Computes the checksums of ranges of a payload, once its earlier work has ended. It takes 1 MiB at
-// each poll, so that transfers go on meanwhile. Dropping it ends it. Used under the engine lock.
+// Checksums ranges of a payload once its earlier GPU work has ended, 1 MiB at each poll so that
+// transfers go on. Start's caller owns it, and cancels by dropping it. Used under the engine lock.
 class ChecksumJob : public std::enable_shared_from_this<ChecksumJob> {
  public:
   using Done = std::function<void(const absl::StatusOr<std::vector<uint64_t>>&)>;

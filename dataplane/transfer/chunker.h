@@ -44,8 +44,8 @@ class Chunker final : public Recycled<Chunker> {
 
   // Prepares GPU memory until `most` pieces are waiting, and returns how many are.
   absl::StatusOr<size_t> PrepareAhead(size_t most, const OnPacking& on_packing) REQUIRES_ENGINE;
-  // Nothing while it waits for the GPU or for `may_grant`. `scratch` is free until the connection
-  // is.
+  // Nothing while it waits for the GPU or for `may_grant`. The chunk may point into `scratch`,
+  // so leave that alone while the connection is busy.
   std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch)
       REQUIRES_ENGINE;
 

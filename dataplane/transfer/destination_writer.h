@@ -37,7 +37,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   const absl::Status& status() const { return status_; }
 
   // Each calls `then` once nothing is under way, and replaces an earlier `then`.
-  // After the first, the bytes may come again from the start. After the second, no write begins.
+  // After Restart, the bytes may come again from the start. After Release, no write begins.
   void Restart(std::function<void()> then) REQUIRES_ENGINE;
   void Release(std::function<void()> then) REQUIRES_ENGINE;
 

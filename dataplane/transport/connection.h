@@ -67,8 +67,8 @@ class Connection {
   virtual RemoteReader* reader() { return nullptr; }
 
   // Ends the connection without the peer's help; call it once. It calls `released`, now or from a
-  // later poll, when neither it nor any thread of its own touches users' memory any more. Sends
-  // that granted reads stay pending until then.
+  // later poll, when neither it nor any thread of its own touches users' memory any more. A send
+  // with open read grants stays pending until then.
   virtual void Close(std::function<void()> released) REQUIRES_ENGINE = 0;
 
  protected:

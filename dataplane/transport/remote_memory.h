@@ -82,14 +82,14 @@ using ReclaimGuard = Guard<struct ReclaimTag>;
 using GrantGuard = Guard<struct GrantTag>;
 using GrantHold = std::shared_ptr<GrantGuard>;
 
-// One way to read a peer's memory. The connection that offers it owns it. Used under the engine
-// lock.
+// One way to read a peer's memory. A transport's belongs to its connection, and CUDA IPC's to the
+// process. Used under the engine lock.
 class RemoteReader {
  public:
   struct Started {
     uint64_t size = 0;  // 0 refuses the grant, and the message is pulled again.
-    // For a refusal that will pass: what to report if it does not. Otherwise the bytes come as
-    // chunks.
+    // Set if the refusal is temporary, so the next pull takes grants again; the text is reported if
+    // it persists. If null, the bytes come as chunks.
     const char* temporary = nullptr;
   };
 

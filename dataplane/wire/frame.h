@@ -135,7 +135,7 @@ class FrameReader {
   bool ok_ = true;
 };
 
-// Finds the frames in a sequence of packets, copying only those that span two or more.
+// Finds the frames in a Link's incoming packets, copying only those that span two or more.
 class FrameSplitter {
  public:
   // Calls `handle(header, body)`, which returns whether to go on. False if the stream is malformed

@@ -17,7 +17,7 @@
 
 namespace tensorferry {
 
-// Carries a task's elements from its source's thread to its sink's. nullopt marks the end.
+// Carries an Attempt's elements from its source's thread to its sink's. nullopt marks the end.
 class ElementQueue {
  public:
   absl::Status Push(std::optional<Element> element, const std::stop_token& cancel) {

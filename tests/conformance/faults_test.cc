@@ -112,7 +112,7 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
   }
   receiver.AwaitFrozen();
   EXPECT_THAT(sends.front().Wait(absl::Milliseconds(300)),
-              Fails(kDeadlineExceeded));  // The lane fills.
+              Fails(kDeadlineExceeded));  // The connection fills.
   for (const Future<void>& send : sends) send.Cancel();
   EXPECT_THAT(sends.front().Wait(), Fails(kCancelled));
   sends.clear();

@@ -21,7 +21,7 @@ struct ConnectionTuning {
 
 // A connection over one UCP endpoint. Each packet or chunk is one eager active message that fits
 // one of the transport's segments, so UCX never holds a receiver's memory. Close it before dropping
-// it.
+// it. A Handshake owns it, and then a Link. Used under the engine lock.
 class UcxConnection : public RemoteConnection, public std::enable_shared_from_this<UcxConnection> {
  public:
   struct Header {
@@ -68,7 +68,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
   static void OnSent(void* request, ucs_status_t status, void* self) REQUIRES_ENGINE;
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status) REQUIRES_ENGINE;
 
-  std::shared_ptr<UcxWorker> worker_;  // Null once parked.
+  std::shared_ptr<UcxWorker> worker_;  // Null after UcxWorker::ParkConnection.
   const ConnectionTuning tuning_;
   const uint64_t token_;
   ucp_ep_h endpoint_ = nullptr;

@@ -16,7 +16,8 @@ namespace tensorferry {
 class UcxConnection;
 
 // A UCP worker, polled by the engine for as long as it lives. It hands each active message to the
-// connection whose token it carries. Created, used and destroyed under the engine lock.
+// connection whose token it carries. Its connections share it. Created, used and destroyed under
+// the engine lock.
 class UcxWorker : public ProgressEngine::Source {
  public:
   static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
@@ -45,8 +46,7 @@ class UcxWorker : public ProgressEngine::Source {
   // Stops delivering to the connection, and keeps it until UCX has let go of it.
   void CloseConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) REQUIRES_ENGINE;
 
-  // Stops delivering to the connection, and keeps it and its endpoint for as long as this worker
-  // lives.
+  // Stops delivering to the connection, and keeps it and its endpoint while this worker lives.
   void ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> connection) REQUIRES_ENGINE;
 
   bool Poll() override REQUIRES_ENGINE;

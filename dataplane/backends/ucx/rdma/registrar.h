@@ -25,7 +25,8 @@ struct UcxMemoryRegion : MemoryRegion {
 
 // Registers memory with one context. A range that a user registered serves every transfer inside it
 // until the user drops it. Any other is registered for one transfer; UCX's cache, where it can see
-// memory being unmapped, makes doing so again cheap.
+// memory being unmapped, makes doing so again cheap. The RDMA back end and its connections share
+// it. Any thread may call it.
 class UcxRegistrar : public MemoryRegistrar {
  public:
   // `any_gpu` is set if the context has CUDA support.
