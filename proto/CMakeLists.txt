@@ -24,6 +24,7 @@ target_link_libraries(ferry_services PUBLIC ferry_proto gRPC::grpc++)
 set_target_properties(ferry_proto ferry_services PROPERTIES UNITY_BUILD OFF)
 foreach(target ferry_proto ferry_services)
   target_precompile_headers(${target} REUSE_FROM ferry_precompiled)
-  # No tensor passes through this code, and -O2 takes half as long again to compile it.
-  target_compile_options(${target} PRIVATE -w $<$<CONFIG:Release>:-O1>)
+  # No tensor passes through this code, so it is built quickly. Clang's precompiled
+  # header would refuse another level.
+  target_compile_options(${target} PRIVATE -w $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-O1>)
 endforeach()

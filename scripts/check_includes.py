@@ -29,7 +29,7 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 
 # Where each library's headers may be included, besides tests/ and perf/.
 LIBRARIES = {
-    r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/", "graph/", "jobs/"],
+    r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/"],
     r"lzma": ["tensor/"],
     r"sqlite3|openssl/|event2/": ["control/"],
     r"prometheus/": ["telemetry/"],
@@ -40,6 +40,7 @@ LIBRARIES = {
         f"{folder}/" for folder, depth in LAYER_OF.items() if depth >= LAYER_OF["proto"]
     ],
     r"nlohmann/": ["formats/", "control/", "cli/"],
+    r"nanobind/": ["python/"],
     r"CLI/": ["cli/"],
     r"g(test|mock)/": [],
 }

@@ -213,7 +213,7 @@ void WorkerRuntime::OnTraced(uint64_t trace_id) {
   engine_->timeline().Start(trace_id, Now());
 }
 
-absl::Status WorkerRuntime::OnMemberNews(const v1::MemberNews& news) {
+absl::Status WorkerRuntime::OnSessionUpdate(const v1::MemberNews& news) {
   return session_client_->ApplyUpdate(news);
 }
 

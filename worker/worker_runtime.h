@@ -108,7 +108,7 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   // The heartbeat client calls these, one at a time.
   void OnRegistered(Nanos heartbeat_timeout) override;
   void OnTraced(uint64_t trace_id) override;
-  absl::Status OnMemberNews(const v1::MemberNews& news) override;
+  absl::Status OnSessionUpdate(const v1::MemberNews& news) override;
   void OnReset(const v1::ResourceReset& reset) override;
   void OnForgotten(const absl::Status& reason) override;
   void OnDismissed(const absl::Status& failure) override;

@@ -174,7 +174,7 @@ void HeartbeatClient::ApplyNotifications(const v1::HeartbeatResponse& response) 
         unconfirmed_standings_.insert(id);
       }
     }
-    const absl::Status status = listener_.OnMemberNews(news);
+    const absl::Status status = listener_.OnSessionUpdate(news);
     if (news.has_session() && status.ok()) continue;
     if (news.has_session()) NoteLeaving(id, std::string(status.message()));
     const MutexLock lock(mutex_);

@@ -30,7 +30,7 @@ class HeartbeatClient {
     virtual void OnRegistered(Nanos heartbeat_timeout) = 0;
     virtual void OnTraced(uint64_t /*trace_id*/) {}
     // An error makes the worker leave that session.
-    virtual absl::Status OnMemberNews(const v1::MemberNews& news) = 0;
+    virtual absl::Status OnSessionUpdate(const v1::MemberNews& news) = 0;
     virtual void OnReset(const v1::ResourceReset& reset) = 0;
     // The master has dropped this worker, which ends all of its memberships.
     virtual void OnForgotten(const absl::Status& reason) = 0;
@@ -54,7 +54,7 @@ class HeartbeatClient {
   // Unregisters. It may be repeated, from one thread at a time.
   void Stop();
 
-  // Returns the member id. The session itself comes through OnMemberNews, possibly later.
+  // Returns the member id. The session itself comes through OnSessionUpdate, possibly later.
   absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
                                 const WaitLimit& wait_limit);
   absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,

@@ -72,7 +72,7 @@ FrameWriter Link::WriteMessage(uint32_t channel, bool may_wait) {
   return Write(FrameType::kMessage, channel, may_wait);
 }
 
-void Link::AddToNextPacket(uint32_t channel, bool& listed) {
+void Link::QueueAck(uint32_t channel, bool& listed) {
   if (!std::exchange(listed, true)) acks_owed_.push_back(channel);
 }
 

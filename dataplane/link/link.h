@@ -97,7 +97,7 @@ class Link final : public Connection::Listener,
   FrameWriter WriteMessage(uint32_t channel, bool may_wait) REQUIRES_ENGINE;
   void Flush() REQUIRES_ENGINE;
   // Adds the channel's acknowledgement to the next packet and sets `listed`, unless that is set.
-  void AddToNextPacket(uint32_t channel, bool& listed) REQUIRES_ENGINE;
+  void QueueAck(uint32_t channel, bool& listed) REQUIRES_ENGINE;
   // Flushes now, or a moment later if a reply that can carry the acknowledgement is likely.
   void FlushAck() REQUIRES_ENGINE;
   // Gives the channel turns at sending chunks, until it has none ready.

@@ -246,7 +246,7 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   if (form == Form::kEager) {
     OweAck(/*for_message=*/true);
   } else {
-    link_->AddToNextPacket(id_, ack_owed_);
+    link_->QueueAck(id_, ack_owed_);
   }
   return true;
 }
@@ -360,7 +360,7 @@ void ReceiveChannel::Forget(const IncomingMessage& arrival) {
 }
 
 void ReceiveChannel::OweAck(bool for_message) {
-  link_->AddToNextPacket(id_, ack_owed_);
+  link_->QueueAck(id_, ack_owed_);
   for_message ? link_->FlushAck() : link_->Flush();
 }
 

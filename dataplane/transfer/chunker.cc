@@ -61,7 +61,7 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
 
 std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& registrar) {
   const MutableBytes run = payload_.RunAt(prepared_);
-  if (run.size() < kShortestDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
+  if (run.size() < kMinDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> region = regions_.OnGpuAt(registrar, gpu, run);
   if (!region.ok()) {
     path_.NoteCopying(region.status());
@@ -74,7 +74,7 @@ std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& regi
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   auto piece = std::make_shared<Piece>();
   if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
-    const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kShortestDirectRun);
+    const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kMinDirectRun);
     FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kOnGpu));
     const auto region = RegisterStage(*registrar, gpu, piece->buffer.bytes);
     if (region.ok()) {
@@ -88,7 +88,7 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
   const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize);
   FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
   MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
-  if (registrar != nullptr && size >= kShortestDirectRun) {
+  if (registrar != nullptr && size >= kMinDirectRun) {
     const auto region = registrar->Register(piece->buffer.bytes);
     region.ok() ? void(piece->region = *region) : path_.NoteCopying(region.status());
   }
@@ -110,7 +110,7 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
                                          ByteBuffer& scratch) {
   const MutableBytes run = payload_.RunAt(offset_);
   MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
-  if (registrar != nullptr && !host_registration_failed_ && run.size() >= kShortestDirectRun) {
+  if (registrar != nullptr && !host_registration_failed_ && run.size() >= kMinDirectRun) {
     if (!may_grant) return std::nullopt;
     const auto region = regions_.At(*registrar, run);
     if (region.ok())
@@ -119,7 +119,7 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
     host_registration_failed_ = true;
   }
   const size_t most = payload_.StretchAt(offset_, connection.max_send_size());
-  if (run.size() >= std::min(most, kShortestDirectRun)) {
+  if (run.size() >= std::min(most, kMinDirectRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
   if (connection.gathers())

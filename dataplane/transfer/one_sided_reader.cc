@@ -9,7 +9,7 @@
 namespace tensorferry {
 
 bool OneSidedReader::Accepts(const Payload& destination, LinkPath& path) {
-  if (!destination.HasHostRunsShorterThan(kShortestDirectRun)) return true;
+  if (!destination.HasHostRunsShorterThan(kMinDirectRun)) return true;
   path.NoteCopying(absl::UnimplementedError("a destination is strided in runs under 32 KiB"));
   return false;
 }
@@ -31,7 +31,7 @@ uint64_t OneSidedReader::ReadInPlace(const RemoteBytes& from, DestinationWriter&
   MutableBytes to = writer.destination().RunAt(offset);
   to = to.first(std::min<uint64_t>(to.size(), from.size));
   // UCX would put a short read into GPU memory with a blocking copy of its own.
-  const auto too_short = [&] { return gpu != nullptr && to.size() < kShortestDirectRun; };
+  const auto too_short = [&] { return gpu != nullptr && to.size() < kMinDirectRun; };
   if (too_short() || (gpu != nullptr && writer.path().gpu_mechanism() != ReadMechanism::kTransport))
     return 0;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> region =
@@ -53,12 +53,11 @@ absl::StatusOr<uint64_t> OneSidedReader::ReadThroughStage(const RemoteBytes& fro
   LinkPath& path = writer.path();
   Gpu& gpu = *writer.destination().GpuAt(offset);
   const bool direct = path.gpu_mechanism() == ReadMechanism::kTransport;
-  const uint64_t size =
-      writer.destination().StretchAt(offset, std::min<uint64_t>(from.size, Gpu::kStageSize),
-                                     direct ? kShortestDirectRun : UINT64_MAX);
+  const uint64_t size = writer.destination().StretchAt(
+      offset, std::min<uint64_t>(from.size, Gpu::kStageSize), direct ? kMinDirectRun : UINT64_MAX);
   GpuBuffer stage;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> region;
-  if (direct && size >= kShortestDirectRun) {
+  if (direct && size >= kMinDirectRun) {
     FERRY_ASSIGN_OR_RETURN(stage, gpu.AllocateStaging(size, Gpu::Place::kOnGpu));
     region = RegisterStage(registrar(), gpu, stage.bytes);
     if (!region.ok()) path.NoteStaging(region.status());

@@ -8,7 +8,8 @@
 namespace tensorferry {
 
 // The RemoteReader of a transport that can get from one registered region into another, as RDMA
-// does. It registers the destination, or stages where that fails; the transport supplies Get.
+// does. It registers the destination, or stages where that fails; the transport supplies Get. Owned
+// and called as any reader is.
 class OneSidedReader : public RemoteReader {
  public:
   bool Accepts(const Payload& destination, LinkPath& path) override REQUIRES_ENGINE;

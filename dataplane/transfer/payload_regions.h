@@ -13,7 +13,7 @@
 namespace tensorferry {
 
 // Shorter runs of memory are packed together rather than moved one by one.
-inline constexpr size_t kShortestDirectRun = 32 << 10;
+inline constexpr size_t kMinDirectRun = 32 << 10;
 
 // Registers one message's memory as its transfer reaches it. Tensors that lie close together, such
 // as views of one allocation, are registered as one. A Chunker or a DestinationWriter owns it.

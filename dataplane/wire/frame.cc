@@ -6,8 +6,8 @@
 namespace tensorferry {
 
 FrameWriter& FrameWriter::PutStatus(const absl::Status& status) {
-  constexpr size_t kLongestMessage = 4096;
-  return Put(WireCode(status)).PutText(Std(status.message()).substr(0, kLongestMessage));
+  constexpr size_t kMaxMessageSize = 4096;
+  return Put(WireCode(status)).PutText(Std(status.message()).substr(0, kMaxMessageSize));
 }
 
 absl::Status FrameReader::GetStatus() {

@@ -11,7 +11,7 @@ namespace {
 // Bounds the search for the end of a run, which is repeated for each chunk.
 constexpr size_t kMaxBlocksInRun = 2048;
 // A larger destination would not stay in the caches. In shorter runs, too many lines are partial.
-constexpr uint64_t kLargestCached = 16 << 20;
+constexpr uint64_t kMaxCachedSize = 16 << 20;
 constexpr uint64_t kShortestStreamedRun = 2048;
 
 }  // namespace
@@ -174,7 +174,7 @@ void Payload::Pack(uint64_t offset, MutableBytes to) const {
 }
 
 void Payload::Unpack(uint64_t offset, Bytes from) const {
-  const bool is_large = preceding_ + size_ > kLargestCached;
+  const bool is_large = preceding_ + size_ > kMaxCachedSize;
   ForEachSlice(offset, from.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
     const Bytes piece = from.subspan(done, slice.length);
     if (is_large && part.bytes.run_size() >= kShortestStreamedRun)

@@ -20,7 +20,7 @@ struct TiedRanges {
   uint64_t length;
 };
 
-// The memory of one message's tensors, addressed as one sequence of bytes.
+// The memory of one message's tensors, addressed as one sequence of bytes. Its operation owns it.
 class Payload {
  public:
   // `gpu` is null for host memory.

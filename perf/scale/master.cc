@@ -44,7 +44,7 @@ class ControlPlane : private HeartbeatClient::Listener {
   }
 
  private:
-  absl::Status OnMemberNews(const v1::MemberNews& news) override {
+  absl::Status OnSessionUpdate(const v1::MemberNews& news) override {
     const MutexLock lock(mutex_);
     news.has_session() ? void(sessions_[news.member_id()].Apply(news.session()))
                        : void(sessions_.erase(news.member_id()));

@@ -23,7 +23,7 @@ namespace {
 using testing::HasSubstr;
 
 constexpr size_t kSize = 8 << 20;
-constexpr size_t kLargestPacket = 4096;
+constexpr size_t kMaxPacketSize = 4096;
 
 uint64_t Counter(const std::string& path) { return std::stoull(ReadLine(path)); }
 
@@ -228,13 +228,13 @@ TEST_F(SoftRoce, PortCountersShowThePayloadOnBothRails) {
   std::array packets = {PacketsSent(0), PacketsSent(1)};
   ExpectTransfer(a, "b/0", b, kSize);
   packets = {PacketsSent(0) - packets[0], PacketsSent(1) - packets[1]};
-  EXPECT_GE(packets[0] + packets[1], kSize / kLargestPacket);
+  EXPECT_GE(packets[0] + packets[1], kSize / kMaxPacketSize);
   if (LoadedUcxVersion() < UcxVersion{1, 16}) {
     EXPECT_THAT(path.fallback_reason, HasSubstr("rxe1:1 is unused"));
     return;
   }
   EXPECT_EQ(path.interface, "rxe0:1,rxe1:1");
-  EXPECT_THAT(packets, testing::Each(testing::Ge(kSize / kLargestPacket / 4)));
+  EXPECT_THAT(packets, testing::Each(testing::Ge(kSize / kMaxPacketSize / 4)));
 }
 
 TEST_F(SoftRoce, PresentButNotConnectingFallsBackToTcp) {

@@ -62,10 +62,10 @@ struct TestMessage : OutgoingMessage {
 };
 
 struct Reception {
-  static constexpr size_t kLargest = 4096;
+  static constexpr size_t kMaxSize = 4096;
 
   void Pull() {
-    if (arrival == nullptr || pulled || arrival->envelope.payload_size > kLargest) return;
+    if (arrival == nullptr || pulled || arrival->envelope.payload_size > kMaxSize) return;
     if (arrival->eager()) {
       const auto* bytes = reinterpret_cast<const uint8_t*>(arrival->bytes().data());
       data.assign(bytes, bytes + arrival->bytes().size());

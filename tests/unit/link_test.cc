@@ -179,7 +179,7 @@ TEST_F(LinkProtocol, WithdrawnSendKeepsItsBufferUntilTheConnectionLetsGo) {
 }
 
 TEST_F(LinkProtocol, GrantedBufferOfAFailedLinkIsKeptUntilTheConnectionHasClosed) {
-  Data data = Pattern(kShortestDirectRun, 3);
+  Data data = Pattern(kMinDirectRun, 3);
   Sent message(data);
   Do([&] { channel_->Send(message); });
   const PullOptions options{.readers = BitOf(ReadMechanism::kTransport)};

@@ -12,6 +12,7 @@ namespace tensorferry {
 // Closing an endpoint leaves its socket open, and sends the peer a notice instead. That notice can
 // block on a frozen peer or land inside a half-sent chunk, and if the peer's own notice comes while
 // a send is unfinished, UCX uses freed memory. With the socket shut down first, UCX just drops it.
+// The connection keeps this handle, under the engine lock.
 class UcxTcpSocket {
  public:
   // Calls `send`, and finds the one socket under the epoll descriptor that was written meanwhile.
