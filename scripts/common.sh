@@ -21,6 +21,12 @@ timed() {
   say "$1 took $((SECONDS - start)) s"
 }
 
+# Runs a command that must not overlap another of its kind, even from a script that runs beside this one.
+exclusively() {
+  mkdir -p "$root/build"
+  flock --close "$root/build/$1.lock" "${@:2}"
+}
+
 # Runs each argument as a command line, all at once, and prints their outputs one after another.
 concurrently() {
   local line pids=() logs index status=0
@@ -59,8 +65,8 @@ apt_install() {
     as_root=(sudo)
   fi
   say "installing ${missing[*]}"
-  "${as_root[@]}" apt-get update -qq >&2
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  exclusively apt "${as_root[@]}" apt-get update -qq >&2
+  exclusively apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
@@ -77,7 +83,7 @@ build_targets() {
   if [[ ! -f $build/build.ninja ]]; then
     (cd "$root" && cmake --preset release -DTENSORFERRY_WERROR="${CI:-OFF}" >&2)
   fi
-  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
+  exclusively release cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
 }
 
 built_with_cuda() { grep -qs cuda_tests "$build/build.ninja"; }

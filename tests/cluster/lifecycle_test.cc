@@ -26,7 +26,7 @@ TEST_F(Lifecycle, ShutdownRefusesNewTransfersAndLetsTheOthersFinish) {
   ASSERT_OK(to.Send("held", TensorGroup(), {.to = kA0}).Wait());
   a.Shutdown();
   a.Shutdown();
-  ASSERT_TRUE(Eventually([&] { return IsDraining(from); }));
+  ASSERT_TRUE(Eventually([&from = from] { return IsDraining(from); }));
   EXPECT_THAT(to.Send("held", TensorGroup(), {.to = kA0}).Wait(),
               Fails(kUnavailable, kA0, "shutting down"));
   EXPECT_OK(from.Recv("held", {.source = kB0}).Wait());
@@ -63,11 +63,12 @@ TEST_F(Lifecycle, LameDuckWorksUntilTheCoordinatorsHookHasSucceeded) {
   EXPECT_THAT(client.Coordinate(failing), Fails(kDataLoss));
   EXPECT_TRUE(Must(client.Describe()).workers[0].lame_duck);
   EXPECT_THAT(Must(client.CreateSession("new")).members, ElementsAre(kB0));
-  EXPECT_OK(client.Coordinate([&](const std::vector<std::string>& lame_ducks) {
-    EXPECT_THAT(lame_ducks, ElementsAre(kA0));
-    ExpectTransfer(from, kB0, to, kLarge);
-    return absl::OkStatus();
-  }));
+  EXPECT_OK(
+      client.Coordinate([&, &from = from, &to = to](const std::vector<std::string>& lame_ducks) {
+        EXPECT_THAT(lame_ducks, ElementsAre(kA0));
+        ExpectTransfer(from, kB0, to, kLarge);
+        return absl::OkStatus();
+      }));
   EXPECT_TRUE(a.AwaitStop(kLongWait));
   EXPECT_FALSE(b.AwaitStop(absl::ZeroDuration()));
 }
@@ -160,7 +161,7 @@ TEST_F(StateDir, SessionsGoOnAndTakeInAThirdWorker) {
   MemberWatch watch = from.Watch();
   ExpectTransfer(from, kB0, to, 9);
   const Future<Message> waiting = to.Recv("y", {.source = "c/0"});
-  auto meeting = std::async(std::launch::async, [&] { return from.Barrier("b"); });
+  auto meeting = std::async(std::launch::async, [&from = from] { return from.Barrier("b"); });
   master_.Stop();
   ExpectTransfer(from, kB0, to, kLarge);
   Restart();

@@ -134,6 +134,7 @@ def test_calls_on_open_connections_need_no_descriptor(programs):
             worker.join("s").barrier("b")
         """,
         preamble=PREAMBLE,
+        quiet=False,  # The master's probe of the worker's port may come now, and has to wait.
     )
 
 
