@@ -21,23 +21,29 @@ timed() {
   say "$1 took $((SECONDS - start)) s"
 }
 
-# Runs a command that must not overlap another of its kind, even from a script that runs beside this one.
+# exclusively NAME COMMAND... keeps two scripts that run at once from doing one thing together.
 exclusively() {
   mkdir -p "$root/build"
-  flock --close "$root/build/$1.lock" "${@:2}"
+  (
+    flock 9
+    "${@:2}" 9>&-  # A daemon that it starts must not keep the lock.
+  ) 9>"$root/build/$1.lock"
 }
 
-# Runs each argument as a command line, all at once, and prints their outputs one after another.
+# Runs each argument as a command line, all at once. The first prints as it goes, and the others'
+# output follows.
 concurrently() {
   local line pids=() logs index status=0
   logs=$(mktemp -d)
-  for line; do
+  (eval "$1") &
+  pids+=($!)
+  for line in "${@:2}"; do
     (eval "$line") >"$logs/${#pids[@]}" 2>&1 &
     pids+=($!)
   done
   for index in "${!pids[@]}"; do
     wait "${pids[index]}" || status=1
-    cat "$logs/$index" >&2
+    ((index == 0)) || cat "$logs/$index" >&2
   done
   rm -r "$logs"
   return "$status"
@@ -77,28 +83,35 @@ install_build_tools() {
     libgtest-dev libgmock-dev
 }
 
-# Builds the given targets.
-build_targets() {
-  install_build_tools
+configure_and_build() {
   if [[ ! -f $build/build.ninja ]]; then
     (cd "$root" && cmake --preset release -DTENSORFERRY_WERROR="${CI:-OFF}" >&2)
   fi
-  exclusively release cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
+  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
+}
+
+# Builds the given targets.
+build_targets() {
+  install_build_tools
+  exclusively release configure_and_build "$@"
 }
 
 built_with_cuda() { grep -qs cuda_tests "$build/build.ninja"; }
 
+install_python_tools() {
+  cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt" && return
+  apt_install python3 python3-dev python3-venv ca-certificates
+  say "installing the Python tools into build/venv"
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+    -r "$root/requirements-dev.txt" >&2
+  cp "$root/requirements-dev.txt" "$venv/"
+}
+
 # Puts a Python with requirements-dev.txt first on the PATH.
 use_python() {
   in_conda_environment && return
-  if ! cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt"; then
-    apt_install python3 python3-dev python3-venv ca-certificates
-    say "installing the Python tools into build/venv"
-    python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
-      -r "$root/requirements-dev.txt" >&2
-    cp "$root/requirements-dev.txt" "$venv/"
-  fi
+  exclusively python install_python_tools
   PATH=$venv/bin:$PATH
 }
 
@@ -107,7 +120,8 @@ use_python_package() {
   use_python
   build_targets ferry_base
   if ! grep -qs "^Python_EXECUTABLE:.*=$(type -P python3)\$" "$build/CMakeCache.txt"; then
-    cmake "$build" -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE="$(type -P python3)" >&2
+    exclusively release cmake "$build" -DTENSORFERRY_PYTHON=ON \
+      -DPython_EXECUTABLE="$(type -P python3)" >&2
   fi
   build_targets _core tensorferry_command
   export PYTHONPATH=$build/python

@@ -54,17 +54,19 @@ endforeach()
 add_test(NAME example.send_receive COMMAND send_receive)
 set_tests_properties(example.send_receive PROPERTIES LABELS cluster TIMEOUT 300)
 
-# Coverage slows the build and every test, so only what the fuzzers reach has it.
+# Coverage slows the build and every test, so only what the fuzzers reach has it. The precompiled
+# header would refuse the short form, -fsanitize=fuzzer-no-link.
+set(coverage -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp,indirect-calls)
 if(TENSORFERRY_FUZZERS)
   foreach(library base tensor formats dataplane)
-    target_compile_options(ferry_${library} PRIVATE -fsanitize=fuzzer-no-link)
+    target_compile_options(ferry_${library} PRIVATE ${coverage})
   endforeach()
 endif()
 # libFuzzer's programs where the compiler has it. Elsewhere they are only known to the linter.
 foreach(parser device_name frame npy safetensors)
   if(TENSORFERRY_FUZZERS)
     add_executable(fuzz_${parser} fuzz/${parser}.cc)
-    target_compile_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer-no-link)
+    target_compile_options(fuzz_${parser} PRIVATE ${coverage})
     target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
   else()
     add_library(fuzz_${parser} OBJECT EXCLUDE_FROM_ALL fuzz/${parser}.cc)
