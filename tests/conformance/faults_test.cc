@@ -74,7 +74,7 @@ TEST_P(Conformance, ReceiveCancelledWhileTheSenderIsFrozenIsNeverWrittenAgain) {
   std::fill(out.begin(), out.end(), 0xab);
   sender.Resume();
   ExpectPattern("x", kLarge, 1, {.source = kB});
-  EXPECT_EQ(std::count(out.begin(), out.end(), 0xab), kHuge);
+  EXPECT_EQ(CountBytes(out.data(), out.size(), 0xab), kHuge);
 }
 
 TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
@@ -96,10 +96,10 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
     // A piece that had left the sender in full may still arrive, but only as it was.
     const uint8_t* next = bytes;
     for (const Future<Message>& receive : receives) {
-      if (receive.Wait().ok()) EXPECT_EQ(std::count(next, next + kPiece, 1), kPiece);
+      if (receive.Wait().ok()) EXPECT_EQ(CountBytes(next, kPiece, 1), kPiece);
       next += kPiece;
     }
-    EXPECT_EQ(std::count(bytes, bytes + kHuge, 2), 0);
+    EXPECT_EQ(CountBytes(bytes, kHuge, 2), 0);
     SignalTest();
     ExpectPattern("y", kLarge, 1, {.source = kA});
   });
@@ -178,10 +178,10 @@ TEST_P(Conformance, ReceiveCancelledAtFullSpeedIsNeverWrittenAgain) {
   const volatile uint8_t& first = out[0];
   while (Unwatched([&] { return first == 0; }) && !received.done()) std::this_thread::yield();
   received.Cancel();
-  if (received.Wait().ok()) EXPECT_EQ(std::count(out.begin(), out.end(), 1), kSize);
+  if (received.Wait().ok()) EXPECT_EQ(CountBytes(out.data(), out.size(), 1), kSize);
   std::fill(out.rbegin(), out.rend(), 0xab);
   sender.Await();
-  EXPECT_EQ(std::count(out.begin(), out.end(), 0xab), kSize);
+  EXPECT_EQ(CountBytes(out.data(), out.size(), 0xab), kSize);
 }
 
 TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {

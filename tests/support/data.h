@@ -18,15 +18,26 @@ using Data = std::vector<uint8_t>;
 // Above any eager limit, and several chunks on every transport.
 inline constexpr size_t kLarge = (3 << 20) + 17;
 
-inline Data Pattern(size_t size, uint64_t seed) {
+// The sanitizers would take longer over these two loops than over the transfers.
+__attribute__((no_sanitize("address", "thread", "undefined"))) inline Data Pattern(size_t size,
+                                                                                   uint64_t seed) {
   Data data(size);
+  uint8_t* bytes = data.data();
   uint64_t word = seed * 0x9e3779b97f4a7c15 + 1;
   for (size_t i = 0; i < size; i += sizeof(word)) {
     word = word * 6364136223846793005 + 1442695040888963407;
     const uint64_t mixed = word ^ (word >> 32);
-    std::memcpy(&data[i], &mixed, std::min(sizeof(word), size - i));
+    size - i >= sizeof(word) ? std::memcpy(bytes + i, &mixed, sizeof(word))
+                             : std::memcpy(bytes + i, &mixed, size - i);
   }
   return data;
+}
+
+__attribute__((no_sanitize("address", "thread", "undefined"))) inline size_t CountBytes(
+    const uint8_t* bytes, size_t size, uint8_t value) {
+  size_t count = 0;
+  for (size_t i = 0; i < size; ++i) count += bytes[i] == value ? 1 : 0;
+  return count;
 }
 
 // For a test that peeks at a transfer under way, or whose reads are ordered by way of another

@@ -78,8 +78,8 @@ TEST_P(Conformance, MessageThatIsUnreceivedPartWayComesAgainInFull) {
   sender.Resume();
   Data next(kHuge, 1);
   ASSERT_OK(session().Recv("x", Rows(next), {.source = kB}).Wait());
-  EXPECT_EQ(std::count(next.begin(), next.end(), 0), kHuge);
-  EXPECT_EQ(std::count(out.begin(), out.end(), 0xab), kHuge);
+  EXPECT_EQ(CountBytes(next.data(), next.size(), 0), kHuge);
+  EXPECT_EQ(CountBytes(out.data(), out.size(), 0xab), kHuge);
 }
 
 }  // namespace

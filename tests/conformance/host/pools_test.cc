@@ -149,7 +149,7 @@ TEST_P(Conformance, RevokedBlocksReturnDespiteAFrozenReaderWhoseReadThenFails) {
             .Wait()
             .ok());
     const auto* bytes = static_cast<const uint8_t*>(destination.view().data);
-    EXPECT_EQ(std::count(bytes, bytes + kHuge, 2), 0);
+    EXPECT_EQ(CountBytes(bytes, kHuge, 2), 0);
     SignalTest();
   });
   Start();
