@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "absl/status/status.h"
+
 #include "proto/jobs.pb.h"
 
 namespace tensorferry {

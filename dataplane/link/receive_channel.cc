@@ -24,6 +24,7 @@ IncomingMessage::IncomingMessage(ProgressEngine& engine, Envelope&& envelope, By
   inbox_ = &inbox;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a shared_ptr owns every Link.
 IncomingMessage::~IncomingMessage() {
   if (spool_ != nullptr && writer_ != nullptr) {
     writer_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});

@@ -95,7 +95,7 @@ class LinkProtocol : public testing::Test, public LinkObserver, public Inbox {
   }
 
   template <typename Action>
-  void Do(Action action) {
+  void Do(const Action& action) {
     const ProgressEngine::Lock lock(engine_);
     action();
     engine_.Drain();
