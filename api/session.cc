@@ -24,7 +24,9 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
     if constexpr (sizeof...(tensors) > 0) {
       Locator locator(ref.runtime->devices());
       FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
-      FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(options.stream));
+      if (locator.has_events(options.stream)) {
+        FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(options.stream));
+      }
     }
     return send->envelope.CheckLimits();
   }();
@@ -44,8 +46,10 @@ Future<Message> Session::Impl::Recv(std::string_view key, const RecvOptions& opt
     if constexpr (sizeof...(out) > 0) {
       Locator locator(ref.runtime->devices());
       FERRY_RETURN_IF_ERROR(receive->SetDestination(out..., locator));
-      FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.RecordEvents(options.stream));
-      receive->WaitFor(std::move(earlier_work));
+      if (locator.has_events(options.stream)) {
+        FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, locator.RecordEvents(options.stream));
+        receive->WaitFor(std::move(earlier_work));
+      }
     }
     return receive->key().CheckLimits();
   }();

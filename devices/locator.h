@@ -21,6 +21,8 @@ class Locator {
   absl::StatusOr<Gpu*> Locate(DeviceId device, const StridedBytes& tensor);
   // Fails unless the session has all the GPUs that were found.
   absl::Status CheckAmong(const DeviceManager& session_devices) const;
+  // Whether RecordEvents may have any.
+  bool has_events(void* stream) const { return stream != nullptr || !used_.empty(); }
   // Records the events that a transfer of the located tensors must wait for.
   absl::StatusOr<GpuEvents> RecordEvents(void* stream) const;
 

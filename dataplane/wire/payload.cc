@@ -40,10 +40,6 @@ void Payload::Part::PrefetchBlockAfter(uint64_t payload_offset) const {
   Prefetch({bytes.base() + index->numbers()[next] * block_stride, bytes.run_size()});
 }
 
-void Payload::Append(StridedBytes tensor, Gpu* gpu) {
-  AppendBlocks(std::move(tensor), 0, nullptr, gpu);
-}
-
 void Payload::AppendBlocks(StridedBytes first, int64_t stride,
                            std::shared_ptr<const BlockIndex> index, Gpu* gpu) {
   Part part{size_, std::move(first), gpu, std::move(index), stride};

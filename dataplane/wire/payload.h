@@ -24,7 +24,9 @@ struct TiedRanges {
 class Payload {
  public:
   // `gpu` is null for host memory.
-  void Append(StridedBytes tensor, Gpu* gpu = nullptr);
+  void Append(StridedBytes tensor, Gpu* gpu = nullptr) {
+    AppendBlocks(std::move(tensor), 0, nullptr, gpu);
+  }
   // The blocks with those numbers. `first` is block 0, and each lies `stride` bytes after the last.
   void AppendBlocks(StridedBytes first, int64_t stride, std::shared_ptr<const BlockIndex> index,
                     Gpu* gpu);

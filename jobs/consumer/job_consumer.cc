@@ -176,7 +176,7 @@ absl::Status JobConsumer::PostReceives() {
   const Key key = KeyOfConsumer(id_);
   while (std::ssize(receives_) < options_.prefetch) {
     auto receive =
-        std::make_shared<ReceiveOperation>(host_.engine(), key, host_.allocation_limit());
+        std::make_shared<ReceiveOperation>(host_.engine(), Key(key), host_.allocation_limit());
     FERRY_RETURN_IF_ERROR(
         rendezvous->Receive(*receive, {.source = kAny, .step = key.step, .device = options_.device},
                             absl::InfiniteDuration()));

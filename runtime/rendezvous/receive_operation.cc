@@ -49,7 +49,13 @@ absl::Status ReceiveOperation::Add(const std::string& name, const TensorView& ou
                                    Locator& locator) {
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(out, Access::kWrite));
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(out.device, bytes));
-  destinations_.push_back({{name, out.dtype, out.shape}, out.device, std::move(bytes), gpu});
+  Buffer& buffer = destinations_.emplace_back();
+  if (!name.empty()) buffer.spec.name = name;
+  buffer.spec.dtype = out.dtype;
+  buffer.spec.shape = out.shape;
+  buffer.device = out.device;
+  buffer.bytes = std::move(bytes);
+  buffer.gpu = gpu;
   return absl::OkStatus();
 }
 

@@ -14,7 +14,7 @@ namespace tensorferry {
 // Receives one message: into the caller's buffers if it is given any, or else into new ones.
 class ReceiveOperation : public Operation {
  public:
-  ReceiveOperation(std::shared_ptr<ProgressEngine> engine, Key key, size_t allocation_limit)
+  ReceiveOperation(std::shared_ptr<ProgressEngine> engine, Key&& key, size_t allocation_limit)
       : Operation(std::move(engine)), key_(std::move(key)), allocation_limit_(allocation_limit) {}
 
   // Before Begin. `device` is the caller's choice, or empty.

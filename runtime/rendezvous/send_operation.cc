@@ -23,11 +23,12 @@ std::string DescribeKey(const Key& key) {
                        : absl::StrCat(Quoted(key.name), " (step ", key.step, ")");
 }
 
-SendOperation::SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta)
+SendOperation::SendOperation(std::shared_ptr<ProgressEngine> engine, Key&& key,
+                             const std::string& meta)
     : Operation(std::move(engine)) {
   envelope.key = std::move(key);
   envelope.kind = Envelope::Kind::kEndOfStream;
-  envelope.meta = std::move(meta);
+  if (!meta.empty()) envelope.meta = meta;
 }
 
 absl::Status SendOperation::SetTensors(const TensorView& tensor, Locator& locator) {
@@ -54,7 +55,11 @@ absl::Status SendOperation::Add(const std::string& name, const TensorView& tenso
   FERRY_RETURN_IF_ERROR(CheckSize("the message", envelope.payload_size, kMaxMessageSize));
   FERRY_ASSIGN_OR_RETURN(Gpu * gpu, locator.Locate(tensor.device, bytes));
   payload.Append(std::move(bytes), gpu);
-  envelope.tensors.push_back({name, tensor.dtype, tensor.shape, tensor.origin});
+  TensorSpec& spec = envelope.tensors.emplace_back();
+  if (!name.empty()) spec.name = name;
+  spec.dtype = tensor.dtype;
+  spec.shape = tensor.shape;
+  spec.origin = tensor.origin;
   if (std::find(devices_.begin(), devices_.end(), tensor.device) == devices_.end()) {
     devices_.push_back(tensor.device);
   }

@@ -13,7 +13,7 @@ namespace tensorferry {
 // Sends a tensor or a group. If SetTensors is never called, it sends an end-of-stream mark.
 class SendOperation : public Operation, public OutgoingMessage {
  public:
-  SendOperation(std::shared_ptr<ProgressEngine> engine, Key key, std::string meta);
+  SendOperation(std::shared_ptr<ProgressEngine> engine, Key&& key, const std::string& meta);
 
   // Before Begin.
   absl::Status SetTensors(const TensorView& tensor, Locator& locator);
