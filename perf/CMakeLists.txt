@@ -2,7 +2,7 @@ ferry_library(perf FOLDERS common LINKS ferry_tensor nlohmann_json::nlohmann_jso
 ferry_library(bench FOLDERS bench LINKS ferry_perf ferry_devices ferry_hardware)
 
 foreach(program scale scenarios)
-  add_executable(${program} EXCLUDE_FROM_ALL)
+  add_executable(${program})
   ferry_sources(${program} ${program})
   target_link_libraries(${program} PRIVATE ferry_perf ferry_api)
 endforeach()
