@@ -103,7 +103,7 @@ install_python_tools() {
   apt_install python3 python3-dev python3-venv ca-certificates
   say "installing the Python tools into build/venv"
   python3 -m venv "$venv"
-  "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+  "$venv/bin/pip" install --quiet --disable-pip-version-check \
     -r "$root/requirements-dev.txt" >&2
   cp "$root/requirements-dev.txt" "$venv/"
 }
