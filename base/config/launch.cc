@@ -101,10 +101,10 @@ absl::StatusOr<std::optional<Launch>> Launch::Read(Environment variables) {
     FERRY_ASSIGN_OR_RETURN(launch.world_size_, launch.Number(launcher.world_size));
     launch.rank_variable_ = launcher.rank;
     launch.rank_ = *rank;
-    launch.local_rank_ = local_rank.value_or(0);
     launch.on_one_host_ = launch.world_size_ == local_size.value_or(1);
     launch.on_several_hosts_ = local_size && launch.world_size_ > *local_size;
     if (launch.rank_variable_ == kSlurmRank) FERRY_RETURN_IF_ERROR(launch.ReadSlurmStep());
+    launch.local_rank_ = local_rank ? local_rank : launch.InferLocalRank(local_size);
     return launch;
   }
   return std::nullopt;
@@ -119,6 +119,25 @@ absl::Status Launch::ReadSlurmStep() {
   const bool is_script = !Text("SLURM_JOB_ID").empty() && Text("SLURM_STEP_NODELIST").empty();
   if (tasks || (is_script && rank_ == 0)) world_size_ = tasks.value_or(1);
   return absl::OkStatus();
+}
+
+std::optional<int> Launch::InferLocalRank(std::optional<int> local_size) const {
+  if (local_size == 1) return 0;
+  const auto number = [this](const char* name) { return Number(name).value_or(std::nullopt); };
+  // Scripts often copy only the rank from the launcher that runs them. If that one's rank differs,
+  // its local rank is that of a parent process, which several ranks may share.
+  for (const Launcher& outer : kLaunchers) {
+    const std::optional<int> local_rank = number(outer.local_rank);
+    if (local_rank && number(outer.rank) == rank_) return local_rank;
+  }
+  const std::string first_host = Text("MASTER_ADDR");
+  const bool hints_at_one_host =
+      first_host == "localhost" || IsLoopback(first_host) || number("SLURM_NNODES") == 1;
+  if (on_one_host_ || (hints_at_one_host && !on_several_hosts_)) return rank_;
+  if (number(kPodIndex) == rank_) return 0;  // Each index has a pod, with GPUs of its own.
+  // Rank 0 of a known group fails with the others, or it would wait for them until its timeout.
+  if (rank_ == 0 && !world_size_) return 0;
+  return std::nullopt;
 }
 
 absl::StatusOr<std::string> Launch::FirstHost(const std::string& own_host) const {

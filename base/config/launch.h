@@ -27,7 +27,8 @@ class Launch {
   static absl::StatusOr<std::optional<Launch>> Read(Environment variables = OwnEnvironment());
 
   int rank() const { return rank_; }
-  int local_rank() const { return local_rank_; }
+  // Its index among the ranks of its host, unless the variables leave that open.
+  std::optional<int> local_rank() const { return local_rank_; }
   std::optional<int> world_size() const { return world_size_; }
 
   // Rank 0's host, and its master's port. `own_host` is this host's full name, if it is known.
@@ -40,6 +41,7 @@ class Launch {
   std::string Text(const std::string& name) const;
   absl::StatusOr<std::optional<int>> Number(const std::string& name) const;
   absl::Status ReadSlurmStep();
+  std::optional<int> InferLocalRank(std::optional<int> local_size) const;
   // Whether the master must listen on all interfaces, although rank 0's host is named as loopback.
   bool MustOpenToOtherHosts(bool has_credentials) const;
   absl::StatusOr<std::string> FirstHost(const std::string& own_host) const;
@@ -47,7 +49,7 @@ class Launch {
   Environment variables_;
   std::string rank_variable_;
   int rank_ = 0;
-  int local_rank_ = 0;
+  std::optional<int> local_rank_;
   std::optional<int> world_size_;
   bool on_one_host_ = false;
   bool on_several_hosts_ = false;  // Neither is set if the launcher does not say.

@@ -17,7 +17,7 @@ Launch Launched(const std::string& assignments) {
 
 std::string Describe(const std::string& assignments) {
   const Launch launch = Launched(assignments);
-  return absl::StrCat(launch.rank(), " ", launch.local_rank(), " ",
+  return absl::StrCat(launch.rank(), " ", launch.local_rank().value_or(-1), " ",
                       Must(launch.FirstRank("run-12-12.pods.team.svc")).ToString());
 }
 
@@ -29,14 +29,41 @@ TEST(Launch, FindsRankZeroUnderEachLauncher) {
             "5 3 head:7421");
   EXPECT_EQ(
       Describe("SLURM_STEP_NODELIST=r2n4 SLURM_JOB_NODELIST=r[1-2]n[4,6] OMPI_COMM_WORLD_RANK=2"),
-      "2 0 r1n4:7420");
+      "2 -1 r1n4:7420");
   EXPECT_EQ(Describe("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head"),
-            "1 0 127.0.0.1:7420");
+            "1 1 127.0.0.1:7420");
   EXPECT_EQ(Describe("JOB_COMPLETION_INDEX=12 TENSORFERRY_LAUNCH_PORT=9"),
             "12 0 run-12-0.pods.team.svc:9");
   EXPECT_EQ(Describe("PMI_RANK=3 MPI_LOCALRANKID=1 SLURM_PROCID=0 MASTER_ADDR=h"), "3 1 h:7420");
   EXPECT_EQ(Describe("PMI_RANK=3 SLURM_PROCID=3 SLURM_LOCALID=2 MASTER_ADDR=h"), "3 2 h:7420");
   EXPECT_FALSE(Must(Launch::Read({{"WORLD_SIZE", "2"}})).has_value());
+}
+
+TEST(Launch, InfersAMissingLocalRankOnlyIfThereIsOneAnswer) {
+  const std::map<std::string, std::optional<int>> cases = {
+      {"MASTER_ADDR=head", std::nullopt},
+      {"LOCAL_WORLD_SIZE=1", 0},
+      {"LOCAL_WORLD_SIZE=4", std::nullopt},
+      {"LOCAL_WORLD_SIZE=8", 5},
+      {"MASTER_ADDR=localhost", 5},
+      {"MASTER_ADDR=127.0.0.1", 5},
+      {"MASTER_ADDR=localhost LOCAL_WORLD_SIZE=4", std::nullopt},
+      {"SLURM_PROCID=5 SLURM_LOCALID=1", 1},
+      {"SLURM_PROCID=5 SLURM_LOCALID=1 LOCAL_RANK=2", 2},
+      {"SLURM_PROCID=5 SLURM_LOCALID=first", std::nullopt},
+      {"SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_NNODES=2", std::nullopt},
+      {"SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NNODES=1", 5},
+      {"OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_LOCAL_RANK=1 SLURM_PROCID=5 SLURM_LOCALID=0", 1},
+      {"PMI_RANK=5 MPI_LOCALRANKID=3", 3},
+      {"JOB_COMPLETION_INDEX=5", 0},
+      {"JOB_COMPLETION_INDEX=1", std::nullopt},
+  };
+  for (const auto& [more, expected] : cases) {
+    EXPECT_EQ(Launched("RANK=5 WORLD_SIZE=8 " + more).local_rank(), expected) << more;
+  }
+  EXPECT_EQ(Launched("RANK=0").local_rank(), 0);
+  EXPECT_EQ(Launched("RANK=0 WORLD_SIZE=1").local_rank(), 0);
+  EXPECT_EQ(Launched("RANK=0 WORLD_SIZE=8").local_rank(), std::nullopt);
 }
 
 TEST(Launch, ABatchScriptIsAloneAndAStepHasItsOwnSize) {

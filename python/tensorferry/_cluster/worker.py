@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _core
@@ -62,6 +62,15 @@ def _port_range(ports: str | range | None) -> str | None:
     if ports.step != 1:
         raise InvalidArgument(f"ports must be consecutive, unlike {ports}")
     return f"{ports.start}-{ports.stop - 1}"
+
+
+def _gpu_of_rank(local_rank: int | None, allowed: Sequence[int]) -> int:
+    if local_rank is None and len(allowed) > 1:
+        raise InvalidArgument(
+            f"cannot tell which of {len(allowed)} GPUs is this rank's; set LOCAL_RANK to its index "
+            "among the ranks of its host, or pass gpus=[N], or gpus=[] for none"
+        )
+    return allowed[(local_rank or 0) % len(allowed)]
 
 
 def _stop(native: _core.Worker, ops: _core.OpQueue, embedded: list[EmbeddedMaster]) -> None:
@@ -210,7 +219,8 @@ class Worker:
 
         Without `master` or TENSORFERRY_MASTER, rank 0 embeds a master, and `job` may be left as
         "worker". `options` are the constructor's. Without `gpus`, the worker takes one of
-        TENSORFERRY_GPUS, or else of all.
+        TENSORFERRY_GPUS, or else of all, by its local rank. If there are several and the local
+        rank is unknown, it raises InvalidArgument.
         """
         events.start()
         if (launch := _core.read_launch()) is None:
@@ -228,7 +238,7 @@ class Worker:
         if "gpus" not in options:
             allowed = range(_core.count_gpus()) if defaults["gpus"] is None else defaults["gpus"]
             if allowed:
-                options["gpus"] = [allowed[launch.local_rank % len(allowed)]]
+                options["gpus"] = [_gpu_of_rank(launch.local_rank, allowed)]
 
         with contextlib.ExitStack() as on_failure:
             embedded = []
