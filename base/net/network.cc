@@ -133,6 +133,20 @@ absl::StatusOr<HostPort> Resolve(const HostPort& address) {
   return HostPort{Numeric(Preferred(list).ai_addr), address.port};
 }
 
+absl::StatusOr<std::vector<HostPort>> ResolveAll(const HostPort& address) {
+  FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
+  std::vector<HostPort> all;
+  for (const bool ipv4 : {true, false}) {
+    for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
+      if ((entry->ai_family == AF_INET) != ipv4) continue;
+      all.push_back({Numeric(entry->ai_addr), address.port});
+    }
+  }
+  return all;
+}
+
+bool IsNumeric(const std::string& host) { return LookUp(host, /*port=*/0, AI_NUMERICHOST).ok(); }
+
 std::string HostName() {
   std::array<char, NI_MAXHOST> name{};
   gethostname(name.data(), name.size() - 1);

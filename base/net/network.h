@@ -17,6 +17,7 @@ struct HostPort {
   static absl::StatusOr<HostPort> Parse(std::string_view text, int default_port,
                                         const std::string& default_host = "127.0.0.1");
   std::string ToString() const;
+  bool operator==(const HostPort&) const = default;
 
   std::string host;
   int port = 0;
@@ -24,6 +25,10 @@ struct HostPort {
 
 // Replaces the host by its first numeric address, IPv4 before IPv6.
 absl::StatusOr<HostPort> Resolve(const HostPort& address);
+// All of its numeric addresses, of which there is at least one, in that order.
+absl::StatusOr<std::vector<HostPort>> ResolveAll(const HostPort& address);
+// Whether `host` resolves without a name service, and so at once.
+bool IsNumeric(const std::string& host);
 
 std::string HostName();
 // The host name with its domain, if it has one.

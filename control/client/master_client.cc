@@ -4,8 +4,9 @@
 #include <atomic>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "control/rpc/fan_out.h"
-#include "control/rpc/rpc_channel.h"
+#include "control/rpc/rpc_target.h"
 #include "control/security/socket_owners.h"
 #include "proto/services.grpc.pb.h"
 #include "tensorferry/options.h"
@@ -20,8 +21,7 @@ class MasterClient::Impl {
       : address(master.ToString()),
         master_(master),
         trust_(std::move(trust)),
-        channel_(OpenChannel(address, trust_, KeepAlive::kYes)),
-        stub_(channel_.channel) {}
+        target_(address, trust_, KeepAlive::kYes) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -34,17 +34,26 @@ class MasterClient::Impl {
     FERRY_RETURN_IF_ERROR(CheckSize("the request", request.ByteSizeLong(), kMaxRequestSize));
     Attempts attempts;
     while (true) {
+      const absl::StatusOr<RpcChannel> channel = target_.AwaitChannel(wait_limit);
+      if (!channel.ok()) {
+        if (!waits || !absl::IsUnavailable(channel.status())) return Refusal(channel.status());
+        attempts.last_failure = std::string(channel.status().message());
+        if (wait_limit.Pause(attempts.backoff.Next())) continue;
+        return GaveUp(wait_limit, attempts);
+      }
       grpc::ClientContext context;
       trust_.Sign(context);
-      // The first failures may show a mistake, which waiting would hide.
-      context.set_wait_for_ready(waits && has_answered_);
+      // The first failures may show a mistake, which waiting would hide. A call that waits in gRPC
+      // would also miss a change of a name's addresses.
+      context.set_wait_for_ready(waits && has_answered_ && target_.is_fixed());
       SetDeadline(context, wait_limit.deadline);
       const std::stop_callback cancel(wait_limit.cancel, [&context] { context.TryCancel(); });
       Response response;
-      const grpc::Status status = (stub_.*method)(&context, request, &response);
+      const grpc::Status status =
+          ((*StubOn(channel->channel)).*method)(&context, request, &response);
       if (status.ok() || CameFromServer(status)) has_answered_ = true;
       if (status.ok()) return response;
-      FERRY_RETURN_IF_ERROR(PrepareRetry(status, wait_limit, waits, attempts));
+      FERRY_RETURN_IF_ERROR(PrepareRetry(*channel, status, wait_limit, waits, attempts));
     }
   }
 
@@ -57,10 +66,20 @@ class MasterClient::Impl {
     bool suspects_tls = false;
   };
 
+  // Keeps the last stub, since making one registers every method with the channel.
+  std::shared_ptr<Stub> StubOn(const std::shared_ptr<grpc::Channel>& channel) {
+    const MutexLock lock(stub_mutex_);
+    if (channel != stub_channel_) {
+      stub_channel_ = channel;
+      stub_ = std::make_shared<Stub>(channel);
+    }
+    return stub_;
+  }
+
   // Waits until the next attempt, or returns the error with which the call ends.
-  absl::Status PrepareRetry(const grpc::Status& failure, const WaitLimit& wait_limit, bool waits,
-                            Attempts& attempts) {
-    absl::Status status = channel_.Explain(failure);
+  absl::Status PrepareRetry(const RpcChannel& channel, const grpc::Status& failure,
+                            const WaitLimit& wait_limit, bool waits, Attempts& attempts) {
+    absl::Status status = channel.Explain(failure);
     if (absl::IsUnauthenticated(status)) return Refusal(status);
     if (CameFromServer(failure) || status == OwnersUnknown()) return status;
     if (absl::IsUnimplemented(status)) {
@@ -70,7 +89,7 @@ class MasterClient::Impl {
     if (!wait_limit.exhausted() && !absl::IsDeadlineExceeded(status)) {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
-      if (!has_answered_ && !channel_.WasVetoed(failure)) {
+      if (!has_answered_ && !channel.WasVetoed(failure)) {
         // It must fail twice, since a master that dies during a trial seems to reject us.
         const absl::Status diagnosis = trust_.Diagnose(master_);
         if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
@@ -79,11 +98,15 @@ class MasterClient::Impl {
       }
       if (wait_limit.Pause(attempts.backoff.Next())) {
         // Without a waiting call, nothing else would drive the next attempt to connect.
-        channel_.channel->WaitForConnected(std::chrono::system_clock::now() +
-                                           std::chrono::milliseconds(20));
+        channel.channel->WaitForConnected(std::chrono::system_clock::now() +
+                                          std::chrono::milliseconds(20));
         return absl::OkStatus();
       }
     }
+    return GaveUp(wait_limit, attempts);
+  }
+
+  absl::Status GaveUp(const WaitLimit& wait_limit, const Attempts& attempts) const {
     if (wait_limit.cancel.stop_requested()) {
       return Error(absl::StatusCode::kCancelled, "cancelled while waiting for the master at ",
                    address);
@@ -99,9 +122,12 @@ class MasterClient::Impl {
 
   const HostPort master_;
   const Trust trust_;
-  const RpcChannel channel_;
-  Stub stub_;
+  RpcTarget target_;
   std::atomic<bool> has_answered_ = false;
+
+  Mutex stub_mutex_;
+  std::shared_ptr<grpc::Channel> stub_channel_ ABSL_GUARDED_BY(stub_mutex_);
+  std::shared_ptr<Stub> stub_ ABSL_GUARDED_BY(stub_mutex_);
 };
 
 absl::StatusOr<HostPort> MasterClient::ParseAddress(const std::string& text) {
@@ -134,10 +160,12 @@ WaitLimit UntilMasterExplains(const WaitLimit& wait_limit) {
 
 std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> DescribeWorkers(
     const std::vector<std::string>& addresses, const Trust& trust, Instant deadline) {
-  std::vector<RpcChannel> channels;
-  channels.reserve(addresses.size());
-  for (const std::string& address : addresses) channels.push_back(OpenChannel(address, trust));
-  auto answers = FanOut(channels, trust, deadline, &v1::WorkerService::Stub::AsyncDescribeWorker,
+  std::vector<std::shared_ptr<RpcTarget>> targets;
+  targets.reserve(addresses.size());
+  for (const std::string& address : addresses) {
+    targets.push_back(std::make_shared<RpcTarget>(address, trust));
+  }
+  auto answers = FanOut(targets, trust, deadline, &v1::WorkerService::Stub::AsyncDescribeWorker,
                         v1::DescribeWorkerRequest());
   std::vector<absl::StatusOr<v1::DescribeWorkerResponse>> results;
   results.reserve(answers.size());

@@ -78,7 +78,7 @@ class TraceCollector::Impl {
 
   struct Server {
     TracedServer traced;
-    std::optional<RpcChannel> channel;    // Dropped once the server has no more to give.
+    std::shared_ptr<RpcTarget> target;    // Dropped once the server has no more to give.
     uint64_t incarnation = 0;             // 0 for the master.
     const ClockOffset* offset = nullptr;  // Once it has answered.
     absl::Status problem = {};
@@ -103,7 +103,8 @@ class TraceCollector::Impl {
 
   void Add(std::string name, const std::string& address, uint64_t incarnation) {
     if (!known_.insert(incarnation).second) return;
-    servers_.push_back({{std::move(name)}, OpenChannel(address, trust_), incarnation});
+    servers_.push_back(
+        {{std::move(name)}, std::make_shared<RpcTarget>(address, trust_), incarnation});
   }
 
   absl::Status FindWorkers(const WaitLimit& wait_limit) {
@@ -117,7 +118,7 @@ class TraceCollector::Impl {
     }
     // Drop an unlisted server only if it also fails: a restarted master may not list it yet.
     for (Server& server : servers_) {
-      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.channel.reset();
+      if (!server.problem.ok() && !listed.contains(server.incarnation)) server.target.reset();
     }
     return absl::OkStatus();
   }
@@ -127,17 +128,17 @@ class TraceCollector::Impl {
     request.set_id(id_);
     request.set_stop(stop);
     std::vector<Server*> asked;
-    std::vector<RpcChannel> channels;
+    std::vector<std::shared_ptr<RpcTarget>> targets;
     for (Server& server : servers_) {
-      if (!server.channel) continue;
+      if (!server.target) continue;
       asked.push_back(&server);
-      channels.push_back(*server.channel);
+      targets.push_back(server.target);
     }
-    auto answers = FanOut(channels, trust_, Now() + kAnswerTime,
+    auto answers = FanOut(targets, trust_, Now() + kAnswerTime,
                           &v1::ProfilerService::Stub::AsyncRecord, request);
     for (size_t i = 0; i < asked.size(); ++i) {
       Take(*asked[i], answers[i]);
-      if (stop) asked[i]->channel.reset();
+      if (stop) asked[i]->target.reset();
     }
   }
 
@@ -147,7 +148,7 @@ class TraceCollector::Impl {
     ClockOffset& offset = offsets_[response.clock()];
     offset.Narrow(answer);
     server.offset = &offset;
-    if (response.last()) server.channel.reset();
+    if (response.last()) server.target.reset();
     const uint64_t count = response.spans().begin_ns_size();
     const bool fits = result_.spans < kMaxSpans;
     result_.dropped += response.dropped() + (fits ? 0 : count);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <vector>
 
-#include "control/rpc/rpc_channel.h"
+#include "control/rpc/rpc_target.h"
 
 namespace tensorferry {
 
@@ -13,41 +15,62 @@ struct TimedAnswer {
   Instant answered_at;
 };
 
-// Sends `request` on all channels at once, and blocks until each has answered or failed. `start` is
+// Sends `request` to all targets at once, and blocks until each has answered or failed. `start` is
 // a stub's Async method.
 template <typename Stub, typename Request, typename Response>
 std::vector<TimedAnswer<Response>> FanOut(
-    const std::vector<RpcChannel>& channels, const Trust& trust, Instant deadline,
+    const std::vector<std::shared_ptr<RpcTarget>>& targets, const Trust& trust, Instant deadline,
     std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*start)(
         grpc::ClientContext*, const Request&, grpc::CompletionQueue*),
     const Request& request) {
   struct Call {
-    std::unique_ptr<Stub> stub;
+    std::optional<LookupAlarm> lookup;
+    RpcChannel channel;
+    std::unique_ptr<Stub> stub;  // Null until the call has started.
     grpc::ClientContext context;
     Response response;
     grpc::Status status;
   };
-  const size_t count = channels.size();
+  const size_t count = targets.size();
   grpc::CompletionQueue queue;
   std::vector<Call> calls(count);
   std::vector<TimedAnswer<Response>> answers(count);
-  for (size_t i = 0; i < count; ++i) {
+  size_t unanswered = count;
+  const auto ask = [&](size_t i) {
+    absl::StatusOr<RpcChannel> channel = targets[i]->Channel();
+    if (!channel.ok()) {
+      answers[i].response = channel.status();
+      --unanswered;
+      return;
+    }
     Call& call = calls[i];
-    call.stub = std::make_unique<Stub>(channels[i].channel);
+    call.channel = *std::move(channel);
+    call.stub = std::make_unique<Stub>(call.channel.channel);
     trust.Sign(call.context);
     SetDeadline(call.context, deadline);
     answers[i].asked_at = Now();
     ((*call.stub).*start)(&call.context, request, &queue)
         ->Finish(&call.response, &call.status, &call);
+  };
+  for (size_t i = 0; i < count; ++i) {
+    if (const WaitLimit lookup = targets[i]->Refresh(); lookup.exhausted()) {
+      ask(i);
+    } else {
+      calls[i].lookup.emplace(lookup, WaitLimit{deadline}, &queue, &calls[i]);
+    }
   }
-  queue.Shutdown();
   void* tag = nullptr;
-  for (bool ok = false; queue.Next(&tag, &ok);) {
+  for (bool ok = false; unanswered > 0 && queue.Next(&tag, &ok);) {
     Call& call = *static_cast<Call*>(tag);
-    TimedAnswer<Response>& answer = answers[&call - calls.data()];
-    answer.answered_at = Now();
-    answer.response = std::move(call.response);
-    if (!call.status.ok()) answer.response = channels[&call - calls.data()].Explain(call.status);
+    const size_t i = &call - calls.data();
+    if (call.stub == nullptr) {
+      ask(i);
+      continue;
+    }
+    --unanswered;
+    answers[i].answered_at = Now();
+    answers[i].response = std::move(call.response);
+    if (!call.status.ok()) answers[i].response = call.channel.Explain(call.status);
   }
   return answers;
 }

@@ -2,6 +2,12 @@
 
 #include <grpc/support/sync.h>
 
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+
 #include "base/net/child_sockets.h"
 #include "base/net/network.h"
 #include "base/status.h"
@@ -59,20 +65,24 @@ absl::Status CheckServingUser(const HostPort& server) {
   return owners.CheckListener(server);
 }
 
-// Returns `address` in numeric form if it is on loopback, and an error if it does not resolve.
-absl::StatusOr<std::optional<HostPort>> OnLoopback(const std::string& address) {
-  FERRY_ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address, 0));
-  FERRY_ASSIGN_OR_RETURN(HostPort numeric, Resolve(parsed));
-  std::string& host = numeric.host;
-  host = PlainHost(host);
+// Returns the loopback address that a numeric one leads to, if any.
+std::optional<HostPort> OnLoopback(const HostPort& address) {
+  std::string host = PlainHost(address.host);
   if (IsWildcard(host)) host = host == "::" ? "::1" : "127.0.0.1";  // As the kernel takes it.
   if (!IsLoopback(host)) return std::nullopt;
-  // Resolve prefers IPv4, but a server or tunnel on localhost may have only IPv6.
-  const HostPort ipv6{"::1", numeric.port};
-  const bool only_ipv6 = parsed.host == "localhost" &&
-                         absl::IsUnavailable(CheckServingUser(numeric)) &&
-                         CheckServingUser(ipv6).ok();
-  return only_ipv6 ? ipv6 : numeric;
+  return HostPort{host, address.port};
+}
+
+// A gRPC target has one family, so in a mixed list IPv4 addresses take their IPv6 form.
+std::string TargetOf(const std::vector<HostPort>& addresses) {
+  const auto is_ipv6 = [](const HostPort& address) { return absl::StrContains(address.host, ':'); };
+  const bool any_ipv6 = std::ranges::any_of(addresses, is_ipv6);
+  std::vector<std::string> parts;
+  for (HostPort address : addresses) {
+    if (any_ipv6 && !is_ipv6(address)) address.host.insert(0, "::ffff:");
+    parts.push_back(absl::StrReplaceAll(address.ToString(), {{"%", "%25"}}));
+  }
+  return absl::StrCat(any_ipv6 ? "ipv6:" : "ipv4:", absl::StrJoin(parts, ","));
 }
 
 }  // namespace
@@ -89,7 +99,24 @@ absl::Status RpcChannel::Explain(const grpc::Status& status) const {
   return FromGrpc(status);
 }
 
-RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive keep_alive) {
+RpcRoute ChooseRoute(const HostPort& server, std::vector<HostPort> found, const Trust& trust) {
+  if (!trust.checks_serving_user()) return {std::move(found)};
+  // The connect hook is not told which address gRPC dials, so one on loopback must be the only one.
+  const std::optional<HostPort> local = OnLoopback(found.front());
+  if (!local) {
+    std::erase_if(found, [](const HostPort& address) { return OnLoopback(address).has_value(); });
+    return {std::move(found)};
+  }
+  // IPv4 comes first, but a server or tunnel on localhost may have only IPv6.
+  const HostPort ipv6{"::1", local->port};
+  const bool only_ipv6 = server.host == "localhost" &&
+                         absl::IsUnavailable(CheckServingUser(*local)) &&
+                         CheckServingUser(ipv6).ok();
+  return {.addresses = {only_ipv6 ? ipv6 : *local}, .checks_user = true};
+}
+
+RpcChannel OpenChannel(const HostPort& server, const RpcRoute& route, const Trust& trust,
+                       KeepAlive keep_alive) {
   grpc::ChannelArguments arguments;
   // A cluster's http_proxy is meant for the internet.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -97,7 +124,6 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetMaxReceiveMessageSize(1 << 30);
@@ -106,23 +132,19 @@ RpcChannel OpenChannel(const std::string& address, const Trust& trust, KeepAlive
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepAliveMs);
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
-  const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(arguments);
-  const auto local = trust.checks_serving_user() ? OnLoopback(address) : std::optional<HostPort>();
-  const std::optional<HostPort> checked = local.value_or(std::nullopt);
+  const std::shared_ptr<grpc::ChannelCredentials> credentials = trust.ForChannel(server, arguments);
+  std::optional<HostPort> checked;
+  if (route.checks_user) checked = route.addresses.front();
   const auto vetoed = std::make_shared<std::atomic<bool>>(false);
   // The check precedes every connection, since another user may take a stopped server's port.
-  SetConnectHook(arguments, [address, local, vetoed](int socket) {
+  SetConnectHook(arguments, [checked, vetoed](int socket) {
     CloseInChildren(socket);
-    // A name that did not resolve at first may have turned out to be on loopback.
-    const auto server = local.ok() ? local : OnLoopback(address);
-    const bool allowed = server.ok() && (!server->has_value() || CheckServingUser(**server).ok());
+    const bool allowed = !checked || CheckServingUser(*checked).ok();
     *vetoed = !allowed;
     return allowed;
   });
-  // The scheme keeps a host named "unix" or "xds" from being read as one. gRPC dials the checked
-  // address and no other that the name has.
-  const std::string target = "dns:///" + (checked ? checked->ToString() : address);
-  return {grpc::CreateCustomChannel(target, credentials, arguments), checked, vetoed};
+  return {grpc::CreateCustomChannel(TargetOf(route.addresses), credentials, arguments), checked,
+          vetoed};
 }
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline) {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include <grpcpp/grpcpp.h>
@@ -30,9 +30,18 @@ struct RpcChannel {
   std::shared_ptr<std::atomic<bool>> vetoed;  // The connect hook sets it.
 };
 
+// The numeric addresses that a channel tries, in order.
+struct RpcRoute {
+  std::vector<HostPort> addresses;
+  bool checks_user = false;  // If so, there is one address, on loopback.
+};
+
+// `found` is what ResolveAll gave for `server`.
+RpcRoute ChooseRoute(const HostPort& server, std::vector<HostPort> found, const Trust& trust);
+
 // Connects on first use. With keep-alive, it drops a connection that stays silent.
-RpcChannel OpenChannel(const std::string& address, const Trust& trust,
-                       KeepAlive keep_alive = KeepAlive::kNo);
+RpcChannel OpenChannel(const HostPort& server, const RpcRoute& route, const Trust& trust,
+                       KeepAlive keep_alive);
 inline constexpr int kKeepAliveMs = 10'000;
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline);

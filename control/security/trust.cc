@@ -96,7 +96,8 @@ absl::Status Trust::CheckMayListenOn(const std::string& address, std::string_vie
 }
 
 std::shared_ptr<grpc::ChannelCredentials> Trust::ForChannel(
-    grpc::ChannelArguments& arguments) const {
+    const HostPort& server, grpc::ChannelArguments& arguments) const {
+  if (server_name_.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, server.ToString());
   if (!tls_) return grpc::InsecureChannelCredentials();
   if (!server_name_.empty()) arguments.SetSslTargetNameOverride(server_name_);
   return grpc::SslCredentials({ca_, key_, cert_});

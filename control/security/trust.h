@@ -40,7 +40,9 @@ class Trust {
   // `address` is numeric; `what` is for the error.
   absl::Status CheckMayListenOn(const std::string& address, std::string_view what) const;
 
-  std::shared_ptr<grpc::ChannelCredentials> ForChannel(grpc::ChannelArguments& arguments) const;
+  // TLS expects the host of `server` in its certificate, unless the options name another.
+  std::shared_ptr<grpc::ChannelCredentials> ForChannel(const HostPort& server,
+                                                       grpc::ChannelArguments& arguments) const;
   void Sign(grpc::ClientContext& call) const;
   std::shared_ptr<grpc::ServerCredentials> ForServer() const;
   absl::Status CheckToken(const grpc::ServerContext& call) const;

@@ -1,5 +1,9 @@
 #include "control/worker/link_stream.h"
 
+#include <stop_token>
+
+#include "control/rpc/rpc_target.h"
+
 namespace tensorferry {
 namespace {
 
@@ -8,32 +12,52 @@ absl::Status Closed() { return absl::UnavailableError("its connection closed"); 
 class ClientStream : public LinkStream {
  public:
   ClientStream(RpcServer& server, const std::string& address)
-      : LinkStream(server),
-        channel_(OpenChannel(address, server.trust())),
-        stub_(v1::WorkerService::NewStub(channel_.channel)),
-        stream_(stub_->PrepareAsyncLink(&context_, server.queue())) {
+      : LinkStream(server), target_(address, server.trust()) {
     server.trust().Sign(context_);
   }
 
  private:
-  void Open() override { stream_->StartCall(Then(&ClientStream::OnOpened)); }
+  // Open runs under the engine lock, so it must not wait for a name.
+  void Open() override {
+    if (target_.is_fixed()) return StartCall();
+    void* tag = server().Then([this, self = shared_from_this()](bool) { StartCall(); });
+    lookup_.emplace(target_.Refresh(), WaitLimit{.cancel = interrupted_.get_token()},
+                    server().queue(), tag);
+  }
+  void StartCall() {
+    channel_ = target_.Channel();
+    if (!channel_.ok()) {
+      OnOpened(false);
+      return OnFinished(false);
+    }
+    stub_ = v1::WorkerService::NewStub(channel_->channel);
+    stream_ = stub_->PrepareAsyncLink(&context_, server().queue());
+    stream_->StartCall(Then(&ClientStream::OnOpened));
+  }
   void StartRead(v1::LinkSignal* message, void* tag) override { stream_->Read(message, tag); }
   void StartWrite(const v1::LinkSignal& message, void* tag) override {
     stream_->Write(message, tag);
   }
-  void Interrupt() override { context_.TryCancel(); }
+  void Interrupt() override {
+    interrupted_.request_stop();
+    context_.TryCancel();
+  }
   void Finish(const absl::Status& /*reason*/) override {
-    stream_->Finish(&status_, Then(&ClientStream::OnFinished));
+    if (stream_ != nullptr) stream_->Finish(&status_, Then(&ClientStream::OnFinished));
   }
   absl::Status outcome() const override {
+    if (!channel_.ok()) return absl::UnavailableError(channel_.status().message());
     if (CameFromServer(status_)) return FromGrpc(status_);
-    return status_.ok() ? Closed() : absl::UnavailableError(channel_.Explain(status_).message());
+    return status_.ok() ? Closed() : absl::UnavailableError(channel_->Explain(status_).message());
   }
 
-  const RpcChannel channel_;
-  const std::unique_ptr<v1::WorkerService::Stub> stub_;
+  RpcTarget target_;
+  std::stop_source interrupted_;
+  std::optional<LookupAlarm> lookup_;
+  absl::StatusOr<RpcChannel> channel_;
+  std::unique_ptr<v1::WorkerService::Stub> stub_;
   grpc::ClientContext context_;
-  const std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal>> stream_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::LinkSignal, v1::LinkSignal>> stream_;
   grpc::Status status_;
 };
 

@@ -31,6 +31,7 @@ class LinkStream : public Duplex<v1::LinkSignal>, public std::enable_shared_from
  protected:
   explicit LinkStream(RpcServer& server) : server_(server) {}
 
+  RpcServer& server() const { return server_; }
   // A tag that calls `next` and keeps this stream alive until then.
   void* Then(void (LinkStream::*next)(bool ok));
   void OnOpened(bool ok);
