@@ -3,13 +3,18 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERR
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(unity "${CMAKE_UNITY_BUILD}")
-set(CMAKE_UNITY_BUILD OFF)  # For the library that nanobind makes of its own sources.
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS)
-ferry_sources(_core native)
-set_target_properties(_core PROPERTIES UNITY_BUILD "${unity}")
-target_link_libraries(_core PRIVATE ferry_api absl::cleanup)
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# ferry_python_module(TARGET NANOBIND_OPTIONS...)
+function(ferry_python_module target)
+  set(unity "${CMAKE_UNITY_BUILD}")
+  set(CMAKE_UNITY_BUILD OFF)  # For the library that nanobind makes of its own sources.
+  nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  ferry_sources(${target} native)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD "${unity}" OUTPUT_NAME _core)
+  target_link_libraries(${target} PRIVATE ferry_api absl::cleanup)
+  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
+endfunction()
+
+ferry_python_module(_core)
 
 # The build folder's python/ can go on PYTHONPATH.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorferry)
@@ -26,6 +31,26 @@ file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
 # The module's type stub, which mypy checks the package against. See native/types.h.
 add_custom_command(TARGET _core POST_BUILD BYPRODUCTS ${package}/_core.pyi VERBATIM
   COMMAND ${Python_EXECUTABLE} -m nanobind.stubgen -q -i ${package} -m _core -o ${package}/_core.pyi)
+
+# The module again, on the stable ABI, for the wheel that scripts/bundle makes. CMake finds only one
+# Python for a folder, so this sets what nanobind reads of it.
+function(ferry_abi3_module python)
+  execute_process(COMMAND ${python} -c "import sysconfig; print(sysconfig.get_path('include'))"
+    OUTPUT_VARIABLE Python_INCLUDE_DIRS OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(Python_VERSION 3.12)
+  add_library(Python::SABIModule INTERFACE IMPORTED)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy has seen these sources.
+  ferry_python_module(_core_abi3 STABLE_ABI NOSTRIP)
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/abi3)
+  set_target_properties(_core_abi3 PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY ${folder})
+  add_custom_command(TARGET _core_abi3 POST_BUILD BYPRODUCTS ${folder}/_core.pyi VERBATIM
+    COMMAND ${python} ${NB_DIR}/stubgen.py -q -i ${folder} -m _core -o ${folder}/_core.pyi)
+endfunction()
+
+set(TENSORFERRY_ABI3_PYTHON "" CACHE FILEPATH "Python 3.12 or later, for the target _core_abi3")
+if(EXISTS "${TENSORFERRY_ABI3_PYTHON}")
+  ferry_abi3_module(${TENSORFERRY_ABI3_PYTHON})
+endif()
 
 if(SKBUILD)
   add_custom_target(wheel_contents)

@@ -1,12 +1,14 @@
 """Fills a wheel's package folder with the module, the command and the libraries that they need.
 
-Usage: carry_libraries.py PATCHELF MODULE COMMAND FOLDER
+Usage: carry_libraries.py PATCHELF MODULE COMMAND FOLDER [--strip=STRIP]
+
+With STRIP, the copies lose their debugging information but keep their symbols.
 """
 
+import argparse
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 # These must be the host's: they belong to its C and C++ runtime, its RDMA cards or its GPU driver.
@@ -29,7 +31,7 @@ def carried_name(name: str) -> str:
     return name if KEEPS_ITS_NAME.match(name) else name.replace(".so", "-ferry.so", 1)
 
 
-def main(patchelf: str, module: Path, command: Path, package: Path) -> None:
+def main(patchelf: str, module: Path, command: Path, package: Path, strip: str | None) -> None:
     libraries = needed_by(module) | needed_by(command)
     files = {package / module.name: module, package / "bin" / command.name: command}
     # For a module that is missing, UCX would look where it was installed, and find any version.
@@ -48,6 +50,8 @@ def main(patchelf: str, module: Path, command: Path, package: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
         target.chmod(0o755)
+        if strip:
+            subprocess.run([strip, "--strip-debug", target], check=True)
         up = "../" * len(target.parent.relative_to(package).parts)
         edits = [renames, ["--set-rpath", f"$ORIGIN:$ORIGIN/{up}lib"]]
         if target.parent == package / "lib":
@@ -57,4 +61,9 @@ def main(patchelf: str, module: Path, command: Path, package: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(Path, sys.argv[2:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("patchelf")
+    for path in "module", "command", "package":
+        parser.add_argument(path, type=Path)
+    parser.add_argument("--strip")
+    main(**vars(parser.parse_args()))

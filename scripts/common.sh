@@ -115,19 +115,51 @@ use_python() {
   PATH=$venv/bin:$PATH
 }
 
-# Builds the Python package, and lets that Python import the package.
-use_python_package() {
+configure_python_module() {
   use_python
   build_targets ferry_base
   if ! grep -qs "^Python_EXECUTABLE:.*=$(type -P python3)\$" "$build/CMakeCache.txt"; then
     exclusively release cmake "$build" -DTENSORFERRY_PYTHON=ON \
       -DPython_EXECUTABLE="$(type -P python3)" >&2
   fi
+}
+
+# Builds the Python package, and lets that Python import the package.
+use_python_package() {
+  configure_python_module
   build_targets _core tensorferry_command
   export PYTHONPATH=$build/python
 }
 
 find_conda() { type -P micromamba || type -P mamba || type -P conda; }
+
+python_has_stable_abi() { python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))'; }
+
+# With NumPy, so that the bundle's own tests can run on it.
+install_abi3_python() {
+  local conda
+  [[ ! -d $1/lib/python3.12/site-packages/numpy ]] || return 0
+  conda=$(find_conda) || die "the wheel needs Python 3.12 or later, or micromamba or conda to get it"
+  say "installing Python 3.12 into ${1#"$root/"}"
+  rm -rf "$1"
+  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    python=3.12 numpy >&2
+}
+
+# Adds the target _core_abi3 to the build.
+configure_abi3_module() {
+  local python
+  configure_python_module
+  python=$(type -P python3)
+  if ! python_has_stable_abi; then
+    exclusively abi3 install_abi3_python "$root/build/python-3.12"
+    python=$root/build/python-3.12/bin/python3
+  fi
+  if ! grep -qs "^TENSORFERRY_ABI3_PYTHON:.*=$python\$" "$build/CMakeCache.txt" ||
+    ! grep -qs _core_abi3 "$build/build.ninja"; then
+    exclusively release cmake "$build" -DTENSORFERRY_ABI3_PYTHON="$python" >&2
+  fi
+}
 
 # Puts the programs that tests need and Debian lacks on the PATH, where conda can bring them.
 use_conda_tools() {
