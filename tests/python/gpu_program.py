@@ -1,4 +1,4 @@
-"""GPU arrays from Python. test_gpu_arrays.py runs it on the simulated CUDA driver."""
+"""GPU arrays from Python. test_gpu_arrays.py and tests/cuda/run start it as local rank 3."""
 
 import ctypes
 import sys
@@ -31,6 +31,7 @@ class CudaArray:
         call(
             "cuMemcpyHtoD_v2", self.data, Pointer(self.values.ctypes.data), Size(self.values.nbytes)
         )
+        call("cuStreamSynchronize", None)  # The copy returns once it has read the values.
         self.__cuda_array_interface__ = {
             "version": 3,
             "typestr": "<f4",
@@ -60,17 +61,18 @@ class BusyStream:
 
 
 call("cuInit", 0)
-call("cuCtxPushCurrent_v2", made_by("cuDevicePrimaryCtxRetain", 1))
+gpu = 3 % made_by("cuDeviceGetCount").value
+call("cuCtxPushCurrent_v2", made_by("cuDevicePrimaryCtxRetain", gpu))
 master = ferry.Master("127.0.0.1:0")
 worker = ferry.Worker.from_env(job="a", master=master.address, timeout=60)
-assert worker.device == "cuda:1"
+assert worker.device == f"cuda:{gpu}"
 session = worker.join("s")
 assert session.path_to("a/3").gpu == "cuda_ipc"
 
 # A strided array goes in, a DLPack object comes back, and that goes in again.
 session.isend("x", CudaArray([[1, 2], [3, 4]], strides=(4, 8)), to="a/3")
 result = session.recv("x", source="a/3", device="cuda")
-assert (result.device, result.__dlpack_device__()) == ("cuda:1", (2, 1))
+assert (result.device, result.__dlpack_device__()) == (f"cuda:{gpu}", (2, gpu))
 out = CudaArray([[0, 0], [0, 0]])
 session.isend("x", result, to="a/3")
 assert session.recv("x", source="a/3", out=out).read() == [[1, 3], [2, 4]]

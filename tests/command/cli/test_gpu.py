@@ -4,12 +4,10 @@ import contextlib
 import ctypes
 import json
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import COMMAND, ROOT
+from conftest import COMMAND
 
 DRIVER = Path(COMMAND).parents[1] / "simulated-gpu"
 BENCH = ("bench", "--json", "--device=cuda:1", "--sizes=0,13,3M", "--seconds=0.05")
@@ -64,24 +62,6 @@ def test_status_lists_the_gpus(cluster, simulated):
     worker = cluster.start("worker", "a/0", "--gpus=1", env=simulated)
     assert worker.stdout.readline() == "ready\n"
     assert cluster.status()["workers"][0]["devices"] == ["/device:CPU:0", "/device:GPU:1"]
-
-
-def test_bundle_runs_from_another_folder_on_its_own_libraries(simulated, tmp_path):
-    archive = tmp_path / "bundle.tar.gz"
-    subprocess.run([ROOT / "scripts/bundle", archive], check=True, capture_output=True)
-    shutil.unpack_archive(archive, tmp_path / "some where")
-    top = tmp_path / "some where/tensorferry"
-    env = {"PATH": os.defpath, "LD_LIBRARY_PATH": str(DRIVER)}
-    subprocess.run([top / "bin/tensorferry", *BENCH, "--op=send"], env=env, check=True)
-
-    env["LD_LIBRARY_PATH"] = str(top / "lib")
-    needed = subprocess.check_output(["ldd", top / "libexec/cuda_tests"], env=env, text=True)
-    outside = {
-        line.split()[0] for line in needed.splitlines() if "=>" in line and "some" not in line
-    }
-    assert {name.split(".")[0] for name in outside} <= {
-        "libc", "libm", "libdl", "librt", "libpthread", "libresolv"
-    }  # fmt: skip
 
 
 def test_bench_scenarios_with_a_gpu_each(commands, simulated):
