@@ -86,7 +86,7 @@ def test_pip_installs_the_wheel(top, tmp_path):
     run(PYTHON, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv, "install", "--no-index", wheel)
     loaded = re.findall(
-        r"/\S+/(?:lib(?:uc[mpst]|grpc|absl)\S+|_core\.abi3\.so)",
+        r"/\S+/(?:lib(?:uc[mpst]\.|grpc|absl)\S+|_core\.abi3\.so)",
         run(venv / "bin/python", "-c", TRANSFER),
     )
     assert any(path.endswith("abi3.so") for path in loaded)
