@@ -51,12 +51,14 @@ struct Pool::Impl {
       registered = {};
     }
     unused->Wait(absl::InfiniteDuration()).IgnoreError();
+    if (!unmapped.exchange(true)) ref.runtime->UnmapInPeers(GpuExtentsOf(pool->layers()));
   }
 
   const SessionRef ref;
   const Locator locator;
   std::shared_ptr<ExposedPool> pool;
   RegisteredRanges registered;
+  std::atomic<bool> unmapped = false;
 };
 
 absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& layers,

@@ -23,6 +23,9 @@ struct Publication::Impl {
     if (ref.forked()) return 0;
     tensorferry::Retire(ref.context(), version,
                         {After(ref.TimeoutOf(options.timeout)), options.cancel});
+    if (version->offer.borrowed() && !unmapped.exchange(true)) {
+      ref.runtime->UnmapInPeers(GpuExtentsOf(version->shards()));
+    }
     MemoryOwner memory;  // These two are freed after the lock is released.
     std::shared_ptr<SnapshotMemory> snapshot;
     const ProgressEngine::Lock lock(*ref.engine());
@@ -39,6 +42,7 @@ struct Publication::Impl {
 
   const SessionRef ref;
   const std::shared_ptr<OfferedVersion> version;
+  std::atomic<bool> unmapped = false;
 };
 
 namespace {

@@ -1,6 +1,7 @@
 // The readers' and writers' side of pools: Session::Open, RemotePool and PreparedTransfer.
 #include "api/session_impl.h"
 #include "base/limits.h"
+#include "devices/allocation_check.h"
 #include "runtime/rendezvous/operation_chain.h"
 #include "tensorferry/pool.h"
 #include "worker/registered_ranges.h"
@@ -97,6 +98,7 @@ struct PreparedTransfer::Impl {
   Locator locator;
   BlockPlan plan = {};
   RegisteredRanges registered = {};
+  std::vector<AllocationCheck> gpu_memory = {};
 };
 
 absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr<Impl>& self,
@@ -109,12 +111,17 @@ absl::StatusOr<PreparedTransfer> RemotePool::Impl::Prepare(const std::shared_ptr
   if (!plan.ok()) return self->Refuse(write, plan.status()).Wait();
   for (const auto& [extent, gpu] : std::exchange(plan->extents, {})) {
     prepared->registered.Add(runtime.transports(), extent, gpu);
+    if (gpu != nullptr) prepared->gpu_memory.emplace_back(gpu, extent);
   }
   prepared->plan = *std::move(plan);
   return PreparedTransfer(prepared);
 }
 
 Future<void> PreparedTransfer::Run(const BlockOptions& options) const {
+  for (const AllocationCheck& memory : impl_->gpu_memory) {
+    const absl::Status status = impl_->remote->ref.forked() ? absl::OkStatus() : memory.Check("");
+    if (!status.ok()) return impl_->remote->Refuse(impl_->plan.write, status);
+  }
   return impl_->remote->Run(impl_->plan, impl_->locator, options);
 }
 

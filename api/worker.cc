@@ -70,6 +70,7 @@ const std::string& Worker::metrics_address() const { return runtime_->metrics_ad
 
 absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions& options) {
   const std::string name(session);
+  if (!runtime_->fork_guard().forked()) runtime_->devices().LoadKernels();
   const absl::StatusOr<SessionClient::Hold> hold = runtime_->session_client().Join(name, options);
   if (hold.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *hold, name));
   return WithContext(absl::StrCat(runtime_->name(), " cannot join the session ", Quoted(name)),

@@ -6,15 +6,13 @@ if(NOT TENSORFERRY_HAS_CUDA)
 endif()
 
 set_source_files_properties(cuda/absent.cc PROPERTIES HEADER_FILE_ONLY ON)
-foreach(kernel elementwise_kernel pack_kernel)
-  set(ptx ${PROJECT_BINARY_DIR}/generated/devices/cuda/${kernel}.ptx)
-  add_custom_command(OUTPUT ${ptx}.inc
-    COMMAND ${CMAKE_COMMAND} -DNVCC=${CUDA_NVCC} -DHOST_COMPILER=${CMAKE_CXX_COMPILER}
-            -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/cuda/${kernel}.cu
-            -DPTX=${ptx} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernel.cmake
-    DEPENDS cuda/${kernel}.cu cuda/${kernel}.h cuda/global_memory.h ../tensor/elements.h
-            ../tensor/strided_index.h ../cmake/EmbedKernel.cmake
-    COMMENT "Compiling ${kernel}.cu")
-  target_sources(ferry_devices PRIVATE ${ptx}.inc)
-endforeach()
+set(kernels ${PROJECT_BINARY_DIR}/generated/devices/cuda/kernels)
+add_custom_command(OUTPUT ${kernels}.ptx.inc ${kernels}.fatbin.inc
+  COMMAND ${CMAKE_COMMAND} -DNVCC=${CUDA_NVCC} -DHOST_COMPILER=${CMAKE_CXX_COMPILER}
+          -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu
+          -DOUTPUT=${kernels} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernel.cmake
+  DEPENDS cuda/kernels.cu cuda/checksum_kernel.h cuda/copy_kernel.h cuda/elementwise_kernel.h
+          layout_part.h ../tensor/elements.h ../tensor/strided_index.h ../cmake/EmbedKernel.cmake
+  COMMENT "Compiling kernels.cu")
+target_sources(ferry_devices PRIVATE ${kernels}.ptx.inc ${kernels}.fatbin.inc)
 target_include_directories(ferry_devices SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})

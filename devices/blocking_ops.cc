@@ -9,28 +9,23 @@
 namespace tensorferry {
 namespace {
 
-// Within a GPU, larger pieces would only need more staging.
-constexpr uint64_t kPieceOnOneGpu = 32 << 20;
+absl::Status Finish(const std::shared_ptr<GpuEvent>& work) { return AwaitGpu(*work, {}).status(); }
 
-absl::Status Finish(const absl::StatusOr<std::shared_ptr<GpuEvent>>& work) {
-  return work.ok() ? AwaitGpu(**work, {}).status() : work.status();
-}
-
-absl::Status Pack(const Slice& from, Gpu* gpu, std::byte* to) {
-  if (gpu != nullptr) return Finish(gpu->Pack({&from, 1}, to));
-  from.tensor->Pack(from.offset, {to, from.length});
+absl::Status Pack(const StridedBytes& from, Gpu* gpu, uint64_t offset, MutableBytes to) {
+  if (gpu != nullptr) return Finish(gpu->CopyOut({{from, {offset, to.size()}}, Layout(to)}));
+  from.Pack(offset, to);
   return absl::OkStatus();
 }
 
-absl::Status Unpack(const std::byte* from, const Slice& to, Gpu* gpu) {
-  if (gpu != nullptr) return Finish(gpu->Unpack(from, {&to, 1}));
-  to.tensor->Unpack(to.offset, {from, to.length});
+absl::Status Unpack(Bytes from, const StridedBytes& to, Gpu* gpu, uint64_t offset) {
+  if (gpu != nullptr) return Finish(gpu->CopyIn({Layout(from), {to, {offset, from.size()}}}));
+  to.Unpack(offset, from);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const WaitLimit& wait_limit) {
+absl::StatusOr<bool> AwaitGpu(const GpuEvent& event, const WaitLimit& wait_limit) {
   do {
     if (const std::optional<absl::Status> outcome = event.Poll()) {
       FERRY_RETURN_IF_ERROR(*outcome);
@@ -56,23 +51,24 @@ absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView&
 absl::Status CopyTensor(const TensorView& from, Gpu* from_gpu, const TensorView& to, Gpu* to_gpu) {
   FERRY_ASSIGN_OR_RETURN(const StridedBytes source, StridedBytes::From(from, Access::kRead));
   FERRY_ASSIGN_OR_RETURN(const StridedBytes target, StridedBytes::From(to, Access::kWrite));
-  const bool packs = from_gpu == to_gpu && target.axes().empty();
-  const bool unpacks = from_gpu == to_gpu && source.axes().empty();
+  const uint64_t size = source.size();
+  if (size == 0) return absl::OkStatus();
+  if (from_gpu == to_gpu) {
+    if (to_gpu != nullptr)
+      return Finish(to_gpu->CopyIn({{source, {0, size}}, {target, {0, size}}}));
+    if (target.axes().empty()) return Pack(source, nullptr, 0, {target.base(), size});
+    if (source.axes().empty()) return Unpack({source.base(), size}, target, nullptr, 0);
+  }
   alignas(double) std::array<std::byte, 16 << 10> scratch;  // NOLINT(*-member-init)
   GpuBuffer stage{scratch, nullptr};
-  if (Gpu* gpu = to_gpu != nullptr ? to_gpu : from_gpu; gpu != nullptr && !packs && !unpacks) {
-    FERRY_ASSIGN_OR_RETURN(stage,
-                           gpu->AllocateStaging(std::min<uint64_t>(source.size(), Gpu::kStageSize),
-                                                Gpu::Place::kPinnedHost));
+  if (Gpu* gpu = to_gpu != nullptr ? to_gpu : from_gpu) {
+    FERRY_ASSIGN_OR_RETURN(stage, gpu->AllocateStaging(std::min<uint64_t>(size, Gpu::kStageSize),
+                                                       Gpu::Place::kPinnedHost));
   }
-  const uint64_t piece = packs || unpacks ? kPieceOnOneGpu : stage.bytes.size();
-  for (uint64_t offset = 0; offset < source.size(); offset += piece) {
-    const uint64_t length = std::min(piece, source.size() - offset);
-    std::byte* packed = packs     ? target.base() + offset
-                        : unpacks ? source.base() + offset
-                                  : stage.bytes.data();
-    if (packs || !unpacks) FERRY_RETURN_IF_ERROR(Pack({&source, offset, length}, from_gpu, packed));
-    if (!packs) FERRY_RETURN_IF_ERROR(Unpack(packed, {&target, offset, length}, to_gpu));
+  for (uint64_t offset = 0; offset < size; offset += stage.bytes.size()) {
+    const MutableBytes piece = stage.bytes.first(std::min(stage.bytes.size(), size - offset));
+    FERRY_RETURN_IF_ERROR(Pack(source, from_gpu, offset, piece));
+    FERRY_RETURN_IF_ERROR(Unpack(piece, target, to_gpu, offset));
   }
   return absl::OkStatus();
 }

@@ -12,7 +12,7 @@ namespace tensorferry {
 
 // Polls the event. Returns false if the limit ran out first. Set no limit for the library's own
 // work, whose buffers must outlive it.
-absl::StatusOr<bool> AwaitGpu(GpuEvent& event, const WaitLimit& wait_limit);
+absl::StatusOr<bool> AwaitGpu(const GpuEvent& event, const WaitLimit& wait_limit);
 
 // Checks a caller's tensor, and waits for the work on `stream`. Returns its GPU.
 absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,

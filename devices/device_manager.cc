@@ -1,10 +1,12 @@
 #include "devices/device_manager.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <functional>
 
 #include "absl/strings/str_join.h"
 
+#include "base/log.h"
 #include "base/status.h"
 #include "devices/host/host_device.h"
 #include "tensor/dtype.h"
@@ -13,7 +15,10 @@ namespace tensorferry {
 
 absl::StatusOr<Tensor> Device::Allocate(DType dtype, const Dims& shape, Origin origin) const {
   FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(dtype), shape));
-  absl::StatusOr<MemoryOwner> block = memory->Allocate(size);
+  // On a GPU, Python makes PyTorch's tensors of both PyTorch's and NumPy's.
+  absl::StatusOr<MemoryOwner> block =
+      gpu != nullptr && origin != Origin::kOther ? gpu->AllocateFromProgram(size) : MemoryOwner();
+  if (block.ok() && *block == nullptr) block = memory->Allocate(size);
   if (!block.ok()) return WithContext(ToString(id), block.status());
   TensorView view(block->get(), dtype, shape);
   view.device = id;
@@ -25,6 +30,12 @@ DeviceManager::DeviceManager(WorkerName worker, std::vector<Device> devices, std
     : worker_(std::move(worker)), devices_(std::move(devices)), why_no_gpu_(std::move(why_no_gpu)) {
   for (const Device& device : devices_) {
     if (device.gpu != nullptr) gpus_.push_back(device.gpu);
+  }
+}
+
+void DeviceManager::LoadKernels() const {
+  for (Gpu* gpu : gpus_) {
+    if (gpu->in_use()) gpu->LoadKernels();
   }
 }
 
@@ -97,6 +108,12 @@ absl::StatusOr<DeviceManager> OpenDevices(const WorkerName& worker, const GpuOpt
   for (Gpu* gpu : *gpus) {
     if (!named.empty() && std::count(named.begin(), named.end(), gpu->index()) == 0) continue;
     devices.push_back({{DeviceType::kGpu, gpu->index()}, gpu->memory(), gpu});
+  }
+  if (const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+      queues != nullptr && std::string_view(queues) == "1") {
+    Log(LogLevel::kWarning,
+        "with CUDA_DEVICE_MAX_CONNECTIONS=1, streams share a queue on the GPU, so a transfer may "
+        "wait behind the program's own work; do not queue work that waits for a transfer");
   }
   return DeviceManager(worker, devices);
 }

@@ -41,6 +41,8 @@ class DeviceManager {
   std::vector<DeviceId> ids() const;
   const std::vector<Gpu*>& gpus() const { return gpus_; }
   const std::string& why_no_gpu() const { return why_no_gpu_; }
+  // On the GPUs that the process already uses. See Gpu::LoadKernels.
+  void LoadKernels() const;
   // The GPU that the process probably uses: the only one, or the calling thread's. Null if unknown.
   Gpu* LikeliestGpu() const;
 

@@ -10,10 +10,6 @@ namespace {
 // GPU memory takes addresses in blocks of this size.
 constexpr uintptr_t kAddressBlock = 2 << 20;
 
-bool Covers(MutableBytes outer, MutableBytes inner) {
-  return outer.data() <= inner.data() && inner.data() + inner.size() <= outer.data() + outer.size();
-}
-
 absl::Status Mislabelled(const std::optional<GpuAllocation>& found, DeviceId claimed) {
   return Invalid("the view's device is ", ToString(claimed), " but its data is ",
                  found ? "on " + ToString({DeviceType::kGpu, found->gpu}) : "on no GPU");
@@ -28,7 +24,10 @@ absl::StatusOr<Gpu*> Locator::Locate(DeviceId id, const StridedBytes& tensor) {
   if (tensor.size() == 0) return gpu;
   FERRY_RETURN_IF_ERROR(gpu == nullptr ? CheckOnHost(tensor.base())
                                        : CheckOnGpu(*gpu, tensor.Extent()));
-  if (gpu != nullptr && std::count(used_.begin(), used_.end(), gpu) == 0) used_.push_back(gpu);
+  if (gpu == nullptr) return gpu;
+  if (std::count(used_.begin(), used_.end(), gpu) == 0) used_.push_back(gpu);
+  // One run needs no kernel, and should not wait for them.
+  if (std::exchange(has_gpu_tensor_, true) || !tensor.axes().empty()) gpu->LoadKernels();
   return gpu;
 }
 
@@ -43,17 +42,22 @@ absl::Status Locator::CheckOnHost(const std::byte* address) {
 
 absl::Status Locator::CheckOnGpu(Gpu& gpu, MutableBytes extent) {
   std::optional<GpuAllocation>& found = last_allocation_;
-  if (!found || !Covers(found->range, extent)) found = gpu.AllocationAt(extent.data());
+  if (!found || !found->Covers(extent)) found = gpu.AllocationAt(extent.data());
   if (!found || (found->gpu != gpu.index() && !found->managed)) {
     return Mislabelled(found, {DeviceType::kGpu, gpu.index()});
   }
   if (!gpu.CanUse(*found)) return Invalid("its memory is not of the GPU's primary CUDA context");
-  // Virtual memory joins several allocations end to end.
-  if (Covers(found->range, extent) || (!found->shareable && gpu.AllocationAt(&extent.back()))) {
-    return absl::OkStatus();
-  }
+  if (found->Covers(extent) || !gpu.AllocationsOf(extent).empty()) return absl::OkStatus();
+  if (!found->shareable) return Invalid("the view runs past the end of the mapped GPU memory");
   return Invalid("the view runs past the end of its GPU allocation of ", found->range.size(),
                  " bytes");
+}
+
+void Locator::Preload() const {
+  for (Gpu* gpu : used_) {
+    gpu->LoadKernels();
+    gpu->ReserveStaging();
+  }
 }
 
 absl::Status Locator::CheckAmong(const DeviceManager& session_devices) const {

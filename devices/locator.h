@@ -21,6 +21,8 @@ class Locator {
   absl::StatusOr<Gpu*> Locate(DeviceId device, const StridedBytes& tensor);
   // Fails unless the session has all the GPUs that were found.
   absl::Status CheckAmong(const DeviceManager& session_devices) const;
+  // For memory that will move in pieces, maybe while the program's kernels wait for that.
+  void Preload() const;
   // Whether RecordEvents may have any.
   bool has_events(void* stream) const { return stream != nullptr || !used_.empty(); }
   // Records the events that a transfer of the located tensors must wait for.
@@ -32,6 +34,7 @@ class Locator {
 
   const DeviceManager& devices_;
   std::vector<Gpu*> used_;
+  bool has_gpu_tensor_ = false;
   // Views of one allocation usually come in a row, so the driver is asked once for all.
   std::optional<GpuAllocation> last_allocation_;
   uintptr_t last_host_block_ = 0;

@@ -25,32 +25,40 @@ MemoryPool::~MemoryPool() {
 }
 
 absl::StatusOr<MemoryOwner> MemoryPool::Allocate(size_t size) {
-  const size_t rounded = RoundToSizeClass(size);
-  allocator_->Collect();
-  void* memory = TakeIdle(rounded);
-  if (memory == nullptr) memory = allocator_->Allocate(rounded);
-  if (memory == nullptr) {
-    TrimTo(0);
-    memory = allocator_->Allocate(rounded);
-  }
-  if (memory == nullptr) {
-    return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ", FormatByteSize(size));
-  }
-  return MemoryOwner(memory, [pool = shared_from_this(), rounded](void* block) {
-    if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
-    pool->allocator_->AfterUse([pool, block, rounded] { pool->Return({block, rounded}); });
-  });
+  absl::StatusOr<MemoryOwner> block = TryAllocate(size);
+  // The room may be in a block that was dropped a moment ago.
+  if (!block.ok() && allocator_->AwaitUses()) block = TryAllocate(size);
+  if (block.ok()) return block;
+  TrimTo(0);
+  return TryAllocate(size);
 }
 
-void* MemoryPool::TakeIdle(size_t size) {
-  const MutexLock lock(mutex_);
-  auto newest = idle_by_size_.upper_bound(size);
-  if (newest == idle_by_size_.begin() || (--newest)->first != size) return nullptr;
-  void* memory = newest->second->memory;
+absl::StatusOr<MemoryOwner> MemoryPool::TryAllocate(size_t size) {
+  if (MemoryOwner idle = TakeIdle(size)) return idle;
+  const size_t rounded = RoundToSizeClass(size);
+  if (void* memory = allocator_->Allocate(rounded)) return Lend({memory, rounded});
+  return Error(absl::StatusCode::kResourceExhausted, "cannot allocate ", FormatByteSize(size));
+}
+
+MemoryOwner MemoryPool::Lend(Block block) {
+  return {block.memory, [pool = shared_from_this(), block](void*) {
+            if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
+            pool->allocator_->AfterUse(block.memory, block.size,
+                                       [pool, block] { pool->Return(block); });
+          }};
+}
+
+MemoryOwner MemoryPool::TakeIdle(size_t size) {
+  const size_t rounded = RoundToSizeClass(size);
+  MutexLock lock(mutex_);
+  auto newest = idle_by_size_.upper_bound(rounded);
+  if (newest == idle_by_size_.begin() || (--newest)->first != rounded) return nullptr;
+  const Block block = *newest->second;
   idle_.erase(newest->second);
   idle_by_size_.erase(newest);
-  idle_bytes_ -= size;
-  return memory;
+  idle_bytes_ -= rounded;
+  lock.Unlock();
+  return Lend(block);
 }
 
 void MemoryPool::Return(Block block) {

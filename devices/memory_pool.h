@@ -22,11 +22,12 @@ class Allocator {
   virtual void* Allocate(size_t size) = 0;
   virtual void Free(void* memory, size_t size) = 0;
 
-  // Calls `release` once the device has finished the work that it has been given so far.
+  // For a block that has been dropped. Calls `reuse` once the device has finished the work that it
+  // has been given so far, or else frees the block.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
-  virtual void AfterUse(std::function<void()> release) { release(); }
-  // Runs the `release` callbacks that are due. Returns whether none is left.
-  virtual bool Collect() { return true; }
+  virtual void AfterUse(void* /*memory*/, size_t /*size*/, std::function<void()> reuse) { reuse(); }
+  // Hurries those calls, and waits a moment for them. Returns whether there were any.
+  virtual bool AwaitUses() { return false; }
 };
 
 // A caching allocator, since touching fresh memory costs more than filling it. A device shares it
@@ -39,6 +40,8 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
 
   // get() of the result is the block's address.
   absl::StatusOr<MemoryOwner> Allocate(size_t size);
+  // The same, if an idle block fits. It does not call the allocator.
+  MemoryOwner TakeIdle(size_t size);
 
  private:
   struct Block {
@@ -46,7 +49,8 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
     size_t size;
   };
 
-  void* TakeIdle(size_t size);
+  absl::StatusOr<MemoryOwner> TryAllocate(size_t size);
+  MemoryOwner Lend(Block block);
   void Return(Block block);
   void TrimTo(size_t limit);
 

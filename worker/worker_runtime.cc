@@ -61,6 +61,7 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
                          ChooseAddresses(options, trust, wait_limit));
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
+  devices.LoadKernels();
   auto engine = std::make_shared<ProgressEngine>();
   FERRY_ASSIGN_OR_RETURN(
       Transports transports,
@@ -151,6 +152,17 @@ absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const Wait
                             .cancel = wait_limit.cancel};
   FERRY_ASSIGN_OR_RETURN(const auto hold, session_client_->Join(SessionNameOf(job), options));
   return JobSession{hold.handle, hold.port};
+}
+
+void WorkerRuntime::UnmapInPeers(const std::vector<MutableBytes>& extents) {
+  if (extents.empty()) return;
+  const auto unmapped = std::make_shared<Signal<bool>>(engine_);
+  {
+    const ProgressEngine::Lock lock(*engine_);
+    links_.Unmap(extents, std::make_shared<UnmapHold::element_type>(
+                              [unmapped]() REQUIRES_ENGINE { unmapped->Raise(true); }));
+  }
+  unmapped->Wait(absl::Seconds(1)).IgnoreError();
 }
 
 void WorkerRuntime::Shutdown() {

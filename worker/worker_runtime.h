@@ -55,6 +55,16 @@ class ThreadGroup {
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
+// Of shards or paged tensors.
+template <typename Tensors>
+std::vector<MutableBytes> GpuExtentsOf(const Tensors& tensors) {
+  std::vector<MutableBytes> extents;
+  for (const auto& tensor : tensors) {
+    if (tensor.gpu != nullptr) extents.push_back(tensor.extent);
+  }
+  return extents;
+}
+
 // Owns the parts of one worker, connects its control plane to its data plane, and starts and stops
 // them in order. The Worker and everything made from it share it. Any thread may call it.
 class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
@@ -87,6 +97,10 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   SessionClient& session_client() { return *session_client_; }
   // Stop joins these once the sessions have ended, so start one only while its session is open.
   ThreadGroup& fetch_threads() { return fetch_threads_; }
+
+  // Has peers unmap the GPU memory that holds `extents`, so that the caller can free it. It waits
+  // for a second at most, since a peer's GPU may be waiting for the caller.
+  void UnmapInPeers(const std::vector<MutableBytes>& extents);
 
   absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const WaitLimit& wait_limit) override;
   void Release(uint64_t handle) override { session_client_->Release(handle); }

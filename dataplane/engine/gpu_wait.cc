@@ -1,5 +1,7 @@
 #include "dataplane/engine/gpu_wait.h"
 
+#include "base/status.h"
+
 namespace tensorferry {
 
 void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallback then) {
@@ -9,6 +11,24 @@ void AfterCopy(ProgressEngine& engine, std::shared_ptr<GpuEvent> copy, GpuCallba
     if (status) then(*status);
     return status.has_value();
   });
+}
+
+std::shared_ptr<GpuEvent> PostAllocation(Gpu& gpu, size_t size, Gpu::Place place,
+                                         std::shared_ptr<GpuBuffer> buffer) {
+  return gpu.Post([&gpu, size, place, buffer = std::move(buffer)]() -> absl::Status {
+    FERRY_ASSIGN_OR_RETURN(*buffer, gpu.AllocateStaging(size, place));
+    return absl::OkStatus();
+  });
+}
+
+void WithStaging(ProgressEngine& engine, Gpu& gpu, size_t size, Gpu::Place place,
+                 std::function<void(const absl::StatusOr<GpuBuffer>&)> then) {
+  if (std::optional<GpuBuffer> idle = gpu.TakeIdleStaging(size, place)) return then(*idle);
+  const auto buffer = std::make_shared<GpuBuffer>();
+  AfterCopy(engine, PostAllocation(gpu, size, place, buffer),
+            [buffer, then = std::move(then)](const absl::Status& status) {
+              status.ok() ? then(*buffer) : then(status);
+            });
 }
 
 void GpuWait::Start(ProgressEngine& engine, GpuEvents work, GpuCallback then) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -30,8 +31,12 @@ class LentChunks {
 
   // For a chunk that was just given to the connection.
   void Add(Lent lent, bool still_sending) REQUIRES_ENGINE {
+    // A large grant over CUDA IPC must not keep the next one from following it.
+    lent.granted = std::min(lent.granted, kMaxGrantedBytes / 4);
     granted_bytes_ += lent.granted;
     if (lent.granted > 0) {
+      // The grant's own bytes may be in its memory, and the grant may be revoked first.
+      if (still_sending) sending_ = {nullptr, nullptr, lent.memory, 0};
       grants_.emplace(next_grant_++, std::move(lent));
     } else if (still_sending) {
       sending_ = std::move(lent);

@@ -4,7 +4,6 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "dataplane/transfer/cuda_ipc_reader.h"
 
 namespace tensorferry {
 namespace {
@@ -46,8 +45,8 @@ void Link::RemoveReceiveChannel(uint32_t id) {
 }
 
 void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) {
-  RemoteReader* cuda_ipc = path.gpu == GpuPath::kCudaIpc ? &GetCudaIpcReader() : nullptr;
-  path_.Open(std::move(path), connection->reader(), cuda_ipc);
+  RemoteReader* cuda_ipc = path.gpu == GpuPath::kCudaIpc ? &ipc_reader_ : nullptr;
+  path_.Open(std::move(path), connection->reader(), cuda_ipc, &ipc_exporter_);
   connection_ = std::move(connection);
   connection_->set_listener(shared_from_this());
   peer_budget_ = peer_budget;
@@ -147,7 +146,7 @@ std::optional<size_t> Link::SendChunk() {
     if (found == send_channels_.end()) continue;
     std::shared_ptr<SendChannel> channel = found->second;
     RemoteReader* reader = path_.reader(ReadMechanism::kTransport);
-    const bool may_grant = lent_.MayGrant(reader != nullptr && reader->registrar().limited());
+    const bool may_grant = lent_.MayGrant(reader != nullptr && reader->registrar()->limited());
     OutgoingMessage* source = nullptr;
     std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_grant, scratch_, source);
     // It keeps its turn until a grant is done.
@@ -157,7 +156,8 @@ std::optional<size_t> Link::SendChunk() {
     engine_.KeepAwake();
     chunk->scattered.size > 0 ? connection_->GatherChunk(chunk->header, chunk->scattered)
                               : connection_->SendChunk(chunk->header, chunk->data);
-    lent_.Add({std::move(channel), source, std::move(chunk->memory), chunk->header.granted},
+    lent_.Add({std::move(channel), source, std::move(chunk->memory),
+               chunk->header.is_grant() ? chunk->header.granted : 0},
               connection_->busy());
     return chunk->size();
   }
@@ -234,6 +234,10 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
         if (channel->has_chunks()) ScheduleChunks(id);
       }
       return frame.ok();
+    case FrameType::kUnmap:
+      return ipc_reader_.OnUnmap(frame);
+    case FrameType::kUnmapped:
+      return ipc_exporter_.OnUnmapped(frame.Get<uint64_t>());
     case FrameType::kOpen: {
       const uint32_t id = header.channel;
       const auto channel = std::make_shared<ReceiveChannel>(*this, id, frame.Get<ChannelRoute>());
@@ -265,7 +269,7 @@ void Link::OnChunk(const ChunkHeader& header, Bytes data) {
   if (failed()) return;
   engine_.KeepAwake();
   GrantHold grant;
-  if (header.granted > 0) {
+  if (header.is_grant()) {
     grant = std::make_shared<GrantGuard>([self = shared_from_this(), number = grants_received_++]()
                                              REQUIRES_ENGINE {
                                                if (!self->failed())
@@ -334,6 +338,8 @@ void Link::TearDown() {
   while (!send_channels_.empty()) send_channels_.begin()->second->OnLinkFailed(failure_);
   while (!receive_channels_.empty()) receive_channels_.begin()->second->OnLinkFailed(failure_);
   path_.Close();
+  ipc_exporter_.Close();
+  ipc_reader_.Close();
   if (const auto connection = std::exchange(connection_, nullptr)) {
     connection->Close([self = shared_from_this()]()
                           REQUIRES_ENGINE { self->lent_.RevokeGrants(); });

@@ -14,6 +14,8 @@
 #include "dataplane/link/liveness_monitor.h"
 #include "dataplane/link/receive_channel.h"
 #include "dataplane/link/send_channel.h"
+#include "dataplane/transfer/cuda_ipc_exporter.h"
+#include "dataplane/transfer/cuda_ipc_reader.h"
 #include "dataplane/transport/connection.h"
 #include "dataplane/transport/link_path.h"
 #include "dataplane/wire/envelope.h"
@@ -103,6 +105,8 @@ class Link final : public Connection::Listener,
   // Gives the channel turns at sending chunks, until it has none ready.
   void ScheduleChunks(uint32_t channel) REQUIRES_ENGINE;
   LinkPath& data_path() { return path_; }
+  CudaIpcExporter& ipc_exporter() { return ipc_exporter_; }
+  const CudaIpcReader& ipc_reader() const { return ipc_reader_; }
   // Counts a staging buffer that waits for the GPU, until the result is dropped. Too many of them
   // pause the peer's chunks for GPU memory.
   MemoryOwner CountBacklog(const GpuBuffer& buffer) REQUIRES_ENGINE;
@@ -142,6 +146,8 @@ class Link final : public Connection::Listener,
   std::shared_ptr<Connection> connection_;
   LinkPath path_;
   LivenessMonitor liveness_;
+  CudaIpcExporter ipc_exporter_{*this};
+  CudaIpcReader ipc_reader_{*this};
   uint64_t peer_budget_ = 0;
   absl::Status failure_;
   bool parting_ = false;  // One end has said goodbye.

@@ -206,6 +206,10 @@ uint64_t LinkManager::CountHeldBytes() const {
   return bytes;
 }
 
+void LinkManager::Unmap(const std::vector<MutableBytes>& extents, const UnmapHold& hold) {
+  for (const auto& [incarnation, entry] : entries_) entry.link->ipc_exporter().Unmap(extents, hold);
+}
+
 void LinkManager::FailLinks(bool only_unconnected) {
   const ProgressEngine::Lock lock(engine_);
   accepting_ = false;

@@ -37,6 +37,8 @@ class LinkManager : private LinkObserver {
   std::shared_ptr<Link> Connect(const PeerAddress& peer) REQUIRES_ENGINE;
   std::vector<v1::LinkReport> Report() const REQUIRES_ENGINE;
   uint64_t CountHeldBytes() const REQUIRES_ENGINE;
+  // As CudaIpcExporter::Unmap, on every link.
+  void Unmap(const std::vector<MutableBytes>& extents, const UnmapHold& hold) REQUIRES_ENGINE;
 
   // Without the lock.
 

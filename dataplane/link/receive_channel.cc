@@ -12,6 +12,8 @@ constexpr Nanos kMaxGrantRetry = std::chrono::milliseconds(50);
 // A spooled message is copied to its destination in one go, under the engine lock.
 constexpr uint64_t kMaxSpool = uint64_t{4} << 30;
 constexpr uint64_t kMaxUncheckedSpool = 16 << 20;
+// Room for a few copies of the longest list of blocks.
+constexpr size_t kMaxGrantData = 128 << 20;
 
 }  // namespace
 
@@ -58,18 +60,20 @@ void IncomingMessage::OnDestinationFree(const absl::Status& status) {
   stream_wait_.Cancel();
   if (!status.ok()) return inbox_->OnReceiveFailed(*this, status);
   if (!eager_) return RequestBytes();
-  absl::Status written = destination_->CheckWritable(bytes_);
-  if (written.ok()) written = writer().Write(0, bytes_);
-  if (written.ok()) return inbox_->OnReceived(*this);
-  inbox_->OnReceiveFailed(*this, written);
+  const absl::Status writable = destination_->CheckWritable(bytes_);
+  if (!writable.ok()) return inbox_->OnReceiveFailed(*this, writable);
+  writer().Write(0, bytes_);
+  inbox_->OnReceived(*this);
 }
 
 void IncomingMessage::RequestBytes() {
   if (channel_->closed()) return;
+  grant_start_ = {};
   Link& link = *channel_->link_;
   LinkPath& path = link.data_path();
   PullOptions options{.to_gpu = destination_->any_gpu() != nullptr,
-                      .stages = path.report().gpu == GpuPath::kStaged};
+                      .stages = path.report().gpu == GpuPath::kStaged,
+                      .maps_virtual = link.ipc_reader().maps_virtual()};
   if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus();
       !status.ok()) {
     return inbox_->OnReceiveFailed(*this, status);
@@ -269,17 +273,24 @@ IncomingMessage* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) c
 bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) {
   IncomingMessage* arrival = PulledIn(header.sequence, header.attempt);
   if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
+  ByteBuffer whole_grant;
+  if (header.granted == ChunkHeader::kGrantContinues || !arrival->grant_start_.empty()) {
+    if (header.granted == 0 || arrival->grant_start_.size() > kMaxGrantData) return false;
+    if (!data.empty()) arrival->grant_start_.Append(data);
+    if (!header.is_grant()) return true;
+    whole_grant = std::exchange(arrival->grant_start_, {});
+    data = whole_grant.bytes();
+  }
   const uint64_t size = header.granted > 0 ? header.granted : data.size();
   if (header.offset != arrival->taken_ || size > arrival->envelope.payload_size - arrival->taken_)
     return false;
 
-  ReadMechanism mechanism{};
-  absl::StatusOr<RemoteReader::Started> taken = RemoteReader::Started{size};
   if (absl::Status memory = arrival->destination_->CheckMemory(header.offset, size); !memory.ok()) {
-    taken = std::move(memory);
-  } else if (header.granted > 0) {
+    return inbox_->OnReceiveFailed(*arrival, memory), true;
+  }
+  if (header.granted > 0) {
     FrameReader fields(data);
-    mechanism = fields.Get<ReadMechanism>();
+    const auto mechanism = fields.Get<ReadMechanism>();
     const auto address = fields.Get<uint64_t>();
     const Bytes key = fields.rest();
     if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms))
@@ -288,37 +299,36 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
     if (reader == nullptr) return false;
     arrival->awaits_confirmation_ = true;
     const RemoteBytes from{address, size, {reinterpret_cast<const char*>(key.data()), key.size()}};
-    taken = arrival->writer().Read(*reader, from, header.offset, grant);
+    const auto on_failure = [this, arrival,
+                             mechanism](const DestinationWriter::Outcome& outcome) REQUIRES_ENGINE {
+      outcome.ok() ? PullAgain(*arrival, mechanism, *outcome)
+                   : inbox_->OnReceiveFailed(*arrival, outcome.status());
+    };
+    const auto taken = arrival->writer().Read(*reader, from, header.offset, grant, on_failure);
+    if (!taken.ok() || taken->size < size) return on_failure(taken), true;
   } else if (arrival->destination_->any_gpu() == nullptr) {
     arrival->destination_->Unpack(header.offset, data);
-  } else if (absl::Status status = arrival->writer().Write(header.offset, data); !status.ok()) {
-    taken = status;
-  }
-
-  if (!taken.ok()) {
-    inbox_->OnReceiveFailed(*arrival, taken.status());
-  } else if (taken->size < size) {
-    PullAgain(*arrival, mechanism, taken->temporary);
   } else {
-    arrival->taken_ += size;
-    FinishIfWhole(*arrival);
+    arrival->writer().Write(header.offset, data);
   }
+  arrival->taken_ += size;
+  FinishIfWhole(*arrival);
   return true;
 }
 
 void ReceiveChannel::PullAgain(IncomingMessage& arrival, ReadMechanism mechanism,
-                               const char* temporary) {
+                               const RemoteReader::Started& refusal) {
   ++arrival.attempt_;
   arrival.taken_ = 0;
   arrival.awaits_confirmation_ = false;
-  bool retries = temporary != nullptr;
+  bool retries = refusal.temporary != nullptr;
   arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
   LinkPath& path = link_->data_path();
   if (retries && path.allows_staging() && Now() - arrival.first_refusal_ > kMaxGrantRetry) {
-    path.NoteCopying(absl::UnavailableError(temporary));
+    path.NoteCopying(absl::UnavailableError(refusal.temporary));
     retries = false;
   }
-  if (!retries) arrival.refused_readers_ |= BitOf(mechanism);
+  if (!retries && !refusal.at_once) arrival.refused_readers_ |= BitOf(mechanism);
   // The new pull waits until the reads that nobody will confirm have ended.
   const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
   writer->Restart(std::bind_front(&IncomingMessage::RequestBytes, &arrival));

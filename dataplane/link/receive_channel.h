@@ -86,7 +86,8 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
   const Payload* after_spool_ = nullptr;
   uint32_t attempt_ = 0;
-  uint64_t taken_ = 0;  // Bytes of this attempt that are written or being read.
+  uint64_t taken_ = 0;      // Bytes of this attempt that are written or being read.
+  ByteBuffer grant_start_;  // Of a grant whose last chunk has not come.
   bool awaits_confirmation_ = false;
   uint8_t refused_readers_ = 0;     // A bit for each ReadMechanism that this pull has given up.
   Instant first_refusal_ = kNever;  // Of a grant.
@@ -148,9 +149,9 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   // Whether so many earlier messages are being received that this pull can share a later packet.
   bool IsBusyBefore(uint64_t sequence) const;
   IncomingMessage* PulledIn(uint64_t sequence, uint32_t attempt) const;
-  // After a reader refused a grant; `temporary` is as in RemoteReader::Started.
-  void PullAgain(IncomingMessage& arrival, ReadMechanism mechanism, const char* temporary)
-      REQUIRES_ENGINE;
+  // After a reader refused a grant.
+  void PullAgain(IncomingMessage& arrival, ReadMechanism mechanism,
+                 const RemoteReader::Started& refusal) REQUIRES_ENGINE;
   void FinishIfWhole(IncomingMessage& arrival) REQUIRES_ENGINE;
   void Withdraw(IncomingMessage& arrival, const absl::Status& status) REQUIRES_ENGINE;
   void Forget(const IncomingMessage& arrival) REQUIRES_ENGINE;

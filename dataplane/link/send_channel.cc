@@ -195,7 +195,8 @@ void SendChannel::EndAttempt(OutgoingMessage& message) {
 
 bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
-  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag()};
+  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(),
+                            frame.GetFlag()};
   std::vector<TiedRanges> ties;
   for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {
     const TiedRanges& tied = ties.emplace_back(frame.Get<TiedRanges>());
@@ -240,7 +241,7 @@ void SendChannel::CompareThenStream(OutgoingMessage& message, const std::vector<
                            Stream(message, sums.status());
                          };
   message.comparison_ = ChecksumJob::Start(link_->engine(), message.payload, std::move(ranges),
-                                           /*sampled=*/false, judge);
+                                           /*sampled=*/false, OnGpuReadingOf(message), judge);
 }
 
 void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness) {
@@ -270,7 +271,7 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
   chunk->header.channel = id_;
   chunk->header.attempt = message.attempt_;
   chunk->header.sequence = message.number_;
-  if (chunk->reads_payload || chunk->header.granted > 0) {
+  if (chunk->reads_payload || chunk->header.is_grant()) {
     source = &message;
     ++message.readers_;
   }
@@ -288,10 +289,8 @@ void SendChannel::PrepareGpuPieces() {
     OutgoingMessage& message = *pulled_[i++];
     if (link_->paused() && message.chunker_->options().to_gpu) continue;
     if (message.payload.any_gpu() == nullptr) return;
-    const absl::StatusOr<size_t> pieces = message.chunker_->PrepareAhead(room, [&] {
-      ++message.packers_;
-      return std::bind_front(&SendChannel::OnPacked, shared_from_this(), std::ref(message));
-    });
+    const absl::StatusOr<size_t> pieces =
+        message.chunker_->PrepareAhead(room, OnGpuReadingOf(message));
     if (pieces.ok()) {
       room -= std::clamp<size_t>(*pieces, 1, room);
     } else {
@@ -299,6 +298,13 @@ void SendChannel::PrepareGpuPieces() {
       --i;
     }
   }
+}
+
+OnGpuReading SendChannel::OnGpuReadingOf(OutgoingMessage& message) {
+  return [this, &message]() -> GpuCallback {
+    ++message.packers_;
+    return std::bind_front(&SendChannel::OnPacked, shared_from_this(), std::ref(message));
+  };
 }
 
 void SendChannel::OnPacked(OutgoingMessage& message, const absl::Status& status) {
@@ -319,6 +325,8 @@ void SendChannel::ConfirmIfDue(OutgoingMessage& message) {
   if (chunker == nullptr || !chunker->made_grants() || !chunker->done() || message.readers_ > 0) {
     return;
   }
+  const absl::Status memory = message.payload.CheckMemory(0, message.payload.size());
+  if (!memory.ok()) return FailAtSource(message, memory);
   message.sent_in_full_ = true;
   link_->Write(FrameType::kConfirm, id_).Put(message.number_).Put(message.attempt_);
 }
@@ -326,8 +334,7 @@ void SendChannel::ConfirmIfDue(OutgoingMessage& message) {
 void SendChannel::OnChunkRead(OutgoingMessage& source) {
   if (--source.readers_ > 0) return;
   source.reclaim_.Reset();
-  ConfirmIfDue(source);
-  ReturnIfUnread(source);
+  source.outcome_ ? ReturnIfUnread(source) : ConfirmIfDue(source);
 }
 
 void SendChannel::ReturnIfUnread(OutgoingMessage& message) {

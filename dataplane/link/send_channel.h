@@ -60,7 +60,7 @@ class OutgoingMessage {
   std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
   int readers_ = 0;  // Chunks that the connection or the peer is reading.
-  int packers_ = 0;  // Copies that the GPU is making of it.
+  int packers_ = 0;  // Copies and checksums that the GPU is making of it.
   std::optional<Outcome> outcome_;
   ReclaimGuard reclaim_;
 };
@@ -112,6 +112,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   void Stream(OutgoingMessage& message, const absl::Status& readiness) REQUIRES_ENGINE;
   static void EndAttempt(OutgoingMessage& message) REQUIRES_ENGINE;
   void PrepareGpuPieces() REQUIRES_ENGINE;
+  OnGpuReading OnGpuReadingOf(OutgoingMessage& message);
   void OnPacked(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   void FailAtSource(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   static void ReturnIfUnread(OutgoingMessage& message) REQUIRES_ENGINE;

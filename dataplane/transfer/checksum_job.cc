@@ -9,23 +9,26 @@ namespace tensorferry {
 namespace {
 
 constexpr uint64_t kBytesPerPoll = 1 << 20;
+constexpr uint64_t kBytesPerLaunch = 256 << 20;
 
 }  // namespace
 
 ChecksumJob::ChecksumJob(ProgressEngine& engine, const Payload& payload,
-                         std::vector<ByteRange> ranges, bool sampled, Done done)
+                         std::vector<ByteRange> ranges, bool sampled, OnGpuReading on_reading,
+                         Done done)
     : engine_(engine),
       payload_(payload),
       ranges_(std::move(ranges)),
       sampled_(sampled),
+      on_reading_(std::move(on_reading)),
       done_(std::move(done)),
       checksums_(ranges_.size()) {}
 
 std::shared_ptr<ChecksumJob> ChecksumJob::Start(ProgressEngine& engine, const Payload& payload,
                                                 std::vector<ByteRange> ranges, bool sampled,
-                                                Done done) {
-  auto job =
-      std::make_shared<ChecksumJob>(engine, payload, std::move(ranges), sampled, std::move(done));
+                                                OnGpuReading on_reading, Done done) {
+  auto job = std::make_shared<ChecksumJob>(engine, payload, std::move(ranges), sampled,
+                                           std::move(on_reading), std::move(done));
   job->stream_wait_.Start(engine, payload.earlier_work,
                           std::bind_front(&ChecksumJob::Resume, job.get()));
   return job;
@@ -44,10 +47,12 @@ absl::StatusOr<bool> ChecksumJob::Advance() {
     if (current_ == ranges_.size()) return true;
     const uint64_t offset = ranges_[current_].offset + taken_;
     const uint64_t left = ranges_[current_].length - taken_;
-    const uint64_t length =
-        sampled_ ? left : payload_.StretchAt(offset, std::min(left, kBytesPerPoll));
+    Gpu* gpu = payload_.GpuAt(offset);
+    const uint64_t most = std::min(left, gpu != nullptr ? kBytesPerLaunch : kBytesPerPoll);
+    const uint64_t length = sampled_ ? left : payload_.StretchAt(offset, most);
     FERRY_RETURN_IF_ERROR(payload_.CheckMemory(offset, length));
     taken_ += length;
+    if (gpu != nullptr) return AddFromGpu(*gpu, {offset, length}), false;
 
     std::vector<Slice> slices = payload_.SlicesAt(offset, length);
     if (sampled_) {
@@ -55,10 +60,6 @@ absl::StatusOr<bool> ChecksumJob::Advance() {
       for (const ByteRange& sample : SamplesOf(length)) {
         slices.push_back({whole.tensor, whole.offset + sample.offset, sample.length, whole.shift});
       }
-    }
-    if (Gpu* gpu = payload_.GpuAt(offset)) {
-      FERRY_RETURN_IF_ERROR(AddFromGpu(*gpu, slices));
-      return false;
     }
     for (const Slice& slice : slices) {
       checksums_[current_] =
@@ -72,19 +73,19 @@ absl::StatusOr<bool> ChecksumJob::Advance() {
   return false;
 }
 
-absl::Status ChecksumJob::AddFromGpu(Gpu& gpu, const std::vector<Slice>& slices) {
-  size_t size = 0;
-  for (const Slice& slice : slices) size += slice.length;
-  FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy, gpu.Pack(slices, stage.bytes.data()));
-  AfterCopy(engine_, std::move(copy),
-            [weak = weak_from_this(), stage](const absl::Status& status) REQUIRES_ENGINE {
-              const std::shared_ptr<ChecksumJob> job = weak.lock();
-              if (job == nullptr) return;
-              job->checksums_[job->current_] = Crc64(stage.bytes, job->checksums_[job->current_]);
-              job->Resume(status);
-            });
-  return absl::OkStatus();
+void ChecksumJob::AddFromGpu(Gpu& gpu, ByteRange range) {
+  auto ranges = sampled_ ? SamplesOf(range.length) : decltype(SamplesOf(0)){{0, range.length}};
+  for (ByteRange& each : ranges) each.offset += range.offset;
+  const auto crc = std::make_shared<uint64_t>(checksums_[current_]);
+  AfterCopy(engine_, gpu.Checksum(payload_.LayoutOf(ranges), crc),
+            [weak = weak_from_this(), crc, read = on_reading_()](const absl::Status& status)
+                REQUIRES_ENGINE {
+                  if (const std::shared_ptr<ChecksumJob> job = weak.lock()) {
+                    job->checksums_[job->current_] = *crc;
+                    job->Resume(status);
+                  }
+                  read(absl::OkStatus());  // The job has reported any error.
+                });
 }
 
 }  // namespace tensorferry

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "dataplane/engine/gpu_wait.h"
+#include "dataplane/transfer/cuda_ipc_exporter.h"
 
 namespace tensorferry {
 namespace {
@@ -13,6 +13,18 @@ constexpr size_t kMaxGrantSize = 8 << 20;
 
 MutableBytes Grantable(MutableBytes run, const MemoryRegion& region) {
   return region.Clip(run.first(std::min(run.size(), kMaxGrantSize)));
+}
+
+// A grant's data is its mechanism, its address and then its key.
+void BeginGrant(ReadMechanism mechanism, const void* address, ByteBuffer& out) {
+  out.clear();
+  out.Append(std::as_bytes(std::span(&mechanism, 1)));
+  out.Append(std::as_bytes(std::span(&address, 1)));
+}
+
+void WriteGrant(const CudaIpcGrant& grant, ByteBuffer& out) {
+  BeginGrant(ReadMechanism::kCudaIpc, nullptr, out);
+  grant.AppendTo(out);
 }
 
 }  // namespace
@@ -25,74 +37,102 @@ Chunker::Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload,
   }
 }
 
-MemoryRegistrar* Chunker::RegistrarOf(std::optional<ReadMechanism> mechanism) const {
-  if (!mechanism || (options_.readers & BitOf(*mechanism)) == 0) return nullptr;
-  RemoteReader* reader = path_.reader(*mechanism);
-  return reader != nullptr ? &reader->registrar() : nullptr;
+bool Chunker::Uses(std::optional<ReadMechanism> mechanism) const {
+  return mechanism && (options_.readers & BitOf(*mechanism)) != 0 &&
+         path_.reader(*mechanism) != nullptr;
 }
 
-absl::StatusOr<size_t> Chunker::PrepareAhead(size_t most, const OnPacking& on_packing) {
+absl::StatusOr<size_t> Chunker::PrepareAhead(size_t most, const OnGpuReading& on_reading) {
   prepared_ = std::max(prepared_, offset_);
   while (pieces_.size() < most && prepared_ < payload_.size()) {
     Gpu* gpu = payload_.GpuAt(prepared_);
     if (gpu == nullptr) break;
-    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Piece> piece, Prepare(*gpu, on_packing));
-    prepared_ += piece->buffer.bytes.size();
+    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Piece> piece, Prepare(*gpu, on_reading));
+    FERRY_RETURN_IF_ERROR(payload_.CheckMemory(prepared_, piece->size));
+    prepared_ += piece->size;
     pieces_.push_back(std::move(piece));
   }
   return pieces_.size();
 }
 
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
-                                                                 const OnPacking& on_packing) {
-  if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
-    if (std::shared_ptr<Piece> piece = InPlace(gpu, *registrar)) return piece;
+                                                                 const OnGpuReading& on_reading) {
+  const bool direct = Uses(path_.gpu_mechanism());
+  if (!direct) {
+    FERRY_RETURN_IF_ERROR(path_.CheckMayStage());
+  } else if (std::shared_ptr<Piece> piece = InPlace(gpu)) {
+    return piece;
   }
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Piece> piece, Stage(gpu));
-  const MutableBytes to = piece->buffer.bytes;
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<GpuEvent> copy,
-                         gpu.Pack(payload_.SlicesAt(prepared_, to.size()), to.data()));
-  AfterCopy(engine_, std::move(copy), [piece, packed = on_packing()](const absl::Status& status) {
-    piece->ready = status.ok();
-    packed(status);
-  });
+  auto piece = std::make_shared<Piece>(
+      Piece{payload_.StretchAt(prepared_, Gpu::kStageSize, direct ? kMinDirectRun : UINT64_MAX)});
+  Stage(gpu, direct ? Gpu::Place::kOnGpu : Gpu::Place::kPinnedHost, prepared_, piece, on_reading);
   return piece;
 }
 
-std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu, MemoryRegistrar& registrar) {
+std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu) {
+  if (path_.gpu_mechanism() == ReadMechanism::kCudaIpc) {
+    const std::optional<CudaIpcGrant> grant =
+        path_.exporter()->Grant(payload_, prepared_, options_.maps_virtual);
+    if (!grant) return nullptr;
+    auto piece = std::make_shared<Piece>(Piece{.size = grant->layout.size(), .ready = true});
+    WriteGrant(*grant, piece->ipc_grant);
+    return piece;
+  }
   const MutableBytes run = payload_.RunAt(prepared_);
   if (run.size() < kMinDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = regions_.OnGpuAt(registrar, gpu, run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = regions_.OnGpuAt(registrar(), gpu, run);
   if (!region.ok()) {
     path_.NoteCopying(region.status());
     return nullptr;
   }
-  return std::make_shared<Piece>(
-      Piece{{Grantable(run, **region), nullptr}, *region, true, *path_.gpu_mechanism()});
+  const MutableBytes bytes = Grantable(run, **region);
+  return std::make_shared<Piece>(Piece{bytes.size(), {bytes, nullptr}, *region, {}, true});
 }
 
-absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Stage(Gpu& gpu) {
-  auto piece = std::make_shared<Piece>();
-  if (MemoryRegistrar* registrar = RegistrarOf(path_.gpu_mechanism())) {
-    const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize, kMinDirectRun);
-    FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kOnGpu));
-    const auto region = RegisterStage(*registrar, gpu, piece->buffer.bytes);
-    if (region.ok()) {
-      piece->region = *region;
-      piece->mechanism = *path_.gpu_mechanism();
-      return piece;
+void Chunker::Stage(Gpu& gpu, Gpu::Place place, uint64_t offset,
+                    const std::shared_ptr<Piece>& piece, const OnGpuReading& on_reading) {
+  const auto pack = [this, &gpu, place, offset, weak = std::weak_ptr(piece),
+                     on_reading](const absl::StatusOr<GpuBuffer>& buffer) REQUIRES_ENGINE {
+    const std::shared_ptr<Piece> own = weak.lock();
+    if (own == nullptr) return;  // It has gone with this chunker.
+    absl::Status status = buffer.ok() ? payload_.CheckMemory(offset, own->size) : buffer.status();
+    if (status.ok()) {
+      own->buffer = *buffer;
+      status = Share(gpu, place, *own);
+      if (!status.ok()) {
+        path_.NoteStaging(status);
+        status = path_.CheckMayStage();
+        if (status.ok()) return Stage(gpu, Gpu::Place::kPinnedHost, offset, own, on_reading);
+      }
     }
-    path_.NoteStaging(region.status());
+    // An error is reported from a later poll too, since it ends this chunker.
+    const auto failed = std::make_shared<GpuEvent>();
+    failed->End(status);
+    AfterCopy(engine_,
+              status.ok()
+                  ? gpu.CopyOut({payload_.LayoutAt(offset, own->size), Layout(buffer->bytes)})
+                  : failed,
+              [own, read = on_reading()](const absl::Status& outcome) {
+                own->ready = outcome.ok();
+                read(outcome);
+              });
+  };
+  WithStaging(engine_, gpu, piece->size, place, pack);
+}
+
+absl::Status Chunker::Share(Gpu& gpu, Gpu::Place place, Piece& piece) {
+  const MutableBytes bytes = piece.buffer.bytes;
+  if (place == Gpu::Place::kPinnedHost) {
+    if (!Uses(ReadMechanism::kTransport) || piece.size < kMinDirectRun) return absl::OkStatus();
+    const auto region = registrar().Register(bytes);
+    region.ok() ? void(piece.region = *region) : path_.NoteCopying(region.status());
+  } else if (Uses(ReadMechanism::kCudaIpc)) {
+    FERRY_ASSIGN_OR_RETURN(const CudaIpcGrant grant, path_.exporter()->Grant(gpu, bytes));
+    WriteGrant(grant, piece.ipc_grant);
+  } else {
+    FERRY_ASSIGN_OR_RETURN(piece.region, RegisterStage(registrar(), gpu, bytes));
   }
-  FERRY_RETURN_IF_ERROR(path_.CheckMayStage());
-  const uint64_t size = payload_.StretchAt(prepared_, Gpu::kStageSize);
-  FERRY_ASSIGN_OR_RETURN(piece->buffer, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
-  MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
-  if (registrar != nullptr && size >= kMinDirectRun) {
-    const auto region = registrar->Register(piece->buffer.bytes);
-    region.ok() ? void(piece->region = *region) : path_.NoteCopying(region.status());
-  }
-  return piece;
+  return absl::OkStatus();
 }
 
 std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_grant,
@@ -102,19 +142,19 @@ std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_grant,
                                    : NextOfPiece(connection, may_grant, scratch);
   if (!chunk) return std::nullopt;
   chunk->header.offset = offset_;
-  offset_ += chunk->header.granted > 0 ? chunk->header.granted : chunk->size();
+  if (chunk->header.granted == 0) offset_ += chunk->size();
+  if (chunk->header.is_grant()) offset_ += chunk->header.granted;
   return chunk;
 }
 
 std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_grant,
                                          ByteBuffer& scratch) {
   const MutableBytes run = payload_.RunAt(offset_);
-  MemoryRegistrar* registrar = RegistrarOf(ReadMechanism::kTransport);
-  if (registrar != nullptr && !host_registration_failed_ && run.size() >= kMinDirectRun) {
+  if (Uses(ReadMechanism::kTransport) && !host_registration_failed_ &&
+      run.size() >= kMinDirectRun) {
     if (!may_grant) return std::nullopt;
-    const auto region = regions_.At(*registrar, run);
-    if (region.ok())
-      return Grant(ReadMechanism::kTransport, Grantable(run, **region), **region, *region, scratch);
+    const auto region = regions_.At(registrar(), run);
+    if (region.ok()) return Grant(Grantable(run, **region), **region, *region, scratch);
     path_.NoteCopying(region.status());
     host_registration_failed_ = true;
   }
@@ -136,26 +176,28 @@ std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may
   if (piece->region != nullptr) {
     if (!may_grant) return std::nullopt;
     pieces_.pop_front();
-    return Grant(piece->mechanism, piece->buffer.bytes, *piece->region, piece, scratch);
+    return Grant(piece->buffer.bytes, *piece->region, piece, scratch);
   }
-  const Bytes rest = piece->buffer.bytes.subspan(sent_of_piece_);
+  const bool is_grant = !piece->ipc_grant.empty();
+  if (is_grant && !may_grant) return std::nullopt;
+  const Bytes rest =
+      Bytes(is_grant ? piece->ipc_grant.bytes() : piece->buffer.bytes).subspan(sent_of_piece_);
   const Bytes data = rest.first(std::min(rest.size(), connection.max_send_size()));
   sent_of_piece_ += data.size();
+  uint64_t granted = ChunkHeader::kGrantContinues;
   if (data.size() == rest.size()) {
     pieces_.pop_front();
     sent_of_piece_ = 0;
+    granted = piece->size;
   }
-  return Chunk{{}, data, /*reads_payload=*/false, piece};
+  made_grants_ |= is_grant;
+  return Chunk{{.granted = is_grant ? granted : 0}, data, /*reads_payload=*/false, piece};
 }
 
-// A grant's data is its mechanism, its address and its key.
-Chunk Chunker::Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region,
-                     MemoryOwner memory, ByteBuffer& scratch) {
+Chunk Chunker::Grant(Bytes bytes, const MemoryRegion& region, MemoryOwner memory,
+                     ByteBuffer& scratch) {
   made_grants_ = true;
-  const auto address = reinterpret_cast<uint64_t>(bytes.data());
-  scratch.clear();
-  scratch.Append(std::as_bytes(std::span(&mechanism, 1)));
-  scratch.Append(std::as_bytes(std::span(&address, 1)));
+  BeginGrant(ReadMechanism::kTransport, bytes.data(), scratch);
   scratch.Append(std::as_bytes(std::span(region.key)));
   return {{.granted = bytes.size()}, scratch.bytes(), /*reads_payload=*/false, std::move(memory)};
 }

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/recycling.h"
+#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "dataplane/transport/connection.h"
 #include "dataplane/transport/link_path.h"
@@ -31,9 +32,6 @@ struct Chunk {
 // message owns it. Used under the engine lock.
 class Chunker final : public Recycled<Chunker> {
  public:
-  // Called when the GPU starts to read the payload. The result is called when it has stopped.
-  using OnPacking = std::function<std::function<void(const absl::Status&)>()>;
-
   Chunker(ProgressEngine& engine, LinkPath& path, const Payload& payload, PullOptions options)
       REQUIRES_ENGINE;
 
@@ -43,7 +41,7 @@ class Chunker final : public Recycled<Chunker> {
   bool made_grants() const { return made_grants_; }
 
   // Prepares GPU memory until `most` pieces are waiting, and returns how many are.
-  absl::StatusOr<size_t> PrepareAhead(size_t most, const OnPacking& on_packing) REQUIRES_ENGINE;
+  absl::StatusOr<size_t> PrepareAhead(size_t most, const OnGpuReading& on_reading) REQUIRES_ENGINE;
   // Nothing while it waits for the GPU or for `may_grant`. The chunk may point into `scratch`,
   // so leave that alone while the connection is busy.
   std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch)
@@ -52,24 +50,32 @@ class Chunker final : public Recycled<Chunker> {
  private:
   // GPU memory or a packed copy of it.
   struct Piece {
-    GpuBuffer buffer;
-    std::shared_ptr<MemoryRegion> region = nullptr;  // Set if the peer will read it.
+    uint64_t size;
+    GpuBuffer buffer = {};
+    std::shared_ptr<MemoryRegion> region = nullptr;  // Set if the peer's transport will read it.
+    ByteBuffer ipc_grant = {};                       // Set if the peer will map it.
     bool ready = false;
-    ReadMechanism mechanism = ReadMechanism::kTransport;
   };
 
-  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnPacking& on_packing)
+  absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnGpuReading& on_reading)
       REQUIRES_ENGINE;
-  std::shared_ptr<Piece> InPlace(Gpu& gpu, MemoryRegistrar& registrar) REQUIRES_ENGINE;
-  absl::StatusOr<std::shared_ptr<Piece>> Stage(Gpu& gpu) REQUIRES_ENGINE;
-  // Null unless the link has that reader and the receiver takes its grants.
-  MemoryRegistrar* RegistrarOf(std::optional<ReadMechanism> mechanism) const;
+  std::shared_ptr<Piece> InPlace(Gpu& gpu) REQUIRES_ENGINE;
+  // Packs the piece that starts at `offset` into a buffer. Where one on the GPU fails, it uses the
+  // host's.
+  void Stage(Gpu& gpu, Gpu::Place place, uint64_t offset, const std::shared_ptr<Piece>& piece,
+             const OnGpuReading& on_reading) REQUIRES_ENGINE;
+  // Lets the peer read the piece's buffer, where the link can.
+  absl::Status Share(Gpu& gpu, Gpu::Place place, Piece& piece) REQUIRES_ENGINE;
+  // Whether the link has that reader and the receiver takes its grants.
+  bool Uses(std::optional<ReadMechanism> mechanism) const;
+  MemoryRegistrar& registrar() const {
+    return *path_.reader(ReadMechanism::kTransport)->registrar();
+  }
   std::optional<Chunk> NextOfHost(const Connection& connection, bool may_grant, ByteBuffer& scratch)
       REQUIRES_ENGINE;
   std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_grant,
                                    ByteBuffer& scratch) REQUIRES_ENGINE;
-  Chunk Grant(ReadMechanism mechanism, Bytes bytes, const MemoryRegion& region, MemoryOwner memory,
-              ByteBuffer& scratch);
+  Chunk Grant(Bytes bytes, const MemoryRegion& region, MemoryOwner memory, ByteBuffer& scratch);
 
   ProgressEngine& engine_;
   LinkPath& path_;

@@ -8,8 +8,20 @@
 #include "dataplane/link/link.h"
 
 namespace tensorferry {
+namespace {
 
-absl::Status DestinationWriter::Write(uint64_t offset, Bytes data) {
+GpuBuffer PageableBuffer(size_t size) {
+  const auto owner = std::make_shared<ByteBuffer>();
+  return {owner->Extend(size), owner};
+}
+
+MemoryOwner Both(MemoryOwner one, MemoryOwner other) {
+  return std::make_shared<std::pair<MemoryOwner, MemoryOwner>>(std::move(one), std::move(other));
+}
+
+}  // namespace
+
+void DestinationWriter::Write(uint64_t offset, Bytes data) {
   while (!data.empty()) {
     Gpu* gpu = destination_->GpuAt(offset);
     size_t length = 0;
@@ -19,34 +31,47 @@ absl::Status DestinationWriter::Write(uint64_t offset, Bytes data) {
     } else {
       if (!staging_) {
         const uint64_t size = destination_->StretchAt(offset, Gpu::kStageSize);
-        FERRY_ASSIGN_OR_RETURN(GpuBuffer buffer,
-                               gpu->AllocateStaging(size, Gpu::Place::kPinnedHost));
-        staging_ = {gpu, offset, std::move(buffer)};
+        // A chunk cannot wait for the driver to allocate.
+        std::optional<GpuBuffer> pinned = gpu->TakeIdleStaging(size, Gpu::Place::kPinnedHost);
+        staging_ = {gpu, offset, pinned ? *pinned : PageableBuffer(size), pinned.has_value()};
       }
       const MutableBytes room = staging_->buffer.bytes.subspan(staging_->filled);
       length = std::min(room.size(), data.size());
       std::memcpy(room.data(), data.data(), length);
       staging_->filled += length;
-      if (length == room.size()) FERRY_RETURN_IF_ERROR(FlushStaging());
+      if (length == room.size()) FlushStaging();
     }
     offset += length;
     data = data.subspan(length);
   }
-  return absl::OkStatus();
 }
 
-absl::Status DestinationWriter::FlushStaging() {
+void DestinationWriter::FlushStaging() {
   const std::optional<Staging> full = std::exchange(staging_, std::nullopt);
-  if (!full) return absl::OkStatus();
-  return CopyToGpu(*full->gpu, full->offset,
-                   {full->buffer.bytes.first(full->filled),
-                    link_ != nullptr ? link_->CountBacklog(full->buffer) : full->buffer.owner});
+  if (!full) return;
+  Gpu& gpu = *full->gpu;
+  const Bytes bytes = full->buffer.bytes.first(full->filled);
+  MemoryOwner held = link_ != nullptr ? link_->CountBacklog(full->buffer) : full->buffer.owner;
+  if (full->pinned) return CopyToGpu(gpu, full->offset, Layout(bytes), std::move(held));
+  ++in_flight_;
+  const auto copy = [self = shared_from_this(), &gpu, bytes, held,
+                     to = destination_->LayoutAt(full->offset, bytes.size())](
+                        const absl::StatusOr<GpuBuffer>& pinned) REQUIRES_ENGINE {
+    self->status_.Update(pinned.status());
+    if (pinned.ok()) {
+      std::ranges::copy(bytes, pinned->bytes.begin());
+      self->Copy(gpu, {Layout(pinned->bytes), to}, Both(held, pinned->owner));
+    }
+    self->EndOne();
+  };
+  tensorferry::WithStaging(engine_, gpu, bytes.size(), Gpu::Place::kPinnedHost, copy);
 }
 
-absl::StatusOr<RemoteReader::Started> DestinationWriter::Read(RemoteReader& reader,
-                                                              RemoteBytes from, uint64_t offset,
-                                                              const GrantHold& grant) {
-  FERRY_RETURN_IF_ERROR(FlushStaging());
+DestinationWriter::Outcome DestinationWriter::Read(
+    RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant,
+    std::function<void(const Outcome&)> on_late_failure) {
+  FlushStaging();
+  on_late_failure_ = std::move(on_late_failure);
   ++open_grants_;
   const auto counted =
       std::make_shared<GrantGuard>([self = shared_from_this(), grant] { --self->open_grants_; });
@@ -64,32 +89,61 @@ absl::StatusOr<RemoteReader::Started> DestinationWriter::Read(RemoteReader& read
 
 LinkPath& DestinationWriter::path() const { return link_->data_path(); }
 
-absl::Status DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
-                                          GrantHold grant) {
-  FERRY_ASSIGN_OR_RETURN(
-      std::shared_ptr<GpuEvent> copy,
-      gpu.Unpack(from.bytes.data(), destination_->SlicesAt(offset, from.bytes.size())));
+void DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held) {
+  Layout to = destination_->LayoutAt(offset, from.size());
+  Copy(gpu, {std::move(from), std::move(to)}, std::move(held));
+}
+
+void DestinationWriter::Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) {
   ++in_flight_;
-  AfterCopy(engine_, std::move(copy),
-            [self = shared_from_this(), from, grant = std::move(grant)](const absl::Status& status)
+  AfterCopy(engine_, gpu.CopyIn(std::move(copy)),
+            [self = shared_from_this(), held = std::move(held)](const absl::Status& status)
                 REQUIRES_ENGINE {
                   self->status_.Update(status);
                   self->EndOne();
                 });
-  return absl::OkStatus();
 }
 
-void DestinationWriter::CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset,
-                                        GpuBuffer from, GrantHold grant) {
-  ++in_flight_;
-  AfterCopy(engine_, std::move(filled),
-            [self = shared_from_this(), offset, from = std::move(from),
-             grant = std::move(grant)](const absl::Status& status) REQUIRES_ENGINE {
-              self->status_.Update(status);
-              if (status.ok() && self->destination_ != nullptr)
-                self->destination_->Unpack(offset, from.bytes);
-              self->EndOne();
-            });
+void DestinationWriter::GoOn(int restarts, absl::FunctionRef<Outcome()> step) {
+  if (restarts != restarts_ || destination_ == nullptr || link_->failed()) return;
+  const Outcome outcome = step();
+  if (!outcome.ok() || outcome->size == 0) std::exchange(on_late_failure_, nullptr)(outcome);
+}
+
+void DestinationWriter::ContinueAfter(std::shared_ptr<GpuEvent> event,
+                                      std::function<Outcome(const absl::Status&)> then) {
+  AfterCopy(engine_, std::move(event),
+            [self = shared_from_this(), restarts = restarts_,
+             then = std::move(then)](const absl::Status& status)
+                REQUIRES_ENGINE { self->GoOn(restarts, [&] { return then(status); }); });
+}
+
+DestinationWriter::Outcome DestinationWriter::WithStaging(
+    Gpu& gpu, size_t size, Gpu::Place place, std::function<Outcome(const GpuBuffer&)> then) {
+  if (const std::optional<GpuBuffer> idle = gpu.TakeIdleStaging(size, place)) return then(*idle);
+  const auto buffer = std::make_shared<GpuBuffer>();
+  ContinueAfter(PostAllocation(gpu, size, place, buffer),
+                [buffer, then = std::move(then)](const absl::Status& status) {
+                  return status.ok() ? then(*buffer) : status;
+                });
+  return RemoteReader::Started{size};
+}
+
+void DestinationWriter::CopyToHost(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held,
+                                   std::function<Outcome()> then) {
+  const size_t size = from.size();
+  const auto copy = [this, &gpu, offset, from = std::move(from), held = std::move(held),
+                     then = std::move(then)](const GpuBuffer& stage) REQUIRES_ENGINE {
+    ContinueAfter(gpu.CopyOut({from, Layout(stage.bytes)}),
+                  [this, offset, stage, held, then](const absl::Status& status) -> Outcome {
+                    FERRY_RETURN_IF_ERROR(status);
+                    FERRY_RETURN_IF_ERROR(destination_->CheckMemory(offset, stage.bytes.size()));
+                    destination_->Unpack(offset, stage.bytes);
+                    return then();
+                  });
+    return RemoteReader::Started{stage.bytes.size()};
+  };
+  WithStaging(gpu, size, Gpu::Place::kPinnedHost, copy).IgnoreError();  // Only later steps fail.
 }
 
 std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, uint64_t offset,
@@ -101,13 +155,14 @@ std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, ui
     self->link_->NoteBulkProgress();
     if (--self->reads_ == 0) self->reclaim_.Reset();
     if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
-      self->status_.Update(self->CopyToGpu(*gpu, offset, stage, grant));
+      self->CopyToGpu(*gpu, offset, Layout(stage.bytes), Both(stage.owner, grant));
     }
     self->EndOne();
   };
 }
 
 void DestinationWriter::Restart(std::function<void()> then) {
+  ++restarts_;
   staging_.reset();
   WhenIdle(std::move(then));
 }

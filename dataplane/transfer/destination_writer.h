@@ -26,12 +26,14 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
         destination_(&destination),
         regions_(destination) {}
 
+  using Outcome = absl::StatusOr<RemoteReader::Started>;
+
   // Bytes must come in order, through either of these.
-  absl::Status Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
-  // The result is for the whole of `from`: its size is 0 if the reader refused any part.
-  absl::StatusOr<RemoteReader::Started> Read(RemoteReader& reader, RemoteBytes from,
-                                             uint64_t offset, const GrantHold& grant)
-      REQUIRES_ENGINE;
+  void Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
+  // The result is for the whole of `from`: its size is 0 if the reader refused any part. If the
+  // reader goes on later and then refuses or fails, `on_late_failure` gets that instead.
+  Outcome Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant,
+               std::function<void(const Outcome&)> on_late_failure) REQUIRES_ENGINE;
   bool reading_grants() const { return open_grants_ > 0; }
   // The first error of the copies that have ended.
   const absl::Status& status() const { return status_; }
@@ -45,27 +47,39 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   const Payload& destination() const { return *destination_; }
   LinkPath& path() const;
   PayloadRegions& regions() { return regions_; }
-  // Queues a copy from adjacent bytes to the destination's GPU memory at `offset`.
-  absl::Status CopyToGpu(Gpu& gpu, uint64_t offset, const GpuBuffer& from,
-                         GrantHold grant = nullptr) REQUIRES_ENGINE;
-  // Copies the pinned buffer `from` to the destination's host memory once `filled` has passed.
-  void CopyToHostAfter(std::shared_ptr<GpuEvent> filled, uint64_t offset, GpuBuffer from,
-                       GrantHold grant) REQUIRES_ENGINE;
+  // Queues a copy to the destination's GPU memory at `offset`. `held` outlives it.
+  void CopyToGpu(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held) REQUIRES_ENGINE;
+
+  // These let a read go on from a later poll, unless the writer is restarted or released first.
+  // `then` must keep the grant, and returns as RemoteReader::Read does.
+  void ContinueAfter(std::shared_ptr<GpuEvent> event,
+                     std::function<Outcome(const absl::Status&)> then) REQUIRES_ENGINE;
+  // With an idle buffer, this one returns what `then` does. Otherwise it returns `size`.
+  Outcome WithStaging(Gpu& gpu, size_t size, Gpu::Place place,
+                      std::function<Outcome(const GpuBuffer&)> then) REQUIRES_ENGINE;
+  // Copies GPU memory to the destination's host memory at `offset`.
+  void CopyToHost(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held,
+                  std::function<Outcome()> then) REQUIRES_ENGINE;
+
   // Counts a read of the peer's memory until the result is called, which must be under the lock.
   // If it reads into a staging buffer, that is then copied to `gpu` at `offset`.
   std::function<void()> BeginRead(GrantHold grant, Gpu* gpu = nullptr, uint64_t offset = 0,
                                   GpuBuffer stage = {});
 
  private:
-  // Pinned memory that collects chunks until they are worth a copy.
+  // Host memory that collects chunks until they are worth a copy.
   struct Staging {
     Gpu* gpu;
     uint64_t offset;
     GpuBuffer buffer;
+    bool pinned;
     size_t filled = 0;
   };
 
-  absl::Status FlushStaging() REQUIRES_ENGINE;
+  void FlushStaging() REQUIRES_ENGINE;
+  void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
+  // Runs a step of a read that began after `restarts` restarts, if that read is still wanted.
+  void GoOn(int restarts, absl::FunctionRef<Outcome()> step) REQUIRES_ENGINE;
   void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;
   void EndOne() REQUIRES_ENGINE;
 
@@ -79,6 +93,8 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   int in_flight_ = 0;
   int reads_ = 0;        // Of those, the ones that a frozen peer could hold up.
   int open_grants_ = 0;  // Grants that are still being read.
+  int restarts_ = 0;
+  std::function<void(const Outcome&)> on_late_failure_;
   std::function<void()> when_idle_;
   ReclaimGuard reclaim_;
 };

@@ -18,11 +18,15 @@ absl::StatusOr<RemoteReader::Started> OneSidedReader::Read(const RemoteBytes& fr
                                                            DestinationWriter& writer,
                                                            uint64_t offset,
                                                            const GrantHold& grant) {
-  uint64_t size = ReadInPlace(from, writer, offset, grant);
-  if (size == 0 && writer.destination().GpuAt(offset) != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(size, ReadThroughStage(from, writer, offset, grant));
-  }
-  return Started{size};
+  const uint64_t in_place = ReadInPlace(from, writer, offset, grant);
+  if (in_place > 0 || writer.destination().GpuAt(offset) == nullptr) return Started{in_place};
+  const bool direct = writer.path().gpu_mechanism() == ReadMechanism::kTransport;
+  const uint64_t size = writer.destination().StretchAt(
+      offset, std::min<uint64_t>(from.size, Gpu::kStageSize), direct ? kMinDirectRun : UINT64_MAX);
+  return ReadThroughStage(
+      {from.address, size, from.key},
+      direct && size >= kMinDirectRun ? Gpu::Place::kOnGpu : Gpu::Place::kPinnedHost, writer,
+      offset, grant);
 }
 
 uint64_t OneSidedReader::ReadInPlace(const RemoteBytes& from, DestinationWriter& writer,
@@ -35,8 +39,8 @@ uint64_t OneSidedReader::ReadInPlace(const RemoteBytes& from, DestinationWriter&
   if (too_short() || (gpu != nullptr && writer.path().gpu_mechanism() != ReadMechanism::kTransport))
     return 0;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> region =
-      gpu != nullptr ? writer.regions().OnGpuAt(registrar(), *gpu, to)
-                     : writer.regions().At(registrar(), to);
+      gpu != nullptr ? writer.regions().OnGpuAt(*registrar(), *gpu, to)
+                     : writer.regions().At(*registrar(), to);
   if (!region.ok()) {
     writer.path().NoteCopying(region.status());
     return 0;
@@ -47,32 +51,29 @@ uint64_t OneSidedReader::ReadInPlace(const RemoteBytes& from, DestinationWriter&
   return to.size();
 }
 
-absl::StatusOr<uint64_t> OneSidedReader::ReadThroughStage(const RemoteBytes& from,
-                                                          DestinationWriter& writer,
-                                                          uint64_t offset, const GrantHold& grant) {
-  LinkPath& path = writer.path();
+absl::StatusOr<RemoteReader::Started> OneSidedReader::ReadThroughStage(const RemoteBytes& from,
+                                                                       Gpu::Place place,
+                                                                       DestinationWriter& writer,
+                                                                       uint64_t offset,
+                                                                       const GrantHold& grant) {
+  const bool on_gpu = place == Gpu::Place::kOnGpu;
+  if (!on_gpu) FERRY_RETURN_IF_ERROR(writer.path().CheckMayStage());
   Gpu& gpu = *writer.destination().GpuAt(offset);
-  const bool direct = path.gpu_mechanism() == ReadMechanism::kTransport;
-  const uint64_t size = writer.destination().StretchAt(
-      offset, std::min<uint64_t>(from.size, Gpu::kStageSize), direct ? kMinDirectRun : UINT64_MAX);
-  GpuBuffer stage;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> region;
-  if (direct && size >= kMinDirectRun) {
-    FERRY_ASSIGN_OR_RETURN(stage, gpu.AllocateStaging(size, Gpu::Place::kOnGpu));
-    region = RegisterStage(registrar(), gpu, stage.bytes);
-    if (!region.ok()) path.NoteStaging(region.status());
-  }
-  if (!region.ok()) {
-    FERRY_RETURN_IF_ERROR(path.CheckMayStage());
-    FERRY_ASSIGN_OR_RETURN(stage, gpu.AllocateStaging(size, Gpu::Place::kPinnedHost));
-    region = registrar().Register(stage.bytes);
-  }
-  if (!region.ok()) {
-    path.NoteCopying(region.status());
-    return 0;
-  }
-  Get(from, stage.bytes, *std::move(region), writer.BeginRead(grant, &gpu, offset, stage));
-  return size;
+  const auto read = [this, address = from.address, key = std::string(from.key), on_gpu, &gpu,
+                     &writer, offset, grant](const GpuBuffer& stage)
+                        REQUIRES_ENGINE -> absl::StatusOr<Started> {
+    const RemoteBytes source{address, stage.bytes.size(), key};
+    absl::StatusOr<std::shared_ptr<MemoryRegion>> region =
+        on_gpu ? RegisterStage(*registrar(), gpu, stage.bytes) : registrar()->Register(stage.bytes);
+    if (region.ok()) {
+      Get(source, stage.bytes, *std::move(region), writer.BeginRead(grant, &gpu, offset, stage));
+      return Started{source.size};
+    }
+    if (!on_gpu) return writer.path().NoteCopying(region.status()), Started{};
+    writer.path().NoteStaging(region.status());
+    return ReadThroughStage(source, Gpu::Place::kPinnedHost, writer, offset, grant);
+  };
+  return writer.WithStaging(gpu, from.size, place, read);
 }
 
 }  // namespace tensorferry

@@ -22,12 +22,13 @@ class OneSidedReader : public RemoteReader {
   virtual void Get(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> region,
                    std::function<void()> done) REQUIRES_ENGINE = 0;
 
-  // Each returns how many bytes it has begun to read: 0 if it cannot.
+  // Returns how many bytes it has begun to read: 0 if it cannot.
   uint64_t ReadInPlace(const RemoteBytes& from, DestinationWriter& writer, uint64_t offset,
                        const GrantHold& grant) REQUIRES_ENGINE;
-  absl::StatusOr<uint64_t> ReadThroughStage(const RemoteBytes& from, DestinationWriter& writer,
-                                            uint64_t offset, const GrantHold& grant)
-      REQUIRES_ENGINE;
+  // Reads all of `from`, which belongs on one GPU. Where a buffer there fails, it uses the host's.
+  absl::StatusOr<Started> ReadThroughStage(const RemoteBytes& from, Gpu::Place place,
+                                           DestinationWriter& writer, uint64_t offset,
+                                           const GrantHold& grant) REQUIRES_ENGINE;
 };
 
 }  // namespace tensorferry

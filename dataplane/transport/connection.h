@@ -15,6 +15,11 @@ namespace tensorferry {
 
 // Where a piece of a pulled message belongs.
 struct ChunkHeader {
+  // As `granted`: the data is the start of a read grant that does not fit one chunk.
+  static constexpr uint64_t kGrantContinues = UINT64_MAX;
+
+  bool is_grant() const { return granted > 0 && granted != kGrantContinues; }
+
   uint32_t channel = 0;
   uint32_t attempt = 0;
   uint64_t sequence = 0;

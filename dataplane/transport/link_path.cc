@@ -5,7 +5,9 @@
 
 namespace tensorferry {
 
-void LinkPath::Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc) {
+void LinkPath::Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc,
+                    CudaIpcExporter* exporter) {
+  exporter_ = exporter;
   path_ = std::move(path);
   readers_ = {transport, cuda_ipc};
   meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;

@@ -12,6 +12,8 @@
 
 namespace tensorferry {
 
+class CudaIpcExporter;
+
 // How tensors' bytes travel on one link: which readers it has, and which slower ways it has fallen
 // back to. The Link owns it. Used under the engine lock.
 class LinkPath {
@@ -19,8 +21,9 @@ class LinkPath {
   LinkPath(ProgressEngine& engine, std::string peer, bool allow_staging)
       : engine_(engine), peer_(std::move(peer)), allow_staging_(allow_staging) {}
 
-  // Either reader may be null.
-  void Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc) REQUIRES_ENGINE;
+  // Either reader may be null. `exporter` comes with `cuda_ipc`.
+  void Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc, CudaIpcExporter* exporter)
+      REQUIRES_ENGINE;
   void Close() { readers_ = {}; }
 
   // What users are told.
@@ -31,6 +34,7 @@ class LinkPath {
   RemoteReader* reader(ReadMechanism mechanism) const {
     return readers_[static_cast<size_t>(mechanism)];
   }
+  CudaIpcExporter* exporter() const { return exporter_; }
   // The reader that reaches GPU memory; nothing if that is staged.
   std::optional<ReadMechanism> gpu_mechanism() const;
 
@@ -48,6 +52,7 @@ class LinkPath {
   const bool allow_staging_;
   Path path_;
   std::array<RemoteReader*, std::size(kReadMechanisms)> readers_ = {};
+  CudaIpcExporter* exporter_ = nullptr;
   bool noted_copying_ = false;
 };
 

@@ -67,7 +67,7 @@ inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport,
                                                     ReadMechanism::kCudaIpc};
 constexpr uint8_t BitOf(ReadMechanism mechanism) { return 1 << static_cast<int>(mechanism); }
 
-// A piece of a peer's MemoryRegion.
+// A piece of a peer's MemoryRegion, or of what its CudaIpcExporter has described.
 struct RemoteBytes {
   uint64_t address = 0;
   uint64_t size = 0;
@@ -83,7 +83,7 @@ using GrantGuard = Guard<struct GrantTag>;
 using GrantHold = std::shared_ptr<GrantGuard>;
 
 // One way to read a peer's memory. A transport's belongs to its connection, and CUDA IPC's to the
-// process. Used under the engine lock.
+// link. Used under the engine lock.
 class RemoteReader {
  public:
   struct Started {
@@ -91,11 +91,12 @@ class RemoteReader {
     // Set if the refusal is temporary, so the next pull takes grants again; the text is reported if
     // it persists. If null, the bytes come as chunks.
     const char* temporary = nullptr;
+    bool at_once = false;  // The next pull takes grants again, and avoids the cause by its options.
   };
 
   virtual ~RemoteReader() = default;
-  // For the sending side.
-  virtual MemoryRegistrar& registrar() = 0;
+  // For the sending side. CUDA IPC has a CudaIpcExporter instead.
+  virtual MemoryRegistrar* registrar() = 0;
   // Whether a pull into `destination` should ask for grants of this kind.
   virtual bool Accepts(const Payload& destination, LinkPath& path) REQUIRES_ENGINE = 0;
   // Starts to read the first part of `from`, to `offset` in the writer's destination. It keeps

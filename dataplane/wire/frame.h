@@ -17,7 +17,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 3;
+inline constexpr uint32_t kProtocolVersion = 4;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -27,6 +27,8 @@ enum class FrameType : uint8_t {
   kGoodbye,
   kGrantDone,  // number: that grant's memory is no longer read. A link numbers grants from 0.
   kPause,      // flag: whether to hold back chunks for GPU memory, because the GPU is behind
+  kUnmap,      // number or 0 for no answer, a count, ids: unmap those GPU allocations
+  kUnmapped,   // number: that kUnmap is done
   // From a channel's sender.
   kOpen,      // ChannelRoute
   kMessage,   // Form, Envelope, and if eager the payload
@@ -56,7 +58,8 @@ enum class Form : uint8_t {
 struct PullOptions {
   uint8_t readers = 0;  // A bit for each ReadMechanism whose grants it takes.
   bool to_gpu = false;
-  bool stages = false;  // It stages all GPU memory on this link.
+  bool stages = false;        // It stages all GPU memory on this link.
+  bool maps_virtual = false;  // Its CUDA IPC reader can map virtual memory.
 };
 
 struct FrameHeader {

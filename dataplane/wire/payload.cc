@@ -26,6 +26,13 @@ uint64_t Payload::Part::typical_run() const {
   return blocks_adjoin() ? size() / index->stretches() : bytes.run_size();
 }
 
+MutableBytes Payload::Part::Extent() const {
+  const MutableBytes first = bytes.Extent();
+  const int64_t a = index ? index->lowest() * block_stride : 0;
+  const int64_t b = index ? index->highest() * block_stride : 0;
+  return {first.data() + std::min(a, b), first.size() + std::abs(a - b)};
+}
+
 Slice Payload::Part::SliceAt(uint64_t offset, uint64_t most) const {
   if (!index) return {&bytes, offset, std::min(most, bytes.size() - offset)};
   const uint64_t within = offset % bytes.size();
@@ -54,11 +61,7 @@ std::vector<MutableBytes> Payload::HostExtents() const {
   std::vector<MutableBytes> extents;
   extents.reserve(parts_.size());
   for (const Part& part : parts_) {
-    if (part.gpu != nullptr) continue;
-    const MutableBytes first = part.bytes.Extent();
-    const int64_t a = part.index ? part.index->lowest() * part.block_stride : 0;
-    const int64_t b = part.index ? part.index->highest() * part.block_stride : 0;
-    extents.emplace_back(first.data() + std::min(a, b), first.size() + std::abs(a - b));
+    if (part.gpu == nullptr) extents.push_back(part.Extent());
   }
   return extents;
 }
@@ -85,11 +88,39 @@ uint64_t Payload::StretchAt(uint64_t offset, uint64_t most, uint64_t long_run) c
   return most;
 }
 
+uint64_t Payload::StretchWhile(
+    uint64_t offset, uint64_t most,
+    absl::FunctionRef<bool(const StridedBytes&, MutableBytes)> accept) const {
+  most = std::min(most, size_ - offset);
+  const Part* first = PartAt(offset);
+  for (const Part* next = first; next != parts_.end() && next->start < offset + most; ++next) {
+    if (next->gpu != first->gpu || !accept(next->bytes, next->Extent())) {
+      return std::max(next->start, offset) - offset;
+    }
+  }
+  return most;
+}
+
+Layout Payload::LayoutOf(std::span<const ByteRange> ranges) const {
+  Layout layout;
+  for (auto [offset, left] : ranges) {
+    for (const Part* part = left > 0 ? PartAt(offset) : nullptr; left > 0; ++part) {
+      const uint64_t length = std::min(left, part->start + part->size() - offset);
+      layout.Append(part->bytes, {offset - part->start, length}, part->index.get(),
+                    part->block_stride);
+      offset += length;
+      left -= length;
+    }
+  }
+  return layout;
+}
+
 MutableBytes Payload::RunAt(uint64_t offset) const {
   if (offset == size_) return {};
   const Part& part = *PartAt(offset);
   const Slice slice = part.SliceAt(offset - part.start, UINT64_MAX);
-  const MutableBytes run = slice.RunAt(0);
+  const MutableBytes unshifted = part.bytes.RunAt(slice.offset);
+  const MutableBytes run(unshifted.data() + slice.shift, unshifted.size());
   if (!part.blocks_adjoin()) return run;
   const uint64_t block = part.bytes.size();
   const size_t blocks = part.index->StretchAt((offset - part.start) / block, kMaxBlocksInRun);

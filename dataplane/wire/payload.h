@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 
 #include "devices/gpu.h"
 #include "tensor/block_index.h"
@@ -12,6 +13,14 @@
 #include "tensor/strided.h"
 
 namespace tensorferry {
+
+// A range of a tensor's bytes in row-major order.
+struct Slice {
+  const StridedBytes* tensor;
+  uint64_t offset;
+  uint64_t length;
+  int64_t shift = 0;  // Moves the whole tensor by this many bytes.
+};
 
 // Two ranges of a destination that are the same memory, and whose sources must therefore be equal.
 struct TiedRanges {
@@ -49,7 +58,13 @@ class Payload {
   // How many bytes from `offset` on are on one device, up to `most`. It stops before a tensor with
   // runs of `long_run` bytes or more.
   uint64_t StretchAt(uint64_t offset, uint64_t most, uint64_t long_run = UINT64_MAX) const;
+  // The same, but it stops before a tensor that `accept` refuses. That gets the tensor or its block
+  // 0, and the extent of all that the payload has of it.
+  uint64_t StretchWhile(uint64_t offset, uint64_t most,
+                        absl::FunctionRef<bool(const StridedBytes&, MutableBytes)> accept) const;
   std::vector<Slice> SlicesAt(uint64_t offset, uint64_t length) const;
+  Layout LayoutAt(uint64_t offset, uint64_t length) const { return LayoutOf({{{offset, length}}}); }
+  Layout LayoutOf(std::span<const ByteRange> ranges) const;
   // The adjacent bytes from `offset` on; empty at the end.
   MutableBytes RunAt(uint64_t offset) const;
 
@@ -83,6 +98,7 @@ class Payload {
     // Whether blocks with consecutive numbers form one run.
     bool blocks_adjoin() const;
     uint64_t typical_run() const;
+    MutableBytes Extent() const;
     // It ends with its block at the latest.
     Slice SliceAt(uint64_t offset, uint64_t most) const;
     void PrefetchBlockAfter(uint64_t payload_offset) const;

@@ -1,9 +1,23 @@
 #include "devices/cuda/allocator.h"
 
+#include <algorithm>
+
 #include "base/clock.h"
-#include "devices/cuda/deferred_cleanup.h"
+#include "devices/blocking_ops.h"
 
 namespace tensorferry {
+namespace {
+
+constexpr size_t kMaxDroppedBytes = 256 << 20;
+constexpr size_t kMaxDroppedBlocks = 1024;
+
+// The room on a full GPU may be in memory that was dropped a moment ago. The wait has a limit,
+// because the GPU's work may be waiting for the transfer that needs the room.
+void AwaitCleanup(CudaCleanup& cleanup) {
+  AwaitGpu(*cleanup.Flush(), {Now() + std::chrono::seconds(1)}).IgnoreError();
+}
+
+}  // namespace
 
 void* CudaAllocator::TryAllocate(size_t size) {
   const CudaScope scope(context_.get());
@@ -19,66 +33,72 @@ void* CudaAllocator::TryAllocate(size_t size) {
 
 void* CudaAllocator::Allocate(size_t size) {
   if (void* memory = TryAllocate(size)) return memory;
-  FreePending();
+  AwaitCleanup(cleanup_);
   return TryAllocate(size);
 }
 
 void CudaAllocator::Free(void* memory, size_t /*size*/) {
-  const MutexLock lock(mutex_);
-  pending_frees_.push_back(memory);
-  if (pending_frees_.size() == 1) DeferCleanup([this] { return FreePending(), true; });
-}
-
-void CudaAllocator::FreePending() {
-  const MutexLock one_at_a_time(free_mutex_);
-  std::vector<void*> pending;
-  {
-    const MutexLock lock(mutex_);
-    pending.swap(pending_frees_);
-  }
-  const CudaScope scope(context_.get());
-  for (void* memory : pending) {
-    place_ == Gpu::Place::kOnGpu ? Cuda().cuMemFree(DevicePointer(memory))
-                                 : Cuda().cuMemFreeHost(memory);
-  }
-}
-
-void* CudaResultAllocator::Allocate(size_t size) {
-  if (void* memory = TryAllocate(size)) return memory;
-  // The room may be in a result that was dropped a moment ago.
-  const WaitLimit wait_limit{Now() + std::chrono::milliseconds(50)};
-  while (!Collect() && wait_limit.Pause(std::chrono::microseconds(100))) {
-  }
-  return CudaAllocator::Allocate(size);
-}
-
-std::shared_ptr<GpuEvent> CudaResultAllocator::RecordOnAllStreams() {
-  const absl::StatusOr<CUcontext> context = context_.get();
-  const CudaScope scope(context);
-  return scope.status().ok() ? CudaEvent::OnAllStreams(*context).value_or(nullptr) : nullptr;
-}
-
-void CudaResultAllocator::AfterUse(std::function<void()> release) {
-  const MutexLock lock(dropped_mutex_);
-  dropped_.push_back({RecordOnAllStreams(), std::move(release)});
-  if (std::exchange(cleanup_scheduled_, true)) return;
-  DeferCleanup([this] {
-    Collect();
-    const MutexLock cleanup_lock(dropped_mutex_);
-    cleanup_scheduled_ = !dropped_.empty();
-    return dropped_.empty();
+  cleanup_.Free([memory, on_gpu = place_ == Gpu::Place::kOnGpu] {
+    on_gpu ? Cuda().cuMemFree(DevicePointer(memory)) : Cuda().cuMemFreeHost(memory);
   });
 }
 
-bool CudaResultAllocator::Collect() {
-  const MutexLock lock(dropped_mutex_);
-  for (; !dropped_.empty(); dropped_.pop_front()) {
-    Dropped& oldest = dropped_.front();
-    if (oldest.unused == nullptr) oldest.unused = RecordOnAllStreams();
-    if (oldest.unused == nullptr || !oldest.unused->Poll()) break;
-    oldest.release();
+void CudaResultAllocator::AfterUse(void* memory, size_t size, std::function<void()> reuse) {
+  const MutexLock lock(mutex_);
+  dropped_.push_back({memory, size, std::move(reuse)});
+  dropped_bytes_ += size;
+  if (dropped_bytes_ >= kMaxDroppedBytes || dropped_.size() >= kMaxDroppedBlocks) Recycle();
+}
+
+bool CudaResultAllocator::AwaitUses() {
+  MutexLock lock(mutex_);
+  if (dropped_.empty()) return false;
+  Recycle();
+  lock.Unlock();
+  AwaitCleanup(cleanup_);
+  return true;
+}
+
+void CudaResultAllocator::Recycle() {
+  dropped_bytes_ = 0;
+  cleanup_.Free([dropped = std::exchange(dropped_, {})] {
+    const Dropped& smallest = *std::ranges::min_element(dropped, {}, &Dropped::size);
+    if (Cuda().cuMemFree(DevicePointer(smallest.memory)) != CUDA_SUCCESS) return;
+    for (const Dropped& each : dropped) {
+      if (&each != &smallest) each.reuse();
+    }
+  });
+}
+
+absl::StatusOr<MemoryOwner> CudaProgramAllocator::Allocate(size_t size) {
+  const ProgramAllocator allocate = program_allocator;
+  if (allocate == nullptr) return nullptr;
+  absl::StatusOr<MemoryOwner> memory = TryAllocate(allocate, size);
+  if (!memory.ok()) {
+    AwaitCleanup(cleanup_);
+    memory = TryAllocate(allocate, size);
   }
-  return dropped_.empty();
+  if (!memory.ok() || *memory == nullptr) return memory;
+  void* address = memory->get();
+  return MemoryOwner(address,
+                     [this, held = *std::move(memory), guard = ForkGuard()](void*) mutable {
+                       if (!guard.forked())
+                         cleanup_.Release([held = std::move(held)]() mutable { held.reset(); });
+                     });
+}
+
+absl::StatusOr<MemoryOwner> CudaProgramAllocator::TryAllocate(ProgramAllocator allocate,
+                                                              size_t size) {
+  const CudaScope scope(PrimaryContextOf(gpu_).get());
+  FERRY_RETURN_IF_ERROR(scope.status());
+  const MutexLock lock(mutex_);
+  if (stream_ == nullptr) {
+    FERRY_RETURN_IF_ERROR(
+        FERRY_CUDA(cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, /*priority=*/0));
+  }
+  FERRY_ASSIGN_OR_RETURN(MemoryOwner memory, allocate(gpu_, stream_, size));
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuStreamSynchronize, stream_));  // It may be stream-ordered.
+  return memory;
 }
 
 }  // namespace tensorferry

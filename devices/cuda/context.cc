@@ -1,6 +1,7 @@
 #include "devices/cuda/context.h"
 
 #include <array>
+#include <deque>
 
 namespace tensorferry {
 
@@ -26,69 +27,98 @@ absl::StatusOr<CUcontext> PrimaryContext::get() {
   return context_ = context;
 }
 
-absl::StatusOr<std::shared_ptr<GpuEvent>> CudaEvent::OnStream(CUcontext context, CUstream stream,
-                                                              MemoryOwner held) {
-  auto event = std::make_shared<CudaEvent>(context);
-  event->held_ = std::move(held);
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuEventCreate, &event->event_, CU_EVENT_DISABLE_TIMING));
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuEventRecord, event->event_, stream));
-  return event;
+absl::Status CudaEvent::Record(CUstream stream) {
+  CUcontext context = nullptr;
+  CUevent event = nullptr;
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuCtxGetCurrent, &context));
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+  event_ = {event, Destroy{context}};
+  return FERRY_CUDA(cuEventRecord, event, stream);
 }
 
-absl::StatusOr<std::shared_ptr<GpuEvent>> CudaEvent::OnAllStreams(CUcontext context) {
-  if (Cuda().record_context_event == nullptr) return OnStream(context, CU_STREAM_LEGACY);
-  auto event = std::make_shared<CudaEvent>(context);
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuEventCreate, &event->event_, CU_EVENT_DISABLE_TIMING));
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(record_context_event, context, event->event_));
-  return event;
+void CudaEvent::Destroy::operator()(CUevent event) const {
+  const CudaScope scope(context);
+  Cuda().cuEventDestroy(event);
 }
 
-CudaEvent::~CudaEvent() {
-  if (event_ == nullptr || fork_guard_.forked()) return;
-  const CudaScope scope(context_);
-  Cuda().cuEventDestroy(event_);
-}
-
-std::optional<absl::Status> CudaEvent::Poll() {
-  const CudaScope scope(context_);
-  const CUresult result = Cuda().cuEventQuery(event_);
+std::optional<absl::Status> CudaEvent::Query() const {
+  if (event_ == nullptr) return absl::OkStatus();
+  const CudaScope scope(event_.get_deleter().context);
+  const CUresult result = Cuda().cuEventQuery(event_.get());
   if (result == CUDA_ERROR_NOT_READY) return std::nullopt;
   return CudaStatus("work on the GPU", result);
 }
 
-absl::StatusOr<CUfunction> LoadKernel(const char* ptx, const char* name) {
-  CUmodule module = nullptr;
-  CUfunction kernel = nullptr;
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleLoadData, &module, ptx));
-  FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleGetFunction, &kernel, module, name));
-  return kernel;
+PrimaryContext& PrimaryContextOf(int gpu) {
+  static auto* const contexts = [] {
+    auto* all = new std::deque<PrimaryContext>;
+    for (CUdevice device = 0;
+         Cuda().cuDeviceGet(&device, static_cast<int>(all->size())) == CUDA_SUCCESS;) {
+      all->emplace_back(device);
+    }
+    return all;
+  }();
+  return contexts->at(gpu);
 }
 
 std::optional<GpuAllocation> CudaAllocationAt(const void* address) {
   unsigned type = 0;
   unsigned managed = 0;
+  unsigned shareable = 0;
+  uint64_t handle_types = 0;
+  CUmemoryPool pool = nullptr;
   CUcontext context = nullptr;
   CUdeviceptr start = 0;
   size_t size = 0;
   GpuAllocation allocation;
-  std::array names = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                      CU_POINTER_ATTRIBUTE_CONTEXT,     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                      CU_POINTER_ATTRIBUTE_RANGE_SIZE,  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+  std::array names = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                      CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                      CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+                      CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+                      CU_POINTER_ATTRIBUTE_CONTEXT,
+                      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                      CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                       CU_POINTER_ATTRIBUTE_BUFFER_ID};
-  std::array<void*, names.size()> values = {&type,         &managed, static_cast<void*>(&context),
-                                            &start,        &size,    &allocation.gpu,
+  std::array<void*, names.size()> values = {&type,
+                                            &managed,
+                                            &shareable,
+                                            &handle_types,
+                                            static_cast<void*>(&pool),
+                                            static_cast<void*>(&context),
+                                            &start,
+                                            &size,
+                                            &allocation.gpu,
                                             &allocation.id};
   if (Cuda().cuPointerGetAttributes(names.size(), names.data(), values.data(),
                                     DevicePointer(address)) != CUDA_SUCCESS ||
       type != CU_MEMORYTYPE_DEVICE) {
     return std::nullopt;
   }
-  allocation.range = {HostPointer(start), size};
+  allocation.range = allocation.reservation = {HostPointer(start), size};
   allocation.context = context;
   allocation.managed = managed != 0;
-  // Stream-ordered and virtual memory belongs to no context.
-  allocation.shareable = !allocation.managed && context != nullptr;
+  allocation.shareable = !allocation.managed && shareable != 0;
+  if (allocation.shareable || allocation.managed || pool != nullptr) return allocation;
+
+  // For virtual memory, that range is the reservation, of which any part may be unmapped.
+  const CudaScope scope(PrimaryContextOf(allocation.gpu).get());
+  if (Cuda().cuMemGetAddressRange(&start, &size, DevicePointer(address)) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  allocation.range = {HostPointer(start), size};
+  allocation.exports_descriptor = (handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
   return allocation;
+}
+
+absl::Status EnablePeerAccess(PrimaryContext& context, int other_gpu) {
+  PrimaryContext& other = PrimaryContextOf(other_gpu);
+  if (&other == &context) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(CUcontext others, other.get());
+  const CUresult result = Cuda().cuCtxEnablePeerAccess(others, 0);
+  if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return absl::OkStatus();
+  return CudaStatus("cuCtxEnablePeerAccess", result);
 }
 
 }  // namespace tensorferry

@@ -40,37 +40,35 @@ class PrimaryContext {
   std::atomic<CUcontext> context_ = nullptr;
 };
 
-// A GpuEvent that owns a CUevent.
-class CudaEvent : public GpuEvent {
+// Owns a CUevent, once it has been recorded.
+class CudaEvent {
  public:
-  // These need `context` to be current. `held` lives as long as the event.
-  static absl::StatusOr<std::shared_ptr<GpuEvent>> OnStream(CUcontext context, CUstream stream,
-                                                            MemoryOwner held = nullptr);
-  // Before CUDA 12.5, this covers only the streams that the default stream waits for.
-  static absl::StatusOr<std::shared_ptr<GpuEvent>> OnAllStreams(CUcontext context);
-
-  explicit CudaEvent(CUcontext context) : context_(context) {}
-  ~CudaEvent() override;
-  CudaEvent(const CudaEvent&) = delete;
-  CudaEvent& operator=(const CudaEvent&) = delete;
-
-  std::optional<absl::Status> Poll() override;
+  // The stream's context must be current.
+  absl::Status Record(CUstream stream);
+  // Returns nullopt until the work before it has ended. One that was not recorded has passed.
+  std::optional<absl::Status> Query() const;
+  CUevent get() const { return event_.get(); }
 
  private:
-  CUcontext context_;
-  CUevent event_ = nullptr;
-  MemoryOwner held_;
-  const ForkGuard fork_guard_;
+  struct Destroy {
+    void operator()(CUevent event) const;
+    CUcontext context;
+  };
+
+  std::unique_ptr<CUevent_st, Destroy> event_;
 };
 
-inline absl::Status QueueMemcpy(std::byte* to, const std::byte* from, size_t size,
+inline absl::Status QueueMemcpy(const std::byte* to, const std::byte* from, size_t size,
                                 CUstream stream) {
   return FERRY_CUDA(cuMemcpyAsync, DevicePointer(to), DevicePointer(from), size, stream);
 }
 
-// Loads a kernel into the current context. It is never unloaded.
-absl::StatusOr<CUfunction> LoadKernel(const char* ptx, const char* name);
+// The context of a GPU that DiscoverGpus has found.
+PrimaryContext& PrimaryContextOf(int gpu);
 
 std::optional<GpuAllocation> CudaAllocationAt(const void* address);
+
+// Lets the GPU of `context`, which is current, reach the plain allocations of another.
+absl::Status EnablePeerAccess(PrimaryContext& context, int other_gpu);
 
 }  // namespace tensorferry

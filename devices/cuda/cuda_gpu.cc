@@ -5,29 +5,36 @@
 #include "absl/strings/ascii.h"
 
 #include "base/text.h"
+#include "devices/blocking_ops.h"
 #include "devices/cuda/allocator.h"
-#include "devices/cuda/copier.h"
-#include "devices/cuda/elementwise_launcher.h"
+#include "devices/cuda/checksum_kernel.h"
 #include "devices/cuda/ipc.h"
+#include "devices/cuda/launcher.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMaxIdleResults = size_t{512} << 20;
+constexpr size_t kMaxIdleResults = size_t{256} << 20;
 constexpr size_t kMaxIdleStaging = size_t{64} << 20;
+constexpr int kReservedStages =
+    8;  // For the pieces that one link prepares ahead, and their tables.
+// On an idle GPU, loading takes a few milliseconds.
+constexpr Nanos kMaxWaitForKernels = std::chrono::milliseconds(250);
 
 bool IsDefault(CUstream stream) {
   return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
 
-std::shared_ptr<MemoryPool> MakeStagingPool(PrimaryContext& context, Gpu::Place place) {
-  return std::make_shared<MemoryPool>(std::make_unique<CudaAllocator>(context, place),
-                                      kMaxIdleStaging);
+// Few sizes, because the driver is slow to allocate.
+size_t RoundStaging(size_t size) {
+  size_t rounded = 8 << 10;
+  while (rounded < size) rounded *= 4;
+  return rounded;
 }
 
 class CudaGpu : public Gpu {
  public:
-  CudaGpu(int index, CUdevice device) : index_(index), context_(device) {}
+  explicit CudaGpu(int index) : index_(index), context_(PrimaryContextOf(index)) {}
 
   int index() const override { return index_; }
 
@@ -68,14 +75,37 @@ class CudaGpu : public Gpu {
 
   std::shared_ptr<MemoryPool> memory() override { return results_; }
 
+  absl::StatusOr<MemoryOwner> AllocateFromProgram(size_t size) override {
+    return program_allocator_.Allocate(size);
+  }
+
+  void AddProgramStreams(std::span<void* const> streams) override { cleanup_.AddStreams(streams); }
+
   absl::StatusOr<GpuBuffer> AllocateStaging(size_t size, Place place) override {
-    size_t rounded = 8 << 10;  // Few sizes, because the driver is slow to allocate.
-    while (rounded < size) rounded *= 4;
+    if (std::optional<GpuBuffer> idle = TakeIdleStaging(size, place)) return *std::move(idle);
     const bool on_gpu = place == Place::kOnGpu;
-    absl::StatusOr<MemoryOwner> block = (on_gpu ? gpu_staging_ : host_staging_)->Allocate(rounded);
+    absl::StatusOr<MemoryOwner> block = StagingPool(place).Allocate(RoundStaging(size));
     if (block.ok()) return GpuBuffer{{static_cast<std::byte*>(block->get()), size}, *block};
     return WithContext(absl::StrCat(on_gpu ? "a buffer on" : "pinned memory for", " GPU ", index_),
                        block.status());
+  }
+
+  std::optional<GpuBuffer> TakeIdleStaging(size_t size, Place place) override {
+    for (size_t rounded = RoundStaging(size); rounded <= std::max(RoundStaging(size), kStageSize);
+         rounded *= 4) {
+      const MemoryOwner block = StagingPool(place).TakeIdle(rounded);
+      if (block != nullptr) return GpuBuffer{{static_cast<std::byte*>(block.get()), size}, block};
+    }
+    return std::nullopt;
+  }
+
+  void ReserveStaging() override {
+    if (reserved_staging_.exchange(true)) return;
+    std::vector<absl::StatusOr<GpuBuffer>> buffers;
+    for (const Place place : {Place::kOnGpu, Place::kPinnedHost}) {
+      for (int i = 0; i < kReservedStages; ++i)
+        buffers.push_back(AllocateStaging(kStageSize, place));
+    }
   }
 
   absl::StatusOr<GpuBuffer> Allocate(size_t size, Place place) override {
@@ -114,21 +144,61 @@ class CudaGpu : public Gpu {
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
       return Invalid("its stream is capturing a CUDA graph, which cannot hold a transfer");
     }
-    return CudaEvent::OnStream(context, stream);
+    // An event would take the GPU from another process that is using it, such as the reader.
+    if (Cuda().cuStreamQuery(stream) == CUDA_SUCCESS) {
+      auto passed = std::make_shared<GpuEvent>();
+      passed->End(absl::OkStatus());
+      return passed;
+    }
+    CudaEvent recorded;
+    FERRY_RETURN_IF_ERROR(recorded.Record(stream));
+    return queue_.Watch(std::move(recorded));
   }
 
-  absl::StatusOr<std::shared_ptr<GpuEvent>> Pack(std::span<const Slice> from,
-                                                 std::byte* to) override {
-    return packer_.Copy(from, to);
+  std::shared_ptr<GpuEvent> CopyOut(GpuCopy copy) override {
+    return Copy(CudaWorkQueue::kOut, std::move(copy));
   }
 
-  absl::StatusOr<std::shared_ptr<GpuEvent>> Unpack(const std::byte* from,
-                                                   std::span<const Slice> to) override {
-    return unpacker_.Copy(to, const_cast<std::byte*>(from));
+  std::shared_ptr<GpuEvent> CopyIn(GpuCopy copy) override {
+    return Copy(CudaWorkQueue::kIn, std::move(copy));
   }
 
-  absl::StatusOr<std::shared_ptr<GpuEvent>> Compute(const Elementwise& job) override {
-    return elementwise_.Compute(job);
+  std::shared_ptr<GpuEvent> Compute(const Elementwise& job) override {
+    const auto launch = [this, job](CUstream stream, HeldBuffers&) {
+      return launcher_.Compute(job, stream);
+    };
+    return Submit({CudaWorkQueue::kCompute, launch}, /*needs_kernel=*/true);
+  }
+
+  std::shared_ptr<GpuEvent> Checksum(Layout bytes, std::shared_ptr<uint64_t> crc) override {
+    const auto sum = std::make_shared<const uint64_t*>();
+    const auto add = [crc = std::move(crc), sum, size = bytes.size()] {
+      *crc = ContinueCrc(*crc, **sum, size);
+    };
+    auto launch = [this, bytes = std::move(bytes), sum](CUstream stream,
+                                                        HeldBuffers& held) -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(*sum, launcher_.Checksum(bytes, stream, held));
+      return absl::OkStatus();
+    };
+    return Submit({CudaWorkQueue::kCompute, std::move(launch), add}, /*needs_kernel=*/true);
+  }
+
+  std::shared_ptr<GpuEvent> Post(std::function<absl::Status()> task) override {
+    return setup_.Post(std::move(task));
+  }
+
+  std::shared_ptr<GpuEvent> AfterCleanup() override { return cleanup_.Flush(); }
+
+  void LoadKernels() override {
+    if (launcher_.loaded() || asked_to_load_.exchange(true)) return;
+    AwaitGpu(*loader_.Post([this] { return Load(); }), {Now() + kMaxWaitForKernels}).IgnoreError();
+  }
+
+  bool in_use() const override {
+    unsigned flags = 0;
+    int active = 0;
+    Cuda().cuDevicePrimaryCtxGetState(context_.device(), &flags, &active);
+    return active != 0;
   }
 
   bool HasStream(void* handle) override {
@@ -137,33 +207,97 @@ class CudaGpu : public Gpu {
     return IsDefault(stream) || (Cuda().cuStreamGetCtx(stream, &context) == CUDA_SUCCESS &&
                                  context == context_.get().value_or(nullptr));
   }
+
   absl::StatusOr<std::shared_ptr<GpuEvent>> CopyOnStream(std::span<const GpuCopy> copies,
-                                                         void* stream) override {
-    return stream_copier_.Copy(copies, static_cast<CUstream>(stream));
+                                                         void* handle, MemoryOwner owner) override {
+    auto* stream = static_cast<CUstream>(handle);
+    const CudaScope scope(context_.get());
+    FERRY_RETURN_IF_ERROR(scope.status());
+    HeldBuffers held = {std::move(owner)};
+    absl::Status status;
+    for (const GpuCopy& copy : copies) {
+      if (status.ok()) status = QueueOnStream(copy, stream, held);
+    }
+    CudaEvent recorded;
+    if (status.ok()) status = recorded.Record(stream);
+    if (status.ok()) return queue_.Watch(std::move(recorded), std::move(held));
+    Cuda().cuStreamSynchronize(stream);  // A part of it may have been queued.
+    return status;
   }
 
-  absl::StatusOr<std::string> Export(const GpuAllocation& allocation) override {
+  absl::StatusOr<GpuExport> Export(const GpuAllocation& allocation) override {
     return ipc_.Export(allocation);
   }
 
-  absl::StatusOr<GpuBuffer> Import(std::string_view key, uint64_t address, uint64_t size) override {
-    return ipc_.Import(key, address, size);
+  absl::StatusOr<std::vector<GpuImport>> Import(std::span<const GpuExport> exports) override {
+    return ipc_.Import(exports);
   }
 
  private:
+  std::shared_ptr<MemoryPool> MakeStagingPool(Place place) {
+    return std::make_shared<MemoryPool>(std::make_unique<CudaAllocator>(context_, cleanup_, place),
+                                        kMaxIdleStaging);
+  }
+
+  MemoryPool& StagingPool(Place place) {
+    return place == Place::kOnGpu ? *gpu_staging_ : *host_staging_;
+  }
+
+  absl::Status Load() {
+    const CudaScope scope(context_.get());
+    return scope.status().ok() ? launcher_.Load() : scope.status();
+  }
+
+  // Work that waits for the kernels to load holds up no other.
+  std::shared_ptr<GpuEvent> Submit(CudaWorkQueue::Work work, bool needs_kernel) {
+    auto event = std::make_shared<GpuEvent>();
+    if (!needs_kernel || launcher_.loaded()) return queue_.Submit(std::move(work), event), event;
+    return loader_.Post([this, work = std::move(work), event]() mutable {
+      FERRY_RETURN_IF_ERROR(Load());
+      queue_.Submit(std::move(work), event);
+      return AwaitGpu(*event, {}).status();
+    });
+  }
+
+  std::shared_ptr<GpuEvent> Copy(CudaWorkQueue::Stream direction, GpuCopy copy) {
+    const bool needs_kernel = CudaLauncher::NeedsKernel(copy);
+    auto queue = [this, copy = std::move(copy)](CUstream stream,
+                                                HeldBuffers& held) -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(CUstream uploads, queue_.GetStream(CudaWorkQueue::kTables));
+      return launcher_.Copy(copy, stream, uploads, held);
+    };
+    return Submit({direction, std::move(queue)}, needs_kernel);
+  }
+
+  absl::Status QueueOnStream(const GpuCopy& copy, CUstream stream, HeldBuffers& held) {
+    const bool needs_kernel = CudaLauncher::NeedsKernel(copy);
+    if (needs_kernel) FERRY_RETURN_IF_ERROR(launcher_.Load());
+    const std::optional<GpuAllocation> target = AllocationAt(HostPointer(copy.to.parts()[0].base));
+    // Without peer access, the driver's copies pass through the host and kernels cannot.
+    const bool reaches = !target || EnablePeerAccess(context_, target->gpu).ok();
+    return needs_kernel && !reaches ? launcher_.CopyThroughBuffer(copy, stream, held)
+                                    : launcher_.Copy(copy, stream, stream, held);
+  }
+
   const int index_;
-  PrimaryContext context_;
+  PrimaryContext& context_;
+  // Each is a thread, so that a call which waits for the GPU holds up only those of its kind.
+  CudaWorkQueue queue_{context_};
+  TaskThread setup_{"ferry-gpu-setup"};
+  TaskThread loader_{"ferry-gpu-load"};
+  CudaCleanup cleanup_{context_};
+
   const std::shared_ptr<MemoryPool> results_ = std::make_shared<MemoryPool>(
-      std::make_unique<CudaResultAllocator>(context_), kMaxIdleResults);
-  const std::shared_ptr<MemoryPool> gpu_staging_ = MakeStagingPool(context_, Place::kOnGpu);
-  const std::shared_ptr<MemoryPool> host_staging_ = MakeStagingPool(context_, Place::kPinnedHost);
-  CudaCopier packer_{*this, context_, CudaCopier::Direction::kPack};
-  CudaCopier unpacker_{*this, context_, CudaCopier::Direction::kUnpack};
-  CudaElementwiseLauncher elementwise_{context_};
-  CudaStreamCopier stream_copier_{*this, context_};
-  CudaAllocator on_gpu_{context_, Place::kOnGpu};
-  CudaAllocator on_host_{context_, Place::kPinnedHost};
-  CudaIpc ipc_{context_};
+      std::make_unique<CudaResultAllocator>(context_, cleanup_), kMaxIdleResults);
+  const std::shared_ptr<MemoryPool> gpu_staging_ = MakeStagingPool(Place::kOnGpu);
+  const std::shared_ptr<MemoryPool> host_staging_ = MakeStagingPool(Place::kPinnedHost);
+  CudaAllocator on_gpu_{context_, cleanup_, Place::kOnGpu};
+  CudaAllocator on_host_{context_, cleanup_, Place::kPinnedHost};
+  CudaProgramAllocator program_allocator_{index_, cleanup_};
+  CudaLauncher launcher_{*this};
+  std::atomic<bool> asked_to_load_ = false;
+  std::atomic<bool> reserved_staging_ = false;
+  CudaIpc ipc_{index_, cleanup_};
 };
 
 absl::StatusOr<std::vector<Gpu*>> Discover() {
@@ -172,11 +306,8 @@ absl::StatusOr<std::vector<Gpu*>> Discover() {
   FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuDeviceGetCount, &count));
   if (count == 0) return absl::NotFoundError("the CUDA driver finds no device");
   std::vector<Gpu*> gpus;
-  for (int index = 0; index < count; ++index) {
-    CUdevice device = 0;
-    FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuDeviceGet, &device, index));
-    gpus.push_back(new CudaGpu(index, device));
-  }
+  gpus.reserve(count);
+  for (int index = 0; index < count; ++index) gpus.push_back(new CudaGpu(index));
   return gpus;
 }
 

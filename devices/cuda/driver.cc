@@ -28,7 +28,6 @@ absl::Status Open() {
   }
   FERRY_CUDA_FUNCTIONS(FERRY_RESOLVE)
 #undef FERRY_RESOLVE
-  Resolve(library, "cuCtxRecordEvent", driver.record_context_event);
 
   const CUresult result = driver.cuInit(0);
   if (result == CUDA_ERROR_NO_DEVICE) {

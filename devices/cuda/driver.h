@@ -8,39 +8,53 @@
 #include "base/status.h"
 
 // cuda.h turns some of these names into versioned ones, here and wherever they are used.
-#define FERRY_CUDA_FUNCTIONS(F)  \
-  F(cuCtxGetCurrent)             \
-  F(cuCtxGetDevice)              \
-  F(cuCtxGetStreamPriorityRange) \
-  F(cuCtxPopCurrent)             \
-  F(cuCtxPushCurrent)            \
-  F(cuDeviceGet)                 \
-  F(cuDeviceGetAttribute)        \
-  F(cuDeviceGetCount)            \
-  F(cuDeviceGetPCIBusId)         \
-  F(cuDevicePrimaryCtxRetain)    \
-  F(cuEventCreate)               \
-  F(cuEventDestroy)              \
-  F(cuEventQuery)                \
-  F(cuEventRecord)               \
-  F(cuGetErrorString)            \
-  F(cuInit)                      \
-  F(cuIpcCloseMemHandle)         \
-  F(cuIpcGetMemHandle)           \
-  F(cuIpcOpenMemHandle)          \
-  F(cuLaunchKernel)              \
-  F(cuMemAlloc)                  \
-  F(cuMemFree)                   \
-  F(cuMemFreeHost)               \
-  F(cuMemHostAlloc)              \
-  F(cuMemcpyAsync)               \
-  F(cuModuleGetFunction)         \
-  F(cuModuleLoadData)            \
-  F(cuPointerGetAttributes)      \
-  F(cuStreamCreateWithPriority)  \
-  F(cuStreamGetCtx)              \
-  F(cuStreamIsCapturing)         \
-  F(cuStreamSynchronize)         \
+#define FERRY_CUDA_FUNCTIONS(F)     \
+  F(cuCtxEnablePeerAccess)          \
+  F(cuCtxGetCurrent)                \
+  F(cuCtxGetDevice)                 \
+  F(cuCtxGetStreamPriorityRange)    \
+  F(cuCtxPopCurrent)                \
+  F(cuCtxPushCurrent)               \
+  F(cuDeviceGet)                    \
+  F(cuDeviceGetAttribute)           \
+  F(cuDeviceGetCount)               \
+  F(cuDeviceGetPCIBusId)            \
+  F(cuDevicePrimaryCtxGetState)     \
+  F(cuDevicePrimaryCtxRetain)       \
+  F(cuEventCreate)                  \
+  F(cuEventDestroy)                 \
+  F(cuEventQuery)                   \
+  F(cuEventRecord)                  \
+  F(cuGetErrorString)               \
+  F(cuInit)                         \
+  F(cuIpcCloseMemHandle)            \
+  F(cuIpcGetMemHandle)              \
+  F(cuIpcOpenMemHandle)             \
+  F(cuLaunchKernel)                 \
+  F(cuMemAddressFree)               \
+  F(cuMemAddressReserve)            \
+  F(cuMemAlloc)                     \
+  F(cuMemExportToShareableHandle)   \
+  F(cuMemFree)                      \
+  F(cuMemFreeHost)                  \
+  F(cuMemGetAddressRange)           \
+  F(cuMemHostAlloc)                 \
+  F(cuMemImportFromShareableHandle) \
+  F(cuMemMap)                       \
+  F(cuMemRelease)                   \
+  F(cuMemRetainAllocationHandle)    \
+  F(cuMemSetAccess)                 \
+  F(cuMemUnmap)                     \
+  F(cuMemcpyAsync)                  \
+  F(cuModuleGetFunction)            \
+  F(cuModuleLoadData)               \
+  F(cuPointerGetAttributes)         \
+  F(cuStreamCreateWithPriority)     \
+  F(cuStreamGetCtx)                 \
+  F(cuStreamIsCapturing)            \
+  F(cuStreamQuery)                  \
+  F(cuStreamSynchronize)            \
+  F(cuStreamWaitEvent)              \
   F(cuThreadExchangeStreamCaptureMode)
 
 // Calls a driver function, and gives its result as a status.
@@ -53,7 +67,6 @@ struct CudaDriver {
 #define FERRY_DECLARE(function) decltype(&::function) function = nullptr;
   FERRY_CUDA_FUNCTIONS(FERRY_DECLARE)
 #undef FERRY_DECLARE
-  CUresult (*record_context_event)(CUcontext, CUevent) = nullptr;  // Null before CUDA 12.5.
 };
 
 // Loads and initialises the driver, once. The rest of this folder needs it to have succeeded.

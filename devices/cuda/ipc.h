@@ -1,52 +1,43 @@
 #pragma once
 
 #include <map>
-#include <string>
-#include <string_view>
+#include <memory>
+#include <span>
+#include <utility>
 
-#include "base/clock.h"
 #include "base/mutex.h"
+#include "devices/cuda/cleanup.h"
 #include "devices/cuda/context.h"
 
 namespace tensorferry {
 
-// Exports one GPU's allocations to the other processes of this host, and maps theirs. A CudaGpu
+// Maps other GPUs' and other processes' allocations for one GPU, and exports that GPU's. A CudaGpu
 // owns it, since it must live as long as the process. Any thread may call it.
 class CudaIpc {
  public:
-  explicit CudaIpc(PrimaryContext& context) : context_(context) {}
+  CudaIpc(int gpu, CudaCleanup& cleanup)
+      : gpu_(gpu), context_(PrimaryContextOf(gpu)), cleanup_(cleanup) {}
 
-  absl::StatusOr<std::string> Export(const GpuAllocation& allocation);
-  absl::StatusOr<GpuBuffer> Import(std::string_view key, uint64_t address, uint64_t size);
+  absl::StatusOr<GpuExport> Export(const GpuAllocation& allocation);
+  absl::StatusOr<std::vector<GpuImport>> Import(std::span<const GpuExport> exports);
 
  private:
-  // Identifies an allocation. Its address may be used again, but not with the same buffer id.
-  struct Name {
-    uint64_t process;
-    uint64_t start;
-    uint64_t size;
-    uint64_t buffer_id;
+  using Name = std::pair<uint64_t, uint64_t>;  // A process, and an id or an address there.
+  class Reservation;
 
-    // NOLINTNEXTLINE(modernize-use-nullptr): the 0 that it means is the compiler's own.
-    friend auto operator<=>(const Name&, const Name&) = default;
-  };
-  struct Key {
-    Name name;
-    CUipcMemHandle handle;
-  };
-  struct Mapping {
-    std::shared_ptr<CUdeviceptr> start;  // Copies that are under way share it.
-    Instant last_used;
-  };
+  absl::StatusOr<GpuImport> ImportOne(const GpuExport& exported)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<GpuImport> Open(const GpuExport& exported);
+  absl::StatusOr<GpuImport> Map(const GpuExport& exported) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // An owner that runs `unmap` on the cleanup thread.
+  MemoryOwner UnmapLater(CUdeviceptr start, std::function<void()> unmap);
 
-  absl::StatusOr<std::shared_ptr<CUdeviceptr>> Map(const Key& key);
-  bool CloseIdle();
-
+  const int gpu_;
   PrimaryContext& context_;
-  Mutex open_mutex_;  // Keeps two threads from mapping the same allocation.
+  CudaCleanup& cleanup_;
   Mutex mutex_;
-  std::map<Name, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);
-  bool cleanup_scheduled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<Name, std::weak_ptr<void>> opened_ ABSL_GUARDED_BY(mutex_);
+  std::map<Name, std::weak_ptr<Reservation>> reservations_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry

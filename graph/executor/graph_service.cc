@@ -54,10 +54,9 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
   }
 
   absl::Status LoadConstant(Kernel& kernel, const v1::Literal& literal) REQUIRES_ENGINE {
-    const MutexLock lock(kernel.constant_mutex);
     const ConstantKey key = KeyOf(literal.held().id(), kernel.device->id);
     if (const auto found = service_.constants_.find(key); found != service_.constants_.end()) {
-      kernel.constant = found->second;
+      SetConstant(kernel, found->second);
       return absl::OkStatus();
     }
     if (literal.held().worker().empty()) {
@@ -66,9 +65,38 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
     FERRY_ASSIGN_OR_RETURN(const TensorView view, DescribeLiteral(literal));
     FERRY_RETURN_IF_ERROR(
         CheckSize("its value", view.byte_size(), part_->graph_env.allocation_limit));
-    FERRY_ASSIGN_OR_RETURN(kernel.constant,
-                           kernel.device->Allocate(view.dtype, view.shape, view.origin));
-    FERRY_ASSIGN_OR_RETURN(Payload destination, PayloadOf(kernel.constant, kernel.device->gpu));
+    Gpu* gpu = kernel.device->gpu;
+    const auto value = std::make_shared<Tensor>();
+    const auto allocate = [device = Device{kernel.device->id, kernel.device->memory, gpu, nullptr},
+                           view, value]() -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(*value, device.Allocate(view.dtype, view.shape, view.origin));
+      return absl::OkStatus();
+    };
+    ++pending_reads_;
+    if (gpu == nullptr) {
+      FERRY_RETURN_IF_ERROR(allocate());
+      return ReadConstant(kernel, literal, *value);
+    }
+    AfterCopy(*part_->graph_env.engine, gpu->Post(allocate),
+              [self = shared_from_this(), &kernel, literal, value](absl::Status status)
+                  REQUIRES_ENGINE {
+                    if (self->call_->over()) return;
+                    if (status.ok()) status = self->ReadConstant(kernel, literal, *value);
+                    if (!status.ok()) self->call_->Fail(AtNode(kernel.node, status));
+                  });
+    return absl::OkStatus();
+  }
+
+  static void SetConstant(Kernel& kernel, const Tensor& value) {
+    const MutexLock lock(kernel.constant_mutex);
+    kernel.constant = value;
+  }
+
+  absl::Status ReadConstant(Kernel& kernel, const v1::Literal& literal, const Tensor& value)
+      REQUIRES_ENGINE {
+    SetConstant(kernel, value);
+    const ConstantKey key = KeyOf(literal.held().id(), kernel.device->id);
+    FERRY_ASSIGN_OR_RETURN(Payload destination, PayloadOf(value, kernel.device->gpu));
     v1::PeerRequest request;
     request.set_read_constant(literal.held().id());
     const auto read = reads_.emplace_back(
@@ -76,8 +104,7 @@ class GraphService::Registration : public std::enable_shared_from_this<Registrat
                                    "read the constant " + Quoted(kernel.node) + " from"));
     read->SetAnswerDestination(std::move(destination));
     part_->port->Continue(*read, literal.held().worker(), absl::InfiniteDuration());
-    ++pending_reads_;
-    read->Then([self = shared_from_this(), read, key, value = kernel.constant]() REQUIRES_ENGINE {
+    read->Then([self = shared_from_this(), read, key, value]() REQUIRES_ENGINE {
       if (!read->status().ok()) self->call_->Fail(read->status());
       if (self->call_->over()) return;
       self->service_.constants_[key] = value;

@@ -11,6 +11,7 @@
 namespace tensorferry::python {
 
 void BindClient(nb::module_& module);
+void UseTorchAllocator();
 void BindEvents(nb::module_& module);
 void BindGraphs(nb::module_& module);
 void BindJobs(nb::module_& module);

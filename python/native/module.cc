@@ -32,6 +32,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("VERSION") = tensorferry::Version();
   module.def("set_error_types", &SetErrorTypes);
   nb::register_exception_translator(TranslateExhaustion);
+  UseTorchAllocator();
   BindEvents(module);
   BindTensors(module);
   BindTransfer(module);

@@ -8,7 +8,7 @@
 namespace tensorferry::python {
 namespace {
 
-using Index = std::optional<std::vector<int64_t>>;
+using Index = std::optional<nb::bytes>;
 using Ranges = std::vector<std::tuple<int, int64_t, int64_t>>;
 
 // These two keep Python's views alive. `views` comes first, so that it is destroyed last.
@@ -22,8 +22,16 @@ struct HeldTransfer {
   PreparedTransfer prepared;
 };
 
-Blocks MakeBlocks(std::string ticket, Index index, Index local_index, const Ranges& ranges) {
-  Blocks blocks{std::move(ticket), std::move(index), std::move(local_index)};
+std::vector<int64_t> NumbersOf(const nb::bytes& index) {
+  const auto* first = static_cast<const int64_t*>(index.data());
+  return {first, first + index.size() / sizeof(int64_t)};
+}
+
+Blocks MakeBlocks(std::string ticket, const Index& index, const Index& local_index,
+                  const Ranges& ranges) {
+  Blocks blocks{std::move(ticket)};
+  if (index) blocks.index = NumbersOf(*index);
+  if (local_index) blocks.local_index = NumbersOf(*local_index);
   for (const auto& [dim, start, stop] : ranges) blocks.slices.push_back({dim, start, stop});
   return blocks;
 }
@@ -56,10 +64,9 @@ void BindPools(nb::module_& module) {
   });
   nb::class_<HeldPool>(module, "Pool")
       .def("lease",
-           [](HeldPool& held, std::vector<int64_t> index, double ttl, int readers,
-              uintptr_t stream) {
+           [](HeldPool& held, const nb::bytes& index, double ttl, int readers, uintptr_t stream) {
              return Checked(
-                 held.pool.Lease(std::move(index), {absl::Seconds(ttl), readers, Stream(stream)}));
+                 held.pool.Lease(NumbersOf(index), {absl::Seconds(ttl), readers, Stream(stream)}));
            })
       .def("close", [](HeldPool& held) {
         WithoutGil([&] { held.pool.Close(); });

@@ -1,4 +1,4 @@
-// PyTorch's host storage, which can free or move a tensor's bytes while a view of them is in use.
+// PyTorch's storage, which can free or move a tensor's bytes while a view of them is in use.
 #pragma once
 
 #include <cstdint>

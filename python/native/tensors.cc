@@ -171,6 +171,11 @@ void BindTensors(nb::module_& module) {
   module.def("view_of_buffer", &FromBuffer);
   module.def("view_of_capsule", &FromCapsule);
   module.def("gpu_at", &GpuAt);
+  module.def("add_torch_streams", [](int gpu, const std::vector<uintptr_t>& handles) {
+    std::vector<void*> streams(handles.size());
+    std::ranges::transform(handles, streams.begin(), Stream);
+    Checked(DiscoverGpus()).at(gpu)->AddProgramStreams(streams);
+  });
   module.def("count_gpus", [] {
     return WithoutGil([] { return DiscoverGpus().ok() ? DiscoverGpus()->size() : 0; });
   });

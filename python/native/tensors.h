@@ -13,7 +13,7 @@ namespace tensorferry::python {
 struct HeldView {
   TensorView view;
   MemoryOwner owner;
-  // For a PyTorch tensor on the host: see storage.h.
+  // For a PyTorch tensor: see storage.h.
   nb::object storage_owners = {};
   std::unique_ptr<internal::MemoryGuard> guard = {};
 };

@@ -125,6 +125,7 @@ ExposedPool::ExposedPool(std::string name, std::vector<PagedTensor> layers, GpuE
   layout.set_process(ProcessIdentity());
   layout.set_block_dim(options.block_dim);
   for (const PagedTensor& layer : layers_) {
+    gpu_memory_.emplace_back(layer.gpu, layer.extent);
     v1::PoolLayout::Layer& described = *layout.add_layers();
     described.set_name(layer.name);
     described.set_dtype(static_cast<uint32_t>(layer.view.dtype));
@@ -221,6 +222,7 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
   for (uint32_t place : move.layers()) {
     if (place >= layers_.size()) return Invalid("the pool has no layer ", place);
     const PagedTensor& layer = layers_[place];
+    FERRY_RETURN_IF_ERROR(gpu_memory_[place].Check(layer.name));
     FERRY_ASSIGN_OR_RETURN(const Box part,
                            ApplySlices(layer.view.shape, options_.block_dim, slices));
     const uint64_t size_before = blocks.size();

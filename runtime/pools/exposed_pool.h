@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 
+#include "devices/allocation_check.h"
 #include "devices/gpu.h"
 #include "runtime/calls/served_call.h"
 #include "runtime/pools/paged_tensor.h"
@@ -82,6 +83,7 @@ class ExposedPool {
               const ExposeOptions& options);
   uint64_t id() const { return id_; }
   const std::string& name() const { return name_; }
+  const std::vector<PagedTensor>& layers() const { return layers_; }
   const std::string& layout() const { return layout_; }  // A serialised PoolLayout.
   absl::Status CheckIndex(const BlockIndex& index) const;
 
@@ -113,6 +115,7 @@ class ExposedPool {
   const GpuEvents earlier_work_;
   const ExposeOptions options_;
   std::string layout_;
+  std::vector<AllocationCheck> gpu_memory_;  // By layer.
 
   Leases leases_ GUARDED_BY_ENGINE;  // A lease erases itself as it ends, so loops use a copy.
   absl::flat_hash_map<uint64_t, LeaseEnd> ended_ GUARDED_BY_ENGINE;

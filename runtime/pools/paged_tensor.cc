@@ -45,6 +45,7 @@ absl::StatusOr<std::vector<PagedTensor>> PagedTensor::From(const TensorGroup& gr
     if (!layer.ok()) return InLayer(name, layer.status());
     layers.push_back(*std::move(layer));
   }
+  locator.Preload();
   return layers;
 }
 

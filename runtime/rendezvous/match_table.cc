@@ -224,8 +224,10 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
     const auto receiving = slot.receiving.find({receive.matched_from_, receive.matched_->ticket});
     if (CanRewind(slot, receiving)) {
       Rewind(*entry, receiving, slot.receiving.upper_bound({receive.matched_from_, kLastTicket}));
-    } else if (receive.matched_->eager() && !receive.matched_->started()) {
-      Rewind(*entry, receiving, std::next(receiving));  // Its send was OK, so keep it.
+    } else if (receive.allocating_ != nullptr ||
+               (receive.matched_->eager() && !receive.matched_->started())) {
+      // Its send was OK, or it has only lacked memory, so keep it.
+      Rewind(*entry, receiving, std::next(receiving));
     } else {
       receive.matched_->Reject(for_peer);
       EndReceiving(slot, receiving, status);

@@ -160,8 +160,7 @@ absl::StatusOr<ByteBuffer> ReceiveOperation::CopyBytes() const {
     if (Gpu* gpu = payload_.GpuAt(offset)) {
       FERRY_ASSIGN_OR_RETURN(const GpuBuffer stage,
                              gpu->AllocateStaging(length, Gpu::Place::kPinnedHost));
-      FERRY_ASSIGN_OR_RETURN(const auto copy,
-                             gpu->Pack(payload_.SlicesAt(offset, length), stage.bytes.data()));
+      const auto copy = gpu->CopyOut({payload_.LayoutAt(offset, length), Layout(stage.bytes)});
       FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
       std::ranges::copy(stage.bytes, to + offset);
     } else {
@@ -185,20 +184,58 @@ absl::Status ReceiveOperation::Allocate(const Envelope& envelope) {
                           FormatByteSize(beyond_host ? PhysicalMemory() : allocation_limit_)),
                     "the message can still be received into a buffer");
   }
-  for (const TensorSpec& spec : envelope.tensors) {
-    FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
-    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
-    payload_.Append(std::move(bytes), device->gpu);
-    if (message_.is_group) {
-      message_.group.emplace_back(spec.name, std::move(tensor));
-    } else {
-      message_.tensor = std::move(tensor);
+  if (device->gpu == nullptr) {
+    for (const TensorSpec& spec : envelope.tensors) {
+      FERRY_ASSIGN_OR_RETURN(Tensor tensor, device->Allocate(spec.dtype, spec.shape, spec.origin));
+      FERRY_RETURN_IF_ERROR(AddResult(spec.name, std::move(tensor), nullptr));
     }
+    return absl::OkStatus();
+  }
+  // Allocating can wait for the GPU, so the pull waits for it as for the work on a stream.
+  allocating_ = std::make_shared<Allocation>(Allocation{device->gpu});
+  const auto allocate = [device = Device{device->id, device->memory, device->gpu, nullptr},
+                         specs = envelope.tensors, weak = std::weak_ptr(allocating_)] {
+    TensorsByName tensors;
+    for (const TensorSpec& spec : specs) {
+      if (weak.expired()) break;
+      FERRY_ASSIGN_OR_RETURN(Tensor tensor, device.Allocate(spec.dtype, spec.shape, spec.origin));
+      tensors.emplace_back(spec.name, std::move(tensor));
+    }
+    if (const auto allocation = weak.lock()) allocation->tensors = std::move(tensors);
+    return absl::OkStatus();
+  };
+  const auto added = std::make_shared<GpuEvent>();
+  payload_.earlier_work.push_back(added);
+  allocation_wait_.Start(engine(), {device->gpu->Post(allocate)},
+                         [this, added](absl::Status status) {
+                           if (status.ok()) status = AddAllocated();
+                           added->End(std::move(status));
+                         });
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveOperation::AddAllocated() {
+  const std::shared_ptr<Allocation> allocation = std::exchange(allocating_, nullptr);
+  for (auto& [name, tensor] : allocation->tensors) {
+    FERRY_RETURN_IF_ERROR(AddResult(name, std::move(tensor), allocation->gpu));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveOperation::AddResult(const std::string& name, Tensor tensor, Gpu* gpu) {
+  FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor.view(), Access::kWrite));
+  payload_.Append(std::move(bytes), gpu);
+  if (message_.is_group) {
+    message_.group.emplace_back(name, std::move(tensor));
+  } else {
+    message_.tensor = std::move(tensor);
   }
   return absl::OkStatus();
 }
 
 void ReceiveOperation::Unprepare() {
+  allocation_wait_.Cancel();
+  allocating_.reset();
   payload_ = {};
   message_ = {};
 }
@@ -242,6 +279,7 @@ std::string ReceiveOperation::Describe() const {
 }
 
 std::string ReceiveOperation::DescribeWait() const {
+  if (allocating_ != nullptr) return "its GPU memory was still being allocated";
   if (matched_ != nullptr && matched_->waits_for_stream()) {
     return "the work before it on its stream has not finished";
   }

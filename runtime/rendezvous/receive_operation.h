@@ -52,13 +52,22 @@ class ReceiveOperation : public Operation {
     Gpu* gpu;
   };
 
+  using TensorsByName = decltype(Message::group);
+  // Results that a thread of their GPU is allocating.
+  struct Allocation {
+    Gpu* gpu;
+    TensorsByName tensors = {};
+  };
+
   // Whether the devices that both ends named agree.
   bool Accepts(const Envelope& envelope) const REQUIRES_ENGINE;
   // Points `payload_` at the memory for that message's bytes.
   absl::Status Prepare(Peer& source, const Envelope& envelope) REQUIRES_ENGINE;
   absl::Status FitDestinations(const Envelope& envelope);
   void AddTies(const Envelope& envelope);
-  absl::Status Allocate(const Envelope& envelope);
+  absl::Status Allocate(const Envelope& envelope) REQUIRES_ENGINE;
+  absl::Status AddAllocated();
+  absl::Status AddResult(const std::string& name, Tensor tensor, Gpu* gpu);
   void Unprepare();
   void Complete(const absl::Status& status) REQUIRES_ENGINE;
   // Fixes the outcome. Call the result once the buffers are free, to end the receive.
@@ -78,6 +87,8 @@ class ReceiveOperation : public Operation {
   GpuEvents earlier_work_;
   Payload payload_;
   Message message_;
+  std::shared_ptr<Allocation> allocating_;  // Until its tensors are in `payload_`.
+  GpuWait allocation_wait_;
   std::shared_ptr<Peer> chosen_source_ GUARDED_BY_ENGINE;  // For a receive from any source.
   bool settled_ GUARDED_BY_ENGINE = false;  // The outcome is fixed, but writes may go on.
 

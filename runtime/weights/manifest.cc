@@ -62,6 +62,7 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(const ShardGroup& group, Acc
     if (!checked.ok()) return WithContext(Quoted(name), checked.status());
     shards.push_back(*std::move(checked));
   }
+  locator.Preload();
   FindTies(shards);
   return shards;
 }

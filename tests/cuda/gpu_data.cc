@@ -9,6 +9,8 @@ namespace {
 
 CUdeviceptr Address(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
+size_t ReservedFor(size_t size) { return 2 * (size / GpuData::kSegment + 1) * GpuData::kSegment; }
+
 // The destructors have no one to throw to.
 template <typename Action>
 void IgnoringErrors(Action action) noexcept {
@@ -57,15 +59,43 @@ CurrentGpu::~CurrentGpu() {
   IgnoringErrors([&] { CALL_CUDA(cuCtxPopCurrent, &popped); });
 }
 
-GpuData::GpuData(size_t size, int gpu, Allocator allocator) : size_(size), gpu_(gpu) {
+GpuData::GpuData(size_t size, int gpu, Allocator allocator)
+    : size_(size), gpu_(gpu), allocator_(allocator) {
   const CurrentGpu current(gpu);
   CUdeviceptr address = 0;
   if (allocator == kPlain) {
     CALL_CUDA(cuMemAlloc, &address, std::max<size_t>(size, 1));
-  } else {
+  } else if (allocator == kStreamOrdered) {
     CALL_CUDA(cuMemAllocAsync, &address, size, nullptr);
+    CALL_CUDA(cuStreamSynchronize, nullptr);
+  } else {
+    CALL_CUDA(cuMemAddressReserve, &address, ReservedFor(size), 0, 0, 0);
   }
   data_ = reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+  for (size_t at = 0; allocator >= kVirtual && at < size; at += kSegment) Map(at / kSegment);
+}
+
+void GpuData::Map(size_t segment) {
+  const CurrentGpu current(gpu_);
+  CUmemAllocationProp wanted{};
+  wanted.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  wanted.location = {CU_MEM_LOCATION_TYPE_DEVICE, {gpu_}};
+  if (allocator_ == kVirtual)
+    wanted.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  const CUmemAccessDesc access{wanted.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const CUdeviceptr start = Address(data_) + segment * kSegment;
+  CUmemGenericAllocationHandle handle = 0;
+  CALL_CUDA(cuMemCreate, &handle, kSegment, &wanted, 0);
+  CALL_CUDA(cuMemMap, start, kSegment, 0, handle, 0);
+  CALL_CUDA(cuMemSetAccess, start, kSegment, &access, 1);
+  CALL_CUDA(cuMemRelease, handle);
+  segments_.insert(segment);
+}
+
+void GpuData::Unmap(size_t segment) {
+  const CurrentGpu current(gpu_);
+  CALL_CUDA(cuMemUnmap, Address(data_) + segment * kSegment, kSegment);
+  segments_.erase(segment);
 }
 
 GpuData::GpuData(const Data& contents, int gpu, Allocator allocator)
@@ -76,7 +106,9 @@ GpuData::GpuData(const Data& contents, int gpu, Allocator allocator)
 GpuData::~GpuData() {
   IgnoringErrors([&] {
     const CurrentGpu current(gpu_);
-    CALL_CUDA(cuMemFree, Address(data_));
+    if (allocator_ < kVirtual) return CALL_CUDA(cuMemFree, Address(data_));
+    while (!segments_.empty()) Unmap(*segments_.begin());
+    CALL_CUDA(cuMemAddressFree, Address(data_), ReservedFor(size_));
   });
 }
 
@@ -102,11 +134,11 @@ Data Download(const TensorView& on_gpu) {
   return data;
 }
 
-HeldStream::HeldStream(int gpu) : gpu_(gpu) {
+HeldStream::HeldStream(int gpu, Which which) : gpu_(gpu) {
   const CurrentGpu current(gpu);
   CALL_CUDA(cuMemHostAlloc, &flag_, sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP);
   *static_cast<uint32_t*>(flag_) = 0;
-  CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+  if (which == kNew) CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
   CALL_CUDA(cuStreamWaitValue32, stream_, Address(flag_), 1, CU_STREAM_WAIT_VALUE_GEQ);
 }
 
@@ -125,6 +157,16 @@ void HeldStream::Finish() const {
   Release();
   const CurrentGpu current(gpu_);
   CALL_CUDA(cuStreamSynchronize, stream_);
+}
+
+Capture::Capture() {
+  CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+  CALL_CUDA(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+bool Capture::End() const {
+  CUgraph graph = nullptr;
+  return TRY_CUDA(cuStreamEndCapture, stream_, &graph) == CUDA_SUCCESS;
 }
 
 }  // namespace tensorferry

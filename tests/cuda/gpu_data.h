@@ -4,15 +4,19 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <set>
+
 #include "tests/simulated_cuda/controls.h"
 #include "tests/support/data.h"
 
 #define FERRY_TEST_QUOTE(text) #text
-// Calls the driver, and throws if that fails.
-#define CALL_CUDA(function, ...)                        \
-  ::tensorferry::CheckCuda(                             \
-      #function, reinterpret_cast<decltype(&function)>( \
-                     ::tensorferry::CudaSymbol(FERRY_TEST_QUOTE(function)))(__VA_ARGS__))
+// Calls the driver, and gives its result.
+#define TRY_CUDA(function, ...)                                                                 \
+  reinterpret_cast<decltype(&function)>(::tensorferry::CudaSymbol(FERRY_TEST_QUOTE(function)))( \
+      __VA_ARGS__)
+// The same, but it throws if that fails.
+#define CALL_CUDA(function, ...) \
+  ::tensorferry::CheckCuda(#function, TRY_CUDA(function, __VA_ARGS__))
 
 namespace tensorferry {
 
@@ -40,7 +44,9 @@ class CurrentGpu {
 
 class GpuData {
  public:
-  enum Allocator { kPlain, kStreamOrdered };
+  // Virtual memory comes in segments, as PyTorch's expandable ones do, with addresses to spare.
+  enum Allocator { kPlain, kStreamOrdered, kVirtual, kVirtualUnexportable };
+  static constexpr size_t kSegment = 2 << 20;
 
   explicit GpuData(size_t size, int gpu = 0, Allocator allocator = kPlain);
   explicit GpuData(const Data& contents, int gpu = 0, Allocator allocator = kPlain);
@@ -57,10 +63,16 @@ class GpuData {
   void Write(const void* from) const;
   Data Read() const;
 
+  // For virtual memory. Mapping a segment again gives it new memory.
+  void Unmap(size_t segment);
+  void Map(size_t segment);
+
  private:
   uint8_t* data_ = nullptr;
   size_t size_;
   int gpu_;
+  Allocator allocator_;
+  std::set<size_t> segments_;
 };
 
 Data Download(const TensorView& on_gpu);
@@ -68,7 +80,9 @@ Data Download(const TensorView& on_gpu);
 // A stream that is busy, as with a long kernel, until it is released.
 class HeldStream {
  public:
-  explicit HeldStream(int gpu = 0);
+  enum Which { kNew, kDefault };
+
+  explicit HeldStream(int gpu = 0, Which which = kNew);
   ~HeldStream();
   HeldStream(const HeldStream&) = delete;
   HeldStream& operator=(const HeldStream&) = delete;
@@ -82,6 +96,20 @@ class HeldStream {
   int gpu_;
   CUstream stream_ = nullptr;
   void* flag_ = nullptr;
+};
+
+// A graph capture on GPU 0, in the mode that PyTorch uses. This thread must end it.
+class Capture {
+ public:
+  Capture();
+
+  CUstream stream() const { return stream_; }
+  // Whether it was still valid.
+  bool End() const;
+
+ private:
+  const CurrentGpu current_{0};
+  CUstream stream_ = nullptr;
 };
 
 }  // namespace tensorferry

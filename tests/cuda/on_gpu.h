@@ -7,12 +7,20 @@ namespace tensorferry {
 
 inline constexpr absl::Duration kAWhile = absl::Milliseconds(100);
 
+inline TensorGroup BlocksOf(const GpuData& memory, int64_t block) {
+  const auto count = static_cast<int64_t>(memory.size()) / block;
+  return {{"", memory.OnGpu({memory.data(), {count, block}})}};
+}
+
 // Tests that place their own tensors.
 class OnGpu : public Conformance {
  protected:
   OnGpu() { worker_options_.eager_limit = WorkerOptions().eager_limit; }
 
   Session& plain() { return session(); }
+
+  // As a program does that has used its GPU before its worker starts. Call it first.
+  static void UseGpu() { const CurrentGpu current(0); }
 
   // What the link should use. Over RDMA that depends on the host, so whoever set it up says.
   static GpuPath ExpectedPath() {
@@ -29,6 +37,9 @@ class OnGpu : public Conformance {
     return plain().Recv(name, view, {.source = source}).Wait().status();
   }
 };
+
+#define SKIP_UNLESS_CUDA_IPC() \
+  if (ExpectedPath() != GpuPath::kCudaIpc) GTEST_SKIP() << "only CUDA IPC maps a peer's memory"
 
 #define SKIP_IF_STAGED() \
   if (ExpectedPath() == GpuPath::kStaged) GTEST_SKIP() << "this link has no direct path"

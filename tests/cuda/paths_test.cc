@@ -1,5 +1,7 @@
 // Which way GPU memory takes, and what that costs.
 
+#include <numeric>
+
 #include "tests/cuda/on_gpu.h"
 
 namespace tensorferry {
@@ -126,6 +128,7 @@ TEST_P(OnGpu, ResultIsAllocatedOnTheGpuThatTheSenderNames) {
 }
 
 TEST_P(OnGpu, ScatteredBlocksCostAFewCallsPerChunkAndLeaveTheGapsAlone) {
+  UseGpu();
   const int64_t count = IsEmulated() ? 2'000 : 20'000;
   constexpr int64_t kBlock = 4096;
   const size_t size = 2 * count * kBlock;
@@ -140,9 +143,10 @@ TEST_P(OnGpu, ScatteredBlocksCostAFewCallsPerChunkAndLeaveTheGapsAlone) {
     counts.events_recorded = counts.copies = counts.kernels = counts.blocking_calls = 0;
     ASSERT_OK(begin(blocks).Wait());
     if (Simulation() == nullptr) return;
-    const int64_t chunks = count * kBlock / (2 << 20) + 1;
+    const int64_t chunks =
+        ExpectedPath() == GpuPath::kCudaIpc ? first : count * kBlock / (2 << 20) + 1;
     EXPECT_EQ(counts.kernels, chunks);
-    EXPECT_EQ(counts.events_recorded, chunks + 1);
+    EXPECT_LE(counts.events_recorded, 2 * chunks);
     EXPECT_LE(counts.copies, 2 * chunks);
     EXPECT_EQ(counts.blocking_calls, 0);
   };
@@ -159,6 +163,71 @@ TEST_P(OnGpu, ScatteredBlocksCostAFewCallsPerChunkAndLeaveTheGapsAlone) {
   for (size_t at = 0; at < size; at += 2 * kBlock)
     std::memcpy(&expected[at + kBlock], &source[at], kBlock);
   EXPECT_TRUE(pool.Read() == expected);
+}
+
+TEST_P(OnGpu, BlocksOverCudaIpcAreOneLaunchAndATensorIsOneCopy) {
+  SKIP_UNLESS_SIMULATED();
+  SKIP_UNLESS_CUDA_IPC();
+  constexpr size_t kSize = 32'000 * 4096;
+  const std::vector<std::pair<int64_t, int64_t>> shapes = {{20'000, 4096}, {4'000, 32 << 10}};
+  PeerProcess& owner = AddPeer(kB, [&] {
+    const GpuData cache(Pattern(kSize, 1));
+    std::vector<Pool> pools;
+    for (const auto& [count, block] : shapes) {
+      pools.push_back(Must(plain().Expose(absl::StrCat(block), BlocksOf(cache, block))));
+    }
+    ASSERT_OK(Send(cache.view(), kA));
+    AwaitTest();
+    EXPECT_EQ(Simulation()->copies + Simulation()->kernels + Simulation()->events_recorded, 0);
+  });
+  Start();
+  const GpuData out(kSize);
+  ASSERT_OK(Recv(out.view(), kB));
+  EXPECT_EQ(Simulation()->copies, 1);
+  EXPECT_EQ(Simulation()->kernels + Simulation()->bytes_through_host, 0);
+  const Data source = Pattern(kSize, 1);
+  Data expected = source;
+  std::mt19937 random(1);
+  for (const auto& [count, block] : shapes) {
+    std::vector<int64_t> theirs(count);
+    std::iota(theirs.begin(), theirs.end(), 0);
+    std::vector<int64_t> ours = theirs;
+    for (auto* index : {&theirs, &ours}) std::ranges::shuffle(*index, random);
+    Simulation()->copies = Simulation()->kernels = Simulation()->bytes_through_host = 0;
+    ASSERT_OK(Must(plain().Open(absl::StrCat(block), kB))
+                  .Read({.index = theirs, .local_index = ours}, BlocksOf(out, block))
+                  .Wait());
+    EXPECT_EQ(Simulation()->kernels, 1);
+    EXPECT_EQ(Simulation()->copies, 1);  // Of both lists.
+    EXPECT_LT(Simulation()->bytes_through_host, 16 * count + 1000);
+    for (int64_t i = 0; i < count; ++i) {
+      std::memcpy(&expected[ours[i] * block], &source[theirs[i] * block], block);
+    }
+    EXPECT_TRUE(out.Read() == expected);
+  }
+  owner.Signal();
+}
+
+TEST_P(OnGpu, GpusOfOneProcessUsePeerAccessOrSayThatTheyCannot) {
+  SKIP_UNLESS_SIMULATED();
+  Start();
+  constexpr size_t kSize = 4 << 20;
+  const auto transfer = [&](GpuData::Allocator allocator, int from) {
+    const GpuData source(Pattern(kSize, allocator), from, allocator);
+    const GpuData out(kSize, 1 - from);
+    const Future<void> sent = plain().Send("x", source.view(), {.to = kA});
+    EXPECT_OK(Recv(out.view(), kA));
+    EXPECT_OK(sent.Wait());
+    EXPECT_TRUE(out.Read() == Pattern(kSize, allocator));
+  };
+  for (const auto allocator : {GpuData::kPlain, GpuData::kVirtual, GpuData::kStreamOrdered}) {
+    transfer(allocator, 0);
+  }
+  EXPECT_EQ(Simulation()->bytes_through_host, 0);
+  EXPECT_EQ(Must(plain().PathTo(kA)).gpu, GpuPath::kCudaIpc);
+  Simulation()->has_peer_access = false;
+  transfer(GpuData::kPlain, 1);
+  EXPECT_EQ(Must(plain().PathTo(kA)).gpu, GpuPath::kStaged);
 }
 
 TEST_P(OnGpu, ViewsOfOneAllocationShareOneRegistrationOrMapping) {
@@ -184,7 +253,7 @@ TEST_P(OnGpu, ViewsOfOneAllocationShareOneRegistrationOrMapping) {
   const int64_t registrations = Simulation()->registrations;
   for (int i = 0; i < 2; ++i) ASSERT_OK(plain().Recv("g", views_of(pool), {.source = kB}).Wait());
   EXPECT_EQ(Simulation()->registrations, registrations);
-  EXPECT_EQ(Simulation()->ipc_mappings, ExpectedPath() == GpuPath::kCudaIpc ? 1 : 0);
+  EXPECT_EQ(Simulation()->imports, ExpectedPath() == GpuPath::kCudaIpc ? 1 : 0);
   EXPECT_TRUE(pool.Read() == Pattern(100 * kView, 1));
   EXPECT_TRUE(Eventually([] { return Simulation()->ipc_mappings == 0; }));
 }

@@ -7,11 +7,6 @@
 namespace tensorferry {
 namespace {
 
-TensorGroup BlocksOf(const GpuData& memory, int64_t block) {
-  const auto count = static_cast<int64_t>(memory.size()) / block;
-  return {{"", memory.OnGpu({memory.data(), {count, block}})}};
-}
-
 TEST_P(OnGpu, BlocksOfEverySizeAreReadAndWrittenWhereTheIndexSays) {
   const std::vector<int64_t> sizes = {3, 4096, 64 << 10};
   const std::vector<int64_t> theirs = {9, 2, 3, 4, 0, 7, 5};
@@ -80,6 +75,7 @@ TEST_P(OnGpu, ReadersWaitForTheStreamOfALeaseOrAPublication) {
 }
 
 TEST_P(OnGpu, FetchWaitsForItsStreamAndReshardsAndCasts) {
+  UseGpu();
   constexpr int64_t kSide = 300;
   std::vector<float> whole(kSide * kSide);
   std::iota(whole.begin(), whole.end(), 0.0F);
@@ -105,6 +101,9 @@ TEST_P(OnGpu, FetchWaitsForItsStreamAndReshardsAndCasts) {
   EXPECT_THAT(fetch.Wait(kAWhile), Fails(kDeadlineExceeded));
   stream.Release();
   ASSERT_OK(fetch.Wait());
+  if (Simulation() != nullptr && ExpectedPath() != GpuPath::kStaged) {
+    EXPECT_LT(Simulation()->bytes_through_host, 4096);  // The kernels' tables.
+  }
   for (size_t i = 0; i < whole.size(); ++i) {
     if (i % kSide < 100 || i % kSide >= 200) whole[i] = 0;
   }

@@ -8,6 +8,7 @@ namespace tensorferry {
 namespace {
 
 TEST_P(OnGpu, SnapshotLiesBetweenEarlierAndLaterWorkOnTheCallersStream) {
+  UseGpu();
   Start();
   for (const char* device : {"", "cuda:0"}) {
     const GpuData tensor(Pattern(kLarge, 1));
@@ -56,6 +57,45 @@ TEST_P(OnGpu, SnapshotPacksAndCastsTensorsOfEveryDevice) {
   }
 }
 
+TEST_P(OnGpu, SnapshotOfManyTensorsIsOneLaunchAndCrossesTheBusOnce) {
+  SKIP_UNLESS_SIMULATED();
+  Start();
+  constexpr int64_t kCount = 50;
+  constexpr int64_t kElements = 10'000;
+  const GpuData weights(Pattern(kCount * kElements * sizeof(float), 1));
+  ShardGroup shards;
+  for (int64_t i = 0; i < kCount; ++i) {
+    shards.emplace_back(
+        absl::StrCat(i),
+        weights.OnGpu(
+            {weights.data() + i * kElements * sizeof(float), DType::kFloat32, {kElements}}));
+  }
+  for (const int64_t to_host : {0, 1}) {
+    Simulation()->kernels = Simulation()->copies = Simulation()->bytes_through_host = 0;
+    const Publication published = Must(plain().Publish(
+        "policy", shards, {.dtype = DType::kBFloat16, .device = to_host != 0 ? "cpu" : "cuda:0"}));
+    weights.Read();  // Waits for the default stream.
+    EXPECT_EQ(Simulation()->kernels, 1);
+    EXPECT_EQ(Simulation()->copies, 1);  // Of its tables.
+    EXPECT_NEAR(Simulation()->bytes_through_host, to_host * kCount * kElements * 2, 10'000);
+  }
+}
+
+TEST_P(OnGpu, SnapshotReachesAnotherGpuWithoutPeerAccess) {
+  SKIP_UNLESS_SIMULATED();
+  Simulation()->has_peer_access = false;
+  Start();
+  const std::vector<float> values = {1, 2, 3, 4, 5, 6};
+  const GpuData weights(values.size() * sizeof(float));
+  weights.Write(values.data());
+  const Publication published = Must(plain().Publish(
+      "policy", {{"w", weights.OnGpu({weights.data(), DType::kFloat32, {2, 3}, {1, 2}})}},
+      {.dtype = DType::kFloat64, .device = "cuda:1"}));
+  const Tensor fetched = Must(plain().Fetch("policy", {}).Wait()).tensors.at(0).second;
+  EXPECT_THAT(std::vector(fetched.data<double>(), fetched.data<double>() + 6),
+              testing::ElementsAre(1, 3, 5, 2, 4, 6));
+}
+
 TEST_P(OnGpu, SnapshotTakesGpuMemoryOnlyIfStagingIsForbidden) {
   SKIP_UNLESS_SIMULATED();
   Start();
@@ -69,6 +109,7 @@ TEST_P(OnGpu, SnapshotTakesGpuMemoryOnlyIfStagingIsForbidden) {
   Worker direct = Must(Worker::Start(options));
   Session without_staging = Must(direct.Join("other"));
 
+  const Pool warms_up = Must(plain().Expose("kv", BlocksOf(tensor, kSize)));
   const int64_t on_gpu = Simulation()->device_bytes;
   const int64_t pinned = Simulation()->pinned_bytes;
   const Publication on_host = Must(plain().Publish("policy", shards));
@@ -112,6 +153,18 @@ TEST_P(OnGpu, ChecksumsAgreeBetweenTheHostAndAGpu) {
     }
   }
   other.Signal();
+}
+
+TEST_P(OnGpu, ChecksumsLeaveTheBytesOnTheGpu) {
+  SKIP_UNLESS_SIMULATED();
+  Start();
+  const GpuData one(Pattern(kLarge, 1));
+  const GpuData same(Pattern(kLarge, 1));
+  const GpuData out(kLarge);
+  const Future<void> sent = plain().Send("x", {{"a", one.view()}, {"b", same.view()}}, {.to = kA});
+  ASSERT_OK(plain().Recv("x", {{"a", out.view()}, {"b", out.view()}}, {.source = kA}).Wait());
+  EXPECT_EQ(Simulation()->kernels, 2);
+  EXPECT_LT(Simulation()->bytes_through_host, 4096);
 }
 
 TEST_P(OnGpu, TiedDestinationAndUnreceivingWork) {

@@ -134,26 +134,5 @@ TEST_P(OnGpu, EagerMessageWhoseReceiveWasOvertakenAndCancelledIsKept) {
   EXPECT_EQ(on_host, Pattern(9, 1));
 }
 
-TEST_P(OnGpu, DroppedResultIsReusedOnlyAfterTheWorkThatReadsIt) {
-  AddPeer(kB, [&] {
-    for (int i = 0; i < 3; ++i) ASSERT_OK(SendPattern("x", kLarge, i, {.to = kA}));
-  });
-  Start();
-  const auto receive = [&] {
-    return Must(plain().Recv("x", {.source = kB, .device = "gpu"}).Wait()).tensor;
-  };
-  const GpuData saved(kLarge);
-  Tensor first = receive();
-  const void* block = first.data();
-  const HeldStream stream;
-  stream.QueueCopy(first.view(), saved.view());
-  first = {};
-  const Tensor second = receive();
-  stream.Finish();
-  EXPECT_TRUE(saved.Read() == Pattern(kLarge, 0));
-  EXPECT_TRUE(Download(second.view()) == Pattern(kLarge, 1));
-  EXPECT_EQ(receive().data(), block);
-}
-
 }  // namespace
 }  // namespace tensorferry

@@ -6,59 +6,10 @@ import types
 
 import numpy as np
 import pytest
+from gpu_driver import BusyStream, CudaArray, Pointer, Size, call, made_by
 
 import tensorferry as ferry
 from tensorferry._tensors.views import Viewer
-
-cuda = ctypes.CDLL("libcuda.so.1")
-Pointer, Size = ctypes.c_void_p, ctypes.c_size_t
-
-
-def call(function, *arguments):
-    assert getattr(cuda, function)(*arguments) == 0
-
-
-def made_by(function, *arguments):
-    result = Pointer()
-    call(function, ctypes.byref(result), *arguments)
-    return result
-
-
-class CudaArray:
-    def __init__(self, values, **more):
-        self.values = np.array(values, "f4")
-        self.data = made_by("cuMemAlloc_v2", Size(self.values.nbytes))
-        call(
-            "cuMemcpyHtoD_v2", self.data, Pointer(self.values.ctypes.data), Size(self.values.nbytes)
-        )
-        call("cuStreamSynchronize", None)  # The copy returns once it has read the values.
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "typestr": "<f4",
-            "shape": self.values.shape,
-            "data": (self.data.value, False),
-        } | more
-
-    def read(self):
-        call(
-            "cuMemcpyDtoH_v2", Pointer(self.values.ctypes.data), self.data, Size(self.values.nbytes)
-        )
-        return self.values.tolist()
-
-
-class BusyStream:
-    """Copies `source` to `target` once it is released."""
-
-    def __init__(self, source, target):
-        self.flag = made_by("cuMemHostAlloc", Size(4), 0)
-        stream = made_by("cuStreamCreate", 1)
-        self.cuda_stream = stream.value
-        call("cuStreamWaitValue32_v2", stream, self.flag, 1, 0)
-        call("cuMemcpyAsync", target.data, source.data, Size(source.values.nbytes), stream)
-
-    def release(self):
-        ctypes.c_uint32.from_address(self.flag.value).value = 1
-
 
 call("cuInit", 0)
 gpu = 3 % made_by("cuDeviceGetCount").value
@@ -90,6 +41,16 @@ for named in False, True:
     stream.release()
     assert received.wait().tolist() == [5, 6]
 
+# The default stream's handle is 0, and a download on it may still be filling pinned memory.
+pinned = np.ctypeslib.as_array((ctypes.c_float * 2).from_address(made_by("cuMemHostAlloc", Size(8), 0).value))
+default = BusyStream(CudaArray([7, 8]), types.SimpleNamespace(data=Pointer(pinned.ctypes.data)), Pointer())
+session.isend("x", pinned, to="a/3", stream=default)
+received = session.irecv("x", source="a/3")
+with pytest.raises(TimeoutError):
+    received.wait(0.1)
+default.release()
+assert received.wait().tolist() == [7, 8]
+
 # PyTorch needs the real driver, so a stand-in shows which of its streams a call takes.
 waits = []
 streams = [
@@ -119,6 +80,7 @@ def torch_tensor(gpu):
     )
 
 
+Viewer._protect = lambda *_: None
 viewer = Viewer(None, writes=False)
 viewer._of_torch(torch_tensor(0))
 assert viewer.stream == 0

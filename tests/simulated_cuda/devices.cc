@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "tests/simulated_cuda/state.h"
 
@@ -20,15 +21,27 @@ constexpr int kDeepestStack = 16;
 std::array<CUctx_st, kDeviceCount> primary_contexts;
 thread_local std::array<CUcontext, kDeepestStack> stack;
 thread_local int depth = 0;
+bool driver_is_held_up = false;
 
 bool IsDevice(CUdevice device) { return device >= 0 && device < kDeviceCount; }
 
 }  // namespace
 
-std::unique_lock<std::recursive_mutex> Lock() {
+Held LockForQuery() {
   static auto* const mutex = new std::recursive_mutex;
-  return std::unique_lock(*mutex);
+  return Held(*mutex);
 }
+
+Held Lock() {
+  Held lock = LockForQuery();
+  for (; driver_is_held_up; lock.lock()) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return lock;
+}
+
+void HoldDriverUp(bool holds) { driver_is_held_up = holds; }
 
 void Require(bool rule_kept, const char* rule) {
   if (rule_kept) return;
@@ -101,7 +114,7 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   *context = &primary_contexts[device];
   if ((*context)->active) return CUDA_SUCCESS;
   **context = {device, true, NewStream(*context)};
@@ -113,7 +126,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice /*device*/) { return CUDA_SUCCESS; }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   *flags = 0;
   *active = primary_contexts[device].active ? 1 : 0;
   return CUDA_SUCCESS;
@@ -146,8 +159,13 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
   return *id = context->device + 1, CUDA_SUCCESS;
 }
 
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  std::swap(own, *mode);
-  return CUDA_SUCCESS;
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice other) {
+  return *can = device != other && controls().has_peer_access ? 1 : 0, CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext other, unsigned /*flags*/) {
+  const auto lock = Lock();
+  if (other == Current() || !controls().has_peer_access) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  return std::exchange(Current()->reaches_other, true) ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+                                                       : CUDA_SUCCESS;
 }

@@ -3,8 +3,9 @@
 #include <string>
 #include <string_view>
 
+#include "devices/cuda/checksum_kernel.h"
+#include "devices/cuda/copy_kernel.h"
 #include "devices/cuda/elementwise_kernel.h"
-#include "devices/cuda/pack_kernel.h"
 #include "tests/simulated_cuda/state.h"
 
 struct CUmod_st {
@@ -23,6 +24,9 @@ namespace {
 class CheckedMemory {
  public:
   explicit CheckedMemory(CUcontext context) : context_(context) {}
+  ~CheckedMemory() { controls().bytes_through_host += bytes_through_host_; }
+  CheckedMemory(const CheckedMemory&) = delete;
+  CheckedMemory& operator=(const CheckedMemory&) = delete;
 
   template <typename Word>
   Word& At(uint64_t address) {
@@ -34,18 +38,61 @@ class CheckedMemory {
     std::swap(recent_, other_);
     if (!holds(recent_)) {
       recent_ = Find(address);
-      Require(holds(recent_) && recent_->context == context_ &&
-                  recent_->kind <= Allocation::kStreamOrdered,
-              "a kernel touched memory that is not its own GPU's");
+      Require(holds(recent_) && Reaches(context_, *recent_),
+              "a kernel touched memory that its GPU cannot reach");
     }
+    if (recent_->kind == Allocation::kPinned) bytes_through_host_ += sizeof(Word);
     return *reinterpret_cast<Word*>(recent_->contents + (address - recent_->start));
+  }
+
+  // Kernels follow these pointers by themselves.
+  LayoutTables OnHost(LayoutTables tables) {
+    auto* parts = &At<LayoutPart>(reinterpret_cast<uint64_t>(tables.parts));
+    const auto moved = [&]<typename T>(const T* table) {
+      return reinterpret_cast<const T*>(
+          reinterpret_cast<const char*>(parts) +
+          (reinterpret_cast<const char*>(table) - reinterpret_cast<const char*>(tables.parts)));
+    };
+    return {parts, moved(tables.axes), moved(tables.blocks), tables.part_count};
   }
 
  private:
   CUcontext context_;
+  int64_t bytes_through_host_ = 0;
   const Allocation* recent_ = nullptr;  // The kernel goes back and forth between two.
   const Allocation* other_ = nullptr;
 };
+
+using Kernel = std::function<void(CheckedMemory& memory, uint64_t threads)>;
+
+Kernel Bind(std::string_view name, const void* argument) {
+  if (name == kElementwiseKernelName) {
+    return [job = *static_cast<const Elementwise*>(argument)](auto& memory, uint64_t threads) {
+      for (uint64_t thread = 0; thread < threads; ++thread)
+        ComputeShare(job, thread, threads, memory);
+    };
+  }
+  if (name == kChecksumKernelName) {
+    return [job = *static_cast<const ChecksumArguments*>(argument)](CheckedMemory& memory,
+                                                                    uint64_t threads) mutable {
+      job.bytes = memory.OnHost(job.bytes);
+      for (uint64_t thread = 0; thread < threads; ++thread) {
+        const uint64_t term = ChecksumTerm(job, thread, memory);
+        memory.At<uint64_t>(job.sum) ^= term;
+      }
+    };
+  }
+  return [job = *static_cast<const CopyArguments*>(argument), casts = name == kCastKernelName](
+             CheckedMemory& memory, uint64_t threads) mutable {
+    job.from = memory.OnHost(job.from);
+    job.to = memory.OnHost(job.to);
+    for (uint64_t thread = 0; thread < threads; ++thread) {
+      if (thread % kLanes == 0) CountTowardsFreeze(kTileBytes);
+      casts ? CastTile(job, thread / kLanes, thread % kLanes, memory)
+            : CopyTile(job, thread / kLanes, thread % kLanes, memory);
+    }
+  };
+}
 
 }  // namespace
 }  // namespace tensorferry::simulated
@@ -54,6 +101,12 @@ using namespace tensorferry;
 using namespace tensorferry::simulated;
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  auto lock = Lock();
+  if (std::string_view(static_cast<const char*>(image)).find(".version") ==
+      std::string_view::npos) {
+    return CUDA_ERROR_NO_BINARY_FOR_GPU;  // It takes only PTX.
+  }
+  if (controls().loading_waits) DrainContext(lock);
   return *module = new CUmod_st{Current(), static_cast<const char*>(image)}, CUDA_SUCCESS;
 }
 
@@ -71,30 +124,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*blocks_
   const auto lock = Lock();
   Require(function->context == Current(), "the kernel is not of the current context");
   ++controls().kernels;
-  if (function->name == kElementwiseKernelName) {
-    OwnStream(stream)->queue.emplace_back([=, job = *static_cast<Elementwise*>(arguments[0])] {
-      CheckedMemory memory(function->context);
-      const uint64_t all = uint64_t{blocks} * threads;
-      for (uint64_t thread = 0; thread < all; ++thread) ComputeShare(job, thread, all, memory);
-      return true;
-    });
-    return CUDA_SUCCESS;
-  }
-  const auto tiles = *static_cast<CUdeviceptr*>(arguments[0]);
-  const auto axes = *static_cast<CUdeviceptr*>(arguments[1]);
-  const bool unpack = *static_cast<uint32_t*>(arguments[2]) != 0;
-  OwnStream(stream)->queue.emplace_back([=] {
+  Enqueue(stream, [=, kernel = Bind(function->name, arguments[0])] {
     CheckedMemory memory(function->context);
-    const std::byte* table = Contents(tiles, axes - tiles);
-    for (unsigned block = 0; block < blocks; ++block) {
-      const auto& tile = memory.At<PackTile>(tiles + block * sizeof(PackTile));
-      CountTowardsFreeze(tile.length);
-      for (unsigned thread = 0; thread < threads && thread < tile.length; ++thread) {
-        MoveTile(tile, reinterpret_cast<const StridedAxis*>(table + (axes - tiles)), unpack, thread,
-                 threads, memory);
-      }
-    }
-    return true;
+    return kernel(memory, uint64_t{blocks} * threads), true;
   });
   return CUDA_SUCCESS;
 }

@@ -63,8 +63,14 @@ struct IpcHandle {
   CUdeviceptr start;
 };
 
+CUresult BeginAllocating(Held& lock) {
+  if (controls().allocating_waits) DrainContext(lock);
+  return CheckUnsafeCall();
+}
+
 CUresult Allocate(CUdeviceptr* address, size_t size, Allocation::Kind kind) {
-  const auto lock = Lock();
+  auto lock = Lock();
+  if (const CUresult result = BeginAllocating(lock)) return result;
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   if (size > static_cast<size_t>(controls().capacity) ||
       controls().device_bytes + static_cast<int64_t>(size) > controls().capacity) {
@@ -82,7 +88,8 @@ CUresult Allocate(CUdeviceptr* address, size_t size, Allocation::Kind kind) {
 // As on hardware, giving memory back waits for the whole device.
 Allocation Remove(CUdeviceptr address) {
   auto lock = Lock();
-  Drain(lock);
+  CheckUnsafeCall();
+  DrainContext(lock);
   const auto found = memory().allocations.extract(address);
   Require(!found.empty(), "the address is not the start of an allocation");
   if (found.mapped().kind != Allocation::kPinned) {
@@ -93,6 +100,7 @@ Allocation Remove(CUdeviceptr address) {
 
 bool Describe(const Allocation* found, CUpointer_attribute attribute, void* value) {
   const Allocation allocation = found != nullptr ? *found : Allocation{};
+  const bool is_virtual = allocation.kind == Allocation::kVirtual;
   const auto put = [value](auto result) {
     return std::memcpy(value, &result, sizeof(result)), true;
   };
@@ -104,13 +112,22 @@ bool Describe(const Allocation* found, CUpointer_attribute attribute, void* valu
       return put(reinterpret_cast<uintptr_t>(
           allocation.kind == Allocation::kStreamOrdered ? nullptr : allocation.context));
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      if (is_virtual) return put(found->physical->device);
       return put(found != nullptr ? found->context->device : CU_DEVICE_INVALID);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
       return put(false);
+    case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+      return put(found != nullptr && found->kind == Allocation::kDevice);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return put(is_virtual && found->physical->exportable
+                     ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+                     : CU_MEM_HANDLE_TYPE_NONE);
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+      return put(uintptr_t{allocation.kind == Allocation::kStreamOrdered ? 1U : 0U});
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-      return put(allocation.start);
+      return put(is_virtual ? allocation.reservation : allocation.start);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-      return put(allocation.size);
+      return put(is_virtual ? allocation.reservation_size : allocation.size);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
       return put(allocation.id);
     default:
@@ -119,6 +136,17 @@ bool Describe(const Allocation* found, CUpointer_attribute attribute, void* valu
 }
 
 }  // namespace
+
+std::map<CUdeviceptr, Allocation>& Allocations() { return memory().allocations; }
+CUdeviceptr TakeAddress(size_t size) { return memory().TakeAddress(size); }
+uint64_t NextBufferId() { return ++memory().last_id; }
+
+bool Reaches(CUcontext context, const Allocation& allocation) {
+  if (allocation.kind == Allocation::kVirtual)
+    return (allocation.accessible >> context->device & 1) != 0;
+  return allocation.kind == Allocation::kPinned || allocation.context == context ||
+         (allocation.kind == Allocation::kDevice && context->reaches_other);
+}
 
 const Allocation* Find(CUdeviceptr address) {
   auto after = memory().allocations.upper_bound(address);
@@ -158,8 +186,9 @@ CUresult cuMemFree(CUdeviceptr address) {
 }
 
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned /*flags*/) {
+  auto lock = Lock();
+  if (const CUresult result = BeginAllocating(lock)) return result;
   std::byte* contents = Map(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
-  const auto lock = Lock();
   const auto start = reinterpret_cast<CUdeviceptr>(*address = contents);
   memory().allocations[start] = {start,   size, Allocation::kPinned, Current(), ++memory().last_id,
                                  contents};
@@ -175,7 +204,7 @@ CUresult cuMemFreeHost(void* address) {
 }
 
 CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* size, CUdeviceptr address) {
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   const Allocation* allocation = Find(address);
   if (allocation == nullptr) return CUDA_ERROR_NOT_FOUND;
   if (start != nullptr) *start = allocation->start;
@@ -184,7 +213,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* size, CUdeviceptr addr
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   const Allocation* allocation = Find(address);
   return allocation != nullptr && Describe(allocation, attribute, value) ? CUDA_SUCCESS
                                                                          : CUDA_ERROR_INVALID_VALUE;
@@ -192,7 +221,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
                                 CUdeviceptr address) {
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   for (unsigned i = 0; i < count; ++i) {
     if (!Describe(Find(address), attributes[i], values[i])) return CUDA_ERROR_INVALID_VALUE;
   }
@@ -205,7 +234,7 @@ CUresult cuPointerSetAttribute(const void* /*value*/, CUpointer_attribute /*attr
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
-  const auto lock = Lock();
+  const auto lock = LockForQuery();
   const Allocation* own = Find(address);
   if (own == nullptr || own->kind != Allocation::kDevice) return CUDA_ERROR_INVALID_VALUE;
   Require(own->context == Current(), "the memory is not of the current context");
@@ -221,7 +250,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   std::memcpy(&theirs, &handle, sizeof(theirs));
   if (theirs.process == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
   if (controls().refuses_ipc) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-  const auto lock = Lock();
+  auto lock = Lock();
+  if (const CUresult result = BeginAllocating(lock)) return result;
   Memory& all = memory();
   for (const auto& [start, open] : all.allocations) {
     if (open.exporter == theirs.process && open.exported_at == theirs.start &&
@@ -240,6 +270,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   all.allocations[*address] = {*address,      theirs.size, Allocation::kImported, Current(),
                                ++all.last_id, contents,    theirs.process,        theirs.start};
   ++controls().ipc_mappings;
+  ++controls().imports;
   return CUDA_SUCCESS;
 }
 

@@ -18,7 +18,7 @@ extern "C" __attribute__((visibility("default"))) ibv_mr* ibv_reg_mr_iova2(
   static const auto real = reinterpret_cast<decltype(&ibv_reg_mr_iova2)>(
       dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_reg_mr_iova2"));
   const auto start = reinterpret_cast<CUdeviceptr>(address);
-  if (const auto lock = Lock();
+  if (const auto lock = LockForQuery();
       Find(start) != nullptr && Find(start)->kind != Allocation::kPinned) {
     if (controls().refuses_registration || Find(start)->kind != Allocation::kDevice) {
       return errno = EFAULT, nullptr;

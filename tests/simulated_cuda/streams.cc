@@ -13,6 +13,7 @@ struct CUevent_st {
   // For each stream, how much of its work comes before.
   std::vector<std::pair<CUstream, uint64_t>> marks = {};
   bool asked_before = false;
+  CUstream captured_in = nullptr;
 };
 
 namespace tensorferry::simulated {
@@ -20,44 +21,82 @@ namespace {
 
 constexpr int kHighestPriority = -5;
 
-// Never destroyed, because an event may outlive its stream.
-std::list<CUstream_st>& Streams() {
-  static auto* const streams = new std::list<CUstream_st>;
-  return *streams;
-}
-
 uint64_t EndOf(CUstream stream) { return stream->finished + stream->queue.size(); }
+
+// In one queue, work waits for whatever was queued before it.
+bool RunEarlierWork(CUstream stream);
 
 bool RunUntil(CUstream stream, uint64_t mark) {
   for (; stream->finished < mark; ++stream->finished) {
-    if (controls().stalled || !stream->queue.front()()) return false;
+    if (controls().stalled || (controls().has_one_queue && !RunEarlierWork(stream)) ||
+        !stream->queue.front().second()) {
+      return false;
+    }
     stream->queue.pop_front();
   }
   return true;
+}
+
+bool RunEarlierWork(CUstream stream) {
+  for (CUstream_st& other : Streams()) {
+    while (other.context == stream->context && !other.queue.empty() &&
+           other.queue.front().first < stream->queue.front().first) {
+      if (!RunUntil(&other, other.finished + 1)) return false;
+    }
+  }
+  return true;
+}
+
+void Await(Held& lock, CUstream stream) {
+  for (const uint64_t end = EndOf(stream); !RunUntil(stream, end); lock.lock()) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void AwaitContext(Held& lock) {
+  ++controls().blocking_calls;
+  for (CUstream_st& stream : Streams()) {
+    if (stream.context == Current()) Await(lock, &stream);
+  }
 }
 
 bool OnDevice(const Allocation* allocation) {
   return allocation != nullptr && allocation->kind != Allocation::kPinned;
 }
 
+// A range of virtual memory may span several mappings.
+size_t InOneMapping(CUdeviceptr address, size_t size) {
+  const Allocation* found = Find(address);
+  if (found == nullptr || found->kind != Allocation::kVirtual) return size;
+  const CUdeviceptr end = found->start + found->size;
+  Require(address + size <= end || Find(end) != nullptr, "the range leaves its mappings");
+  return std::min<size_t>(size, end - address);
+}
+
 void Copy(CUdeviceptr to, CUdeviceptr from, size_t size) {
-  CountTowardsFreeze(size);
-  std::memcpy(Contents(to, size), Contents(from, size), size);
+  for (size_t done = 0, length = 0; done < size; done += length) {
+    length = InOneMapping(to + done, InOneMapping(from + done, size - done));
+    std::memcpy(Contents(to + done, length), Contents(from + done, length), length);
+  }
 }
 
 CUresult CopyNow(CUdeviceptr to, CUdeviceptr from, size_t size) {
   auto lock = Lock();
   Drain(lock, Current()->default_stream);
-  std::memcpy(Contents(to, size), Contents(from, size), size);
+  Copy(to, from, size);
   return CUDA_SUCCESS;
 }
+
+bool IsIgnored(CUstream stream) { return controls().ignores_earlier_work && !stream->is_urgent; }
 
 void Record(CUevent event, const std::vector<CUstream>& streams) {
   ++controls().events_recorded;
   *event = {event->context};
   for (CUstream stream : streams) {
     Require(stream->context == event->context, "the event is of another context than the stream");
-    if (controls().ignores_earlier_work && !stream->is_urgent) continue;
+    if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE) event->captured_in = stream;
+    if (IsIgnored(stream)) continue;
     event->marks.emplace_back(stream, EndOf(stream));
   }
 }
@@ -79,15 +118,29 @@ CUstream OwnStream(CUstream stream) {
   return stream;
 }
 
-void Drain(std::unique_lock<std::recursive_mutex>& lock, CUstream only) {
-  ++controls().blocking_calls;
-  for (CUstream_st& stream : Streams()) {
-    if (only != nullptr && only != &stream) continue;
-    for (const uint64_t end = EndOf(&stream); !RunUntil(&stream, end); lock.lock()) {
-      lock.unlock();
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+// Never destroyed, because an event may outlive its stream.
+std::list<CUstream_st>& Streams() {
+  static auto* const streams = new std::list<CUstream_st>;
+  return *streams;
+}
+
+void Enqueue(CUstream stream, std::function<bool()> work) {
+  static uint64_t count = 0;
+  stream = OwnStream(stream);
+  if (stream->capture == CU_STREAM_CAPTURE_STATUS_NONE) {
+    stream->queue.emplace_back(++count, std::move(work));
   }
+}
+
+void Drain(Held& lock, CUstream stream) {
+  ++controls().blocking_calls;
+  Await(lock, stream);
+}
+
+void DrainContext(Held& lock) {
+  HoldDriverUp(controls().waits_hold_the_lock);
+  AwaitContext(lock);
+  HoldDriverUp(false);
 }
 
 }  // namespace tensorferry::simulated
@@ -116,21 +169,43 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return *context = stream->context, CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
-  return *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+CUresult cuStreamQuery(CUstream stream) {
+  const auto lock = Lock();
+  stream = OwnStream(stream);
+  if (const CUresult result = CheckNoCapture(stream)) return result;
+  if (const CUresult result = CheckUnsafeCall()) return result;
+  if (controls().faulted) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  return stream->queue.empty() || IsIgnored(stream) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   auto lock = Lock();
+  if (const CUresult result = CheckNoCapture(OwnStream(stream))) return result;
+  if (const CUresult result = CheckUnsafeCall()) return result;
   Drain(lock, OwnStream(stream));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  auto lock = Lock();
+  if (const CUresult result = CheckNoCapture()) return result;
+  AwaitContext(lock);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t least,
                              unsigned /*flags*/) {
   const auto lock = Lock();
-  OwnStream(stream)->queue.emplace_back([address, least] {
+  Enqueue(stream, [address, least] {
     return std::atomic_ref(*reinterpret_cast<uint32_t*>(Contents(address, 4))) >= least;
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  const auto lock = Lock();
+  Enqueue(stream, [marks = event->marks] {
+    return std::ranges::all_of(marks, [](auto mark) { return RunUntil(mark.first, mark.second); });
   });
   return CUDA_SUCCESS;
 }
@@ -150,6 +225,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 extern "C" __attribute__((visibility("default"))) CUresult cuCtxRecordEvent(CUcontext context,
                                                                             CUevent event) {
   const auto lock = Lock();
+  if (!controls().has_context_events) return CUDA_ERROR_NOT_SUPPORTED;
+  if (const CUresult result = CheckNoCapture()) return result;
   std::vector<CUstream> streams;
   for (CUstream_st& stream : Streams()) {
     if (stream.context == context) streams.push_back(&stream);
@@ -160,6 +237,9 @@ extern "C" __attribute__((visibility("default"))) CUresult cuCtxRecordEvent(CUco
 
 CUresult cuEventQuery(CUevent event) {
   const auto lock = Lock();
+  if (event->captured_in != nullptr)
+    return CheckNoCapture(event->captured_in), CUDA_ERROR_CAPTURED_EVENT;
+  if (const CUresult result = CheckUnsafeCall()) return result;
   if (controls().faulted) return CUDA_ERROR_ILLEGAL_ADDRESS;
   const bool insists = std::exchange(event->asked_before, true);
   const bool done = std::all_of(event->marks.begin(), event->marks.end(), [&](const auto& mark) {
@@ -172,15 +252,15 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
   auto lock = Lock();
   const Allocation* target = Find(to);
   const Allocation* source = Find(from);
-  const auto is_own = [](const Allocation* end) {
-    return OnDevice(end) && end->context == Current();
+  const auto reaches = [](const Allocation* end) {
+    return OnDevice(end) && Reaches(Current(), *end);
   };
-  Require(is_own(target) || is_own(source), "neither end of the copy is of the current context");
+  Require(reaches(target) || reaches(source), "neither end of the copy is of the current context");
   ++controls().copies;
-  if (!OnDevice(target) || !OnDevice(source)) {
+  if (!reaches(target) || !reaches(source)) {
     controls().bytes_through_host += static_cast<int64_t>(size);
   }
-  OwnStream(stream)->queue.emplace_back([=] { return Copy(to, from, size), true; });
+  Enqueue(stream, [=] { return CountTowardsFreeze(size), Copy(to, from, size), true; });
   if (target == nullptr || source == nullptr) Drain(lock, OwnStream(stream));  // It is pageable.
   return CUDA_SUCCESS;
 }

@@ -17,7 +17,7 @@ constexpr size_t kBudget = 8192;
 
 // Lets its link grant reads, and takes none.
 class GrantOnlyReader : public RemoteReader, MemoryRegistrar {
-  MemoryRegistrar& registrar() override { return *this; }
+  MemoryRegistrar* registrar() override { return this; }
   bool Accepts(const Payload&, LinkPath&) override { return false; }
   absl::StatusOr<Started> Read(const RemoteBytes&, DestinationWriter&, uint64_t,
                                const GrantHold&) override {

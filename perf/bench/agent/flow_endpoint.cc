@@ -5,17 +5,11 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/clock.h"
+#include "devices/blocking_ops.h"
 #include "devices/device_manager.h"
 
 namespace tensorferry::bench {
 namespace {
-
-absl::Status WaitForCopy(GpuEvent& copy) {
-  for (const Instant deadline = After(absl::Minutes(1)); Now() < deadline;) {
-    if (std::optional<absl::Status> status = copy.Poll()) return *status;
-  }
-  return absl::DeadlineExceededError("the GPU did not finish a copy");
-}
 
 size_t SlotCount(const Flow& flow, bool is_caller) {
   const bool is_read_from = flow.work == Workload::kRead && !is_caller;
@@ -45,12 +39,13 @@ void FlowBuffers::Copy(size_t slot, Coverage coverage, bool to_gpu) const {
                 (on_host.base() - static_cast<std::byte*>(host_[slot].view().data));
     const StridedBytes on_gpu = Checked(StridedBytes::From(part, Access::kWrite));
     for (uint64_t at = 0; at < on_gpu.size(); at += Gpu::kStageSize) {
-      const Slice slice{&on_gpu, at, std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at)};
-      const GpuBuffer stage = Checked(gpu_->AllocateStaging(slice.length, Gpu::Place::kPinnedHost));
+      const uint64_t length = std::min<uint64_t>(Gpu::kStageSize, on_gpu.size() - at);
+      const GpuBuffer stage = Checked(gpu_->AllocateStaging(length, Gpu::Place::kPinnedHost));
       if (to_gpu) on_host.Pack(at, stage.bytes);
-      const auto copy = Checked(to_gpu ? gpu_->Unpack(stage.bytes.data(), {&slice, 1})
-                                       : gpu_->Pack({&slice, 1}, stage.bytes.data()));
-      Check(WaitForCopy(*copy));
+      const Layout piece(on_gpu, {at, length});
+      const auto copy = to_gpu ? gpu_->CopyIn({Layout(stage.bytes), piece})
+                               : gpu_->CopyOut({piece, Layout(stage.bytes)});
+      Check(AwaitGpu(*copy, {}).status());
       if (!to_gpu) on_host.Unpack(at, stage.bytes);
     }
   }

@@ -87,13 +87,19 @@ def device_name(device: object, workers_own: str) -> str:
     return "cuda" if workers_own == "cpu" else workers_own
 
 
-def block_index(blocks: Any, what: str) -> list[int]:
-    """From any sequence of whole numbers, such as an array or a tensor."""
+def block_index(blocks: Any, what: str) -> bytes:
+    """From any sequence of whole numbers, such as an array or a tensor, to their int64s."""
+    # A long list takes more time to build than a GPU needs for its blocks.
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy and torch and type(blocks) is torch.Tensor and blocks.dtype in (torch.int, torch.long):
+        blocks = blocks.numpy(force=True)
+    if numpy and type(blocks) is numpy.ndarray and blocks.ndim == 1 and blocks.dtype.kind == "i":
+        return bytes(blocks.astype("=i8", copy=False).tobytes())
     try:
         listed = blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)
         if listed and type(listed[0]).__name__.startswith("bool"):
             raise TypeError("it is a mask")
-        return array.array("q", listed).tolist()
+        return array.array("q", listed).tobytes()
     except (TypeError, OverflowError) as error:
         raise TypeError(f"{what} must be a sequence of block numbers: {error}") from None
 

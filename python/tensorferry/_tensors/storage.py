@@ -25,6 +25,7 @@ def can_hold(tensor: Any, storage: Any) -> bool:
     """Other processes know shared memory by its owner, and so does CUDA pinned memory."""
     return (
         hasattr(storage, "_swap_data_ptr_")
+        and tensor.is_cpu
         and not storage.is_shared()
         and not (sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned())
     )

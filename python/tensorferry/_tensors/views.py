@@ -135,7 +135,8 @@ class Viewer:
         self._holds: list[Hold] = []
         self._unordered: list[_core.View] = []
         self._torch_streams: dict[int, Any] = {}
-        self.stream = 0 if stream is None else _handle_of(stream)
+        # The library takes 0 for "no stream", and would then not wait before it reads pinned memory.
+        self.stream = 0 if stream is None else _handle_of(stream) or _LEGACY_STREAM
 
     def __enter__(self) -> "Viewer":
         return self
@@ -265,12 +266,11 @@ class Viewer:
             TORCH,
             alias,
         )
-        if gpu < 0:
-            self._protect(view, tensor, alias)
+        self._protect(view, tensor, alias)
         return view
 
     def _protect(self, view: _core.View, tensor: Any, alias: Any) -> None:
-        """Holds a host tensor's bytes, or else has its transfers fail once they have gone."""
+        """Holds a tensor's bytes, or else has its transfers fail once they have gone."""
         storage = tensor.untyped_storage()
         size, hold = storage.nbytes(), None
         if size >= (_SMALLEST_HELD if self._blocks else 1) and can_hold(tensor, storage):

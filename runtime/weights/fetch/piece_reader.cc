@@ -12,33 +12,20 @@ constexpr int kMaxStagings = 4;
 constexpr size_t kFitsInCache = 32 << 10;
 
 // Keeps the next piece in a staging buffer aligned.
-uint64_t Padded(uint64_t size) { return (size + 7) / 8 * 8; }
+uint64_t Padded(uint64_t size) { return (size + 15) / 16 * 16; }
 
-// Casts a piece from its published dtype into its target, and returns once it is there.
-absl::Status CastIntoTarget(const std::byte* from, const Target& target, const Box& box) {
+// Casts a piece from its published dtype into its target in host memory.
+absl::Status CastOnHost(const std::byte* from, const Target& target, const StridedBytes& to) {
   const DType from_dtype = target.published_dtype;
   const DType to_dtype = target.shard.spec.dtype;
-  Gpu* gpu = target.shard.gpu;
-  FERRY_ASSIGN_OR_RETURN(const StridedBytes to, target.shard.BytesOf(box));
   alignas(double) std::array<std::byte, kFitsInCache> scratch;  // NOLINT(*-member-init)
-  GpuBuffer buffer{scratch, nullptr};
-  if (gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(buffer,
-                           gpu->AllocateStaging(std::min<uint64_t>(to.size(), Gpu::kStageSize),
-                                                Gpu::Place::kPinnedHost));
-  }
-  for (uint64_t offset = 0; offset < to.size(); offset += buffer.bytes.size()) {
+  for (uint64_t offset = 0; offset < to.size(); offset += scratch.size()) {
     if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
-    const Slice slice{&to, offset, std::min<uint64_t>(buffer.bytes.size(), to.size() - offset)};
-    const size_t count = slice.length / SizeOf(to_dtype);
-    ComputeOnHost(CastOf(from_dtype, from, to_dtype, buffer.bytes.data(), count));
+    const uint64_t length = std::min<uint64_t>(scratch.size(), to.size() - offset);
+    const size_t count = length / SizeOf(to_dtype);
+    ComputeOnHost(CastOf(from_dtype, from, to_dtype, scratch.data(), count));
     from += count * SizeOf(from_dtype);
-    if (gpu == nullptr) {
-      to.Unpack(offset, buffer.bytes.first(slice.length));
-      continue;
-    }
-    FERRY_ASSIGN_OR_RETURN(const auto copy, gpu->Unpack(buffer.bytes.data(), {&slice, 1}));
-    FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
+    to.Unpack(offset, {scratch.data(), length});
   }
   return absl::OkStatus();
 }
@@ -161,14 +148,14 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
     const uint64_t size = SizeOf(piece);
     if (std::max(batch.size, staged) + size > kMaxPieceSize) break;
     if (target.is_cast() && !TakeStaging(batch)) break;
-    absl::StatusOr<StridedBytes> bytes =
-        target.is_cast() ? StridedBytes::From({&batch.staging[static_cast<ptrdiff_t>(staged)],
-                                               DType::kUInt8,
-                                               {static_cast<int64_t>(size)}},
-                                              Access::kWrite)
-                         : target.shard.BytesOf(piece.box);
-    FERRY_RETURN_IF_ERROR(bytes.status());
-    destination.Append(*std::move(bytes), target.is_cast() ? nullptr : target.shard.gpu);
+    Gpu* gpu = target.shard.gpu;
+    if (target.is_cast() && gpu != nullptr && !batch.on_gpus.contains(gpu)) {
+      FERRY_ASSIGN_OR_RETURN(batch.on_gpus[gpu],
+                             gpu->AllocateStaging(kMaxPieceSize, Gpu::Place::kOnGpu));
+    }
+    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, target.is_cast() ? batch.Staged(gpu, staged, size)
+                                                                : target.shard.BytesOf(piece.box));
+    destination.Append(std::move(bytes), gpu);
     if (target.is_cast()) staged += Padded(size);
     batch.size += size;
     AddPiece(read, piece.source_shard, piece.box);
@@ -189,6 +176,40 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<StridedBytes> PieceReader::Batch::Staged(Gpu* gpu, uint64_t offset,
+                                                        uint64_t length) const {
+  std::byte* start = gpu != nullptr ? on_gpus.at(gpu).bytes.data() : staging.get();
+  return StridedBytes::From({start + offset, DType::kUInt8, {static_cast<int64_t>(length)}},
+                            Access::kWrite);
+}
+
+absl::Status PieceReader::Cast(const Batch& batch) const {
+  std::map<std::tuple<Gpu*, DType, DType>, GpuCopy> launches;
+  uint64_t offset = 0;
+  for (const Piece& piece : batch.pieces) {
+    const Target& target = targets_[piece.target];
+    if (!target.is_cast()) continue;
+    Gpu* gpu = target.shard.gpu;
+    FERRY_ASSIGN_OR_RETURN(const StridedBytes from, batch.Staged(gpu, offset, SizeOf(piece)));
+    FERRY_ASSIGN_OR_RETURN(const StridedBytes to, target.shard.BytesOf(piece.box));
+    offset += Padded(from.size());
+    if (gpu == nullptr) {
+      FERRY_RETURN_IF_ERROR(CastOnHost(from.base(), target, to));
+      continue;
+    }
+    if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
+    GpuCopy& copy = launches[{gpu, target.published_dtype, target.shard.spec.dtype}];
+    copy.from_dtype = target.published_dtype;
+    copy.to_dtype = target.shard.spec.dtype;
+    copy.from.Append(from, {0, from.size()});
+    copy.to.Append(to, {0, to.size()});
+  }
+  for (auto& [key, copy] : launches) {
+    FERRY_RETURN_IF_ERROR(AwaitGpu(*std::get<Gpu*>(key)->CopyIn(std::move(copy)), {}).status());
+  }
+  return absl::OkStatus();
+}
+
 void PieceReader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& status) {
   --queue.in_flight;
   if (batch.staging != nullptr) spare_stagings_.push_back(batch.staging);
@@ -205,12 +226,8 @@ void PieceReader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& 
     return;
   }
   queue.delivered = true;
-  const std::byte* staged = batch.staging.get();
-  for (const Piece& piece : batch.pieces) {
-    if (!targets_[piece.target].is_cast()) continue;
-    failure_.Update(CastIntoTarget(staged, targets_[piece.target], piece.box));
-    staged += Padded(SizeOf(piece));
-  }
+  failure_.Update(Cast(batch));
+  if (!failure_.ok()) return;
   if (progress_ != nullptr) progress_->done += batch.size;
   if (replica_ == nullptr) return;
   const ProgressEngine::Lock lock(*member_.engine);

@@ -32,8 +32,12 @@ class PieceReader {
   };
 
   struct Batch {
+    // Where a piece that is cast arrives: on its target's GPU, or on the host.
+    absl::StatusOr<StridedBytes> Staged(Gpu* gpu, uint64_t offset, uint64_t length) const;
+
     std::vector<Piece> pieces;
-    std::shared_ptr<std::byte[]> staging;  // For the pieces that are cast.
+    std::shared_ptr<std::byte[]> staging;  // Even a cast on a GPU takes one, to bound their number.
+    std::map<Gpu*, GpuBuffer> on_gpus;
     uint64_t size = 0;
   };
 
@@ -43,6 +47,8 @@ class PieceReader {
   absl::Status ConfirmUnchanged(const WaitLimit& wait_limit);
   absl::Status AskForBatch(Queue& queue);
   bool TakeStaging(Batch& batch);
+  // Returns once the pieces that are cast are in their targets.
+  absl::Status Cast(const Batch& batch) const;
   void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);
   uint64_t SizeOf(const Piece& piece) const;
   std::string DescribeWait() const;

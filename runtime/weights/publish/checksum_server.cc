@@ -9,10 +9,12 @@ void ChecksumServer::Add(ProgressEngine& engine, Request request) {
   if (job_ == nullptr) StartNext(engine);
 }
 
-void ChecksumServer::Stop() {
+void ChecksumServer::Stop(ProgressEngine::Closure then) {
   job_.reset();
   requests_.clear();
   known_.clear();
+  const auto reading = reading_.lock();
+  reading != nullptr ? void(reading->emplace_back(std::move(then))) : then();
 }
 
 void ChecksumServer::StartNext(ProgressEngine& engine) {
@@ -41,7 +43,14 @@ void ChecksumServer::StartNext(ProgressEngine& engine) {
     }
     StartNext(engine);
   };
-  job_ = ChecksumJob::Start(engine, request.bytes, std::move(unknown), request.sampled, answer);
+  const auto on_reading = [this]() -> GpuCallback {
+    auto reading = reading_.lock();
+    if (reading == nullptr)
+      reading_ = reading = std::make_shared<decltype(reading)::element_type>();
+    return [reading](const absl::Status&) {};
+  };
+  job_ = ChecksumJob::Start(engine, request.bytes, std::move(unknown), request.sampled, on_reading,
+                            answer);
 }
 
 }  // namespace tensorferry

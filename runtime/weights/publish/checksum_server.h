@@ -26,8 +26,8 @@ class ChecksumServer {
   };
 
   void Add(ProgressEngine& engine, Request request) REQUIRES_ENGINE;
-  // The memory is not read after this.
-  void Stop() REQUIRES_ENGINE;
+  // Calls `then` once the memory is no longer read, maybe at once.
+  void Stop(ProgressEngine::Closure then = [] {}) REQUIRES_ENGINE;
 
  private:
   void StartNext(ProgressEngine& engine) REQUIRES_ENGINE;
@@ -35,6 +35,8 @@ class ChecksumServer {
   std::deque<Request> requests_;  // `job_` works on the first.
   std::shared_ptr<ChecksumJob> job_;
   absl::flat_hash_map<std::string, uint64_t> known_;
+  // Kernels that read the memory share it. It holds guards that call Stop's `then`.
+  std::weak_ptr<std::vector<Guard<struct StoppedTag>>> reading_;
 };
 
 }  // namespace tensorferry

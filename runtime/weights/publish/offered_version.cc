@@ -9,6 +9,7 @@ namespace tensorferry {
 absl::Status OfferedVersion::SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work) {
   FERRY_ASSIGN_OR_RETURN(manifest_, EncodeManifest(shards));
   shards_ = std::move(shards);
+  for (const LocalShard& shard : shards_) gpu_memory_.emplace_back(shard.gpu, shard.extent);
   earlier_work_ = std::move(earlier_work);
   offer.set_id(RandomId());
   offer.set_layout(Fnv1aHash(manifest_));
@@ -37,6 +38,7 @@ void OfferedVersion::WatchForChanges(ProgressEngine& engine) {
 absl::Status OfferedVersion::CheckUnchanged(uint32_t place) {
   const LocalShard& shard = shards_[place];
   if (change_.ok() && shard.view.guard != nullptr) change_ = shard.view.guard->Check();
+  if (change_.ok()) change_ = gpu_memory_[place].Check(shard.spec.name);
   if (change_.ok() && watched() && samples_[place] &&
       samples_[place] != SampleChecksum(shard.bytes())) {
     change_ = Error(absl::StatusCode::kFailedPrecondition, "it has changed ",
@@ -173,8 +175,7 @@ void OfferedVersion::NoteIfDrained() {
   const std::shared_ptr<OfferedVersion> self = shared_from_this();
   for (ProgressEngine::Closure& then : std::exchange(when_free_, {})) {
     calls_.WhenEmpty([self, then = std::move(then)]() REQUIRES_ENGINE {
-      self->checksums_.Stop();  // It may still be working for a failed call.
-      then();
+      self->checksums_.Stop(then);  // It may still be working for a failed call.
     });
   }
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/ownership.h"
+#include "devices/allocation_check.h"
 #include "proto/directory.pb.h"
 #include "runtime/calls/served_call.h"
 #include "runtime/weights/publish/checksum_server.h"
@@ -85,6 +86,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   void NoteIfDrained() REQUIRES_ENGINE;
 
   std::vector<LocalShard> shards_;
+  std::vector<AllocationCheck> gpu_memory_;  // By shard.
   std::string manifest_;
   GpuEvents earlier_work_;
   std::vector<uint32_t> target_of_shard_;

@@ -137,7 +137,7 @@ absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
     FERRY_ASSIGN_OR_RETURN(memory, writer.Allocate());
   }
   FERRY_ASSIGN_OR_RETURN(std::vector<LocalShard> copies,
-                         writer.Write(memory, request.earlier_work, *member.engine, wait_limit));
+                         writer.Write(memory, request.earlier_work, wait_limit));
   version.snapshot = memory;
   return version.SetShards(std::move(copies), memory->copies);
 }

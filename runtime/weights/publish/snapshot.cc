@@ -8,7 +8,6 @@
 #include "base/ownership.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "dataplane/engine/gpu_wait.h"
 #include "devices/blocking_ops.h"
 #include "devices/host/host_device.h"
 #include "tensor/cache_hints.h"
@@ -39,6 +38,29 @@ void PackAndCast(const StridedBytes& from, DType from_dtype, uint64_t first, uin
     from.Pack((first + done) * size, {scratch.data(), part * size});
     ComputeOnHost(CastOf(from_dtype, scratch.data(), to_dtype, to + done * SizeOf(to_dtype), part));
   }
+}
+
+// The copies from one GPU.
+struct Copies {
+  std::vector<GpuCopy> list;
+  std::map<std::tuple<Gpu*, DType, DType>, size_t> shared;  // By destination and cast.
+};
+
+// Tensors with the same cast and destination share a launch.
+void AddCopy(const StridedBytes& source, const LocalShard& from, const LocalShard& to,
+             Copies& copies) {
+  const bool casts = from.spec.dtype != to.spec.dtype;
+  const DType from_dtype = casts ? from.spec.dtype : DType::kUInt8;
+  const DType to_dtype = casts ? to.spec.dtype : DType::kUInt8;
+  // A copy engine crosses the bus as fast as a kernel, and leaves the multiprocessors free.
+  const bool alone =
+      !casts && to.gpu != from.gpu && source.axes().empty() && source.size() >= 1 << 20;
+  size_t place = copies.list.size();
+  if (!alone)
+    place = copies.shared.try_emplace({to.gpu, from_dtype, to_dtype}, place).first->second;
+  if (place == copies.list.size()) copies.list.push_back({{}, {}, from_dtype, to_dtype});
+  copies.list[place].from.Append(source, {0, source.size()});
+  copies.list[place].to.Append(to.bytes(), {0, to.extent.size()});
 }
 
 }  // namespace
@@ -124,7 +146,7 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
     if (wait_limit.exhausted()) return wait_limit.GaveUp("the snapshot was still being taken");
     if (source.guard() != nullptr) FERRY_RETURN_IF_ERROR(source.guard()->Check());
     const uint64_t count = std::min(kElementsInPiece, total - first);
-    const Slice slice{&target, first * element, count * element};
+    const ByteRange slice{first * element, count * element};
     std::byte* packed = to.gpu != nullptr ? stage.bytes.data() : target.base() + slice.offset;
     if (from.view.dtype != to.view.dtype) {
       PackAndCast(source, from.view.dtype, first, count, packed, to.view.dtype);
@@ -134,7 +156,7 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
       source.Pack(slice.offset, {packed, slice.length});
     }
     if (to.gpu == nullptr) continue;
-    FERRY_ASSIGN_OR_RETURN(const auto copy, to.gpu->Unpack(packed, {&slice, 1}));
+    const auto copy = to.gpu->CopyIn({Layout({packed, slice.length}), {target, slice}});
     FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());
   }
   EndStreaming();
@@ -143,9 +165,9 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
 
 absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
     const std::shared_ptr<SnapshotMemory>& memory, const GpuEvents& earlier_work,
-    ProgressEngine& engine, const WaitLimit& wait_limit) const {
+    const WaitLimit& wait_limit) const {
   std::vector<LocalShard> copies = shards_;
-  std::map<Gpu*, std::vector<GpuCopy>> by_gpu;
+  std::map<Gpu*, Copies> by_gpu;
   std::vector<size_t> on_host;
   for (size_t i = 0; i < shards_.size(); ++i) {
     const LocalShard& from = shards_[i];
@@ -162,23 +184,19 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
       continue;
     }
     FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(from.view, Access::kRead));
-    by_gpu[from.gpu].push_back(
-        {std::move(bytes), from.spec.dtype, to.extent.data(), to.spec.dtype});
+    AddCopy(bytes, from, to, by_gpu[from.gpu]);
   }
 
   memory->copies.clear();
-  for (const auto& [gpu, jobs] : by_gpu) {
+  for (const auto& [gpu, queued] : by_gpu) {
     // Another GPU's stream cannot take the copy, so this thread keeps the order instead.
     const bool on_stream = gpu->HasStream(options_.stream);
     if (!on_stream) FERRY_RETURN_IF_ERROR(AwaitEarlierWork(earlier_work, wait_limit));
     void* stream = on_stream ? options_.stream : nullptr;
-    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy, gpu->CopyOnStream(jobs, stream));
-    {
-      // The memory outlives the copy, even if the publication does not.
-      const ProgressEngine::Lock lock(engine);
-      AfterCopy(engine, copy, [memory](const absl::Status&) {});
-    }
-    FERRY_ASSIGN_OR_RETURN(memory->copies.emplace_back(), gpu->RecordEvent(stream));
+    // The memory outlives the copy, even if the publication does not.
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<GpuEvent> copy,
+                           gpu->CopyOnStream(queued.list, stream, memory));
+    memory->copies.push_back(copy);
     if (!on_stream) FERRY_RETURN_IF_ERROR(AwaitEarlierWork({copy}, wait_limit));
   }
   // The stream may still be filling pinned host memory.

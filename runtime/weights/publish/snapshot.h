@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "dataplane/engine/progress_engine.h"
 #include "runtime/weights/manifest.h"
 
 namespace tensorferry {
@@ -47,7 +46,6 @@ class SnapshotWriter {
   // `earlier_work` is what was on the caller's stream.
   absl::StatusOr<std::vector<LocalShard>> Write(const std::shared_ptr<SnapshotMemory>& memory,
                                                 const GpuEvents& earlier_work,
-                                                ProgressEngine& engine,
                                                 const WaitLimit& wait_limit) const;
 
  private:

@@ -21,7 +21,7 @@ class RdmaConnection : public UcxConnection, private OneSidedReader {
   struct PendingGet;
 
   bool reading() const override { return reads_ > 0; }
-  MemoryRegistrar& registrar() override { return *registrar_; }
+  MemoryRegistrar* registrar() override { return registrar_.get(); }
   void Get(const RemoteBytes& from, MutableBytes to, std::shared_ptr<MemoryRegion> region,
            std::function<void()> done) override REQUIRES_ENGINE;
   static void OnRead(void* request, ucs_status_t status, void* read) REQUIRES_ENGINE;
