@@ -39,9 +39,6 @@ struct CUstream_st {
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   std::thread::id capturer = {};
 };
-uint64_t finished = 0;
-}
-;
 
 namespace tensorferry::simulated {
 

@@ -149,7 +149,7 @@ TEST(CudaIpcGrants, DamagedOnesAreRefusedOrStayWithinTheExport) {
       64, std::make_shared<BlockIndex>(std::vector<int64_t>{5, 63, 0}), nullptr);
   payload.Append(Must(StridedBytes::From(View(exported), Access::kRead)));
   ByteBuffer whole;
-  CudaIpcGrant{0, {{.start = start, .size = exported.size()}}, payload.LayoutAt(3, 150)}.AppendTo(
+  CudaIpcGrant{0, {{0, 0, start, exported.size(), 0, 0, {}}}, payload.LayoutAt(3, 150)}.AppendTo(
       whole);
   int accepted = 0;
   int refused = 0;
