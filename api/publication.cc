@@ -235,6 +235,7 @@ Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGrou
     status = With([&](const WorkerSession& session)
                       REQUIRES_ENGINE { return BindDevices(request, session.devices); });
   }
+  if (request.device.gpu != nullptr) request.device.gpu->LoadKernels();
   const auto fetch = std::make_shared<tensorferry::Fetch>(ref.context(), std::move(request));
   if (status.ok()) {
     status = With([&](const WorkerSession& session) REQUIRES_ENGINE {

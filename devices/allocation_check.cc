@@ -13,7 +13,10 @@ std::vector<uint64_t> AllocationCheck::ListIds() const {
 }
 
 absl::Status AllocationCheck::Check(std::string_view name) const {
-  if (ListIds() == ids_) return absl::OkStatus();
+  return ListIds() == ids_ ? absl::OkStatus() : GpuMemoryIsGone(name);
+}
+
+absl::Status GpuMemoryIsGone(std::string_view name) {
   return Error(absl::StatusCode::kFailedPrecondition, "the GPU memory of the tensor",
                name.empty() ? "" : " " + Quoted(name),
                " has been freed or unmapped while it was in use");

@@ -26,4 +26,7 @@ class AllocationCheck {
   std::vector<uint64_t> ids_;
 };
 
+// The tensor's name may be empty.
+absl::Status GpuMemoryIsGone(std::string_view name);
+
 }  // namespace tensorferry

@@ -102,6 +102,8 @@ class Gpu {
   enum class Place { kOnGpu, kPinnedHost };
   // Large enough to hide the cost of queueing a copy, small enough to pipeline.
   static constexpr size_t kStageSize = 2 << 20;
+  // A copy of more runs is a kernel, which needs its tables and a free multiprocessor.
+  static constexpr size_t kMaxPlainRuns = 4;
 
   virtual ~Gpu() = default;
 
@@ -118,6 +120,7 @@ class Gpu {
   // These never wait for the GPU, and so may be called under the engine lock. Those that return an
   // event leave the driver's calls to threads of this GPU.
 
+  virtual bool has_kernels() const = 0;  // Whether they have been loaded.
   // The allocation may be on any GPU. Returns nullopt for host memory.
   virtual std::optional<GpuAllocation> AllocationAt(const void* address) const = 0;
   // Those that hold `extent`, in order. Empty unless they cover all of it.

@@ -26,8 +26,8 @@ absl::StatusOr<Gpu*> Locator::Locate(DeviceId id, const StridedBytes& tensor) {
                                        : CheckOnGpu(*gpu, tensor.Extent()));
   if (gpu == nullptr) return gpu;
   if (std::count(used_.begin(), used_.end(), gpu) == 0) used_.push_back(gpu);
-  // One run needs no kernel, and should not wait for them.
-  if (std::exchange(has_gpu_tensor_, true) || !tensor.axes().empty()) gpu->LoadKernels();
+  // A few runs need no kernel, and should not wait for them.
+  if (++gpu_tensors_ > Gpu::kMaxPlainRuns || !tensor.axes().empty()) gpu->LoadKernels();
   return gpu;
 }
 

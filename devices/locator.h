@@ -34,7 +34,7 @@ class Locator {
 
   const DeviceManager& devices_;
   std::vector<Gpu*> used_;
-  bool has_gpu_tensor_ = false;
+  size_t gpu_tensors_ = 0;
   // Views of one allocation usually come in a row, so the driver is asked once for all.
   std::optional<GpuAllocation> last_allocation_;
   uintptr_t last_host_block_ = 0;

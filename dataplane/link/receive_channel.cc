@@ -71,9 +71,11 @@ void IncomingMessage::RequestBytes() {
   grant_start_ = {};
   Link& link = *channel_->link_;
   LinkPath& path = link.data_path();
-  PullOptions options{.to_gpu = destination_->any_gpu() != nullptr,
+  const Gpu* gpu = destination_->any_gpu();
+  PullOptions options{.to_gpu = gpu != nullptr,
                       .stages = path.report().gpu == GpuPath::kStaged,
-                      .maps_virtual = link.ipc_reader().maps_virtual()};
+                      .maps_virtual = gpu != nullptr && link.ipc_reader().maps_virtual(),
+                      .gathers = gpu != nullptr && gpu->has_kernels()};
   if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus();
       !status.ok()) {
     return inbox_->OnReceiveFailed(*this, status);

@@ -195,7 +195,7 @@ void SendChannel::EndAttempt(OutgoingMessage& message) {
 
 bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
-  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(),
+  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(), frame.GetFlag(),
                             frame.GetFlag()};
   std::vector<TiedRanges> ties;
   for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {

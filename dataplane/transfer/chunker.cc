@@ -60,7 +60,7 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
   const bool direct = Uses(path_.gpu_mechanism());
   if (!direct) {
     FERRY_RETURN_IF_ERROR(path_.CheckMayStage());
-  } else if (std::shared_ptr<Piece> piece = InPlace(gpu)) {
+  } else if (auto piece = InPlace(gpu); !piece.ok() || *piece != nullptr) {
     return piece;
   }
   auto piece = std::make_shared<Piece>(
@@ -69,10 +69,10 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
   return piece;
 }
 
-std::shared_ptr<Chunker::Piece> Chunker::InPlace(Gpu& gpu) {
+absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::InPlace(Gpu& gpu) {
   if (path_.gpu_mechanism() == ReadMechanism::kCudaIpc) {
-    const std::optional<CudaIpcGrant> grant =
-        path_.exporter()->Grant(payload_, prepared_, options_.maps_virtual);
+    FERRY_ASSIGN_OR_RETURN(const std::optional<CudaIpcGrant> grant,
+                           path_.exporter()->Grant(payload_, prepared_, options_));
     if (!grant) return nullptr;
     auto piece = std::make_shared<Piece>(Piece{.size = grant->layout.size(), .ready = true});
     WriteGrant(*grant, piece->ipc_grant);

@@ -59,7 +59,8 @@ class Chunker final : public Recycled<Chunker> {
 
   absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnGpuReading& on_reading)
       REQUIRES_ENGINE;
-  std::shared_ptr<Piece> InPlace(Gpu& gpu) REQUIRES_ENGINE;
+  // Null if the next bytes must be staged.
+  absl::StatusOr<std::shared_ptr<Piece>> InPlace(Gpu& gpu) REQUIRES_ENGINE;
   // Packs the piece that starts at `offset` into a buffer. Where one on the GPU fails, it uses the
   // host's.
   void Stage(Gpu& gpu, Gpu::Place place, uint64_t offset, const std::shared_ptr<Piece>& piece,

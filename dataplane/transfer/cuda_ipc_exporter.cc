@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "dataplane/link/link.h"
+#include "devices/allocation_check.h"
 
 namespace tensorferry {
 namespace {
@@ -27,18 +28,27 @@ void SortExports(std::vector<GpuExport>& exports) {
 CudaIpcExporter::CudaIpcExporter(Link& link)
     : link_(link), timer_(link.engine(), [this]() REQUIRES_ENGINE { LookForFreed(); }) {}
 
-std::optional<CudaIpcGrant> CudaIpcExporter::Grant(const Payload& payload, uint64_t offset,
-                                                   bool with_virtual) {
+absl::StatusOr<std::optional<CudaIpcGrant>> CudaIpcExporter::Grant(const Payload& payload,
+                                                                   uint64_t offset,
+                                                                   const PullOptions& options) {
+  uint64_t most = kMaxIpcGrantSize;
+  if (!options.gathers) {  // Loading the reader's kernels would wait for its GPU.
+    const uint64_t run = payload.RunAt(offset).size();
+    if (run < kMinDirectRun && offset + run < payload.size()) return std::nullopt;
+    most = std::min(most, run);
+  }
   CudaIpcGrant grant;
   Gpu& gpu = *payload.GpuAt(offset);
+  absl::Status status;
   const auto accept = [&](const StridedBytes& tensor, MutableBytes extent) {
     link_.engine().AssertLocked();
     if (tensor.run_size() < kMinIpcRun && !tensor.axes().empty()) return false;
-    const absl::Status status = Add(gpu, extent, with_virtual, grant);
-    if (!status.ok()) link_.data_path().NoteCopying(status);
+    status = Add(gpu, extent, options.maps_virtual, grant);
     return status.ok();
   };
-  const uint64_t size = payload.StretchWhile(offset, kMaxIpcGrantSize, accept);
+  const uint64_t size = payload.StretchWhile(offset, most, accept);
+  if (absl::IsFailedPrecondition(status)) return status;
+  if (!status.ok()) link_.data_path().NoteCopying(status);
   if (size == 0) return std::nullopt;
   SortExports(grant.exports);
   grant.unmaps = unmaps_;
@@ -65,7 +75,8 @@ absl::Status CudaIpcExporter::Add(Gpu& gpu, Bytes extent, bool with_virtual, Cud
     return each.shareable || (with_virtual && each.exports_descriptor &&
                               each.reservation.data() == allocations[0].reservation.data());
   };
-  if (allocations.empty() || !std::ranges::all_of(allocations, can_export)) {
+  if (allocations.empty()) return GpuMemoryIsGone("");
+  if (!std::ranges::all_of(allocations, can_export)) {
     return absl::UnimplementedError(
         "GPU memory that the peer cannot map, such as managed or stream-ordered memory, takes one "
         "more copy within its GPU");

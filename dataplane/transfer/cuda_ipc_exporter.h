@@ -8,6 +8,7 @@
 
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/transfer/cuda_ipc_grant.h"
+#include "dataplane/wire/frame.h"
 #include "dataplane/wire/payload.h"
 
 namespace tensorferry {
@@ -24,9 +25,9 @@ class CudaIpcExporter {
   explicit CudaIpcExporter(Link& link);
 
   // Grants as much of the payload's GPU memory from `offset` on as the peer can read in place.
-  // Nothing if the first tensor is better packed, or cannot be exported.
-  std::optional<CudaIpcGrant> Grant(const Payload& payload, uint64_t offset, bool with_virtual)
-      REQUIRES_ENGINE;
+  // Nothing if the first tensor is better packed, or cannot be exported. Fails if it is gone.
+  absl::StatusOr<std::optional<CudaIpcGrant>> Grant(const Payload& payload, uint64_t offset,
+                                                    const PullOptions& options) REQUIRES_ENGINE;
   // For a staging buffer.
   absl::StatusOr<CudaIpcGrant> Grant(Gpu& gpu, Bytes stage) REQUIRES_ENGINE;
 

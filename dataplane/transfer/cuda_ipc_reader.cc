@@ -7,6 +7,12 @@
 #include "dataplane/link/link.h"
 
 namespace tensorferry {
+namespace {
+
+// Mapping also fails for passing reasons, such as an exporter whose driver is held up.
+constexpr Nanos kRetryVirtualAfter = std::chrono::seconds(10);
+
+}  // namespace
 
 bool CudaIpcReader::Accepts(const Payload& destination, LinkPath& path) {
   return destination.any_gpu() != nullptr && path.gpu_mechanism() == ReadMechanism::kCudaIpc;
@@ -97,7 +103,7 @@ RemoteReader::Started CudaIpcReader::Refuse(const absl::Status& cause) {
             "GPU memory that the peer freed and allocated again is staged while this GPU is busy"};
   }
   if (absl::IsUnimplemented(cause)) {
-    maps_virtual_ = false;
+    maps_virtual_from_ = Now() + kRetryVirtualAfter;
     link_.data_path().NoteCopying(WithContext("the peer's virtual GPU memory", cause));
     return {.at_once = true};
   }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.h"
 #include "dataplane/transfer/cuda_ipc_grant.h"
 #include "dataplane/transport/remote_memory.h"
 #include "dataplane/wire/frame.h"
@@ -25,7 +26,7 @@ class CudaIpcReader final : public RemoteReader {
   absl::StatusOr<Started> Read(const RemoteBytes& from, DestinationWriter& writer, uint64_t offset,
                                const GrantHold& grant) override REQUIRES_ENGINE;
 
-  bool maps_virtual() const { return maps_virtual_; }
+  bool maps_virtual() const { return Now() >= maps_virtual_from_; }
   // False if the frame is malformed.
   bool OnUnmap(FrameReader& frame) REQUIRES_ENGINE;
   void Close() { imports_.clear(); }
@@ -54,7 +55,7 @@ class CudaIpcReader final : public RemoteReader {
   Link& link_;
   std::map<uint64_t, std::map<Gpu*, GpuImport>> imports_;  // By the peer's id.
   uint64_t unmaps_ = 0;
-  bool maps_virtual_ = true;
+  Instant maps_virtual_from_;
 };
 
 }  // namespace tensorferry

@@ -104,18 +104,17 @@ void DestinationWriter::Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) {
                 });
 }
 
-void DestinationWriter::GoOn(int restarts, absl::FunctionRef<Outcome()> step) {
-  if (restarts != restarts_ || destination_ == nullptr || link_->failed()) return;
-  const Outcome outcome = step();
-  if (!outcome.ok() || outcome->size == 0) std::exchange(on_late_failure_, nullptr)(outcome);
-}
-
 void DestinationWriter::ContinueAfter(std::shared_ptr<GpuEvent> event,
                                       std::function<Outcome(const absl::Status&)> then) {
-  AfterCopy(engine_, std::move(event),
-            [self = shared_from_this(), restarts = restarts_,
-             then = std::move(then)](const absl::Status& status)
-                REQUIRES_ENGINE { self->GoOn(restarts, [&] { return then(status); }); });
+  const auto go_on = [this, self = shared_from_this(), restarts = restarts_,
+                      on_failure = on_late_failure_,
+                      then = std::move(then)](const absl::Status& status) REQUIRES_ENGINE {
+    if (restarts != restarts_ || destination_ == nullptr || link_->failed()) return;
+    on_late_failure_ = on_failure;
+    const Outcome outcome = then(status);
+    if (!outcome.ok() || outcome->size == 0) on_failure(outcome);
+  };
+  AfterCopy(engine_, std::move(event), go_on);
 }
 
 DestinationWriter::Outcome DestinationWriter::WithStaging(

@@ -78,8 +78,6 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
   void FlushStaging() REQUIRES_ENGINE;
   void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
-  // Runs a step of a read that began after `restarts` restarts, if that read is still wanted.
-  void GoOn(int restarts, absl::FunctionRef<Outcome()> step) REQUIRES_ENGINE;
   void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;
   void EndOne() REQUIRES_ENGINE;
 
@@ -94,7 +92,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   int reads_ = 0;        // Of those, the ones that a frozen peer could hold up.
   int open_grants_ = 0;  // Grants that are still being read.
   int restarts_ = 0;
-  std::function<void(const Outcome&)> on_late_failure_;
+  std::function<void(const Outcome&)> on_late_failure_;  // Of the read whose step is running.
   std::function<void()> when_idle_;
   ReclaimGuard reclaim_;
 };

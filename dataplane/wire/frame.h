@@ -60,6 +60,7 @@ struct PullOptions {
   bool to_gpu = false;
   bool stages = false;        // It stages all GPU memory on this link.
   bool maps_virtual = false;  // Its CUDA IPC reader can map virtual memory.
+  bool gathers = false;       // That reader has its kernels, and so takes scattered grants.
 };
 
 struct FrameHeader {

@@ -38,6 +38,18 @@ void CudaCleanup::AddStreams(std::span<void* const> streams) {
   for (void* stream : streams) streams_.insert(static_cast<CUstream>(stream));
 }
 
+std::shared_ptr<GpuEvent> CudaCleanup::AddWork(std::shared_ptr<GpuEvent> event) {
+  const MutexLock lock(mutex_);
+  work_.push_back(event);
+  // Two for each that is added, so that the list shrinks although some events live long.
+  for (int i = 0; i < 2 && !work_.empty(); ++i) {
+    const std::shared_ptr<GpuEvent> oldest = work_.front().lock();
+    work_.pop_front();
+    if (oldest != nullptr && !oldest->Poll()) work_.push_back(oldest);
+  }
+  return event;
+}
+
 void CudaCleanup::Add(std::function<void()> task, bool waits) {
   const MutexLock lock(mutex_);
   if (releases_.empty() && frees_.empty()) thread_.Post([this] { return RunTasks(); });
@@ -47,6 +59,8 @@ void CudaCleanup::Add(std::function<void()> task, bool waits) {
 bool CudaCleanup::AwaitStreams() {
   MutexLock lock(mutex_);
   const std::set<CUstream> streams = streams_;
+  GpuEvents work;
+  for (const std::weak_ptr<GpuEvent>& each : work_) work.push_back(each.lock());
   lock.Unlock();
   std::vector<CudaEvent> events;
   events.reserve(streams.size());
@@ -54,6 +68,9 @@ bool CudaCleanup::AwaitStreams() {
   int pauses = 0;
   for (const CudaEvent& event : events) {
     for (; !event.Query(); ++pauses) std::this_thread::sleep_for(kStreamPollInterval);
+  }
+  for (const std::shared_ptr<GpuEvent>& event : work) {
+    for (; event && !event->Poll(); ++pauses) std::this_thread::sleep_for(kStreamPollInterval);
   }
   return pauses <= 1;
 }

@@ -16,8 +16,8 @@ namespace {
 
 constexpr size_t kMaxIdleResults = size_t{256} << 20;
 constexpr size_t kMaxIdleStaging = size_t{64} << 20;
-constexpr int kReservedStages =
-    8;  // For the pieces that one link prepares ahead, and their tables.
+// For the pieces that one link prepares ahead, and their tables.
+constexpr int kReservedStages = 8;
 // On an idle GPU, loading takes a few milliseconds.
 constexpr Nanos kMaxWaitForKernels = std::chrono::milliseconds(250);
 
@@ -152,7 +152,7 @@ class CudaGpu : public Gpu {
     }
     CudaEvent recorded;
     FERRY_RETURN_IF_ERROR(recorded.Record(stream));
-    return queue_.Watch(std::move(recorded));
+    return cleanup_.AddWork(queue_.Watch(std::move(recorded)));
   }
 
   std::shared_ptr<GpuEvent> CopyOut(GpuCopy copy) override {
@@ -194,6 +194,8 @@ class CudaGpu : public Gpu {
     AwaitGpu(*loader_.Post([this] { return Load(); }), {Now() + kMaxWaitForKernels}).IgnoreError();
   }
 
+  bool has_kernels() const override { return launcher_.loaded(); }
+
   bool in_use() const override {
     unsigned flags = 0;
     int active = 0;
@@ -220,7 +222,7 @@ class CudaGpu : public Gpu {
     }
     CudaEvent recorded;
     if (status.ok()) status = recorded.Record(stream);
-    if (status.ok()) return queue_.Watch(std::move(recorded), std::move(held));
+    if (status.ok()) return cleanup_.AddWork(queue_.Watch(std::move(recorded), std::move(held)));
     Cuda().cuStreamSynchronize(stream);  // A part of it may have been queued.
     return status;
   }

@@ -17,8 +17,6 @@ constexpr char kKernelsPtx[] =
 #include "devices/cuda/kernels.ptx.inc"
     ;
 
-// A few copies beat a kernel, which needs its tables and a free multiprocessor.
-constexpr size_t kMaxCopies = 4;
 constexpr uint64_t kThreadsPerBlock = 128;
 constexpr uint64_t kMaxElementwiseThreads = 1 << 20;
 constexpr uint64_t kBufferSize = 8 << 20;
@@ -36,7 +34,7 @@ bool ForFewRuns(const GpuCopy& copy, Use use) {
   const LayoutTables from = copy.from.tables();
   const LayoutTables to = copy.to.tables();
   uint64_t at = 0;
-  for (size_t i = 0; i < kMaxCopies && at < copy.from.size(); ++i) {
+  for (size_t i = 0; i < Gpu::kMaxPlainRuns && at < copy.from.size(); ++i) {
     const LayoutRun source = from.RunAt(from.PartAt(at), at);
     const LayoutRun target = to.RunAt(to.PartAt(at), at);
     const uint64_t length = std::min(source.length, target.length);

@@ -64,6 +64,17 @@ TEST_P(OnGpu, FirstStridedReceiveAndResultEndWhileTheReceiversGpuWaits) {
   EXPECT_TRUE(Download(result.view()) == Halved(Pattern(kSize, 1), 512));
 }
 
+TEST_P(OnGpu, ReceiverWithoutKernelsTakesAStridedTensorWhileItsGpuWaits) {
+  constexpr size_t kSize = 1 << 20;
+  AddPeer(kB, [&] { ASSERT_OK(Send(Halved(GpuData(Pattern(kSize, 1)), 512), kA)); });
+  Start();
+  const GpuData out(kSize / 2);
+  const HeldStream barrier;
+  ASSERT_OK(Recv(BlocksOf(out, 512).at(0).second, kB));
+  barrier.Finish();
+  EXPECT_TRUE(out.Read() == Halved(Pattern(kSize, 1), 512));
+}
+
 // On this driver, every allocation, mapping and load waits, and holds up all other calls.
 TEST_P(OnGpu, DriverThatWaitsHoldsUpNoTransferOfHostMemory) {
   SKIP_UNLESS_SIMULATED();

@@ -92,6 +92,20 @@ TEST_P(OnGpu, MemoryThatWasReleasedIsNoLongerServed) {
   owner.Signal();
 }
 
+TEST_P(OnGpu, MemoryThatIsUnmappedBeforeItsReceiveFailsTheSend) {
+  SKIP_UNLESS_CUDA_IPC();
+  Start();
+  GpuData memory(Pattern(kSpanning, 1), 0, GpuData::kVirtual);
+  const GpuData out(kSpanning);
+  const Future<void> sent = plain().Send("x", memory.view(), {.to = kA});
+  memory.Unmap(1);
+  const Future<Message> received = plain().Recv("x", out.view(), {.source = kA});
+  EXPECT_THAT(sent.Wait(), Fails(kFailedPrecondition, "freed or unmapped"));
+  received.Cancel();
+  EXPECT_FALSE(received.Wait().ok());
+  memory.Map(1);
+}
+
 TEST_P(OnGpu, PreparedTransferWhoseMemoryWasFreedIsRefused) {
   Start();
   const GpuData cache(Pattern(kLarge, 1));

@@ -83,7 +83,7 @@ TEST_P(OnGpu, FetchWaitsForItsStreamAndReshardsAndCasts) {
     const GpuData weights(whole.size() * sizeof(float));
     weights.Write(whole.data());
     const TensorView view = weights.OnGpu({weights.data(), DType::kFloat32, {kSide, kSide}});
-    EXPECT_OK(Must(plain().Publish("policy", {{"w", view}})).WaitFetched(1));
+    EXPECT_OK(Must(plain().Publish("policy", {{"w", view}}, {.device = "cuda:0"})).WaitFetched(1));
   });
   Start();
   // Columns 100 to 199 go into the middle of a buffer three times as wide, in two dtypes.

@@ -80,7 +80,7 @@ def torch_tensor(gpu):
     )
 
 
-Viewer._protect = lambda *_: None
+Viewer._protect = sys.modules[Viewer.__module__].add_torch_streams = lambda *_: None
 viewer = Viewer(None, writes=False)
 viewer._of_torch(torch_tensor(0))
 assert viewer.stream == 0

@@ -5,6 +5,7 @@ import importlib
 from typing import Any
 
 from .. import _core
+from .torch_streams import add_torch_streams
 from .views import DTYPES, NUMPY, OTHER
 
 
@@ -64,32 +65,20 @@ def _as_numpy(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int)
     return _library("numpy").ndarray(shape, dtype, native.export(True))
 
 
-@functools.cache
-def _add_torch_streams(gpu: int) -> None:
-    """Has dropped results wait for PyTorch's streams. It hands out a fixed set of them in turn."""
-    stream_type = _library("torch").cuda.Stream
-    lowest, highest = stream_type.priority_range()
-    handles: set[int] = set()
-    for priority in range(highest, lowest + 1):
-        seen: set[int] = set()
-        while (handle := stream_type(gpu, priority).cuda_stream) not in seen:
-            seen.add(handle)
-        handles |= seen
-    _core.add_torch_streams(gpu, list(handles))
-
-
 def _as_torch(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int) -> Any:
     torch = _library("torch")
+    if gpu >= 0:
+        if not torch.cuda.is_available():
+            return None
+        add_torch_streams(torch, gpu)
     dtype = getattr(torch, name, None)
-    if dtype is None or (gpu >= 0 and not torch.cuda.is_available()):
+    if dtype is None:
         return None
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu" if gpu < 0 else f"cuda:{gpu}")
     if gpu < 0:
         flat = torch.frombuffer(native.export(True), dtype=dtype)
-    else:
-        _add_torch_streams(gpu)
-        # As bytes, because older versions know fewer of DLPack's types than of their own.
+    else:  # As bytes, because older versions know fewer of DLPack's types than of their own.
         flat = torch.from_dlpack(native.export(True).__dlpack__()).view(dtype)
     return flat.view(shape).detach()  # To autograd it is no view of anything.
 

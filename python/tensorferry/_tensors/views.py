@@ -9,6 +9,7 @@ from typing import Any
 from .. import _core
 from .._errors import InvalidArgument
 from .storage import Hold, can_hold
+from .torch_streams import add_torch_streams
 
 # As tensorferry::Origin.
 OTHER, NUMPY, TORCH = range(3)
@@ -248,6 +249,7 @@ class Viewer:
             if not tensor.is_cuda:
                 raise InvalidArgument(f"the tensor is on {tensor.device}, not the host or CUDA")
             gpu = tensor.device.index
+            add_torch_streams(torch, gpu)
             if not self._stream_given and gpu not in self._torch_streams:
                 self._follow_torch_stream(gpu, torch.cuda.current_stream(gpu))
         address = tensor.data_ptr()
