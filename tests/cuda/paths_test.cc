@@ -22,6 +22,7 @@ TEST_P(OnGpu, PathIsReportedAndIsTheOneTaken) {
       EXPECT_THAT(path.gpu_fallback_reason, testing::ContainsRegex("has no CUDA support|peermem"));
     }
     EXPECT_EQ(Simulation()->bytes_through_host, path.gpu == GpuPath::kStaged ? kLarge : 0);
+    if (path.gpu == GpuPath::kStaged) EXPECT_EQ(Simulation()->copies, (kLarge - 1) / (2 << 20) + 1);
     EXPECT_EQ(Simulation()->registrations > 0, path.gpu == GpuPath::kGpuDirect);
     EXPECT_EQ(Simulation()->contexts, 1);  // None on the GPU that was not used.
   };

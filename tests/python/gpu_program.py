@@ -42,8 +42,12 @@ for named in False, True:
     assert received.wait().tolist() == [5, 6]
 
 # The default stream's handle is 0, and a download on it may still be filling pinned memory.
-pinned = np.ctypeslib.as_array((ctypes.c_float * 2).from_address(made_by("cuMemHostAlloc", Size(8), 0).value))
-default = BusyStream(CudaArray([7, 8]), types.SimpleNamespace(data=Pointer(pinned.ctypes.data)), Pointer())
+pinned = np.ctypeslib.as_array(
+    (ctypes.c_float * 2).from_address(made_by("cuMemHostAlloc", Size(8), 0).value)
+)
+default = BusyStream(
+    CudaArray([7, 8]), types.SimpleNamespace(data=Pointer(pinned.ctypes.data)), Pointer()
+)
 session.isend("x", pinned, to="a/3", stream=default)
 received = session.irecv("x", source="a/3")
 with pytest.raises(TimeoutError):

@@ -35,6 +35,11 @@ def test_worker_warns_of_a_single_gpu_queue(simulated, queues):
     program = "import tensorferry as f; m = f.Master('127.0.0.1:0'); f.Worker('a/0', m.address)"
     env = os.environ | simulated | {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
     result = subprocess.run(
-        [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60, check=True
+        [sys.executable, "-c", program],
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=True,
     )
     assert ("CUDA_DEVICE_MAX_CONNECTIONS=1" in result.stderr) == (queues == "1")

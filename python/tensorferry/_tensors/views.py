@@ -136,7 +136,7 @@ class Viewer:
         self._holds: list[Hold] = []
         self._unordered: list[_core.View] = []
         self._torch_streams: dict[int, Any] = {}
-        # The library takes 0 for "no stream", and would then not wait before it reads pinned memory.
+        # The library takes 0 for "no stream", and would then read pinned memory without waiting.
         self.stream = 0 if stream is None else _handle_of(stream) or _LEGACY_STREAM
 
     def __enter__(self) -> "Viewer":
