@@ -178,8 +178,10 @@ absl::StatusOr<GpuImport> CudaIpc::Map(const GpuExport& exported) {
   const auto mapped = std::make_shared<std::shared_ptr<Reservation>>(reservation);
   owner = UnmapLater(start, [start, size, mapped] { Cuda().cuMemUnmap(start, size); });
   mapping = {exported.id, size, owner, mapped};
-  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, {gpu_}},
-                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUmemAccessDesc access{};
+  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  access.location.id = gpu_;
+  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuMemSetAccess, start, size, &access, 1));
   return GpuImport{DistanceTo(owner.get(), exported), owner};
 }

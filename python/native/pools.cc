@@ -24,7 +24,8 @@ struct HeldTransfer {
 
 std::vector<int64_t> NumbersOf(const nb::bytes& index) {
   const auto* first = static_cast<const int64_t*>(index.data());
-  return {first, first + index.size() / sizeof(int64_t)};
+  const size_t count = index.size() / sizeof(int64_t);
+  return {first, first + count};
 }
 
 Blocks MakeBlocks(std::string ticket, const Index& index, const Index& local_index,

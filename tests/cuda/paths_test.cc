@@ -174,6 +174,7 @@ TEST_P(OnGpu, BlocksOverCudaIpcAreOneLaunchAndATensorIsOneCopy) {
   PeerProcess& owner = AddPeer(kB, [&] {
     const GpuData cache(Pattern(kSize, 1));
     std::vector<Pool> pools;
+    pools.reserve(shapes.size());
     for (const auto& [count, block] : shapes) {
       pools.push_back(Must(plain().Expose(absl::StrCat(block), BlocksOf(cache, block))));
     }

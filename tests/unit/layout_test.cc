@@ -82,7 +82,7 @@ TEST(LayoutKernels, CopyAnyWindowBetweenAnyLayouts) {
   std::mt19937 random(1);
   AlignedMemory memory;
   for (int round = 0; round < 200; ++round) {
-    const int64_t size = 1 + random() % 40'000;
+    const int64_t size = std::uniform_int_distribution(1, 40'000)(random);
     const Scattered source(random, DType::kUInt8, size);
     const Scattered target(random, DType::kUInt8, size);
     const uint64_t offset = round % 2 == 0 ? 0 : random() % size;
@@ -107,7 +107,7 @@ TEST(LayoutKernels, CastAsTheHostDoes) {
     const DType from_dtype = floats[round % 4];
     const DType to_dtype = floats[round / 4 % 4];
     if (from_dtype == to_dtype) continue;
-    const int64_t count = 1 + random() % 12'000;
+    const int64_t count = std::uniform_int_distribution(1, 12'000)(random);
     const Scattered source(random, from_dtype, count);
     const Scattered target(random, to_dtype, count);
     const Layout from = source.payload.LayoutAt(0, source.payload.size());
@@ -127,7 +127,7 @@ TEST(LayoutKernels, ChecksumAsTheHostDoes) {
   AlignedMemory memory;
   uint64_t crc = 0;
   for (int round = 0; round < 40; ++round) {
-    const Scattered source(random, DType::kUInt8, 1 + random() % 30'000);
+    const Scattered source(random, DType::kUInt8, std::uniform_int_distribution(1, 30'000)(random));
     const Layout layout = source.payload.LayoutAt(0, source.payload.size());
     uint64_t sum = 0;
     for (uint64_t thread = 0; thread < 10; ++thread) {
@@ -156,7 +156,8 @@ TEST(CudaIpcGrants, DamagedOnesAreRefusedOrStayWithinTheExport) {
   for (int round = 0; round < 20'000; ++round) {
     std::string key(reinterpret_cast<const char*>(whole.bytes().data()), whole.size());
     const size_t first = key.size() - payload.LayoutAt(3, 150).encoded_size();
-    key[first + random() % (key.size() - first)] ^= static_cast<char>(1 << random() % 8);
+    char& damaged = key[first + random() % (key.size() - first)];
+    damaged = static_cast<char>(damaged ^ (1 << random() % 8));
     const std::optional<CudaIpcGrant> grant = CudaIpcGrant::Parse(key);
     const std::optional<Layout> layout =
         grant && grant->layout.size() == 150 ? grant->Relocate({0, 150}, {{}}) : std::nullopt;
