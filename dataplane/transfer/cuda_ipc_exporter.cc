@@ -20,7 +20,8 @@ constexpr int kExportsPerCheck = 512;
 
 void SortExports(std::vector<GpuExport>& exports) {
   std::ranges::sort(exports, {}, &GpuExport::start);
-  exports.erase(std::ranges::unique(exports, {}, &GpuExport::start).begin(), exports.end());
+  const auto same = [](const GpuExport& a, const GpuExport& b) { return a.start == b.start; };
+  exports.erase(std::unique(exports.begin(), exports.end(), same), exports.end());
 }
 
 }  // namespace

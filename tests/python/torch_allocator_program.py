@@ -43,6 +43,7 @@ class Tensor:
 sys.modules["torch"] = types.SimpleNamespace(
     float32="float32",
     Tensor=Tensor,
+    nn=types.SimpleNamespace(Module=type("Module", (), {})),
     from_dlpack=Tensor,
     cuda=types.SimpleNamespace(is_available=lambda: True, Stream=Stream),
 )
