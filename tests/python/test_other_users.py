@@ -73,8 +73,14 @@ def test_each_end_refuses_another_user(serve, describe, listen):
 
 @pytest.mark.skipif(not has_ipv6(), reason="this host has no IPv6")
 def test_localhost_reaches_a_master_that_has_only_ipv6(serve, describe):
-    master, _, _ = serve(OWNER, "[::1]:0")
-    assert describe(OWNER, master.replace("[::1]", "localhost")) == "ok\n"
+    # Held in both families, or another server could be given the same port on 127.0.0.1.
+    with socket.socket(socket.AF_INET6) as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        reserved.bind(("::", 0))
+        port = reserved.getsockname()[1]
+        serve(OWNER, f"[::1]:{port}")
+        assert describe(OWNER, f"localhost:{port}") == "ok\n"
 
 
 def test_root_is_trusted_but_does_not_trust(serve, describe, master):
