@@ -59,13 +59,13 @@ void WorkerRegistry::Register(const v1::RegisterRequest& request, const RpcConte
     Log(LogLevel::kWarning, "a worker was refused: ", status.message());
     return reply(status);
   }
-  PendingRegistration pending{request, *WorkerName::Parse(request.worker().name()), rpc.now,
-                              std::move(reply), rpc.dropped};
+  PendingRegistration pending{.request = request,
+                              .name = *WorkerName::Parse(request.worker().name()),
+                              .deadline = rpc.deadline,
+                              .holder_dead_by = rpc.now + timeout_,
+                              .reply = std::move(reply),
+                              .dropped = rpc.dropped};
   pending.request.mutable_worker()->set_name(pending.name.ToString());
-  if (const auto holder = by_name_.find(pending.name); holder != by_name_.end()) {
-    pending.deadline = std::max(rpc.now, records_.at(holder->second).heard);
-  }
-  pending.deadline = std::min(rpc.deadline, pending.deadline + timeout_);
   if (!TryAnswer(pending, rpc.now)) pending_.push_back(std::move(pending));
 }
 
@@ -77,7 +77,8 @@ bool WorkerRegistry::TryAnswer(const PendingRegistration& pending, Instant now) 
     return pending.reply(status), true;
   const uint64_t holder = by_name_.try_emplace(pending.name, worker.incarnation()).first->second;
   if (holder != worker.incarnation()) {
-    if (now < pending.deadline) return false;
+    if (now < pending.deadline && records_.at(holder).last_call < pending.holder_dead_by)
+      return false;
     pending.reply(Error(absl::StatusCode::kAlreadyExists, "the name ", worker.name(),
                         " is in use by the worker at ", records_.at(holder).worker.address()));
     return true;
@@ -90,7 +91,7 @@ bool WorkerRegistry::TryAnswer(const PendingRegistration& pending, Instant now) 
   record.metrics_address = pending.request.metrics_address();
   record.name = pending.name;
   record.restored = false;
-  record.heard = record.next_reach_check = now;
+  record.heard = record.last_call = record.next_reach_check = now;
   Log(LogLevel::kInfo, worker.name(), " registered from ", worker.address());
   v1::RegisterResponse response;
   response.set_protocol_version(kControlProtocolVersion);
@@ -171,7 +172,7 @@ void WorkerRegistry::Heartbeat(const v1::HeartbeatRequest& request, const RpcCon
   }
   if (rpc.now - record.answered_at < interval_) echoed_ = std::max(echoed_, record.answered_at);
   notifier_.ReleaseHeartbeat(incarnation);  // The worker has given up on any earlier one.
-  record.heard = rpc.now;
+  record.heard = record.last_call = rpc.now;
   record.late = false;
   record.missed = 0;
   record.probe_at = kNever;

@@ -60,7 +60,8 @@ class WorkerRegistry {
  private:
   struct Record : Entry {
     bool restored = false;  // From the journal, and not registered since.
-    Instant heard;
+    Instant heard;  // Moved forward by the time in which the master could not listen.
+    Instant last_call;
     Instant answered_at;
     bool late = false;
     uint64_t missed = 0;  // Heartbeats, since it was last heard.
@@ -73,6 +74,9 @@ class WorkerRegistry {
     v1::RegisterRequest request;
     WorkerName name;
     Instant deadline;
+    // A holder of the name that still calls after this is alive. Time alone proves nothing, since
+    // a busy master is late to declare a death.
+    Instant holder_dead_by;
     Reply<v1::RegisterResponse> reply;
     std::stop_token dropped;
   };

@@ -188,13 +188,37 @@ TEST_F(MasterLogic, NameInUseWaitsOneTimeoutForItsHolder) {
   Register("/job:a/task:0", 2, Into(refused));
   Advance(4900ms);
   EXPECT_FALSE(refused.has_value());
-  Advance(100ms);
+  Advance(1100ms);  // Until the holder's next heartbeat.
   EXPECT_THAT(refused, Optional(Fails(kAlreadyExists, "/job:a/replica:0/task:0")));
 
   workers_[1].beats = false;
   Answer<v1::RegisterResponse> granted;
   Register("a/0", 3, Into(granted));
   Advance(5s);
+  EXPECT_THAT(granted, Optional(Fails(kOk)));
+}
+
+TEST_F(MasterLogic, NameOfADeadWorkerPassesOnThoughTheMasterWasSuspended) {
+  Register("a/0", 1);
+  Advance(1s);
+  workers_[1].beats = false;
+  Answer<v1::RegisterResponse> granted;
+  Register("a/0", 2, Into(granted));
+  now_ += 30s;
+  Advance(6s);
+  EXPECT_THAT(granted, Optional(Fails(kOk)));
+}
+
+TEST_F(MasterLogic, NameOfADeadWorkerPassesOnThoughTheMasterIsBehind) {
+  Register("a/0", 1);
+  Advance(1s);
+  workers_[1].beats = false;
+  Answer<v1::RegisterResponse> granted;
+  Register("a/0", 2, Into(granted));
+  caught_up_ = now_;
+  Advance(10s);
+  caught_up_ = kNever;
+  Advance(6s);
   EXPECT_THAT(granted, Optional(Fails(kOk)));
 }
 
