@@ -60,7 +60,7 @@ class WorkerRegistry {
  private:
   struct Record : Entry {
     bool restored = false;  // From the journal, and not registered since.
-    Instant heard;  // Moved forward by the time in which the master could not listen.
+    Instant heard;          // Moved forward by the time in which the master could not listen.
     Instant last_call;
     Instant answered_at;
     bool late = false;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include <nlohmann/json.hpp>
 
 #include "perf/common/process_group.h"
@@ -294,15 +295,20 @@ class FaultDriver {
 
   // Traffic alone proves too little: it goes on in a session that a new master does not know, and
   // a worker that is killed before it joins the next is rightly never reported.
-  void AwaitFullSession() const {
+  void AwaitFullSession() {
     Client client = Must(Client::Connect({master_address(), kLongWait}));
+    absl::StatusOr<std::vector<std::string>> devices;
+    const auto is_cpu = [](const std::string& device) { return absl::EndsWith(device, "CPU:0"); };
     const auto is_full = [&] {
-      const auto devices = client.ListDevices("soak").value_or(std::vector<std::string>());
-      return std::count_if(devices.begin(), devices.end(), [](const std::string& device) {
-               return absl::EndsWith(device, "CPU:0");
-             }) == kWorkers;
+      devices = client.ListDevices("soak");
+      return devices.ok() && std::ranges::count_if(*devices, is_cpu) == kWorkers;
     };
-    if (!Eventually(is_full)) throw std::runtime_error("the workers do not all join again");
+    if (Eventually(is_full)) return;
+    std::string reports;
+    for (int i = 0; i < kWorkers; ++i) absl::StrAppend(&reports, "\n", Ask(i, "report").dump());
+    throw std::runtime_error(absl::StrCat(
+        "the workers do not all join again: the master says ",
+        devices.ok() ? absl::StrJoin(*devices, ", ") : devices.status().ToString(), reports));
   }
 
   void AwaitRecovery() {

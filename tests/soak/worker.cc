@@ -65,6 +65,7 @@ class SoakWorker {
  private:
   void Join() {
     absl::StatusOr<Session> session = worker_.Join("soak", {.timeout = absl::Seconds(5)});
+    join_status_ = session.status();
     if (!session.ok()) return;
     session_.emplace(*std::move(session));
     for (Flow* flow : flows_) flow->Restart();
@@ -123,6 +124,7 @@ class SoakWorker {
       for (const ReceiveFlow& flow : peer.in) row["received"].push_back(flow.successes());
       if (peer.lost_at) row["lost_at"] = peer.lost_at->time_since_epoch().count();
       row["loss"] = peer.loss;
+      row["own_join"] = join_status_.ToString();
     }
     return report;
   }
@@ -130,6 +132,7 @@ class SoakWorker {
   std::mt19937_64 random_;
   Worker worker_;
   std::optional<TestSession> session_;
+  absl::Status join_status_;
   std::list<PeerState> peers_;
   std::vector<Flow*> flows_;
   int64_t next_check_ = 0;
