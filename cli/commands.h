@@ -38,6 +38,7 @@ struct TraceRequest {
 absl::Status RunMaster(const MasterOptions& options, Console& console);
 absl::Status RunWorker(const WorkerOptions& options, Console& console);
 
+absl::Status ShowAuthority(const Credentials& credentials, Console& console);
 absl::Status ShowStatus(const ClientOptions& options, Console& console);
 // Repeats until it is interrupted, even while the master is down.
 absl::Status WatchStatus(const ClientOptions& options, absl::Duration interval, Console& console);

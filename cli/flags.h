@@ -70,7 +70,7 @@ class Command {
   CLI::App* app_;
 };
 
-inline void AddCredentials(Command& command, Credentials& credentials) {
+inline void AddToken(Command& command, Credentials& credentials) {
   command
       .Option("--token-file", "FILE", credentials.token_file, SomeText,
               "A file with the cluster's shared secret; or set TENSORFERRY_TOKEN")
@@ -78,6 +78,10 @@ inline void AddCredentials(Command& command, Credentials& credentials) {
         // The flag overrides the variable, but of two variables neither does.
         if (path != Credentials::FromEnvironment().token_file) credentials.token.clear();
       });
+}
+
+inline void AddCredentials(Command& command, Credentials& credentials) {
+  AddToken(command, credentials);
   TlsOptions& tls = credentials.tls;
   command.Option("--tls-ca", "FILE", tls.ca, SomeText, "Who signs the cluster's certificates");
   command.Option("--tls-cert", "FILE", tls.cert, SomeText, "This end's certificate");

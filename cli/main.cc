@@ -72,6 +72,7 @@ class CommandLine {
     jobs_.AddTo(app_, std::bind_front(&CommandLine::AddTo, this));
     AddStatus();
     AddTrace();
+    AddAuthority();
     AddDoctor();
     AddBench();
   }
@@ -198,6 +199,13 @@ class CommandLine {
         .Option("--seconds", "SECONDS", trace_.duration, ParseSeconds,
                 "How long to record, unless interrupted (5)")
         ->envname("TENSORFERRY_TRACE_SECONDS");
+  }
+
+  void AddAuthority() {
+    Command command = Add(
+        "authority", "Print the certificate by which other gRPC clients check a token's servers",
+        [this](Console& console) { return ShowAuthority(client_.credentials, console); });
+    AddToken(command, client_.credentials);
   }
 
   void AddDoctor() {

@@ -19,7 +19,6 @@ class MasterClient::Impl {
  public:
   Impl(const HostPort& master, Trust trust)
       : address(master.ToString()),
-        master_(master),
         trust_(std::move(trust)),
         target_(address, trust_, KeepAlive::kYes) {}
 
@@ -43,9 +42,6 @@ class MasterClient::Impl {
       }
       grpc::ClientContext context;
       trust_.Sign(context);
-      // The first failures may show a mistake, which waiting would hide. A call that waits in gRPC
-      // would also miss a change of a name's addresses.
-      context.set_wait_for_ready(waits && has_answered_ && target_.is_fixed());
       SetDeadline(context, wait_limit.deadline);
       const std::stop_callback cancel(wait_limit.cancel, [&context] { context.TryCancel(); });
       Response response;
@@ -65,6 +61,19 @@ class MasterClient::Impl {
     std::string last_failure;
     bool suspects_tls = false;
   };
+
+  static constexpr Nanos kConnectSlice = std::chrono::milliseconds(20);
+  static constexpr Nanos kRestartWait = std::chrono::seconds(1);
+
+  // This also drives gRPC's attempts to connect. A call that waited in gRPC instead would not learn
+  // that the master has come back with other credentials.
+  static bool AwaitConnection(grpc::Channel& channel, Nanos longest, const WaitLimit& wait_limit) {
+    const WaitLimit limit{std::min(Now() + longest, wait_limit.deadline), wait_limit.cancel};
+    while (!limit.exhausted()) {
+      if (channel.WaitForConnected(std::chrono::system_clock::now() + kConnectSlice)) return true;
+    }
+    return false;
+  }
 
   // Keeps the last stub, since making one registers every method with the channel.
   std::shared_ptr<Stub> StubOn(const std::shared_ptr<grpc::Channel>& channel) {
@@ -89,17 +98,17 @@ class MasterClient::Impl {
     if (!wait_limit.exhausted() && !absl::IsDeadlineExceeded(status)) {
       if (!waits) return WithContext("lost the master at " + address, status);
       attempts.last_failure = std::string(status.message());
-      if (!has_answered_ && !channel.WasVetoed(failure)) {
-        // It must fail twice, since a master that dies during a trial seems to reject us.
-        const absl::Status diagnosis = trust_.Diagnose(master_);
-        if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
-          return Refusal(diagnosis);
-        }
+      // It must fail twice, since a master that dies during a trial seems to reject us.
+      const absl::Status diagnosis = target_.Diagnose(channel, failure, wait_limit);
+      if (std::exchange(attempts.suspects_tls, !diagnosis.ok()) && !diagnosis.ok()) {
+        return Refusal(diagnosis);
       }
       if (wait_limit.Pause(attempts.backoff.Next())) {
-        // Without a waiting call, nothing else would drive the next attempt to connect.
-        channel.channel->WaitForConnected(std::chrono::system_clock::now() +
-                                          std::chrono::milliseconds(20));
+        // The first failures may show a mistake, and a name's addresses may change.
+        const bool is_restart = has_answered_ && target_.is_fixed() && diagnosis.ok();
+        const bool connected = AwaitConnection(
+            *channel.channel, is_restart ? kRestartWait : kConnectSlice, wait_limit);
+        if (is_restart && !connected) attempts.backoff = {};  // That wait was pause enough.
         return absl::OkStatus();
       }
     }
@@ -120,7 +129,6 @@ class MasterClient::Impl {
     return WithContext("cannot call the master at " + address, cause);
   }
 
-  const HostPort master_;
   const Trust trust_;
   RpcTarget target_;
   std::atomic<bool> has_answered_ = false;

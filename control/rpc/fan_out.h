@@ -72,6 +72,14 @@ std::vector<TimedAnswer<Response>> FanOut(
     answers[i].response = std::move(call.response);
     if (!call.status.ok()) answers[i].response = call.channel.Explain(call.status);
   }
+  // Only now, since it blocks. It must fail twice: a server that dies meanwhile seems to reject us.
+  for (size_t i = 0; i < count; ++i) {
+    const auto diagnose = [&] {
+      return targets[i]->Diagnose(calls[i].channel, calls[i].status, {deadline});
+    };
+    if (diagnose().ok()) continue;
+    if (absl::Status cause = diagnose(); !cause.ok()) answers[i].response = std::move(cause);
+  }
   return answers;
 }
 

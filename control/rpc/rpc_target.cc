@@ -63,6 +63,23 @@ absl::StatusOr<RpcChannel> RpcTarget::AwaitChannel(const WaitLimit& wait_limit) 
   return Channel();
 }
 
+absl::Status RpcTarget::Diagnose(const RpcChannel& channel, const grpc::Status& failure,
+                                 const WaitLimit& wait_limit) {
+  if (failure.error_code() != grpc::UNAVAILABLE || CameFromServer(failure) ||
+      channel.WasVetoed(failure)) {
+    return absl::OkStatus();
+  }
+  MutexLock lock(mutex_);
+  if (IsConnected()) return absl::OkStatus();
+  const std::vector<HostPort> addresses = route_.addresses;
+  lock.Unlock();
+  for (const HostPort& address : addresses) {
+    if (wait_limit.exhausted()) break;
+    FERRY_RETURN_IF_ERROR(trust_.Diagnose(address_->host, address, wait_limit));
+  }
+  return absl::OkStatus();
+}
+
 bool RpcTarget::IsConnected() const {
   return channel_.ok() &&
          channel_->channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY;

@@ -35,6 +35,11 @@ class RpcTarget {
   // Calls both, and waits in between.
   absl::StatusOr<RpcChannel> AwaitChannel(const WaitLimit& wait_limit);
 
+  // After a call on `channel` has ended with `failure`: an error if that is because the two ends'
+  // credentials differ. It blocks while it tries a handshake with the server.
+  absl::Status Diagnose(const RpcChannel& channel, const grpc::Status& failure,
+                        const WaitLimit& wait_limit);
+
  private:
   bool IsConnected() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeFinishedLookup() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

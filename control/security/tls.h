@@ -1,15 +1,21 @@
 // Finds out what is wrong with a TLS set-up. gRPC only logs that, or says that a socket closed.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
 
+#include "base/clock.h"
 #include "base/net/network.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
+
+// One of OpenSSL's objects, with the function that frees it.
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 // The files' contents, any of which may be empty.
 struct TlsPem {
@@ -25,10 +31,14 @@ struct TlsTrial {
   enum Outcome { kUnknown, kNotTls, kServerRejected, kCallerRejected, kWorks };
 
   Outcome outcome = kUnknown;
+  std::string issuer = {};  // The common name that the server's certificate claims for its issuer.
   std::string detail = {};
 };
 
 // Tries a handshake with a gRPC server whose certificate should have `name`, and sends no data.
-TlsTrial TryTls(const HostPort& server, const std::string& name, const TlsPem& pem);
+// `address` is numeric. An empty `pem.ca` stands for the system's authorities if `system_ca` is
+// set.
+TlsTrial TryTls(const HostPort& address, const std::string& name, const TlsPem& pem, bool system_ca,
+                const WaitLimit& wait_limit);
 
 }  // namespace tensorferry

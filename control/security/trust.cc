@@ -13,11 +13,14 @@
 #include "base/limits.h"
 #include "base/system.h"
 #include "control/security/tls.h"
+#include "control/security/token_identity.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr char kTokenKey[] = "ferry-token-bin";
+constexpr char kNeedsToken[] = "it needs a token: set TENSORFERRY_TOKEN or --token-file";
+constexpr char kWrongToken[] = "the token is wrong";
 constexpr size_t kMaxTokenSize = 4096;  // gRPC takes 8 KiB of headers.
 constexpr size_t kMaxFileSize = 4 << 20;
 
@@ -47,6 +50,8 @@ absl::StatusOr<std::string> ReadFile(const char* what, const std::string& path, 
   return Invalid(name, " is larger than ", FormatByteSize(kMaxFileSize));
 }
 
+}  // namespace
+
 absl::StatusOr<std::string> LoadToken(const Credentials& credentials) {
   if (!credentials.token.empty() && !credentials.token_file.empty()) {
     return Invalid("give a token or a token file, not both");
@@ -59,8 +64,6 @@ absl::StatusOr<std::string> LoadToken(const Credentials& credentials) {
   return token;
 }
 
-}  // namespace
-
 absl::StatusOr<Trust> Trust::Load(const Credentials& credentials, Role role, bool insecure) {
   const TlsOptions& tls = credentials.tls;
   Trust trust;
@@ -68,8 +71,17 @@ absl::StatusOr<Trust> Trust::Load(const Credentials& credentials, Role role, boo
   FERRY_ASSIGN_OR_RETURN(trust.token_, LoadToken(credentials));
   trust.mutual_ = tls.mutual;
   trust.server_name_ = tls.server_name;
-  trust.tls_ = !(tls.ca + tls.cert + tls.key + tls.server_name).empty() || tls.mutual;
-  if (!trust.tls_) return trust;
+  if ((tls.ca + tls.cert + tls.key + tls.server_name).empty() && !tls.mutual) {
+    if (trust.token_.empty()) return trust;
+    FERRY_ASSIGN_OR_RETURN(TokenIdentity identity, IdentityOfToken(trust.token_));
+    trust.tls_ = Tls::kFromToken;
+    trust.server_name_ = kTokenServerName;
+    trust.ca_ = std::move(identity.authority);
+    trust.cert_ = std::move(identity.cert);
+    trust.key_ = std::move(identity.key);
+    return trust;
+  }
+  trust.tls_ = Tls::kFromFiles;
 
   if (tls.cert.empty() != tls.key.empty())
     return Invalid("a TLS certificate and its key go together");
@@ -98,18 +110,19 @@ absl::Status Trust::CheckMayListenOn(const std::string& address, std::string_vie
 std::shared_ptr<grpc::ChannelCredentials> Trust::ForChannel(
     const HostPort& server, grpc::ChannelArguments& arguments) const {
   if (server_name_.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, server.ToString());
-  if (!tls_) return grpc::InsecureChannelCredentials();
+  if (!encrypts()) return grpc::InsecureChannelCredentials();
   if (!server_name_.empty()) arguments.SetSslTargetNameOverride(server_name_);
+  if (tls_ == Tls::kFromToken) return grpc::SslCredentials({ca_, "", ""});
   return grpc::SslCredentials({ca_, key_, cert_});
 }
 
-// As plain metadata, since gRPC's call credentials refuse a channel without TLS.
+// A token implies TLS, and gRPC starts no call before the server has proved its identity.
 void Trust::Sign(grpc::ClientContext& call) const {
   if (!token_.empty()) call.AddMetadata(kTokenKey, token_);
 }
 
 std::shared_ptr<grpc::ServerCredentials> Trust::ForServer() const {
-  if (!tls_) return grpc::InsecureServerCredentials();
+  if (!encrypts()) return grpc::InsecureServerCredentials();
   grpc::SslServerCredentialsOptions options(
       mutual_ ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
               : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
@@ -121,27 +134,46 @@ std::shared_ptr<grpc::ServerCredentials> Trust::ForServer() const {
 absl::Status Trust::CheckToken(const grpc::ServerContext& call) const {
   if (token_.empty()) return absl::OkStatus();
   const auto shown = call.client_metadata().find(kTokenKey);
-  if (shown == call.client_metadata().end()) {
-    return absl::UnauthenticatedError("it needs a token: set TENSORFERRY_TOKEN or --token-file");
-  }
+  if (shown == call.client_metadata().end()) return absl::UnauthenticatedError(kNeedsToken);
   return SameSecret({shown->second.data(), shown->second.size()}, token_)
              ? absl::OkStatus()
-             : absl::UnauthenticatedError("the token is wrong");
+             : absl::UnauthenticatedError(kWrongToken);
 }
 
-absl::Status Trust::Diagnose(const HostPort& server) const {
+absl::Status Trust::Diagnose(const std::string& host, const HostPort& address,
+                             const WaitLimit& wait_limit) const {
   const TlsTrial trial =
-      TryTls(server, server_name_.empty() ? server.host : server_name_, {ca_, cert_, key_});
+      TryTls(address, server_name_.empty() ? host : server_name_, {ca_, cert_, key_},
+             /*system_ca=*/tls_ == Tls::kFromFiles, wait_limit);
   const auto because = [](const auto&... parts) {
     return Error(absl::StatusCode::kUnauthenticated, parts...);
   };
   if (trial.outcome == TlsTrial::kUnknown) return absl::OkStatus();
-  if (tls_ == (trial.outcome == TlsTrial::kNotTls)) {
-    return tls_ ? because("it does not use TLS")
-                : because("it uses TLS: give its authority with --tls-ca or TENSORFERRY_TLS_CA");
+  if (trial.outcome == TlsTrial::kNotTls) {
+    if (tls_ == Tls::kNone) return absl::OkStatus();
+    if (tls_ == Tls::kFromFiles) return because("it does not use TLS");
+    return because("it has no token, or is of an older release: give both ends the same token ",
+                   "and release, or neither a token");
+  }
+  // Anyone can claim this issuer, so it only chooses the message.
+  const bool has_only_token = trial.issuer == kTokenAuthorityName;
+  if (tls_ == Tls::kNone) {
+    if (trial.outcome != TlsTrial::kServerRejected) return absl::OkStatus();  // It was cut short.
+    return has_only_token
+               ? because(kNeedsToken)
+               : because("it uses TLS: give its authority with --tls-ca or TENSORFERRY_TLS_CA");
+  }
+  if (tls_ == Tls::kFromToken) {
+    if (trial.outcome != TlsTrial::kServerRejected) return absl::OkStatus();
+    return has_only_token
+               ? because(kWrongToken)
+               : because("it has a TLS certificate of its own, so a token is not enough: ",
+                         "give its authority with --tls-ca or TENSORFERRY_TLS_CA");
   }
   if (trial.outcome == TlsTrial::kServerRejected) {
-    return because("its TLS certificate is not accepted: ", trial.detail);
+    return has_only_token ? because("it has a token and no TLS settings: give this end only that ",
+                                    "token, without --tls-* or TENSORFERRY_TLS_*")
+                          : because("its TLS certificate is not accepted: ", trial.detail);
   }
   if (trial.outcome != TlsTrial::kCallerRejected) return absl::OkStatus();
   return cert_.empty()

@@ -133,13 +133,28 @@ TEST_F(Lifecycle, TokenGuardsTheMastersServiceAndTheWorkers) {
   auto [a, b, from, to] = StartPair({.credentials = right}, {.credentials = {" right-secret\r\n"}});
   ExpectTransfer(from, kB0, to, kLarge);
   EXPECT_THAT(DescribeWorkers({a.address()}, Trust(), After(kLongWait)),
-              ElementsAre(Fails(kUnauthenticated)));
+              ElementsAre(Fails(kUnauthenticated, "needs a token")));
   EXPECT_THAT(log.text(), testing::Not(HasSubstr("-secret")));
 }
 
-TEST_F(Lifecycle, WorkerWithATokenTakesNoLinkFromOneWithout) {
-  auto [open, guarded, from, to] = StartPair({}, {.credentials = {"secret"}});
-  EXPECT_THAT(from.PathTo(kB0), Fails(kUnauthenticated, kB0, "needs a token"));
+TEST_F(Lifecycle, TokenIsNotGivenToAMasterWithout) {
+  EXPECT_THAT(TryWorker("a/0", {.credentials = {"secret"}}),
+              Fails(kUnauthenticated, master_.address(), "it has no token"));
+}
+
+TEST_F(Lifecycle, CallerLearnsThatARestartedMasterHasAnotherToken) {
+  Client open = Connect();
+  ASSERT_TRUE(open.ListDevices().ok());
+  RestartMaster({.credentials = {"first"}});
+  EXPECT_THAT(open.ListDevices(), Fails(kUnauthenticated, "needs a token"));
+
+  Client guarded = Must(Client::Connect(
+      {.master = master_.address(), .timeout = kLongWait, .credentials = {"first"}}));
+  ASSERT_TRUE(guarded.ListDevices().ok());
+  RestartMaster({.credentials = {"second"}});
+  EXPECT_THAT(guarded.ListDevices(), Fails(kUnauthenticated, "the token is wrong"));
+  RestartMaster({.credentials = {"first"}});
+  EXPECT_TRUE(guarded.ListDevices().ok());
 }
 
 class StateDir : public LocalCluster {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import ssl
 import urllib.request
 
 import pytest
@@ -64,25 +65,32 @@ def connect(address):
     return socket.create_connection((host, int(port)), 60)
 
 
+def connect_and_greet(address):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    tls.set_alpn_protocols(["h2"])
+    connection = tls.wrap_socket(connect(address))
+    connection.sendall(HTTP2_GREETING)
+    return connection
+
+
 def health_of(metrics_address):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return direct.open(f"http://{metrics_address}/healthz", timeout=60).read()
 
 
 @pytest.mark.parametrize(
-    ("greeting", "count"), [(b"", 280), (HTTP2_GREETING, 40)], ids=["silent", "greeting"]
+    ("dial", "count"), [(connect, 280), (connect_and_greet, 40)], ids=["silent", "greeting"]
 )
-def test_idle_connections_neither_take_the_descriptors_nor_keep_callers_out(
-    programs, greeting, count
-):
+def test_idle_connections_neither_take_the_descriptors_nor_keep_callers_out(programs, dial, count):
     servers = programs.start(SERVERS + "input()", preamble=PREAMBLE)
     master, worker, metrics = servers.stdout.readline().split()
     with contextlib.ExitStack() as held, ferry.Worker("old/0", master, token="t") as old:
         kept = old.join("s")
         kept.path_to("w/0")
-        for address, first_bytes in (master, greeting), (worker, greeting), (metrics, b""):
+        for address, opener in (master, dial), (worker, dial), (metrics, connect):
             for _ in range(count):
-                held.enter_context(connect(address)).sendall(first_bytes)
+                held.enter_context(opener(address))
         with ferry.Worker("new/0", master, token="t", timeout=60) as new:
             assert new.join("s").path_to("w/0").transport == "tcp"
         assert health_of(metrics) == b"serving\n"

@@ -16,6 +16,7 @@ from tools import needs
 pytestmark = needs("grpcurl")
 
 TOKEN = "hunter2-hunter2"
+ENV = {"TENSORFERRY_TOKEN": TOKEN}
 HEALTH = "grpc.health.v1.Health"
 MASTER, WORKER = "tensorferry.v1.MasterService", "tensorferry.v1.WorkerService"
 PROFILER = "tensorferry.v1.ProfilerService"
@@ -24,6 +25,12 @@ REFLECTION = [f"grpc.reflection.{version}.ServerReflection" for version in ("v1"
 
 def header(token):
     return ["-H", f"ferry-token-bin: {base64.b64encode(token.encode()).decode()}"]
+
+
+def token_authority(commands, folder):
+    """The flags with which grpcurl checks a token's servers."""
+    (folder / "authority.pem").write_text(commands.run("authority", env=ENV).stdout)
+    return ["-cacert", folder / "authority.pem", "-authority", "tensorferry"]
 
 
 @dataclass
@@ -60,9 +67,16 @@ class Grpcurl:
         return (line.split('"')[3] for line in watcher.stdout if '"status"' in line)
 
 
-def list_services(address, reflection):
+def list_services(address, reflection, authority=None):
     """By one version of reflection; grpcurl would take whichever answers."""
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    options = [("grpc.enable_http_proxy", 0)]
+    if authority is None:
+        channel = grpc.insecure_channel(address, options)
+    else:
+        options.append(("grpc.ssl_target_name_override", "tensorferry"))
+        credentials = grpc.ssl_channel_credentials(authority.read_bytes())
+        channel = grpc.secure_channel(address, credentials, options)
+    with channel:
         call = channel.stream_stream(f"/{reflection}/ServerReflectionInfo")
         question = bytes([7 << 3 | 2, 0])  # Field 7, list_services, is empty text.
         return b"".join(call(iter([question]), timeout=LONG_WAIT))
@@ -82,8 +96,8 @@ def servers(request, commands, tmp_path):
         pem = make_certificates(tmp_path)
         return start_servers(commands, tls(pem, "node"), ["-cacert", pem / "ca.crt"])
     if request.param == "token":
-        env = {"TENSORFERRY_TOKEN": TOKEN}
-        return start_servers(commands, (), ["-plaintext", *header(TOKEN)], env)
+        flags = *token_authority(commands, tmp_path), *header(TOKEN)
+        return start_servers(commands, (), flags, ENV)
     return start_servers(commands)
 
 
@@ -118,17 +132,25 @@ def test_unknown_names_are_not_found(commands):
 
 
 def test_reflection_needs_the_token_and_health_does_not(commands, tmp_path):
-    for server in start_servers(commands, env={"TENSORFERRY_TOKEN": TOKEN}).values():
+    flags = token_authority(commands, tmp_path)
+    for server in start_servers(commands, (), flags, ENV).values():
         assert "needs a token" in server.refusal("list")
         assert "the token is wrong" in server.refusal("list", flags=header("wrong"))
         # Without reflection, grpcurl needs the messages from a file.
         saved = tmp_path / "services.protoset"
         server.output("describe", flags=[*header(TOKEN), "-protoset-out", saved])
-        stranger = replace(server, flags=["-plaintext", "-protoset", saved])
+        stranger = replace(server, flags=[*flags, "-protoset", saved])
         assert stranger.health() == next(stranger.watch()) == "SERVING"
         for reflection in REFLECTION:
             with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-                list_services(server.address, reflection)
+                list_services(server.address, reflection, tmp_path / "authority.pem")
+
+
+def test_link_needs_the_token(commands, tmp_path):
+    flags = token_authority(commands, tmp_path)
+    worker = start_servers(commands, (), flags, ENV)[WORKER]
+    with_reflection = ["-d", "", "-reflect-header", header(TOKEN)[1]]
+    assert "needs a token" in worker.refusal(f"{WORKER}/Link", flags=with_reflection)
 
 
 def test_worker_serves_from_registering_until_it_is_a_lame_duck(commands):

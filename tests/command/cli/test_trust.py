@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from certificates import make_certificates, tls
-from conftest import Cluster, finish
+from conftest import Cluster, eventually, finish
 
 SECRET = "hunter2-hunter2"
 
@@ -69,6 +69,38 @@ def test_tls(commands, pem, tmp_path):
     assert "certificate is not accepted" in refusal(cluster, *tls(pem, ca="other-ca"))
     assert 'not for "ferry"' in refusal(cluster, *tls(pem), "--tls-server-name=ferry")
     assert "does not use TLS" in refusal(Cluster(commands), *tls(pem))
+
+
+def test_token_and_tls_settings_that_differ_are_named(commands, pem):
+    env = {"TENSORFERRY_TOKEN": SECRET}
+    assert "it has no token" in refusal(Cluster(commands), env=env)
+    only_token = Cluster(commands, env=env)
+    for own in env, {}:
+        assert "a token and no TLS settings" in refusal(only_token, *tls(pem), env=own)
+
+    both = Cluster(commands, "127.0.0.1:0", *tls(pem, "node"), env=env)
+    assert commands.run("status", "--master", both.address, *tls(pem), env=env).returncode == 0
+    assert "a TLS certificate of its own" in refusal(both, env=env)
+    assert "needs a token" in refusal(both, *tls(pem))
+    assert "the token is wrong" in refusal(both, *tls(pem), env={"TENSORFERRY_TOKEN": "other"})
+
+
+def test_worker_says_that_its_master_came_back_with_another_token(commands):
+    env = {"TENSORFERRY_TOKEN": SECRET}
+    cluster = Cluster(commands, env=env)
+    worker = cluster.start("worker", "w/0", env=env)
+    assert worker.stdout.readline() == "ready\n"
+
+    def restart(env):
+        cluster.master.terminate()
+        finish(cluster.master)
+        return Cluster(commands, cluster.address, env=env)
+
+    cluster = restart({"TENSORFERRY_TOKEN": "other"})
+    eventually(lambda: "the token is wrong" in worker.stderr.readline())
+    cluster = restart(env)
+    status = "status", "--master", cluster.address
+    eventually(lambda: "/job:w/" in commands.run(*status, env=env).stdout)
 
 
 def test_mutual_tls_with_one_name_for_every_host(commands, pem, tmp_path):
