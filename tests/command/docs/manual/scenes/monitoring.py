@@ -39,5 +39,10 @@ assert {kind for kind, _ in spans()} <= {"rpc"}  # Those of `status --watch`.
 stage.python(".trace(", session=session)
 assert ("send", "x") in spans()
 
-answers = stage.shell("grpcurl")
+answers = stage.shell("grpcurl -plaintext")
 assert all(text in answers for text in ('"SERVING"', "ProfilerService", "/job:w/replica:0/task:0"))
+
+guarded = stage.master(f"{stage.HOST}:7430", token="secret")
+stage.worker("guarded/0", guarded.address, token="secret")
+assert "/job:guarded/" in stage.shell("tensorferry authority", TENSORFERRY_TOKEN="secret")
+assert b"/job:guarded/" in stage.python("import grpc", token="secret").answer
