@@ -8,3 +8,7 @@ foreach(program scale scenarios)
 endforeach()
 # GCC 12 reports this wrongly where a TensorGroup is made from a list.
 target_compile_options(scenarios PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-free-nonheap-object>)
+
+add_executable(baselines)
+ferry_sources(baselines baselines)
+target_link_libraries(baselines PRIVATE ferry_perf OpenSSL::SSL)

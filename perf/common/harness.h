@@ -1,4 +1,5 @@
-// What the programs `scenarios` and `scale` share: main(), the result format, and their clusters.
+// What the programs `scenarios`, `scale` and `baselines` share: main(), the result format, and
+// their clusters.
 #pragma once
 
 #include <cstdio>
