@@ -29,6 +29,8 @@ class Exchange:
         arguments = self.transport, self.form, str(self.size), str(self.messages)
         command = [require(tool[0]), *tool[1:], "scenarios", "exchange", *arguments]
         env = os.environ | ({"UCX_TCP_TX_SEG_SIZE": str(SMALLEST_SEGMENT)} if self.size > 8 else {})
+        if self.transport == "tcp":
+            env["TENSORFERRY_BACKEND"] = "ucx-tcp"  # Whose chunks are as large as its segments.
         with tempfile.TemporaryDirectory() as folder:
             done = subprocess.run(
                 command, cwd=folder, env=env, capture_output=True, timeout=600, check=True
