@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,14 @@ def require(program: str) -> str:
     if shutil.which(program) is None:
         raise Unavailable(f"{program} is not installed")
     return program
+
+
+def await_condition(holds: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + 10
+    while not holds():
+        if time.monotonic() > deadline:
+            raise TimeoutError(failure)
+        time.sleep(0.002)
 
 
 def await_listener(server: subprocess.Popen[str], port: int) -> None:

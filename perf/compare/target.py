@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from .errors import Unavailable
 
 Measure = Callable[[], float]
-# A peer may be so fast that our target lies beyond the link. This share of the link then meets it.
-SHARE_OF_LINK = 0.95
 
 
 def rounded(figure: float) -> str:
@@ -23,7 +21,6 @@ class Baseline:
     measure: Measure | None = None
     least: float | None = None
     most: float | None = None
-    link: "Baseline | None" = None
     samples: list[float] = field(default_factory=list)
     unavailable: str = ""
 
@@ -46,13 +43,8 @@ class Baseline:
             return met, f"<= {self.most:g} {'met' if met else 'MISSED'}"
         if self.least is None:
             return True, ""
-        if ratio >= self.least:
-            return True, f">= {self.least:g} met"
-        if (link := self.link) and not link.unavailable:
-            beyond = self.least * statistics.median(link.ratios(self.samples)) > 1
-            if beyond and statistics.median(link.ratios(ours)) >= SHARE_OF_LINK:
-                return True, f">= {self.least:g} met by {SHARE_OF_LINK} of {link.name}"
-        return False, f">= {self.least:g} MISSED"
+        met = ratio >= self.least
+        return met, f">= {self.least:g} {'met' if met else 'MISSED'}"
 
     def describe(self, ours: list[float]) -> str:
         if self.unavailable:

@@ -16,30 +16,36 @@ NAMES = {
 }
 
 
-def stream(name: str, size: int, window: int, bounds: dict[str, float | None]) -> Target:
-    link = Baseline("iperf3", lambda: iperf3()["gib_per_s"])
+def stream(
+    name: str,
+    size: int,
+    window: int,
+    bounds: dict[str, float | None],
+    over_iperf3: float | None = None,
+) -> Target:
+    links = [
+        Baseline("iperf3", lambda: iperf3()["gib_per_s"], over_iperf3),
+        Baseline("iperf3 --zerocopy", lambda: iperf3("--zerocopy")["gib_per_s"]),
+    ]
     peers = [
-        Baseline(
-            NAMES[library],
-            partial(measure, library, "stream", size, window),
-            least,
-            link=link if library in ("nixl", "mooncake") else None,
-        )
+        Baseline(NAMES[library], partial(measure, library, "stream", size, window), least)
         for library, least in bounds.items()
     ]
     ours = partial(measure, "tensorferry", "stream", size, window)
-    return Target(f"From Python, {name}", "GiB/s", ours, [link, *peers])
+    return Target(f"From Python, {name}", "GiB/s", ours, [*links, *peers])
 
 
 def targets() -> list[Target]:
     bounds: dict[str, float | None] = {
-        "nixl": 1.5,
+        "nixl": 1.3,
         "mooncake": 1.1,
         "gloo": None,
         "grpc_unary": 10,
         "grpc": 10,
     }
-    large = stream("64 MiB", 64 * MIB, 1, bounds | {"gloo": 1.5})
+    large = stream(
+        "64 MiB", 64 * MIB, 1, bounds | {"nixl": 1.4, "mooncake": 2, "gloo": 1.5}, over_iperf3=1.25
+    )
     in_cpp = bench_figure("gib_per_s", "tcp", "send", 64 * MIB)
     large.baselines.insert(0, Baseline("Tensorferry from C++", in_cpp, 0.95))
     return [

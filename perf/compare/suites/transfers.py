@@ -1,6 +1,7 @@
-"""Sends from C++, beside memcpy, iperf3 and ucx_perftest."""
+"""Sends from C++, beside memcpy, plain sockets, iperf3 and ucx_perftest."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from ..baseline_tools import (
     memcpy_gib_per_s,
     perftest_gib_per_s,
     perftest_us,
+    socket_stream,
 )
 from ..processes import first_line, running
-from ..results import Scenario, bench_figure
+from ..results import Run, Scenario, bench, bench_figure
 from ..target import Baseline, Measure, Target
 
 STREAM = "ucp_am_bw -e"
+SOCKETS = {"send": "send", "zerocopy": "MSG_ZEROCOPY", "splice": "vmsplice and splice"}
 
 
 def cpu_seconds(pid: int) -> float:
@@ -56,11 +59,24 @@ def over_tcp(name: str, size: int, least: float) -> Target:
     )
 
 
+def large_over_tcp() -> list[Target]:
+    """Beside each way to send on one socket, too."""
+    size = 64 * MIB
+    ours = Run(partial(bench, "tcp", "send", size))
+    speed = replace(over_tcp("64 MiB", size, 0.95), ours=ours.figure("gib_per_s"))
+    cost = Target(speed.name, "CPU s/GiB", ours.figure("cpu_s_per_gib"), [])
+    for method, words in SOCKETS.items():
+        run = Run(partial(socket_stream, method, size))
+        for target, figure in (speed, "gib_per_s"), (cost, "cpu_s_per_gib"):
+            target.baselines.append(Baseline(f"one socket, {words}", run.figure(figure)))
+    return [speed, cost]
+
+
 def bandwidths() -> list[Target]:
     return [
-        over_tcp("64 KiB", 64 * KIB, 1.2),
+        over_tcp("64 KiB", 64 * KIB, 1.5),
         over_tcp("1 MiB", MIB, 0.95),
-        over_tcp("64 MiB", 64 * MIB, 0.95),
+        *large_over_tcp(),
         Target(
             "Shared memory, 64 MiB",
             "GiB/s",
@@ -70,7 +86,8 @@ def bandwidths() -> list[Target]:
                 Baseline("memcpy", partial(memcpy_gib_per_s, 64 * MIB), 1.0),
             ],
         ),
-        *(Scenario("scatter", t).share(f"Scattered blocks over {t}", 0.7) for t in ("shm", "tcp")),
+        Scenario("scatter", "shm").share("Scattered blocks over shm", 0.7),
+        Scenario("scatter", "tcp").share("Scattered blocks over tcp", 0.75),
     ]
 
 
@@ -89,7 +106,7 @@ def small_messages() -> list[Target]:
             "TCP, 8 B one way",
             "us",
             pingpong("tcp"),
-            [Baseline("ucp_am_lat", one_way_us, most=1.25)],
+            [Baseline("ucp_am_lat", one_way_us, most=1.1)],
         ),
         Target(
             "Shared memory, 8 B one way",
