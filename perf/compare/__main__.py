@@ -7,12 +7,26 @@ from pathlib import Path
 
 from .errors import Unavailable
 from .libraries import version_of
-from .suites import cost, ethernet, graphs, jobs, peers, recording, scaling, sharing, transfers
+from .suites import (
+    cost,
+    encrypted,
+    ethernet,
+    graphs,
+    jobs,
+    networks,
+    peers,
+    recording,
+    scaling,
+    sharing,
+    transfers,
+)
 
 SUITES = {
     "transfers": transfers.targets,
     "peers": peers.targets,
     "ethernet": ethernet.targets,
+    "networks": networks.targets,
+    "encrypted": encrypted.targets,
     "scaling": scaling.targets,
     "cost": cost.targets,
     "recording": recording.targets,
@@ -20,7 +34,7 @@ SUITES = {
     "graphs": graphs.targets,
     "jobs": jobs.targets,
 }
-DEFAULT = ["transfers", "peers", "ethernet", "scaling"]
+DEFAULT = ["transfers", "peers", "ethernet", "networks", "encrypted", "scaling"]
 
 
 def print_versions(with_peers: bool) -> None:
@@ -36,7 +50,7 @@ def print_versions(with_peers: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/compare [--current-ucx]", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (the first four)")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (the first six)")
     parser.add_argument("--rounds", type=int, default=5, help="measurements of each (5)")
     parser.add_argument("--only", default="", help="only the targets whose name contains this")
     arguments = parser.parse_args()

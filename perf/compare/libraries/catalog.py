@@ -11,12 +11,13 @@ from ..errors import Unavailable
 class Library:
     distribution: str
     works: tuple[str, ...]
+    encrypts: bool = False
 
 
 LIBRARIES = {
-    "tensorferry": Library("tensorferry", ("stream", "pingpong", "scatter")),
+    "tensorferry": Library("tensorferry", ("stream", "pingpong", "scatter"), encrypts=True),
     "gloo": Library("torch", ("stream", "pingpong")),
-    "grpc": Library("grpcio", ("stream",)),
+    "grpc": Library("grpcio", ("stream",), encrypts=True),
     "grpc_unary": Library("grpcio", ("stream",)),
     "nixl": Library("nixl-cu12", ("stream", "scatter")),
     "mooncake": Library("mooncake-transfer-engine-non-cuda", ("stream", "scatter")),

@@ -3,9 +3,11 @@
 import importlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from queue import Queue
 from typing import Any
 
+from ..credentials import new_certificate
 from .buffers import Array
 from .interfaces import TwoSided, Wait
 from .rank import Rank
@@ -24,14 +26,24 @@ MESSAGE_BYTES = 1 << 20
 def serve(rank: Rank, methods: dict[str, Any], threads: ThreadPoolExecutor) -> Any:
     service = grpc.method_handlers_generic_handler("Compare", methods)
     server = grpc.server(threads, [service], options=OPTIONS)
-    port = server.add_insecure_port("127.0.0.1:0")
+    certificate = None
+    if rank.plan.encrypted:
+        key, certificate = new_certificate(Path(rank.plan.folder))
+        credentials = grpc.ssl_server_credentials([(key, certificate)])
+        port = server.add_secure_port("127.0.0.1:0", credentials)
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    rank.exchange(port)
+    rank.exchange((port, certificate))
     return server
 
 
 def connect(rank: Rank) -> Any:
-    return grpc.insecure_channel(f"ipv4:127.0.0.1:{rank.exchange()}", OPTIONS)
+    port, certificate = rank.exchange()
+    address = f"ipv4:127.0.0.1:{port}"
+    if rank.plan.encrypted:
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(certificate), OPTIONS)
+    return grpc.insecure_channel(address, OPTIONS)
 
 
 class Driver(TwoSided):

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
+from ..credentials import new_token
 from ..errors import Unavailable, WrongBytes
 from ..processes import running
 from .catalog import find
@@ -20,7 +21,14 @@ from .plan import RECEIVER, SENDER, WRONG_BYTES_STATUS, Plan
 PEER_SETTINGS = ("UCX_", "NIXL_", "MC_", "GLOO_", "GRPC_")
 
 
-def measure(library: str, work: str, size: int, window: int = 1, seconds: float = 1.5) -> float:
+def measure(
+    library: str,
+    work: str,
+    size: int,
+    window: int = 1,
+    seconds: float = 1.5,
+    encrypted: bool = False,
+) -> float:
     """GiB/s for "stream" and "scatter", and the median one-way microseconds for "pingpong".
 
     Call it in a network namespace with only loopback: some peers listen on every interface.
@@ -28,6 +36,8 @@ def measure(library: str, work: str, size: int, window: int = 1, seconds: float 
     """
     if work not in find(library).works:
         raise ValueError(f"{library} has no driver for {work!r}")
+    if encrypted and not find(library).encrypts:
+        raise ValueError(f"{library} has no driver that encrypts")
     if size <= 0 or size % 8:
         raise ValueError(f"size must be a positive multiple of 8, not {size}")
     if window < 1 or (window > 1 and work != "stream"):
@@ -35,7 +45,8 @@ def measure(library: str, work: str, size: int, window: int = 1, seconds: float 
 
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        plan = Plan(library, work, size, window, seconds, folder)
+        plan = Plan(library, work, size, window, seconds, folder, encrypted)
+        env = _environment(library) | (new_token() if encrypted else {})
         processes = []
         for rank, line in zip((SENDER, RECEIVER), socket.socketpair(), strict=True):
             stack.enter_context(line)  # Held open, so that one's failure is not also the other's.
@@ -43,7 +54,7 @@ def measure(library: str, work: str, size: int, window: int = 1, seconds: float 
             command = [sys.executable, "-m", f"{__package__}.rank_main", *arguments]
             log = stack.enter_context(plan.log_file(rank).open("wb"))
             files = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            process = running(command, _environment(library), pass_fds=[line.fileno()], **files)
+            process = running(command, env, pass_fds=[line.fileno()], **files)
             processes.append(stack.enter_context(process))
         _wait(plan, processes)
         return float(plan.figure_file.read_text())

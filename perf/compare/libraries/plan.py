@@ -16,6 +16,7 @@ class Plan:
     window: int
     seconds: float
     folder: str
+    encrypted: bool
 
     @property
     def time_limit(self) -> float:
