@@ -8,6 +8,7 @@ With STRIP, the copies lose their debugging information but keep their symbols.
 import argparse
 import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -19,6 +20,7 @@ OF_THE_HOST = re.compile(
 # UCX keeps its names, so that LD_LIBRARY_PATH can choose a cluster's own, and so that one which is
 # already loaded is shared. The rest are renamed, lest other packages get them instead of theirs.
 KEEPS_ITS_NAME = re.compile(r"libuc[mpst][._]|libcudart")
+OF_THE_RUNTIME = re.compile(rb"_Z(GV)?Z?NK?St")  # A mangled name in the namespace std.
 
 
 def needed_by(file: Path) -> dict[str, Path]:
@@ -29,6 +31,26 @@ def needed_by(file: Path) -> dict[str, Path]:
 
 def carried_name(name: str) -> str:
     return name if KEEPS_ITS_NAME.match(name) else name.replace(".so", "-ferry.so", 1)
+
+
+def unshare_statics(file: Path) -> None:
+    """Makes the unique symbols of a 64-bit library weak, except the C++ runtime's.
+
+    The loader binds each unique symbol once for the whole process, whichever library asks. Our gRPC
+    would thus share singletons with another version, such as the one in NIXL's wheel, and crash.
+    """
+    dynamic_symbols, unique, weak = 11, 10, 2
+    data = bytearray(file.read_bytes())
+    table, entry_size, count = struct.unpack_from("<Q10xHH", data, 0x28)
+    sections = [
+        struct.unpack_from("<4xI16xQQI", data, table + i * entry_size) for i in range(count)
+    ]
+    for kind, start, size, names in sections:
+        for symbol in range(start, start + size, 24) if kind == dynamic_symbols else ():
+            name, info = struct.unpack_from("<IB", data, symbol)
+            if info >> 4 == unique and not OF_THE_RUNTIME.match(data, sections[names][1] + name):
+                data[symbol + 4] = weak << 4 | info & 15
+    file.write_bytes(data)
 
 
 def main(patchelf: str, module: Path, command: Path, package: Path, strip: str | None) -> None:
@@ -52,6 +74,7 @@ def main(patchelf: str, module: Path, command: Path, package: Path, strip: str |
         target.chmod(0o755)
         if strip:
             subprocess.run([strip, "--strip-debug", target], check=True)
+        unshare_statics(target)
         up = "../" * len(target.parent.relative_to(package).parts)
         edits = [renames, ["--set-rpath", f"$ORIGIN:$ORIGIN/{up}lib"]]
         if target.parent == package / "lib":
