@@ -43,7 +43,7 @@ WorkerInfo InfoOf(const v1::Worker& worker,
     info.links.push_back(
         {link.peer(),
          {static_cast<Transport>(link.transport()), link.interface(), link.fallback_reason(),
-          static_cast<GpuPath>(link.gpu()), link.gpu_fallback_reason()}});
+          static_cast<GpuPath>(link.gpu()), link.gpu_fallback_reason(), link.encrypted()}});
   }
   return info;
 }

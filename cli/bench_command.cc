@@ -158,6 +158,7 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
   bench::Plan& plan = request.plan;
   plan.transport = std::exchange(options.transport, Transport::kAuto);
   plan.data_interface = std::exchange(options.data_interface, "");
+  plan.encrypt = options.encrypt;
   plan.rdma = options.rdma;
   plan.allow_staging = !request.no_staging;
   plan.timeout_seconds = std::min(absl::ToDoubleSeconds(options.timeout), kMaxTimeoutSeconds);
@@ -181,6 +182,10 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
   if (plan.placement.on_gpu)
     FERRY_RETURN_IF_ERROR(
         OpenDevices({}, {.devices = {{plan.placement.gpu.value_or(0)}}}).status());
+  // The children have a token of their own, which must not change what is measured.
+  const Credentials& given = options.credentials;
+  if (!plan.encrypt && (given.token + given.token_file + given.tls.ca + given.tls.cert).empty())
+    plan.encrypt = false;
   const int count = request.processes.value_or(plan.pattern == bench::Pattern::kPair ? 2 : 4);
   return RunAndReport(request, files, *AgentGroup::OfChildren(options, count), /*is_local=*/true,
                       console);

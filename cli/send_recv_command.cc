@@ -125,6 +125,7 @@ class FileEndpoint {
          {"bytes", info_.file_size},
          {"seconds", seconds},
          {"transport", NameOf(path.transport)},
+         {"encrypted", path.encrypted},
          {"fallback_reason", path.fallback_reason}});
   }
 };

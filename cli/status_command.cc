@@ -43,6 +43,7 @@ Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
                                  {"peer", link.peer},
                                  {"transport", NameOf(link.path.transport)},
                                  {"interface", link.path.interface},
+                                 {"encrypted", link.path.encrypted},
                                  {"fallback_reason", link.path.fallback_reason},
                                  {"gpu", NameOf(link.path.gpu)},
                                  {"gpu_fallback_reason", link.path.gpu_fallback_reason}});
@@ -87,6 +88,8 @@ std::string DescribeLink(const WorkerInfo& worker, const LinkInfo& link) {
   std::string line =
       absl::StrCat(worker.name, " -> ", link.peer, "  ", Absl(NameOf(link.path.transport)));
   if (!link.path.interface.empty()) absl::StrAppend(&line, " on ", link.path.interface);
+  if (link.path.transport == Transport::kTcp || link.path.transport == Transport::kRdma)
+    absl::StrAppend(&line, link.path.encrypted ? ", encrypted" : ", in clear");
   if (!link.path.fallback_reason.empty())
     absl::StrAppend(&line, "  (", link.path.fallback_reason, ")");
   if (link.path.gpu == GpuPath::kNone) return line;

@@ -31,7 +31,8 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/"],
     r"lzma": ["tensor/"],
-    r"sqlite3|openssl/|event2/": ["control/"],
+    r"sqlite3|event2/": ["control/"],
+    r"openssl/": ["control/", "dataplane/backends/socket/"],
     r"prometheus/": ["telemetry/"],
     r"uc[mpst]/|dataplane/backends/ucx/": ["dataplane/backends/ucx/"],
     r"infiniband/|rdma/": ["dataplane/"],

@@ -22,6 +22,8 @@ enum class Access { kRead, kWrite };
 // It is a plain value, and does not own the memory.
 class StridedBytes {
  public:
+  StridedBytes() = default;
+  explicit StridedBytes(MutableBytes run) : base_(run.data()), size_(run.size()), run_(size_) {}
   static absl::StatusOr<StridedBytes> From(const TensorView& view, Access access);
 
   uint64_t size() const { return size_; }

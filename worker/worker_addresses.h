@@ -24,7 +24,8 @@ struct WorkerAddresses {
   HostPort listen;
   HostPort advertise;  // Port 0 stands for the bound port.
   std::optional<HostPort> metrics;
-  NetworkInterface data_interface;
+  std::string listen_host;  // That of `listen`, in numbers.
+  std::vector<NetworkInterface> data_interfaces;
   PortRange ports;
   // These reserve the ports chosen from `ports` until they are bound.
   std::vector<FileDescriptor> claims;

@@ -18,9 +18,9 @@ constexpr size_t kMaxEagerLimit = 16 << 20;
 constexpr size_t kMinReceiveBudget = 4 << 10;
 constexpr Nanos kKernelStopTimeout = std::chrono::seconds(5);
 // With fewer free descriptors, finding routes and transports would fail with misleading errors.
-constexpr int kDescriptorsToStart = 24;
+constexpr int kDescriptorsToStart = 32;
 // The threads that every worker starts, and UCX's.
-constexpr int kThreadsToStart = 7;
+constexpr int kThreadsToStart = 8;
 
 absl::Status CheckLimits(const WorkerOptions& options) {
   if (options.eager_limit > kMaxEagerLimit) {
@@ -58,15 +58,24 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
   FERRY_ASSIGN_OR_RETURN(auto ops, OpRegistry::Load(options.ops, options.plugins));
   FERRY_ASSIGN_OR_RETURN(const Trust trust,
                          Trust::Load(options.credentials, Trust::Role::kServes, options.insecure));
+  if (options.encrypt.value_or(false) && !trust.encrypts())
+    return Invalid("encrypt needs a token (TENSORFERRY_TOKEN or --token-file) or TLS");
   FERRY_ASSIGN_OR_RETURN(const WorkerAddresses addresses,
                          ChooseAddresses(options, trust, wait_limit));
   FERRY_ASSIGN_OR_RETURN(DeviceManager devices, OpenDevices(name, options.gpu));
   devices.LoadKernels();
   auto engine = std::make_shared<ProgressEngine>();
-  FERRY_ASSIGN_OR_RETURN(
-      Transports transports,
-      Transports::Open(*engine, options.transport,
-                       {addresses.data_interface, options.rdma, &devices, addresses.ports}));
+  FERRY_ASSIGN_OR_RETURN(Transports transports,
+                         Transports::Open(*engine, options.transport,
+                                          {.interfaces = addresses.data_interfaces,
+                                           .rdma = options.rdma,
+                                           .devices = &devices,
+                                           .ports = addresses.ports,
+                                           .interfaces_named = !options.data_interface.empty(),
+                                           .control_host = addresses.listen_host,
+                                           .advertised_host = addresses.advertise.host,
+                                           .control_encrypted = trust.encrypts(),
+                                           .encrypt = options.encrypt}));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),

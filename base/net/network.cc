@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -164,6 +165,13 @@ absl::StatusOr<FileDescriptor> Listen(const HostPort& address) {
   return CannotListen(address);
 }
 
+absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address) {
+  if (address.host == "0.0.0.0" && ReadLine("/proc/sys/net/ipv6/bindv6only") == "0") {
+    if (auto both = Listen({"::", address.port}); both.ok()) return both;
+  }
+  return Listen(address);
+}
+
 absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse) {
   return Bind(address, reuse).status();
 }
@@ -180,10 +188,19 @@ std::string PlainHost(std::string_view host) {
   return std::string(host.substr(0, host.find('%')));
 }
 
-absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address) {
+absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address,
+                                               const std::string& from_host) {
   FERRY_ASSIGN_OR_RETURN(const AddressList list,
                          LookUp(address.host, address.port, AI_NUMERICHOST));
   FileDescriptor result(socket(list->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (result.valid() && !from_host.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const AddressList from, LookUp(from_host, /*port=*/0, AI_NUMERICHOST));
+    // Otherwise each connection would need a port that no other has, whatever their peers.
+    const int on = 1;
+    setsockopt(result.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof(on));
+    if (bind(result.get(), from->ai_addr, from->ai_addrlen) != 0)
+      return ErrnoError(absl::StrCat("cannot connect from ", from_host));
+  }
   if (result.valid() &&
       (connect(result.get(), list->ai_addr, list->ai_addrlen) == 0 || errno == EINPROGRESS)) {
     return result;
@@ -204,7 +221,8 @@ std::vector<NetworkInterface> ListInterfaces() {
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     NetworkInterface found{entry->ifa_name, Numeric(entry->ifa_addr)};
     if (found.address.empty() || (entry->ifa_flags & IFF_UP) == 0) continue;
-    found.name = found.name.substr(0, found.name.find(':'));  // An alias such as eth0:1.
+    found.label = std::exchange(found.name, found.name.substr(0, found.name.find(':')));
+    found.netmask = Numeric(entry->ifa_netmask);
     if (!absl::SimpleAtoi(ReadLine("/sys/class/net/" + found.name + "/speed"), &found.megabits) ||
         found.megabits < 0) {
       found.megabits = 0;
@@ -213,6 +231,22 @@ std::vector<NetworkInterface> ListInterfaces() {
   }
   freeifaddrs(list);
   return result;
+}
+
+bool IsOnSubnet(const NetworkInterface& interface, const std::string& host) {
+  const int family = absl::StrContains(interface.address, ':') ? AF_INET6 : AF_INET;
+  std::array<uint8_t, sizeof(in6_addr)> own{};
+  auto other = own;
+  auto mask = own;
+  if (inet_pton(family, PlainHost(interface.address).c_str(), own.data()) != 1 ||
+      inet_pton(family, PlainHost(host).c_str(), other.data()) != 1 ||
+      inet_pton(family, interface.netmask.c_str(), mask.data()) != 1) {
+    return false;
+  }
+  for (size_t i = 0; i < mask.size(); ++i) {
+    if (((own[i] ^ other[i]) & mask[i]) != 0) return false;
+  }
+  return true;
 }
 
 absl::StatusOr<NetworkInterface> RouteTo(const std::string& host) {

@@ -36,6 +36,8 @@ std::string FullHostName();
 
 // A listening socket that does not block.
 absl::StatusOr<FileDescriptor> Listen(const HostPort& address);
+// Likewise, but either wildcard takes both IPv4 and IPv6 where the host has both.
+absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address);
 // SO_REUSEADDR: whether a port counts as free while it has connections in TIME_WAIT. UCX cannot
 // listen on such a port.
 enum class ReuseAddress : bool { kNo, kYes };
@@ -50,17 +52,23 @@ inline int BoundPort(const FileDescriptor& socket) { return LocalAddress(socket.
 // A numeric host without "::ffff:" before IPv4, and without a "%scope".
 std::string PlainHost(std::string_view host);
 
-// These three take a numeric address. BeginConnecting returns a non-blocking socket, which turns
-// writable once it has connected or failed to.
-absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address);
+// These three take numeric addresses. BeginConnecting returns a non-blocking socket, which turns
+// writable once it has connected or failed to. Without `from_host`, the routes choose its own end.
+absl::StatusOr<FileDescriptor> BeginConnecting(const HostPort& address,
+                                               const std::string& from_host = "");
 bool IsLoopback(const std::string& address);
 bool IsWildcard(const std::string& address);
 
 struct NetworkInterface {
   std::string name;
   std::string address;
-  int64_t megabits = 0;  // Per second; 0 if unknown.
+  int64_t megabits = 0;    // Per second; 0 if unknown.
+  std::string label = {};  // The name, or an alias such as "eth0:1".
+  std::string netmask = {};
 };
+
+// Whether the numeric `host` is in the subnet of the interface's address.
+bool IsOnSubnet(const NetworkInterface& interface, const std::string& host);
 
 // One entry for each address of each interface that is up.
 std::vector<NetworkInterface> ListInterfaces();

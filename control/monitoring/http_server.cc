@@ -14,9 +14,9 @@
 #include <thread>
 
 #include "base/exhaustion.h"
+#include "base/net/admission.h"
 #include "base/net/child_sockets.h"
 #include "base/status.h"
-#include "control/rpc/acceptor.h"
 
 namespace tensorferry {
 namespace {

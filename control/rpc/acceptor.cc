@@ -6,8 +6,6 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/ioctl.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -16,6 +14,7 @@
 
 #include "base/exhaustion.h"
 #include "base/log.h"
+#include "base/net/admission.h"
 #include "base/net/child_sockets.h"
 #include "base/status.h"
 
@@ -31,32 +30,7 @@ constexpr Nanos kBetweenWarnings = 1min;
 // The TCP_USER_TIMEOUT that gRPC's own listener sets.
 constexpr int kUnacknowledgedMs = 20'000;
 
-// Either wildcard takes both IPv4 and IPv6 where the host has both, as with gRPC's own listener.
-absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address) {
-  if (address.host == "0.0.0.0" && ReadLine("/proc/sys/net/ipv6/bindv6only") == "0") {
-    if (auto both = Listen({"::", address.port}); both.ok()) return both;
-  }
-  return Listen(address);
-}
-
-// For a caller that has sent nothing, the time in the listener's queue counts too. So a long queue
-// of idle connections is cleared in one grace period.
-Instant GraceBegan(int socket) {
-  int unread = 0;
-  tcp_info info{};
-  socklen_t size = sizeof(info);
-  const bool silent = ioctl(socket, FIONREAD, &unread) == 0 && unread == 0 &&
-                      getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0;
-  return Now() - std::chrono::milliseconds(silent ? info.tcpi_last_data_recv : 0);
-}
-
 }  // namespace
-
-size_t MaxUnadmittedConnections() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 4096);
-}
 
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const HostPort& address) {
   FERRY_ASSIGN_OR_RETURN(FileDescriptor listener, ListenOnBothFamilies(address));

@@ -13,10 +13,6 @@
 
 namespace tensorferry {
 
-// How many connections one server keeps for callers that have shown no credentials. It leaves most
-// of the process's descriptors to others.
-size_t MaxUnadmittedConnections();
-
 // Accepts connections for the RpcServer that owns it, on the "ferry-accept" thread. gRPC's own
 // listener stops for good when one accept fails, and lets idle connections take every descriptor.
 class Acceptor {

@@ -72,7 +72,13 @@ ProgressEngine::Lock::~Lock() {
   for (Closure& callback : engine_.callbacks_) engine_.callback_thread_.Post(std::move(callback));
   engine_.callbacks_.clear();
   if (kCheckLocks) engine_.owner_ = std::thread::id();
+  if (engine_.unlocked_.empty()) {
+    engine_.mutex_.unlock();
+    return;
+  }
+  auto tasks = std::exchange(engine_.unlocked_, {});
   engine_.mutex_.unlock();
+  for (QueuedClosure& task : tasks) task();
 }
 
 void ProgressEngine::Timer::Set(Instant when) {

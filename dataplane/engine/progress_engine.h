@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/any_invocable.h"
 
 #include "base/clock.h"
@@ -113,6 +114,8 @@ class ProgressEngine {
     AssertLocked();
     deferred_.push_back(std::move(task));
   }
+  // Runs `task` on this thread, just after it has released the lock. It must not block for long.
+  void AfterUnlock(QueuedClosure task) REQUIRES_ENGINE { unlocked_.push_back(std::move(task)); }
   // Runs `task` when anyone next polls.
   void NextRound(QueuedClosure task) REQUIRES_ENGINE;
   // Calls `check` at every poll until it returns true, for events that no descriptor signals.
@@ -160,6 +163,7 @@ class ProgressEngine {
   std::vector<Source*> sources_ GUARDED_BY_ENGINE;
   RecyclingMultimap<Instant, Timer*> timers_ GUARDED_BY_ENGINE;
   std::vector<QueuedClosure> deferred_ GUARDED_BY_ENGINE;
+  absl::InlinedVector<QueuedClosure, 1> unlocked_ GUARDED_BY_ENGINE;
   std::vector<QueuedClosure> next_round_ GUARDED_BY_ENGINE;
   std::list<std::function<bool()>> watched_ GUARDED_BY_ENGINE;
   std::vector<Closure> callbacks_ GUARDED_BY_ENGINE;  // Posted once deferred work has run.

@@ -18,10 +18,11 @@ constexpr std::array<std::byte, 2048> kProbe{};
 }  // namespace
 
 Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
-                     std::shared_ptr<ControlStream> stream, Nanos peer_timeout)
+                     std::shared_ptr<ControlStream> stream, LinkRole role, Nanos peer_timeout)
     : transports_(transports),
       link_(std::move(link)),
       stream_(std::move(stream)),
+      role_(role),
       peer_timeout_(peer_timeout),
       timer_(link_->engine(), [this]() REQUIRES_ENGINE {
         OnConnectionFailed(absl::DeadlineExceededError("no probe came through"));
@@ -46,7 +47,7 @@ void Handshake::ProbeNext() {
     return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
                              link_->peer().name, " (", DescribeRuledOut(), ")"));
   }
-  absl::StatusOr<OpenedConnection> opened = (*current().backend)->Open();
+  absl::StatusOr<OpenedConnection> opened = (*current().backend)->Open(role_);
   if (!opened.ok()) return GiveUp(Std(opened.status().message()));
   probe_ = {*std::move(opened)};
   probe_.connection->set_listener(shared_from_this());
@@ -150,9 +151,6 @@ std::string Handshake::DescribeRuledOut() const {
   std::string text;
   for (size_t i = 0; i < index_; ++i) {
     const Transport kind = candidates_[i].entry->kind;
-    // Users choose kinds, so another back end of the same kind is no fallback unless a probe
-    // failed.
-    if (!probe_failed_ && index_ < candidates_.size() && kind == current().kind) continue;
     absl::StrAppend(&text, text.empty() ? "" : "; ", Absl(NameOf(kind)), ": ",
                     candidates_[i].ruled_out);
   }

@@ -23,7 +23,7 @@ using ControlStream = Duplex<v1::LinkSignal>;
 class Handshake : public Connection::Listener, public std::enable_shared_from_this<Handshake> {
  public:
   Handshake(const Transports& transports, std::shared_ptr<Link> link,
-            std::shared_ptr<ControlStream> stream, Nanos peer_timeout);
+            std::shared_ptr<ControlStream> stream, LinkRole role, Nanos peer_timeout);
 
   void Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) REQUIRES_ENGINE;
   void OnSignal(const v1::LinkSignal& signal) REQUIRES_ENGINE;
@@ -54,6 +54,7 @@ class Handshake : public Connection::Listener, public std::enable_shared_from_th
   const Transports& transports_;
   const std::shared_ptr<Link> link_;
   const std::shared_ptr<ControlStream> stream_;
+  const LinkRole role_;
   const Nanos peer_timeout_;
 
   v1::LinkHello ours_;

@@ -55,6 +55,12 @@ void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_b
   observer_.OnLinkUp(*this);
 }
 
+Path Link::DescribePath() const {
+  Path path = path_.report();
+  if (is_up()) connection_->Amend(path);
+  return path;
+}
+
 // Sending.
 
 FrameWriter Link::Write(FrameType type, uint32_t channel, bool may_wait) {
@@ -102,6 +108,22 @@ void Link::ScheduleChunks(uint32_t channel) {
     streaming_.push_back(channel);
   }
   Flush();
+}
+
+void Link::ScheduleAllChunks() {
+  for (const auto& [id, channel] : send_channels_) {
+    if (channel->has_chunks()) ScheduleChunks(id);
+  }
+}
+
+MemoryOwner Link::CountStagedPiece(const BulkPiece& piece) {
+  staged_in_flight_ += piece.size;
+  return {piece.memory.get(), [self = shared_from_this(), size = piece.size,
+                               memory = piece.memory](void*) REQUIRES_ENGINE {
+            const bool was_full = !self->may_send_staged_piece();
+            self->staged_in_flight_ -= size;
+            if (was_full) self->ScheduleAllChunks();
+          }};
 }
 
 void Link::Pump() {
@@ -230,9 +252,7 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
     }
     case FrameType::kPause:
       paused_ = frame.GetFlag();
-      for (const auto& [id, channel] : send_channels_) {
-        if (channel->has_chunks()) ScheduleChunks(id);
-      }
+      ScheduleAllChunks();
       return frame.ok();
     case FrameType::kUnmap:
       return ipc_reader_.OnUnmap(frame);
@@ -289,6 +309,8 @@ bool Link::ExpectsAnswer() const {
          std::any_of(receive_channels_.begin(), receive_channels_.end(), busy) ||
          observer_.IsWaitingFor(*this);
 }
+
+bool Link::HeardWithin(Nanos span) const { return is_up() && connection_->HeardWithin(span); }
 
 void Link::Ping() {
   if (is_up()) Write(FrameType::kPing, 0);

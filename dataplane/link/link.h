@@ -69,7 +69,8 @@ class Link final : public Connection::Listener,
   const PeerAddress& peer() const { return peer_; }
   bool is_up() const { return connection_ != nullptr; }
   bool failed() const { return !failure_.ok(); }
-  const Path& path() const { return path_.report(); }
+  Transport transport() const { return path_.report().transport; }
+  Path DescribePath() const REQUIRES_ENGINE;
   // The size of the messages that have arrived and not been received.
   uint64_t CountHeldBytes() const;
 
@@ -105,6 +106,11 @@ class Link final : public Connection::Listener,
   // Gives the channel turns at sending chunks, until it has none ready.
   void ScheduleChunks(uint32_t channel) REQUIRES_ENGINE;
   LinkPath& data_path() { return path_; }
+  BulkCarrier* carrier() const { return connection_->carrier(); }
+  // Counts a piece from or for GPU memory that the carrier has, until the result is dropped. Their
+  // total bounds the staging buffers at both ends.
+  MemoryOwner CountStagedPiece(const BulkPiece& piece) REQUIRES_ENGINE;
+  bool may_send_staged_piece() const { return staged_in_flight_ < kMaxStagedInFlight; }
   CudaIpcExporter& ipc_exporter() { return ipc_exporter_; }
   const CudaIpcReader& ipc_reader() const { return ipc_reader_; }
   // Counts a staging buffer that waits for the GPU, until the result is dropped. Too many of them
@@ -125,15 +131,19 @@ class Link final : public Connection::Listener,
   void OnConnectionFailed(const absl::Status& status) override REQUIRES_ENGINE;
 
  private:
+  static constexpr size_t kMaxStagedInFlight = 16 << 20;
+
   bool OnFrame(const FrameHeader& header, FrameReader frame) REQUIRES_ENGINE;
   void FailAsMalformed() REQUIRES_ENGINE;
   void FlushNextRound() REQUIRES_ENGINE;
   void Pump() REQUIRES_ENGINE;
   std::optional<size_t> SendPacket() REQUIRES_ENGINE;
   std::optional<size_t> SendChunk() REQUIRES_ENGINE;
+  void ScheduleAllChunks() REQUIRES_ENGINE;
   void PausePeer(bool pause) REQUIRES_ENGINE;
   bool ExpectsAnswer() const override REQUIRES_ENGINE;
   bool HasOpenGrants() const override { return lent_.has_grants(); }
+  bool HeardWithin(Nanos span) const override REQUIRES_ENGINE;
   void Ping() override REQUIRES_ENGINE;
   void OnIdle() override REQUIRES_ENGINE;
   void TearDown() REQUIRES_ENGINE;
@@ -172,6 +182,7 @@ class Link final : public Connection::Listener,
   LentChunks lent_;
   ByteBuffer scratch_;
   uint64_t grants_received_ = 0;
+  size_t staged_in_flight_ = 0;
   size_t backlog_ = 0;
   bool paused_peer_ = false;
   bool paused_ = false;

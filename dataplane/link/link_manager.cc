@@ -105,8 +105,9 @@ void LinkManager::OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSign
   if (entry == nullptr || entry->link->failed()) return;
   entry->link->NoteHeardFromPeer();
   if (call->handshake != nullptr) return call->handshake->OnSignal(signal);
-  call->handshake =
-      std::make_shared<Handshake>(transports_, entry->link, call->stream, settings_.peer_timeout);
+  call->handshake = std::make_shared<Handshake>(
+      transports_, entry->link, call->stream,
+      call->dialled ? LinkRole::kDialled : LinkRole::kAnswered, settings_.peer_timeout);
   call->handshake->Start(hello_, signal.hello());
 }
 
@@ -168,7 +169,7 @@ void LinkManager::EndCall(Entry& entry, const absl::Status& reason) {
 
 void LinkManager::OnLinkUp(Link& link) {
   Log(LogLevel::kInfo, self_.name, " is linked to ", link.peer().name, " over ",
-      Absl(NameOf(link.path().transport)), " ", link.path().fallback_reason);
+      Absl(NameOf(link.transport())), " ", link.DescribePath().fallback_reason);
   observer_->OnLinkUp(link);
 }
 
@@ -191,11 +192,13 @@ std::vector<v1::LinkReport> LinkManager::Report() const {
     if (!entry.link->is_up()) continue;
     v1::LinkReport& report = reports.emplace_back();
     report.set_peer(entry.link->peer().name);
-    report.set_transport(static_cast<v1::Transport>(entry.link->path().transport));
-    report.set_interface(entry.link->path().interface);
-    report.set_fallback_reason(entry.link->path().fallback_reason);
-    report.set_gpu(static_cast<v1::GpuPath>(entry.link->path().gpu));
-    report.set_gpu_fallback_reason(entry.link->path().gpu_fallback_reason);
+    const Path path = entry.link->DescribePath();
+    report.set_transport(static_cast<v1::Transport>(path.transport));
+    report.set_interface(path.interface);
+    report.set_fallback_reason(path.fallback_reason);
+    report.set_gpu(static_cast<v1::GpuPath>(path.gpu));
+    report.set_gpu_fallback_reason(path.gpu_fallback_reason);
+    report.set_encrypted(path.encrypted);
   }
   return reports;
 }
@@ -239,6 +242,7 @@ void LinkManager::Shutdown() {
   if (!Await(kCloseGrace, [this]() REQUIRES_ENGINE { return transports_.idle(); })) {
     Log(LogLevel::kWarning, "a transport did not finish closing the links of ", self_.name);
   }
+  transports_.Stop();
   if (!Await(kGpuGrace, [this]() REQUIRES_ENGINE { return !engine_.watching(); })) {
     Log(LogLevel::kWarning, "a GPU did not finish the copies of ", self_.name);
   }

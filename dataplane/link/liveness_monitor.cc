@@ -28,6 +28,10 @@ void LivenessMonitor::Check() {
   } else if (!link_.ExpectsAnswer()) {
     silent_checks_ = 0;
     link_.OnIdle();
+  } else if (link_.HeardWithin(peer_timeout_ / kChecksPerTimeout)) {
+    // The network is slow. The peer's own pings may be stuck behind its bytes, so let it hear us.
+    silent_checks_ = 0;
+    link_.Ping();
   } else if (++silent_checks_ >= kChecksPerTimeout) {
     link_.FailAsLost(absl::StrCat("no answer for ",
                                   absl::FormatDuration(absl::FromChrono(peer_timeout_)),

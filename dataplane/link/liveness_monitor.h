@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// Decides when a link's peer is frozen or cut off, since UCX reports neither. It pings a silent
+// Decides when a link's peer is frozen or cut off, since no transport tells. It pings a silent
 // peer that owes an answer, and bounds the wait of a cancelled transfer for its memory. The Link
 // owns it. Used under the engine lock.
 class LivenessMonitor {
@@ -16,6 +16,8 @@ class LivenessMonitor {
     virtual ~Delegate() = default;
     virtual bool ExpectsAnswer() const REQUIRES_ENGINE = 0;
     virtual bool HasOpenGrants() const = 0;
+    // As Connection::HeardWithin.
+    virtual bool HeardWithin(Nanos span) const REQUIRES_ENGINE = 0;
     virtual void Ping() REQUIRES_ENGINE = 0;
     // Nothing has come since the last check, and nothing is expected.
     virtual void OnIdle() REQUIRES_ENGINE = 0;

@@ -28,6 +28,7 @@ IncomingMessage::IncomingMessage(ProgressEngine& engine, Envelope&& envelope, By
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a shared_ptr owns every Link.
 IncomingMessage::~IncomingMessage() {
+  bulk_.reset();
   if (spool_ != nullptr && writer_ != nullptr) {
     writer_->Release([still_written = std::make_shared<ByteBuffer>(std::move(kept_))] {});
   }
@@ -86,10 +87,36 @@ void IncomingMessage::RequestBytes() {
     if (reader != nullptr && reader->Accepts(*destination_, path))
       options.readers |= BitOf(mechanism);
   }
-  link.engine().KeepAwake();
+  options.takes_bulk =
+      link.carrier() != nullptr && envelope.payload_size > BulkCarrier::kMaxUncarried;
+  if (options.takes_bulk) {
+    bulk_ = link.carrier()->Receive({channel_->id_, attempt_, sequence_}, *destination_, *this);
+    bulk_confirmed_ = false;
+  } else {
+    link.engine().KeepAwake();
+  }
   FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
   pull.Put(sequence_).Put(attempt_).Put(options).Put<uint32_t>(destination_->ties().size());
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
+}
+
+bool IncomingMessage::is_pulled() const { return channel_->PulledIn(sequence_, attempt_) == this; }
+
+void IncomingMessage::OnStaged(StagedBytes bytes) {
+  if (!is_pulled()) return;
+  const absl::Status memory = destination_->CheckMemory(bytes.offset, bytes.buffer.bytes.size());
+  memory.ok() ? writer().WriteStaged(bytes) : OnDestinationFailed(memory);
+}
+
+void IncomingMessage::OnWhole(bool needs_confirmation) {
+  if (!is_pulled()) return;
+  taken_ = envelope.payload_size;
+  awaits_confirmation_ = needs_confirmation && !bulk_confirmed_;
+  channel_->FinishIfWhole(*this);
+}
+
+void IncomingMessage::OnDestinationFailed(const absl::Status& status) {
+  if (is_pulled()) inbox_->OnReceiveFailed(*this, status);
 }
 
 DestinationWriter& IncomingMessage::writer() {
@@ -103,6 +130,7 @@ DestinationWriter& IncomingMessage::writer() {
 void IncomingMessage::ReleaseDestination(std::function<void(const absl::Status&)> done) {
   after_spool_ = nullptr;
   if (spool_ != nullptr) return done(absl::OkStatus());
+  bulk_.reset();
   destination_ = nullptr;
   stream_wait_.Cancel();
   if (writer_ == nullptr) return done(absl::OkStatus());
@@ -112,6 +140,7 @@ void IncomingMessage::ReleaseDestination(std::function<void(const absl::Status&)
 void IncomingMessage::Unpull() {
   after_spool_ = nullptr;
   if (spool_ != nullptr) return;
+  bulk_.reset();
   destination_ = nullptr;
   stream_wait_.Cancel();
   if (eager_ || channel_->closed()) return;
@@ -132,15 +161,15 @@ void IncomingMessage::StartSpooling() {
   const uint64_t size = envelope.payload_size;
   if (size > kMaxUncheckedSpool && size > std::min(kMaxSpool, AvailableMemory() / 2)) return;
   if (!CatchExhaustion([&] { kept_.Extend(size); }).ok()) return;
-  const TensorView view(kept_.bytes().data(), DType::kUInt8, {static_cast<int64_t>(size)});
   auto spool = std::make_unique<Payload>();
-  spool->Append(StridedBytes::From(view, Access::kWrite).value_or(StridedBytes()));
+  spool->Append(StridedBytes(kept_.bytes()));
   Pull(*spool);
   spool_ = std::move(spool);
 }
 
 // From here on it is like a message that came whole.
 void IncomingMessage::OnSpooled() {
+  bulk_.reset();
   if (writer_ != nullptr) std::exchange(writer_, nullptr)->Release([] {});
   spool_.reset();
   destination_ = nullptr;
@@ -161,7 +190,7 @@ ReceiveChannel::ReceiveChannel(Link& link, uint32_t id, const ChannelRoute& rout
       id_(id),
       route_(route),
       peer_incarnation_(link.peer().incarnation),
-      transport_(link.path().transport) {}
+      transport_(link.transport()) {}
 
 void ReceiveChannel::Attach(Inbox& inbox) {
   inbox_ = &inbox;
@@ -185,7 +214,9 @@ bool ReceiveChannel::OnFrame(FrameType type, FrameReader& frame) {
     const auto sequence = frame.Get<uint64_t>();
     if (IncomingMessage* arrival = PulledIn(sequence, frame.Get<uint32_t>());
         arrival != nullptr && frame.ok()) {
-      if (arrival->writer_ == nullptr || arrival->writer_->reading_grants()) return false;
+      const bool read_all = arrival->writer_ != nullptr && !arrival->writer_->reading_grants();
+      if (arrival->bulk_ == nullptr && !read_all) return false;
+      arrival->bulk_confirmed_ = true;  // It can overtake the carrier's own report.
       arrival->awaits_confirmation_ = false;
       FinishIfWhole(*arrival);
     }
@@ -275,6 +306,11 @@ IncomingMessage* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) c
 bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) {
   IncomingMessage* arrival = PulledIn(header.sequence, header.attempt);
   if (arrival == nullptr) return true;  // Rejected or taken back meanwhile.
+  if (arrival->bulk_ != nullptr) {      // The sender does without its carrier, from the first byte.
+    arrival->bulk_.reset();
+    arrival->taken_ = 0;
+    arrival->awaits_confirmation_ = false;
+  }
   ByteBuffer whole_grant;
   if (header.granted == ChunkHeader::kGrantContinues || !arrival->grant_start_.empty()) {
     if (header.granted == 0 || arrival->grant_start_.size() > kMaxGrantData) return false;

@@ -24,7 +24,7 @@ class ReceiveChannel;
 
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
 // Its Inbox owns it, and dropping it returns its credit. Used under the engine lock.
-class IncomingMessage final : public Recycled<IncomingMessage> {
+class IncomingMessage final : public Recycled<IncomingMessage>, private BulkReceive::Listener {
  public:
   IncomingMessage(ProgressEngine& engine, std::shared_ptr<ReceiveChannel> channel,
                   Envelope&& envelope, uint64_t sequence, uint64_t cost)
@@ -35,7 +35,7 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
         cost_(cost) {}
   // A message that was received and is put back. It is eager, has no channel and takes no credit.
   IncomingMessage(ProgressEngine& engine, Envelope&& envelope, ByteBuffer bytes, Inbox& inbox);
-  ~IncomingMessage();
+  ~IncomingMessage() override;
   IncomingMessage(const IncomingMessage&) = delete;
   IncomingMessage& operator=(const IncomingMessage&) = delete;
 
@@ -48,7 +48,10 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   // Has the bytes written to `destination`, until Inbox::OnReceived or OnReceiveFailed.
   void Pull(const Payload& destination) REQUIRES_ENGINE;
   // Whether the pull has written anything.
-  bool started() const { return spool_ == nullptr && (taken_ > 0 || writer_ != nullptr); }
+  bool started() const {
+    return spool_ == nullptr &&
+           (taken_ > 0 || writer_ != nullptr || (bulk_ != nullptr && bulk_->started()));
+  }
   bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.
   void Unpull() REQUIRES_ENGINE;
@@ -74,6 +77,11 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   DestinationWriter& writer() REQUIRES_ENGINE;
   void StartSpooling() REQUIRES_ENGINE;
   void OnSpooled() REQUIRES_ENGINE;
+  // Whether its channel still wants the bytes of this attempt.
+  bool is_pulled() const;
+  void OnStaged(StagedBytes bytes) override REQUIRES_ENGINE;
+  void OnWhole(bool needs_confirmation) override REQUIRES_ENGINE;
+  void OnDestinationFailed(const absl::Status& status) override REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   const std::shared_ptr<ReceiveChannel> channel_;
@@ -86,8 +94,10 @@ class IncomingMessage final : public Recycled<IncomingMessage> {
   std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
   const Payload* after_spool_ = nullptr;
   uint32_t attempt_ = 0;
-  uint64_t taken_ = 0;      // Bytes of this attempt that are written or being read.
-  ByteBuffer grant_start_;  // Of a grant whose last chunk has not come.
+  uint64_t taken_ = 0;                 // Bytes of this attempt that are written or being read.
+  ByteBuffer grant_start_;             // Of a grant whose last chunk has not come.
+  std::unique_ptr<BulkReceive> bulk_;  // Set while the link's carrier may write the destination.
+  bool bulk_confirmed_ = false;
   bool awaits_confirmation_ = false;
   uint8_t refused_readers_ = 0;     // A bit for each ReadMechanism that this pull has given up.
   Instant first_refusal_ = kNever;  // Of a grant.

@@ -29,6 +29,16 @@ const char* OutgoingMessage::DescribeWait() const {
   }
 }
 
+void OutgoingMessage::OnPiecesArrived() {
+  if (chunker_->done() && bulk_->lent_pages()) channel_->Confirm(*this);
+}
+
+void OutgoingMessage::OnSourceFailed(const absl::Status& status) {
+  channel_->FailAtSource(*this, status);
+}
+
+void OutgoingMessage::OnCarrierUnavailable() { channel_->SendAsChunks(*this); }
+
 bool SendChannel::has_credit() const {
   return link_->is_up() && credit_spent_ - credit_returned_ < link_->peer_budget();
 }
@@ -146,7 +156,10 @@ bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
   } else if (type == FrameType::kRefuse) {
     const absl::Status status = frame.GetStatus();
     // The receiver answered everything that it took before it refused.
-    for (auto& [sequence, message] : on_wire_) message->sent_in_full_ = false;
+    for (auto& [sequence, message] : on_wire_) {
+      StopCarrying(*message);
+      message->sent_in_full_ = message->carried_in_full_ = false;
+    }
     Shut(status);
   } else if (!OnAnswer(type, frame)) {
     return false;
@@ -177,7 +190,10 @@ bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   if (type == FrameType::kReject) return Finish(message, {frame.GetStatus(), false}), true;
   if (message.state_ == OutgoingMessage::State::kUnacked) return true;
   if (type == FrameType::kReceived) {
-    if (message.sent_in_full_) Finish(message, {absl::OkStatus(), true});
+    if (message.bulk_ != nullptr) message.bulk_->NoteReceived();
+    StopCarrying(message);
+    if (message.sent_in_full_ || message.carried_in_full_)
+      Finish(message, {absl::OkStatus(), true});
     return true;
   }
   if (message.state_ == OutgoingMessage::State::kStreaming) std::erase(pulled_, &message);
@@ -187,7 +203,14 @@ bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   return type != FrameType::kPull || OnPull(message, frame);
 }
 
+void SendChannel::StopCarrying(OutgoingMessage& message) {
+  if (const auto bulk = std::exchange(message.bulk_, nullptr))
+    message.carried_in_full_ = bulk->Stop();
+}
+
 void SendChannel::EndAttempt(OutgoingMessage& message) {
+  message.bulk_.reset();
+  message.carried_in_full_ = false;
   message.chunker_.reset();
   message.stream_wait_.Cancel();
   message.comparison_.reset();
@@ -195,8 +218,10 @@ void SendChannel::EndAttempt(OutgoingMessage& message) {
 
 bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
   message.attempt_ = frame.Get<uint32_t>();
-  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(), frame.GetFlag(),
-                            frame.GetFlag()};
+  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(),
+                            frame.GetFlag(),      frame.GetFlag(), frame.GetFlag()};
+  if (options.takes_bulk && (link_->carrier() == nullptr || message.payload.size() == 0))
+    return false;
   std::vector<TiedRanges> ties;
   for (auto count = frame.Get<uint32_t>(); count > 0 && frame.ok(); --count) {
     const TiedRanges& tied = ties.emplace_back(frame.Get<TiedRanges>());
@@ -247,18 +272,53 @@ void SendChannel::CompareThenStream(OutgoingMessage& message, const std::vector<
 void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness) {
   if (!readiness.ok()) return FailAtSource(message, readiness);
   message.stream_wait_.Cancel();
+  if (const PullOptions& options = message.chunker_->options(); options.takes_bulk) {
+    message.channel_ = this;
+    message.bulk_ = link_->carrier()->Send({id_, message.attempt_, message.number_},
+                                           message.payload.size(), options.to_gpu, message);
+  }
   pulled_.push_back(&message);
+  link_->ScheduleChunks(id_);
+}
+
+std::deque<OutgoingMessage*>::iterator SendChannel::FirstUnpaused() {
+  return std::ranges::find_if(pulled_, [this](const OutgoingMessage* each) {
+    return !link_->paused() || !each->chunker_->options().to_gpu;
+  });
+}
+
+bool SendChannel::CarryFirst() {
+  const auto first = FirstUnpaused();
+  if (first == pulled_.end() || (*first)->bulk_ == nullptr) return false;
+  OutgoingMessage& message = **first;
+  const bool staged = message.chunker_->options().to_gpu || message.payload.any_gpu() != nullptr;
+  while (!message.chunker_->done()) {
+    if (staged && !link_->may_send_staged_piece()) return false;
+    std::optional<BulkPiece> piece = message.chunker_->NextForCarrier();
+    if (!piece) return false;
+    if (staged) piece->memory = link_->CountStagedPiece(*piece);
+    message.bulk_->Add(*std::move(piece));
+  }
+  pulled_.erase(first);
+  return true;
+}
+
+// The receiver starts again from the first byte when a chunk comes.
+void SendChannel::SendAsChunks(OutgoingMessage& message) {
+  StopCarrying(message);
+  if (message.chunker_->done()) pulled_.push_back(&message);
+  message.chunker_ = std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload,
+                                               message.chunker_->options());
   link_->ScheduleChunks(id_);
 }
 
 std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_grant,
                                             ByteBuffer& scratch, OutgoingMessage*& source) {
+  while (CarryFirst()) {
+  }
   PrepareGpuPieces();
-  const auto next =
-      std::find_if(pulled_.begin(), pulled_.end(), [this](const OutgoingMessage* each) {
-        return !link_->paused() || !each->chunker_->options().to_gpu;
-      });
-  if (next == pulled_.end()) return std::nullopt;
+  const auto next = FirstUnpaused();
+  if (next == pulled_.end() || (*next)->bulk_ != nullptr) return std::nullopt;
   OutgoingMessage& message = **next;
   const absl::Status memory =
       message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
@@ -325,6 +385,10 @@ void SendChannel::ConfirmIfDue(OutgoingMessage& message) {
   if (chunker == nullptr || !chunker->made_grants() || !chunker->done() || message.readers_ > 0) {
     return;
   }
+  Confirm(message);
+}
+
+void SendChannel::Confirm(OutgoingMessage& message) {
   const absl::Status memory = message.payload.CheckMemory(0, message.payload.size());
   if (!memory.ok()) return FailAtSource(message, memory);
   message.sent_in_full_ = true;
@@ -353,7 +417,8 @@ void SendChannel::Withdraw(OutgoingMessage& message, const absl::Status& status,
 }
 
 void SendChannel::Fail(OutgoingMessage& message, const absl::Status& status) {
-  Finish(message, {status, message.sent_in_full_});
+  StopCarrying(message);
+  Finish(message, {status, message.sent_in_full_ || message.carried_in_full_});
 }
 
 void SendChannel::Finish(OutgoingMessage& message, Outcome outcome) {

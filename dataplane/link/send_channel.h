@@ -22,11 +22,11 @@
 namespace tensorferry {
 
 class Link;
+class SendChannel;
 
 // A message to send. Its owner keeps it alive until OnSent. Used under the engine lock.
-class OutgoingMessage {
+class OutgoingMessage : private BulkSend::Listener {
  public:
-  virtual ~OutgoingMessage() = default;
   // Called once, when the payload is no longer in use. OK means that the receiver holds it.
   virtual void OnSent(const absl::Status& status, bool may_have_arrived) REQUIRES_ENGINE = 0;
 
@@ -52,10 +52,17 @@ class OutgoingMessage {
     bool may_have_arrived;
   };
 
+  void OnPiecesArrived() final REQUIRES_ENGINE;
+  void OnSourceFailed(const absl::Status& status) final REQUIRES_ENGINE;
+  void OnCarrierUnavailable() final REQUIRES_ENGINE;
+
   State state_ = State::kHeld;
   uint64_t number_ = 0;  // Its place in line while held, and then its sequence.
   uint32_t attempt_ = 0;
   std::unique_ptr<Chunker> chunker_;  // Of this attempt.
+  std::unique_ptr<BulkSend> bulk_;    // Likewise, if the link's carrier moves it.
+  SendChannel* channel_ = nullptr;    // Set with `bulk_`.
+  bool carried_in_full_ = false;      // By a BulkSend of this attempt that has stopped.
   GpuWait stream_wait_;
   std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
@@ -95,6 +102,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   bool idle() const { return held_.empty() && ends_.empty() && on_wire_.empty(); }
 
  private:
+  friend class OutgoingMessage;
   using Outcome = OutgoingMessage::Outcome;
 
   void Hold(OutgoingMessage& message);
@@ -111,12 +119,19 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
       REQUIRES_ENGINE;
   void Stream(OutgoingMessage& message, const absl::Status& readiness) REQUIRES_ENGINE;
   static void EndAttempt(OutgoingMessage& message) REQUIRES_ENGINE;
+  static void StopCarrying(OutgoingMessage& message) REQUIRES_ENGINE;
+  std::deque<OutgoingMessage*>::iterator FirstUnpaused();
+  // If the first pulled message is the carrier's, gives it the pieces that are ready. Returns
+  // whether that was all of them.
+  bool CarryFirst() REQUIRES_ENGINE;
+  void SendAsChunks(OutgoingMessage& message) REQUIRES_ENGINE;
   void PrepareGpuPieces() REQUIRES_ENGINE;
   OnGpuReading OnGpuReadingOf(OutgoingMessage& message);
   void OnPacked(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   void FailAtSource(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   static void ReturnIfUnread(OutgoingMessage& message) REQUIRES_ENGINE;
   void ConfirmIfDue(OutgoingMessage& message) REQUIRES_ENGINE;
+  void Confirm(OutgoingMessage& message) REQUIRES_ENGINE;
   void Finish(OutgoingMessage& message, Outcome outcome) REQUIRES_ENGINE;
   void Fail(OutgoingMessage& message, const absl::Status& status) REQUIRES_ENGINE;
   void Shut(const absl::Status& status) REQUIRES_ENGINE;

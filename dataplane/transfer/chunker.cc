@@ -147,6 +147,23 @@ std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_grant,
   return chunk;
 }
 
+std::optional<BulkPiece> Chunker::NextForCarrier() {
+  BulkPiece next{.offset = offset_, .source = &payload_};
+  if (payload_.GpuAt(offset_) == nullptr) {
+    next.size = payload_.StretchAt(offset_, options_.to_gpu ? Gpu::kStageSize : UINT64_MAX);
+  } else if (!pieces_.empty() && pieces_.front()->ready) {
+    const GpuBuffer& buffer = pieces_.front()->buffer;
+    const auto copy = std::make_shared<std::pair<Payload, MemoryOwner>>(Payload(), buffer.owner);
+    copy->first.Append(StridedBytes(buffer.bytes));
+    next = {offset_, buffer.bytes.size(), &copy->first, /*is_copy=*/true, copy};
+    pieces_.pop_front();
+  } else {
+    return std::nullopt;
+  }
+  offset_ += next.size;
+  return next;
+}
+
 std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_grant,
                                          ByteBuffer& scratch) {
   const MutableBytes run = payload_.RunAt(offset_);

@@ -46,6 +46,8 @@ class Chunker final : public Recycled<Chunker> {
   // so leave that alone while the connection is busy.
   std::optional<Chunk> Next(const Connection& connection, bool may_grant, ByteBuffer& scratch)
       REQUIRES_ENGINE;
+  // Instead of Next, for a BulkCarrier. Nothing while it waits for the GPU.
+  std::optional<BulkPiece> NextForCarrier() REQUIRES_ENGINE;
 
  private:
   // GPU memory or a packed copy of it.

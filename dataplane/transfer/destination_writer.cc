@@ -10,11 +10,6 @@
 namespace tensorferry {
 namespace {
 
-GpuBuffer PageableBuffer(size_t size) {
-  const auto owner = std::make_shared<ByteBuffer>();
-  return {owner->Extend(size), owner};
-}
-
 MemoryOwner Both(MemoryOwner one, MemoryOwner other) {
   return std::make_shared<std::pair<MemoryOwner, MemoryOwner>>(std::move(one), std::move(other));
 }
@@ -29,12 +24,7 @@ void DestinationWriter::Write(uint64_t offset, Bytes data) {
       length = destination_->StretchAt(offset, data.size());
       destination_->Unpack(offset, data.first(length));
     } else {
-      if (!staging_) {
-        const uint64_t size = destination_->StretchAt(offset, Gpu::kStageSize);
-        // A chunk cannot wait for the driver to allocate.
-        std::optional<GpuBuffer> pinned = gpu->TakeIdleStaging(size, Gpu::Place::kPinnedHost);
-        staging_ = {gpu, offset, pinned ? *pinned : PageableBuffer(size), pinned.has_value()};
-      }
+      if (!staging_) staging_ = {StagedBytes::For(*destination_, offset, Gpu::kStageSize)};
       const MutableBytes room = staging_->buffer.bytes.subspan(staging_->filled);
       length = std::min(room.size(), data.size());
       std::memcpy(room.data(), data.data(), length);
@@ -47,15 +37,20 @@ void DestinationWriter::Write(uint64_t offset, Bytes data) {
 }
 
 void DestinationWriter::FlushStaging() {
-  const std::optional<Staging> full = std::exchange(staging_, std::nullopt);
+  std::optional<Staging> full = std::exchange(staging_, std::nullopt);
   if (!full) return;
-  Gpu& gpu = *full->gpu;
-  const Bytes bytes = full->buffer.bytes.first(full->filled);
-  MemoryOwner held = link_ != nullptr ? link_->CountBacklog(full->buffer) : full->buffer.owner;
-  if (full->pinned) return CopyToGpu(gpu, full->offset, Layout(bytes), std::move(held));
+  full->buffer.bytes = full->buffer.bytes.first(full->filled);
+  WriteStaged(*full);
+}
+
+void DestinationWriter::WriteStaged(const StagedBytes& staged) {
+  Gpu& gpu = *staged.gpu;
+  const Bytes bytes = staged.buffer.bytes;
+  MemoryOwner held = link_ != nullptr ? link_->CountBacklog(staged.buffer) : staged.buffer.owner;
+  if (staged.pinned) return CopyToGpu(gpu, staged.offset, Layout(bytes), std::move(held));
   ++in_flight_;
   const auto copy = [self = shared_from_this(), &gpu, bytes, held,
-                     to = destination_->LayoutAt(full->offset, bytes.size())](
+                     to = destination_->LayoutAt(staged.offset, bytes.size())](
                         const absl::StatusOr<GpuBuffer>& pinned) REQUIRES_ENGINE {
     self->status_.Update(pinned.status());
     if (pinned.ok()) {

@@ -9,6 +9,7 @@
 
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/transfer/payload_regions.h"
+#include "dataplane/transport/bulk_carrier.h"
 
 namespace tensorferry {
 
@@ -34,6 +35,8 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   // reader goes on later and then refuses or fails, `on_late_failure` gets that instead.
   Outcome Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant,
                std::function<void(const Outcome&)> on_late_failure) REQUIRES_ENGINE;
+  // These may come in any order.
+  void WriteStaged(const StagedBytes& staged) REQUIRES_ENGINE;
   bool reading_grants() const { return open_grants_ > 0; }
   // The first error of the copies that have ended.
   const absl::Status& status() const { return status_; }
@@ -68,11 +71,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
  private:
   // Host memory that collects chunks until they are worth a copy.
-  struct Staging {
-    Gpu* gpu;
-    uint64_t offset;
-    GpuBuffer buffer;
-    bool pinned;
+  struct Staging : StagedBytes {
     size_t filled = 0;
   };
 

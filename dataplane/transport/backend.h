@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,6 +28,10 @@ class RemoteConnection : public Connection {
   virtual std::string address() const = 0;
   virtual absl::Status Connect(std::string_view peer_address) REQUIRES_ENGINE = 0;
 };
+
+// Which end opened the link's control stream. Only in that direction is the network known to let a
+// connection through.
+enum class LinkRole { kDialled, kAnswered };
 
 struct OpenedConnection {
   std::shared_ptr<RemoteConnection> connection;
@@ -57,21 +62,31 @@ class TransportBackend {
   virtual std::string Describe() const = 0;
   // An error that says why the two should not try this transport. Both ends must decide alike.
   virtual absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const = 0;
-  virtual absl::StatusOr<OpenedConnection> Open() REQUIRES_ENGINE = 0;
+  virtual absl::StatusOr<OpenedConnection> Open(LinkRole role) REQUIRES_ENGINE = 0;
   // For Worker::Register. The result is empty if registering ahead gains nothing.
   virtual absl::StatusOr<MemoryRegistration> Preregister(MutableBytes /*range*/, Gpu* /*gpu*/) {
     return MemoryRegistration();
   }
   // Whether every connection has finished closing.
   virtual bool idle() const REQUIRES_ENGINE = 0;
+  // Ends its threads and frees its ports, after its last connection. It may be repeated.
+  virtual void Stop() {}
 };
+
+inline constexpr size_t kMaxDataInterfaces = 16;
 
 // A worker's settings, of which each back end takes what it needs.
 struct BackendOptions {
-  NetworkInterface interface;
+  std::vector<NetworkInterface> interfaces;  // For TCP; at least one.
   RdmaOptions rdma = {};
   const DeviceManager* devices = nullptr;
   PortRange ports = {};
+  bool interfaces_named = false;  // By the user, so TCP must use no other.
+  // The hosts on which the control plane listens, in numbers, and at which peers dial it.
+  std::string control_host = {};
+  std::string advertised_host = {};
+  bool control_encrypted = false;
+  std::optional<bool> encrypt = {};  // As in WorkerOptions.
 };
 
 // What a back end offers before any worker exists. All but `create` may be null.
@@ -88,6 +103,8 @@ struct BackendFactory {
   void (*diagnose)(const HostSurvey&, std::vector<Finding>&) = nullptr;
   // Removes the network interfaces that the user's environment rules out, but never all.
   void (*filter_interfaces)(std::vector<std::string>& names) = nullptr;
+  // Whether what it sends can be read on the network, whatever the settings.
+  bool always_in_clear = false;
 };
 
 absl::Status AsFatal(absl::Status status);

@@ -7,9 +7,12 @@
 
 #include "absl/status/status.h"
 
+#include "base/clock.h"
 #include "dataplane/engine/engine_lock.h"
+#include "dataplane/transport/bulk_carrier.h"
 #include "dataplane/transport/remote_memory.h"
 #include "dataplane/wire/payload.h"
+#include "tensorferry/path.h"
 
 namespace tensorferry {
 
@@ -39,7 +42,8 @@ struct ScatteredBytes {
 // both directions, are made under the engine lock.
 //
 // It carries one send at a time. The link thus always chooses what goes next, so small frames
-// overtake bulk data. Besides that send, a caller's memory is in use only under read grants.
+// overtake bulk data. Besides that send, a caller's memory is in use only under read grants, and by
+// a BulkCarrier.
 class Connection {
  public:
   // The bytes are valid only during the call. These must not call the connection.
@@ -70,6 +74,12 @@ class Connection {
       REQUIRES_ENGINE {}
   // Null unless this transport can read the peer's memory. Valid until Close.
   virtual RemoteReader* reader() { return nullptr; }
+  // Null unless large messages travel apart from the packets. Valid until Close.
+  virtual BulkCarrier* carrier() { return nullptr; }
+  // Whether any byte has come from the peer that lately, even if no packet is whole yet.
+  virtual bool HeardWithin(Nanos /*span*/) const REQUIRES_ENGINE { return false; }
+  // Adds what only the connection knows, and what has changed since it came up.
+  virtual void Amend(Path& /*path*/) const REQUIRES_ENGINE {}
 
   // Ends the connection without the peer's help; call it once. It calls `released`, now or from a
   // later poll, when neither it nor any thread of its own touches users' memory any more. A send

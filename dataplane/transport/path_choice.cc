@@ -21,7 +21,7 @@ v1::BackendHello FindBackend(const v1::LinkHello& hello, std::string_view name) 
     if (backend.name() == name) return backend;
   }
   v1::BackendHello none;
-  none.set_unavailable("it does not know this transport");
+  none.set_unavailable("it has another back end for this transport (see TENSORFERRY_BACKEND)");
   return none;
 }
 

@@ -39,14 +39,21 @@ absl::StatusOr<Transports> Transports::Open(ProgressEngine& engine, Transport wa
   std::string reasons;
   bool any = false;
   for (const RegisteredBackend& backend : backends) {
-    if (chosen != backends.end() && chosen->kind == backend.kind && &*chosen != &backend) continue;
+    const auto of_its_kind =
+        chosen != backends.end() && chosen->kind == backend.kind
+            ? chosen
+            : std::ranges::find(backends, backend.kind, &RegisteredBackend::kind);
+    if (&*of_its_kind != &backend) continue;
     if (wanted != Transport::kAuto && wanted != backend.kind) {
       transports.entries_.push_back(
           {backend, Error(absl::StatusCode::kFailedPrecondition, "the transport is set to ",
                           Absl(NameOf(wanted)))});
       continue;
     }
-    transports.entries_.push_back({backend, backend.factory.create(engine, options)});
+    transports.entries_.push_back(
+        {backend, backend.factory.always_in_clear && options.encrypt.value_or(false)
+                      ? absl::FailedPreconditionError("encrypt is on, and it cannot encrypt")
+                      : backend.factory.create(engine, options)});
     absl::Status status = transports.entries_.back().backend.status();
     // A device that was asked for by name and does not exist is a mistake, not a reason to fall
     // back.
@@ -83,6 +90,12 @@ absl::StatusOr<MemoryRegistration> Transports::Register(MutableBytes range, Gpu*
     if (one) all.push_back(std::move(one));
   }
   return all.empty() ? MemoryRegistration() : MemoryRegistration([all = std::move(all)] {});
+}
+
+void Transports::Stop() const {
+  for (const Entry& entry : entries_) {
+    if (entry.backend.ok()) (*entry.backend)->Stop();
+  }
 }
 
 bool Transports::idle() const {

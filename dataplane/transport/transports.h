@@ -16,8 +16,9 @@ class Transports {
     absl::StatusOr<std::unique_ptr<TransportBackend>> backend;
   };
 
-  // Fails unless a back end of the kind `wanted` opens, or for kAuto any. The variable
-  // TENSORFERRY_BACKEND can name one, and the others of its kind are then left out.
+  // Fails unless a back end of the kind `wanted` opens, or for kAuto any. Of each kind it takes the
+  // first, or the one that the variable TENSORFERRY_BACKEND names. Falling back to another could
+  // give up encryption.
   static absl::StatusOr<Transports> Open(
       ProgressEngine& engine, Transport wanted, const BackendOptions& options,
       std::span<const RegisteredBackend> backends = RegisteredBackends());
@@ -29,6 +30,7 @@ class Transports {
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;
   bool idle() const REQUIRES_ENGINE;
+  void Stop() const;
 
  private:
   std::vector<Entry> entries_;

@@ -17,7 +17,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -50,7 +50,7 @@ enum class FrameType : uint8_t {
 // How a message's bytes travel.
 enum class Form : uint8_t {
   kEager,      // In its frame.
-  kAnnounced,  // In chunks, once pulled.
+  kAnnounced,  // In chunks or by the BulkCarrier, once pulled.
   kWanted,     // Announced without credit, because a receive waits for its key.
 };
 
@@ -61,6 +61,7 @@ struct PullOptions {
   bool stages = false;        // It stages all GPU memory on this link.
   bool maps_virtual = false;  // Its CUDA IPC reader can map virtual memory.
   bool gathers = false;       // That reader has its kernels, and so takes scattered grants.
+  bool takes_bulk = false;    // Its BulkCarrier expects the bytes.
 };
 
 struct FrameHeader {

@@ -33,7 +33,7 @@ struct TlsOptions {
   bool mutual = false;  // Whether callers must show a certificate from `ca`.
 };
 
-// What guards the control plane. Give the master, its workers and its clients the same.
+// What guards both planes. Give the master, its workers and its clients the same.
 struct Credentials {
   // From TENSORFERRY_TOKEN, _TOKEN_FILE, _TLS_CA, _TLS_CERT, _TLS_KEY, _TLS_SERVER_NAME and
   // _TLS_MUTUAL.

@@ -56,10 +56,13 @@ TENSORFERRY_API std::string_view NameOf(GpuPath path);
 
 struct Path {
   Transport transport = Transport::kAuto;
-  std::string interface = {};            // This end's network interface or RDMA ports, if any.
+  std::string interface = {};            // This end's network interfaces or RDMA ports, if any.
   std::string fallback_reason = {};      // Why nothing faster is used; empty on the fastest path.
   GpuPath gpu = GpuPath::kNone;          // This end's.
   std::string gpu_fallback_reason = {};  // Why it is kNone or kStaged, or the peer stages.
+  // Whether the tensors' bytes are encrypted, which only kTcp can do. kShm and kLocal use no
+  // network.
+  bool encrypted = false;
 };
 
 }  // namespace tensorferry

@@ -54,7 +54,8 @@ struct WorkerOptions {
   std::string listen = internal::WorkerDefaults().listen;
   // What peers dial, if not `listen`. "%port%" stands for the bound port.
   std::string advertise = internal::WorkerDefaults().advertise;
-  // The network interface for tensors over TCP. Unset: the one that routes to the master.
+  // The network interfaces for tensors over TCP, by name or address, such as "eth0" or "eth0,eth1".
+  // Unset: the one that routes to the master.
   std::string data_interface = internal::WorkerDefaults().data_interface;
   // The ports that it may take where none is named, such as "7500-7599": one each for control,
   // tensors over TCP, and metrics. Unset: any.
@@ -67,6 +68,9 @@ struct WorkerOptions {
   // With neither a token nor mutual TLS, trusts the host's other users, and allows listening beyond
   // loopback. The built-in sources and sink then need `data_dirs`.
   bool insecure = internal::WorkerDefaults().insecure;
+  // Unset: with a token or TLS, TCP is encrypted and RDMA is not. True needs one of those, and
+  // refuses RDMA. False leaves tensors' bytes in clear on links whose other end says the same.
+  std::optional<bool> encrypt = internal::WorkerDefaults().encrypt;
 
   // The worker stops once the master has been silent for this long. Unset: never.
   absl::Duration watchdog = internal::WorkerDefaults().watchdog;

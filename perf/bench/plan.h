@@ -43,6 +43,7 @@ struct Plan {
 
   Transport transport = Transport::kAuto;
   std::string data_interface = {};
+  std::optional<bool> encrypt = {};
   RdmaOptions rdma = {};
   Placement placement = {};
   bool allow_staging = true;

@@ -79,6 +79,7 @@ struct Assignment {
   // Where these are empty or negative, the agent's own settings hold.
   std::string transport;
   std::string interface;
+  int encrypt = -1;
   std::vector<std::string> rdma_devices;
   int rdma_rails = -1;
   int rdma_gid_index = -1;
@@ -91,7 +92,7 @@ struct Assignment {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents, flows, seconds,
                                                 repeats, timeout_seconds, transport, interface,
-                                                rdma_devices, rdma_rails, rdma_gid_index,
+                                                encrypt, rdma_devices, rdma_rails, rdma_gid_index,
                                                 rdma_service_level, rdma_traffic_class, gpu,
                                                 gpu_is_a_turn, allow_staging)
 
@@ -99,6 +100,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents
 struct EndpointResult {
   std::string transport;
   std::string interface;
+  bool encrypted = false;
   std::string fallback_reason;
   std::string gpu_path;
   // Only from the caller.
@@ -109,7 +111,7 @@ struct EndpointResult {
   double p99_us = 0;
   double p999_us = 0;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndpointResult, transport, interface,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EndpointResult, transport, interface, encrypted,
                                                 fallback_reason, gpu_path, messages_per_s, seconds,
                                                 messages, p50_us, p99_us, p999_us)
 

@@ -31,7 +31,7 @@ void PostDone(uint64_t token);
 std::vector<Op> OpsOf(nb::handle queue);
 
 // The fields of tensorferry.Path.
-using PathRow = std::tuple<std::string_view, nb::str, nb::str, std::string_view, nb::str>;
+using PathRow = std::tuple<std::string_view, nb::str, nb::str, std::string_view, nb::str, bool>;
 PathRow ToRow(const Path& path);
 
 // Name, start and stop.

@@ -32,6 +32,7 @@ Worker StartWorker(const OptionDict& given) {
   Read(given, "ports", options.ports);
   Read(given, "metrics", options.metrics);
   Read(given, "insecure", options.insecure);
+  Read(given, "encrypt", options.encrypt);
   Read(given, "eager_limit", options.eager_limit);
   Read(given, "receive_budget", options.receive_budget);
   Read(given, "allocation_limit", options.allocation_limit);

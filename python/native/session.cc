@@ -43,8 +43,8 @@ Transfer Recv(Session& session, std::string_view name, std::optional<ViewOrDict>
 }  // namespace
 
 PathRow ToRow(const Path& path) {
-  return {NameOf(path.transport), Text(path.interface), Text(path.fallback_reason),
-          NameOf(path.gpu), Text(path.gpu_fallback_reason)};
+  return {NameOf(path.transport), Text(path.interface),           Text(path.fallback_reason),
+          NameOf(path.gpu),       Text(path.gpu_fallback_reason), path.encrypted};
 }
 
 void BindSession(nb::module_& module) {

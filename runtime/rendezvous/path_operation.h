@@ -18,7 +18,7 @@ class PathOperation : public Operation {
     if (rendezvous().LinkTo(peer()).is_up()) OnLinkUp();
   }
   void OnLinkUp() override REQUIRES_ENGINE {
-    path_ = peer().link->path();
+    path_ = peer().link->DescribePath();
     Finish(absl::OkStatus());
   }
   void Interrupt(const absl::Status& status, const absl::Status&) override REQUIRES_ENGINE {

@@ -150,7 +150,7 @@ std::shared_ptr<Peer> Rendezvous::PeerNamed(const WorkerName& name) {
 Link& Rendezvous::LinkTo(Peer& peer) {
   if (peer.link == nullptr) {
     peer.link = links_.Connect(peer.address);
-    peer.transport = peer.link->path().transport;
+    peer.transport = peer.link->transport();
   }
   return *peer.link;
 }
@@ -192,7 +192,7 @@ Peer* Rendezvous::PeerOn(const Link& link) const {
 void Rendezvous::OnLinkUp(const Link& link) {
   Peer* peer = PeerOn(link);
   if (peer == nullptr) return;
-  peer->transport = link.path().transport;
+  peer->transport = link.transport();
   ForEachOperation(*peer, std::mem_fn(&Operation::OnLinkUp));
 }
 

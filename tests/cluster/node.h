@@ -15,7 +15,7 @@ class Node {
   using OpenTransports = std::function<Transports(ProgressEngine&)>;
 
   static Transports RealTransports(ProgressEngine& engine) {
-    return Must(Transports::Open(engine, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}));
+    return Must(Transports::Open(engine, Transport::kAuto, {{Must(RouteTo("127.0.0.1"))}}));
   }
 
   static std::string Secret(uint64_t target, uint64_t dialler) {

@@ -2,6 +2,7 @@
 
 #include "dataplane/transport/backend.h"
 #include "tests/cluster/node.h"
+#include "tests/support/scoped_variable.h"
 
 namespace tensorferry {
 namespace {
@@ -89,7 +90,7 @@ TEST(Dialling, BothEndsAtOnceMakeOneLink) {
 
 void StopPeersWhileTheyConnect(Transport transport) {
   const auto only = [transport](ProgressEngine& engine) {
-    return Must(Transports::Open(engine, transport, {Must(RouteTo("127.0.0.1"))}));
+    return Must(Transports::Open(engine, transport, {{Must(RouteTo("127.0.0.1"))}}));
   };
   Node survivor({"a"}, 1000, only);
   for (int round = 1; round <= 300; ++round) {
@@ -108,6 +109,8 @@ void StopPeersWhileTheyConnect(Transport transport) {
 TEST(Dialling, StoppingAtAnyMomentOfItHarmsNeitherEnd) {
   for (Transport transport : {Transport::kShm, Transport::kTcp})
     StopPeersWhileTheyConnect(transport);
+  const ScopedVariable backend("TENSORFERRY_BACKEND", "ucx-tcp");
+  StopPeersWhileTheyConnect(Transport::kTcp);
 }
 
 // Connects, and then carries nothing.
@@ -125,7 +128,7 @@ class SilentBackend : public TransportBackend {
     absl::Status Connect(std::string_view) override { return absl::OkStatus(); }
   };
 
-  absl::StatusOr<OpenedConnection> Open() override {
+  absl::StatusOr<OpenedConnection> Open(LinkRole) override {
     return OpenedConnection{std::make_shared<SilentConnection>()};
   }
   Capabilities capabilities() const override { return {}; }
@@ -143,7 +146,8 @@ TEST(Probing, SilentTransportFallsToTheNextAndIsRecorded) {
     }};
     const RegisteredBackend backends[] = {{"silent", Transport::kShm, silent},
                                           RegisteredBackends().back()};
-    return Must(Transports::Open(engine, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}, backends));
+    return Must(
+        Transports::Open(engine, Transport::kAuto, {{Must(RouteTo("127.0.0.1"))}}, backends));
   };
   const Data data = Pattern(100, 1);
   Node a({"a"}, 1, open);

@@ -204,6 +204,7 @@ TEST_F(Servers, WhatIsNotThereIsAnError) {
 
 TEST_F(Servers, UsersUcxVariablesWinUnlessTheyWouldBreakAPromise) {
   const LogCapture log;
+  const ScopedVariable backend("TENSORFERRY_BACKEND", "ucx-tcp");
   Worker plain = StartWorker("a/0");
   Session from = Must(plain.Join("s"));
   {
@@ -262,7 +263,7 @@ TEST(Ucx, IsTheVersionThatThisRunIsMeantFor) {
   EXPECT_EQ(absl::StrCat(LoadedUcxVersion().major, ".", LoadedUcxVersion().minor), expected);
 }
 
-TEST(SecondUcxDeathTest, IsRefusedAndBothAreNamed) {
+TEST(SecondUcxDeathTest, LeavesOnlyTcpAndBothAreNamed) {
   if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr) {
     GTEST_SKIP() << "sanitizers refuse RTLD_DEEPBIND, without which a second UCX cannot load";
   }
@@ -276,10 +277,15 @@ TEST(SecondUcxDeathTest, IsRefusedAndBothAreNamed) {
     std::filesystem::copy_file(ours.dli_fname, copy);
     dlopen(copy.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
     std::filesystem::remove(copy);
-    const auto worker =
-        Worker::Start({.name = "a/0", .master = "127.0.0.1:1", .timeout = absl::Seconds(1)});
-    _exit(testing::Value(worker, Fails(kFailedPrecondition, copy.string(), ours.dli_fname)) ? 0
-                                                                                            : 1);
+    const Master master = Must(Master::Start({.listen = "127.0.0.1:0"}));
+    Worker a = Must(Worker::Start({.name = "a/0", .master = master.address()}));
+    Worker b = Must(Worker::Start({.name = "b/0", .master = master.address()}));
+    const Session theirs = Must(b.Join("s"));
+    const Path path = Must(Must(a.Join("s")).PathTo("b/0"));
+    const auto names_both = testing::AllOf(HasSubstr(copy.string()), HasSubstr(ours.dli_fname));
+    _exit(path.transport == Transport::kTcp && testing::Value(path.fallback_reason, names_both)
+              ? 0
+              : 1);
   };
   EXPECT_EXIT(start_beside_a_copy(), testing::ExitedWithCode(0), "");
 }

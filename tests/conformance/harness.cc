@@ -12,6 +12,8 @@
 
 #include "absl/strings/str_replace.h"
 
+#include "base/net/network.h"
+
 namespace tensorferry {
 namespace {
 
@@ -37,6 +39,7 @@ bool AwaitOn(int socket) {
 void PrintTo(const Mode& mode, std::ostream* out) {
   *out << (mode.is_default ? std::string(NameOf(mode.transport))
                            : absl::StrReplaceAll(mode.backend, {{"-", "_"}}))
+       << (mode.encrypted ? "_encrypted" : "")
        << (mode.eager || TensorsAreOnGpu() ? "" : "_without_eager");
 }
 
@@ -90,6 +93,11 @@ void Conformance::ReadArguments(int argc, char** argv) {
 
 Conformance::Conformance() {
   master_options_.listen = "127.0.0.1:0";
+  setenv("TENSORFERRY_TOKEN", GetParam().encrypted ? "a-token-for-this-test" : "", /*overwrite=*/1);
+  master_options_.credentials = worker_options_.credentials = Credentials::FromEnvironment();
+  // Two routes, on which small messages are kept until they are acknowledged.
+  if (GetParam().encrypted && CheckCanListen({"::1", 0}).ok())
+    worker_options_.data_interface = "127.0.0.1,::1";
   setenv("TENSORFERRY_BACKEND", GetParam().backend, /*overwrite=*/1);
   worker_options_.transport = GetParam().transport;
   worker_options_.timeout = kLongWait;
@@ -175,9 +183,12 @@ std::vector<Mode> Modes() {
   const auto add = [&](const char* backend, Transport kind) {
     if ((kind == Transport::kRdma) != (std::getenv("TENSORFERRY_TEST_RDMA") != nullptr)) return;
     const bool is_default = std::ranges::count(modes, kind, &Mode::transport) == 0;
-    // GPU memory is never eager.
-    if (!TensorsAreOnGpu()) modes.push_back({kind, true, backend, is_default});
-    modes.push_back({kind, false, backend, is_default});
+    const bool eager = !TensorsAreOnGpu();  // GPU memory never is.
+    modes.push_back({kind, eager, backend, is_default});
+    if (!is_default) return;
+    if (eager) modes.push_back({kind, false, backend, is_default});
+    if (kind == Transport::kTcp)
+      modes.push_back({kind, eager, backend, is_default, /*encrypted=*/true});
   };
 #define FERRY_BACKEND(name, kind, factory) add(name, Transport::kind);
 #include "dataplane/backends/list.inc"

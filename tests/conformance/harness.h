@@ -28,6 +28,7 @@ struct Mode {
   bool eager;
   const char* backend;
   bool is_default;  // Of its kind.
+  bool encrypted = false;
 };
 
 void PrintTo(const Mode& mode, std::ostream* out);

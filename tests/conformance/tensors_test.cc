@@ -17,6 +17,7 @@ TEST_P(Conformance, UsesAndReportsTheTransportAskedFor) {
   EXPECT_EQ(path.fallback_reason.empty(), path.transport == Transport::kShm);
   EXPECT_EQ(path.interface.empty(), path.transport == Transport::kShm);
   EXPECT_EQ(path.interface == "lo", path.transport == Transport::kTcp);
+  EXPECT_EQ(path.encrypted, GetParam().encrypted);
 }
 
 TEST_P(Conformance, SizesAroundEveryThreshold) {

@@ -31,9 +31,10 @@ class PathChoice : public testing::Test {
     return "it is not ranked";
   }
 
+  const ScopedVariable backend_{"TENSORFERRY_BACKEND", "ucx-tcp"};
   ProgressEngine engine_;
   const Transports transports_ =
-      Must(Transports::Open(engine_, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}));
+      Must(Transports::Open(engine_, Transport::kAuto, {{Must(RouteTo("127.0.0.1"))}}));
   v1::LinkHello a_ = Hello("a");
   v1::LinkHello b_ = Hello("b");
 };
@@ -69,9 +70,21 @@ TEST_F(PathChoice, VersionsThatDoNotMixAreRefusedByName) {
   EXPECT_THAT(CheckSameProtocol(a_, b_), Fails(kFailedPrecondition, "b speaks 9"));
 }
 
+TEST_F(PathChoice, SocketsJoinAnyVersionsOfUcx) {
+  const ScopedVariable backend("TENSORFERRY_BACKEND", "");
+  const Transports sockets =
+      Must(Transports::Open(engine_, Transport::kTcp, {{Must(RouteTo("127.0.0.1"))}}));
+  for (const auto& [hello, minor] : {std::pair(&a_, 13U), std::pair(&b_, 22U)}) {
+    hello->clear_backends();
+    sockets.Describe(*hello);
+    SetUcx(*hello, {{1, minor}, 4096});
+  }
+  EXPECT_EQ(RankBackends(sockets, a_, b_).back().ruled_out, "");
+}
+
 TEST_F(PathChoice, BackEndThatThePeerLacksIsRuledOut) {
   b_.mutable_backends(0)->set_name("another");
-  EXPECT_EQ(WhyNot(Transport::kShm), "on b, it does not know this transport");
+  EXPECT_THAT(WhyNot(Transport::kShm), HasSubstr("on b, it has another back end"));
 }
 
 TEST_F(PathChoice, VariableChoosesAmongBackEndsOfOneKind) {
@@ -80,9 +93,9 @@ TEST_F(PathChoice, VariableChoosesAmongBackEndsOfOneKind) {
                                    {"second", tcp.kind, tcp.factory}};
   const auto open = [&](const char* name) {
     const ScopedVariable variable("TENSORFERRY_BACKEND", name);
-    return Transports::Open(engine_, Transport::kAuto, {Must(RouteTo("127.0.0.1"))}, two);
+    return Transports::Open(engine_, Transport::kAuto, {{Must(RouteTo("127.0.0.1"))}}, two);
   };
-  EXPECT_EQ(Must(open("")).entries().size(), 2);
+  EXPECT_EQ(Must(open("")).entries().back().name, "first");
   EXPECT_EQ(Must(open("second")).entries().at(0).name, "second");
   EXPECT_THAT(open("third").status(), Fails(kInvalidArgument, "third names no back end"));
 }

@@ -10,7 +10,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "dataplane/backends/ucx/environment.h"
+#include "dataplane/transport/ucx_variables.h"
 #include "dataplane/wire/frame.h"
 
 namespace tensorferry {
@@ -42,10 +42,8 @@ UcxBackend::Description ParseDescription(const LinkEndInfo& end) {
 
 absl::Status UcxBackend::CheckUsable(const std::vector<std::string>& names,
                                      std::string_view shown) {
-  FERRY_RETURN_IF_ERROR(AsFatal(CheckOnlyOneUcxIsLoaded()));
-  if (UcxAllowsTransport(names)) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition, "UCX_TLS=", Printable(*UcxVariable("TLS")),
-               " leaves out ", Absl(shown));
+  FERRY_RETURN_IF_ERROR(CheckOnlyOneUcxIsLoaded());
+  return CheckUcxAllows(names, shown);
 }
 
 std::string UcxBackend::Library() { return absl::StrCat("UCX ", ucp_get_version_string()); }

@@ -16,7 +16,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/async_thread.h"
-#include "dataplane/backends/ucx/environment.h"
+#include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {

@@ -43,6 +43,7 @@ WorkerOptions TrialOptions(const WorkerOptions& own, const Assignment& assignmen
   if (!assignment.transport.empty())
     options.transport = Checked(ParseTransport(assignment.transport));
   if (!assignment.interface.empty()) options.data_interface = assignment.interface;
+  if (assignment.encrypt >= 0) options.encrypt = assignment.encrypt != 0;
   RdmaOptions& rdma = options.rdma;
   if (!assignment.rdma_devices.empty()) rdma.devices = assignment.rdma_devices;
   if (assignment.rdma_rails >= 0) rdma.rails = assignment.rdma_rails;

@@ -109,6 +109,7 @@ EndpointResult FlowEndpoint::Result() const {
   const Path path = Checked(session_->PathTo(peer_));
   result.transport = NameOf(path.transport);
   result.interface = path.interface;
+  result.encrypted = path.encrypted;
   result.fallback_reason = path.fallback_reason;
   result.gpu_path = NameOf(path.gpu);
   if (path.gpu != GpuPath::kNone && !path.gpu_fallback_reason.empty()) {

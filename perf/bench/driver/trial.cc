@@ -37,6 +37,7 @@ Assignments Assign(const Plan& plan, const std::vector<Flow>& flows, const std::
   common.timeout_seconds = plan.timeout_seconds;
   if (plan.transport != Transport::kAuto) common.transport = NameOf(plan.transport);
   common.interface = plan.data_interface;
+  if (plan.encrypt) common.encrypt = *plan.encrypt ? 1 : 0;
   common.rdma_devices = plan.rdma.devices;
   if (plan.rdma.rails != RdmaOptions().rails) common.rdma_rails = plan.rdma.rails;
   common.rdma_gid_index = plan.rdma.gid_index.value_or(-1);

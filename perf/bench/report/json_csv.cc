@@ -21,6 +21,7 @@ Json FiguresOf(const Row& row) {
   const auto [slowest, fastest] = std::ranges::minmax(result.messages_per_s);
   return {{"transport", result.transport},
           {"interface", result.interface},
+          {"encrypted", result.encrypted},
           {"gpu_path", result.gpu_path},
           {"fallback_reason", result.fallback_reason},
           {"gib_per_s", row.gib_per_s()},

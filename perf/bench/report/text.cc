@@ -51,12 +51,12 @@ std::string Table::Line(const Row& row) const {
       Start(row.flow.is_background ? "background" : NameOf(row.flow.work),
             FormatByteSize(row.flow.bytes), Printable(DescribeLink(row, agents_)));
   if (!row.ok()) return start + "failed: " + row.error;
-  return start + absl::StrFormat(kColumns, Printable(result.transport),
-                                 FormatFigure(row.gib_per_s()),
-                                 absl::StrFormat("%.0f%%", 100 * row.spread()),
-                                 FormatFigure(row.messages_per_s()), FormatFigure(result.p50_us),
-                                 FormatFigure(result.p99_us), FormatFigure(result.p999_us),
-                                 row.cpu_s_per_gib ? FormatFigure(*row.cpu_s_per_gib) : "", "yes");
+  return start + absl::StrFormat(
+                     kColumns, Printable(result.transport) + (result.encrypted ? "+tls" : ""),
+                     FormatFigure(row.gib_per_s()), absl::StrFormat("%.0f%%", 100 * row.spread()),
+                     FormatFigure(row.messages_per_s()), FormatFigure(result.p50_us),
+                     FormatFigure(result.p99_us), FormatFigure(result.p999_us),
+                     row.cpu_s_per_gib ? FormatFigure(*row.cpu_s_per_gib) : "", "yes");
 }
 
 std::string Table::Line(const Total& total) const {

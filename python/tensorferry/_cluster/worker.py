@@ -93,6 +93,8 @@ class Worker:
         timeout: Seconds, for this call and every later one that names none. By default, 600.
             `math.inf` is never.
         token, tls, insecure: As for `Master`.
+        encrypt: By default, with a token or TLS, TCP is encrypted and RDMA is not. True refuses
+            RDMA. False leaves tensors' bytes in clear on links whose other end says the same.
         ops: Functions that graphs and jobs may run here: see `op`, `source` and `sink`.
         plugins: Paths of shared libraries with more ops.
         run_tasks: Whether it runs jobs' tasks. By default, if it has a source or sink of its own.
@@ -104,7 +106,7 @@ class Worker:
         drain_timeout: Seconds that the transfers under way then get. By default, 10.
         listen: Where its control service listens. By default, on the route to the master.
         advertise: What peers dial, if not that. "%port%" stands for the bound port.
-        data_interface: The network interface for tensors over TCP.
+        data_interface: The network interface for tensors over TCP, or a list of them.
         ports: Those that it may take where none is named: "7500-7599", or a range. By default, any.
         metrics: Where to serve Prometheus's metrics: "HOST:PORT", or "HOST" for a free port.
         gpus: The GPUs to use, by CUDA's numbers. By default, all.
@@ -136,6 +138,7 @@ class Worker:
         token: str | None = None,
         tls: Tls | None = None,
         insecure: bool | None = None,
+        encrypt: bool | None = None,
         ops: Iterable[Op | Function] = (),
         plugins: FilePath | Iterable[FilePath] | None = None,
         run_tasks: bool | None = None,
@@ -146,7 +149,7 @@ class Worker:
         drain_timeout: Timeout = None,
         listen: str | None = None,
         advertise: str | None = None,
-        data_interface: str | None = None,
+        data_interface: str | Iterable[str] | None = None,
         ports: str | range | None = None,
         metrics: str | None = None,
         gpus: Iterable[int] | None = None,
@@ -172,6 +175,7 @@ class Worker:
                 "transport": transport,
                 "timeout": self._timeout,
                 "insecure": insecure,
+                "encrypt": encrypt,
                 "ops": op_threads.queue,
                 "plugins": _paths(plugins),
                 "run_tasks": run_tasks,
@@ -183,7 +187,9 @@ class Worker:
                 "allocation_limit": allocation_limit,
                 "listen": listen,
                 "advertise": advertise,
-                "data_interface": data_interface,
+                "data_interface": None
+                if data_interface is None
+                else ",".join(strings(data_interface)),
                 "ports": _port_range(ports),
                 "metrics": metrics,
                 "gpus": gpus,

@@ -42,12 +42,14 @@ class Path:
     transport: str
     """One of rdma, shm, tcp, and local."""
     interface: str
-    """This end's network interface or RDMA ports, if any."""
+    """This end's network interfaces or RDMA ports, if any."""
     fallback_reason: str
     """Why nothing faster is used; empty on the fastest path."""
     gpu: str
     """For this end's GPU memory: gpudirect, cuda_ipc, staged, or none."""
     gpu_fallback_reason: str
+    encrypted: bool = False
+    """Whether the tensors' bytes are encrypted, which only tcp can do."""
 
 
 def _value(out: object, outcome: _Received) -> Any:

@@ -7,9 +7,9 @@
 
 #include "base/text.h"
 #include "dataplane/backends/ucx/context.h"
-#include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/rdma/registrar.h"
 #include "dataplane/hardware/rdma_mtu.h"
+#include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {

@@ -8,10 +8,10 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
-#include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/hardware/rdma_ports.h"
+#include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {
@@ -91,7 +91,7 @@ class UcxRdmaBackend : public UcxBackend {
 
   absl::Status Check() { return Current().status(); }
 
-  absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
+  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
     FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
     FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, SharedWorker(rails.context));
     return OpenedConnection{
@@ -187,7 +187,9 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
 
 }  // namespace
 
-extern const BackendFactory kUcxRdmaFactory = {
-    .create = Create, .library = UcxBackend::Library, .diagnose = DiagnoseRdma};
+extern const BackendFactory kUcxRdmaFactory = {.create = Create,
+                                               .library = UcxBackend::Library,
+                                               .diagnose = DiagnoseRdma,
+                                               .always_in_clear = true};
 
 }  // namespace tensorferry

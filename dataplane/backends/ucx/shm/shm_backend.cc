@@ -21,7 +21,7 @@ class UcxShmBackend : public UcxBackend {
 
   Capabilities capabilities() const override { return {.same_host = true}; }
 
-  absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
+  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
     // A peer that dies while writing can block a UCP worker's queue for good, so none is shared.
     absl::StatusOr<std::shared_ptr<UcxWorker>> worker = NewWorker(context_);
     if (worker.ok())

@@ -1,4 +1,4 @@
-// TCP, through UCX's TCP transport.
+// TCP, through UCX's TCP transport. It runs our UCX code on a network without an RDMA card.
 
 #include "absl/strings/match.h"
 
@@ -6,8 +6,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
-#include "dataplane/backends/ucx/environment.h"
 #include "dataplane/backends/ucx/sockets.h"
+#include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {
@@ -40,7 +40,7 @@ class UcxTcpBackend : public UcxBackend {
 
   Capabilities capabilities() const override { return {}; }
 
-  absl::StatusOr<OpenedConnection> Open() override REQUIRES_ENGINE {
+  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
     // The port was given up with the last connection, whose sockets may still linger on it.
     if (!ports_.any() && idle() && !CheckCanListen(address_, ReuseAddress::kNo).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
@@ -66,7 +66,7 @@ class UcxTcpBackend : public UcxBackend {
 absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
                                                          const BackendOptions& options) {
   FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"tcp"}, "tcp"));
-  const NetworkInterface& interface = options.interface;
+  const NetworkInterface& interface = options.interfaces.front();
   ConnectionTuning tuning = kTcpTuning;
   if (const std::optional<std::string> chosen = UcxVariable("TCP_TX_SEG_SIZE")) {
     tuning.segment = ParseByteSize(*chosen).value_or(0);
@@ -102,15 +102,9 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
   return absl::IsResourceExhausted(status) ? AsFatal(status) : status;
 }
 
-void FilterInterfaces(std::vector<std::string>& names) {
-  // UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
-  if (auto allowed = UcxNetDevicesAmong(names); allowed && !allowed->empty())
-    names = *std::move(allowed);
-}
-
 }  // namespace
 
 extern const BackendFactory kUcxTcpFactory = {
-    .create = Create, .library = UcxBackend::Library, .filter_interfaces = FilterInterfaces};
+    .create = Create, .library = UcxBackend::Library, .always_in_clear = true};
 
 }  // namespace tensorferry

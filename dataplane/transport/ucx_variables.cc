@@ -1,4 +1,4 @@
-#include "dataplane/backends/ucx/environment.h"
+#include "dataplane/transport/ucx_variables.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,6 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+
+#include "base/status.h"
+#include "base/text.h"
 
 namespace tensorferry {
 namespace {
@@ -57,6 +60,18 @@ std::optional<std::vector<std::string>> UcxNetDevicesAmong(
     if (list.Allows({name, name.substr(0, name.find(':'))})) allowed.push_back(name);
   }
   return allowed;
+}
+
+void KeepUcxInterfaces(std::vector<std::string>& names) {
+  // UCX_NET_DEVICES often lists only RDMA devices, and then says nothing about TCP.
+  if (auto allowed = UcxNetDevicesAmong(names); allowed && !allowed->empty())
+    names = *std::move(allowed);
+}
+
+absl::Status CheckUcxAllows(const std::vector<std::string>& names, std::string_view shown) {
+  if (UcxAllowsTransport(names)) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "UCX_TLS=", Printable(*UcxVariable("TLS")),
+               " leaves out ", Absl(shown));
 }
 
 }  // namespace tensorferry

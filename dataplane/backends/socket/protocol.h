@@ -1,0 +1,126 @@
+// What travels on the socket back end's connections.
+//
+// A link has one or more routes, each between an interface at one end and one at the other. A route
+// has one socket for records, and some for streams, which each carry large messages one way.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "dataplane/transport/connection.h"
+#include "dataplane/wire/byte_buffer.h"
+
+namespace tensorferry {
+
+inline constexpr size_t kMaxRoutes = 16;
+// In each direction on a route, slot 0 is the stream that the engine's poller drives, and the
+// others belong to the pool's threads.
+inline constexpr int kMaxPoolStreams = 8;
+inline constexpr size_t kStreamSlots = kMaxPoolStreams + 1;
+
+template <typename T>
+Bytes BytesOfValue(const T& value) {
+  static_assert(std::has_unique_object_representations_v<T>);
+  return std::as_bytes(std::span(&value, 1));
+}
+
+// What a new socket is for. It is the identity of the TLS handshake's key, so the handshake proves
+// that it comes from the link's other end.
+struct SocketHello {
+  enum class Purpose : uint8_t { kRecords, kDiallerSends, kAnswererSends };
+
+  // Nothing if a field is out of range.
+  static std::optional<SocketHello> Parse(std::string_view text);
+  std::string ToText() const;
+
+  uint64_t link = 0;
+  uint64_t epoch = 0;  // Rises each time that the route is dialled anew.
+  Purpose purpose = Purpose::kRecords;
+  uint8_t route = 0;
+  uint8_t routes = 1;
+  uint8_t slot = 0;
+  uint32_t encrypts_streams = 0;
+};
+
+// Records.
+
+enum class RecordType : uint32_t {
+  kPacket,
+  kChunk,       // ChunkHeader, data
+  kOpenStream,  // RouteNotice: dial a stream on which the answering end sends
+  kRouteDown,   // RouteNotice
+  kAck,         // Has no number of its own: `number` counts the records that have arrived.
+};
+
+struct RecordHeader {
+  uint32_t size;
+  RecordType type;
+  uint64_t number;
+};
+
+struct RouteNotice {
+  uint64_t epoch = 0;
+  uint32_t route = 0;
+  uint32_t slot = 0;
+};
+
+inline constexpr size_t kMaxPacketSize = 64 << 10;
+inline constexpr size_t kMaxRecordSize = kMaxPacketSize + sizeof(ChunkHeader);
+
+// Finds the records in a socket's bytes, copying only those that span two reads.
+class RecordSplitter {
+ public:
+  // Calls `handle(header, body)`, which returns whether to go on. False if a record is too large,
+  // or `handle` stopped it.
+  template <typename Handler>
+  bool Feed(Bytes bytes, Handler handle) {
+    while (!bytes.empty()) {
+      const bool in_place = partial_.empty() && WholeSize(bytes) <= bytes.size();
+      const size_t missing =
+          in_place ? WholeSize(bytes) : WholeSize(partial_.bytes()) - partial_.size();
+      Bytes record = bytes.first(std::min(missing, bytes.size()));
+      bytes = bytes.subspan(record.size());
+      if (!in_place) {
+        partial_.Append(record);
+        record = partial_.bytes();
+      }
+      if (WholeSize(record) > sizeof(RecordHeader) + kMaxRecordSize) return false;
+      if (record.size() < WholeSize(record)) continue;
+      const ByteBuffer held = std::exchange(partial_, {});
+      RecordHeader header{};
+      std::memcpy(&header, record.data(), sizeof(header));
+      if (!handle(header, record.subspan(sizeof(header)))) return false;
+    }
+    return true;
+  }
+
+ private:
+  // As far as `start` tells: a header's size until the header is whole.
+  static size_t WholeSize(Bytes start) {
+    uint32_t size = 0;
+    if (start.size() >= sizeof(RecordHeader)) std::memcpy(&size, start.data(), sizeof(size));
+    return sizeof(RecordHeader) + size;
+  }
+
+  ByteBuffer partial_;
+};
+
+// Streams. The sender writes batches: a BatchHeader, and then its segments' bytes. The receiver
+// answers with a uint64_t, the number of batches that it has read so far.
+
+struct SegmentHeader {
+  PullId pull;
+  uint64_t offset = 0;
+  uint32_t size = 0;  // 0 ends the batch.
+  uint32_t needs_confirmation = 0;
+};
+
+inline constexpr size_t kMaxSegmentsInBatch = 8;
+inline constexpr uint32_t kMaxSegmentSize = 4 << 20;
+using BatchHeader = std::array<SegmentHeader, kMaxSegmentsInBatch>;
+
+}  // namespace tensorferry
