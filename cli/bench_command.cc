@@ -182,10 +182,8 @@ absl::Status RunBenchCommand(BenchRequest request, WorkerOptions options, Consol
   if (plan.placement.on_gpu)
     FERRY_RETURN_IF_ERROR(
         OpenDevices({}, {.devices = {{plan.placement.gpu.value_or(0)}}}).status());
-  // The children have a token of their own, which must not change what is measured.
-  const Credentials& given = options.credentials;
-  if (!plan.encrypt && (given.token + given.token_file + given.tls.ca + given.tls.cert).empty())
-    plan.encrypt = false;
+  // The children may need a token of their own, which must not decide this.
+  if (!bench::HasCredentials(options)) plan.encrypt = plan.encrypt.value_or(false);
   const int count = request.processes.value_or(plan.pattern == bench::Pattern::kPair ? 2 : 4);
   return RunAndReport(request, files, *AgentGroup::OfChildren(options, count), /*is_local=*/true,
                       console);

@@ -152,7 +152,9 @@ void ProgressEngine::KeepAwake() {
 
 void ProgressEngine::Drain() {
   constexpr int kMaxRounds = 64;
+  draining_ = true;
   for (int round = 0; round < kMaxRounds && PollOnce(Now()); ++round) RunDeferred();
+  draining_ = false;
 }
 
 bool ProgressEngine::PollOnce(Instant now) {

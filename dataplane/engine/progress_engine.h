@@ -135,6 +135,8 @@ class ProgressEngine {
   // Handles what has already arrived, so that a notification from the control plane does not
   // overtake it.
   void Drain() REQUIRES_ENGINE;
+  // Whether this poll is one of those, and so may skip nothing.
+  bool draining() const REQUIRES_ENGINE { return draining_; }
   Meters& meters() REQUIRES_ENGINE { return meters_; }
   Timeline& timeline() REQUIRES_ENGINE { return timeline_; }
   // Whether the meters or the timeline want an Event for each transfer.
@@ -168,6 +170,7 @@ class ProgressEngine {
   std::list<std::function<bool()>> watched_ GUARDED_BY_ENGINE;
   std::vector<Closure> callbacks_ GUARDED_BY_ENGINE;  // Posted once deferred work has run.
   std::vector<std::shared_ptr<const void>> retired_ GUARDED_BY_ENGINE;
+  bool draining_ GUARDED_BY_ENGINE = false;
   Instant asleep_until_ GUARDED_BY_ENGINE;
   Instant polled_at_ GUARDED_BY_ENGINE;
   Timeline timeline_ GUARDED_BY_ENGINE;

@@ -314,9 +314,12 @@ void SendChannel::SendAsChunks(OutgoingMessage& message) {
 
 std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_grant,
                                             ByteBuffer& scratch, OutgoingMessage*& source) {
-  while (CarryFirst()) {
+  // Either step can take a message off the front, and so give the other more to do.
+  for (size_t before = SIZE_MAX; std::exchange(before, pulled_.size()) != pulled_.size();) {
+    while (CarryFirst()) {
+    }
+    PrepareGpuPieces();
   }
-  PrepareGpuPieces();
   const auto next = FirstUnpaused();
   if (next == pulled_.end() || (*next)->bulk_ != nullptr) return std::nullopt;
   OutgoingMessage& message = **next;

@@ -320,5 +320,29 @@ TEST_P(OnGpu, StagingCanBeMadeAnError) {
   EXPECT_TRUE(on_host == data);
 }
 
+TEST_P(OnGpu, MessageBehindOneThatMayNotBeStagedStillLeaves) {
+  if (ExpectedPath() != GpuPath::kStaged) GTEST_SKIP() << "this link stages nothing";
+  worker_options_.gpu.allow_staging = false;
+  const Data data = Pattern(kLarge, 1);
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const GpuData source(data);
+    const Future<void> refused = plain().Send("from GPU", source.view(), {.to = kA});
+    const Future<void> behind = plain().Send("from host", View(data), {.to = kA});
+    Sync(kA);
+    EXPECT_OK(behind.Wait());
+    EXPECT_THAT(refused.Wait(), Fails(kFailedPrecondition, "staged"));
+  });
+  Start();
+  Sync(kB);
+  sender.Freeze();  // So that it gets both pulls in one poll.
+  Data first(kLarge);
+  Data second(kLarge);
+  const Future<Message> never = plain().Recv("from GPU", View(first), {.source = kB});
+  const Future<Message> received = plain().Recv("from host", View(second), {.source = kB});
+  sender.Resume();
+  EXPECT_OK(received.Wait());
+  EXPECT_TRUE(second == data);
+}
+
 }  // namespace
 }  // namespace tensorferry

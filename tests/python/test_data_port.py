@@ -108,7 +108,10 @@ def test_a_tls_client_without_a_links_key_is_refused(master, programs):
     port = data_port_of(programs.start(FOR_EVER, master.address, preamble=PREAMBLE))
     context = ssl.create_default_context()
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with socket.create_connection(("127.0.0.1", port), 60) as plain, pytest.raises(OSError):
+    with (
+        socket.create_connection(("127.0.0.1", port), 60) as plain,
+        pytest.raises((ssl.SSLError, ConnectionError)),
+    ):
         context.wrap_socket(plain).close()
 
 

@@ -75,7 +75,8 @@ class Connector::Attempt : public EventLoop::Handler {
   void Tick(Instant now) {
     if (lookup_ && lookup_->finished().stop_requested()) {
       const auto found = std::exchange(lookup_, std::nullopt)->result();
-      return found.ok() ? ConnectTo(found->front()) : Refused(found.status());
+      return found.ok() ? ConnectTo((*found)[dial_->turn % found->size()])
+                        : Refused(found.status());
     }
     const Nanos allowed = !connected_     ? dial_->connect_timeout
                           : is_stranger() ? kTimeToNameLink

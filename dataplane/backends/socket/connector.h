@@ -24,6 +24,7 @@ class Connector {
 
   struct Dial {
     HostPort to;  // Its host may be a name.
+    size_t turn;  // Which of a name's addresses to take, modulo their number.
     std::string from_host;
     SocketHello hello;
     std::string key;

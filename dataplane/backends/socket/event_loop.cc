@@ -65,6 +65,17 @@ bool EventLoop::RunTasks() {
   return any;
 }
 
+bool EventLoop::Poll() {
+  constexpr unsigned kPollsForEachEpoll = 16;
+  // Its callers have a lock of their own.
+  if (only_busy_ != nullptr && ++polls_ % kPollsForEachEpoll != 0 &&
+      !has_tasks_.load(std::memory_order_relaxed)) {
+    const std::optional<bool> read = only_busy_->TryToRead();
+    if (read) return *read;
+  }
+  return RunOnce(/*timeout_ms=*/0);
+}
+
 bool EventLoop::RunOnce(int timeout_ms) {
   const MutexLock lock(run_mutex_);
   const bool ran = has_tasks_.load(std::memory_order_relaxed) && RunTasks();
@@ -72,6 +83,7 @@ bool EventLoop::RunOnce(int timeout_ms) {
   const int count = handlers_.empty() && timeout_ms == 0
                         ? 0
                         : epoll_wait(fd(), events.data(), events.size(), ran ? 0 : timeout_ms);
+  if (count > 0) only_busy_ = count == 1 ? static_cast<Handler*>(events[0].data.ptr) : nullptr;
   for (int i = 0; i < count; ++i) {
     auto* handler = static_cast<Handler*>(events[i].data.ptr);
     if (handler == nullptr) {
@@ -98,6 +110,7 @@ absl::Status EventLoop::Watch(Handler& handler, int fd, uint32_t events) {
 
 void EventLoop::Forget(Handler& handler) {
   if (handler.watched_fd_ < 0) return;
+  if (only_busy_ == &handler) only_busy_ = nullptr;
   epoll_ctl(fd(), EPOLL_CTL_DEL, std::exchange(handler.watched_fd_, -1), nullptr);
   forgotten_.push_back(std::move(handlers_.extract(&handler).mapped()));
 }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -26,6 +27,9 @@ class EventLoop {
     virtual ~Handler() = default;
     // `events` are epoll's.
     virtual void OnReady(uint32_t events) = 0;
+    // Reads without having been told that there is anything. Nothing if it cannot do that, and
+    // otherwise whether there was.
+    virtual std::optional<bool> TryToRead() { return std::nullopt; }
 
    private:
     friend class EventLoop;
@@ -47,6 +51,11 @@ class EventLoop {
   int fd() const { return epoll_.get(); }
   // Returns whether there was any. Callers take turns.
   bool RunOnce(int timeout_ms);
+  // RunOnce(0) for a caller that polls again and again. While only one handler has work, most calls
+  // just let it read, which saves a system call between a message and its answer.
+  bool Poll();
+  // Makes the next Poll look at every descriptor, as after a sleep.
+  void PollAllNext() { only_busy_ = nullptr; }
 
   // In the loop. Watch also changes the events of a handler that is being watched.
   absl::Status Watch(Handler& handler, int fd, uint32_t events);
@@ -62,6 +71,8 @@ class EventLoop {
   absl::flat_hash_map<Handler*, std::shared_ptr<Handler>> handlers_;
   std::vector<std::shared_ptr<Handler>> forgotten_;  // This turn's events may still name them.
   std::vector<Task> running_;
+  Handler* only_busy_ = nullptr;  // In the last turn that had events.
+  unsigned polls_ = 0;
 
   Mutex mutex_;
   std::vector<Task> tasks_ ABSL_GUARDED_BY(mutex_);

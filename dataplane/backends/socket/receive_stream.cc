@@ -8,6 +8,7 @@ namespace tensorferry {
 namespace {
 
 constexpr size_t kScratchSize = 128 << 10;
+constexpr int kFirstWindow = 8 << 20;
 constexpr uint64_t kMaxWakeUpSize = 512 << 10;
 // OpenSSL may hold a part of a record, which the socket no longer counts.
 constexpr uint64_t kWakeUpSlack = 32 << 10;
@@ -23,8 +24,15 @@ void TellListener(EventLoop& under_lock, const std::shared_ptr<ReceivingPull>& p
 
 }  // namespace
 
+ReceiveStream::ReceiveStream(Setup setup, std::shared_ptr<ReceiveTable> table, bool sleeps)
+    : Stream(std::move(setup)), table_(std::move(table)), sleeps_(sleeps) {
+  // This widens the window at once. SO_RCVBUF has a far lower limit, and ends the kernel's tuning.
+  socket_->SetOption(SOL_SOCKET, SO_RCVLOWAT, kFirstWindow);
+  socket_->SetOption(SOL_SOCKET, SO_RCVLOWAT, 1);
+}
+
 void ReceiveStream::OnEnd() {
-  pull_.reset();
+  pulls_ = {};
   staging_.reset();
 }
 
@@ -32,7 +40,7 @@ absl::StatusOr<bool> ReceiveStream::TakeTurn(bool readable) {
   turn_is_over_ = !readable;
   for (size_t moved = 0;;) {
     FERRY_ASSIGN_OR_RETURN(const size_t size,
-                           header_size_ < sizeof(header_) ? ReadHeader() : ReadSegment());
+                           header_size_ < sizeof(header_) ? ReadHeader() : ReadSegments());
     if (size == 0) break;
     turn_is_over_ |= (moved += size) >= turn_size();
   }
@@ -56,73 +64,66 @@ absl::StatusOr<size_t> ReceiveStream::ReadHeader() {
       const size_t size,
       socket_->Read(std::as_writable_bytes(std::span(header_)).subspan(header_size_),
                     turn_is_over_));
-  if ((header_size_ += size) < sizeof(header_)) return size;
-  next_segment_ = 0;
-  FERRY_RETURN_IF_ERROR(BeginSegment());
+  if ((header_size_ += size) == sizeof(header_)) FERRY_RETURN_IF_ERROR(BeginBatch());
   return size;
 }
 
-absl::Status ReceiveStream::BeginSegment() {
-  const SegmentHeader& next = segment();
-  if (next.size == 0 || next.size > kMaxSegmentSize) return MalformedBatch();
-  segment_begin_ = next.offset;
-  pull_ = table_->Find(next.pull);
-  if (pull_ == nullptr) return absl::OkStatus();
-  if (next.offset > pull_->size || next.size > pull_->size - next.offset) return MalformedBatch();
-  if (next.needs_confirmation != 0) pull_->needs_confirmation = true;
-  return absl::OkStatus();
+absl::Status ReceiveStream::BeginBatch() {
+  for (segments_ = 0; segments_ < header_.size() && header_[segments_].size > 0; ++segments_) {
+    const SegmentHeader& each = header_[segments_];
+    const auto& its_pull = pulls_[segments_] = table_->Find(each.pull);
+    if (each.size > kMaxSegmentSize) return MalformedBatch();
+    if (its_pull == nullptr) continue;
+    if (each.offset > its_pull->size || each.size > its_pull->size - each.offset)
+      return MalformedBatch();
+    if (each.needs_confirmation != 0) its_pull->needs_confirmation = true;
+  }
+  next_segment_ = 0;
+  segment_begin_ = segment().offset;
+  return segments_ > 0 ? absl::OkStatus() : MalformedBatch();
 }
 
-absl::StatusOr<size_t> ReceiveStream::ReadSegment() {
+absl::StatusOr<size_t> ReceiveStream::ReadSegments() {
   if (turn_is_over_ && !socket_->encrypted()) return 0;
   size_t size = 0;
-  if (MemoryGate::Pass pass = pull_ != nullptr ? pull_->gate.Enter() : nullptr; pass == nullptr) {
+  if (MemoryGate::Pass pass = pull() != nullptr ? pull()->gate.Enter() : nullptr; pass == nullptr) {
     FERRY_ASSIGN_OR_RETURN(const Bytes dropped, ReadToScratch(segment().size));
     size = dropped.size();
-    OnEnd();
-  } else if (absl::Status memory = pull_->destination.CheckMemory(segment().offset, segment().size);
+    pull().reset();
+    staging_.reset();
+  } else if (absl::Status memory =
+                 pull()->destination.CheckMemory(segment().offset, segment().size);
              !memory.ok()) {
     pass.reset();
-    pull_->gate.Close();
-    TellListener(*under_lock_, pull_, [memory](auto& listener) REQUIRES_ENGINE {
+    pull()->gate.Close();
+    TellListener(*under_lock_, pull(), [memory](auto& listener) REQUIRES_ENGINE {
       listener.OnDestinationFailed(memory);
     });
-    return ReadSegment();
+    return ReadSegments();
   } else {
-    pull_->started = true;
-    FERRY_ASSIGN_OR_RETURN(size, pull_->destination.GpuAt(segment().offset) == nullptr
+    pull()->started = true;
+    FERRY_ASSIGN_OR_RETURN(size, pull()->destination.GpuAt(segment().offset) == nullptr
                                      ? ReadToHost()
                                      : ReadToStaging());
   }
-  segment().offset += size;
-  if ((segment().size -= size) == 0) FERRY_RETURN_IF_ERROR(EndSegment());
+  for (size_t left = size; left > 0;) {
+    const auto part = static_cast<uint32_t>(std::min<size_t>(left, segment().size));
+    left -= part;
+    segment().offset += part;
+    if ((segment().size -= part) == 0) EndSegment();
+  }
   return size;
 }
 
 absl::StatusOr<size_t> ReceiveStream::ReadToHost() {
-  const Payload& destination = pull_->destination;
+  const Payload& destination = pull()->destination;
   const uint64_t offset = segment().offset;
-  const uint64_t most =
-      destination.StretchAt(offset, std::min<uint64_t>(segment().size, turn_size()));
-  if (socket_->encrypted()) {
-    const MutableBytes run = destination.RunAt(offset);
-    if (run.size() >= RunList::kShortestRun)
-      return socket_->Read(run.first(std::min<uint64_t>(run.size(), most)), turn_is_over_);
-  } else {
-    runs_.Clear();
-    runs_.Add(destination, offset, most);
-    if (!runs_.too_short()) {
-      msghdr message = runs_.AsMessage();
-      const ssize_t size = recvmsg(socket_->fd(), &message, MSG_DONTWAIT);
-      // After a short read there is no more, and asking again would cost a system call.
-      turn_is_over_ |= size >= 0 && static_cast<size_t>(size) < runs_.size();
-      if (size > 0) return size;
-      // Such memory may be one that the program maps in when it is first touched.
-      if (size == 0 || errno != EFAULT) {
-        FERRY_RETURN_IF_ERROR(size == 0 ? ConnectionClosed() : SocketError());
-        return 0;
-      }
-    }
+  const uint64_t most = destination.StretchAt(offset, segment().size);
+  if (!socket_->encrypted()) {
+    if (auto size = ReadInPlace()) return *std::move(size);
+  } else if (const MutableBytes run = destination.RunAt(offset);
+             run.size() >= RunList::kShortestRun) {
+    return socket_->Read(run.first(std::min<uint64_t>(run.size(), most)), turn_is_over_);
   }
   FERRY_ASSIGN_OR_RETURN(const Bytes bytes, ReadToScratch(most));
   destination.Unpack(offset, bytes);
@@ -130,13 +131,40 @@ absl::StatusOr<size_t> ReceiveStream::ReadToHost() {
   return bytes.size();
 }
 
+std::optional<absl::StatusOr<size_t>> ReceiveStream::ReadInPlace() {
+  std::array<MemoryGate::Pass, kMaxSegmentsInBatch> passes;
+  runs_.Clear();
+  for (size_t i = next_segment_; i < segments_ && pulls_[i] != nullptr; ++i) {
+    const SegmentHeader& each = header_[i];
+    const Payload& destination = pulls_[i]->destination;
+    if (i > next_segment_ && ((passes[i] = pulls_[i]->gate.Enter()) == nullptr ||
+                              destination.GpuAt(each.offset) != nullptr ||
+                              !destination.CheckMemory(each.offset, each.size).ok())) {
+      break;
+    }
+    pulls_[i]->started = true;
+    const uint64_t size = destination.StretchAt(
+        each.offset, std::min<uint64_t>(each.size, turn_size() - runs_.size()));
+    if (!runs_.Add(destination, each.offset, size) || size < each.size) break;
+  }
+  if (runs_.too_short()) return std::nullopt;
+  msghdr message = runs_.AsMessage();
+  const ssize_t size = recvmsg(socket_->fd(), &message, MSG_DONTWAIT);
+  // Such memory may be one that the program maps in when it is first touched.
+  if (size < 0 && errno == EFAULT) return std::nullopt;
+  if (size <= 0) FERRY_RETURN_IF_ERROR(size == 0 ? ConnectionClosed() : SocketError());
+  // After a short read there is no more, and asking again would cost a system call.
+  turn_is_over_ |= size < static_cast<ssize_t>(runs_.size());
+  return std::max<ssize_t>(size, 0);
+}
+
 absl::StatusOr<size_t> ReceiveStream::ReadToStaging() {
-  if (!staging_) staging_ = StagedBytes::For(pull_->destination, segment().offset, segment().size);
+  if (!staging_) staging_ = StagedBytes::For(pull()->destination, segment().offset, segment().size);
   const MutableBytes room = staging_->buffer.bytes.subspan(segment().offset - staging_->offset);
   FERRY_ASSIGN_OR_RETURN(const size_t size, socket_->Read(room, turn_is_over_));
   if (size < room.size()) return size;
   batch_was_staged_ = true;
-  TellListener(*under_lock_, pull_,
+  TellListener(*under_lock_, pull(),
                [full = *std::exchange(staging_, std::nullopt)](auto& listener)
                    REQUIRES_ENGINE { listener.OnStaged(full); });
   return size;
@@ -150,23 +178,25 @@ absl::StatusOr<Bytes> ReceiveStream::ReadToScratch(uint64_t most) {
   return scratch_.bytes().first(size);
 }
 
-absl::Status ReceiveStream::EndSegment() {
-  if (pull_ != nullptr && pull_->NoteWritten(segment_begin_, segment().offset)) {
+void ReceiveStream::EndSegment() {
+  if (pull() != nullptr && pull()->NoteWritten(segment_begin_, segment().offset)) {
     // A failed stream may still be writing a second copy, from pages that are about to be reused.
-    pull_->gate.Close();
-    TellListener(*under_lock_, pull_,
-                 [unconfirmed = pull_->needs_confirmation.load()](auto& listener)
+    pull()->gate.Close();
+    TellListener(*under_lock_, pull(),
+                 [unconfirmed = pull()->needs_confirmation.load()](auto& listener)
                      REQUIRES_ENGINE { listener.OnWhole(unconfirmed); });
   }
-  pull_.reset();
-  if (++next_segment_ < header_.size() && segment().size > 0) return BeginSegment();
+  pull().reset();
+  if (++next_segment_ < segments_) {
+    segment_begin_ = segment().offset;
+    return;
+  }
   header_size_ = 0;
   if (may_acknowledge_ == batches_++ && !batch_was_staged_) {
     may_acknowledge_ = batches_;
   } else {
     AcknowledgeAfterEngine();
   }
-  return absl::OkStatus();
 }
 
 // The sender's limit on staged bytes then also bounds those that wait for the engine.

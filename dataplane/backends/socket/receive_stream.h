@@ -14,21 +14,24 @@ namespace tensorferry {
 class ReceiveStream final : public Stream {
  public:
   // `sleeps` says that its loop has a thread, which should wake seldom and then read much.
-  ReceiveStream(Setup setup, std::shared_ptr<ReceiveTable> table, bool sleeps)
-      : Stream(std::move(setup)), table_(std::move(table)), sleeps_(sleeps) {}
+  ReceiveStream(Setup setup, std::shared_ptr<ReceiveTable> table, bool sleeps);
 
  private:
   absl::StatusOr<bool> TakeTurn(bool readable) override;
   void OnEnd() override;
   SegmentHeader& segment() { return header_[next_segment_]; }
-  // Each returns how many bytes it has read. The last two need the pull's gate.
+  std::shared_ptr<ReceivingPull>& pull() { return pulls_[next_segment_]; }
+  // Each returns how many bytes it has read. The last three need the pull's gate.
   absl::StatusOr<size_t> ReadHeader();
-  absl::StatusOr<size_t> ReadSegment();
+  absl::StatusOr<size_t> ReadSegments();
   absl::StatusOr<size_t> ReadToHost();
+  // It goes on into the batch's later segments. Nothing if the kernel cannot write that memory
+  // well.
+  std::optional<absl::StatusOr<size_t>> ReadInPlace();
   absl::StatusOr<size_t> ReadToStaging();
   absl::StatusOr<Bytes> ReadToScratch(uint64_t most);
-  absl::Status BeginSegment();
-  absl::Status EndSegment();
+  absl::Status BeginBatch();
+  void EndSegment();
   void AcknowledgeAfterEngine();
   void SetWakeUpSize();
 
@@ -40,8 +43,10 @@ class ReceiveStream final : public Stream {
   BatchHeader header_;  // Its segments are cut down to what is left of them.
   size_t header_size_ = 0;
   size_t next_segment_ = 0;
+  size_t segments_ = 0;
   uint64_t segment_begin_ = 0;
-  std::shared_ptr<ReceivingPull> pull_;  // Null if the segment is to be dropped.
+  // Null for a segment that is to be dropped.
+  std::array<std::shared_ptr<ReceivingPull>, kMaxSegmentsInBatch> pulls_;
   std::optional<StagedBytes> staging_;
   RunList runs_;
   ByteBuffer scratch_;

@@ -44,6 +44,15 @@ class RecordChannel::Socket : public EventLoop::Handler {
       channel_.delegate_.OnSocketFailed(route_, read_any.status());
   }
 
+  std::optional<bool> TryToRead() override {
+    channel_.loops_.engine().AssertLocked();
+    if (busy()) return std::nullopt;
+    const absl::StatusOr<bool> read_any = Read();
+    if (socket_ != nullptr && !read_any.ok())
+      channel_.delegate_.OnSocketFailed(route_, read_any.status());
+    return read_any.value_or(true);
+  }
+
  private:
   EventLoop& loop() const { return *channel_.loops_.under_lock(); }
 

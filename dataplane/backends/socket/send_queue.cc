@@ -14,7 +14,7 @@ constexpr uint64_t kFirstBatchSize = 256 << 10;
 constexpr Nanos kRatePeriod = 4ms;
 // A period for StreamCount must cover slow start, and enough batches that one more is no gain.
 constexpr Nanos kMinCountPeriod = 15ms;
-constexpr int kRoundTripsInPeriod = 8;
+constexpr int kRoundTripsInPeriod = 16;
 constexpr uint64_t kBytesInPeriodForEachStream = 1 << 20;
 // From here on, the kernel's default buffers limit one connection to about 10 Gbit/s.
 constexpr Nanos kLongRoundTrip = 2ms;
@@ -200,7 +200,8 @@ void SendQueue::Retire(Taker& taker) {
   for (; !taker.unacknowledged.empty(); taker.unacknowledged.pop_back()) {
     auto& segments = taker.unacknowledged.back().segments;
     for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
-      const SendingPull& pull = *segment->piece->pull;
+      SendingPull& pull = *segment->piece->pull;
+      pull.lost_a_stream = true;
       if (pull.gate.closed()) continue;
       Waiting& waiting = waiting_[pull.is_large];
       waiting.bytes += segment->size;

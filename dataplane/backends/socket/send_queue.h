@@ -26,6 +26,7 @@ struct SendingPull {
   bool keeps_pieces_whole = false;
   MemoryGate gate = {};
   std::atomic<bool> lent_pages = false;
+  std::atomic<bool> lost_a_stream = false;
   std::atomic<uint64_t> written = 0;  // Bytes that were sent twice count twice.
   // For the engine, and null once the pull has stopped. It gets a piece's offset, or an error.
   std::function<void(const absl::StatusOr<uint64_t>&)> report = nullptr;

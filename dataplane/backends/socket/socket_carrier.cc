@@ -32,7 +32,7 @@ class SocketCarrier::Sending final : public BulkSend {
 
   void Add(BulkPiece piece) override REQUIRES_ENGINE {
     ++unarrived_;
-    if (piece.memory != nullptr) memory_.emplace(piece.offset, std::move(piece.memory));
+    if (piece.memory.use_count() > 0) memory_.emplace(piece.offset, std::move(piece.memory));
     carrier_->queue_->Add({std::make_shared<SendingPiece>(SendingPiece{
                                pull_, piece.offset, piece.source, piece.is_copy, piece.size}),
                            piece.offset, piece.size});
@@ -50,7 +50,7 @@ class SocketCarrier::Sending final : public BulkSend {
       memory_.clear();
     }
     // After a stream has failed, the receiver may have a whole copy that needed no confirmation.
-    return pull_->written >= size_ && (received_ || !lent_pages() || pull_->written > size_);
+    return pull_->written >= size_ && (received_ || !lent_pages() || pull_->lost_a_stream);
   }
 
  private:
@@ -176,9 +176,9 @@ void SocketCarrier::TakeBackPages(const SendingPull& pull) {
   }
 }
 
-void SocketCarrier::AddRoute(size_t route, Nanos round_trip) {
+void SocketCarrier::AddRoute(size_t route, Nanos round_trip, bool lends_pages) {
   if (!std::exchange(knows_round_trip_, true)) queue_->SetRoundTrip(round_trip);
-  routes_[route];
+  routes_[route].lends_pages = lends_pages;
   MeetDemand();
 }
 
@@ -219,7 +219,7 @@ void SocketCarrier::AddSending(size_t route, size_t slot, std::unique_ptr<TlsSoc
   if (place.stream != nullptr) return;  // It was asked for twice.
   SocketLoops::StreamLoop& loop = LoopFor(route, slot, /*sends=*/true);
   std::shared_ptr<Splicer> splicer;
-  if (!socket->encrypted()) {
+  if (routes_.at(route).lends_pages) {
     splicer = loop.splicer.lock();
     if (splicer == nullptr) loop.splicer = splicer = Splicer::Create();
   }

@@ -32,7 +32,7 @@ class SocketCarrier final : public BulkCarrier, public std::enable_shared_from_t
   std::unique_ptr<BulkReceive> Receive(const PullId& id, const Payload& destination,
                                        BulkReceive::Listener& listener) override REQUIRES_ENGINE;
 
-  void AddRoute(size_t route, Nanos round_trip) REQUIRES_ENGINE;
+  void AddRoute(size_t route, Nanos round_trip, bool lends_pages) REQUIRES_ENGINE;
   // Other routes' streams take over what its own had not delivered.
   void RemoveRoute(size_t route) REQUIRES_ENGINE;
   // The route must have been added.
@@ -54,6 +54,7 @@ class SocketCarrier final : public BulkCarrier, public std::enable_shared_from_t
     Instant may_ask_at;
   };
   struct RouteStreams {
+    bool lends_pages = false;
     std::array<Slot, kStreamSlots> sending;
     std::vector<std::shared_ptr<ReceiveStream>> receiving;
   };

@@ -22,6 +22,8 @@ constexpr Nanos kRouteCheckInterval = 50ms;
 constexpr Nanos kMaxRouteSilence = 400ms;
 constexpr Nanos kFirstConnectTimeout = 1s;
 constexpr Nanos kRedialDownRouteAfter = 1s;
+// With an alternative, enough for each of a name's first few addresses.
+constexpr size_t kMaxRefusals = 8;
 constexpr size_t kRecordReadAhead = 64 << 10;
 constexpr size_t kStreamReadAhead = 128 << 10;
 
@@ -116,10 +118,12 @@ void SocketConnection::Dial(size_t index, Purpose purpose, size_t slot) {
       if (const auto self = weak.lock()) self->OnDialled(hello, std::move(socket));
     });
   };
-  // It is short at first, so that another target gets its turn in time.
-  const size_t rounds =
-      route.up ? 2 : std::min<size_t>(route.failures / route.plan.targets.size(), 2);
-  host_.connector->Begin({route.plan.targets[route.target], route.plan.from_host, hello, key_,
+  // The timeout is short at first, so that another target gets its turn in time.
+  const size_t targets = route.plan.targets.size();
+  const size_t round = route.failures / targets;
+  const size_t rounds = route.up ? 2 : std::min<size_t>(round, 2);
+  host_.connector->Begin({route.up ? route.reached : route.plan.targets[route.failures % targets],
+                          round, route.plan.from_host, hello, key_,
                           kFirstConnectTimeout * (1 << rounds), weak_from_this(), done});
 }
 
@@ -133,13 +137,16 @@ void SocketConnection::OnDialled(const SocketHello& hello,
     return;
   }
   route.dialling = false;
-  if (socket.ok()) return Adopt(hello, *std::move(socket));
+  if (socket.ok()) {
+    route.reached = route.plan.targets[route.failures % route.plan.targets.size()];
+    if (!IsNumeric(route.reached.host)) route.reached = RemoteAddress((*socket)->fd());
+    return Adopt(hello, *std::move(socket));
+  }
   route.trouble = std::string(socket.status().message());
-  route.target = (route.target + 1) % route.plan.targets.size();
   ++route.failures;
   route.refusals = absl::IsFailedPrecondition(socket.status()) ? route.refusals + 1 : 0;
   const auto is_refused = [](const Route& each) {
-    return each.refusals >= each.plan.targets.size();
+    return each.refusals >= (each.plan.targets.size() == 1 ? 1 : kMaxRefusals);
   };
   if (!has_been_up_ && std::ranges::all_of(routes_, is_refused)) return Fail(socket.status());
   const bool is_needed = std::ranges::none_of(routes_, &Route::up);
@@ -167,6 +174,7 @@ void SocketConnection::OnAccepted(const SocketHello& hello, Connector::Socket so
 
 void SocketConnection::Adopt(const SocketHello& hello, Connector::Socket socket) {
   const bool is_stream = hello.purpose != Purpose::kRecords;
+  socket->StopPacingWithinHost();
   if (encrypts_streams_ || (!is_stream && host_.encrypts_records)) {
     socket->StayEncrypted(is_stream ? kStreamReadAhead : kRecordReadAhead);
   } else {
@@ -184,13 +192,14 @@ void SocketConnection::Adopt(const SocketHello& hello, Connector::Socket socket)
       [&](const NetworkInterface& each) { return PlainHost(each.address) == local; });
   route.interface = interface != host_.all_interfaces.end() ? interface->name : local;
   const Nanos round_trip = socket->timing().round_trip;
+  const bool lends_pages = !encrypts_streams_ && Splicer::HelpsOn(route.interface, socket->fd());
   if (absl::Status status = records_.Attach(hello.route, std::move(socket)); !status.ok())
     return Fail(status);
   has_been_up_ = route.up = true;
   route.trouble.clear();
   route.silent_checks = 0;
   route.failures = route.refusals = 0;
-  carrier_->AddRoute(hello.route, round_trip);
+  carrier_->AddRoute(hello.route, round_trip, lends_pages);
 }
 
 void SocketConnection::OpenStream(size_t route, size_t slot) {

@@ -56,7 +56,7 @@ class SocketConnection final : public RemoteConnection,
 
     // At the dialling end.
     RoutePlan plan = {};
-    size_t target = 0;
+    HostPort reached = {};  // The target that worked, in numbers.
     bool dialling = false;
     Instant dial_at = {};
     size_t failures = 0;  // In a row.

@@ -77,7 +77,15 @@ void SocketLoops::Post(EventLoop& loop, EventLoop::Task task) {
   if (is_polled) RunPolledAfterUnlock();
 }
 
-bool SocketLoops::Poll() { return under_lock_->RunOnce(/*timeout_ms=*/0); }
+bool SocketLoops::Poll() {
+  if (engine_.draining()) under_lock_->PollAllNext();
+  return under_lock_->Poll();
+}
+
+std::optional<int> SocketLoops::Arm() {
+  under_lock_->PollAllNext();
+  return under_lock_->fd();
+}
 
 void SocketLoops::RunPolledAfterUnlock() {
   if (std::exchange(*polled_is_due_, true)) return;

@@ -50,7 +50,7 @@ class SocketLoops : private ProgressEngine::Source {
   explicit SocketLoops(ProgressEngine& engine) : engine_(engine) {}
 
   bool Poll() override REQUIRES_ENGINE;
-  std::optional<int> Arm() override REQUIRES_ENGINE { return under_lock_->fd(); }
+  std::optional<int> Arm() override REQUIRES_ENGINE;
   void RunPolledAfterUnlock() REQUIRES_ENGINE;
 
   ProgressEngine& engine_;

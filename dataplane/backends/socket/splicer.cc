@@ -1,7 +1,11 @@
 #include "dataplane/backends/socket/splicer.h"
 
 #include <fcntl.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
+#include <net/if.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <array>
@@ -41,6 +45,14 @@ std::shared_ptr<Splicer> Splicer::Create() {
   splicer->null_ = FileDescriptor(open("/dev/null", O_WRONLY | O_CLOEXEC));
   if (!splicer->null_.valid() || fcntl(ends[1], F_SETPIPE_SZ, kPipeSize) < 0) return nullptr;
   return splicer;
+}
+
+bool Splicer::HelpsOn(const std::string& interface, int any_socket) {
+  ethtool_value gathers{ETHTOOL_GSG, 0};
+  ifreq request{};
+  interface.copy(request.ifr_name, sizeof(request.ifr_name) - 1);
+  request.ifr_data = reinterpret_cast<char*>(&gathers);
+  return ioctl(any_socket, SIOCETHTOOL, &request) != 0 || gathers.data != 0;
 }
 
 ssize_t Splicer::Send(int socket, std::span<const iovec> runs) {

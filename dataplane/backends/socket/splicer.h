@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
 #include "base/system.h"
 
@@ -16,6 +17,9 @@ class Splicer {
  public:
   // Null if the process has no descriptors to spare, or its user no pipe buffers.
   static std::shared_ptr<Splicer> Create();
+
+  // False for an interface that cannot gather pages, where the kernel copies them at a higher cost.
+  static bool HelpsOn(const std::string& interface, int any_socket);
 
   // As sendmsg on a socket that does not block. No page stays in the pipe. It fails with EFAULT if
   // these pages cannot be lent, so that copying them may still work.

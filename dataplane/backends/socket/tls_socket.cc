@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/net/network.h"
 #include "base/status.h"
 
 namespace tensorferry {
@@ -238,6 +239,13 @@ absl::Status TlsSocket::Send(Bytes head, Bytes body) {
 
 void TlsSocket::SetOption(int level, int name, int value) const {
   setsockopt(fd(), level, name, &value, sizeof(value));
+}
+
+void TlsSocket::StopPacingWithinHost() const {
+  constexpr std::string_view kAlwaysAllowed = "reno";
+  const std::string peer = RemoteAddress(fd()).host;
+  if (IsLoopback(peer) || peer == LocalAddress(fd()).host)
+    setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, kAlwaysAllowed.data(), kAlwaysAllowed.size());
 }
 
 // Unlike close, this leaves the descriptor to the thread that may be using it.

@@ -52,6 +52,8 @@ class TlsSocket {
 
   int fd() const { return socket_.get(); }
   void SetOption(int level, int name, int value) const;
+  // Within one host there is no network to be fair to, and BBR's timers cost a fifth of the speed.
+  void StopPacingWithinHost() const;
   // Resets the connection, so that the kernel drops what it has yet to send.
   void Abort() const;
   // The error that the kernel has noted, or else that the connection has closed.

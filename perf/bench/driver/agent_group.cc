@@ -150,11 +150,23 @@ class BenchDriver : public AgentGroup {
   std::vector<std::pair<std::string, std::string>> nodes_;  // Each agent's feed and fetch.
 };
 
+// A token brings TLS, which slows small messages. So the children have one only if the user's own
+// workers would, or if nothing else can keep other users out.
+MasterOptions MasterOptionsLike(const WorkerOptions& user) {
+  MasterOptions with_token = PrivateMasterOptions();
+  MasterOptions without = with_token;
+  without.credentials = {};
+  const bool needs_token =
+      HasCredentials(user) || user.encrypt.value_or(false) || !Master::Start(without).ok();
+  return needs_token ? with_token : without;
+}
+
 // Starts the ranks and their master itself, and calls them through a BenchDriver.
 class ChildAgents : public AgentGroup {
  public:
   ChildAgents(const WorkerOptions& options, int count)
-      : options_(ControlWorkerOptions(PrivateWorkerOptions(master_options_.credentials.token),
+      : master_options_(MasterOptionsLike(options)),
+        options_(ControlWorkerOptions(PrivateWorkerOptions(master_options_.credentials.token),
                                       kDriverName)) {
     options_.timeout = options.timeout;
     options_.cancel = options.cancel;
@@ -203,7 +215,7 @@ class ChildAgents : public AgentGroup {
                  WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
   }
 
-  const MasterOptions master_options_ = PrivateMasterOptions();
+  const MasterOptions master_options_;
   WorkerOptions options_;
   std::optional<Master> master_;
   ProcessGroup children_;
@@ -241,6 +253,11 @@ absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& opti
 }
 
 }  // namespace
+
+bool HasCredentials(const WorkerOptions& options) {
+  const Credentials& given = options.credentials;
+  return !(given.token + given.token_file + given.tls.ca + given.tls.cert).empty();
+}
 
 MasterOptions PrivateMasterOptions() {
   MasterOptions options = BuiltIn<MasterOptions>();

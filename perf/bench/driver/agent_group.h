@@ -48,6 +48,8 @@ class AgentGroup {
 // Runs this process as an agent until the driver is done.
 absl::Status ServeAsRank(WorkerOptions options, int rank);
 
+bool HasCredentials(const WorkerOptions& options);
+
 // For a master or worker that serves only this process and its children, and so takes nothing from
 // the variables that are meant for a cluster. The master has a random token, which keeps other
 // users out on any kernel.

@@ -70,18 +70,20 @@ def test_ucx_variables_choose_the_interface_and_can_rule_tcp_out(commands):
         assert "UCX_TLS=sm leaves out tcp" in a("join('c/0', '10.89.0.1:7420')")
 
 
-@pytest.mark.parametrize("advertised", ["10.89.1.{me}", "localhost-of-{me}"])
+@pytest.mark.parametrize(
+    ("advertised", "refusal"), [("10.89.1.{me}", "drop"), ("host-{me}", "reject")]
+)
 def test_data_follows_the_control_plane_when_the_masters_network_does_not_join_workers(
-    commands, advertised, tmp_path
+    commands, advertised, refusal, tmp_path
 ):
-    hosts = tmp_path / "hosts"
-    hosts.write_text("10.89.1.1 localhost-of-1\n10.89.1.2 localhost-of-2\n")
+    hosts = tmp_path / "hosts"  # Only each name's second address works.
+    hosts.write_text("".join(f"10.89.{rail}.{me} host-{me}\n" for rail in (0, 1) for me in (1, 2)))
     with Network(2, rails=2) as network:
         on_both(
             network,
             "nft add table inet t",
             "nft add chain inet t in {{ type filter hook input priority 0 ; }}",
-            "nft add rule inet t in iifname rail0 tcp flags == syn tcp dport != 7420 drop",
+            f"nft add rule inet t in iifname rail0 tcp flags == syn tcp dport != 7420 {refusal}",
         )
         mount = ["sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "sh"]
         network.on = lambda host, on=network.on: {"prefix": on(host)["prefix"] + mount}
