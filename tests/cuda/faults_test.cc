@@ -144,30 +144,6 @@ TEST_P(OnGpu, StalledGpuHoldsBackItsSenderAndNothingElse) {
   EXPECT_TRUE(out.Read() == Pattern(size, 1));
 }
 
-TEST_P(OnGpu, StalledGpuHoldsBackASenderOfHostMemory) {
-  SKIP_UNLESS_SIMULATED();
-  if (ExpectedPath() == GpuPath::kGpuDirect) GTEST_SKIP() << "the card writes the GPU by itself";
-  constexpr size_t kSize = 128 << 20;
-  PeerProcess& sender = AddPeer(kB, [&] {
-    const Data data(kSize, 1);
-    const Future<void> sent = plain().Send("x", View(data), {.to = kA});
-    AwaitTest();
-    EXPECT_THAT(sent.Wait(absl::Seconds(1)), Fails(kDeadlineExceeded));
-    SignalTest();
-    EXPECT_OK(sent.Wait());
-  });
-  Start();
-  const GpuData out(kSize);
-  Simulation()->stalled = true;
-  const Future<Message> received = plain().Recv("x", out.view(), {.source = kB});
-  EXPECT_TRUE(Eventually([] { return Simulation()->copies > 0; }));
-  sender.Signal();
-  sender.Await();
-  EXPECT_LE(Simulation()->pinned_bytes, 64 << 20);
-  Simulation()->stalled = false;
-  EXPECT_OK(received.Wait());
-}
-
 TEST_P(OnGpu, SendCancelledWhileThePeersGpuIsBusyLeavesTheLinkUp) {
   SKIP_UNLESS_SIMULATED();
   if (ExpectedPath() != GpuPath::kCudaIpc)

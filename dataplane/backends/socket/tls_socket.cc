@@ -18,8 +18,6 @@ namespace {
 
 // Ours take under 2 KiB, or 3 with a post-quantum key share.
 constexpr size_t kMaxHandshakeBytes = 8 << 10;
-// RFC 8446 allows AES-GCM about 360 GiB with one key, and OpenSSL does not count them.
-constexpr uint64_t kMaxBytesWithOneKey = uint64_t{64} << 30;
 constexpr size_t kMaxRecordPlaintext = 16 << 10;
 
 // Null if OpenSSL cannot make it. It has no certificates, so only a pre-shared key can succeed.
@@ -154,7 +152,8 @@ absl::StatusOr<bool> TlsSocket::Handshake() {
   return is_established_ && flushed;
 }
 
-void TlsSocket::StayEncrypted(size_t read_buffer_size) {
+void TlsSocket::StayEncrypted(size_t read_buffer_size, uint64_t bytes_for_each_key) {
+  bytes_for_each_key_ = bytes_for_each_key;
   SSL_set_default_read_buffer_len(tls_.get(), read_buffer_size);
   SSL_set_read_ahead(tls_.get(), 1);
 }
@@ -186,7 +185,7 @@ absl::Status TlsSocket::Queue(Bytes bytes) {
   }
   // The limit is on records, however short.
   encrypted_with_key_ += std::max(bytes.size(), kMaxRecordPlaintext);
-  if (encrypted_with_key_ > kMaxBytesWithOneKey) {
+  if (encrypted_with_key_ > bytes_for_each_key_) {
     encrypted_with_key_ = 0;
     SSL_key_update(tls_.get(), SSL_KEY_UPDATE_NOT_REQUESTED);
   }

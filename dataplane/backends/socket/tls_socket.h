@@ -23,6 +23,9 @@ class TlsSocket {
   // The key for an identity; empty if there is none.
   using KeyOf = std::function<std::string(std::string_view identity)>;
 
+  // RFC 8446 allows AES-GCM about 360 GiB with one key, and OpenSSL does not count them.
+  static constexpr uint64_t kMaxBytesWithOneKey = uint64_t{64} << 30;
+
   // With an identity it is the client, and without one the server.
   static absl::StatusOr<std::unique_ptr<TlsSocket>> Create(FileDescriptor socket,
                                                            std::string identity, KeyOf key_of);
@@ -33,7 +36,7 @@ class TlsSocket {
   // On a server, empty until the client has named one that has a key.
   const std::string& identity() const { return identity_; }
   // One of these follows the handshake.
-  void StayEncrypted(size_t read_buffer_size);
+  void StayEncrypted(size_t read_buffer_size, uint64_t bytes_for_each_key = kMaxBytesWithOneKey);
   void GoOnInClear();
   bool encrypted() const { return tls_ != nullptr; }
 
@@ -82,6 +85,7 @@ class TlsSocket {
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
   bool is_established_ = false;
   size_t handshake_bytes_ = 0;
+  uint64_t bytes_for_each_key_ = 0;
   uint64_t encrypted_with_key_ = 0;
 
   // Between a call to OpenSSL and its callbacks.

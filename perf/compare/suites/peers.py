@@ -25,6 +25,8 @@ def stream(
 ) -> Target:
     links = [
         Baseline("iperf3", lambda: iperf3()["gib_per_s"], over_iperf3),
+        # We choose reno within a host too, whatever its default.
+        Baseline("iperf3 -C reno", lambda: iperf3("--congestion=reno")["gib_per_s"]),
         Baseline("iperf3 --zerocopy", lambda: iperf3("--zerocopy")["gib_per_s"]),
     ]
     peers = [

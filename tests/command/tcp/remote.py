@@ -35,6 +35,9 @@ def receive(source, size, count=1):
     futures = [session.irecv("x", source) for _ in range(count)]
     return all((each.wait() == pattern(size, seed)).all() for seed, each in enumerate(futures))
 
+def keep(**values):
+    globals().update(values)
+
 def path(peer):
     return vars(session.path_to(peer))
 
@@ -100,11 +103,13 @@ def exchange(a, b):
                 pass
 
 
-def start_pair(commands, network, master, a_options=None, b_options=None, **env):
+def start_pair(
+    commands, network, master, a_options=None, b_options=None, master_options=None, **env
+):
     """Workers on hosts 0 and 1, which have not linked yet. The first also has the master."""
     env = {"TENSORFERRY_TOKEN": TOKEN} | env
     a, b = (Remote(commands, network, host, **env) for host in (0, 1))
-    a.start_master(master)
+    a.start_master(master, **master_options or {})
     a.join("worker-a/0", master, **a_options or {})
     b.join("worker-b/0", master, **b_options or {})
     return a, b
