@@ -17,7 +17,7 @@ absl::Status MalformedBatch() { return absl::DataLossError("it sent bytes that f
 
 template <typename Call>
 void TellListener(EventLoop& under_lock, const std::shared_ptr<ReceivingPull>& pull, Call call) {
-  under_lock.Post([pull, call = std::move(call)]() mutable {
+  under_lock.Post([pull, call = std::move(call)]() REQUIRES_ENGINE {
     if (pull->listener != nullptr) call(*pull->listener);
   });
 }

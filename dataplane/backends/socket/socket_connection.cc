@@ -50,7 +50,7 @@ std::shared_ptr<SocketConnection> SocketConnection::Open(SocketHost& host, LinkR
   const auto accepted = [weak = connection->weak_from_this(),
                          under_lock = host.loops->under_lock()](const SocketHello& hello,
                                                                 Connector::Socket socket) {
-    under_lock->Post([weak, hello, socket = std::move(socket)]() mutable REQUIRES_ENGINE {
+    under_lock->Post([weak, hello, socket = std::move(socket)]() REQUIRES_ENGINE mutable {
       if (const auto self = weak.lock()) self->OnAccepted(hello, std::move(socket));
     });
   };
@@ -114,7 +114,7 @@ void SocketConnection::Dial(size_t index, Purpose purpose, size_t slot) {
                           encrypts_streams_};
   const auto done = [weak = weak_from_this(), hello, under_lock = host_.loops->under_lock()](
                         absl::StatusOr<Connector::Socket> socket) {
-    under_lock->Post([weak, hello, socket = std::move(socket)]() mutable REQUIRES_ENGINE {
+    under_lock->Post([weak, hello, socket = std::move(socket)]() REQUIRES_ENGINE mutable {
       if (const auto self = weak.lock()) self->OnDialled(hello, std::move(socket));
     });
   };
