@@ -76,7 +76,8 @@ class Connection {
   virtual RemoteReader* reader() { return nullptr; }
   // Null unless large messages travel apart from the packets. Valid until Close.
   virtual BulkCarrier* carrier() { return nullptr; }
-  // Whether any byte has come from the peer that lately, even if no packet is whole yet.
+  // Whether bytes have moved that lately, so that only a slow network keeps the peer from
+  // answering.
   virtual bool HeardWithin(Nanos /*span*/) const REQUIRES_ENGINE { return false; }
   // Adds what only the connection knows, and what has changed since it came up.
   virtual void Amend(Path& /*path*/) const REQUIRES_ENGINE {}

@@ -24,6 +24,7 @@ constexpr Nanos kFirstConnectTimeout = 1s;
 constexpr Nanos kRedialDownRouteAfter = 1s;
 // With an alternative, enough for each of a name's first few addresses.
 constexpr size_t kMaxRefusals = 8;
+constexpr size_t kMoreThanPings = 4 << 10;
 constexpr size_t kRecordReadAhead = 64 << 10;
 constexpr size_t kStreamReadAhead = 128 << 10;
 
@@ -191,7 +192,7 @@ void SocketConnection::Adopt(const SocketHello& hello, Connector::Socket socket)
       host_.all_interfaces,
       [&](const NetworkInterface& each) { return PlainHost(each.address) == local; });
   route.interface = interface != host_.all_interfaces.end() ? interface->name : local;
-  const Nanos round_trip = socket->timing().round_trip;
+  const Nanos round_trip = socket->traffic().round_trip;
   const bool lends_pages = !encrypts_streams_ && Splicer::HelpsOn(route.interface, socket->fd());
   if (absl::Status status = records_.Attach(hello.route, std::move(socket)); !status.ok())
     return Fail(status);
@@ -286,14 +287,15 @@ void SocketConnection::TakeDownSilentRoutes() {
   for (size_t index = 0; index < routes_.size(); ++index) {
     Route& route = routes_[index];
     if (!route.up) continue;
-    const bool heard = Least(index, &TlsSocket::Timing::since_anything) <= 2 * kRouteCheckInterval;
+    const bool heard = std::ranges::min(TrafficOf(index), {}, &TlsSocket::Traffic::since_anything)
+                           .since_anything <= 2 * kRouteCheckInterval;
     route.silent_checks = heard ? 0 : route.silent_checks + 1;
     any_works |= heard;
   }
   for (size_t index = 0; any_works && index < routes_.size(); ++index) {
     const Route& route = routes_[index];
     if (!route.up || (route.silent_checks + 2) * kRouteCheckInterval <
-                         kMaxRouteSilence + 4 * records_.socket(index)->timing().round_trip) {
+                         kMaxRouteSilence + 4 * records_.socket(index)->traffic().round_trip) {
       continue;
     }
     Log(LogLevel::kWarning, "nothing comes from ", RemoteAddress(records_.socket(index)->fd()).host,
@@ -304,19 +306,23 @@ void SocketConnection::TakeDownSilentRoutes() {
   }
 }
 
-Nanos SocketConnection::Least(size_t route, Nanos TlsSocket::Timing::*time) const {
-  std::vector<const TlsSocket*> sockets = carrier_->SocketsOf(route);
-  sockets.push_back(records_.socket(route));
-  Nanos least = Nanos::max();
-  for (const TlsSocket* socket : sockets) {
-    if (socket != nullptr) least = std::min(least, socket->timing().*time);
-  }
-  return least;
+std::vector<TlsSocket::Traffic> SocketConnection::TrafficOf(size_t route) const {
+  std::vector<TlsSocket::Traffic> all;
+  if (records_.socket(route) == nullptr) return all;
+  all.push_back(records_.socket(route)->traffic());
+  for (const TlsSocket* socket : carrier_->SocketsOf(route)) all.push_back(socket->traffic());
+  return all;
 }
 
+// A frozen peer's kernel takes bytes too. So ours count only while a ping is queued behind them,
+// and the peer therefore cannot have answered.
 bool SocketConnection::HeardWithin(Nanos span) const {
   for (size_t route = 0; route < routes_.size(); ++route) {
-    if (Least(route, &TlsSocket::Timing::since_data) < span) return true;
+    const std::vector<TlsSocket::Traffic> all = TrafficOf(route);
+    for (const TlsSocket::Traffic& each : all) {
+      const bool delays_pings = each.on_their_way > kMoreThanPings && all[0].on_their_way > 0;
+      if ((delays_pings ? each.since_anything : each.since_data) < span) return true;
+    }
   }
   return false;
 }

@@ -72,8 +72,8 @@ class SocketConnection final : public RemoteConnection,
   void TakeDown(size_t route, std::string_view cause) REQUIRES_ENGINE;
   void CheckRoutes() REQUIRES_ENGINE;
   void TakeDownSilentRoutes() REQUIRES_ENGINE;
-  // The shortest of that time over the route's sockets.
-  Nanos Least(size_t route, Nanos TlsSocket::Timing::*time) const;
+  // Of the route's sockets, with that for records first. Empty if it is down.
+  std::vector<TlsSocket::Traffic> TrafficOf(size_t route) const;
   void Fail(const absl::Status& status) REQUIRES_ENGINE;
 
   bool OnRecord(RecordType type, Bytes body) override REQUIRES_ENGINE;

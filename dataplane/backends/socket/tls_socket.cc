@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -264,14 +265,16 @@ absl::Status TlsSocket::Failure() const {
   return error != 0 ? ErrorOfSocket(error) : ConnectionClosed();
 }
 
-TlsSocket::Timing TlsSocket::timing() const {
+TlsSocket::Traffic TlsSocket::traffic() const {
   tcp_info info{};
   socklen_t size = sizeof(info);
-  if (getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
-    return {{}, Nanos::max(), Nanos::max()};
+  if (getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return {};
+  int undelivered = 0;
+  ioctl(fd(), TIOCOUTQ, &undelivered);
   using std::chrono::milliseconds;
   return {std::chrono::microseconds(info.tcpi_rtt), milliseconds(info.tcpi_last_data_recv),
-          milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv))};
+          milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv)),
+          info.tcpi_unacked > 0 ? static_cast<size_t>(undelivered) : 0};
 }
 
 }  // namespace tensorferry

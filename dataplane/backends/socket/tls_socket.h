@@ -61,12 +61,13 @@ class TlsSocket {
   void Abort() const;
   // The error that the kernel has noted, or else that the connection has closed.
   absl::Status Failure() const;
-  struct Timing {
-    Nanos round_trip;
-    Nanos since_data;
-    Nanos since_anything;  // Acknowledgements count too.
+  struct Traffic {
+    Nanos round_trip = {};
+    Nanos since_data = Nanos::max();
+    Nanos since_anything = Nanos::max();  // Acknowledgements count too.
+    size_t on_their_way = 0;  // Bytes that wait for the network, rather than for the peer to read.
   };
-  Timing timing() const;
+  Traffic traffic() const;
 
  private:
   TlsSocket(FileDescriptor socket, std::string identity, KeyOf key_of);

@@ -100,7 +100,7 @@ def test_some_of_each_part_runs(top, tmp_path):
     few = f"^{first_rule}$|SizesAroundEveryThreshold|gpu_program|benchmarks"
     run(top / "bin/test-gpu", "--python", PYTHON, "--filter", few, "--report", tmp_path / "report")
     report = (tmp_path / "report").read_text()
-    assert counts(report, "conformance") == (2, 0)
+    assert counts(report, "conformance") == (4, 0)  # shm, and TCP in three ways.
     assert sum(counts(report, "driver")) == 1
     assert counts(report, "python")[0] == 1
     assert sum(counts(report, "benchmarks")) == 1

@@ -66,7 +66,7 @@ def test_status_shows_sessions_links_and_a_frozen_worker(commands, tmp_path):
 
     text = commands.run("status", "--master", cluster.address).stdout
     assert '"a\\x1b[2Jb"  version 2' in text
-    assert "/job:b/replica:0/task:0 -> /job:a/replica:0/task:0  tcp on lo  (shm: " in text
+    assert "/job:b/replica:0/task:0 -> /job:a/replica:0/task:0  tcp on lo, in clear  (shm: " in text
     assert text.count("not answering") == 1
     receiver.kill()
     (tmp_path / "in.npy").unlink()

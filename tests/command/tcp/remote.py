@@ -76,7 +76,8 @@ class Remote:
         assert self(f"start_master({listen!r}, **{options!r})") is None
 
     def join(self, name, master, **options):
-        assert self(f"join({name!r}, {master!r}, **{options!r})") is None
+        error = self(f"join({name!r}, {master!r}, **{options!r})")
+        assert error is None, error
         self.name = name
 
     def path_to(self, other):
@@ -92,7 +93,8 @@ def transferring(sender, receiver, size, count=1):
     sender.begin(f"send({receiver.name!r}, {size}, {count})")
     receiver.begin(f"receive({sender.name!r}, {size}, {count})")
     yield
-    assert (sender.result(), receiver.result()) == (None, True)
+    results = sender.result(), receiver.result()
+    assert results == (None, True), results
 
 
 def exchange(a, b):

@@ -1,5 +1,8 @@
 """TCP works on any network that the control plane can use, however slow."""
 
+import json
+import signal
+
 import pytest
 from conftest import eventually
 from machines import needs_package
@@ -108,16 +111,36 @@ def test_a_worker_that_takes_no_connections_can_still_send_and_receive(commands)
         exchange(a, b)
 
 
-def test_a_peer_whose_bytes_are_arriving_is_not_frozen(commands):
+@pytest.mark.parametrize(("size", "count"), [(200_000, 1), (20_000, 10)])
+def test_a_peer_whose_bytes_are_arriving_is_not_frozen(commands, size, count):
     """The queue holds so much that no ping gets through within the heartbeat timeout."""
     with Network(2, rails=2) as network:
         a, b = start_pair(commands, network, "10.89.0.1:7420", *[{"data_interface": "rail1"}] * 2)
-        with transferring(b, a, 200_000):
+        with transferring(b, a, size, count):
             pass
         shaper = f"tc -n {network.hosts[1]} qdisc"
         run(f"{shaper} add dev rail1 root tbf rate 200kbit burst 4k limit 4m")
-        with transferring(b, a, 200_000):
+        with transferring(b, a, size, count):
             pass
+
+
+def test_a_frozen_peer_is_noticed_while_its_kernel_still_takes_bytes(commands):
+    with Network(2, rails=2) as network:
+        a, b = start_pair(commands, network, "10.89.0.1:7420", *[{"data_interface": "rail1"}] * 2)
+        shaper = f"tc -n {network.hosts[1]} qdisc"
+        run(f"{shaper} add dev rail1 root tbf rate 2mbit burst 4k latency 20ms")
+        b.begin(f"send({a.name!r}, 16 << 20)")
+        a.begin(f"receive({b.name!r}, 16 << 20)")
+
+        def sent():
+            return json.loads(run(f"tc -s -json -n {network.hosts[1]} qdisc show dev rail1"))[0][
+                "bytes"
+            ]
+
+        eventually(lambda: sent() > 100_000)
+        a.process.send_signal(signal.SIGSTOP)
+        assert "frozen or cut off" in b.result()
+        assert sent() < 6 << 20  # Its window was not full yet.
 
 
 def test_an_idle_link_keeps_one_data_socket(commands):
