@@ -45,7 +45,9 @@ absl::StatusOr<PortRange> PortRange::Parse(std::string_view text) {
 
 absl::StatusOr<FileDescriptor> ClaimPort(HostPort& address, const PortRange& range,
                                          ReuseAddress reuse) {
-  if (address.port != 0 || range.any()) return FileDescriptor();
+  if (range.any()) return FileDescriptor();
+  // A named port must not be chosen for something else before it is bound.
+  if (address.port != 0) return TryToLock(address.port).value_or(FileDescriptor());
   FERRY_RETURN_IF_ERROR(CheckCanListen(address));  // A wrong host is not the ports' fault.
   absl::Status refusal;
   for (int port = range.first; port <= range.last; ++port) {

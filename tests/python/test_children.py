@@ -39,7 +39,12 @@ assert len(sockets_of("self") - programs_own) > 20
 """
 
 
-@pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.fixture(params=["socket", "ucx-tcp", "ucx-shm"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_BACKEND", request.param)
+    return "shm" if request.param == "ucx-shm" else "tcp"
+
+
 def test_a_forked_child_keeps_only_the_programs_own_sockets(programs, transport):
     programs.run(
         """
@@ -59,7 +64,6 @@ def test_a_forked_child_keeps_only_the_programs_own_sockets(programs, transport)
     )
 
 
-@pytest.mark.parametrize("transport", ["tcp", "shm"])
 def test_a_spawned_child_keeps_none(programs, transport):
     listing = programs.run('os.system("ls -l /proc/self/fd/")', transport, preamble=CLUSTER)
     assert "pipe:" in listing

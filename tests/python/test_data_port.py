@@ -157,19 +157,3 @@ while True: echo()
             return "no other" not in session.path_to("echo/0").fallback_reason
 
         eventually(has_recovered)
-
-
-def test_stopping_frees_the_data_port(master, free_port):
-    ports = f"{free_port}-{free_port}"
-    for _ in range(2):
-        worker = ferry.Worker(
-            "a/0",
-            master.address,
-            listen=f"127.0.0.2:{free_port}",
-            advertise="127.0.0.1",
-            ports=ports,
-        )
-        socket.create_connection(("127.0.0.1", int(free_port)), 60).close()
-        worker.close()
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(("127.0.0.1", int(free_port)), 60)

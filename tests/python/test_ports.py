@@ -53,7 +53,8 @@ def test_workers_that_start_at_once_fill_the_range_and_the_next_is_refused(run):
     assert "no port of 7500-7523 is free" in refusal
 
 
-def test_a_data_port_that_is_taken_between_links_is_replaced_or_missed_by_name(run):
+def test_a_ucx_port_that_is_taken_between_links_is_replaced_or_missed_by_name(run, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_BACKEND", "ucx-tcp")
     failure = run("""
         import socket
         a, b = start(0, "7500-7502"), start(1, "7510-7511")
@@ -69,10 +70,37 @@ def test_a_data_port_that_is_taken_between_links_is_replaced_or_missed_by_name(r
     assert "no port of 7500-7502 is free" in failure
 
 
+def test_a_worker_that_has_stopped_frees_its_ports_at_once(run):
+    run("""
+        kept = []
+        for _ in range(2):
+            kept += start(0, "7500-7501"), start(1, "7510-7511")
+            cross(*kept[-2:])
+            for worker in kept:
+                worker.close()
+            assert not listening(), listening()
+    """)
+
+
 def test_a_named_port_is_kept(run):
     run("""
         worker = start(0, "7500-7500", listen=":7600", metrics=":7601")
         assert (worker.address, worker.metrics_address) == ("127.0.0.1:7600", "127.0.0.1:7601")
+    """)
+
+
+def test_a_named_port_may_lie_in_the_range(run):
+    run("""
+        cross(start(0, "7500-7502", listen=":7500", metrics=":7501"), start(1, "7510-7511"))
+    """)
+
+
+def test_several_interfaces_share_one_port(run):
+    run("""
+        import subprocess
+        subprocess.check_call("PATH=$PATH:/usr/sbin ip address add 127.0.0.2/8 dev lo", shell=True)
+        both = {"data_interface": ["127.0.0.1", "127.0.0.2"]}
+        cross(start(0, "7500-7501", **both), start(1, "7510-7511", **both))
     """)
 
 
