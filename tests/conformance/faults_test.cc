@@ -111,10 +111,10 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
     sends.push_back(session().Send("x", piece(data.data(), at), {.to = kB}));
   }
   receiver.AwaitFrozen();
-  EXPECT_THAT(sends.front().Wait(absl::Milliseconds(300)),
+  EXPECT_THAT(sends.back().Wait(absl::Milliseconds(300)),
               Fails(kDeadlineExceeded));  // The connection fills.
   for (const Future<void>& send : sends) send.Cancel();
-  EXPECT_THAT(sends.front().Wait(), Fails(kCancelled));
+  EXPECT_THAT(sends.back().Wait(), Fails(kCancelled));
   sends.clear();
   std::fill(data.begin(), data.end(), 2);
   const Future<void> end = session().End("x", {.to = kB});  // For receives that lost their message.
