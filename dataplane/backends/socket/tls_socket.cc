@@ -6,6 +6,8 @@
 #include <openssl/ssl.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -252,7 +254,8 @@ void TlsSocket::StopPacingWithinHost() const {
 void TlsSocket::Abort() const {
   sockaddr nowhere{};
   nowhere.sa_family = AF_UNSPEC;
-  if (connect(fd(), &nowhere, sizeof(nowhere)) == 0) return;
+  // The thread sanitizer would take libc's connect for the making of a new descriptor.
+  if (syscall(SYS_connect, fd(), &nowhere, sizeof(nowhere)) == 0) return;
   const linger reset = {1, 0};
   setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
   shutdown(fd(), SHUT_RDWR);
