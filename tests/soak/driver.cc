@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include <nlohmann/json.hpp>
 
 #include "perf/common/process_group.h"
@@ -33,11 +34,27 @@ void Shell(const std::string& command) {
 
 double Seconds(Nanos span) { return std::chrono::duration<double>(span).count(); }
 
+// A link has as many as help at the moment. One that leaked stops counting when its peer is killed.
+int CountOpenConnections(pid_t pid) {
+  std::set<std::string> open;
+  std::ifstream table(absl::StrCat("/proc/", pid, "/net/tcp"));
+  for (std::string line; std::getline(table, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    if (fields.size() > 9 && fields[3] == "01") open.insert("socket:[" + fields[9] + "]");
+  }
+  int count = 0;
+  std::error_code gone;
+  for (const auto& each :
+       std::filesystem::directory_iterator(absl::StrCat("/proc/", pid, "/fd"), gone))
+    count += open.contains(std::filesystem::read_symlink(each, gone)) ? 1 : 0;
+  return count;
+}
+
 // One process's descriptors and memory after each fault.
 class UsageLog {
  public:
   void Sample(pid_t pid) {
-    descriptors_.push_back(CountDescriptors(pid));
+    descriptors_.push_back(CountDescriptors(pid) - CountOpenConnections(pid));
     mib_.push_back(StatusMib(pid, "VmRSS:"));
   }
 
