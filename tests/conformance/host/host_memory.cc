@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include <atomic>
 #include <csignal>
 
 #include "tests/conformance/test_memory.h"
@@ -9,6 +10,18 @@ namespace {
 
 constexpr size_t kTrapSize = 64 << 10;
 uint8_t* trap = nullptr;
+std::atomic<bool> sprung = false;
+
+// Several streams' threads may reach the trap. The later ones fault again until it has opened.
+void OnSegmentationFault(int /*signal*/, siginfo_t* info, void* /*context*/) {
+  const auto* address = static_cast<uint8_t*>(info->si_addr);
+  if (address < trap || address >= trap + kTrapSize) {
+    std::signal(SIGSEGV, SIG_DFL);
+  } else if (!sprung.exchange(true)) {
+    raise(SIGSTOP);
+    mprotect(trap, kTrapSize, PROT_READ | PROT_WRITE);
+  }
+}
 
 }  // namespace
 
@@ -42,13 +55,11 @@ void CheckMemoryAfterTest() {}
 
 void SetTrap(uint8_t* memory, size_t offset) {
   trap = memory + offset;
+  sprung = false;
   mprotect(trap, kTrapSize, PROT_NONE);
   struct sigaction action {};
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
-  action.sa_handler = [](int) {
-    raise(SIGSTOP);
-    mprotect(trap, kTrapSize, PROT_READ | PROT_WRITE);
-  };
+  action.sa_flags = SA_SIGINFO;
+  action.sa_sigaction = OnSegmentationFault;
   sigaction(SIGSEGV, &action, nullptr);
 }
 
