@@ -109,6 +109,23 @@ TEST_F(Rdma, LongRunsOfPoolsAndPublicationsAreReadWithoutTheOwnersCpu) {
   EXPECT_TRUE(BytesOf(Must(b.Fetch("policy", {}).Wait()).tensors.at(0).second) == contents);
 }
 
+TEST_F(Rdma, WithATokenItSaysThatItIsInClearAndEncryptRefusesIt) {
+  const Credentials token = {.token = "a-token-for-this-test"};
+  RestartMaster({.credentials = token, .heartbeat_interval = absl::Seconds(2)});
+  Session& a = JoinAsNewHost("a/0", {.credentials = token});
+  Session& b = JoinAsNewHost("b/0", {.credentials = token});
+  Session& c = JoinAsNewHost("c/0", {.credentials = token, .encrypt = true});
+  ExpectTransfer(a, "b/0", b, kLarge);
+  ExpectTransfer(a, "c/0", c, kLarge);
+  const Path in_clear = Must(a.PathTo("b/0"));
+  EXPECT_EQ(in_clear.transport, Transport::kRdma);
+  EXPECT_FALSE(in_clear.encrypted);
+  const Path encrypted = Must(a.PathTo("c/0"));
+  EXPECT_EQ(encrypted.transport, Transport::kTcp);
+  EXPECT_TRUE(encrypted.encrypted);
+  EXPECT_THAT(encrypted.fallback_reason, HasSubstr("encrypt is on"));
+}
+
 TEST_F(Rdma, MemoryMappedAnewAtOneAddressIsNeverStale) {
   Session& a = JoinAsNewHost("a/0", forced_);
   Session& b = JoinAsNewHost("b/0", forced_);
@@ -251,16 +268,20 @@ TEST_F(SoftRoce, PresentButNotConnectingFallsBackToTcp) {
 TEST_F(SoftRoce, DownedRailsFailWhatIsUnderWayAndTheNextTransferTakesWhatWorks) {
   Session& a = JoinAsNewHost("a/0");
   Session& b = JoinAsNewHost("b/0");
-  const Data data(160 << 20, 1);
+  const Data data(kSize, 1);
   Data out(data.size());
   for (int rail : {0, 1}) {
-    out[0] = 0;
-    const Future<void> sent = a.Send("x", View(data), {.to = "b/0"});
-    const Future<Message> received = b.Recv("x", View(out), {.source = "a/0"});
-    ASSERT_TRUE(Eventually([&] { return static_cast<volatile uint8_t&>(out[0]) == 1; }));
+    // The guest would take minutes for all of these, so the last is sure to be unfinished.
+    std::vector<Future<void>> sent;
+    std::vector<Future<Message>> received;
+    for (int i = 0; i < 1000; ++i) {
+      sent.push_back(a.Send("x", View(data), {.to = "b/0"}));
+      received.push_back(b.Recv("x", View(out), {.source = "a/0"}));
+    }
+    ASSERT_OK(received.front().Wait());
     SetRail(rail, /*up=*/false);
-    EXPECT_THAT(sent.Wait(), Fails(kUnavailable, "/job:b/"));
-    EXPECT_THAT(received.Wait(), Fails(kUnavailable, "/job:a/"));
+    EXPECT_THAT(sent.back().Wait(), Fails(kUnavailable, "/job:b/"));
+    EXPECT_THAT(received.back().Wait(), Fails(kUnavailable, "/job:a/"));
     ExpectTransfer(a, "b/0", b, kLarge);
     EXPECT_EQ(Must(a.PathTo("b/0")).interface, rail == 0 ? "rxe1:1" : "lo");
   }
