@@ -66,6 +66,11 @@ std::string ListNames(const std::vector<std::string>& names) {
   return text;
 }
 
+void AppendRemark(std::string& remarks, std::string_view remark) {
+  if (!remarks.empty() && !remark.empty()) remarks += "; ";
+  remarks += remark;
+}
+
 std::string Printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {

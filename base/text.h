@@ -26,6 +26,9 @@ bool SameSecret(std::string_view a, std::string_view b);
 // "a, b, c", shortened if there are many.
 std::string ListNames(const std::vector<std::string>& names);
 
+// Adds to a list that is separated by semicolons. An empty remark adds nothing.
+void AppendRemark(std::string& remarks, std::string_view remark);
+
 // Escapes control characters and invalid UTF-8, so that the text cannot steer a terminal or forge a
 // log line.
 std::string Printable(std::string_view text);

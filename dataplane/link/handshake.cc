@@ -137,7 +137,7 @@ void Handshake::Succeed() {
   timer_.Cancel();
   const Transport transport = current().kind;
   Path path{transport, probe_.interface, DescribeRuledOut()};
-  if (!probe_.remark.empty()) absl::StrAppend(&path.fallback_reason, "; ", probe_.remark);
+  AppendRemark(path.fallback_reason, probe_.remark);
   if (probe_failed_) {
     Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");

@@ -219,9 +219,9 @@ MemoryOwner Link::CountBacklog(const GpuBuffer& buffer) {
 
 void Link::OnPacket(Bytes packet) {
   liveness_.NoteHeard();
-  const auto handle = [this](const FrameHeader& header, FrameReader frame) {
+  const auto handle = [this](const FrameHeader& header, Bytes body) {
     engine_.AssertLocked();
-    return !failed() && OnFrame(header, frame);
+    return !failed() && OnFrame(header, FrameReader(body));
   };
   if (!failed() && !splitter_.Feed(packet, handle)) FailAsMalformed();
 }

@@ -28,16 +28,13 @@ void LivenessMonitor::Check() {
   } else if (!link_.ExpectsAnswer()) {
     silent_checks_ = 0;
     link_.OnIdle();
-  } else if (link_.HeardWithin(peer_timeout_ / kChecksPerTimeout)) {
-    // The network is slow. The peer's own pings may be stuck behind its bytes, so let it hear us.
-    silent_checks_ = 0;
-    link_.Ping();
-  } else if (++silent_checks_ >= kChecksPerTimeout) {
+  } else {
+    // On a slow network the peer's own pings may be stuck behind its bytes, so it must hear ours.
+    silent_checks_ = link_.HeardWithin(peer_timeout_ / kChecksPerTimeout) ? 0 : silent_checks_ + 1;
+    if (silent_checks_ < kChecksPerTimeout) return link_.Ping();
     link_.FailAsLost(absl::StrCat("no answer for ",
                                   absl::FormatDuration(absl::FromChrono(peer_timeout_)),
                                   "; it is frozen or cut off"));
-  } else {
-    link_.Ping();
   }
 }
 

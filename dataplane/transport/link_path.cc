@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "base/text.h"
 
 namespace tensorferry {
 
@@ -41,7 +42,7 @@ void LinkPath::NoteCopying(const absl::Status& cause) {
   const std::string remark =
       absl::StrCat("some memory is copied rather than read in place: ", cause.message());
   Log(LogLevel::kWarning, "on the link to ", peer_, ", ", remark);
-  absl::StrAppend(&path_.fallback_reason, path_.fallback_reason.empty() ? "" : "; ", remark);
+  AppendRemark(path_.fallback_reason, remark);
 }
 
 }  // namespace tensorferry

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 
 #include "dataplane/wire/byte_buffer.h"
+#include "dataplane/wire/splitter.h"
 #include "tensor/strided.h"
 
 namespace tensorferry {
@@ -140,48 +141,6 @@ class FrameReader {
   bool ok_ = true;
 };
 
-// Finds the frames in a Link's incoming packets, copying only those that span two or more.
-class FrameSplitter {
- public:
-  // Calls `handle(header, body)`, which returns whether to go on. False if the stream is malformed
-  // or `handle` stopped it.
-  template <typename Handler>
-  bool Feed(Bytes packet, Handler handle) {
-    while (!packet.empty()) {
-      Bytes frame;
-      if (const size_t size = FrameSize(packet); partial_.empty() && size <= packet.size()) {
-        frame = std::exchange(packet, packet.subspan(size)).first(size);
-      } else {
-        const size_t wanted = FrameSize(partial_.bytes()) - partial_.size();
-        const size_t taken = std::min(wanted, packet.size());
-        partial_.Append(std::exchange(packet, packet.subspan(taken)).first(taken));
-        const size_t whole = FrameSize(partial_.bytes());
-        if (whole > sizeof(FrameHeader) + kMaxFrameBody) return false;
-        if (partial_.size() < whole) continue;
-        frame = partial_.bytes();
-        partial_.clear();
-      }
-      FrameHeader header{};
-      std::memcpy(&header, frame.data(), sizeof(header));
-      if (!handle(header, FrameReader(frame.subspan(sizeof(header))))) return false;
-    }
-    return true;
-  }
-
-  void ReleaseMemory() {
-    if (partial_.empty()) partial_ = {};
-  }
-
- private:
-  // As far as `start` tells: a header's size until the header is whole.
-  static size_t FrameSize(Bytes start) {
-    uint32_t body_size = 0;
-    if (start.size() >= sizeof(FrameHeader))
-      std::memcpy(&body_size, start.data(), sizeof(body_size));
-    return sizeof(FrameHeader) + body_size;
-  }
-
-  ByteBuffer partial_;
-};
+using FrameSplitter = Splitter<FrameHeader, kMaxFrameBody>;
 
 }  // namespace tensorferry

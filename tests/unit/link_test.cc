@@ -40,7 +40,7 @@ class RecordingConnection : public Connection {
   size_t max_send_size() const override { return 100; }
   bool busy() const override { return is_busy; }
   void SendPacket(Bytes packet) override {
-    splitter_.Feed(packet, [this](const FrameHeader& header, const FrameReader&) {
+    splitter_.Feed(packet, [this](const FrameHeader& header, Bytes /*body*/) {
       frames.push_back(FrameType{header.type});
       return true;
     });

@@ -1,5 +1,7 @@
 #include "dataplane/backends/socket/protocol.h"
 
+#include <cstring>
+
 #include "absl/strings/escaping.h"
 
 #include "base/text.h"

@@ -6,13 +6,12 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "dataplane/transport/connection.h"
-#include "dataplane/wire/byte_buffer.h"
+#include "dataplane/wire/splitter.h"
 
 namespace tensorferry {
 
@@ -70,44 +69,7 @@ struct RouteNotice {
 
 inline constexpr size_t kMaxPacketSize = 64 << 10;
 inline constexpr size_t kMaxRecordSize = kMaxPacketSize + sizeof(ChunkHeader);
-
-// Finds the records in a socket's bytes, copying only those that span two reads.
-class RecordSplitter {
- public:
-  // Calls `handle(header, body)`, which returns whether to go on. False if a record is too large,
-  // or `handle` stopped it.
-  template <typename Handler>
-  bool Feed(Bytes bytes, Handler handle) {
-    while (!bytes.empty()) {
-      const bool in_place = partial_.empty() && WholeSize(bytes) <= bytes.size();
-      const size_t missing =
-          in_place ? WholeSize(bytes) : WholeSize(partial_.bytes()) - partial_.size();
-      Bytes record = bytes.first(std::min(missing, bytes.size()));
-      bytes = bytes.subspan(record.size());
-      if (!in_place) {
-        partial_.Append(record);
-        record = partial_.bytes();
-      }
-      if (WholeSize(record) > sizeof(RecordHeader) + kMaxRecordSize) return false;
-      if (record.size() < WholeSize(record)) continue;
-      const ByteBuffer held = std::exchange(partial_, {});
-      RecordHeader header{};
-      std::memcpy(&header, record.data(), sizeof(header));
-      if (!handle(header, record.subspan(sizeof(header)))) return false;
-    }
-    return true;
-  }
-
- private:
-  // As far as `start` tells: a header's size until the header is whole.
-  static size_t WholeSize(Bytes start) {
-    uint32_t size = 0;
-    if (start.size() >= sizeof(RecordHeader)) std::memcpy(&size, start.data(), sizeof(size));
-    return sizeof(RecordHeader) + size;
-  }
-
-  ByteBuffer partial_;
-};
+using RecordSplitter = Splitter<RecordHeader, kMaxRecordSize>;
 
 // Streams. The sender writes batches: a BatchHeader, and then its segments' bytes. The receiver
 // answers with a uint64_t, the number of batches that it has read so far.

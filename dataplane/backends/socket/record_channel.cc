@@ -69,6 +69,7 @@ class RecordChannel::Socket : public EventLoop::Handler {
       if (!splitter_.Feed(scratch.first(size), handle))
         return absl::DataLossError("it sent data that breaks the link protocol");
     }
+    splitter_.ReleaseMemory();  // The link may now stay idle.
     return any;
   }
 

@@ -203,14 +203,8 @@ SocketLoops::StreamLoop& SocketCarrier::LoopFor(size_t route, size_t slot, bool 
 }
 
 Stream::Setup SocketCarrier::SetupFor(std::unique_ptr<TlsSocket> socket, EventLoop& loop) {
-  const auto on_end = [weak = weak_from_this(), under_lock = loops_.under_lock()](
-                          const Stream* stream, const absl::Status& status) {
-    // It keeps the stream, so that no other can have its address.
-    under_lock->Post([weak, stream, kept = stream->shared_from_this(), status]() REQUIRES_ENGINE {
-      if (const auto self = weak.lock()) self->OnStreamEnded(stream, status);
-    });
-  };
-  return {std::move(socket), loop, loops_.under_lock(), on_end};
+  return {std::move(socket), loop, loops_.under_lock(),
+          loops_.UnderLock(*this, &SocketCarrier::OnStreamEnded)};
 }
 
 void SocketCarrier::AddSending(size_t route, size_t slot, std::unique_ptr<TlsSocket> socket) {
@@ -223,13 +217,9 @@ void SocketCarrier::AddSending(size_t route, size_t slot, std::unique_ptr<TlsSoc
     splicer = loop.splicer.lock();
     if (splicer == nullptr) loop.splicer = splicer = Splicer::Create();
   }
-  const auto on_demand_changed = [weak = weak_from_this(), under_lock = loops_.under_lock()] {
-    under_lock->Post([weak]() REQUIRES_ENGINE {
-      if (const auto self = weak.lock()) self->MeetDemand();
-    });
-  };
   place = {std::make_shared<SendStream>(SetupFor(std::move(socket), *loop.loop), queue_, route,
-                                        slot, std::move(splicer), on_demand_changed),
+                                        slot, std::move(splicer),
+                                        loops_.UnderLock(*this, &SocketCarrier::MeetDemand)),
            Now() + kMinStreamLife};
   Wake(place.stream);
   MeetDemand();
@@ -257,12 +247,13 @@ void SocketCarrier::EndStream(const std::shared_ptr<Stream>& stream) {
   loops_.Post(stream->loop(), [stream] { stream->End(absl::CancelledError("")); });
 }
 
-void SocketCarrier::OnStreamEnded(const Stream* stream, const absl::Status& status) {
+void SocketCarrier::OnStreamEnded(const std::shared_ptr<Stream>& stream,
+                                  const absl::Status& status) {
   if (delegate_ == nullptr) return;
   for (auto& [route, streams] : routes_) {
-    std::erase_if(streams.receiving, [&](const auto& each) { return each.get() == stream; });
+    std::erase(streams.receiving, stream);
     for (Slot& slot : streams.sending) {
-      if (slot.stream.get() == stream) slot.stream.reset();
+      if (slot.stream == stream) slot.stream.reset();
     }
   }
   if (absl::IsDataLoss(status)) return delegate_->OnProtocolBroken(status);

@@ -69,7 +69,8 @@ class SocketCarrier final : public BulkCarrier, public std::enable_shared_from_t
   Stream::Setup SetupFor(std::unique_ptr<TlsSocket> socket, EventLoop& loop);
   void Wake(const std::shared_ptr<Stream>& stream) REQUIRES_ENGINE;
   void EndStream(const std::shared_ptr<Stream>& stream) REQUIRES_ENGINE;
-  void OnStreamEnded(const Stream* stream, const absl::Status& status) REQUIRES_ENGINE;
+  void OnStreamEnded(const std::shared_ptr<Stream>& stream, const absl::Status& status)
+      REQUIRES_ENGINE;
 
   SocketLoops& loops_;
   Delegate* delegate_;  // Null once closed.

@@ -28,8 +28,9 @@ constexpr size_t kMoreThanPings = 4 << 10;
 constexpr size_t kRecordReadAhead = 64 << 10;
 constexpr size_t kStreamReadAhead = 128 << 10;
 
-void AddRemark(Path& path, const std::string& remark) {
-  absl::StrAppend(&path.fallback_reason, path.fallback_reason.empty() ? "" : "; ", remark);
+// Of Route::dialling_streams.
+size_t StreamBit(const SocketHello& hello) {
+  return 2 * size_t{hello.slot} + (hello.purpose == Purpose::kDiallerSends ? 1 : 0);
 }
 
 }  // namespace
@@ -48,14 +49,8 @@ std::shared_ptr<SocketConnection> SocketConnection::Open(SocketHost& host, LinkR
   if (connection->dials_) return connection;
   connection->link_ = RandomId();
   connection->key_ = RandomBytes(kLinkKeySize);
-  const auto accepted = [weak = connection->weak_from_this(),
-                         under_lock = host.loops->under_lock()](const SocketHello& hello,
-                                                                Connector::Socket socket) {
-    under_lock->Post([weak, hello, socket = std::move(socket)]() REQUIRES_ENGINE mutable {
-      if (const auto self = weak.lock()) self->OnAccepted(hello, std::move(socket));
-    });
-  };
-  host.connector->Expect(connection->link_, connection->key_, accepted);
+  host.connector->Expect(connection->link_, connection->key_,
+                         host.loops->UnderLock(*connection, &SocketConnection::OnAccepted));
   return connection;
 }
 
@@ -99,12 +94,6 @@ void SocketConnection::Dial(size_t index, Purpose purpose, size_t slot) {
     ++route.epoch;
     route.dialling = true;
     route.dialling_streams.reset();
-  } else if (auto under_way =
-                 route.dialling_streams[2 * slot + (purpose == Purpose::kDiallerSends)];
-             !under_way) {
-    under_way = true;
-  } else {
-    return;
   }
   const SocketHello hello{link_,
                           route.epoch,
@@ -113,19 +102,17 @@ void SocketConnection::Dial(size_t index, Purpose purpose, size_t slot) {
                           static_cast<uint8_t>(routes_.size()),
                           static_cast<uint8_t>(slot),
                           encrypts_streams_};
-  const auto done = [weak = weak_from_this(), hello, under_lock = host_.loops->under_lock()](
-                        absl::StatusOr<Connector::Socket> socket) {
-    under_lock->Post([weak, hello, socket = std::move(socket)]() REQUIRES_ENGINE mutable {
-      if (const auto self = weak.lock()) self->OnDialled(hello, std::move(socket));
-    });
-  };
+  if (purpose != Purpose::kRecords) {
+    if (route.dialling_streams.test(StreamBit(hello))) return;
+    route.dialling_streams.set(StreamBit(hello));
+  }
+  const size_t round = route.failures / route.plan.targets.size();
   // The timeout is short at first, so that another target gets its turn in time.
-  const size_t targets = route.plan.targets.size();
-  const size_t round = route.failures / targets;
-  const size_t rounds = route.up ? 2 : std::min<size_t>(round, 2);
-  host_.connector->Begin({route.up ? route.reached : route.plan.targets[route.failures % targets],
-                          round, route.plan.from_host, hello, key_,
-                          kFirstConnectTimeout * (1 << rounds), weak_from_this(), done});
+  const Nanos timeout =
+      route.up || round >= 2 ? 4 * kFirstConnectTimeout : (1 << round) * kFirstConnectTimeout;
+  host_.connector->Begin({route.up ? route.reached : route.next_target(), round,
+                          route.plan.from_host, hello, key_, timeout, weak_from_this(),
+                          host_.loops->UnderLock(*this, &SocketConnection::OnDialled, hello)});
 }
 
 void SocketConnection::OnDialled(const SocketHello& hello,
@@ -133,13 +120,13 @@ void SocketConnection::OnDialled(const SocketHello& hello,
   Route& route = routes_[hello.route];
   if (closed_ || hello.epoch != route.epoch) return;
   if (hello.purpose != Purpose::kRecords) {
-    route.dialling_streams.reset(2 * hello.slot + (hello.purpose == Purpose::kDiallerSends));
+    route.dialling_streams.reset(StreamBit(hello));
     if (socket.ok() && route.up) Adopt(hello, *std::move(socket));
     return;
   }
   route.dialling = false;
   if (socket.ok()) {
-    route.reached = route.plan.targets[route.failures % route.plan.targets.size()];
+    route.reached = route.next_target();
     if (!IsNumeric(route.reached.host)) route.reached = RemoteAddress((*socket)->fd());
     return Adopt(hello, *std::move(socket));
   }
@@ -334,14 +321,15 @@ void SocketConnection::Amend(Path& path) const {
     if (route.up && std::ranges::count(names, route.interface) == 0)
       names.push_back(route.interface);
     if (route.up || route.trouble.empty()) continue;
-    AddRemark(path,
-              absl::StrCat("a route", route.interface.empty() ? "" : " over " + route.interface,
-                           " is down: ", route.trouble));
+    AppendRemark(path.fallback_reason,
+                 absl::StrCat("a route", route.interface.empty() ? "" : " over " + route.interface,
+                              " is down: ", route.trouble));
   }
   path.interface = absl::StrJoin(names, ",");
   if (carrier_->unavailable())
-    AddRemark(path,
-              "large messages share the small ones' connection, because no other could be opened");
+    AppendRemark(
+        path.fallback_reason,
+        "large messages share the small ones' connection, because no other could be opened");
 }
 
 void SocketConnection::Fail(const absl::Status& status) {

@@ -48,6 +48,8 @@ class SocketConnection final : public RemoteConnection,
 
  private:
   struct Route {
+    const HostPort& next_target() const { return plan.targets[failures % plan.targets.size()]; }
+
     uint64_t epoch = 0;
     bool up = false;
     std::string interface = {};

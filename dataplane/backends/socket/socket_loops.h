@@ -32,6 +32,16 @@ class SocketLoops : private ProgressEngine::Source {
   ProgressEngine& engine() const { return engine_; }
   // Its handlers and tasks run under the engine lock. Other threads post their results to it.
   const std::shared_ptr<EventLoop>& under_lock() const { return under_lock_; }
+  // Returns a function for any thread. It has `method` called under the engine lock, if its owner
+  // is still alive by then.
+  template <typename Owner, typename... Args, typename... Bound>
+  auto UnderLock(Owner& owner, void (Owner::*method)(Args...), Bound... bound) const {
+    return [loop = under_lock_, weak = owner.weak_from_this(), method, bound...](auto... rest) {
+      loop->Post([weak, method, bound..., ... rest = std::move(rest)]() mutable {
+        if (const auto alive = weak.lock()) ((*alive).*method)(bound..., std::move(rest)...);
+      });
+    };
+  }
   // For a handler of that loop to read into.
   MutableBytes scratch() REQUIRES_ENGINE;
 

@@ -22,7 +22,7 @@ void Stream::End(const absl::Status& status) {
   loop_.Forget(*this);
   socket_->Abort();
   OnEnd();
-  on_end(this, status);
+  on_end(std::static_pointer_cast<Stream>(shared_from_this()), status);
 }
 
 }  // namespace tensorferry

@@ -12,12 +12,14 @@ namespace tensorferry {
 // engine lock. Its loop and its SocketCarrier share it.
 class Stream : public EventLoop::Handler {
  public:
+  // Called in the loop. DATA_LOSS if the peer broke the protocol.
+  using OnEnded = std::function<void(std::shared_ptr<Stream>, const absl::Status&)>;
+
   struct Setup {
     std::unique_ptr<TlsSocket> socket;
     EventLoop& loop;
     std::shared_ptr<EventLoop> under_lock;  // For its results.
-    // Called in the loop. DATA_LOSS if the peer broke the protocol.
-    std::function<void(const Stream*, const absl::Status&)> on_end;
+    OnEnded on_end;
   };
 
   // Any thread may use these. To end the stream from another, abort its socket.
@@ -47,7 +49,7 @@ class Stream : public EventLoop::Handler {
   const std::shared_ptr<EventLoop> under_lock_;
 
  private:
-  std::function<void(const Stream*, const absl::Status&)> on_end_;  // Null once it has ended.
+  OnEnded on_end_;  // Null once it has ended.
 };
 
 }  // namespace tensorferry

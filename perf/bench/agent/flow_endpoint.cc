@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "devices/blocking_ops.h"
 #include "devices/device_manager.h"
 
@@ -112,10 +113,8 @@ EndpointResult FlowEndpoint::Result() const {
   result.encrypted = path.encrypted;
   result.fallback_reason = path.fallback_reason;
   result.gpu_path = NameOf(path.gpu);
-  if (path.gpu != GpuPath::kNone && !path.gpu_fallback_reason.empty()) {
-    absl::StrAppend(&result.fallback_reason, path.fallback_reason.empty() ? "" : "; ",
-                    "GPU memory: ", path.gpu_fallback_reason);
-  }
+  if (path.gpu != GpuPath::kNone && !path.gpu_fallback_reason.empty())
+    AppendRemark(result.fallback_reason, "GPU memory: " + path.gpu_fallback_reason);
   result.p50_us = latencies_.QuantileMicros(0.5);
   result.p99_us = latencies_.QuantileMicros(0.99);
   result.p999_us = latencies_.QuantileMicros(0.999);

@@ -256,7 +256,9 @@ absl::StatusOr<std::vector<std::string>> ChooseWorkers(const WorkerOptions& opti
 
 bool HasCredentials(const WorkerOptions& options) {
   const Credentials& given = options.credentials;
-  return !(given.token + given.token_file + given.tls.ca + given.tls.cert).empty();
+  const TlsOptions& tls = given.tls;
+  return tls.mutual ||
+         !(given.token + given.token_file + tls.ca + tls.cert + tls.key + tls.server_name).empty();
 }
 
 MasterOptions PrivateMasterOptions() {
