@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,19 +20,13 @@ namespace {
 struct Registry {
   Mutex mutex;
   // By descriptor. The inode tells a socket from whatever took its number later.
-  std::map<int, ino_t> inodes ABSL_GUARDED_BY(mutex);
+  std::map<int, uint64_t> inodes ABSL_GUARDED_BY(mutex);
 };
 
 // Never destroyed: a thread may fork while the process exits.
 Registry& TheRegistry() {
   static auto* const registry = new Registry;
   return *registry;
-}
-
-// 0 for anything but a socket.
-ino_t InodeOf(int fd) {
-  struct stat info {};
-  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
 }
 
 bool Listens(int fd) {
@@ -82,7 +75,7 @@ void CloseSocketsInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   std::vector<int> sockets;
   std::vector<HostPort> listeners;
   for (const auto& [fd, inode] : std::exchange(TheRegistry().inodes, {})) {
-    if (InodeOf(fd) != inode) continue;
+    if (SocketInode(fd) != inode) continue;
     sockets.push_back(fd);
     if (Listens(fd)) listeners.push_back(LocalAddress(fd));
   }
@@ -99,7 +92,7 @@ void CloseInChildren(int socket) {
   Registry& registry = TheRegistry();
   [[maybe_unused]] static const int registered =
       pthread_atfork(LockBeforeFork, UnlockInParent, CloseSocketsInChild);
-  const ino_t inode = InodeOf(socket);
+  const uint64_t inode = SocketInode(socket);
   if (inode == 0) return;
   const MutexLock lock(registry.mutex);
   // posix_spawn and system run no handlers of fork.

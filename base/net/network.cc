@@ -6,6 +6,8 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -179,6 +181,21 @@ absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse) {
 HostPort LocalAddress(int socket) { return AddressOf(socket, getsockname); }
 
 HostPort RemoteAddress(int socket) { return AddressOf(socket, getpeername); }
+
+uint64_t SocketInode(int fd) {
+  struct stat info {};
+  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
+}
+
+void ResetConnection(int socket) {
+  sockaddr nowhere{};
+  nowhere.sa_family = AF_UNSPEC;
+  // The thread sanitizer would take libc's connect for the making of a new descriptor.
+  if (syscall(SYS_connect, socket, &nowhere, sizeof(nowhere)) == 0) return;
+  const linger reset = {1, 0};
+  setsockopt(socket, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+  shutdown(socket, SHUT_RDWR);
+}
 
 std::string PlainHost(std::string_view host) {
   constexpr std::string_view kMapped = "::ffff:";

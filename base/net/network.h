@@ -49,6 +49,11 @@ absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse = ReuseA
 HostPort LocalAddress(int socket);
 HostPort RemoteAddress(int socket);
 inline int BoundPort(const FileDescriptor& socket) { return LocalAddress(socket.get()).port; }
+// Tells a socket from whatever takes its descriptor later. 0 for anything but a socket.
+uint64_t SocketInode(int fd);
+// Ends a connection, and drops the bytes that are queued either way. Unlike close, this leaves the
+// descriptor to a thread that may be using it.
+void ResetConnection(int socket);
 // A numeric host without "::ffff:" before IPv4, and without a "%scope".
 std::string PlainHost(std::string_view host);
 

@@ -1,5 +1,6 @@
 #include "control/rpc/rpc_channel.h"
 
+#include <fcntl.h>
 #include <grpc/support/sync.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 
+#include "base/mutex.h"
 #include "base/net/child_sockets.h"
 #include "base/net/network.h"
 #include "base/status.h"
@@ -59,6 +61,42 @@ void SetConnectHook(grpc::ChannelArguments& arguments, std::function<bool(int so
   gpr_ref_init(&mutator->references, 1);
   arguments.SetSocketMutator(reinterpret_cast<grpc_socket_mutator*>(mutator));
 }
+
+// The socket of a channel's latest attempt to connect. gRPC owns it, and may have closed it.
+class LatestSocket {
+ public:
+  void Set(int socket) {
+    const MutexLock lock(mutex_);
+    socket_ = socket;
+    inode_ = SocketInode(socket);
+  }
+
+  // Keeps it open for the caller. Invalid if it has been closed.
+  FileDescriptor Duplicate() const {
+    const MutexLock lock(mutex_);
+    if (inode_ == 0 || SocketInode(socket_) != inode_) return {};
+    FileDescriptor copy(fcntl(socket_, F_DUPFD_CLOEXEC, 0));
+    return SocketInode(copy.get()) == inode_ ? std::move(copy) : FileDescriptor();
+  }
+
+ private:
+  mutable Mutex mutex_;
+  int socket_ ABSL_GUARDED_BY(mutex_) = -1;
+  uint64_t inode_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// gRPC 1.51 never closes a connection whose server first answers after the channel is gone. So this
+// resets one that is not ready when the channel's last user leaves.
+struct ConnectionGuard {
+  ~ConnectionGuard() {
+    const FileDescriptor socket = latest->Duplicate();
+    if (socket.valid() && channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY)
+      ResetConnection(socket.get());
+  }
+
+  std::shared_ptr<grpc::Channel> channel;
+  const std::shared_ptr<LatestSocket> latest = std::make_shared<LatestSocket>();
+};
 
 absl::Status CheckServingUser(const HostPort& server) {
   FERRY_ASSIGN_OR_RETURN(SocketOwners owners, SocketOwners::Open());
@@ -136,15 +174,17 @@ RpcChannel OpenChannel(const HostPort& server, const RpcRoute& route, const Trus
   std::optional<HostPort> checked;
   if (route.checks_user) checked = route.addresses.front();
   const auto vetoed = std::make_shared<std::atomic<bool>>(false);
+  const auto guard = std::make_shared<ConnectionGuard>();
   // The check precedes every connection, since another user may take a stopped server's port.
-  SetConnectHook(arguments, [checked, vetoed](int socket) {
+  SetConnectHook(arguments, [checked, vetoed, latest = guard->latest](int socket) {
     CloseInChildren(socket);
+    latest->Set(socket);
     const bool allowed = !checked || CheckServingUser(*checked).ok();
     *vetoed = !allowed;
     return allowed;
   });
-  return {grpc::CreateCustomChannel(TargetOf(route.addresses), credentials, arguments), checked,
-          vetoed};
+  guard->channel = grpc::CreateCustomChannel(TargetOf(route.addresses), credentials, arguments);
+  return {guard->channel, checked, vetoed, guard};
 }
 
 void SetDeadline(grpc::ClientContext& context, Instant deadline) {

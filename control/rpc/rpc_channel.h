@@ -16,7 +16,8 @@ namespace tensorferry {
 
 enum class KeepAlive { kNo, kYes };
 
-// A gRPC channel that checks which user owns a loopback server. Any thread may use it.
+// A gRPC channel that checks which user owns a loopback server. Any thread may use it. Keep a copy
+// until each call has ended.
 struct RpcChannel {
   // Like FromGrpc, but gives the cause if our check of the server's user stopped the call.
   absl::Status Explain(const grpc::Status& status) const;
@@ -28,6 +29,7 @@ struct RpcChannel {
   std::shared_ptr<grpc::Channel> channel;
   std::optional<HostPort> checked;            // The server, if its user is checked.
   std::shared_ptr<std::atomic<bool>> vetoed;  // The connect hook sets it.
+  std::shared_ptr<void> connection_guard;
 };
 
 // The numeric addresses that a channel tries, in order.

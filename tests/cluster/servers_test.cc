@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -52,6 +53,32 @@ TEST_F(Servers, WorkerWaitsForAnAbsentMasterUntilItsDeadline) {
               Fails(kDeadlineExceeded, master_.address()));
   RestartMaster();
   EXPECT_OK(early.get());
+}
+
+TEST_F(Servers, CallerThatGivesUpOnASlowServerLeavesNoConnectionOpen) {
+  const FileDescriptor listener = Must(Listen({"127.0.0.1", 0}));
+  const std::string address = absl::StrCat("127.0.0.1:", BoundPort(listener));
+  std::stop_source give_up;
+  auto worker = std::async(std::launch::async, [&] {
+    return TryWorker("a/0", {.master = address, .cancel = give_up.get_token()});
+  });
+  FileDescriptor connection;
+  std::array<char, 4096> bytes{};
+  const auto receive = [&] {
+    return recv(connection.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+  };
+  ASSERT_TRUE(Eventually([&] {
+    if (!connection.valid()) connection = FileDescriptor(accept(listener.get(), nullptr, nullptr));
+    return receive() > 0;
+  }));
+  give_up.request_stop();
+  EXPECT_THAT(worker.get(), Fails(kCancelled));
+  const std::array<char, 9> empty_http2_settings = {0, 0, 0, 4};
+  send(connection.get(), empty_http2_settings.data(), empty_http2_settings.size(), MSG_NOSIGNAL);
+  EXPECT_TRUE(Eventually([&] {
+    const ssize_t count = receive();
+    return count == 0 || (count < 0 && errno == ECONNRESET);
+  }));
 }
 
 TEST_F(Servers, CleanStopFreesTheNameAtOnce) {

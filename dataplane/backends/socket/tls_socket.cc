@@ -6,8 +6,6 @@
 #include <openssl/ssl.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -250,16 +248,7 @@ void TlsSocket::StopPacingWithinHost() const {
     setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, kAlwaysAllowed.data(), kAlwaysAllowed.size());
 }
 
-// Unlike close, this leaves the descriptor to the thread that may be using it.
-void TlsSocket::Abort() const {
-  sockaddr nowhere{};
-  nowhere.sa_family = AF_UNSPEC;
-  // The thread sanitizer would take libc's connect for the making of a new descriptor.
-  if (syscall(SYS_connect, fd(), &nowhere, sizeof(nowhere)) == 0) return;
-  const linger reset = {1, 0};
-  setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
-  shutdown(fd(), SHUT_RDWR);
-}
+void TlsSocket::Abort() const { ResetConnection(fd()); }
 
 absl::Status TlsSocket::Failure() const {
   int error = 0;
