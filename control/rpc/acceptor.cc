@@ -7,6 +7,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -96,6 +97,10 @@ bool Acceptor::AcceptOne(const Receiver& receiver) {
           " must wait: ", ExhaustionError(error).message());
     }
     return false;
+  }
+  if (RemoteAddress(connection).host.empty()) {  // It was reset, and gRPC would log an error.
+    close(connection);
+    return true;
   }
   CloseInChildren(connection);
   dup3(connection, duplicate.get(), O_CLOEXEC);
