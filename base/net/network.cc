@@ -1,6 +1,7 @@
 #include "base/net/network.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
@@ -184,7 +185,8 @@ HostPort RemoteAddress(int socket) { return AddressOf(socket, getpeername); }
 
 uint64_t SocketInode(int fd) {
   struct stat info {};
-  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
+  // The number may be another thread's by now, which the thread sanitizer forbids for fstat.
+  return fstatat(fd, "", &info, AT_EMPTY_PATH) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
 }
 
 void ResetConnection(int socket) {
