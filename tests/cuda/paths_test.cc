@@ -151,15 +151,18 @@ TEST_P(OnGpu, ScatteredBlocksCostAFewCallsPerChunkAndLeaveTheGapsAlone) {
     EXPECT_LE(counts.copies, 2 * chunks);
     EXPECT_EQ(counts.blocking_calls, 0);
   };
-  AddPeer(kB, [&] {
-    transfer(GpuData(Pattern(size, 1)), 0,
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const GpuData pool(Pattern(size, 1));
+    transfer(pool, 0,
              [&](const TensorGroup& blocks) { return plain().Send("kv", blocks, {.to = kA}); });
+    AwaitTest();  // Once the pool is freed the receiver unmaps it, which would be counted.
   });
   Start();
   Data expected = Pattern(size, 2);
   const GpuData pool(expected);
   transfer(pool, 1,
            [&](const TensorGroup& blocks) { return plain().Recv("kv", blocks, {.source = kB}); });
+  sender.Signal();
   const Data source = Pattern(size, 1);
   for (size_t at = 0; at < size; at += 2 * kBlock)
     std::memcpy(&expected[at + kBlock], &source[at], kBlock);
