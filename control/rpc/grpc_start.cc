@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/base/internal/sysinfo.h"
 #include <grpcpp/grpcpp.h>
 
 #include "base/exhaustion.h"
@@ -31,6 +32,10 @@ absl::Status StartGrpc() {
   const int threads = std::clamp(static_cast<int>(gpr_cpu_num_cores()), 2, 32) + 5;
   FERRY_RETURN_IF_ERROR(CheckRoomForDescriptors(kDescriptors));
   FERRY_RETURN_IF_ERROR(CheckRoomForThreads(threads));
+  // Abseil otherwise looks this up when threads first queue for a mutex, and leaves ENOENT in
+  // errno. gRPC 1.51 takes a mutex between connect and its look at errno, and would give up the
+  // connection.
+  absl::base_internal::NominalCPUFrequency();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   holder = new std::shared_ptr(
