@@ -1,0 +1,30 @@
+// How UCX is set up for one RDMA port.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "dataplane/backends/ucx/context.h"
+#include "tensorferry/path.h"
+
+namespace tensorferry {
+
+// What the settings depend on, besides the user's UCX_* variables.
+struct PortSetup {
+  std::string port;  // "mlx5_0:1"
+  bool ethernet = false;
+  RdmaOptions options = {};
+  bool gpudirect = false;
+  std::optional<uint64_t> locked_memory_limit = {};
+  size_t ports_sharing_limit = 1;  // Each port counts against that limit on its own.
+  UcxVersion version = {};
+  bool sees_unmapping = true;  // Whether UCX's hooks see memory being unmapped.
+};
+
+// Whether the limit leaves no room for a cache of registrations, or for UCX's usual queues.
+bool IsTight(std::optional<uint64_t> locked_memory_limit);
+
+std::vector<UcxSetting> SettingsFor(const PortSetup& setup);
+
+}  // namespace tensorferry
