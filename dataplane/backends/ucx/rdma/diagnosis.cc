@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "dataplane/backends/ucx/context.h"
-#include "dataplane/backends/ucx/rdma/registrar.h"
+#include "dataplane/backends/ucx/memory_events.h"
 #include "dataplane/hardware/rdma_mtu.h"
 #include "dataplane/transport/ucx_variables.h"
 

@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
+#include "dataplane/backends/ucx/memory_events.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/hardware/rdma_ports.h"

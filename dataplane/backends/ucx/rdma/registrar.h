@@ -63,7 +63,4 @@ class UcxRegistrar : public MemoryRegistrar {
   std::multimap<const std::byte*, std::weak_ptr<UserRegion>> registered_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Whether UCX's hooks see memory being unmapped in this process.
-bool UcxSeesUnmapping();
-
 }  // namespace tensorferry
