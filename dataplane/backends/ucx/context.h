@@ -8,6 +8,8 @@
 #include "absl/status/statusor.h"
 #include <ucp/api/ucp.h>
 
+#include "dataplane/backends/ucx/memory_events.h"
+
 namespace tensorferry {
 
 struct UcxVersion {
@@ -52,7 +54,11 @@ class UcxContext {
   UcxContext(const UcxContext&) = delete;
   UcxContext& operator=(const UcxContext&) = delete;
 
-  ucp_context_h get() const { return handle_; }
+  // Call it for each use, since whatever takes a context may consult its registration cache.
+  ucp_context_h get() const {
+    KeepUcxSeeingUnmapping();
+    return handle_;
+  }
 
  private:
   ucp_context_h handle_;
