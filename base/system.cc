@@ -8,6 +8,10 @@
 #include <cerrno>
 #include <fstream>
 #include <system_error>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 
 namespace tensorferry {
 namespace {
@@ -72,6 +76,13 @@ std::string ReadLine(const std::string& path) {
   std::ifstream file(path);
   std::getline(file, line);
   return line;
+}
+
+bool KernelIsAtLeast(const std::string& release, int major, int minor) {
+  const std::vector<std::string> parts = absl::StrSplit(release, absl::ByAnyChar(".-"));
+  std::pair<int, int> version;
+  return parts.size() >= 2 && absl::SimpleAtoi(parts[0], &version.first) &&
+         absl::SimpleAtoi(parts[1], &version.second) && version >= std::pair(major, minor);
 }
 
 const char* Version() { return TENSORFERRY_VERSION; }

@@ -71,6 +71,9 @@ void RaiseDescriptorLimit();
 // The first line of a file such as those in /proc and /sys; empty if it cannot be read.
 std::string ReadLine(const std::string& path);
 
+// `release` is as `uname -r` gives it.
+bool KernelIsAtLeast(const std::string& release, int major, int minor);
+
 // This release, such as "0.1.0".
 const char* Version();
 

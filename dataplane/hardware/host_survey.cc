@@ -4,7 +4,6 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 
 #include "base/system.h"
 
@@ -25,9 +24,10 @@ std::vector<PciGpu> ListGpus(const fs::path& sysfs, const std::vector<RdmaPort>&
       continue;
     PciGpu& gpu = gpus.emplace_back();
     gpu.pci_address = device.filename();
+    const PciPlace place = PlaceOfGpu(gpu.pci_address, sysfs);
     for (const RdmaPort& port : ports) {
-      const PciDistance distance = DistanceBetween(gpu.pci_address, port, sysfs);
-      if (!port.active() || (!gpu.nearest_port.empty() && distance >= gpu.distance)) continue;
+      const PciDistance distance = DistanceBetween(place, PlaceOfPort(port, sysfs));
+      if (!port.usable() || (!gpu.nearest_port.empty() && distance >= gpu.distance)) continue;
       gpu.nearest_port = port.name();
       gpu.distance = distance;
     }
@@ -35,13 +35,6 @@ std::vector<PciGpu> ListGpus(const fs::path& sysfs, const std::vector<RdmaPort>&
   std::sort(gpus.begin(), gpus.end(),
             [](const PciGpu& a, const PciGpu& b) { return a.pci_address < b.pci_address; });
   return gpus;
-}
-
-bool KernelHasDmabuf(const std::string& release) {
-  const std::vector<std::string> parts = absl::StrSplit(release, absl::ByAnyChar(".-"));
-  std::pair<int, int> version;
-  return parts.size() >= 2 && absl::SimpleAtoi(parts[0], &version.first) &&
-         absl::SimpleAtoi(parts[1], &version.second) && version >= std::pair(5, 12);
 }
 
 std::optional<SharedMemoryLimits> ReadSharedMemoryLimits(const fs::path& kernel) {
@@ -77,13 +70,13 @@ HostSurvey HostSurvey::Read(const fs::path& root) {
   const fs::path modules = root / "sys/module";
   std::error_code absent;
   survey.is_this_host = fs::equivalent(root, "/", absent);
-  survey.ports = ListRdmaPorts(root / "sys");
+  survey.ports = ListRdmaPorts(/*gid_index=*/{}, root);
   survey.gpus = ListGpus(root / "sys", survey.ports);
   survey.gpu_driver = ReadLine(modules / "nvidia/version");
   survey.peermem = HasPeerMemory(root / "sys");
   survey.dmabuf =
       absl::StrContains(ReadLine(root / "proc/driver/nvidia/version"), "Open Kernel Module") &&
-      KernelHasDmabuf(ReadLine(root / "proc/sys/kernel/osrelease"));
+      KernelIsAtLeast(ReadLine(root / "proc/sys/kernel/osrelease"), 5, 12);
   survey.shared_memory = ReadSharedMemoryLimits(root / "proc/sys/kernel");
   return survey;
 }

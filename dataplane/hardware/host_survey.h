@@ -15,7 +15,7 @@ const char* Describe(PciDistance distance);
 
 struct PciGpu {
   std::string pci_address;
-  // Among the active RDMA ports; empty if there is none.
+  // Among the usable RDMA ports; empty if there is none.
   std::string nearest_port;
   PciDistance distance = PciDistance::kAcrossNumaNodes;
 };
@@ -26,7 +26,7 @@ struct SharedMemoryLimits {
 };
 
 struct HostSurvey {
-  // `root` holds the host's sys and proc folders.
+  // `root` holds the host's sys, proc and dev folders.
   static HostSurvey Read(const std::filesystem::path& root);
 
   bool is_this_host = true;

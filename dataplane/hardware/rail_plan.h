@@ -38,6 +38,9 @@ struct PortWishes {
   int local_rank = 0;                  // Workers of one host that differ in it prefer other ports.
 };
 
+// The launcher's local rank, or else a number that is likely to differ among a host's workers.
+int LocalRankForPorts();
+
 // The usable ones of `all`. An error says why there is none.
 absl::StatusOr<PortOffer> OfferPorts(const std::vector<RdmaPort>& all, const PortWishes& wishes,
                                      const std::filesystem::path& sysfs = "/sys");
@@ -52,7 +55,8 @@ struct Rail {
 };
 
 // The rails to probe: the best for every two places, and with `spares` also the next best on other
-// ports. Those for host memory come first. An error says why no two ports can meet.
+// ports. Where the best only guess at a route, the best within a shared fabric are there too.
+// Those for host memory come first. An error says why no two ports can meet.
 absl::StatusOr<std::vector<Rail>> PlanRails(const PortOffer& dialler, const PortOffer& answerer,
                                             bool spares);
 

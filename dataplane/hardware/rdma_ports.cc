@@ -8,16 +8,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <cerrno>
+#include <map>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
+#include "absl/strings/str_cat.h"
 
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "dataplane/hardware/pci_topology.h"
+#include "dataplane/hardware/rdma_fabric.h"
 
 namespace tensorferry {
 namespace {
@@ -25,6 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kLeastLockedMemory = 64 << 20;
+constexpr char kAmazon[] = "0x1d0f";
 
 // "4: ACTIVE" without its number.
 std::string ReadState(const fs::path& file) {
@@ -32,10 +33,23 @@ std::string ReadState(const fs::path& file) {
   return line.substr(line.find(' ') + 1);
 }
 
-std::string DescribeStates(const std::vector<RdmaPort>& ports) {
-  return absl::StrJoin(ports, ", ", [](std::string* out, const RdmaPort& port) {
-    absl::StrAppend(out, port.name(), " is ", port.state);
-  });
+// From "mlx5_0" to "uverbs0".
+std::map<std::string, std::string> ListDeviceNodes(const fs::path& root) {
+  std::map<std::string, std::string> nodes;
+  std::error_code absent;
+  for (const fs::path& node : fs::directory_iterator(root / "sys/class/infiniband_verbs", absent))
+    nodes[ReadLine(node / "ibdev")] = node.filename();
+  return nodes;
+}
+
+RdmaPort::Obstacle ObstacleOfDevice(const fs::path& device, const fs::path& root,
+                                    const std::string& node) {
+  using enum RdmaPort::Obstacle;
+  if (ReadLine(device / "device/vendor") == kAmazon) return kEfa;
+  if (ReadState(device / "node_type") == "RNIC") return kIwarp;
+  if (node.empty()) return kNoDeviceNode;
+  if (access((root / node.substr(1)).c_str(), R_OK | W_OK) == 0) return kNone;
+  return errno == ENOENT ? kNoDeviceNode : kNoAccess;
 }
 
 bool MayIgnoreLockedMemoryLimit() {
@@ -51,65 +65,67 @@ bool MayIgnoreLockedMemoryLimit() {
 
 std::string RdmaPort::name() const { return absl::StrCat(device, ":", number); }
 
-std::vector<RdmaPort> ListRdmaPorts(const fs::path& sysfs) {
+std::string RdmaPort::WhyUnusable() const {
+  switch (obstacle) {
+    case Obstacle::kEfa:
+      return "is an EFA, which has no reliable connections (RC)";
+    case Obstacle::kIwarp:
+      return "is iWARP, which UCX does not support";
+    case Obstacle::kNoDeviceNode:
+      return absl::StrCat("has no ", device_node.empty() ? "device node" : device_node);
+    case Obstacle::kNoAccess:
+      return absl::StrCat("needs access to ", device_node);
+    case Obstacle::kNoGid:
+      return "has no usable GID";
+    case Obstacle::kNoPartition:
+      return "has no usable partition key";
+    default:
+      return active() ? "" : absl::StrCat("is ", state);
+  }
+}
+
+std::vector<RdmaPort> ListRdmaPorts(std::optional<int> gid_index, const fs::path& root) {
   std::vector<RdmaPort> ports;
+  const std::map<std::string, std::string> nodes = ListDeviceNodes(root);
+  const FabricReader fabrics(root, gid_index);
   std::error_code absent;
-  for (const fs::path& device : fs::directory_iterator(sysfs / "class/infiniband", absent)) {
+  for (const fs::path& device : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
+    RdmaPort of_device;
+    of_device.device = device.filename();
+    if (!absl::SimpleAtoi(ReadLine(device / "device/numa_node"), &of_device.numa_node))
+      of_device.numa_node = -1;
+    if (const auto node = nodes.find(of_device.device); node != nodes.end())
+      of_device.device_node = "/dev/infiniband/" + node->second;
+    of_device.obstacle = ObstacleOfDevice(device, root, of_device.device_node);
     for (const fs::path& folder : fs::directory_iterator(device / "ports", absent)) {
-      RdmaPort port;
-      port.device = device.filename();
+      RdmaPort port = of_device;
       if (!absl::SimpleAtoi(folder.filename().string(), &port.number)) continue;
       port.state = ReadState(folder / "state");
       port.link_layer = ReadLine(folder / "link_layer");
       const std::string rate = ReadLine(folder / "rate");  // "400 Gb/sec (4X NDR)"
       if (!absl::SimpleAtod(rate.substr(0, rate.find(' ')), &port.gigabits)) port.gigabits = 0;
-      if (!absl::SimpleAtoi(ReadLine(device / "device/numa_node"), &port.numa_node))
-        port.numa_node = -1;
+      if (port.usable()) fabrics.Read(folder, port);
       ports.push_back(std::move(port));
     }
   }
   std::sort(ports.begin(), ports.end(), [](const RdmaPort& a, const RdmaPort& b) {
-    return std::tuple(a.device.size(), a.device, a.number) <
-           std::tuple(b.device.size(), b.device, b.number);
+    return PortNameIsBefore(a.name(), b.name());
   });
   return ports;
 }
 
-absl::StatusOr<std::vector<RdmaPort>> ChooseRdmaPorts(const std::vector<RdmaPort>& all,
-                                                      const std::vector<std::string>& wanted,
-                                                      int numa_node, const std::string& gpu,
-                                                      const fs::path& sysfs) {
-  if (all.empty()) return absl::NotFoundError("there is no RDMA device");
-  std::vector<RdmaPort> ports = wanted.empty() ? all : std::vector<RdmaPort>();
-  for (const std::string& name : wanted) {
-    const size_t before = ports.size();
-    std::copy_if(all.begin(), all.end(), std::back_inserter(ports),
-                 [&](const RdmaPort& port) { return name == port.device || name == port.name(); });
-    if (ports.size() == before) {
-      return Invalid("there is no RDMA device ", Quoted(name), " (", DescribeStates(all), ")");
-    }
-  }
-  const std::string states = DescribeStates(ports);
-  std::erase_if(ports, [](const RdmaPort& port) { return !port.active(); });
-  if (ports.empty())
-    return Error(absl::StatusCode::kUnavailable, "no RDMA port is active (", states, ")");
-  if (!wanted.empty()) return ports;
-
-  // Speed comes first: a slow card nearby is usually the one for storage or management.
-  const auto merit = [&](const RdmaPort& port) {
-    const int distance = gpu.empty() ? 0 : static_cast<int>(DistanceBetween(gpu, port, sysfs));
-    return std::tuple(port.gigabits, -distance, port.numa_node == numa_node);
-  };
-  const auto best = merit(
-      *std::max_element(ports.begin(), ports.end(),
-                        [&](const RdmaPort& a, const RdmaPort& b) { return merit(a) < merit(b); }));
-  std::erase_if(ports, [&](const RdmaPort& port) { return merit(port) < best; });
-  return ports;
+bool PortNameIsBefore(const std::string& a, const std::string& b) {
+  return a.size() != b.size() ? a.size() < b.size() : a < b;
 }
 
 int CurrentNumaNode() {
   unsigned node = 0;
   return getcpu(nullptr, &node) == 0 ? static_cast<int>(node) : -1;
+}
+
+bool KernelCopiesPinnedPages() {
+  static const bool copies = KernelIsAtLeast(ReadLine("/proc/sys/kernel/osrelease"), 5, 12);
+  return copies;
 }
 
 std::optional<uint64_t> LockedMemoryLimit() {

@@ -1,142 +1,76 @@
-// Choosing ports from a made-up sysfs, and pinning a payload with a made-up transport.
+// What a made-up sysfs says of its ports.
 
 #include "dataplane/hardware/rdma_ports.h"
 
-#include <fstream>
-
-#include "dataplane/transfer/payload_regions.h"
-#include "tests/support/data.h"
+#include "tests/support/made_up_host.h"
 #include "tests/support/matchers.h"
+#include "tests/support/scoped_variable.h"
 
 namespace tensorferry {
 namespace {
 
-namespace fs = std::filesystem;
-using testing::ElementsAre;
-
-// Eight fast cards over two NUMA nodes, and a slow one for storage.
-class EightCardServer : public testing::Test {
- protected:
-  EightCardServer() {
-    for (int i = 0; i < 8; ++i)
-      AddPort(absl::StrCat("mlx5_", i + 3), i / 4, "400 Gb/sec (4X NDR)",
-              i == 4 ? "1: DOWN" : "4: ACTIVE");
-    AddPort("mlx5_0", 1, "100 Gb/sec (4X EDR)", "4: ACTIVE");
+TEST(RdmaPorts, InfiniBandFabricIsItsPrefixPartitionAndSubnetManager) {
+  MadeUpHost host;
+  host.AddInfiniBand({"mlx5_0"}, /*subnet_manager=*/0x1a);
+  EXPECT_EQ(host.Ports()[0].fabric, "fe80000000000000/pkey 0x7fff/sm 0x1a");
+  // A tenant is a limited member of the default partition, and a full one of its own.
+  const std::string port = MadeUpHost::PortOf("mlx5_0");
+  host.Write(port + "pkeys/0", "0x7fff");
+  host.Write(port + "pkeys/1", "0x8005");
+  host.Write(port + "gids/0", "fec0:0000:0000:0002:0002:c903:0000:0001");
+  EXPECT_EQ(host.Ports()[0].fabric, "fec0000000000002/pkey 0x5/sm 0x1a");
+  {
+    const ScopedVariable chosen("UCX_IB_PKEY", "0x7fff");
+    EXPECT_THAT(host.Ports()[0].fabric, testing::HasSubstr("pkey 0x7fff"));
   }
-  ~EightCardServer() override { fs::remove_all(sysfs_); }
-
-  absl::StatusOr<std::vector<std::string>> Choose(const std::vector<std::string>& wanted, int node,
-                                                  const std::string& gpu = "") const {
-    FERRY_ASSIGN_OR_RETURN(const auto ports,
-                           ChooseRdmaPorts(ListRdmaPorts(sysfs_), wanted, node, gpu, sysfs_));
-    std::vector<std::string> names(ports.size());
-    std::transform(ports.begin(), ports.end(), names.begin(), std::mem_fn(&RdmaPort::name));
-    return names;
-  }
-
- private:
-  void AddPort(const std::string& device, int node, const char* rate, const char* state) {
-    const fs::path root = sysfs_ / "class/infiniband" / device;
-    fs::create_directories(root / "ports/1");
-    // Each card shares a PCI switch with a GPU, which is named after it.
-    const fs::path pci_switch = sysfs_ / "devices" / ("pci0000:" + device) / "port/switch";
-    fs::create_directories(pci_switch / "card");
-    fs::create_directories(pci_switch / "gpu");
-    fs::create_directories(sysfs_ / "bus/pci/devices");
-    fs::create_directory_symlink(pci_switch / "card", root / "device");
-    fs::create_directory_symlink(pci_switch / "gpu", sysfs_ / "bus/pci/devices" / ("by " + device));
-    std::ofstream(pci_switch / "gpu/numa_node") << node << "\n";
-    std::ofstream(root / "device/numa_node") << node << "\n";
-    std::ofstream(root / "ports/1/rate") << rate << "\n";
-    std::ofstream(root / "ports/1/state") << state << "\n";
-    std::ofstream(root / "ports/1/link_layer") << "InfiniBand\n";
-  }
-
-  const fs::path sysfs_ = fs::temp_directory_path() / absl::StrCat("sysfs-", getpid());
-};
-
-TEST_F(EightCardServer, TakesTheFastestActivePortsOnItsOwnNode) {
-  EXPECT_THAT(Must(Choose({}, 1)), ElementsAre("mlx5_8:1", "mlx5_9:1", "mlx5_10:1"));
-  EXPECT_EQ(Must(Choose({}, 0)).front(), "mlx5_3:1");
-  EXPECT_EQ(Must(Choose({}, 2)).size(), 7);
+  const ScopedVariable absent("UCX_IB_PKEY", "0x6");
+  EXPECT_EQ(host.Ports()[0].WhyUnusable(), "has no usable partition key");
 }
 
-TEST_F(EightCardServer, TakesTheCardBesideItsGpuWhereverTheThreadRuns) {
-  EXPECT_THAT(Must(Choose({}, 0, "by mlx5_9")), ElementsAre("mlx5_9:1"));
-  for (const char* beside_a_dead_or_slow_card : {"by mlx5_7", "by mlx5_0"}) {
-    EXPECT_THAT(Must(Choose({}, 0, beside_a_dead_or_slow_card)),
-                ElementsAre("mlx5_8:1", "mlx5_9:1", "mlx5_10:1"));
+TEST(RdmaPorts, RoceFabricIsTheSubnetOfTheGidThatUcxWillTake) {
+  MadeUpHost host;
+  host.AddRoce({"mlx5_0"}, /*plane=*/7, /*subnet=*/130);
+  host.SetGid("mlx5_0", 5, "fd00:0001:0002:00ff:0000:0000:0000:0009");
+  host.Write("proc/net/if_inet6", "fd000001000200ff0000000000000009 03 3c 00 80 net_mlx5_0");
+  EXPECT_EQ(host.Ports()[0].fabric, "10.7.130.0/24");
+  EXPECT_EQ(host.Ports()[0].interface, "net_mlx5_0");
+  EXPECT_EQ(host.Ports()[0].needed_gid_index, std::nullopt);
+  EXPECT_EQ(host.Ports(1)[0].fabric, kLinkLocalFabric);
+  EXPECT_EQ(host.Ports(6)[0].WhyUnusable(), "has no usable GID");
+  {
+    const ScopedVariable chosen("UCX_IB_GID_INDEX", "5");
+    EXPECT_EQ(host.Ports()[0].fabric, "fd00:1:2:f0::/60");
+    EXPECT_EQ(host.Ports(3)[0].fabric, "10.7.130.0/24");
   }
+  host.Write("proc/net/route", "");
+  EXPECT_EQ(host.Ports()[0].fabric, "10.7.130.1/32");
+  host.SetGid("mlx5_0", 3, MadeUpHost::kBlankGid);
+  EXPECT_EQ(host.Ports()[0].fabric, "fd00:1:2:f0::/60");
 }
 
-TEST_F(EightCardServer, NamedPortsWinAndWhatIsWrongIsSaid) {
-  EXPECT_THAT(Must(Choose({"mlx5_0", "mlx5_3:1", "mlx5_7"}, 1)),
-              ElementsAre("mlx5_0:1", "mlx5_3:1"));
-  EXPECT_THAT(Choose({"mlx5_7"}, 0), Fails(kUnavailable, "mlx5_7:1 is DOWN"));
-  EXPECT_THAT(Choose({"mlx5_1"}, 0), Fails(kInvalidArgument, "\"mlx5_1\"", "mlx5_10:1 is ACTIVE"));
-  EXPECT_THAT(ChooseRdmaPorts(ListRdmaPorts("/nonexistent"), {}, 0),
-              Fails(kNotFound, "no RDMA device"));
+TEST(RdmaPorts, PodOffersOnlyItsOwnVirtualFunction) {
+  MadeUpHost pod;
+  pod.AddRoce({.name = "mlx5_0", .has_device_node = false}, 0);
+  pod.AddRoce({"mlx5_1"}, 1);
+  for (int i = 0; i < 4; ++i) pod.SetGid("mlx5_1", i, MadeUpHost::kBlankGid);
+  EXPECT_THAT(pod.Offer(),
+              Fails(kUnavailable, "no RDMA port is usable",
+                    "mlx5_0:1 has no /dev/infiniband/uverbs0", "mlx5_1:1 has no usable GID"));
+  // It is slower and farther than those that the pod can only see.
+  pod.AddRoce({.name = "mlx5_12", .gigabits = 100, .pci_switch = 5}, 2, 0, /*first_gid=*/4);
+  const PortOffer offer = Must(pod.Offer({.numa_node = 0}));
+  ASSERT_EQ(offer.ports.size(), 1);
+  EXPECT_EQ(offer.ports[0].name, "mlx5_12:1");
+  EXPECT_EQ(pod.Ports()[2].needed_gid_index, 7);
 }
 
-class CountingRegistrar : public MemoryRegistrar {
- public:
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override {
-    if (wanted.size() > refuses_above) return absl::ResourceExhaustedError("too much");
-    sizes.push_back(wanted.size());
-    auto region = std::make_shared<MemoryRegion>();
-    region->range = wanted;
-    return region;
-  }
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu&, const GpuAllocation&,
-                                                              MutableBytes wanted) override {
-    return Register(wanted);
-  }
-  size_t max_region_size() const override { return largest; }
-
-  // Registers as a transfer of `views` would.
-  void Transfer(const std::vector<TensorView>& views) {
-    Payload payload;
-    for (const TensorView& view : views)
-      payload.Append(Must(StridedBytes::From(view, Access::kRead)));
-    PayloadRegions regions(payload);
-    for (uint64_t at = 0; at < payload.size();)
-      at += Must(regions.At(*this, payload.RunAt(at)))->Clip(payload.RunAt(at)).size();
-  }
-
-  size_t largest = SIZE_MAX;
-  size_t refuses_above = SIZE_MAX;
-  std::vector<size_t> sizes;
-};
-
-TEST(PayloadRegions, TenThousandViewsOfOneAllocationAreOneRegistration) {
-  Data memory(10'000 * 100);
-  std::vector<TensorView> views;
-  views.reserve(10'000);
-  for (size_t i = 0; i < 10'000; ++i)
-    views.emplace_back(&memory[i * 7919 % 10'000 * 100], Dims{60});
-  CountingRegistrar registrar;
-  registrar.Transfer(views);
-  EXPECT_THAT(registrar.sizes, ElementsAre(memory.size() - 40));
-}
-
-TEST(PayloadRegions, LargeTensorGoesInPiecesAndAnUnmappedGapIsLeftOut) {
-  Data memory(2500);
-  CountingRegistrar in_pieces;
-  in_pieces.largest = 1000;
-  in_pieces.Transfer({View(memory)});
-  EXPECT_THAT(in_pieces.sizes, ElementsAre(1000, 1000, 500));
-  CountingRegistrar with_gap;
-  with_gap.refuses_above = 1000;
-  with_gap.Transfer({TensorView(&memory[2000], {2, 100}, {-2000, 1})});
-  EXPECT_THAT(with_gap.sizes, ElementsAre(100, 100));
-}
-
-TEST(PayloadRegions, PermutedViewPinsEachPieceOnlyOnce) {
-  Data memory(2000);
-  CountingRegistrar registrar;
-  registrar.largest = 1000;
-  registrar.Transfer({TensorView(memory.data(), {10, 2, 100}, {100, 1000, 1})});
-  EXPECT_EQ(std::count(registrar.sizes.begin(), registrar.sizes.end(), 1000), 2);
+TEST(RdmaPorts, CardsWithoutReliableConnectionsAreNamed) {
+  MadeUpHost host;
+  host.AddInfiniBand({"rdmap16s27"});
+  host.Write("sys/class/infiniband/rdmap16s27/device/vendor", "0x1d0f");
+  host.AddRoce({"irdma0"}, 0);
+  host.Write("sys/class/infiniband/irdma0/node_type", "4: RNIC");
+  EXPECT_THAT(host.Offer(), Fails(kUnavailable, "rdmap16s27:1 is an EFA", "irdma0:1 is iWARP"));
 }
 
 }  // namespace

@@ -60,7 +60,8 @@ void ForwardLogsUnlessConfigured() {
 // Older versions match a transport's keys without its prefix, and ignore them with it.
 std::string KeyForLoadedVersion(const std::string& key) {
   if (LoadedUcxVersion() >= UcxVersion{1, 17}) return key;
-  const bool of_memory_domain = key == "IB_GID_INDEX" || key == "IB_REG_METHODS";
+  const bool of_memory_domain = key == "IB_GID_INDEX" || key == "IB_REG_METHODS" ||
+                                key == "IB_FORK_INIT" || key == "IB_PCI_RELAXED_ORDERING";
   return std::string(absl::StripPrefix(key, of_memory_domain ? "IB_" : "TCP_"));
 }
 

@@ -29,7 +29,12 @@ def server(tmp_path):
             link(tmp_path / "sys/bus/pci/devices" / device.name, device)
         port = tmp_path / f"sys/class/infiniband/made_up_{i}/ports/1"
         write(port, state="4: ACTIVE", rate="400 Gb/sec (4X NDR)", link_layer="InfiniBand")
+        write(port, sm_lid="0x1")
+        write(port / "gids", **{"0": f"fe80:0000:0000:0000:0002:c903:0000:000{i}"})
+        write(port / "pkeys", **{"0": "0xffff"})
         link(port.parents[1] / "device", card)
+        write(tmp_path / f"sys/class/infiniband_verbs/uverbs{i}", ibdev=f"made_up_{i}")
+        write(tmp_path / "dev/infiniband", **{f"uverbs{i}": ""})
     write(tmp_path / "sys/module/nvidia", version="580.65")
     write(tmp_path / "sys/module/nvidia_peermem")
     return tmp_path

@@ -11,13 +11,12 @@
 #include "dataplane/backends/ucx/memory_events.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
-#include "dataplane/hardware/rdma_ports.h"
+#include "dataplane/backends/ucx/rdma/settings.h"
+#include "dataplane/hardware/rail_plan.h"
 #include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {
-
-using enum UcxSetting::Strength;
 
 // Within one of UCX's own buffers, so that it registers nothing behind our back.
 constexpr ConnectionTuning kTuning = {.segment = 8 << 10};
@@ -30,49 +29,6 @@ std::vector<std::string> NamesOf(const std::vector<RdmaPort>& ports) {
   std::vector<std::string> names(ports.size());
   std::transform(ports.begin(), ports.end(), names.begin(), std::mem_fn(&RdmaPort::name));
   return names;
-}
-
-std::vector<UcxSetting> SettingsFor(const std::vector<RdmaPort>& ports, const RdmaOptions& options,
-                                    bool limited, bool gpudirect) {
-  std::vector<UcxSetting> settings = {
-      // Closing an endpoint stops its peer's reads on RC, but not on DC.
-      {"TLS", gpudirect ? "rc,cuda_copy" : "rc", kDerived},
-      {"NET_DEVICES", absl::StrJoin(NamesOf(ports), ","), kDerived},
-      // Packets would overtake each other.
-      {"MAX_EAGER_RAILS", "1", kRequired},
-      // Left alone, UCX may copy what it could read in place.
-      {"ZCOPY_THRESH", "16k", kDefault},
-  };
-  if (ports.size() > 1) settings.push_back({"MAX_RMA_RAILS", absl::StrCat(ports.size()), kDefault});
-  // Or UCX tries out an allocation on the GPU, and freeing it waits for all of the GPU's work.
-  if (gpudirect && LoadedUcxVersion() >= UcxVersion{1, 18})
-    settings.push_back({"RNDV_FRAG_MEM_TYPES", "host", kRequired});
-  if (limited) {  // UCX's usual queues pin more than 64 MiB for each port.
-    settings.insert(settings.end(), {{"IB_RX_QUEUE_LEN", "512", kDefault},
-                                     {"IB_RX_BUFS_GROW", "576", kDefault},
-                                     {"IB_TX_BUFS_GROW", "128", kDefault}});
-  }
-  const auto add = [&](const char* key, const std::optional<int>& value) {
-    if (value) settings.push_back({key, absl::StrCat(*value), kDerived});
-  };
-  add("IB_GID_INDEX", options.gid_index);
-  add("IB_SL", options.service_level);
-  add("IB_TRAFFIC_CLASS", options.traffic_class);
-
-  // Its keepalive connection aborts the process if a link is closed before it has connected.
-  if (LoadedUcxVersion() < UcxVersion{1, 14})
-    settings.push_back({"KEEPALIVE_INTERVAL", "inf", kRequired});
-  // With the check, some RoCE devices never finish connecting.
-  if (HasOldProtocols() && ports[0].link_layer == "Ethernet")
-    settings.push_back({"UD_ETH_DGID_CHECK", "n", kDefault});
-  // A cache that cannot see memory being unmapped would serve stale pages, and under a limit it
-  // would take what UCX's own buffers need.
-  const bool unwanted = UcxVariableIsOff("RCACHE_ENABLE");
-  if (limited || unwanted || !UcxSeesUnmapping()) {
-    settings.push_back({"RCACHE_ENABLE", "n", kRequired});
-    if (HasOldProtocols()) settings.push_back({"IB_REG_METHODS", "direct", kRequired});
-  }
-  return settings;
 }
 
 class UcxRdmaBackend : public UcxBackend {
@@ -117,7 +73,7 @@ class UcxRdmaBackend : public UcxBackend {
   };
 
   absl::StatusOr<std::vector<RdmaPort>> Choose() const {
-    std::vector<RdmaPort> all = ListRdmaPorts();
+    std::vector<RdmaPort> all = ListRdmaPorts(options_.gid_index);
     std::vector<std::string> wanted = options_.devices;
     if (const auto allowed = UcxNetDevicesAmong(NamesOf(all));
         allowed && wanted.empty() && !all.empty()) {
@@ -132,9 +88,12 @@ class UcxRdmaBackend : public UcxBackend {
       // A list of what to leave out chooses nothing.
       if (!UcxVariable("NET_DEVICES")->starts_with('^')) wanted = *allowed;
     }
-    FERRY_ASSIGN_OR_RETURN(std::vector<RdmaPort> ports,
-                           ChooseRdmaPorts(all, wanted, numa_node_, near_gpu_));
-    if (wanted.empty() && std::ssize(ports) > options_.rails) ports.resize(options_.rails);
+    PortWishes wishes{.named = wanted, .rails = options_.rails, .numa_node = numa_node_};
+    if (!near_gpu_.empty()) wishes.gpus = {near_gpu_};
+    FERRY_ASSIGN_OR_RETURN(const PortOffer offer, OfferPorts(all, wishes));
+    std::vector<RdmaPort> ports;
+    for (size_t index : PreferredPorts(offer, 0))
+      ports.push_back(*std::ranges::find(all, offer.ports[index].name, &RdmaPort::name));
     return ports;
   }
 
@@ -152,15 +111,24 @@ class UcxRdmaBackend : public UcxBackend {
     if (names == rails_.names) return rails_;
     const std::optional<uint64_t> limit = LockedMemoryLimit();
     FERRY_RETURN_IF_ERROR(CheckLockedMemory(limit));
-    FERRY_ASSIGN_OR_RETURN(
-        auto context,
-        UcxContext::Create(SettingsFor(ports, options_, limit.has_value(), direct_gpu_ != nullptr),
-                           UcxContext::kWithRma));
+    const PortSetup setup{.port = names,
+                          .ethernet = ports[0].ethernet(),
+                          .options = options_,
+                          .gpudirect = direct_gpu_ != nullptr,
+                          .locked_memory_limit = limit,
+                          .ports_sharing_limit = ports.size(),
+                          .version = LoadedUcxVersion(),
+                          .sees_unmapping = UcxSeesUnmapping(),
+                          .needed_gid_index = ports[0].needed_gid_index};
+    std::vector<UcxSetting> settings = SettingsFor(setup);
+    // Above the segment size, or UCX would register what we send as messages.
+    settings.push_back({"ZCOPY_THRESH", "16k", UcxSetting::Strength::kDefault});
+    FERRY_ASSIGN_OR_RETURN(auto context, UcxContext::Create(settings, UcxContext::kWithRma));
     // Several pieces are in flight on each link, and older UCX registers what it reads into again.
     const size_t max_region_size =
         std::min(kMaxRegionSize, limit.value_or(UINT64_MAX) / 64 / ports.size());
     return rails_ = {names, remark, context,
-                     std::make_shared<UcxRegistrar>(context, max_region_size, limit.has_value(),
+                     std::make_shared<UcxRegistrar>(context, max_region_size, IsTight(limit),
                                                     direct_gpu_)};
   }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "dataplane/backends/ucx/context.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "tensorferry/path.h"
 
 namespace tensorferry {
@@ -19,11 +20,16 @@ struct PortSetup {
   std::optional<uint64_t> locked_memory_limit = {};
   size_t ports_sharing_limit = 1;  // Each port counts against that limit on its own.
   UcxVersion version = {};
-  bool sees_unmapping = true;  // Whether UCX's hooks see memory being unmapped.
+  bool sees_unmapping = true;                // Whether UCX's hooks see memory being unmapped.
+  std::optional<int> needed_gid_index = {};  // As RdmaPort's.
+  bool kernel_copies_pinned_pages = KernelCopiesPinnedPages();
 };
 
 // Whether the limit leaves no room for a cache of registrations, or for UCX's usual queues.
 bool IsTight(std::optional<uint64_t> locked_memory_limit);
+
+// An error if UCX_TLS leaves out both kinds of RC.
+absl::Status CheckUcxAllowsRc();
 
 std::vector<UcxSetting> SettingsFor(const PortSetup& setup);
 
