@@ -14,7 +14,11 @@ function(ferry_python_module target)
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
 endfunction()
 
-ferry_python_module(_core)
+if(SKBUILD)
+  ferry_python_module(_core)
+else()
+  ferry_python_module(_core NOSTRIP)  # Profiles need its functions' names.
+endif()
 
 # The build folder's python/ can go on PYTHONPATH.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorferry)

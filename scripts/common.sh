@@ -83,6 +83,10 @@ install_build_tools() {
     libgtest-dev libgmock-dev
 }
 
+install_guest() {
+  apt_install ibverbs-providers iproute2 qemu-system-x86 busybox-static cpio kmod xz-utils
+}
+
 configure_and_build() {
   if [[ ! -f $build/build.ninja ]]; then
     (cd "$root" && cmake --preset release -DTENSORFERRY_WERROR="${CI:-OFF}" >&2)

@@ -15,6 +15,7 @@ from .suites import (
     jobs,
     networks,
     peers,
+    rdma,
     recording,
     scaling,
     sharing,
@@ -33,6 +34,7 @@ SUITES = {
     "sharing": sharing.targets,
     "graphs": graphs.targets,
     "jobs": jobs.targets,
+    "rdma": rdma.targets,
 }
 DEFAULT = ["transfers", "peers", "ethernet", "networks", "encrypted", "scaling"]
 

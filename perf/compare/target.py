@@ -37,20 +37,23 @@ class Baseline:
 
     def verdict(self, ours: list[float]) -> tuple[bool, str]:
         """Whether the bound holds, and the words for it."""
+        if self.most is None and self.least is None:
+            return True, ""
         ratio = statistics.median(self.ratios(ours))
         if self.most is not None:
             met = ratio <= self.most
             return met, f"<= {self.most:g} {'met' if met else 'MISSED'}"
-        if self.least is None:
-            return True, ""
+        assert self.least is not None
         met = ratio >= self.least
         return met, f">= {self.least:g} {'met' if met else 'MISSED'}"
 
     def describe(self, ours: list[float]) -> str:
         if self.unavailable:
             return f"  {self.name:40} cannot run: {self.unavailable}"
-        ratios = self.ratios(ours)
         own = rounded(statistics.median(self.samples)) if self.measure else ""
+        if 0 in self.samples:  # A count of none gives no ratio.
+            return f"  {self.name:40} {own:>9}"
+        ratios = self.ratios(ours)
         ratio = rounded(statistics.median(ratios)) + ("x" if self.measure else "")
         spread = f"({rounded(ratios[0])} to {rounded(ratios[-1])})"
         return f"  {self.name:40} {own:>9} {ratio:>9} {spread:22} {self.verdict(ours)[1]}".rstrip()

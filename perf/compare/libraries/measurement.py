@@ -46,7 +46,7 @@ def measure(
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         plan = Plan(library, work, size, window, seconds, folder, encrypted)
-        env = _environment(library) | (new_token() if encrypted else {})
+        env = environment_for(library) | (new_token() if encrypted else {})
         processes = []
         for rank, line in zip((SENDER, RECEIVER), socket.socketpair(), strict=True):
             stack.enter_context(line)  # Held open, so that one's failure is not also the other's.
@@ -60,7 +60,7 @@ def measure(
         return float(plan.figure_file.read_text())
 
 
-def _environment(library: str) -> dict[str, str]:
+def environment_for(library: str) -> dict[str, str]:
     env = dict(os.environ)
     if library != "tensorferry":
         # A peer gets only its driver's settings, and NIXL only the UCX that it carries.

@@ -38,8 +38,8 @@ class Driver(OneSided, Paged):
         if not initiates:
             return
         # Every row is described once, so that a request names rows by index.
-        self._ours = agent.prep_xfer_dlist("", _rows(array.ctypes.data, array), "DRAM")
-        self._theirs = agent.prep_xfer_dlist(peer, _rows(address, array), "DRAM")
+        self._ours = agent.prep_xfer_dlist("", rows_at(array.ctypes.data, array), "DRAM")
+        self._theirs = agent.prep_xfer_dlist(peer, rows_at(address, array), "DRAM")
         if not scatter:
             self._requests = [
                 agent.make_prepped_xfer("READ", self._ours, [slot], self._theirs, [slot])
@@ -48,23 +48,24 @@ class Driver(OneSided, Paged):
 
     def start_transfer(self, slot: int) -> Wait:
         request = self._requests[slot]
-        return partial(self._wait, request, self._agent.transfer(request))
+        return partial(wait, self._agent, request, self._agent.transfer(request))
 
     def move_blocks(self, sources: Array, targets: Array) -> None:
         request = self._agent.make_prepped_xfer(
             "WRITE", self._ours, sources.astype(np.int32), self._theirs, targets.astype(np.int32)
         )
-        self._wait(request, self._agent.transfer(request))
+        wait(self._agent, request, self._agent.transfer(request))
         request.release()
 
-    def _wait(self, request: Any, state: str) -> None:
-        while state == "PROC":
-            state = self._agent.check_xfer_state(request)
-        if state != "DONE":
-            raise ConnectionError(f"a transfer ended in state {state}")
+
+def wait(agent: Any, request: Any, state: str) -> None:
+    while state == "PROC":
+        state = agent.check_xfer_state(request)
+    if state != "DONE":
+        raise ConnectionError(f"a transfer ended in state {state}")
 
 
-def _rows(address: int, like: Array) -> Array:
+def rows_at(address: int, like: Array) -> Array:
     """The address, length and device of each row."""
     rows = np.zeros((len(like), 3), np.int64)
     rows[:, 0] = address + np.arange(len(like)) * like.strides[0]
