@@ -28,12 +28,23 @@ function(ferry_tests name)
     PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()
 
+# The parts of test-cluster, which is fabric/run.
+ferry_library(test_remote FOLDERS fabric/remote LINKS ferry_perf)
+ferry_library(line_rate FOLDERS fabric/line_rate LINKS ferry_perf ferry_hardware)
+add_executable(test_host)
+ferry_sources(test_host fabric/program)
+target_link_libraries(test_host PRIVATE ferry_test_remote ferry_line_rate ferry_devices tensorferry)
+foreach(target ferry_test_remote ferry_line_rate test_host)
+  target_compile_options(${target} PRIVATE -Og)
+  set_target_properties(${target} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+endforeach()
+
 # One part at a time, with no network.
-ferry_tests(unit ferry_bench ferry_api GTest::gmock_main)
+ferry_tests(unit ferry_line_rate ferry_bench ferry_api GTest::gmock_main)
 # Several workers in one process.
 ferry_tests(cluster ferry_api GTest::gmock_main ${CMAKE_DL_LIBS})
 # The shared library, between processes, over every back end.
-ferry_tests(conformance ferry_perf tensorferry)
+ferry_tests(conformance ferry_test_remote tensorferry)
 # These skip unless `scripts/test rdma` runs them.
 ferry_tests(rdma ferry_api GTest::gmock_main)
 
@@ -77,7 +88,7 @@ endforeach()
 if(TENSORFERRY_HAS_CUDA)
   add_subdirectory(simulated_cuda)
   # The conformance suite again, and what only GPUs have. `scripts/test cuda` runs them.
-  ferry_test_code(cuda ferry_perf tensorferry ${CMAKE_DL_LIBS})
+  ferry_test_code(cuda ferry_test_remote tensorferry ${CMAKE_DL_LIBS})
   target_include_directories(cuda_test_code SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
   add_executable(cuda_tests
     "$<FILTER:$<TARGET_OBJECTS:conformance_test_code>,EXCLUDE,conformance.host>")

@@ -1,9 +1,7 @@
 #include "tests/conformance/harness.h"
 
-#include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +11,8 @@
 #include "absl/strings/str_replace.h"
 
 #include "base/net/network.h"
+#include "perf/common/line_socket.h"
+#include "tests/fabric/remote/hosts.h"
 
 namespace tensorferry {
 namespace {
@@ -24,14 +24,20 @@ struct Role {
 
 std::optional<Role> role;  // Unset in the test's own process.
 
-void SignalOn(int socket) { send(socket, "!", 1, MSG_NOSIGNAL); }
-
-// False if the other process hung up instead.
-bool AwaitOn(int socket) {
-  pollfd readable{socket, POLLIN, 0};
+// False if the test hung up instead.
+bool AwaitSignalFromTest() {
   char signal = 0;
-  return poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(2 * kLongWait))) == 1 &&
-         read(socket, &signal, 1) == 1;
+  return AwaitInput(STDIN_FILENO, After(2 * kLongWait)) && read(STDIN_FILENO, &signal, 1) == 1;
+}
+
+std::unique_ptr<TestProcess> StartPeer(size_t index, const std::vector<std::string>& arguments) {
+  if (!fabric::FirstHost() || index % 2 == 1)
+    return std::make_unique<LocalProcess>(Must(ChildProcess::Start(arguments)));
+  fabric::Program peer{program_invocation_short_name, arguments};
+  for (const char* name : fabric::kTestVariables) {
+    if (const char* value = std::getenv(name)) peer.variables[name] = value;
+  }
+  return fabric::StartOnHost(1, peer);
 }
 
 }  // namespace
@@ -45,43 +51,35 @@ void PrintTo(const Mode& mode, std::ostream* out) {
 
 void PeerProcess::Launch(const std::string& master) {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  process_ = Must(ChildProcess::Start(
-      {absl::StrCat("--gtest_filter=", test.test_suite_name(), ".", test.name()), "--gtest_brief=1",
-       "peer", absl::StrCat(index_), master}));
+  process_ =
+      StartPeer(index_, {absl::StrCat("--gtest_filter=", test.test_suite_name(), ".", test.name()),
+                         "--gtest_brief=1", "peer", absl::StrCat(index_), master});
   Await();
 }
 
-void PeerProcess::Signal() { SignalOn(process_->socket()); }
+void PeerProcess::Signal() { process_->Poke(); }
 
 void PeerProcess::Await() {
-  if (!AwaitOn(process_->socket())) throw std::runtime_error(name_ + " gave no signal");
+  if (!process_->AwaitPoke(2 * kLongWait)) throw std::runtime_error(name_ + " gave no signal");
 }
 
 void PeerProcess::Freeze() {
-  kill(process_->pid(), SIGSTOP);
+  process_->Raise(SIGSTOP);
   AwaitFrozen();
 }
 
 void PeerProcess::AwaitFrozen() {
-  ASSERT_TRUE(Eventually([&] {
-    siginfo_t info{};
-    waitid(P_PID, process_->pid(), &info, WSTOPPED | WNOHANG | WNOWAIT);
-    return info.si_pid != 0;
-  }));
+  ASSERT_TRUE(Eventually([&] { return process_->IsFrozen(); }));
 }
 
-void PeerProcess::Resume() { kill(process_->pid(), SIGCONT); }
+void PeerProcess::Resume() { process_->Raise(SIGCONT); }
 
 void PeerProcess::Kill() { process_.reset(); }
 
 void PeerProcess::Finish() {
   if (process_ == nullptr) return;
   Resume();
-  shutdown(process_->socket(), SHUT_WR);
-  while (AwaitOn(process_->socket())) {
-  }
-  kill(process_->pid(), SIGKILL);  // It has exited, unless it hangs.
-  EXPECT_EQ(process_->Wait(), 0) << name_ << " failed";
+  EXPECT_EQ(process_->Finish(2 * kLongWait).status, 0) << name_ << " failed";
   process_.reset();
 }
 
@@ -92,8 +90,11 @@ void Conformance::ReadArguments(int argc, char** argv) {
 }
 
 Conformance::Conformance() {
-  master_options_.listen = "127.0.0.1:0";
-  setenv("TENSORFERRY_TOKEN", GetParam().encrypted ? "a-token-for-this-test" : "", /*overwrite=*/1);
+  const std::optional<std::string> first_host = fabric::FirstHost();
+  master_options_.listen = HostPort{first_host.value_or("127.0.0.1"), 0}.ToString();
+  if (!first_host)  // Two hosts keep their token.
+    setenv("TENSORFERRY_TOKEN", GetParam().encrypted ? "a-token-for-this-test" : "",
+           /*overwrite=*/1);
   master_options_.credentials = worker_options_.credentials = Credentials::FromEnvironment();
   // Two routes, on which small messages are kept until they are acknowledged.
   if (GetParam().encrypted && CheckCanListen({"::1", 0}).ok())
@@ -122,7 +123,7 @@ PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<v
   StartWorker(name, role->master);
   SignalTest();
   body();
-  while (!HasFailure() && AwaitOn(STDIN_FILENO)) {
+  while (!HasFailure() && AwaitSignalFromTest()) {
   }
   worker().Stop();
   CheckMemoryAfterTest();
@@ -143,12 +144,14 @@ void Conformance::TearDown() {
   if (role) return;
   for (PeerProcess& peer : peers_) HasFailure() ? peer.Kill() : peer.Finish();
   CheckMemoryAfterTest();
+  if (fabric::FirstHost() && peers_.empty() && !IsSkipped())
+    GTEST_SKIP() << "it has one process, so it ran on the first host alone";
 }
 
-void Conformance::SignalTest() { SignalOn(STDIN_FILENO); }
+void Conformance::SignalTest() { send(STDIN_FILENO, "!", 1, MSG_NOSIGNAL); }
 
 void Conformance::AwaitTest() {
-  if (!AwaitOn(STDIN_FILENO)) throw std::runtime_error("the test gave no signal");
+  if (!AwaitSignalFromTest()) throw std::runtime_error("the test gave no signal");
 }
 
 absl::Status Conformance::SendPattern(const std::string& name, size_t size, uint64_t seed,

@@ -2,6 +2,7 @@
 //
 // A test names its other processes first, with AddPeer, and then calls Start. A peer is this
 // program run again: it repeats the test up to its own AddPeer, runs that body, and exits.
+// Under test-cluster, the first peer is on the other host, the second on this one, and so on.
 #pragma once
 
 #include <functional>
@@ -10,9 +11,9 @@
 #include <optional>
 #include <string>
 
-#include "perf/common/child_process.h"
 #include "tensorferry/tensorferry.h"
 #include "tests/conformance/test_memory.h"
+#include "tests/fabric/remote/test_process.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 
@@ -54,7 +55,7 @@ class PeerProcess {
  private:
   const size_t index_;
   const std::string name_;
-  std::unique_ptr<ChildProcess> process_;
+  std::unique_ptr<TestProcess> process_;
 };
 
 class Conformance : public testing::TestWithParam<Mode> {

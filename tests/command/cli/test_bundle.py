@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import COMMAND, ROOT
+from conftest import COMMAND, ROOT, finish
+from machines import Machines
+from network import needs_namespaces
 
 PYTHON = sys.executable if sys.version_info >= (3, 12) else ROOT / "build/python-3.12/bin/python3"
 BARE = {"PATH": os.defpath}
@@ -68,7 +70,7 @@ def test_programs_load_only_the_c_library_from_the_host(top):
     assert "cuda_ipc" in run(top / "bin/tensorferry", *bench, LD_LIBRARY_PATH=top / "simulated-gpu")
 
     (package,) = top.glob("unpacked/*/tensorferry")
-    programs = package / "bin/tensorferry", top / "libexec/cuda_tests", *package.glob("lib/ucx/*")
+    programs = package / "bin/tensorferry", *top.glob("libexec/*test*"), *package.glob("lib/ucx/*")
     libraries = f"{package}/lib:{top}/lib:{top}/simulated-gpu"
     needed = run("ldd", *programs, LD_LIBRARY_PATH=libraries)
     assert "not found" not in needed
@@ -104,6 +106,17 @@ def test_some_of_each_part_runs(top, tmp_path):
     assert sum(counts(report, "driver")) == 1
     assert counts(report, "python")[0] == 1
     assert sum(counts(report, "benchmarks")) == 1
+
+
+@needs_namespaces
+def test_cluster_test_runs_between_two_hosts(top, tmp_path):
+    line = top / "bin/test-cluster", "--first=node0", "bench", "--sizes=64K", "--seconds=0.05"
+    with Machines(tmp_path, 2) as machines:
+        machines.env = {"PATH": f"{os.defpath}:/usr/sbin", "TENSORFERRY_TOKEN": "t"}
+        first, second = map(finish, [machines.start(index, *line) for index in range(2)])
+    assert second.returncode == 0, second.stderr
+    assert re.search(r"\| auto \| host \| read 64 KiB \| \S+ \| \d", first.stdout), first
+    assert first.stdout.count("tcp works") == 2
 
 
 def test_python_tests_run_on_the_carried_pytest_and_wheel(top):

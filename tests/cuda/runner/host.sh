@@ -40,18 +40,23 @@ describe_gpus() {
 describe_host() (
   set +e
   exec 2>&1
-  echo "- Started: $(date -u '+%F %R UTC')"
   describe_gpus
   echo "- Processor: $(sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo), $cores cores"
   echo "- System: $(uname -srm), $(getconf GNU_LIBC_VERSION)"
-  echo "- Version: $("$bin/tensorferry" --version | paste -sd ' ')"
-  [[ ! -f $root/COMMIT ]] || echo "- Commit: $(<"$root/COMMIT")"
   if [[ " ${parts[*]} " =~ \ (python|benchmarks)\  && ! $(python_lacks) ]]; then
     echo "- $("$python" "$root/tests/cuda/runner/probe_python.py" versions)"
   fi
+  describe_run
+)
+
+describe_run() {
+  local name
+  echo "- Started: $(date -u '+%F %R UTC')"
+  echo "- Version: $("$bin/tensorferry" --version | paste -sd ' ')"
+  [[ ! -f $root/COMMIT ]] || echo "- Commit: $(<"$root/COMMIT")"
   for name in "${!TENSORFERRY_TEST_@}" "${!UCX_@}" CUDA_VISIBLE_DEVICES CUDA_DEVICE_MAX_CONNECTIONS; do
     [[ ! -v $name ]] || echo "- \`$name=${!name}\`"
   done
   [[ ! $filter ]] || echo "- Only the tests that match \`$filter\`"
   [[ ! $exclude ]] || echo "- Without the tests that match \`$exclude\`"
-)
+}

@@ -9,12 +9,12 @@ judge_gtest() {
   fi
 }
 
-# run_gtests AT_ONCE GTEST_FILTER
+# run_gtests PROGRAM AT_ONCE GTEST_FILTER
 # Tests count what the driver was asked, and break it, so each gets a process of its own.
 run_gtests() {
   local listing=$work/$part/listing name names hooks
-  if ! "$bin/cuda_tests" --gtest_list_tests --gtest_filter="$2" >"$listing" 2>&1; then
-    record failed cuda_tests "it cannot list its tests" "$listing"
+  if ! "$bin/$1" --gtest_list_tests --gtest_filter="$3" >"$listing" 2>&1; then
+    record failed "$1" "it cannot list its tests" "$listing"
     return
   fi
   mapfile -t names < <(awk '/^[A-Z]/ { suite = $1 } /^  / { print suite $1 }' "$listing")
@@ -23,15 +23,15 @@ run_gtests() {
     # Without its hooks on the driver, UCX does not see GPU memory being freed.
     hooks=(UCX_MEM_CUDA_HOOK_MODE=none)
     [[ $name != Over/Conformance.* ]] || hooks=()
-    start_job "$1" "$limit" judge_gtest "$name" \
-      env "${hooks[@]}" "$bin/cuda_tests" --gtest_color=no --gtest_filter="$name"
+    start_job "$2" "$limit" judge_gtest "$name" \
+      env "${hooks[@]}" "$bin/$1" --gtest_color=no --gtest_filter="$name"
   done
 }
 
-run_conformance() { run_gtests "$jobs" '-DriverRules.*'; }
+run_conformance() { run_gtests cuda_tests "$jobs" '-DriverRules.*'; }
 
 # These measure whether calls wait, which a busy GPU would blur.
-run_driver() { run_gtests $((jobs < 2 ? jobs : 2)) 'DriverRules.*'; }
+run_driver() { run_gtests cuda_tests $((jobs < 2 ? jobs : 2)) 'DriverRules.*'; }
 
 # The plug-in has recorded each test. Status 1 means that it saw a failure, and 5 that no test ran.
 judge_pytest() {
@@ -81,6 +81,6 @@ run_benchmarks() {
   else
     # shellcheck disable=SC2016 # The inner shell expands these.
     start_job 1 $((3 * limit)) judge_benchmarks "$name" \
-      sh -c 'exec "$@" >"$0"' "$work/$part/table" "$python" "$root/$name" "${benchmarks[@]}"
+      sh -c 'exec "$@" >"$0"' "$work/$part/table" "$python" "$root/$name" "${texts[@]}"
   fi
 }

@@ -16,19 +16,19 @@ verdict() {
 }
 
 print_summary() {
-  local part driver=real
-  ! $simulated || driver=simulated
-  echo "Result on the $driver driver: **$(verdict)**"
+  local part
+  echo "Result $setting: **$(verdict)**"
   echo
   echo "| Part | Passed | Failed | Hung | Skipped | Seconds |"
   echo "|---|---|---|---|---|---|"
   for part in "${parts[@]}"; do
-    awk -v part="$part" -v seconds="${seconds[$part]}" '{ ++n[$1] } END {
+    awk -v part="$part" -v seconds="${part_seconds[$part]}" '{ ++n[$1] } END {
       printf "| %s | %d | %d | %d | %d | %d |\n", part, n["passed"], n["failed"], n["hung"],
         n["skipped"], seconds
     }' "$work/$part/results"
   done
   echo
+  [[ ! -s $work/summary ]] || printf '%s\n\n' "$(<"$work/summary")"
 }
 
 # A long output keeps its start, which has the first error, and its end.
@@ -62,9 +62,9 @@ print_skips() {
 
 print_report() {
   local part details
-  printf '# Tensorferry GPU tests\n\n'
+  printf '# Tensorferry %s\n\n' "$title"
   print_summary
-  printf '## Host\n\n%s\n' "$(<"$work/host")"
+  printf '%s\n' "$(<"$work/host")"
   for part in "${parts[@]}"; do
     details=$(
       [[ ! -s $work/$part/table ]] || printf '%s\n\n' "$(<"$work/$part/table")"
