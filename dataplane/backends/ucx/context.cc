@@ -1,10 +1,8 @@
 #include "dataplane/backends/ucx/context.h"
 
-#include <array>
+#include <algorithm>
 #include <csignal>
-#include <cstdio>
 #include <cstdlib>
-#include <mutex>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
@@ -16,6 +14,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/async_thread.h"
+#include "dataplane/backends/ucx/cache_sweeper.h"
 #include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
@@ -38,23 +37,6 @@ namespace {
     for (int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) restore(signal);
   }
   ucs_global_opts.log_component.log_level = level;
-}
-
-// UCX logs to standard output, which is the host program's too. What matters of its errors comes
-// back as a status as well, so they are not warnings.
-ucs_log_func_rc_t ForwardLog(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
-                             ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
-                             const char* format, va_list arguments) {
-  std::array<char, 1024> line{};
-  std::vsnprintf(line.data(), line.size(), format, arguments);
-  Log(level == UCS_LOG_LEVEL_FATAL ? LogLevel::kError : LogLevel::kInfo, "UCX: ", line.data());
-  return UCS_LOG_FUNC_RC_STOP;
-}
-
-void ForwardLogsUnlessConfigured() {
-  if (std::getenv("UCX_LOG_LEVEL") == nullptr && std::getenv("UCX_LOG_FILE") == nullptr) {
-    ucs_log_push_handler(ForwardLog);
-  }
 }
 
 // Older versions match a transport's keys without its prefix, and ignore them with it.
@@ -86,6 +68,13 @@ bool Prevails(const UcxSetting& setting) {
   return true;
 }
 
+// Older versions have a second cache, beneath the one that RCACHE_ENABLE turns off.
+bool CachesRegistrations(const std::vector<UcxSetting>& settings) {
+  const std::string off_switch =
+      LoadedUcxVersion() < kUcxWithNewProtocols ? "IB_REG_METHODS" : "RCACHE_ENABLE";
+  return std::ranges::count(settings, off_switch, &UcxSetting::key) == 0;
+}
+
 }  // namespace
 
 UcxVersion LoadedUcxVersion() {
@@ -96,13 +85,15 @@ UcxVersion LoadedUcxVersion() {
 }
 
 absl::Status UcxError(std::string_view what, ucs_status_t status) {
-  return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status));
+  const std::string why = UcxComplaints::Take();
+  return Error(absl::StatusCode::kUnavailable, Absl(what), ": ", ucs_status_string(status),
+               why.empty() ? "" : " (" + why + ")");
 }
 
 absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSetting> settings,
                                                                Features features) {
-  static std::once_flag once;
-  std::call_once(once, ForwardLogsUnlessConfigured);
+  TakeOverUcxLog();
+  const UcxComplaints complaints;
 
   ucp_config_t* raw_config = nullptr;
   if (ucs_status_t status = ucp_config_read(nullptr, nullptr, &raw_config); status != UCS_OK) {
@@ -134,8 +125,19 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSe
   if (ucs_status_t status = ucp_init(&params, config.get(), &handle); status != UCS_OK) {
     return UcxError("UCX cannot open it", status);
   }
-  return std::shared_ptr<UcxContext>(new UcxContext(handle),
-                                     [thread](UcxContext* unused) { delete unused; });
+  std::shared_ptr<UcxContext> context(new UcxContext(handle),
+                                      [thread](UcxContext* unused) { delete unused; });
+  if (features == kWithRma && CachesRegistrations(settings)) {
+    FERRY_ASSIGN_OR_RETURN(context->sweeper_, UcxCacheSweeper::Start(handle));
+  }
+  return context;
+}
+
+UcxContext::UcxContext(ucp_context_h handle) : handle_(handle) {}
+
+UcxContext::~UcxContext() {
+  sweeper_.reset();
+  ucp_cleanup(handle_);
 }
 
 }  // namespace tensorferry

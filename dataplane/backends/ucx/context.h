@@ -8,9 +8,12 @@
 #include "absl/status/statusor.h"
 #include <ucp/api/ucp.h>
 
+#include "dataplane/backends/ucx/log.h"
 #include "dataplane/backends/ucx/memory_events.h"
 
 namespace tensorferry {
+
+class UcxCacheSweeper;
 
 struct UcxVersion {
   unsigned major = 0;
@@ -26,6 +29,7 @@ inline constexpr UcxVersion kUcxWithNewProtocols = {1, 16};
 // Of the library in this process, which may be newer than the headers.
 UcxVersion LoadedUcxVersion();
 
+// With UCX's own reason, if a UcxComplaints was made before the call that failed.
 absl::Status UcxError(std::string_view what, ucs_status_t status);
 
 struct UcxSetting {
@@ -49,8 +53,8 @@ class UcxContext {
   static absl::StatusOr<std::shared_ptr<UcxContext>> Create(std::vector<UcxSetting> settings,
                                                             Features features = kMessagesOnly);
 
-  explicit UcxContext(ucp_context_h handle) : handle_(handle) {}
-  ~UcxContext() { ucp_cleanup(handle_); }
+  explicit UcxContext(ucp_context_h handle);
+  ~UcxContext();
   UcxContext(const UcxContext&) = delete;
   UcxContext& operator=(const UcxContext&) = delete;
 
@@ -62,6 +66,7 @@ class UcxContext {
 
  private:
   ucp_context_h handle_;
+  std::unique_ptr<UcxCacheSweeper> sweeper_;  // If it caches registrations.
 };
 
 }  // namespace tensorferry
