@@ -87,7 +87,7 @@ absl::Status RunDoctor(const std::string& root, const WorkerOptions& options, Co
   if (std::error_code error; !std::filesystem::is_directory(root, error)) {
     return Invalid(Quoted(root), " is not a folder");
   }
-  const HostSurvey host = HostSurvey::Read(root);
+  const HostSurvey host = HostSurvey::Read(root, options.rdma.gid_index);
   Findings findings;
   const std::span<const RegisteredBackend> backends = RegisteredBackends();
   // Networks first, and then what serves only this host.

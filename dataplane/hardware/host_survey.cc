@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 
+#include "base/net/network.h"
 #include "base/system.h"
 
 namespace tensorferry {
@@ -65,12 +66,12 @@ const char* Describe(PciDistance distance) {
   }
 }
 
-HostSurvey HostSurvey::Read(const fs::path& root) {
+HostSurvey HostSurvey::Read(const fs::path& root, std::optional<int> gid_index) {
   HostSurvey survey;
   const fs::path modules = root / "sys/module";
   std::error_code absent;
   survey.is_this_host = fs::equivalent(root, "/", absent);
-  survey.ports = ListRdmaPorts(/*gid_index=*/{}, root);
+  survey.ports = ListRdmaPorts(gid_index, root);
   survey.gpus = ListGpus(root / "sys", survey.ports);
   survey.gpu_driver = ReadLine(modules / "nvidia/version");
   survey.peermem = HasPeerMemory(root / "sys");
@@ -78,6 +79,13 @@ HostSurvey HostSurvey::Read(const fs::path& root) {
       absl::StrContains(ReadLine(root / "proc/driver/nvidia/version"), "Open Kernel Module") &&
       KernelIsAtLeast(ReadLine(root / "proc/sys/kernel/osrelease"), 5, 12);
   survey.shared_memory = ReadSharedMemoryLimits(root / "proc/sys/kernel");
+  if (!survey.is_this_host) return survey;
+  survey.locked_memory_limit = LockedMemoryLimit();
+  survey.multipath_routes = ListMultipathRoutes();
+  for (const NetworkInterface& interface : ListInterfaces()) {
+    if (interface.name == "lo" && !IsLoopback(interface.address))
+      survey.addresses_on_loopback.push_back(interface.address);
+  }
   return survey;
 }
 

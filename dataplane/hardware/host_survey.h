@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "dataplane/hardware/multipath_routes.h"
 #include "dataplane/hardware/pci_topology.h"
 #include "dataplane/hardware/rdma_ports.h"
 
@@ -26,8 +27,8 @@ struct SharedMemoryLimits {
 };
 
 struct HostSurvey {
-  // `root` holds the host's sys, proc and dev folders.
-  static HostSurvey Read(const std::filesystem::path& root);
+  // `root` holds the host's sys, proc and dev folders. `gid_index` is the user's choice.
+  static HostSurvey Read(const std::filesystem::path& root, std::optional<int> gid_index = {});
 
   bool is_this_host = true;
   std::vector<RdmaPort> ports;
@@ -36,6 +37,11 @@ struct HostSurvey {
   bool peermem = false;
   bool dmabuf = false;  // As far as the kernel and the driver go.
   std::optional<SharedMemoryLimits> shared_memory;
+
+  // Known only of this host.
+  std::optional<uint64_t> locked_memory_limit;
+  std::vector<MultipathRoute> multipath_routes;
+  std::vector<std::string> addresses_on_loopback;  // Those that other hosts may reach.
 };
 
 // One line of the doctor's report.

@@ -75,6 +75,7 @@ class MadeUpHost {
     return OfferPorts(Ports(), wishes, root_ / "sys");
   }
 
+  const std::filesystem::path& root() const { return root_; }
   static std::string PortOf(const std::string& card) {
     return "sys/class/infiniband/" + card + "/ports/1/";
   }

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from network import Network, needs_namespaces, run
 
 
 def write(folder, **files):
@@ -77,6 +78,30 @@ def test_each_problem_has_a_remedy(commands, server):
     assert examine(commands, "--root", server)["GPU driver"] == [
         ("not loaded", "install NVIDIA's driver")
     ]
+
+
+def test_efa_is_named(commands, tmp_path):
+    card = tmp_path / "sys/class/infiniband/rdmap16s27"
+    write(card / "device", vendor="0x1d0f")
+    write(card / "ports/1", state="4: ACTIVE", rate="100 Gb/sec (4X EDR)", link_layer="Unknown")
+    [(fact, remedy)] = examine(commands, "--root", tmp_path)["RDMA"]
+    assert fact == "rdmap16s27:1 is an EFA, which has no reliable connections (RC)"
+    assert "TCP" in remedy
+
+
+@needs_namespaces
+def test_routes_that_ucx_cannot_follow_matter_only_to_its_tcp(commands):
+    with Network(1, rails=2) as network:
+        ip = f"ip -n {network.hosts[0]}"
+        run(f"{ip} address add 10.70.0.1/32 dev lo")
+        run(f"{ip} route add 10.71.0.0/16 via 10.89.0.2")
+        run(f"{ip} route add 10.70.0.0/16 table 7 nexthop via 10.89.0.2 nexthop via 10.89.1.2")
+        assert "Route" not in examine(commands, **network.on(0))
+        findings = examine(commands, env={"TENSORFERRY_BACKEND": "ucx-tcp"}, **network.on(0))
+    expected = ["10.70.0.1 on lo"]
+    if [int(part) for part in findings["UCX"][0][0].split(".")[:2]] >= [1, 20]:
+        expected.insert(0, "10.70.0.0/16 is multipath, over rail0, rail1")
+    assert [fact for fact, remedy in findings["Route"] if remedy] == expected
 
 
 def test_paths_are_really_tried(commands):
