@@ -102,6 +102,10 @@ ProgressEngine::ProgressEngine() : wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOC
 
 ProgressEngine::~ProgressEngine() { Stop(); }
 
+bool ProgressEngine::BindBackground(const cpu_set_t& cpus) {
+  return pthread_setaffinity_np(background_.native_handle(), sizeof(cpus), &cpus) == 0;
+}
+
 void ProgressEngine::Stop() {
   if (stopping_.exchange(true)) return;
   Wake();

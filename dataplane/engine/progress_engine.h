@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <functional>
@@ -98,6 +100,8 @@ class ProgressEngine {
   bool Await(Latch& latch, Instant deadline);
   // Ends the engine's threads, as CallbackThread::Stop describes. The lock stays usable.
   void Stop();
+  // Confines the "ferry-progress" thread to `cpus`. Returns false if it may use none of them.
+  bool BindBackground(const cpu_set_t& cpus);
   static bool InCallback() { return CallbackThread::IsCurrent(); }
 
   // Under the lock.

@@ -25,15 +25,19 @@ enum class Transport : uint8_t {
 TENSORFERRY_API std::string_view NameOf(Transport transport);
 TENSORFERRY_API absl::StatusOr<Transport> ParseTransport(std::string_view name);
 
-// Each setting overrides the UCX_* variable that means the same.
 struct RdmaOptions {
-  // The ports to use as rails, such as "mlx5_0" or "mlx5_0:1". Unset: up to `rails` of the fastest
-  // active ones, nearest to the worker's GPU or else on the NUMA node that it starts on.
+  // The ports to use, such as "mlx5_0" or "mlx5_0:1". Every transfer is then spread over all of
+  // them. Unset: those in UCX_NET_DEVICES, or else each transfer takes the fastest that reach its
+  // peer, and of those the nearest to its memory.
   std::vector<std::string> devices = {};
+  // The most ports for one transfer, unless they are named. A link takes the larger of its ends'.
   int rails = 2;
+  // Each of these three overrides the UCX_IB_* variable that means the same.
   std::optional<int> gid_index = {};
   std::optional<int> service_level = {};
   std::optional<int> traffic_class = {};
+  // Keeps the worker's progress thread on the NUMA node of the port that host memory prefers.
+  bool bind_progress = false;
 };
 
 struct GpuOptions {

@@ -85,6 +85,7 @@ struct Assignment {
   int rdma_gid_index = -1;
   int rdma_service_level = -1;
   int rdma_traffic_class = -1;
+  bool rdma_bind_progress = false;
 
   int gpu = -1;                // Host memory if negative.
   bool gpu_is_a_turn = false;  // Whether `gpu` is an index modulo the agent's GPUs.
@@ -93,8 +94,9 @@ struct Assignment {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Assignment, trial, agent, agents, flows, seconds,
                                                 repeats, timeout_seconds, transport, interface,
                                                 encrypt, rdma_devices, rdma_rails, rdma_gid_index,
-                                                rdma_service_level, rdma_traffic_class, gpu,
-                                                gpu_is_a_turn, allow_staging)
+                                                rdma_service_level, rdma_traffic_class,
+                                                rdma_bind_progress, gpu, gpu_is_a_turn,
+                                                allow_staging)
 
 // What one end of a flow measured.
 struct EndpointResult {

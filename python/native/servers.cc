@@ -47,6 +47,7 @@ Worker StartWorker(const OptionDict& given) {
   Read(given, "rdma_gid_index", options.rdma.gid_index);
   Read(given, "rdma_service_level", options.rdma.service_level);
   Read(given, "rdma_traffic_class", options.rdma.traffic_class);
+  Read(given, "rdma_bind_progress", options.rdma.bind_progress);
   Read(given, "plugins", options.plugins);
   Read(given, "run_tasks", options.run_tasks);
   Read(given, "data_dirs", options.data_dirs);

@@ -50,6 +50,7 @@ WorkerOptions TrialOptions(const WorkerOptions& own, const Assignment& assignmen
   if (assignment.rdma_gid_index >= 0) rdma.gid_index = assignment.rdma_gid_index;
   if (assignment.rdma_service_level >= 0) rdma.service_level = assignment.rdma_service_level;
   if (assignment.rdma_traffic_class >= 0) rdma.traffic_class = assignment.rdma_traffic_class;
+  if (assignment.rdma_bind_progress) rdma.bind_progress = true;
   return options;
 }
 

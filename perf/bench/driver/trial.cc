@@ -43,6 +43,7 @@ Assignments Assign(const Plan& plan, const std::vector<Flow>& flows, const std::
   common.rdma_gid_index = plan.rdma.gid_index.value_or(-1);
   common.rdma_service_level = plan.rdma.service_level.value_or(-1);
   common.rdma_traffic_class = plan.rdma.traffic_class.value_or(-1);
+  common.rdma_bind_progress = plan.rdma.bind_progress;
   common.gpu_is_a_turn = !plan.placement.gpu;
   common.allow_staging = plan.allow_staging;
 

@@ -115,7 +115,9 @@ class Worker:
         receive_budget: Bytes of unreceived messages to hold for each sender in each session.
         allocation_limit: The most bytes that one receive allocates. By default, 256 GiB.
         rdma_devices: The ports to use, such as "mlx5_0:1". By default, the fastest and nearest.
-        rdma_rails: How many of those to choose. The other rdma_ settings override UCX's.
+        rdma_rails: The most ports for one transfer, unless they are named. By default, 2.
+        rdma_gid_index, rdma_service_level, rdma_traffic_class: These override UCX's variables.
+        rdma_bind_progress: Whether its progress thread stays on the NUMA node of its ports.
     """
 
     name: str
@@ -162,6 +164,7 @@ class Worker:
         rdma_gid_index: int | None = None,
         rdma_service_level: int | None = None,
         rdma_traffic_class: int | None = None,
+        rdma_bind_progress: bool | None = None,
     ) -> None:
         events.start()
         defaults = _core.worker_defaults()
@@ -201,6 +204,7 @@ class Worker:
                 "rdma_gid_index": rdma_gid_index,
                 "rdma_service_level": rdma_service_level,
                 "rdma_traffic_class": rdma_traffic_class,
+                "rdma_bind_progress": rdma_bind_progress,
             }
             | credentials(token, tls)
         )

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
 #include "dataplane/backends/ucx/memory_events.h"
+#include "dataplane/backends/ucx/rdma/affinity.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/backends/ucx/rdma/settings.h"
@@ -46,7 +47,11 @@ class UcxRdmaBackend : public UcxBackend {
     return {.remote_reads = true, .why_no_gpudirect = why_no_gpudirect_};
   }
 
-  absl::Status Check() { return Current().status(); }
+  absl::Status Check(ProgressEngine& engine) {
+    FERRY_ASSIGN_OR_RETURN(const std::vector<RdmaPort> ports, Choose());
+    if (options_.bind_progress) BindProgressThread(engine, ports[0].numa_node);
+    return Current().status();
+  }
 
   absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
     FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
@@ -150,7 +155,7 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
   }
   FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(names, "rc"));
   auto backend = std::make_unique<UcxRdmaBackend>(engine, options);
-  FERRY_RETURN_IF_ERROR(backend->Check());
+  FERRY_RETURN_IF_ERROR(backend->Check(engine));
   return backend;
 }
 
