@@ -53,11 +53,18 @@ def unshare_statics(file: Path) -> None:
     file.write_bytes(data)
 
 
+def forget_installation(library: Path, modules: Path) -> None:
+    """Keeps UCX from also loading modules from where it was installed, which may be any version."""
+    folder = bytes(modules.resolve()) + b"\0"
+    nowhere = b"/dev/null\0"
+    library.write_bytes(library.read_bytes().replace(folder, nowhere + folder[len(nowhere) :]))
+
+
 def main(patchelf: str, module: Path, command: Path, package: Path, strip: str | None) -> None:
     libraries = needed_by(module) | needed_by(command)
     files = {package / module.name: module, package / "bin" / command.name: command}
-    # For a module that is missing, UCX would look where it was installed, and find any version.
-    for plug_in in (libraries["libucp.so.0"].parent / "ucx").glob("*.so.0"):
+    plug_ins = libraries["libucp.so.0"].parent / "ucx"
+    for plug_in in plug_ins.glob("*.so.0"):
         if re.fullmatch(r"libuc[mt]_(ib|ib_mlx5|cuda|cma|rdmacm)\.so\.0", plug_in.name):
             files[package / "lib/ucx" / plug_in.name] = plug_in
             libraries |= {
@@ -68,6 +75,8 @@ def main(patchelf: str, module: Path, command: Path, package: Path, strip: str |
     renames = [
         word for name in libraries for word in ("--replace-needed", name, carried_name(name))
     ]
+    # By name, the other modules could get that of another UCX, such as NIXL's.
+    renames += ["--replace-needed", "libuct_ib.so.0", "$ORIGIN/libuct_ib.so.0"]
     for target, source in files.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
@@ -81,6 +90,7 @@ def main(patchelf: str, module: Path, command: Path, package: Path, strip: str |
             edits.append(["--set-soname", target.name])
         for edit in edits:
             subprocess.run([patchelf, *edit, target], check=True)
+    forget_installation(package / "lib/libucs.so.0", plug_ins)
 
 
 if __name__ == "__main__":
