@@ -5,7 +5,6 @@
 
 #include <array>
 #include <csignal>
-#include <filesystem>
 #include <future>
 
 #include "control/master/master_server.h"
@@ -288,33 +287,6 @@ TEST(Ucx, IsTheVersionThatThisRunIsMeantFor) {
   const char* expected = std::getenv("TENSORFERRY_TEST_UCX");
   if (expected == nullptr) GTEST_SKIP() << "this run is against whichever UCX the build found";
   EXPECT_EQ(absl::StrCat(LoadedUcxVersion().major, ".", LoadedUcxVersion().minor), expected);
-}
-
-TEST(SecondUcxDeathTest, LeavesOnlyTcpAndBothAreNamed) {
-  if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr) {
-    GTEST_SKIP() << "sanitizers refuse RTLD_DEEPBIND, without which a second UCX cannot load";
-  }
-  testing::GTEST_FLAG(death_test_style) = "threadsafe";
-  const auto start_beside_a_copy = [] {
-    Dl_info ours{};
-    dladdr(dlsym(RTLD_DEFAULT, "ucs_status_string"), &ours);
-    // As a Python wheel brings it.
-    const auto copy =
-        std::filesystem::temp_directory_path() / absl::StrCat("libucs-", getpid(), ".so.0");
-    std::filesystem::copy_file(ours.dli_fname, copy);
-    dlopen(copy.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
-    std::filesystem::remove(copy);
-    const Master master = Must(Master::Start({.listen = "127.0.0.1:0"}));
-    Worker a = Must(Worker::Start({.name = "a/0", .master = master.address()}));
-    Worker b = Must(Worker::Start({.name = "b/0", .master = master.address()}));
-    const Session theirs = Must(b.Join("s"));
-    const Path path = Must(Must(a.Join("s")).PathTo("b/0"));
-    const auto names_both = testing::AllOf(HasSubstr(copy.string()), HasSubstr(ours.dli_fname));
-    _exit(path.transport == Transport::kTcp && testing::Value(path.fallback_reason, names_both)
-              ? 0
-              : 1);
-  };
-  EXPECT_EXIT(start_beside_a_copy(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

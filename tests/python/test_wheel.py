@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -85,16 +84,3 @@ def test_its_grpc_shares_no_singleton_with_another_version(venv):
     singletons = [line for line in symbols.splitlines() if " _ZN9grpc_core" in line]
     assert singletons
     assert [line for line in singletons if " UNIQUE " in line] == []
-
-
-@pytest.mark.parametrize("first", ["nixl_cu12", "tensorferry"])
-def test_it_works_beside_nixl(venv, isolated, first):
-    if not (ROOT / "build/peers/nixl_cu12").exists():
-        pytest.skip("NIXL is not installed; `scripts/compare` installs it")
-    program = f"import os, {first}, nixl_cu12\nagent = nixl_cu12.nixl_agent('n')\n{PROGRAM}"
-    program += "print(a.path_to('b/0').transport, flush=True)\n"
-    program += "os._exit(0)"  # On a host with libibverbs, NIXL's own exit can crash.
-    path = os.pathsep.join([str(ROOT / "build/peers"), sysconfig.get_path("purelib")])
-    command = [*isolated, venv / "bin/python", "-c", program]
-    env = CLEAN | {"PYTHONPATH": path, "UCX_TLS": "tcp,sysv"}
-    assert subprocess.check_output(command, env=env, cwd="/", text=True).split()[-1] == "tcp"

@@ -1,37 +1,42 @@
 #include "dataplane/backends/ucx/backend.h"
 
-#include <link.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <filesystem>
-#include <set>
+#include <fstream>
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/match.h"
 
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/backends/ucx/memory_events.h"
 #include "dataplane/transport/ucx_variables.h"
 #include "dataplane/wire/frame.h"
 
 namespace tensorferry {
 namespace {
 
-// Two copies would both hook the process's memory calls, and each could miss what is freed.
-absl::Status CheckOnlyOneUcxIsLoaded() {
-  std::set<std::string> copies;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t /*size*/, void* found) {
-        // Python wheels bring their own under names like libucs-1a2b3c4d.so.0.
-        const std::string name = std::filesystem::path(library->dlpi_name).filename();
-        if (name.starts_with("libucs.") || name.starts_with("libucs-")) {
-          static_cast<std::set<std::string>*>(found)->insert(library->dlpi_name);
-        }
-        return 0;
-      },
-      &copies);
-  if (copies.size() <= 1) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition, "this process has loaded more than one UCX (",
-               absl::StrJoin(copies, " and "), "); make its libraries use the same one");
+// UCX's module for NVIDIA's cards asks for the verbs module by a name that every copy of UCX uses,
+// and would corrupt another copy that had loaded its own first. Our wheel's asks by path.
+absl::Status CheckUcxGetsItsOwnModules() {
+  void* first = dlopen("libuct_ib.so.0", RTLD_LAZY | RTLD_NOLOAD);
+  if (first == nullptr) return absl::OkStatus();
+  Dl_info ours{};
+  Dl_info theirs{};
+  dladdr(reinterpret_cast<void*>(ucs_status_string), &ours);
+  dladdr(dlsym(first, "ucs_status_string"), &theirs);
+  dlclose(first);
+  if (ours.dli_fbase == theirs.dli_fbase) return absl::OkStatus();
+  std::ifstream module(
+      std::filesystem::path(ours.dli_fname).replace_filename("ucx/libuct_ib_mlx5.so.0"));
+  if (!module || absl::StrContains(std::string(std::istreambuf_iterator(module), {}),
+                                   "$ORIGIN/libuct_ib.so.0")) {
+    return absl::OkStatus();
+  }
+  return Error(absl::StatusCode::kFailedPrecondition, ours.dli_fname,
+               " would get the modules of another UCX, ", theirs.dli_fname,
+               "; use the one in Tensorferry's wheel, or start a worker before that one loads");
 }
 
 UcxBackend::Description ParseDescription(const LinkEndInfo& end) {
@@ -42,7 +47,11 @@ UcxBackend::Description ParseDescription(const LinkEndInfo& end) {
 
 absl::Status UcxBackend::CheckUsable(const std::vector<std::string>& names,
                                      std::string_view shown) {
-  FERRY_RETURN_IF_ERROR(CheckOnlyOneUcxIsLoaded());
+  if (UcxCopiesAreEntangled()) {
+    return absl::FailedPreconditionError(
+        "this process has two copies of UCX, and the first one's symbols are global");
+  }
+  FERRY_RETURN_IF_ERROR(CheckUcxGetsItsOwnModules());
   return CheckUcxAllows(names, shown);
 }
 

@@ -19,6 +19,8 @@ namespace {
 
 constexpr int kAfterTheCall = 1000;
 
+std::atomic<bool> copies_are_entangled;
+
 // One copy of libucm, the part of UCX that has the hooks.
 struct Ucm {
   template <typename Function>
@@ -72,7 +74,6 @@ void ReportFreedGpuMemory(ucm_event_type_t /*type*/, ucm_event_t* event, void* /
   ucm_vm_munmap(event->mem_type.address, event->mem_type.size);
 }
 
-// If one copy's symbols are global, the loader binds a later copy to them, and the two are one.
 bool AreOne(const Ucm& earlier, const Ucm& later) {
   const ucm_event_callback_t note = [](ucm_event_type_t, ucm_event_t* event, void* heard) {
     if (event->vm_unmapped.address == heard) *static_cast<bool*>(heard) = true;
@@ -86,7 +87,10 @@ bool AreOne(const Ucm& earlier, const Ucm& later) {
 
 // Adds a copy to `chain`, which ends with the newest.
 void AddUcm(std::vector<Ucm*>& chain, Ucm* added) {
-  if (!chain.empty() && AreOne(*chain.back(), *added)) return;
+  if (!chain.empty() && AreOne(*chain.back(), *added)) {
+    copies_are_entangled = true;
+    return;
+  }
   // If this fails the user has turned the copy's events off, and it has neither hooks nor a cache.
   if (!added->Listen(UCM_EVENT_MREMAP, ReportRemapTarget, added)) return;
   if (!chain.empty()) {
@@ -156,6 +160,11 @@ bool UcxSeesUnmapping() {
       ucm_set_event_handler(UCM_EVENT_MREMAP, kAfterTheCall, ignore, nullptr) == UCS_OK &&
       ucm_test_events(UCM_EVENT_VM_UNMAPPED) == UCS_OK;
   return sees;
+}
+
+bool UcxCopiesAreEntangled() {
+  KeepUcxSeeingUnmapping();
+  return copies_are_entangled;
 }
 
 }  // namespace tensorferry

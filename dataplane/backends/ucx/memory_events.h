@@ -12,4 +12,8 @@ void KeepUcxSeeingUnmapping();
 // Whether our UCX sees memory being unmapped in this process.
 bool UcxSeesUnmapping();
 
+// Whether the loader has bound one copy to another, as it does if the first one's symbols are
+// global. That one has then been initialized twice, and may hang.
+bool UcxCopiesAreEntangled();
+
 }  // namespace tensorferry
