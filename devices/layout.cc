@@ -21,6 +21,17 @@ uint64_t CountBlocks(const LayoutPart& part) {
   return part.block_size == 0 ? 0 : (part.skip + part.length - 1) / part.block_size + 1;
 }
 
+// As std::ranges::minmax, whose branches scattered numbers would mispredict.
+std::ranges::minmax_result<int64_t> BoundsOf(std::span<const int64_t> numbers) {
+  int64_t lowest = numbers[0];
+  int64_t highest = numbers[0];
+  for (const int64_t number : numbers) {
+    lowest = std::min(lowest, number);
+    highest = std::max(highest, number);
+  }
+  return {lowest, highest};
+}
+
 uint32_t WordOf(const LayoutPart& part, const StridedAxis* axes) {
   uint64_t bits = kWidestWord | part.base | part.skip | part.length | part.run | part.block_stride;
   for (uint32_t i = 0; i < part.axis_count; ++i) bits |= axes[part.first_axis + i].stride;
@@ -29,7 +40,9 @@ uint32_t WordOf(const LayoutPart& part, const StridedAxis* axes) {
 
 template <typename T>
 std::byte* PutTable(const std::vector<T>& table, std::byte* to) {
-  return std::ranges::copy(std::as_bytes(std::span(table)), to).out;
+  // GCC's std::ranges::copy would move constant bytes one at a time.
+  const Bytes bytes = std::as_bytes(std::span(table));
+  return std::copy(bytes.begin(), bytes.end(), to);
 }
 
 template <typename T>
@@ -124,7 +137,7 @@ std::optional<std::vector<MutableBytes>> Layout::Extents() const {
     if (part.block_size != 0) {
       const auto own = std::span(blocks_).subspan(part.first_block, CountBlocks(part));
       if (own.data() != listed.data() || own.size() != listed.size()) {
-        numbers = std::ranges::minmax(listed = own);
+        numbers = BoundsOf(listed = own);
       }
       const bool rises = part.block_stride >= 0;
       low += __int128_t{part.block_stride} * (rises ? numbers.min : numbers.max);

@@ -54,7 +54,7 @@ void DestinationWriter::WriteStaged(const StagedBytes& staged) {
                         const absl::StatusOr<GpuBuffer>& pinned) REQUIRES_ENGINE {
     self->status_.Update(pinned.status());
     if (pinned.ok()) {
-      std::ranges::copy(bytes, pinned->bytes.begin());
+      std::memcpy(pinned->bytes.data(), bytes.data(), bytes.size());
       self->Copy(gpu, {Layout(pinned->bytes), to}, Both(held, pinned->owner));
     }
     self->EndOne();

@@ -134,7 +134,7 @@ void RecordChannel::Send(RecordType type, Bytes head, Bytes body) {
   if (sending_on_ != nullptr) sending_on_->Write(start, body);
   if (!resends_) return;
   const MutableBytes copy = kept_.emplace_back().Extend(start.size() + body.size());
-  std::ranges::copy(body, std::ranges::copy(start, copy.begin()).out);
+  std::copy(body.begin(), body.end(), std::copy(start.begin(), start.end(), copy.begin()));
   delegate_.OnActive();
 }
 

@@ -212,7 +212,7 @@ absl::StatusOr<bool> TlsSocket::Flush(bool more) {
 absl::Status TlsSocket::Send(Bytes head, Bytes body) {
   std::array<std::byte, 4096> joined;
   if (head.size() + body.size() <= joined.size()) {  // One TLS record, or the quicker system call.
-    std::ranges::copy(body, std::ranges::copy(head, joined.begin()).out);
+    std::copy(body.begin(), body.end(), std::copy(head.begin(), head.end(), joined.begin()));
     head = Bytes(joined).first(head.size() + std::exchange(body, {}).size());
   }
   if (!encrypted() && !has_unsent()) {
