@@ -12,6 +12,12 @@ namespace {
 
 constexpr size_t kEndsRemembered = 10'000;
 
+std::vector<int64_t> IndexOf(const v1::MoveBlocks& move) {
+  if (move.short_index().empty()) return {move.index().begin(), move.index().end()};
+  const uint32_t* first = move.short_index().data();
+  return {first, first + move.short_index_size()};
+}
+
 }  // namespace
 
 absl::Status LeaseEnded(LeaseEnd how) {
@@ -205,7 +211,7 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
   if (lease != nullptr && move.whole_lease()) {
     index = lease->index();
   } else {
-    index = std::make_shared<BlockIndex>(std::vector(move.index().begin(), move.index().end()));
+    index = std::make_shared<BlockIndex>(IndexOf(move));
     if (lease != nullptr) FERRY_RETURN_IF_ERROR(lease->CheckCovers(*index));
   }
   if (index->size() != move.block_count()) {

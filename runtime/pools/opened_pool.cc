@@ -9,6 +9,20 @@
 namespace tensorferry {
 namespace {
 
+void SetIndex(const std::vector<int64_t>& numbers, v1::MoveBlocks& move) {
+  auto& short_index = *move.mutable_short_index();
+  short_index.Resize(static_cast<int>(numbers.size()), 0);
+  uint32_t* next = short_index.mutable_data();
+  uint64_t bits = 0;
+  for (const int64_t number : numbers) {
+    *next++ = static_cast<uint32_t>(number);
+    bits |= number;
+  }
+  if (bits <= UINT32_MAX) return;
+  short_index.Clear();
+  move.mutable_index()->Add(numbers.begin(), numbers.end());
+}
+
 absl::StatusOr<std::shared_ptr<const BlockIndex>> LocalIndex(const Blocks& blocks,
                                                              const PagedTensor& first) {
   const size_t count = blocks.local_index ? blocks.local_index->size()
@@ -110,7 +124,7 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
   move.set_write(write);
   move.set_block_count(index->size());
   move.set_whole_lease(!blocks.index);
-  if (blocks.index) move.mutable_index()->Add(blocks.index->begin(), blocks.index->end());
+  if (blocks.index) SetIndex(*blocks.index, move);
   for (const DimRange& slice : blocks.slices) {
     v1::MoveBlocks::Range& range = *move.add_slices();
     range.set_dim(slice.dim);

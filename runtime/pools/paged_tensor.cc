@@ -102,10 +102,13 @@ absl::Status CheckDistinct(const BlockIndex& index) {
   constexpr uint64_t kMaxBitsForEachBlock = 1024;
   const uint64_t span = static_cast<uint64_t>(index.highest()) - index.lowest();
   if (span / kMaxBitsForEachBlock < index.size()) {
-    std::vector<bool> seen(span + 1);
+    std::vector<uint64_t> seen(span / 64 + 1);  // A vector of bools takes twice as long.
+    const uint64_t lowest = index.lowest();
     for (int64_t number : index.numbers()) {
-      if (seen[number - index.lowest()]) return twice(number);
-      seen[number - index.lowest()] = true;
+      const uint64_t place = number - lowest;
+      const uint64_t bit = uint64_t{1} << (place % 64);
+      if ((seen[place / 64] & bit) != 0) return twice(number);
+      seen[place / 64] |= bit;
     }
     return absl::OkStatus();
   }

@@ -109,6 +109,7 @@ def test_return_of_a_lease_can_be_awaited_after_a_wait_was_given_up(pair):
         ({"index": np.array([True, False])}, TypeError, "mask"),
         ({"index": [True, False]}, TypeError, "mask"),
         ({"index": [2]}, ValueError, "no block 2"),
+        ({"index": [1 << 32]}, ValueError, "no block 4294967296"),
         ({"ticket": ""}, ValueError, "ticket is empty"),
         ({"index": [0], "slices": {1: slice(0, 3, 2)}}, TypeError, "without a step"),
         ({"index": [0], "out": [np.zeros((1, 3))]}, ValueError, "has 2 layers, not 1"),
