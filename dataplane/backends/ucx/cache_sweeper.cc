@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include <ucs/async/async_fwd.h>
+#include <ucs/memory/memtype_cache.h>
 
 #include "base/exhaustion.h"
 #include "dataplane/backends/ucx/context.h"
@@ -18,6 +19,17 @@ constexpr size_t kWorthSweeping = 1 << 20;
 constexpr itimerspec kSweepDelay = {.it_interval = {}, .it_value = {0, 500'000'000}};
 // The caches have seen an event by then.
 constexpr int kAfterTheCaches = 2000;
+
+// With CUDA, UCX's first registration makes a table of GPU memory, and without UCX's hooks on the
+// driver that table never learns of later allocations. While there is none, each registration asks
+// the driver, which may wait for a GPU. A sweep must cause neither.
+bool WouldLookForGpuMemory(ucp_context_h context) {
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  return ucp_context_query(context, &attributes) == UCS_OK &&
+         (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0 &&
+         ucs_memtype_cache_global_instance == nullptr;
+}
 
 }  // namespace
 
@@ -55,6 +67,7 @@ void UcxCacheSweeper::Sweep() {
   uint64_t expirations = 0;
   if (read(timer_.get(), &expirations, sizeof(expirations)) < 0) return;
   unmapped_ = 0;
+  if (WouldLookForGpuMemory(context_)) return;
   // Older versions clean up only if what is asked for is not in the cache.
   if (LoadedUcxVersion() < UcxVersion{1, 17}) ucm_vm_munmap(&scratch_, sizeof(scratch_));
   ucp_mem_map_params_t params{};
