@@ -68,9 +68,7 @@ void PeerProcess::Freeze() {
   AwaitFrozen();
 }
 
-void PeerProcess::AwaitFrozen() {
-  ASSERT_TRUE(Eventually([&] { return process_->IsFrozen(); }));
-}
+void PeerProcess::AwaitFrozen() { ASSERT_TRUE(process_->AwaitFrozen(kLongWait)); }
 
 void PeerProcess::Resume() { process_->Raise(SIGCONT); }
 

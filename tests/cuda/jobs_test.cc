@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "tests/cuda/on_gpu.h"
+#include "tests/fabric/remote/hosts.h"
 
 namespace tensorferry {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 size_t SizeOfElement(int64_t index) { return index % 3 == 0 ? kLarge : 100 * index; }
 
 TEST_P(OnGpu, ElementsLandOnTheGpuInOrderAndASinkTakesThemFromOne) {
+  if (fabric::FirstHost()) GTEST_SKIP() << "its workers share a temporary folder, and so a host";
   worker_options_.ops = {{.name = "on_gpu", .source = [](SourceContext& context) {
                             for (int64_t i = 0; i < 6; ++i) {
                               const GpuData data(Pattern(SizeOfElement(i), i));

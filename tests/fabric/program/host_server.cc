@@ -93,7 +93,7 @@ class Callee {
     if (call == "poke") return process.Poke(), nullptr;
     if (call == "await") return process.AwaitPoke(limit);
     if (call == "raise") return process.Raise(request.at("signal")), nullptr;
-    if (call == "frozen") return process.IsFrozen();
+    if (call == "frozen") return process.AwaitFrozen(limit);
     const TestProcess::Ending ending = process.Finish(limit);
     processes_.erase(id);
     return {{"status", ending.status}, {"output", ending.output}};

@@ -39,7 +39,7 @@ class RemoteProcess : public TestProcess {
   void Poke() override { Call({{"call", "poke"}}); }
   bool AwaitPoke(absl::Duration limit) override { return Call({{"call", "await"}}, limit); }
   void Raise(int signal) override { Call({{"call", "raise"}, {"signal", signal}}); }
-  bool IsFrozen() override { return Call({{"call", "frozen"}}); }
+  bool AwaitFrozen(absl::Duration limit) override { return Call({{"call", "frozen"}}, limit); }
   Ending Finish(absl::Duration limit) override {
     finished_ = true;
     const Json ending = Call({{"call", "finish"}}, limit);

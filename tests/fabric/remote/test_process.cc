@@ -23,10 +23,13 @@ bool LocalProcess::AwaitPoke(absl::Duration limit) {
 
 void LocalProcess::Raise(int signal) { kill(child_->pid(), signal); }
 
-bool LocalProcess::IsFrozen() {
-  siginfo_t info{};
-  waitid(P_PID, child_->pid(), &info, WSTOPPED | WNOHANG | WNOWAIT);
-  return info.si_pid != 0;
+bool LocalProcess::AwaitFrozen(absl::Duration limit) {
+  for (const WaitLimit wait_limit{After(limit)};;) {
+    siginfo_t info{};
+    waitid(P_PID, child_->pid(), &info, WSTOPPED | WNOHANG | WNOWAIT);
+    if (info.si_pid != 0) return true;
+    if (give_up_() || !wait_limit.Pause(std::chrono::milliseconds(2))) return false;
+  }
 }
 
 TestProcess::Ending LocalProcess::Finish(absl::Duration limit) {
@@ -44,7 +47,7 @@ TestProcess::Ending LocalProcess::Finish(absl::Duration limit) {
 
 bool LocalProcess::AwaitOutput(Instant deadline) const {
   while (!AwaitInput(child_->socket(), std::min(deadline, After(absl::Milliseconds(200))))) {
-    if (Now() >= deadline || (give_up_ && give_up_())) return false;
+    if (Now() >= deadline || give_up_()) return false;
   }
   return true;
 }

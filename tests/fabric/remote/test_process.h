@@ -29,7 +29,7 @@ class TestProcess {
   // Reads a byte from its standard output. False if it hung up or the time ran out.
   virtual bool AwaitPoke(absl::Duration limit) = 0;
   virtual void Raise(int signal) = 0;
-  virtual bool IsFrozen() = 0;
+  virtual bool AwaitFrozen(absl::Duration limit) = 0;
   // Closes its input, and kills it unless it exits within `limit`.
   virtual Ending Finish(absl::Duration limit) = 0;
 };
@@ -37,14 +37,14 @@ class TestProcess {
 class LocalProcess : public TestProcess {
  public:
   // Its waits end early once `give_up` is true.
-  explicit LocalProcess(std::unique_ptr<ChildProcess> child,
-                        std::function<bool()> give_up = nullptr)
+  explicit LocalProcess(
+      std::unique_ptr<ChildProcess> child, std::function<bool()> give_up = [] { return false; })
       : child_(std::move(child)), give_up_(std::move(give_up)) {}
 
   void Poke() override;
   bool AwaitPoke(absl::Duration limit) override;
   void Raise(int signal) override;
-  bool IsFrozen() override;
+  bool AwaitFrozen(absl::Duration limit) override;
   Ending Finish(absl::Duration limit) override;
 
  private:
