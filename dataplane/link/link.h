@@ -131,7 +131,8 @@ class Link final : public Connection::Listener,
   void OnConnectionFailed(const absl::Status& status) override REQUIRES_ENGINE;
 
  private:
-  static constexpr size_t kMaxStagedInFlight = 16 << 20;
+  // Two pieces for each of 8 streams, so that none idles while it waits for an acknowledgement.
+  static constexpr size_t kMaxStagedInFlight = 32 << 20;
 
   bool OnFrame(const FrameHeader& header, FrameReader frame) REQUIRES_ENGINE;
   void FailAsMalformed() REQUIRES_ENGINE;
