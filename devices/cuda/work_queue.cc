@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 
 // Waking the thread takes about as long as a copy of 100 MB, so it spins for a while first.
 constexpr Nanos kSpinWhileWaiting = 2ms;
-constexpr Nanos kSpinWhileIdle = 200us;
+constexpr Nanos kSpinWhileIdle = 500us;
 constexpr Nanos kPollInterval = 100us;
 constexpr Nanos kEndWhenIdleFor = 1s;
 
