@@ -7,6 +7,14 @@ from .. import _core
 _added_gpus: set[int] = set()
 
 
+def current_stream_handle(torch: Any, gpu: int) -> int:
+    """The public way makes a `Stream`, which takes longer than all the rest of viewing a tensor."""
+    try:
+        return int(torch._C._cuda_getCurrentRawStream(gpu))
+    except AttributeError:
+        return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
 def add_torch_streams(torch: Any, gpu: int) -> None:
     """PyTorch hands out a fixed set of streams in turn, and never destroys them."""
     if gpu in _added_gpus:

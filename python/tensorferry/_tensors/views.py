@@ -9,7 +9,7 @@ from typing import Any
 from .. import _core
 from .._errors import InvalidArgument
 from .storage import Hold, can_hold
-from .torch_streams import add_torch_streams
+from .torch_streams import add_torch_streams, current_stream_handle
 
 # As tensorferry::Origin.
 OTHER, NUMPY, TORCH = range(3)
@@ -135,7 +135,7 @@ class Viewer:
         self._name = ""
         self._holds: list[Hold] = []
         self._unordered: list[_core.View] = []
-        self._torch_streams: dict[int, Any] = {}
+        self._torch_streams: dict[int, int] = {}  # Handles, by GPU.
         # The library takes 0 for "no stream", and would then read pinned memory without waiting.
         self.stream = 0 if stream is None else _handle_of(stream) or _LEGACY_STREAM
 
@@ -245,19 +245,21 @@ class Viewer:
                 raise InvalidArgument("it is a conjugated or negated view; resolve it first")
             tensor = tensor.resolve_conj().resolve_neg()
         gpu = -1
-        if not tensor.is_cpu:
-            if not tensor.is_cuda:
-                raise InvalidArgument(f"the tensor is on {tensor.device}, not the host or CUDA")
+        if tensor.is_cuda:
             gpu = tensor.device.index
-            add_torch_streams(torch, gpu)
-            if not self._stream_given and gpu not in self._torch_streams:
-                self._follow_torch_stream(gpu, torch.cuda.current_stream(gpu))
+            if gpu not in self._torch_streams:
+                add_torch_streams(torch, gpu)
+                if not self._stream_given:
+                    self._follow_torch_stream(torch, gpu)
+        elif not tensor.is_cpu:
+            raise InvalidArgument(f"the tensor is on {tensor.device}, not the host or CUDA")
         address = tensor.data_ptr()
         if address == tensor.storage_offset() * tensor.element_size() and tensor.numel() > 0:
             raise TypeError(
                 f"this {type(tensor).__name__} has no memory of its own; pass its local tensor"
             )
-        alias = tensor.detach()  # It keeps the storage even if the caller assigns to `data`.
+        # An alias stays as it is even if the caller assigns to `data`.
+        alias = tensor if self.writes or self._follows else tensor.detach()
         view = _core.view_of_address(
             address,
             _code_of_dtype(tensor.dtype),
@@ -287,16 +289,15 @@ class Viewer:
             owners, self._name, watched._cdata, storage._cdata, storage.data_ptr(), size, watches
         )
 
-    def _follow_torch_stream(self, gpu: int, stream: Any) -> None:
-        self._torch_streams[gpu] = stream
-        streams = list(self._torch_streams.values())
-        leader = next((each for each in streams if each.cuda_stream), None)
-        if leader is None:
+    def _follow_torch_stream(self, torch: Any, gpu: int) -> None:
+        handles = self._torch_streams
+        handles[gpu] = current_stream_handle(torch, gpu)
+        if not any(handles.values()):
             return  # Each GPU's default stream is waited for anyway.
-        for other in streams:
-            if other is not leader:
-                leader.wait_stream(other)
-        self._follow(leader.cuda_stream)
+        leader = next(each for each, handle in handles.items() if handle)
+        for other in handles.keys() - {leader}:
+            torch.cuda.current_stream(leader).wait_stream(torch.cuda.current_stream(other))
+        self._follow(handles[leader])
 
     def _follow(self, handle: int) -> None:
         if self.stream not in (0, handle):
