@@ -12,8 +12,7 @@ from gpu_timing import Comparison, Speed, Trial, Wait, medians, time_in_flight
 
 Work = Callable[[Cluster], Iterator[Comparison]]
 
-_MESSAGES_PER_TRIAL = 32
-_READS_PER_TRIAL = 12
+_TRANSFERS_PER_TRIAL = 32  # The same for both sides, since a trial includes filling the pipeline.
 _DEPTHS = {"one at a time": 1, "4 in flight": 4}
 
 
@@ -61,7 +60,7 @@ class _Messages:
 
 
 def _contiguous(cluster: Cluster, depth: int) -> Iterator[Comparison]:
-    ours = _Messages(cluster, Send("shm", False, _MESSAGES_PER_TRIAL, depth))
+    ours = _Messages(cluster, Send("shm", False, _TRANSFERS_PER_TRIAL, depth))
     source = message(cluster.owners_gpu, False)
     stream = torch.cuda.current_stream()
     events = [torch.cuda.Event() for _ in range(depth)]  # type: ignore[no-untyped-call]
@@ -73,7 +72,7 @@ def _contiguous(cluster: Cluster, depth: int) -> Iterator[Comparison]:
         events[slot].record(stream)
         return events[slot].synchronize
 
-    times = medians(ours.trial, lambda: time_in_flight(copy, _MESSAGES_PER_TRIAL, depth))
+    times = medians(ours.trial, lambda: time_in_flight(copy, _TRANSFERS_PER_TRIAL, depth))
     ours.verify()
     _check_path(cluster, "shm", "cuda_ipc")
     yield Comparison(Speed(MESSAGE_SIZE, times[0]), "`copy_`", Speed(MESSAGE_SIZE, times[1]), 0.9)
@@ -95,14 +94,14 @@ def _blocks(
         BlockCopies(source, index, out, out_index)
         for out, (index, out_index) in zip(outs, lists, strict=True)
     ]
-    contiguous = _Messages(cluster, Send("shm", False, _MESSAGES_PER_TRIAL, depth))
+    contiguous = _Messages(cluster, Send("shm", False, _TRANSFERS_PER_TRIAL, depth))
 
     def read_with(indexes: list[list[Any]]) -> float:
         def read(slot: int) -> Wait:
             index, out_index = indexes[slot]
             return pool.iread(out_layers[slot], index=index, out_index=out_index).wait
 
-        return time_in_flight(read, _READS_PER_TRIAL, depth)
+        return time_in_flight(read, _TRANSFERS_PER_TRIAL, depth)
 
     def copy_each_block() -> float:
         def copy(slot: int) -> Wait:
