@@ -49,6 +49,8 @@ struct RemotePool::Impl {
   }
 
   std::deque<OperationChain::Step> StepsOf(BlockPlan plan, const BlockOptions& options) const {
+    const bool releases = plan.lease_id != 0 && options.release;
+    if (releases && options.notice.empty()) plan.AllowRelease();
     const auto call =
         std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
     plan.write ? call->SetRequestPayload(std::move(plan.local))
@@ -62,9 +64,11 @@ struct RemotePool::Impl {
       steps.push_back(
           {.operation = std::move(notice), .context = "the blocks moved, but the notice failed"});
     }
-    if (plan.lease_id != 0 && options.release) {
+    if (releases) {
       // A failed release is no error: the bytes are in place, and the lease will expire.
-      steps.push_back({pool->MakeRelease(ref.engine(), plan.lease_id), /*may_fail=*/true});
+      steps.push_back({.operation = pool->MakeRelease(ref.engine(), plan.lease_id),
+                       .may_fail = true,
+                       .is_needless = [call] { return !call->answer().empty(); }});
     }
     return steps;
   }

@@ -36,6 +36,8 @@ struct Meters {
     uint64_t path_fallbacks = 0;
     uint64_t copy_fallbacks = 0;
     uint64_t staging_fallbacks = 0;
+    // Bytes of tensors that this worker's CPU copied into or out of packets and chunks.
+    uint64_t copied_bytes = 0;
   };
 
   OfTransport& of(Transport transport) { return transports[static_cast<size_t>(transport)]; }

@@ -104,6 +104,8 @@ void AddLinks(const LinkManager& links, const Meters& meters, MetricsPage& page)
     page.Add(totals.copy_fallbacks, {{"transport", transport}, {"kind", "copy"}});
     page.Add(totals.staging_fallbacks, {{"transport", transport}, {"kind", "staging"}});
   });
+  page.Counter("rdma_copied_bytes_total", "Tensors' bytes that the CPU copied on RDMA links.");
+  page.Add(meters.transports[static_cast<size_t>(Transport::kRdma)].copied_bytes);
 }
 
 void AddUsage(const SessionManager& sessions, const LinkManager& links, MetricsPage& page)

@@ -75,7 +75,8 @@ absl::StatusOr<std::shared_ptr<WorkerRuntime>> WorkerRuntime::Start(const Worker
                                            .control_host = addresses.listen_host,
                                            .advertised_host = addresses.advertise.host,
                                            .control_encrypted = trust.encrypts(),
-                                           .encrypt = options.encrypt}));
+                                           .encrypt = options.encrypt,
+                                           .required = options.transport != Transport::kAuto}));
   std::shared_ptr<WorkerRuntime> runtime(
       new WorkerRuntime(options, trust, std::move(devices), addresses, std::move(engine),
                         std::move(transports), std::move(ops)),

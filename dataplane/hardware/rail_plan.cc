@@ -147,7 +147,7 @@ class Planner {
       if (!tied.empty() && merit(among[i]) < merit(among[tied[0]])) tied.clear();
       if (tied.empty() || merit(among[i]) == merit(among[tied[0]])) tied.push_back(i);
     }
-    const size_t most = named ? SIZE_MAX : std::max({dialler_.rails, answerer_.rails, 1U});
+    const size_t most = named ? SIZE_MAX : std::max(std::min(dialler_.rails, answerer_.rails), 1U);
     std::vector<size_t> best;
     while (!tied.empty() && best.size() < most) {
       const Rail taken = among[best.emplace_back(std::ranges::min(tied, {}, order))].rail;

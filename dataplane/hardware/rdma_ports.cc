@@ -25,6 +25,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kLeastLockedMemory = 64 << 20;
+// Eight ports' queues take about a quarter of it.
+constexpr uint64_t kGenerousLimit = uint64_t{4} << 30;
 constexpr char kAmazon[] = "0x1d0f";
 
 // "4: ACTIVE" without its number.
@@ -135,6 +137,10 @@ std::optional<uint64_t> LockedMemoryLimit() {
     return std::nullopt;
   }
   return limit.rlim_cur;
+}
+
+bool IsTight(std::optional<uint64_t> locked_memory_limit) {
+  return locked_memory_limit.value_or(kGenerousLimit) < kGenerousLimit;
 }
 
 absl::Status CheckLockedMemory(std::optional<uint64_t> limit) {

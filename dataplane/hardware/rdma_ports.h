@@ -61,5 +61,7 @@ bool KernelCopiesPinnedPages();
 std::optional<uint64_t> LockedMemoryLimit();
 // With less, UCX's own buffers do not fit, and it may hang.
 absl::Status CheckLockedMemory(std::optional<uint64_t> limit);
+// Whether the limit leaves no room for a cache of registrations, or for UCX's usual queues.
+bool IsTight(std::optional<uint64_t> locked_memory_limit);
 
 }  // namespace tensorferry

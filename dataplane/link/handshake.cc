@@ -14,73 +14,97 @@ namespace {
 constexpr int kPacketsPerProbe = 2;
 // Too large to travel inline, so it tries the buffers that tensors will use.
 constexpr std::array<std::byte, 2048> kProbe{};
+// Ticks are counted rather than time, so a process that was itself held up does not blame the path.
+constexpr int kTicksPerTimeout = 10;
+
+bool IsViable(const Candidate& candidate) { return candidate.ruled_out.empty(); }
 
 }  // namespace
 
-Handshake::Handshake(const Transports& transports, std::shared_ptr<Link> link,
-                     std::shared_ptr<ControlStream> stream, LinkRole role, Nanos peer_timeout)
-    : transports_(transports),
-      link_(std::move(link)),
-      stream_(std::move(stream)),
-      role_(role),
-      peer_timeout_(peer_timeout),
-      timer_(link_->engine(), [this]() REQUIRES_ENGINE {
-        OnConnectionFailed(absl::DeadlineExceededError("no probe came through"));
-      }) {}
+Handshake::Handshake(LinkCall call, Delegate& delegate, v1::LinkHello ours, v1::LinkHello theirs,
+                     std::vector<Candidate> candidates, bool is_retry)
+    : call_(std::move(call)),
+      delegate_(&delegate),
+      ours_(std::move(ours)),
+      theirs_(std::move(theirs)),
+      candidates_(std::move(candidates)),
+      is_retry_(is_retry),
+      timer_(call_.link->engine(), [this]() REQUIRES_ENGINE { OnTick(); }) {}
 
-void Handshake::Start(const v1::LinkHello& ours, const v1::LinkHello& theirs) {
-  if (absl::Status status = CheckSameProtocol(ours, theirs); !status.ok())
-    return link_->Fail(status);
-  ours_ = ours;
-  theirs_ = theirs;
-  candidates_ = RankBackends(transports_, ours, theirs);
-  ProbeNext();
-}
+Nanos Handshake::tick() const { return call_.peer_timeout / kTicksPerTimeout; }
 
 void Handshake::ProbeNext() {
-  const auto viable = [](const Candidate& candidate) { return candidate.ruled_out.empty(); };
-  while (index_ < candidates_.size() && !viable(candidates_[index_])) ++index_;
+  while (index_ < candidates_.size() && !IsViable(candidates_[index_])) ++index_;
   if (index_ == candidates_.size()) {
     // A failed probe may pass next time; settings that disagree will not.
-    const auto code =
-        probe_failed_ ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition;
-    return link_->Fail(Error(code, "no transport connects ", ours_.name(), " and ",
-                             link_->peer().name, " (", DescribeRuledOut(), ")"));
+    const auto code = std::ranges::any_of(candidates_, &Candidate::may_pass)
+                          ? absl::StatusCode::kUnavailable
+                          : absl::StatusCode::kFailedPrecondition;
+    return delegate_->OnHandshakeOver(Error(code, "no transport connects ", ours_.name(), " and ",
+                                            call_.link->peer().name, " (", DescribeRuledOut(),
+                                            ")"));
   }
-  absl::StatusOr<OpenedConnection> opened = (*current().backend)->Open(role_);
+  const Candidate& candidate = candidates_[index_];
+  absl::StatusOr<OpenedConnection> opened = (*current().backend)
+                                                ->Open({call_.role,
+                                                        {ours_.name(), candidate.ours},
+                                                        {call_.link->peer().name, candidate.theirs},
+                                                        call_.peer_timeout,
+                                                        is_retry_});
   if (!opened.ok()) return GiveUp(Std(opened.status().message()));
   probe_ = {*std::move(opened)};
   probe_.connection->set_listener(shared_from_this());
-
-  const bool last = std::count_if(candidates_.begin(), candidates_.end(), viable) == 1;
-  link_->NoteHeardFromPeer();
-  timer_.Set(Now() + (last ? peer_timeout_ * 9 / 10 : peer_timeout_ / 2));
+  call_.link->NoteHeardFromPeer();
+  timer_.Set(Now() + tick());
 
   v1::LinkSignal signal;
   v1::ProbeStart& start = *signal.mutable_start();
   start.set_backend(std::string(current().name));
+  start.set_is_retry(is_retry_);
   start.set_address(probe_.connection->address());
   start.set_address_checksum(Fnv1aHash(start.address()));
-  stream_->Write(std::move(signal));
+  call_.stream->Write(std::move(signal));
+}
+
+void Handshake::OnTick() {
+  timer_.Set(Now() + tick());
+  if (probe_.ticket && (!probe_.connected || call_.queue.WasBusyWithin(tick()))) {
+    probe_.silent_ticks = 0;
+    call_.link->NoteHeardFromPeer();
+    v1::LinkSignal signal;
+    signal.set_busy(true);
+    return call_.stream->Write(std::move(signal));
+  }
+  const bool last = !probe_.has_alternative && std::ranges::count_if(candidates_, IsViable) == 1;
+  if (++probe_.silent_ticks == (last ? kTicksPerTimeout - 1 : kTicksPerTimeout / 2))
+    OnConnectionFailed(absl::DeadlineExceededError("no probe came through"));
 }
 
 void Handshake::OnSignal(const v1::LinkSignal& signal) {
   if (index_ >= candidates_.size()) return;
-  if (signal.has_start() && signal.start().backend() == current().name) OnPeerReady(signal.start());
-  if (!signal.has_failure() || signal.failure().backend() != current().name) return;
-  if (probe_.connection == nullptr) return link_->FailAsLost(signal.failure().reason());
-  RuleOut(signal.failure().reason());
+  if (signal.has_busy()) probe_.silent_ticks = 0;
+  if (signal.has_start() && IsCurrent(signal.start())) OnPeerReady(signal.start());
+  if (!signal.has_failure() || !IsCurrent(signal.failure())) return;
+  const std::string reason = Printable(signal.failure().reason());
+  if (probe_.connection == nullptr) return delegate_->OnOutcomeVoid(absl::UnavailableError(reason));
+  RuleOut(reason);
 }
 
 void Handshake::OnPeerReady(const v1::ProbeStart& start) {
-  if (probe_.connection == nullptr || probe_.connected) return;
+  if (probe_.connection == nullptr || std::exchange(probe_.has_peer, true)) return;
   // A transport may trust an address blindly, and read past the end of a damaged one.
   if (Fnv1aHash(start.address()) != start.address_checksum())
     return GiveUp("the peer's address is damaged");
-  const absl::Status status = probe_.connection->Connect(start.address());
-  if (!status.ok()) return GiveUp(Std(status.message()));
+  if (!(*current().backend)->capabilities().reconnects) return Connect(start.address());
+  probe_.ticket =
+      call_.queue.Enter(tick(), std::bind_front(&Handshake::Connect, this, start.address()));
+}
+
+void Handshake::Connect(const std::string& address) {
+  const absl::Status status = probe_.connection->Connect(address);
+  if (!status.ok()) return OnConnectionFailed(status);
   probe_.connected = true;
-  Advance();
+  OnSendDone();
 }
 
 void Handshake::Advance() {
@@ -89,7 +113,7 @@ void Handshake::Advance() {
     ++probe_.sent;
     probe_.connection->SendPacket(kProbe);
   }
-  link_->engine().KeepAwake();
+  call_.link->engine().KeepAwake();
   if (probe_.sent == kPacketsPerProbe && probe_.received == kPacketsPerProbe) Succeed();
 }
 
@@ -101,50 +125,67 @@ void Handshake::OnPacket(Bytes /*packet*/) {
 }
 
 void Handshake::OnSendDone() {
-  link_->engine().Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
+  call_.link->engine().Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->Advance(); });
 }
 
 void Handshake::OnConnectionFailed(const absl::Status& status) {
-  link_->engine().Defer([self = shared_from_this(), index = index_, status]() REQUIRES_ENGINE {
-    if (self->index_ != index) return;
-    if (self->probe_.connection != nullptr) return self->GiveUp(Std(status.message()));
-    if (self->link_->is_up()) self->link_->OnConnectionFailed(status);
-  });
+  call_.link->engine().Defer(
+      [self = shared_from_this(), probe = std::pair(index_, is_retry_), status]() REQUIRES_ENGINE {
+        if (std::pair(self->index_, self->is_retry_) != probe || self->delegate_ == nullptr) return;
+        if (self->probe_.connection != nullptr) return self->GiveUp(Std(status.message()));
+        self->delegate_->OnOutcomeVoid(status);
+      });
 }
 
 void Handshake::GiveUp(std::string_view reason) {
   v1::LinkSignal signal;
   signal.mutable_failure()->set_backend(std::string(current().name));
+  signal.mutable_failure()->set_is_retry(is_retry_);
   signal.mutable_failure()->set_reason(absl::StrCat("on ", ours_.name(), ", ", Printable(reason)));
-  stream_->Write(signal);
+  call_.stream->Write(signal);
   RuleOut(signal.failure().reason());
 }
 
 void Handshake::RuleOut(std::string reason) {
+  const bool retries = probe_.has_alternative && !std::exchange(is_retry_, true);
+  EndProbe();
+  if (retries) return ProbeNext();
   probe_failed_ = true;
-  Abandon();
   candidates_[index_].ruled_out = reason.empty() ? "it failed" : std::move(reason);
+  candidates_[index_].may_pass = true;
   ProbeNext();
 }
 
-void Handshake::Abandon() {
+void Handshake::EndProbe() {
   timer_.Cancel();
   if (const auto connection = std::exchange(probe_, {}).connection) connection->Close([] {});
 }
 
+void Handshake::Abandon() {
+  delegate_ = nullptr;
+  EndProbe();
+}
+
 void Handshake::Succeed() {
-  if (link_->failed()) return;
+  if (call_.link->failed()) return;
   timer_.Cancel();
+  if (probe_.ticket) call_.queue.NoteSuccess();
   const Transport transport = current().kind;
+  const TransportBackend& backend = **current().backend;
   Path path{transport, probe_.interface, DescribeRuledOut()};
   AppendRemark(path.fallback_reason, probe_.remark);
   if (probe_failed_) {
-    Log(LogLevel::kWarning, "the link to ", link_->peer().name, " fell back to ",
+    Log(LogLevel::kWarning, "the link to ", call_.link->peer().name, " fell back to ",
         Absl(NameOf(transport)), " (", path.fallback_reason, ")");
   }
-  path = WithGpuPath(std::move(path), current().name, (*current().backend)->capabilities(), ours_,
-                     theirs_);
-  link_->Up(std::exchange(probe_, {}).connection, std::move(path), theirs_.receive_budget());
+  const bool fell_back =
+      std::ranges::any_of(std::span(candidates_).first(index_), [](const Candidate& candidate) {
+        return candidate.may_pass && (*candidate.entry->backend)->capabilities().reconnects;
+      });
+  delegate_->OnHandshakeOver(
+      Outcome{std::exchange(probe_, {}).connection,
+              WithGpuPath(std::move(path), current().name, backend.capabilities(), ours_, theirs_),
+              &backend, fell_back});
 }
 
 std::string Handshake::DescribeRuledOut() const {

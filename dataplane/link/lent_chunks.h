@@ -29,6 +29,7 @@ class LentChunks {
            granted_bytes_ < kMaxGrantedBytes;
   }
 
+  void set_next_grant(uint64_t number) { next_grant_ = number; }
   // For a chunk that was just given to the connection.
   void Add(Lent lent, bool still_sending) REQUIRES_ENGINE {
     // A large grant over CUDA IPC must not keep the next one from following it.
@@ -53,8 +54,10 @@ class LentChunks {
     if (grant) Return(grant.mapped());
     return !grant.empty();
   }
-  // The peer may still read these, but will never be told that what it read is good.
-  void RevokeGrants() REQUIRES_ENGINE {
+  // The connection has closed. The peer may still read what was granted, but will never be told
+  // that what it read is good.
+  void Revoke() REQUIRES_ENGINE {
+    OnSendDone();
     for (const auto& [number, lent] : std::exchange(grants_, {})) Return(lent);
   }
 

@@ -18,6 +18,14 @@ constexpr size_t kMaxBacklog = 16 << 20;
 // After sending this much, the link lets the engine poll, so that incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
 
+// Listens to a connection that its link has given up.
+class DeafListener : public Connection::Listener {
+  void OnPacket(Bytes /*packet*/) override {}
+  void OnChunk(const ChunkHeader& /*header*/, Bytes /*data*/) override {}
+  void OnSendDone() override {}
+  void OnConnectionFailed(const absl::Status& /*status*/) override {}
+};
+
 }  // namespace
 
 Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
@@ -44,27 +52,102 @@ void Link::RemoveReceiveChannel(uint32_t id) {
   engine_.Retire(std::move(receive_channels_.extract(id).mapped()));
 }
 
-void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) {
+void Link::Adopt(std::shared_ptr<Connection> connection, Path path) {
   RemoteReader* cuda_ipc = path.gpu == GpuPath::kCudaIpc ? &ipc_reader_ : nullptr;
   path_.Open(std::move(path), connection->reader(), cuda_ipc, &ipc_exporter_);
   connection_ = std::move(connection);
   connection_->set_listener(shared_from_this());
-  peer_budget_ = peer_budget;
+  packet_size_ = connection_->max_send_size();
   liveness_.NoteHeard();
+}
+
+void Link::Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget,
+              Reconnector* reconnector) {
+  up_ = true;
+  reconnector_ = reconnector;
+  frames_.set_resumable(reconnector != nullptr);
+  peer_budget_ = peer_budget;
+  Adopt(std::move(connection), std::move(path));
   for (auto& [id, channel] : send_channels_) channel->OnLinkUp();
+  observer_.OnLinkUp(*this);
+}
+
+// A connection may fail in the middle of a channel's work, which must see no change until it ends.
+void Link::Disconnect() {
+  if (!is_connected()) return;
+  connection_->set_listener(std::make_shared<DeafListener>());
+  pulls_to_void_ = true;
+  ++closing_;
+  engine_.Defer([self = shared_from_this(), old = std::move(connection_)]() REQUIRES_ENGINE {
+    self->VoidPulls();
+    old->Close([self]() REQUIRES_ENGINE { self->OnConnectionReleased(); });
+  });
+}
+
+void Link::VoidPulls() {
+  if (!std::exchange(pulls_to_void_, false)) return;
+  path_.Close();
+  for (const auto& [id, channel] : send_channels_) channel->VoidPulls();
+  for (const auto& [id, channel] : receive_channels_) channel->VoidPulls();
+}
+
+void Link::OnConnectionReleased() {
+  if (--closing_ > 0) return;
+  lent_.Revoke();
+  if (failed()) return;
+  lent_.set_next_grant(FirstGrantOf(generation_));
+  frames_.ResumeSending();
+  Flush();
+}
+
+void Link::Reconnect(std::shared_ptr<Connection> connection, Path path, uint16_t generation) {
+  Disconnect();
+  VoidPulls();
+  generation_ = generation;
+  grants_received_ = FirstGrantOf(generation);
+  if (closing_ == 0) lent_.set_next_grant(grants_received_);
+  frames_.ResumeReceiving();
+  Adopt(std::move(connection), std::move(path));
+  // A pull that fails at once can end a session, and with it any channel.
+  for (const auto& [id, channel] : std::map(receive_channels_)) channel->OnReconnected();
+  Flush();
   observer_.OnLinkUp(*this);
 }
 
 Path Link::DescribePath() const {
   Path path = path_.report();
-  if (is_up()) connection_->Amend(path);
+  if (is_connected()) connection_->Amend(path);
   return path;
+}
+
+PullOptions Link::PullOptionsFor(const Payload& destination, uint8_t refused) {
+  const Gpu* gpu = destination.any_gpu();
+  PullOptions options{
+      .to_gpu = gpu != nullptr,
+      .stages = path_.report().gpu == GpuPath::kStaged,
+      .maps_virtual = gpu != nullptr && ipc_reader_.maps_virtual(),
+      .gathers = gpu != nullptr && gpu->has_kernels(),
+      .takes_bulk = carrier() != nullptr && destination.size() > BulkCarrier::kMaxUncarried,
+      .generation = generation_};
+  for (const ReadMechanism mechanism : kReadMechanisms) {
+    RemoteReader* reader = (refused & BitOf(mechanism)) == 0 ? path_.reader(mechanism) : nullptr;
+    if (reader != nullptr && reader->Accepts(destination, path_))
+      options.readers |= BitOf(mechanism);
+  }
+  return options;
+}
+
+bool Link::ReadsInPlace(const Payload& payload) const {
+  return is_connected() && path_.reader(ReadMechanism::kTransport) != nullptr &&
+         payload.size() > 0 &&
+         (payload.size() >= eager_limit() || payload.any_gpu() != nullptr ||
+          payload.RunAt(0).size() >= kMinDirectRun);
 }
 
 // Sending.
 
 FrameWriter Link::Write(FrameType type, uint32_t channel, bool may_wait) {
-  const bool waits = may_wait && filling_.size() < connection_->max_send_size();
+  const bool waits = may_wait && frames_.gathered() < packet_size_;
   waits ? FlushNextRound() : Flush();
   return Append(type, channel);
 }
@@ -127,12 +210,11 @@ MemoryOwner Link::CountStagedPiece(const BulkPiece& piece) {
 }
 
 void Link::Pump() {
-  for (size_t total = 0; is_up() && !failed();) {
+  for (size_t total = 0; is_connected() && closing_ == 0;) {
     if (connection_->busy()) return engine_.KeepAwake();
     if (total >= kBytesPerTurn) return FlushNextRound();
     // Frames go first, but a stream of small messages must not starve the large ones.
-    std::optional<size_t> size =
-        frame_bytes_in_a_row_ < connection_->max_send_size() ? SendPacket() : SendChunk();
+    std::optional<size_t> size = frame_bytes_in_a_row_ < packet_size_ ? SendPacket() : SendChunk();
     if (!size) size = SendChunk();
     if (!size) size = SendPacket();
     if (!size) return;
@@ -141,28 +223,25 @@ void Link::Pump() {
 }
 
 std::optional<size_t> Link::SendPacket() {
-  if (sent_ == sending_.size()) {
+  if (frames_.between_batches()) {
     for (uint32_t id : acks_owed_) {
       if (auto found = receive_channels_.find(id); found != receive_channels_.end()) {
         found->second->WriteAck();
       }
     }
     acks_owed_.clear();
-    if (filling_.empty()) return std::nullopt;
-    std::swap(filling_, sending_);
-    filling_.clear();
-    sent_ = 0;
   }
-  const Bytes packet = sending_.bytes().subspan(
-      sent_, std::min(sending_.size() - sent_, connection_->max_send_size()));
-  sent_ += packet.size();
+  const Bytes packet = frames_.NextPacket(packet_size_);
+  if (packet.empty()) return std::nullopt;
   frame_bytes_in_a_row_ += packet.size();
   connection_->SendPacket(packet);
   return packet.size();
 }
 
 std::optional<size_t> Link::SendChunk() {
+  if (!frames_.HasSent(chunks_from_)) return std::nullopt;
   frame_bytes_in_a_row_ = 0;
+  Connection& connection = *connection_;  // Sending may disconnect the link.
   for (; !streaming_.empty(); streaming_.pop_front()) {
     const auto found = send_channels_.find(streaming_.front());
     if (found == send_channels_.end()) continue;
@@ -170,18 +249,18 @@ std::optional<size_t> Link::SendChunk() {
     RemoteReader* reader = path_.reader(ReadMechanism::kTransport);
     const bool may_grant = lent_.MayGrant(reader != nullptr && reader->registrar()->limited());
     OutgoingMessage* source = nullptr;
-    std::optional<Chunk> chunk = channel->NextChunk(*connection_, may_grant, scratch_, source);
+    std::optional<Chunk> chunk = channel->NextChunk(connection, may_grant, scratch_, source);
     // It keeps its turn until a grant is done.
     if (!chunk && !may_grant && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
     engine_.KeepAwake();
-    chunk->scattered.size > 0 ? connection_->GatherChunk(chunk->header, chunk->scattered)
-                              : connection_->SendChunk(chunk->header, chunk->data);
+    chunk->scattered.size > 0 ? connection.GatherChunk(chunk->header, chunk->scattered)
+                              : connection.SendChunk(chunk->header, chunk->data);
     lent_.Add({std::move(channel), source, std::move(chunk->memory),
                chunk->header.is_grant() ? chunk->header.granted : 0},
-              connection_->busy());
-    return chunk->size();
+              connection.busy());
+    return chunk->was_slow ? kBytesPerTurn : chunk->size();
   }
   return std::nullopt;
 }
@@ -223,7 +302,7 @@ void Link::OnPacket(Bytes packet) {
     engine_.AssertLocked();
     return !failed() && OnFrame(header, FrameReader(body));
   };
-  if (!failed() && !splitter_.Feed(packet, handle)) FailAsMalformed();
+  if (!failed() && !frames_.Feed(packet, handle)) FailAsMalformed();
 }
 
 bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
@@ -245,7 +324,9 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       return true;
     case FrameType::kGrantDone: {
       const auto number = frame.Get<uint64_t>();
-      if (!frame.ok() || !lent_.OnGrantDone(number)) return false;
+      // Those of an earlier connection were revoked with it.
+      const bool revoked = (number ^ FirstGrantOf(generation_)) >= FirstGrantOf(1);
+      if (!frame.ok() || (!revoked && !lent_.OnGrantDone(number))) return false;
       NoteBulkProgress();
       Flush();
       return true;
@@ -258,6 +339,10 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       return ipc_reader_.OnUnmap(frame);
     case FrameType::kUnmapped:
       return ipc_exporter_.OnUnmapped(frame.Get<uint64_t>());
+    case FrameType::kSeen: {
+      const auto position = frame.Get<uint64_t>();
+      return frame.ok() && frames_.OnSeen(position);
+    }
     case FrameType::kOpen: {
       const uint32_t id = header.channel;
       const auto channel = std::make_shared<ReceiveChannel>(*this, id, frame.Get<ChannelRoute>());
@@ -290,11 +375,12 @@ void Link::OnChunk(const ChunkHeader& header, Bytes data) {
   engine_.KeepAwake();
   GrantHold grant;
   if (header.is_grant()) {
-    grant = std::make_shared<GrantGuard>([self = shared_from_this(), number = grants_received_++]()
-                                             REQUIRES_ENGINE {
-                                               if (!self->failed())
-                                                 self->Write(FrameType::kGrantDone, 0).Put(number);
-                                             });
+    // A read that fails takes the connection with it, so it is never reported as done.
+    grant = std::make_shared<GrantGuard>([self = shared_from_this(), generation = generation_,
+                                          number = grants_received_++]() REQUIRES_ENGINE {
+      if (self->is_connected() && self->generation_ == generation)
+        self->Write(FrameType::kGrantDone, 0).Put(number);
+    });
   }
   const auto found = receive_channels_.find(header.channel);
   if (found != receive_channels_.end() && !found->second->OnChunk(header, data, grant))
@@ -303,27 +389,37 @@ void Link::OnChunk(const ChunkHeader& header, Bytes data) {
 
 // Liveness and failure.
 
-bool Link::ExpectsAnswer() const {
-  const auto busy = [](const auto& entry) { return !entry.second->idle(); };
-  return !is_up() || std::any_of(send_channels_.begin(), send_channels_.end(), busy) ||
-         std::any_of(receive_channels_.begin(), receive_channels_.end(), busy) ||
-         observer_.IsWaitingFor(*this);
+bool Link::idle() const {
+  const auto is_idle = [](const auto& entry) { return entry.second->idle(); };
+  return std::ranges::all_of(send_channels_, is_idle) &&
+         std::ranges::all_of(receive_channels_, is_idle);
 }
 
-bool Link::HeardWithin(Nanos span) const { return is_up() && connection_->HeardWithin(span); }
+bool Link::ExpectsAnswer() const {
+  return !is_connected() || !idle() || observer_.IsWaitingFor(*this);
+}
+
+bool Link::HeardWithin(Nanos span) const {
+  return is_connected() && connection_->HeardWithin(span);
+}
 
 void Link::Ping() {
-  if (is_up()) Write(FrameType::kPing, 0);
+  if (is_connected()) Write(FrameType::kPing, 0);
+}
+
+void Link::AskIfAlive() {
+  if (is_connected() && reconnector_ != nullptr) reconnector_->AskIfAlive();
+}
+
+absl::Status Link::CheckProgress(int calls) {
+  return is_connected() ? connection_->CheckProgress(calls) : absl::OkStatus();
 }
 
 // An idle link gives its buffers back.
 void Link::OnIdle() {
-  if (connection_->busy() || !filling_.empty() || sent_ < sending_.size()) return;
-  filling_ = {};
-  sending_ = {};
-  sent_ = 0;
+  if (connection_->busy() || closing_ > 0) return;
+  frames_.ReleaseMemory();
   scratch_ = {};
-  splitter_.ReleaseMemory();
 }
 
 void Link::SayGoodbye() {
@@ -337,7 +433,14 @@ uint64_t Link::CountHeldBytes() const {
   return bytes;
 }
 
-void Link::OnConnectionFailed(const absl::Status& status) { FailAsLost(Std(status.message())); }
+void Link::OnConnectionFailed(const absl::Status& status) {
+  if (reconnector_ == nullptr || parting_) return FailAsLost(Std(status.message()));
+  if (!is_connected()) return;
+  Disconnect();
+  engine_.Defer([self = shared_from_this(), status]() REQUIRES_ENGINE {
+    if (!self->failed() && !self->is_connected()) self->reconnector_->OnDisconnected(status);
+  });
+}
 
 void Link::FailAsLost(std::string_view cause) {
   Fail(Error(absl::StatusCode::kUnavailable, is_up() ? "lost " : "cannot reach ", peer_.name,
@@ -362,9 +465,11 @@ void Link::TearDown() {
   path_.Close();
   ipc_exporter_.Close();
   ipc_reader_.Close();
+  up_ = false;
   if (const auto connection = std::exchange(connection_, nullptr)) {
+    ++closing_;
     connection->Close([self = shared_from_this()]()
-                          REQUIRES_ENGINE { self->lent_.RevokeGrants(); });
+                          REQUIRES_ENGINE { self->OnConnectionReleased(); });
   }
   observer_.OnLinkFailed(*this, failure_);
 }

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 
 #include "dataplane/engine/progress_engine.h"
+#include "dataplane/link/frame_stream.h"
 #include "dataplane/link/lent_chunks.h"
 #include "dataplane/link/liveness_monitor.h"
 #include "dataplane/link/receive_channel.h"
@@ -48,6 +49,7 @@ inline constexpr uint64_t kCoalesceFrom = 8;
 class LinkObserver {
  public:
   virtual ~LinkObserver() = default;
+  // Also when it has a new connection.
   virtual void OnLinkUp(Link& link) REQUIRES_ENGINE = 0;
   // Its channels have been closed.
   virtual void OnLinkFailed(Link& link, const absl::Status& status) REQUIRES_ENGINE = 0;
@@ -56,9 +58,21 @@ class LinkObserver {
   virtual bool IsWaitingFor(const Link& link) const REQUIRES_ENGINE = 0;
 };
 
+// Finds a link new connections. Called under the engine lock.
+class Reconnector {
+ public:
+  virtual ~Reconnector() = default;
+  // The link waits for Link::Reconnect or Link::Fail.
+  virtual void OnDisconnected(const absl::Status& cause) REQUIRES_ENGINE = 0;
+  // Asks for a call of Link::NotePeerAlive, by another way than the connection.
+  virtual void AskIfAlive() REQUIRES_ENGINE = 0;
+};
+
 // Everything that passes between two workers. It packs its channels' frames and chunks onto one
 // Connection, and hands those that arrive to their channels. It is connecting, then up, then
-// failed; the first failure wins and is final. The LinkManager owns it. Used under the engine lock.
+// failed; the first failure wins and is final. With a Reconnector it stays up while its connection
+// is replaced: its frames go on where they were, and the pulls under way begin again. The
+// LinkManager owns it. Used under the engine lock.
 class Link final : public Connection::Listener,
                    private LivenessMonitor::Delegate,
                    public std::enable_shared_from_this<Link> {
@@ -67,7 +81,11 @@ class Link final : public Connection::Listener,
        const LinkSettings& settings) REQUIRES_ENGINE;
 
   const PeerAddress& peer() const { return peer_; }
-  bool is_up() const { return connection_ != nullptr; }
+  bool is_up() const { return up_; }
+  bool is_connected() const { return connection_ != nullptr && !failed(); }
+  // Whether no message is on its way.
+  bool idle() const;
+  bool degraded() const { return is_connected() && connection_->degraded(); }
   bool failed() const { return !failure_.ok(); }
   Transport transport() const { return path_.report().transport; }
   Path DescribePath() const REQUIRES_ENGINE;
@@ -79,7 +97,15 @@ class Link final : public Connection::Listener,
 
   // Setting up and tearing down.
   void NoteHeardFromPeer() { liveness_.NoteHeard(); }
-  void Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget) REQUIRES_ENGINE;
+  void NotePeerAlive() { liveness_.NotePeerAlive(); }
+  // Both ends have a `reconnector`, or neither. It must last until the link has failed.
+  void Up(std::shared_ptr<Connection> connection, Path path, uint64_t peer_budget,
+          Reconnector* reconnector = nullptr) REQUIRES_ENGINE;
+  // Drops the connection, without telling the Reconnector.
+  void Disconnect() REQUIRES_ENGINE;
+  // Replaces the connection, if there still is one. Both ends give the same, new `generation`.
+  void Reconnect(std::shared_ptr<Connection> connection, Path path, uint16_t generation)
+      REQUIRES_ENGINE;
   // Asks the peer to close the link once it has read everything before.
   void SayGoodbye() REQUIRES_ENGINE;
   // Takes effect before the lock is released.
@@ -93,7 +119,7 @@ class Link final : public Connection::Listener,
   uint64_t peer_budget() const { return peer_budget_; }
   // A frame that leaves with the next packet, whenever that is.
   FrameWriter Append(FrameType type, uint32_t channel) REQUIRES_ENGINE {
-    return {filling_, type, channel};
+    return frames_.Append(type, channel);
   }
   // A frame that leaves before the lock is released, or if it may wait, at the next poll.
   FrameWriter Write(FrameType type, uint32_t channel, bool may_wait = false) REQUIRES_ENGINE;
@@ -105,22 +131,32 @@ class Link final : public Connection::Listener,
   void FlushAck() REQUIRES_ENGINE;
   // Gives the channel turns at sending chunks, until it has none ready.
   void ScheduleChunks(uint32_t channel) REQUIRES_ENGINE;
+  // No chunk leaves before the frames that have been written so far.
+  void KeepChunksBehindFrames() { chunks_from_ = frames_.position(); }
   LinkPath& data_path() { return path_; }
   BulkCarrier* carrier() const { return connection_->carrier(); }
+  // What a pull into `destination` says, without the readers whose bits are in `refused`. The link
+  // must be connected.
+  PullOptions PullOptionsFor(const Payload& destination, uint8_t refused = 0) REQUIRES_ENGINE;
+  // Whether a pull was made for the present connection.
+  bool IsCurrent(const PullOptions& pull) const {
+    return is_connected() && pull.generation == generation_;
+  }
+  // Whether a call's bytes are read in place here, even if they would fit its frame.
+  bool ReadsInPlace(const Payload& payload) const;
   // Counts a piece from or for GPU memory that the carrier has, until the result is dropped. Their
   // total bounds the staging buffers at both ends.
   MemoryOwner CountStagedPiece(const BulkPiece& piece) REQUIRES_ENGINE;
   bool may_send_staged_piece() const { return staged_in_flight_ < kMaxStagedInFlight; }
   CudaIpcExporter& ipc_exporter() { return ipc_exporter_; }
-  const CudaIpcReader& ipc_reader() const { return ipc_reader_; }
   // Counts a staging buffer that waits for the GPU, until the result is dropped. Too many of them
   // pause the peer's chunks for GPU memory.
   MemoryOwner CountBacklog(const GpuBuffer& buffer) REQUIRES_ENGINE;
   bool paused() const { return paused_; }
   // A read of the peer's, or of ours, has ended.
   void NoteBulkProgress() REQUIRES_ENGINE;
-  // A caller wants back memory that the connection or the peer is using. Closes the link by force
-  // if nothing moves for a while and the result has not been dropped.
+  // A caller wants back memory that the connection or the peer is using. Closes the connection by
+  // force if nothing moves for a while and the result has not been dropped.
   ReclaimGuard Reclaim() REQUIRES_ENGINE;
   void RemoveSendChannel(uint32_t id) REQUIRES_ENGINE;
   void RemoveReceiveChannel(uint32_t id) REQUIRES_ENGINE;
@@ -135,6 +171,9 @@ class Link final : public Connection::Listener,
   static constexpr size_t kMaxStagedInFlight = 32 << 20;
 
   bool OnFrame(const FrameHeader& header, FrameReader frame) REQUIRES_ENGINE;
+  void Adopt(std::shared_ptr<Connection> connection, Path path) REQUIRES_ENGINE;
+  void VoidPulls() REQUIRES_ENGINE;
+  void OnConnectionReleased() REQUIRES_ENGINE;
   void FailAsMalformed() REQUIRES_ENGINE;
   void FlushNextRound() REQUIRES_ENGINE;
   void Pump() REQUIRES_ENGINE;
@@ -146,6 +185,8 @@ class Link final : public Connection::Listener,
   bool HasOpenGrants() const override { return lent_.has_grants(); }
   bool HeardWithin(Nanos span) const override REQUIRES_ENGINE;
   void Ping() override REQUIRES_ENGINE;
+  void AskIfAlive() override REQUIRES_ENGINE;
+  absl::Status CheckProgress(int calls) override REQUIRES_ENGINE;
   void OnIdle() override REQUIRES_ENGINE;
   void TearDown() REQUIRES_ENGINE;
 
@@ -154,7 +195,13 @@ class Link final : public Connection::Listener,
   const PeerAddress peer_;
   const LinkSettings settings_;
 
-  std::shared_ptr<Connection> connection_;
+  bool up_ = false;
+  Reconnector* reconnector_ = nullptr;
+  std::shared_ptr<Connection> connection_;  // Null also between two.
+  size_t packet_size_ = 0;                  // Of the latest.
+  uint16_t generation_ = 0;
+  int closing_ = 0;  // Earlier connections that still use memory. Nothing is sent until they don't.
+  bool pulls_to_void_ = false;
   LinkPath path_;
   LivenessMonitor liveness_;
   CudaIpcExporter ipc_exporter_{*this};
@@ -167,10 +214,8 @@ class Link final : public Connection::Listener,
   std::map<uint32_t, std::shared_ptr<ReceiveChannel>> receive_channels_;
   uint32_t next_channel_ = 0;
 
-  FrameSplitter splitter_;
-  ByteBuffer filling_;  // Takes new frames while the connection sends the other.
-  ByteBuffer sending_;
-  size_t sent_ = 0;  // Of sending_.
+  FrameStream frames_;
+  uint64_t chunks_from_ = 0;  // A position in those.
   size_t frame_bytes_in_a_row_ = 0;
   bool flush_scheduled_ = false;
   bool next_round_scheduled_ = false;

@@ -62,12 +62,19 @@ std::shared_ptr<Link> LinkManager::Connect(const PeerAddress& peer) {
   return entry.link;
 }
 
+v1::LinkSignal LinkManager::Greet(Call& call) {
+  call.hello = hello_;
+  transports_.Refresh(call.hello);
+  v1::LinkSignal signal;
+  *signal.mutable_hello() = call.hello;
+  return signal;
+}
+
 void LinkManager::Dial(Entry& entry) {
   const PeerAddress& peer = entry.wanted.value();
   entry.call = std::make_shared<Call>(Call{dial_(peer.address), true, peer.incarnation});
   Listen(entry.call);
-  v1::LinkSignal signal;
-  *signal.mutable_hello() = hello_;
+  v1::LinkSignal signal = Greet(*entry.call);
   signal.mutable_hello()->set_peer_incarnation(peer.incarnation);
   signal.mutable_hello()->set_peer_secret(peer.secret);
   entry.call->stream->Write(std::move(signal));
@@ -103,12 +110,12 @@ void LinkManager::OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSign
   }
   const Entry* entry = EntryOf(call);
   if (entry == nullptr || entry->link->failed()) return;
-  entry->link->NoteHeardFromPeer();
-  if (call->handshake != nullptr) return call->handshake->OnSignal(signal);
-  call->handshake = std::make_shared<Handshake>(
-      transports_, entry->link, call->stream,
-      call->dialled ? LinkRole::kDialled : LinkRole::kAnswered, settings_.peer_timeout);
-  call->handshake->Start(hello_, signal.hello());
+  if (call->negotiator != nullptr) return call->negotiator->OnSignal(signal);
+  const LinkRole role = call->dialled ? LinkRole::kDialled : LinkRole::kAnswered;
+  call->negotiator = std::make_shared<Negotiator>(
+      LinkCall{entry->link, call->stream, role, settings_.peer_timeout, probes_}, transports_,
+      std::move(call->hello));
+  call->negotiator->Start(signal.hello());
 }
 
 absl::Status LinkManager::Answer(const std::shared_ptr<Call>& call, const v1::LinkHello& hello) {
@@ -134,9 +141,7 @@ absl::Status LinkManager::Answer(const std::shared_ptr<Call>& call, const v1::Li
   }
   call->peer = hello.incarnation();
   FindOrAdd({Printable(hello.name()), hello.incarnation(), Printable(hello.address())}).call = call;
-  v1::LinkSignal signal;
-  *signal.mutable_hello() = hello_;
-  call->stream->Write(std::move(signal));
+  call->stream->Write(Greet(*call));
   return absl::OkStatus();
 }
 
@@ -163,7 +168,7 @@ void LinkManager::EndCall(Entry& entry, const absl::Status& reason) {
   entry.redial->Cancel();
   const std::shared_ptr<Call> call = std::exchange(entry.call, nullptr);
   if (call == nullptr) return;
-  if (const auto handshake = std::exchange(call->handshake, nullptr)) handshake->Abandon();
+  if (const auto negotiator = std::exchange(call->negotiator, nullptr)) negotiator->Abandon();
   call->stream->Close(reason);
 }
 
@@ -216,6 +221,7 @@ void LinkManager::Unmap(const std::vector<MutableBytes>& extents, const UnmapHol
 void LinkManager::FailLinks(bool only_unconnected) {
   const ProgressEngine::Lock lock(engine_);
   accepting_ = false;
+  if (!only_unconnected) transports_.BeginStopping();
   for (auto& [incarnation, entry] : entries_) {
     if (only_unconnected && entry.link->is_up()) {
       entry.link->SayGoodbye();

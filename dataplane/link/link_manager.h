@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "dataplane/link/handshake.h"
 #include "dataplane/link/link.h"
+#include "dataplane/link/negotiator.h"
 #include "dataplane/transport/transports.h"
 #include "proto/link.pb.h"
 
@@ -49,12 +49,13 @@ class LinkManager : private LinkObserver {
   void Shutdown();
 
  private:
-  // One gRPC call, and how far its handshake has come.
+  // One gRPC call, and how far it has come.
   struct Call {
     std::shared_ptr<ControlStream> stream;
     bool dialled = false;
-    uint64_t peer = 0;  // Unknown until an answered call's hello.
-    std::shared_ptr<Handshake> handshake = nullptr;
+    uint64_t peer = 0;         // Unknown until an answered call's hello.
+    v1::LinkHello hello = {};  // Ours, until the negotiator has it.
+    std::shared_ptr<Negotiator> negotiator = nullptr;
   };
 
   struct Entry {
@@ -64,6 +65,8 @@ class LinkManager : private LinkObserver {
     std::optional<ProgressEngine::Timer> redial;
   };
 
+  // The first signal of a call, which the call remembers.
+  v1::LinkSignal Greet(Call& call) REQUIRES_ENGINE;
   void Listen(const std::shared_ptr<Call>& call);
   void Dial(Entry& entry) REQUIRES_ENGINE;
   void OnSignal(const std::shared_ptr<Call>& call, const v1::LinkSignal& signal) REQUIRES_ENGINE;
@@ -89,6 +92,7 @@ class LinkManager : private LinkObserver {
   SecretOf secret_of_;
   Dialer dial_;
   LinkObserver* observer_ = nullptr;
+  ProbeQueue probes_{engine_};
   bool accepting_ GUARDED_BY_ENGINE = false;
   std::map<uint64_t, Entry> entries_ GUARDED_BY_ENGINE;  // By the peer's incarnation.
 };

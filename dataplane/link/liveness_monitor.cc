@@ -1,5 +1,7 @@
 #include "dataplane/link/liveness_monitor.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 namespace tensorferry {
@@ -8,6 +10,11 @@ namespace {
 // Silence is counted in checks rather than time, so a process that was itself stopped does not
 // blame its peers.
 constexpr int kChecksPerTimeout = 10;
+// A connection is given up earlier than its peer, so that there is time to replace it.
+constexpr int kChecksUntilAsking = 2;
+constexpr int kChecksUntilDead = 6;
+// A peer that has just thawed answers the question before it answers the pings.
+constexpr int kChecksAfterAnswer = 2;
 constexpr Nanos kReclaimGrace = std::chrono::seconds(1);
 constexpr int kMaxReclaimExtensions = 30;
 
@@ -23,18 +30,29 @@ LivenessMonitor::LivenessMonitor(ProgressEngine& engine, Delegate& link, Nanos p
 
 void LivenessMonitor::Check() {
   check_timer_.Set(Now() + peer_timeout_ / kChecksPerTimeout);
-  if (std::exchange(heard_, false)) {
-    silent_checks_ = 0;
-  } else if (!link_.ExpectsAnswer()) {
-    silent_checks_ = 0;
-    link_.OnIdle();
-  } else {
-    // On a slow network the peer's own pings may be stuck behind its bytes, so it must hear ours.
-    silent_checks_ = link_.HeardWithin(peer_timeout_ / kChecksPerTimeout) ? 0 : silent_checks_ + 1;
-    if (silent_checks_ < kChecksPerTimeout) return link_.Ping();
-    link_.FailAsLost(absl::StrCat("no answer for ",
-                                  absl::FormatDuration(absl::FromChrono(peer_timeout_)),
-                                  "; it is frozen or cut off"));
+  if (const absl::Status status = link_.CheckProgress(kChecksUntilDead); !status.ok())
+    link_.OnConnectionFailed(status);
+  const bool heard = std::exchange(heard_, false);
+  if (heard || !link_.ExpectsAnswer()) {
+    silent_checks_ = alive_at_ = 0;
+    if (!heard) link_.OnIdle();
+    return;
+  }
+  // On a slow network the peer's own pings may be stuck behind its bytes, so it must hear ours.
+  silent_checks_ = link_.HeardWithin(peer_timeout_ / kChecksPerTimeout) ? 0 : silent_checks_ + 1;
+  if (silent_checks_ < alive_at_) alive_at_ = 0;
+  if (silent_checks_ >= kChecksPerTimeout) {
+    return link_.FailAsLost(absl::StrCat("no answer for ",
+                                         absl::FormatDuration(absl::FromChrono(peer_timeout_)),
+                                         "; it is frozen or cut off"));
+  }
+  link_.Ping();
+  if (silent_checks_ == kChecksUntilAsking) link_.AskIfAlive();
+  if (alive_at_ > 0 &&
+      silent_checks_ >= std::max(kChecksUntilDead, alive_at_ + kChecksAfterAnswer)) {
+    alive_at_ = 0;
+    link_.OnConnectionFailed(
+        absl::UnavailableError("nothing came through, although the peer is alive"));
   }
 }
 
@@ -64,7 +82,8 @@ void LivenessMonitor::OnReclaimOverdue() {
   // A peer that answers is only waiting for its GPU to finish reading.
   if (ponged_ && link_.HasOpenGrants() && extensions_ < kMaxReclaimExtensions)
     return ExtendReclaim();
-  link_.FailAsLost("it stopped answering, so a cancelled transfer closed the link by force");
+  link_.OnConnectionFailed(absl::UnavailableError(
+      "it stopped answering, so a cancelled transfer closed the link by force"));
 }
 
 void LivenessMonitor::Stop() {

@@ -1,5 +1,7 @@
 #include "dataplane/link/receive_channel.h"
 
+#include <algorithm>
+
 #include "base/available_memory.h"
 #include "base/exhaustion.h"
 #include "dataplane/link/link.h"
@@ -14,6 +16,11 @@ constexpr uint64_t kMaxSpool = uint64_t{4} << 30;
 constexpr uint64_t kMaxUncheckedSpool = 16 << 20;
 // Room for a few copies of the longest list of blocks.
 constexpr size_t kMaxGrantData = 128 << 20;
+
+bool HaveEnded(const GpuEvents& work) {
+  return std::ranges::all_of(work,
+                             [](const auto& event) { return event->Poll() == absl::OkStatus(); });
+}
 
 }  // namespace
 
@@ -50,8 +57,11 @@ void IncomingMessage::Pull(const Payload& destination) {
   }
   destination_ = &destination;
   refused_readers_ = 0;
+  began_again_ = pull_owed_ = false;
   ++attempt_;
-  if (!eager_ && destination.at_hand()) return OnDestinationFree(absl::OkStatus());
+  // The first chunks of an early pull would not wait for the next poll.
+  if (!eager_ && (destination.at_hand() || (early_pull_ && HaveEnded(destination.earlier_work))))
+    return OnDestinationFree(absl::OkStatus());
   KeepBytes();
   stream_wait_.Start(engine_, destination.earlier_work,
                      std::bind_front(&IncomingMessage::OnDestinationFree, this));
@@ -71,24 +81,17 @@ void IncomingMessage::RequestBytes() {
   if (channel_->closed()) return;
   grant_start_ = {};
   Link& link = *channel_->link_;
-  LinkPath& path = link.data_path();
-  const Gpu* gpu = destination_->any_gpu();
-  PullOptions options{.to_gpu = gpu != nullptr,
-                      .stages = path.report().gpu == GpuPath::kStaged,
-                      .maps_virtual = gpu != nullptr && link.ipc_reader().maps_virtual(),
-                      .gathers = gpu != nullptr && gpu->has_kernels()};
-  if (absl::Status status = options.to_gpu ? path.CheckMayStage() : absl::OkStatus();
-      !status.ok()) {
-    return inbox_->OnReceiveFailed(*this, status);
+  pull_owed_ = !link.is_connected();
+  if (pull_owed_) return;
+  if (destination_->any_gpu() != nullptr) {
+    if (const absl::Status status = link.data_path().CheckMayStage(); !status.ok())
+      return inbox_->OnReceiveFailed(*this, status);
   }
-  for (const ReadMechanism mechanism : kReadMechanisms) {
-    RemoteReader* reader =
-        (refused_readers_ & BitOf(mechanism)) == 0 ? path.reader(mechanism) : nullptr;
-    if (reader != nullptr && reader->Accepts(*destination_, path))
-      options.readers |= BitOf(mechanism);
+  const PullOptions options = link.PullOptionsFor(*destination_, refused_readers_);
+  if (const std::optional<PullOptions> early = std::exchange(early_pull_, std::nullopt)) {
+    if (early == options && destination_->ties().empty()) return link.engine().KeepAwake();
+    ++attempt_;
   }
-  options.takes_bulk =
-      link.carrier() != nullptr && envelope.payload_size > BulkCarrier::kMaxUncarried;
   if (options.takes_bulk) {
     bulk_ = link.carrier()->Receive({channel_->id_, attempt_, sequence_}, *destination_, *this);
     bulk_confirmed_ = false;
@@ -98,6 +101,17 @@ void IncomingMessage::RequestBytes() {
   FrameWriter pull = link.Write(FrameType::kPull, channel_->id_, channel_->IsBusyBefore(sequence_));
   pull.Put(sequence_).Put(attempt_).Put(options).Put<uint32_t>(destination_->ties().size());
   for (const auto& [ranges, error] : destination_->ties()) pull.Put(ranges);
+}
+
+void IncomingMessage::BeginAgain() {
+  began_again_ = started();
+  ++attempt_;
+  taken_ = 0;
+  awaits_confirmation_ = pull_owed_ = false;
+  bulk_.reset();
+  if (writer_ == nullptr) return RequestBytes();
+  const std::shared_ptr<DestinationWriter> writer = writer_;
+  writer->Restart(std::bind_front(&IncomingMessage::RequestBytes, this));
 }
 
 bool IncomingMessage::is_pulled() const { return channel_->PulledIn(sequence_, attempt_) == this; }
@@ -151,7 +165,7 @@ void IncomingMessage::Rewind(std::function<void(const absl::Status&)> done) {
   if (spool_ != nullptr) return ReleaseDestination(std::move(done));
   Unpull();
   taken_ = 0;
-  awaits_confirmation_ = false;
+  awaits_confirmation_ = began_again_ = false;
   ReleaseDestination(std::move(done));
   writer_.reset();  // Its writes keep it alive.
   if (!eager_ && !channel_closed()) StartSpooling();
@@ -174,6 +188,7 @@ void IncomingMessage::OnSpooled() {
   spool_.reset();
   destination_ = nullptr;
   taken_ = 0;
+  began_again_ = false;
   eager_ = true;
   bytes_ = kept_.bytes();
   if (after_spool_ != nullptr) Pull(*std::exchange(after_spool_, nullptr));
@@ -254,11 +269,14 @@ void ReceiveChannel::CheckIfSenderBlocked() {
 bool ReceiveChannel::OnMessage(FrameReader& frame) {
   const auto form = frame.Get<Form>();
   std::optional<Envelope> envelope = Envelope::Read(frame);
-  if (!envelope || form > Form::kWanted) return false;
+  if (!envelope || form > Form::kPulled) return false;
   if ((envelope->kind == Envelope::Kind::kCall) != (route_.for_calls != 0)) return false;
   const bool is_end = envelope->kind == Envelope::Kind::kEndOfStream;
   const Bytes bytes = frame.Take(form == Form::kEager ? envelope->payload_size : 0);
-  if (!frame.ok() || (is_end && form != Form::kEager)) return false;
+  const auto early_pull =
+      form == Form::kPulled ? std::optional(frame.GetPullOptions()) : std::nullopt;
+  if (!frame.ok() || (early_pull && early_pull->takes_bulk) || (is_end && form != Form::kEager))
+    return false;
 
   if (form == Form::kWanted) {
     wanted_.erase(envelope->key);
@@ -273,18 +291,21 @@ bool ReceiveChannel::OnMessage(FrameReader& frame) {
   arrival->eager_ = form == Form::kEager;
   arrival->bytes_ = bytes;
   arrival->inbox_ = inbox_;
+  arrival->early_pull_ = early_pull;
+  link_->data_path().meters().copied_bytes += bytes.size();
   if (form != Form::kEager) announced_.emplace_hint(announced_.end(), sequence, arrival.get());
 
   if (inbox_ == nullptr) {
     arrival->KeepBytes();
     unattached_.emplace(sequence, std::move(arrival));
-    return true;
-  }
-  inbox_->OnArrival(std::move(arrival));
-  if (form == Form::kEager) {
-    OweAck(/*for_message=*/true);
   } else {
-    link_->QueueAck(id_, ack_owed_);
+    inbox_->OnArrival(std::move(arrival));
+    form == Form::kEager ? OweAck(/*for_message=*/true) : link_->QueueAck(id_, ack_owed_);
+  }
+  // Unless the early pull was taken up at once, its first chunks are missed.
+  if (const auto found = early_pull ? announced_.find(sequence) : announced_.end();
+      found != announced_.end() && std::exchange(found->second->early_pull_, std::nullopt)) {
+    found->second->attempt_ = 2;
   }
   return true;
 }
@@ -329,14 +350,11 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   if (header.granted > 0) {
     FrameReader fields(data);
     const auto mechanism = fields.Get<ReadMechanism>();
-    const auto address = fields.Get<uint64_t>();
-    const Bytes key = fields.rest();
-    if (!fields.ok() || key.empty() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms))
-      return false;
+    if (!fields.ok() || static_cast<size_t>(mechanism) >= std::size(kReadMechanisms)) return false;
     RemoteReader* reader = link_->data_path().reader(mechanism);
     if (reader == nullptr) return false;
     arrival->awaits_confirmation_ = true;
-    const RemoteBytes from{address, size, {reinterpret_cast<const char*>(key.data()), key.size()}};
+    const RemoteBytes from{size, fields.rest()};
     const auto on_failure = [this, arrival,
                              mechanism](const DestinationWriter::Outcome& outcome) REQUIRES_ENGINE {
       outcome.ok() ? PullAgain(*arrival, mechanism, *outcome)
@@ -349,6 +367,7 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
   } else {
     arrival->writer().Write(header.offset, data);
   }
+  if (header.granted == 0) link_->data_path().meters().copied_bytes += size;
   arrival->taken_ += size;
   FinishIfWhole(*arrival);
   return true;
@@ -356,9 +375,6 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
 
 void ReceiveChannel::PullAgain(IncomingMessage& arrival, ReadMechanism mechanism,
                                const RemoteReader::Started& refusal) {
-  ++arrival.attempt_;
-  arrival.taken_ = 0;
-  arrival.awaits_confirmation_ = false;
   bool retries = refusal.temporary != nullptr;
   arrival.first_refusal_ = std::min(arrival.first_refusal_, Now());
   LinkPath& path = link_->data_path();
@@ -367,9 +383,26 @@ void ReceiveChannel::PullAgain(IncomingMessage& arrival, ReadMechanism mechanism
     retries = false;
   }
   if (!retries && !refusal.at_once) arrival.refused_readers_ |= BitOf(mechanism);
-  // The new pull waits until the reads that nobody will confirm have ended.
-  const std::shared_ptr<DestinationWriter> writer = arrival.writer_;
-  writer->Restart(std::bind_front(&IncomingMessage::RequestBytes, &arrival));
+  arrival.BeginAgain();
+}
+
+void ReceiveChannel::VoidPulls() {
+  for (const auto& [sequence, arrival] : announced_) {
+    if (!arrival->is_pulled()) continue;
+    arrival->refused_readers_ = 0;
+    arrival->BeginAgain();
+  }
+}
+
+void ReceiveChannel::OnReconnected() {
+  if (closed()) return;
+  transport_ = link_->transport();
+  // A pull that fails at once may end other messages too.
+  for (auto next = announced_.begin(); next != announced_.end();) {
+    const auto [sequence, arrival] = *next;
+    if (arrival->pull_owed_ && arrival->is_pulled()) arrival->RequestBytes();
+    next = announced_.upper_bound(sequence);
+  }
 }
 
 void ReceiveChannel::FinishIfWhole(IncomingMessage& arrival) {

@@ -49,8 +49,8 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   void Pull(const Payload& destination) REQUIRES_ENGINE;
   // Whether the pull has written anything.
   bool started() const {
-    return spool_ == nullptr &&
-           (taken_ > 0 || writer_ != nullptr || (bulk_ != nullptr && bulk_->started()));
+    return spool_ == nullptr && (taken_ > 0 || began_again_ || writer_ != nullptr ||
+                                 (bulk_ != nullptr && bulk_->started()));
   }
   bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.
@@ -74,6 +74,8 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
 
   void OnDestinationFree(const absl::Status& status) REQUIRES_ENGINE;
   void RequestBytes() REQUIRES_ENGINE;
+  // Drops this attempt, and pulls again once the reads that nobody will confirm have ended.
+  void BeginAgain() REQUIRES_ENGINE;
   DestinationWriter& writer() REQUIRES_ENGINE;
   void StartSpooling() REQUIRES_ENGINE;
   void OnSpooled() REQUIRES_ENGINE;
@@ -94,8 +96,11 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   std::unique_ptr<Payload> spool_;  // Of `kept_`, while that is the destination.
   const Payload* after_spool_ = nullptr;
   uint32_t attempt_ = 0;
-  uint64_t taken_ = 0;                 // Bytes of this attempt that are written or being read.
-  ByteBuffer grant_start_;             // Of a grant whose last chunk has not come.
+  std::optional<PullOptions> early_pull_;  // Attempt 1, which the sender has begun by itself.
+  bool pull_owed_ = false;                 // Until the link has a connection again.
+  bool began_again_ = false;               // After an attempt that wrote something.
+  uint64_t taken_ = 0;                     // Bytes of this attempt that are written or being read.
+  ByteBuffer grant_start_;                 // Of a grant whose last chunk has not come.
   std::unique_ptr<BulkReceive> bulk_;  // Set while the link's carrier may write the destination.
   bool bulk_confirmed_ = false;
   bool awaits_confirmation_ = false;
@@ -148,6 +153,9 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   bool OnFrame(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   bool OnChunk(const ChunkHeader& header, Bytes data, const GrantHold& grant) REQUIRES_ENGINE;
   void OnLinkFailed(const absl::Status& status) REQUIRES_ENGINE { Shut(status); }
+  // The connection is gone, and with it the pulls under way. They are made again on the next.
+  void VoidPulls() REQUIRES_ENGINE;
+  void OnReconnected() REQUIRES_ENGINE;
   void WriteAck() REQUIRES_ENGINE;
   bool idle() const { return announced_.empty(); }
 
@@ -173,7 +181,7 @@ class ReceiveChannel : public std::enable_shared_from_this<ReceiveChannel> {
   const uint32_t id_;
   const ChannelRoute route_;
   const uint64_t peer_incarnation_;
-  const Transport transport_;
+  Transport transport_;
   Inbox* inbox_ = nullptr;
 
   uint64_t next_sequence_ = 0;

@@ -1,6 +1,7 @@
 #include "dataplane/link/send_channel.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "base/status.h"
@@ -118,22 +119,53 @@ void SendChannel::SendWanted(const Key& key) {
 
 void SendChannel::Transmit(OutgoingMessage& message, bool wanted) {
   const uint64_t size = message.payload.size();
+  const bool is_call = message.envelope.kind == Envelope::Kind::kCall;
+  const bool pulled = message.early_pull && size > 0 && link_->IsCurrent(*message.early_pull) &&
+                      !message.early_pull->takes_bulk;
   // A message whose memory is gone is announced, and fails once it is pulled.
-  const bool eager = message.envelope.kind == Envelope::Kind::kEndOfStream ||
-                     (message.envelope.kind == Envelope::Kind::kCall && size == 0) ||
-                     (!wanted && message.payload.at_hand() && size < link_->eager_limit() &&
-                      message.payload.CheckMemory(0, size).ok());
+  const bool eager =
+      message.envelope.kind == Envelope::Kind::kEndOfStream || (is_call && size == 0) ||
+      (!wanted && !message.early_pull && message.payload.at_hand() && size < link_->eager_limit() &&
+       !(is_call && link_->ReadsInPlace(message.payload)) &&
+       message.payload.CheckMemory(0, size).ok());
   const bool may_wait = on_wire_.size() >= kCoalesceFrom && next_sequence_ % kMaxCoalesced != 0;
   FrameWriter frame = link_->WriteMessage(id_, may_wait);
-  frame.Put(eager ? Form::kEager : wanted ? Form::kWanted : Form::kAnnounced);
+  frame.Put(eager    ? Form::kEager
+            : wanted ? Form::kWanted
+            : pulled ? Form::kPulled
+                     : Form::kAnnounced);
   message.envelope.Write(frame);
-  if (eager) message.payload.Pack(0, frame.Extend(size));
+  if (eager) {
+    message.payload.Pack(0, frame.Extend(size));
+    link_->data_path().meters().copied_bytes += size;
+  } else if (pulled && !wanted) {
+    frame.Put(*message.early_pull);
+  }
   credit_spent_ += CreditCost(message.envelope, frame.size());
 
   message.state_ = eager ? OutgoingMessage::State::kUnacked : OutgoingMessage::State::kAnnounced;
   message.sent_in_full_ = eager;
   message.number_ = next_sequence_++;
   on_wire_.emplace_hint(on_wire_.end(), message.number_, &message);
+  if (!pulled || wanted) return;
+  link_->KeepChunksBehindFrames();
+  BeginAttempt(message, /*attempt=*/1, *message.early_pull, /*ties=*/{});
+}
+
+std::optional<PullOptions> SendChannel::EarlyPullFor(const Payload& destination) const {
+  if (closed() || !link_->ReadsInPlace(destination) || !destination.ties().empty())
+    return std::nullopt;
+  return link_->PullOptionsFor(destination);
+}
+
+// What was sent in full stays so, since the frame that says it was received may be on its way.
+void SendChannel::VoidPulls() {
+  pulled_.clear();
+  for (const auto& [sequence, message] : on_wire_) {
+    StopCarrying(*message);
+    message->sent_in_full_ |= message->carried_in_full_;
+    EndAttempt(*message);
+  }
 }
 
 void SendChannel::OnLinkUp() {
@@ -217,9 +249,9 @@ void SendChannel::EndAttempt(OutgoingMessage& message) {
 }
 
 bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
-  message.attempt_ = frame.Get<uint32_t>();
-  const PullOptions options{frame.Get<uint8_t>(), frame.GetFlag(), frame.GetFlag(),
-                            frame.GetFlag(),      frame.GetFlag(), frame.GetFlag()};
+  const auto attempt = frame.Get<uint32_t>();
+  const PullOptions options = frame.GetPullOptions();
+  if (!link_->IsCurrent(options)) return true;  // Another follows.
   if (options.takes_bulk && (link_->carrier() == nullptr || message.payload.size() == 0))
     return false;
   std::vector<TiedRanges> ties;
@@ -228,6 +260,13 @@ bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
     const uint64_t size = message.payload.size();
     if (tied.length > size || std::max(tied.first, tied.other) > size - tied.length) return false;
   }
+  BeginAttempt(message, attempt, options, ties);
+  return true;
+}
+
+void SendChannel::BeginAttempt(OutgoingMessage& message, uint32_t attempt,
+                               const PullOptions& options, const std::vector<TiedRanges>& ties) {
+  message.attempt_ = attempt;
   message.state_ = OutgoingMessage::State::kStreaming;
   message.chunker_ =
       std::make_unique<Chunker>(link_->engine(), link_->data_path(), message.payload, options);
@@ -239,7 +278,6 @@ bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
     message.stream_wait_.Start(link_->engine(), message.payload.earlier_work,
                                std::bind_front(&SendChannel::Stream, this, std::ref(message)));
   }
-  return true;
 }
 
 void SendChannel::CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties) {
@@ -272,23 +310,33 @@ void SendChannel::CompareThenStream(OutgoingMessage& message, const std::vector<
 void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness) {
   if (!readiness.ok()) return FailAtSource(message, readiness);
   message.stream_wait_.Cancel();
+  if (!link_->is_connected()) return;  // The pull is about to be void.
   if (const PullOptions& options = message.chunker_->options(); options.takes_bulk) {
     message.channel_ = this;
     message.bulk_ = link_->carrier()->Send({id_, message.attempt_, message.number_},
                                            message.payload.size(), options.to_gpu, message);
   }
-  pulled_.push_back(&message);
+  // A carrier takes whole messages, and keeps its own order.
+  message.size_class_ = link_->carrier() != nullptr
+                            ? 0
+                            : static_cast<int>(std::bit_width(message.payload.size())) / 3;
+  pulled_.insert(After(message.size_class_), &message);
   link_->ScheduleChunks(id_);
 }
 
-std::deque<OutgoingMessage*>::iterator SendChannel::FirstUnpaused() {
-  return std::ranges::find_if(pulled_, [this](const OutgoingMessage* each) {
+SendChannel::Pulled::iterator SendChannel::After(int size_class) {
+  if (pulled_.empty() || pulled_.back()->size_class_ <= size_class) return pulled_.end();
+  return std::ranges::upper_bound(pulled_, size_class, {}, &OutgoingMessage::size_class_);
+}
+
+SendChannel::Pulled::iterator SendChannel::FirstUnpaused(Pulled::iterator from) {
+  return std::find_if(std::move(from), pulled_.end(), [this](const OutgoingMessage* each) {
     return !link_->paused() || !each->chunker_->options().to_gpu;
   });
 }
 
 bool SendChannel::CarryFirst() {
-  const auto first = FirstUnpaused();
+  const auto first = FirstUnpaused(pulled_.begin());
   if (first == pulled_.end() || (*first)->bulk_ == nullptr) return false;
   OutgoingMessage& message = **first;
   const bool staged = message.chunker_->options().to_gpu || message.payload.any_gpu() != nullptr;
@@ -320,17 +368,30 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
     }
     PrepareGpuPieces();
   }
-  const auto next = FirstUnpaused();
-  if (next == pulled_.end() || (*next)->bulk_ != nullptr) return std::nullopt;
-  OutgoingMessage& message = **next;
-  const absl::Status memory =
-      message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
-  if (!memory.ok()) {
-    FailAtSource(message, memory);
-    return NextChunk(connection, may_grant, scratch, source);
+  for (const int before : {last_served_class_, -1}) {
+    for (auto next = FirstUnpaused(After(before)); next != pulled_.end();
+         next = FirstUnpaused(After((*next)->size_class_))) {
+      OutgoingMessage& message = **next;
+      if (message.bulk_ != nullptr) return std::nullopt;
+      const absl::Status memory =
+          message.payload.CheckMemory(message.chunker_->offset(), connection.max_send_size());
+      if (!memory.ok()) {
+        FailAtSource(message, memory);
+        return NextChunk(connection, may_grant, scratch, source);
+      }
+      if (auto chunk = ChunkOf(next, connection, may_grant, scratch, source)) return chunk;
+    }
   }
+  return std::nullopt;
+}
+
+std::optional<Chunk> SendChannel::ChunkOf(Pulled::iterator pulled, Connection& connection,
+                                          bool may_grant, ByteBuffer& scratch,
+                                          OutgoingMessage*& source) {
+  OutgoingMessage& message = **pulled;
   std::optional<Chunk> chunk = message.chunker_->Next(connection, may_grant, scratch);
   if (!chunk) return std::nullopt;
+  last_served_class_ = message.size_class_;
   chunk->header.channel = id_;
   chunk->header.attempt = message.attempt_;
   chunk->header.sequence = message.number_;
@@ -339,7 +400,7 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
     ++message.readers_;
   }
   if (message.chunker_->done()) {
-    pulled_.erase(next);
+    pulled_.erase(pulled);
     message.sent_in_full_ = !message.chunker_->made_grants();
     ConfirmIfDue(message);
   }
@@ -347,19 +408,23 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
 }
 
 void SendChannel::PrepareGpuPieces() {
-  size_t room = kGpuPiecesAhead;
-  for (size_t i = 0; i < pulled_.size() && room > 0;) {
-    OutgoingMessage& message = *pulled_[i++];
-    if (link_->paused() && message.chunker_->options().to_gpu) continue;
-    if (message.payload.any_gpu() == nullptr) return;
+  size_t room = kGpuPiecesAhead;  // For each size class.
+  for (auto next = FirstUnpaused(pulled_.begin()); next != pulled_.end();) {
+    OutgoingMessage& message = **next;
     const absl::StatusOr<size_t> pieces =
-        message.chunker_->PrepareAhead(room, OnGpuReadingOf(message));
-    if (pieces.ok()) {
-      room -= std::clamp<size_t>(*pieces, 1, room);
-    } else {
+        message.payload.any_gpu() == nullptr
+            ? room
+            : message.chunker_->PrepareAhead(room, OnGpuReadingOf(message));
+    if (!pieces.ok()) {
+      const ptrdiff_t place = next - pulled_.begin();
       FailAtSource(message, pieces.status());
-      --i;
+      next = FirstUnpaused(pulled_.begin() + std::min(place, std::ssize(pulled_)));
+      continue;
     }
+    room -= std::clamp<size_t>(*pieces, 1, room);
+    next = FirstUnpaused(room > 0 ? std::next(next) : After(message.size_class_));
+    if (next != pulled_.end() && (*next)->size_class_ != message.size_class_)
+      room = kGpuPiecesAhead;
   }
 }
 

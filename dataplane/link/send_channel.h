@@ -38,6 +38,8 @@ class OutgoingMessage : private BulkSend::Listener {
   Envelope envelope;
   Payload payload;
   bool urgent = false;  // Whether it may overtake those that wait for room.
+  std::optional<PullOptions>
+      early_pull;  // From the request that it answers. Then it is never eager.
 
  private:
   friend class SendChannel;
@@ -66,6 +68,7 @@ class OutgoingMessage : private BulkSend::Listener {
   GpuWait stream_wait_;
   std::shared_ptr<ChecksumJob> comparison_;
   bool sent_in_full_ = false;
+  int size_class_ = 0;
   int readers_ = 0;  // Chunks that the connection or the peer is reading.
   int packers_ = 0;  // Copies and checksums that the GPU is making of it.
   std::optional<Outcome> outcome_;
@@ -89,9 +92,14 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   // Likewise for every message, and for the channel.
   void Close(const absl::Status& status, const absl::Status& for_peer) REQUIRES_ENGINE;
 
+  // The pull that a request on this channel can carry for an answer to `destination`, if any.
+  std::optional<PullOptions> EarlyPullFor(const Payload& destination) const REQUIRES_ENGINE;
+
   // For the link.
   void OnLinkUp() REQUIRES_ENGINE;
   void OnLinkFailed(const absl::Status& status) REQUIRES_ENGINE { Shut(status); }
+  // The connection is gone. The receiver will pull again what it has not received.
+  void VoidPulls() REQUIRES_ENGINE;
   // False if the frame is malformed.
   bool OnFrame(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   // As Chunker::Next. If it sets `source`, OnChunkRead is due once the chunk is no longer read.
@@ -104,6 +112,7 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
  private:
   friend class OutgoingMessage;
   using Outcome = OutgoingMessage::Outcome;
+  using Pulled = std::deque<OutgoingMessage*>;
 
   void Hold(OutgoingMessage& message);
   void Unhold(OutgoingMessage& message);
@@ -115,12 +124,18 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   bool OnAck(uint64_t held, uint64_t credit_returned) REQUIRES_ENGINE;
   bool OnAnswer(FrameType type, FrameReader& frame) REQUIRES_ENGINE;
   bool OnPull(OutgoingMessage& message, FrameReader& frame) REQUIRES_ENGINE;
+  void BeginAttempt(OutgoingMessage& message, uint32_t attempt, const PullOptions& options,
+                    const std::vector<TiedRanges>& ties) REQUIRES_ENGINE;
   void CompareThenStream(OutgoingMessage& message, const std::vector<TiedRanges>& ties)
       REQUIRES_ENGINE;
   void Stream(OutgoingMessage& message, const absl::Status& readiness) REQUIRES_ENGINE;
   static void EndAttempt(OutgoingMessage& message) REQUIRES_ENGINE;
   static void StopCarrying(OutgoingMessage& message) REQUIRES_ENGINE;
-  std::deque<OutgoingMessage*>::iterator FirstUnpaused();
+  // Where the pulled messages of larger size classes start.
+  Pulled::iterator After(int size_class);
+  Pulled::iterator FirstUnpaused(Pulled::iterator from);
+  std::optional<Chunk> ChunkOf(Pulled::iterator pulled, Connection& connection, bool may_grant,
+                               ByteBuffer& scratch, OutgoingMessage*& source) REQUIRES_ENGINE;
   // If the first pulled message is the carrier's, gives it the pieces that are ready. Returns
   // whether that was all of them.
   bool CarryFirst() REQUIRES_ENGINE;
@@ -159,8 +174,11 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   RecyclingMap<uint64_t, OutgoingMessage*> on_wire_;
   uint64_t next_sequence_ = 0;
   uint64_t acked_ = 0;
-  // Pulled messages that have chunks left, and need not wait for a CUDA stream.
-  std::deque<OutgoingMessage*> pulled_;
+  // Pulled messages that have chunks left, and need not wait for a CUDA stream. They are in order
+  // of size class. The classes take turns, so that a small message never waits for a huge one, and
+  // each goes in the order of its pulls, so that messages of one size do not all finish last.
+  Pulled pulled_;
+  int last_served_class_ = 0;
 };
 
 }  // namespace tensorferry

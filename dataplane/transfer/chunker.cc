@@ -4,27 +4,23 @@
 
 #include "base/status.h"
 #include "dataplane/transfer/cuda_ipc_exporter.h"
+#include "dataplane/transfer/run_grant.h"
 
 namespace tensorferry {
 namespace {
 
 // 1 MiB would last only 21 microseconds at 400 Gbit/s.
 constexpr size_t kMaxGrantSize = 8 << 20;
+constexpr size_t kMaxGrantRuns = kMaxGrantSize / kMinDirectRun;
 
-MutableBytes Grantable(MutableBytes run, const MemoryRegion& region) {
-  return region.Clip(run.first(std::min(run.size(), kMaxGrantSize)));
-}
-
-// A grant's data is its mechanism, its address and then its key.
-void BeginGrant(ReadMechanism mechanism, const void* address, ByteBuffer& out) {
-  out.clear();
+// A grant's data is its mechanism, and then its description.
+ByteBuffer& BeginGrant(ReadMechanism mechanism, ByteBuffer& out) {
   out.Append(std::as_bytes(std::span(&mechanism, 1)));
-  out.Append(std::as_bytes(std::span(&address, 1)));
+  return out;
 }
 
-void WriteGrant(const CudaIpcGrant& grant, ByteBuffer& out) {
-  BeginGrant(ReadMechanism::kCudaIpc, nullptr, out);
-  grant.AppendTo(out);
+RunGrant::Run RunOf(Bytes bytes, uint32_t key) {
+  return {reinterpret_cast<uintptr_t>(bytes.data()), static_cast<uint32_t>(bytes.size()), key};
 }
 
 }  // namespace
@@ -63,8 +59,8 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
   } else if (auto piece = InPlace(gpu); !piece.ok() || *piece != nullptr) {
     return piece;
   }
-  auto piece = std::make_shared<Piece>(
-      Piece{payload_.StretchAt(prepared_, Gpu::kStageSize, direct ? kMinDirectRun : UINT64_MAX)});
+  auto piece = std::make_shared<Piece>(Piece{
+      payload_.StretchAt(prepared_, Gpu::kStageSize, direct ? kMinDirectGpuRun : UINT64_MAX)});
   Stage(gpu, direct ? Gpu::Place::kOnGpu : Gpu::Place::kPinnedHost, prepared_, piece, on_reading);
   return piece;
 }
@@ -75,18 +71,48 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::InPlace(Gpu& gpu) {
                            path_.exporter()->Grant(payload_, prepared_, options_));
     if (!grant) return nullptr;
     auto piece = std::make_shared<Piece>(Piece{.size = grant->layout.size(), .ready = true});
-    WriteGrant(*grant, piece->ipc_grant);
+    grant->AppendTo(BeginGrant(ReadMechanism::kCudaIpc, piece->grant));
     return piece;
   }
-  const MutableBytes run = payload_.RunAt(prepared_);
-  if (run.size() < kMinDirectRun && prepared_ + run.size() < payload_.size()) return nullptr;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = regions_.OnGpuAt(registrar(), gpu, run);
-  if (!region.ok()) {
-    path_.NoteCopying(region.status());
-    return nullptr;
-  }
-  const MutableBytes bytes = Grantable(run, **region);
-  return std::make_shared<Piece>(Piece{bytes.size(), {bytes, nullptr}, *region, {}, true});
+  const bool is_last = prepared_ + payload_.RunAt(prepared_).size() == payload_.size();
+  if (!is_last && !IsLongRun(prepared_, kMinDirectGpuRun)) return nullptr;
+  absl::StatusOr<std::shared_ptr<Piece>> piece = GrantRuns(prepared_, &gpu);
+  if (piece.ok()) return piece;
+  path_.NoteCopying(piece.status());
+  return nullptr;
+}
+
+bool Chunker::IsLongRun(uint64_t offset, size_t shortest) const {
+  return offset < granted_run_end_ || payload_.RunAt(offset).size() >= shortest;
+}
+
+absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::GrantRuns(uint64_t offset, Gpu* gpu) {
+  MemoryRegistrar& registrar = this->registrar();
+  const size_t most_held = registrar.limited() ? registrar.max_region_size() : SIZE_MAX;
+  const std::vector<MutableBytes> runs =
+      payload_.RunsIn({offset, std::min(kMaxGrantSize, most_held)},
+                      gpu != nullptr ? kMinDirectGpuRun : kMinDirectRun, kMaxGrantRuns);
+  std::vector<RunGrant::Run> granted;
+  granted.reserve(runs.size());
+  uint64_t size = 0;
+  const auto grant_all_of = [&](MutableBytes run) {
+    while (const PayloadRegions::Entry* entry = regions_.At(registrar, gpu, run)) {
+      const size_t length = std::min<size_t>(run.size(), entry->end - run.data());
+      granted.push_back(RunOf(run.first(length), entry->index));
+      size += length;
+      if (regions_.was_slow() || regions_.held_bytes() >= most_held) break;
+      if (length == run.size()) return true;
+      run = run.subspan(length);
+    }
+    return false;
+  };
+  if (!std::ranges::all_of(runs, grant_all_of) && granted.empty()) return regions_.failure();
+  granted_run_end_ = offset + size - 1 + payload_.RunAt(offset + size - 1).size();
+  auto piece =
+      std::make_shared<Piece>(Piece{.size = size, .ready = true, .was_slow = regions_.was_slow()});
+  piece->regions = regions_.TakeHeld();
+  RunGrant::Write(granted, piece->regions, BeginGrant(ReadMechanism::kTransport, piece->grant));
+  return piece;
 }
 
 void Chunker::Stage(Gpu& gpu, Gpu::Place place, uint64_t offset,
@@ -125,24 +151,32 @@ absl::Status Chunker::Share(Gpu& gpu, Gpu::Place place, Piece& piece) {
   if (place == Gpu::Place::kPinnedHost) {
     if (!Uses(ReadMechanism::kTransport) || piece.size < kMinDirectRun) return absl::OkStatus();
     const auto region = registrar().Register(bytes);
-    region.ok() ? void(piece.region = *region) : path_.NoteCopying(region.status());
+    if (!region.ok()) return path_.NoteCopying(region.status()), absl::OkStatus();
+    piece.regions = {*region};
   } else if (Uses(ReadMechanism::kCudaIpc)) {
     FERRY_ASSIGN_OR_RETURN(const CudaIpcGrant grant, path_.exporter()->Grant(gpu, bytes));
-    WriteGrant(grant, piece.ipc_grant);
+    grant.AppendTo(BeginGrant(ReadMechanism::kCudaIpc, piece.grant));
+    return absl::OkStatus();
   } else {
-    FERRY_ASSIGN_OR_RETURN(piece.region, RegisterStage(registrar(), gpu, bytes));
+    FERRY_ASSIGN_OR_RETURN(const auto region, RegisterStage(registrar(), gpu, bytes));
+    piece.regions = {region};
   }
+  RunGrant::Write({{RunOf(bytes, 0)}}, piece.regions,
+                  BeginGrant(ReadMechanism::kTransport, piece.grant));
   return absl::OkStatus();
 }
 
 std::optional<Chunk> Chunker::Next(const Connection& connection, bool may_grant,
                                    ByteBuffer& scratch) {
-  std::optional<Chunk> chunk = payload_.GpuAt(offset_) == nullptr
+  std::optional<Chunk> chunk = pieces_.empty() && payload_.GpuAt(offset_) == nullptr
                                    ? NextOfHost(connection, may_grant, scratch)
-                                   : NextOfPiece(connection, may_grant, scratch);
+                                   : NextOfPiece(connection, may_grant);
   if (!chunk) return std::nullopt;
   chunk->header.offset = offset_;
-  if (chunk->header.granted == 0) offset_ += chunk->size();
+  if (chunk->header.granted == 0) {
+    offset_ += chunk->size();
+    path_.meters().copied_bytes += chunk->size();
+  }
   if (chunk->header.is_grant()) offset_ += chunk->header.granted;
   return chunk;
 }
@@ -166,17 +200,23 @@ std::optional<BulkPiece> Chunker::NextForCarrier() {
 
 std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_grant,
                                          ByteBuffer& scratch) {
-  const MutableBytes run = payload_.RunAt(offset_);
-  if (Uses(ReadMechanism::kTransport) && !host_registration_failed_ &&
-      run.size() >= kMinDirectRun) {
+  // Copying a shorter run by itself saves nothing over packing it.
+  constexpr size_t kMinUnpackedRun = 32 << 10;
+  const bool grants = Uses(ReadMechanism::kTransport) && !host_registration_failed_;
+  if (grants && IsLongRun(offset_, kMinDirectRun)) {
     if (!may_grant) return std::nullopt;
-    const auto region = regions_.At(registrar(), run);
-    if (region.ok()) return Grant(Grantable(run, **region), **region, *region, scratch);
-    path_.NoteCopying(region.status());
+    absl::StatusOr<std::shared_ptr<Piece>> piece = GrantRuns(offset_, nullptr);
+    if (piece.ok()) {
+      pieces_.push_back(*std::move(piece));
+      return NextOfPiece(connection, may_grant);
+    }
+    path_.NoteCopying(piece.status());
     host_registration_failed_ = true;
   }
-  const size_t most = payload_.StretchAt(offset_, connection.max_send_size());
-  if (run.size() >= std::min(most, kMinDirectRun)) {
+  const MutableBytes run = payload_.RunAt(offset_);
+  const size_t most =
+      payload_.StretchAt(offset_, connection.max_send_size(), grants ? kMinDirectRun : UINT64_MAX);
+  if (run.size() >= std::min(most, kMinUnpackedRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
   }
   if (connection.gathers())
@@ -186,19 +226,13 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
   return Chunk{{}, scratch.bytes()};
 }
 
-std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may_grant,
-                                          ByteBuffer& scratch) {
+std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may_grant) {
   if (pieces_.empty() || !pieces_.front()->ready) return std::nullopt;
   const std::shared_ptr<Piece> piece = pieces_.front();
-  if (piece->region != nullptr) {
-    if (!may_grant) return std::nullopt;
-    pieces_.pop_front();
-    return Grant(piece->buffer.bytes, *piece->region, piece, scratch);
-  }
-  const bool is_grant = !piece->ipc_grant.empty();
+  const bool is_grant = !piece->grant.empty();
   if (is_grant && !may_grant) return std::nullopt;
   const Bytes rest =
-      Bytes(is_grant ? piece->ipc_grant.bytes() : piece->buffer.bytes).subspan(sent_of_piece_);
+      Bytes(is_grant ? piece->grant.bytes() : piece->buffer.bytes).subspan(sent_of_piece_);
   const Bytes data = rest.first(std::min(rest.size(), connection.max_send_size()));
   sent_of_piece_ += data.size();
   uint64_t granted = ChunkHeader::kGrantContinues;
@@ -208,15 +242,10 @@ std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may
     granted = piece->size;
   }
   made_grants_ |= is_grant;
-  return Chunk{{.granted = is_grant ? granted : 0}, data, /*reads_payload=*/false, piece};
-}
-
-Chunk Chunker::Grant(Bytes bytes, const MemoryRegion& region, MemoryOwner memory,
-                     ByteBuffer& scratch) {
-  made_grants_ = true;
-  BeginGrant(ReadMechanism::kTransport, bytes.data(), scratch);
-  scratch.Append(std::as_bytes(std::span(region.key)));
-  return {{.granted = bytes.size()}, scratch.bytes(), /*reads_payload=*/false, std::move(memory)};
+  return Chunk{.header = {.granted = is_grant ? granted : 0},
+               .data = data,
+               .memory = piece,
+               .was_slow = piece->was_slow};
 }
 
 }  // namespace tensorferry

@@ -23,6 +23,7 @@ struct Chunk {
   bool reads_payload = false;     // Whether the connection reads it from the caller's memory.
   MemoryOwner memory = nullptr;   // Keeps `data`, or what a grant names, in place.
   ScatteredBytes scattered = {};  // Instead of `data`.
+  bool was_slow = false;          // To make, so the engine should poll before the next.
 
   size_t size() const { return data.size() + scattered.size; }
 };
@@ -50,19 +51,24 @@ class Chunker final : public Recycled<Chunker> {
   std::optional<BulkPiece> NextForCarrier() REQUIRES_ENGINE;
 
  private:
-  // GPU memory or a packed copy of it.
+  // Memory that the peer will read, or a packed copy of GPU memory.
   struct Piece {
-    uint64_t size;
+    uint64_t size = 0;
     GpuBuffer buffer = {};
-    std::shared_ptr<MemoryRegion> region = nullptr;  // Set if the peer's transport will read it.
-    ByteBuffer ipc_grant = {};                       // Set if the peer will map it.
+    PayloadRegions::Regions regions = {};
+    ByteBuffer grant = {};  // Empty if `buffer` is sent instead.
     bool ready = false;
+    bool was_slow = false;
   };
 
   absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnGpuReading& on_reading)
       REQUIRES_ENGINE;
   // Null if the next bytes must be staged.
   absl::StatusOr<std::shared_ptr<Piece>> InPlace(Gpu& gpu) REQUIRES_ENGINE;
+  // Grants as many of the runs from `offset` on as it can register, and fails if that is none.
+  absl::StatusOr<std::shared_ptr<Piece>> GrantRuns(uint64_t offset, Gpu* gpu) REQUIRES_ENGINE;
+  // Whether the run at `offset` is one to grant.
+  bool IsLongRun(uint64_t offset, size_t shortest) const;
   // Packs the piece that starts at `offset` into a buffer. Where one on the GPU fails, it uses the
   // host's.
   void Stage(Gpu& gpu, Gpu::Place place, uint64_t offset, const std::shared_ptr<Piece>& piece,
@@ -76,9 +82,7 @@ class Chunker final : public Recycled<Chunker> {
   }
   std::optional<Chunk> NextOfHost(const Connection& connection, bool may_grant, ByteBuffer& scratch)
       REQUIRES_ENGINE;
-  std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_grant,
-                                   ByteBuffer& scratch) REQUIRES_ENGINE;
-  Chunk Grant(Bytes bytes, const MemoryRegion& region, MemoryOwner memory, ByteBuffer& scratch);
+  std::optional<Chunk> NextOfPiece(const Connection& connection, bool may_grant) REQUIRES_ENGINE;
 
   ProgressEngine& engine_;
   LinkPath& path_;
@@ -89,6 +93,7 @@ class Chunker final : public Recycled<Chunker> {
   std::list<std::shared_ptr<Piece>> pieces_;
   size_t sent_of_piece_ = 0;
   PayloadRegions regions_;
+  uint64_t granted_run_end_ = 0;  // Of the last run that a grant covered, if only in part.
   bool host_registration_failed_ = false;
   bool made_grants_ = false;
 };

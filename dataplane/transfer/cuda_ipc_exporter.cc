@@ -35,7 +35,7 @@ absl::StatusOr<std::optional<CudaIpcGrant>> CudaIpcExporter::Grant(const Payload
   uint64_t most = kMaxIpcGrantSize;
   if (!options.gathers) {  // Loading the reader's kernels would wait for its GPU.
     const uint64_t run = payload.RunAt(offset).size();
-    if (run < kMinDirectRun && offset + run < payload.size()) return std::nullopt;
+    if (run < kMinDirectGpuRun && offset + run < payload.size()) return std::nullopt;
     most = std::min(most, run);
   }
   CudaIpcGrant grant;

@@ -13,8 +13,8 @@ void CudaIpcGrant::AppendTo(ByteBuffer& out) const {
   layout.Encode(out.Extend(layout.encoded_size()).data());
 }
 
-std::optional<CudaIpcGrant> CudaIpcGrant::Parse(std::string_view key) {
-  FrameReader fields(std::as_bytes(std::span(key)));
+std::optional<CudaIpcGrant> CudaIpcGrant::Parse(Bytes description) {
+  FrameReader fields(description);
   CudaIpcGrant grant;
   grant.unmaps = fields.Get<uint64_t>();
   for (auto count = fields.Get<uint64_t>(); count > 0 && fields.ok(); --count) {

@@ -15,7 +15,7 @@ namespace tensorferry {
 struct CudaIpcGrant {
   void AppendTo(ByteBuffer& out) const;
   // Nothing if it is malformed.
-  static std::optional<CudaIpcGrant> Parse(std::string_view key);
+  static std::optional<CudaIpcGrant> Parse(Bytes description);
   // The layout in the reader's addresses. `imports` has one for each export. Nothing if a tensor
   // leaves the exported memory, or its imports do not adjoin.
   std::optional<Layout> Relocate(ByteRange range, const std::vector<GpuImport>& imports) const;

@@ -22,7 +22,7 @@ absl::StatusOr<RemoteReader::Started> CudaIpcReader::Read(const RemoteBytes& fro
                                                           DestinationWriter& writer,
                                                           uint64_t offset, const GrantHold& grant) {
   if (writer.destination().any_gpu() == nullptr) return Started{};
-  std::optional<CudaIpcGrant> parsed = CudaIpcGrant::Parse(from.key);
+  std::optional<CudaIpcGrant> parsed = CudaIpcGrant::Parse(from.description);
   if (!parsed || parsed->exports.empty() || parsed->layout.size() != from.size) {
     return absl::DataLossError("the CUDA IPC key is damaged");
   }

@@ -63,24 +63,19 @@ void DestinationWriter::WriteStaged(const StagedBytes& staged) {
 }
 
 DestinationWriter::Outcome DestinationWriter::Read(
-    RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant,
+    RemoteReader& reader, const RemoteBytes& from, uint64_t offset, const GrantHold& grant,
     std::function<void(const Outcome&)> on_late_failure) {
   FlushStaging();
   on_late_failure_ = std::move(on_late_failure);
   ++open_grants_;
   const auto counted =
-      std::make_shared<GrantGuard>([self = shared_from_this(), grant] { --self->open_grants_; });
-  const uint64_t size = from.size;
-  while (from.size > 0) {
-    FERRY_ASSIGN_OR_RETURN(const RemoteReader::Started started,
-                           reader.Read(from, *this, offset, counted));
-    if (started.size == 0) return started;
-    offset += started.size;
-    from.address += started.size;
-    from.size -= started.size;
-  }
-  return RemoteReader::Started{size};
+      std::make_shared<GrantGuard>([self = shared_from_this(), grant, restarts = restarts_] {
+        if (restarts == self->restarts_) --self->open_grants_;
+      });
+  return reader.Read(from, *this, offset, counted);
 }
+
+bool DestinationWriter::may_read() const { return link_->is_connected(); }
 
 LinkPath& DestinationWriter::path() const { return link_->data_path(); }
 
@@ -99,17 +94,25 @@ void DestinationWriter::Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) {
                 });
 }
 
-void DestinationWriter::ContinueAfter(std::shared_ptr<GpuEvent> event,
-                                      std::function<Outcome(const absl::Status&)> then) {
-  const auto go_on = [this, self = shared_from_this(), restarts = restarts_,
-                      on_failure = on_late_failure_,
-                      then = std::move(then)](const absl::Status& status) REQUIRES_ENGINE {
-    if (restarts != restarts_ || destination_ == nullptr || link_->failed()) return;
+GpuCallback DestinationWriter::Continuation(std::function<Outcome(const absl::Status&)> then) {
+  return [this, self = shared_from_this(), restarts = restarts_, on_failure = on_late_failure_,
+          then = std::move(then)](const absl::Status& status) REQUIRES_ENGINE {
+    if (restarts != restarts_ || destination_ == nullptr || !may_read()) return;
     on_late_failure_ = on_failure;
     const Outcome outcome = then(status);
     if (!outcome.ok() || outcome->size == 0) on_failure(outcome);
   };
-  AfterCopy(engine_, std::move(event), go_on);
+}
+
+void DestinationWriter::ContinueAfter(std::shared_ptr<GpuEvent> event,
+                                      std::function<Outcome(const absl::Status&)> then) {
+  AfterCopy(engine_, std::move(event), Continuation(std::move(then)));
+}
+
+void DestinationWriter::ContinueLater(std::function<Outcome()> then) {
+  engine_.NextRound(std::bind_front(
+      Continuation([then = std::move(then)](const absl::Status&) { return then(); }),
+      absl::OkStatus()));
 }
 
 DestinationWriter::Outcome DestinationWriter::WithStaging(
@@ -148,7 +151,7 @@ std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, ui
           stage = std::move(stage)]() REQUIRES_ENGINE {
     self->link_->NoteBulkProgress();
     if (--self->reads_ == 0) self->reclaim_.Reset();
-    if (gpu != nullptr && self->destination_ != nullptr && !self->link_->failed()) {
+    if (gpu != nullptr && self->destination_ != nullptr && self->may_read()) {
       self->CopyToGpu(*gpu, offset, Layout(stage.bytes), Both(stage.owner, grant));
     }
     self->EndOne();
@@ -157,6 +160,8 @@ std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, ui
 
 void DestinationWriter::Restart(std::function<void()> then) {
   ++restarts_;
+  open_grants_ = 0;
+  regions_.Clear();
   staging_.reset();
   WhenIdle(std::move(then));
 }

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "dataplane/engine/gpu_wait.h"
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "dataplane/transport/bulk_carrier.h"
@@ -31,10 +32,11 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
   // Bytes must come in order, through either of these.
   void Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
-  // The result is for the whole of `from`: its size is 0 if the reader refused any part. If the
-  // reader goes on later and then refuses or fails, `on_late_failure` gets that instead.
-  Outcome Read(RemoteReader& reader, RemoteBytes from, uint64_t offset, const GrantHold& grant,
-               std::function<void(const Outcome&)> on_late_failure) REQUIRES_ENGINE;
+  // Returns as RemoteReader::Read does. If the reader goes on later and then refuses or fails,
+  // `on_late_failure` gets that instead.
+  Outcome Read(RemoteReader& reader, const RemoteBytes& from, uint64_t offset,
+               const GrantHold& grant, std::function<void(const Outcome&)> on_late_failure)
+      REQUIRES_ENGINE;
   // These may come in any order.
   void WriteStaged(const StagedBytes& staged) REQUIRES_ENGINE;
   bool reading_grants() const { return open_grants_ > 0; }
@@ -50,6 +52,8 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   const Payload& destination() const { return *destination_; }
   LinkPath& path() const;
   PayloadRegions& regions() { return regions_; }
+  // False once the link has lost its connection, and with it the reader.
+  bool may_read() const;
   // Queues a copy to the destination's GPU memory at `offset`. `held` outlives it.
   void CopyToGpu(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held) REQUIRES_ENGINE;
 
@@ -57,6 +61,8 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   // `then` must keep the grant, and returns as RemoteReader::Read does.
   void ContinueAfter(std::shared_ptr<GpuEvent> event,
                      std::function<Outcome(const absl::Status&)> then) REQUIRES_ENGINE;
+  // This one lets go of the engine lock in between.
+  void ContinueLater(std::function<Outcome()> then) REQUIRES_ENGINE;
   // With an idle buffer, this one returns what `then` does. Otherwise it returns `size`.
   Outcome WithStaging(Gpu& gpu, size_t size, Gpu::Place place,
                       std::function<Outcome(const GpuBuffer&)> then) REQUIRES_ENGINE;
@@ -75,6 +81,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
     size_t filled = 0;
   };
 
+  GpuCallback Continuation(std::function<Outcome(const absl::Status&)> then);
   void FlushStaging() REQUIRES_ENGINE;
   void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
   void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;
@@ -89,7 +96,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
   int in_flight_ = 0;
   int reads_ = 0;        // Of those, the ones that a frozen peer could hold up.
-  int open_grants_ = 0;  // Grants that are still being read.
+  int open_grants_ = 0;  // Grants since the last restart that are still being read.
   int restarts_ = 0;
   std::function<void(const Outcome&)> on_late_failure_;  // Of the read whose step is running.
   std::function<void()> when_idle_;

@@ -1,17 +1,28 @@
 #include "dataplane/transfer/payload_regions.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "base/clock.h"
 #include "base/status.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr ptrdiff_t kWidestGap = 1 << 20;
+constexpr size_t kSmallestCell = 64 << 10;
+constexpr Nanos kSlowRegistration = std::chrono::milliseconds(2);
 
 std::byte* EndOf(MutableBytes bytes) { return bytes.data() + bytes.size(); }
 
 }  // namespace
+
+MutableBytes CellOf(MutableBytes extent, const std::byte* address, size_t cell_size) {
+  const size_t at = address - extent.data();
+  const size_t into_cell = reinterpret_cast<uintptr_t>(address) % cell_size;
+  return extent.first(std::min(extent.size(), at + cell_size - into_cell))
+      .subspan(at - std::min(at, into_cell));
+}
 
 void PayloadRegions::MergeHostExtents() {
   std::vector<MutableBytes> extents = payload_.HostExtents();
@@ -26,45 +37,85 @@ void PayloadRegions::MergeHostExtents() {
   }
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::At(MemoryRegistrar& registrar,
-                                                                 MutableBytes run) {
-  if (last_ != nullptr && last_->Contains(run.data())) return last_;
-  if (extents_.empty()) MergeHostExtents();
-  const auto extent = std::prev(std::upper_bound(
-      extents_.begin(), extents_.end(), run.data(),
-      [](const std::byte* address, MutableBytes each) { return address < each.data(); }));
-  return RegisterWithin(*extent, run, registrar.max_region_size(),
-                        [&](MutableBytes wanted) { return registrar.Register(wanted); });
+const PayloadRegions::Entry* PayloadRegions::Find(MemoryRegistrar& registrar, Gpu* gpu,
+                                                  MutableBytes run) {
+  const auto after = std::ranges::upper_bound(by_address_, run.data(), {}, &Entry::begin);
+  if (after != by_address_.begin() && run.data() < after[-1].end) return &after[-1];
+  return Add(registrar, gpu, run);
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpuAt(MemoryRegistrar& registrar,
-                                                                      Gpu& gpu, MutableBytes run) {
-  if (last_ != nullptr && last_->Contains(run.data())) return last_;
+// Not inlined, so that Find stays small.
+[[gnu::noinline]] const PayloadRegions::Entry* PayloadRegions::Add(MemoryRegistrar& registrar,
+                                                                   Gpu* gpu, MutableBytes run) {
+  const Instant start = Now();
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> region =
+      gpu != nullptr ? OnGpu(registrar, *gpu, run) : OnHost(registrar, run);
+  failure_ = region.status();
+  if (!region.ok()) return nullptr;
+  was_slow_ |= Now() - start > kSlowRegistration;
+  held_bytes_ += (*region)->range.size();
+  return Hold(*std::move(region));
+}
+
+const PayloadRegions::Entry* PayloadRegions::Hold(std::shared_ptr<MemoryRegion> region) {
+  const Entry entry{region->range.data(), EndOf(region->range), region.get(),
+                    static_cast<uint32_t>(held_.size())};
+  // It replaces the entries that it covers, which would hide it from the search.
+  const auto first = std::ranges::lower_bound(by_address_, entry.begin, {}, &Entry::begin);
+  const auto last = std::find_if(first, by_address_.end(),
+                                 [&](const Entry& other) { return other.end > entry.end; });
+  held_.push_back(std::move(region));
+  return &*by_address_.insert(by_address_.erase(first, last), entry);
+}
+
+PayloadRegions::Regions PayloadRegions::TakeHeld() {
+  Regions taken = std::move(held_);
+  Clear();
+  if (!taken.empty()) Hold(taken.back());
+  return taken;
+}
+
+void PayloadRegions::Clear() {
+  held_.clear();
+  by_address_.clear();
+  last_ = nullptr;
+  held_bytes_ = 0;
+  was_slow_ = false;
+}
+
+MutableBytes PayloadRegions::PieceFor(const MemoryRegistrar& registrar, MutableBytes extent,
+                                      MutableBytes run) {
+  // A cell near the extent's own size bounds what an overlap with its neighbours can cost.
+  const size_t most = registrar.max_region_size();
+  const size_t cell = std::min(most, std::max(kSmallestCell, 2 * std::bit_ceil(extent.size())));
+  const MutableBytes piece = CellOf(extent, run.data(), cell);
+  if (registrar.caches()) return piece;
+  // Scattered runs come back to a piece in every grant, or touch many pieces in one.
+  const bool worth_it = held_bytes_ < 2 * most && visited_.insert(piece.data()).second;
+  return worth_it ? piece : CellOf(run, run.data(), cell);
+}
+
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnHost(MemoryRegistrar& registrar,
+                                                                     MutableBytes run) {
+  if (std::shared_ptr<MemoryRegion> region = registrar.FindRegistered(run.data())) return region;
+  if (extents_.empty()) MergeHostExtents();
+  const auto extent =
+      std::prev(std::ranges::upper_bound(extents_, run.data(), {}, &MutableBytes::data));
+  const MutableBytes piece = PieceFor(registrar, *extent, run);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = registrar.Register(piece);
+  // A gap between two tensors need not be mapped.
+  const MutableBytes own = run.first(std::min<size_t>(run.size(), EndOf(piece) - run.data()));
+  return region.ok() || own.size() == piece.size() ? region : registrar.Register(own);
+}
+
+absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpu(MemoryRegistrar& registrar,
+                                                                    Gpu& gpu, MutableBytes run) {
   FERRY_ASSIGN_OR_RETURN(const GpuAllocation allocation, ShareableAt(gpu, run.data()));
   if (allocation.id == refused_id_ && !refusal_.ok()) return refusal_;
-  auto region = RegisterWithin(
-      allocation.range, run, registrar.max_region_size(),
-      [&](MutableBytes wanted) { return registrar.RegisterOnGpu(gpu, allocation, wanted); });
+  auto region =
+      registrar.RegisterOnGpu(gpu, allocation, PieceFor(registrar, allocation.range, run));
   refused_id_ = allocation.id;
   refusal_ = region.status();
-  return region;
-}
-
-absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::RegisterWithin(
-    MutableBytes extent, MutableBytes run, size_t most,
-    const std::function<absl::StatusOr<std::shared_ptr<MemoryRegion>>(MutableBytes)>&
-        register_range) {
-  last_ = nullptr;
-  const size_t start = (run.data() - extent.data()) / most * most;
-  const MutableBytes piece = extent.subspan(start, std::min(most, extent.size() - start));
-
-  const MutableBytes own = run.first(std::min<size_t>(run.size(), EndOf(piece) - run.data()));
-  // A permuted view comes back to a piece for every run.
-  const MutableBytes wanted = visited_.insert(piece.data()).second ? piece : own;
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = register_range(wanted);
-  // A gap between two tensors need not be mapped.
-  if (!region.ok() && own.size() < wanted.size()) region = register_range(own);
-  if (region.ok()) last_ = *region;
   return region;
 }
 

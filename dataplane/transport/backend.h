@@ -38,12 +38,17 @@ struct OpenedConnection {
   // For the link's Path.
   std::string interface = {};
   std::string remark = {};
+  // If it fails, opening another as a retry would try other paths. Both ends must say alike.
+  bool has_alternative = false;
 };
 
 // What a back end can do. It decides how GPU memory travels.
 struct Capabilities {
-  bool same_host = false;             // Its peers are on this host, so CUDA IPC reaches them.
-  bool remote_reads = false;          // Its connections have a RemoteReader.
+  bool same_host = false;     // Its peers are on this host, so CUDA IPC reaches them.
+  bool remote_reads = false;  // Its connections have a RemoteReader.
+  // Its paths come and go. So a link that could use it replaces a connection that fails, and comes
+  // back to it after a fallback.
+  bool reconnects = false;
   std::string why_no_gpudirect = {};  // Empty if that reader reaches GPU memory, or there is none.
 };
 
@@ -53,20 +58,32 @@ struct LinkEndInfo {
   std::string_view description;  // From TransportBackend::Describe.
 };
 
-// One transport of one worker, whose Transports own it. Only Open and idle need the engine lock.
+// The link for which a connection is opened.
+struct LinkEnds {
+  LinkRole role;
+  LinkEndInfo ours;
+  LinkEndInfo theirs;
+  Nanos peer_timeout;
+  bool is_retry;  // An earlier connection or probe of this link has failed.
+};
+
+// One transport of one worker, whose Transports own it.
 class TransportBackend {
  public:
   virtual ~TransportBackend() = default;
   virtual Capabilities capabilities() const = 0;
-  // Opaque bytes for the peer's CanReach.
+  // Opaque bytes for the peer's CanReach, asked for anew for each handshake.
   virtual std::string Describe() const = 0;
   // An error that says why the two should not try this transport. Both ends must decide alike.
+  // UNAVAILABLE means that the cause may pass.
   virtual absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const = 0;
-  virtual absl::StatusOr<OpenedConnection> Open(LinkRole role) REQUIRES_ENGINE = 0;
+  virtual absl::StatusOr<OpenedConnection> Open(const LinkEnds& ends) REQUIRES_ENGINE = 0;
   // For Worker::Register. The result is empty if registering ahead gains nothing.
   virtual absl::StatusOr<MemoryRegistration> Preregister(MutableBytes /*range*/, Gpu* /*gpu*/) {
     return MemoryRegistration();
   }
+  // No more connections will be opened, so it lets go of what it keeps for them.
+  virtual void BeginStopping() REQUIRES_ENGINE {}
   // Whether every connection has finished closing.
   virtual bool idle() const REQUIRES_ENGINE = 0;
   // Ends its threads and frees its ports, after its last connection. It may be repeated.
@@ -87,6 +104,7 @@ struct BackendOptions {
   std::string advertised_host = {};
   bool control_encrypted = false;
   std::optional<bool> encrypt = {};  // As in WorkerOptions.
+  bool required = false;             // The worker has no other back end to begin with.
 };
 
 // What a back end offers before any worker exists. All but `create` may be null.

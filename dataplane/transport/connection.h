@@ -38,8 +38,8 @@ struct ScatteredBytes {
   size_t size = 0;
 };
 
-// A reliable, ordered connection to one peer. A Handshake owns it, and then a Link. All calls, in
-// both directions, are made under the engine lock.
+// A reliable, ordered connection to one peer. A Handshake owns it, and then a Link, which may
+// replace it. All calls, in both directions, are made under the engine lock.
 //
 // It carries one send at a time. The link thus always chooses what goes next, so small frames
 // overtake bulk data. Besides that send, a caller's memory is in use only under read grants, and by
@@ -79,6 +79,10 @@ class Connection {
   // Whether bytes have moved that lately, so that only a slow network keeps the peer from
   // answering.
   virtual bool HeardWithin(Nanos /*span*/) const REQUIRES_ENGINE { return false; }
+  // Called at a steady pace. An error if some part of it has moved nothing for that many calls.
+  virtual absl::Status CheckProgress(int /*calls*/) REQUIRES_ENGINE { return absl::OkStatus(); }
+  // Whether a new connection of its back end might be better, as after a rail was left out.
+  virtual bool degraded() const { return false; }
   // Adds what only the connection knows, and what has changed since it came up.
   virtual void Amend(Path& /*path*/) const REQUIRES_ENGINE {}
 

@@ -11,6 +11,7 @@ void LinkPath::Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc,
   exporter_ = exporter;
   path_ = std::move(path);
   readers_ = {transport, cuda_ipc};
+  noted_copying_ = false;
   meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;
   meters().staging_fallbacks += path_.gpu == GpuPath::kStaged ? 1 : 0;
 }

@@ -21,7 +21,8 @@ class LinkPath {
   LinkPath(ProgressEngine& engine, std::string peer, bool allow_staging)
       : engine_(engine), peer_(std::move(peer)), allow_staging_(allow_staging) {}
 
-  // Either reader may be null. `exporter` comes with `cuda_ipc`.
+  // For each of the link's connections. Either reader may be null. `exporter` comes with
+  // `cuda_ipc`.
   void Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc, CudaIpcExporter* exporter)
       REQUIRES_ENGINE;
   void Close() { readers_ = {}; }

@@ -30,20 +30,21 @@ std::string On(const v1::LinkHello& hello, const std::string& reason) {
   return reason.empty() ? "" : Printable(absl::StrCat("on ", hello.name(), ", ", reason));
 }
 
-std::string WhyNot(const Transports::Entry& entry, const v1::LinkHello& ours,
-                   const v1::LinkHello& theirs) {
+Candidate Judge(const Transports::Entry& entry, const v1::LinkHello& ours,
+                const v1::LinkHello& theirs) {
   if (const auto why_unreachable = entry.factory.why_unreachable) {
     if (std::string reason = why_unreachable(ours.host(), theirs.host()); !reason.empty())
-      return reason;
+      return {&entry, reason};
   }
   const v1::BackendHello here = FindBackend(ours, entry.name);
   const v1::BackendHello there = FindBackend(theirs, entry.name);
-  if (!here.unavailable().empty()) return On(ours, here.unavailable());
-  if (!there.unavailable().empty()) return On(theirs, there.unavailable());
+  if (!here.unavailable().empty()) return {&entry, On(ours, here.unavailable())};
+  if (!there.unavailable().empty()) return {&entry, On(theirs, there.unavailable())};
   const absl::Status status =
       (*entry.backend)
           ->CanReach({ours.name(), here.description()}, {theirs.name(), there.description()});
-  return std::string(status.message());
+  return {&entry, Printable(Std(status.message())), absl::IsUnavailable(status), here.description(),
+          there.description()};
 }
 
 }  // namespace
@@ -59,7 +60,7 @@ std::vector<Candidate> RankBackends(const Transports& transports, const v1::Link
                                     const v1::LinkHello& theirs) {
   std::vector<Candidate> ranked;
   for (const Transports::Entry& entry : transports.entries()) {
-    ranked.push_back({&entry, WhyNot(entry, ours, theirs)});
+    ranked.push_back(Judge(entry, ours, theirs));
   }
   return ranked;
 }

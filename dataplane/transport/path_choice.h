@@ -11,6 +11,10 @@ namespace tensorferry {
 struct Candidate {
   const Transports::Entry* entry;
   std::string ruled_out;  // Why; empty if it is worth probing.
+  bool may_pass = false;  // Whether that reason may.
+  // What each end has said of it.
+  std::string ours = {};
+  std::string theirs = {};
 };
 
 absl::Status CheckSameProtocol(const v1::LinkHello& a, const v1::LinkHello& b);

@@ -46,18 +46,24 @@ struct MemoryRegion {
 // Keeps a range that a user registered ready for transfers.
 using MemoryRegistration = Guard<struct MemoryRegistrationTag>;
 
-// Makes memory readable by peers. Any thread may call it, and drop its results.
+// Makes memory readable by one peer. Used under the engine lock.
 class MemoryRegistrar {
  public:
   virtual ~MemoryRegistrar() = default;
+  // The region that a user has registered around a byte of host memory, or null.
+  virtual std::shared_ptr<MemoryRegion> FindRegistered(const std::byte* /*address*/) {
+    return nullptr;
+  }
   // A region that contains `wanted`, which is host memory.
   virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) = 0;
   // Likewise, for a part of a shareable allocation.
   virtual absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(
       Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) = 0;
-  // The most that a transfer should register at once.
+  // The most that a transfer should register at once: a power of two.
   virtual size_t max_region_size() const = 0;
-  // Whether the process has a locked-memory limit.
+  // Whether registering the same memory again is cheap.
+  virtual bool caches() const { return false; }
+  // Whether the process has so little locked memory that few regions may be held at once.
   virtual bool limited() const { return false; }
 };
 
@@ -67,11 +73,10 @@ inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport,
                                                     ReadMechanism::kCudaIpc};
 constexpr uint8_t BitOf(ReadMechanism mechanism) { return 1 << static_cast<int>(mechanism); }
 
-// A piece of a peer's MemoryRegion, or of what its CudaIpcExporter has described.
+// Bytes of a peer's that a grant lets us read.
 struct RemoteBytes {
-  uint64_t address = 0;
   uint64_t size = 0;
-  std::string_view key;
+  Bytes description;  // A RunGrant or a CudaIpcGrant.
 };
 
 // Lives while a caller waits for memory that is being read. See Link::Reclaim.
@@ -99,7 +104,7 @@ class RemoteReader {
   virtual MemoryRegistrar* registrar() = 0;
   // Whether a pull into `destination` should ask for grants of this kind.
   virtual bool Accepts(const Payload& destination, LinkPath& path) REQUIRES_ENGINE = 0;
-  // Starts to read the first part of `from`, to `offset` in the writer's destination. It keeps
+  // Starts to read `from`, to `offset` in the writer's destination. It keeps
   // `grant` until that read has ended, and tells `writer` of every write that outlasts the call.
   virtual absl::StatusOr<Started> Read(const RemoteBytes& from, DestinationWriter& writer,
                                        uint64_t offset, const GrantHold& grant) REQUIRES_ENGINE = 0;

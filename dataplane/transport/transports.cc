@@ -77,8 +77,15 @@ void Transports::Describe(v1::LinkHello& hello) const {
     ours.set_name(std::string(entry.name));
     ours.set_unavailable(Printable(Std(backend.status().message())));
     if (!backend.ok()) continue;
-    ours.set_description((*backend)->Describe());
     ours.set_why_no_gpudirect((*backend)->capabilities().why_no_gpudirect);
+  }
+  Refresh(hello);
+}
+
+void Transports::Refresh(v1::LinkHello& hello) const {
+  for (int i = 0; i < std::ssize(entries_); ++i) {
+    if (const auto& backend = entries_[i].backend; backend.ok())
+      hello.mutable_backends(i)->set_description((*backend)->Describe());
   }
 }
 
@@ -90,6 +97,12 @@ absl::StatusOr<MemoryRegistration> Transports::Register(MutableBytes range, Gpu*
     if (one) all.push_back(std::move(one));
   }
   return all.empty() ? MemoryRegistration() : MemoryRegistration([all = std::move(all)] {});
+}
+
+void Transports::BeginStopping() const {
+  for (const Entry& entry : entries_) {
+    if (entry.backend.ok()) (*entry.backend)->BeginStopping();
+  }
 }
 
 void Transports::Stop() const {

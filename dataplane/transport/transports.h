@@ -29,6 +29,9 @@ class Transports {
   absl::StatusOr<MemoryRegistration> Register(MutableBytes range, Gpu* gpu) const;
   // Fills in what a peer must know to choose one.
   void Describe(v1::LinkHello& hello) const;
+  // Brings what Describe has filled in up to date.
+  void Refresh(v1::LinkHello& hello) const;
+  void BeginStopping() const REQUIRES_ENGINE;
   bool idle() const REQUIRES_ENGINE;
   void Stop() const;
 

@@ -16,8 +16,7 @@ namespace {
 // UCX's lists: "all", "a,b", or "^a,b" for all but those.
 class AllowList {
  public:
-  explicit AllowList(const std::string& variable) {
-    const std::string value = UcxVariable(variable).value_or("all");
+  explicit AllowList(const std::string& value) {
     absl::string_view text = value;
     negated_ = absl::ConsumePrefix(&text, "^") || text == "all";
     if (text != "all") names_ = absl::StrSplit(text, ',', absl::SkipEmpty());
@@ -48,12 +47,14 @@ bool UcxVariableIsOff(const std::string& name) {
 }
 
 bool UcxAllowsTransport(const std::vector<std::string>& names) {
-  return AllowList("TLS").Allows(names);
+  return AllowList(UcxVariable("TLS").value_or("all")).Allows(names);
 }
 
-std::optional<std::vector<std::string>> UcxNetDevicesAmong(
-    const std::vector<std::string>& present) {
-  const AllowList list("NET_DEVICES");
+std::string UcxNetDevices() { return UcxVariable("NET_DEVICES").value_or("all"); }
+
+std::optional<std::vector<std::string>> UcxNetDevicesAmong(const std::vector<std::string>& present,
+                                                           const std::string& value) {
+  const AllowList list(value);
   if (list.allows_all()) return std::nullopt;
   std::vector<std::string> allowed;
   for (const std::string& name : present) {

@@ -18,8 +18,10 @@ bool UcxVariableIsOff(const std::string& name);
 // Whether UCX_TLS allows the transport that goes by these names.
 bool UcxAllowsTransport(const std::vector<std::string>& names);
 
-// Those of `present` that UCX_NET_DEVICES allows; nothing if it allows everything.
-std::optional<std::vector<std::string>> UcxNetDevicesAmong(const std::vector<std::string>& present);
+std::string UcxNetDevices();
+// Those of `present` that this value of UCX_NET_DEVICES allows; nothing if it allows everything.
+std::optional<std::vector<std::string>> UcxNetDevicesAmong(
+    const std::vector<std::string>& present, const std::string& value = UcxNetDevices());
 // Removes the network interfaces that UCX_NET_DEVICES rules out, unless that is all of them.
 void KeepUcxInterfaces(std::vector<std::string>& names);
 // An error if UCX_TLS leaves out all of `names`.

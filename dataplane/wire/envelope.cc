@@ -48,6 +48,8 @@ bool ReadInto(Envelope& envelope, FrameReader& frame) {
       return false;
     }
   }
+  if (envelope.kind == Kind::kCall && frame.GetFlag())
+    envelope.answer_pull = frame.GetPullOptions();
   return frame.ok() && envelope.kind <= Kind::kCall && envelope.CheckLimits().ok();
 }
 
@@ -72,6 +74,9 @@ void Envelope::Write(FrameWriter& frame) const {
         .Put(static_cast<uint8_t>(tensor.shape.size()));
     for (int64_t extent : tensor.shape) frame.Put(extent);
   }
+  if (kind != Kind::kCall) return;
+  frame.Put<uint8_t>(answer_pull ? 1 : 0);
+  if (answer_pull) frame.Put(*answer_pull);
 }
 
 std::optional<Envelope> Envelope::Read(FrameReader& frame) {

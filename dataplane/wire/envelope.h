@@ -53,6 +53,8 @@ struct Envelope {
   std::string meta;
   absl::InlinedVector<TensorSpec, 1> tensors;
   uint64_t payload_size = 0;
+  // Of a call's request: the pull of its answer, which saves the answer a round trip.
+  std::optional<PullOptions> answer_pull;
 };
 
 // What a message costs its channel's credit: its frame, and the receiver's bookkeeping for it.

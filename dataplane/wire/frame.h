@@ -18,7 +18,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 5;
+inline constexpr uint32_t kProtocolVersion = 6;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -26,13 +26,14 @@ enum class FrameType : uint8_t {
   kPing,
   kPong,
   kGoodbye,
-  kGrantDone,  // number: that grant's memory is no longer read. A link numbers grants from 0.
+  kGrantDone,  // number: that grant's memory is no longer read. See FirstGrantOf.
   kPause,      // flag: whether to hold back chunks for GPU memory, because the GPU is behind
   kUnmap,      // number or 0 for no answer, a count, ids: unmap those GPU allocations
   kUnmapped,   // number: that kUnmap is done
+  kSeen,       // position: the frames up to there need not be kept for sending again
   // From a channel's sender.
   kOpen,      // ChannelRoute
-  kMessage,   // Form, Envelope, and if eager the payload
+  kMessage,   // Form, Envelope, and if eager the payload, or if pulled the PullOptions
   kWithdraw,  // sequence, status: an announced message will not come
   kConfirm,   // sequence, attempt: the memory was held until all of it had been read
   kDiffers,   // sequence, attempt, place: those TiedRanges of the pull differ, so it is void
@@ -53,17 +54,24 @@ enum class Form : uint8_t {
   kEager,      // In its frame.
   kAnnounced,  // In chunks or by the BulkCarrier, once pulled.
   kWanted,     // Announced without credit, because a receive waits for its key.
+  kPulled,     // Announced, and already on its way under the first pull, which came with a request.
 };
 
 // What a receiver says of its destination.
 struct PullOptions {
+  friend bool operator==(const PullOptions&, const PullOptions&) = default;
+
   uint8_t readers = 0;  // A bit for each ReadMechanism whose grants it takes.
   bool to_gpu = false;
   bool stages = false;        // It stages all GPU memory on this link.
   bool maps_virtual = false;  // Its CUDA IPC reader can map virtual memory.
   bool gathers = false;       // That reader has its kernels, and so takes scattered grants.
   bool takes_bulk = false;    // Its BulkCarrier expects the bytes.
+  uint16_t generation = 0;    // Of the link's connection. The pull is void on any other.
 };
+
+// A link numbers its grants in order, from here on each of its connections.
+constexpr uint64_t FirstGrantOf(uint16_t generation) { return uint64_t{generation} << 48; }
 
 struct FrameHeader {
   uint32_t body_size;
@@ -125,6 +133,9 @@ class FrameReader {
     return {reinterpret_cast<const char*>(text.data()), text.size()};
   }
   absl::Status GetStatus();
+  PullOptions GetPullOptions() {
+    return {Get<uint8_t>(), GetFlag(), GetFlag(), GetFlag(), GetFlag(), GetFlag(), Get<uint16_t>()};
+  }
   Bytes Take(uint64_t count) {
     ok_ = ok_ && count <= rest_.size();
     if (!ok_) return {};

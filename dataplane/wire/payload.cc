@@ -40,6 +40,32 @@ Slice Payload::Part::SliceAt(uint64_t offset, uint64_t most) const {
           index->numbers()[offset / bytes.size()] * block_stride};
 }
 
+// They need none of RunAt's searching and dividing.
+uint64_t Payload::Part::AppendWholeBlocks(uint64_t payload_offset, size_t most,
+                                          std::vector<MutableBytes>& runs) const {
+  const uint64_t block = bytes.size();
+  std::span<const int64_t> numbers = index->numbers();
+  numbers = numbers.subspan((payload_offset - start) / block);
+  numbers = numbers.first(std::min(most, numbers.size()));
+  const size_t before = runs.size();
+  runs.resize(before + numbers.size());
+  MutableBytes* next = runs.data() + before;
+  std::byte* const base = bytes.base();
+  const int64_t stride = block_stride;
+  const std::byte* run_end = nullptr;
+  for (const int64_t number : numbers) {
+    std::byte* const first = base + number * stride;
+    if (first == run_end) {
+      next[-1] = {next[-1].data(), next[-1].size() + block};
+    } else {
+      *next++ = {first, block};
+    }
+    run_end = first + block;
+  }
+  runs.resize(next - runs.data());
+  return numbers.size() * block;
+}
+
 void Payload::Part::PrefetchBlockAfter(uint64_t payload_offset) const {
   if (!index) return;
   const size_t next = (payload_offset - start + kPrefetchDistance) / bytes.size() + 1;
@@ -125,6 +151,24 @@ MutableBytes Payload::RunAt(uint64_t offset) const {
   const uint64_t block = part.bytes.size();
   const size_t blocks = part.index->StretchAt((offset - part.start) / block, kMaxBlocksInRun);
   return {run.data(), run.size() + (blocks - 1) * block};
+}
+
+std::vector<MutableBytes> Payload::RunsIn(ByteRange range, uint64_t shortest,
+                                          size_t max_runs) const {
+  std::vector<MutableBytes> runs;
+  uint64_t offset = range.offset;
+  const uint64_t end = offset + StretchAt(offset, range.length);
+  while (offset < end && runs.size() < max_runs) {
+    const MutableBytes run = RunAt(offset);
+    if (run.size() < shortest && !runs.empty()) break;
+    offset += runs.emplace_back(run.first(std::min<uint64_t>(run.size(), end - offset))).size();
+    if (offset == end) break;
+    const Part& part = *PartAt(offset);
+    if (!part.index || !part.bytes.axes().empty() || part.bytes.size() < shortest) continue;
+    const uint64_t blocks = std::min((end - offset) / part.bytes.size(), max_runs - runs.size());
+    offset += part.AppendWholeBlocks(offset, blocks, runs);
+  }
+  return runs;
 }
 
 // Calls visit(slice, bytes done so far, its part).

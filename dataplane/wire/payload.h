@@ -67,6 +67,9 @@ class Payload {
   Layout LayoutOf(std::span<const ByteRange> ranges) const;
   // The adjacent bytes from `offset` on; empty at the end.
   MutableBytes RunAt(uint64_t offset) const;
+  // The first runs of `range`, all on one device. They end before a run that is shorter than
+  // `shortest`, except for the range's first, which is taken as it is.
+  std::vector<MutableBytes> RunsIn(ByteRange range, uint64_t shortest, size_t max_runs) const;
 
   // The range must be in host memory.
   void Pack(uint64_t offset, MutableBytes to) const;
@@ -101,6 +104,9 @@ class Payload {
     MutableBytes Extent() const;
     // It ends with its block at the latest.
     Slice SliceAt(uint64_t offset, uint64_t most) const;
+    // Adds the runs of up to `most` blocks, each of which is one run, and returns their size.
+    uint64_t AppendWholeBlocks(uint64_t payload_offset, size_t most,
+                               std::vector<MutableBytes>& runs) const;
     void PrefetchBlockAfter(uint64_t payload_offset) const;
 
     uint64_t start;

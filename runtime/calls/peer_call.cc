@@ -25,6 +25,7 @@ void PeerCall::OnPeerPresent() {
   table_ = &rendezvous().calls().TableFor(peer());
   envelope.key.step = table_->Add(*this);
   channel_ = table_->channel();
+  envelope.answer_pull = channel_->EarlyPullFor(destination_);
   sending_request_ = true;
   channel_->Send(*this);
 }

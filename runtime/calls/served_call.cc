@@ -11,7 +11,9 @@ ServedCall::ServedCall(ProgressEngine& engine, PeerCallTable& table,
       channel_(table.channel()),
       caller_id_(table.peer().member_id),
       id_(arrival->envelope.key.step),
-      arrival_(std::move(arrival)) {}
+      arrival_(std::move(arrival)) {
+  early_pull = arrival_->envelope.answer_pull;
+}
 
 bool ServedCall::Open() {
   self_ = shared_from_this();
@@ -60,6 +62,7 @@ void ServedCall::Fail(const absl::Status& status) {
 
 void ServedCall::OnSent(const absl::Status& status, bool /*may_have_arrived*/) {
   answering_ = false;
+  if (const auto then = std::exchange(on_delivery_, nullptr); then && status.ok()) then();
   if (!over()) status.ok() ? Settle(status) : Fail(status);
   EndIfFree();
 }

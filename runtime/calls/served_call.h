@@ -36,6 +36,12 @@ class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<
   void Fail(const absl::Status& status) REQUIRES_ENGINE;
   // Defers `then` until the call has ended and no longer uses any payload.
   void OnEnd(EndCallback then) REQUIRES_ENGINE { on_end_.push_back(std::move(then)); }
+  // Calls `then` if the answer's payload reaches the caller's destination, before any later request
+  // is served. False if this call would not learn of that.
+  bool OnDelivery(ProgressEngine::Closure then) REQUIRES_ENGINE {
+    if (early_pull) on_delivery_ = std::move(then);
+    return early_pull.has_value();
+  }
 
   // For PeerCallTable.
   PayloadReceiver& receiver() { return receiver_; }
@@ -59,6 +65,7 @@ class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<
   PayloadReceiver receiver_;
   bool answering_ = false;
   std::optional<absl::Status> outcome_;
+  ProgressEngine::Closure on_delivery_;
   std::vector<EndCallback> on_end_;
   std::shared_ptr<ServedCall> self_;
 };

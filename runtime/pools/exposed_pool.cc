@@ -202,7 +202,11 @@ absl::Status ExposedPool::Move(ServedCall& call, const v1::MoveBlocks& move) {
     lease->Use(call);
   }
   calls_.Add(call);
-  move.write() ? call.Take(std::move(blocks)) : call.Answer({}, std::move(blocks));
+  if (move.write()) return call.Take(std::move(blocks)), absl::OkStatus();
+  const bool releases = lease != nullptr && move.may_release() && blocks.size() > 0 &&
+                        call.OnDelivery([lease, reader = call.caller_id()]()
+                                            REQUIRES_ENGINE { lease->Release(reader); });
+  call.Answer(releases ? "released" : "", std::move(blocks));
   return absl::OkStatus();
 }
 

@@ -41,6 +41,13 @@ absl::StatusOr<std::shared_ptr<const BlockIndex>> LocalIndex(const Blocks& block
 
 }  // namespace
 
+// Two serialised messages in a row parse as one.
+void BlockPlan::AllowRelease() {
+  v1::PeerRequest more;
+  more.mutable_move_blocks()->set_may_release(true);
+  more.AppendToString(&request);
+}
+
 std::shared_ptr<PeerCall> OpenedPool::MakeOpen(std::shared_ptr<ProgressEngine> engine,
                                                const std::string& name) {
   v1::PeerRequest request;

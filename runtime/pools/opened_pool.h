@@ -14,6 +14,9 @@ namespace tensorferry {
 
 // A checked read or write of blocks, ready to become a call.
 struct BlockPlan {
+  // Lets the owner release the lease after the read, which saves a round trip.
+  void AllowRelease();
+
   bool write = false;
   uint64_t lease_id = 0;
   std::string request;

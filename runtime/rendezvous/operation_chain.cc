@@ -16,6 +16,8 @@ void OperationChain::Advance() {
   steps_.pop_front();
   const absl::Status outcome = last.may_fail ? absl::OkStatus() : last.operation->status();
   if (!outcome.ok() && last.context != nullptr) return Conclude(WithContext(last.context, outcome));
+  while (!steps_.empty() && steps_.front().is_needless && steps_.front().is_needless())
+    steps_.pop_front();
   if (!outcome.ok() || steps_.empty()) return Conclude(outcome);
   Operation& next = *steps_.front().operation;
   port_->Continue(next, peer_, TimeUntil(deadline_));

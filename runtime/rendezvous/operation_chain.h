@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -16,7 +17,8 @@ class OperationChain : public Completion, public std::enable_shared_from_this<Op
   struct Step {
     std::shared_ptr<Operation> operation;
     bool may_fail = false;
-    const char* context = nullptr;  // Prefixed to the step's error.
+    const char* context = nullptr;                // Prefixed to the step's error.
+    std::function<bool()> is_needless = nullptr;  // Asked when its turn comes.
   };
 
   OperationChain(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort> port,

@@ -190,10 +190,11 @@ Peer* Rendezvous::PeerOn(const Link& link) const {
 }
 
 void Rendezvous::OnLinkUp(const Link& link) {
-  Peer* peer = PeerOn(link);
-  if (peer == nullptr) return;
-  peer->transport = link.transport();
-  ForEachOperation(*peer, std::mem_fn(&Operation::OnLinkUp));
+  const auto found = present_.find(link.peer().incarnation);
+  if (found == present_.end()) return;
+  Peer& peer = *found->second;
+  peer.transport = link.transport();
+  if (peer.link.get() == &link) ForEachOperation(peer, std::mem_fn(&Operation::OnLinkUp));
 }
 
 void Rendezvous::OnLinkFailed(const Link& link, const absl::Status& status) {

@@ -128,7 +128,7 @@ class SilentBackend : public TransportBackend {
     absl::Status Connect(std::string_view) override { return absl::OkStatus(); }
   };
 
-  absl::StatusOr<OpenedConnection> Open(LinkRole) override {
+  absl::StatusOr<OpenedConnection> Open(const LinkEnds& /*ends*/) override {
     return OpenedConnection{std::make_shared<SilentConnection>()};
   }
   Capabilities capabilities() const override { return {}; }

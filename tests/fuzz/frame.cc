@@ -17,7 +17,7 @@ void PlayPeer(FuzzedDataProvider& input, Link& link) {
     case 0:
       return link.OnPacket(AsBytes(input.ConsumeRandomLengthString()));
     case 1: {
-      const auto type = static_cast<FrameType>(input.ConsumeIntegralInRange<uint8_t>(0, 20));
+      const auto type = static_cast<FrameType>(input.ConsumeIntegralInRange<uint8_t>(0, 21));
       const std::string body = input.ConsumeRandomLengthString();
       FrameWriter frame(packet, type, small());
       packet.Append(AsBytes(body));

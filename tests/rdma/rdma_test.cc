@@ -161,10 +161,6 @@ TEST_F(SoftRoce, PortCountersShowThePayloadOnBothRails) {
   ExpectTransfer(a, "b/0", b, kSize);
   packets = {PacketsSent(0) - packets[0], PacketsSent(1) - packets[1]};
   EXPECT_GE(packets[0] + packets[1], kSize / kMaxPacketSize);
-  if (LoadedUcxVersion() < UcxVersion{1, 16}) {
-    EXPECT_THAT(path.fallback_reason, HasSubstr("rxe1:1 is unused"));
-    return;
-  }
   EXPECT_EQ(path.interface, "rxe0:1,rxe1:1");
   EXPECT_THAT(packets, testing::Each(testing::Ge(kSize / kMaxPacketSize / 4)));
 }
@@ -180,28 +176,11 @@ TEST_F(SoftRoce, PresentButNotConnectingFallsBackToTcp) {
               Fails(kInvalidArgument, "mlx5_0", "rxe0:1 is ACTIVE"));
 }
 
-TEST_F(SoftRoce, DownedRailsFailWhatIsUnderWayAndTheNextTransferTakesWhatWorks) {
-  Session& a = JoinAsNewHost("a/0");
-  Session& b = JoinAsNewHost("b/0");
-  const Data data(kSize, 1);
-  Data out(data.size());
-  for (int rail : {0, 1}) {
-    // The guest would take minutes for all of these, so the last is sure to be unfinished.
-    std::vector<Future<void>> sent;
-    std::vector<Future<Message>> received;
-    for (int i = 0; i < 1000; ++i) {
-      sent.push_back(a.Send("x", View(data), {.to = "b/0"}));
-      received.push_back(b.Recv("x", View(out), {.source = "a/0"}));
-    }
-    ASSERT_OK(received.front().Wait());
-    SetRail(rail, /*up=*/false);
-    EXPECT_THAT(sent.back().Wait(), Fails(kUnavailable, "/job:b/"));
-    EXPECT_THAT(received.back().Wait(), Fails(kUnavailable, "/job:a/"));
-    ExpectTransfer(a, "b/0", b, kLarge);
-    EXPECT_EQ(Must(a.PathTo("b/0")).interface, rail == 0 ? "rxe1:1" : "lo");
-  }
-  EXPECT_THAT(Must(a.PathTo("b/0")).fallback_reason,
-              HasSubstr("no RDMA port is active (rxe0:1 is DOWN"));
+TEST_F(SoftRoce, UcxsOwnReasonReachesTheError) {
+  const ScopedVariable impossible("UCX_RC_VERBS_TX_MIN_SGE", "1000");
+  Session& a = JoinAsNewHost("a/0", forced_);
+  JoinAsNewHost("b/0", forced_);
+  EXPECT_THAT(a.PathTo("b/0"), Fails(kUnavailable, "UCX cannot create a worker", "sge:1000"));
 }
 
 TEST_F(SoftRoce, LowLockedMemoryLimitIsNamed) {

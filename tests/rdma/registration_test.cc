@@ -106,5 +106,28 @@ TEST_F(Registration, CacheStaysWithinItsShareOfTheLimit) {
   EXPECT_LT(PinnedKib(), before + 3 * kMappedKib);
 }
 
+TEST_F(Registration, TransfersGoOnWhileALargePoolIsRegistered) {
+  const WorkerOptions options = {.transport = Transport::kRdma, .rdma = {.rails = 1}};
+  Session& a = JoinAsNewHost("a/0", options);
+  Session& b = JoinAsNewHost("b/0", options);
+  ExpectTransfer(a, "b/0", b, 64 << 10);
+  constexpr int64_t kLength = 768 << 20;
+  auto* pool = static_cast<uint8_t*>(
+      mmap(nullptr, kLength, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  const uint64_t before = MemoryRegion::locked_bytes;
+  auto registering = std::async(
+      std::launch::async, [&] { return workers_.front().Register(TensorView(pool, {kLength})); });
+  // Each of these registers its own memory with the same port.
+  int in_between = 0;
+  while (registering.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    const bool began = MemoryRegion::locked_bytes > before + (64 << 20);
+    ExpectTransfer(a, "b/0", b, 64 << 10);
+    in_between += began && MemoryRegion::locked_bytes < before + kLength ? 1 : 0;
+  }
+  EXPECT_OK(registering.get());
+  EXPECT_GT(in_between, 0);
+  munmap(pool, kLength);
+}
+
 }  // namespace
 }  // namespace tensorferry

@@ -6,6 +6,7 @@
 
 #include "dataplane/link/link.h"
 #include "tests/support/data.h"
+#include "tests/support/queue_reader.h"
 
 namespace tensorferry {
 
@@ -17,14 +18,30 @@ class QueueConnection : public Connection {
     std::vector<std::byte> bytes;
   };
 
+  explicit QueueConnection(bool reads) : reads_(reads) {}
+
   size_t max_send_size() const override { return 64; }
+  RemoteReader* reader() override { return reads_ ? &reads : nullptr; }
   bool busy() const override { return sending_.has_value(); }
   void SendPacket(Bytes packet) override { sending_ = {std::nullopt, packet}; }
   void SendChunk(const ChunkHeader& header, Bytes data) override { sending_ = {header, data}; }
   void Close(std::function<void()> released) override {
+    released_ = std::move(released);
+    if (!closes_slowly) FinishClosing();
+  }
+  void FinishClosing() {
+    if (released_ == nullptr) return;
     Release();
+    while (!reads.idle()) reads.EndOne(/*failed=*/true);
     listener_.reset();
-    released();
+    std::exchange(released_, nullptr)();
+  }
+  void Deliver(const Item& item) {
+    if (listener_ == nullptr || released_ != nullptr) return;
+    item.chunk ? listener_->OnChunk(*item.chunk, item.bytes) : listener_->OnPacket(item.bytes);
+  }
+  void Break() {
+    if (listener_ != nullptr) listener_->OnConnectionFailed(absl::UnavailableError("broken"));
   }
 
   // Only now are the bytes read, so that a buffer that was given back too early shows.
@@ -36,8 +53,12 @@ class QueueConnection : public Connection {
   }
 
   std::deque<Item> wire;
+  QueueReader reads;
+  bool closes_slowly = false;
 
  private:
+  const bool reads_;
+  std::function<void()> released_;
   std::optional<std::pair<std::optional<ChunkHeader>, Bytes>> sending_;
 };
 
@@ -62,7 +83,7 @@ struct TestMessage : OutgoingMessage {
 };
 
 struct Reception {
-  static constexpr size_t kMaxSize = 4096;
+  static constexpr size_t kMaxSize = 32 << 10;
 
   void Pull() {
     if (arrival == nullptr || pulled || arrival->envelope.payload_size > kMaxSize) return;
@@ -90,17 +111,18 @@ struct Reception {
   bool landed = false;
 };
 
-class LinkEnd : private LinkObserver, private Inbox {
+class LinkEnd : private LinkObserver, private Inbox, private Reconnector {
  public:
   static constexpr size_t kBudget = 4096;
 
   // `engine` has been stopped, so that only the test moves things.
-  explicit LinkEnd(ProgressEngine& engine) : engine_(engine) {
+  explicit LinkEnd(ProgressEngine& engine, bool reconnects = false)
+      : connection(std::make_shared<QueueConnection>(/*reads=*/reconnects)), engine_(engine) {
     Do([&] {
       link = std::make_shared<Link>(engine, static_cast<LinkObserver&>(*this),
                                     PeerAddress{"peer", 2, ""},
                                     LinkSettings{32, kBudget, std::chrono::hours(1)});
-      link->Up(connection, {}, kBudget);
+      link->Up(connection, {}, kBudget, reconnects ? static_cast<Reconnector*>(this) : nullptr);
       channel = link->OpenChannel({});
     });
   }
@@ -117,7 +139,8 @@ class LinkEnd : private LinkObserver, private Inbox {
     Do([&] { link->Fail(absl::CancelledError("closed")); });
   }
 
-  const std::shared_ptr<QueueConnection> connection = std::make_shared<QueueConnection>();
+  bool pulls_on_arrival = false;
+  std::shared_ptr<QueueConnection> connection;
   std::shared_ptr<Link> link;
   std::shared_ptr<SendChannel> channel;
   std::deque<TestMessage> sent;
@@ -134,6 +157,7 @@ class LinkEnd : private LinkObserver, private Inbox {
     arrival->KeepBytes();
     arrival->ticket = receptions.size();
     receptions.push_back({arrival->envelope.key.step, std::move(arrival)});
+    if (pulls_on_arrival) receptions.back().Pull();
   }
   void OnReceived(IncomingMessage& arrival) override { Of(arrival).End(true); }
   void OnWithdrawn(IncomingMessage& arrival, const absl::Status&) override {
@@ -144,6 +168,8 @@ class LinkEnd : private LinkObserver, private Inbox {
   }
   void OnSenderBlocked() override {}
   void OnSenderClosed(const absl::Status&) override {}
+  void OnDisconnected(const absl::Status&) override {}
+  void AskIfAlive() override {}
 
   ProgressEngine& engine_;
 };

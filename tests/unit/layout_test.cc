@@ -158,7 +158,7 @@ TEST(CudaIpcGrants, DamagedOnesAreRefusedOrStayWithinTheExport) {
     const size_t first = key.size() - payload.LayoutAt(3, 150).encoded_size();
     char& damaged = key[first + random() % (key.size() - first)];
     damaged = static_cast<char>(damaged ^ (1 << random() % 8));
-    const std::optional<CudaIpcGrant> grant = CudaIpcGrant::Parse(key);
+    const std::optional<CudaIpcGrant> grant = CudaIpcGrant::Parse(std::as_bytes(std::span(key)));
     const std::optional<Layout> layout =
         grant && grant->layout.size() == 150 ? grant->Relocate({0, 150}, {{}}) : std::nullopt;
     ++(layout ? accepted : refused);

@@ -32,7 +32,7 @@ class GrantOnlyReader : public RemoteReader, MemoryRegistrar {
                                                               MutableBytes) override {
     return absl::UnimplementedError("no GPU");
   }
-  size_t max_region_size() const override { return SIZE_MAX; }
+  size_t max_region_size() const override { return kMaxRegionSize; }
 };
 
 class RecordingConnection : public Connection {
@@ -220,6 +220,22 @@ TEST_F(LinkProtocol, BacklogOfSmallMessagesDoesNotStarveALargeOne) {
   EXPECT_THAT(connection_->chunk_offsets, ElementsAre(0, 100));
   EXPECT_THAT(std::count(connection_->frames.begin(), connection_->frames.end(), kMessage),
               testing::AllOf(testing::Gt(1), testing::Lt(11)));
+  Do([&] { link_->Fail(absl::CancelledError()); });
+}
+
+TEST_F(LinkProtocol, SmallerMessageTakesTurnsWithAHugeOneAndEqualOnesGoInOrder) {
+  Data data = Pattern(10'000, 3);
+  Sent huge(data);
+  Sent second(large_);
+  Do([&] {
+    for (Sent* message : {&huge, &announced_, &second}) channel_->Send(*message);
+  });
+  for (uint64_t sequence : {0, 1, 2})
+    Peer(kPull).Put(sequence).Put<uint32_t>(1).Put(PullOptions()).Put<uint32_t>(0);
+  Deliver();
+  connection_->chunk_offsets.resize(12);
+  EXPECT_THAT(connection_->chunk_offsets,
+              ElementsAre(0, 0, 100, 100, 200, 200, 0, 300, 100, 400, 200, 500));
   Do([&] { link_->Fail(absl::CancelledError()); });
 }
 

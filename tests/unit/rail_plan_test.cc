@@ -185,7 +185,8 @@ class RoutedRoce : public testing::Test {
 };
 
 TEST_F(RoutedRoce, PortsPairByPositionWhateverEachEndPrefers) {
-  const PlannedLink link(Must(a_.Offer({.rails = 4})), Must(b_.Offer({.local_rank = 1})));
+  const PlannedLink link(Must(a_.Offer({.rails = 4})),
+                         Must(b_.Offer({.rails = 4, .local_rank = 1})));
   EXPECT_THAT(link.All(), UnorderedElementsAre("0-8", "1-9", "2-10", "3-11"));
 }
 

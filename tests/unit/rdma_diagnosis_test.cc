@@ -1,7 +1,6 @@
 // What `doctor` makes of made-up hosts.
 
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
-#include "dataplane/backends/ucx/route_diagnosis.h"
 #include "tests/support/made_up_host.h"
 #include "tests/support/matchers.h"
 #include "tests/support/scoped_variable.h"
@@ -64,26 +63,6 @@ TEST(RdmaDiagnosis, LockedMemoryNeedsARemedyOnlyIfItHoldsRdmaBack) {
   EXPECT_THAT(Diagnosed("Locked memory", host), ElementsAre(HasSubstr("-> `ulimit -l")));
   host.locked_memory_limit = uint64_t{64} << 30;
   EXPECT_THAT(Diagnosed("Locked memory", host), ElementsAre("64 GiB"));
-}
-
-TEST(RdmaDiagnosis, MultipathRouteMattersOnARocePortUnderAUcxThatChecksRoutes) {
-  MadeUpHost made_up;
-  made_up.AddRoce({"mlx5_0"}, 0);
-  HostSurvey host = HostSurvey::Read(made_up.root());
-  const auto routes = [&](UcxVersion version) {
-    std::vector<Finding> findings;
-    DiagnoseUcxRoutes(host, version, findings);
-    return LinesOn("Route", findings);
-  };
-  host.multipath_routes = {{"default", {"eth0", "eth1"}}};
-  EXPECT_THAT(routes({1, 19}), IsEmpty());
-  host.multipath_routes.push_back({"10.0.0.0/8", {"eth0", "net_mlx5_0"}});
-  EXPECT_THAT(
-      routes({1, 19}),
-      ElementsAre(testing::ContainsRegex("^10.0.0.0/8 is multipath.*REACHABILITY_MODE=all")));
-  EXPECT_THAT(routes({1, 18}), IsEmpty());
-  const ScopedVariable remedy("UCX_IB_ROCE_REACHABILITY_MODE", "all");
-  EXPECT_THAT(routes({1, 19}), IsEmpty());
 }
 
 }  // namespace

@@ -41,10 +41,12 @@ TEST(RdmaSettings, NarrowerChoiceOfRcIsKept) {
 
 TEST(RdmaSettings, KeysGoOnlyToVersionsThatKnowThem) {
   for (const auto& [key, since] : std::map<std::string, unsigned>{{"IB_PCI_RELAXED_ORDERING", 15},
+                                                                  {"IB_ROCE_REACHABILITY_MODE", 19},
                                                                   {"MAX_RMA_RAILS", 16},
                                                                   {"RCACHE_PURGE_ON_FORK", 16},
                                                                   {"PROTO_EMULATION_ENABLE", 21}}) {
-    PortSetup setup{.port = "p", .version = {1, since}, .kernel_copies_pinned_pages = true};
+    PortSetup setup{
+        .port = "p", .ethernet = true, .version = {1, since}, .kernel_copies_pinned_pages = true};
     EXPECT_NE(ValueOf(key, setup), "") << key;
     --setup.version.minor;
     EXPECT_EQ(ValueOf(key, setup), "") << key;

@@ -22,8 +22,9 @@ class SocketBackend : public TransportBackend {
   absl::Status CanReach(const LinkEndInfo& /*ours*/, const LinkEndInfo& /*theirs*/) const override {
     return absl::OkStatus();
   }
-  absl::StatusOr<OpenedConnection> Open(LinkRole role) override REQUIRES_ENGINE {
-    return OpenedConnection{.connection = SocketConnection::Open(host_, role), .remark = remark_};
+  absl::StatusOr<OpenedConnection> Open(const LinkEnds& ends) override REQUIRES_ENGINE {
+    return OpenedConnection{.connection = SocketConnection::Open(host_, ends.role),
+                            .remark = remark_};
   }
   bool idle() const override { return true; }  // Its connections close at once.
   void Stop() final {

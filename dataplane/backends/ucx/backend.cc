@@ -11,7 +11,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/memory_events.h"
-#include "dataplane/transport/ucx_variables.h"
 #include "dataplane/wire/frame.h"
 
 namespace tensorferry {
@@ -45,14 +44,13 @@ UcxBackend::Description ParseDescription(const LinkEndInfo& end) {
 
 }  // namespace
 
-absl::Status UcxBackend::CheckUsable(const std::vector<std::string>& names,
-                                     std::string_view shown) {
+absl::Status UcxBackend::CheckUsable(const absl::Status& allowed) {
   if (UcxCopiesAreEntangled()) {
     return absl::FailedPreconditionError(
         "this process has two copies of UCX, and the first one's symbols are global");
   }
   FERRY_RETURN_IF_ERROR(CheckUcxGetsItsOwnModules());
-  return CheckUcxAllows(names, shown);
+  return allowed;
 }
 
 std::string UcxBackend::Library() { return absl::StrCat("UCX ", ucp_get_version_string()); }
@@ -91,9 +89,12 @@ absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::NewWorker(
 }
 
 absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::SharedWorker(
-    const std::shared_ptr<UcxContext>& context) {
-  std::shared_ptr<UcxWorker> last = workers_.empty() ? nullptr : workers_.back().lock();
-  if (last != nullptr && last->context() == context) return last;
+    const std::shared_ptr<UcxContext>& context, const std::string& peer) {
+  for (const std::weak_ptr<UcxWorker>& each : workers_) {
+    std::shared_ptr<UcxWorker> worker = each.lock();
+    if (worker != nullptr && worker->context() == context && worker->InStepWith(peer))
+      return worker;
+  }
   return NewWorker(context);
 }
 

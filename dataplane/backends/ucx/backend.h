@@ -18,8 +18,8 @@ class UcxBackend : public TransportBackend {
     uint64_t segment = 0;
   };
 
-  // An error if no UCX back end can be used, or UCX_TLS leaves out all of `names`.
-  static absl::Status CheckUsable(const std::vector<std::string>& names, std::string_view shown);
+  // An error if no UCX back end can be used, or else `allowed`: what UCX_TLS says of this one.
+  static absl::Status CheckUsable(const absl::Status& allowed);
   // Such as "UCX 1.13.1".
   static std::string Library();
 
@@ -37,14 +37,14 @@ class UcxBackend : public TransportBackend {
   // Connections own their UCP worker.
   absl::StatusOr<std::shared_ptr<UcxWorker>> NewWorker(const std::shared_ptr<UcxContext>& context)
       REQUIRES_ENGINE;
-  // The one that the context's other connections use, if any is left.
+  // One that the context's other connections use, if any is left that can connect to `peer`.
   absl::StatusOr<std::shared_ptr<UcxWorker>> SharedWorker(
-      const std::shared_ptr<UcxContext>& context) REQUIRES_ENGINE;
+      const std::shared_ptr<UcxContext>& context, const std::string& peer = {}) REQUIRES_ENGINE;
 
   const ConnectionTuning tuning_;
+  ProgressEngine& engine_;
 
  private:
-  ProgressEngine& engine_;
   std::vector<std::weak_ptr<UcxWorker>> workers_;
 };
 

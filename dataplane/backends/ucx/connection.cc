@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/system.h"
+#include "dataplane/backends/ucx/log.h"
 #include "dataplane/backends/ucx/sockets.h"
 
 namespace tensorferry {
@@ -13,16 +14,26 @@ constexpr size_t kHeaderRoom = 512;
 constexpr int kMaxSocketSearches = 8;
 constexpr int kMaxPollsBeforeClose = 64;
 
-// UCX's name for a buffer that is one ScatteredBytes. It calls back to have it packed.
-ucp_datatype_t ScatteredType() {
+size_t PackedSizeOf(const ScatteredBytes& bytes) { return bytes.size; }
+size_t PackedSizeOf(Bytes bytes) { return bytes.size(); }
+void PackInto(MutableBytes to, const ScatteredBytes& bytes, size_t offset) {
+  bytes.payload->Pack(bytes.offset + offset, to);
+}
+void PackInto(MutableBytes to, Bytes bytes, size_t offset) {
+  std::memcpy(to.data(), &bytes[offset], to.size());
+}
+
+// UCX's name for a buffer that is one Source. It calls back to have it packed.
+template <typename Source>
+ucp_datatype_t PackedType() {
   static const ucp_datatype_t type = [] {
     ucp_generic_dt_ops_t calls{};
     calls.start_pack = [](void*, const void* bytes, size_t) { return const_cast<void*>(bytes); };
-    calls.packed_size = [](void* bytes) { return static_cast<ScatteredBytes*>(bytes)->size; };
+    calls.packed_size = [](void* bytes) { return PackedSizeOf(*static_cast<Source*>(bytes)); };
     calls.pack = [](void* state, size_t offset, void* to, size_t most) {
-      const auto& bytes = *static_cast<ScatteredBytes*>(state);
-      const size_t size = std::min(most, bytes.size - offset);
-      bytes.payload->Pack(bytes.offset + offset, {static_cast<std::byte*>(to), size});
+      const auto& bytes = *static_cast<Source*>(state);
+      const size_t size = std::min(most, PackedSizeOf(bytes) - offset);
+      PackInto({static_cast<std::byte*>(to), size}, bytes, offset);
       return size;
     };
     calls.finish = [](void*) {};
@@ -35,8 +46,9 @@ ucp_datatype_t ScatteredType() {
 
 }  // namespace
 
-UcxConnection::UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning)
-    : worker_(std::move(worker)), tuning_(tuning), token_(RandomId()) {
+UcxConnection::UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning,
+                             std::string peer)
+    : worker_(std::move(worker)), tuning_(tuning), peer_(std::move(peer)), token_(RandomId()) {
   worker_->AddConnection(token_, this);
 }
 
@@ -58,6 +70,7 @@ absl::Status UcxConnection::Connect(std::string_view peer_address) {
   // Without it a dead peer aborts this process or leaves a send pending for ever.
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler = {OnEndpointError, this};
+  const UcxComplaints complaints;
   const ucs_status_t status = ucp_ep_create(worker_->get(), &params, &endpoint_);
   return status == UCS_OK ? absl::OkStatus() : UcxError("UCX cannot connect", status);
 }
@@ -102,14 +115,15 @@ bool UcxConnection::Post() {
   param.flags = UCP_AM_SEND_FLAG_EAGER;
   param.memory_type = UCS_MEMORY_TYPE_HOST;
   const bool gathered = scattered_.size > 0;
-  if (gathered) {
+  const bool packed = gathered || data_.size() > tuning_.max_unpacked;
+  const void* buffer = data_.data();
+  if (packed) {
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-    param.datatype = ScatteredType();
+    param.datatype = gathered ? PackedType<ScatteredBytes>() : PackedType<Bytes>();
+    buffer = gathered ? static_cast<const void*>(&scattered_) : &data_;
   }
-  ucs_status_ptr_t request =
-      ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
-                      gathered ? static_cast<const void*>(&scattered_) : data_.data(),
-                      gathered ? 1 : data_.size(), &param);
+  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_, header_size_,
+                                             buffer, packed ? 1 : data_.size(), &param);
   const bool put_off = tuning_.retries && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE;
   busy_ = put_off || UCS_PTR_IS_PTR(request);
   if (!busy_ && request != nullptr) Fail(UcxError("UCX cannot send", UCS_PTR_STATUS(request)));
@@ -148,6 +162,8 @@ void UcxConnection::Fail(const absl::Status& status) {
 
 void UcxConnection::Close(std::function<void()> released) {
   closed_ = true;
+  if (endpoint_ != nullptr && received_ == 0 && !peer_.empty())
+    worker_->NoteUnmatchedEndpoint(peer_);
   // The peer's wire-up request may still come. With this endpoint gone, UCX 1.13 would answer it
   // from a new one, and that aborts the peer. No caller's memory has been on this connection yet.
   if (endpoint_ != nullptr && received_ == 0 && !tuning_.retries &&

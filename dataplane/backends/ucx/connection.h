@@ -17,6 +17,8 @@ struct ConnectionTuning {
   bool retries = false;
   bool over_tcp = false;
   bool gathers = false;
+  // A longer send is packed into UCX's buffers, or UCX might register its memory behind our back.
+  size_t max_unpacked = SIZE_MAX;
 };
 
 // A connection over one UCP endpoint. Each packet or chunk is one eager active message that fits
@@ -32,7 +34,9 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
   static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
   static constexpr unsigned kActiveMessageId = 1;
 
-  UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning);
+  // `peer` is needed where a shared worker pairs its endpoints with the peer's, as on RC.
+  UcxConnection(std::shared_ptr<UcxWorker> worker, const ConnectionTuning& tuning,
+                std::string peer = {});
 
   std::string address() const override;
   absl::Status Connect(std::string_view peer_address) override REQUIRES_ENGINE;
@@ -53,6 +57,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
 
  protected:
   ProgressEngine& engine() const { return worker_->engine(); }
+  const std::shared_ptr<UcxWorker>& worker() const { return worker_; }
   ucp_ep_h endpoint() const { return endpoint_; }
   bool usable() const { return !failed_ && !closed_; }
   // Whether a read of the peer's memory is in flight.
@@ -70,6 +75,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
 
   std::shared_ptr<UcxWorker> worker_;  // Null after UcxWorker::ParkConnection.
   const ConnectionTuning tuning_;
+  const std::string peer_;
   const uint64_t token_;
   ucp_ep_h endpoint_ = nullptr;
   Header sending_;  // UCX reads it until the send completes.

@@ -63,6 +63,8 @@ class UcxContext {
     KeepUcxSeeingUnmapping();
     return handle_;
   }
+  // Whether UCX's cache makes registering the same memory again cheap.
+  bool caches() const { return sweeper_ != nullptr; }
 
  private:
   ucp_context_h handle_;

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "dataplane/backends/ucx/connection.h"
+#include "dataplane/backends/ucx/log.h"
 #include "dataplane/backends/ucx/sockets.h"
 
 namespace tensorferry {
@@ -15,6 +16,7 @@ absl::StatusOr<std::shared_ptr<UcxWorker>> UcxWorker::Create(ProgressEngine& eng
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h handle = nullptr;
+  const UcxComplaints complaints;
   if (ucs_status_t status = ucp_worker_create(context->get(), &params, &handle); status != UCS_OK) {
     return UcxError("UCX cannot create a worker", status);
   }
@@ -82,6 +84,7 @@ void UcxWorker::ParkConnection(uint64_t token, std::shared_ptr<UcxConnection> co
 }
 
 bool UcxWorker::Poll() {
+  KeepUcxSeeingUnmapping();  // UCX registers its own buffers as it needs them.
   quiet_ = ucp_worker_progress(handle_) == 0;
   bool progressed = !quiet_;
   progressed |= std::erase_if(retrying_, std::mem_fn(&UcxConnection::Retry)) > 0;

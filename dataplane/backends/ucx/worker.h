@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,11 @@ class UcxWorker : public ProgressEngine::Source {
   // Whether UCX found nothing to do at the last poll.
   bool quiet() const { return quiet_; }
 
+  // UCX pairs two workers' endpoints by counting them. After one that the peer may not have
+  // matched, each later one would be paired with the wrong end.
+  void NoteUnmatchedEndpoint(const std::string& peer) { out_of_step_.insert(peer); }
+  bool InStepWith(const std::string& peer) const { return !out_of_step_.contains(peer); }
+
   void AddConnection(uint64_t token, UcxConnection* connection) REQUIRES_ENGINE {
     connections_[token] = connection;
   }
@@ -64,6 +70,7 @@ class UcxWorker : public ProgressEngine::Source {
   std::string address_;
   int event_fd_ = -1;
   bool quiet_ = false;
+  std::set<std::string> out_of_step_;
   absl::flat_hash_map<uint64_t, UcxConnection*> connections_;
   std::vector<std::shared_ptr<UcxConnection>> retrying_;
   std::vector<std::shared_ptr<UcxConnection>> closing_;

@@ -106,11 +106,12 @@ void BlameSoftware(const Measurement& m, Causes& causes) {
                       "message is the limit. Send more at once."});
   }
   for (const HostFacts& host : m.hosts) {
-    if (host.locked_memory >= 0) {
-      causes.push_back({"locked-memory limit",
-                        StrCat(host.name, " may lock ", FormatByteSize(host.locked_memory),
-                               ", and registering is not cached under a limit. Raise `ulimit -l` "
-                               "to `unlimited`.")});
+    if (host.locked_memory >= 0 && IsTight(host.locked_memory)) {
+      causes.push_back(
+          {"locked-memory limit",
+           StrCat(host.name, " may lock ", FormatByteSize(host.locked_memory),
+                  ", and registering is not cached under such a limit. Raise `ulimit -l` "
+                  "to `unlimited`.")});
     }
     if (host.cores < kEnoughCores) {
       causes.push_back({"few cores", StrCat("This run has only ", host.cores, " of the cores of ",

@@ -10,7 +10,6 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/context.h"
 #include "dataplane/backends/ucx/memory_events.h"
-#include "dataplane/backends/ucx/rdma/settings.h"
 #include "dataplane/backends/ucx/route_diagnosis.h"
 #include "dataplane/hardware/rdma_mtu.h"
 #include "dataplane/transport/ucx_variables.h"

@@ -1,161 +1,160 @@
 // RDMA, through UCX's reliable-connection transports.
 
 #include <algorithm>
+#include <set>
 
-#include "absl/strings/str_join.h"
-
-#include "base/mutex.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
-#include "dataplane/backends/ucx/memory_events.h"
 #include "dataplane/backends/ucx/rdma/affinity.h"
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
-#include "dataplane/backends/ucx/rdma/settings.h"
-#include "dataplane/hardware/rail_plan.h"
-#include "dataplane/transport/ucx_variables.h"
+#include "dataplane/backends/ucx/rdma/worker_ports.h"
 
 namespace tensorferry {
 namespace {
 
-// Within one of UCX's own buffers, so that it registers nothing behind our back.
-constexpr ConnectionTuning kTuning = {.segment = 8 << 10};
-// Registering more at once would hold the engine lock for too long.
-constexpr size_t kMaxRegionSize = 256 << 20;
+// A segment is one of UCX's own buffers. It would register what it sends from 1 KiB on, the size
+// from which reads are made in place.
+constexpr ConnectionTuning kTuning = {.segment = 8 << 10, .max_unpacked = 512};
+// A working rail's probe takes milliseconds, and a dead one's UCX's timeout of half a minute.
+constexpr int kRailGracesPerTimeout = 10;
+constexpr Nanos kLinger = std::chrono::seconds(30);
 
-bool HasOldProtocols() { return LoadedUcxVersion() < kUcxWithNewProtocols; }
+// Empty also if there is no GPU or no card.
+std::string WhyNoGpuDirectFor(const DeviceManager* devices) {
+  if (devices == nullptr || devices->gpus().empty() || ListRdmaPorts().empty()) return "";
+  return WhyNoGpuDirect(*devices->gpus()[0]);
+}
 
-std::vector<std::string> NamesOf(const std::vector<RdmaPort>& ports) {
-  std::vector<std::string> names(ports.size());
-  std::transform(ports.begin(), ports.end(), names.begin(), std::mem_fn(&RdmaPort::name));
-  return names;
+// It follows what every UCX back end says.
+v1::RdmaOffer OfferOf(const LinkEndInfo& end) {
+  const size_t start = std::min(end.description.size(), sizeof(UcxBackend::Description));
+  v1::RdmaOffer offer;
+  if (offer.ParseFromString(std::string(end.description.substr(start)))) return offer;
+  return {};
+}
+
+absl::StatusOr<LinkPorts> PortsOf(LinkRole role, const LinkEndInfo& ours,
+                                  const LinkEndInfo& theirs) {
+  LinkPorts ports{role, {}, {}};
+  for (const auto& [end, offer] : {std::pair(&ours, &ports.ours), {&theirs, &ports.theirs}}) {
+    absl::StatusOr<PortOffer> parsed = ParseOffer(OfferOf(*end));
+    if (!parsed.ok()) {
+      return WithMessage(parsed.status(),
+                         absl::StrCat("on ", end->worker, ", ", parsed.status().message()));
+    }
+    *offer = *std::move(parsed);
+  }
+  return ports;
 }
 
 class UcxRdmaBackend : public UcxBackend {
  public:
   UcxRdmaBackend(ProgressEngine& engine, const BackendOptions& options)
-      : UcxBackend(engine, kTuning), options_(options.rdma) {
-    const DeviceManager* devices = options.devices;
-    if (devices == nullptr || devices->gpus().empty() || ListRdmaPorts().empty()) return;
-    why_no_gpudirect_ = WhyNoGpuDirect(*devices->gpus()[0]);
-    if (why_no_gpudirect_.empty()) direct_gpu_ = devices->gpus()[0];
-    if (const Gpu* likeliest = devices->LikeliestGpu()) near_gpu_ = likeliest->pci_address();
-  }
+      : UcxBackend(engine, kTuning),
+        why_no_gpudirect_(WhyNoGpuDirectFor(options.devices)),
+        ports_(options.rdma, options.devices,
+               why_no_gpudirect_.empty() && options.devices != nullptr &&
+                   !options.devices->gpus().empty()) {}
 
   Capabilities capabilities() const override {
-    return {.remote_reads = true, .why_no_gpudirect = why_no_gpudirect_};
+    return {.remote_reads = true, .reconnects = true, .why_no_gpudirect = why_no_gpudirect_};
   }
 
-  absl::Status Check(ProgressEngine& engine) {
-    FERRY_ASSIGN_OR_RETURN(const std::vector<RdmaPort> ports, Choose());
-    if (options_.bind_progress) BindProgressThread(engine, ports[0].numa_node);
-    return Current().status();
+  // Opens the ports that host memory takes.
+  absl::Status Start(bool bind_progress) {
+    FERRY_ASSIGN_OR_RETURN(const auto ports, ports_.OpenPreferred(nullptr));
+    if (bind_progress) BindProgressThread(engine_, ports_.NumaNodeOf(*ports[0]));
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
-    FERRY_ASSIGN_OR_RETURN(const Rails rails, Current());
-    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, SharedWorker(rails.context));
+  std::string Describe() const override {
+    const absl::StatusOr<v1::RdmaOffer> offer = ports_.Offer();
+    v1::RdmaOffer none;
+    none.set_why_none(Printable(Std(offer.status().message())));
+    return UcxBackend::Describe() + offer.value_or(none).SerializeAsString();
+  }
+
+  absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override {
+    FERRY_RETURN_IF_ERROR(UcxBackend::CanReach(ours, theirs));
+    // Whether two ports can meet does not depend on who dials.
+    FERRY_ASSIGN_OR_RETURN(const LinkPorts ports, PortsOf(LinkRole::kDialled, ours, theirs));
+    const absl::Status status = ports.Plan(/*spares=*/false).status();
+    return status.ok() ? status : absl::UnavailableError(status.message());
+  }
+
+  absl::StatusOr<OpenedConnection> Open(const LinkEnds& ends) override REQUIRES_ENGINE {
+    FERRY_ASSIGN_OR_RETURN(LinkPorts ports, PortsOf(ends.role, ends.ours, ends.theirs));
+    FERRY_ASSIGN_OR_RETURN(const std::vector<Rail> planned, ports.Plan(/*spares=*/ends.is_retry));
+    std::vector<RailEnd> rails;
+    for (const Rail rail : planned) {
+      RailEnd& end = rails.emplace_back(RailEnd{rail});
+      end.failure = OpenRail(ports.ours.ports[ports.OurPort(rail)].name, ends.theirs.worker, end);
+    }
+    if (ends.is_retry) Linger(rails);
+    const bool has_spares = ports.Plan(/*spares=*/true).value_or(planned).size() > planned.size();
+    const v1::RdmaOffer offer = OfferOf(ends.ours);
+    const auto note_in_use = [this](const Gpu& gpu) { ports_.NoteInUse(gpu); };
     return OpenedConnection{
-        std::make_shared<RdmaConnection>(std::move(worker), kTuning, rails.registrar), rails.names,
-        rails.remark};
+        .connection = RdmaConnection::Open(
+            engine_,
+            {.ports = std::move(ports),
+             .rails = std::move(rails),
+             .registrar = {user_regions_, ports_.GpusOf(offer), note_in_use, LockedMemoryLimit()},
+             .grace = ends.peer_timeout / kRailGracesPerTimeout,
+             .peer = ends.theirs.worker,
+             .lacks_port = offer.lacks_port() || OfferOf(ends.theirs).lacks_port()}),
+        .has_alternative = has_spares};
   }
+
+  void BeginStopping() override REQUIRES_ENGINE { StopLingering(); }
 
   absl::StatusOr<MemoryRegistration> Preregister(MutableBytes range, Gpu* gpu) override {
     if (gpu != nullptr && !why_no_gpudirect_.empty()) return MemoryRegistration();
-    const absl::StatusOr<Rails> rails = Current();
-    if (!rails.ok()) return MemoryRegistration();  // No transfer will use RDMA either.
-    return rails->registrar->Preregister(range, gpu);
+    // Without a port now, it is registered when a transfer finds one.
+    return user_regions_->Add(
+        range, gpu,
+        ports_.OpenPreferred(gpu).value_or(std::vector<std::shared_ptr<PortContext>>()));
   }
 
  private:
-  // A context over the ports that were up when it was made.
-  struct Rails {
-    std::string names;
-    std::string remark;
-    std::shared_ptr<UcxContext> context;
-    std::shared_ptr<UcxRegistrar> registrar;
-  };
-
-  absl::StatusOr<std::vector<RdmaPort>> Choose() const {
-    std::vector<RdmaPort> all = ListRdmaPorts(options_.gid_index);
-    std::vector<std::string> wanted = options_.devices;
-    if (const auto allowed = UcxNetDevicesAmong(NamesOf(all));
-        allowed && wanted.empty() && !all.empty()) {
-      if (allowed->empty()) {
-        return Error(absl::StatusCode::kFailedPrecondition,
-                     "UCX_NET_DEVICES=", Printable(*UcxVariable("NET_DEVICES")),
-                     " names no RDMA device");
-      }
-      std::erase_if(all, [&](const RdmaPort& port) {
-        return std::count(allowed->begin(), allowed->end(), port.name()) == 0;
-      });
-      // A list of what to leave out chooses nothing.
-      if (!UcxVariable("NET_DEVICES")->starts_with('^')) wanted = *allowed;
-    }
-    PortWishes wishes{.named = wanted, .rails = options_.rails, .numa_node = numa_node_};
-    if (!near_gpu_.empty()) wishes.gpus = {near_gpu_};
-    FERRY_ASSIGN_OR_RETURN(const PortOffer offer, OfferPorts(all, wishes));
-    std::vector<RdmaPort> ports;
-    for (size_t index : PreferredPorts(offer, 0))
-      ports.push_back(*std::ranges::find(all, offer.ports[index].name, &RdmaPort::name));
-    return ports;
+  absl::Status OpenRail(const std::string& port, const std::string& peer, RailEnd& rail)
+      REQUIRES_ENGINE {
+    FERRY_ASSIGN_OR_RETURN(rail.port, ports_.Open(port));
+    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker,
+                           SharedWorker(rail.port->context(), peer));
+    rail.connection = std::make_shared<RailConnection>(std::move(worker), kTuning, peer);
+    return absl::OkStatus();
   }
 
-  // Looks at the ports each time, so that a new link leaves out a rail that has gone down.
-  absl::StatusOr<Rails> Current() {
-    FERRY_ASSIGN_OR_RETURN(std::vector<RdmaPort> ports, Choose());
-    std::string remark;
-    if (ports.size() > 1 && HasOldProtocols()) {
-      remark =
-          absl::StrCat(ports[1].name(), " is unused: reading over several rails needs UCX 1.16");
-      ports.resize(1);
+  // The UCP workers of spare and dead rails are slow to make, and each link's retry needs them.
+  void Linger(const std::vector<RailEnd>& rails) REQUIRES_ENGINE {
+    for (const RailEnd& rail : rails) {
+      if (rail.connection != nullptr) lingering_.insert(rail.connection->worker());
     }
-    const std::string names = absl::StrJoin(NamesOf(ports), ",");
-    const MutexLock lock(mutex_);
-    if (names == rails_.names) return rails_;
-    const std::optional<uint64_t> limit = LockedMemoryLimit();
-    FERRY_RETURN_IF_ERROR(CheckLockedMemory(limit));
-    const PortSetup setup{.port = names,
-                          .ethernet = ports[0].ethernet(),
-                          .options = options_,
-                          .gpudirect = direct_gpu_ != nullptr,
-                          .locked_memory_limit = limit,
-                          .ports_sharing_limit = ports.size(),
-                          .version = LoadedUcxVersion(),
-                          .sees_unmapping = UcxSeesUnmapping(),
-                          .needed_gid_index = ports[0].needed_gid_index};
-    std::vector<UcxSetting> settings = SettingsFor(setup);
-    // Above the segment size, or UCX would register what we send as messages.
-    settings.push_back({"ZCOPY_THRESH", "16k", UcxSetting::Strength::kDefault});
-    FERRY_ASSIGN_OR_RETURN(auto context, UcxContext::Create(settings, UcxContext::kWithRma));
-    // Several pieces are in flight on each link, and older UCX registers what it reads into again.
-    const size_t max_region_size =
-        std::min(kMaxRegionSize, limit.value_or(UINT64_MAX) / 64 / ports.size());
-    return rails_ = {names, remark, context,
-                     std::make_shared<UcxRegistrar>(context, max_region_size, IsTight(limit),
-                                                    direct_gpu_)};
+    if (!linger_timer_.is_set()) linger_timer_.Set(Now() + kLinger);
   }
 
-  const RdmaOptions options_;
-  const int numa_node_ = CurrentNumaNode();
-  std::string near_gpu_;       // The PCI address of the GPU that the ports should be near, if any.
-  Gpu* direct_gpu_ = nullptr;  // Any GPU, if GPUDirect is used.
-  std::string why_no_gpudirect_;
-  Mutex mutex_;  // Preregister does not take the engine lock.
-  Rails rails_ ABSL_GUARDED_BY(mutex_);
+  void StopLingering() REQUIRES_ENGINE {
+    linger_timer_.Cancel();
+    for (const auto& worker : std::exchange(lingering_, {})) engine_.Retire(worker);
+  }
+
+  std::set<std::shared_ptr<UcxWorker>> lingering_;
+  ProgressEngine::Timer linger_timer_{engine_, [this]() REQUIRES_ENGINE { StopLingering(); }};
+  const std::string why_no_gpudirect_;
+  mutable WorkerPorts ports_;  // Describe brings its offer up to date.
+  const std::shared_ptr<UserRegions> user_regions_ = std::make_shared<UserRegions>();
 };
 
 absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
                                                          const BackendOptions& options) {
-  std::vector<std::string> names = {"ib", "rc"};
-  // Naming one kind of RC is enough, but leaving one out leaves the other.
-  if (!UcxVariable("TLS").value_or("").starts_with('^')) {
-    names.insert(names.end(), {"rc_v", "rc_x", "rc_verbs", "rc_mlx5"});
-  }
-  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(names, "rc"));
+  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(CheckUcxAllowsRc()));
   auto backend = std::make_unique<UcxRdmaBackend>(engine, options);
-  FERRY_RETURN_IF_ERROR(backend->Check(engine));
+  // Ports that are down may come up, and links then move to them.
+  const absl::Status status = backend->Start(options.rdma.bind_progress);
+  if (!status.ok() && (options.required || !absl::IsUnavailable(status))) return status;
   return backend;
 }
 

@@ -1,133 +1,77 @@
 #include "dataplane/backends/ucx/rdma/registrar.h"
 
-#include <ucm/api/ucm.h>
+#include <algorithm>
+#include <bit>
 
 #include "base/status.h"
-#include "base/text.h"
-#include "dataplane/wire/frame.h"
+#include "dataplane/transfer/payload_regions.h"
 
 namespace tensorferry {
 namespace {
 
-// UCX's cache goes by address, and its hooks can miss GPU memory being freed. A buffer id is never
-// used again, so a new one tells us to drop whatever UCX has at that address.
-void ForgetEarlierAllocations(const GpuAllocation& allocation) {
-  static auto* const mutex = new Mutex;
-  static auto* const seen = new std::map<const std::byte*, GpuAllocation>;  // By their ends.
-  const MutexLock lock(*mutex);
-  const MutableBytes range = allocation.range;
-  const std::byte* end = range.data() + range.size();
-  auto earlier = seen->upper_bound(range.data());
-  if (earlier != seen->end() && earlier->second.id == allocation.id) return;
-  while (earlier != seen->end() && earlier->second.range.data() < end)
-    earlier = seen->erase(earlier);
-  seen->emplace(end, allocation);
-  ucm_vm_munmap(range.data(), range.size());
-}
-
-// UCX registers GPU memory without complaint when no card can reach it, and would then emulate the
-// reads. A packed key is a bitmap of memory domains, the memory type, and each domain's size and
-// key.
-bool HasKeyOfCard(std::string_view packed) {
-  FrameReader key(std::as_bytes(std::span(packed)));
-  const int domains = std::popcount(key.Get<uint64_t>());
-  key.Get<uint8_t>();
-  for (int i = 0; i < domains; ++i) {
-    if (key.Get<uint8_t>() > 0) return true;
-  }
-  return false;
+void AppendNumber(std::string& key, size_t number) {
+  const auto field = static_cast<uint32_t>(number);
+  key.append(reinterpret_cast<const char*>(&field), sizeof(field));
 }
 
 }  // namespace
 
-UcxMemoryRegion::~UcxMemoryRegion() {
-  if (fork_guard.forked()) {
-    new (std::nothrow)
-        std::shared_ptr<UcxContext>(std::move(context));  // The parent's to clean up.
-  } else if (handle != nullptr) {
-    ucp_mem_unmap(context->get(), handle);
-    MemoryRegion::locked_bytes -= range.size();
+void RailRegistrar::SetPorts(std::vector<Ports> by_place) {
+  ports_ = std::move(by_place);
+  size_t most_ports = 1;
+  for (const Ports& ports : ports_) {
+    most_ports = std::max(most_ports, ports.size());
+    for (const auto& [index, port] : ports) caches_ &= port->context()->caches();
   }
+  // Several grants are open on each link, and older UCX registers what it reads into again.
+  const uint64_t share = setup_.locked_memory_limit.value_or(UINT64_MAX) / 64 / most_ports;
+  max_region_size_ = std::bit_floor(std::min<uint64_t>(kMaxRegionSize, share));
 }
 
-std::shared_ptr<MemoryRegion> UcxRegistrar::FindRegistered(MutableBytes wanted) {
-  const MutexLock lock(mutex_);
-  for (auto below = std::make_reverse_iterator(registered_.upper_bound(wanted.data()));
-       below != registered_.rend(); ++below) {
-    const std::shared_ptr<UserRegion> held = below->second.lock();
-    if (held != nullptr && (*held)->Contains(&wanted.back())) return *held;
-  }
-  return nullptr;
+uint32_t RailRegistrar::PlaceOf(const Gpu* gpu) {
+  if (gpu == nullptr) return 0;
+  const auto found = std::ranges::find(setup_.gpus, gpu);
+  if (found != setup_.gpus.end()) return 1 + (found - setup_.gpus.begin());
+  met_other_gpu_ = true;
+  setup_.on_other_gpu(*gpu);
+  return 0;
 }
 
-absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Register(MutableBytes wanted) {
-  if (std::shared_ptr<MemoryRegion> region = FindRegistered(wanted)) return region;
-  return Map(wanted, nullptr);
-}
-
-absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::RegisterOnGpu(
-    Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) {
-  if (std::shared_ptr<MemoryRegion> region = FindRegistered(wanted)) return region;
-  ForgetEarlierAllocations(allocation);
-  return Map(wanted, &gpu);
-}
-
-absl::StatusOr<MemoryRegistration> UcxRegistrar::Preregister(MutableBytes range, Gpu* gpu) {
-  if (gpu != nullptr) {
-    const std::optional<GpuAllocation> allocation = gpu->AllocationAt(range.data());
-    if (!allocation || !allocation->shareable)
-      return MemoryRegistration();  // It is not read in place.
-    ForgetEarlierAllocations(*allocation);
-    range = allocation->range;  // As transfers ask for it.
+absl::StatusOr<std::shared_ptr<MemoryRegion>> RailRegistrar::OnPorts(
+    std::shared_ptr<PortRegions> memory) {
+  auto region = std::make_shared<RailRegion>();
+  region->range = memory->range();
+  region->gpu = memory->gpu();
+  region->place = PlaceOf(region->gpu);
+  AppendNumber(region->key, region->place);
+  for (const auto& [index, port] : ports_[region->place]) {
+    FERRY_ASSIGN_OR_RETURN(const PortMemory* registered, memory->On(*port));
+    region->by_port.resize(index);
+    region->by_port.push_back(registered);
+    AppendNumber(region->key, index);
+    AppendNumber(region->key, registered->key.size());
+    region->key += registered->key;
   }
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<MemoryRegion> region, Map(range, gpu));
-  auto held = std::make_shared<UserRegion>(std::move(region));
-  const MutexLock lock(mutex_);
-  std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
-  registered_.emplace(range.data(), held);
-  return MemoryRegistration([held] {});
-}
-
-absl::StatusOr<std::shared_ptr<MemoryRegion>> UcxRegistrar::Map(MutableBytes range,
-                                                                Gpu* gpu) const {
-  GpuScope current;
-  if (gpu != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(current, gpu->MakeCurrent());
-  } else if (any_gpu_ != nullptr) {
-    current = any_gpu_->MakeNoneCurrent();  // Or UCX would register it with CUDA too, every time.
-  }
-  auto region = std::make_shared<UcxMemoryRegion>();
-  region->context = context_;
-  region->range = range;
-  region->gpu = gpu;
-  ucp_mem_map_params_t params{};
-  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
-  params.address = range.data();
-  params.length = range.size();
-  params.memory_type = region->memory_type();
-  ucp_mem_h handle = nullptr;
-  ucs_status_t status = ucp_mem_map(context_->get(), &params, &handle);
-  void* key = nullptr;
-  size_t key_size = 0;
-  if (status == UCS_OK) {
-    region->handle = handle;
-    MemoryRegion::locked_bytes += range.size();
-    status = ucp_rkey_pack(context_->get(), handle, &key, &key_size);
-  }
-  if (status != UCS_OK) {
-    return Error(absl::StatusCode::kResourceExhausted, "cannot register ",
-                 FormatByteSize(range.size()), " for RDMA (", ucs_status_string(status),
-                 gpu != nullptr
-                     ? "); GPU memory must fit the GPU's BAR1, which `nvidia-smi -q` shows"
-                     : "); it must be writable and fit the locked-memory limit, `ulimit -l`");
-  }
-  region->key.assign(static_cast<const char*>(key), key_size);
-  ucp_rkey_buffer_release(key);
-  if (gpu != nullptr && !HasKeyOfCard(region->key)) {
-    return absl::UnavailableError("no RDMA card of this link can reach the GPU's memory");
-  }
+  region->owner = std::move(memory);
   return region;
+}
+
+std::shared_ptr<MemoryRegion> RailRegistrar::FindRegistered(const std::byte* address) {
+  std::shared_ptr<PortRegions> memory = setup_.user_regions->Find(address);
+  return memory == nullptr ? nullptr : OnPorts(std::move(memory)).value_or(nullptr);
+}
+
+absl::StatusOr<std::shared_ptr<MemoryRegion>> RailRegistrar::Register(MutableBytes wanted) {
+  setup_.user_regions->NoteTransfer();
+  return OnPorts(std::make_shared<PortRegions>(wanted, nullptr));
+}
+
+absl::StatusOr<std::shared_ptr<MemoryRegion>> RailRegistrar::RegisterOnGpu(
+    Gpu& gpu, const GpuAllocation& allocation, MutableBytes wanted) {
+  if (auto memory = setup_.user_regions->Find(allocation)) return OnPorts(std::move(memory));
+  ForgetEarlierAllocations(allocation);
+  setup_.user_regions->NoteTransfer();
+  return OnPorts(std::make_shared<PortRegions>(wanted, &gpu));
 }
 
 }  // namespace tensorferry

@@ -1,66 +1,65 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <vector>
 
-#include <ucp/api/ucp.h>
+#include "absl/container/inlined_vector.h"
 
-#include "base/mutex.h"
-#include "base/system.h"
-#include "dataplane/backends/ucx/context.h"
+#include "dataplane/backends/ucx/rdma/user_regions.h"
 #include "dataplane/transport/remote_memory.h"
 
 namespace tensorferry {
 
-struct UcxMemoryRegion : MemoryRegion {
-  ~UcxMemoryRegion() override;
-  ucs_memory_type_t memory_type() const {
-    return gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
-  }
-
-  std::shared_ptr<UcxContext> context;
-  ucp_mem_h handle = nullptr;
-  ForkGuard fork_guard;
+// A range that is registered with each port that one link uses for its place. Its key is that
+// place, and then each port's index and key.
+struct RailRegion : MemoryRegion {
+  uint32_t place = 0;
+  absl::InlinedVector<const PortMemory*, 4> by_port;  // Null for the others.
+  std::shared_ptr<PortRegions> owner;
 };
 
-// Registers memory with one context. A range that a user registered serves every transfer inside it
-// until the user drops it. Any other is registered for one transfer; UCX's cache, where it can see
-// memory being unmapped, makes doing so again cheap. The RDMA back end and its connections share
-// it. Any thread may call it.
-class UcxRegistrar : public MemoryRegistrar {
+// Registers memory for one RDMA connection, which owns it. What a user has not registered is
+// registered for one transfer; UCX's cache, where there is one, makes doing so again cheap.
+class RailRegistrar : public MemoryRegistrar {
  public:
-  // `any_gpu` is set if the context has CUDA support.
-  UcxRegistrar(std::shared_ptr<UcxContext> context, size_t max_region_size, bool limited,
-               Gpu* any_gpu)
-      : context_(std::move(context)),
-        max_region_size_(max_region_size),
-        limited_(limited),
-        any_gpu_(any_gpu) {}
+  // By their indices in the worker's offer.
+  using Ports = std::map<uint16_t, std::shared_ptr<PortContext>>;
 
+  struct Setup {
+    std::shared_ptr<UserRegions> user_regions;
+    std::vector<const Gpu*> gpus;  // Of places 1 and up.
+    // For a GPU that has no place, and so takes the ports of host memory.
+    std::function<void(const Gpu&)> on_other_gpu;
+    std::optional<uint64_t> locked_memory_limit;
+  };
+
+  explicit RailRegistrar(Setup setup) : setup_(std::move(setup)) {}
+
+  // Before any other call.
+  void SetPorts(std::vector<Ports> by_place);
+  bool met_other_gpu() const { return met_other_gpu_; }
+
+  std::shared_ptr<MemoryRegion> FindRegistered(const std::byte* address) override;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override;
   absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu& gpu,
                                                               const GpuAllocation& allocation,
                                                               MutableBytes wanted) override;
   size_t max_region_size() const override { return max_region_size_; }
-  bool limited() const override { return limited_; }
-
-  // The user promises that the range stays mapped while the result lives.
-  absl::StatusOr<MemoryRegistration> Preregister(MutableBytes range, Gpu* gpu);
+  bool caches() const override { return caches_; }
+  bool limited() const override { return IsTight(setup_.locked_memory_limit); }
 
  private:
-  // Lives only as long as the user's registration. The region itself does not show that its range
-  // is still mapped, because transfers may hold it for longer.
-  using UserRegion = std::shared_ptr<MemoryRegion>;
+  uint32_t PlaceOf(const Gpu* gpu);
+  absl::StatusOr<std::shared_ptr<MemoryRegion>> OnPorts(std::shared_ptr<PortRegions> memory);
 
-  std::shared_ptr<MemoryRegion> FindRegistered(MutableBytes wanted);
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> Map(MutableBytes range, Gpu* gpu) const;
-
-  const std::shared_ptr<UcxContext> context_;
-  const size_t max_region_size_;
-  const bool limited_;
-  Gpu* const any_gpu_;
-  Mutex mutex_;
-  std::multimap<const std::byte*, std::weak_ptr<UserRegion>> registered_ ABSL_GUARDED_BY(mutex_);
+  const Setup setup_;
+  std::vector<Ports> ports_;  // By place.
+  size_t max_region_size_ = 0;
+  bool caches_ = true;
+  bool met_other_gpu_ = false;
 };
 
 }  // namespace tensorferry

@@ -12,9 +12,6 @@ namespace {
 using enum UcxSetting::Strength;
 using UcxSettings = std::vector<UcxSetting>;
 
-// Eight ports' queues take about a quarter of it.
-constexpr uint64_t kGenerousLimit = uint64_t{4} << 30;
-
 // UCX's two kinds of RC, each with the names that cover it.
 std::vector<std::string> VerbsRcNames() { return {"ib", "rc", "rc_v", "rc_verbs"}; }
 std::vector<std::string> Mlx5RcNames() { return {"ib", "rc", "rc_x", "rc_mlx5"}; }
@@ -32,6 +29,10 @@ void AddAddressing(const PortSetup& setup, UcxSettings& settings) {
   add("IB_GID_INDEX", setup.options.gid_index ? setup.options.gid_index : setup.needed_gid_index);
   add("IB_SL", setup.options.service_level);
   add("IB_TRAFFIC_CLASS", setup.options.traffic_class);
+  // UCX's own check misses multipath routes, and routes that are younger than its first look. Our
+  // probe decides instead.
+  if (setup.version >= UcxVersion{1, 19} && setup.ethernet)
+    settings.push_back({"IB_ROCE_REACHABILITY_MODE", "all", kDefault});
   // With the check, some RoCE devices never finish connecting.
   if (setup.version < kUcxWithNewProtocols && setup.ethernet)
     settings.push_back({"UD_ETH_DGID_CHECK", "n", kDefault});
@@ -40,6 +41,8 @@ void AddAddressing(const PortSetup& setup, UcxSettings& settings) {
 void AddReading(const PortSetup& setup, UcxSettings& settings) {
   // Left alone, UCX may copy what it could read in place.
   settings.push_back({"ZCOPY_THRESH", "1k", kDefault});
+  if (!IsTight(setup.locked_memory_limit))
+    settings.push_back({"IB_TX_QUEUE_LEN", absl::StrCat(kSendQueueLength), kDefault});
   // One queue pair does not fill an NDR port or a bond. UCX opens no more than the port has paths.
   if (setup.version >= kUcxWithNewProtocols) settings.push_back({"MAX_RMA_RAILS", "4", kDefault});
   // An emulated read is served by the owner's CPU, which checks neither key nor bounds.
@@ -73,10 +76,6 @@ void AddCache(const PortSetup& setup, UcxSettings& settings) {
 }
 
 }  // namespace
-
-bool IsTight(std::optional<uint64_t> locked_memory_limit) {
-  return locked_memory_limit.value_or(kGenerousLimit) < kGenerousLimit;
-}
 
 absl::Status CheckUcxAllowsRc() {
   if (UcxAllowsTransport(Mlx5RcNames())) return absl::OkStatus();

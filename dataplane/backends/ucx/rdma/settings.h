@@ -11,6 +11,9 @@
 
 namespace tensorferry {
 
+// Of each queue pair, unless locked memory is tight. A few hundred blocks then start at once.
+inline constexpr size_t kSendQueueLength = 512;
+
 // What the settings depend on, besides the user's UCX_* variables.
 struct PortSetup {
   std::string port;  // "mlx5_0:1"
@@ -24,9 +27,6 @@ struct PortSetup {
   std::optional<int> needed_gid_index = {};  // As RdmaPort's.
   bool kernel_copies_pinned_pages = KernelCopiesPinnedPages();
 };
-
-// Whether the limit leaves no room for a cache of registrations, or for UCX's usual queues.
-bool IsTight(std::optional<uint64_t> locked_memory_limit);
 
 // An error if UCX_TLS leaves out both kinds of RC.
 absl::Status CheckUcxAllowsRc();

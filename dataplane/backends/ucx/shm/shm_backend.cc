@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/backend.h"
 #include "dataplane/transport/host_identity.h"
+#include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
 namespace {
@@ -21,7 +22,7 @@ class UcxShmBackend : public UcxBackend {
 
   Capabilities capabilities() const override { return {.same_host = true}; }
 
-  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
+  absl::StatusOr<OpenedConnection> Open(const LinkEnds& /*ends*/) override REQUIRES_ENGINE {
     // A peer that dies while writing can block a UCP worker's queue for good, so none is shared.
     absl::StatusOr<std::shared_ptr<UcxWorker>> worker = NewWorker(context_);
     if (worker.ok())
@@ -37,7 +38,8 @@ class UcxShmBackend : public UcxBackend {
 
 absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
                                                          const BackendOptions& /*options*/) {
-  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"sm", "shm", "mm", "sysv"}, "sysv"));
+  FERRY_RETURN_IF_ERROR(
+      UcxBackend::CheckUsable(CheckUcxAllows({"sm", "shm", "mm", "sysv"}, "sysv")));
   const std::vector<UcxSetting> settings = {
       // Not cma, which can report success with the wrong bytes. Not posix, whose address is a file
       // descriptor: once its owner has closed it, a late peer would write into whatever came next.

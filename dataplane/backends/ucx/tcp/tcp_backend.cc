@@ -40,7 +40,7 @@ class UcxTcpBackend : public UcxBackend {
 
   Capabilities capabilities() const override { return {}; }
 
-  absl::StatusOr<OpenedConnection> Open(LinkRole /*role*/) override REQUIRES_ENGINE {
+  absl::StatusOr<OpenedConnection> Open(const LinkEnds& /*ends*/) override REQUIRES_ENGINE {
     // The port was given up with the last connection, whose sockets may still linger on it.
     if (!ports_.any() && idle() && !CheckCanListen(address_, ReuseAddress::kNo).ok()) {
       FERRY_RETURN_IF_ERROR(MakeContext());
@@ -65,7 +65,7 @@ class UcxTcpBackend : public UcxBackend {
 
 absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
                                                          const BackendOptions& options) {
-  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable({"tcp"}, "tcp"));
+  FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(CheckUcxAllows({"tcp"}, "tcp")));
   const NetworkInterface& interface = options.interfaces.front();
   ConnectionTuning tuning = kTcpTuning;
   if (const std::optional<std::string> chosen = UcxVariable("TCP_TX_SEG_SIZE")) {
