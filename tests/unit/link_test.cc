@@ -6,6 +6,7 @@
 
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
+#include "tests/support/queue_reader.h"
 
 namespace tensorferry {
 namespace {
@@ -14,26 +15,6 @@ using enum FrameType;
 using testing::ElementsAre;
 
 constexpr size_t kBudget = 8192;
-
-// Lets its link grant reads, and takes none.
-class GrantOnlyReader : public RemoteReader, MemoryRegistrar {
-  MemoryRegistrar* registrar() override { return this; }
-  bool Accepts(const Payload&, LinkPath&) override { return false; }
-  absl::StatusOr<Started> Read(const RemoteBytes&, DestinationWriter&, uint64_t,
-                               const GrantHold&) override {
-    return Started{};
-  }
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override {
-    auto region = std::make_shared<MemoryRegion>();
-    region->range = wanted;
-    return region;
-  }
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> RegisterOnGpu(Gpu&, const GpuAllocation&,
-                                                              MutableBytes) override {
-    return absl::UnimplementedError("no GPU");
-  }
-  size_t max_region_size() const override { return kMaxRegionSize; }
-};
 
 class RecordingConnection : public Connection {
  public:
@@ -63,7 +44,7 @@ class RecordingConnection : public Connection {
 
  private:
   FrameSplitter splitter_;
-  GrantOnlyReader reader_;
+  QueueReader reader_;
 };
 
 struct Sent : OutgoingMessage {

@@ -20,9 +20,8 @@ constexpr itimerspec kSweepDelay = {.it_interval = {}, .it_value = {0, 500'000'0
 // The caches have seen an event by then.
 constexpr int kAfterTheCaches = 2000;
 
-// With CUDA, UCX's first registration makes a table of GPU memory, and without UCX's hooks on the
-// driver that table never learns of later allocations. While there is none, each registration asks
-// the driver, which may wait for a GPU. A sweep must cause neither.
+// With CUDA and without its table of GPU memory, UCX asks the driver about each registration, which
+// may wait for a GPU.
 bool WouldLookForGpuMemory(ucp_context_h context) {
   ucp_context_attr_t attributes{};
   attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;

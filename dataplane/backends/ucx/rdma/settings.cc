@@ -95,6 +95,9 @@ std::vector<UcxSetting> SettingsFor(const PortSetup& setup) {
   // Or UCX tries out an allocation on the GPU, and freeing it waits for all of the GPU's work.
   if (setup.gpudirect && setup.version >= UcxVersion{1, 18})
     settings.push_back({"RNDV_FRAG_MEM_TYPES", "host", kRequired});
+  // We choose the ranges. Without its hooks on the driver, UCX would not find an allocation that is
+  // younger than its first registration, and fail.
+  if (setup.gpudirect) settings.push_back({"MEMTYPE_REG_WHOLE_ALLOC_TYPES", "", kRequired});
   if (IsTight(setup.locked_memory_limit)) {  // UCX's usual queues pin more than 64 MiB.
     settings.insert(settings.end(), {{"IB_RX_QUEUE_LEN", "512", kDefault},
                                      {"IB_RX_BUFS_GROW", "576", kDefault},
