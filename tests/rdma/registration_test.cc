@@ -42,6 +42,7 @@ class Registration : public SoftRoce {
 };
 
 TEST_F(Registration, ForkedChildReadsARegisteredTensorAndTheParentGoesOn) {
+  JoinAsNewHost("c/0");  // By default, the first context is that of shared memory.
   Link();
   uint8_t* memory = MapAnew();
   // UCX drops its cache at a fork, but not what is in use.

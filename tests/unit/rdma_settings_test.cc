@@ -43,6 +43,7 @@ TEST(RdmaSettings, KeysGoOnlyToVersionsThatKnowThem) {
   for (const auto& [key, since] : std::map<std::string, unsigned>{{"IB_PCI_RELAXED_ORDERING", 15},
                                                                   {"IB_ROCE_REACHABILITY_MODE", 19},
                                                                   {"MAX_RMA_RAILS", 16},
+                                                                  {"PROTOS", 16},
                                                                   {"RCACHE_PURGE_ON_FORK", 16},
                                                                   {"PROTO_EMULATION_ENABLE", 21}}) {
     PortSetup setup{
@@ -51,14 +52,6 @@ TEST(RdmaSettings, KeysGoOnlyToVersionsThatKnowThem) {
     --setup.version.minor;
     EXPECT_EQ(ValueOf(key, setup), "") << key;
   }
-}
-
-TEST(RdmaSettings, PagesAreKeptFromChildrenOnlyWhereTheKernelDoesNotCopyThem) {
-  PortSetup setup{.port = "p", .version = kNewUcx, .kernel_copies_pinned_pages = true};
-  EXPECT_EQ(ValueOf("IB_FORK_INIT", setup), "n");
-  setup.kernel_copies_pinned_pages = false;
-  EXPECT_EQ(ValueOf("IB_FORK_INIT", setup), "");
-  EXPECT_EQ(ValueOf("RCACHE_PURGE_ON_FORK", setup), "");
 }
 
 TEST(RdmaSettings, GenerousLimitBoundsTheCacheAndATightOneTurnsItOff) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
@@ -15,6 +16,7 @@
 #include "base/text.h"
 #include "dataplane/backends/ucx/async_thread.h"
 #include "dataplane/backends/ucx/cache_sweeper.h"
+#include "dataplane/hardware/rdma_ports.h"
 #include "dataplane/transport/ucx_variables.h"
 
 namespace tensorferry {
@@ -103,6 +105,11 @@ absl::StatusOr<std::shared_ptr<UcxContext>> UcxContext::Create(std::vector<UcxSe
                                                                             ucp_config_release);
   // Or UCX polls an unused interface from a thread of its own, which races with ours.
   settings.push_back({"ADAPTIVE_PROGRESS", "n", UcxSetting::Strength::kRequired});
+  // Or registered pages are missing from a forked child, with whatever else lies on them. Any
+  // context opens the RDMA devices, and the first decides for the whole process.
+  if (std::error_code absent;
+      KernelCopiesPinnedPages() && std::filesystem::exists("/dev/infiniband", absent))
+    settings.push_back({"IB_FORK_INIT", "n", UcxSetting::Strength::kDefault});
   for (const UcxSetting& setting : settings) {
     if (!Prevails(setting)) continue;
     const auto& [key, value, strength] = setting;

@@ -14,8 +14,8 @@
 namespace tensorferry {
 namespace {
 
-// A segment is one of UCX's own buffers. It would register what it sends from 1 KiB on, the size
-// from which reads are made in place.
+// A segment is one of UCX's own buffers. Older versions would register what they send from 1 KiB
+// on, the size from which they read in place.
 constexpr ConnectionTuning kTuning = {.segment = 8 << 10, .max_unpacked = 512};
 // A working rail's probe takes milliseconds, and a dead one's UCX's timeout of half a minute.
 constexpr int kRailGracesPerTimeout = 10;

@@ -39,8 +39,13 @@ void AddAddressing(const PortSetup& setup, UcxSettings& settings) {
 }
 
 void AddReading(const PortSetup& setup, UcxSettings& settings) {
-  // Left alone, UCX may copy what it could read in place.
-  settings.push_back({"ZCOPY_THRESH", "1k", kDefault});
+  // Left alone, UCX may copy what it could read in place, and a region's end can cut a run
+  // anywhere. The threshold would also keep short messages from going inline, unless their protocol
+  // is ruled out.
+  const bool chooses_protocols =
+      setup.version >= kUcxWithNewProtocols && !UcxVariableIsOff("PROTO_ENABLE");
+  settings.push_back({"ZCOPY_THRESH", chooses_protocols ? "1" : "1k", kDefault});
+  if (chooses_protocols) settings.push_back({"PROTOS", "^am/egr/*zcopy*", kRequired});
   if (!IsTight(setup.locked_memory_limit))
     settings.push_back({"IB_TX_QUEUE_LEN", absl::StrCat(kSendQueueLength), kDefault});
   // One queue pair does not fill an NDR port or a bond. UCX opens no more than the port has paths.
@@ -103,8 +108,6 @@ std::vector<UcxSetting> SettingsFor(const PortSetup& setup) {
                                      {"IB_RX_BUFS_GROW", "576", kDefault},
                                      {"IB_TX_BUFS_GROW", "128", kDefault}});
   }
-  // Or registered pages are missing from a forked child, with whatever else lies on them.
-  if (setup.kernel_copies_pinned_pages) settings.push_back({"IB_FORK_INIT", "n", kDefault});
   // Its keepalive connection aborts the process if a link is closed before it has connected.
   if (setup.version < UcxVersion{1, 14})
     settings.push_back({"KEEPALIVE_INTERVAL", "inf", kRequired});
