@@ -329,8 +329,8 @@ SendChannel::Pulled::iterator SendChannel::After(int size_class) {
   return std::ranges::upper_bound(pulled_, size_class, {}, &OutgoingMessage::size_class_);
 }
 
-SendChannel::Pulled::iterator SendChannel::FirstUnpaused(Pulled::iterator from) {
-  return std::find_if(std::move(from), pulled_.end(), [this](const OutgoingMessage* each) {
+SendChannel::Pulled::iterator SendChannel::FirstUnpaused(const Pulled::iterator& from) {
+  return std::find_if(from, pulled_.end(), [this](const OutgoingMessage* each) {
     return !link_->paused() || !each->chunker_->options().to_gpu;
   });
 }
@@ -385,7 +385,7 @@ std::optional<Chunk> SendChannel::NextChunk(Connection& connection, bool may_gra
   return std::nullopt;
 }
 
-std::optional<Chunk> SendChannel::ChunkOf(Pulled::iterator pulled, Connection& connection,
+std::optional<Chunk> SendChannel::ChunkOf(const Pulled::iterator& pulled, Connection& connection,
                                           bool may_grant, ByteBuffer& scratch,
                                           OutgoingMessage*& source) {
   OutgoingMessage& message = **pulled;

@@ -133,9 +133,10 @@ class SendChannel : public std::enable_shared_from_this<SendChannel> {
   static void StopCarrying(OutgoingMessage& message) REQUIRES_ENGINE;
   // Where the pulled messages of larger size classes start.
   Pulled::iterator After(int size_class);
-  Pulled::iterator FirstUnpaused(Pulled::iterator from);
-  std::optional<Chunk> ChunkOf(Pulled::iterator pulled, Connection& connection, bool may_grant,
-                               ByteBuffer& scratch, OutgoingMessage*& source) REQUIRES_ENGINE;
+  Pulled::iterator FirstUnpaused(const Pulled::iterator& from);
+  std::optional<Chunk> ChunkOf(const Pulled::iterator& pulled, Connection& connection,
+                               bool may_grant, ByteBuffer& scratch, OutgoingMessage*& source)
+      REQUIRES_ENGINE;
   // If the first pulled message is the carrier's, gives it the pieces that are ready. Returns
   // whether that was all of them.
   bool CarryFirst() REQUIRES_ENGINE;

@@ -203,6 +203,8 @@ TEST_F(Failover, WorkerThatStartedWithItsPortsDownMovesToThem) {
 TEST_F(Failover, LinksThatAllOpenAtOnceDoNotFallBack) {
   const char* wanted = std::getenv("TENSORFERRY_TEST_WORKERS");
   const int count = wanted != nullptr ? std::stoi(wanted) : 8;
+  const rlimit descriptors{1 << 16, 1 << 16};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &descriptors), 0);
   const ScopedVariable queue("UCX_IB_RX_QUEUE_LEN", "512");
   const ScopedVariable buffers("UCX_IB_RX_BUFS_GROW", "576");
   const ScopedVariable sends("UCX_IB_TX_BUFS_GROW", "128");

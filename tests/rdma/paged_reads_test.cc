@@ -46,7 +46,7 @@ uint64_t CopiedBytesOf(const Worker& worker) {
   std::string page(1 << 20, '\0');
   EXPECT_GT(recv(socket.get(), page.data(), page.size(), MSG_WAITALL), 0);
   const std::string_view name = "\ntensorferry_rdma_copied_bytes_total ";
-  return std::stod(page.substr(page.find(name)).substr(name.size()));
+  return static_cast<uint64_t>(std::stod(page.substr(page.find(name)).substr(name.size())));
 }
 
 class PagedReads : public Rdma {

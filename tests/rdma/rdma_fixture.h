@@ -9,6 +9,7 @@
 
 #include <fstream>
 #include <future>
+#include <list>
 
 #include "base/system.h"
 #include "dataplane/hardware/rdma_ports.h"

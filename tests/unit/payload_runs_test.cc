@@ -9,10 +9,11 @@ namespace tensorferry {
 namespace {
 
 Payload RandomPayload(std::mt19937& random, Data& memory) {
+  const auto below = [&](uint32_t limit) { return static_cast<int64_t>(random() % limit); };
   Payload payload;
   for (auto parts = 1 + random() % 4; parts > 0; --parts) {
-    const int64_t run = 1 + random() % 8;
-    const int64_t rows = 1 + random() % 2;
+    const int64_t run = 1 + below(8);
+    const int64_t rows = 1 + below(2);
     StridedBytes block = Must(StridedBytes::From(
         TensorView(&memory[random() % 64], {rows, run}, {2 * run, 1}), Access::kRead));
     if (random() % 4 == 0) {
@@ -21,8 +22,8 @@ Payload RandomPayload(std::mt19937& random, Data& memory) {
     }
     std::vector<int64_t> numbers(1 + random() % 20);
     int64_t last = 0;
-    for (int64_t& number : numbers) number = last = random() % 2 == 0 ? last + 1 : random() % 30;
-    payload.AppendBlocks(std::move(block), run * (1 + random() % 2),
+    for (int64_t& number : numbers) number = last = random() % 2 == 0 ? last + 1 : below(30);
+    payload.AppendBlocks(std::move(block), run * (1 + below(2)),
                          std::make_shared<BlockIndex>(std::move(numbers)), nullptr);
   }
   return payload;

@@ -80,7 +80,7 @@ class UcxRdmaBackend : public UcxBackend {
     FERRY_RETURN_IF_ERROR(UcxBackend::CanReach(ours, theirs));
     // Whether two ports can meet does not depend on who dials.
     FERRY_ASSIGN_OR_RETURN(const LinkPorts ports, PortsOf(LinkRole::kDialled, ours, theirs));
-    const absl::Status status = ports.Plan(/*spares=*/false).status();
+    absl::Status status = ports.Plan(/*spares=*/false).status();
     return status.ok() ? status : absl::UnavailableError(status.message());
   }
 
@@ -153,7 +153,7 @@ absl::StatusOr<std::unique_ptr<TransportBackend>> Create(ProgressEngine& engine,
   FERRY_RETURN_IF_ERROR(UcxBackend::CheckUsable(CheckUcxAllowsRc()));
   auto backend = std::make_unique<UcxRdmaBackend>(engine, options);
   // Ports that are down may come up, and links then move to them.
-  const absl::Status status = backend->Start(options.rdma.bind_progress);
+  absl::Status status = backend->Start(options.rdma.bind_progress);
   if (!status.ok() && (options.required || !absl::IsUnavailable(status))) return status;
   return backend;
 }

@@ -45,7 +45,10 @@ void AddReading(const PortSetup& setup, UcxSettings& settings) {
   const bool chooses_protocols =
       setup.version >= kUcxWithNewProtocols && !UcxVariableIsOff("PROTO_ENABLE");
   settings.push_back({"ZCOPY_THRESH", chooses_protocols ? "1" : "1k", kDefault});
-  if (chooses_protocols) settings.push_back({"PROTOS", "^am/egr/*zcopy*", kRequired});
+  if (chooses_protocols) {
+    settings.insert(settings.end(), {{"PROTOS", "^am/egr/*zcopy*", kRequired},
+                                     {"IB_TX_INLINE_RESP", "0", kDefault}});
+  }
   if (!IsTight(setup.locked_memory_limit))
     settings.push_back({"IB_TX_QUEUE_LEN", absl::StrCat(kSendQueueLength), kDefault});
   // One queue pair does not fill an NDR port or a bond. UCX opens no more than the port has paths.
