@@ -87,19 +87,24 @@ class SilentRail : public Failover {
   void SetUp() override {
     Failover::SetUp();
     if (IsSkipped()) return;
+    if (ListRdmaPorts().size() == 2) {
+      Shell(
+          "for i in 2 4; do ip link add roce$i mtu 4200 type veth peer name roce$((i + 1)) mtu "
+          "4200; "
+          "done; for i in 2 3 4 5; do ip address add 10.77.$((i / 2 * 2)).$i/24 dev roce$i; "
+          "/usr/bin/rdma link add rxe$i type rxe netdev roce$i; done");
+    }
     Shell(
-        "for i in 2 4; do ip link add roce$i mtu 4200 type veth peer name roce$((i + 1)) mtu 4200; "
-        "done; for i in 2 3 4 5; do ip address add 10.77.$((i / 2 * 2)).$i/24 dev roce$i; "
-        "echo 1 >/proc/sys/net/ipv4/conf/roce$i/accept_local; ip link set roce$i up; "
-        "/usr/bin/rdma link add rxe$i type rxe netdev roce$i; done");
+        "for i in 2 3 4 5; do echo 1 >/proc/sys/net/ipv4/conf/roce$i/accept_local; "
+        "ip link set roce$i up; done");
     ASSERT_TRUE(Eventually([] { return std::ranges::all_of(ListRdmaPorts(), &RdmaPort::usable); }));
   }
   void TearDown() override {
     Failover::TearDown();
     if (!IsEmulated()) return;
-    Shell(
-        "for i in 2 3 4 5; do /usr/bin/rdma link delete rxe$i; done; ip link delete roce2; "
-        "ip link delete roce4");
+    Shell(absl::StrCat("! ls -l /proc/", getpid(), "/fd | grep uverbs"));
+    // Deleting a device can block for good in the guest's kernel.
+    Shell("for i in 2 3 4 5; do ip link set roce$i down; done");
   }
 
   // Both addresses are this host's, so the kernel drops the packets unless it is told otherwise.
