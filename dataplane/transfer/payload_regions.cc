@@ -102,10 +102,13 @@ absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnHost(MemoryRegis
   const auto extent =
       std::prev(std::ranges::upper_bound(extents_, run.data(), {}, &MutableBytes::data));
   const MutableBytes piece = PieceFor(registrar, *extent, run);
-  absl::StatusOr<std::shared_ptr<MemoryRegion>> region = registrar.Register(piece);
-  // A gap between two tensors need not be mapped.
   const MutableBytes own = run.first(std::min<size_t>(run.size(), EndOf(piece) - run.data()));
-  return region.ok() || own.size() == piece.size() ? region : registrar.Register(own);
+  // A gap between two runs need not be mapped. Finding that out again for each would be slow.
+  if (own.size() < piece.size() && !refused_pieces_.contains(piece.data())) {
+    if (auto region = registrar.Register(piece); region.ok()) return region;
+    refused_pieces_.insert(piece.data());
+  }
+  return registrar.Register(own);
 }
 
 absl::StatusOr<std::shared_ptr<MemoryRegion>> PayloadRegions::OnGpu(MemoryRegistrar& registrar,

@@ -74,6 +74,7 @@ class PayloadRegions {
   bool was_slow_ = false;
   std::vector<MutableBytes> extents_;   // In order of address.
   std::set<const std::byte*> visited_;  // The starts of the extents' pieces.
+  std::set<const std::byte*> refused_pieces_;
   // The GPU allocation that last failed. Trying again for each of its chunks would be slow.
   uint64_t refused_id_ = 0;
   absl::Status refusal_;

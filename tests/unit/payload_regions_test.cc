@@ -13,7 +13,7 @@ using testing::ElementsAre;
 class CountingRegistrar : public MemoryRegistrar {
  public:
   absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(MutableBytes wanted) override {
-    if (wanted.size() > refuses_above) return absl::ResourceExhaustedError("too much");
+    if (wanted.size() > refuses_above) return ++refusals, absl::ResourceExhaustedError("too much");
     sizes.push_back(wanted.size());
     NoteInCache(wanted);
     auto region = std::make_shared<MemoryRegion>();
@@ -25,6 +25,7 @@ class CountingRegistrar : public MemoryRegistrar {
     return Register(wanted);
   }
   size_t max_region_size() const override { return largest; }
+  bool caches() const override { return has_cache; }
 
   // Registers as a transfer of `views` would.
   void Transfer(const std::vector<TensorView>& views) {
@@ -55,6 +56,8 @@ class CountingRegistrar : public MemoryRegistrar {
 
   std::map<uintptr_t, uintptr_t> cache;  // Where each range begins, by its end.
   size_t pinned = 0;
+  int refusals = 0;
+  bool has_cache = true;
   size_t largest = kMaxRegionSize;
   size_t refuses_above = SIZE_MAX;
   std::vector<size_t> sizes;
@@ -86,10 +89,12 @@ TEST(PayloadRegions, LargeTensorIsCutAtFixedAddressesAndAnUnmappedGapIsLeftOut) 
   with_gap.refuses_above = 1000;
   with_gap.Transfer({TensorView(At(2000), {2, 100}, {-2000, 1})});
   EXPECT_THAT(with_gap.sizes, ElementsAre(100, 100));
+  EXPECT_EQ(with_gap.refusals, 1);
 }
 
 TEST(PayloadRegions, WithoutACacheAPermutedViewPinsEachPieceOnlyOnce) {
   CountingRegistrar registrar;
+  registrar.has_cache = false;
   registrar.largest = kCell;
   registrar.Transfer({TensorView(At(0), {16, 2, kCell / 16}, {kCell / 16, kCell, 1})});
   EXPECT_EQ(std::ranges::count(registrar.sizes, kCell), 2);
