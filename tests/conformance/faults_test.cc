@@ -113,10 +113,12 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
     sends.push_back(session().Send("x", piece(data.data(), at), {.to = kB}));
   }
   receiver.AwaitFrozen();
-  EXPECT_THAT(sends.back().Wait(absl::Milliseconds(300)),
-              Fails(kDeadlineExceeded));  // The connection fills.
+  // The connection fills. Only the first piece, which meets the trap, cannot have ended: on RDMA
+  // the others are read meanwhile.
+  EXPECT_THAT(sends.front().Wait(absl::Milliseconds(300)), Fails(kDeadlineExceeded));
   for (const Future<void>& send : sends) send.Cancel();
-  EXPECT_THAT(sends.back().Wait(), Fails(kCancelled));
+  EXPECT_THAT(sends.front().Wait(), Fails(kCancelled));
+  for (const Future<void>& send : sends) send.Wait().IgnoreError();
   sends.clear();
   std::fill(data.begin(), data.end(), 2);
   const Future<void> end = session().End("x", {.to = kB});  // For receives that lost their message.
