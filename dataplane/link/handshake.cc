@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/transport/peer_timeout.h"
 
 namespace tensorferry {
 namespace {
@@ -14,8 +15,6 @@ namespace {
 constexpr int kPacketsPerProbe = 2;
 // Too large to travel inline, so it tries the buffers that tensors will use.
 constexpr std::array<std::byte, 2048> kProbe{};
-// Ticks are counted rather than time, so a process that was itself held up does not blame the path.
-constexpr int kTicksPerTimeout = 10;
 
 bool IsViable(const Candidate& candidate) { return candidate.ruled_out.empty(); }
 

@@ -4,17 +4,16 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "dataplane/transport/peer_timeout.h"
+
 namespace tensorferry {
 namespace {
 
-// Silence is counted in checks rather than time, so a process that was itself stopped does not
-// blame its peers.
-constexpr int kChecksPerTimeout = 10;
 // A connection is given up earlier than its peer, so that there is time to replace it.
-constexpr int kChecksUntilAsking = 2;
-constexpr int kChecksUntilDead = 6;
+constexpr int kTicksUntilAsking = 2;
+constexpr int kTicksUntilDead = 6;
 // A peer that has just thawed answers the question before it answers the pings.
-constexpr int kChecksAfterAnswer = 2;
+constexpr int kTicksAfterAnswer = 2;
 constexpr Nanos kReclaimGrace = std::chrono::seconds(1);
 constexpr int kMaxReclaimExtensions = 30;
 
@@ -25,12 +24,12 @@ LivenessMonitor::LivenessMonitor(ProgressEngine& engine, Delegate& link, Nanos p
       peer_timeout_(peer_timeout),
       check_timer_(engine, std::bind_front(&LivenessMonitor::Check, this)),
       reclaim_timer_(engine, std::bind_front(&LivenessMonitor::OnReclaimOverdue, this)) {
-  check_timer_.Set(Now() + peer_timeout_ / kChecksPerTimeout);
+  check_timer_.Set(Now() + peer_timeout_ / kTicksPerTimeout);
 }
 
 void LivenessMonitor::Check() {
-  check_timer_.Set(Now() + peer_timeout_ / kChecksPerTimeout);
-  if (const absl::Status status = link_.CheckProgress(kChecksUntilDead); !status.ok())
+  check_timer_.Set(Now() + peer_timeout_ / kTicksPerTimeout);
+  if (const absl::Status status = link_.CheckProgress(kTicksUntilDead); !status.ok())
     link_.OnConnectionFailed(status);
   const bool heard = std::exchange(heard_, false);
   if (heard || !link_.ExpectsAnswer()) {
@@ -39,17 +38,16 @@ void LivenessMonitor::Check() {
     return;
   }
   // On a slow network the peer's own pings may be stuck behind its bytes, so it must hear ours.
-  silent_checks_ = link_.HeardWithin(peer_timeout_ / kChecksPerTimeout) ? 0 : silent_checks_ + 1;
+  silent_checks_ = link_.HeardWithin(peer_timeout_ / kTicksPerTimeout) ? 0 : silent_checks_ + 1;
   if (silent_checks_ < alive_at_) alive_at_ = 0;
-  if (silent_checks_ >= kChecksPerTimeout) {
+  if (silent_checks_ >= kTicksPerTimeout) {
     return link_.FailAsLost(absl::StrCat("no answer for ",
                                          absl::FormatDuration(absl::FromChrono(peer_timeout_)),
                                          "; it is frozen or cut off"));
   }
   link_.Ping();
-  if (silent_checks_ == kChecksUntilAsking) link_.AskIfAlive();
-  if (alive_at_ > 0 &&
-      silent_checks_ >= std::max(kChecksUntilDead, alive_at_ + kChecksAfterAnswer)) {
+  if (silent_checks_ == kTicksUntilAsking) link_.AskIfAlive();
+  if (alive_at_ > 0 && silent_checks_ >= std::max(kTicksUntilDead, alive_at_ + kTicksAfterAnswer)) {
     alive_at_ = 0;
     link_.OnConnectionFailed(
         absl::UnavailableError("nothing came through, although the peer is alive"));

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/transport/peer_timeout.h"
 
 namespace tensorferry {
 namespace {
@@ -12,7 +13,6 @@ namespace {
 // Spans of time are multiples of the peer timeout.
 constexpr int kFaultsRemembered = 12;
 constexpr int kLongestRetry = 120;
-constexpr int kIdleChecksPerTimeout = 10;
 // Each fault starts the transfers under way again, so they might otherwise never end.
 constexpr size_t kFaultsUntilFallback = 4;
 constexpr size_t kFaultsUntilFailure = 8;
@@ -173,8 +173,7 @@ void Negotiator::OnHandshakeOver(absl::StatusOr<Handshake::Outcome> outcome) {
 void Negotiator::OnRetryDue() {
   const bool wants_better = fell_back_ || link().degraded();
   if (!wants_better || !link().is_connected() || !link().idle())
-    return retry_timer_.Set(Now() +
-                            call_.peer_timeout / (wants_better ? kIdleChecksPerTimeout : 1));
+    return retry_timer_.Set(Now() + call_.peer_timeout / (wants_better ? kTicksPerTimeout : 1));
   BeginRound();
 }
 

@@ -10,6 +10,7 @@
 #include "dataplane/backends/ucx/rdma/diagnosis.h"
 #include "dataplane/backends/ucx/rdma/rdma_connection.h"
 #include "dataplane/backends/ucx/rdma/worker_ports.h"
+#include "dataplane/transport/peer_timeout.h"
 
 namespace tensorferry {
 namespace {
@@ -17,8 +18,6 @@ namespace {
 // A segment is one of UCX's own buffers. Older versions would register what they send from 1 KiB
 // on, the size from which they read in place.
 constexpr ConnectionTuning kTuning = {.segment = 8 << 10, .max_unpacked = 512};
-// A working rail's probe takes milliseconds, and a dead one's UCX's timeout of half a minute.
-constexpr int kRailGracesPerTimeout = 10;
 constexpr Nanos kLinger = std::chrono::seconds(30);
 
 // Empty also if there is no GPU or no card.
@@ -35,18 +34,11 @@ v1::RdmaOffer OfferOf(const LinkEndInfo& end) {
   return {};
 }
 
-absl::StatusOr<LinkPorts> PortsOf(LinkRole role, const LinkEndInfo& ours,
-                                  const LinkEndInfo& theirs) {
-  LinkPorts ports{role, {}, {}};
-  for (const auto& [end, offer] : {std::pair(&ours, &ports.ours), {&theirs, &ports.theirs}}) {
-    absl::StatusOr<PortOffer> parsed = ParseOffer(OfferOf(*end));
-    if (!parsed.ok()) {
-      return WithMessage(parsed.status(),
-                         absl::StrCat("on ", end->worker, ", ", parsed.status().message()));
-    }
-    *offer = *std::move(parsed);
-  }
-  return ports;
+absl::StatusOr<PortOffer> PortsOf(const v1::RdmaOffer& offer, const LinkEndInfo& end) {
+  absl::StatusOr<PortOffer> ports = ParseOffer(offer);
+  if (ports.ok()) return ports;
+  return WithMessage(ports.status(),
+                     absl::StrCat("on ", end.worker, ", ", ports.status().message()));
 }
 
 class UcxRdmaBackend : public UcxBackend {
@@ -78,14 +70,19 @@ class UcxRdmaBackend : public UcxBackend {
 
   absl::Status CanReach(const LinkEndInfo& ours, const LinkEndInfo& theirs) const override {
     FERRY_RETURN_IF_ERROR(UcxBackend::CanReach(ours, theirs));
+    FERRY_ASSIGN_OR_RETURN(const PortOffer here, PortsOf(OfferOf(ours), ours));
+    FERRY_ASSIGN_OR_RETURN(const PortOffer there, PortsOf(OfferOf(theirs), theirs));
     // Whether two ports can meet does not depend on who dials.
-    FERRY_ASSIGN_OR_RETURN(const LinkPorts ports, PortsOf(LinkRole::kDialled, ours, theirs));
-    absl::Status status = ports.Plan(/*spares=*/false).status();
+    absl::Status status = PlanRails(here, there, /*spares=*/false).status();
     return status.ok() ? status : absl::UnavailableError(status.message());
   }
 
   absl::StatusOr<OpenedConnection> Open(const LinkEnds& ends) override REQUIRES_ENGINE {
-    FERRY_ASSIGN_OR_RETURN(LinkPorts ports, PortsOf(ends.role, ends.ours, ends.theirs));
+    const v1::RdmaOffer ours = OfferOf(ends.ours);
+    const v1::RdmaOffer theirs = OfferOf(ends.theirs);
+    LinkPorts ports{ends.role, {}, {}};
+    FERRY_ASSIGN_OR_RETURN(ports.ours, PortsOf(ours, ends.ours));
+    FERRY_ASSIGN_OR_RETURN(ports.theirs, PortsOf(theirs, ends.theirs));
     FERRY_ASSIGN_OR_RETURN(const std::vector<Rail> planned, ports.Plan(/*spares=*/ends.is_retry));
     std::vector<RailEnd> rails;
     for (const Rail rail : planned) {
@@ -93,18 +90,19 @@ class UcxRdmaBackend : public UcxBackend {
       end.failure = OpenRail(ports.ours.ports[ports.OurPort(rail)].name, ends.theirs.worker, end);
     }
     if (ends.is_retry) Linger(rails);
-    const bool has_spares = ports.Plan(/*spares=*/true).value_or(planned).size() > planned.size();
-    const v1::RdmaOffer offer = OfferOf(ends.ours);
+    const bool has_spares =
+        !ends.is_retry && ports.Plan(/*spares=*/true).value_or(planned).size() > planned.size();
     const auto note_in_use = [this](const Gpu& gpu) { ports_.NoteInUse(gpu); };
     return OpenedConnection{
         .connection = RdmaConnection::Open(
             engine_,
             {.ports = std::move(ports),
              .rails = std::move(rails),
-             .registrar = {user_regions_, ports_.GpusOf(offer), note_in_use, LockedMemoryLimit()},
-             .grace = ends.peer_timeout / kRailGracesPerTimeout,
+             .registrar = {user_regions_, ports_.GpusOf(ours), note_in_use, LockedMemoryLimit()},
+             // A working rail's probe takes milliseconds, and a dead one's half a minute.
+             .grace = ends.peer_timeout / kTicksPerTimeout,
              .peer = ends.theirs.worker,
-             .lacks_port = offer.lacks_port() || OfferOf(ends.theirs).lacks_port()}),
+             .lacks_port = ours.lacks_port() || theirs.lacks_port()}),
         .has_alternative = has_spares};
   }
 
