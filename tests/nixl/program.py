@@ -12,7 +12,9 @@ import sys
 from pathlib import Path
 
 SIZE = 256 << 10
-MAP_FIXED, MREMAP_MAYMOVE, MREMAP_FIXED = 0x10, 1, 2
+MAP_FIXED, MAP_FIXED_NOREPLACE, MREMAP_MAYMOVE, MREMAP_FIXED = 0x10, 0x100000, 1, 2
+# The kernel places no mapping here, so no other thread takes a range that is unmapped for a moment.
+FAR_AWAY = 1 << 40
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_void_p
 values = itertools.count(1)
@@ -24,15 +26,15 @@ def call(function: str, *arguments: int) -> int:
     return result
 
 
-def map_pages(address: int = 0) -> int:
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (MAP_FIXED if address else 0)
+def map_pages(address: int = 0, placing: int = 0) -> int:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | placing
     return call("mmap", address, SIZE, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
 
 
 # Each puts other pages at an address, which a registration cache must notice.
 RENEWALS = {
-    "munmap": lambda at: (call("munmap", at, SIZE), map_pages(at)),
-    "mmap": map_pages,
+    "munmap": lambda at: (call("munmap", at, SIZE), map_pages(at, MAP_FIXED_NOREPLACE)),
+    "mmap": lambda at: map_pages(at, MAP_FIXED),
     "madvise": lambda at: call("madvise", at, SIZE, mmap.MADV_DONTNEED),
     "mremap": lambda at: call("mremap", map_pages(), SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, at),
 }
@@ -110,7 +112,7 @@ def main(first: str, transport: str) -> None:
     if first == "nixl":
         starts.reverse()
         del RENEWALS["mremap"]  # Our hooks are then the ones in use, and UCX 1.13's breaks it.
-    buffers = map_pages(), map_pages()
+    buffers = tuple(map_pages(at, MAP_FIXED_NOREPLACE) for at in (FAR_AWAY, FAR_AWAY + SIZE))
     libraries = [starts[0]()]
     check(libraries[0], *buffers, "alone")
     libraries.append(starts[1]())

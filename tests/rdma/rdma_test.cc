@@ -80,16 +80,22 @@ TEST_F(Rdma, MemoryMappedAnewAtOneAddressIsNeverStale) {
   Session& b = JoinAsNewHost("b/0", forced_);
   EXPECT_EQ(UcxSeesUnmapping(), std::getenv("UCX_MEM_EVENTS") == nullptr);
   constexpr int64_t kLength = 1 << 20;
-  const auto map = [](void* where) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (where != nullptr ? MAP_FIXED : 0);
-    return static_cast<uint8_t*>(mmap(where, kLength, PROT_READ | PROT_WRITE, flags, -1, 0));
+  const auto map = [](void* where, int placing) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | placing;
+    void* memory = mmap(where, kLength, PROT_READ | PROT_WRITE, flags, -1, 0);
+    EXPECT_NE(memory, MAP_FAILED);
+    return static_cast<uint8_t*>(memory);
   };
   const std::vector<std::function<void(void*)>> renewals = {
-      [](void*) {}, [&](void* at) { munmap(at, kLength), map(at); }, map,
-      [](void* at) { madvise(at, kLength, MADV_DONTNEED); },
-      [&](void* at) { mremap(map(nullptr), kLength, kLength, MREMAP_MAYMOVE | MREMAP_FIXED, at); }};
-  uint8_t* source = map(nullptr);
-  uint8_t* destination = map(nullptr);
+      [](void*) {}, [&](void* at) { munmap(at, kLength), map(at, MAP_FIXED_NOREPLACE); },
+      [&](void* at) { map(at, MAP_FIXED); }, [](void* at) { madvise(at, kLength, MADV_DONTNEED); },
+      [&](void* at) {
+        mremap(map(nullptr, 0), kLength, kLength, MREMAP_MAYMOVE | MREMAP_FIXED, at);
+      }};
+  // The kernel places no mapping here, so no other thread takes a range that is unmapped for a
+  // moment.
+  uint8_t* source = map(reinterpret_cast<void*>(0x100'0000'0000), MAP_FIXED_NOREPLACE);
+  uint8_t* destination = map(source + kLength, MAP_FIXED_NOREPLACE);
   uint8_t value = 0;
   for (const auto& renew : renewals) {
     renew(source);
