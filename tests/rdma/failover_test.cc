@@ -60,6 +60,8 @@ class Failover : public SoftRoce {
 };
 
 TEST_F(Failover, TransfersFinishOverTheOtherRailThenTcpAndTheLinkComesBack) {
+  // Unless this is overridden, a keepalive meets the dead port, and UCX aborts.
+  const ScopedVariable keepalive("UCX_KEEPALIVE_INTERVAL", "20ms");
   Session& a = JoinAsNewHost("a/0");
   Session& b = JoinAsNewHost("b/0");
   EXPECT_EQ(TransferThrough(a, b, [] { SetRail(0, /*up=*/false); }), 0);

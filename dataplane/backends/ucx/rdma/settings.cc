@@ -46,8 +46,8 @@ void AddReading(const PortSetup& setup, UcxSettings& settings) {
       setup.version >= kUcxWithNewProtocols && !UcxVariableIsOff("PROTO_ENABLE");
   settings.push_back({"ZCOPY_THRESH", chooses_protocols ? "1" : "1k", kDefault});
   if (chooses_protocols) {
-    settings.insert(settings.end(), {{"PROTOS", "^am/egr/*zcopy*", kRequired},
-                                     {"IB_TX_INLINE_RESP", "0", kDefault}});
+    settings.push_back({"PROTOS", "^am/egr/*zcopy*", kRequired});
+    settings.push_back({"IB_TX_INLINE_RESP", "0", kDefault});  // Or the shortest reads are copied.
   }
   if (!IsTight(setup.locked_memory_limit))
     settings.push_back({"IB_TX_QUEUE_LEN", absl::StrCat(kSendQueueLength), kDefault});
@@ -96,6 +96,9 @@ std::vector<UcxSetting> SettingsFor(const PortSetup& setup) {
       {"NET_DEVICES", setup.port, kDerived},
       // Packets would overtake each other.
       {"MAX_EAGER_RAILS", "1", kRequired},
+      // Links have pings of their own. UCX aborts the process if a keepalive cannot be sent, and
+      // 1.13 also if a link closes before its keepalive has connected.
+      {"KEEPALIVE_INTERVAL", "inf", kRequired},
   };
   AddAddressing(setup, settings);
   AddReading(setup, settings);
@@ -111,9 +114,6 @@ std::vector<UcxSetting> SettingsFor(const PortSetup& setup) {
                                      {"IB_RX_BUFS_GROW", "576", kDefault},
                                      {"IB_TX_BUFS_GROW", "128", kDefault}});
   }
-  // Its keepalive connection aborts the process if a link is closed before it has connected.
-  if (setup.version < UcxVersion{1, 14})
-    settings.push_back({"KEEPALIVE_INTERVAL", "inf", kRequired});
   return settings;
 }
 
