@@ -113,11 +113,13 @@ TEST_P(Conformance, SendCancelledWhileTheReceiverIsFrozenIsNeverReadAgain) {
     sends.push_back(session().Send("x", piece(data.data(), at), {.to = kB}));
   }
   receiver.AwaitFrozen();
-  // The connection fills. Only the first piece, which meets the trap, cannot have ended: on RDMA
-  // the others are read meanwhile.
-  EXPECT_THAT(sends.front().Wait(absl::Milliseconds(300)), Fails(kDeadlineExceeded));
+  // The connection fills. Pieces end in any order, so which of them are left is not known.
+  const auto stuck = std::ranges::find_if(sends, [](const Future<void>& send) {
+    return absl::IsDeadlineExceeded(send.Wait(absl::Milliseconds(300)));
+  });
+  ASSERT_NE(stuck, sends.end());
   for (const Future<void>& send : sends) send.Cancel();
-  EXPECT_THAT(sends.front().Wait(), Fails(kCancelled));
+  EXPECT_THAT(stuck->Wait(), Fails(kCancelled));
   for (const Future<void>& send : sends) send.Wait().IgnoreError();
   sends.clear();
   std::fill(data.begin(), data.end(), 2);
