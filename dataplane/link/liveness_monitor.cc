@@ -33,21 +33,21 @@ void LivenessMonitor::Check() {
     link_.OnConnectionFailed(status);
   const bool heard = std::exchange(heard_, false);
   if (heard || !link_.ExpectsAnswer()) {
-    silent_checks_ = alive_at_ = 0;
+    silent_ticks_ = alive_at_ = 0;
     if (!heard) link_.OnIdle();
     return;
   }
   // On a slow network the peer's own pings may be stuck behind its bytes, so it must hear ours.
-  silent_checks_ = link_.HeardWithin(peer_timeout_ / kTicksPerTimeout) ? 0 : silent_checks_ + 1;
-  if (silent_checks_ < alive_at_) alive_at_ = 0;
-  if (silent_checks_ >= kTicksPerTimeout) {
+  silent_ticks_ = link_.HeardWithin(peer_timeout_ / kTicksPerTimeout) ? 0 : silent_ticks_ + 1;
+  if (silent_ticks_ < alive_at_) alive_at_ = 0;
+  if (silent_ticks_ >= kTicksPerTimeout) {
     return link_.FailAsLost(absl::StrCat("no answer for ",
                                          absl::FormatDuration(absl::FromChrono(peer_timeout_)),
                                          "; it is frozen or cut off"));
   }
   link_.Ping();
-  if (silent_checks_ == kTicksUntilAsking) link_.AskIfAlive();
-  if (alive_at_ > 0 && silent_checks_ >= std::max(kTicksUntilDead, alive_at_ + kTicksAfterAnswer)) {
+  if (silent_ticks_ == kTicksUntilAsking) link_.AskIfAlive();
+  if (alive_at_ > 0 && silent_ticks_ >= std::max(kTicksUntilDead, alive_at_ + kTicksAfterAnswer)) {
     alive_at_ = 0;
     link_.OnConnectionFailed(
         absl::UnavailableError("nothing came through, although the peer is alive"));

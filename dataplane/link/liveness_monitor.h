@@ -33,7 +33,7 @@ class LivenessMonitor {
   LivenessMonitor(ProgressEngine& engine, Delegate& link, Nanos peer_timeout) REQUIRES_ENGINE;
 
   void NoteHeard() { heard_ = true; }
-  void NotePeerAlive() { alive_at_ = silent_checks_; }
+  void NotePeerAlive() { alive_at_ = silent_ticks_; }
   void NotePong() { ponged_ = true; }
   // A read of the peer's, or of ours, has ended.
   void NoteBulkProgress() REQUIRES_ENGINE;
@@ -51,8 +51,8 @@ class LivenessMonitor {
   Delegate& link_;
   const Nanos peer_timeout_;
   bool heard_ = false;
-  int silent_checks_ = 0;
-  int alive_at_ = 0;  // The silent check at which the peer answered by another way, or 0.
+  int silent_ticks_ = 0;
+  int alive_at_ = 0;  // The silent tick at which the peer answered by another way, or 0.
   ProgressEngine::Timer check_timer_;
 
   int reclaims_ = 0;

@@ -54,6 +54,13 @@ TEST(RdmaSettings, KeysGoOnlyToVersionsThatKnowThem) {
   }
 }
 
+TEST(RdmaSettings, CacheSurvivesAForkOnlyWhereTheKernelCopiesPinnedPages) {
+  PortSetup setup{.port = "p", .version = kNewUcx, .kernel_copies_pinned_pages = true};
+  EXPECT_EQ(ValueOf("RCACHE_PURGE_ON_FORK", setup), "n");
+  setup.kernel_copies_pinned_pages = false;
+  EXPECT_EQ(ValueOf("RCACHE_PURGE_ON_FORK", setup), "");
+}
+
 TEST(RdmaSettings, GenerousLimitBoundsTheCacheAndATightOneTurnsItOff) {
   PortSetup setup{.port = "p", .ports_sharing_limit = 8, .version = kNewUcx};
   EXPECT_EQ(ValueOf("RCACHE_MAX_SIZE", setup), "");
