@@ -8,18 +8,22 @@ from pathlib import Path
 from .errors import Unavailable
 from .libraries import version_of
 from .suites import (
+    conversions,
     cost,
     encrypted,
     ethernet,
     graphs,
     jobs,
+    mapped,
     networks,
     peers,
+    python,
     rdma,
     recording,
     scaling,
     sharing,
     transfers,
+    waiting,
 )
 
 SUITES = {
@@ -29,6 +33,10 @@ SUITES = {
     "networks": networks.targets,
     "encrypted": encrypted.targets,
     "scaling": scaling.targets,
+    "waiting": waiting.targets,
+    "mapped": mapped.targets,
+    "conversions": conversions.targets,
+    "python": python.targets,
     "cost": cost.targets,
     "recording": recording.targets,
     "sharing": sharing.targets,
