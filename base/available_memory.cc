@@ -4,11 +4,10 @@
 #include <fstream>
 #include <limits>
 #include <optional>
-#include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 
+#include "base/cgroups.h"
 #include "base/system.h"
 
 namespace tensorferry {
@@ -26,7 +25,8 @@ std::optional<uint64_t> ReadField(const std::string& path, const char* wanted) {
 }
 
 // The page cache does not count as used, since the kernel gives it up first.
-uint64_t RoomInCgroup(const std::string& folder, bool is_v2) {
+uint64_t RoomIn(const Cgroup& cgroup) {
+  const auto& [folder, is_v2] = cgroup;
   uint64_t limit = 0;
   const char* file = is_v2 ? "/memory.max" : "/memory.limit_in_bytes";
   if (!absl::SimpleAtoi(ReadLine(folder + file), &limit)) return UINT64_MAX;
@@ -41,16 +41,7 @@ uint64_t RoomInCgroup(const std::string& folder, bool is_v2) {
 uint64_t AvailableMemory(const std::string& root) {
   const std::optional<uint64_t> kib = ReadField(root + "/proc/meminfo", "MemAvailable:");
   uint64_t room = kib ? *kib << 10 : PhysicalMemory();
-  std::ifstream cgroups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(cgroups, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3 || !(fields[1].empty() || fields[1] == "memory")) continue;
-    const std::string mount = root + "/sys/fs/cgroup/" + fields[1];
-    for (std::string path = fields[2] + "/"; path.starts_with('/');) {
-      path.resize(path.rfind('/'));
-      room = std::min(room, RoomInCgroup(mount + path, fields[1].empty()));
-    }
-  }
+  for (const Cgroup& cgroup : CgroupsOf("memory", root)) room = std::min(room, RoomIn(cgroup));
   return room;
 }
 

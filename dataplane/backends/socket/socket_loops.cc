@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/usable_cores.h"
 #include "dataplane/backends/socket/protocol.h"
 
 namespace tensorferry {
@@ -27,7 +28,7 @@ absl::StatusOr<std::unique_ptr<SocketLoops>> SocketLoops::Create(ProgressEngine&
   FERRY_ASSIGN_OR_RETURN(loops->under_lock_, EventLoop::Create());
   FERRY_ASSIGN_OR_RETURN(loops->polled_.loop, EventLoop::Create());
   loops->watcher_ = std::make_shared<PolledLoopWatcher>(*loops);
-  loops->pool_.resize(std::clamp<size_t>(std::thread::hardware_concurrency(), 2, kMaxPoolStreams));
+  loops->pool_.resize(std::clamp<size_t>(UsableCores(), 2, kMaxPoolStreams));
   const ProgressEngine::Lock lock(engine);
   engine.Add(loops.get());
   loops->running_ = true;
