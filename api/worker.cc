@@ -8,7 +8,9 @@
 #include "base/exhaustion.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "devices/host/mapped_memory.h"
 #include "devices/locator.h"
+#include "tensor/dtype.h"
 #include "worker/worker_runtime.h"
 
 namespace tensorferry {
@@ -75,6 +77,17 @@ absl::StatusOr<Session> Worker::Join(std::string_view session, const JoinOptions
   if (hold.ok()) return Session(std::make_unique<Session::Impl>(runtime_, *hold, name));
   return WithContext(absl::StrCat(runtime_->name(), " cannot join the session ", Quoted(name)),
                      hold.status());
+}
+
+absl::StatusOr<Tensor> Worker::Empty(DType dtype, const Dims& shape) {
+  FERRY_RETURN_IF_ERROR(runtime_->fork_guard().Check());
+  if (SizeOf(dtype) == 0) return Invalid("unknown dtype ", static_cast<int>(dtype));
+  FERRY_ASSIGN_OR_RETURN(const uint64_t size, CheckedByteSize(SizeOf(dtype), shape));
+  absl::StatusOr<MemoryOwner> memory = AllocateMapped(size);
+  if (!memory.ok())
+    return WithContext(DescribeTensor(dtype, shape) + " does not fit", memory.status());
+  TensorView view(memory->get(), dtype, shape);
+  return Tensor(std::move(view), *std::move(memory));
 }
 
 absl::StatusOr<RegisteredMemory> Worker::Register(const TensorView& tensor) {

@@ -20,9 +20,14 @@ class LentChunks {
     OutgoingMessage* source;  // Null if the chunk is a copy that needs no confirmation.
     MemoryOwner memory;
     uint64_t granted;  // In bytes; 0 unless the chunk is a read grant.
+    bool mapped = false;
   };
 
   bool has_grants() const { return !grants_.empty(); }
+  bool IsMapped(uint64_t grant) const {
+    const auto found = grants_.find(grant);
+    return found != grants_.end() && found->second.mapped;
+  }
   // Under a locked-memory limit, each grant may register a region of its own at both ends.
   bool MayGrant(bool memory_is_limited) const {
     return grants_.size() < (memory_is_limited ? kMaxGrantsUnderLimit : kMaxGrants) &&
@@ -32,9 +37,7 @@ class LentChunks {
   void set_next_grant(uint64_t number) { next_grant_ = number; }
   // For a chunk that was just given to the connection.
   void Add(Lent lent, bool still_sending) REQUIRES_ENGINE {
-    // A large grant over CUDA IPC must not keep the next one from following it.
-    lent.granted = std::min(lent.granted, kMaxGrantedBytes / 4);
-    granted_bytes_ += lent.granted;
+    granted_bytes_ += WeightOf(lent);
     if (lent.granted > 0) {
       // The grant's own bytes may be in its memory, and the grant may be revoked first.
       if (still_sending) sending_ = {nullptr, nullptr, lent.memory, 0};
@@ -67,8 +70,13 @@ class LentChunks {
   static constexpr size_t kMaxGrants = 256;
   static constexpr size_t kMaxGrantsUnderLimit = 4;
 
+  // A grant of mapped memory holds nothing but the caller's buffer, and its reader takes turns by
+  // itself. A large grant over CUDA IPC must not keep the next one from following it.
+  static uint64_t WeightOf(const Lent& lent) {
+    return lent.mapped ? 0 : std::min(lent.granted, kMaxGrantedBytes / 4);
+  }
   void Return(const Lent& lent) REQUIRES_ENGINE {
-    granted_bytes_ -= lent.granted;
+    granted_bytes_ -= WeightOf(lent);
     if (lent.source != nullptr) lent.channel->OnChunkRead(*lent.source);
   }
 

@@ -34,7 +34,7 @@ Link::Link(ProgressEngine& engine, LinkObserver& observer, PeerAddress peer,
       observer_(observer),
       peer_(std::move(peer)),
       settings_(settings),
-      path_(engine, peer_.name, settings.allow_staging),
+      path_(engine, peer_.name, settings.allow_staging, ipc_exporter_, mapped_exporter_),
       liveness_(engine, *this, settings.peer_timeout) {}
 
 std::shared_ptr<SendChannel> Link::OpenChannel(const ChannelRoute& route) {
@@ -54,7 +54,8 @@ void Link::RemoveReceiveChannel(uint32_t id) {
 
 void Link::Adopt(std::shared_ptr<Connection> connection, Path path) {
   RemoteReader* cuda_ipc = path.gpu == GpuPath::kCudaIpc ? &ipc_reader_ : nullptr;
-  path_.Open(std::move(path), connection->reader(), cuda_ipc, &ipc_exporter_);
+  RemoteReader* mapped = path.transport == Transport::kShm ? &mapped_reader_ : nullptr;
+  path_.Open(std::move(path), {connection->reader(), cuda_ipc, mapped});
   connection_ = std::move(connection);
   connection_->set_listener(shared_from_this());
   packet_size_ = connection_->max_send_size();
@@ -254,11 +255,12 @@ std::optional<size_t> Link::SendChunk() {
     if (!chunk && !may_grant && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
-    engine_.KeepAwake();
+    // The reader of mapped memory can use the core on which this end would spin.
+    if (!chunk->mapped) engine_.KeepAwake();
     chunk->scattered.size > 0 ? connection.GatherChunk(chunk->header, chunk->scattered)
                               : connection.SendChunk(chunk->header, chunk->data);
     lent_.Add({std::move(channel), source, std::move(chunk->memory),
-               chunk->header.is_grant() ? chunk->header.granted : 0},
+               chunk->header.is_grant() ? chunk->header.granted : 0, chunk->mapped},
               connection.busy());
     return chunk->was_slow ? kBytesPerTurn : chunk->size();
   }
@@ -326,8 +328,9 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       const auto number = frame.Get<uint64_t>();
       // Those of an earlier connection were revoked with it.
       const bool revoked = (number ^ FirstGrantOf(generation_)) >= FirstGrantOf(1);
+      const bool mapped = lent_.IsMapped(number);
       if (!frame.ok() || (!revoked && !lent_.OnGrantDone(number))) return false;
-      NoteBulkProgress();
+      mapped ? liveness_.NoteBulkProgress() : NoteBulkProgress();
       Flush();
       return true;
     }
@@ -339,6 +342,8 @@ bool Link::OnFrame(const FrameHeader& header, FrameReader frame) {
       return ipc_reader_.OnUnmap(frame);
     case FrameType::kUnmapped:
       return ipc_exporter_.OnUnmapped(frame.Get<uint64_t>());
+    case FrameType::kFreed:
+      return mapped_reader_.OnFreed(frame);
     case FrameType::kSeen: {
       const auto position = frame.Get<uint64_t>();
       return frame.ok() && frames_.OnSeen(position);
@@ -465,6 +470,8 @@ void Link::TearDown() {
   path_.Close();
   ipc_exporter_.Close();
   ipc_reader_.Close();
+  mapped_exporter_.Close();
+  mapped_reader_.Close();
   up_ = false;
   if (const auto connection = std::exchange(connection_, nullptr)) {
     ++closing_;

@@ -9,6 +9,8 @@
 
 #include "absl/status/status.h"
 
+#include "dataplane/backends/mapped/mapped_exporter.h"
+#include "dataplane/backends/mapped/mapped_reader.h"
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/link/frame_stream.h"
 #include "dataplane/link/lent_chunks.h"
@@ -202,10 +204,12 @@ class Link final : public Connection::Listener,
   uint16_t generation_ = 0;
   int closing_ = 0;  // Earlier connections that still use memory. Nothing is sent until they don't.
   bool pulls_to_void_ = false;
-  LinkPath path_;
-  LivenessMonitor liveness_;
   CudaIpcExporter ipc_exporter_{*this};
   CudaIpcReader ipc_reader_{*this};
+  MappedExporter mapped_exporter_{*this};
+  MappedReader mapped_reader_{*this};
+  LinkPath path_;
+  LivenessMonitor liveness_;
   uint64_t peer_budget_ = 0;
   absl::Status failure_;
   bool parting_ = false;  // One end has said goodbye.

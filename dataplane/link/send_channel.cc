@@ -1,7 +1,6 @@
 #include "dataplane/link/send_channel.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "base/status.h"
@@ -317,9 +316,7 @@ void SendChannel::Stream(OutgoingMessage& message, const absl::Status& readiness
                                            message.payload.size(), options.to_gpu, message);
   }
   // A carrier takes whole messages, and keeps its own order.
-  message.size_class_ = link_->carrier() != nullptr
-                            ? 0
-                            : static_cast<int>(std::bit_width(message.payload.size())) / 3;
+  message.size_class_ = link_->carrier() != nullptr ? 0 : SizeClassOf(message.payload.size());
   pulled_.insert(After(message.size_class_), &message);
   link_->ScheduleChunks(id_);
 }

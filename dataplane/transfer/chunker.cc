@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "dataplane/backends/mapped/mapped_exporter.h"
 #include "dataplane/transfer/cuda_ipc_exporter.h"
 #include "dataplane/transfer/run_grant.h"
 
@@ -21,6 +22,13 @@ ByteBuffer& BeginGrant(ReadMechanism mechanism, ByteBuffer& out) {
 
 RunGrant::Run RunOf(Bytes bytes, uint32_t key) {
   return {reinterpret_cast<uintptr_t>(bytes.data()), static_cast<uint32_t>(bytes.size()), key};
+}
+
+void WriteTransportGrant(std::vector<RunGrant::Run> runs, const PayloadRegions::Regions& regions,
+                         ByteBuffer& out) {
+  RunGrant grant{std::move(runs), {}};
+  for (const std::shared_ptr<MemoryRegion>& region : regions) grant.keys.push_back(region->key);
+  grant.AppendTo(BeginGrant(ReadMechanism::kTransport, out));
 }
 
 }  // namespace
@@ -68,7 +76,7 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::Prepare(Gpu& gpu,
 absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::InPlace(Gpu& gpu) {
   if (path_.gpu_mechanism() == ReadMechanism::kCudaIpc) {
     FERRY_ASSIGN_OR_RETURN(const std::optional<CudaIpcGrant> grant,
-                           path_.exporter()->Grant(payload_, prepared_, options_));
+                           path_.ipc_exporter().Grant(payload_, prepared_, options_));
     if (!grant) return nullptr;
     auto piece = std::make_shared<Piece>(Piece{.size = grant->layout.size(), .ready = true});
     grant->AppendTo(BeginGrant(ReadMechanism::kCudaIpc, piece->grant));
@@ -111,8 +119,15 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::GrantRuns(uint64_t offs
   auto piece =
       std::make_shared<Piece>(Piece{.size = size, .ready = true, .was_slow = regions_.was_slow()});
   piece->regions = regions_.TakeHeld();
-  RunGrant::Write(granted, piece->regions, BeginGrant(ReadMechanism::kTransport, piece->grant));
+  WriteTransportGrant(std::move(granted), piece->regions, piece->grant);
   return piece;
+}
+
+std::shared_ptr<Chunker::Piece> Chunker::GrantMapped(uint64_t most) {
+  auto piece = std::make_shared<Piece>(Piece{.ready = true, .mapped = true});
+  piece->size = path_.mapped_exporter().Grant(payload_, {offset_, most},
+                                              BeginGrant(ReadMechanism::kMapped, piece->grant));
+  return piece->size > 0 ? piece : nullptr;
 }
 
 void Chunker::Stage(Gpu& gpu, Gpu::Place place, uint64_t offset,
@@ -154,15 +169,14 @@ absl::Status Chunker::Share(Gpu& gpu, Gpu::Place place, Piece& piece) {
     if (!region.ok()) return path_.NoteCopying(region.status()), absl::OkStatus();
     piece.regions = {*region};
   } else if (Uses(ReadMechanism::kCudaIpc)) {
-    FERRY_ASSIGN_OR_RETURN(const CudaIpcGrant grant, path_.exporter()->Grant(gpu, bytes));
+    FERRY_ASSIGN_OR_RETURN(const CudaIpcGrant grant, path_.ipc_exporter().Grant(gpu, bytes));
     grant.AppendTo(BeginGrant(ReadMechanism::kCudaIpc, piece.grant));
     return absl::OkStatus();
   } else {
     FERRY_ASSIGN_OR_RETURN(const auto region, RegisterStage(registrar(), gpu, bytes));
     piece.regions = {region};
   }
-  RunGrant::Write({{RunOf(bytes, 0)}}, piece.regions,
-                  BeginGrant(ReadMechanism::kTransport, piece.grant));
+  WriteTransportGrant({RunOf(bytes, 0)}, piece.regions, piece.grant);
   return absl::OkStatus();
 }
 
@@ -202,6 +216,14 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
                                          ByteBuffer& scratch) {
   // Copying a shorter run by itself saves nothing over packing it.
   constexpr size_t kMinUnpackedRun = 32 << 10;
+  if (const uint64_t mapped =
+          Uses(ReadMechanism::kMapped) ? MappedExporter::GrantableAt(payload_, offset_) : 0) {
+    if (!may_grant) return std::nullopt;
+    if (std::shared_ptr<Piece> piece = GrantMapped(mapped)) {
+      pieces_.push_back(std::move(piece));
+      return NextOfPiece(connection, may_grant);
+    }
+  }
   const bool grants = Uses(ReadMechanism::kTransport) && !host_registration_failed_;
   if (grants && IsLongRun(offset_, kMinDirectRun)) {
     if (!may_grant) return std::nullopt;
@@ -245,7 +267,8 @@ std::optional<Chunk> Chunker::NextOfPiece(const Connection& connection, bool may
   return Chunk{.header = {.granted = is_grant ? granted : 0},
                .data = data,
                .memory = piece,
-               .was_slow = piece->was_slow};
+               .was_slow = piece->was_slow,
+               .mapped = piece->mapped};
 }
 
 }  // namespace tensorferry

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -16,6 +17,9 @@
 
 namespace tensorferry {
 
+// Large messages take turns by class, each eight times the size of the last.
+constexpr int SizeClassOf(uint64_t size) { return static_cast<int>(std::bit_width(size)) / 3; }
+
 // One send of a large message: some of its bytes, or a read grant for them.
 struct Chunk {
   ChunkHeader header;
@@ -24,6 +28,7 @@ struct Chunk {
   MemoryOwner memory = nullptr;   // Keeps `data`, or what a grant names, in place.
   ScatteredBytes scattered = {};  // Instead of `data`.
   bool was_slow = false;          // To make, so the engine should poll before the next.
+  bool mapped = false;            // It grants mapped memory.
 
   size_t size() const { return data.size() + scattered.size; }
 };
@@ -59,6 +64,7 @@ class Chunker final : public Recycled<Chunker> {
     ByteBuffer grant = {};  // Empty if `buffer` is sent instead.
     bool ready = false;
     bool was_slow = false;
+    bool mapped = false;
   };
 
   absl::StatusOr<std::shared_ptr<Piece>> Prepare(Gpu& gpu, const OnGpuReading& on_reading)
@@ -67,6 +73,8 @@ class Chunker final : public Recycled<Chunker> {
   absl::StatusOr<std::shared_ptr<Piece>> InPlace(Gpu& gpu) REQUIRES_ENGINE;
   // Grants as many of the runs from `offset` on as it can register, and fails if that is none.
   absl::StatusOr<std::shared_ptr<Piece>> GrantRuns(uint64_t offset, Gpu* gpu) REQUIRES_ENGINE;
+  // Null if the next bytes are not mapped memory.
+  std::shared_ptr<Piece> GrantMapped(uint64_t most) REQUIRES_ENGINE;
   // Whether the run at `offset` is one to grant.
   bool IsLongRun(uint64_t offset, size_t shortest) const;
   // Packs the piece that starts at `offset` into a buffer. Where one on the GPU fails, it uses the

@@ -79,6 +79,15 @@ bool DestinationWriter::may_read() const { return link_->is_connected(); }
 
 LinkPath& DestinationWriter::path() const { return link_->data_path(); }
 
+const std::shared_ptr<MemoryGate>& DestinationWriter::gate() {
+  if (gate_ == nullptr) gate_ = std::make_shared<MemoryGate>();
+  return gate_;
+}
+
+void DestinationWriter::CloseGate() {
+  if (const std::shared_ptr<MemoryGate> gate = std::exchange(gate_, nullptr)) gate->Close();
+}
+
 void DestinationWriter::CopyToGpu(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held) {
   Layout to = destination_->LayoutAt(offset, from.size());
   Copy(gpu, {std::move(from), std::move(to)}, std::move(held));
@@ -159,6 +168,7 @@ std::function<void()> DestinationWriter::BeginRead(GrantHold grant, Gpu* gpu, ui
 }
 
 void DestinationWriter::Restart(std::function<void()> then) {
+  CloseGate();
   ++restarts_;
   open_grants_ = 0;
   regions_.Clear();
@@ -167,6 +177,7 @@ void DestinationWriter::Restart(std::function<void()> then) {
 }
 
 void DestinationWriter::Release(std::function<void()> then) {
+  CloseGate();
   destination_ = nullptr;
   staging_.reset();
   if (reads_ > 0) reclaim_ = link_->Reclaim();

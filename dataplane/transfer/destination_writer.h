@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "dataplane/backends/socket/memory_gate.h"
 #include "dataplane/engine/gpu_wait.h"
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/transfer/payload_regions.h"
@@ -54,6 +55,9 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   PayloadRegions& regions() { return regions_; }
   // False once the link has lost its connection, and with it the reader.
   bool may_read() const;
+  // Other threads may use the destination inside this, which Restart and Release close.
+  const std::shared_ptr<MemoryGate>& gate();
+  void NoteOutcome(const absl::Status& of_copy) { status_.Update(of_copy); }
   // Queues a copy to the destination's GPU memory at `offset`. `held` outlives it.
   void CopyToGpu(Gpu& gpu, uint64_t offset, Layout from, MemoryOwner held) REQUIRES_ENGINE;
 
@@ -84,6 +88,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   GpuCallback Continuation(std::function<Outcome(const absl::Status&)> then);
   void FlushStaging() REQUIRES_ENGINE;
   void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
+  void CloseGate();
   void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;
   void EndOne() REQUIRES_ENGINE;
 
@@ -92,6 +97,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   const Payload* destination_;  // Null once released.
   PayloadRegions regions_;
   std::optional<Staging> staging_;
+  std::shared_ptr<MemoryGate> gate_;
   absl::Status status_;
 
   int in_flight_ = 0;

@@ -7,15 +7,14 @@
 namespace tensorferry {
 
 // The number of runs, the runs, and then each key after its size.
-void RunGrant::Write(std::span<const Run> runs,
-                     std::span<const std::shared_ptr<MemoryRegion>> regions, ByteBuffer& out) {
+void RunGrant::AppendTo(ByteBuffer& out) const {
   const auto append_counted = [&out](const auto& items) {
     const auto count = static_cast<uint32_t>(items.size());
     out.Append(std::as_bytes(std::span(&count, 1)));
     out.Append(std::as_bytes(std::span(items)));
   };
   append_counted(runs);
-  for (const std::shared_ptr<MemoryRegion>& region : regions) append_counted(region->key);
+  for (const std::string_view key : keys) append_counted(key);
 }
 
 std::optional<RunGrant> RunGrant::Parse(const RemoteBytes& from) {

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -12,17 +10,16 @@
 
 namespace tensorferry {
 
-// What a read grant says on RDMA: a list of runs of the sender's memory, and the keys of the
-// regions that hold them.
+// What a read grant says on RDMA and for mapped memory: a list of runs of the sender's memory, and
+// the keys of the regions or blocks that hold them.
 struct RunGrant {
   struct Run {
-    uint64_t address;
+    uint64_t address;  // In mapped memory, counted from the start of its block.
     uint32_t size;
     uint32_t key;  // Its index among the keys.
   };
 
-  static void Write(std::span<const Run> runs,
-                    std::span<const std::shared_ptr<MemoryRegion>> regions, ByteBuffer& out);
+  void AppendTo(ByteBuffer& out) const;
   // Nothing if it is malformed. The keys point into `from`.
   static std::optional<RunGrant> Parse(const RemoteBytes& from);
 

@@ -6,11 +6,9 @@
 
 namespace tensorferry {
 
-void LinkPath::Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc,
-                    CudaIpcExporter* exporter) {
-  exporter_ = exporter;
+void LinkPath::Open(Path path, const Readers& readers) {
   path_ = std::move(path);
-  readers_ = {transport, cuda_ipc};
+  readers_ = readers;
   noted_copying_ = false;
   meters().path_fallbacks += path_.fallback_reason.empty() ? 0 : 1;
   meters().staging_fallbacks += path_.gpu == GpuPath::kStaged ? 1 : 0;

@@ -13,18 +13,24 @@
 namespace tensorferry {
 
 class CudaIpcExporter;
+class MappedExporter;
 
 // How tensors' bytes travel on one link: which readers it has, and which slower ways it has fallen
 // back to. The Link owns it. Used under the engine lock.
 class LinkPath {
  public:
-  LinkPath(ProgressEngine& engine, std::string peer, bool allow_staging)
-      : engine_(engine), peer_(std::move(peer)), allow_staging_(allow_staging) {}
+  using Readers = std::array<RemoteReader*, std::size(kReadMechanisms)>;  // Any may be null.
 
-  // For each of the link's connections. Either reader may be null. `exporter` comes with
-  // `cuda_ipc`.
-  void Open(Path path, RemoteReader* transport, RemoteReader* cuda_ipc, CudaIpcExporter* exporter)
-      REQUIRES_ENGINE;
+  LinkPath(ProgressEngine& engine, std::string peer, bool allow_staging,
+           CudaIpcExporter& ipc_exporter, MappedExporter& mapped_exporter)
+      : engine_(engine),
+        peer_(std::move(peer)),
+        allow_staging_(allow_staging),
+        ipc_exporter_(ipc_exporter),
+        mapped_exporter_(mapped_exporter) {}
+
+  // For each of the link's connections.
+  void Open(Path path, const Readers& readers) REQUIRES_ENGINE;
   void Close() { readers_ = {}; }
 
   // What users are told.
@@ -35,7 +41,8 @@ class LinkPath {
   RemoteReader* reader(ReadMechanism mechanism) const {
     return readers_[static_cast<size_t>(mechanism)];
   }
-  CudaIpcExporter* exporter() const { return exporter_; }
+  CudaIpcExporter& ipc_exporter() const { return ipc_exporter_; }
+  MappedExporter& mapped_exporter() const { return mapped_exporter_; }
   // The reader that reaches GPU memory; nothing if that is staged.
   std::optional<ReadMechanism> gpu_mechanism() const;
 
@@ -51,9 +58,10 @@ class LinkPath {
   ProgressEngine& engine_;
   const std::string peer_;
   const bool allow_staging_;
+  CudaIpcExporter& ipc_exporter_;
+  MappedExporter& mapped_exporter_;
   Path path_;
-  std::array<RemoteReader*, std::size(kReadMechanisms)> readers_ = {};
-  CudaIpcExporter* exporter_ = nullptr;
+  Readers readers_ = {};
   bool noted_copying_ = false;
 };
 

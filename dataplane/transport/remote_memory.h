@@ -68,9 +68,9 @@ class MemoryRegistrar {
 };
 
 // Which of a link's readers a grant is meant for.
-enum class ReadMechanism : uint8_t { kTransport, kCudaIpc };
-inline constexpr ReadMechanism kReadMechanisms[] = {ReadMechanism::kTransport,
-                                                    ReadMechanism::kCudaIpc};
+enum class ReadMechanism : uint8_t { kTransport, kCudaIpc, kMapped };
+inline constexpr ReadMechanism kReadMechanisms[] = {
+    ReadMechanism::kTransport, ReadMechanism::kCudaIpc, ReadMechanism::kMapped};
 constexpr uint8_t BitOf(ReadMechanism mechanism) { return 1 << static_cast<int>(mechanism); }
 
 // Bytes of a peer's that a grant lets us read.
@@ -87,7 +87,7 @@ using ReclaimGuard = Guard<struct ReclaimTag>;
 using GrantGuard = Guard<struct GrantTag>;
 using GrantHold = std::shared_ptr<GrantGuard>;
 
-// One way to read a peer's memory. A transport's belongs to its connection, and CUDA IPC's to the
+// One way to read a peer's memory. A transport's belongs to its connection, and the others to the
 // link. Used under the engine lock.
 class RemoteReader {
  public:
@@ -100,7 +100,7 @@ class RemoteReader {
   };
 
   virtual ~RemoteReader() = default;
-  // For the sending side. CUDA IPC has a CudaIpcExporter instead.
+  // For the sending side. The link's own readers have exporters instead.
   virtual MemoryRegistrar* registrar() = 0;
   // Whether a pull into `destination` should ask for grants of this kind.
   virtual bool Accepts(const Payload& destination, LinkPath& path) REQUIRES_ENGINE = 0;

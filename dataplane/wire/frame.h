@@ -18,7 +18,7 @@ namespace tensorferry {
 static_assert(std::endian::native == std::endian::little);
 
 // Peers with another version are refused.
-inline constexpr uint32_t kProtocolVersion = 6;
+inline constexpr uint32_t kProtocolVersion = 7;
 
 // A channel numbers its messages from 0; `sequence` is that number.
 enum class FrameType : uint8_t {
@@ -30,6 +30,7 @@ enum class FrameType : uint8_t {
   kPause,      // flag: whether to hold back chunks for GPU memory, because the GPU is behind
   kUnmap,      // number or 0 for no answer, a count, ids: unmap those GPU allocations
   kUnmapped,   // number: that kUnmap is done
+  kFreed,      // ids: unmap those blocks of host memory
   kSeen,       // position: the frames up to there need not be kept for sending again
   // From a channel's sender.
   kOpen,      // ChannelRoute

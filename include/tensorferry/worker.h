@@ -135,6 +135,10 @@ class TENSORFERRY_API Worker {
   // Becomes one of a job's consumers. It waits for a job that has not been submitted yet.
   absl::StatusOr<Consumer> Consume(std::string_view job, const ConsumeOptions& options = {});
 
+  // An uninitialised tensor in host memory that peers on this host map, so that a large transfer
+  // from it takes one copy instead of two. It may outlive the worker. A forked child shares it.
+  absl::StatusOr<Tensor> Empty(DType dtype, const Dims& shape);
+
   // Registers the memory under `tensor` for RDMA once, for every transfer that lies inside it.
   // Drop the result before freeing the memory. Without RDMA it does nothing.
   absl::StatusOr<RegisteredMemory> Register(const TensorView& tensor);

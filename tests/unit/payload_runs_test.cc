@@ -52,11 +52,9 @@ TEST(PayloadRuns, ListHasTheRangesFirstBytesInOrderWithinItsLimits) {
 }
 
 TEST(RunGrants, OneThatIsCutShortOrDoesNotAddUpIsRefused) {
-  const auto region = std::make_shared<MemoryRegion>();
-  region->key = "key";
-  const auto written = [&](std::vector<RunGrant::Run> runs) {
+  const auto written = [](std::vector<RunGrant::Run> runs) {
     ByteBuffer out;
-    RunGrant::Write(runs, {&region, 1}, out);
+    RunGrant{std::move(runs), {"key"}}.AppendTo(out);
     return out;
   };
   const ByteBuffer good = written({{100, 5, 0}, {300, 7, 0}});

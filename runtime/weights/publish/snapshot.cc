@@ -4,12 +4,11 @@
 #include <array>
 #include <map>
 
-#include "base/available_memory.h"
 #include "base/ownership.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "devices/blocking_ops.h"
-#include "devices/host/host_device.h"
+#include "devices/host/mapped_memory.h"
 #include "tensor/cache_hints.h"
 
 namespace tensorferry {
@@ -111,14 +110,11 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
   const auto allocate = [](const SnapshotMemory::Block& block) -> absl::StatusOr<GpuBuffer> {
     if (block.size == 0) return GpuBuffer();
     if (block.gpu != nullptr) return block.gpu->Allocate(block.size, Gpu::Place::kOnGpu);
-    if (block.size > kMaxCachedSize) {
-      if (const uint64_t room = AvailableMemory(); block.size > room) {
-        return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
-      }
-    }
-    if (block.registrar != nullptr)
+    if (block.registrar != nullptr) {
+      FERRY_RETURN_IF_ERROR(CheckRoomOnHost(block.size));
       return block.registrar->Allocate(block.size, Gpu::Place::kPinnedHost);
-    FERRY_ASSIGN_OR_RETURN(const MemoryOwner owner, AllocateOnHost(block.size));
+    }
+    FERRY_ASSIGN_OR_RETURN(const MemoryOwner owner, AllocateMapped(block.size));
     return GpuBuffer{{static_cast<std::byte*>(owner.get()), block.size}, owner};
   };
   auto memory = std::make_shared<SnapshotMemory>(SnapshotMemory{blocks_, {}});

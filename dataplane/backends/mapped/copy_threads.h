@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "dataplane/backends/mapped/mapped_copy.h"
+
+namespace tensorferry {
+
+// Lets the process's "ferry-copy" threads take pieces of a large copy. They start as needed, and
+// end when idle. The caller takes pieces too, so the copy ends even if no thread can start.
+void ShareCopy(const std::shared_ptr<MappedCopy>& copy);
+
+}  // namespace tensorferry
