@@ -153,8 +153,8 @@ absl::Status Seal(const FileDescriptor& file) {
 void WarnOfUnmappable(const absl::Status& cause) {
   static std::atomic<bool> warned = false;
   if (warned.exchange(true)) return;
-  Log(LogLevel::kWarning, "peers cannot map some new memory, so transfers copy it twice: ",
-      cause.message());
+  Log(LogLevel::kWarning,
+      "peers cannot map some new memory, so transfers copy it twice: ", cause.message());
 }
 
 }  // namespace

@@ -13,12 +13,25 @@ constexpr int64_t kPoolBlocks = 2 * kBlocks;
 constexpr int64_t kWordsInBlock = 4096 / sizeof(int64_t);
 constexpr uint64_t kMoved = kBlocks * 4096;
 
-struct Cache {
-  int64_t* words() const { return static_cast<int64_t*>(memory.view().data); }
+class Cache {
+ public:
+  Cache(Worker& worker, bool mapped) {
+    if (mapped) {
+      mapped_ = Checked(worker.Empty(DType::kUInt8, {2 * kMoved}));
+    } else {
+      heap_ = Checked(StampedBuffer::Allocate(2 * kMoved));
+    }
+  }
+
+  int64_t* words() const {
+    return static_cast<int64_t*>(heap_ ? heap_->view().data : mapped_.data());
+  }
   TensorGroup layers() const { return {{"", TensorView(words(), {kPoolBlocks, kWordsInBlock})}}; }
   TensorView contiguous() const { return {words(), {kBlocks * kWordsInBlock}}; }
 
-  StampedBuffer memory = Checked(StampedBuffer::Allocate(2 * kMoved));
+ private:
+  std::optional<StampedBuffer> heap_;
+  Tensor mapped_;
 };
 
 std::vector<int64_t> RandomBlocks(std::mt19937& random) {
@@ -35,10 +48,10 @@ void CheckBlock(const int64_t* words, int64_t source) {
 
 }  // namespace
 
-void ServeBlocks(const std::string& master, const std::string& transport) {
-  const Cache cache;
-  std::iota(cache.words(), cache.words() + kPoolBlocks * kWordsInBlock, 0);
+void ServeBlocks(const std::string& master, const std::string& transport, int mapped) {
   Member owner("owner/0", master, transport);
+  const Cache cache(owner.worker, mapped != 0);
+  std::iota(cache.words(), cache.words() + kPoolBlocks * kWordsInBlock, 0);
   const Pool pool = Checked(owner.session.Expose("kv", cache.layers()));
   ServeCommands([&](const std::string&) {
     Check(owner.session.Send("contiguous", cache.contiguous(), {.to = "reader/0"}).Wait());
@@ -46,11 +59,11 @@ void ServeBlocks(const std::string& master, const std::string& transport) {
   });
 }
 
-ResultRow MeasureScatter(const std::string& transport) {
+ResultRow MeasureScatter(const std::string& transport, bool mapped) {
   const Master master = StartMaster();
-  const auto owner = StartChild("serve-blocks", master.address(), transport);
-  const Cache cache;
+  const auto owner = StartChild("serve-blocks", master.address(), transport, mapped ? 1 : 0);
   Member reader("reader/0", master.address(), transport);
+  const Cache cache(reader.worker, mapped);
   const RemotePool remote = Checked(reader.session.Open("kv", "owner/0"));
   std::mt19937 random(1);  // The same blocks in every run.
   std::vector<double> submitting;

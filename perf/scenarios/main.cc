@@ -5,7 +5,9 @@ int main(int argc, char** argv) {
   using namespace tensorferry::scenarios;
   return RunSubcommand(
       argc, argv,
-      {{"scatter", MeasureScatter},
+      {{"scatter", +[](const std::string& transport) { return MeasureScatter(transport, false); }},
+       {"scatter-mapped", +[] { return MeasureScatter("shm", true); }},
+       {"mapped", MeasureMapped},
        {"sync", +[](const std::string& transport) { return MeasureSync(transport, false); }},
        {"reshard", +[](const std::string& transport) { return MeasureSync(transport, true); }},
        {"fan-out", MeasureFanOut},
@@ -26,10 +28,12 @@ int main(int argc, char** argv) {
        {"serve-elements", ServeElements},
        {"serve-graph", ServeGraph},
        {"serve-blocks", ServeBlocks},
+       {"serve-mapped", ServeMapped},
        {"serve-trainer", ServeTrainer},
        {"serve-rollout", ServeRollout}},
       "scenarios scatter|sync|reshard|fan-out|graph-move|graph-step|elements TRANSPORT, "
-      "scenarios planning|snapshot|graph-large|dispatch|dispatch-batch|job-large, "
+      "scenarios scatter-mapped|planning|snapshot|graph-large|dispatch|dispatch-batch|job-large, "
+      "scenarios mapped empty|snapshot, "
       "scenarios many tensors|keys|sessions COUNT, "
       "scenarios recording TRANSPORT BYTES, "
       "or scenarios exchange TRANSPORT eager|announced|metered|traced BYTES COUNT");

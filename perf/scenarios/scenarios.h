@@ -7,7 +7,9 @@
 namespace tensorferry::scenarios {
 
 // Each measurement checks every byte that it timed.
-ResultRow MeasureScatter(const std::string& transport);
+ResultRow MeasureScatter(const std::string& transport, bool mapped);
+// `source` is "empty" or "snapshot".
+ResultRow MeasureMapped(const std::string& source);
 ResultRow MeasureSync(const std::string& transport, bool reshards);
 ResultRow MeasureFanOut(const std::string& transport);
 ResultRow MeasurePlanning();
@@ -27,7 +29,8 @@ ResultRow MeasureMany(const std::string& what, int count);
 void Exchange(const std::string& transport, const std::string& form, int size, int count);
 
 // The main functions of child processes.
-void ServeBlocks(const std::string& master, const std::string& transport);
+void ServeBlocks(const std::string& master, const std::string& transport, int mapped);
+void ServeMapped(const std::string& master);
 void ServeEcho(const std::string& master, const std::string& transport, int size);
 void ServeGraph(const std::string& transport);
 void ServeElements(const std::string& master, const std::string& transport);

@@ -48,7 +48,8 @@ class CopyThreads {
   // Null if this thread is to end.
   std::shared_ptr<MappedCopy> Next() {
     const MutexLock lock(mutex_);
-    const auto has_one = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !copies_.empty(); };
+    const auto has_one = [this]()
+                             ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !copies_.empty(); };
     if (has_copies_.WaitUntil(mutex_, Now() + kCopyThreadIdle, has_one)) return copies_.front();
     --threads_;
     return nullptr;
