@@ -167,6 +167,8 @@ class Gpu {
   virtual absl::StatusOr<GpuBuffer> AllocateStaging(size_t size, Place place) = 0;
   // A buffer of exactly that size, which is freed rather than pooled.
   virtual absl::StatusOr<GpuBuffer> Allocate(size_t size, Place place) = 0;
+  // Likewise pinned host memory, from AllocateMapped if the driver can pin that.
+  virtual absl::StatusOr<GpuBuffer> AllocateMappable(size_t size) = 0;
   // Maps allocations, so that those which adjoin in their exporter adjoin here too. ALREADY_EXISTS
   // means that an older mapping is still in the way: try again later. UNIMPLEMENTED means that only
   // virtual memory is out of reach.

@@ -154,6 +154,7 @@ class Link final : public Connection::Listener,
   // Counts a staging buffer that waits for the GPU, until the result is dropped. Too many of them
   // pause the peer's chunks for GPU memory.
   MemoryOwner CountBacklog(const GpuBuffer& buffer) REQUIRES_ENGINE;
+  bool is_backlogged() const { return paused_peer_; }
   bool paused() const { return paused_; }
   // A read of the peer's, or of ours, has ended.
   void NoteBulkProgress() REQUIRES_ENGINE;

@@ -17,6 +17,7 @@ MemoryOwner Both(MemoryOwner one, MemoryOwner other) {
 }  // namespace
 
 void DestinationWriter::Write(uint64_t offset, Bytes data) {
+  if (staging_ && staging_->offset + staging_->filled != offset) FlushStaging();
   while (!data.empty()) {
     Gpu* gpu = destination_->GpuAt(offset);
     size_t length = 0;

@@ -31,14 +31,14 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
   using Outcome = absl::StatusOr<RemoteReader::Started>;
 
-  // Bytes must come in order, through either of these.
+  // Bytes for a GPU gather until they fill a buffer, a write leaves a gap, or FlushStaging.
   void Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
+  void FlushStaging() REQUIRES_ENGINE;
   // Returns as RemoteReader::Read does. If the reader goes on later and then refuses or fails,
   // `on_late_failure` gets that instead.
   Outcome Read(RemoteReader& reader, const RemoteBytes& from, uint64_t offset,
                const GrantHold& grant, std::function<void(const Outcome&)> on_late_failure)
       REQUIRES_ENGINE;
-  // These may come in any order.
   void WriteStaged(const StagedBytes& staged) REQUIRES_ENGINE;
   bool reading_grants() const { return open_grants_ > 0; }
   // The first error of the copies that have ended.
@@ -86,7 +86,6 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   };
 
   GpuCallback Continuation(std::function<Outcome(const absl::Status&)> then);
-  void FlushStaging() REQUIRES_ENGINE;
   void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
   void CloseGate();
   void WhenIdle(std::function<void()> then) REQUIRES_ENGINE;

@@ -43,6 +43,20 @@ void CudaAllocator::Free(void* memory, size_t /*size*/) {
   });
 }
 
+MemoryOwner CudaAllocator::Pin(MemoryOwner memory, size_t size) {
+  void* const start = memory.get();
+  const CudaScope scope(context_.get());
+  constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  if (!scope.status().ok() || Cuda().cuMemHostRegister(start, size, kFlags) != CUDA_SUCCESS)
+    return nullptr;
+  MemoryOwner pinned(start, [this, memory = std::move(memory), guard = ForkGuard()](void*) {
+    if (!guard.forked()) cleanup_.Free([memory] { Cuda().cuMemHostUnregister(memory.get()); });
+  });
+  CUdeviceptr on_gpu = 0;
+  Cuda().cuMemHostGetDevicePointer(&on_gpu, start, 0);
+  return on_gpu == DevicePointer(start) ? pinned : nullptr;
+}
+
 void CudaResultAllocator::AfterUse(void* memory, size_t size, std::function<void()> reuse) {
   const MutexLock lock(mutex_);
   dropped_.push_back({memory, size, std::move(reuse)});

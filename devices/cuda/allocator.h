@@ -19,6 +19,9 @@ class CudaAllocator : public Allocator {
 
   void* Allocate(size_t size) override;
   void Free(void* memory, size_t size) override;
+  // Keeps host memory pinned and allocated while the result lives. Null if kernels could not use it
+  // at its own address.
+  MemoryOwner Pin(MemoryOwner memory, size_t size);
 
  protected:
   PrimaryContext& context_;

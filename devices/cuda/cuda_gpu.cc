@@ -10,6 +10,7 @@
 #include "devices/cuda/checksum_kernel.h"
 #include "devices/cuda/ipc.h"
 #include "devices/cuda/launcher.h"
+#include "devices/host/mapped_memory.h"
 
 namespace tensorferry {
 namespace {
@@ -119,6 +120,13 @@ class CudaGpu : public Gpu {
                      {memory, [&allocator, size, guard = ForkGuard()](void* unused) {
                         if (!guard.forked()) allocator.Free(unused, size);
                       }}};
+  }
+
+  absl::StatusOr<GpuBuffer> AllocateMappable(size_t size) override {
+    FERRY_ASSIGN_OR_RETURN(MemoryOwner memory, AllocateMapped(size));
+    MemoryOwner pinned = on_host_.Pin(std::exchange(memory, nullptr), size);
+    if (pinned == nullptr) return Allocate(size, Place::kPinnedHost);
+    return GpuBuffer{{static_cast<std::byte*>(pinned.get()), size}, pinned};
   }
 
   std::optional<GpuAllocation> AllocationAt(const void* address) const override {

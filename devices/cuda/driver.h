@@ -39,6 +39,9 @@
   F(cuMemFreeHost)                  \
   F(cuMemGetAddressRange)           \
   F(cuMemHostAlloc)                 \
+  F(cuMemHostGetDevicePointer)      \
+  F(cuMemHostRegister)              \
+  F(cuMemHostUnregister)            \
   F(cuMemImportFromShareableHandle) \
   F(cuMemMap)                       \
   F(cuMemRelease)                   \

@@ -159,14 +159,9 @@ void WarnOfUnmappable(const absl::Status& cause) {
 
 }  // namespace
 
-absl::Status CheckRoomOnHost(size_t size) {
-  const uint64_t room = size > kMaxUncheckedSize ? AvailableMemory() : size;
-  if (size <= room) return absl::OkStatus();
-  return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
-}
-
 absl::StatusOr<MemoryOwner> AllocateMapped(size_t size) {
-  FERRY_RETURN_IF_ERROR(CheckRoomOnHost(size));
+  if (const uint64_t room = size > kMaxUncheckedSize ? AvailableMemory() : size; size > room)
+    return absl::ResourceExhaustedError(FormatByteSize(room) + " of host memory are free");
   const auto page = static_cast<size_t>(getpagesize());
   const size_t mapped_size = std::max(page, (size + page - 1) / page * page);
   FileDescriptor file;

@@ -34,9 +34,6 @@ struct MappedBlock {
   MappedKey key;
 };
 
-// Fails if so much more memory would get this process killed. Allocating it would succeed.
-absl::Status CheckRoomOnHost(size_t size);
-
 // get() of the result is the block's address, at the start of a page. A forked child shares it.
 // Where the process has no memfd to spare, the block works all the same, but nobody can map it.
 absl::StatusOr<MemoryOwner> AllocateMapped(size_t size);

@@ -36,6 +36,7 @@ struct Controls {
   std::atomic<bool> loading_waits = true;
   std::atomic<bool> allocating_waits = false;   // And opening a peer's memory.
   std::atomic<bool> has_context_events = true;  // False before CUDA 12.5.
+  std::atomic<bool> registers_host_memory = true;
   std::atomic<bool> has_peer_access = true;
   std::atomic<bool> imports_descriptors = true;
   // All streams share a queue, as with CUDA_DEVICE_MAX_CONNECTIONS=1.

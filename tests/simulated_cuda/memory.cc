@@ -98,6 +98,24 @@ Allocation Remove(CUdeviceptr address) {
   return found.mapped();
 }
 
+void Pin(void* address, size_t size) {
+  const auto start = reinterpret_cast<CUdeviceptr>(address);
+  memory().allocations[start] = {start,
+                                 size,
+                                 Allocation::kPinned,
+                                 Current(),
+                                 ++memory().last_id,
+                                 static_cast<std::byte*>(address)};
+  controls().pinned_bytes += static_cast<int64_t>(size);
+}
+
+// Returns its size.
+size_t Unpin(void* address) {
+  const size_t size = Remove(reinterpret_cast<CUdeviceptr>(address)).size;
+  controls().pinned_bytes -= static_cast<int64_t>(size);
+  return size;
+}
+
 bool Describe(const Allocation* found, CUpointer_attribute attribute, void* value) {
   const Allocation allocation = found != nullptr ? *found : Allocation{};
   const bool is_virtual = allocation.kind == Allocation::kVirtual;
@@ -188,18 +206,38 @@ CUresult cuMemFree(CUdeviceptr address) {
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned /*flags*/) {
   auto lock = Lock();
   if (const CUresult result = BeginAllocating(lock)) return result;
-  std::byte* contents = Map(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
-  const auto start = reinterpret_cast<CUdeviceptr>(*address = contents);
-  memory().allocations[start] = {start,   size, Allocation::kPinned, Current(), ++memory().last_id,
-                                 contents};
-  controls().pinned_bytes += static_cast<int64_t>(size);
+  *address = Map(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+  Pin(*address, size);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemFreeHost(void* address) {
-  const Allocation freed = Remove(reinterpret_cast<CUdeviceptr>(address));
-  controls().pinned_bytes -= static_cast<int64_t>(freed.size);
-  munmap(address, freed.size);
+  munmap(address, Unpin(address));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void* address, size_t size, unsigned flags) {
+  // UCX asks without this flag, and does without.
+  if (!controls().registers_host_memory || (flags & CU_MEMHOSTREGISTER_DEVICEMAP) == 0)
+    return CUDA_ERROR_NOT_SUPPORTED;
+  auto lock = Lock();
+  if (const CUresult result = BeginAllocating(lock)) return result;
+  if (Find(reinterpret_cast<CUdeviceptr>(address)) != nullptr)
+    return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+  Pin(address, size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void* address) {
+  Unpin(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* on_device, void* address, unsigned /*flags*/) {
+  const auto lock = LockForQuery();
+  const Allocation* found = Find(reinterpret_cast<CUdeviceptr>(address));
+  if (found == nullptr || found->kind != Allocation::kPinned) return CUDA_ERROR_INVALID_VALUE;
+  *on_device = reinterpret_cast<CUdeviceptr>(address);
   return CUDA_SUCCESS;
 }
 

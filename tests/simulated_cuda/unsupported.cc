@@ -6,9 +6,6 @@
 
 FERRY_UNSUPPORTED(cuMemAllocManaged)
 FERRY_UNSUPPORTED(cuMemGetAllocationPropertiesFromHandle)
-FERRY_UNSUPPORTED(cuMemHostGetDevicePointer_v2)
-FERRY_UNSUPPORTED(cuMemHostRegister_v2)
-FERRY_UNSUPPORTED(cuMemHostUnregister)
 FERRY_UNSUPPORTED(cuMemPoolDestroy)
 FERRY_UNSUPPORTED(cuMemPoolExportPointer)
 FERRY_UNSUPPORTED(cuMemPoolExportToShareableHandle)

@@ -121,7 +121,7 @@ TEST(MappedMemory, MoreThanTheHostHasIsRefusedAtOnce) {
 class MappedCopyTest : public testing::Test {
  protected:
   MappedCopy CopyInRunsOf(size_t run) {
-    MappedCopy::Source source;
+    MappedRuns source;
     for (Bytes rest = std::as_bytes(std::span(data_)); !rest.empty();)
       rest = rest.subspan(source.runs.emplace_back(rest.first(std::min(run, rest.size()))).size());
     TensorView view = View(out_);

@@ -3,14 +3,8 @@
 #include <algorithm>
 
 namespace tensorferry {
-namespace {
 
-// About 25 microseconds, for which a poller holds the engine lock and a cancel may wait.
-constexpr uint64_t kPieceSize = 256 << 10;
-
-}  // namespace
-
-MappedCopy::MappedCopy(Source source, const Payload& destination, uint64_t offset,
+MappedCopy::MappedCopy(MappedRuns source, const Payload& destination, uint64_t offset,
                        std::shared_ptr<MemoryGate> gate)
     : mappings_(std::move(source.mappings)), destination_(destination), gate_(std::move(gate)) {
   uint64_t room = 0;
@@ -18,7 +12,7 @@ MappedCopy::MappedCopy(Source source, const Payload& destination, uint64_t offse
     while (!run.empty()) {
       if (room == 0) {
         pieces_.push_back({offset, 0, runs_.size(), 0});
-        room = kPieceSize;
+        room = kMappedPieceSize;
       }
       const size_t length = runs_.emplace_back(run.first(std::min(room, run.size()))).size();
       pieces_.back().size += length;

@@ -14,17 +14,21 @@
 
 namespace tensorferry {
 
+// About 25 microseconds of copying, for which a poller holds the engine lock and a cancel may wait.
+inline constexpr uint64_t kMappedPieceSize = 256 << 10;
+
+// What a grant names, at this process's addresses.
+struct MappedRuns {
+  std::vector<Bytes> runs;
+  std::vector<MemoryOwner> mappings;
+};
+
 // The copy of one grant's runs to a destination in host memory, cut into pieces that any threads
 // may take.
 class MappedCopy {
  public:
-  struct Source {
-    std::vector<Bytes> runs;
-    std::vector<MemoryOwner> mappings;  // Of those runs.
-  };
-
   // The runs go to `offset`. The destination is used only inside `gate`.
-  MappedCopy(Source source, const Payload& destination, uint64_t offset,
+  MappedCopy(MappedRuns source, const Payload& destination, uint64_t offset,
              std::shared_ptr<MemoryGate> gate);
 
   size_t pieces() const { return pieces_.size(); }

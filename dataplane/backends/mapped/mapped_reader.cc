@@ -18,19 +18,17 @@ absl::Status DamagedGrant() { return absl::DataLossError("the grant of mapped me
 }  // namespace
 
 bool MappedReader::Accepts(const Payload& destination, LinkPath& /*path*/) {
-  return destination.size() >= kMinMappedSize && destination.any_gpu() == nullptr &&
-         link_.engine().polled_at() >= maps_from_;
+  return destination.size() >= kMinMappedSize && link_.engine().polled_at() >= maps_from_;
 }
 
 absl::StatusOr<RemoteReader::Started> MappedReader::Read(const RemoteBytes& from,
                                                          DestinationWriter& writer, uint64_t offset,
                                                          const GrantHold& grant) {
   const Payload& destination = writer.destination();
-  if (destination.any_gpu() != nullptr) return Started{};
   const std::optional<RunGrant> parsed = RunGrant::Parse(from);
   if (!parsed) return DamagedGrant();
 
-  MappedCopy::Source source;
+  MappedRuns source;
   std::vector<Bytes> blocks;
   for (const std::string_view text : parsed->keys) {
     MappedKey key{};
@@ -52,6 +50,10 @@ absl::StatusOr<RemoteReader::Started> MappedReader::Read(const RemoteBytes& from
     source.runs.push_back(block.subspan(run.address, run.size));
   }
 
+  if (destination.any_gpu() != nullptr) {
+    to_gpu_.Add(std::move(source), writer, offset, grant);
+    return Started{from.size};
+  }
   auto copy = std::make_shared<MappedCopy>(std::move(source), destination, offset, writer.gate());
   ShareCopy(copy);
   readings_[SizeClassOf(destination.size())].push_back(
@@ -115,6 +117,7 @@ void MappedReader::Unmap(std::vector<MemoryOwner> mappings) {
 // The link's messages have been withdrawn, so their gates are closed.
 void MappedReader::Close() {
   readings_.clear();
+  to_gpu_.Clear();
   std::vector<MemoryOwner> all;
   for (auto& [id, mapping] : std::exchange(mappings_, {})) all.push_back(std::move(mapping.memory));
   Unmap(std::move(all));

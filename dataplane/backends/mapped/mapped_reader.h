@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "dataplane/backends/mapped/mapped_copy.h"
+#include "dataplane/backends/mapped/mapped_gpu_writes.h"
 #include "dataplane/transport/remote_memory.h"
 #include "dataplane/wire/frame.h"
 #include "devices/host/mapped_memory.h"
@@ -60,6 +61,7 @@ class MappedReader final : public RemoteReader {
   std::map<int, std::deque<Reading>> readings_;
   int last_served_class_ = 0;
   bool copy_scheduled_ = false;
+  MappedGpuWrites to_gpu_{link_};
   Instant maps_from_;
 };
 

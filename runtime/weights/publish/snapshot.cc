@@ -110,10 +110,7 @@ absl::StatusOr<std::shared_ptr<SnapshotMemory>> SnapshotWriter::Allocate() const
   const auto allocate = [](const SnapshotMemory::Block& block) -> absl::StatusOr<GpuBuffer> {
     if (block.size == 0) return GpuBuffer();
     if (block.gpu != nullptr) return block.gpu->Allocate(block.size, Gpu::Place::kOnGpu);
-    if (block.registrar != nullptr) {
-      FERRY_RETURN_IF_ERROR(CheckRoomOnHost(block.size));
-      return block.registrar->Allocate(block.size, Gpu::Place::kPinnedHost);
-    }
+    if (block.registrar != nullptr) return block.registrar->AllocateMappable(block.size);
     FERRY_ASSIGN_OR_RETURN(const MemoryOwner owner, AllocateMapped(block.size));
     return GpuBuffer{{static_cast<std::byte*>(owner.get()), block.size}, owner};
   };

@@ -3,25 +3,14 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <numeric>
-
-#include "absl/strings/match.h"
 
 #include "base/clock.h"
 #include "tests/conformance/trapped.h"
+#include "tests/support/peers_blocks.h"
 
 namespace tensorferry {
 namespace {
-
-// How many of its peers' blocks this process has mapped.
-int CountPeersBlocks() {
-  std::ifstream maps("/proc/self/maps");
-  int count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count += absl::StrContains(line, " r--s ") && absl::StrContains(line, "memfd:tensorferry");
-  return count;
-}
 
 Tensor MappedCopyOf(Worker& worker, const Data& data) {
   Tensor tensor = Must(worker.Empty(DType::kUInt8, {std::ssize(data)}));
@@ -34,10 +23,6 @@ Tensor HugeMapped(Worker& worker, uint8_t value) {
   std::memset(tensor.data(), value, kHuge);
   return tensor;
 }
-
-#define SKIP_UNLESS_MAPPED()                   \
-  if (GetParam().transport != Transport::kShm) \
-  GTEST_SKIP() << "only peers on shared memory map each other's"
 
 TEST_P(Conformance, MappedMemoryIsMappedOnceAndUnmappedWhenItIsFreed) {
   PeerProcess& sender = AddPeer(kB, [&] {
