@@ -48,9 +48,16 @@ void Flow::Finish() {
 
 void SendFlow::Restart() { label_ = {RandomId()}; }
 
-void SendFlow::Begin(TestSession& session, std::mt19937_64& /*random*/) {
+void SendFlow::Begin(TestSession& session, std::mt19937_64& random) {
   source_ = Pattern(size_, label_.epoch + ++label_.number);
-  sent_ = session.Send(key(), View(source_),
+  TensorView view = View(source_);
+  if (!TensorsAreOnGpu() && random() % 2 == 0) {
+    if (mapped_.data() == nullptr || random() % 4 == 0)
+      mapped_ = Must(worker_.Empty(view.dtype, view.shape));
+    std::ranges::copy(source_, mapped_.data<uint8_t>());
+    view = mapped_.view();
+  }
+  sent_ = session.Send(key(), view,
                        {.to = peer_,
                         .meta = std::string(reinterpret_cast<const char*>(&label_), sizeof(label_)),
                         .timeout = kTimeout});
@@ -60,6 +67,7 @@ absl::Status SendFlow::TakeResult() {
   absl::Status status = sent_.Wait();
   // Whatever is read from now on is wrong, and its receiver would say so.
   std::fill(source_.begin(), source_.end(), kBlank);
+  if (mapped_.data() != nullptr) std::fill_n(mapped_.data<uint8_t>(), size_, kBlank);
   std::swap(source_, previous_source_);
   if (status.ok()) label_.last_ok = label_.number;
   if (!status.ok() && !MayHaveArrived(status)) label_.last_undelivered = label_.number;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <random>
 
+#include "tensorferry/worker.h"
 #include "tests/conformance/test_memory.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
@@ -63,7 +64,8 @@ struct MessageLabel {
 
 class SendFlow : public Flow {
  public:
-  using Flow::Flow;
+  SendFlow(std::string peer, size_t size, Worker& worker)
+      : Flow(std::move(peer), size), worker_(worker) {}
   void Cancel() override { sent_.Cancel(); }
   void Restart() override;
 
@@ -72,7 +74,9 @@ class SendFlow : public Flow {
   bool done() const override { return sent_.done(); }
   absl::Status TakeResult() override;
 
+  Worker& worker_;
   MessageLabel label_;
+  Tensor mapped_;  // Some sends are of a copy in this.
   Data source_;
   Data previous_source_;
   Future<void> sent_;

@@ -43,7 +43,7 @@ class SoakWorker {
       peer.index = other;
       for (size_t size : Sizes()) {
         flows_.push_back(&peer.in.emplace_back(NameOfWorker(other), size));
-        flows_.push_back(&peer.out.emplace_back(NameOfWorker(other), size));
+        flows_.push_back(&peer.out.emplace_back(NameOfWorker(other), size, worker_));
       }
     }
   }
