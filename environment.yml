@@ -14,6 +14,7 @@ dependencies:
   - libabseil
   - libevent
   - libgrpc
+  - libhwy
   - libprotobuf
   - liblzma-devel
   - libsqlite

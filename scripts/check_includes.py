@@ -30,6 +30,7 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 # Where each library's headers may be included, besides tests/ and perf/.
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/"],
+    r"hwy/": ["tensor/kernels/"],
     r"lzma": ["tensor/"],
     r"sqlite3|event2/": ["control/"],
     r"openssl/": ["control/", "dataplane/backends/socket/"],

@@ -1,1 +1,6 @@
-ferry_library(tensor LINKS ferry_base LibLZMA::LibLZMA)
+ferry_library(tensor LINKS ferry_base LibLZMA::LibLZMA PkgConfig::Highway)
+
+# Highway includes each kernel's file again for every instruction set.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cc)
+set_source_files_properties(${kernels} PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)

@@ -2,26 +2,39 @@
 
 #include <lzma.h>
 
-#include <algorithm>
 #include <array>
 
+#include "tensor/kernels/crc_folding.h"
+#include "tensor/scratch_pieces.h"
+
 namespace tensorferry {
+namespace {
+
+uint64_t ShortCrc64(Bytes bytes, uint64_t crc) {
+  return lzma_crc64(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), crc);
+}
+
+}  // namespace
 
 uint64_t Crc64(Bytes bytes, uint64_t crc) {
-  return lzma_crc64(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), crc);
+  if (bytes.size() >= 8 * sizeof(FoldedBytes)) {
+    FoldedBytes folded;  // NOLINT(*-member-init)
+    if (const size_t done = FoldForCrc64(bytes, crc, folded); done > 0) {
+      crc = ShortCrc64(folded, UINT64_MAX);
+      bytes = bytes.subspan(done);
+    }
+  }
+  return ShortCrc64(bytes, crc);
 }
 
 uint64_t Crc64(const StridedBytes& tensor, ByteRange range, int64_t shift, uint64_t crc) {
   if (tensor.axes().empty()) {
     return Crc64({tensor.base() + shift + range.offset, range.length}, crc);
   }
-  std::array<std::byte, 16 << 10> scratch;  // NOLINT(*-member-init)
-  for (uint64_t done = 0; done < range.length; done += scratch.size()) {
-    const MutableBytes piece(scratch.data(),
-                             std::min<uint64_t>(scratch.size(), range.length - done));
-    tensor.Pack(range.offset + done, piece, shift);
+  ForEachScratchPiece(tensor, range.offset, range.length, [&](uint64_t offset, MutableBytes piece) {
+    tensor.Pack(offset, piece, shift);
     crc = Crc64(piece, crc);
-  }
+  });
   return crc;
 }
 

@@ -2,59 +2,31 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
-#include "tensor/strided_index.h"
+#include "tensor/float_formats.h"
 
 namespace tensorferry {
 
-template <typename To, typename From>
-FERRY_ON_HOST_AND_GPU To BitCast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
-FERRY_ON_HOST_AND_GPU inline uint32_t BitsOf(float value) { return BitCast<uint32_t>(value); }
-FERRY_ON_HOST_AND_GPU inline float FloatOf(uint32_t bits) { return BitCast<float>(bits); }
-
-inline constexpr uint32_t kFloatInfinity = 0x7f800000;
-
-// The conversions of both 16-bit floats avoid branches that the compiler could not vectorize.
-
 struct BFloat16 {
-  FERRY_ON_HOST_AND_GPU explicit BFloat16(float value) {
-    const uint32_t all = BitsOf(value);
-    const uint32_t rounded = all + 0x7fff + ((all >> 16) & 1);
-    bits = ((all & 0x7fffffff) > kFloatInfinity ? all | 0x400000 : rounded) >> 16;
-  }
+  FERRY_ON_HOST_AND_GPU explicit BFloat16(float value) : bits(NarrowToBFloat16(value)) {}
   FERRY_ON_HOST_AND_GPU explicit operator float() const { return FloatOf(uint32_t{bits} << 16); }
 
   uint16_t bits;
 };
 
 struct Float16 {
-  static constexpr uint32_t kInfinity = 0x7c00;
-  static constexpr uint32_t kRebias = (127 - 15) << 23;
-
-  FERRY_ON_HOST_AND_GPU explicit Float16(float value) {
-    const uint32_t size = BitsOf(value) & 0x7fffffff;
-    const uint32_t normal = (size - kRebias + 0xfff + ((size >> 13) & 1)) >> 13;
-    // At 0.5, a float's last bit is worth float16's smallest step, so this addition rounds.
-    const uint32_t subnormal = BitsOf(FloatOf(size) + 0.5F) - BitsOf(0.5F);
-    const uint32_t beyond = size > kFloatInfinity ? kInfinity | 0x200 : kInfinity;
-    const uint32_t finite = size < BitsOf(0x1p-14F) ? subnormal : normal;
-    bits = ((BitsOf(value) >> 16) & 0x8000) | (size >= BitsOf(0x1p16F) ? beyond : finite);
-  }
-  FERRY_ON_HOST_AND_GPU explicit operator float() const {
-    const uint32_t size = bits & 0x7fffU;
-    const uint32_t normal = (size << 13) + (size >= kInfinity ? 2 * kRebias : kRebias);
-    const uint32_t subnormal = BitsOf(static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F);
-    return FloatOf(((bits & 0x8000U) << 16) | (size < 0x400 ? subnormal : normal));
-  }
+  FERRY_ON_HOST_AND_GPU explicit Float16(float value) : bits(Narrow(value, Float16Format())) {}
+  FERRY_ON_HOST_AND_GPU explicit operator float() const { return Widen(bits, Float16Format()); }
 
   uint16_t bits;
+};
+
+// Any of the float8 dtypes. A type for each would triple the size of the GPU's kernel.
+struct Float8 {
+  FERRY_ON_HOST_AND_GPU explicit Float8(uint8_t byte) : bits(byte) {}
+
+  uint8_t bits;
 };
 
 // A sender's true may be any byte but 0, which C++'s bool must not hold.
@@ -88,14 +60,39 @@ FERRY_ON_HOST_AND_GPU bool WithElementType(uint32_t dtype, Use use) {
   // clang-format on
 }
 
-// Floats round to nearest, ties to even; to 16 bits by way of float32, as in PyTorch. Integers
-// wrap. A float that an integer cannot hold gives the nearest that it can, and NaN gives 0.
+// The same for the dtypes that CastFloat takes.
+template <typename Use>
+FERRY_ON_HOST_AND_GPU void WithFloatType(uint32_t dtype, Use use) {
+  // clang-format off
+  switch (dtype) {
+    case 9: return use(Float16(0));
+    case 10: return use(BFloat16(0));
+    case 11: return use(float{});
+    case 12: return use(double{});
+    default: return use(Float8(0));
+  }
+  // clang-format on
+}
+
+// Floats round to nearest, ties to even; to 16 bits by way of float32. Integers wrap.
+// A float that an integer cannot hold gives the nearest that it can, and NaN gives 0.
 template <typename To, typename From>
 FERRY_ON_HOST_AND_GPU To CastElement(From value) {
   if constexpr (std::is_same_v<From, Bool>) {
     return CastElement<To>(value.byte != 0 ? 1 : 0);
+  } else if constexpr (std::is_same_v<From, To>) {
+    return value;
   } else if constexpr (kIsHalf<From>) {
-    return CastElement<To>(static_cast<float>(value));
+    const auto wide = static_cast<float>(value);
+    if constexpr (kIsHalf<To>) {
+      return To(wide);
+    } else {
+      return CastElement<To>(wide);
+    }
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, BFloat16>) {
+    BFloat16 narrow(value);
+    if (narrow.bits == kBFloat16NaN) narrow.bits = kBFloat16NaNFromFloat32;
+    return narrow;
   } else if constexpr (std::is_same_v<To, Bool>) {
     return Bool{value != 0};
   } else if constexpr (kIsHalf<To>) {
@@ -108,6 +105,26 @@ FERRY_ON_HOST_AND_GPU To CastElement(From value) {
     return value < 0 ? kMin : 0;
   } else {
     return static_cast<To>(value);
+  }
+}
+
+// CastElement between two different float dtypes, float8 included.
+template <typename To, typename From>
+FERRY_ON_HOST_AND_GPU To CastFloat(From value, uint32_t from_dtype, uint32_t to_dtype) {
+  if constexpr (std::is_same_v<From, Float8> || std::is_same_v<To, Float8>) {
+    float wide = 0;
+    if constexpr (std::is_same_v<From, Float8>) {
+      wide = WidenFloat8(value.bits, from_dtype);
+    } else {
+      wide = static_cast<float>(value);
+    }
+    if constexpr (std::is_same_v<To, Float8>) {
+      return Float8(NarrowToFloat8(wide, to_dtype));
+    } else {
+      return To(wide);
+    }
+  } else {
+    return CastElement<To>(value);
   }
 }
 

@@ -1,9 +1,14 @@
 #include "tensor/elementwise.h"
 
+#include "tensor/kernels/float_cast.h"
+
 namespace tensorferry {
 namespace {
 
 static_assert(static_cast<int>(DType::kFloat16) == 9 && static_cast<int>(DType::kFloat64) == 12);
+
+template <typename T>
+constexpr bool kIsFloat = kIsHalf<T> || std::is_floating_point_v<T>;
 
 template <typename T>
 void Add(const Elementwise& job) {
@@ -40,9 +45,19 @@ Elementwise SumOf(DType dtype, const void* a, const void* b, bool b_is_scalar, v
 }
 
 void ComputeOnHost(const Elementwise& job) {
+  const auto from = static_cast<DType>(job.dtype);
+  const auto to = static_cast<DType>(job.out_dtype);
+  if (from != to && IsCastableFloat(from) && IsCastableFloat(to)) {
+    return CastFloats(static_cast<std::byte*>(job.out), to, static_cast<const std::byte*>(job.a),
+                      from, job.count, Stores::kCached);
+  }
   WithElementType(job.dtype, [&]<typename From>(From) {
     if (job.b != nullptr) return Add<From>(job);
-    WithElementType(job.out_dtype, [&]<typename To>(To) { Cast<To, From>(job); });
+    WithElementType(job.out_dtype, [&]<typename To>(To) {
+      if constexpr (!kIsFloat<From> || !kIsFloat<To> || std::is_same_v<From, To>) {
+        Cast<To, From>(job);
+      }
+    });
   });
 }
 

@@ -1,10 +1,8 @@
 #include "tensor/strided.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/status.h"
-#include "tensor/cache_hints.h"
 #include "tensor/dtype.h"
 #include "tensor/overlap.h"
 
@@ -83,73 +81,6 @@ MutableBytes StridedBytes::Extent() const {
 MutableBytes StridedBytes::RunAt(uint64_t offset) const {
   if (axes_.empty()) return {base_ + offset, size_ - offset};
   return {base_ + DistanceToByte(offset, run_, axes_.data(), axes_.size()), run_ - offset % run_};
-}
-
-// Calls copy(address, bytes done so far, length) for each piece of the range.
-template <typename Copy>
-void StridedBytes::ForEachRun(uint64_t offset, uint64_t length, int64_t shift, Copy copy) const {
-  for (uint64_t done = 0; done < length;) {
-    const MutableBytes unshifted = RunAt(offset + done);
-    const MutableBytes first(unshifted.data() + shift, unshifted.size());
-    if (axes_.empty() || first.size() < run_ || length - done < run_) {
-      const uint64_t piece = std::min<uint64_t>(first.size(), length - done);
-      copy(first.data(), done, piece);
-      done += piece;
-      continue;
-    }
-    const StridedAxis inner = axes_[0];
-    const uint64_t left_in_row = inner.extent - (offset + done) / run_ % inner.extent;
-    const uint64_t count = std::min(left_in_row, (length - done) / run_);
-    const auto run_at = [&](uint64_t i) {
-      return first.data() + static_cast<int64_t>(i) * inner.stride;
-    };
-    const auto copy_row = [&](auto run) {
-      for (uint64_t i = 0; i < count; ++i) copy(run_at(i), done + i * run, run);
-    };
-    // A constant length turns each copy into one instruction.
-    switch (run_) {
-      case 1:
-        copy_row(std::integral_constant<size_t, 1>());
-        break;
-      case 2:
-        copy_row(std::integral_constant<size_t, 2>());
-        break;
-      case 4:
-        copy_row(std::integral_constant<size_t, 4>());
-        break;
-      case 8:
-        copy_row(std::integral_constant<size_t, 8>());
-        break;
-      default:
-        const uint64_t ahead = kPrefetchDistance / run_ + 1;
-        for (uint64_t i = 0; i < count; ++i) {
-          if (i + ahead < left_in_row) Prefetch({run_at(i + ahead), run_});
-          copy(run_at(i), done + i * run_, run_);
-        }
-    }
-    done += count * run_;
-  }
-}
-
-void StridedBytes::Pack(uint64_t offset, MutableBytes to, int64_t shift) const {
-  ForEachRun(offset, to.size(), shift, [to](const std::byte* run, uint64_t done, auto length) {
-    std::memcpy(to.data() + done, run, length);
-  });
-}
-
-void StridedBytes::Unpack(uint64_t offset, Bytes from, int64_t shift) const {
-  ForEachRun(offset, from.size(), shift, [from](std::byte* run, uint64_t done, auto length) {
-    std::memcpy(run, from.data() + done, length);
-  });
-}
-
-void StridedBytes::Stream(uint64_t offset, Bytes from, int64_t shift) const {
-  for (uint64_t done = 0; done < from.size();) {
-    const MutableBytes run = RunAt(offset + done);
-    const uint64_t length = std::min<uint64_t>(run.size(), from.size() - done);
-    StreamingCopy(run.data() + shift, from.data() + done, length);
-    done += length;
-  }
 }
 
 }  // namespace tensorferry

@@ -8,6 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 
+#include "tensor/cache_hints.h"
 #include "tensor/strided_index.h"
 #include "tensorferry/tensor.h"
 
@@ -42,15 +43,21 @@ class StridedBytes {
 
   // Pack copies row-major bytes out of the tensor, and Unpack into it. The range must lie within
   // size(), and may cut through elements. `shift` moves the whole tensor by that many bytes.
-  void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0) const;
-  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0) const;
-  // Unpack, with StreamingCopy.
-  void Stream(uint64_t offset, Bytes from, int64_t shift) const;
+  // Threads may work on different ranges at once. Streaming stores are used only where they pay.
+  void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0,
+            Stores stores = Stores::kCached) const;
+  // `next` is as for StreamingCopy.
+  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0, Stores stores = Stores::kCached,
+              Bytes next = {}) const;
+  // Whether they stream whole runs. In shorter ones, too many lines are partial.
+  bool Streams(Stores stores) const { return stores == Stores::kStreaming && run_ >= 2048; }
+  // In a transposed tensor, each cache line has elements of several rows. This is how many bytes
+  // from `offset` on one Pack or Unpack needs to use whole lines: at most kMaxPreferredPiece, or 0
+  // if the length does not matter.
+  uint64_t PreferredPieceAt(uint64_t offset) const;
+  static constexpr uint64_t kMaxPreferredPiece = 2 << 20;
 
  private:
-  template <typename Copy>
-  void ForEachRun(uint64_t offset, uint64_t length, int64_t shift, Copy copy) const;
-
   std::byte* base_ = nullptr;
   uint64_t size_ = 0;
   uint64_t run_ = 0;

@@ -4,15 +4,15 @@
 
 #include "base/status.h"
 #include "tensor/cache_hints.h"
+#include "tensor/casting_destination.h"
 
 namespace tensorferry {
 namespace {
 
 // Bounds the search for the end of a run, which is repeated for each chunk.
 constexpr size_t kMaxBlocksInRun = 2048;
-// A larger destination would not stay in the caches. In shorter runs, too many lines are partial.
+// A larger destination would not stay in the caches.
 constexpr uint64_t kMaxCachedSize = 16 << 20;
-constexpr uint64_t kShortestStreamedRun = 2048;
 
 }  // namespace
 
@@ -81,6 +81,13 @@ void Payload::AppendBlocks(StridedBytes first, int64_t stride,
   guarded_ |= part.bytes.guard() != nullptr;
   parts_.push_back(std::move(part));
   if (any_gpu_ == nullptr) any_gpu_ = gpu;
+}
+
+void Payload::AppendCast(std::shared_ptr<CastingDestination> cast) {
+  if (cast->staging().empty()) return;
+  Append(StridedBytes(cast->staging()));
+  guarded_ |= cast->target().guard() != nullptr;
+  parts_.back().cast = std::move(cast);
 }
 
 std::vector<MutableBytes> Payload::HostExtents() const {
@@ -194,7 +201,8 @@ std::vector<Slice> Payload::SlicesAt(uint64_t offset, uint64_t length) const {
 absl::Status Payload::CheckGuards(uint64_t offset, uint64_t length) const {
   for (const Part* part = PartAt(offset); part != parts_.end() && part->start < offset + length;
        ++part) {
-    if (part->bytes.guard() != nullptr) FERRY_RETURN_IF_ERROR(part->bytes.guard()->Check());
+    const internal::MemoryGuard* guard = (part->cast ? part->cast->target() : part->bytes).guard();
+    if (guard != nullptr) FERRY_RETURN_IF_ERROR(guard->Check());
   }
   return absl::OkStatus();
 }
@@ -244,16 +252,29 @@ void Payload::Pack(uint64_t offset, MutableBytes to) const {
   });
 }
 
-void Payload::Unpack(uint64_t offset, Bytes from) const {
-  const bool is_large = preceding_ + size_ > kMaxCachedSize;
-  ForEachSlice(offset, from.size(), [=](const Slice& slice, uint64_t done, const Part& part) {
-    const Bytes piece = from.subspan(done, slice.length);
-    if (is_large && part.bytes.run_size() >= kShortestStreamedRun)
-      return slice.tensor->Stream(slice.offset, piece, slice.shift);
-    part.PrefetchBlockAfter(offset + done);
-    slice.tensor->Unpack(slice.offset, piece, slice.shift);
-  });
-  if (is_large) EndStreaming();
+void Payload::UnpackRuns(uint64_t offset, std::span<const Bytes> runs) const {
+  const Stores stores = preceding_ + size_ > kMaxCachedSize ? Stores::kStreaming : Stores::kCached;
+  for (size_t i = 0; i < runs.size(); offset += runs[i++].size()) {
+    const Bytes run = runs[i];
+    const Bytes next_run = i + 1 < runs.size() ? runs[i + 1] : Bytes();
+    ForEachSlice(offset, run.size(), [&](const Slice& slice, uint64_t done, const Part& part) {
+      const Bytes piece = run.subspan(done, slice.length);
+      if (part.cast) return part.cast->Write(slice.offset, piece, stores);
+      if (!part.bytes.Streams(stores)) part.PrefetchBlockAfter(offset + done);
+      const Bytes rest = run.subspan(done + slice.length);
+      part.bytes.Unpack(slice.offset, piece, slice.shift, stores, rest.empty() ? next_run : rest);
+    });
+  }
+  if (stores == Stores::kStreaming) EndStreaming();
+}
+
+uint64_t Payload::PreferredPieceAt(uint64_t offset) const {
+  if (offset >= size_) return 0;
+  const Part& part = *PartAt(offset);
+  if (part.gpu != nullptr) return 0;
+  if (part.cast) return part.cast->PreferredPieceAt(offset - part.start);
+  if (part.bytes.axes().size() < 2) return 0;
+  return part.bytes.PreferredPieceAt((offset - part.start) % part.bytes.size());
 }
 
 }  // namespace tensorferry

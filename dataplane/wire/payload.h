@@ -14,6 +14,8 @@
 
 namespace tensorferry {
 
+class CastingDestination;
+
 // A range of a tensor's bytes in row-major order.
 struct Slice {
   const StridedBytes* tensor;
@@ -39,6 +41,8 @@ class Payload {
   // The blocks with those numbers. `first` is block 0, and each lies `stride` bytes after the last.
   void AppendBlocks(StridedBytes first, int64_t stride, std::shared_ptr<const BlockIndex> index,
                     Gpu* gpu);
+  // For a destination: the bytes before the cast. Its runs are those of the staging buffer.
+  void AppendCast(std::shared_ptr<CastingDestination> cast);
   uint64_t size() const { return size_; }
   // For a destination: that many bytes were written just before it, and have filled the caches.
   void set_preceding(uint64_t bytes) { preceding_ = bytes; }
@@ -71,9 +75,14 @@ class Payload {
   // `shortest`, except for the range's first, which is taken as it is.
   std::vector<MutableBytes> RunsIn(ByteRange range, uint64_t shortest, size_t max_runs) const;
 
-  // The range must be in host memory.
+  // The range must be in host memory. Threads may work on different ranges at once.
   void Pack(uint64_t offset, MutableBytes to) const;
-  void Unpack(uint64_t offset, Bytes from) const;
+  void Unpack(uint64_t offset, Bytes from) const { UnpackRuns(offset, {&from, 1}); }
+  // The same from several runs, end to end. Scattered pages go faster in one call than in many.
+  void UnpackRuns(uint64_t offset, std::span<const Bytes> runs) const;
+  // In a transposed host tensor, how many bytes from `offset` on one Pack or Unpack needs to be
+  // fast: at most StridedBytes::kMaxPreferredPiece, within that tensor. 0 if any length will do.
+  uint64_t PreferredPieceAt(uint64_t offset) const;
 
   // Fails if a tensor in the range has freed or left its memory.
   absl::Status CheckMemory(uint64_t offset, uint64_t length) const {
@@ -114,6 +123,7 @@ class Payload {
     Gpu* gpu;
     std::shared_ptr<const BlockIndex> index;  // Null for a plain tensor.
     int64_t block_stride;
+    std::shared_ptr<CastingDestination> cast = nullptr;
   };
 
   absl::Status CheckGuards(uint64_t offset, uint64_t length) const;

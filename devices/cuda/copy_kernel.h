@@ -26,7 +26,8 @@ struct CopyArguments {
 // One access of a thread.
 template <uint32_t kSize>
 struct alignas(kSize) Word {
-  using Unit = std::conditional_t<kSize == 2, uint16_t, uint32_t>;
+  using Unit =
+      std::conditional_t<kSize == 1, uint8_t, std::conditional_t<kSize == 2, uint16_t, uint32_t>>;
   Unit units[kSize / sizeof(Unit)];
 };
 
@@ -112,7 +113,7 @@ FERRY_ON_HOST_AND_GPU void MoveElement(uint64_t address, Word<sizeof(T)>& elemen
   }
 }
 
-// A float of that type from its bytes. The 16-bit ones cannot be made without a value.
+// A float of that type from its bytes. The narrow ones cannot be made without a value.
 template <typename T>
 FERRY_ON_HOST_AND_GPU T FloatAt(const void* bytes) {
   T value(0);
@@ -123,9 +124,15 @@ FERRY_ON_HOST_AND_GPU T FloatAt(const void* bytes) {
 template <typename To, typename From, typename Memory>
 FERRY_ON_HOST_AND_GPU void CastTileAs(const CopyArguments& job, uint64_t tile, uint32_t lane,
                                       Memory& memory) {
-  constexpr uint32_t kGroup = 16 / (sizeof(From) > sizeof(To) ? sizeof(From) : sizeof(To));
+  constexpr uint32_t kWider = sizeof(From) > sizeof(To) ? sizeof(From) : sizeof(To);
+  // More float8s at once would take registers from every cast, since all share one kernel.
+  constexpr uint32_t kGroup =
+      kWider < 4 && (sizeof(From) == 1 || sizeof(To) == 1) ? 4 : 16 / kWider;
   using Sources = Word<kGroup * sizeof(From)>;
   using Targets = Word<kGroup * sizeof(To)>;
+  const auto convert = [from_dtype = job.from_dtype, to_dtype = job.to_dtype](From value) {
+    return CastFloat<To>(value, from_dtype, to_dtype);
+  };
   const uint64_t end = Least((tile + 1) * kTileElements, job.count);
   for (uint64_t at = tile * kTileElements; at < end;) {
     const LayoutPart& from = job.from.PartAt(at * sizeof(From));
@@ -140,11 +147,11 @@ FERRY_ON_HOST_AND_GPU void CastTileAs(const CopyArguments& job, uint64_t tile, u
     if (groups >= kLanes && source.address % sizeof(Sources) == 0 &&
         target.address % sizeof(Targets) == 0) {
       ConvertAdjacent<Targets, Sources>(
-          source.address, target.address, groups, lane, memory, [](Sources in) {
+          source.address, target.address, groups, lane, memory, [&](Sources in) {
             Targets out;
             for (uint32_t k = 0; k < kGroup; ++k) {
-              const To cast = CastElement<To>(
-                  FloatAt<From>(reinterpret_cast<const char*>(&in) + k * sizeof(From)));
+              const To cast =
+                  convert(FloatAt<From>(reinterpret_cast<const char*>(&in) + k * sizeof(From)));
               memcpy(reinterpret_cast<char*>(&out) + k * sizeof(To), &cast, sizeof(To));
             }
             return out;
@@ -155,25 +162,22 @@ FERRY_ON_HOST_AND_GPU void CastTileAs(const CopyArguments& job, uint64_t tile, u
     for (uint64_t i = at + lane; i < at + left; i += kLanes) {
       Word<sizeof(From)> in{};
       MoveElement<From>(job.from.RunAt(from, i * sizeof(From)).address, in, false, memory);
-      auto out = BitCast<Word<sizeof(To)>>(CastElement<To>(FloatAt<From>(&in)));
+      auto out = BitCast<Word<sizeof(To)>>(convert(FloatAt<From>(&in)));
       MoveElement<To>(job.to.RunAt(to, i * sizeof(To)).address, out, true, memory);
     }
     at += left;
   }
 }
 
-template <typename T>
-inline constexpr bool kIsFloat = kIsHalf<T> || std::is_floating_point_v<T>;
-
 // Between two different floats. Every part holds whole elements.
 template <typename Memory>
 FERRY_ON_HOST_AND_GPU void CastTile(const CopyArguments& job, uint64_t tile, uint32_t lane,
                                     Memory& memory) {
-  WithElementType(job.from_dtype, [&](auto from) {
-    WithElementType(job.to_dtype, [&](auto to) {
+  WithFloatType(job.from_dtype, [&](auto from) {
+    WithFloatType(job.to_dtype, [&](auto to) {
       using From = decltype(from);
       using To = decltype(to);
-      if constexpr (kIsFloat<From> && kIsFloat<To> && !std::is_same_v<From, To>) {
+      if constexpr (!std::is_same_v<From, To> || std::is_same_v<From, Float8>) {
         CastTileAs<To, From>(job, tile, lane, memory);
       }
     });

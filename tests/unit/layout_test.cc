@@ -102,10 +102,11 @@ TEST(LayoutKernels, CopyAnyWindowBetweenAnyLayouts) {
 TEST(LayoutKernels, CastAsTheHostDoes) {
   std::mt19937 random(2);
   AlignedMemory memory;
-  const std::array floats = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-  for (int round = 0; round < 160; ++round) {
-    const DType from_dtype = floats[round % 4];
-    const DType to_dtype = floats[round / 4 % 4];
+  std::vector<DType> floats = EveryDType();
+  std::erase_if(floats, std::not_fn(IsCastableFloat));
+  for (size_t round = 0; round < 3 * floats.size() * floats.size(); ++round) {
+    const DType from_dtype = floats[round % floats.size()];
+    const DType to_dtype = floats[round / floats.size() % floats.size()];
     if (from_dtype == to_dtype) continue;
     const int64_t count = std::uniform_int_distribution(1, 12'000)(random);
     const Scattered source(random, from_dtype, count);

@@ -1,6 +1,5 @@
 #include "tensor/strided.h"
 
-#include "tensor/cache_hints.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 
@@ -26,21 +25,6 @@ TEST(StridedBytes, RandomLayoutsCutAtRandomPlaces) {
     }
     ASSERT_EQ(packed, original) << round;
     ASSERT_EQ(layout.memory, expected) << round;
-  }
-}
-
-TEST(StreamingCopy, CopiesExactlyItsBytesAtEveryAlignment) {
-  const Data from = Pattern(300, 1);
-  for (size_t start = 0; start < 64; ++start) {
-    for (const size_t size : {0, 1, 63, 64, 65, 127, 128, 200}) {
-      Data to(300);
-      Data expected(300);
-      std::copy_n(&from[3], size, &expected[start]);
-      StreamingCopy(reinterpret_cast<std::byte*>(&to[start]),
-                    reinterpret_cast<const std::byte*>(&from[3]), size);
-      EndStreaming();
-      ASSERT_EQ(to, expected) << start << " " << size;
-    }
   }
 }
 

@@ -1,7 +1,5 @@
 #include "runtime/weights/fetch/piece_reader.h"
 
-#include <array>
-
 #include "devices/blocking_ops.h"
 
 namespace tensorferry {
@@ -9,26 +7,9 @@ namespace {
 
 constexpr int kBatchesInFlight = 4;  // For each source.
 constexpr int kMaxStagings = 4;
-constexpr size_t kFitsInCache = 32 << 10;
 
 // Keeps the next piece in a staging buffer aligned.
 uint64_t Padded(uint64_t size) { return (size + 15) / 16 * 16; }
-
-// Casts a piece from its published dtype into its target in host memory.
-absl::Status CastOnHost(const std::byte* from, const Target& target, const StridedBytes& to) {
-  const DType from_dtype = target.published_dtype;
-  const DType to_dtype = target.shard.spec.dtype;
-  alignas(double) std::array<std::byte, kFitsInCache> scratch;  // NOLINT(*-member-init)
-  for (uint64_t offset = 0; offset < to.size(); offset += scratch.size()) {
-    if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
-    const uint64_t length = std::min<uint64_t>(scratch.size(), to.size() - offset);
-    const size_t count = length / SizeOf(to_dtype);
-    ComputeOnHost(CastOf(from_dtype, from, to_dtype, scratch.data(), count));
-    from += count * SizeOf(from_dtype);
-    to.Unpack(offset, {scratch.data(), length});
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
@@ -153,9 +134,16 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
       FERRY_ASSIGN_OR_RETURN(batch.on_gpus[gpu],
                              gpu->AllocateStaging(kMaxPieceSize, Gpu::Place::kOnGpu));
     }
-    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, target.is_cast() ? batch.Staged(gpu, staged, size)
-                                                                : target.shard.BytesOf(piece.box));
-    destination.Append(std::move(bytes), gpu);
+    FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, target.shard.BytesOf(piece.box));
+    if (!target.is_cast()) {
+      destination.Append(std::move(bytes), gpu);
+    } else if (gpu != nullptr) {
+      destination.Append(batch.StagedOn(*gpu, staged, size), gpu);
+    } else {
+      destination.AppendCast(batch.host_casts.emplace_back(std::make_shared<CastingDestination>(
+          std::move(bytes), target.shard.spec.dtype, target.published_dtype,
+          batch.staging.get() + staged)));
+    }
     if (target.is_cast()) staged += Padded(size);
     batch.size += size;
     AddPiece(read, piece.source_shard, piece.box);
@@ -163,7 +151,7 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
   }
   if (batch.pieces.empty()) return absl::OkStatus();
 
-  if (staged == 0) destination.set_preceding(bytes_asked_);  // Staged bytes should stay cached.
+  destination.set_preceding(bytes_asked_);
   bytes_asked_ += batch.size;
   *read.mutable_fetch() = sources_.AttachTo(queue.source);
   auto call = member_.MakeCall(request);
@@ -176,27 +164,22 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<StridedBytes> PieceReader::Batch::Staged(Gpu* gpu, uint64_t offset,
-                                                        uint64_t length) const {
-  std::byte* start = gpu != nullptr ? on_gpus.at(gpu).bytes.data() : staging.get();
-  return StridedBytes::From({start + offset, DType::kUInt8, {static_cast<int64_t>(length)}},
-                            Access::kWrite);
+StridedBytes PieceReader::Batch::StagedOn(Gpu& gpu, uint64_t offset, uint64_t length) const {
+  return StridedBytes(on_gpus.at(&gpu).bytes.subspan(offset, length));
 }
 
 absl::Status PieceReader::Cast(const Batch& batch) const {
+  for (const auto& cast : batch.host_casts) FERRY_RETURN_IF_ERROR(cast->Finish());
   std::map<std::tuple<Gpu*, DType, DType>, GpuCopy> launches;
   uint64_t offset = 0;
   for (const Piece& piece : batch.pieces) {
     const Target& target = targets_[piece.target];
     if (!target.is_cast()) continue;
     Gpu* gpu = target.shard.gpu;
-    FERRY_ASSIGN_OR_RETURN(const StridedBytes from, batch.Staged(gpu, offset, SizeOf(piece)));
+    const uint64_t start = std::exchange(offset, offset + Padded(SizeOf(piece)));
+    if (gpu == nullptr) continue;
+    const StridedBytes from = batch.StagedOn(*gpu, start, SizeOf(piece));
     FERRY_ASSIGN_OR_RETURN(const StridedBytes to, target.shard.BytesOf(piece.box));
-    offset += Padded(from.size());
-    if (gpu == nullptr) {
-      FERRY_RETURN_IF_ERROR(CastOnHost(from.base(), target, to));
-      continue;
-    }
     if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
     GpuCopy& copy = launches[{gpu, target.published_dtype, target.shard.spec.dtype}];
     copy.from_dtype = target.published_dtype;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/weights/fetch/sources.h"
+#include "tensor/casting_destination.h"
 
 namespace tensorferry {
 
@@ -32,12 +33,13 @@ class PieceReader {
   };
 
   struct Batch {
-    // Where a piece that is cast arrives: on its target's GPU, or on the host.
-    absl::StatusOr<StridedBytes> Staged(Gpu* gpu, uint64_t offset, uint64_t length) const;
+    // Where a piece arrives that its target's GPU casts.
+    StridedBytes StagedOn(Gpu& gpu, uint64_t offset, uint64_t length) const;
 
     std::vector<Piece> pieces;
     std::shared_ptr<std::byte[]> staging;  // Even a cast on a GPU takes one, to bound their number.
     std::map<Gpu*, GpuBuffer> on_gpus;
+    std::vector<std::shared_ptr<CastingDestination>> host_casts;
     uint64_t size = 0;
   };
 

@@ -31,7 +31,7 @@ bool PublishersAgree(const TensorCatalog::Holdings& tensor, FetchProblems& probl
 
 bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, FetchProblems& problems) {
   const bool same_shape = wanted.global_shape == published.global_shape;
-  const bool castable = IsCommonFloat(published.dtype) && IsCommonFloat(wanted.dtype);
+  const bool castable = IsCastableFloat(published.dtype) && IsCastableFloat(wanted.dtype);
   if (same_shape && (wanted.dtype == published.dtype || (cast && castable))) return true;
   problems.AddMisfit(absl::StrCat(Quoted(wanted.name), " is ", DescribeWhole(published),
                                   " but wanted as ", DescribeWhole(wanted),

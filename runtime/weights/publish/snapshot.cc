@@ -1,7 +1,6 @@
 #include "runtime/weights/publish/snapshot.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "base/ownership.h"
@@ -9,7 +8,7 @@
 #include "base/text.h"
 #include "devices/blocking_ops.h"
 #include "devices/host/mapped_memory.h"
-#include "tensor/cache_hints.h"
+#include "tensor/cast.h"
 
 namespace tensorferry {
 namespace {
@@ -25,18 +24,6 @@ absl::Status DoesNotFit(uint64_t size, std::string_view cause) {
   return Error(absl::StatusCode::kResourceExhausted, "its snapshot of ", FormatByteSize(size),
                " does not fit (", Absl(cause),
                "); lower `keep`, or publish the tensors where they lie with copy=False");
-}
-
-// Casts `count` elements of a host tensor, from number `first` on.
-void PackAndCast(const StridedBytes& from, DType from_dtype, uint64_t first, uint64_t count,
-                 std::byte* to, DType to_dtype) {
-  alignas(double) std::array<std::byte, 16 << 10> scratch;  // NOLINT(*-member-init)
-  const size_t size = SizeOf(from_dtype);
-  for (uint64_t done = 0; done < count; done += scratch.size() / size) {
-    const uint64_t part = std::min<uint64_t>(scratch.size() / size, count - done);
-    from.Pack((first + done) * size, {scratch.data(), part * size});
-    ComputeOnHost(CastOf(from_dtype, scratch.data(), to_dtype, to + done * SizeOf(to_dtype), part));
-  }
 }
 
 // The copies from one GPU.
@@ -135,19 +122,18 @@ absl::Status SnapshotWriter::CopyFromHost(const LocalShard& from, const LocalSha
                            to.gpu->AllocateStaging(std::min(total, kElementsInPiece) * element,
                                                    Gpu::Place::kPinnedHost));
   }
-  for (uint64_t first = 0; first < total; first += kElementsInPiece) {
+  const size_t source_element = SizeOf(from.view.dtype);
+  const Stores stores =
+      size_ > kMaxCachedSize && to.gpu == nullptr ? Stores::kStreaming : Stores::kCached;
+  for (uint64_t first = 0, count = 0; first < total; first += count) {
     if (wait_limit.exhausted()) return wait_limit.GaveUp("the snapshot was still being taken");
     if (source.guard() != nullptr) FERRY_RETURN_IF_ERROR(source.guard()->Check());
-    const uint64_t count = std::min(kElementsInPiece, total - first);
+    count =
+        to.gpu == nullptr ? source.PreferredPieceAt(first * source_element) / source_element : 0;
+    if (count == 0) count = std::min(kElementsInPiece, total - first);
     const ByteRange slice{first * element, count * element};
     std::byte* packed = to.gpu != nullptr ? stage.bytes.data() : target.base() + slice.offset;
-    if (from.view.dtype != to.view.dtype) {
-      PackAndCast(source, from.view.dtype, first, count, packed, to.view.dtype);
-    } else if (source.axes().empty() && size_ > kMaxCachedSize && to.gpu == nullptr) {
-      StreamingCopy(packed, source.base() + slice.offset, slice.length);
-    } else {
-      source.Pack(slice.offset, {packed, slice.length});
-    }
+    PackAndCast({source, from.view.dtype}, first, count, packed, to.view.dtype, stores);
     if (to.gpu == nullptr) continue;
     const auto copy = to.gpu->CopyIn({Layout({packed, slice.length}), {target, slice}});
     FERRY_RETURN_IF_ERROR(AwaitGpu(*copy, {}).status());

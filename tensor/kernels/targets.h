@@ -1,0 +1,13 @@
+// The instruction sets that each kernel is compiled for. Include this before any Highway header.
+#pragma once
+
+// Each costs compile time, and Highway's others would add no speed to loops that wait for memory.
+// None of these has scalable vectors, so the kernels may keep vectors in arrays.
+#define HWY_WANT_AVX3_DL
+#define HWY_DISABLED_TARGETS \
+  (~(FERRY_EXTRA_TARGETS | HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+// A kernel that gains by one more defines this first.
+#ifndef FERRY_EXTRA_TARGETS
+#define FERRY_EXTRA_TARGETS 0
+#endif
