@@ -1,0 +1,1 @@
+"""Casts and transposes between two Python processes."""
