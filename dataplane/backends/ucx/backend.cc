@@ -82,7 +82,8 @@ bool UcxBackend::idle() const {
 
 absl::StatusOr<std::shared_ptr<UcxWorker>> UcxBackend::NewWorker(
     const std::shared_ptr<UcxContext>& context) {
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker, UcxWorker::Create(engine_, context));
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<UcxWorker> worker,
+                         UcxWorker::Create(engine_, context, tuning_.report_room_every > 0));
   std::erase_if(workers_, std::mem_fn(&std::weak_ptr<UcxWorker>::expired));
   workers_.push_back(worker);
   return worker;

@@ -88,6 +88,7 @@ void UcxConnection::GatherChunk(const ChunkHeader& header, const ScatteredBytes&
 void UcxConnection::Send(size_t header_size, Bytes data, const ScatteredBytes& scattered) {
   if (!usable()) return;
   ++sending_.number;
+  arrivals_since_send_ = 0;
   header_size_ = header_size;
   data_ = data;
   scattered_ = scattered;
@@ -149,6 +150,26 @@ void UcxConnection::Deliver(const Header& header, bool is_chunk, Bytes data) {
   if (header.number != ++received_) Fail(absl::DataLossError("UCX lost or reordered a packet"));
   if (failed_) return;
   is_chunk ? listener_->OnChunk(header.chunk, data) : listener_->OnPacket(data);
+}
+
+void UcxConnection::CountArrival() {
+  if (tuning_.report_room_every == 0 || !usable()) return;
+  // UCX frees a message's place only after its handler has returned.
+  if (++arrivals_since_send_ == tuning_.report_room_every)
+    engine().Defer([self = shared_from_this()]() REQUIRES_ENGINE { self->ReportRoom(); });
+}
+
+void UcxConnection::ReportRoom() {
+  if (arrivals_since_send_ < tuning_.report_room_every) return;
+  arrivals_since_send_ = 0;
+  // A send that is waiting will wake the peer too.
+  if (!usable() || endpoint_ == nullptr || busy_) return;
+  ucp_request_param_t param{};
+  param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  param.flags = UCP_AM_SEND_FLAG_EAGER;
+  ucs_status_ptr_t request = ucp_am_send_nbx(endpoint_, kActiveMessageId, &sending_.token,
+                                             kRoomReportSize, nullptr, 0, &param);
+  if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);  // UCX still sends it.
 }
 
 void UcxConnection::OnEndpointError(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {

@@ -19,6 +19,9 @@ struct ConnectionTuning {
   bool gathers = false;
   // A longer send is packed into UCX's buffers, or UCX might register its memory behind our back.
   size_t max_unpacked = SIZE_MAX;
+  // Where UCX has no event for room in the peer's queue: after this many arrivals without a send,
+  // the connection sends a report, which only wakes the peer.
+  int report_room_every = 0;
 };
 
 // A connection over one UCP endpoint. Each packet or chunk is one eager active message that fits
@@ -32,6 +35,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
     ChunkHeader chunk;    // Left out of packets.
   };
   static constexpr size_t kPacketHeaderSize = offsetof(Header, chunk);
+  static constexpr size_t kRoomReportSize = offsetof(Header, number);
   static constexpr unsigned kActiveMessageId = 1;
 
   // `peer` is needed where a shared worker pairs its endpoints with the peer's, as on RC.
@@ -50,6 +54,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
 
   // For the UcxWorker.
   void Deliver(const Header& header, bool is_chunk, Bytes data) REQUIRES_ENGINE;
+  void CountArrival() REQUIRES_ENGINE;
   // Whether the send that was put off has left now, or never will.
   bool Retry() REQUIRES_ENGINE;
   // Whether UCX has let go of a closed connection.
@@ -69,6 +74,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
   // Whether UCX took the send or refused it for good. `busy_` says whether it still reads it.
   bool Post() REQUIRES_ENGINE;
   bool PostAndFindSocket() REQUIRES_ENGINE;
+  void ReportRoom() REQUIRES_ENGINE;
   void CloseEndpoint() REQUIRES_ENGINE;
   static void OnSent(void* request, ucs_status_t status, void* self) REQUIRES_ENGINE;
   static void OnEndpointError(void* self, ucp_ep_h endpoint, ucs_status_t status) REQUIRES_ENGINE;
@@ -83,6 +89,7 @@ class UcxConnection : public RemoteConnection, public std::enable_shared_from_th
   Bytes data_;
   ScatteredBytes scattered_;
   uint64_t received_ = 0;
+  int arrivals_since_send_ = 0;
   bool busy_ = false;
   bool failed_ = false;
   bool closed_ = false;

@@ -11,10 +11,15 @@
 namespace tensorferry {
 
 absl::StatusOr<std::shared_ptr<UcxWorker>> UcxWorker::Create(ProgressEngine& engine,
-                                                             std::shared_ptr<UcxContext> context) {
+                                                             std::shared_ptr<UcxContext> context,
+                                                             bool peers_report_room) {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  if (peers_report_room) {
+    params.field_mask |= UCP_WORKER_PARAM_FIELD_EVENTS;
+    params.events = UCP_WAKEUP_RX;
+  }
   ucp_worker_h handle = nullptr;
   const UcxComplaints complaints;
   if (ucs_status_t status = ucp_worker_create(context->get(), &params, &handle); status != UCS_OK) {
@@ -60,15 +65,19 @@ ucs_status_t UcxWorker::OnActiveMessage(void* self, const void* header, size_t h
                                         void* data, size_t size, const ucp_am_recv_param_t* param) {
   UcxConnection::Header decoded;
   const bool is_chunk = header_size == sizeof(decoded);
-  if ((!is_chunk && header_size != UcxConnection::kPacketHeaderSize) ||
+  const bool is_report = header_size == UcxConnection::kRoomReportSize;
+  if ((!is_chunk && !is_report && header_size != UcxConnection::kPacketHeaderSize) ||
       (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
     return UCS_OK;
   }
   std::memcpy(static_cast<void*>(&decoded), header, header_size);
   const auto& connections = static_cast<UcxWorker*>(self)->connections_;
-  if (const auto found = connections.find(decoded.token); found != connections.end()) {
-    found->second->Deliver(decoded, is_chunk, {static_cast<const std::byte*>(data), size});
-  }
+  const auto found = connections.find(decoded.token);
+  if (found == connections.end()) return UCS_OK;
+  UcxConnection& connection = *found->second;
+  if (!is_report)
+    connection.Deliver(decoded, is_chunk, {static_cast<const std::byte*>(data), size});
+  connection.CountArrival();
   return UCS_OK;
 }
 
@@ -97,7 +106,11 @@ bool UcxWorker::Poll() {
 }
 
 std::optional<int> UcxWorker::Arm() {
-  if (closing_.empty() && ucp_worker_arm(handle_) == UCS_OK) return event_fd_;
+  // UCX refuses once for each old signal that it clears: its own, its timer's and the transport's.
+  constexpr int kAttempts = 4;
+  for (int attempt = 0; attempt < kAttempts && closing_.empty(); ++attempt) {
+    if (ucp_worker_arm(handle_) == UCS_OK) return event_fd_;
+  }
   return std::nullopt;
 }
 

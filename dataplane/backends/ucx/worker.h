@@ -21,8 +21,10 @@ class UcxConnection;
 // the engine lock.
 class UcxWorker : public ProgressEngine::Source {
  public:
+  // With `peers_report_room`, a poller may sleep until something arrives although a send waits.
   static absl::StatusOr<std::shared_ptr<UcxWorker>> Create(ProgressEngine& engine,
-                                                           std::shared_ptr<UcxContext> context)
+                                                           std::shared_ptr<UcxContext> context,
+                                                           bool peers_report_room = false)
       REQUIRES_ENGINE;
 
   UcxWorker(ProgressEngine& engine, std::shared_ptr<UcxContext> context, ucp_worker_h handle);

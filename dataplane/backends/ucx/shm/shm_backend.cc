@@ -11,9 +11,10 @@ namespace {
 
 using enum UcxSetting::Strength;
 
-// UCX's limit is 64 KiB.
-constexpr ConnectionTuning kShmTuning = {.segment = 60 << 10, .gathers = true};
-constexpr size_t kShmQueueLength = 16;
+constexpr int kShmQueueLength = 16;
+// UCX's limit for a segment is 64 KiB. It frees half of a queue at a time.
+constexpr ConnectionTuning kShmTuning = {
+    .segment = 60 << 10, .gathers = true, .report_room_every = kShmQueueLength / 2};
 
 class UcxShmBackend : public UcxBackend {
  public:
