@@ -26,12 +26,13 @@
 
 namespace tensorferry {
 
+class Pollers;
+
 // One worker's event loop, and the lock that guards its links, channels and rendezvous. The worker
 // and its futures share it.
 //
-// A thread that waits for a future polls the transports itself, so a quick transfer involves no
-// other thread. The "ferry-progress" thread polls when nobody waits, and sleeps when nothing
-// happens.
+// A thread that waits for a future polls the transports itself, and sleeps on their descriptors, so
+// a transfer involves no other thread. The "ferry-progress" thread does so when nobody waits.
 class ProgressEngine {
  public:
   using Closure = std::function<void()>;
@@ -87,11 +88,14 @@ class ProgressEngine {
 
    private:
     friend class ProgressEngine;
+    friend class Pollers;
     std::atomic<bool> open_ = false;
     std::atomic<bool> has_sleeper_ = false;
   };
 
   ProgressEngine();
+  // Spins as if the process had this quota, in cores. With 0, it never does.
+  explicit ProgressEngine(std::optional<double> cpu_quota);
   ~ProgressEngine();
 
   // Without the lock.
@@ -103,6 +107,8 @@ class ProgressEngine {
   // Confines the "ferry-progress" thread to `cpus`. Returns false if it may use none of them.
   bool BindBackground(const cpu_set_t& cpus);
   static bool InCallback() { return CallbackThread::IsCurrent(); }
+  // How many sleeps have lasted as long as any may. Amid traffic, each is a lost wake-up.
+  uint64_t unwoken_sleeps() const;
 
   // Under the lock.
 
@@ -147,20 +153,16 @@ class ProgressEngine {
   bool recording() const REQUIRES_ENGINE { return meters_.counts_transfers || timeline_.on(); }
 
  private:
+  friend class Pollers;
+
   bool PollOnce(Instant now) REQUIRES_ENGINE;
   void RunDeferred() REQUIRES_ENGINE;
-  // Polls until `finished`, or until nothing has happened for a while. Returns which, and leaves
-  // the time in `now`.
-  template <typename Predicate>
-  bool Spin(Predicate finished, Instant& now);
-  void RunBackground();
-  bool UserIsPolling();
-  // Between the background thread's polls.
-  bool MayStandBy(Instant now);
-  void StandBy();
-  void SleepUntilWork(Nanos& backoff);
-  void Wake();
-  void WakeIfAsleep();
+  bool has_queued_work() const REQUIRES_ENGINE {
+    return !next_round_.empty() || !deferred_.empty();
+  }
+  Instant next_timer() const REQUIRES_ENGINE {
+    return timers_.empty() ? kNever : timers_.begin()->first;
+  }
 
   std::mutex mutex_;                    // The analysis knows it as `engine_lock`.
   std::atomic<std::thread::id> owner_;  // Set only with kCheckLocks.
@@ -175,27 +177,12 @@ class ProgressEngine {
   std::vector<Closure> callbacks_ GUARDED_BY_ENGINE;  // Posted once deferred work has run.
   std::vector<std::shared_ptr<const void>> retired_ GUARDED_BY_ENGINE;
   bool draining_ GUARDED_BY_ENGINE = false;
-  Instant asleep_until_ GUARDED_BY_ENGINE;
   Instant polled_at_ GUARDED_BY_ENGINE;
   Timeline timeline_ GUARDED_BY_ENGINE;
   Meters meters_ GUARDED_BY_ENGINE;
 
-  std::atomic<bool> bulk_ = false;
-  std::atomic<bool> asleep_ = false;
-  std::atomic<bool> stopping_ = false;
-  std::atomic<bool> user_polling_ = false;
-  std::atomic<Instant> user_left_at_{};
-  std::atomic<bool> user_timed_out_ = false;
-  std::atomic<bool> wake_on_leaving_ = false;
-
-  // Threads that wait without polling.
-  Mutex sleepers_mutex_;
-  CondVar latch_opened_;
-  std::atomic<int> sleepers_ = 0;
-
-  FileDescriptor wake_fd_;
   CallbackThread callback_thread_;
-  std::thread background_;
+  const std::unique_ptr<Pollers> pollers_;  // Last, because its thread uses the rest.
 };
 
 }  // namespace tensorferry

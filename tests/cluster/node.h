@@ -23,8 +23,10 @@ class Node {
   }
 
   // It has two devices, and its handle in the one session is its incarnation.
-  Node(const WorkerName& name, uint64_t incarnation, const OpenTransports& open = RealTransports)
-      : links_(*engine, open(*engine), {1024, 1 << 20, std::chrono::seconds(4)}),
+  Node(const WorkerName& name, uint64_t incarnation, const OpenTransports& open = RealTransports,
+       std::optional<double> cpu_quota = {})
+      : engine(std::make_shared<ProgressEngine>(cpu_quota)),
+        links_(*engine, open(*engine), {1024, 1 << 20, std::chrono::seconds(4)}),
         sessions(engine, rendezvous_, DeviceManager(name, {MakeHostDevice(0), MakeHostDevice(1)})) {
     EXPECT_OK(server_.Start({std::bind_front(&LinkManager::Accept, &links_), nullptr}));
     member.set_id(incarnation);
@@ -85,7 +87,7 @@ class Node {
     return links_.Report();
   }
 
-  const std::shared_ptr<ProgressEngine> engine = std::make_shared<ProgressEngine>();
+  const std::shared_ptr<ProgressEngine> engine;
   v1::Member member;
 
  private:

@@ -68,10 +68,11 @@ bool EventLoop::RunTasks() {
 bool EventLoop::Poll() {
   constexpr unsigned kPollsForEachEpoll = 16;
   // Its callers have a lock of their own.
+  const bool finds_work = std::exchange(finds_work_, false);
   if (only_busy_ != nullptr && ++polls_ % kPollsForEachEpoll != 0 &&
       !has_tasks_.load(std::memory_order_relaxed)) {
     const std::optional<bool> read = only_busy_->TryToRead();
-    if (read) return *read;
+    if (read && (*read || !finds_work)) return *read;
   }
   return RunOnce(/*timeout_ms=*/0);
 }

@@ -54,8 +54,10 @@ class EventLoop {
   // RunOnce(0) for a caller that polls again and again. While only one handler has work, most calls
   // just let it read, which saves a system call between a message and its answer.
   bool Poll();
-  // Makes the next Poll look at every descriptor, as after a sleep.
+  // Makes the next Poll look at every descriptor.
   void PollAllNext() { only_busy_ = nullptr; }
+  // The same, unless the handler that had work last has more. For a caller that is about to sleep.
+  void FindWorkNext() { finds_work_ = true; }
 
   // In the loop. Watch also changes the events of a handler that is being watched.
   absl::Status Watch(Handler& handler, int fd, uint32_t events);
@@ -73,6 +75,7 @@ class EventLoop {
   std::vector<Task> running_;
   Handler* only_busy_ = nullptr;  // In the last turn that had events.
   unsigned polls_ = 0;
+  bool finds_work_ = false;
 
   Mutex mutex_;
   std::vector<Task> tasks_ ABSL_GUARDED_BY(mutex_);

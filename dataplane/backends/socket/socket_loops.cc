@@ -84,7 +84,7 @@ bool SocketLoops::Poll() {
 }
 
 std::optional<int> SocketLoops::Arm() {
-  under_lock_->PollAllNext();
+  under_lock_->FindWorkNext();
   return under_lock_->fd();
 }
 
