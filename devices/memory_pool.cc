@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/recycling.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -41,11 +42,11 @@ absl::StatusOr<MemoryOwner> MemoryPool::TryAllocate(size_t size) {
 }
 
 MemoryOwner MemoryPool::Lend(Block block) {
-  return {block.memory, [pool = shared_from_this(), block](void*) {
-            if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
-            pool->allocator_->AfterUse(block.memory, block.size,
-                                       [pool, block] { pool->Return(block); });
-          }};
+  auto drop = [pool = shared_from_this(), block](void*) {
+    if (pool->fork_guard_.forked()) return;  // A mutex may have been held at the fork.
+    pool->allocator_->AfterUse(block.memory, block.size, [pool, block] { pool->Return(block); });
+  };
+  return {block.memory, std::move(drop), RecyclingAllocator<std::byte>()};
 }
 
 MemoryOwner MemoryPool::TakeIdle(size_t size) {
@@ -67,6 +68,7 @@ void MemoryPool::Return(Block block) {
     const MutexLock lock(mutex_);
     idle_by_size_.emplace(block.size, idle_.insert(idle_.end(), block));
     idle_bytes_ += block.size;
+    if (idle_bytes_ <= idle_limit_) return;
   }
   TrimTo(idle_limit_);
 }
