@@ -1,0 +1,1 @@
+"""Programs that measure the Python package between two processes. Each prints one row."""
