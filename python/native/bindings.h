@@ -10,17 +10,21 @@
 
 namespace tensorferry::python {
 
+void BindArguments(nb::module_& module);
 void BindClient(nb::module_& module);
 void UseTorchAllocator();
 void BindEvents(nb::module_& module);
 void BindGraphs(nb::module_& module);
 void BindJobs(nb::module_& module);
+void BindMessages(nb::module_& module);
 void BindOps(nb::module_& module);
 void BindPools(nb::module_& module);
+void BindResults(nb::module_& module);
 void BindServers(nb::module_& module);
 void BindSession(nb::module_& module);
 void BindTensors(nb::module_& module);
 void BindTransfer(nb::module_& module);
+void BindViewer(nb::module_& module);
 void BindWeights(nb::module_& module);
 
 // Tells Python's event thread that the transfer with this token is done. Any thread may call it,

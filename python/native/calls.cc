@@ -1,9 +1,6 @@
 #include "python/native/calls.h"
 
-#include <unistd.h>
-
-#include "absl/cleanup/cleanup.h"
-
+#include "python/native/objects.h"
 #include "tensorferry/errors.h"
 
 namespace tensorferry::python {
@@ -15,7 +12,11 @@ nb::handle error_types;
 
 void SetErrorTypes(DictOf<nb::handle> types) { error_types = types.release(); }
 
-// Runs no Python code, because that could give up the GIL: see RunWithoutGil for why that matters.
+nb::handle InvalidArgumentType() {
+  return PyDict_GetItem(error_types.ptr(), Interned<"INVALID_ARGUMENT">());
+}
+
+// Runs no Python code, because that could give up the GIL: see ParkingAtExit for why that matters.
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const auto types = nb::borrow<nb::dict>(error_types);
@@ -33,20 +34,17 @@ void Check(const absl::Status& status) {
 void RunWithoutGil(absl::FunctionRef<void()> work) {
   PyThreadState* state = PyEval_SaveThread();
   work();
-  // An exiting interpreter ends a daemon thread that asks for the GIL by unwinding it, which would
-  // run destructors that need the GIL. The thread waits here for the process to end instead.
-  absl::Cleanup park = [] {
-    while (true) pause();
-  };
-  PyEval_RestoreThread(state);
-  std::move(park).Cancel();
+  ParkingAtExit([&] {
+    PyEval_RestoreThread(state);
+    return true;
+  });
 }
 
 bool WaitInSlices(double seconds, absl::FunctionRef<bool(absl::Duration)> wait) {
   for (absl::Duration left = absl::Seconds(seconds);; left -= kSignalCheck) {
     if (WithoutGil([&] { return wait(std::min(left, kSignalCheck)); })) return true;
     if (left <= kSignalCheck) return false;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    CheckSignals();
   }
 }
 

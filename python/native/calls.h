@@ -19,6 +19,8 @@ inline constexpr absl::Duration kSignalCheck = absl::Milliseconds(100);
 // Takes the package's exception classes, by the name of their status code.
 void SetErrorTypes(DictOf<nb::handle> types);
 
+nb::handle InvalidArgumentType();
+
 // Raises the exception that stands for `status`, unless it is OK.
 void Check(const absl::Status& status);
 
@@ -43,8 +45,13 @@ auto WithoutGil(Work work) {
   }
 }
 
+// Runs Python's signal handlers, and raises what they raise.
+inline void CheckSignals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Calls wait(a short time) without the GIL until it returns true or `seconds` have passed, and
-// returns its last answer. In between, it runs Python's signal handlers and raises what they raise.
+// returns its last answer. In between, it calls CheckSignals.
 bool WaitInSlices(double seconds, absl::FunctionRef<bool(absl::Duration)> wait);
 
 // Runs call(stop_token) on another thread, so that this one can run Python's signal handlers. If

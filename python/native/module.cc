@@ -34,9 +34,13 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(TranslateExhaustion);
   UseTorchAllocator();
   BindEvents(module);
+  BindArguments(module);
   BindTensors(module);
+  BindViewer(module);
+  BindResults(module);
   BindTransfer(module);
   BindSession(module);
+  BindMessages(module);
   BindPools(module);
   BindWeights(module);
   BindGraphs(module);

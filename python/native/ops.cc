@@ -128,9 +128,11 @@ auto OpenTask(const OpCall& call) {
 
 void Emit(const OpCall& call, ViewOrDict views, uintptr_t stream) {
   auto& context = call.Context<SourceContext>();
-  Check(WithViews(views, [&](const auto& tensors) {
-    return WithoutGil([&] { return context.Emit(tensors, Stream(stream)); });
-  }));
+  const auto emit = [&](const auto& tensors) {
+    Check(WithoutGil([&] { return context.Emit(tensors, Stream(stream)); }));
+  };
+  if (nb::isinstance<nb::dict>(views)) return emit(GroupOf(nb::borrow<nb::dict>(views)));
+  emit(nb::cast<const HeldView&>(views).view);
 }
 
 std::optional<ElementRow> NextOfSink(OpCall& call) {

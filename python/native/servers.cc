@@ -98,6 +98,11 @@ void BindWorker(nb::module_& module) {
               return worker.Join(session, {wait_for, Timeout(timeout), create, cancel});
             }));
           })
+      .def("empty",
+           [](Worker& worker, uint8_t dtype, const IntTuple& shape) {
+             const Dims dims = DimsOf(shape);
+             return Checked(WithoutGil([&] { return worker.Empty(DType{dtype}, dims); }));
+           })
       .def("register",
            [](Worker& worker, const HeldView& held) {
              return Checked(WithoutGil([&] { return worker.Register(held.view); }));

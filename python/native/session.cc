@@ -1,46 +1,11 @@
-// Sending, receiving and a session's membership.
+// A session's membership, paths and end.
 
 #include "tensorferry/session.h"
 
 #include "python/native/bindings.h"
-#include "python/native/tensors.h"
 #include "python/native/transfer.h"
 
 namespace tensorferry::python {
-namespace {
-
-// (source, meta, tensors): a Tensor, a dict of them, or None if the caller gave the destination.
-nb::object ReceiveResult(const Future<Message>& future, nb::handle /*views*/) {
-  Message message = Checked(future.Wait());
-  nb::object tensors = nb::none();
-  if (message.is_group) {
-    tensors = ToDict(std::move(message.group));
-  } else if (message.tensor.data() != nullptr) {
-    tensors = nb::cast(std::move(message.tensor));
-  }
-  return nb::make_tuple(Text(message.source), ToBytes(message.meta), tensors);
-}
-
-Transfer Send(Session& session, std::string_view name, ViewOrDict views, std::string to,
-              int64_t step, const nb::bytes& meta, Seconds timeout, uintptr_t stream) {
-  const SendOptions options{std::move(to), step, FromBytes(meta), Timeout(timeout), Stream(stream)};
-  return {nb::borrow(views), WithViews(views, [&](const auto& tensors) {
-            return session.Send(name, tensors, options);
-          })};
-}
-
-Transfer Recv(Session& session, std::string_view name, std::optional<ViewOrDict> views,
-              std::string source, int64_t step, std::string device, Seconds timeout,
-              uintptr_t stream) {
-  const RecvOptions options{std::move(source), step, std::move(device), Timeout(timeout),
-                            Stream(stream)};
-  if (!views) return {nb::object(), session.Recv(name, options), &ReceiveResult};
-  return {nb::borrow(*views),
-          WithViews(*views, [&](const auto& out) { return session.Recv(name, out, options); }),
-          &ReceiveResult};
-}
-
-}  // namespace
 
 PathRow ToRow(const Path& path) {
   return {NameOf(path.transport), Text(path.interface),           Text(path.fallback_reason),
@@ -57,13 +22,6 @@ void BindSession(nb::module_& module) {
 
   nb::class_<Session>(module, "Session")
       .def_prop_ro("worker_name", &Session::worker_name)
-      .def("send", &Send)
-      .def("recv", &Recv)
-      .def("unreceive",
-           [](Session& session, const Transfer& receive) {
-             const Future<Message>& future = receive.future<Message>();
-             Check(WithoutGil([&] { return session.Unreceive(future); }));
-           })
       .def("end",
            [](Session& session, std::string_view name, const std::string& to, Seconds timeout) {
              return Transfer(nb::object(),

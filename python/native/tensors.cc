@@ -1,81 +1,35 @@
 #include "python/native/tensors.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/status.h"
 #include "devices/blocking_ops.h"
 #include "devices/gpu.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
-#include "python/native/storage.h"
+#include "python/native/dlpack.h"
+#include "python/native/objects.h"
 
 namespace tensorferry::python {
 namespace {
 
-using Code = nb::dlpack::dtype_code;
-
-constexpr nb::dlpack::dtype Dl(Code code, uint8_t bits, uint16_t lanes = 1) {
-  return {static_cast<uint8_t>(code), bits, lanes};
-}
-
-// In the order of DType. DLPack has no name for NumPy's long double.
-constexpr auto kDlpackTypes = std::to_array<nb::dlpack::dtype>({
-    Dl(Code::Bool, 8),           Dl(Code::Int, 8),
-    Dl(Code::Int, 16),           Dl(Code::Int, 32),
-    Dl(Code::Int, 64),           Dl(Code::UInt, 8),
-    Dl(Code::UInt, 16),          Dl(Code::UInt, 32),
-    Dl(Code::UInt, 64),          Dl(Code::Float, 16),
-    Dl(Code::Bfloat, 16),        Dl(Code::Float, 32),
-    Dl(Code::Float, 64),         {},
-    Dl(Code::Complex, 32),       Dl(Code::Complex, 64),
-    Dl(Code::Complex, 128),      {},
-    Dl(Code::Float8_E4M3FN, 8),  Dl(Code::Float8_E4M3FNUZ, 8),
-    Dl(Code::Float8_E5M2, 8),    Dl(Code::Float8_E5M2FNUZ, 8),
-    Dl(Code::Float8_E8M0FNU, 8), Dl(Code::Float4_E2M1FN, 4, 2),
-});
-static_assert(kDlpackTypes.size() == static_cast<size_t>(DType::kFloat4E2M1FNx2) + 1);
-
-DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
+struct HeldBuffer : Py_buffer {
+  HeldBuffer() : Py_buffer() {}
+  HeldBuffer(const HeldBuffer&) = delete;
+  HeldBuffer& operator=(const HeldBuffer&) = delete;
+  ~HeldBuffer() { PyBuffer_Release(this); }
+};
 
 HeldView FromAddress(uintptr_t address, uint8_t dtype, const IntTuple& shape,
-                     const IntTuple& strides, int gpu, bool read_only, uint8_t origin,
-                     nb::object owner) {
+                     const IntTuple& strides, int gpu, bool read_only, nb::object owner) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   TensorView view(reinterpret_cast<void*>(address), DType{dtype}, DimsOf(shape), DimsOf(strides));
   view.device = DeviceOf(gpu);
   view.read_only = read_only;
-  view.origin = Origin{origin};
   return {std::move(view), std::make_shared<nb::object>(std::move(owner))};
 }
 
-HeldView FromBuffer(nb::handle exporter, uint8_t dtype, uint8_t origin) {
-  const std::shared_ptr<Py_buffer> buffer(new Py_buffer(), [](Py_buffer* unused) {
-    PyBuffer_Release(unused);
-    delete unused;
-  });
-  if (PyObject_GetBuffer(exporter.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
-    throw nb::python_error();
-  TensorView view(buffer->buf, DType{dtype}, {});
-  if (static_cast<size_t>(buffer->itemsize) != SizeOf(view.dtype)) {
-    Check(
-        Invalid("the buffer's items take ", buffer->itemsize, " bytes, which its format does not"));
-  }
-  for (int i = 0; i < buffer->ndim; ++i) {
-    view.shape.push_back(buffer->shape[i]);
-    if (buffer->strides == nullptr) continue;
-    if (buffer->shape[i] > 1 && buffer->strides[i] % buffer->itemsize != 0) {
-      Check(
-          Invalid("a stride of ", buffer->strides[i], " bytes is not a whole number of elements"));
-    }
-    view.strides.push_back(buffer->strides[i] / buffer->itemsize);
-  }
-  view.read_only = buffer->readonly != 0;
-  view.origin = Origin{origin};
-  return {std::move(view), buffer};
-}
-
-HeldView FromCapsule(nb::handle capsule, uint8_t origin) {
+HeldView FromCapsule(nb::handle capsule) {
   using Array = nb::ndarray<nb::ro>;
   nb::ndarray<> writable;
   const bool read_only = !nb::try_cast(capsule, writable, /*convert=*/false);
@@ -99,26 +53,7 @@ HeldView FromCapsule(nb::handle capsule, uint8_t origin) {
     Check(Invalid("the DLPack device type ", device, " is neither the host nor CUDA"));
   }
   view.read_only = read_only;
-  view.origin = Origin{origin};
   return {std::move(view), array};
-}
-
-nb::ndarray<nb::array_api> Export(nb::pointer_and_handle<Tensor> tensor, bool as_bytes) {
-  const TensorView& view = tensor.p->view();
-  std::vector<size_t> shape(view.shape.begin(), view.shape.end());
-  if (as_bytes) shape = {view.byte_size()};
-  const nb::dlpack::dtype dtype =
-      kDlpackTypes[static_cast<size_t>(as_bytes ? DType::kUInt8 : view.dtype)];
-  if (dtype.bits == 0) throw nb::buffer_error("DLPack has no type for NumPy's long double");
-  const bool on_gpu = view.device.type == DeviceType::kGpu;
-  return {view.data,
-          shape.size(),
-          shape.data(),
-          tensor.h,
-          nullptr,
-          dtype,
-          on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
-          on_gpu ? view.device.index : 0};
 }
 
 void AwaitStream(const HeldView& held, uintptr_t stream) {
@@ -138,6 +73,28 @@ int GpuAt(uintptr_t address) {
 
 }  // namespace
 
+HeldView ViewOfBuffer(nb::handle exporter, DType dtype) {
+  auto buffer = std::make_shared<HeldBuffer>();
+  if (PyObject_GetBuffer(exporter.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
+    throw nb::python_error();
+  TensorView view(buffer->buf, dtype, {});
+  if (static_cast<size_t>(buffer->itemsize) != SizeOf(view.dtype)) {
+    Check(
+        Invalid("the buffer's items take ", buffer->itemsize, " bytes, which its format does not"));
+  }
+  for (int i = 0; i < buffer->ndim; ++i) {
+    view.shape.push_back(buffer->shape[i]);
+    if (buffer->strides == nullptr) continue;
+    if (buffer->shape[i] > 1 && buffer->strides[i] % buffer->itemsize != 0) {
+      Check(
+          Invalid("a stride of ", buffer->strides[i], " bytes is not a whole number of elements"));
+    }
+    view.strides.push_back(buffer->strides[i] / buffer->itemsize);
+  }
+  view.read_only = buffer->readonly != 0;
+  return {std::move(view), std::move(buffer)};
+}
+
 Dims DimsOf(const nb::tuple& numbers) {
   Dims dims;
   for (nb::handle number : numbers) dims.push_back(nb::cast<int64_t>(number));
@@ -145,9 +102,11 @@ Dims DimsOf(const nb::tuple& numbers) {
 }
 
 IntTuple TupleOf(const Dims& dims) {
-  nb::list numbers;
-  for (int64_t number : dims) numbers.append(number);
-  return nb::tuple(numbers);
+  const nb::object numbers = ResultOf([&] { return PyTuple_New(std::ssize(dims)); });
+  for (Py_ssize_t i = 0; i < std::ssize(dims); ++i) {
+    PyTuple_SetItem(numbers.ptr(), i, nb::int_(dims[i]).release().ptr());
+  }
+  return nb::borrow<IntTuple>(numbers);
 }
 
 TensorGroup GroupOf(const nb::dict& views) {
@@ -165,10 +124,11 @@ void BindTensors(nb::module_& module) {
     for (size_t i = 0; i < names.size(); ++i) names[i] = NameOf(static_cast<DType>(i));
     return names;
   });
-  nb::class_<HeldView>(module, "View").def("protect", &Protect).def("await_stream", &AwaitStream);
-  module.def("alias_bytes", &AliasBytes);
+  nb::class_<HeldView>(module, "View").def("await_stream", &AwaitStream);
   module.def("view_of_address", &FromAddress);
-  module.def("view_of_buffer", &FromBuffer);
+  module.def("view_of_buffer", [](nb::handle exporter, uint8_t dtype) {
+    return ViewOfBuffer(exporter, DType{dtype});
+  });
   module.def("view_of_capsule", &FromCapsule);
   module.def("gpu_at", &GpuAt);
   module.def("add_torch_streams", [](int gpu, const std::vector<uintptr_t>& handles) {
@@ -179,14 +139,6 @@ void BindTensors(nb::module_& module) {
   module.def("count_gpus", [] {
     return WithoutGil([] { return DiscoverGpus().ok() ? DiscoverGpus()->size() : 0; });
   });
-
-  nb::class_<Tensor>(module, "Tensor")
-      .def("export", &Export)
-      .def("describe", [](const Tensor& tensor) {
-        const TensorView& view = tensor.view();
-        return std::tuple(static_cast<int>(view.dtype), TupleOf(view.shape),
-                          GpuIndexOf(view.device), static_cast<int>(view.origin));
-      });
 }
 
 }  // namespace tensorferry::python

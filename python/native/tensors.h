@@ -1,4 +1,4 @@
-// Python's memory as views, and our results as DLPack objects.
+// Python's memory as views.
 #pragma once
 
 #include <memory>
@@ -13,14 +13,12 @@ namespace tensorferry::python {
 struct HeldView {
   TensorView view;
   MemoryOwner owner;
-  // For a PyTorch tensor: see storage.h.
-  nb::object storage_owners = {};
-  std::unique_ptr<internal::MemoryGuard> guard = {};
 };
 
 using ViewDict = DictOf<HeldView>;
 using ViewOrDict = nb::typed<nb::handle, std::variant<HeldView, ViewDict>>;
 
+HeldView ViewOfBuffer(nb::handle exporter, DType dtype);
 Dims DimsOf(const nb::tuple& numbers);
 IntTuple TupleOf(const Dims& dims);
 TensorGroup GroupOf(const nb::dict& views);
@@ -29,6 +27,7 @@ TensorGroup GroupOf(const nb::dict& views);
 inline int GpuIndexOf(DeviceId device) {
   return device.type == DeviceType::kGpu ? device.index : -1;
 }
+inline DeviceId DeviceOf(int gpu) { return gpu < 0 ? DeviceId() : DeviceId{DeviceType::kGpu, gpu}; }
 
 // Hands named Tensors over to Python.
 template <typename NamedTensors>
@@ -36,13 +35,6 @@ nb::object ToDict(NamedTensors tensors) {
   nb::dict dict;
   for (auto& [name, tensor] : tensors) dict[Text(name)] = std::move(tensor);
   return dict;
-}
-
-// Calls start(view) or start(group), for a View or a dict of them.
-template <typename Start>
-auto WithViews(nb::handle views, Start start) {
-  if (nb::isinstance<nb::dict>(views)) return start(GroupOf(nb::borrow<nb::dict>(views)));
-  return start(nb::cast<const HeldView&>(views).view);
 }
 
 }  // namespace tensorferry::python

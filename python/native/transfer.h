@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "python/native/calls.h"
+#include "python/native/storage.h"
 #include "tensorferry/future.h"
 
 namespace tensorferry::python {
@@ -12,7 +13,7 @@ namespace tensorferry::python {
 // it, and calls it from any thread that holds the GIL.
 class Transfer {
  public:
-  // Makes Python's result from a future that is done, or raises.
+  // Makes the result from a future that is done, or raises.
   template <typename T>
   using Convert = std::type_identity_t<nb::object (*)(const Future<T>&, nb::handle views)>;
 
@@ -26,24 +27,44 @@ class Transfer {
           return nb::object(nb::none());
         }) {}
 
-  bool done() const { return future_->done(); }
+  // What turns its result into the value that Python's caller gets. Each is optional.
+  struct Ending {
+    nb::object then;     // Called first, to complete a transfer that is OK.
+    nb::object convert;  // Takes the result and any `out`, and returns the value.
+    nb::object out;      // The value, if there is no `convert`.
+  };
+
+  void SetEnding(Ending ending) { ending_ = std::move(ending); }
+  // Marks it as a receive of this _core.Session, which can be taken back.
+  void SetReceiver(nb::object session) { receiver_ = std::move(session); }
+  // Readies it for a tensorferry.Future, or raises the error of a call that was refused for its
+  // arguments. It keeps `session` alive, and releases `holds` once it is seen to be done.
+  void Detach(nb::object session, Holds holds);
+
+  // Whether it has ended. Its tensors are then free.
+  bool Done();
   void Cancel() const { future_->Cancel(); }
-  // Keeps the session alive where Python's garbage collector cannot see the reference. Otherwise a
-  // cycle could finalise the session along with a dropped future.
-  void KeepAlive(nb::object session) { session_ = std::move(session); }
   // Calls PostDone(token) once the transfer is done.
   void PostWhenDone(uint64_t token) const;
-  // Raises the error of a call that was refused for its arguments.
-  void CheckArguments() const;
-  // T must be the type that it was made with.
-  template <typename T>
-  const Future<T>& future() const {
-    return dynamic_cast<const FutureOf<T>&>(*future_).future;
-  }
   // Whether it is done. Raises what a signal handler raises.
-  bool Wait(double seconds) const;
-  // Returns the result or raises the error, and releases the views. The transfer must be done.
-  nb::any Result();
+  bool Wait(double seconds);
+  // Waits, and returns the value or raises the error, as often as asked.
+  nb::any Value();
+  // The same for a blocking call, whose buffers are free however the wait ends.
+  nb::any Finish();
+  // Returns the result or raises the error, releases the views, and calls `then`. The transfer must
+  // be done.
+  nb::object Conclude();
+  // Cancels it. A receive whose value nobody has seen leaves its message for the next.
+  void TakeBack();
+
+  bool seen() const { return seen_; }
+  // Whether it is of any use if nobody looks at its value.
+  bool is_wanted() const { return !receiver_.is_valid() || ending_.out.is_valid(); }
+
+  // For Python's garbage collector.
+  int Traverse(visitproc visit, void* arg) const;
+  void Clear();
 
  private:
   struct AnyFuture {
@@ -76,8 +97,21 @@ class Transfer {
     Convert<T> convert;
   };
 
+  class Turn;
+
+  void Unreceive() const;
+
   nb::object views_;  // Declared first, so that they outlive the future.
+  Holds holds_;
+  // The garbage collector cannot see this reference. Otherwise a cycle could finalise the session
+  // along with a dropped future.
   nb::object session_;
+  nb::object receiver_;
+  Ending ending_;
+  nb::object value_;
+  bool seen_ = false;
+  bool given_back_ = false;
+  bool in_turn_ = false;
   std::unique_ptr<AnyFuture> future_;
 };
 

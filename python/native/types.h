@@ -27,11 +27,16 @@ namespace nb = nanobind;
 
 using Strings = std::vector<std::string>;
 using Seconds = std::optional<double>;  // None leaves the default timeout.
+// nanobind refuses None for a bare handle.
+using Anything = std::optional<nb::handle>;
 using IntTuple = nb::typed<nb::tuple, int64_t, nb::ellipsis>;
 template <typename T>
 using ListOf = nb::typed<nb::list, T>;
 template <typename T>
 using DictOf = nb::typed<nb::dict, nb::str, T>;
+
+inline nb::handle OrNone(Anything value) { return value.value_or(nb::handle(Py_None)); }
+inline nb::object ObjectOf(Anything value) { return value ? nb::borrow(*value) : nb::object(); }
 
 // For text that came from a peer, which need not be UTF-8.
 inline nb::str Text(std::string_view text) {

@@ -9,6 +9,7 @@ import pytest
 from gpu_driver import BusyStream, CudaArray, Pointer, Size, call, made_by
 
 import tensorferry as ferry
+from tensorferry._tensors import streams as torch_streams
 from tensorferry._tensors.views import Viewer
 
 call("cuInit", 0)
@@ -60,33 +61,29 @@ waits = []
 streams = [
     types.SimpleNamespace(cuda_stream=handle, wait_stream=waits.append) for handle in (0, 77)
 ]
+
+
+class TorchTensor:
+    layout, is_nested, is_cpu, is_cuda, dtype, shape = None, False, False, True, "torch.int8", (0,)
+    is_neg, data_ptr, storage_offset, stride = bool, int, int, tuple
+
+    def __init__(self, gpu):
+        self.device = types.SimpleNamespace(index=gpu)
+
+    def untyped_storage(self):
+        return types.SimpleNamespace(_cdata=0, data_ptr=int, nbytes=int)
+
+
 sys.modules["torch"] = types.SimpleNamespace(
-    strided=None, Tensor=None, cuda=types.SimpleNamespace(current_stream=streams.__getitem__)
+    strided=None,
+    Tensor=TorchTensor,
+    nn=types.SimpleNamespace(Parameter=None),
+    _C=types.SimpleNamespace(_from_dlpack=None),
+    cuda=types.SimpleNamespace(current_stream=streams.__getitem__),
 )
-
-
-def torch_tensor(gpu):
-    return types.SimpleNamespace(
-        layout=None,
-        is_nested=False,
-        is_conj=bool,
-        is_neg=bool,
-        is_cpu=False,
-        is_cuda=True,
-        data_ptr=lambda: 8,
-        storage_offset=int,
-        element_size=int,
-        device=types.SimpleNamespace(index=gpu),
-        dtype="torch.int8",
-        shape=(),
-        stride=tuple,
-        detach=object,
-    )
-
-
-Viewer._protect = sys.modules[Viewer.__module__].add_torch_streams = lambda *_: None
+torch_streams.add_torch_streams = lambda *_: None
 viewer = Viewer(None, writes=False)
-viewer._of_torch(torch_tensor(0))
+viewer.view(TorchTensor(0))
 assert viewer.stream == 0
-viewer._of_torch(torch_tensor(1))
+viewer.view(TorchTensor(1))
 assert (viewer.stream, waits) == (77, [streams[0]])

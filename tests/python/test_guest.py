@@ -166,6 +166,27 @@ def test_exit_with_transfers_pending(programs, ending):
     )
 
 
+def test_exit_while_a_call_asks_a_tensor(programs):
+    programs.run(
+        """
+        import threading, time
+        asking = threading.Event()
+
+        class Slow:
+            def __dlpack_device__(self):
+                asking.set()
+                while True:
+                    time.sleep(0)
+
+            __dlpack__ = None
+
+        threading.Thread(target=a.send, args=["x", {"w": Slow()}, "b/0"], daemon=True).start()
+        asking.wait()
+        """,
+        preamble=CLUSTER,
+    )
+
+
 def test_pipeline_example(programs):
     example = programs.launch(sys.executable, ROOT / "examples/pipeline_training.py")
     assert "all 32 are the same as in one process" in programs.finish(example)

@@ -10,7 +10,9 @@ import tensorferry as ferry
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # NumPy warns of the older spellings.
 
-CODES = [*string.ascii_letters, "?", *np.sctypeDict]
+# Importing ml_dtypes adds its names.
+NAMES = [name for name, kind in np.sctypeDict.items() if kind.__module__ == "numpy"]
+CODES = [*string.ascii_letters, "?", *NAMES]
 CODES += [kind + size for kind in "abcfimuMSUV" for size in ("1", "2", "4", "8", "16", "32")]
 DESCRIPTIONS = [
     *(order + code for order in ("", ">") for code in CODES),

@@ -1,7 +1,8 @@
 """PyTorch frees and moves bytes under tensors that the library still uses."""
 
-import sys
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -32,14 +33,14 @@ def is_held(tensor):
     return not tensor.untyped_storage().resizable()
 
 
-def is_waiting(thread):
-    return sys._current_frames()[thread.ident].f_code.co_name == "finish"
+def is_watched(tensor):
+    return weakref.getweakrefcount(tensor) > 0
 
 
 @pytest.fixture
 def unheld(monkeypatch):
     """As with a PyTorch that lacks the private call."""
-    monkeypatch.setattr("tensorferry._tensors.views.can_hold", lambda tensor, storage: False)
+    monkeypatch.setattr(torch.UntypedStorage, "_swap_data_ptr_", property())
 
 
 @pytest.mark.parametrize("change", [share, replace])
@@ -176,7 +177,7 @@ def test_small_destination_that_another_thread_frees_is_not_written(pair):
     pair.cross(torch.zeros(1))
 
     def free_then_send():
-        eventually(lambda: is_waiting(threading.main_thread()))
+        eventually(lambda: is_watched(out))
         free(out)
         pair.a.send("x", sevens((4,)), to="b/0")
 
@@ -223,3 +224,33 @@ def test_fsdp_cannot_free_borrowed_parameters(master, programs):
         master.address,
         quiet=False,
     )
+
+
+def test_storage_can_be_held_again_and_again(pair):
+    tensor = sevens()
+    for fill in range(3):
+        sending = pair.a.isend("x", tensor.fill_(fill), to="b/0")
+        assert is_held(tensor)
+        assert (pair.b.recv("x", source="a/0") == fill).all()
+        sending.wait()
+        assert not is_held(tensor)
+    address = tensor.data_ptr()
+    free(tensor)
+    storages = [each for each in gc.get_objects() if type(each) is torch.UntypedStorage]
+    assert not [each for each in storages if each.nbytes() and each.data_ptr() == address]
+
+
+def test_thousands_of_storages_are_held_and_given_back(pair):
+    tensors = {str(i): torch.full((1,), i) for i in range(5000)}
+    for version in range(2):
+        with pair.a.publish("p", tensors, copy=False, version=version):
+            assert all(map(is_held, tensors.values()))
+        assert not any(map(is_held, tensors.values()))
+    assert torch.cat(list(tensors.values())).tolist() == list(range(5000))
+
+
+def test_copy_on_write_destination_leaves_its_twin(pair):
+    twin = torch.zeros(4)
+    out = torch._lazy_clone(twin)
+    assert (pair.cross(sevens((4,)), out=out) == 7).all()
+    assert (twin == 0).all()

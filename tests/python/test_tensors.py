@@ -1,11 +1,13 @@
 """What goes in, and what comes back."""
 
 import array
+import collections
 import ctypes
 import gc
 import subprocess
 import sys
 import tracemalloc
+import types
 
 import ml_dtypes
 import numpy as np
@@ -96,6 +98,9 @@ def test_nothing_is_copied_on_the_way_in_or_out(pair):
     assert peak < source.nbytes / 10
     assert (received == 7).all()
     assert received.flags.writeable
+    received.setflags(write=False)
+    received.setflags(write=True)
+    assert (received.flags.c_contiguous, received.flags.aligned) == (True, True)
 
 
 def test_sources_that_need_care(pair):
@@ -111,6 +116,21 @@ def test_sources_that_need_care(pair):
     read_only = np.broadcast_to(np.arange(2), (2, 2))
     for source in read_only, OnlyDlpack(read_only):
         assert np.asarray(pair.cross(source)).tolist() == [[0, 1], [0, 1]]
+
+
+def test_subclasses_and_other_mappings(pair):
+    class Tagged(torch.Tensor):
+        pass
+
+    source = torch.arange(12.0).reshape(3, 4)[1:, ::2]
+    ordered = collections.OrderedDict(
+        t=source.as_subclass(Tagged), n=source.numpy().view(np.recarray)
+    )
+    ordered.move_to_end("t")
+    for mapping in ordered, types.MappingProxyType(ordered):
+        received = pair.cross(mapping)
+        assert list(received) == ["n", "t"]
+        assert received["t"].tolist() == received["n"].tolist() == source.tolist()
 
 
 def test_buffers_and_dlpack_results(pair):

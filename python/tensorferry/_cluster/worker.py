@@ -18,6 +18,7 @@ from .._common.arguments import (
     seconds,
     seconds_or,
     session_options,
+    shape_of,
     strings,
     text,
     whole,
@@ -29,7 +30,7 @@ from .._jobs.client_calls import JobInfo, job_name
 from .._jobs.consumer import Consumer
 from .._sessions.session import Session
 from .._tensors.results import to_python
-from .._tensors.views import NUMPY, TORCH, Viewer
+from .._tensors.views import NUMPY, TORCH, Viewer, dtype_and_library
 from .embedded_master import EmbeddedMaster
 
 
@@ -338,6 +339,16 @@ class Worker:
             "timeout": limit,
         }
         return Consumer(_core.consume(self._native, job_name(job), options), self, convert, limit)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any) -> Any:
+        """An uninitialised host tensor, from which peers on this host copy directly.
+
+        A large transfer from it, or from any view of it, takes one copy instead of two. It is a
+        PyTorch tensor for a PyTorch dtype, and otherwise a NumPy array. Its memory lasts as long as
+        any view of it, even after the worker has stopped. A forked child shares it.
+        """
+        code, library = dtype_and_library(dtype)
+        return to_python(self._native.empty(code, shape_of(shape)), library, always=True)
 
     def register(self, tensor: Any) -> Registration:
         """Registers a tensor for RDMA once, for every transfer that lies inside it."""

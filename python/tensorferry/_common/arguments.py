@@ -4,13 +4,13 @@ import array
 import contextlib
 import json
 import numbers
-import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from .. import _core
 from .._errors import InvalidArgument
 
 Timeout = float | timedelta | None
@@ -18,19 +18,13 @@ Cluster = Mapping[str, str | Sequence[str]]
 Function = Callable[..., Any]
 Attr = bool | int | float | str | list[int]
 
+# The extension checks these for its own calls too.
+seconds, text, whole, int64 = _core.seconds, _core.text, _core.whole, _core.int64
+
 # A `meta` of bytes travels as it is, which is what C++ sends and expects. Any other gets a prefix.
 _MARK = b"\0ferry:"
 _JSON = _MARK + b"json:"
 _BYTES = _MARK + b"bytes:"
-
-
-def seconds(timeout: Timeout) -> float | None:
-    if timeout is None:
-        return None
-    number = timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
-    if not number >= 0:
-        raise InvalidArgument(f"a time must be 0 or more seconds, or math.inf, not {timeout!r}")
-    return number
 
 
 def seconds_or(timeout: Timeout, default: float) -> float:
@@ -42,24 +36,15 @@ def strings(one_or_more: str | Iterable[str]) -> list[str]:
     return [one_or_more] if isinstance(one_or_more, str) else list(one_or_more)
 
 
-def text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{what} must be a str, not {value!r}")
-    return value
-
-
-def whole(value: Any, what: str) -> int:
+def shape_of(shape: Any) -> tuple[int, ...]:
     try:
-        return operator.index(value)
+        extents = [shape] if isinstance(shape, str | bytes) else list(shape)
     except TypeError:
-        raise TypeError(f"{what} must be a whole number, not {value!r}") from None
-
-
-def int64(value: Any, what: str) -> int:
-    number = whole(value, what)
-    if not -(1 << 63) <= number < 1 << 63:
-        raise InvalidArgument(f"{what} does not fit in 64 bits")
-    return number
+        extents = [shape]
+    dims = tuple(int64(extent, "each of shape") for extent in extents)
+    if any(extent < 0 for extent in dims):
+        raise InvalidArgument(f"a shape cannot have a negative extent, as {dims} has")
+    return dims
 
 
 def argument(value: Any, what: str) -> Attr:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
@@ -12,31 +11,13 @@ from .. import _core
 from .._common import events
 from .._common.arguments import Timeout, seconds_or
 from .._errors import Cancelled, EndOfStream, Error, StillPending
-from .._tensors.views import Viewer
 
 T = TypeVar("T")
-_UNSET: Any = object()
-_GIVEN_BACK: Any = object()
-
-Unreceive = Callable[[_core.Transfer], None]
 
 
-def finish(transfer: _core.Transfer, unreceive: Unreceive | None = None) -> Any:
-    """Waits for a blocking call's transfer, and leaves its buffers free however the wait ends."""
+def _finish_dropped(transfer: _core.Transfer) -> None:
     try:
-        transfer.wait(math.inf)
-    except BaseException:
-        transfer.cancel() if unreceive is None else unreceive(transfer)
-        transfer.wait(math.inf)
-        raise
-    return transfer.result()
-
-
-def _finish_dropped(transfer: _core.Transfer, then: Callable[[], None] | None) -> None:
-    try:
-        transfer.result()
-        if then:
-            then()
+        transfer.conclude()
     except (Cancelled, EndOfStream):
         pass
     except Error as error:
@@ -68,51 +49,15 @@ class Future(Generic[T]):
     them alive, unless it is a receive without `out`, whose message is left for the next one.
     """
 
-    __slots__ = (
-        "_awaits",
-        "_convert",
-        "_is_wanted",
-        "_lock",
-        "_seen",
-        "_then",
-        "_transfer",
-        "_unreceive",
-        "_value",
-        "_viewer",
-    )
+    __slots__ = "_awaits", "_transfer"
 
-    def __init__(
-        self,
-        transfer: _core.Transfer,
-        session: object,
-        convert: Callable[[Any], T],
-        viewer: Viewer | None = None,
-        *,
-        then: Callable[[], None] | None = None,
-        unreceive: Unreceive | None = None,
-        is_wanted: bool = True,
-    ) -> None:
-        self._seen = True
-        transfer.check_arguments()
-        transfer.keep_alive(session)  # Dropping that would cancel the transfer.
-        self._transfer = transfer
-        self._convert = convert
-        self._viewer = viewer  # To release once it is done.
-        self._then = then  # Completes a transfer that is OK.
-        self._unreceive = unreceive
-        self._is_wanted = is_wanted  # Even if nobody looks at the result.
-        self._value: T = _UNSET
-        self._lock = threading.Lock()
+    def __init__(self, transfer: _core.Transfer) -> None:
+        self._transfer = transfer  # Which has been detached from its call.
         self._awaits: dict[object, Generator[Any, None, T]] = {}  # By task.
-        self._seen = False
 
     def done(self) -> bool:
         """Whether it has ended, well or not. Its tensors are then free."""
-        if not self._transfer.done():
-            return False
-        if self._viewer:
-            self._viewer.release()
-        return True
+        return self._transfer.done()
 
     def cancel(self) -> None:
         """Asks it to end with `Cancelled`, without waiting. A finished one keeps its outcome."""
@@ -124,18 +69,10 @@ class Future(Generic[T]):
         `timeout` and Ctrl-C end only this wait: the transfer goes on under its own timeout, and
         its tensors stay in use. `timeout` raises `StillPending`.
         """
-        if not (self._transfer.wait(seconds_or(timeout, math.inf)) and self.done()):
+        if timeout is not None and not self._transfer.wait(seconds_or(timeout, math.inf)):
             raise StillPending(f"not done after a wait of {timeout} s; the transfer goes on")
-        with self._lock:
-            self._seen = True
-            if self._value is _GIVEN_BACK:
-                raise Cancelled("the task that awaited this receive was cancelled")
-            if self._value is _UNSET:
-                outcome = self._transfer.result()
-                if self._then:
-                    self._then()
-                self._value = self._convert(outcome)
-        return self._value
+        value: T = self._transfer.value()
+        return value
 
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the task that awaits cancels the transfer. A receive leaves its message."""
@@ -185,7 +122,7 @@ class Future(Generic[T]):
         if self.done():
             return
         loop = asyncio.get_running_loop()
-        waiter = _waiter_type()(self._take_back)
+        waiter = _waiter_type()(self._transfer.take_back)
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -194,35 +131,41 @@ class Future(Generic[T]):
         events.when_done(self._transfer, wake)
         yield from waiter
 
-    def _take_back(self) -> None:
-        with self._lock:
-            if self._unreceive and not self._seen:
-                self._value = _GIVEN_BACK
-                self._unreceive(self._transfer)
-            elif self._value is not _GIVEN_BACK:
-                self.cancel()
-            self._seen = True
-
     def _give_up(self) -> Generator[Any, None, None]:
         import asyncio
 
-        self._take_back()
+        self._transfer.take_back()
         while not self.done():  # The task must not go on while its tensors are in use.
             with contextlib.suppress(asyncio.CancelledError):
                 yield from self._until_done()
 
     def __del__(self) -> None:
-        if self._seen:
+        transfer = self._transfer
+        if transfer.seen():
             return
-        if self._unreceive and not self._is_wanted:
-            self._unreceive(self._transfer)
-            if not self.done():
-                events.when_done(self._transfer, lambda: None)
-        elif self.done():
-            _finish_dropped(self._transfer, self._then)
+        if not transfer.is_wanted():
+            transfer.take_back()
+            if not transfer.done():
+                events.when_done(transfer, lambda: None)
+        elif transfer.done():
+            _finish_dropped(transfer)
         else:
-            then = functools.partial(_finish_dropped, self._transfer, self._then)
-            events.when_done(self._transfer, then)
+            events.when_done(transfer, functools.partial(_finish_dropped, transfer))
+
+
+def future_of(
+    transfer: _core.Transfer,
+    session: object,
+    convert: Callable[[Any], T] | None = None,
+    viewer: _core.Viewer | None = None,
+    then: Callable[[], None] | None = None,
+) -> Future[T]:
+    """It keeps `session` alive, and releases `viewer`'s tensors once it is done.
+
+    `then` completes a transfer that is OK, and `convert` makes the value from its result.
+    """
+    transfer.detach(session, viewer, convert, then)
+    return Future(transfer)
 
 
 def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
@@ -240,5 +183,4 @@ def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
             raise StillPending(
                 f"{count} of {len(pending)} transfers are not done after {timeout} s; they go on"
             )
-        future.done()  # Releases its tensors, even if an earlier one raises.
     return [future.wait() for future in pending]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .. import _core
 from .._common.arguments import Timeout, block_index, seconds_or, whole
-from .._tensors.views import Viewer
+from .._tensors.views import stream_of
 from .future import Future
 
 LeaseEnd = Literal["released", "expired", "revoked", "reader_died"]
@@ -40,7 +40,9 @@ class Lease:
     @property
     def returned(self) -> Future[LeaseEnd]:
         """Done once it has ended and no peer uses the blocks any more. Its result says how."""
-        return _LeaseFuture(self._native.returned(), self._pool, _ENDS.__getitem__)
+        transfer = self._native.returned()
+        transfer.detach(self._pool, None, _ENDS.__getitem__, None)
+        return _LeaseFuture(transfer)
 
     def revoke(self) -> None:
         """Ends it, and fails the transfers under way. Wait for `returned` before reusing blocks."""
@@ -90,7 +92,7 @@ class Pool:
             block_index(index, "index"),
             seconds_or(ttl, DEFAULT_TTL),
             whole(readers, "readers"),
-            Viewer.stream_of(self._sample, stream),
+            stream_of(self._sample, stream),
         )
         return Lease(native, self)
 

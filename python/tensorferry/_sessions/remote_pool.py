@@ -7,8 +7,8 @@ from typing import Any
 from .. import _core
 from .._common.arguments import Timeout, block_index, encode_meta, seconds, text, whole
 from .._errors import InvalidArgument
-from .._tensors.views import Viewer, one_for_each_stream
-from .future import Future, finish
+from .._tensors.views import Viewer, one_for_each_stream, stream_of
+from .future import Future, future_of
 
 Index = Iterable[int] | None
 Slices = Mapping[int, slice | range | tuple[int, int]] | None
@@ -48,7 +48,7 @@ class PreparedTransfer:
         stream: Any = None,
     ) -> None:
         """As `RemotePool.read` or `write`. To run again on one ticket, pass `release=False`."""
-        finish(self._start(release, notice, meta, timeout, stream))
+        self._start(release, notice, meta, timeout, stream).finish()
 
     def irun(
         self,
@@ -61,12 +61,12 @@ class PreparedTransfer:
     ) -> Future[None]:
         """As `run`, without waiting."""
         transfer = self._start(release, notice, meta, timeout, stream)
-        return Future(transfer, self._session, lambda _: None)
+        return future_of(transfer, self._session)
 
     def _start(
         self, release: bool, notice: str | None, meta: Any, timeout: Timeout, stream: Any
     ) -> _core.Transfer:
-        handle = Viewer.stream_of(self._sample, stream)
+        handle = stream_of(self._sample, stream)
         return self._native.run(_options(release, notice, meta, timeout, handle))
 
 
@@ -118,7 +118,7 @@ class RemotePool:
         with Viewer(stream, writes=True, blocks=True) as viewer:
             blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
             options = _options(release, notice, meta, timeout, viewer.stream)
-            finish(self._native.move(False, blocks, views, options))
+            self._native.move(False, blocks, views, options).finish()
             return out
 
     def iread(
@@ -139,7 +139,7 @@ class RemotePool:
         with Viewer(stream, writes=True) as viewer:
             blocks, views = self._lay_out(out, ticket, index, out_index, slices, viewer)
             options = _options(release, notice, meta, timeout, viewer.stream)
-            return Future(
+            return future_of(
                 self._native.move(False, blocks, views, options),
                 self._session,
                 lambda _: out,
@@ -164,7 +164,7 @@ class RemotePool:
         with Viewer(stream, writes=False, blocks=True) as viewer:
             blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
             options = _options(release, notice, meta, timeout, viewer.stream)
-            finish(self._native.move(True, blocks, views, options))
+            self._native.move(True, blocks, views, options).finish()
 
     def iwrite(
         self,
@@ -184,11 +184,8 @@ class RemotePool:
         with Viewer(stream, writes=False) as viewer:
             blocks, views = self._lay_out(value, ticket, index, value_index, slices, viewer)
             options = _options(release, notice, meta, timeout, viewer.stream)
-            return Future(
-                self._native.move(True, blocks, views, options),
-                self._session,
-                lambda _: None,
-                viewer,
+            return future_of(
+                self._native.move(True, blocks, views, options), self._session, None, viewer
             )
 
     def prepare_read(

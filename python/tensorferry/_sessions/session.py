@@ -1,24 +1,15 @@
 """Sending and receiving."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from .. import _core
 from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
-from .._common.events import logger
-from .._errors import Aborted, Cancelled, Error
 from .._tensors.modules import destination_of, tensors_of
-from .._tensors.results import to_python
-from .._tensors.views import Viewer, Views, is_known
-from .future import Future, finish
+from .future import Future
 from .steps import Steps
 from .watch import MemberWatch
-
-T = TypeVar("T")
-_Received = tuple[str, bytes, Any]  # The source, meta, and a native tensor or a dict of them.
 
 ANY: Final[str] = _core.ANY
 """As `source`: whichever member sends first."""
@@ -52,21 +43,12 @@ class Path:
     """Whether the tensors' bytes are encrypted, which only tcp can do."""
 
 
-def _value(out: object, outcome: _Received) -> Any:
-    if out is not None:
-        return out
-    tensors = outcome[2]
-    if isinstance(tensors, dict):
-        return {name: to_python(tensor) for name, tensor in tensors.items()}
-    return to_python(tensors)
+def _message(received: tuple[Any, str, bytes], out: object = None) -> Message:
+    allocated, source, meta = received
+    return Message(allocated if out is None else out, source, decode_meta(meta))
 
 
-def _message(out: object, outcome: _Received) -> Message:
-    return Message(_value(out, outcome), outcome[0], decode_meta(outcome[1]))
-
-
-def _nothing(_outcome: None) -> None:
-    return None
+_core.set_message_hooks(tensors_of, destination_of, _message)
 
 
 class Session(Steps):
@@ -113,8 +95,8 @@ class Session(Steps):
         That may be only after its receive is posted, so an exchange needs `isend`. `meta` is bytes,
         or what JSON can hold, up to 64 KiB.
         """
-        with Viewer(stream, writes=False, blocks=True) as viewer:
-            finish(self._send(name, value, to, step, meta, timeout, viewer))
+        raw = None if meta is None else encode_meta(meta)
+        _core.send(self._native, name, value, to, step, raw, timeout, stream)
 
     def isend(
         self,
@@ -128,9 +110,8 @@ class Session(Steps):
         stream: Any = None,
     ) -> Future[None]:
         """As `send`, without waiting. The tensors must stay unchanged until the future is done."""
-        with Viewer(stream, writes=False) as viewer:
-            transfer = self._send(name, value, to, step, meta, timeout, viewer)
-            return Future(transfer, self, _nothing, viewer)
+        raw = None if meta is None else encode_meta(meta)
+        return Future(_core.isend(self, name, value, to, step, raw, timeout, stream))
 
     def recv(
         self,
@@ -149,7 +130,8 @@ class Session(Steps):
         `out` it allocates: on `device`, or the device that the sender named, or in host memory.
         Raises `EndOfStream` once the source has called `end`.
         """
-        return self._recv(_value, name, source, step, out, device, timeout, stream)
+        where = None if device is None else self._name_of(device)
+        return _core.recv(self._native, name, source, step, out, where, timeout, stream)
 
     def irecv(
         self,
@@ -163,7 +145,8 @@ class Session(Steps):
         stream: Any = None,
     ) -> Future[Any]:
         """As `recv`, without waiting."""
-        return self._irecv(_value, name, source, step, out, device, timeout, stream)
+        where = None if device is None else self._name_of(device)
+        return Future(_core.irecv(self, name, source, step, out, where, timeout, stream))
 
     def recv_message(
         self,
@@ -177,7 +160,11 @@ class Session(Steps):
         stream: Any = None,
     ) -> Message:
         """As `recv`, with the sender's name and `meta`."""
-        return self._recv(_message, name, source, step, out, device, timeout, stream)
+        where = None if device is None else self._name_of(device)
+        message: Message = _core.recv_message(
+            self._native, name, source, step, out, where, timeout, stream
+        )
+        return message
 
     def irecv_message(
         self,
@@ -191,11 +178,12 @@ class Session(Steps):
         stream: Any = None,
     ) -> Future[Message]:
         """As `recv_message`, without waiting."""
-        return self._irecv(_message, name, source, step, out, device, timeout, stream)
+        where = None if device is None else self._name_of(device)
+        return Future(_core.irecv_message(self, name, source, step, out, where, timeout, stream))
 
     def end(self, name: str, to: str, *, timeout: Timeout = None) -> None:
         """Ends the stream `name` to one worker, at every step, after what was already sent."""
-        finish(self._native.end(text(name, "name"), text(to, "to"), seconds(timeout)))
+        self._native.end(text(name, "name"), text(to, "to"), seconds(timeout)).finish()
 
     def members(self, job: str | None = None) -> list[str]:
         """The members' full names in order, of one job or of all."""
@@ -234,103 +222,3 @@ class Session(Steps):
         """Ends the session for every member. Repeatable."""
         self._native.close(seconds(timeout))
         self._stop_sharing()
-
-    def _send(
-        self,
-        name: str,
-        value: Any,
-        to: str,
-        step: int,
-        meta: Any,
-        timeout: Timeout,
-        viewer: Viewer,
-    ) -> _core.Transfer:
-        views = viewer.view_all(value if is_known(value) else tensors_of(value))
-        raw = b"" if meta is None else encode_meta(meta)
-        return self._native.send(
-            text(name, "name"),
-            views,
-            text(to, "to"),
-            whole(step, "step"),
-            raw,
-            seconds(timeout),
-            viewer.stream,
-        )
-
-    def _recv(
-        self,
-        convert: Callable[[Any, Any], T],
-        name: str,
-        source: str,
-        step: int,
-        out: Any,
-        device: Any,
-        timeout: Timeout,
-        stream: Any,
-    ) -> T:
-        tensors, then = (out, None) if out is None or is_known(out) else destination_of(out)
-        with Viewer(stream, writes=True, blocks=True) as viewer:
-            views = None if out is None else viewer.view_all(tensors)
-            transfer = self._post(name, source, step, views, device, timeout, viewer)
-            outcome = finish(transfer, self._unreceive)
-            try:
-                if then:
-                    then()
-                return convert(out, outcome)
-            except KeyboardInterrupt:  # Just as the message came.
-                self._unreceive(transfer)
-                raise
-
-    def _irecv(
-        self,
-        convert: Callable[[Any, Any], T],
-        name: str,
-        source: str,
-        step: int,
-        out: Any,
-        device: Any,
-        timeout: Timeout,
-        stream: Any,
-    ) -> Future[T]:
-        tensors, then = destination_of(out)
-        with Viewer(stream, writes=True) as viewer:
-            views = None if out is None else viewer.view_all(tensors)
-            return Future(
-                self._post(name, source, step, views, device, timeout, viewer),
-                self,
-                functools.partial(convert, out),
-                viewer,
-                then=then,
-                unreceive=self._unreceive,
-                is_wanted=out is not None,
-            )
-
-    def _post(
-        self,
-        name: str,
-        source: str,
-        step: int,
-        views: Views | None,
-        device: Any,
-        timeout: Timeout,
-        viewer: Viewer,
-    ) -> _core.Transfer:
-        where = "" if device is None else self._name_of(device)
-        return self._native.recv(
-            text(name, "name"),
-            views,
-            text(source, "source"),
-            whole(step, "step"),
-            where,
-            seconds(timeout),
-            viewer.stream,
-        )
-
-    def _unreceive(self, transfer: _core.Transfer) -> None:
-        try:
-            self._native.unreceive(transfer)
-        except (Aborted, Cancelled):  # No receive can follow.
-            transfer.cancel()
-        except Error as error:
-            transfer.cancel()
-            logger.warning("the message of a cancelled receive may be lost: %s", error)

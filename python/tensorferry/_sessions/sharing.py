@@ -20,7 +20,7 @@ from .._tensors.modules import destination_of, tensors_of
 from .._tensors.results import to_python
 from .._tensors.shards import ShardView, view_shards
 from .._tensors.views import Viewer, dtype_code, one_for_each_stream
-from .future import Future, finish
+from .future import Future, future_of
 from .pool import Pool, name_layers
 from .publication import Fetched, Publication
 from .remote_pool import RemotePool
@@ -172,9 +172,8 @@ class Sharing:
         tensors, then = destination_of(out)
         with Viewer(stream, writes=True, blocks=not serve) as viewer:
             shards = None if out is None else view_shards(tensors, viewer, skip_non_tensors)
-            outcome = finish(
-                self._fetch(name, version, shards, cast, serve, device, timeout, viewer)
-            )
+            transfer = self._fetch(name, version, shards, cast, serve, device, timeout, viewer)
+            outcome = transfer.finish()
         if then:
             then()
         return self._fetched(name, tensors, out if then else None, outcome)
@@ -198,7 +197,7 @@ class Sharing:
             shards = None if out is None else view_shards(tensors, viewer, skip_non_tensors)
             transfer = self._fetch(name, version, shards, cast, serve, device, timeout, viewer)
             convert = functools.partial(self._fetched, name, tensors, out if then else None)
-            return Future(transfer, self, convert, None if serve else viewer, then=then)
+            return future_of(transfer, self, convert, None if serve else viewer, then=then)
 
     def expose(
         self,

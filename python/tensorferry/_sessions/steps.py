@@ -9,7 +9,7 @@ from .._errors import InvalidArgument
 from .._graphs.graph import Graph, Names, names, native_graph
 from .._tensors.results import to_graph_value
 from .._tensors.views import Viewer, as_tensor
-from .future import Future, finish
+from .future import Future, future_of
 from .sharing import Sharing
 
 Feeds = Mapping[str, Any]
@@ -45,7 +45,7 @@ class _Arguments:
         self.feeds = viewer.view_dict(
             {name: as_tensor(value, None) for name, value in (feeds or {}).items()}
         )
-        viewer.writes = True
+        viewer.begin_destinations()
         named = (
             []
             if out is None
@@ -103,7 +103,7 @@ class Callable:
         """As `Session.run`. Without `feeds` or `out`, it uses those that it is bound to."""
         with Viewer(stream, writes=False, blocks=True) as viewer:
             transfer, arguments = self._start(feeds, out, device, timeout, viewer)
-            return arguments.result(finish(transfer))
+            return arguments.result(transfer.finish())
 
     __call__ = run
 
@@ -118,7 +118,7 @@ class Callable:
         """As `run`, without waiting. The tensors are in use until the future is done."""
         with Viewer(stream, writes=False) as viewer:
             transfer, arguments = self._start(feeds, out, device, timeout, viewer)
-            return Future(transfer, self._session, arguments.result, viewer)
+            return future_of(transfer, self._session, arguments.result, viewer)
 
     def release(self) -> None:
         """Lets the workers forget it once the steps that were started have ended."""

@@ -1,12 +1,15 @@
-"""Turns what the library allocated into the sender's kind of tensor, without copying it."""
+"""Turns what the library allocated into the sender's kind of tensor, without copying it.
+
+The extension makes NumPy's and PyTorch's host tensors, and calls here for the rest.
+"""
 
 import functools
 import importlib
 from typing import Any
 
 from .. import _core
-from .torch_streams import add_torch_streams
-from .views import DTYPES, NUMPY, OTHER
+from .streams import add_torch_streams
+from .views import DTYPES, NUMPY, OTHER, TORCH
 
 
 class Tensor:
@@ -14,7 +17,7 @@ class Tensor:
 
     def __init__(self, native: _core.Tensor) -> None:
         self._native = native
-        code, shape, self._gpu, _ = native.describe()
+        code, shape, self._gpu = native.describe()
         self.shape: tuple[int, ...] = shape
         self.dtype: str = DTYPES[code]
         self.device: str = "cpu" if self._gpu < 0 else f"cuda:{self._gpu}"
@@ -34,9 +37,9 @@ class Tensor:
         return memoryview(self._native.export(True))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        array = _as_numpy(self._native, self.dtype, self.shape, self._gpu)
-        if array is None:
+        if self._gpu >= 0 or _dtype_in(NUMPY, self.dtype) is None:
             raise TypeError(f"NumPy cannot hold {self!r}")
+        array = _core.to_python(self._native, NUMPY, True)
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
 
@@ -48,51 +51,43 @@ def _library(name: str) -> Any:
         return None
 
 
-@functools.cache
-def _numpy_dtype(name: str) -> Any:
+def _dtype_in(library: int, name: str) -> Any:
+    """None if the library is missing, or lacks that type."""
+    if library == TORCH:
+        return getattr(_library("torch"), name, None)
     numpy = _library("numpy")
     if numpy is None:
         return None
     if name == "bool" or hasattr(numpy, name):
         return numpy.dtype(name)
-    return getattr(_library("ml_dtypes"), name, None)
+    scalar = getattr(_library("ml_dtypes"), name, None)
+    return None if scalar is None else numpy.dtype(scalar)
 
 
-def _as_numpy(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int) -> Any:
-    dtype = _numpy_dtype(name)
-    if dtype is None or gpu >= 0:
-        return None
-    return _library("numpy").ndarray(shape, dtype, native.export(True))
-
-
-def _as_torch(native: _core.Tensor, name: str, shape: tuple[int, ...], gpu: int) -> Any:
-    torch = _library("torch")
-    if gpu >= 0:
-        if not torch.cuda.is_available():
-            return None
-        add_torch_streams(torch, gpu)
-    dtype = getattr(torch, name, None)
+def _other_result(native: _core.Tensor, library: int) -> Any:
+    """On a GPU, NumPy's tensors become PyTorch's too."""
+    code, shape, gpu = native.describe()
+    torch = _library("torch") if gpu >= 0 and library != OTHER else None
+    if torch is None or not torch.cuda.is_available():
+        return Tensor(native)
+    add_torch_streams(torch, gpu)
+    dtype = _dtype_in(TORCH, DTYPES[code])
     if dtype is None:
-        return None
+        return Tensor(native)
     if 0 in shape:
-        return torch.empty(shape, dtype=dtype, device="cpu" if gpu < 0 else f"cuda:{gpu}")
-    if gpu < 0:
-        flat = torch.frombuffer(native.export(True), dtype=dtype)
-    else:  # As bytes, because older versions know fewer of DLPack's types than of their own.
-        flat = torch.from_dlpack(native.export(True).__dlpack__()).view(dtype)
+        return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu}")
+    # As bytes, because older versions know fewer of DLPack's types than of their own.
+    flat = torch.from_dlpack(native.export(True).__dlpack__()).view(dtype)
     return flat.view(shape).detach()  # To autograd it is no view of anything.
 
 
 def to_python(native: _core.Tensor, default_origin: int = OTHER, *, always: bool = False) -> Any:
-    code, shape, gpu, origin = native.describe()
-    origin = default_origin if origin == OTHER or always else origin
-    result = None
-    if origin != OTHER:
-        convert = _as_numpy if origin == NUMPY and gpu < 0 else _as_torch
-        result = convert(native, DTYPES[code], shape, gpu)
-    return Tensor(native) if result is None else result
+    return _core.to_python(native, default_origin, always)
 
 
 def to_graph_value(native: _core.Tensor) -> Any:
     """Defaults to NumPy, since a tensor that an op made came from neither PyTorch nor NumPy."""
-    return to_python(native, NUMPY)
+    return _core.to_python(native, NUMPY, False)
+
+
+_core.set_result_hooks(_dtype_in, _other_result)

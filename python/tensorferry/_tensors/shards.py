@@ -50,6 +50,8 @@ def view_shards(
 
 def _parts_of(value: Any) -> Iterable[tuple[Any, tuple[int, ...], tuple[int, ...]]]:
     shards: Iterable[Shard]
+    if _core.is_plain(value):  # Quicker than the questions below.
+        return [(value, (), ())]
     if isinstance(value, Shard):
         shards = [value]
     elif isinstance(value, list | tuple) and all(isinstance(each, Shard) for each in value):

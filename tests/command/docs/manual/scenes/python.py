@@ -1,9 +1,22 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 from manual import stage
 
+import tensorferry as ferry
+
 assert stage.python("ferry.Master").printed == "[[0 1 2]\n [3 4 5]] shm\n"
+
+with (
+    ferry.Master("127.0.0.1:0") as master,
+    ferry.Worker("loader/0", master.address) as loader,
+    ferry.Worker("trainer/0", master.address) as trainer,
+):
+    receiving = trainer.join("demo").irecv("batch", source="loader/0")
+    images = np.arange(224, dtype=np.uint8)
+    stage.python("worker.empty", worker=loader, session=loader.join("demo"), images=images)
+    assert (receiving.wait() == images).all()
 
 Path("rank.py").write_text(f"""
 import types, tensorferry as ferry
