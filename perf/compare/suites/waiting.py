@@ -72,12 +72,12 @@ def from_python(transport: str) -> list[Target]:
     ]
 
 
-def large_send(transport: str) -> Target:
+def large_send(transport: str) -> list[Target]:
     ours = beside_busy_loops(partial(bench, transport, "send", 64 * MIB))
     plain = beside_busy_loops(partial(socket_stream, "send", 64 * MIB))
     baselines = [Baseline(SOCKETS["tcp"], plain.figure("gib_per_s"))]
     name = f"64 MiB beside busy loops, {transport}"
-    return Target(name, "GiB/s", ours.figure("gib_per_s"), baselines)
+    return [Target(name, "GiB/s", ours.figure("gib_per_s"), baselines)]
 
 
 def under_quota(transport: str) -> list[Target]:
@@ -96,7 +96,7 @@ def under_quota(transport: str) -> list[Target]:
 
 
 def targets() -> list[Target]:
-    makers = [from_cpp, from_python, lambda transport: [large_send(transport)]]
+    makers = [from_cpp, from_python, large_send]
     try:
         with cpu_quota(QUOTA):
             makers.append(under_quota)
