@@ -36,18 +36,20 @@ SpinPolicy::Step SpinPolicy::OnIdle(Instant now, bool bulk) {
   }
   if (state_ == State::kSleeping) return Step::kSleep;
   just_gave_way_ = false;
-  spun_ += now - std::exchange(counted_until_, now);
-  if (state_ == State::kSpinningBriefly) {
-    if (spun_ <= kBusySpin) return Step::kPoll;
+  const bool briefly = state_ == State::kSpinningBriefly;
+  const Nanos limit = briefly ? kBusySpin : bulk ? kBulkSpin : kSpin;
+  // Any more is time in which the thread did not run.
+  spun_ = std::min(spun_ + (now - std::exchange(counted_until_, now)), limit);
+  if (spun_ < limit) {
+    return !briefly && (shares_core_ || spun_ > kShortSpin) ? Step::kYield : Step::kPoll;
+  }
+  if (briefly) {
     --sleeps_left_;
     spins_to_skip_ = (1 << misses_) - 1;
     misses_ = std::min(misses_ + 2, kMaxMisses);
   }
-  if (state_ == State::kSpinningBriefly || spun_ > (bulk ? kBulkSpin : kSpin)) {
-    EndSpin(State::kSleeping);
-    return Step::kSleep;
-  }
-  return shares_core_ || spun_ > kShortSpin ? Step::kYield : Step::kPoll;
+  EndSpin(State::kSleeping);
+  return Step::kSleep;
 }
 
 void SpinPolicy::OnYield(Instant before, Instant after) {

@@ -23,7 +23,8 @@ class SpinPolicy {
   // Up to here a spin costs about as much as a sleep. From here on it offers the core to others,
   // which is a system call, so a round trip over TCP should be over by then.
   static constexpr Nanos kShortSpin = std::chrono::microseconds(30);
-  static constexpr Nanos kBusySpin = std::chrono::microseconds(50);
+  // Enough for most sleeping peers, so that two can get back to spinning.
+  static constexpr Nanos kBusySpin = std::chrono::microseconds(100);
   // Yielding again may lose a time slice, so on cores that stay busy it waits for one of these.
   static constexpr int64_t kMaxSleepsInPause = 8192;
   static constexpr Nanos kMaxPause = std::chrono::seconds(2);

@@ -45,7 +45,7 @@ class MadeUpPoller {
 
   void MeetBusyCores() {
     yield_takes = 4ms;
-    Wait(100us, 2);
+    Wait(150us, 2);
     ASSERT_TRUE(policy.cores_are_busy(now));
   }
 
@@ -57,10 +57,10 @@ class MadeUpPoller {
 TEST(SpinPolicy, OnIdleCoresSpinsThenYieldsThenSleeps) {
   MadeUpPoller poller;
   EXPECT_THAT(poller.Wait(20us), testing::FieldsAre(20us, 0, 0));
-  EXPECT_THAT(poller.Wait(100us), testing::FieldsAre(100us, testing::Gt(0), 0));
-  EXPECT_THAT(poller.Wait(1s), testing::FieldsAre(SpinPolicy::kSpin + 1us, testing::_, 1));
+  EXPECT_THAT(poller.Wait(150us), testing::FieldsAre(150us, testing::Gt(0), 0));
+  EXPECT_THAT(poller.Wait(1s), testing::FieldsAre(SpinPolicy::kSpin, testing::_, 1));
   EXPECT_EQ(poller.Wait(1ms, 1, /*bulk=*/true).sleeps, 0);
-  EXPECT_EQ(poller.Wait(1s, 1, /*bulk=*/true).spun, SpinPolicy::kBulkSpin + 1us);
+  EXPECT_EQ(poller.Wait(1s, 1, /*bulk=*/true).spun, SpinPolicy::kBulkSpin);
 }
 
 TEST(SpinPolicy, DoesNotSpinAfterAWakeUpThatBroughtNoWork) {
@@ -85,9 +85,9 @@ TEST(SpinPolicy, ToleratesRareInterruptions) {
   MadeUpPoller poller;
   for (int i = 0; i < 20; ++i) {
     poller.yield_takes = 3ms;
-    poller.Wait(100us);
+    poller.Wait(150us);
     poller.yield_takes = 0us;
-    EXPECT_EQ(poller.Wait(100us, 300).sleeps, 0);
+    EXPECT_EQ(poller.Wait(150us, 200).sleeps, 0);
   }
 }
 
@@ -95,10 +95,10 @@ TEST(SpinPolicy, OnBusyCoresRarelyYieldsAndHardlySpinsInVain) {
   MadeUpPoller poller;
   poller.MeetBusyCores();
   constexpr int kWaits = 100'000;
-  const MadeUpPoller::Waited waited = poller.Wait(100us, kWaits);
+  const MadeUpPoller::Waited waited = poller.Wait(150us, kWaits);
   EXPECT_GT(waited.yields, 0);
   EXPECT_LT(waited.yields, kWaits / 4000);
-  EXPECT_LT(waited.spun, kWaits * 500ns);
+  EXPECT_LT(waited.spun, kWaits * 1us);
 }
 
 TEST(SpinPolicy, OnBusyCoresKeepsSpinningBrieflyWhileThatFindsWork) {
@@ -106,14 +106,14 @@ TEST(SpinPolicy, OnBusyCoresKeepsSpinningBrieflyWhileThatFindsWork) {
   poller.MeetBusyCores();
   for (int slice = 0; slice < 10; ++slice) {
     EXPECT_THAT(poller.Wait(40us, 100), testing::FieldsAre(4ms, 0, 0));
-    EXPECT_THAT(poller.Wait(4ms), testing::FieldsAre(SpinPolicy::kBusySpin + 1us, 0, 1));
+    EXPECT_THAT(poller.Wait(4ms), testing::FieldsAre(SpinPolicy::kBusySpin, 0, 1));
   }
 }
 
 TEST(SpinPolicy, OnBusyCoresNoticesThatBriefSpinsPayAgain) {
   MadeUpPoller poller;
   poller.MeetBusyCores();
-  poller.Wait(100us, 100);
+  poller.Wait(150us, 100);
   EXPECT_GT(poller.Wait(5us, 256).sleeps, 0);
   EXPECT_EQ(poller.Wait(5us, 256).sleeps, 0);
 }
@@ -122,14 +122,14 @@ TEST(SpinPolicy, NoticesThatCoresAreIdleAgain) {
   for (const bool after_a_rest : {false, true}) {
     MadeUpPoller poller;
     poller.MeetBusyCores();
-    poller.Wait(100us, 30'000);
+    poller.Wait(150us, 30'000);
     poller.yield_takes = 0us;
     if (after_a_rest) {
       poller.now += SpinPolicy::kMaxPause;
     } else {
-      poller.Wait(100us, SpinPolicy::kMaxSleepsInPause);
+      poller.Wait(150us, SpinPolicy::kMaxSleepsInPause);
     }
-    EXPECT_EQ(poller.Wait(100us, 100).sleeps, 0);
+    EXPECT_EQ(poller.Wait(150us, 100).sleeps, 0);
   }
 }
 
@@ -137,7 +137,16 @@ TEST(SpinPolicy, LongSpinsGetATenthOfAQuota) {
   MadeUpPoller poller(0.5);
   const double share = poller.Wait(1ms, 10'000).spun / 10.0s;
   EXPECT_NEAR(share, 0.05, 0.002);
-  EXPECT_EQ(MadeUpPoller(16).Wait(100us, 10'000).sleeps, 0);
+  EXPECT_EQ(MadeUpPoller(16).Wait(150us, 10'000).sleeps, 0);
+}
+
+TEST(SpinPolicy, TimeWithoutTheCoreIsNotChargedToAQuota) {
+  MadeUpPoller poller(0.5);
+  poller.policy.ExpectWork();
+  poller.policy.OnIdle(poller.now, false);
+  poller.now += 50ms;
+  EXPECT_EQ(poller.policy.OnIdle(poller.now, false), SpinPolicy::Step::kSleep);
+  EXPECT_EQ(poller.Wait(150us).sleeps, 0);
 }
 
 TEST(SpinPolicy, ShortSpinsAreCheaperThanSleepingUnderAQuota) {
