@@ -68,49 +68,32 @@ struct AliasedBytes {
   nb::handle storage;
 };
 
-// A storage that points to bytes which it does not own.
+// By identity and address. Nothing gives up the GIL between a change here and its swap.
+auto& SwappedStorages() {
+  using Key = std::pair<uintptr_t, uintptr_t>;
+  static auto* const kAll = new absl::flat_hash_map<Key, std::weak_ptr<SwappedStorage>>();
+  return *kAll;
+}
+
+std::shared_ptr<SwappedStorage> FindSwapped(const Storage& storage) {
+  const auto found = SwappedStorages().find(std::pair(storage.identity, storage.address));
+  return found == SwappedStorages().end() ? nullptr : found->second.lock();
+}
+
+// A storage that points to another's bytes, and keeps `bytes` alive.
 struct Alias {
   nb::object storage;
   std::shared_ptr<AliasedBytes> bytes;
 };
 
-// Making an alias takes most of a hold's time, and programs use the same memory again and again.
-constexpr size_t kMaxSpareAliases = 4096;
-
-// Nothing gives up the GIL between a change to `swapped` and its swap.
-struct StorageTables {
-  using Key = std::pair<uintptr_t, uintptr_t>;
-  absl::flat_hash_map<Key, std::weak_ptr<SwappedStorage>> swapped;  // By identity and address.
-  absl::flat_hash_map<Key, Alias> spare_aliases;                    // By address and size.
-};
-
-StorageTables& Tables() {
-  static auto* const kTables = new StorageTables();
-  return *kTables;
-}
-
-std::shared_ptr<SwappedStorage> FindSwapped(const Storage& storage) {
-  const auto found = Tables().swapped.find(std::pair(storage.identity, storage.address));
-  return found == Tables().swapped.end() ? nullptr : found->second.lock();
-}
-
-Alias TakeAlias(const Torch& torch, const Storage& of) {
-  if (auto spare = Tables().spare_aliases.extract(std::pair(of.address, of.size))) {
-    return std::move(spare.mapped());
-  }
+// This is most of a hold's time, but aliases must not be kept for reuse. Their small allocations
+// would lie between the program's freed tensors, and glibc's heap would grow by a tensor for each.
+Alias MakeAlias(const Torch& torch, const Storage& of) {
   auto bytes = std::make_shared<AliasedBytes>();
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   TensorView all(reinterpret_cast<uint8_t*>(of.address), {static_cast<int64_t>(of.size)});
   nb::object storage = Ask<"untyped_storage">(torch.Wrap(Tensor(std::move(all), bytes), {}));
-  // A spare one may point to freed memory, so gc.get_objects() must not show it.
-  if (PyObject_GC_IsTracked(storage.ptr()) != 0) PyObject_GC_UnTrack(storage.ptr());
   return {std::move(storage), std::move(bytes)};
-}
-
-void KeepAlias(const Storage& of, Alias alias) {
-  auto& spares = Tables().spare_aliases;
-  if (spares.size() >= kMaxSpareAliases) std::ignore = std::exchange(spares, {});
-  spares.try_emplace(std::pair(of.address, of.size), std::move(alias));
 }
 
 // Other processes know shared memory by its owner, and so does CUDA pinned memory.
@@ -133,13 +116,13 @@ class SwappedStorage {
   SwappedStorage& operator=(const SwappedStorage&) = delete;
 
   ~SwappedStorage() {
-    Tables().swapped.erase(std::pair(storage_.identity, storage_.address));
+    SwappedStorages().erase(std::pair(storage_.identity, storage_.address));
     if (Py_IsInitialized() == 0) return;
     const nb::error_scope keep_raised;
     try {
       if (nb::cast<uintptr_t>(Ask<"data_ptr">(storage_.object)) != storage_.address) return;
       Ask<"_swap_data_ptr_">(storage_.object, bytes_->storage);
-      KeepAlias(storage_, {nb::steal(std::exchange(bytes_->storage, {})), bytes_});
+      std::exchange(bytes_->storage, {}).dec_ref();
     } catch (nb::python_error& error) {
       error.discard_as_unraisable(storage_.object.type());
     }
@@ -160,7 +143,7 @@ std::shared_ptr<Hold> Hold::Take(const Torch& torch, nb::handle tensor, const St
   std::shared_ptr<SwappedStorage> swapped = FindSwapped(storage);
   if (swapped != nullptr) return std::make_shared<Hold>(std::move(swapped));
   if (!CanHold(torch, tensor, storage.object)) return nullptr;
-  Alias alias = TakeAlias(torch, storage);
+  Alias alias = MakeAlias(torch, storage);
   // Other threads may have run meanwhile.
   if (nb::cast<uintptr_t>(Ask<"data_ptr">(storage.object)) != storage.address) {
     Check(Invalid("its storage has been freed, moved or made smaller than the tensor"));
@@ -168,7 +151,7 @@ std::shared_ptr<Hold> Hold::Take(const Torch& torch, nb::handle tensor, const St
   swapped = FindSwapped(storage);
   if (swapped == nullptr) {
     swapped = std::make_shared<SwappedStorage>(storage, std::move(alias));
-    Tables().swapped[std::pair(storage.identity, storage.address)] = swapped;
+    SwappedStorages()[std::pair(storage.identity, storage.address)] = swapped;
   }
   return std::make_shared<Hold>(std::move(swapped));
 }

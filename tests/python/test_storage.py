@@ -1,6 +1,6 @@
 """PyTorch frees and moves bytes under tensors that the library still uses."""
 
-import gc
+import mmap
 import threading
 import weakref
 
@@ -226,27 +226,27 @@ def test_fsdp_cannot_free_borrowed_parameters(master, programs):
     )
 
 
-def test_storage_can_be_held_again_and_again(pair):
-    tensor = sevens()
-    for fill in range(3):
-        sending = pair.a.isend("x", tensor.fill_(fill), to="b/0")
-        assert is_held(tensor)
-        assert (pair.b.recv("x", source="a/0") == fill).all()
-        sending.wait()
-        assert not is_held(tensor)
-    address = tensor.data_ptr()
-    free(tensor)
-    storages = [each for each in gc.get_objects() if type(each) is torch.UntypedStorage]
-    assert not [each for each in storages if each.nbytes() and each.data_ptr() == address]
-
-
-def test_thousands_of_storages_are_held_and_given_back(pair):
-    tensors = {str(i): torch.full((1,), i) for i in range(5000)}
-    for version in range(2):
-        with pair.a.publish("p", tensors, copy=False, version=version):
-            assert all(map(is_held, tensors.values()))
-        assert not any(map(is_held, tensors.values()))
-    assert torch.cat(list(tensors.values())).tolist() == list(range(5000))
+def test_sending_fresh_tensors_does_not_grow_the_heap(pair, programs):
+    """Anything small that outlived a send would keep glibc from using a freed tensor's place."""
+    sender = programs.start(
+        f"""
+        import torch
+        resident = lambda: int(open("/proc/self/statm").read().split()[1])
+        session = ferry.Worker("c/0", "{pair.master.address}").join("test")
+        before, sends = resident(), []
+        for fill in range(200):
+            batch = {{"x": torch.full((1 << 20,), fill, dtype=torch.int32), "y": torch.ones(64)}}
+            sends.append(session.isend("x", batch, to="b/0"))
+            if len(sends) > 2:
+                sends.pop(0).wait()
+        ferry.wait(sends)
+        print(resident() - before)
+        """
+    )
+    for fill in range(200):
+        assert pair.b.recv("x", source="c/0")["x"][-1] == fill
+    grown = int(programs.finish(sender)) * mmap.PAGESIZE
+    assert grown < 100 * (4 << 20)
 
 
 def test_copy_on_write_destination_leaves_its_twin(pair):

@@ -35,7 +35,7 @@ def _features(fill: int) -> Batch:
 # What makes a batch, and how many are timed.
 KINDS: dict[str, tuple[Callable[[int], Batch], int]] = {
     "float32": (functools.partial(_images, torch.float32), 25),
-    "uint8": (functools.partial(_images, torch.uint8), 80),
+    "uint8": (functools.partial(_images, torch.uint8), 200),
     "small": (_features, 30),
 }
 
