@@ -135,8 +135,8 @@ TEST(SpinPolicy, NoticesThatCoresAreIdleAgain) {
 
 TEST(SpinPolicy, LongSpinsGetATenthOfAQuota) {
   MadeUpPoller poller(0.5);
-  const double share = poller.Wait(1ms, 10'000).spun / 10.0s;
-  EXPECT_NEAR(share, 0.05, 0.002);
+  const Nanos spun = poller.Wait(1ms, 10'000).spun;
+  EXPECT_THAT(spun, testing::AllOf(testing::Gt(480ms), testing::Lt(520ms)));
   EXPECT_EQ(MadeUpPoller(16).Wait(150us, 10'000).sleeps, 0);
 }
 
