@@ -120,7 +120,9 @@ class SwappedStorage {
     if (Py_IsInitialized() == 0) return;
     const nb::error_scope keep_raised;
     try {
-      if (nb::cast<uintptr_t>(Ask<"data_ptr">(storage_.object)) != storage_.address) return;
+      uintptr_t address = 0;
+      const bool is_known = nb::try_cast(Ask<"data_ptr">(storage_.object), address);
+      if (!is_known || address != storage_.address) return;
       Ask<"_swap_data_ptr_">(storage_.object, bytes_->storage);
       std::exchange(bytes_->storage, {}).dec_ref();
     } catch (nb::python_error& error) {
