@@ -88,8 +88,10 @@ absl::Status CheckOptions(const PublishOptions& options) {
   if (!options.copy && (options.dtype || !options.device.empty())) {
     return Invalid("`dtype` and `device` are those of a snapshot, which copy=False does not take");
   }
-  if (options.dtype && !IsCommonFloat(*options.dtype)) {
-    return Invalid("dtype must be float16, bfloat16, float32 or float64, not ",
+  // float8_e8m0fnu is for scales, and would drop the sign of every weight.
+  if (options.dtype &&
+      (!IsCastableFloat(*options.dtype) || options.dtype == DType::kFloat8E8M0FNU)) {
+    return Invalid("dtype must be float16, bfloat16, float32, float64 or a signed float8, not ",
                    Absl(NameOf(*options.dtype)));
   }
   return absl::OkStatus();

@@ -76,3 +76,25 @@ def test_float8_is_cast_only_on_request_and_not_to_integers(pair):
             pair.b.fetch("policy", out={"w": torch.empty(4)})
         with pytest.raises(ferry.InvalidArgument, match="there is no cast"):
             pair.b.fetch("policy", out={"w": torch.empty(4, dtype=torch.uint8)}, cast=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:-1], ids=str)
+def test_a_snapshot_casts_as_pytorch_does_and_leaves_float8_alone(pair, dtype):
+    floats = telling_values(torch.float32)
+    tensors = {
+        "plain": floats,
+        "transposed": floats.clone().nan_to_num().view(-1, 1024).T,
+        "halves": telling_values(torch.float16),
+    }
+    quantized = telling_values(torch.float8_e5m2)
+    with pair.a.publish("policy", tensors | {"quantized": quantized}, dtype=dtype):
+        got = pair.b.fetch("policy")
+    for name, tensor in tensors.items():
+        assert_same_bits(got[name], tensor.to(dtype), NANS_ARE_EXACT and dtype != torch.float64)
+    assert got["quantized"].dtype == quantized.dtype
+    assert_same_bits(got["quantized"], quantized, exact_nans=True)
+
+
+def test_a_snapshot_is_never_cast_to_the_unsigned_float8(pair):
+    with pytest.raises(ferry.InvalidArgument, match="signed float8, not float8_e8m0fnu"):
+        pair.a.publish("policy", {"w": torch.ones(4)}, dtype=torch.float8_e8m0fnu)

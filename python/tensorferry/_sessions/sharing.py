@@ -76,7 +76,8 @@ class Sharing:
         meta: As for `send`, up to 4 KiB.
         copy: With False there is no snapshot: readers read the tensors where they lie, which must
             stay unchanged until the publication is retired.
-        dtype: What the snapshot casts float16, bfloat16, float32 and float64 tensors to.
+        dtype: What the snapshot casts float16, bfloat16, float32 and float64 tensors to:
+            one of those, or a signed float8 dtype. No scale is applied.
         device: Where the snapshot is. By default in host memory, or with `allow_staging=False` on
             each tensor's GPU.
         keep: How many versions of `name` this worker holds, or None for all. It retires earlier
@@ -165,7 +166,8 @@ class Sharing:
 
         out: A module or a dict to fill, by published name, as for `publish`. Without it every
             tensor is allocated whole, on `device` or in host memory.
-        cast: Lets float16, bfloat16, float32 and float64 be fetched as one another.
+        cast: Lets float16, bfloat16, float32, float64 and the float8 dtypes be fetched as one
+            another. No scale is applied.
         serve: Lets others fetch from this worker, and returns that publication. A later fetch into
             the same memory retires it.
         """
