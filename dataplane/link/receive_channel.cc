@@ -362,7 +362,8 @@ bool ReceiveChannel::OnChunk(const ChunkHeader& header, Bytes data, const GrantH
     };
     const auto taken = arrival->writer().Read(*reader, from, header.offset, grant, on_failure);
     if (!taken.ok() || taken->size < size) return on_failure(taken), true;
-  } else if (arrival->destination_->any_gpu() == nullptr) {
+  } else if (arrival->writer_ == nullptr && arrival->destination_->any_gpu() == nullptr &&
+             arrival->destination_->PreferredPieceAt(header.offset) <= size) {
     arrival->destination_->Unpack(header.offset, data);
   } else {
     arrival->writer().Write(header.offset, data);

@@ -130,6 +130,14 @@ std::shared_ptr<Chunker::Piece> Chunker::GrantMapped(uint64_t most) {
   return piece->size > 0 ? piece : nullptr;
 }
 
+std::shared_ptr<Chunker::Piece> Chunker::PackBand(uint64_t size) {
+  if (band_ == nullptr) band_ = std::make_shared<ByteBuffer>();
+  band_->clear();  // The connection is idle, and so has sent the last.
+  payload_.Pack(offset_, band_->Extend(size));
+  return std::make_shared<Piece>(
+      Piece{.size = size, .buffer = {band_->bytes(), band_}, .ready = true});
+}
+
 void Chunker::Stage(Gpu& gpu, Gpu::Place place, uint64_t offset,
                     const std::shared_ptr<Piece>& piece, const OnGpuReading& on_reading) {
   const auto pack = [this, &gpu, place, offset, weak = std::weak_ptr(piece),
@@ -240,6 +248,10 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
       payload_.StretchAt(offset_, connection.max_send_size(), grants ? kMinDirectRun : UINT64_MAX);
   if (run.size() >= std::min(most, kMinUnpackedRun)) {
     return Chunk{{}, run.first(std::min(most, run.size())), /*reads_payload=*/true};
+  }
+  if (const uint64_t band = payload_.PreferredPieceAt(offset_); band > most) {
+    pieces_.push_back(PackBand(band));
+    return NextOfPiece(connection, may_grant);
   }
   if (connection.gathers())
     return Chunk{{}, {}, /*reads_payload=*/true, nullptr, {&payload_, offset_, most}};

@@ -56,7 +56,7 @@ class Chunker final : public Recycled<Chunker> {
   std::optional<BulkPiece> NextForCarrier() REQUIRES_ENGINE;
 
  private:
-  // Memory that the peer will read, or a packed copy of GPU memory.
+  // Memory that the peer will read, or a packed copy of GPU memory or of a band.
   struct Piece {
     uint64_t size = 0;
     GpuBuffer buffer = {};
@@ -75,6 +75,8 @@ class Chunker final : public Recycled<Chunker> {
   absl::StatusOr<std::shared_ptr<Piece>> GrantRuns(uint64_t offset, Gpu* gpu) REQUIRES_ENGINE;
   // Null if the next bytes are not mapped memory.
   std::shared_ptr<Piece> GrantMapped(uint64_t most) REQUIRES_ENGINE;
+  // A chunk holds too few rows of a transposed tensor, so a band of them is packed at once.
+  std::shared_ptr<Piece> PackBand(uint64_t size);
   // Whether the run at `offset` is one to grant.
   bool IsLongRun(uint64_t offset, size_t shortest) const;
   // Packs the piece that starts at `offset` into a buffer. Where one on the GPU fails, it uses the
@@ -100,6 +102,7 @@ class Chunker final : public Recycled<Chunker> {
   uint64_t prepared_ = 0;  // Where the pieces end.
   std::list<std::shared_ptr<Piece>> pieces_;
   size_t sent_of_piece_ = 0;
+  std::shared_ptr<ByteBuffer> band_;
   PayloadRegions regions_;
   uint64_t granted_run_end_ = 0;  // Of the last run that a grant covered, if only in part.
   bool host_registration_failed_ = false;

@@ -19,13 +19,12 @@ MemoryOwner Both(MemoryOwner one, MemoryOwner other) {
 void DestinationWriter::Write(uint64_t offset, Bytes data) {
   if (staging_ && staging_->offset + staging_->filled != offset) FlushStaging();
   while (!data.empty()) {
-    Gpu* gpu = destination_->GpuAt(offset);
+    if (!staging_) BeginStaging(offset, data.size());
     size_t length = 0;
-    if (gpu == nullptr) {
+    if (!staging_) {
       length = destination_->StretchAt(offset, data.size());
       destination_->Unpack(offset, data.first(length));
     } else {
-      if (!staging_) staging_ = {StagedBytes::For(*destination_, offset, Gpu::kStageSize)};
       const MutableBytes room = staging_->buffer.bytes.subspan(staging_->filled);
       length = std::min(room.size(), data.size());
       std::memcpy(room.data(), data.data(), length);
@@ -37,11 +36,22 @@ void DestinationWriter::Write(uint64_t offset, Bytes data) {
   }
 }
 
+void DestinationWriter::BeginStaging(uint64_t offset, size_t size) {
+  if (destination_->GpuAt(offset) != nullptr) {
+    staging_ = {StagedBytes::For(*destination_, offset, Gpu::kStageSize)};
+  } else if (const uint64_t band = destination_->PreferredPieceAt(offset); band > size) {
+    band_.clear();
+    staging_ = {{.offset = offset, .buffer = {band_.Extend(band), nullptr}}};
+  }
+}
+
 void DestinationWriter::FlushStaging() {
   std::optional<Staging> full = std::exchange(staging_, std::nullopt);
   if (!full) return;
-  full->buffer.bytes = full->buffer.bytes.first(full->filled);
-  WriteStaged(*full);
+  const Bytes bytes = full->buffer.bytes = full->buffer.bytes.first(full->filled);
+  if (full->gpu != nullptr) return WriteStaged(*full);
+  status_.Update(destination_->CheckMemory(full->offset, bytes.size()));
+  if (status_.ok()) destination_->Unpack(full->offset, bytes);
 }
 
 void DestinationWriter::WriteStaged(const StagedBytes& staged) {

@@ -31,7 +31,8 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
 
   using Outcome = absl::StatusOr<RemoteReader::Started>;
 
-  // Bytes for a GPU gather until they fill a buffer, a write leaves a gap, or FlushStaging.
+  // Bytes for a GPU or a transposed tensor gather until they fill a buffer, a write leaves a gap,
+  // or FlushStaging.
   void Write(uint64_t offset, Bytes data) REQUIRES_ENGINE;
   void FlushStaging() REQUIRES_ENGINE;
   // Returns as RemoteReader::Read does. If the reader goes on later and then refuses or fails,
@@ -80,11 +81,13 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
                                   GpuBuffer stage = {});
 
  private:
-  // Host memory that collects chunks until they are worth a copy.
+  // Host memory that collects chunks until they are worth a copy. Without a GPU, it holds a band.
   struct Staging : StagedBytes {
     size_t filled = 0;
   };
 
+  // Starts to gather the bytes from `offset` on, unless `size` of them are better written at once.
+  void BeginStaging(uint64_t offset, size_t size);
   GpuCallback Continuation(std::function<Outcome(const absl::Status&)> then);
   void Copy(Gpu& gpu, GpuCopy copy, MemoryOwner held) REQUIRES_ENGINE;
   void CloseGate();
@@ -96,6 +99,7 @@ class DestinationWriter : public std::enable_shared_from_this<DestinationWriter>
   const Payload* destination_;  // Null once released.
   PayloadRegions regions_;
   std::optional<Staging> staging_;
+  ByteBuffer band_;
   std::shared_ptr<MemoryGate> gate_;
   absl::Status status_;
 

@@ -47,7 +47,8 @@ struct PublishOptions {
   // Whether readers get a snapshot. Otherwise they read the tensors where they lie, which must then
   // stay unchanged until the publication is retired.
   bool copy = true;
-  // What the snapshot casts float16, bfloat16, float32 and float64 to: one of those.
+  // What the snapshot casts float16, bfloat16, float32 and float64 to: one of those, or a signed
+  // float8.
   std::optional<DType> dtype = {};
   // Where the snapshot is. Unset: in host memory, or on each tensor's GPU if staging is forbidden.
   std::string device = {};
@@ -87,7 +88,7 @@ struct FetchProgress {
 
 struct FetchOptions {
   std::optional<int64_t> version = {};  // Unset: the newest run's highest, or else its next.
-  // Lets float16, bfloat16, float32 and float64 be fetched as one another.
+  // Lets the float8 dtypes, float16, bfloat16, float32 and float64 be fetched as one another.
   bool cast = false;
   // Whether others may fetch from this worker, from the moment each part is here. Tensors that were
   // cast are not served.

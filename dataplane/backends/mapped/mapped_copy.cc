@@ -12,7 +12,8 @@ MappedCopy::MappedCopy(MappedRuns source, const Payload& destination, uint64_t o
     while (!run.empty()) {
       if (room == 0) {
         pieces_.push_back({offset, 0, runs_.size(), 0});
-        room = kMappedPieceSize;
+        const uint64_t band = destination.PreferredPieceAt(offset);
+        room = band > 0 ? band : kMappedPieceSize;
       }
       const size_t length = runs_.emplace_back(run.first(std::min(room, run.size()))).size();
       pieces_.back().size += length;
@@ -44,11 +45,7 @@ void MappedCopy::Copy(const Piece& piece) {
     const MutexLock lock(mutex_);
     return status_.Update(memory);
   }
-  uint64_t offset = piece.offset;
-  for (const Bytes run : std::span(runs_).subspan(piece.first_run, piece.runs)) {
-    destination_.Unpack(offset, run);
-    offset += run.size();
-  }
+  destination_.UnpackRuns(piece.offset, std::span(runs_).subspan(piece.first_run, piece.runs));
 }
 
 absl::Status MappedCopy::status() const {
