@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 // An acknowledgement of its own doubles the system calls of a request and its reply. It waits for
 // the reply only after this many replies in a row came this quickly.
 constexpr int kQuickRepliesToTrust = 4;
-constexpr Nanos kQuickReply = 50us;  // A Python program needs about 20.
+constexpr Nanos kQuickReply = 50us;  // Time enough for a Python program.
 constexpr size_t kMaxBacklog = 16 << 20;
 // After sending this much, the link lets the engine poll, so that incoming frames get their turn.
 constexpr size_t kBytesPerTurn = 1 << 20;
@@ -168,7 +168,9 @@ void Link::QueueAck(uint32_t channel, bool& listed) {
 void Link::FlushAck() {
   if (unanswered_since_) quick_replies_ = 0;
   unanswered_since_ = engine_.polled_at();
-  quick_replies_ == kQuickRepliesToTrust ? FlushNextRound() : Flush();
+  // On shared memory one costs no system call, and lets a blocked sender post its receive sooner.
+  const bool waits = quick_replies_ == kQuickRepliesToTrust && transport() != Transport::kShm;
+  waits ? FlushNextRound() : Flush();
 }
 
 void Link::Flush() {

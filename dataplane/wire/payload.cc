@@ -256,6 +256,8 @@ void Payload::UnpackRuns(uint64_t offset, std::span<const Bytes> runs) const {
   const Stores stores = preceding_ + size_ > kMaxCachedSize ? Stores::kStreaming : Stores::kCached;
   for (size_t i = 0; i < runs.size(); offset += runs[i++].size()) {
     const Bytes run = runs[i];
+    // One line of a later run, so that its page has been looked up by then.
+    if (i + 3 < runs.size()) PrefetchLine(runs[i + 3].data());
     const Bytes next_run = i + 1 < runs.size() ? runs[i + 1] : Bytes();
     ForEachSlice(offset, run.size(), [&](const Slice& slice, uint64_t done, const Part& part) {
       const Bytes piece = run.subspan(done, slice.length);
