@@ -1,6 +1,7 @@
 // Tells the processor's caches what a large or scattered copy is about to do.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -30,10 +31,37 @@ inline void Prefetch(std::span<const std::byte> run) {
   for (size_t at = 0; at < length; at += kCacheLineBytes) PrefetchLine(run.data() + at);
 }
 
-// A memcpy with streaming stores. `next` is the source of the copy that will follow, if that is
-// known: it is prefetched during this one, which makes scattered pages a quarter faster.
-void StreamingCopy(std::byte* to, const std::byte* from, size_t size,
-                   std::span<const std::byte> next = {});
+// A larger destination would not stay in the caches.
+inline constexpr uint64_t kMaxCachedSize = 16 << 20;
+
+// Copies with streaming stores. It gathers them, since several pages at once, with the next ones
+// prefetched, go a sixth faster than one after another. All are done once it is destroyed.
+class StreamingCopier {
+ public:
+  struct Copy {
+    std::byte* to;
+    const std::byte* from;
+    size_t size;
+  };
+
+  StreamingCopier() {}  // NOLINT(*-member-init, *-use-equals-default): small sends make one too.
+  ~StreamingCopier() {
+    if (count_ > 0) Flush();
+  }
+  StreamingCopier(const StreamingCopier&) = delete;
+  StreamingCopier& operator=(const StreamingCopier&) = delete;
+
+  void Add(const Copy& copy) {
+    if (count_ == copies_.size()) Flush();
+    copies_[count_++] = copy;
+  }
+
+ private:
+  void Flush();
+
+  std::array<Copy, 128> copies_;
+  size_t count_ = 0;
+};
 
 // A store fence. Streaming stores are not ordered with other stores, not even by a lock.
 void EndStreaming();

@@ -39,15 +39,14 @@ class Packer {
   using Packed = std::conditional_t<kPacks, std::byte, const std::byte>;
 
   Packer(const StridedBytes& tensor, uint64_t offset, std::span<Packed> packed, int64_t shift,
-         Stores stores, Bytes next_packed)
+         Stores stores)
       : tensor_(tensor),
         run_(tensor.run_size()),
         offset_(offset),
         end_(offset + packed.size()),
         packed_(packed.data()),
         shift_(shift),
-        stores_(stores),
-        next_packed_(next_packed) {}
+        stores_(stores) {}
 
   void Copy() {
     if (const std::optional<Transposition> transposition = TranspositionOf(tensor_)) {
@@ -91,7 +90,7 @@ class Packer {
       const MutableBytes run = tensor_.RunAt(offset_);
       std::byte* const first = run.data() + shift_;
       if (tensor_.axes().empty() || run.size() < run_ || end - offset_ < run_) {
-        CopyRun(first, std::min<uint64_t>(run.size(), end - offset_), {});
+        CopyRun(first, std::min<uint64_t>(run.size(), end - offset_));
       } else {
         const StridedAxis axis = tensor_.axes()[0];
         const uint64_t left = axis.extent - offset_ / run_ % axis.extent;
@@ -118,25 +117,17 @@ class Packer {
     const uint64_t ahead = kPrefetchDistance / run_ + 1;
     for (uint64_t i = 0; i < count; ++i) {
       if (!tensor_.Streams(stores_)) Prefetch(run_at(i + ahead));
-      CopyRun(run_at(i).data(), run_, run_at(i + 1));
+      CopyRun(run_at(i).data(), run_);
     }
   }
 
-  // `next` is the tensor's following run, if known.
-  void CopyRun(std::byte* run, uint64_t length, Bytes next) {
-    std::byte* to = run;
-    const std::byte* from = packed_;
-    if constexpr (kPacks) {
-      to = packed_;
-      from = run;
-    } else {
-      const uint64_t rest = end_ - offset_ - length;
-      next = rest > 0 ? Bytes(packed_ + length, rest) : next_packed_;
-    }
+  void CopyRun(std::byte* run, uint64_t length) {
+    StreamingCopier::Copy copy{run, packed_, length};
+    if constexpr (kPacks) copy = {packed_, run, length};
     if (tensor_.Streams(stores_)) {
-      StreamingCopy(to, from, length, next);
+      streaming_.Add(copy);
     } else {
-      std::memcpy(to, from, length);
+      std::memcpy(copy.to, copy.from, length);
     }
     Advance(length);
   }
@@ -148,18 +139,17 @@ class Packer {
   Packed* packed_;  // Where the byte at `offset_` is.
   const int64_t shift_;
   const Stores stores_;
-  const Bytes next_packed_;
+  StreamingCopier streaming_;
 };
 
 }  // namespace
 
 void StridedBytes::Pack(uint64_t offset, MutableBytes to, int64_t shift, Stores stores) const {
-  Packer<Access::kRead>(*this, offset, to, shift, stores, {}).Copy();
+  Packer<Access::kRead>(*this, offset, to, shift, stores).Copy();
 }
 
-void StridedBytes::Unpack(uint64_t offset, Bytes from, int64_t shift, Stores stores,
-                          Bytes next) const {
-  Packer<Access::kWrite>(*this, offset, from, shift, stores, next).Copy();
+void StridedBytes::Unpack(uint64_t offset, Bytes from, int64_t shift, Stores stores) const {
+  Packer<Access::kWrite>(*this, offset, from, shift, stores).Copy();
 }
 
 uint64_t StridedBytes::PreferredPieceAt(uint64_t offset) const {

@@ -46,9 +46,8 @@ class StridedBytes {
   // Threads may work on different ranges at once. Streaming stores are used only where they pay.
   void Pack(uint64_t offset, MutableBytes to, int64_t shift = 0,
             Stores stores = Stores::kCached) const;
-  // `next` is as for StreamingCopy.
-  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0, Stores stores = Stores::kCached,
-              Bytes next = {}) const;
+  void Unpack(uint64_t offset, Bytes from, int64_t shift = 0,
+              Stores stores = Stores::kCached) const;
   // Whether they stream whole runs. In shorter ones, too many lines are partial.
   bool Streams(Stores stores) const { return stores == Stores::kStreaming && run_ >= 2048; }
   // In a transposed tensor, each cache line has elements of several rows. This is how many bytes

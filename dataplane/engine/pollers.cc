@@ -30,6 +30,9 @@ constexpr Nanos kTimeSlice = 4ms;
 constexpr Nanos kMinBackoff = 50us;
 constexpr Nanos kMaxBackoff = 5ms;
 constexpr Nanos kWatchInterval = 100us;
+// UCX refuses once for each signal that it clears, and only a poll tells whether work was behind
+// it.
+constexpr int kArmAttempts = 4;
 // Bounds the harm of a wake-up that a transport loses.
 constexpr Nanos kMaxSleep = 250ms;
 
@@ -217,8 +220,10 @@ bool Pollers::Poll(Poller& poller, Instant& now) {
 
 bool Pollers::Spin(Poller& poller, bool found_work, Instant& now) {
   using enum SpinPolicy::Step;
-  const SpinPolicy::Step step =
-      found_work ? kPoll : poller.policy.OnIdle(now, bulk_.load(std::memory_order_relaxed));
+  const bool bulk = bulk_.load(std::memory_order_relaxed);
+  if (!found_work && !bulk && engine_.spin_pauses_.load(std::memory_order_relaxed) > 0)
+    poller.policy.ExpectNoWork();
+  const SpinPolicy::Step step = found_work ? kPoll : poller.policy.OnIdle(now, bulk);
   if (step == kSleep) {
     bulk_.store(false, std::memory_order_relaxed);
     return false;
@@ -250,7 +255,7 @@ void Pollers::Sleep(Poller& poller, Latch* latch, Instant deadline) {
     // Arming takes a source's pending signal, which a sleeping user would then miss.
     if (!MayPoll(poller) || (latch != nullptr && latch->is_open())) return;
     const std::optional<Nanos> longest = Arm(poller);
-    if (!longest) return poller.policy.ExpectWork();
+    if (!longest || (latch != nullptr && latch->is_open())) return poller.policy.ExpectWork();
     const Instant now = Now();
     asleep_until_ = std::min({now + *longest, engine_.next_timer(), deadline});
     span = asleep_until_ - now;
@@ -269,11 +274,14 @@ std::optional<Nanos> Pollers::Arm(Poller& poller) {
   poller.descriptors.assign(1, {poller.bell.get(), POLLIN, 0});
   Nanos span = kMaxSleep;
   for (ProgressEngine::Source* source : engine_.sources_) {
-    if (const std::optional<int> fd = source->Arm()) {
-      poller.descriptors.push_back({*fd, POLLIN, 0});
-    } else if (source->Poll()) {  // Work arrived just now.
-      poller.backoff = kMinBackoff;
+    std::optional<int> fd;
+    for (int attempt = 0; attempt < kArmAttempts && !(fd = source->Arm()); ++attempt) {
+      if (!source->Poll()) continue;
+      poller.backoff = kMinBackoff;  // Work arrived just now.
       return std::nullopt;
+    }
+    if (fd) {
+      poller.descriptors.push_back({*fd, POLLIN, 0});
     } else {
       span = poller.backoff;
     }

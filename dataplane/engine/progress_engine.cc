@@ -112,6 +112,11 @@ void ProgressEngine::Watch(std::function<bool()> check) {
 
 void ProgressEngine::KeepAwake() { pollers_->KeepAwake(); }
 
+SpinPause ProgressEngine::PauseSpinning() {
+  ++spin_pauses_;
+  return SpinPause([this] { --spin_pauses_; });
+}
+
 void ProgressEngine::Drain() {
   constexpr int kMaxRounds = 64;
   draining_ = true;

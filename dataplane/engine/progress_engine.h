@@ -17,6 +17,7 @@
 
 #include "base/clock.h"
 #include "base/mutex.h"
+#include "base/ownership.h"
 #include "base/recycling.h"
 #include "base/system.h"
 #include "dataplane/engine/callback_thread.h"
@@ -27,6 +28,8 @@
 namespace tensorferry {
 
 class Pollers;
+
+using SpinPause = Guard<struct SpinPauseTag>;
 
 // One worker's event loop, and the lock that guards its links, channels and rendezvous. The worker
 // and its futures share it.
@@ -140,6 +143,8 @@ class ProgressEngine {
   }
   // Bulk data is moving, so a pause is no reason to sleep yet.
   void KeepAwake() REQUIRES_ENGINE;
+  // While the result lives, a peer needs this core, so pollers sleep without spinning first.
+  SpinPause PauseSpinning() REQUIRES_ENGINE;
   // When the latest poll began, which is cheaper than reading the clock.
   Instant polled_at() const REQUIRES_ENGINE { return polled_at_; }
   // Handles what has already arrived, so that a notification from the control plane does not
@@ -166,7 +171,8 @@ class ProgressEngine {
 
   std::mutex mutex_;                    // The analysis knows it as `engine_lock`.
   std::atomic<std::thread::id> owner_;  // Set only with kCheckLocks.
-  std::atomic<int> contenders_ = 0;     // Pollers let these go first.
+  std::atomic<int> spin_pauses_ = 0;
+  std::atomic<int> contenders_ = 0;  // Pollers let these go first.
 
   std::vector<Source*> sources_ GUARDED_BY_ENGINE;
   RecyclingMultimap<Instant, Timer*> timers_ GUARDED_BY_ENGINE;

@@ -21,6 +21,7 @@ class LentChunks {
     MemoryOwner memory;
     uint64_t granted;  // In bytes; 0 unless the chunk is a read grant.
     bool mapped = false;
+    SpinPause pause = {};
   };
 
   bool has_grants() const { return !grants_.empty(); }
@@ -40,7 +41,7 @@ class LentChunks {
     granted_bytes_ += WeightOf(lent);
     if (lent.granted > 0) {
       // The grant's own bytes may be in its memory, and the grant may be revoked first.
-      if (still_sending) sending_ = {nullptr, nullptr, lent.memory, 0};
+      if (still_sending) sending_ = Lent{nullptr, nullptr, lent.memory, 0};
       grants_.emplace(next_grant_++, std::move(lent));
     } else if (still_sending) {
       sending_ = std::move(lent);

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "dataplane/backends/mapped/copy_threads.h"
 
 namespace tensorferry {
 namespace {
@@ -257,12 +258,14 @@ std::optional<size_t> Link::SendChunk() {
     if (!chunk && !may_grant && channel->has_chunks()) return std::nullopt;
     if (!chunk) continue;
     std::rotate(streaming_.begin(), streaming_.begin() + 1, streaming_.end());
-    // The reader of mapped memory can use the core on which this end would spin.
     if (!chunk->mapped) engine_.KeepAwake();
+    const bool gives_way =
+        chunk->mapped && chunk->header.is_grant() && CopyTakesEveryCore(chunk->header.granted);
     chunk->scattered.size > 0 ? connection.GatherChunk(chunk->header, chunk->scattered)
                               : connection.SendChunk(chunk->header, chunk->data);
     lent_.Add({std::move(channel), source, std::move(chunk->memory),
-               chunk->header.is_grant() ? chunk->header.granted : 0, chunk->mapped},
+               chunk->header.is_grant() ? chunk->header.granted : 0, chunk->mapped,
+               gives_way ? engine_.PauseSpinning() : SpinPause()},
               connection.busy());
     return chunk->was_slow ? kBytesPerTurn : chunk->size();
   }

@@ -146,8 +146,8 @@ class Link final : public Connection::Listener,
   }
   // Whether a call's bytes are read in place here, even if they would fit its frame.
   bool ReadsInPlace(const Payload& payload) const;
-  // Counts a piece from or for GPU memory that the carrier has, until the result is dropped. Their
-  // total bounds the staging buffers at both ends.
+  // Counts a piece from or for GPU memory that the carrier or the peer has, until the result is
+  // dropped. Their total bounds the staging buffers at both ends.
   MemoryOwner CountStagedPiece(const BulkPiece& piece) REQUIRES_ENGINE;
   bool may_send_staged_piece() const { return staged_in_flight_ < kMaxStagedInFlight; }
   CudaIpcExporter& ipc_exporter() { return ipc_exporter_; }

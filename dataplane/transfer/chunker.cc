@@ -124,9 +124,11 @@ absl::StatusOr<std::shared_ptr<Chunker::Piece>> Chunker::GrantRuns(uint64_t offs
 }
 
 std::shared_ptr<Chunker::Piece> Chunker::GrantMapped(uint64_t most) {
+  MappedExporter& exporter = path_.mapped_exporter();
   auto piece = std::make_shared<Piece>(Piece{.ready = true, .mapped = true});
-  piece->size = path_.mapped_exporter().Grant(payload_, {offset_, most},
-                                              BeginGrant(ReadMechanism::kMapped, piece->grant));
+  piece->size =
+      exporter.Grant(payload_, {offset_, most}, BeginGrant(ReadMechanism::kMapped, piece->grant));
+  if (options_.to_gpu) piece->buffer.owner = exporter.CountGrantToGpu(piece->size);
   return piece->size > 0 ? piece : nullptr;
 }
 
@@ -224,9 +226,11 @@ std::optional<Chunk> Chunker::NextOfHost(const Connection& connection, bool may_
                                          ByteBuffer& scratch) {
   // Copying a shorter run by itself saves nothing over packing it.
   constexpr size_t kMinUnpackedRun = 32 << 10;
-  if (const uint64_t mapped =
-          Uses(ReadMechanism::kMapped) ? MappedExporter::GrantableAt(payload_, offset_) : 0) {
-    if (!may_grant) return std::nullopt;
+  const bool to_gpu = options_.to_gpu;
+  if (const uint64_t mapped = Uses(ReadMechanism::kMapped)
+                                  ? MappedExporter::GrantableAt(payload_, offset_, to_gpu)
+                                  : 0) {
+    if (!may_grant || (to_gpu && !path_.mapped_exporter().may_grant_to_gpu())) return std::nullopt;
     if (std::shared_ptr<Piece> piece = GrantMapped(mapped)) {
       pieces_.push_back(std::move(piece));
       return NextOfPiece(connection, may_grant);

@@ -7,11 +7,11 @@
 
 #include "absl/status/statusor.h"
 
-#include "dataplane/backends/socket/memory_gate.h"
 #include "dataplane/engine/gpu_wait.h"
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/transfer/payload_regions.h"
 #include "dataplane/transport/bulk_carrier.h"
+#include "dataplane/transport/memory_gate.h"
 
 namespace tensorferry {
 

@@ -11,8 +11,6 @@ namespace {
 
 // Bounds the search for the end of a run, which is repeated for each chunk.
 constexpr size_t kMaxBlocksInRun = 2048;
-// A larger destination would not stay in the caches.
-constexpr uint64_t kMaxCachedSize = 16 << 20;
 
 }  // namespace
 
@@ -253,19 +251,24 @@ void Payload::Pack(uint64_t offset, MutableBytes to) const {
 }
 
 void Payload::UnpackRuns(uint64_t offset, std::span<const Bytes> runs) const {
-  const Stores stores = preceding_ + size_ > kMaxCachedSize ? Stores::kStreaming : Stores::kCached;
-  for (size_t i = 0; i < runs.size(); offset += runs[i++].size()) {
-    const Bytes run = runs[i];
-    // One line of a later run, so that its page has been looked up by then.
-    if (i + 3 < runs.size()) PrefetchLine(runs[i + 3].data());
-    const Bytes next_run = i + 1 < runs.size() ? runs[i + 1] : Bytes();
-    ForEachSlice(offset, run.size(), [&](const Slice& slice, uint64_t done, const Part& part) {
-      const Bytes piece = run.subspan(done, slice.length);
-      if (part.cast) return part.cast->Write(slice.offset, piece, stores);
-      if (!part.bytes.Streams(stores)) part.PrefetchBlockAfter(offset + done);
-      const Bytes rest = run.subspan(done + slice.length);
-      part.bytes.Unpack(slice.offset, piece, slice.shift, stores, rest.empty() ? next_run : rest);
-    });
+  const Stores stores =
+      std::max(whole_size_, size_) > kMaxCachedSize ? Stores::kStreaming : Stores::kCached;
+  {
+    StreamingCopier streaming;
+    for (const Bytes run : runs) {
+      ForEachSlice(offset, run.size(), [&](const Slice& slice, uint64_t done, const Part& part) {
+        const Bytes piece = run.subspan(done, slice.length);
+        if (part.cast) return part.cast->Write(slice.offset, piece, stores);
+        if (!part.bytes.Streams(stores)) {
+          part.PrefetchBlockAfter(offset + done);
+        } else if (part.bytes.axes().empty()) {
+          std::byte* const to = part.bytes.base() + slice.shift + slice.offset;
+          return streaming.Add({to, piece.data(), piece.size()});
+        }
+        part.bytes.Unpack(slice.offset, piece, slice.shift, stores);
+      });
+      offset += run.size();
+    }
   }
   if (stores == Stores::kStreaming) EndStreaming();
 }

@@ -44,8 +44,8 @@ class Payload {
   // For a destination: the bytes before the cast. Its runs are those of the staging buffer.
   void AppendCast(std::shared_ptr<CastingDestination> cast);
   uint64_t size() const { return size_; }
-  // For a destination: that many bytes were written just before it, and have filled the caches.
-  void set_preceding(uint64_t bytes) { preceding_ = bytes; }
+  // For a destination that is a part of so many bytes, which together may not fit the caches.
+  void set_whole_size(uint64_t bytes) { whole_size_ = bytes; }
   // One that holds a part of it, if any does.
   Gpu* any_gpu() const { return any_gpu_; }
 
@@ -134,7 +134,7 @@ class Payload {
 
   absl::InlinedVector<Part, 1> parts_;
   uint64_t size_ = 0;
-  uint64_t preceding_ = 0;
+  uint64_t whole_size_ = 0;
   Gpu* any_gpu_ = nullptr;
   bool guarded_ = false;
   std::vector<std::pair<TiedRanges, absl::Status>> ties_;

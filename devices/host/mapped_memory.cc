@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -19,11 +20,11 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "devices/host/huge_pages.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMappingAlignment = 2 << 20;  // A huge page.
 // Reading the limits takes longer than allocating less.
 constexpr size_t kMaxUncheckedSize = 16 << 20;
 // Older C libraries lack these names, and older kernels refuse them.
@@ -61,7 +62,6 @@ class MappedBlocks {
 
   // The caller closes the descriptor, without the lock.
   FileDescriptor Remove(const std::byte* end) {
-    if (fork_guard_.forked()) return {};  // The mutex may have been held at the fork.
     const MutexLock lock(mutex_);
     auto entry = by_end_.extract(end);
     count_ = by_end_.size();
@@ -82,7 +82,17 @@ class MappedBlocks {
     FileDescriptor file;
   };
 
-  const ForkGuard fork_guard_;
+  MappedBlocks() { pthread_atfork(Lock, Unlock, CloseInChild); }
+
+  // The handlers of fork pass the lock from one to the next, which the analysis cannot follow.
+  static void Lock() ABSL_NO_THREAD_SAFETY_ANALYSIS { Get().mutex_.lock(); }
+  static void Unlock() ABSL_NO_THREAD_SAFETY_ANALYSIS { Get().mutex_.unlock(); }
+  // The descriptors would keep blocks that the child has dropped.
+  static void CloseInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    Get().by_end_.clear();
+    Unlock();
+  }
+
   std::atomic<size_t> count_ = 0;
   Mutex mutex_;
   std::map<const std::byte*, Entry> by_end_ ABSL_GUARDED_BY(mutex_);
@@ -102,32 +112,14 @@ absl::StatusOr<FileDescriptor> CreateMemoryFile(size_t size) {
   return file;
 }
 
-// Null on failure. Without a file, it maps new shared memory. Only an aligned mapping can use huge
-// pages, and most kernels do not align a memfd's.
-std::byte* MapAligned(const FileDescriptor& file, size_t size, int protection) {
-  const int flags = MAP_SHARED | (file.valid() ? 0 : MAP_ANONYMOUS);
-  const size_t slack = size < kMappingAlignment ? 0 : kMappingAlignment;
-  void* const room = mmap(nullptr, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) return nullptr;
-  const size_t before = slack == 0 ? 0 : -reinterpret_cast<uintptr_t>(room) % slack;
-  std::byte* const start = static_cast<std::byte*>(room) + before;
-  if (mmap(start, size, protection, flags | MAP_FIXED, file.get(), 0) == MAP_FAILED) {
-    munmap(room, size + slack);
-    return nullptr;
-  }
-  if (before > 0) munmap(room, before);
-  if (slack > before) munmap(start + size, slack - before);
-  return start;
-}
-
 // Most hosts give a memfd huge pages only by MADV_COLLAPSE, which needs a page in each to begin
 // with. They make allocating three times as fast, and a peer's first read takes almost no faults.
 void UseHugePages(const FileDescriptor& file, std::byte* start, size_t size) {
   static const bool allowed =
       ReadLine("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") == std::string::npos;
-  const size_t whole = size - size % kMappingAlignment;
+  const size_t whole = size - size % kHugePageSize;
   if (!allowed || whole == 0) return;
-  for (size_t offset = 0; offset < whole; offset += kMappingAlignment)
+  for (size_t offset = 0; offset < whole; offset += kHugePageSize)
     fallocate(file.get(), 0, static_cast<off_t>(offset), 1);
   madvise(start, whole, kCollapse);
 }
@@ -135,8 +127,8 @@ void UseHugePages(const FileDescriptor& file, std::byte* start, size_t size) {
 // A page that the kernel could not provide later would raise SIGBUS, here or in a peer.
 absl::Status AllocatePages(const FileDescriptor& file, size_t size) {
   // A signal undoes the call that it interrupts, so one large call might never end.
-  for (size_t offset = 0; offset < size; offset += kMappingAlignment) {
-    const auto length = static_cast<off_t>(std::min(kMappingAlignment, size - offset));
+  for (size_t offset = 0; offset < size; offset += kHugePageSize) {
+    const auto length = static_cast<off_t>(std::min(kHugePageSize, size - offset));
     if (TEMP_FAILURE_RETRY(fallocate(file.get(), 0, static_cast<off_t>(offset), length)) != 0)
       return MappingError(absl::StatusCode::kResourceExhausted, "allocate " + FormatByteSize(size));
   }
@@ -169,7 +161,8 @@ absl::StatusOr<MemoryOwner> AllocateMapped(size_t size) {
     absl::StatusOr<FileDescriptor> created = CreateMemoryFile(mapped_size);
     created.ok() ? void(file = *std::move(created)) : WarnOfUnmappable(created.status());
   }
-  std::byte* const start = MapAligned(file, mapped_size, PROT_READ | PROT_WRITE);
+  std::byte* const start = MapAligned(mapped_size, PROT_READ | PROT_WRITE,
+                                      MAP_SHARED | (file.valid() ? 0 : MAP_ANONYMOUS), file.get());
   if (start == nullptr)
     return MappingError(absl::StatusCode::kResourceExhausted, "allocate " + FormatByteSize(size));
   MemoryOwner owner(start, [start, mapped_size](void*) {
@@ -213,7 +206,7 @@ absl::StatusOr<MemoryOwner> MapReadOnly(const MappedKey& key) {
       static_cast<uint64_t>(info.st_size) < key.size) {
     return Error(kUnavailable, path, " could shrink, or has");
   }
-  std::byte* const start = MapAligned(file, key.size, PROT_READ);
+  std::byte* const start = MapAligned(key.size, PROT_READ, MAP_SHARED, file.get());
   if (start == nullptr) return MappingError(kUnavailable, "map " + FormatByteSize(key.size));
   // A child would keep the peer's memory from being freed.
   madvise(start, key.size, MADV_DONTFORK);

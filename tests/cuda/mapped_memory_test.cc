@@ -70,8 +70,8 @@ TEST_P(OnGpu, MappedMemoryWaitsForABusyGpuInBoundedBuffersAndCanBeTakenBack) {
   PeerProcess& sender = AddPeer(kB, [&] {
     const Tensor tensor = Must(worker().Empty(DType::kUInt8, {kSize}));
     std::memcpy(tensor.data(), Pattern(kSize, 1).data(), kSize);
-    const Future<void> kept = plain().Send("kept", tensor.view(), {.to = kA});
     const Future<void> cancelled = plain().Send("cancelled", tensor.view(), {.to = kA});
+    const Future<void> kept = plain().Send("kept", tensor.view(), {.to = kA});
     AwaitTest();
     cancelled.Cancel();
     EXPECT_THAT(cancelled.Wait(), Fails(kCancelled));
@@ -83,8 +83,8 @@ TEST_P(OnGpu, MappedMemoryWaitsForABusyGpuInBoundedBuffersAndCanBeTakenBack) {
   const GpuData out(kSize);
   const GpuData other(kSize);
   Simulation()->stalled = true;
-  const Future<Message> kept = plain().Recv("kept", out.view(), {.source = kB});
   const Future<Message> cancelled = plain().Recv("cancelled", other.view(), {.source = kB});
+  const Future<Message> kept = plain().Recv("kept", out.view(), {.source = kB});
   EXPECT_TRUE(Eventually([] { return Simulation()->pinned_bytes >= 16 << 20; }));
   sender.Signal();
   sender.Await();
@@ -93,6 +93,37 @@ TEST_P(OnGpu, MappedMemoryWaitsForABusyGpuInBoundedBuffersAndCanBeTakenBack) {
   EXPECT_THAT(cancelled.Wait(), Fails(kAborted));
   ASSERT_OK(kept.Wait());
   EXPECT_TRUE(out.Read() == Pattern(kSize, 1));
+}
+
+TEST_P(OnGpu, ManyMappedMessagesForABusyGpuHoldUpNoneForTheHost) {
+  SKIP_UNLESS_MAPPED();
+  SKIP_UNLESS_SIMULATED();
+  constexpr int kMessages = 600;  // More than a link's grants, beyond those that get staged.
+  constexpr int64_t kSize = 128 << 10;
+  PeerProcess& sender = AddPeer(kB, [&] {
+    const Tensor tensor = Must(worker().Empty(DType::kUInt8, {kSize}));
+    std::memcpy(tensor.data(), Pattern(kSize, 1).data(), kSize);
+    std::list<Future<void>> sends;
+    for (int i = 0; i < kMessages; ++i)
+      sends.push_back(plain().Send("x", tensor.view(), {.to = kA}));
+    AwaitTest();
+    EXPECT_OK(Send(tensor.view(), kA, "to host"));
+    for (const Future<void>& send : sends) EXPECT_OK(send.Wait());
+  });
+  Start();
+  const GpuData out(kMessages * kSize);
+  Simulation()->stalled = true;
+  std::list<Future<Message>> receives;
+  for (int i = 0; i < kMessages; ++i)
+    receives.push_back(
+        plain().Recv("x", out.OnGpu({out.data() + i * kSize, {kSize}}), {.source = kB}));
+  EXPECT_TRUE(Eventually([] { return Simulation()->pinned_bytes >= 16 << 20; }));
+  sender.Signal();
+  Data on_host(kSize);
+  EXPECT_OK(plain().Recv("to host", View(on_host), {.source = kB}).Wait(kLongWait));
+  EXPECT_TRUE(on_host == Pattern(kSize, 1));
+  Simulation()->stalled = false;
+  for (const Future<Message>& receive : receives) EXPECT_OK(receive.Wait());
 }
 
 }  // namespace

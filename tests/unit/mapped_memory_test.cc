@@ -4,12 +4,14 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <thread>
 
 #include "base/system.h"
 #include "dataplane/backends/mapped/mapped_copy.h"
+#include "dataplane/backends/mapped/mapped_exporter.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
 
@@ -116,6 +118,35 @@ TEST(MappedMemory, WorksUnmappedWhereAMemfdWouldPassALimit) {
 
 TEST(MappedMemory, MoreThanTheHostHasIsRefusedAtOnce) {
   EXPECT_THAT(AllocateMapped(uint64_t{1} << 50), Fails(kResourceExhausted, "are free"));
+}
+
+TEST(MappedMemory, AForkedChildSharesItButKeepsNoDescriptor) {
+  const MemoryOwner block = Must(AllocateMapped(kLarge));
+  const int descriptor = KeyOf(block).descriptor;
+  const pid_t child = fork();
+  if (child == 0) {
+    *StartOf(block) = std::byte{7};
+    _exit(fcntl(descriptor, F_GETFD) == -1 ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(*StartOf(block), std::byte{7});
+}
+
+TEST(MappedMemory, OnlyLongRunsAreGranted) {
+  const MemoryOwner block = Must(AllocateMapped(kLarge));
+  const auto grantable = [&](int64_t run, int64_t stride) {
+    Payload payload;
+    const TensorView view(block.get(), DType::kUInt8, {1000, run}, {stride, 1});
+    payload.Append(Must(StridedBytes::From(view, Access::kRead)));
+    return MappedExporter::GrantableAt(payload, 0, /*to_gpu=*/false);
+  };
+  EXPECT_EQ(grantable(100, 100), 100'000);
+  EXPECT_EQ(grantable(512, 600), 512'000);
+  EXPECT_EQ(grantable(511, 600), 0);
+  EXPECT_EQ(grantable(100, 0), 0);
+  EXPECT_EQ(grantable(65, 65), 0);
 }
 
 class MappedCopyTest : public testing::Test {

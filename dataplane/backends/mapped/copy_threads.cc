@@ -19,11 +19,20 @@ constexpr int kMaxCopyThreads = 7;
 constexpr size_t kPiecesForThread = 4;
 constexpr Nanos kCopyThreadIdle = std::chrono::seconds(1);
 
+int CountCores() {
+  static const int cores = UsableCores();
+  return cores;
+}
+
+int ThreadsFor(uint64_t pieces) {
+  return static_cast<int>(std::min<uint64_t>(pieces / kPiecesForThread, kMaxCopyThreads));
+}
+
 // One for the process, never destroyed.
 class CopyThreads {
  public:
   void Share(const std::shared_ptr<MappedCopy>& copy) {
-    const int wanted = std::min(most_, static_cast<int>(copy->pieces() / kPiecesForThread));
+    const int wanted = std::min(CountCores() - 1, ThreadsFor(copy->pieces()));
     if (wanted == 0) return;
     const MutexLock lock(mutex_);
     copies_.push_back(copy);
@@ -60,7 +69,6 @@ class CopyThreads {
     if (!copies_.empty() && copies_.front() == copy) copies_.pop_front();
   }
 
-  const int most_ = std::min(UsableCores() - 1, kMaxCopyThreads);
   Mutex mutex_;
   CondVar has_copies_;
   std::deque<std::shared_ptr<MappedCopy>> copies_ ABSL_GUARDED_BY(mutex_);
@@ -72,6 +80,10 @@ class CopyThreads {
 void ShareCopy(const std::shared_ptr<MappedCopy>& copy) {
   static auto* const threads = new CopyThreads;
   threads->Share(copy);
+}
+
+bool CopyTakesEveryCore(uint64_t size) {
+  return ThreadsFor(size / kMappedPieceSize) + 1 >= CountCores();
 }
 
 }  // namespace tensorferry

@@ -10,4 +10,7 @@ namespace tensorferry {
 // end when idle. The caller takes pieces too, so the copy ends even if no thread can start.
 void ShareCopy(const std::shared_ptr<MappedCopy>& copy);
 
+// Whether a peer with as many cores as this process would use all of them to copy that many bytes.
+bool CopyTakesEveryCore(uint64_t size);
+
 }  // namespace tensorferry

@@ -9,7 +9,7 @@
 
 #include "base/mutex.h"
 #include "base/ownership.h"
-#include "dataplane/backends/socket/memory_gate.h"
+#include "dataplane/transport/memory_gate.h"
 #include "dataplane/wire/payload.h"
 
 namespace tensorferry {

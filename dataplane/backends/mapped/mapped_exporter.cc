@@ -12,6 +12,10 @@ namespace {
 // The peer starts on one grant while the next is made, so each is short enough for one chunk.
 constexpr uint64_t kMaxMappedGrantSize = 64 << 20;
 constexpr size_t kMaxMappedRuns = 2048;
+// The reader holds these while its GPU is busy, and takes them in order. So few are outstanding,
+// and they leave most of the link's grants to others.
+constexpr uint64_t kMaxGrantToGpu = 8 << 20;
+constexpr uint64_t kLeastCountedToGpu = 512 << 10;
 // Listing shorter runs would cost as much as packing them.
 constexpr uint64_t kMinMappedRun = 512;
 // Whoever frees a block knows no links, and may not take their lock.
@@ -22,14 +26,16 @@ constexpr Nanos kUnmapInterval = std::chrono::milliseconds(100);
 MappedExporter::MappedExporter(Link& link)
     : link_(link), timer_(link.engine(), [this]() REQUIRES_ENGINE { UnmapFreed(); }) {}
 
-uint64_t MappedExporter::GrantableAt(const Payload& payload, uint64_t offset) {
+uint64_t MappedExporter::GrantableAt(const Payload& payload, uint64_t offset, bool to_gpu) {
   std::optional<MappedBlock> block;
   const auto is_mapped = [&](const StridedBytes& tensor, Bytes extent) {
-    if (tensor.run_size() < std::min<uint64_t>(kMinMappedRun, extent.size())) return false;
+    const bool is_one_run = tensor.axes().empty() && tensor.size() == extent.size();
+    if (!is_one_run && tensor.run_size() < kMinMappedRun) return false;
     if (!block || !block->Holds(extent)) block = FindMapped(extent.data());
     return block && block->Holds(extent);
   };
-  const uint64_t size = payload.StretchWhile(offset, kMaxMappedGrantSize, is_mapped);
+  const uint64_t size =
+      payload.StretchWhile(offset, to_gpu ? kMaxGrantToGpu : kMaxMappedGrantSize, is_mapped);
   return size >= kMinMappedSize ? size : 0;
 }
 
@@ -58,6 +64,12 @@ uint64_t MappedExporter::Grant(const Payload& payload, ByteRange range, ByteBuff
   if (exported_.size() > known) timer_.Set(Now());
   grant.AppendTo(out);
   return size;
+}
+
+bool MappedExporter::may_grant_to_gpu() const { return link_.may_send_staged_piece(); }
+
+MemoryOwner MappedExporter::CountGrantToGpu(uint64_t size) {
+  return link_.CountStagedPiece({.size = std::max(size, kLeastCountedToGpu)});
 }
 
 void MappedExporter::UnmapFreed() {

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "base/mutex.h"
-#include "dataplane/backends/socket/memory_gate.h"
 #include "dataplane/transport/bulk_carrier.h"
+#include "dataplane/transport/memory_gate.h"
 
 namespace tensorferry {
 

@@ -13,9 +13,9 @@
 
 #include "base/clock.h"
 #include "base/mutex.h"
-#include "dataplane/backends/socket/memory_gate.h"
 #include "dataplane/backends/socket/protocol.h"
 #include "dataplane/backends/socket/stream_count.h"
+#include "dataplane/transport/memory_gate.h"
 
 namespace tensorferry {
 

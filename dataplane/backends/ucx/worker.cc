@@ -106,11 +106,7 @@ bool UcxWorker::Poll() {
 }
 
 std::optional<int> UcxWorker::Arm() {
-  // UCX refuses once for each old signal that it clears: its own, its timer's and the transport's.
-  constexpr int kAttempts = 4;
-  for (int attempt = 0; attempt < kAttempts && closing_.empty(); ++attempt) {
-    if (ucp_worker_arm(handle_) == UCS_OK) return event_fd_;
-  }
+  if (closing_.empty() && ucp_worker_arm(handle_) == UCS_OK) return event_fd_;
   return std::nullopt;
 }
 

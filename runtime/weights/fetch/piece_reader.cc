@@ -49,14 +49,13 @@ uint64_t PieceReader::SizeOf(const Piece& piece) const {
 }
 
 absl::Status PieceReader::Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
+  for (const Target& target : targets_) {
+    if (target.in_place) continue;
+    total_size_ += target.shard.spec.box.volume() * tensorferry::SizeOf(target.published_dtype);
+  }
   if (progress_ != nullptr) {
-    uint64_t total = 0;
-    for (const Target& target : targets_) {
-      if (target.in_place) continue;
-      total += target.shard.spec.box.volume() * tensorferry::SizeOf(target.published_dtype);
-    }
     progress_->done = 0;
-    progress_->total = total;
+    progress_->total = total_size_;
   }
   Enqueue(std::move(assignments));
   while (true) {
@@ -151,8 +150,7 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
   }
   if (batch.pieces.empty()) return absl::OkStatus();
 
-  destination.set_preceding(bytes_asked_);
-  bytes_asked_ += batch.size;
+  destination.set_whole_size(total_size_);
   *read.mutable_fetch() = sources_.AttachTo(queue.source);
   auto call = member_.MakeCall(request);
   call->SetAnswerDestination(std::move(destination));

@@ -65,7 +65,7 @@ class PieceReader {
   std::vector<Piece> unassigned_;
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
-  uint64_t bytes_asked_ = 0;
+  uint64_t total_size_ = 0;
   absl::Status failure_;  // An error that no other source could cure.
   CallWaiter calls_;
 };

@@ -14,7 +14,6 @@ namespace tensorferry {
 namespace {
 
 constexpr uint64_t kAlignment = 64;
-constexpr uint64_t kMaxCachedSize = 16 << 20;
 constexpr uint64_t kElementsInPiece = 128 << 10;  // Of any dtype, they fit a GPU's staging buffer.
 
 // Sizes stop at this, rather than wrap: a broadcast tensor can be of any size.

@@ -33,6 +33,36 @@ TEST_P(Conformance, TiedDestinationTakesOnlySourcesThatAreEqualInEveryByte) {
   }
 }
 
+TEST_P(Conformance, TransposedTensorsOfManyBandsArriveBesideOthers) {
+  constexpr int64_t kHeight = 301;
+  constexpr int64_t kWidth = 1777;
+  constexpr size_t kSize = kHeight * kWidth * sizeof(int32_t);
+  const auto group_of = [](Data& small, Data& matrix, bool transposed) -> TensorGroup {
+    const TensorView view(matrix.data(), DType::kInt32, {kHeight, kWidth},
+                          transposed ? Dims{1, kHeight} : Dims{kWidth, 1});
+    return {{"before", View(small)}, {"matrix", view}};
+  };
+  Data small = Pattern(7, 2);
+  Data rows = Pattern(kSize, 1);
+  Data columns(kSize);
+  for (int64_t i = 0; i < kHeight * kWidth; ++i)
+    std::memcpy(&columns[4 * (i % kWidth * kHeight + i / kWidth)], &rows[4 * i], 4);
+  AddPeer(kB, [&] {
+    for (const bool transposed : {true, true, false}) {
+      const TensorGroup group = group_of(small, transposed ? columns : rows, transposed);
+      ASSERT_OK(session().Send("x", group, {.to = kA}).Wait());
+    }
+  });
+  Start();
+  for (const bool transposed : {false, true, true}) {
+    Data before(small.size());
+    Data out(kSize);
+    ASSERT_OK(session().Recv("x", group_of(before, out, transposed), {.source = kB}).Wait());
+    EXPECT_EQ(before, small);
+    EXPECT_TRUE(out == (transposed ? columns : rows));
+  }
+}
+
 TEST_P(Conformance, UnreceivedMessageGoesToTheNextReceiveAheadOfLaterOnes) {
   AddPeer(kB, [&] {
     for (size_t size : {size_t{9}, kLarge}) {

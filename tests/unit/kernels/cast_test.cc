@@ -143,7 +143,7 @@ TEST(CastingDestination, TakesPiecesCutAnywhereInAnyOrderByEitherWayOnTwoThreads
         Must(StridedBytes::From(layout.view, Access::kWrite)), to, from, AsBytes(staging.data()));
     Payload payload;
     payload.AppendCast(cast);
-    payload.set_preceding(round % 2 == 0 ? 0 : 1 << 30);
+    payload.set_whole_size(round % 2 == 0 ? 0 : 1 << 30);
     ASSERT_EQ(payload.size(), source.size());
 
     std::vector<std::pair<ByteRange, bool>> pieces;

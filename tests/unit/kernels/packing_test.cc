@@ -115,19 +115,29 @@ TEST_P(Packing, StreamsLongRuns) {
   }
 }
 
-TEST_P(Packing, StreamingCopyCopiesExactlyItsBytesAtEveryAlignment) {
-  const Data from = Pattern(9000, 1);
-  const Bytes source = std::as_bytes(std::span(from));
+TEST_P(Packing, StreamingCopierCopiesExactlyItsBytesAtEveryAlignment) {
+  constexpr std::array<size_t, 12> kSizes = {0,   1,   63,   64,   65,   127,
+                                             128, 200, 4096, 4160, 8500, 40'000};
+  constexpr size_t kRoom = 2 << 20;
+  const Data from = Pattern(kRoom, 1);
+  std::mt19937 random(1);
   for (size_t start = 0; start < 64; ++start) {
-    for (const size_t size : {0, 1, 63, 64, 65, 127, 128, 200, 4096, 4160, 8500}) {
-      Data to(9000);
-      Data expected(9000);
-      std::copy_n(&from[3], size, &expected[start]);
-      StreamingCopy(reinterpret_cast<std::byte*>(&to[start]), &source[3], size,
-                    source.first(start * 100));
-      EndStreaming();
-      ASSERT_TRUE(to == expected) << start << " " << size;
+    Data to(kRoom);
+    Data expected(kRoom);
+    {
+      StreamingCopier copier;
+      size_t at = start;
+      for (size_t count = 1 + 3 * start; count > 0; --count) {
+        const size_t size = kSizes[random() % kSizes.size()];
+        const uint8_t* source = &from[random() % (kRoom - size)];
+        std::copy_n(source, size, &expected.at(at));
+        copier.Add({reinterpret_cast<std::byte*>(&to[at]),
+                    reinterpret_cast<const std::byte*>(source), size});
+        at += size + random() % 3;
+      }
     }
+    EndStreaming();
+    ASSERT_TRUE(to == expected) << start;
   }
 }
 
@@ -199,7 +209,7 @@ TEST(Payload, UnpacksSeveralRunsEndToEnd) {
   Payload payload;
   payload.Append(Must(StridedBytes::From(View(first), Access::kWrite)));
   payload.Append(Must(StridedBytes::From(View(second), Access::kWrite)));
-  payload.set_preceding(1 << 30);
+  payload.set_whole_size(1 << 30);
   payload.UnpackRuns(100, {{all.subspan(20'000, 4096), Bytes(), all.subspan(1, 9000)}});
 
   Data expected(14'000);

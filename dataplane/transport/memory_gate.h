@@ -7,7 +7,7 @@
 namespace tensorferry {
 
 // Lets several threads use a caller's memory until it is taken back. A thread is inside for one
-// system call that does not block, so closing never waits for the peer.
+// short copy, or one system call that does not block, so closing never waits for the peer.
 class MemoryGate {
   struct Leave {
     void operator()(MemoryGate* gate) const {
