@@ -7,6 +7,7 @@ namespace tensorferry {
 MappedCopy::MappedCopy(MappedRuns source, const Payload& destination, uint64_t offset,
                        std::shared_ptr<MemoryGate> gate)
     : mappings_(std::move(source.mappings)), destination_(destination), gate_(std::move(gate)) {
+  runs_.reserve(source.runs.size());
   uint64_t room = 0;
   for (Bytes run : source.runs) {
     while (!run.empty()) {

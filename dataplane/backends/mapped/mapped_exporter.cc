@@ -40,11 +40,13 @@ uint64_t MappedExporter::GrantableAt(const Payload& payload, uint64_t offset, bo
 }
 
 uint64_t MappedExporter::Grant(const Payload& payload, ByteRange range, ByteBuffer& out) {
+  const std::vector<MutableBytes> runs = payload.RunsIn(range, /*shortest=*/1, kMaxMappedRuns);
   RunGrant grant;
+  grant.runs.reserve(runs.size());
   std::vector<MappedBlock> blocks;
   uint64_t size = 0;
   size_t place = 0;
-  for (const Bytes run : payload.RunsIn(range, /*shortest=*/1, kMaxMappedRuns)) {
+  for (const Bytes run : runs) {
     if (blocks.empty() || !blocks[place].Holds(run)) {
       const std::optional<MappedBlock> block = FindMapped(run.data());
       if (!block) break;
