@@ -12,9 +12,9 @@ def program(name: str, *arguments: str) -> Run:
     return Run(partial(result_of, command, 300))
 
 
-def one_way(library: str, way: str, words: str, most: float | None) -> Target:
+def one_way(library: str, way: str, words: str) -> Target:
     ours = program("pingpong", library.lower().removeprefix("py"), way).figure("us")
-    from_cpp = Baseline("from C++", bench_figure("p50_us", "shm", "pingpong", 8), most=most)
+    from_cpp = Baseline("from C++", bench_figure("p50_us", "shm", "pingpong", 8), most=2)
     return Target(f"{library}, 8 B one way, {words}", "us", ours, [from_cpp])
 
 
@@ -33,15 +33,14 @@ def batches(kind: str, words: str) -> Target:
 
 def targets() -> list[Target]:
     return [
-        one_way("NumPy", "given", "into a destination", 2),
-        one_way("NumPy", "futures", "futures into a destination", 2),
-        # These also wait for NumPy to make an array, or for PyTorch to describe or make a tensor.
-        one_way("NumPy", "allocating", "allocating", None),
-        one_way("NumPy", "futures_allocating", "futures that allocate", None),
-        one_way("PyTorch", "given", "into a destination", None),
-        one_way("PyTorch", "futures", "futures into a destination", None),
-        one_way("PyTorch", "allocating", "allocating", None),
-        one_way("PyTorch", "futures_allocating", "futures that allocate", None),
+        one_way("NumPy", "given", "into a destination"),
+        one_way("NumPy", "futures", "futures into a destination"),
+        one_way("NumPy", "allocating", "allocating"),
+        one_way("NumPy", "futures_allocating", "futures that allocate"),
+        one_way("PyTorch", "given", "into a destination"),
+        one_way("PyTorch", "futures", "futures into a destination"),
+        one_way("PyTorch", "allocating", "allocating"),
+        one_way("PyTorch", "futures_allocating", "futures that allocate"),
         first_receive(),
         batches("float32", "64x3x224x224 float32 and labels"),
         batches("uint8", "64x3x224x224 uint8 and labels"),
