@@ -125,7 +125,9 @@ Instant Pollers::PollAsUser(Latch& latch, Instant deadline) {
   user_.policy.ExpectWork();
   user_.backoff = kMinBackoff;
   for (Instant now = began;;) {
-    const bool found_work = Poll(user_, now);
+    // The first poll sends what the caller has left waiting, which is no sign of more to come.
+    const bool is_first = now == began;
+    const bool found_work = Poll(user_, now) && !is_first;
     if (latch.is_open() || now >= deadline) return now;
     if (has_slept && now - began > kLongWait && ever_followed_ != followed_before) return now;
     if (Spin(user_, found_work, now)) continue;
@@ -260,6 +262,7 @@ void Pollers::Sleep(Poller& poller, Latch* latch, Instant deadline) {
     asleep_until_ = std::min({now + *longest, engine_.next_timer(), deadline});
     span = asleep_until_ - now;
     asleep_for_ = latch;
+    engine_.has_slept_ = true;
     if (latch != nullptr) latch->has_sleeper_ = true;
     asleep_ = &poller;
   }

@@ -139,6 +139,7 @@ bool ProgressEngine::PollOnce(Instant now) {
     timer->Cancel();
     timer->task_();
   }
+  has_slept_ = false;
   return progressed;
 }
 

@@ -147,6 +147,8 @@ class ProgressEngine {
   SpinPause PauseSpinning() REQUIRES_ENGINE;
   // When the latest poll began, which is cheaper than reading the clock.
   Instant polled_at() const REQUIRES_ENGINE { return polled_at_; }
+  // Whether that is the first poll since a sleep.
+  bool has_slept() const REQUIRES_ENGINE { return has_slept_; }
   // Handles what has already arrived, so that a notification from the control plane does not
   // overtake it.
   void Drain() REQUIRES_ENGINE;
@@ -183,6 +185,7 @@ class ProgressEngine {
   std::vector<Closure> callbacks_ GUARDED_BY_ENGINE;  // Posted once deferred work has run.
   std::vector<std::shared_ptr<const void>> retired_ GUARDED_BY_ENGINE;
   bool draining_ GUARDED_BY_ENGINE = false;
+  bool has_slept_ GUARDED_BY_ENGINE = false;
   Instant polled_at_ GUARDED_BY_ENGINE;
   Timeline timeline_ GUARDED_BY_ENGINE;
   Meters meters_ GUARDED_BY_ENGINE;

@@ -169,8 +169,10 @@ void Link::QueueAck(uint32_t channel, bool& listed) {
 void Link::FlushAck() {
   if (unanswered_since_) quick_replies_ = 0;
   unanswered_since_ = engine_.polled_at();
-  // On shared memory one costs no system call, and lets a blocked sender post its receive sooner.
-  const bool waits = quick_replies_ == kQuickRepliesToTrust && transport() != Transport::kShm;
+  // Between ends that spin on shared memory, one costs no system call, and lets a blocked sender
+  // post its receive sooner.
+  const bool is_cheap = transport() == Transport::kShm && !engine_.has_slept();
+  const bool waits = quick_replies_ == kQuickRepliesToTrust && !is_cheap;
   waits ? FlushNextRound() : Flush();
 }
 
