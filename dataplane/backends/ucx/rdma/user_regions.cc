@@ -26,16 +26,17 @@ absl::StatusOr<MemoryRegistration> UserRegions::Add(
     range = allocation->range;  // As transfers ask for it.
   }
   std::vector<std::shared_ptr<PortRegions>> pieces;
+  const Instant lately = Now() - std::chrono::seconds(1);
   while (!range.empty()) {
     const MutableBytes piece = gpu != nullptr ? range : CellOf(range, range.data(), kMaxRegionSize);
     const Instant start = Now();
     pieces.push_back(std::make_shared<PortRegions>(piece, gpu));
     for (const auto& port : ports) FERRY_RETURN_IF_ERROR(pieces.back()->On(*port).status());
     range = range.subspan(piece.size());
-    // UCX's lock is not fair, so this thread would take it again before any transfer could.
-    const Nanos took = Now() - start;
-    if (!range.empty() && transfer_at_.load(std::memory_order_relaxed) > start - took)
-      std::this_thread::sleep_for(took);
+    // UCX's lock is not fair, so this thread would take it again before any transfer could. One
+    // that waits for the lock gives no sign, so an earlier one counts to the end.
+    if (!range.empty() && transfer_at_.load(std::memory_order_relaxed) > lately)
+      std::this_thread::sleep_for(Now() - start);
   }
   return Keep(allocation_id, std::move(pieces));
 }
