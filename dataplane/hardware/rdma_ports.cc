@@ -102,10 +102,12 @@ std::vector<RdmaPort> ListRdmaPorts(std::optional<int> gid_index, const fs::path
     for (const fs::path& folder : fs::directory_iterator(device / "ports", absent)) {
       RdmaPort port = of_device;
       if (!absl::SimpleAtoi(folder.filename().string(), &port.number)) continue;
-      port.state = ReadState(folder / "state");
       port.link_layer = ReadLine(folder / "link_layer");
       const std::string rate = ReadLine(folder / "rate");  // "400 Gb/sec (4X NDR)"
       if (!absl::SimpleAtod(rate.substr(0, rate.find(' ')), &port.gigabits)) port.gigabits = 0;
+      // After the rate: Soft-RoCE answers with the old state if its interface is going down, but
+      // only once that is over.
+      port.state = ReadState(folder / "state");
       if (port.usable()) fabrics.Read(folder, port);
       ports.push_back(std::move(port));
     }
@@ -114,6 +116,12 @@ std::vector<RdmaPort> ListRdmaPorts(std::optional<int> gid_index, const fs::path
     return PortNameIsBefore(a.name(), b.name());
   });
   return ports;
+}
+
+bool PortIsActive(const std::string& name, const fs::path& root) {
+  const size_t colon = name.rfind(':');
+  return ReadState(root / "sys/class/infiniband" / name.substr(0, colon) / "ports" /
+                   name.substr(colon + 1) / "state") == "ACTIVE";
 }
 
 bool PortNameIsBefore(const std::string& a, const std::string& b) {

@@ -48,6 +48,9 @@ inline constexpr char kLinkLocalFabric[] = "fe80::/64";
 std::vector<RdmaPort> ListRdmaPorts(std::optional<int> gid_index = {},
                                     const std::filesystem::path& root = "/");
 
+// Reads one port's state anew. `name` is as RdmaPort::name gives it.
+bool PortIsActive(const std::string& name, const std::filesystem::path& root = "/");
+
 // The order of ports' names, in which mlx5_9 comes before mlx5_10.
 bool PortNameIsBefore(const std::string& a, const std::string& b);
 

@@ -27,6 +27,15 @@ TEST(RdmaPorts, InfiniBandFabricIsItsPrefixPartitionAndSubnetManager) {
   EXPECT_EQ(host.Ports()[0].WhyUnusable(), "has no usable partition key");
 }
 
+TEST(RdmaPorts, OnePortsStateIsReadAnew) {
+  MadeUpHost host;
+  host.AddInfiniBand({"mlx5_0"});
+  EXPECT_TRUE(PortIsActive("mlx5_0:1", host.root()));
+  EXPECT_FALSE(PortIsActive("mlx5_0:2", host.root()));
+  host.Write(MadeUpHost::PortOf("mlx5_0") + "state", "1: DOWN");
+  EXPECT_FALSE(PortIsActive("mlx5_0:1", host.root()));
+}
+
 TEST(RdmaPorts, RoceFabricIsTheSubnetOfTheGidThatUcxWillTake) {
   MadeUpHost host;
   host.AddRoce({"mlx5_0"}, /*plane=*/7, /*subnet=*/130);

@@ -87,7 +87,12 @@ class UcxRdmaBackend : public UcxBackend {
     std::vector<RailEnd> rails;
     for (const Rail rail : planned) {
       RailEnd& end = rails.emplace_back(RailEnd{rail});
-      end.failure = OpenRail(ports.ours.ports[ports.OurPort(rail)].name, ends.theirs.worker, end);
+      const std::string& port = ports.ours.ports[ports.OurPort(rail)].name;
+      // A fault can outrun the offer: that is cached. UCX may abort if it sets a connection up on
+      // a port that is down.
+      end.failure = ends.is_retry && !PortIsActive(port)
+                        ? Error(absl::StatusCode::kUnavailable, port, " is DOWN")
+                        : OpenRail(port, ends.theirs.worker, end);
     }
     if (ends.is_retry) Linger(rails);
     const bool has_spares =
