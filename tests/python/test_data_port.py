@@ -138,6 +138,7 @@ session.path_to("caller/0")
 with descriptors_left(0):
     print("full")
     echo()
+    input()  # The path recovers as soon as there is a descriptor.
 print("free")
 while True: echo()
 """
@@ -150,6 +151,7 @@ while True: echo()
         assert echo.stdout.readline() == "full\n"
         assert_echoes(session)
         assert "no other could be opened" in session.path_to("echo/0").fallback_reason
+        print(file=echo.stdin, flush=True)
         assert echo.stdout.readline() == "free\n"
 
         def has_recovered():
