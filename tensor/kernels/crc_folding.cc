@@ -2,8 +2,6 @@
 // their product with the remainder of x^n, added to the 16 bytes that lie n bits later.
 #include "tensor/kernels/crc_folding.h"
 
-// It multiplies whole vectors, rather than 16 bytes at a time.
-#define FERRY_EXTRA_TARGETS HWY_AVX3_DL
 #include "tensor/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE

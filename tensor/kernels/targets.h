@@ -3,11 +3,7 @@
 
 // Each costs compile time, and Highway's others would add no speed to loops that wait for memory.
 // None of these has scalable vectors, so the kernels may keep vectors in arrays.
+// All kernels need the same list, since they share Highway's inline function that indexes it.
 #define HWY_WANT_AVX3_DL
 #define HWY_DISABLED_TARGETS \
-  (~(FERRY_EXTRA_TARGETS | HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
-
-// A kernel that gains by one more defines this first.
-#ifndef FERRY_EXTRA_TARGETS
-#define FERRY_EXTRA_TARGETS 0
-#endif
+  (~(HWY_AVX3_DL | HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
