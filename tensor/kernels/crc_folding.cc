@@ -33,7 +33,7 @@ constexpr uint64_t RemainderOf(size_t power) {
 size_t FoldVectors(std::span<const std::byte> bytes, uint64_t crc, FoldedBytes& folded) {
   constexpr size_t kStep = sizeof(FoldedBytes);
   constexpr size_t kAhead = 4096;
-  const hn::CappedTag<uint64_t, HWY_TARGET == HWY_AVX3_DL ? 8 : 2> d;
+  const hn::CappedTag<uint64_t, 2> d;
   constexpr size_t kVector = hn::MaxLanes(d) * sizeof(uint64_t);
   // In this order of bits, a carry-less product comes out multiplied by x once more.
   alignas(16) static constexpr uint64_t kFactors[] = {RemainderOf(8 * kStep + 63),
