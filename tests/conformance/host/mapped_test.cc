@@ -1,8 +1,8 @@
 // Transfers from Worker::Empty and from snapshots. On shared memory the receiver maps them.
 
-#include <sys/resource.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <numeric>
 
 #include "base/clock.h"
@@ -205,27 +205,19 @@ TEST_P(Conformance, ReceiveOfMappedMemoryThatIsCancelledIsNeverWrittenAgain) {
 TEST_P(Conformance, MemoryThatCannotBeMappedComesInChunksAndThePathSaysWhy) {
   SKIP_UNLESS_MAPPED();
   AddPeer(kB, [&] {
-    Sync(kA);
-    ASSERT_OK(
-        session().Send("x", MappedCopyOf(worker(), Pattern(kLarge, 1)).view(), {.to = kA}).Wait());
+    const Tensor tensor = MappedCopyOf(worker(), Pattern(kLarge, 1));
+    // As in a program that closes descriptors which it does not know, and then opens other files.
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed;
+      if (std::filesystem::read_symlink(entry, closed).string().starts_with("/memfd:tensorferry"))
+        ASSERT_GE(dup2(STDERR_FILENO, std::stoi(entry.path().filename())), 0);
+    }
+    ASSERT_OK(session().Send("x", tensor.view(), {.to = kA}).Wait());
   });
   Start();
-  Sync(kB);
-  rlimit usual{};
-  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &usual), 0);
-  const Data expected = Pattern(kLarge, 1);
-  Data out(kLarge);
-  // Descriptors below the limit are all taken, and poll() refuses to watch more than the limit.
-  rlimit none = usual;
-  none.rlim_cur = dup(STDIN_FILENO);
-  close(static_cast<int>(none.rlim_cur));
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
-  const absl::Status status = session().Recv("x", View(out), {.source = kB}).Wait().status();
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &usual), 0);
-  ASSERT_OK(status);
-  EXPECT_TRUE(out == expected);
+  ExpectPattern("x", kLarge, 1, {.source = kB});
   EXPECT_THAT(Must(session().PathTo(kB)).fallback_reason,
-              testing::HasSubstr("Too many open files"));
+              testing::HasSubstr("is not the peer's memory"));
 }
 
 }  // namespace
