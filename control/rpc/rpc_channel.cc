@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <grpc/support/sync.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 
@@ -86,11 +87,15 @@ class LatestSocket {
 };
 
 // gRPC 1.51 never closes a connection whose server first answers after the channel is gone. So this
-// resets one that is not ready when the channel's last user leaves.
+// ends one that is not ready when the channel's last user leaves.
 struct ConnectionGuard {
   ~ConnectionGuard() {
     const FileDescriptor socket = latest->Duplicate();
-    if (socket.valid() && channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY)
+    if (!socket.valid() || channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY)
+      return;
+    // A server logs a reset that comes while it accepts, so reset only to drop its unread answer.
+    shutdown(socket.get(), SHUT_RDWR);
+    if (char byte = 0; recv(socket.get(), &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0)
       ResetConnection(socket.get());
   }
 
