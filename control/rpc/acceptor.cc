@@ -30,12 +30,16 @@ constexpr int kRetryMs = 20;
 constexpr Nanos kBetweenWarnings = 1min;
 // The TCP_USER_TIMEOUT that gRPC's own listener sets.
 constexpr int kUnacknowledgedMs = 20'000;
+// The kernel keeps a silent connection from us for this long. So a health check that connects and
+// resets never reaches gRPC, which logs an error if the reset comes while it takes the connection.
+constexpr int kDeferAcceptSeconds = 1;
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const HostPort& address) {
   FERRY_ASSIGN_OR_RETURN(FileDescriptor listener, ListenOnBothFamilies(address));
   CloseInChildren(listener.get());
+  setsockopt(listener.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &kDeferAcceptSeconds, sizeof(int));
   // Connections inherit these.
   const int on = 1;
   setsockopt(listener.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));

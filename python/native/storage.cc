@@ -14,6 +14,9 @@
 namespace tensorferry::python {
 namespace {
 
+constexpr const char* kStorageGone =
+    "its storage has been freed, moved or made smaller than the tensor";
+
 // A pointer inside one of PyTorch's objects, and the value that it had. An empty one never changes.
 struct Field {
   // The library's threads never take the GIL, so they cannot ask PyTorch. Both pointers are among
@@ -148,7 +151,7 @@ std::shared_ptr<Hold> Hold::Take(const Torch& torch, nb::handle tensor, const St
   Alias alias = MakeAlias(torch, storage);
   // Other threads may have run meanwhile.
   if (nb::cast<uintptr_t>(Ask<"data_ptr">(storage.object)) != storage.address) {
-    Check(Invalid("its storage has been freed, moved or made smaller than the tensor"));
+    Check(Invalid(kStorageGone));
   }
   swapped = FindSwapped(storage);
   if (swapped == nullptr) {
@@ -169,7 +172,7 @@ void Protect(HeldView& held, std::string_view name, Storage storage, std::shared
   if (extent.empty()) return;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(extent.data()) - storage.address;
   if (offset > storage.size || extent.size() > storage.size - offset) {
-    Check(Invalid("its storage has been freed, moved or made smaller than the tensor"));
+    Check(Invalid(kStorageGone));
   }
   auto guard = std::make_shared<StorageGuard>();
   if (followed.is_valid()) {
