@@ -64,7 +64,7 @@ uint64_t CreditCost(const Envelope& envelope, size_t frame_size);
 struct ChannelRoute {
   uint64_t source_member = 0;
   uint64_t destination_member = 0;
-  // Of the session as the sender knew it. The receiver judges the route once it knows as much.
+  // Of the session as the sender knew it. A receiver refuses a stranger once it knows as much.
   uint64_t session_version = 0;
   // Not 0 if it carries calls, which must never wait behind unreceived messages.
   uint64_t for_calls = 0;

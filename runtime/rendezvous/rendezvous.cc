@@ -167,11 +167,12 @@ std::shared_ptr<SendChannel> Rendezvous::OpenChannel(Peer& peer, bool for_calls)
 }
 
 bool Rendezvous::Admit(const std::shared_ptr<ReceiveChannel>& channel) {
-  if (channel->route().session_version > version_) return false;
   const absl::Status not_a_member = Error(absl::StatusCode::kAborted, devices_.worker().ToString(),
                                           " does not know this worker as a member of the session");
   const auto found = present_.find(channel->peer_incarnation());
   if (found == present_.end() || found->second->member_id != channel->route().source_member) {
+    // Only an unknown sender waits for the master, which may be down.
+    if (channel->route().session_version > version_) return false;
     channel->Refuse(not_a_member, not_a_member);
     return true;
   }

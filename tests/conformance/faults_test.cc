@@ -212,6 +212,32 @@ TEST_P(Conformance, FrozenPeerIsNoticedWithoutTheMasterAndHoldsUpNobodyElse) {
   EXPECT_OK(SendPattern("x", kLarge, 1, {.to = kC}));
 }
 
+TEST_P(Conformance, ReceiverThatMissedAJoinHearsAKnownMemberWithoutTheMaster) {
+  PeerProcess& behind = AddPeer(kB, [&] {
+    AwaitTest();
+    ExpectPattern("x", kLarge, 1, {.source = kA});
+  });
+  PeerProcess& late = AddPeer(kC, [&] {
+    AwaitTest();
+    session().Leave();
+    SignalTest();
+  });
+  Start(/*launch_peers=*/false);
+  behind.Launch(master().address());
+  ASSERT_TRUE(Eventually([&] { return session().Members().size() == 2; }));
+  behind.Freeze();
+  // The first change may answer the frozen worker's heartbeat. The second cannot.
+  late.Launch(master().address());
+  ASSERT_TRUE(Eventually([&] { return session().Members().size() == 3; }));
+  late.Signal();
+  late.Await();
+  ASSERT_TRUE(Eventually([&] { return session().Members().size() == 2; }));
+  master().Stop();
+  behind.Resume();
+  behind.Signal();
+  EXPECT_OK(SendPattern("x", kLarge, 1, {.to = kB}));
+}
+
 // Both ends close the link while one's send is stuck, and that one hears of it all at once.
 TEST_P(Conformance, EndsThatFreezeInTurnCloseAStuckLinkAndMakeANewOne) {
   SKIP_WITHOUT_TRAPS();
