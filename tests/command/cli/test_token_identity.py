@@ -96,9 +96,8 @@ def test_tcp_probes_leave_nothing_in_the_log(commands):
 
 
 @contextlib.contextmanager
-def relay(listen, target):
-    """Yields its address, and what has passed in each direction of each connection."""
-    streams = []
+def relay(streams, target):
+    """Yields its address, and adds to `streams` what passes each way in each connection."""
 
     def copy(source, sink):
         streams.append(passed := bytearray())
@@ -116,43 +115,56 @@ def relay(listen, target):
             copy(caller, server)
             answers.join()
 
-    with socketserver.ThreadingTCPServer(listen, serve) as listener:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), serve) as listener:
         listener.daemon_threads = True
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         try:
-            yield "{}:{}".format(*listener.server_address), streams
+            yield "{}:{}".format(*listener.server_address)
         finally:
             listener.shutdown()
+
+
+@contextlib.contextmanager
+def worker_behind_relay(streams):
+    """Yields a worker's flags. Its port stays bound, so that nothing else is given it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        with relay(streams, reserved.getsockname()) as address:
+            yield "--bind={}:{}".format(*reserved.getsockname()), f"--advertise={address}"
 
 
 @pytest.mark.parametrize("env", [ENV, {}], ids=["token", "none"])
 def test_capture_shows_names_only_without_a_token(commands, tmp_path, env):
     cluster = Cluster(commands, env=env)
     np.save(tmp_path / "in.npy", np.arange(4))
-    with relay(("127.0.0.1", 0), cluster.address.split(":")) as (cluster.address, of_master):
-        behind_relay = "--bind=127.0.0.1:0", "--advertise=127.0.0.2:%port%"
+    of_master, of_workers = [], []
+    # Either worker may dial the link, so both are behind relays.
+    with (
+        relay(of_master, cluster.address.split(":")) as cluster.address,
+        worker_behind_relay(of_workers) as receiver_flags,
+        worker_behind_relay(of_workers) as sender_flags,
+    ):
+
+        def status_has_called_the_receiver():
+            commands.run("status", "--master", cluster.address, env=env)
+            return b"".join(of_workers)
+
         flags = tmp_path / "out.npy", "--from=secret_sender/0", "--session=secret_session"
-        receiver = cluster.start("recv", "secret_receiver/0", *flags, *behind_relay, env=env)
-
-        def workers():
-            status = commands.run("status", "--master", cluster.address, "--json", env=env)
-            return json.loads(status.stdout)["workers"]
-
-        port = int(eventually(workers)[0]["address"].split(":")[1])
-        with relay(("127.0.0.2", port), ("127.0.0.1", port)) as (_, of_worker):
-            eventually(lambda: workers() and b"".join(of_worker))
-            flags = tmp_path / "in.npy", "--to=secret_receiver/0", "--session=secret_session"
-            sender = cluster.start("send", "secret_sender/0", *flags, env=env)
-            assert [finish(end).returncode for end in (sender, receiver)] == [0, 0]
+        receiver = cluster.start("recv", "secret_receiver/0", *flags, *receiver_flags, env=env)
+        eventually(status_has_called_the_receiver)
+        flags = tmp_path / "in.npy", "--to=secret_receiver/0", "--session=secret_session"
+        sender = cluster.start("send", "secret_sender/0", *flags, *sender_flags, env=env)
+        assert [finish(end).returncode for end in (sender, receiver)] == [0, 0]
 
     names = [b"secret_sender", b"secret_receiver", b"secret_session"]
     secrets = [*names, TOKEN.encode(), base64.b64encode(TOKEN.encode()), b"ferry-token-bin"]
-    capture = b"".join(of_master + of_worker)
+    capture = b"".join(of_master + of_workers)
     assert [each for each in secrets if each in capture] == ([] if env else names)
-    assert (b"secret_" in b"".join(of_worker)) == (not env)
+    assert (b"secret_" in b"".join(of_workers)) == (not env)
     # HTTP/2 may compress a header, so a search alone could miss the token.
     tls_handshake = b"\x16\x03"
-    streams = [stream for stream in of_master + of_worker if stream]
+    streams = [stream for stream in of_master + of_workers if stream]
     assert {stream.startswith(tls_handshake) for stream in streams} == {bool(env)}
 
 
