@@ -10,6 +10,8 @@ from .libraries import version_of
 from .suites import (
     conversions,
     cost,
+    delta_speeds,
+    deltas,
     encrypted,
     ethernet,
     graphs,
@@ -40,6 +42,8 @@ SUITES = {
     "cost": cost.targets,
     "recording": recording.targets,
     "sharing": sharing.targets,
+    "deltas": deltas.targets,
+    "delta-speeds": delta_speeds.targets,
     "graphs": graphs.targets,
     "jobs": jobs.targets,
     "rdma": rdma.targets,
@@ -63,10 +67,13 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (the first six)")
     parser.add_argument("--rounds", type=int, default=5, help="measurements of each (5)")
     parser.add_argument("--only", default="", help="only the targets whose name contains this")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="where to draw delta-speeds")
     arguments = parser.parse_args()
     suites = arguments.suites or DEFAULT
     if unknown := [name for name in suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    if arguments.plot and (suites != ["delta-speeds"] or arguments.only):
+        parser.error("--plot needs all of the suite delta-speeds, and no other")
     wanted = arguments.only.lower()
     chosen = [[t for t in SUITES[name]() if wanted in t.name.lower()] for name in suites]
     if not any(chosen) or arguments.rounds < 1:
@@ -83,6 +90,8 @@ def main() -> int:
                 target.take_samples()
         for target in targets:
             all_met &= target.report()
+    if arguments.plot:
+        delta_speeds.plot(chosen[0], arguments.plot)
     return 0 if all_met else 1
 
 

@@ -50,7 +50,8 @@ ResultRow MeasureMapped(const std::string& source) {
   const auto seconds_to_fetch = [&](int version) {
     AskAll(owner, "publish");
     const Instant start = Now();
-    Check(reader.session.Fetch("policy", {{"w", Shard(out.view())}}, {.version = version})
+    Check(reader.session
+              .Fetch("policy", {{"w", Shard(out.view())}}, {.version = version, .delta = false})
               .Wait()
               .status());
     return SecondsSince(start);

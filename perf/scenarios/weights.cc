@@ -121,7 +121,9 @@ ResultRow MeasureSync(const std::string& transport, bool reshards) {
   for (int version = 1; version <= kRounds; ++version) {
     AskAll(trainers, "publish");
     const Instant start = Now();
-    Check(reader.session.Fetch("policy", weights.shards(), {.version = version}).Wait().status());
+    Check(reader.session.Fetch("policy", weights.shards(), {.version = version, .delta = false})
+              .Wait()
+              .status());
     const double syncing = SecondsSince(start);
     weights.Verify(version);
     seconds.emplace_back(syncing,
@@ -169,7 +171,9 @@ void ServeRollout(const std::string& master, const std::string& transport, int t
   Fetched fetched;
   ServeCommands([&](const std::string& command) {
     if (command == "fetch") {
-      fetched = Checked(rollout.session.Fetch("policy", weights.shards(), {.serve = true}).Wait());
+      fetched =
+          Checked(rollout.session.Fetch("policy", weights.shards(), {.serve = true, .delta = false})
+                      .Wait());
     } else if (command == "verify") {
       weights.Verify(static_cast<int>(fetched.version));
     }

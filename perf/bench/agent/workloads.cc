@@ -320,7 +320,7 @@ class WeightsEndpoint : public FlowEndpoint {
   }
 
   Coroutine Respond() override {
-    FetchOptions options;
+    FetchOptions options{.delta = false};
     while (true) {
       const Future<Message> next = session_->Recv(key_, from_);
       co_yield next;

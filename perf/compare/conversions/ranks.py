@@ -60,7 +60,7 @@ def measure(session: ferry.Session, case: Case) -> dict[str, float]:
 
     def move() -> None:
         if case.casts:
-            session.fetch(case.destination_dtype, out={"w": out}, cast=True)
+            session.fetch(case.destination_dtype, out={"w": out}, cast=True, delta=False)
         else:
             session.send("start", torch.zeros(1), SENDER)
             session.recv("w", SENDER, out=out)

@@ -65,7 +65,7 @@ def versions(end: End, driver: Any, count: int, size: int) -> Figures:
                 driver.session.publish("model", published, version=version, keep=keep)
             end.exchange()
             if not end.owns:
-                driver.session.fetch("model", version=version, out=tensors)
+                driver.session.fetch("model", version=version, out=tensors, delta=False)
                 check(np.stack(list(tensors.values())), contents)
         runs.append(figures)
     return _worst(runs[keep + 1 :])

@@ -1,0 +1,1 @@
+"""Delta weight sync of distilgpt2 under real AdamW steps."""
