@@ -38,3 +38,4 @@ dependencies:
   - scikit-build-core
   - transformers
   - ucx
+  - zstd

@@ -10,6 +10,7 @@
 
 #include "base/mutex.h"
 #include "base/text.h"
+#include "runtime/weights/fetch/read_task.h"
 #include "runtime/weights/publish/publishing.h"
 #include "tensorferry/session.h"
 #include "tensorferry/step.h"
@@ -28,7 +29,8 @@ struct SessionRef {
     return runtime->TimeoutOf(timeout);
   }
   MemberContext context() const {
-    return {engine(), runtime->sessions(), runtime->directory(), handle, port, runtime->stopping()};
+    return {engine(), runtime->sessions(), runtime->directory(),    handle,
+            port,     runtime->stopping(), runtime->delta_threads()};
   }
   absl::StatusOr<WorkerSession*> Find() const REQUIRES_ENGINE {
     return runtime->sessions().Find(handle);
@@ -148,6 +150,11 @@ class Session::Impl {
   // Without `out`, it allocates.
   Future<Fetched> Fetch(std::string_view published, const ShardGroup* out,
                         const FetchOptions& options) const;
+  ReadRequest MakeReadRequest(std::string_view published, std::optional<int64_t> version,
+                              std::optional<absl::Duration> timeout) const;
+  // Gives the task's request its `out` or `device`, and starts it. After an error the task is done.
+  absl::Status StartRead(const std::shared_ptr<ReadTask>& task, const ShardGroup* out,
+                         const std::string& device, void* stream) const;
   // Has the master plan a step, and registers each part with its worker.
   absl::StatusOr<std::shared_ptr<Callable::Impl>> RegisterStep(
       const StepSpec& spec, const CallableOptions& options,

@@ -35,6 +35,14 @@ absl::StatusOr<bool> AwaitGpu(const GpuEvent& event, const WaitLimit& wait_limit
   return false;
 }
 
+absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit) {
+  for (const std::shared_ptr<GpuEvent>& event : events) {
+    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, wait_limit));
+    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,
                                  void* stream, const std::stop_token& cancel) {
   FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));

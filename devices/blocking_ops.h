@@ -14,6 +14,9 @@ namespace tensorferry {
 // work, whose buffers must outlive it.
 absl::StatusOr<bool> AwaitGpu(const GpuEvent& event, const WaitLimit& wait_limit);
 
+// Blocks until the work that was queued on the caller's GPU stream has finished.
+absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit);
+
 // Checks a caller's tensor, and waits for the work on `stream`. Returns its GPU.
 absl::StatusOr<Gpu*> AwaitTensor(const DeviceManager& devices, const TensorView& tensor,
                                  void* stream, const std::stop_token& cancel);

@@ -16,6 +16,7 @@
 #include "base/ownership.h"
 #include "devices/layout.h"
 #include "devices/memory_pool.h"
+#include "tensor/changes.h"
 #include "tensor/elements.h"
 #include "tensor/strided.h"
 
@@ -135,6 +136,14 @@ class Gpu {
   virtual std::shared_ptr<GpuEvent> Compute(const Elementwise& job) = 0;
   // Continues `*crc` as Crc64 does, by the time of the event.
   virtual std::shared_ptr<GpuEvent> Checksum(Layout bytes, std::shared_ptr<uint64_t> crc) = 0;
+  // These three do what their namesakes in tensor/ do, for memory on this GPU. Results are there by
+  // the time of the event. FindChanges takes elements that are aligned, and at least one.
+  virtual std::shared_ptr<GpuEvent> BlockChecksums(Layout bytes,
+                                                   std::vector<uint64_t>& checksums) = 0;
+  virtual std::shared_ptr<GpuEvent> FindChanges(Bytes before, Bytes after, size_t element_size,
+                                                size_t max_count,
+                                                std::optional<Changes>& found) = 0;
+  virtual std::shared_ptr<GpuEvent> ApplyChanges(Changes changes, Layout tensor) = 0;
 
   // As AllocateStaging, if the pool has such a buffer.
   virtual std::optional<GpuBuffer> TakeIdleStaging(size_t size, Place place) = 0;

@@ -31,7 +31,7 @@ LAYER_OF["examples"] = LAYER_OF["base"]
 LIBRARIES = {
     r"grpc(pp|\+\+)?/|proto/.*\.grpc\.pb\.h": ["control/"],
     r"hwy/": ["tensor/kernels/"],
-    r"lzma": ["tensor/"],
+    r"lzma|zstd": ["tensor/"],
     r"sqlite3|event2/": ["control/"],
     r"openssl/": ["control/", "dataplane/backends/socket/"],
     r"prometheus/": ["telemetry/"],

@@ -80,7 +80,7 @@ install_build_tools() {
   apt_install g++ cmake ninja-build ccache pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev \
     protobuf-compiler protobuf-compiler-grpc libucx-dev libcli11-dev nlohmann-json3-dev \
     libibverbs-dev liblzma-dev libsqlite3-dev libssl-dev libevent-dev prometheus-cpp-dev \
-    libhwy-dev libgtest-dev libgmock-dev
+    libhwy-dev libzstd-dev libgtest-dev libgmock-dev
 }
 
 install_guest() {

@@ -1,4 +1,4 @@
-ferry_library(tensor LINKS ferry_base LibLZMA::LibLZMA PkgConfig::Highway)
+ferry_library(tensor LINKS ferry_base LibLZMA::LibLZMA PkgConfig::Highway PkgConfig::Zstd)
 
 # Highway includes each kernel's file again for every instruction set.
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cc)

@@ -39,6 +39,23 @@ Box Box::Intersect(const Box& other) const {
   return common;
 }
 
+uint64_t Box::CommonVolume(const Box& other) const {
+  uint64_t count = 1;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    count *= std::max<int64_t>(
+        std::min(end(dim), other.end(dim)) - std::max(offset[dim], other.offset[dim]), 0);
+  }
+  return count;
+}
+
+void Box::Enclose(const Box& other) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const int64_t last = std::max(end(dim), other.end(dim));
+    offset[dim] = std::min(offset[dim], other.offset[dim]);
+    shape[dim] = last - offset[dim];
+  }
+}
+
 std::string Box::ToString() const {
   std::string text = "[";
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -83,6 +100,28 @@ std::vector<Box> Split(const Box& box, uint64_t max_count) {
     }
   }
   return parts;
+}
+
+std::vector<Box> BoxesOfRange(const Box& box, uint64_t first, uint64_t count) {
+  std::vector<Box> boxes;
+  while (count > 0) {
+    // The largest box that begins at `first`: whole in its inner dimensions, and cut in the next.
+    Box& next = boxes.emplace_back(box);
+    uint64_t index = first;
+    uint64_t volume = 1;
+    bool whole = true;
+    for (size_t dim = box.shape.size(); dim-- > 0; index /= box.shape[dim]) {
+      const uint64_t start = index % box.shape[dim];
+      const uint64_t extent = whole ? std::min(box.shape[dim] - start, count / volume) : 1;
+      next.offset[dim] += static_cast<int64_t>(start);
+      next.shape[dim] = static_cast<int64_t>(extent);
+      whole = whole && next.shape[dim] == box.shape[dim];
+      volume *= extent;
+    }
+    first += volume;
+    count -= volume;
+  }
+  return boxes;
 }
 
 Dims StridesOf(const TensorView& view) {

@@ -20,6 +20,11 @@ struct Box {
   bool Contains(const Box& other) const;
   // The boxes must overlap.
   Box Intersect(const Box& other) const;
+  // The volume of their intersection, or 0.
+  uint64_t CommonVolume(const Box& other) const;
+  // Grows until it contains `other`.
+  void Enclose(const Box& other);
+  bool operator==(const Box& other) const = default;
   // "[0:4, 2:6]".
   std::string ToString() const;
 
@@ -32,6 +37,10 @@ void Subtract(std::vector<Box>& boxes, const Box& cut);
 
 // Splits into boxes of at most `max_count` elements, in row-major order. An empty box gives none.
 std::vector<Box> Split(const Box& box, uint64_t max_count);
+
+// The few boxes that hold `count` of the box's elements, from number `first` on in row-major order.
+// They are in that order too.
+std::vector<Box> BoxesOfRange(const Box& box, uint64_t first, uint64_t count);
 
 // The view's strides in elements; row-major ones if it has none.
 Dims StridesOf(const TensorView& view);

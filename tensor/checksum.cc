@@ -38,6 +38,25 @@ uint64_t Crc64(const StridedBytes& tensor, ByteRange range, int64_t shift, uint6
   return crc;
 }
 
+std::vector<uint64_t> BlockChecksums(const StridedBytes& tensor, ByteRange range) {
+  std::vector<uint64_t> checksums(CountChecksumBlocks(range.length));
+  const auto add = [&](uint64_t at, Bytes bytes) {
+    for (uint64_t length = 0; !bytes.empty(); at += length, bytes = bytes.subspan(length)) {
+      length = std::min(bytes.size(), kChecksumBlock - at % kChecksumBlock);
+      checksums[at / kChecksumBlock] = Crc64(bytes.first(length), checksums[at / kChecksumBlock]);
+    }
+  };
+  if (tensor.axes().empty()) {
+    add(0, {tensor.base() + range.offset, range.length});
+    return checksums;
+  }
+  ForEachScratchPiece(tensor, range.offset, range.length, [&](uint64_t offset, MutableBytes piece) {
+    tensor.Pack(offset, piece);
+    add(offset - range.offset, piece);
+  });
+  return checksums;
+}
+
 absl::InlinedVector<ByteRange, kSamples> SamplesOf(uint64_t size) {
   if (size <= kSamples * kSampleSize) return {{0, size}};
   absl::InlinedVector<ByteRange, kSamples> samples;

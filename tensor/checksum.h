@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 
@@ -18,6 +19,15 @@ struct ByteRange {
 // Each continues `crc`, which is 0 at the start. The tensor is in host memory.
 uint64_t Crc64(Bytes bytes, uint64_t crc = 0);
 uint64_t Crc64(const StridedBytes& tensor, ByteRange range, int64_t shift, uint64_t crc);
+
+inline constexpr uint64_t kChecksumBlock = 64 << 10;
+
+inline uint64_t CountChecksumBlocks(uint64_t size) {
+  return (size + kChecksumBlock - 1) / kChecksumBlock;
+}
+
+// The checksum of each kChecksumBlock bytes of the range, and of what remains.
+std::vector<uint64_t> BlockChecksums(const StridedBytes& tensor, ByteRange range);
 
 inline constexpr size_t kSamples = 16;
 inline constexpr size_t kSampleSize = 64;

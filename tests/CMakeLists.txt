@@ -74,7 +74,7 @@ if(TENSORFERRY_FUZZERS)
   endforeach()
 endif()
 # libFuzzer's programs where the compiler has it. Elsewhere they are only known to the linter.
-foreach(parser device_name frame npy safetensors socket)
+foreach(parser delta device_name frame npy safetensors socket)
   if(TENSORFERRY_FUZZERS)
     add_executable(fuzz_${parser} fuzz/${parser}.cc)
     target_compile_options(fuzz_${parser} PRIVATE ${coverage})

@@ -214,6 +214,7 @@ void WorkerRuntime::Stop() {
   }
   links_.Shutdown();
   fetch_threads_.Join();
+  delta_threads_->Stop(kNever);
   server_.StopMonitoring();  // While a profiler can still find this worker.
   if (heartbeat_) heartbeat_->Stop();
   const Instant deadline = Now() + kKernelStopTimeout;

@@ -11,6 +11,7 @@
 
 #include "base/exhaustion.h"
 #include "base/mutex.h"
+#include "base/usable_cores.h"
 #include "control/worker/worker_server.h"
 #include "dataplane/link/link_manager.h"
 #include "graph/ops/kernel_threads.h"
@@ -96,6 +97,7 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   SessionManager& sessions() { return sessions_; }  // Its methods need the engine lock.
   SessionClient& session_client() { return *session_client_; }
   // Stop joins these once the sessions have ended, so start one only while its session is open.
+  const std::shared_ptr<ThreadPool>& delta_threads() const { return delta_threads_; }
   ThreadGroup& fetch_threads() { return fetch_threads_; }
 
   // Has peers unmap the GPU memory that holds `extents`, so that the caller can free it. It waits
@@ -147,6 +149,8 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   std::optional<HeartbeatClient> heartbeat_;  // Serve makes these two, once it has an address.
   std::optional<SessionClient> session_client_;
   ThreadGroup fetch_threads_;
+  const std::shared_ptr<ThreadPool> delta_threads_ =
+      std::make_shared<ThreadPool>("ferry-delta", std::min(UsableCores(), 8));
   std::optional<TaskRunner> task_runner_;
 
   Mutex stop_mutex_;  // Held throughout Stop, so that a second caller waits for the first.

@@ -14,7 +14,8 @@ inline constexpr uint64_t kChecksumPiece = 4096;
 struct ChecksumArguments {
   LayoutTables bytes;
   uint64_t size;
-  uint64_t sum;  // The address of a word that starts as 0.
+  uint64_t block_size;  // Each block has a sum. Either `size`, or a multiple of kChecksumPiece.
+  uint64_t sums;        // The address of words that start as 0.
 };
 
 // A polynomial has x^0 in its highest bit.
@@ -43,12 +44,13 @@ inline uint64_t ContinueCrc(uint64_t crc, uint64_t sum, uint64_t size) {
   return ~(AfterZeros(~crc, size) ^ sum);
 }
 
-// One thread's term of the sum. `memory.template At<T>(address)` is the T there.
+// Adds one thread's term to its sum. `memory.template At<T>(address)` is the T there.
 template <typename Memory>
-FERRY_ON_HOST_AND_GPU uint64_t ChecksumTerm(const ChecksumArguments& job, uint64_t thread,
-                                            Memory& memory) {
+FERRY_ON_HOST_AND_GPU void AddChecksumTerm(const ChecksumArguments& job, uint64_t thread,
+                                           Memory& memory) {
   uint64_t at = thread * kChecksumPiece;
-  if (at >= job.size) return 0;
+  if (at >= job.size) return;
+  const uint64_t block = at / job.block_size;
   const uint64_t end = job.size - at < kChecksumPiece ? job.size : at + kChecksumPiece;
   uint64_t remainder = 0;
   while (at < end) {
@@ -63,7 +65,9 @@ FERRY_ON_HOST_AND_GPU uint64_t ChecksumTerm(const ChecksumArguments& job, uint64
       run = {run.address + step, run.length - step};
     }
   }
-  return AfterZeros(remainder, job.size - end);
+  const uint64_t block_end = (block + 1) * job.block_size;
+  memory.AtomicXor(job.sums + block * sizeof(uint64_t),
+                   AfterZeros(remainder, (block_end < job.size ? block_end : job.size) - end));
 }
 
 }  // namespace tensorferry

@@ -185,10 +185,48 @@ class CudaGpu : public Gpu {
     };
     auto launch = [this, bytes = std::move(bytes), sum](CUstream stream,
                                                         HeldBuffers& held) -> absl::Status {
-      FERRY_ASSIGN_OR_RETURN(*sum, launcher_.Checksum(bytes, stream, held));
+      FERRY_ASSIGN_OR_RETURN(*sum, launcher_.Checksum(bytes, bytes.size(), stream, held));
       return absl::OkStatus();
     };
     return Submit({CudaWorkQueue::kCompute, std::move(launch), add}, /*needs_kernel=*/true);
+  }
+
+  std::shared_ptr<GpuEvent> BlockChecksums(Layout bytes,
+                                           std::vector<uint64_t>& checksums) override {
+    const auto sums = std::make_shared<const uint64_t*>();
+    const auto finish = [&checksums, sums, size = bytes.size()] {
+      const uint64_t of_zeros = ContinueCrc(0, 0, kChecksumBlock);
+      checksums.assign(*sums, *sums + size / kChecksumBlock);
+      for (uint64_t& checksum : checksums) checksum ^= of_zeros;
+      if (const uint64_t rest = size % kChecksumBlock; rest > 0)
+        checksums.push_back(ContinueCrc(0, (*sums)[checksums.size()], rest));
+    };
+    auto launch = [this, bytes = std::move(bytes), sums](CUstream stream,
+                                                         HeldBuffers& held) -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(*sums, launcher_.Checksum(bytes, kChecksumBlock, stream, held));
+      return absl::OkStatus();
+    };
+    return Submit({CudaWorkQueue::kCompute, std::move(launch), finish}, /*needs_kernel=*/true);
+  }
+
+  std::shared_ptr<GpuEvent> FindChanges(Bytes before, Bytes after, size_t element_size,
+                                        size_t max_count, std::optional<Changes>& found) override {
+    const auto collect = std::make_shared<CudaLauncher::CollectChanges>();
+    const auto launch = [=, this](CUstream stream, HeldBuffers& held) -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(
+          *collect, launcher_.FindChanges(before, after, element_size, max_count, stream, held));
+      return absl::OkStatus();
+    };
+    return Submit({CudaWorkQueue::kCompute, launch, [&found, collect] { found = (*collect)(); }},
+                  /*needs_kernel=*/true);
+  }
+
+  std::shared_ptr<GpuEvent> ApplyChanges(Changes changes, Layout tensor) override {
+    auto launch = [this, changes = std::move(changes), tensor = std::move(tensor)](
+                      CUstream stream, HeldBuffers& held) {
+      return launcher_.ApplyChanges(changes, tensor, stream, held);
+    };
+    return Submit({CudaWorkQueue::kCompute, std::move(launch)}, /*needs_kernel=*/true);
   }
 
   std::shared_ptr<GpuEvent> Post(std::function<absl::Status()> task) override {

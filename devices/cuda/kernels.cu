@@ -1,6 +1,7 @@
 // The entry points of all the kernels. Their work is in headers, which the simulated driver runs
 // too.
 
+#include "devices/cuda/change_kernels.h"
 #include "devices/cuda/checksum_kernel.h"
 #include "devices/cuda/copy_kernel.h"
 #include "devices/cuda/elementwise_kernel.h"
@@ -12,6 +13,12 @@ struct GlobalMemory {
   template <typename T>
   __host__ __device__ T& At(uint64_t address) {
     return *reinterpret_cast<T*>(address);
+  }
+  __device__ void AtomicXor(uint64_t address, uint64_t bits) {
+    atomicXor(&At<unsigned long long>(address), bits);
+  }
+  __device__ uint32_t AtomicAdd(uint64_t address, uint32_t count) {
+    return atomicAdd(&At<unsigned>(address), count);
   }
 };
 
@@ -31,9 +38,17 @@ extern "C" __global__ void tensorferry_cast(const CopyArguments job) {
 
 extern "C" __global__ void tensorferry_checksum(const ChecksumArguments job) {
   GlobalMemory memory;
-  if (const uint64_t term = ChecksumTerm(job, Thread(), memory); term != 0) {
-    atomicXor(reinterpret_cast<unsigned long long*>(job.sum), term);
-  }
+  AddChecksumTerm(job, Thread(), memory);
+}
+
+extern "C" __global__ void tensorferry_find_changes(const FindChangesArguments job) {
+  GlobalMemory memory;
+  FindChangesInTile(job, Thread(), memory);
+}
+
+extern "C" __global__ void tensorferry_apply_changes(const ApplyChangesArguments job) {
+  GlobalMemory memory;
+  ApplyChange(job, Thread(), memory);
 }
 
 extern "C" __global__ void tensorferry_elementwise(const Elementwise job) {

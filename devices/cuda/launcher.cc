@@ -1,7 +1,10 @@
 #include "devices/cuda/launcher.h"
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 
+#include "devices/cuda/change_kernels.h"
 #include "devices/cuda/checksum_kernel.h"
 #include "devices/cuda/copy_kernel.h"
 #include "devices/cuda/elementwise_kernel.h"
@@ -44,6 +47,23 @@ bool ForFewRuns(const GpuCopy& copy, Use use) {
   return at == copy.from.size();
 }
 
+// Each tile's changes are in order already, so this is a counting sort by tile.
+Changes SortByTile(std::span<const uint32_t> positions, const std::byte* flips,
+                   const FindChangesArguments& job) {
+  std::vector<uint32_t> next(DivideUp(job.count, kChangeTile) + 1);
+  for (const uint32_t position : positions) ++next[position / kChangeTile + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  Changes changes{job.element_size};
+  changes.Resize(positions.size());
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const size_t place = next[positions[i] / kChangeTile]++;
+    changes.positions[place] = positions[i];
+    std::memcpy(&changes.flips[place * job.element_size], flips + i * job.element_size,
+                job.element_size);
+  }
+  return changes;
+}
+
 }  // namespace
 
 absl::Status CudaLauncher::Load() {
@@ -56,6 +76,8 @@ absl::Status CudaLauncher::Load() {
   for (const auto& [kernel, name] : {std::pair<CUfunction*, const char*>{&copy_, kCopyKernelName},
                                      {&cast_, kCastKernelName},
                                      {&checksum_, kChecksumKernelName},
+                                     {&find_changes_, kFindChangesKernelName},
+                                     {&apply_changes_, kApplyChangesKernelName},
                                      {&elementwise_, kElementwiseKernelName}}) {
     FERRY_RETURN_IF_ERROR(FERRY_CUDA(cuModuleGetFunction, kernel, module, name));
   }
@@ -120,19 +142,66 @@ absl::Status CudaLauncher::CopyThroughBuffer(const GpuCopy& copy, CUstream strea
   return absl::OkStatus();
 }
 
-absl::StatusOr<const uint64_t*> CudaLauncher::Checksum(const Layout& bytes, CUstream stream,
-                                                       HeldBuffers& held) {
-  // The sum comes before the tables.
-  const size_t size = sizeof(uint64_t) + bytes.encoded_size();
+absl::StatusOr<const uint64_t*> CudaLauncher::Checksum(const Layout& bytes, uint64_t block_size,
+                                                       CUstream stream, HeldBuffers& held) {
+  // The sums come before the tables.
+  const size_t sums = DivideUp(bytes.size(), block_size) * sizeof(uint64_t);
+  const size_t size = sums + bytes.encoded_size();
   FERRY_ASSIGN_OR_RETURN(std::byte * on_host, Hold(size, Gpu::Place::kPinnedHost, held));
   FERRY_ASSIGN_OR_RETURN(std::byte * on_gpu, Hold(size, Gpu::Place::kOnGpu, held));
-  bytes.Encode(std::fill_n(on_host, sizeof(uint64_t), std::byte{0}));
+  bytes.Encode(std::fill_n(on_host, sums, std::byte{0}));
   FERRY_RETURN_IF_ERROR(QueueMemcpy(on_gpu, on_host, size, stream));
-  ChecksumArguments job{bytes.TablesAt(on_gpu + sizeof(uint64_t)), bytes.size(),
+  ChecksumArguments job{bytes.TablesAt(on_gpu + sums), bytes.size(), block_size,
                         DevicePointer(on_gpu)};
   FERRY_RETURN_IF_ERROR(Launch(checksum_, DivideUp(job.size, kChecksumPiece), stream, &job));
-  FERRY_RETURN_IF_ERROR(QueueMemcpy(on_host, on_gpu, sizeof(uint64_t), stream));
+  FERRY_RETURN_IF_ERROR(QueueMemcpy(on_host, on_gpu, sums, stream));
   return reinterpret_cast<const uint64_t*>(on_host);
+}
+
+absl::StatusOr<CudaLauncher::CollectChanges> CudaLauncher::FindChanges(Bytes before, Bytes after,
+                                                                       size_t element_size,
+                                                                       size_t max_count,
+                                                                       CUstream stream,
+                                                                       HeldBuffers& held) {
+  // The kernel writes its list straight to the host, so only what it finds crosses the bus.
+  constexpr auto kPinned = Gpu::Place::kPinnedHost;
+  FERRY_ASSIGN_OR_RETURN(std::byte * flips, Hold(max_count * element_size, kPinned, held));
+  FERRY_ASSIGN_OR_RETURN(std::byte * numbers,
+                         Hold((1 + max_count) * sizeof(uint32_t), kPinned, held));
+  FERRY_ASSIGN_OR_RETURN(std::byte * counter, Hold(sizeof(uint32_t), Gpu::Place::kOnGpu, held));
+  auto* const count = reinterpret_cast<uint32_t*>(numbers);  // The positions follow it.
+  *count = 0;
+  FERRY_RETURN_IF_ERROR(QueueMemcpy(counter, numbers, sizeof(uint32_t), stream));
+  FindChangesArguments job{.before = DevicePointer(before.data()),
+                           .after = DevicePointer(after.data()),
+                           .count = before.size() / element_size,
+                           .element_size = element_size,
+                           .max_found = max_count,
+                           .found = DevicePointer(counter),
+                           .positions = DevicePointer(numbers + sizeof(uint32_t)),
+                           .flips = DevicePointer(flips)};
+  FERRY_RETURN_IF_ERROR(Launch(find_changes_, DivideUp(job.count, kChangeTile), stream, &job));
+  FERRY_RETURN_IF_ERROR(QueueMemcpy(numbers, counter, sizeof(uint32_t), stream));
+  return [job, count, flips]() -> std::optional<Changes> {
+    if (*count > job.max_found) return std::nullopt;
+    return SortByTile({count + 1, *count}, flips, job);
+  };
+}
+
+absl::Status CudaLauncher::ApplyChanges(const Changes& changes, const Layout& tensor,
+                                        CUstream stream, HeldBuffers& held) {
+  const size_t positions = tensor.encoded_size();
+  const size_t flips = positions + changes.count() * sizeof(uint32_t);
+  const size_t size = flips + changes.flips.size();
+  FERRY_ASSIGN_OR_RETURN(std::byte * on_host, Hold(size, Gpu::Place::kPinnedHost, held));
+  FERRY_ASSIGN_OR_RETURN(std::byte * on_gpu, Hold(size, Gpu::Place::kOnGpu, held));
+  tensor.Encode(on_host);
+  std::memcpy(on_host + positions, changes.positions.data(), flips - positions);
+  std::memcpy(on_host + flips, changes.flips.data(), size - flips);
+  FERRY_RETURN_IF_ERROR(QueueMemcpy(on_gpu, on_host, size, stream));
+  ApplyChangesArguments job{tensor.TablesAt(on_gpu), changes.count(), changes.element_size,
+                            DevicePointer(on_gpu + positions), DevicePointer(on_gpu + flips)};
+  return Launch(apply_changes_, job.count, stream, &job);
 }
 
 absl::Status CudaLauncher::Compute(Elementwise job, CUstream stream) {

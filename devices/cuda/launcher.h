@@ -7,8 +7,8 @@
 
 namespace tensorferry {
 
-// Turns copies, checksums and arithmetic into one GPU's launches. A CudaGpu owns it. Any thread may
-// call it, with the context current.
+// Turns copies, checksums, changes and arithmetic into one GPU's launches. A CudaGpu owns it. Any
+// thread may call it, with the context current.
 class CudaLauncher {
  public:
   explicit CudaLauncher(Gpu& gpu) : gpu_(gpu) {}
@@ -23,8 +23,15 @@ class CudaLauncher {
   absl::Status Copy(const GpuCopy& copy, CUstream stream, CUstream uploads, HeldBuffers& held);
   // The same, to another GPU that this one's kernels may be unable to reach.
   absl::Status CopyThroughBuffer(const GpuCopy& copy, CUstream stream, HeldBuffers& held);
-  // The result is where ContinueCrc's sum will be.
-  absl::StatusOr<const uint64_t*> Checksum(const Layout& bytes, CUstream stream, HeldBuffers& held);
+  // The result is where ContinueCrc's sum for each block will be.
+  absl::StatusOr<const uint64_t*> Checksum(const Layout& bytes, uint64_t block_size,
+                                           CUstream stream, HeldBuffers& held);
+  // The result collects what was found, once the work has run and while `held` lives.
+  using CollectChanges = std::function<std::optional<Changes>()>;
+  absl::StatusOr<CollectChanges> FindChanges(Bytes before, Bytes after, size_t element_size,
+                                             size_t max_count, CUstream stream, HeldBuffers& held);
+  absl::Status ApplyChanges(const Changes& changes, const Layout& tensor, CUstream stream,
+                            HeldBuffers& held);
   absl::Status Compute(Elementwise job, CUstream stream);
 
  private:
@@ -36,6 +43,8 @@ class CudaLauncher {
   CUfunction copy_ = nullptr;
   CUfunction cast_ = nullptr;
   CUfunction checksum_ = nullptr;
+  CUfunction find_changes_ = nullptr;
+  CUfunction apply_changes_ = nullptr;
   CUfunction elementwise_ = nullptr;
 };
 

@@ -55,6 +55,8 @@ struct PublishOptions {
   // How many versions of the name this worker holds; it retires those that it published earlier.
   // Their fetches under way get at least 10 s. Unset: all.
   std::optional<int> keep = 2;
+  // Whether it keeps what changed since the name's last snapshots, for readers that hold those.
+  bool delta = true;
 };
 
 // A worker's offer of one version. Copies share it, and dropping the last retires it without
@@ -80,7 +82,7 @@ class TENSORFERRY_API Publication {
   std::shared_ptr<Impl> impl_;
 };
 
-// Counts bytes as they travel, before any cast. The total is 0 until the fetch has been planned.
+// Counts published bytes as they come into place. The total is 0 until the fetch has been planned.
 struct FetchProgress {
   std::atomic<uint64_t> done = 0;
   std::atomic<uint64_t> total = 0;
@@ -91,12 +93,17 @@ struct FetchOptions {
   // Lets the float8 dtypes, float16, bfloat16, float32 and float64 be fetched as one another.
   bool cast = false;
   // Whether others may fetch from this worker, from the moment each part is here. Tensors that were
-  // cast are not served.
+  // cast serve those who cast to the same dtype.
   bool serve = false;
   std::string device = {};  // Where to allocate. Unset: in host memory.
   std::shared_ptr<FetchProgress> progress = {};
   std::optional<absl::Duration> timeout = {};
   void* stream = nullptr;  // As in SendOptions.
+  // If an earlier fetch of the name filled `out`, only the changes move where that is quicker.
+  bool delta = true;
+  // For an `out` that may hold much of the version from elsewhere, such as a file: on any link,
+  // only the blocks whose checksums differ move.
+  bool compare = false;
 };
 
 struct Fetched {
@@ -108,6 +115,77 @@ struct Fetched {
   // Names the run of its publishers. It is higher after they have restarted from an earlier
   // version.
   uint64_t run = 0;
+  uint64_t bytes_received = 0;  // Of tensors, deltas and their checksums.
+};
+
+struct PrefetchOptions {
+  std::optional<int64_t> version = {};  // These two are as in FetchOptions.
+  bool cast = false;
+  // The most host memory for parts that have no delta. Beyond it, RESOURCE_EXHAUSTED.
+  uint64_t staging_limit = uint64_t{4} << 30;
+  std::optional<absl::Duration> timeout = {};
+  void* stream = nullptr;  // As in SendOptions.
+};
+
+// A version that has been received and checked, but not yet written to the prefetch's `out`. Copies
+// share it, and dropping the last frees it. Any thread may call it.
+class TENSORFERRY_API Update {
+ public:
+  const Fetched& result() const;  // What Apply returns.
+
+  // Writes `out`, after the work that is on that cudaStream_t now, and needs no peer. If `out` has
+  // changed since the prefetch, it fails with FAILED_PRECONDITION and writes nothing. It writes at
+  // most once.
+  absl::StatusOr<Fetched> Apply(void* stream = nullptr, const CallOptions& options = {}) const;
+
+ private:
+  friend class Session;
+  struct Impl;
+  explicit Update(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
+struct PublishedTensor {
+  std::string name;
+  DType dtype;
+  Dims shape;  // Of the whole.
+};
+
+struct VersionInfo {
+  int64_t version = 0;
+  uint64_t run = 0;
+  std::string meta;
+  std::vector<PublishedTensor> tensors;  // In the order in which they were published.
+};
+
+struct StreamOptions {
+  std::optional<int64_t> version = {};  // These two are as in FetchOptions.
+  std::string device = {};
+  // How far it reads ahead of the caller. A larger tensor comes alone.
+  uint64_t buffer_size = 256 << 20;
+  std::optional<absl::Duration> timeout = {};  // For the version, and then for each part.
+  std::stop_token cancel = {};                 // For the version.
+};
+
+// The tensors of one version, each whole. Copies share it, and dropping the last closes it. Any
+// thread may call it.
+class TENSORFERRY_API TensorStream {
+ public:
+  const VersionInfo& info() const;
+
+  // Nothing after the last. The options end only this wait, and a timeout as for a Future.
+  absl::StatusOr<std::optional<std::pair<std::string, Tensor>>> Next(
+      const CallOptions& options = {}) const;
+  // Lets go of the version. Unless it has taken every tensor, this worker has not fetched it.
+  void Close() const;
+
+ private:
+  friend class Session;
+  struct Impl;
+  explicit TensorStream(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
 };
 
 }  // namespace tensorferry

@@ -135,6 +135,14 @@ class TENSORFERRY_API Session {
   // this worker serves that memory from an earlier fetch, it retires that publication first.
   Future<Fetched> Fetch(std::string_view name, const FetchOptions& options);
   Future<Fetched> Fetch(std::string_view name, const ShardGroup& out, const FetchOptions& options);
+  // Receives a version for `out`, which it only reads, and then retires what that memory serves.
+  // `out` must last until the update has been applied or dropped.
+  Future<Update> Prefetch(std::string_view name, const ShardGroup& out,
+                          const PrefetchOptions& options = {});
+  // These two wait for a version as Fetch does. A stream holds it until its last tensor is taken.
+  absl::StatusOr<VersionInfo> Inspect(std::string_view name, std::optional<int64_t> version = {},
+                                      const CallOptions& options = {});
+  absl::StatusOr<TensorStream> Stream(std::string_view name, const StreamOptions& options = {});
 
   // Lets members read blocks of these tensors in place. They are in use until the pool is closed.
   absl::StatusOr<Pool> Expose(std::string_view name, const TensorGroup& layers,

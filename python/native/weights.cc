@@ -3,6 +3,7 @@
 #include "python/native/bindings.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
+#include "tensorferry/errors.h"
 #include "tensorferry/session.h"
 
 namespace tensorferry::python {
@@ -57,7 +58,7 @@ ShardGroup ShardsOf(const ShardList& shards) {
 HeldPublication Publish(Session& session, const std::string& name, const ShardList& shards,
                         int64_t version, int publishers, const nb::bytes& meta, Seconds timeout,
                         uintptr_t stream, bool copy, std::optional<uint8_t> dtype,
-                        std::string device, std::optional<int> keep) {
+                        std::string device, std::optional<int> keep, bool delta) {
   const ShardGroup group = ShardsOf(shards);
   PublishOptions options{version,          publishers, FromBytes(meta),
                          Timeout(timeout), {},         Stream(stream)};
@@ -65,6 +66,7 @@ HeldPublication Publish(Session& session, const std::string& name, const ShardLi
   if (dtype) options.dtype = DType{*dtype};
   options.device = std::move(device);
   options.keep = keep;
+  options.delta = delta;
   const nb::object borrowed = copy ? nb::object() : nb::object(shards);
   const auto publish = [&](const std::stop_token& cancel) {
     options.cancel = cancel;
@@ -76,24 +78,99 @@ HeldPublication Publish(Session& session, const std::string& name, const ShardLi
   return {borrowed, Checked(Interruptibly(publish))};
 }
 
-// (version, run, meta, what was allocated, the publication or None).
-nb::object FetchResult(const Future<Fetched>& future, nb::handle views) {
-  Fetched fetched = Checked(future.Wait());
+// (version, run, meta, bytes received, what was allocated, the publication or None).
+nb::object OutcomeOf(Fetched fetched, nb::handle views) {
   const nb::object tensors = ToDict(std::move(fetched.tensors));
   nb::object publication = nb::none();
   if (fetched.publication) {
     publication = nb::cast(HeldPublication(nb::borrow(views), *std::move(fetched.publication)));
   }
-  return nb::make_tuple(fetched.version, fetched.run, ToBytes(fetched.meta), tensors, publication);
+  return nb::make_tuple(fetched.version, fetched.run, ToBytes(fetched.meta), fetched.bytes_received,
+                        tensors, publication);
+}
+
+nb::object FetchResult(const Future<Fetched>& future, nb::handle views) {
+  return OutcomeOf(Checked(future.Wait()), views);
 }
 
 Transfer Fetch(Session& session, std::string_view name, const std::optional<ShardList>& shards,
-               std::optional<int64_t> version, bool cast, bool serve, std::string device,
-               Seconds timeout, uintptr_t stream) {
-  const FetchOptions options{version,          cast,          serve, std::move(device), nullptr,
-                             Timeout(timeout), Stream(stream)};
+               std::optional<int64_t> version, bool cast, bool serve, bool delta,
+               std::string device, Seconds timeout, uintptr_t stream) {
+  const FetchOptions options{version,          cast,           serve, std::move(device), nullptr,
+                             Timeout(timeout), Stream(stream), delta};
   if (!shards) return {nb::none(), session.Fetch(name, options), &FetchResult};
   return {*shards, session.Fetch(name, ShardsOf(*shards), options), &FetchResult};
+}
+
+// An update, and the views that it writes.
+struct HeldUpdate {
+  nb::object Apply(uintptr_t stream) {
+    const auto apply = [&](const std::stop_token& cancel) {
+      return update.Apply(Stream(stream), {.cancel = cancel});
+    };
+    // Without a stream to wait for, it is not worth a thread.
+    const bool here = stream == 0 || stream == kPerThreadStream;
+    Fetched fetched = Checked(here ? WithoutGil([&] { return apply({}); }) : Interruptibly(apply));
+    views.reset();
+    return OutcomeOf(std::move(fetched), nb::none());
+  }
+
+  nb::object views;
+  Update update;
+};
+
+Transfer Prefetch(Session& session, std::string_view name, const ShardList& shards,
+                  std::optional<int64_t> version, bool cast, uint64_t staging_limit,
+                  Seconds timeout, uintptr_t stream) {
+  return {shards,
+          session.Prefetch(name, ShardsOf(shards),
+                           {version, cast, staging_limit, Timeout(timeout), Stream(stream)}),
+          [](const Future<Update>& future, nb::handle views) {
+            return nb::cast(HeldUpdate{nb::borrow(views), Checked(future.Wait())});
+          }};
+}
+
+TensorStream OpenStream(Session& session, const std::string& name, std::optional<int64_t> version,
+                        const std::string& device, uint64_t buffer_size, Seconds timeout) {
+  return Checked(Interruptibly([&](const std::stop_token& cancel) {
+    return session.Stream(name, {version, device, buffer_size, Timeout(timeout), cancel});
+  }));
+}
+
+std::optional<std::tuple<nb::str, Tensor>> NextOf(const TensorStream& stream) {
+  while (true) {
+    auto next = WithoutGil([&] { return stream.Next({kSignalCheck}); });
+    if (IsStillPending(next.status())) {
+      CheckSignals();
+    } else if (auto item = Checked(std::move(next))) {
+      return std::tuple(Text(item->first), std::move(item->second));
+    } else {
+      return std::nullopt;
+    }
+  }
+}
+
+void BindReadingInParts(nb::module_& module) {
+  nb::class_<VersionInfo>(module, "VersionInfo")
+      .def_ro("version", &VersionInfo::version)
+      .def_ro("run", &VersionInfo::run)
+      .def_prop_ro("meta", [](const VersionInfo& info) { return ToBytes(info.meta); })
+      .def_prop_ro("tensors", [](const VersionInfo& info) {
+        std::vector<std::tuple<nb::str, IntTuple, int>> tensors;
+        tensors.reserve(info.tensors.size());
+        for (const PublishedTensor& each : info.tensors)
+          tensors.emplace_back(Text(each.name), TupleOf(each.shape), static_cast<int>(each.dtype));
+        return tensors;
+      });
+  nb::class_<TensorStream>(module, "TensorStream")
+      .def_prop_ro("info", &TensorStream::info)
+      .def("next", &NextOf)
+      .def("close", [](const TensorStream& stream) { WithoutGil([&] { stream.Close(); }); });
+  module.def("inspect", [](Session& session, const std::string& name,
+                           std::optional<int64_t> version, Seconds timeout) {
+    return CallBlocking(timeout, session, &Session::Inspect, name, version);
+  });
+  module.def("stream", &OpenStream);
 }
 
 }  // namespace
@@ -101,6 +178,16 @@ Transfer Fetch(Session& session, std::string_view name, const std::optional<Shar
 void BindWeights(nb::module_& module) {
   module.def("publish", &Publish);
   module.def("fetch", &Fetch);
+  module.def("prefetch", &Prefetch);
+  BindReadingInParts(module);
+  nb::class_<HeldUpdate>(module, "Update")
+      .def_prop_ro("version", [](const HeldUpdate& held) { return held.update.result().version; })
+      .def_prop_ro("run", [](const HeldUpdate& held) { return held.update.result().run; })
+      .def_prop_ro("meta",
+                   [](const HeldUpdate& held) { return ToBytes(held.update.result().meta); })
+      .def_prop_ro("bytes_received",
+                   [](const HeldUpdate& held) { return held.update.result().bytes_received; })
+      .def("apply", &HeldUpdate::Apply);
   module.def("wait_version", [](Session& session, const std::string& name,
                                 std::optional<int64_t> after, Seconds timeout) {
     return CallBlocking(timeout, session, &Session::WaitVersion, name, after);

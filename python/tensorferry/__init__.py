@@ -12,6 +12,7 @@ from ._errors import (
     DeadlineExceeded,
     EndOfStream,
     Error,
+    FailedPrecondition,
     InvalidArgument,
     NotFound,
     ResourceExhausted,
@@ -30,6 +31,8 @@ from ._sessions.publication import Fetched, Publication
 from ._sessions.remote_pool import Layer, PreparedTransfer, RemotePool
 from ._sessions.session import ANY, Message, Path, Session
 from ._sessions.steps import Callable, PartialRun
+from ._sessions.tensor_stream import TensorInfo, TensorStream, VersionInfo
+from ._sessions.update import Update
 from ._sessions.watch import MemberChange, MemberWatch
 from ._tensors.results import Tensor
 from ._tensors.shards import Shard
@@ -50,6 +53,7 @@ __all__ = [
     "Element",
     "EndOfStream",
     "Error",
+    "FailedPrecondition",
     "Fetched",
     "Future",
     "Graph",
@@ -80,10 +84,14 @@ __all__ = [
     "StillPending",
     "Task",
     "Tensor",
+    "TensorInfo",
+    "TensorStream",
     "Tls",
     "Trace",
     "TraceInfo",
     "Unavailable",
+    "Update",
+    "VersionInfo",
     "WaitInfo",
     "Worker",
     "WorkerHistory",

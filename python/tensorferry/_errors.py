@@ -24,6 +24,12 @@ class NotFound(Error, LookupError):
     code = "NOT_FOUND"
 
 
+class FailedPrecondition(Error):
+    """The call does not fit the state of things, as when memory has changed that must not."""
+
+    code = "FAILED_PRECONDITION"
+
+
 class DeadlineExceeded(Error, TimeoutError):
     """The timeout passed. The message says what was being waited for."""
 

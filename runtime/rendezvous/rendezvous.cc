@@ -239,6 +239,11 @@ bool Rendezvous::HasMember(const std::string& name, uint64_t member_id) {
   return endpoint.ok() && (*endpoint)->peer->member_id == member_id;
 }
 
+Transport Rendezvous::TransportTo(const std::string& name) {
+  const absl::StatusOr<const Endpoint*> endpoint = Resolve(name);
+  return endpoint.ok() ? (*endpoint)->peer->transport : Transport::kAuto;
+}
+
 void Rendezvous::OnPeerJoined(Peer& peer, const v1::Member& member) {
   if (peer.present() || !peer.departure.ok()) {
     OnPeerDeparted(peer,

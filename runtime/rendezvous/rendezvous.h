@@ -66,6 +66,8 @@ class Rendezvous {
   const DeviceManager& devices() const { return devices_; }
   uint64_t version() const REQUIRES_ENGINE { return version_; }
   bool HasMember(const std::string& name, uint64_t member_id) REQUIRES_ENGINE;
+  // Of the latest link to that member; kAuto if there has been none.
+  Transport TransportTo(const std::string& name) REQUIRES_ENGINE;
   // Attaches or refuses the channel. False if it must wait for word of its sender's joining.
   bool Admit(const std::shared_ptr<ReceiveChannel>& channel) REQUIRES_ENGINE;
 

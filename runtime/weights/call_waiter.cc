@@ -1,5 +1,7 @@
 #include "runtime/weights/call_waiter.h"
 
+#include <set>
+
 #include "base/text.h"
 
 namespace tensorferry {
@@ -50,12 +52,15 @@ bool CallWaiter::Await(const WaitLimit& wait_limit) {
 absl::Status CallWaiter::AwaitAll(const WaitLimit& wait_limit, const char* before,
                                   const char* after) {
   while (!idle()) {
-    if (Await(wait_limit)) continue;
-    std::vector<std::string> peers(entries_.size());
-    std::ranges::transform(entries_, peers.begin(), &Entry::peer);
-    return wait_limit.GaveUp(before + ListNames(peers) + after);
+    if (!Await(wait_limit)) return wait_limit.GaveUp(before + ListPeers() + after);
   }
   return absl::OkStatus();
+}
+
+std::string CallWaiter::ListPeers() const {
+  std::set<std::string> peers;
+  for (const Entry& entry : entries_) peers.insert(entry.peer);
+  return ListNames({peers.begin(), peers.end()});
 }
 
 void CallWaiter::Abandon() {

@@ -23,6 +23,8 @@ class CallWaiter {
   // The call has no deadline of its own. It begins with the next wait.
   void Add(std::shared_ptr<PeerCall> call, std::string peer, OnEnd on_end);
   bool idle() const { return entries_.empty(); }
+  // Those of the calls that have not ended, as text.
+  std::string ListPeers() const;
   // Waits until calls have ended, and runs their `on_end`. False if the limit came first.
   bool Await(const WaitLimit& wait_limit);
   // Awaits every call. If the limit comes first, the error names the peers between the two texts.

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "tensor/dtype.h"
+#include "tensor/elementwise.h"
 #include "tensor/overlap.h"
 
 namespace tensorferry {
@@ -104,6 +105,7 @@ absl::StatusOr<std::string> EncodeManifest(const std::vector<LocalShard>& shards
     manifest.add_name_sizes(spec.name.size());
     manifest.mutable_names()->append(spec.name);
     manifest.add_dtypes(static_cast<uint32_t>(spec.dtype));
+    manifest.add_published_dtypes(static_cast<uint32_t>(spec.published_dtype));
     manifest.add_origins(static_cast<uint32_t>(spec.origin));
     manifest.add_ranks(spec.global_shape.size());
     manifest.add_ties(spec.tie);
@@ -121,7 +123,8 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded) {
   v1::Manifest lists;
   if (!lists.ParseFromString(encoded)) return malformed;
   const int count = lists.name_sizes_size();
-  for (const auto* list : {&lists.dtypes(), &lists.origins(), &lists.ranks(), &lists.ties()}) {
+  for (const auto* list : {&lists.dtypes(), &lists.published_dtypes(), &lists.origins(),
+                           &lists.ranks(), &lists.ties()}) {
     if (list->size() != count) return malformed;
   }
   Manifest manifest;
@@ -134,6 +137,7 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded) {
     spec.name = names.substr(0, lists.name_sizes(i));
     names.remove_prefix(spec.name.size());
     spec.dtype = static_cast<DType>(lists.dtypes(i));
+    spec.published_dtype = static_cast<DType>(lists.published_dtypes(i));
     spec.origin = static_cast<Origin>(lists.origins(i));
     spec.tie = lists.ties(i);
     const int64_t rank = lists.ranks(i);
@@ -143,10 +147,19 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded) {
       next += rank;
     }
     if (spec.tie >= static_cast<uint32_t>(count) || SizeOf(spec.dtype) == 0 ||
-        !CheckPlace(spec).ok())
+        !CanCast(spec.published_dtype, spec.dtype) || !CheckPlace(spec).ok())
       return malformed;
   }
   return manifest;
+}
+
+bool CanCast(DType from, DType to) {
+  return from == to || (IsCastableFloat(from) && IsCastableFloat(to));
+}
+
+absl::Status ChangedSinceOffered(const std::string& name) {
+  return Error(absl::StatusCode::kFailedPrecondition, "it has changed ", Quoted(name),
+               " since it offered that version without a copy");
 }
 
 void AddPiece(v1::ReadShards& pieces, uint32_t shard, const Box& box) {

@@ -22,6 +22,7 @@ struct ShardSpec {
   Box box;
   // Shards that are the same memory are tied. This is the index of the one with the lowest name.
   uint32_t tie = 0;
+  DType published_dtype = dtype;  // It differs in a reader that serves what it has cast.
 };
 
 using Manifest = std::vector<ShardSpec>;
@@ -51,7 +52,16 @@ void FindTies(std::vector<LocalShard>& shards);
 absl::StatusOr<std::string> EncodeManifest(const std::vector<LocalShard>& shards);
 absl::StatusOr<Manifest> DecodeManifest(const std::string& encoded);
 
+// True also if they are the same.
+bool CanCast(DType from, DType to);
+
+// The error of a source whose program has written to borrowed memory.
+absl::Status ChangedSinceOffered(const std::string& name);
+
 inline constexpr size_t kMaxPiecesInCall = 4096;
+// Pieces and the batches that carry them are at most this large, so that readers can pass them on
+// early, and losing a source repeats little.
+inline constexpr uint64_t kMaxPieceSize = 8 << 20;
 
 // `shard` is an index into the owner's manifest.
 void AddPiece(v1::ReadShards& pieces, uint32_t shard, const Box& box);

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "base/status.h"
+#include "base/thread_pool.h"
 #include "control/worker/directory_client.h"
 #include "runtime/calls/peer_call.h"
 #include "runtime/session/session_manager.h"
@@ -32,7 +33,8 @@ struct MemberContext {
   uint64_t handle;
   std::shared_ptr<SessionPort> port;
   std::stop_token stopping;  // The worker's.
-  bool may_poll = true;      // A fetch's thread leaves polling to whoever waits for the fetch.
+  std::shared_ptr<ThreadPool> delta_threads;
+  bool may_poll = true;  // A fetch's thread leaves polling to whoever waits for the fetch.
 };
 
 }  // namespace tensorferry

@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "devices/cuda/change_kernels.h"
 #include "devices/cuda/checksum_kernel.h"
 #include "devices/cuda/copy_kernel.h"
 #include "devices/cuda/elementwise_kernel.h"
@@ -45,6 +46,11 @@ class CheckedMemory {
     return *reinterpret_cast<Word*>(recent_->contents + (address - recent_->start));
   }
 
+  void AtomicXor(uint64_t address, uint64_t bits) { At<uint64_t>(address) ^= bits; }
+  uint32_t AtomicAdd(uint64_t address, uint32_t count) {
+    return (At<uint32_t>(address) += count) - count;
+  }
+
   // Kernels follow these pointers by themselves.
   LayoutTables OnHost(LayoutTables tables) {
     auto* parts = &At<LayoutPart>(reinterpret_cast<uint64_t>(tables.parts));
@@ -76,10 +82,21 @@ Kernel Bind(std::string_view name, const void* argument) {
     return [job = *static_cast<const ChecksumArguments*>(argument)](CheckedMemory& memory,
                                                                     uint64_t threads) mutable {
       job.bytes = memory.OnHost(job.bytes);
-      for (uint64_t thread = 0; thread < threads; ++thread) {
-        const uint64_t term = ChecksumTerm(job, thread, memory);
-        memory.At<uint64_t>(job.sum) ^= term;
-      }
+      for (uint64_t thread = 0; thread < threads; ++thread) AddChecksumTerm(job, thread, memory);
+    };
+  }
+  if (name == kFindChangesKernelName) {
+    return [job = *static_cast<const FindChangesArguments*>(argument)](CheckedMemory& memory,
+                                                                       uint64_t threads) {
+      // Backwards, since a GPU's threads take their places in the list in any order.
+      while (threads-- > 0) FindChangesInTile(job, threads, memory);
+    };
+  }
+  if (name == kApplyChangesKernelName) {
+    return [job = *static_cast<const ApplyChangesArguments*>(argument)](CheckedMemory& memory,
+                                                                        uint64_t threads) mutable {
+      job.tensor = memory.OnHost(job.tensor);
+      for (uint64_t thread = 0; thread < threads; ++thread) ApplyChange(job, thread, memory);
     };
   }
   return [job = *static_cast<const CopyArguments*>(argument), casts = name == kCastKernelName](

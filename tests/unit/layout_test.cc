@@ -22,6 +22,7 @@ struct AlignedMemory {
     if (address % sizeof(T) != 0) ADD_FAILURE() << "a misaligned access of " << sizeof(T);
     return *reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
+  void AtomicXor(uint64_t address, uint64_t bits) { At<uint64_t>(address) ^= bits; }
 };
 
 // Random tensors and lists of blocks, which together hold exactly `count` elements.
@@ -132,7 +133,9 @@ TEST(LayoutKernels, ChecksumAsTheHostDoes) {
     const Layout layout = source.payload.LayoutAt(0, source.payload.size());
     uint64_t sum = 0;
     for (uint64_t thread = 0; thread < 10; ++thread) {
-      sum ^= ChecksumTerm({layout.tables(), layout.size(), 0}, thread, memory);
+      AddChecksumTerm(
+          {layout.tables(), layout.size(), layout.size(), reinterpret_cast<uint64_t>(&sum)}, thread,
+          memory);
     }
     const uint64_t expected = Crc64(std::as_bytes(std::span<const uint8_t>(source.Packed())), crc);
     ASSERT_EQ(crc = ContinueCrc(crc, sum, layout.size()), expected) << round;

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from .. import _core
-from .._errors import Error, ResourceExhausted
+from .._errors import FailedPrecondition, ResourceExhausted
 
 logger = logging.getLogger("tensorferry")
 
@@ -27,12 +27,10 @@ def start() -> None:
     """Starts the event thread, once. Call it before making a master, worker or client."""
     global _started_in
     if _started_in not in (None, os.getpid()):
-        error = Error(
+        raise FailedPrecondition(
             "this process was forked after its parent had used Tensorferry, and gRPC does not "
             'survive that; start it with multiprocessing\'s "spawn" or "forkserver" method'
         )
-        error.code = "FAILED_PRECONDITION"
-        raise error
     with _starting:
         if _started_in is None:
             wake_fd = _core.open_events()

@@ -7,7 +7,7 @@ from .. import _core
 from .._common.arguments import Timeout, seconds, whole
 
 if TYPE_CHECKING:
-    from .sharing import Sharing
+    from .weights import Weights
 
 
 class Fetched(dict[str, Any]):
@@ -17,6 +17,8 @@ class Fetched(dict[str, Any]):
     run: int
     """Names its publishers' run. It is higher after they have restarted from an earlier version."""
     meta: Any
+    bytes_received: int
+    """Of tensors, deltas and their checksums."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is saved as a state dict is, so that `torch.load` needs no class of ours."""
@@ -38,7 +40,7 @@ class Publication:
     meta: Any
 
     def __init__(
-        self, native: _core.Publication, session: "Sharing", name: str, tensors: Any, meta: Any
+        self, native: _core.Publication, session: "Weights", name: str, tensors: Any, meta: Any
     ) -> None:
         self._native = native
         self._session = session  # Dropping that would retire it.
@@ -61,6 +63,11 @@ class Publication:
     def bytes_sent(self) -> int:
         """What this worker has delivered of it so far."""
         return self._native.bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        """What the fetch that made it received, if one did."""
+        return self.tensors.bytes_received if isinstance(self.tensors, Fetched) else 0
 
     @property
     def retired(self) -> bool:

@@ -48,6 +48,13 @@ def view_shards(
     return placed
 
 
+def local_tensors(tensors: Mapping[str, Any]) -> list[Any]:
+    """This worker's tensors among the values that `view_shards` has taken."""
+    parts = (tensor for value in tensors.values() for tensor, _, _ in _parts_of(value))
+    kinds = "__dlpack__", "__cuda_array_interface__"
+    return [part for part in parts if any(hasattr(part, kind) for kind in kinds)]
+
+
 def _parts_of(value: Any) -> Iterable[tuple[Any, tuple[int, ...], tuple[int, ...]]]:
     shards: Iterable[Shard]
     if _core.is_plain(value):  # Quicker than the questions below.

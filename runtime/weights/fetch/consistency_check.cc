@@ -1,12 +1,12 @@
 #include "runtime/weights/fetch/consistency_check.h"
 
 #include <algorithm>
-#include <list>
 #include <map>
 #include <optional>
 #include <span>
 
 #include "base/text.h"
+#include "tensor/box_index.h"
 #include "tensor/overlap.h"
 
 namespace tensorferry {
@@ -84,35 +84,22 @@ struct PublishedShard {
 // several shards. A group is the shards that have the same box.
 template <typename Visit>
 void ForEachOverlap(std::vector<PublishedShard>& held, Visit visit) {
-  // Sweeping along a dimension that the tensor is cut in spares comparing every pair.
-  const Dims& first_offset = held[0].box->offset;
-  size_t dim = 0;
-  while (dim + 1 < first_offset.size() &&
-         std::ranges::all_of(held, [&](const PublishedShard& each) {
-           return each.box->offset[dim] == first_offset[dim];
-         })) {
-    ++dim;
-  }
-  const auto start = [dim](const Box& box) { return box.offset.empty() ? 0 : box.offset[dim]; };
-  const auto before = [&](const PublishedShard& a, const PublishedShard& b) {
-    if (start(*a.box) != start(*b.box)) return start(*a.box) < start(*b.box);
+  const auto before = [](const PublishedShard& a, const PublishedShard& b) {
     return std::tie(a.box->offset, a.box->shape) < std::tie(b.box->offset, b.box->shape);
   };
   if (!std::ranges::is_sorted(held, before)) std::ranges::stable_sort(held, before);
-  const auto group_at = [&](size_t first) {
-    size_t count = 1;
-    while (first + count < held.size() && !before(held[first], held[first + count])) ++count;
-    return std::span<const PublishedShard>(&held[first], count);
-  };
-  for (size_t i = 0; i < held.size();) {
-    const std::span<const PublishedShard> group = group_at(i);
-    const Box& box = *group[0].box;
-    if (group.size() > 1) visit(group, std::span<const PublishedShard>());
-    i += group.size();
-    for (size_t j = i; j < held.size() && start(*held[j].box) < box.end(dim);) {
-      const std::span<const PublishedShard> other = group_at(j);
-      if (box.Overlaps(*other[0].box)) visit(group, other);
-      j += other.size();
+  std::vector<std::span<const PublishedShard>> groups;
+  std::vector<const Box*> boxes;
+  for (auto first = held.begin(), last = first; first != held.end(); first = last) {
+    while (last != held.end() && *last->box == *first->box) ++last;
+    groups.emplace_back(first, last);
+    boxes.push_back(first->box);
+  }
+  const BoxIndex index(boxes);
+  for (uint32_t i = 0; i < groups.size(); ++i) {
+    if (groups[i].size() > 1) visit(groups[i], std::span<const PublishedShard>());
+    for (const uint32_t other : index.Overlapping(*boxes[i])) {
+      if (other > i) visit(groups[i], groups[other]);
     }
   }
 }
@@ -172,10 +159,12 @@ absl::Status CompareOverlaps(const MemberContext& member, Sources& sources,
       }
     }
     if (held.size() < 2) continue;
+    std::vector<const Box*> wanted_boxes;
+    for (auto i = first; i != last; ++i) wanted_boxes.push_back(&targets[*i].shard.spec.box);
+    const BoxIndex wanted(std::move(wanted_boxes));
     ForEachOverlap(held, [&](std::span<const PublishedShard> a, std::span<const PublishedShard> b) {
       const Box box = b.empty() ? *a[0].box : a[0].box->Intersect(*b[0].box);
-      const auto wants = [&](uint32_t i) { return targets[i].shard.spec.box.Overlaps(box); };
-      if (std::none_of(first, last, wants)) return;
+      if (wanted.Overlapping(box).empty()) return;
       const auto borrows = [](const PublishedShard& each) {
         return each.publisher->offer().borrowed();
       };
@@ -204,8 +193,10 @@ absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
     for (const TensorCatalog::Holdings* tied : target.tied_tensors) {
       if (target.shard.spec.box.volume() == 0) continue;
       open.push_back({static_cast<uint32_t>(pairs.size()), target.shard.spec.box});
-      pairs.push_back({target.shard, target.published});
-      pairs.push_back({target.shard, tied});
+      LocalShard uncast = target.shard;  // Checksums compare only within one dtype.
+      uncast.spec.dtype = target.published_dtype;
+      pairs.push_back({uncast, target.published});
+      pairs.push_back({uncast, tied});
     }
   }
   const auto name_of = [&](uint32_t i) { return (*pairs[i].published)[0].spec->name; };
@@ -214,20 +205,30 @@ absl::Status CompareTiedTensors(const MemberContext& member, Sources& sources,
   while (!open.empty()) {
     ChecksumQueries queries(member, sources);
     std::vector<std::pair<Piece, size_t>> cells;  // Each with the first of its two queries.
-    std::list<Assignment> of_tied;
     std::vector<Piece> uncovered;
     const std::vector<Assignment> own = sources.Assign(pairs, std::exchange(open, {}), uncovered);
+    // Each piece is a target of its own, so that the tied tensor's pieces lead back to it.
+    std::vector<std::pair<const v1::Source*, const Piece*>> firsts;
+    std::vector<Target> seconds;
+    std::vector<Piece> needed;
     for (const Assignment& first : own) {
       for (const Piece& piece : first.pieces) {
-        if (!uncovered.empty()) break;
-        for (Assignment& each : sources.Assign(pairs, {{piece.target + 1, piece.box}}, uncovered)) {
-          const Assignment& second = of_tied.emplace_back(std::move(each));
-          for (const Piece& cell : second.pieces) {
-            cells.emplace_back(Piece{piece.target, cell.box},
-                               queries.Add(first.source, piece.source_shard, cell.box, false));
-            queries.Add(second.source, cell.source_shard, cell.box, false);
-          }
-        }
+        needed.push_back({static_cast<uint32_t>(firsts.size()), piece.box});
+        firsts.emplace_back(&first.source, &piece);
+        seconds.push_back(pairs[piece.target + 1]);
+      }
+    }
+    std::vector<Assignment> of_tied;
+    if (uncovered.empty()) {
+      of_tied = sources.Assign(seconds, needed, uncovered);
+      for (Piece& piece : uncovered) piece.target = firsts[piece.target].second->target + 1;
+    }
+    for (const Assignment& second : of_tied) {
+      for (const Piece& cell : second.pieces) {
+        const auto [source, piece] = firsts[cell.target];
+        cells.emplace_back(Piece{piece->target, cell.box},
+                           queries.Add(*source, piece->source_shard, cell.box, false));
+        queries.Add(second.source, cell.source_shard, cell.box, false);
       }
     }
     if (!uncovered.empty()) {

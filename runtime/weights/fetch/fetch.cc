@@ -2,117 +2,144 @@
 
 #include <algorithm>
 
-#include "runtime/weights/fetch/consistency_check.h"
-#include "runtime/weights/fetch/piece_reader.h"
-#include "runtime/weights/fetch/targets.h"
+#include "devices/blocking_ops.h"
+#include "runtime/weights/fetch/patching.h"
 #include "runtime/weights/publish/publishing.h"
 #include "tensor/overlap.h"
 
 namespace tensorferry {
 namespace {
 
-// How long a fetch waits for the readers of a replica that it is about to overwrite.
-constexpr Nanos kReplicaDrain = std::chrono::seconds(5);
+// Fewer bytes come whole sooner than a delta's second round trip.
+constexpr uint64_t kMinSizeForDelta = 64 << 10;
+// A shorter read says little about its link.
+constexpr uint64_t kMinSizeForSpeed = 1 << 20;
+
+uint64_t SizeToFill(const std::vector<Target>& targets) {
+  uint64_t size = 0;
+  for (const Target& target : targets) size += target.in_place ? 0 : target.size();
+  return size;
+}
 
 }  // namespace
 
-Fetch::Fetch(MemberContext member, FetchRequest request)
-    : Completion(member.engine),
-      member_(std::move(member)),
-      request_(std::move(request)),
-      replica_(request_.options.serve ? std::make_shared<OfferedVersion>() : nullptr) {
-  member_.may_poll = false;
+Fetch::Fetch(MemberContext member, ReadRequest request, FetchOptions options)
+    : ReadTask("fetch", std::move(member), std::move(request)),
+      options_(std::move(options)),
+      replica_(options_.serve ? std::make_shared<OfferedVersion>() : nullptr) {}
+
+void Fetch::OnEnd(const absl::Status& status) {
+  passed_on_.reset();
+  if (status.ok()) return;
+  if (replica_ != nullptr) Retire(member_, replica_, {Now()});
+  result_ = {};
 }
 
-void Fetch::Interrupt(const absl::Status& status, const absl::Status& /*for_peer*/) {
-  if (done()) return;
-  interruption_.Update(status);
-  interrupted_.request_stop();
-}
-
-void Fetch::Run() {
-  const Instant begin = Now();
-  absl::Status status = Transfer({request_.deadline, interrupted_.get_token()});
-  if (!status.ok()) {
-    if (replica_ != nullptr) Retire(member_, replica_, {Now()});
-    result_ = {};
-  }
-  const ProgressEngine::Lock lock(engine());
-  if (!status.ok() && !interruption_.ok()) status = interruption_;
-  engine().timeline().AddSince(begin, Activity::kFetch, request_.name, request_.session, status,
-                               request_.options.version.value_or(0));
-  Conclude(InContext(status));
-}
-
-absl::Status Fetch::InContext(const absl::Status& status) const {
-  const std::optional<int64_t>& version = request_.options.version;
-  return WithContext(absl::StrCat("fetch ", Quoted(request_.name),
-                                  version ? absl::StrCat(" version ", *version) : "",
-                                  " in session ", Quoted(request_.session)),
-                     status);
-}
-
-absl::Status Fetch::Transfer(const WaitLimit& wait_limit) {
-  FERRY_ASSIGN_OR_RETURN(Manifests known,
-                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
-                           return session.publications->KnownManifests(request_.name);
-                         }));
-  Sources sources(member_, request_.name, std::move(known));
-  FERRY_RETURN_IF_ERROR(sources.Find(request_.options.version, wait_limit));
-  request_.options.version = result_.version = sources.instance().version();
+absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
+  const uint64_t instance = sources.instance().id();
+  result_.version = sources.instance().version();
   result_.meta = sources.instance().meta();
   result_.run = sources.instance().stamp().run();
+  FERRY_ASSIGN_OR_RETURN(memory_, FindFetchedMemory());
 
-  FERRY_ASSIGN_OR_RETURN(Versions overlapping, OverlappingReplicas(sources.instance().id()));
-  FERRY_ASSIGN_OR_RETURN(const Versions kept, ReplicasToKeep(sources, overlapping, wait_limit));
+  Replicas overlapping;
+  if (request_.out) {
+    FERRY_ASSIGN_OR_RETURN(overlapping, ReplicasIn(member_, *request_.out, instance));
+  }
+  FERRY_ASSIGN_OR_RETURN(const Replicas kept, ReplicasToKeep(sources, overlapping, wait_limit));
   for (const auto& replica : overlapping) sources.Exclude(replica->offer.id());
-  std::vector<Assignment> assignments;
-  FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets,
-                         ChooseTargets(sources, kept, assignments));
-  const auto assign_again = [&] {
-    std::vector<Piece> uncovered;
-    assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
-    return uncovered.empty() ? absl::OkStatus() : sources.Loss();
-  };
+  FetchProblems problems;
+  FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets, ChooseTargets(sources, kept, problems));
+  FERRY_ASSIGN_OR_RETURN(std::vector<Assignment> assignments,
+                         Plan(sources, targets, problems, wait_limit));
+  if (request_.out) ChooseBase(sources, targets);
   const size_t failures = sources.failures();
-  FERRY_RETURN_IF_ERROR(CompareOverlaps(member_, sources, targets, assignments, wait_limit));
-  FERRY_RETURN_IF_ERROR(CompareTiedTensors(member_, sources, targets, wait_limit));
   if (!overlapping.empty() || !request_.earlier_work.empty()) {
     FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, wait_limit));
   }
-  if (sources.failures() > failures) FERRY_RETURN_IF_ERROR(assign_again());
+  if (sources.failures() > failures) {
+    FERRY_ASSIGN_OR_RETURN(assignments, sources.AssignAll(targets));
+  }
 
-  const WaitLimit drain{std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel};
-  for (const auto& replica : overlapping) Retire(member_, replica, drain);
+  RetireReplicas(member_, overlapping, wait_limit);
   FERRY_RETURN_IF_ERROR(AwaitEarlierWork(request_.earlier_work, wait_limit));
   if (replica_ != nullptr) {
     FERRY_RETURN_IF_ERROR(Serve(sources, targets, wait_limit));
-    FERRY_RETURN_IF_ERROR(assign_again());
+    FERRY_ASSIGN_OR_RETURN(assignments, sources.AssignAll(targets));
   }
-  FERRY_RETURN_IF_ERROR(
-      PieceReader(member_, sources, targets, replica_.get(), request_.options.progress.get())
-          .Read(std::move(assignments), wait_limit));
+  FERRY_RETURN_IF_ERROR(Fill(sources, targets, std::move(assignments), wait_limit));
+  sources.Detach();
   for (const Target& target : targets) {
     const internal::MemoryGuard* guard = target.shard.view.guard;
     if (guard != nullptr) FERRY_RETURN_IF_ERROR(guard->Check());
   }
+  memory_->Remember(targets, {instance, result_.run, replica_ ? replica_->delta : nullptr});
   if (replica_ != nullptr) FinishServing(kept, wait_limit);
-  Report(sources);
+  Report(sources, replica_ != nullptr ? replica_->offer.id() : 0);
+  return absl::OkStatus();
+}
+
+void Fetch::ChooseBase(Sources& sources, const std::vector<Target>& targets) {
+  const uint64_t instance = sources.instance().id();
+  const uint64_t size = SizeToFill(targets);
+  if (options_.compare) {
+    base_ = {{instance, result_.run}, std::vector(targets.size(), true)};
+    return;
+  }
+  // A delta passes through host memory.
+  const auto stages = [](const WorkerSession& session)
+                          REQUIRES_ENGINE { return session.rendezvous->allows_staging(); };
+  if (!options_.delta || size < kMinSizeForDelta || !member_.With(stages).value_or(false)) return;
+  sources.WantChanges(Sources::kOnSlowLinks);
+  if (!sources.HasSlowLink()) return;
+  base_ = memory_->FindBase(targets, result_.run);
+  if (!base_ || replica_ == nullptr) return;
+  replica_->delta = base_->version.delta.lock();
+  if (base_->version.instance == instance) return;
+  replica_->delta = passed_on_ =
+      std::make_shared<ReceivedDelta>(base_->version.instance, replica_->delta, size);
+}
+
+absl::Status Fetch::Fill(Sources& sources, const std::vector<Target>& targets,
+                         std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
+  FetchProgress* const progress = options_.progress.get();
+  if (progress != nullptr) {
+    progress->done = 0;
+    progress->total = SizeToFill(targets);
+  }
+  Patching patching(member_, targets, replica_.get(), passed_on_.get(), progress);
+  if (base_) {
+    const double link_speed = options_.compare ? 0 : memory_->link_speed.load();
+    FERRY_ASSIGN_OR_RETURN(result_.bytes_received,
+                           patching.Run(sources, *base_, link_speed, wait_limit));
+    if (passed_on_ != nullptr) passed_on_->Trim();
+    assignments.clear();
+  }
+  const Instant start = Now();
+  PieceReader reader(member_, sources, targets, replica_.get(), progress);
+  FERRY_RETURN_IF_ERROR(reader.Read(std::move(assignments), patching.TakeWhole(), wait_limit));
+  if (reader.bytes_received() >= kMinSizeForSpeed) {
+    memory_->link_speed = static_cast<double>(reader.bytes_received()) /
+                          std::chrono::duration<double>(Now() - start).count();
+  }
+  FERRY_ASSIGN_OR_RETURN(const uint64_t again, VerifyRepairs(member_, sources, targets,
+                                                             patching.TakeRepairs(), wait_limit));
+  result_.bytes_received += reader.bytes_received() + again;
   return absl::OkStatus();
 }
 
 // Without its publishers, this worker's copy of a version may be the last. If two readers each
 // relied on the other's copy, they would retire both.
-absl::StatusOr<Fetch::Versions> Fetch::ReplicasToKeep(Sources& sources, Versions& overlapping,
-                                                      const WaitLimit& wait_limit) {
+absl::StatusOr<Replicas> Fetch::ReplicasToKeep(Sources& sources, Replicas& overlapping,
+                                               const WaitLimit& wait_limit) {
   const auto same =
       std::partition(overlapping.begin(), overlapping.end(), [&](const auto& replica) {
         return replica->instance_id != sources.instance().id() || replica->retiring();
       });
-  if (same == overlapping.end()) return Versions();
+  if (same == overlapping.end()) return Replicas();
   FERRY_ASSIGN_OR_RETURN(const bool replaceable, sources.PublishersHaveAll(wait_limit));
-  if (replaceable) return Versions();
-  Versions kept(same, overlapping.end());
+  if (replaceable) return Replicas();
+  Replicas kept(same, overlapping.end());
   overlapping.erase(same, overlapping.end());
   return kept;
 }
@@ -148,86 +175,46 @@ absl::Status Fetch::MarkInPlace(std::vector<Target>& targets, OfferedVersion& re
   });
 }
 
-void Fetch::FinishServing(const Versions& kept, const WaitLimit& wait_limit) const {
+void Fetch::FinishServing(const Replicas& kept, const WaitLimit& wait_limit) const {
   replica_->WatchForChanges(engine());
   // A reader that polls would otherwise gather a publication with each fetch.
   for (const std::shared_ptr<OfferedVersion>& old : kept) {
     if (std::ranges::equal(old->shards(), replica_->shards(), [](const auto& a, const auto& b) {
           return a.view.data == b.view.data && HaveSameLayout(a, b);
         })) {
-      Retire(member_, old,
-             {std::min(wait_limit.deadline, Now() + kReplicaDrain), wait_limit.cancel});
+      RetireReplicas(member_, {old}, wait_limit);
     }
   }
 }
 
-absl::StatusOr<Fetch::Versions> Fetch::OverlappingReplicas(uint64_t instance) const {
-  FERRY_ASSIGN_OR_RETURN(Versions offered,
-                         member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
-                           return request_.out ? session.publications->List() : Versions();
-                         }));
-  if (offered.empty() || !request_.out) return offered;
-  const Footprint written = FootprintOfExtents(*request_.out);
-  std::erase_if(offered, [&](const auto& version) {
-    // A publisher may gather the rest of its version around its own shards.
-    if (!version->offer.replica() && version->instance_id == instance) return true;
-    return std::none_of(version->shards().begin(), version->shards().end(),
-                        [&](const LocalShard& shard) { return written.Touches(shard.extent); });
-  });
-  for (const auto& version : offered) {
-    if (version->offer.replica()) continue;
-    return Error(absl::StatusCode::kFailedPrecondition, "this worker has published that memory as ",
-                 Quoted(version->offer.name()), " version ", version->offer.version(),
-                 "; retire it first");
-  }
-  return offered;
-}
-
-absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(Sources& sources, const Versions& kept,
-                                                         std::vector<Assignment>& assignments) {
+absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(const Sources& sources,
+                                                         const Replicas& kept,
+                                                         FetchProblems& problems) {
   const TensorCatalog& catalog = sources.catalog();
-  const bool allocates = !request_.out;
-  FetchProblems problems;
-  std::vector<Target> targets =
-      allocates ? WholeTargets(catalog, problems)
-                : FitTargets(*std::move(request_.out), catalog, request_.options.cast, problems);
-  if (allocates && !sources.KnowsEveryName()) {
-    return WithContext("what is left of that version is not all of it", sources.Loss());
-  }
-  // Before planning, which takes memory in proportion.
-  if (allocates) {
-    FERRY_RETURN_IF_ERROR(problems.ToStatus());
-    FERRY_ASSIGN_OR_RETURN(result_.tensors, AllocateTargets(targets, catalog, request_.device,
-                                                            request_.allocation_limit));
-  }
-  if (problems.ToStatus().ok()) {
+  if (request_.out) {
+    std::vector<Target> targets =
+        FitTargets(*std::move(request_.out), catalog, options_.cast, problems);
+    if (!problems.ToStatus().ok()) return targets;
     for (const auto& replica : kept) FERRY_RETURN_IF_ERROR(MarkInPlace(targets, *replica));
+    return targets;
   }
-  std::vector<Piece> uncovered;
-  assignments = sources.Assign(targets, PiecesOf(targets), uncovered);
-  problems.AddUncovered(targets, uncovered);
-  absl::Status status = problems.ToStatus();
-  if (status.ok()) return targets;
-  if (!sources.complete() && problems.only_gaps()) {
-    return WithContext(
-        absl::StrCat("what is left of that version is not enough (", status.message(), ")"),
-        sources.Loss());
-  }
-  if (uncovered.empty() || sources.instance().publishers() > 1) return status;
-  return WithMessage(status,
-                     absl::StrCat(status.message(), " (it was published with publishers=1)"));
+  FERRY_RETURN_IF_ERROR(sources.CheckKnowsEveryName());
+  std::vector<Target> targets = WholeTargets(catalog, Ties::kShared, problems);
+  FERRY_RETURN_IF_ERROR(problems.ToStatus());
+  // Before planning, which takes memory in proportion.
+  FERRY_ASSIGN_OR_RETURN(std::vector<Tensor> tensors,
+                         AllocateTargets(targets, request_.device, request_.allocation_limit));
+  result_.tensors = NameTensors(std::move(tensors), targets, catalog);
+  return targets;
 }
 
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
                           const WaitLimit& wait_limit) {
   auto [shards, target_of_shard] = ServableShards(targets, sources.catalog());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
-  replica_->AwaitFilling(std::move(target_of_shard));
-  for (uint32_t i = 0; i < targets.size(); ++i) {
-    if (!targets[i].in_place) continue;
-    const ProgressEngine::Lock lock(engine());
-    replica_->NoteFilled(i, targets[i].shard.spec.box);
-  }
+  FillState state;
+  for (const Target& target : targets) state.AddTarget(target.Parts());
+  replica_->AwaitFilling(std::move(target_of_shard), std::move(state));
   replica_->memory = std::make_shared<decltype(result_.tensors)>(result_.tensors);
   const v1::Edition& instance = sources.instance();
   v1::Offer& offer = replica_->offer;
@@ -245,23 +232,6 @@ absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
   sources.ServeAs(offer.id(), rank);
   // Readers that began at the same moment learn of each other only now.
   return sources.Refresh(wait_limit);
-}
-
-void Fetch::Report(const Sources& sources) const {
-  v1::Receipt receipt;
-  receipt.set_name(request_.name);
-  receipt.set_version(result_.version);
-  receipt.set_edition(sources.instance().id());
-  receipt.set_publishers(sources.instance().publishers());
-  *receipt.mutable_stamp() = sources.instance().stamp();
-  const auto note = [&](const WorkerSession& session) REQUIRES_ENGINE {
-    session.publications->RememberManifests(request_.name, sources.manifests());
-    member_.directory.NoteFetched(member_.handle, receipt,
-                                  replica_ != nullptr ? replica_->offer.id() : 0);
-    return absl::OkStatus();
-  };
-  member_.With(note).IgnoreError();
-  member_.directory.Flush(member_.handle, interrupted_.get_token());
 }
 
 }  // namespace tensorferry

@@ -23,46 +23,35 @@ PieceReader::PieceReader(const MemberContext& member, Sources& sources,
       progress_(progress),
       calls_(member) {}
 
-PieceReader::~PieceReader() {
-  calls_.Abandon();
-  sources_.Detach();
-}
-
 // Borrowed memory may have changed while it was read. A source that has gone cannot tell.
 absl::Status PieceReader::ConfirmUnchanged(const WaitLimit& wait_limit) {
   for (const auto& [id, queue] : queues_) {
     if (!queue.source.offer().borrowed() || !queue.delivered) continue;
-    std::shared_ptr<PeerCall> detach = sources_.MakeDetachCall(queue.source);
-    if (detach == nullptr) continue;
-    calls_.Add(std::move(detach), queue.source.member(),
-               [this, &source = queue.source](const PeerCall& call) {
-                 sources_.NoteDetached(source);
-                 if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
-               });
+    std::shared_ptr<PeerCall> confirm = sources_.MakeConfirmCall(queue.source);
+    if (confirm == nullptr) continue;
+    calls_.Add(std::move(confirm), queue.source.member(), [this](const PeerCall& call) {
+      if (absl::IsFailedPrecondition(call.status())) failure_.Update(call.status());
+    });
   }
   FERRY_RETURN_IF_ERROR(calls_.AwaitAll(wait_limit, "", " has not confirmed its bytes"));
   return failure_;
 }
 
-uint64_t PieceReader::SizeOf(const Piece& piece) const {
-  return piece.box.volume() * tensorferry::SizeOf(targets_[piece.target].published_dtype);
+uint64_t PieceReader::SizeOf(const Piece& piece) {
+  return piece.box.volume() * tensorferry::SizeOf(piece.dtype);
 }
 
-absl::Status PieceReader::Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit) {
-  for (const Target& target : targets_) {
-    if (target.in_place) continue;
-    total_size_ += target.shard.spec.box.volume() * tensorferry::SizeOf(target.published_dtype);
-  }
-  if (progress_ != nullptr) {
-    progress_->done = 0;
-    progress_->total = total_size_;
-  }
+absl::Status PieceReader::Read(std::vector<Assignment> assignments, std::vector<Piece> unassigned,
+                               const WaitLimit& wait_limit) {
+  for (const Target& target : targets_) total_size_ += target.in_place ? 0 : target.size();
+  unassigned_ = std::move(unassigned);
   Enqueue(std::move(assignments));
   while (true) {
     if (!unassigned_.empty()) FERRY_RETURN_IF_ERROR(Reassign(wait_limit));
     FERRY_RETURN_IF_ERROR(AskForMore());
     if (calls_.idle()) return ConfirmUnchanged(wait_limit);
-    if (!calls_.Await(wait_limit)) return wait_limit.GaveUp(DescribeWait());
+    if (!calls_.Await(wait_limit))
+      return wait_limit.GaveUp("bytes were still to come from " + calls_.ListPeers());
     FERRY_RETURN_IF_ERROR(failure_);
   }
 }
@@ -78,9 +67,7 @@ void PieceReader::Enqueue(std::vector<Assignment> assignments) {
 
 absl::Status PieceReader::Reassign(const WaitLimit& wait_limit) {
   std::vector<Piece> needed = std::exchange(unassigned_, {});
-  std::stable_sort(needed.begin(), needed.end(), [this](const Piece& a, const Piece& b) {
-    return targets_[a.target].shard.spec.name < targets_[b.target].shard.spec.name;
-  });
+  SortByName(needed, targets_);
   std::vector<Piece> uncovered;
   Enqueue(sources_.Assign(targets_, needed, uncovered));
   if (uncovered.empty()) return absl::OkStatus();
@@ -127,23 +114,22 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
     const Target& target = targets_[piece.target];
     const uint64_t size = SizeOf(piece);
     if (std::max(batch.size, staged) + size > kMaxPieceSize) break;
-    if (target.is_cast() && !TakeStaging(batch)) break;
+    if (IsCast(piece) && !TakeStaging(batch)) break;
     Gpu* gpu = target.shard.gpu;
-    if (target.is_cast() && gpu != nullptr && !batch.on_gpus.contains(gpu)) {
+    if (IsCast(piece) && gpu != nullptr && !batch.on_gpus.contains(gpu)) {
       FERRY_ASSIGN_OR_RETURN(batch.on_gpus[gpu],
                              gpu->AllocateStaging(kMaxPieceSize, Gpu::Place::kOnGpu));
     }
     FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, target.shard.BytesOf(piece.box));
-    if (!target.is_cast()) {
+    if (!IsCast(piece)) {
       destination.Append(std::move(bytes), gpu);
     } else if (gpu != nullptr) {
       destination.Append(batch.StagedOn(*gpu, staged, size), gpu);
     } else {
       destination.AppendCast(batch.host_casts.emplace_back(std::make_shared<CastingDestination>(
-          std::move(bytes), target.shard.spec.dtype, target.published_dtype,
-          batch.staging.get() + staged)));
+          std::move(bytes), target.shard.spec.dtype, piece.dtype, batch.staging.get() + staged)));
     }
-    if (target.is_cast()) staged += Padded(size);
+    if (IsCast(piece)) staged += Padded(size);
     batch.size += size;
     AddPiece(read, piece.source_shard, piece.box);
     batch.pieces.push_back(std::move(piece));
@@ -172,15 +158,15 @@ absl::Status PieceReader::Cast(const Batch& batch) const {
   uint64_t offset = 0;
   for (const Piece& piece : batch.pieces) {
     const Target& target = targets_[piece.target];
-    if (!target.is_cast()) continue;
+    if (!IsCast(piece)) continue;
     Gpu* gpu = target.shard.gpu;
     const uint64_t start = std::exchange(offset, offset + Padded(SizeOf(piece)));
     if (gpu == nullptr) continue;
     const StridedBytes from = batch.StagedOn(*gpu, start, SizeOf(piece));
     FERRY_ASSIGN_OR_RETURN(const StridedBytes to, target.shard.BytesOf(piece.box));
     if (to.guard() != nullptr) FERRY_RETURN_IF_ERROR(to.guard()->Check());
-    GpuCopy& copy = launches[{gpu, target.published_dtype, target.shard.spec.dtype}];
-    copy.from_dtype = target.published_dtype;
+    GpuCopy& copy = launches[{gpu, piece.dtype, target.shard.spec.dtype}];
+    copy.from_dtype = piece.dtype;
     copy.to_dtype = target.shard.spec.dtype;
     copy.from.Append(from, {0, from.size()});
     copy.to.Append(to, {0, to.size()});
@@ -209,19 +195,15 @@ void PieceReader::OnBatch(Queue& queue, const Batch& batch, const absl::Status& 
   queue.delivered = true;
   failure_.Update(Cast(batch));
   if (!failure_.ok()) return;
-  if (progress_ != nullptr) progress_->done += batch.size;
+  bytes_received_ += batch.size;
+  for (const Piece& piece : batch.pieces) {
+    if (progress_ != nullptr) progress_->done += targets_[piece.target].SizeOf(piece.box);
+  }
   if (replica_ == nullptr) return;
   const ProgressEngine::Lock lock(*member_.engine);
-  for (const Piece& piece : batch.pieces) replica_->NoteFilled(piece.target, piece.box);
+  for (const Piece& piece : batch.pieces)
+    replica_->fill_state().Note(FillState::kFilled, piece.target, piece.box);
   replica_->AnswerWhatIsFilled();
-}
-
-std::string PieceReader::DescribeWait() const {
-  std::vector<std::string> names;
-  for (const auto& [id, queue] : queues_) {
-    if (queue.in_flight > 0) names.push_back(queue.source.member());
-  }
-  return "bytes were still to come from " + ListNames(names);
 }
 
 }  // namespace tensorferry

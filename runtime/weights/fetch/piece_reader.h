@@ -17,12 +17,12 @@ class PieceReader {
   // `replica` and `progress` may be null.
   PieceReader(const MemberContext& member, Sources& sources, const std::vector<Target>& targets,
               OfferedVersion* replica, FetchProgress* progress);
-  // Returns once no target is written any more.
-  ~PieceReader();
-  PieceReader(const PieceReader&) = delete;
-  PieceReader& operator=(const PieceReader&) = delete;
 
-  absl::Status Read(std::vector<Assignment> assignments, const WaitLimit& wait_limit);
+  // It finds sources for the `unassigned` pieces. Call it once. Once this reader is destroyed, no
+  // target is written any more.
+  absl::Status Read(std::vector<Assignment> assignments, std::vector<Piece> unassigned,
+                    const WaitLimit& wait_limit);
+  uint64_t bytes_received() const { return bytes_received_; }
 
  private:
   struct Queue {
@@ -52,8 +52,10 @@ class PieceReader {
   // Returns once the pieces that are cast are in their targets.
   absl::Status Cast(const Batch& batch) const;
   void OnBatch(Queue& queue, const Batch& batch, const absl::Status& status);
-  uint64_t SizeOf(const Piece& piece) const;
-  std::string DescribeWait() const;
+  static uint64_t SizeOf(const Piece& piece);
+  bool IsCast(const Piece& piece) const {
+    return piece.dtype != targets_[piece.target].shard.spec.dtype;
+  }
 
   const MemberContext& member_;
   Sources& sources_;
@@ -66,8 +68,9 @@ class PieceReader {
   std::vector<std::shared_ptr<std::byte[]>> spare_stagings_;
   int stagings_ = 0;
   uint64_t total_size_ = 0;
+  uint64_t bytes_received_ = 0;
   absl::Status failure_;  // An error that no other source could cure.
-  CallWaiter calls_;
+  CallWaiter calls_;      // Last, since its end waits until the buffers are free.
 };
 
 }  // namespace tensorferry

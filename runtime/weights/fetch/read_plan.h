@@ -9,17 +9,19 @@
 
 namespace tensorferry {
 
-// Pieces and the batches that carry them are at most this large, so that readers can pass them on
-// early, and losing a source repeats little.
-inline constexpr uint64_t kMaxPieceSize = 8 << 20;
-
 // A shard that a fetch fills.
 struct Target {
-  bool is_cast() const { return published_dtype != shard.spec.dtype; }
+  // In the published dtype.
+  uint64_t SizeOf(const Box& part) const {
+    return part.volume() * tensorferry::SizeOf(published_dtype);
+  }
+  uint64_t size() const { return SizeOf(shard.spec.box); }
+  // The boxes that its pieces are cut from.
+  std::vector<Box> Parts() const;
 
   LocalShard shard;
   const TensorCatalog::Holdings* published;
-  DType published_dtype = (*published)[0].spec->dtype;
+  DType published_dtype = (*published)[0].spec->published_dtype;
   // Other published tensors that the reader wants in this same memory, so they must be equal.
   std::vector<const TensorCatalog::Holdings*> tied_tensors = {};
   bool in_place = false;  // An earlier fetch has filled it, so it has no pieces.
@@ -31,6 +33,7 @@ struct Piece {
   Box box;
   uint32_t source_shard = 0;  // Once it has a source.
   bool shared = false;        // Published shards overlap within the part that this was cut from.
+  DType dtype = {};           // The source's. It is the target's if that source has cast it.
 };
 
 struct PlanSource {
@@ -46,6 +49,7 @@ struct ReadPlan {
 
 // In order of name, which every reader shares, so that one can follow close behind another.
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets);
+void SortByName(std::vector<Piece>& pieces, const std::vector<Target>& targets);
 
 ReadPlan MakeReadPlan(const std::vector<Target>& targets, const std::vector<Piece>& needed,
                       std::vector<PlanSource> sources, size_t layout_count);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <random>
 
+#include "dataplane/hardware/rdma_ports.h"
+
 namespace tensorferry {
 namespace {
 
@@ -12,6 +14,15 @@ constexpr Nanos kRefreshTimeout = 1s;
 constexpr absl::Duration kDetachTimeout = absl::Seconds(5);
 // More sources would only cost more links.
 constexpr size_t kMaxSourcesOfOneLayout = 4;
+// One reader applies and checks a delta at about twice this rate.
+constexpr double kFastLinkGigabits = 50;
+
+bool HasFastRdmaPort() {
+  static const bool kHasOne = std::ranges::any_of(ListRdmaPorts(), [](const RdmaPort& port) {
+    return port.usable() && port.gigabits >= kFastLinkGigabits;
+  });
+  return kHasOne;
+}
 
 }  // namespace
 
@@ -109,6 +120,11 @@ void Sources::AskForManifest(CallWaiter& calls, const v1::Source& source) {
   });
 }
 
+absl::Status Sources::CheckKnowsEveryName() const {
+  if (tensor_count_ == catalog_.tensors().size()) return absl::OkStatus();
+  return WithContext("what is left of that version is not all of it", Loss());
+}
+
 absl::Status Sources::Loss() const {
   if (!failure_.ok()) return failure_;
   return absl::AbortedError(instance_.loss().empty() ? "a publisher has retired it"
@@ -174,28 +190,57 @@ v1::FetchName Sources::AttachTo(const v1::Source& source) {
   return name;
 }
 
-std::shared_ptr<PeerCall> Sources::MakeDetachCall(const v1::Source& source) const {
-  const uint64_t offer_id = source.offer().id();
-  if (!attached_.contains(offer_id)) return nullptr;
+v1::PeerRequest Sources::MakeEndRequest(uint64_t offer_id) const {
   v1::PeerRequest request;
-  request.mutable_end_fetch()->set_offer_id(offer_id);
-  request.mutable_end_fetch()->set_fetch_id(fetch_id_);
+  request.mutable_end_fetch()->mutable_fetch()->set_offer_id(offer_id);
+  request.mutable_end_fetch()->mutable_fetch()->set_fetch_id(fetch_id_);
+  return request;
+}
+
+std::shared_ptr<PeerCall> Sources::MakeConfirmCall(const v1::Source& source) const {
+  if (!attached_.contains(source.offer().id())) return nullptr;
+  v1::PeerRequest request = MakeEndRequest(source.offer().id());
+  request.mutable_end_fetch()->set_goes_on(true);
   return member_.MakeCall(request);
 }
 
 void Sources::Detach() {
-  if (attached_.empty()) return;
-  const ProgressEngine::Lock lock(*member_.engine);
-  for (const auto& [offer_id, source] : attached_) {
-    member_.port->Continue(*MakeDetachCall(source), source.member(), kDetachTimeout);
+  for (const auto& [offer_id, source] : std::exchange(attached_, {})) {
+    v1::PeerRequest request = MakeEndRequest(offer_id);
+    request.mutable_end_fetch()->set_wants_changes(
+        wanted_ == kOnAnyLink || (wanted_ == kOnSlowLinks && IsBehindSlowLink(source)));
+    const ProgressEngine::Lock lock(*member_.engine);
+    member_.port->Continue(*member_.MakeCall(request), source.member(), kDetachTimeout);
   }
-  attached_.clear();
+}
+
+// However fast a TCP link is, its bytes cost both ends more CPU time than comparing them does.
+bool Sources::IsBehindSlowLink(const v1::Source& source) const {
+  const Transport transport = member_
+                                  .With([&](const WorkerSession& session) REQUIRES_ENGINE {
+                                    return session.rendezvous->TransportTo(source.member());
+                                  })
+                                  .value_or(Transport::kLocal);
+  if (transport == Transport::kRdma) return !HasFastRdmaPort();
+  return transport != Transport::kShm && transport != Transport::kLocal;
+}
+
+bool Sources::HasSlowLink() const {
+  return std::ranges::any_of(instance_.sources(), [this](const v1::Source& source) {
+    return !excluded_.contains(source.offer().id()) && IsBehindSlowLink(source);
+  });
+}
+
+void Sources::ExcludeReplicas() {
+  for (const v1::Source& source : instance_.sources()) {
+    if (source.offer().replica()) Exclude(source.offer().id());
+  }
 }
 
 void Sources::NoteFailure(const v1::Source& source, const absl::Status& status) {
   Exclude(source.offer().id());
   ++failures_;
-  if (absl::IsUnavailable(status)) NoteDetached(source);
+  if (absl::IsUnavailable(status)) attached_.erase(source.offer().id());
   if (failure_.ok() || !source.offer().replica()) failure_ = status;
 }
 
@@ -227,11 +272,13 @@ std::vector<const v1::Source*> Sources::Usable() {
 
 std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
                                         const std::vector<Piece>& needed,
-                                        std::vector<Piece>& uncovered) {
+                                        std::vector<Piece>& uncovered,
+                                        const std::function<bool(const v1::Offer&)>& accept) {
   std::vector<Assignment> assignments;
   std::vector<PlanSource> choices;
   std::vector<size_t> chosen(catalog_.layout_count());
   for (const v1::Source* source : Usable()) {
+    if (accept && !accept(source->offer())) continue;
     const auto layout = layout_numbers_.find(source->offer().layout());
     if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMaxSourcesOfOneLayout)
       continue;
@@ -243,6 +290,13 @@ std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
     assignments[i].pieces = std::move(plan.by_source[i]);
   std::erase_if(assignments, [](const Assignment& each) { return each.pieces.empty(); });
   uncovered = std::move(plan.uncovered);
+  return assignments;
+}
+
+absl::StatusOr<std::vector<Assignment>> Sources::AssignAll(const std::vector<Target>& targets) {
+  std::vector<Piece> uncovered;
+  std::vector<Assignment> assignments = Assign(targets, PiecesOf(targets), uncovered);
+  if (!uncovered.empty()) return Loss();
   return assignments;
 }
 

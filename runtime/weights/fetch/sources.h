@@ -38,7 +38,7 @@ class Sources {
   const Manifests& manifests() const { return manifests_; }
   // Whether the catalog has everything that was published.
   bool complete() const { return complete_; }
-  bool KnowsEveryName() const { return CountTensors() == catalog_.tensors().size(); }
+  absl::Status CheckKnowsEveryName() const;
   // How many names were published, or more than there can be if that is unknown.
   uint64_t CountTensors() const { return tensor_count_; }
   // The error that explains why published data is no longer available.
@@ -48,7 +48,7 @@ class Sources {
   size_t failures() const { return failures_; }
   // By the catalog's numbers, in order of rank. They last until the next Refresh.
   std::vector<std::vector<const v1::Source*>> PublishersByLayout() const;
-  // Asks the publishers whether they still have all of it.
+  // Attaches to the publishers, and asks whether they still have all of it.
   absl::StatusOr<bool> PublishersHaveAll(const WaitLimit& wait_limit);
 
   // Returns the name to put in a call to `source`. That call attaches the fetch there, so the
@@ -57,19 +57,30 @@ class Sources {
   // Attaches to the assigned publishers now, for a fetch that must wait before it reads.
   absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
                               const WaitLimit& wait_limit);
-  // The call that detaches the fetch from one source, or null if it is not attached.
-  std::shared_ptr<PeerCall> MakeDetachCall(const v1::Source& source) const;
-  void NoteDetached(const v1::Source& source) { attached_.erase(source.offer().id()); }
+  // The call that asks a source whether its memory has changed, or null if it is not attached.
+  std::shared_ptr<PeerCall> MakeConfirmCall(const v1::Source& source) const;
   // Detaches from every remaining source, without waiting.
   void Detach();
 
+  // Whether whole bytes would come from it more slowly than a delta can be made and checked.
+  bool IsBehindSlowLink(const v1::Source& source) const;
+  bool HasSlowLink() const;
+  // Has Detach tell those sources to prepare deltas for later versions.
+  enum Wanted { kNowhere, kOnSlowLinks, kOnAnyLink };
+  void WantChanges(Wanted wanted) { wanted_ = wanted; }
+
   void Exclude(uint64_t offer_id) { excluded_.insert(offer_id); }
+  void ExcludeReplicas();
   void NoteFailure(const v1::Source& source, const absl::Status& status);
   // From now on, uses only sources that cannot be waiting for this fetch's replica.
   void ServeAs(uint64_t offer_id, uint64_t rank);
 
+  // With `accept`, only among the sources whose offers it accepts.
   std::vector<Assignment> Assign(const std::vector<Target>& targets,
-                                 const std::vector<Piece>& needed, std::vector<Piece>& uncovered);
+                                 const std::vector<Piece>& needed, std::vector<Piece>& uncovered,
+                                 const std::function<bool(const v1::Offer&)>& accept = nullptr);
+  // Fails unless the sources cover every target.
+  absl::StatusOr<std::vector<Assignment>> AssignAll(const std::vector<Target>& targets);
 
  private:
   // Returns the layouts of the sources that still have the version.
@@ -81,6 +92,7 @@ class Sources {
   // Best first.
   std::vector<const v1::Source*> Usable();
   int64_t TierOf(const v1::Offer& offer) const;
+  v1::PeerRequest MakeEndRequest(uint64_t offer_id) const;
 
   const MemberContext& member_;
   const std::string name_;
@@ -98,6 +110,7 @@ class Sources {
   absl::Status failure_;
   size_t failures_ = 0;
   uint64_t own_rank_ = 0;
+  Wanted wanted_ = kNowhere;
 };
 
 }  // namespace tensorferry

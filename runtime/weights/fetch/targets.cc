@@ -14,13 +14,14 @@ namespace tensorferry {
 namespace {
 
 std::string DescribeWhole(const ShardSpec& spec) {
-  return DescribeTensor(spec.dtype, spec.global_shape);
+  return DescribeTensor(spec.published_dtype, spec.global_shape);
 }
 
 bool PublishersAgree(const TensorCatalog::Holdings& tensor, FetchProblems& problems) {
   const ShardSpec& first = *tensor[0].spec;
   for (const TensorCatalog::Holding& other : tensor) {
-    if (other.spec->dtype == first.dtype && other.spec->global_shape == first.global_shape)
+    if (other.spec->published_dtype == first.published_dtype &&
+        other.spec->global_shape == first.global_shape)
       continue;
     problems.AddMisfit(absl::StrCat(Quoted(first.name), " is published both as ",
                                     DescribeWhole(first), " and as ", DescribeWhole(*other.spec)));
@@ -31,8 +32,8 @@ bool PublishersAgree(const TensorCatalog::Holdings& tensor, FetchProblems& probl
 
 bool Fits(const ShardSpec& wanted, const ShardSpec& published, bool cast, FetchProblems& problems) {
   const bool same_shape = wanted.global_shape == published.global_shape;
-  const bool castable = IsCastableFloat(published.dtype) && IsCastableFloat(wanted.dtype);
-  if (same_shape && (wanted.dtype == published.dtype || (cast && castable))) return true;
+  const bool castable = IsCastableFloat(published.published_dtype) && IsCastableFloat(wanted.dtype);
+  if (same_shape && (wanted.dtype == published.published_dtype || (cast && castable))) return true;
   problems.AddMisfit(absl::StrCat(Quoted(wanted.name), " is ", DescribeWhole(published),
                                   " but wanted as ", DescribeWhole(wanted),
                                   !same_shape ? ""
@@ -48,12 +49,7 @@ void FetchProblems::AddUncovered(const std::vector<Target>& targets,
                                  const std::vector<Piece>& pieces) {
   std::map<uint32_t, Box> bounds;
   for (const Piece& piece : pieces) {
-    Box& bound = bounds.try_emplace(piece.target, piece.box).first->second;
-    for (size_t dim = 0; dim < bound.shape.size(); ++dim) {
-      const int64_t end = std::max(bound.end(dim), piece.box.end(dim));
-      bound.offset[dim] = std::min(bound.offset[dim], piece.box.offset[dim]);
-      bound.shape[dim] = end - bound.offset[dim];
-    }
+    bounds.try_emplace(piece.target, piece.box).first->second.Enclose(piece.box);
   }
   for (const auto& [target, bound] : bounds) {
     uncovered_.push_back(Quoted(targets[target].shard.spec.name) + bound.ToString());
@@ -77,6 +73,8 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog&
   std::vector<bool> published_ties(out.size());
   std::vector<std::optional<size_t>> targets_by_tie(out.size());
   std::vector<const ShardSpec*> unpublished;
+  // Each is checked once, since it may have as many shards as `out` has.
+  absl::flat_hash_map<const TensorCatalog::Holdings*, bool> agreed;
   for (LocalShard& shard : out) {
     const TensorCatalog::Holdings* published = catalog.Find(shard.spec.name);
     if (published == nullptr) {
@@ -84,9 +82,9 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog&
       continue;
     }
     published_ties[shard.spec.tie] = true;
-    if (!PublishersAgree(*published, problems) ||
-        !Fits(shard.spec, *(*published)[0].spec, cast, problems))
-      continue;
+    const auto [agree, is_new] = agreed.try_emplace(published);
+    if (is_new) agree->second = PublishersAgree(*published, problems);
+    if (!agree->second || !Fits(shard.spec, *(*published)[0].spec, cast, problems)) continue;
     std::optional<size_t>& place = targets_by_tie[shard.spec.tie];
     if (!place) {
       place = targets.size();
@@ -94,7 +92,7 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog&
       continue;
     }
     Target& target = targets[*place];
-    if (target.published_dtype != (*published)[0].spec->dtype) {
+    if (target.published_dtype != (*published)[0].spec->published_dtype) {
       problems.AddMisfit(std::string(TieError(target.shard.spec.name, shard.spec.name).message()));
     } else if (catalog.TieOf(*target.published) != catalog.TieOf(*published)) {
       target.tied_tensors.push_back(published);
@@ -106,27 +104,27 @@ std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog&
   return targets;
 }
 
-std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems) {
+std::vector<Target> WholeTargets(const TensorCatalog& catalog, Ties ties, FetchProblems& problems) {
   std::vector<Target> targets;
   for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
     if (!PublishersAgree(tensor, problems)) continue;
     ShardSpec spec = *tensor[0].spec;
     // A chain of ties is not followed: its links are fetched each by itself.
     const TensorCatalog::Holdings& tie = *catalog.Find(catalog.TieOf(tensor));
-    if (&tie != &tensor && catalog.TieOf(tie) == tie[0].spec->name) continue;
+    if (ties == Ties::kShared && &tie != &tensor && catalog.TieOf(tie) == tie[0].spec->name)
+      continue;
+    spec.dtype = spec.published_dtype;
     spec.box = Box::Whole(spec.global_shape);
     targets.push_back({{std::move(spec), {}, {}}, &tensor});
   }
   return targets;
 }
 
-absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
-    std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device,
-    size_t limit) {
+absl::Status CheckAllocatable(std::span<const Target> targets, const Device& device, size_t limit) {
   if (device.gpu == nullptr) limit = std::min<uint64_t>(limit, PhysicalMemory());
   uint64_t total = 0;
   for (const Target& target : targets) {
-    const uint64_t size = target.shard.spec.box.volume() * SizeOf(target.shard.spec.dtype);
+    const uint64_t size = target.size();
     if (size > limit - total) {
       return Error(absl::StatusCode::kResourceExhausted, "the tensors take more than ",
                    FormatByteSize(limit),
@@ -134,8 +132,13 @@ absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
     }
     total += size;
   }
+  return absl::OkStatus();
+}
 
-  absl::flat_hash_map<absl::string_view, Tensor> by_name(targets.size());
+absl::StatusOr<std::vector<Tensor>> AllocateTargets(std::vector<Target>& targets,
+                                                    const Device& device, size_t limit) {
+  FERRY_RETURN_IF_ERROR(CheckAllocatable(targets, device, limit));
+  std::vector<Tensor> tensors;
   for (Target& target : targets) {
     LocalShard& shard = target.shard;
     FERRY_ASSIGN_OR_RETURN(Tensor tensor, device.Allocate(shard.spec.dtype, shard.spec.global_shape,
@@ -143,14 +146,23 @@ absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
     shard.view = tensor.view();
     shard.extent = {tensor.data<std::byte>(), shard.view.byte_size()};
     shard.gpu = device.gpu;
-    by_name.emplace(shard.spec.name, std::move(tensor));
-  }
-  std::vector<std::pair<std::string, Tensor>> tensors;
-  for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
-    const std::string& name = tensor[0].spec->name;
-    tensors.emplace_back(name, by_name.at(by_name.contains(name) ? name : catalog.TieOf(tensor)));
+    tensors.push_back(std::move(tensor));
   }
   return tensors;
+}
+
+std::vector<std::pair<std::string, Tensor>> NameTensors(std::vector<Tensor> tensors,
+                                                        const std::vector<Target>& targets,
+                                                        const TensorCatalog& catalog) {
+  absl::flat_hash_map<absl::string_view, Tensor> by_name(targets.size());
+  for (size_t i = 0; i < targets.size(); ++i)
+    by_name.emplace(targets[i].shard.spec.name, std::move(tensors[i]));
+  std::vector<std::pair<std::string, Tensor>> named;
+  for (const TensorCatalog::Holdings& tensor : catalog.tensors()) {
+    const std::string& name = tensor[0].spec->name;
+    named.emplace_back(name, by_name.at(by_name.contains(name) ? name : catalog.TieOf(tensor)));
+  }
+  return named;
 }
 
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
@@ -169,7 +181,6 @@ std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
   std::vector<uint32_t> target_of_shard;
   for (uint32_t i = 0; i < targets.size(); ++i) {
     const Target& target = targets[i];
-    if (target.is_cast()) continue;
     const auto tied = aliases.find(catalog.TieOf(*target.published));
     std::vector names = tied != aliases.end() ? tied->second : std::vector{&target.shard.spec.name};
     for (const TensorCatalog::Holdings* tied : target.tied_tensors)
@@ -177,6 +188,7 @@ std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(
     for (const std::string* name : names) {
       ShardSpec& spec = shards.emplace_back(target.shard).spec;
       spec.name = *name;
+      spec.published_dtype = target.published_dtype;
       spec.origin = (*target.published)[0].spec->origin;
       target_of_shard.push_back(i);
     }

@@ -31,11 +31,19 @@ class FetchProblems {
 std::vector<Target> FitTargets(std::vector<LocalShard> out, const TensorCatalog& catalog, bool cast,
                                FetchProblems& problems);
 
+// Whether names that are the same memory at the publishers get one target.
+enum class Ties { kShared, kApart };
+
 // Every tensor whole, still without memory.
-std::vector<Target> WholeTargets(const TensorCatalog& catalog, FetchProblems& problems);
-// Allocates the memory of WholeTargets' result, and returns the tensor for every published name.
-absl::StatusOr<std::vector<std::pair<std::string, Tensor>>> AllocateTargets(
-    std::vector<Target>& targets, const TensorCatalog& catalog, const Device& device, size_t limit);
+std::vector<Target> WholeTargets(const TensorCatalog& catalog, Ties ties, FetchProblems& problems);
+absl::Status CheckAllocatable(std::span<const Target> targets, const Device& device, size_t limit);
+// Gives memory to WholeTargets' result, and returns each target's tensor.
+absl::StatusOr<std::vector<Tensor>> AllocateTargets(std::vector<Target>& targets,
+                                                    const Device& device, size_t limit);
+// Those tensors under every published name.
+std::vector<std::pair<std::string, Tensor>> NameTensors(std::vector<Tensor> tensors,
+                                                        const std::vector<Target>& targets,
+                                                        const TensorCatalog& catalog);
 
 // The shards that a reader can serve once it has filled its targets, and the target of each.
 std::pair<std::vector<LocalShard>, std::vector<uint32_t>> ServableShards(

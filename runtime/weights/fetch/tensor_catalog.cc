@@ -6,6 +6,7 @@ namespace tensorferry {
 
 uint32_t TensorCatalog::Add(std::shared_ptr<const Manifest> manifest, size_t expected_layouts) {
   const auto layout = static_cast<uint32_t>(manifests_.size());
+  ties_.clear();
   by_name_.reserve(manifest->size());
   for (uint32_t shard = 0; shard < manifest->size(); ++shard) {
     const ShardSpec& spec = (*manifest)[shard];
@@ -32,6 +33,12 @@ const TensorCatalog::Holdings* TensorCatalog::Find(std::string_view name) const 
 }
 
 const std::string& TensorCatalog::TieOf(const Holdings& tensor) const {
+  const std::string*& tie = ties_[&tensor];
+  if (tie == nullptr) tie = &FindTie(tensor);
+  return *tie;
+}
+
+const std::string& TensorCatalog::FindTie(const Holdings& tensor) const {
   const auto tie_of = [this](const Holding& holding) -> const std::string& {
     return (*manifests_[holding.layout])[holding.spec->tie].name;
   };

@@ -37,10 +37,13 @@ class TensorCatalog {
  private:
   // `name` must outlive the catalog.
   Holdings& FindOrAdd(const std::string& name);
+  const std::string& FindTie(const Holdings& tensor) const;
 
   std::vector<std::shared_ptr<const Manifest>> manifests_;
   std::deque<Holdings> tensors_;
   absl::flat_hash_map<absl::string_view, Holdings*> by_name_;
+  // TieOf's answers, since each takes a look at every shard of the tensor.
+  mutable absl::flat_hash_map<const Holdings*, const std::string*> ties_;
 };
 
 }  // namespace tensorferry

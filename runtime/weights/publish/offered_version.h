@@ -14,6 +14,8 @@
 #include "proto/directory.pb.h"
 #include "runtime/calls/served_call.h"
 #include "runtime/weights/publish/checksum_server.h"
+#include "runtime/weights/publish/fill_state.h"
+#include "runtime/weights/publish/patch_server.h"
 #include "runtime/weights/publish/snapshot.h"
 
 namespace tensorferry {
@@ -24,7 +26,8 @@ namespace tensorferry {
 class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
  public:
   absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
-  const std::vector<LocalShard>& shards() const { return shards_; }
+  const std::vector<LocalShard>& shards() const { return *shards_; }
+  const std::shared_ptr<const std::vector<LocalShard>>& shared_shards() const { return shards_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
 
   // Samples borrowed host memory; call it without the engine lock. From then on a read fails if its
@@ -36,18 +39,23 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
 
   // For a replica: reads of a shard wait until the fetch has filled the shard's target.
   // AwaitFilling is part of the set-up, and so takes no lock.
-  void AwaitFilling(std::vector<uint32_t> target_of_shard) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  void NoteFilled(uint32_t target, const Box& box) REQUIRES_ENGINE;
+  void AwaitFilling(std::vector<uint32_t> target_of_shard,
+                    FillState state) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  // The shard under whose name a target's patches are kept.
+  const ShardSpec& ServedShardOf(uint32_t target) const;
+  FillState& fill_state() REQUIRES_ENGINE { return fill_state_; }
   void AnswerWhatIsFilled() REQUIRES_ENGINE;
 
   // Peers' requests. If one returns an error, the caller must fail the call with it. A fetch's
-  // first read or checksum attaches it, unless `refusal` is an error. Retiring waits for attached
+  // first call for pieces attaches it, unless `refusal` is an error. Retiring waits for attached
   // fetches.
   absl::Status Describe(ServedCall& call) const REQUIRES_ENGINE;
   absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal)
       REQUIRES_ENGINE;
   absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine,
                         const absl::Status& refusal) REQUIRES_ENGINE;
+  absl::Status ReadChanges(ServedCall& call, const v1::ReadChanges& asked, ProgressEngine& engine,
+                           const absl::Status& refusal) REQUIRES_ENGINE;
   void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id) REQUIRES_ENGINE;
   size_t CountAttached() const REQUIRES_ENGINE { return attached_.size(); }
 
@@ -64,39 +72,51 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   std::atomic<uint64_t> run = 0;
   MemoryOwner memory;  // The tensors that a fetch allocated.
   std::shared_ptr<SnapshotMemory> snapshot;
+  std::shared_ptr<Delta> delta;  // The one that leads to this version, if any.
+  std::shared_ptr<ThreadPool> delta_threads;
   uint64_t order GUARDED_BY_ENGINE = 0;  // Of being added to the table.
   // Set once newer versions have displaced this one. Its fetches may go on until then.
   std::optional<Instant> grace_deadline GUARDED_BY_ENGINE;
   std::stop_source retired;  // Request the stop without the engine lock.
 
  private:
-  struct Reading {
-    ChecksumServer::Request request;
-    ProgressEngine* checksums_on = nullptr;         // Null if the bytes themselves are wanted.
-    std::vector<std::pair<uint32_t, Box>> awaited;  // By target; the last is checked first.
+  using Pieces = std::vector<std::pair<uint32_t, Box>>;  // Each with its shard's place.
+
+  // A call that needs a replica's fetch to have come further.
+  struct Waiting {
+    std::shared_ptr<ServedCall> call;
+    FillState::Stage stage;
+    Pieces awaited;  // The last is checked first.
+    ProgressEngine::Closure answer;
   };
 
-  absl::Status Select(const v1::ReadShards& read, Reading& reading) REQUIRES_ENGINE;
-  // Returns false if the reading must wait for more of the replica to be filled.
-  bool TryAnswer(Reading& reading) REQUIRES_ENGINE;
+  // Checks the pieces, and attaches the fetch.
+  absl::StatusOr<Pieces> Admit(ServedCall& call, const v1::ReadShards& read,
+                               const absl::Status& refusal) REQUIRES_ENGINE;
+  absl::StatusOr<Payload> BytesOf(const Pieces& pieces) const;
+  bool HasReached(FillState::Stage stage, uint32_t place, const Box& box) const REQUIRES_ENGINE;
+  void AnswerOnceReached(Waiting waiting) REQUIRES_ENGINE;
+  // Returns false if it must wait longer.
+  bool TryAnswer(Waiting& waiting) REQUIRES_ENGINE;
+  void SendPatches(const std::shared_ptr<ServedCall>& call, absl::StatusOr<std::string> patches)
+      REQUIRES_ENGINE;
   absl::Status CheckUnchanged(const v1::ReadShards& read) REQUIRES_ENGINE;
-  // Selects the bytes and attaches the fetch.
-  absl::Status Admit(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal,
-                     Reading& reading) REQUIRES_ENGINE;
   void NoteIfDrained() REQUIRES_ENGINE;
 
-  std::vector<LocalShard> shards_;
+  std::shared_ptr<const std::vector<LocalShard>> shards_ =
+      std::make_shared<std::vector<LocalShard>>();
   std::vector<AllocationCheck> gpu_memory_;  // By shard.
   std::string manifest_;
   GpuEvents earlier_work_;
-  std::vector<uint32_t> target_of_shard_;
+  std::vector<uint32_t> target_of_shard_;  // Rising.
   std::atomic<uint64_t> bytes_sent_ = 0;
 
   std::vector<std::optional<uint64_t>> samples_ GUARDED_BY_ENGINE;
   absl::Status change_ GUARDED_BY_ENGINE;
   ChecksumServer checksums_;
-  std::vector<std::vector<Box>> missing_ GUARDED_BY_ENGINE;  // By target.
-  std::list<Reading> waiting_ GUARDED_BY_ENGINE;
+  PatchServer patches_;
+  FillState fill_state_ GUARDED_BY_ENGINE;
+  std::list<Waiting> waiting_ GUARDED_BY_ENGINE;
 
   std::set<std::pair<uint64_t, uint64_t>> attached_ GUARDED_BY_ENGINE;  // Member and fetch.
   CallSet calls_;

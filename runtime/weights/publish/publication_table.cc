@@ -9,7 +9,21 @@ namespace tensorferry {
 namespace {
 
 constexpr size_t kMaxNamesRemembered = 16;
-constexpr ptrdiff_t kMaxSparesOfUnusedNames = 2;
+
+template <typename Versions>
+bool HasName(const Versions& versions, const std::string& name) {
+  return std::ranges::any_of(versions, [&](const auto& entry) {
+    return !entry.second->offer.replica() && entry.second->offer.name() == name;
+  });
+}
+
+const v1::FetchName* FetchOf(const v1::PeerRequest& request) {
+  if (request.has_describe_version()) return &request.describe_version();
+  if (request.has_read_shards()) return &request.read_shards().fetch();
+  if (request.has_checksum_shards()) return &request.checksum_shards().pieces().fetch();
+  if (request.has_read_changes()) return &request.read_changes().pieces().fetch();
+  return request.has_end_fetch() ? &request.end_fetch().fetch() : nullptr;
+}
 
 }  // namespace
 
@@ -45,31 +59,16 @@ void PublicationTable::RemoveWhenFree(const std::shared_ptr<OfferedVersion>& ver
   version->WhenFree([versions = versions_, spares = spares_, id = version->offer.id()] {
     const auto removed = versions->extract(id);
     if (!removed || removed.mapped()->snapshot == nullptr) return;
-    const std::string& name = removed.mapped()->offer.name();
-    spares->remove_if([&](const auto& spare) { return spare.first == name; });
-    spares->emplace_back(name, std::move(removed.mapped()->snapshot));
-    const auto is_unused = [&](const auto& spare) {
-      return std::ranges::none_of(
-          *versions, [&](const auto& entry) { return entry.second->offer.name() == spare.first; });
-    };
-    if (std::ranges::count_if(*spares, is_unused) > kMaxSparesOfUnusedNames) {
-      spares->erase(std::ranges::find_if(*spares, is_unused));
-    }
+    spares->Add(removed.mapped()->offer.name(), std::move(removed.mapped()->snapshot),
+                [&](const std::string& name) { return HasName(*versions, name); });
   });
 }
 
 std::shared_ptr<SnapshotMemory> PublicationTable::TakeSpare(const std::string& name,
-                                                            const SnapshotWriter& writer) {
-  auto spare = std::ranges::find(*spares_, name, &Spares::value_type::first);
-  if (spare == spares_->end()) {
-    spare = std::ranges::find_if(*spares_, [&](const auto& each) REQUIRES_ENGINE {
-      return ListPublished(each.first).empty() && writer.Fits(*each.second);
-    });
-  }
-  if (spare == spares_->end()) return nullptr;
-  std::shared_ptr<SnapshotMemory> memory = std::move(spare->second);
-  spares_->erase(spare);
-  return memory;
+                                                            const SnapshotWriter& writer,
+                                                            bool spare_newest) {
+  return spares_->Take(name, writer, spare_newest,
+                       [this](const std::string& other) { return HasName(*versions_, other); });
 }
 
 void PublicationTable::AddFetch(const std::shared_ptr<Completion>& fetch) {
@@ -87,14 +86,17 @@ void PublicationTable::RememberManifests(const std::string& name, Manifests mani
   manifests_[name] = std::move(manifests);
 }
 
+std::shared_ptr<FetchedMemory> PublicationTable::FetchedMemoryOf(const std::string& name) {
+  if (fetched_memory_.size() == kMaxPublications && !fetched_memory_.contains(name))
+    fetched_memory_.clear();
+  std::shared_ptr<FetchedMemory>& memory = fetched_memory_[name];
+  if (memory == nullptr) memory = std::make_shared<FetchedMemory>();
+  return memory;
+}
+
 bool PublicationTable::Serve(ServedCall& call) {
   const v1::PeerRequest& request = call.request();
-  const v1::FetchName* fetch = request.has_describe_version() ? &request.describe_version()
-                               : request.has_read_shards()    ? &request.read_shards().fetch()
-                               : request.has_checksum_shards()
-                                   ? &request.checksum_shards().pieces().fetch()
-                               : request.has_end_fetch() ? &request.end_fetch()
-                                                         : nullptr;
+  const v1::FetchName* fetch = FetchOf(request);
   if (fetch == nullptr) return false;
   const auto found = versions_->find(fetch->offer_id());
   if (found == versions_->end()) return call.Fail(Retired()), true;
@@ -107,6 +109,9 @@ bool PublicationTable::Serve(ServedCall& call) {
   } else if (request.has_checksum_shards()) {
     status = version.Checksum(call, request.checksum_shards(), rendezvous_.engine(),
                               rendezvous_.CheckServing());
+  } else if (request.has_read_changes()) {
+    status = version.ReadChanges(call, request.read_changes(), rendezvous_.engine(),
+                                 rendezvous_.CheckServing());
   } else {
     EndFetch(call, found->second);
   }
@@ -116,9 +121,12 @@ bool PublicationTable::Serve(ServedCall& call) {
 
 // Deferred, so that it follows the checks of the reads that have just ended.
 void PublicationTable::EndFetch(ServedCall& call, const std::shared_ptr<OfferedVersion>& version) {
+  if (call.request().end_fetch().wants_changes() && version->snapshot != nullptr)
+    spares_->NoteDeltasWanted(version->offer.name());
   rendezvous_.engine().Defer([call = call.shared_from_this(), version]() REQUIRES_ENGINE {
     version->change().ok() ? call->Answer() : call->Fail(version->change());
-    version->Detach(call->caller_id(), call->request().end_fetch().fetch_id());
+    const v1::EndFetch& end = call->request().end_fetch();
+    if (!end.goes_on()) version->Detach(call->caller_id(), end.fetch().fetch_id());
   });
 }
 
@@ -128,7 +136,7 @@ void PublicationTable::OnCallerLost(uint64_t member_id, bool /*departed*/) {
 
 void PublicationTable::OnClosed(const absl::Status& status) {
   for (const auto& [id, version] : std::exchange(*versions_, {})) version->Revoke(Retired());
-  spares_->clear();
+  spares_->Clear();
   for (const std::weak_ptr<Completion>& each : fetches_) {
     if (const std::shared_ptr<Completion> fetch = each.lock()) fetch->Interrupt(status, status);
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -8,7 +7,9 @@
 
 #include "runtime/calls/call_table.h"
 #include "runtime/rendezvous/completion.h"
+#include "runtime/weights/fetch/fetched_memory.h"
 #include "runtime/weights/publish/offered_version.h"
+#include "runtime/weights/publish/spare_snapshots.h"
 
 namespace tensorferry {
 
@@ -16,7 +17,7 @@ namespace tensorferry {
 using Manifests = std::map<uint64_t, std::shared_ptr<const Manifest>>;
 
 // Routes peers' requests to the versions that this worker offers in one session, and tracks its
-// fetches, spare snapshot memory and cached manifests.
+// fetches, what they left behind, and spare snapshot memory.
 class PublicationTable : public CallService {
  public:
   explicit PublicationTable(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
@@ -29,15 +30,17 @@ class PublicationTable : public CallService {
       REQUIRES_ENGINE;
   // Removes the version once no peer reads it, and keeps its snapshot memory as the name's spare.
   void RemoveWhenFree(const std::shared_ptr<OfferedVersion>& version) REQUIRES_ENGINE;
-  // That name's spare, or else one of another name that fits, or else null.
-  std::shared_ptr<SnapshotMemory> TakeSpare(const std::string& name, const SnapshotWriter& writer)
-      REQUIRES_ENGINE;
+  // As SpareSnapshots::Take.
+  std::shared_ptr<SnapshotMemory> TakeSpare(const std::string& name, const SnapshotWriter& writer,
+                                            bool spare_newest) REQUIRES_ENGINE;
+  SpareSnapshots& spares() REQUIRES_ENGINE { return *spares_; }
 
   // Lets the session's end interrupt the fetch.
   void AddFetch(const std::shared_ptr<Completion>& fetch) REQUIRES_ENGINE;
   // The manifests of the name's last fetch. The next version usually has the same.
   Manifests KnownManifests(const std::string& name) const REQUIRES_ENGINE;
   void RememberManifests(const std::string& name, Manifests manifests) REQUIRES_ENGINE;
+  std::shared_ptr<FetchedMemory> FetchedMemoryOf(const std::string& name) REQUIRES_ENGINE;
 
   bool Serve(ServedCall& call) override REQUIRES_ENGINE;
   void OnCallerLost(uint64_t member_id, bool departed) override REQUIRES_ENGINE;
@@ -46,17 +49,16 @@ class PublicationTable : public CallService {
 
  private:
   using Versions = std::map<uint64_t, std::shared_ptr<OfferedVersion>>;  // By offer id.
-  // Oldest first.
-  using Spares = std::list<std::pair<std::string, std::shared_ptr<SnapshotMemory>>>;
 
   void EndFetch(ServedCall& call, const std::shared_ptr<OfferedVersion>& version) REQUIRES_ENGINE;
 
   Rendezvous& rendezvous_;
   const std::shared_ptr<Versions> versions_ = std::make_shared<Versions>();
-  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+  const std::shared_ptr<SpareSnapshots> spares_ = std::make_shared<SpareSnapshots>();
   uint64_t last_order_ = 0;
   std::vector<std::weak_ptr<Completion>> fetches_;
   std::map<std::string, Manifests> manifests_;
+  std::map<std::string, std::shared_ptr<FetchedMemory>> fetched_memory_;
 };
 
 }  // namespace tensorferry

@@ -125,21 +125,66 @@ absl::Status CheckNotBorrowed(const MemberContext& member, const v1::Offer& offe
   return absl::OkStatus();
 }
 
-absl::Status TakeSnapshot(const MemberContext& member, OfferedVersion& version,
-                          const PublishRequest& request, const WaitLimit& wait_limit) {
-  const SnapshotWriter writer(request.shards, *request.snapshot);
+absl::StatusOr<std::shared_ptr<SnapshotMemory>> FindSnapshotMemory(const MemberContext& member,
+                                                                   const std::string& name,
+                                                                   const SnapshotWriter& writer,
+                                                                   bool spare_newest,
+                                                                   const WaitLimit& wait_limit) {
   FERRY_ASSIGN_OR_RETURN(auto memory,
                          member.With([&](const WorkerSession& session) REQUIRES_ENGINE {
-                           return session.publications->TakeSpare(version.offer.name(), writer);
+                           return session.publications->TakeSpare(name, writer, spare_newest);
                          }));
-  if (memory == nullptr || !writer.Fits(*memory)) {
-    memory.reset();
-    FERRY_ASSIGN_OR_RETURN(memory, writer.Allocate());
+  if (memory != nullptr && writer.Fits(*memory)) {
+    FERRY_RETURN_IF_ERROR(memory->Vacate(wait_limit));
+    return memory;
   }
+  memory.reset();
+  auto allocated = writer.Allocate();
+  if (allocated.ok() || !spare_newest) return allocated;
+  // A version without a delta is better than none.
+  return FindSnapshotMemory(member, name, writer, /*spare_newest=*/false, wait_limit);
+}
+
+// Offers a snapshot, with the delta from the name's last one if that still exists.
+absl::Status OfferSnapshot(const MemberContext& member,
+                           const std::shared_ptr<OfferedVersion>& version,
+                           const PublishRequest& request, const SnapshotOptions& options,
+                           const WaitLimit& wait_limit) {
+  const std::string& name = version->offer.name();
+  const auto with_spares = [&](auto use) {
+    return member.With([&](const WorkerSession& session)
+                           REQUIRES_ENGINE { return use(session.publications->spares()); });
+  };
+  const auto is_wanted = [&](const SpareSnapshots& spares) {
+    return options.delta && spares.AreDeltasWanted(name);
+  };
+  const SnapshotWriter writer(request.shards, options);
+  FERRY_ASSIGN_OR_RETURN(const bool spare_newest, with_spares(is_wanted));
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<SnapshotMemory> memory,
+                         FindSnapshotMemory(member, name, writer, spare_newest, wait_limit));
   FERRY_ASSIGN_OR_RETURN(std::vector<LocalShard> copies,
                          writer.Write(memory, request.earlier_work, wait_limit));
-  version.snapshot = memory;
-  return version.SetShards(std::move(copies), memory->copies);
+  version->snapshot = memory;
+  FERRY_RETURN_IF_ERROR(version->SetShards(std::move(copies), memory->copies));
+  if (!options.delta) return Offer(member, version, wait_limit).status();
+
+  memory->SetContents(version->shared_shards());
+  const std::shared_ptr<SnapshotContents> after = memory->contents;
+  FERRY_ASSIGN_OR_RETURN(const auto before, with_spares([&](const SpareSnapshots& spares) {
+                           return spares.Newest(name);
+                         }));
+  std::shared_ptr<SnapshotDelta> delta;
+  if (before != nullptr)
+    delta = std::make_shared<SnapshotDelta>(before, after, member.delta_threads, member.stopping);
+  version->delta = after->delta = delta;
+  FERRY_RETURN_IF_ERROR(Offer(member, version, wait_limit).status());
+  after->instance = version->instance_id.load();
+  const absl::StatusOr<bool> wanted = with_spares([&](SpareSnapshots& spares) {
+    spares.SetNewest(name, after);
+    return is_wanted(spares);
+  });
+  if (delta != nullptr && wanted.value_or(false)) delta->Start();
+  return absl::OkStatus();
 }
 
 // Begins to retire the older versions of the name that `keep` has no room for.
@@ -173,6 +218,7 @@ void Displace(const MemberContext& member, const OfferedVersion& newest, std::op
 absl::StatusOr<uint64_t> Offer(const MemberContext& member,
                                const std::shared_ptr<OfferedVersion>& version,
                                const WaitLimit& wait_limit) {
+  version->delta_threads = member.delta_threads;
   FERRY_RETURN_IF_ERROR(member.With(
       [&](WorkerSession& session) REQUIRES_ENGINE { return session.publications->Add(version); }));
   if (version->offer.replica() && version->shards().empty()) {
@@ -191,15 +237,15 @@ absl::Status Publish(const MemberContext& member, const std::shared_ptr<OfferedV
                      PublishRequest request, const WaitLimit& wait_limit) {
   FERRY_RETURN_IF_ERROR(MakeRoom(member, version->offer.name(), wait_limit));
   if (request.snapshot) {
-    FERRY_RETURN_IF_ERROR(TakeSnapshot(member, *version, request, wait_limit));
+    FERRY_RETURN_IF_ERROR(OfferSnapshot(member, version, request, *request.snapshot, wait_limit));
   } else {
     FERRY_RETURN_IF_ERROR(CheckNotBorrowed(member, version->offer, request.shards));
     version->offer.set_borrowed(true);
     FERRY_RETURN_IF_ERROR(
         version->SetShards(std::move(request.shards), std::move(request.earlier_work)));
     version->WatchForChanges(*member.engine);
+    FERRY_RETURN_IF_ERROR(Offer(member, version, wait_limit).status());
   }
-  FERRY_RETURN_IF_ERROR(Offer(member, version, wait_limit).status());
   Displace(member, *version, request.keep);
   return absl::OkStatus();
 }

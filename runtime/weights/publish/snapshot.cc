@@ -50,12 +50,22 @@ void AddCopy(const StridedBytes& source, const LocalShard& from, const LocalShar
 
 }  // namespace
 
-absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit) {
-  for (const std::shared_ptr<GpuEvent>& event : events) {
-    FERRY_ASSIGN_OR_RETURN(const bool ended, AwaitGpu(*event, wait_limit));
-    if (!ended) return wait_limit.GaveUp("the work before it on its stream has not finished");
+absl::Status SnapshotMemory::Vacate(const WaitLimit& wait_limit) {
+  contents.reset();
+  while (has_contents != nullptr && *has_contents) {
+    if (!wait_limit.Pause(std::chrono::microseconds(200)))
+      return wait_limit.GaveUp("an earlier snapshot was still being compared");
   }
   return absl::OkStatus();
+}
+
+void SnapshotMemory::SetContents(std::shared_ptr<const std::vector<LocalShard>> shards) {
+  contents = std::make_shared<SnapshotContents>();
+  contents->shards = std::move(shards);
+  contents->copies = copies;
+  for (const Block& block : blocks) contents->memory.push_back(block.buffer.owner);
+  has_contents = std::make_shared<std::atomic<bool>>(true);
+  contents->on_end = Guard<ContentsTag>([flag = has_contents] { *flag = false; });
 }
 
 SnapshotWriter::SnapshotWriter(const std::vector<LocalShard>& shards,
@@ -152,7 +162,7 @@ absl::StatusOr<std::vector<LocalShard>> SnapshotWriter::Write(
     LocalShard& to = copies[i];
     const Slot& slot = slots_[from.spec.tie];
     const SnapshotMemory::Block& block = memory->blocks[slot.block];
-    to.spec.dtype = DTypeOf(from);
+    to.spec.dtype = to.spec.published_dtype = DTypeOf(from);
     to.view = TensorView(block.buffer.bytes.data() + slot.offset, to.spec.dtype, from.view.shape);
     to.extent = block.buffer.bytes.subspan(slot.offset, to.view.byte_size());
     to.gpu = block.gpu;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "runtime/weights/manifest.h"
+#include "runtime/weights/delta/snapshot_delta.h"
 
 namespace tensorferry {
 
@@ -19,8 +19,14 @@ struct SnapshotMemory {
     GpuBuffer buffer = {};
   };
 
+  // Before it is written again: drops `contents`, and waits for the comparisons that hold them.
+  absl::Status Vacate(const WaitLimit& wait_limit);
+  void SetContents(std::shared_ptr<const std::vector<LocalShard>> shards);
+
   std::vector<Block> blocks;
   GpuEvents copies;  // The memory is filled once these events have passed.
+  std::shared_ptr<SnapshotContents> contents = {};
+  std::shared_ptr<std::atomic<bool>> has_contents = {};  // Until their last holder lets go.
 };
 
 struct SnapshotOptions {
@@ -28,10 +34,8 @@ struct SnapshotOptions {
   std::optional<Gpu*> device;  // Null for the host.
   bool allow_staging;
   void* stream;
+  bool delta;  // Whether it may be compared with the snapshots before and after it.
 };
-
-// Blocks until the work that was queued on the caller's GPU stream has finished.
-absl::Status AwaitEarlierWork(const GpuEvents& events, const WaitLimit& wait_limit);
 
 // Lays a snapshot out and takes it, on the publisher's thread and without the engine lock.
 class SnapshotWriter {

@@ -1,4 +1,4 @@
-#include "graph/ops/kernel_threads.h"
+#include "base/thread_pool.h"
 
 #include <pthread.h>
 
@@ -12,16 +12,14 @@ namespace {
 
 constexpr Nanos kMaxIdleTime = std::chrono::seconds(30);
 
-thread_local const KernelThreads* owner_of_this_thread = nullptr;
+thread_local const ThreadPool* owner_of_this_thread = nullptr;
 
 }  // namespace
 
-absl::Status KernelThreads::Submit(std::function<void()> task) {
+absl::Status ThreadPool::Submit(std::function<void()> task) {
   const MutexLock lock(mutex_);
-  if (idle_ <= tasks_.size() && threads_ == max_threads_ && !std::exchange(warned_, true)) {
-    Log(LogLevel::kWarning, "a worker runs its limit of ", max_threads_,
-        " ops at once, and further ones wait; those of aborted steps count until they return");
-  }
+  if (idle_ <= tasks_.size() && threads_ == max_threads_ && !warning_.empty())
+    Log(LogLevel::kWarning, std::exchange(warning_, {}));
   if (idle_ <= tasks_.size() && threads_ < max_threads_) {
     absl::Status started = CatchExhaustion(
         [this] { std::thread([self = shared_from_this()] { self->Serve(); }).detach(); });
@@ -36,8 +34,8 @@ absl::Status KernelThreads::Submit(std::function<void()> task) {
   return absl::OkStatus();
 }
 
-void KernelThreads::Serve() {
-  pthread_setname_np(pthread_self(), "ferry-kernel");
+void ThreadPool::Serve() {
+  pthread_setname_np(pthread_self(), name_);
   owner_of_this_thread = this;
   MutexLock lock(mutex_);
   while (true) {
@@ -57,8 +55,8 @@ void KernelThreads::Serve() {
   thread_ended_.NotifyAll();
 }
 
-int KernelThreads::Stop(Instant deadline) {
-  const int own = owner_of_this_thread == this ? 1 : 0;  // An op may stop its own worker.
+int ThreadPool::Stop(Instant deadline) {
+  const int own = owner_of_this_thread == this ? 1 : 0;  // A task may stop its own worker.
   const MutexLock lock(mutex_);
   stopping_ = true;
   work_arrived_.NotifyAll();

@@ -1,0 +1,128 @@
+#include "runtime/weights/fetch/patch_reader.h"
+
+#include "base/text.h"
+#include "tensor/change_coding.h"
+
+namespace tensorferry {
+namespace {
+
+// For each source. Answers are small, and several keep its threads busy.
+constexpr int kPatchCallsInFlight = 8;
+// Asking about a smaller piece takes about as many bytes as the piece.
+constexpr uint64_t kMinPatchedSize = 128;
+
+}  // namespace
+
+absl::Status PatchReader::Read(std::vector<Piece> pieces, const WaitLimit& wait_limit) {
+  unassigned_ = std::move(pieces);
+  while (true) {
+    if (!unassigned_.empty()) Assign();
+    for (auto& [id, queue] : queues_) {
+      while (!queue.pieces.empty() && queue.in_flight < kPatchCallsInFlight) AskForBatch(queue);
+    }
+    if (calls_.idle()) return absl::OkStatus();
+    if (!calls_.Await(wait_limit))
+      return wait_limit.GaveUp("changes were still to come from " + calls_.ListPeers());
+    FERRY_RETURN_IF_ERROR(failure_);
+  }
+}
+
+void PatchReader::Assign() {
+  const bool any_delta = options_.link_speed <= 0;
+  const bool is_held = options_.base == sources_.instance().id();
+  const auto may_know = [&](const v1::Offer& offer) {
+    if (unknowing_.contains(offer.id())) return false;
+    return is_held ? !offer.filling() : offer.replica() || !offer.borrowed();
+  };
+  std::vector<Piece> whole;
+  SortByName(unassigned_, targets_);
+  for (Assignment& each :
+       sources_.Assign(targets_, std::exchange(unassigned_, {}), whole, may_know)) {
+    const bool gains = any_delta || sources_.IsBehindSlowLink(each.source);
+    Queue& queue = queues_[each.source.offer().id()];
+    queue.source = std::move(each.source);
+    for (Piece& piece : each.pieces) {
+      const bool is_tiny = !any_delta && targets_[piece.target].SizeOf(piece.box) < kMinPatchedSize;
+      gains && !is_tiny ? queue.pieces.push_back(std::move(piece))
+                        : whole.push_back(std::move(piece));
+    }
+  }
+  for (const Piece& piece : whole) options_.on_whole(piece, /*dense=*/false);
+}
+
+void PatchReader::AskForBatch(Queue& queue) {
+  v1::PeerRequest request;
+  v1::ReadChanges& read = *request.mutable_read_changes();
+  std::vector<Piece> batch;
+  for (uint64_t size = 0; !queue.pieces.empty() && batch.size() < kMaxPiecesInCall;
+       queue.pieces.pop_front()) {
+    Piece& piece = queue.pieces.front();
+    const Target& target = targets_[piece.target];
+    if ((size += target.SizeOf(piece.box)) > kMaxPieceSize) break;
+    AddPiece(*read.mutable_pieces(), piece.source_shard, piece.box);
+    read.add_dtypes(static_cast<uint32_t>(target.shard.spec.dtype));
+    batch.push_back(std::move(piece));
+  }
+  *read.mutable_pieces()->mutable_fetch() = sources_.AttachTo(queue.source);
+  read.set_base(options_.base);
+  read.set_link_speed(options_.link_speed);
+  ++queue.in_flight;
+  calls_.Add(member_.MakeCall(request), queue.source.member(),
+             std::bind_front(&PatchReader::OnAnswer, this, std::ref(queue), std::move(batch)));
+}
+
+absl::StatusOr<std::vector<ReceivedPatch>> PatchReader::Decode(const std::vector<Piece>& pieces,
+                                                               v1::Patches& answer) const {
+  std::vector<ReceivedPatch> received;
+  for (int i = 0; i < answer.of_pieces_size(); ++i) {
+    v1::Patch& patch = *answer.mutable_of_pieces(i);
+    if (patch.kind() != v1::Patch::LISTED) continue;
+    const auto& [target, box] = std::tie(pieces[i].target, pieces[i].box);
+    const size_t element = SizeOf(targets_[target].shard.spec.dtype);
+    if (std::cmp_not_equal(patch.checksums_size(), CountChecksumBlocks(box.volume() * element)))
+      return absl::DataLossError("its checksums are malformed");
+    FERRY_ASSIGN_OR_RETURN(Changes changes,
+                           DecodeChanges(patch.changes(), patch.count(), element, box.volume()));
+    received.push_back({target,
+                        {box,
+                         /*dense=*/false,
+                         patch.count(),
+                         std::move(*patch.mutable_changes()),
+                         {patch.checksums().begin(), patch.checksums().end()}},
+                        std::move(changes)});
+  }
+  return received;
+}
+
+void PatchReader::OnAnswer(Queue& queue, const std::vector<Piece>& pieces, const PeerCall& call) {
+  --queue.in_flight;
+  v1::Patches answer;
+  absl::Status status = call.status();
+  if (status.ok() &&
+      (!answer.ParseFromString(call.answer()) || answer.of_pieces_size() != std::ssize(pieces))) {
+    status = absl::DataLossError("its delta is malformed");
+  }
+  auto received = status.ok() ? Decode(pieces, answer) : status;
+  if (!received.ok()) {
+    sources_.NoteFailure(queue.source, call.status().ok()
+                                           ? WithContext(queue.source.member(), received.status())
+                                           : call.status());
+    unassigned_.insert(unassigned_.end(), pieces.begin(), pieces.end());
+    unassigned_.insert(unassigned_.end(), queue.pieces.begin(), queue.pieces.end());
+    queue.pieces.clear();
+    return;
+  }
+  bytes_received_ += call.answer().size();
+  for (int i = 0; i < answer.of_pieces_size(); ++i) {
+    const v1::Patch::Kind kind = answer.of_pieces(i).kind();
+    if (kind == v1::Patch::DENSE) {
+      options_.on_whole(pieces[i], /*dense=*/true);
+    } else if (kind != v1::Patch::LISTED) {
+      unknowing_.insert(queue.source.offer().id());
+      unassigned_.push_back(pieces[i]);
+    }
+  }
+  if (failure_.ok()) failure_ = options_.on_patches(*std::move(received));
+}
+
+}  // namespace tensorferry
