@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/model_fetch.h"
 #include "formats/model_files.h"
 #include "formats/tensor_file.h"
 
@@ -81,14 +82,20 @@ ShardGroup FilesOf(const Model& model) {
   return files;
 }
 
+// The file whose header has that name in the second publication, or nullopt if it is no header.
+std::optional<std::string> FileOfHeader(const std::string& name) {
+  if (!name.ends_with(kHeaderSuffix)) return std::nullopt;
+  return name.substr(0, name.size() - kHeaderSuffix.size());
+}
+
 Model ModelOf(const Fetched& tensors, const Fetched& files) {
   Model model{.is_folder = files.meta == kFolder};
   for (const auto& [name, tensor] : tensors.tensors)
     model.tensors.emplace_back(name, tensor.view());
   for (const auto& [name, file] : files.tensors) {
     const std::string_view bytes(file.data<char>(), file.view().byte_size());
-    if (name.ends_with(kHeaderSuffix)) {
-      model.headers[name.substr(0, name.size() - kHeaderSuffix.size())] = bytes;
+    if (const std::optional<std::string> weights = FileOfHeader(name)) {
+      model.headers[*weights] = bytes;
     } else if (name.ends_with('/')) {
       model.empty_folders.insert(name.substr(0, name.size() - 1));
     } else {
@@ -148,59 +155,107 @@ absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options
   return Serve(tensors, files, transfer.readers, console);
 }
 
-absl::StatusOr<Fetched> FetchShowingProgress(Session& session, const std::string& name,
-                                             FetchOptions options,
-                                             const std::stop_token& interrupt) {
-  const auto progress = options.progress = std::make_shared<FetchProgress>();
-  const Future<Fetched> fetch = session.Fetch(name, options);
-  const std::stop_callback cancel(interrupt, [&] { fetch.Cancel(); });
-  std::optional<ProgressBar> bar;
-  uint64_t shown = 0;
-  for (bool done = false; !done;) {
-    std::ignore = fetch.Wait(absl::Milliseconds(100));
-    done = fetch.done();
-    if (!bar && progress->total > 0) bar.emplace(progress->total);
-    const uint64_t arrived = progress->done;
-    if (bar) bar->Advance(arrived - std::exchange(shown, arrived));
+// Fetches a model's two publications, and reuses what an earlier fetch left at the path.
+class ModelFetcher {
+ public:
+  ModelFetcher(Session& session, const ModelTransfer& transfer, std::stop_token interrupt)
+      : session_(session),
+        path_(transfer.path),
+        fetch_{.name = transfer.name,
+               .version = transfer.version,
+               .serve = transfer.serve || transfer.readers,
+               .show_progress = true,
+               .interrupt = std::move(interrupt)} {}
+
+  absl::StatusOr<Fetched> FetchTensors() {
+    std::error_code error;
+    if (std::filesystem::is_empty(path_, error) || error) return FetchWhole(session_, fetch_);
+    return FetchChanges(session_, fetch_, [this](const VersionInfo& info, const TensorGroup& out) {
+      return ReadEarlier(info, out);
+    });
   }
-  return fetch.Wait();
-}
+
+  absl::StatusOr<Fetched> FetchFiles(const std::string& name) {
+    const ModelFetch fetch{
+        .name = name, .version = 0, .serve = fetch_.serve, .interrupt = fetch_.interrupt};
+    if (name != earlier_files_name_) earlier_files_.clear();
+    absl::StatusOr<Fetched> files = earlier_files_.empty()
+                                        ? FetchWhole(session_, fetch)
+                                        : FetchInto(session_, fetch, earlier_files_);
+    if (!absl::IsAborted(files.status())) return files;
+    return absl::AbortedError(
+        "its tensors are still served, but nobody has the rest of its files any longer; publish it "
+        "again");
+  }
+
+ private:
+  // It reads the other files now too: after the tensors, a publisher waits only kWaitForFiles.
+  absl::StatusOr<bool> ReadEarlier(const VersionInfo& info, const TensorGroup& out) {
+    earlier_files_.clear();
+    const std::optional<std::string> files_name = FilesNameIn(info.meta);
+    if (!files_name) return ReadEarlierTensors(path_, {kDefaultModelFile}, out, fetch_.interrupt);
+    const absl::StatusOr<VersionInfo> files =
+        session_.Inspect(*files_name, 0, {.cancel = fetch_.interrupt});
+    if (absl::IsAborted(files.status())) return false;  // FetchFiles reports it, if it matters.
+    if (!files.ok()) return files.status();
+
+    std::vector<std::string> weights;
+    for (const PublishedTensor& each : files->tensors) {
+      if (const std::optional<std::string> file = FileOfHeader(each.name)) weights.push_back(*file);
+    }
+    const bool found = ReadEarlierTensors(path_, weights, out, fetch_.interrupt);
+    earlier_files_name_ = *files_name;
+    earlier_files_ = AllocateZeros(*files);
+    if (!ReadEarlierFiles()) earlier_files_.clear();
+    return found;
+  }
+
+  bool ReadEarlierFiles() const {
+    bool found = false;
+    for (const auto& [name, file] : earlier_files_) {
+      if (fetch_.interrupt.stop_requested()) break;
+      const MutableBytes bytes(file.data<std::byte>(), file.view().byte_size());
+      if (ReadEarlierFile(path_, FileOfHeader(name).value_or(name), bytes)) found = true;
+    }
+    return found;
+  }
+
+  Session& session_;
+  const std::string path_;
+  const ModelFetch fetch_;
+  std::string earlier_files_name_;  // The second publication that `earlier_files_` fits.
+  OwnedTensors earlier_files_;
+};
 
 absl::Status Fetch(const ModelTransfer& transfer, const WorkerOptions& options, Console& console) {
   FERRY_RETURN_IF_ERROR(WithContext(Printable(transfer.path), CheckModelPath(transfer.path)));
   FERRY_ASSIGN_OR_RETURN(Worker worker, StartWorker(options, "fetch"));
   FERRY_ASSIGN_OR_RETURN(Session session,
                          worker.Join(transfer.session, {.cancel = console.interrupt()}));
-  const bool serves = transfer.serve || transfer.readers;
   const Instant start = Now();
-  FERRY_ASSIGN_OR_RETURN(
-      const Fetched tensors,
-      FetchShowingProgress(session, transfer.name, {.version = transfer.version, .serve = serves},
-                           console.interrupt()));
+  ModelFetcher fetcher(session, transfer, console.interrupt());
+  FERRY_ASSIGN_OR_RETURN(const Fetched tensors, fetcher.FetchTensors());
   Fetched files;
   if (const std::optional<std::string> files_name = FilesNameIn(tensors.meta)) {
-    const Future<Fetched> fetch = session.Fetch(*files_name, {.version = 0, .serve = serves});
-    const std::stop_callback cancel(console.interrupt(), [&] { fetch.Cancel(); });
-    absl::StatusOr<Fetched> fetched = fetch.Wait();
-    if (absl::IsAborted(fetched.status())) {
-      return absl::AbortedError(
-          "its tensors are still served, but nobody has the rest of its files any longer; publish "
-          "it again");
-    }
-    FERRY_ASSIGN_OR_RETURN(files, std::move(fetched));
+    FERRY_ASSIGN_OR_RETURN(files, fetcher.FetchFiles(*files_name));
   }
 
   const Model model = ModelOf(tensors, files);
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, StoreModel(model, transfer.path));
   const double seconds = std::chrono::duration<double>(Now() - start).count();
+  const uint64_t received = tensors.bytes_received + files.bytes_received;
+  uint64_t whole = model.TensorBytes();
+  for (const auto& [name, file] : files.tensors) whole += file.view().byte_size();
+  const std::string saving = received < whole ? "; received only " + FormatByteSize(received) : "";
   console.Report(
-      absl::StrFormat("fetched %s version %d into %s: %s, in %.2f s", Quoted(transfer.name),
-                      tensors.version, Printable(transfer.path), Describe(model), seconds),
+      absl::StrFormat("fetched %s version %d into %s: %s, in %.2f s%s", Quoted(transfer.name),
+                      tensors.version, Printable(transfer.path), Describe(model), seconds, saving),
       {{"name", transfer.name},
        {"version", tensors.version},
        {"files", paths},
        {"tensors", model.tensors.size()},
        {"bytes", model.TensorBytes()},
+       {"bytes_received", received},
        {"seconds", seconds}});
   if (!tensors.publication) return absl::OkStatus();
   return Serve(*tensors.publication, files.publication, transfer.readers, console);

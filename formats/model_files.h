@@ -3,6 +3,7 @@
 
 #include <map>
 #include <set>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,9 @@
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
+
+// Where a folder gets tensors that never were in files.
+inline constexpr char kDefaultModelFile[] = "model.safetensors";
 
 // Files' contents, by their paths within a model's folder.
 using FileBytes = std::map<std::string, std::string_view>;
@@ -47,5 +51,15 @@ absl::Status CheckModelPath(const std::string& path);
 // Writes the files byte for byte as they were, or else all tensors into one. None appears before
 // all are written, and none outside `path`. Returns their paths.
 absl::StatusOr<std::vector<std::string>> StoreModel(const Model& model, const std::string& path);
+
+// These two read what StoreModel would replace at `path`, and return whether they found anything.
+// They pass over what is missing or damaged, so the bytes are only a guess at the new ones.
+
+// Fills those of `tensors`, which are row-major, that are there with the same dtype and shape. In a
+// folder it looks in the files `weights`.
+bool ReadEarlierTensors(const std::string& path, const std::vector<std::string>& weights,
+                        const TensorGroup& tensors, const std::stop_token& cancel);
+// Reads the start of the folder's file `name`.
+bool ReadEarlierFile(const std::string& path, const std::string& name, MutableBytes to);
 
 }  // namespace tensorferry

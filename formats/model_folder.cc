@@ -1,10 +1,12 @@
 #include "formats/model_folder.h"
 
 #include <algorithm>
+#include <climits>
 #include <fstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
@@ -200,6 +202,17 @@ class ModelFileChooser {
 
 absl::StatusOr<ChosenFiles> ChooseFiles(const fs::path& folder) {
   return ModelFileChooser(folder).Choose();
+}
+
+absl::Status CheckPlainPath(const std::string& path) {
+  for (const absl::string_view part : absl::StrSplit(path, '/')) {
+    if (part.empty() || part[0] == '.' || part.size() > NAME_MAX || absl::StrContains(part, '\0') ||
+        path.size() >= PATH_MAX) {
+      return Invalid("the publisher has a file named ", Quoted(path),
+                     ", which is not a plain path within a folder");
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace tensorferry

@@ -27,4 +27,7 @@ struct ChosenFiles {
 // Follows links, and passes over hidden files and folders.
 absl::StatusOr<ChosenFiles> ChooseFiles(const std::filesystem::path& folder);
 
+// For a path that comes from another worker. It refuses hidden names, ".." and a leading slash.
+absl::Status CheckPlainPath(const std::string& path);
+
 }  // namespace tensorferry

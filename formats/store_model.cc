@@ -1,13 +1,12 @@
 #include <algorithm>
-#include <climits>
 #include <filesystem>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/model_files.h"
+#include "formats/model_folder.h"
 #include "formats/model_layout.h"
 #include "formats/output_file.h"
 #include "formats/safetensors.h"
@@ -17,7 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kDefaultModelFile[] = "model.safetensors";
 // Further files are closed until Commit, since a process may have only 1,024 descriptors.
 constexpr size_t kMaxOpenFiles = 128;
 
@@ -69,18 +67,6 @@ absl::StatusOr<std::string> MergedHeader(const Model& model) {
   FERRY_ASSIGN_OR_RETURN(std::string header, MakeSafetensorsHeader(model.tensors, layout.metadata));
   FERRY_RETURN_IF_ERROR(HeaderSize(header, header.size() + model.TensorBytes()).status());
   return header;
-}
-
-// Paths come from another worker. These rules also exclude ".." and a leading slash.
-absl::Status CheckPlainPath(const std::string& path) {
-  for (const absl::string_view part : absl::StrSplit(path, '/')) {
-    if (part.empty() || part[0] == '.' || part.size() > NAME_MAX || absl::StrContains(part, '\0') ||
-        path.size() >= PATH_MAX) {
-      return Invalid("the publisher has a file named ", Quoted(path),
-                     ", which is not a plain path within a folder");
-    }
-  }
-  return absl::OkStatus();
 }
 
 // The subfolders that the model needs, each after those that it is in.
