@@ -5,14 +5,12 @@ import gc
 import itertools
 import sys
 import weakref
-from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from conftest import assert_times_out
 
 import tensorferry as ferry
 
@@ -64,7 +62,7 @@ def test_random_layouts_match_numpy_slicing(join):
             for trainer, shards in zip(trainers, held, strict=True)
         ]
 
-        wanted_bytes = 0
+        least = most = 0
         for reader in readers:
             out, expected = {}, {}
             for name, whole in model.items():
@@ -74,14 +72,17 @@ def test_random_layouts_match_numpy_slicing(join):
                 values = whole[slices_of(offset, size)].astype("float16" if cast else whole.dtype)
                 view, memory = in_random_layout(random, np.zeros_like(values))
                 out[name], expected[name] = ferry.Shard(view, offset, whole.shape), (values, memory)
-                wanted_bytes += values.size * whole.itemsize
+                # What the first reader has cast reaches the second in the narrower dtype.
+                least += values.size * min(values.itemsize, whole.itemsize)
+                most += values.size * whole.itemsize
             # The second may then get some of its parts from the first.
             published.append(reader.fetch("policy", version=seed, out=out, cast=True, serve=True))
             for name, (values, memory) in expected.items():
                 assert np.array_equal(out[name].tensor, values), (seed, name)
                 assert np.count_nonzero(memory) == values.size, (seed, name)
         assert [each.retire() for each in published] == [0] * len(published)
-        assert sum(each.bytes_sent for each in published) == wanted_bytes, seed
+        received = sum(each.bytes_received for each in published[len(trainers) :])
+        assert least <= sum(each.bytes_sent for each in published) == received <= most, seed
 
 
 def test_large_tensors_are_cut_resharded_and_cast(pair):
@@ -149,10 +150,14 @@ def test_ties_on_one_side_alone_invent_no_values(pair):
         pair.b.fetch("partly")
 
 
-def test_reader_that_casts_everything_does_not_keep_a_version_visible(pair):
+def test_reader_that_casts_everything_keeps_a_version_only_in_that_dtype(pair):
     with pair.a.publish("policy", {"w": np.ones(2)}):
         pair.b.fetch("policy", out={"w": np.zeros(2, np.float32)}, cast=True, serve=True)
-    assert_times_out(partial(pair.a.wait_version, "policy"), "which is gone")
+    assert pair.a.wait_version("policy") == 0
+    out = {"w": np.zeros(2, np.float32)}
+    assert pair.a.fetch("policy", out=out, cast=True)["w"].tolist() == [1, 1]
+    with pytest.raises(ferry.Aborted):
+        pair.a.fetch("policy", version=0)
 
 
 def test_dropped_publication_keeps_its_tensors_until_the_session_is_left(pair):
