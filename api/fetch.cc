@@ -28,7 +28,7 @@ struct Update::Impl {
     }
     FERRY_RETURN_IF_ERROR(update.Check(ref.context()));
     written = true;
-    absl::Status status = update.Write();
+    absl::Status status = update.Write(*ref.runtime->delta_threads());
     update.Release();
     return status;
   }

@@ -34,6 +34,34 @@ absl::Status ThreadPool::Submit(std::function<void()> task) {
   return absl::OkStatus();
 }
 
+void ThreadPool::RunWithHelpers(size_t helpers, const std::function<void()>& work) {
+  struct Helping {
+    Mutex mutex;
+    CondVar ended;
+    int running ABSL_GUARDED_BY(mutex) = 0;
+    bool over ABSL_GUARDED_BY(mutex) = false;  // A helper that comes later must not touch `work`.
+  };
+  const auto state = std::make_shared<Helping>();
+  for (size_t i = 0; i < std::min<size_t>(helpers, max_threads_ - 1); ++i) {
+    Submit([state, &work] {
+      MutexLock lock(state->mutex);
+      if (state->over) return;
+      ++state->running;
+      lock.Unlock();
+      work();
+      lock.Relock();
+      --state->running;
+      state->ended.NotifyOne();
+    }).IgnoreError();
+  }
+  work();
+  const MutexLock lock(state->mutex);
+  state->over = true;
+  state->ended.Wait(state->mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state->mutex) {
+    return state->running == 0;
+  });
+}
+
 void ThreadPool::Serve() {
   pthread_setname_np(pthread_self(), name_);
   owner_of_this_thread = this;

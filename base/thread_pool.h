@@ -29,6 +29,10 @@ class ThreadPool : public std::enable_shared_from_this<ThreadPool> {
         warning_(std::move(warning)) {}
 
   absl::Status Submit(std::function<void()> task);
+  // Runs `work` on this thread, and at the same time on up to `helpers` of the pool's that are
+  // free. Each must take items from a shared list until none is left. Returns when all have
+  // returned.
+  void RunWithHelpers(size_t helpers, const std::function<void()>& work);
   // Lets the threads end once the tasks have run. Returns how many still run at the deadline.
   int Stop(Instant deadline);
 

@@ -115,13 +115,24 @@ Changes MoveChangesOfSize(const Changes& changes, const Box& from, const Box& to
   const auto width = static_cast<uint32_t>(from.shape[last]);
   const int64_t first_column = to.offset[last] - from.offset[last];
   const auto columns = static_cast<uint64_t>(to.shape[last]);
+  // Only the changes between the first and the last common element are looked at.
+  const Box common = from.Intersect(to);
+  uint64_t lowest = 0;
+  uint64_t highest = 0;
+  for (size_t dim = 0; dim <= last; ++dim) {
+    lowest = lowest * from.shape[dim] + (common.offset[dim] - from.offset[dim]);
+    highest = highest * from.shape[dim] + (common.end(dim) - 1 - from.offset[dim]);
+  }
+  size_t i = std::ranges::lower_bound(changes.positions, lowest) - changes.positions.begin();
+  const size_t end =
+      std::ranges::upper_bound(changes.positions, highest) - changes.positions.begin();
   Changes moved{kSize};
-  moved.Resize(changes.count());
+  moved.Resize(end - i);
   size_t next = 0;
-  for (size_t i = 0; i < changes.count();) {
+  while (i < end) {
     const uint32_t row = changes.positions[i] / width;
     const std::optional<int64_t> start = RowStartIn(to, from, row);
-    for (; i < changes.count() && changes.positions[i] - row * width < width; ++i) {
+    for (; i < end && changes.positions[i] - row * width < width; ++i) {
       const int64_t column = changes.positions[i] - row * width;
       moved.positions[next] = start.value_or(0) + column;
       std::memcpy(&moved.flips[next * kSize], &changes.flips[i * kSize], kSize);
@@ -129,6 +140,8 @@ Changes MoveChangesOfSize(const Changes& changes, const Box& from, const Box& to
     }
   }
   moved.Resize(next);
+  moved.positions.shrink_to_fit();
+  moved.flips.shrink_to_fit();
   return moved;
 }
 

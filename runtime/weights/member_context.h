@@ -22,6 +22,11 @@ struct MemberContext {
     FERRY_ASSIGN_OR_RETURN(WorkerSession * session, sessions.Find(handle));
     return use(*session);
   }
+  bool AllowsStaging() const {
+    return With([](const WorkerSession& session)
+                    REQUIRES_ENGINE { return session.rendezvous->allows_staging(); })
+        .value_or(true);  // The next use of an ended session says why it ended.
+  }
   std::shared_ptr<PeerCall> MakeCall(const v1::PeerRequest& request,
                                      const char* description = "read from") const {
     return std::make_shared<PeerCall>(engine, request.SerializeAsString(), description);

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from sparse_changes import Trainer, same_bytes
+from sparse_changes import Trainer, noise, same_bytes
 
 import tensorferry as ferry
 
@@ -161,3 +161,13 @@ def test_reader_that_casts_never_serves_another_dtype(join, trainer, dtype):
         reader.session.fetch("policy", version=1)
     served.retire()
     assert served.bytes_sent == 0
+
+
+def test_reader_that_casts_to_a_wider_dtype_serves_a_large_tensor_whole(join):
+    trainer, relay, reader = (join(name) for name in ("trainer/0", "relay/0", "reader/0"))
+    weights = noise(np.random.default_rng(0), 5 << 20, np.float16)
+    with trainer.publish("policy", {"w": weights}):
+        relay.fetch("policy", out={"w": np.zeros(weights.shape)}, cast=True, serve=True)
+    fetched = reader.fetch("policy", out={"w": np.zeros(weights.shape)}, cast=True)
+    assert same_bytes(fetched["w"], weights.astype(np.float64))
+    assert fetched.bytes_received == 4 * weights.nbytes

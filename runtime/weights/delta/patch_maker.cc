@@ -1,6 +1,7 @@
 #include "runtime/weights/delta/patch_maker.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "base/status.h"
@@ -77,12 +78,15 @@ class PatchMaker {
   absl::StatusOr<v1::Patch::Kind> Gather(const AskedPiece& piece,
                                          std::vector<const Patch*>& patches) const;
   double MaxShare(const AskedPiece& piece) const;
+  absl::StatusOr<Changes> ChangesIn(const AskedPiece& piece,
+                                    const std::vector<const Patch*>& patches);
   absl::Status CheckAgainstPublishers(const AskedPiece& piece);
   absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const LocalShard& shard, const Box& box) const;
 
   const PatchRequest& request_;
   const WaitLimit& wait_limit_;
   std::set<const Patch*> checked_;
+  std::map<const Patch*, Changes> decoded_;
 };
 
 double PatchMaker::MaxShare(const AskedPiece& piece) const {
@@ -144,6 +148,27 @@ absl::Status PatchMaker::CheckAgainstPublishers(const AskedPiece& piece) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Changes> PatchMaker::ChangesIn(const AskedPiece& piece,
+                                              const std::vector<const Patch*>& patches) {
+  const size_t element = SizeOf(piece.shard->spec.dtype);
+  auto earlier = std::exchange(decoded_, {});
+  std::vector<Changes> moved = {{element}};
+  for (const Patch* patch : patches) {
+    Changes changes;
+    if (const auto known = earlier.extract(patch)) {
+      changes = std::move(known.mapped());
+    } else {
+      FERRY_ASSIGN_OR_RETURN(
+          changes, DecodeChanges(patch->encoded, patch->count, element, patch->box.volume()));
+    }
+    moved.push_back(MoveChanges(changes, patch->box, piece.box));
+    // The next piece is likely to lie in the same patch.
+    if (4 * patch->box.CommonVolume(piece.box) < patch->box.volume())
+      decoded_[patch] = std::move(changes);
+  }
+  return CombineChanges(std::move(moved));
+}
+
 absl::Status PatchMaker::Make(const AskedPiece& piece, v1::Patch& made) {
   const ShardSpec& spec = piece.shard->spec;
   std::vector<const Patch*> patches;
@@ -166,14 +191,7 @@ absl::Status PatchMaker::Make(const AskedPiece& piece, v1::Patch& made) {
     made.set_count(patches[0]->count);
     made.set_changes(patches[0]->encoded);
   } else {
-    std::vector<Changes> moved = {{SizeOf(spec.dtype)}};
-    for (const Patch* patch : patches) {
-      FERRY_ASSIGN_OR_RETURN(
-          const Changes changes,
-          DecodeChanges(patch->encoded, patch->count, SizeOf(spec.dtype), patch->box.volume()));
-      moved.push_back(MoveChanges(changes, patch->box, piece.box));
-    }
-    Changes changes = CombineChanges(std::move(moved));
+    FERRY_ASSIGN_OR_RETURN(Changes changes, ChangesIn(piece, patches));
     if (casts) FERRY_RETURN_IF_ERROR(CastChanges(piece, changes, checksums));
     made.set_count(changes.count());
     FERRY_ASSIGN_OR_RETURN(*made.mutable_changes(), EncodeChanges(changes));
@@ -199,6 +217,11 @@ void BlockChecksumCache::Add(const std::string& key, std::vector<uint64_t> check
   const MutexLock lock(mutex_);
   if (known_.size() == kMaxCachedPieces) known_.clear();
   known_[key] = std::move(checksums);
+}
+
+void BlockChecksumCache::Clear() {
+  const MutexLock lock(mutex_);
+  known_ = {};
 }
 
 absl::StatusOr<std::string> MakePatches(const PatchRequest& request, const WaitLimit& wait_limit) {

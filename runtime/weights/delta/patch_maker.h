@@ -17,6 +17,7 @@ class BlockChecksumCache {
   // Empty if there are none.
   std::vector<uint64_t> Find(const std::string& key) const;
   void Add(const std::string& key, std::vector<uint64_t> checksums);
+  void Clear();
 
  private:
   mutable Mutex mutex_;

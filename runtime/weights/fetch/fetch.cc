@@ -30,6 +30,7 @@ Fetch::Fetch(MemberContext member, ReadRequest request, FetchOptions options)
 
 void Fetch::OnEnd(const absl::Status& status) {
   passed_on_.reset();
+  delta_.reset();
   if (status.ok()) return;
   if (replica_ != nullptr) Retire(member_, replica_, {Now()});
   result_ = {};
@@ -43,8 +44,11 @@ absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
   FERRY_ASSIGN_OR_RETURN(memory_, FindFetchedMemory());
 
   Replicas overlapping;
+  bool may_patch = false;
   if (request_.out) {
     FERRY_ASSIGN_OR_RETURN(overlapping, ReplicasIn(member_, *request_.out, instance));
+    // A patch would spoil what this worker has published there, until the repair.
+    may_patch = ReplicasIn(member_, *request_.out).ok();
   }
   FERRY_ASSIGN_OR_RETURN(const Replicas kept, ReplicasToKeep(sources, overlapping, wait_limit));
   for (const auto& replica : overlapping) sources.Exclude(replica->offer.id());
@@ -52,9 +56,9 @@ absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
   FERRY_ASSIGN_OR_RETURN(const std::vector<Target> targets, ChooseTargets(sources, kept, problems));
   FERRY_ASSIGN_OR_RETURN(std::vector<Assignment> assignments,
                          Plan(sources, targets, problems, wait_limit));
-  if (request_.out) ChooseBase(sources, targets);
+  if (may_patch) ChooseBase(sources, targets);
   const size_t failures = sources.failures();
-  if (!overlapping.empty() || !request_.earlier_work.empty()) {
+  if (!overlapping.empty() || !request_.earlier_work.empty() || base_) {
     FERRY_RETURN_IF_ERROR(sources.HoldPublishers(assignments, wait_limit));
   }
   if (sources.failures() > failures) {
@@ -73,7 +77,7 @@ absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
     const internal::MemoryGuard* guard = target.shard.view.guard;
     if (guard != nullptr) FERRY_RETURN_IF_ERROR(guard->Check());
   }
-  memory_->Remember(targets, {instance, result_.run, replica_ ? replica_->delta : nullptr});
+  memory_->Remember(targets, {instance, result_.run, delta_});
   if (replica_ != nullptr) FinishServing(kept, wait_limit);
   Report(sources, replica_ != nullptr ? replica_->offer.id() : 0);
   return absl::OkStatus();
@@ -87,17 +91,15 @@ void Fetch::ChooseBase(Sources& sources, const std::vector<Target>& targets) {
     return;
   }
   // A delta passes through host memory.
-  const auto stages = [](const WorkerSession& session)
-                          REQUIRES_ENGINE { return session.rendezvous->allows_staging(); };
-  if (!options_.delta || size < kMinSizeForDelta || !member_.With(stages).value_or(false)) return;
+  if (!options_.delta || size < kMinSizeForDelta || !member_.AllowsStaging()) return;
   sources.WantChanges(Sources::kOnSlowLinks);
   if (!sources.HasSlowLink()) return;
   base_ = memory_->FindBase(targets, result_.run);
   if (!base_ || replica_ == nullptr) return;
-  replica_->delta = base_->version.delta.lock();
-  if (base_->version.instance == instance) return;
-  replica_->delta = passed_on_ =
-      std::make_shared<ReceivedDelta>(base_->version.instance, replica_->delta, size);
+  delta_ = base_->version.delta.lock();
+  if (base_->version.instance != instance)
+    delta_ = passed_on_ = std::make_shared<ReceivedDelta>(base_->version.instance, delta_, size);
+  replica_->delta = delta_;
 }
 
 absl::Status Fetch::Fill(Sources& sources, const std::vector<Target>& targets,
@@ -108,16 +110,22 @@ absl::Status Fetch::Fill(Sources& sources, const std::vector<Target>& targets,
     progress->total = SizeToFill(targets);
   }
   Patching patching(member_, targets, replica_.get(), passed_on_.get(), progress);
+  std::vector<Piece> unassigned;
   if (base_) {
     const double link_speed = options_.compare ? 0 : memory_->link_speed.load();
     FERRY_ASSIGN_OR_RETURN(result_.bytes_received,
                            patching.Run(sources, *base_, link_speed, wait_limit));
     if (passed_on_ != nullptr) passed_on_->Trim();
-    assignments.clear();
+    std::vector<Piece> whole = patching.TakeWhole();
+    SortByName(whole, targets);
+    // Some pieces got no patch because a fast link has them, so they must not go to a slow one.
+    assignments = sources.Assign(targets, whole, unassigned, [&](const v1::Source& source) {
+      return !sources.serves() && !sources.IsBehindSlowLink(source);
+    });
   }
   const Instant start = Now();
   PieceReader reader(member_, sources, targets, replica_.get(), progress);
-  FERRY_RETURN_IF_ERROR(reader.Read(std::move(assignments), patching.TakeWhole(), wait_limit));
+  FERRY_RETURN_IF_ERROR(reader.Read(std::move(assignments), std::move(unassigned), wait_limit));
   if (reader.bytes_received() >= kMinSizeForSpeed) {
     memory_->link_speed = static_cast<double>(reader.bytes_received()) /
                           std::chrono::duration<double>(Now() - start).count();

@@ -43,7 +43,8 @@ class Fetch : public ReadTask {
   const std::shared_ptr<OfferedVersion> replica_;
   std::shared_ptr<FetchedMemory> memory_;
   std::optional<FetchedMemory::Base> base_;
-  std::shared_ptr<ReceivedDelta> passed_on_;  // The replica's, if this fetch makes a step.
+  std::shared_ptr<Delta> delta_;              // The replica's.
+  std::shared_ptr<ReceivedDelta> passed_on_;  // The same, if this fetch fills it.
   Fetched result_;
 };
 

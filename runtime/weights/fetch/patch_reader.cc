@@ -10,6 +10,8 @@ namespace {
 constexpr int kPatchCallsInFlight = 8;
 // Asking about a smaller piece takes about as many bytes as the piece.
 constexpr uint64_t kMinPatchedSize = 128;
+// After so many sources that could not tell, only publishers are asked. Each costs a link.
+constexpr size_t kMaxUnknowing = 3;
 
 }  // namespace
 
@@ -27,18 +29,35 @@ absl::Status PatchReader::Read(std::vector<Piece> pieces, const WaitLimit& wait_
   }
 }
 
+std::vector<Assignment> PatchReader::ChooseSources(std::vector<Piece> pieces,
+                                                   std::vector<Piece>& uncovered) {
+  SortByName(pieces, targets_);
+  const auto among = [&](const std::vector<Piece>& needed, auto accept) {
+    return sources_.Assign(targets_, needed, uncovered, [&](const v1::Source& source) {
+      return !unknowing_.contains(source.offer().id()) && accept(source.offer());
+    });
+  };
+  if (options_.base != sources_.instance().id()) {
+    return among(pieces, [&](const v1::Offer& offer) {
+      return offer.replica() ? unknowing_.size() < kMaxUnknowing : !offer.borrowed();
+    });
+  }
+  // Checksums alone come from the publishers if they can: a reader's are only of its own memory.
+  std::vector<Assignment> chosen =
+      among(pieces, [](const v1::Offer& offer) { return !offer.replica(); });
+  std::ranges::move(
+      among(std::exchange(uncovered, {}), [](const v1::Offer& offer) { return !offer.filling(); }),
+      std::back_inserter(chosen));
+  return chosen;
+}
+
 void PatchReader::Assign() {
   const bool any_delta = options_.link_speed <= 0;
-  const bool is_held = options_.base == sources_.instance().id();
-  const auto may_know = [&](const v1::Offer& offer) {
-    if (unknowing_.contains(offer.id())) return false;
-    return is_held ? !offer.filling() : offer.replica() || !offer.borrowed();
-  };
   std::vector<Piece> whole;
-  SortByName(unassigned_, targets_);
-  for (Assignment& each :
-       sources_.Assign(targets_, std::exchange(unassigned_, {}), whole, may_know)) {
-    const bool gains = any_delta || sources_.IsBehindSlowLink(each.source);
+  for (Assignment& each : ChooseSources(std::exchange(unassigned_, {}), whole)) {
+    // A chain of readers that serve keeps its delta across a fast link, for the slow ones after it.
+    const bool gains = any_delta || (sources_.serves() && each.source.offer().replica()) ||
+                       sources_.IsBehindSlowLink(each.source);
     Queue& queue = queues_[each.source.offer().id()];
     queue.source = std::move(each.source);
     for (Piece& piece : each.pieces) {

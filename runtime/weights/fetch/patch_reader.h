@@ -45,6 +45,7 @@ class PatchReader {
     int in_flight = 0;
   };
 
+  std::vector<Assignment> ChooseSources(std::vector<Piece> pieces, std::vector<Piece>& uncovered);
   void Assign();
   void AskForBatch(Queue& queue);
   void OnAnswer(Queue& queue, const std::vector<Piece>& pieces, const PeerCall& call);

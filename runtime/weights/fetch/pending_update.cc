@@ -9,29 +9,50 @@
 #include "tensor/change_coding.h"
 
 namespace tensorferry {
+namespace {
+
+// Calls use(i, batch) for each number below `count`, with the help of any `threads`.
+absl::Status ForEachInBatches(size_t count, ThreadPool* threads,
+                              absl::FunctionRef<absl::Status(size_t, ChangeBatch&)> use) {
+  std::atomic<size_t> next = 0;
+  Mutex mutex;
+  absl::Status outcome;
+  const auto work = [&] {
+    ChangeBatch batch;
+    absl::Status status;
+    for (size_t i = next++; i < count && status.ok(); i = next++) status = use(i, batch);
+    status.Update(batch.Finish());
+    const MutexLock lock(mutex);
+    outcome.Update(status);
+  };
+  threads != nullptr&& count > 1 ? threads->RunWithHelpers(count - 1, work) : work();
+  return outcome;
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<std::vector<uint64_t>>> PendingUpdate::ChecksumsOf(
-    std::span<const Part> some) const {
+    std::span<const Part> some, ThreadPool* threads) const {
   std::vector<std::vector<uint64_t>> checksums(some.size());
-  ChangeBatch batch;
-  for (size_t i = 0; i < some.size(); ++i) {
+  const auto checksum = [&](size_t i, ChangeBatch& batch) -> absl::Status {
     const LocalShard& shard = targets[some[i].target].shard;
     FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, shard.BytesOf(some[i].patch.box));
     batch.Checksum(shard.gpu, bytes, {0, bytes.size()}, checksums[i]);
-  }
-  FERRY_RETURN_IF_ERROR(batch.Finish());
+    return absl::OkStatus();
+  };
+  FERRY_RETURN_IF_ERROR(ForEachInBatches(some.size(), threads, checksum));
   return checksums;
 }
 
 absl::Status PendingUpdate::Check(const MemberContext& member) const {
-  FERRY_ASSIGN_OR_RETURN(const Replicas replicas, ReplicasIn(member, out, instance));
+  FERRY_ASSIGN_OR_RETURN(const Replicas replicas, ReplicasIn(member, out));
   if (!replicas.empty()) {
     return absl::FailedPreconditionError(
         "this worker has begun to serve that memory since the prefetch; retire it first");
   }
   for (size_t i = 0; i < out.size(); ++i)
     FERRY_RETURN_IF_ERROR(gpu_memory[i].Check(out[i].spec.name));
-  FERRY_ASSIGN_OR_RETURN(const auto checksums, ChecksumsOf(parts));
+  FERRY_ASSIGN_OR_RETURN(const auto checksums, ChecksumsOf(parts, member.delta_threads.get()));
   std::set<std::string> changed;
   for (size_t i = 0; i < parts.size(); ++i) {
     if (checksums[i] != parts[i].patch.checksums)
@@ -43,22 +64,24 @@ absl::Status PendingUpdate::Check(const MemberContext& member) const {
                " changed since the prefetch, so nothing was written; prefetch again");
 }
 
-absl::Status PendingUpdate::Write() const {
-  ChangeBatch batch;
-  for (const auto& [target, patch] : parts) {
+absl::Status PendingUpdate::Write(ThreadPool& threads) const {
+  const auto apply = [this](size_t i, ChangeBatch& batch) -> absl::Status {
+    const auto& [target, patch] = parts[i];
     const LocalShard& shard = targets[target].shard;
     FERRY_ASSIGN_OR_RETURN(const StridedBytes bytes, shard.BytesOf(patch.box));
     FERRY_ASSIGN_OR_RETURN(
         const Changes changes,
         DecodeChanges(patch.encoded, patch.count, SizeOf(shard.spec.dtype), patch.box.volume()));
     batch.Apply(shard.gpu, changes, bytes);
-  }
-  FERRY_RETURN_IF_ERROR(batch.Finish());
-  for (const auto& [target, box, bytes] : staged) {
+    return absl::OkStatus();
+  };
+  const auto copy = [this](size_t i, ChangeBatch& /*batch*/) {
+    const auto& [target, box, bytes] = staged[i];
     const LocalShard& shard = targets[target].shard;
-    FERRY_RETURN_IF_ERROR(
-        CopyTensor(bytes, nullptr, PartOf(shard.view, shard.spec.box, box), shard.gpu));
-  }
+    return CopyTensor(bytes, nullptr, PartOf(shard.view, shard.spec.box, box), shard.gpu);
+  };
+  FERRY_RETURN_IF_ERROR(ForEachInBatches(parts.size(), &threads, apply));
+  FERRY_RETURN_IF_ERROR(ForEachInBatches(staged.size(), &threads, copy));
   fetched_memory->Remember(targets, {instance, result.run});
   return absl::OkStatus();
 }

@@ -25,11 +25,12 @@ struct PendingUpdate {
     TensorView bytes;
   };
 
-  // What the parts' memory holds now.
-  absl::StatusOr<std::vector<std::vector<uint64_t>>> ChecksumsOf(std::span<const Part> some) const;
+  // What the parts' memory holds now. A prefetch gives no threads, since the program is running.
+  absl::StatusOr<std::vector<std::vector<uint64_t>>> ChecksumsOf(
+      std::span<const Part> some, ThreadPool* threads = nullptr) const;
   // Fails if the tensors are no longer as the prefetch found them, or are offered to peers.
   absl::Status Check(const MemberContext& member) const;
-  absl::Status Write() const;
+  absl::Status Write(ThreadPool& threads) const;
   // Frees what was received.
   void Release();
 

@@ -113,6 +113,7 @@ absl::Status PieceReader::AskForBatch(Queue& queue) {
     Piece& piece = queue.pieces.front();
     const Target& target = targets_[piece.target];
     const uint64_t size = SizeOf(piece);
+    if (size > kMaxPieceSize) return absl::InternalError("a piece is too large for any batch");
     if (std::max(batch.size, staged) + size > kMaxPieceSize) break;
     if (IsCast(piece) && !TakeStaging(batch)) break;
     Gpu* gpu = target.shard.gpu;

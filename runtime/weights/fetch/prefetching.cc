@@ -29,7 +29,11 @@ absl::Status Prefetching::Read(Sources& sources, const WaitLimit& wait_limit) {
   for (const LocalShard& shard : update.out)
     update.gpu_memory.emplace_back(shard.gpu, shard.extent);
   FERRY_ASSIGN_OR_RETURN(update.fetched_memory, FindFetchedMemory());
-  FERRY_RETURN_IF_ERROR(ReplicasIn(member_, update.out, update.instance).status());
+  FERRY_RETURN_IF_ERROR(ReplicasIn(member_, update.out).status());
+  if (!member_.AllowsStaging() && std::ranges::any_of(update.out, &LocalShard::gpu)) {
+    return absl::FailedPreconditionError(
+        "an update waits in host memory, which allow_staging=False forbids for GPU tensors");
+  }
 
   FetchProblems problems;
   update.targets = FitTargets(update.out, sources.catalog(), options_.cast, problems);
@@ -43,7 +47,7 @@ absl::Status Prefetching::Read(Sources& sources, const WaitLimit& wait_limit) {
   sources.Detach();
 
   // Now rather than in Apply, which must wait for no peer.
-  FERRY_ASSIGN_OR_RETURN(const Replicas replicas, ReplicasIn(member_, update.out, update.instance));
+  FERRY_ASSIGN_OR_RETURN(const Replicas replicas, ReplicasIn(member_, update.out));
   RetireReplicas(member_, replicas, wait_limit);
   Report(sources);
   return absl::OkStatus();
@@ -59,12 +63,19 @@ absl::Status Prefetching::ReadPatches(Sources& sources, const WaitLimit& wait_li
   std::vector<Piece> held;
   for (Piece& piece : PiecesOf(targets))
     (base && base->held_by[piece.target] ? held : whole_).push_back(std::move(piece));
-  if (!base) return absl::OkStatus();
-  PatchReader reader(
-      member_, sources, targets,
-      {base->version.instance, /*link_speed=*/0, std::bind_front(&Prefetching::OnPatches, this),
-       [this](const Piece& piece, bool /*dense*/) { whole_.push_back(piece); }});
-  FERRY_RETURN_IF_ERROR(reader.Read(std::move(held), wait_limit));
+  if (base)
+    FERRY_RETURN_IF_ERROR(
+        AskForPatches(sources, base->version.instance, std::move(held), wait_limit));
+  // The rest get checksums alone, by which their staged bytes are checked.
+  return AskForPatches(sources, update_->instance, std::exchange(whole_, {}), wait_limit);
+}
+
+absl::Status Prefetching::AskForPatches(Sources& sources, uint64_t base, std::vector<Piece> pieces,
+                                        const WaitLimit& wait_limit) {
+  PatchReader reader(member_, sources, update_->targets,
+                     {base, /*link_speed=*/0, std::bind_front(&Prefetching::OnPatches, this),
+                      [this](const Piece& piece, bool /*dense*/) { whole_.push_back(piece); }});
+  FERRY_RETURN_IF_ERROR(reader.Read(std::move(pieces), wait_limit));
   update_->result.bytes_received += reader.bytes_received();
   return absl::OkStatus();
 }

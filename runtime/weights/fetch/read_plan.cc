@@ -144,7 +144,10 @@ void Planner::Cover(const Piece& piece, const std::vector<Candidate>& candidates
 
 std::vector<Box> Target::Parts() const {
   if (in_place) return {};
-  return Split(shard.spec.box, kMaxPieceSize / tensorferry::SizeOf(published_dtype));
+  // A source may have either dtype.
+  const size_t element =
+      std::max(tensorferry::SizeOf(published_dtype), tensorferry::SizeOf(shard.spec.dtype));
+  return Split(shard.spec.box, kMaxPieceSize / element);
 }
 
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets) {

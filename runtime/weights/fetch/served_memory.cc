@@ -14,17 +14,17 @@ constexpr Nanos kReplicaDrain = std::chrono::seconds(5);
 }  // namespace
 
 absl::StatusOr<Replicas> ReplicasIn(const MemberContext& member, const std::vector<LocalShard>& out,
-                                    uint64_t instance) {
+                                    std::optional<uint64_t> written) {
   const auto list = [](const WorkerSession& session)
                         REQUIRES_ENGINE { return session.publications->List(); };
   Replicas offered = member.With(list).value_or(Replicas());  // An ended session offers nothing.
   if (offered.empty()) return offered;
-  const Footprint written = FootprintOfExtents(out);
+  const Footprint footprint = FootprintOfExtents(out);
   std::erase_if(offered, [&](const auto& version) {
     // A publisher may gather the rest of its version around its own shards.
-    if (!version->offer.replica() && version->instance_id == instance) return true;
+    if (!version->offer.replica() && version->instance_id.load() == written) return true;
     return std::none_of(version->shards().begin(), version->shards().end(),
-                        [&](const LocalShard& shard) { return written.Touches(shard.extent); });
+                        [&](const LocalShard& shard) { return footprint.Touches(shard.extent); });
   });
   for (const auto& version : offered) {
     if (version->offer.replica()) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/weights/member_context.h"
@@ -11,10 +12,10 @@ namespace tensorferry {
 
 using Replicas = std::vector<std::shared_ptr<OfferedVersion>>;
 
-// The replicas that writing that instance to `out` would overwrite. Fails if it would overwrite
-// published tensors.
+// The replicas that writing `out` would overwrite. Fails if it would overwrite published tensors,
+// unless they are of the instance `written`.
 absl::StatusOr<Replicas> ReplicasIn(const MemberContext& member, const std::vector<LocalShard>& out,
-                                    uint64_t instance);
+                                    std::optional<uint64_t> written = {});
 
 // Gives their readers a few seconds.
 void RetireReplicas(const MemberContext& member, const Replicas& replicas,

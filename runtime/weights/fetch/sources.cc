@@ -182,6 +182,18 @@ absl::Status Sources::HoldPublishers(const std::vector<Assignment>& assignments,
   return AttachToAll(publishers, wait_limit).status();
 }
 
+absl::Status Sources::HoldAll(const std::vector<Assignment>& assignments,
+                              const WaitLimit& wait_limit) {
+  std::vector<const v1::Source*> held;
+  for (const v1::Source* source : Usable()) {
+    if (!source->offer().replica()) held.push_back(source);
+  }
+  for (const Assignment& each : assignments) {
+    if (each.source.offer().replica()) held.push_back(&each.source);
+  }
+  return AttachToAll(held, wait_limit).status();
+}
+
 v1::FetchName Sources::AttachTo(const v1::Source& source) {
   attached_.try_emplace(source.offer().id(), source);
   v1::FetchName name;
@@ -273,12 +285,12 @@ std::vector<const v1::Source*> Sources::Usable() {
 std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
                                         const std::vector<Piece>& needed,
                                         std::vector<Piece>& uncovered,
-                                        const std::function<bool(const v1::Offer&)>& accept) {
+                                        const std::function<bool(const v1::Source&)>& accept) {
   std::vector<Assignment> assignments;
   std::vector<PlanSource> choices;
   std::vector<size_t> chosen(catalog_.layout_count());
   for (const v1::Source* source : Usable()) {
-    if (accept && !accept(source->offer())) continue;
+    if (accept && !accept(*source)) continue;
     const auto layout = layout_numbers_.find(source->offer().layout());
     if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMaxSourcesOfOneLayout)
       continue;

@@ -48,7 +48,7 @@ class Sources {
   size_t failures() const { return failures_; }
   // By the catalog's numbers, in order of rank. They last until the next Refresh.
   std::vector<std::vector<const v1::Source*>> PublishersByLayout() const;
-  // Attaches to the publishers, and asks whether they still have all of it.
+  // Asks the publishers whether they still have all of it.
   absl::StatusOr<bool> PublishersHaveAll(const WaitLimit& wait_limit);
 
   // Returns the name to put in a call to `source`. That call attaches the fetch there, so the
@@ -57,6 +57,8 @@ class Sources {
   // Attaches to the assigned publishers now, for a fetch that must wait before it reads.
   absl::Status HoldPublishers(const std::vector<Assignment>& assignments,
                               const WaitLimit& wait_limit);
+  // Attaches to every publisher, and to the assigned readers.
+  absl::Status HoldAll(const std::vector<Assignment>& assignments, const WaitLimit& wait_limit);
   // The call that asks a source whether its memory has changed, or null if it is not attached.
   std::shared_ptr<PeerCall> MakeConfirmCall(const v1::Source& source) const;
   // Detaches from every remaining source, without waiting.
@@ -74,11 +76,12 @@ class Sources {
   void NoteFailure(const v1::Source& source, const absl::Status& status);
   // From now on, uses only sources that cannot be waiting for this fetch's replica.
   void ServeAs(uint64_t offer_id, uint64_t rank);
+  bool serves() const { return own_rank_ != 0; }
 
-  // With `accept`, only among the sources whose offers it accepts.
+  // With `accept`, only among the sources that it accepts.
   std::vector<Assignment> Assign(const std::vector<Target>& targets,
                                  const std::vector<Piece>& needed, std::vector<Piece>& uncovered,
-                                 const std::function<bool(const v1::Offer&)>& accept = nullptr);
+                                 const std::function<bool(const v1::Source&)>& accept = nullptr);
   // Fails unless the sources cover every target.
   absl::StatusOr<std::vector<Assignment>> AssignAll(const std::vector<Target>& targets);
 

@@ -19,8 +19,8 @@ absl::Status Streaming::Read(Sources& sources, const WaitLimit& wait_limit) {
     FERRY_RETURN_IF_ERROR(
         CheckAllocatable({&target, 1}, request_.device, request_.allocation_limit));
   }
-  FERRY_RETURN_IF_ERROR(Plan(sources, targets, problems, wait_limit).status());
-  FERRY_RETURN_IF_ERROR(sources.PublishersHaveAll(wait_limit).status());  // It attaches to them.
+  FERRY_ASSIGN_OR_RETURN(const auto assignments, Plan(sources, targets, problems, wait_limit));
+  FERRY_RETURN_IF_ERROR(sources.HoldAll(assignments, wait_limit));
   info_ = DescribeVersion(sources);
   {
     const MutexLock lock(mutex_);

@@ -66,6 +66,11 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   size_t revoked_fetches() const REQUIRES_ENGINE { return revoked_fetches_; }
   // Runs `then` once the version is retiring and no peer uses its memory, maybe at once.
   void WhenFree(ProgressEngine::Closure then) REQUIRES_ENGINE;
+  // Once it is free. Its caller may keep the Publication for ever.
+  void DropHistory() REQUIRES_ENGINE {
+    delta.reset();
+    patches_.cache().Clear();
+  }
 
   v1::Offer offer;
   std::atomic<uint64_t> instance_id = 0;  // From the directory; 0 until it has the offer.

@@ -56,12 +56,15 @@ std::vector<std::shared_ptr<OfferedVersion>> PublicationTable::ListPublished(
 }
 
 void PublicationTable::RemoveWhenFree(const std::shared_ptr<OfferedVersion>& version) {
-  version->WhenFree([versions = versions_, spares = spares_, id = version->offer.id()] {
-    const auto removed = versions->extract(id);
-    if (!removed || removed.mapped()->snapshot == nullptr) return;
-    spares->Add(removed.mapped()->offer.name(), std::move(removed.mapped()->snapshot),
-                [&](const std::string& name) { return HasName(*versions, name); });
-  });
+  version->WhenFree(
+      [versions = versions_, spares = spares_, id = version->offer.id()]() REQUIRES_ENGINE {
+        const auto removed = versions->extract(id);
+        if (!removed) return;
+        removed.mapped()->DropHistory();
+        if (removed.mapped()->snapshot == nullptr) return;
+        spares->Add(removed.mapped()->offer.name(), std::move(removed.mapped()->snapshot),
+                    [&](const std::string& name) { return HasName(*versions, name); });
+      });
 }
 
 std::shared_ptr<SnapshotMemory> PublicationTable::TakeSpare(const std::string& name,
