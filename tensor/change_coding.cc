@@ -26,16 +26,31 @@ ZSTD_DCtx* Decompressor() {
   return kContext.get();
 }
 
+template <size_t kSize>
+void SplitIntoPlanes(const std::byte* __restrict flips, size_t count, uint8_t* __restrict planes) {
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t plane = 0; plane < kSize; ++plane)
+      planes[plane * count + i] = static_cast<uint8_t>(flips[i * kSize + plane]);
+  }
+}
+
+template <size_t kSize>
+void JoinPlanes(const uint8_t* __restrict planes, size_t count, std::byte* __restrict flips) {
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t plane = 0; plane < kSize; ++plane)
+      flips[i * kSize + plane] = std::byte{planes[plane * count + i]};
+  }
+}
+
 std::vector<uint8_t> PlanesOf(const Changes& changes) {
   const size_t count = changes.count();
   const size_t size = changes.element_size;
   std::vector<uint8_t> planes(count * (size + 1) + changes.positions.back() / kGapGoesOn,
                               kGapGoesOn);
-  uint8_t* next = planes.data();
-  for (size_t plane = 0; plane < size; ++plane) {
-    const std::byte* const flips = changes.flips.data() + plane;
-    for (size_t i = 0; i < count; ++i) *next++ = static_cast<uint8_t>(flips[i * size]);
-  }
+  WithElementSize(size, [&]<size_t kSize>() {
+    SplitIntoPlanes<kSize>(changes.flips.data(), count, planes.data());
+  });
+  uint8_t* next = planes.data() + count * size;
   uint32_t expected = 0;
   for (const uint32_t position : changes.positions) {
     const uint32_t gap = position - std::exchange(expected, position + 1);
@@ -58,7 +73,7 @@ absl::StatusOr<std::string> EncodeChanges(const Changes& changes) {
   // The gain is in the entropy coding. Short matches here are chance, and cost more than they save.
   ZSTD_CCtx_setParameter(context, ZSTD_c_minMatch, 7);
   ZSTD_CCtx_setParameter(context, ZSTD_c_hashLog, 6);
-  ZSTD_CCtx_setParameter(context, ZSTD_c_windowLog, 17);
+  ZSTD_CCtx_setParameter(context, ZSTD_c_windowLog, 15);
   ZSTD_CCtx_setPledgedSrcSize(context, planes.size());
 
   const size_t separate = changes.count() >= kMinSeparatePlane ? changes.element_size : 0;
@@ -92,11 +107,10 @@ absl::StatusOr<Changes> DecodeChanges(std::string_view encoded, uint64_t count, 
   if (ZSTD_isError(size) != 0 || size < count * (element_size + 1)) return malformed();
 
   changes.Resize(count);
-  const uint8_t* next = planes.data();
-  for (size_t plane = 0; plane < element_size; ++plane) {
-    std::byte* const flips = changes.flips.data() + plane;
-    for (size_t i = 0; i < count; ++i) flips[i * element_size] = std::byte{*next++};
-  }
+  WithElementSize(element_size, [&]<size_t kSize>() {
+    JoinPlanes<kSize>(planes.data(), count, changes.flips.data());
+  });
+  const uint8_t* next = planes.data() + count * element_size;
   const uint8_t* const end = planes.data() + size;
   uint32_t* const positions = changes.positions.data();
   uint64_t position = 0;

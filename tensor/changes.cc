@@ -11,17 +11,6 @@
 namespace tensorferry {
 namespace {
 
-// Calls use.operator()<size>(), so that each element is one load or store.
-template <typename Use>
-auto WithElementSize(size_t size, Use use) {
-  if (size == 1) return use.template operator()<1>();
-  if (size == 2) return use.template operator()<2>();
-  if (size == 4) return use.template operator()<4>();
-  if (size == 8) return use.template operator()<8>();
-  if (size == 16) return use.template operator()<16>();
-  return use.template operator()<32>();
-}
-
 template <size_t kSize>
 void XorElement(const std::byte* a, const std::byte* b, std::byte* to) {
   constexpr size_t kWord = std::min(kSize, sizeof(uint64_t));

@@ -24,6 +24,17 @@ struct Changes {
   std::vector<std::byte> flips = {};     // For each, the XOR of its two versions.
 };
 
+// Calls use.operator()<size>(), so that each element is one load or store.
+template <typename Use>
+auto WithElementSize(size_t size, Use use) {
+  if (size == 1) return use.template operator()<1>();
+  if (size == 2) return use.template operator()<2>();
+  if (size == 4) return use.template operator()<4>();
+  if (size == 8) return use.template operator()<8>();
+  if (size == 16) return use.template operator()<16>();
+  return use.template operator()<32>();
+}
+
 // Nothing if there are more than `max_count`.
 std::optional<Changes> FindChanges(Bytes before, Bytes after, size_t element_size,
                                    size_t max_count);

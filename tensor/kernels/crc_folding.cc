@@ -2,6 +2,7 @@
 // their product with the remainder of x^n, added to the 16 bytes that lie n bits later.
 #include "tensor/kernels/crc_folding.h"
 
+#include "tensor/kernels/crc_folding_x86.h"
 #include "tensor/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -38,6 +39,9 @@ size_t FoldVectors(std::span<const std::byte> bytes, uint64_t crc, FoldedBytes& 
   // In this order of bits, a carry-less product comes out multiplied by x once more.
   alignas(16) static constexpr uint64_t kFactors[] = {RemainderOf(8 * kStep + 63),
                                                       RemainderOf(8 * kStep - 1)};
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  if (HasWideCarrylessMultiply()) return FoldWideVectors(bytes, crc, kFactors, folded);
+#endif
   const auto factors = hn::LoadDup128(d, kFactors);
 
   hn::Vec<decltype(d)> sums[kStep / kVector];

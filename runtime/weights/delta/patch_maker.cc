@@ -162,8 +162,8 @@ absl::StatusOr<Changes> PatchMaker::ChangesIn(const AskedPiece& piece,
           changes, DecodeChanges(patch->encoded, patch->count, element, patch->box.volume()));
     }
     moved.push_back(MoveChanges(changes, patch->box, piece.box));
-    // The next piece is likely to lie in the same patch.
-    if (4 * patch->box.CommonVolume(piece.box) < patch->box.volume())
+    // The next piece is likely to begin in the same patch.
+    if (patch == patches.back() || 4 * patch->box.CommonVolume(piece.box) < patch->box.volume())
       decoded_[patch] = std::move(changes);
   }
   return CombineChanges(std::move(moved));

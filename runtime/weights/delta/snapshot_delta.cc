@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr uint64_t kPartSize = 2 << 20;
+constexpr uint64_t kPartSize = 1 << 20;
 // A part is dense if more than an eighth of its elements change, or if listing them takes more than
 // a tenth of its size. A small one never is, so that a few such do not spoil a prefetch.
 constexpr uint64_t kDenseElements = 8;

@@ -10,13 +10,19 @@ namespace {
 constexpr int kPatchCallsInFlight = 8;
 // Asking about a smaller piece takes about as many bytes as the piece.
 constexpr uint64_t kMinPatchedSize = 128;
+// The memory that a source needs for a piece's changes grows with the piece.
+constexpr uint64_t kMaxPatchedSize = 2 << 20;
 // After so many sources that could not tell, only publishers are asked. Each costs a link.
 constexpr size_t kMaxUnknowing = 3;
 
 }  // namespace
 
-absl::Status PatchReader::Read(std::vector<Piece> pieces, const WaitLimit& wait_limit) {
-  unassigned_ = std::move(pieces);
+absl::Status PatchReader::Read(const std::vector<Piece>& pieces, const WaitLimit& wait_limit) {
+  for (const Piece& piece : pieces) {
+    for (Box& box :
+         Split(piece.box, kMaxPatchedSize / SizeOf(targets_[piece.target].shard.spec.dtype)))
+      unassigned_.push_back({piece.target, std::move(box)});
+  }
   while (true) {
     if (!unassigned_.empty()) Assign();
     for (auto& [id, queue] : queues_) {

@@ -26,7 +26,7 @@ class PatchReader {
   struct Options {
     uint64_t base;      // The instance that the targets hold.
     double link_speed;  // As in v1::ReadChanges. Above 0, fast links and tiny pieces get no patch.
-    // Each piece is given to one of these two.
+    // Each part of a piece is given to one of these two.
     std::function<absl::Status(std::vector<ReceivedPatch>)> on_patches;
     std::function<void(const Piece&, bool dense)> on_whole;
   };
@@ -35,7 +35,7 @@ class PatchReader {
               Options options)
       : member_(member), sources_(sources), targets_(targets), options_(std::move(options)) {}
 
-  absl::Status Read(std::vector<Piece> pieces, const WaitLimit& wait_limit);
+  absl::Status Read(const std::vector<Piece>& pieces, const WaitLimit& wait_limit);
   uint64_t bytes_received() const { return bytes_received_; }
 
  private:

@@ -21,7 +21,7 @@ absl::StatusOr<uint64_t> Patching::Run(Sources& sources, const FetchedMemory::Ba
       member_, sources, targets_,
       {base.version.instance, link_speed, std::bind_front(&Patching::OnPatches, this),
        std::bind_front(&Patching::OnWhole, this)});
-  FERRY_RETURN_IF_ERROR(reader.Read(std::move(held), wait_limit));
+  FERRY_RETURN_IF_ERROR(reader.Read(held, wait_limit));
   NoteProgress();
   return reader.bytes_received();
 }

@@ -63,19 +63,18 @@ absl::Status Prefetching::ReadPatches(Sources& sources, const WaitLimit& wait_li
   std::vector<Piece> held;
   for (Piece& piece : PiecesOf(targets))
     (base && base->held_by[piece.target] ? held : whole_).push_back(std::move(piece));
-  if (base)
-    FERRY_RETURN_IF_ERROR(
-        AskForPatches(sources, base->version.instance, std::move(held), wait_limit));
+  if (base) FERRY_RETURN_IF_ERROR(AskForPatches(sources, base->version.instance, held, wait_limit));
   // The rest get checksums alone, by which their staged bytes are checked.
   return AskForPatches(sources, update_->instance, std::exchange(whole_, {}), wait_limit);
 }
 
-absl::Status Prefetching::AskForPatches(Sources& sources, uint64_t base, std::vector<Piece> pieces,
+absl::Status Prefetching::AskForPatches(Sources& sources, uint64_t base,
+                                        const std::vector<Piece>& pieces,
                                         const WaitLimit& wait_limit) {
   PatchReader reader(member_, sources, update_->targets,
                      {base, /*link_speed=*/0, std::bind_front(&Prefetching::OnPatches, this),
                       [this](const Piece& piece, bool /*dense*/) { whole_.push_back(piece); }});
-  FERRY_RETURN_IF_ERROR(reader.Read(std::move(pieces), wait_limit));
+  FERRY_RETURN_IF_ERROR(reader.Read(pieces, wait_limit));
   update_->result.bytes_received += reader.bytes_received();
   return absl::OkStatus();
 }

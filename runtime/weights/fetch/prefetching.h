@@ -23,7 +23,7 @@ class Prefetching : public ReadTask {
   void OnEnd(const absl::Status& status) override;
 
   absl::Status ReadPatches(Sources& sources, const WaitLimit& wait_limit);
-  absl::Status AskForPatches(Sources& sources, uint64_t base, std::vector<Piece> pieces,
+  absl::Status AskForPatches(Sources& sources, uint64_t base, const std::vector<Piece>& pieces,
                              const WaitLimit& wait_limit);
   absl::Status OnPatches(std::vector<ReceivedPatch> patches);
   absl::Status Stage(Sources& sources, const WaitLimit& wait_limit);
