@@ -13,6 +13,7 @@ PeerCall::PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request,
 
 Operation::Summary PeerCall::Summarise() const {
   if (payload.size() > 0) return {Activity::kWrite, payload.size()};
+  if (answer_is_data_) return {Activity::kRead, answer_.size()};
   return {destination_.size() > 0 ? Activity::kRead : Activity::kCall, destination_.size()};
 }
 

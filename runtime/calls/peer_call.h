@@ -21,6 +21,8 @@ class PeerCall : public Operation, private OutgoingMessage {
   void SetRequestPayload(Payload bytes) { payload = std::move(bytes); }
   void SetAnswerDestination(Payload bytes) { destination_ = std::move(bytes); }
   void set_urgent() { urgent = true; }
+  // Has metrics and traces count the answer itself as bytes that were read.
+  void set_answer_is_data() { answer_is_data_ = true; }
   // The cause that a timeout's message gives if no answer has come.
   void set_no_answer_reason(const char* reason) { no_answer_reason_ = reason; }
 
@@ -47,6 +49,7 @@ class PeerCall : public Operation, private OutgoingMessage {
   const char* no_answer_reason_ = "it has not answered";
   Payload destination_;
   std::string answer_;
+  bool answer_is_data_ = false;
 
   PeerCallTable* table_ GUARDED_BY_ENGINE = nullptr;  // From the request until Settle.
   std::shared_ptr<SendChannel> channel_ GUARDED_BY_ENGINE;

@@ -68,9 +68,10 @@ void ServedCall::OnSent(const absl::Status& status, bool /*may_have_arrived*/) {
 }
 
 void ServedCall::Record(const absl::Status& status) {
+  const uint64_t read = payload.size() + data_size_;
   Event event{.begin = arrived_at_,
-              .bytes = payload.size() + destination_.size(),
-              .activity = payload.size() > 0 ? Activity::kServeRead : Activity::kServeWrite,
+              .bytes = read + destination_.size(),
+              .activity = read > 0 ? Activity::kServeRead : Activity::kServeWrite,
               .code = Event::CodeOf(status)};
   if (event.bytes > 0) table_->peer().Record(engine_, event, "");
 }

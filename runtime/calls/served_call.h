@@ -29,8 +29,13 @@ class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<
   // Whether the call can no longer be answered.
   bool over() const REQUIRES_ENGINE { return outcome_.has_value(); }
 
-  // Call one of these two, once. Take receives the request's payload and then answers.
+  // Call one of these three, once. Take receives the request's payload and then answers.
   void Answer(std::string meta = {}, Payload bytes = {}) REQUIRES_ENGINE;
+  // As Answer, but metrics and traces count `data` as bytes that were read.
+  void AnswerWithData(std::string data) REQUIRES_ENGINE {
+    data_size_ = data.size();
+    Answer(std::move(data));
+  }
   void Take(Payload destination) REQUIRES_ENGINE;
   // May be called at any time.
   void Fail(const absl::Status& status) REQUIRES_ENGINE;
@@ -63,6 +68,7 @@ class ServedCall : private OutgoingMessage, public std::enable_shared_from_this<
 
   Payload destination_;
   PayloadReceiver receiver_;
+  uint64_t data_size_ = 0;
   bool answering_ = false;
   std::optional<absl::Status> outcome_;
   ProgressEngine::Closure on_delivery_;

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 import types
 
 import numpy as np
@@ -55,6 +56,20 @@ with pytest.raises(TimeoutError):
     received.wait(0.1)
 default.release()
 assert received.wait().tolist() == [7, 8]
+
+# An update is applied after the work on its array's stream, which here changes the array.
+model = CudaArray([1, 2])
+session.publish("policy", {"w": CudaArray([3, 4])})
+update = session.prefetch("policy", out={"w": model}).wait()
+stream = BusyStream(CudaArray([5, 6]), model)
+model.__cuda_array_interface__["stream"] = stream.cuda_stream
+releasing = threading.Timer(0.1, stream.release)
+releasing.start()
+with pytest.raises(ferry.FailedPrecondition, match='"w" has changed'):
+    update.apply()
+releasing.join()
+assert session.prefetch("policy", out={"w": model}).apply()["w"].read() == [3, 4]
+assert [tensor.device for _, tensor in session.stream("policy", device="cuda")] == [worker.device]
 
 # PyTorch needs the real driver, so a stand-in shows which of its streams a call takes.
 waits = []

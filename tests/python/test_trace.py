@@ -81,6 +81,19 @@ def test_reads_writes_and_fetches_at_both_ends(pair, client, path):
     assert ("FindVersion", B) in {(s["name"], s["args"]["peer"]) for s in spans["master", "rpc"]}
 
 
+def test_a_delta_is_a_read_at_both_ends(pair, client, path):
+    weights = np.zeros(1 << 20, np.uint8)
+    pair.a.publish("w", {"x": weights}, version=1)
+    out = pair.b.fetch("w")
+    weights[::1000] = 1
+    with client.trace(path), pair.a.publish("w", {"x": weights}, version=2):
+        received = pair.b.prefetch("w", out=out).bytes_received
+    spans = read_spans(path)
+    assert 0 < received < 1000
+    for key in (B, "read"), (A, "serve_read"):
+        assert [span["args"]["bytes"] for span in spans[key]] == [received]
+
+
 def test_a_step_holds_its_part_and_that_its_op(master, client, path):
     def double(x):
         return 2 * x

@@ -8,7 +8,7 @@ namespace {
 constexpr int kMaxSteps = 32;
 // A history may take this part of its shards' size, or the minimum.
 constexpr uint64_t kHistoryShare = 25;
-constexpr uint64_t kMinHistorySize = 1 << 20;
+constexpr uint64_t kMinHistorySize = 2 << 20;
 
 }  // namespace
 

@@ -1,31 +1,43 @@
 #include "runtime/weights/delta/received_delta.h"
 
 namespace tensorferry {
+namespace {
+
+constexpr size_t kScansPerIndex = 32;
+
+}  // namespace
 
 void ReceivedDelta::Add(const ShardSpec& shard, Patch patch) {
-  CountMemory(patch);
-  const Box box = patch.box;
   const MutexLock lock(patches_mutex_);
-  OfShard& known = shards_[KeyOf(shard)];
-  if (!box.shape.empty()) known.most_rows = std::max(known.most_rows, box.shape[0]);
-  known.by_offset.try_emplace(box.offset, std::move(patch));
+  OfShard& known = shards_.try_emplace(KeyOf(shard), OfShard{shard.tie}).first->second;
+  if (known.tie != shard.tie) return;
+  CountMemory(patch);
+  known.patches.push_back(std::make_unique<Patch>(std::move(patch)));
 }
 
 absl::StatusOr<std::vector<const Patch*>> ReceivedDelta::PatchesOf(
     const ShardSpec& shard, const Box& box, const WaitLimit& /*wait_limit*/) {
-  std::vector<const Patch*> patches;
+  std::vector<const Patch*> found;
   const MutexLock lock(patches_mutex_);
   const auto known = shards_.find(KeyOf(shard));
-  if (known == shards_.end()) return patches;
-  const std::map<Dims, Patch>& all = known->second.by_offset;
-  if (const auto same = all.find(box.offset); same != all.end() && same->second.box.Contains(box))
-    return std::vector{&same->second};
-  // Any other box has rows.
-  for (auto next = all.lower_bound({box.offset[0] - known->second.most_rows + 1});
-       next != all.end() && next->first[0] < box.end(0); ++next) {
-    if (next->second.box.Overlaps(box)) patches.push_back(&next->second);
+  if (known == shards_.end()) return found;
+  auto& [tie, patches, index, indexed, scanned] = known->second;
+  // Patches keep coming, so the index is rebuilt whenever doing without has cost as much.
+  if ((scanned += patches.size() - indexed) > kScansPerIndex * patches.size()) {
+    std::vector<const Box*> boxes;
+    boxes.reserve(patches.size());
+    for (const auto& patch : patches) boxes.push_back(&patch->box);
+    index.emplace(std::move(boxes));
+    indexed = patches.size();
+    scanned = 0;
   }
-  return patches;
+  if (index) {
+    for (const uint32_t i : index->Overlapping(box)) found.push_back(patches[i].get());
+  }
+  for (size_t i = indexed; i < patches.size(); ++i) {
+    if (patches[i]->box.Overlaps(box)) found.push_back(patches[i].get());
+  }
+  return found;
 }
 
 }  // namespace tensorferry

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <map>
+#include <optional>
 
 #include "absl/container/node_hash_map.h"
 
 #include "runtime/weights/delta/delta.h"
+#include "tensor/box_index.h"
 
 namespace tensorferry {
 
@@ -19,8 +20,11 @@ class ReceivedDelta : public Delta {
 
  private:
   struct OfShard {
-    std::map<Dims, Patch> by_offset;
-    int64_t most_rows = 0;  // In one patch.
+    uint32_t tie;  // Of two shards that are alike but in different memory, one's patches are kept.
+    std::vector<std::unique_ptr<const Patch>> patches = {};
+    std::optional<BoxIndex> index = {};  // Of the first `indexed`.
+    size_t indexed = 0;
+    size_t scanned = 0;  // How many of the others have been looked at since.
   };
 
   Mutex patches_mutex_;

@@ -6,8 +6,8 @@
 namespace tensorferry {
 namespace {
 
-// For each source. Answers are small, and several keep its threads busy.
-constexpr int kPatchCallsInFlight = 8;
+// For each source.
+constexpr int kPatchCallsInFlight = 4;
 // Asking about a smaller piece takes about as many bytes as the piece.
 constexpr uint64_t kMinPatchedSize = 128;
 // The memory that a source needs for a piece's changes grows with the piece.
@@ -92,7 +92,9 @@ void PatchReader::AskForBatch(Queue& queue) {
   read.set_base(options_.base);
   read.set_link_speed(options_.link_speed);
   ++queue.in_flight;
-  calls_.Add(member_.MakeCall(request), queue.source.member(),
+  auto call = member_.MakeCall(request);
+  call->set_answer_is_data();
+  calls_.Add(std::move(call), queue.source.member(),
              std::bind_front(&PatchReader::OnAnswer, this, std::ref(queue), std::move(batch)));
 }
 

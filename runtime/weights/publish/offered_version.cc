@@ -208,7 +208,7 @@ void OfferedVersion::SendPatches(const std::shared_ptr<ServedCall>& call,
   if (!status.ok()) call->Fail(status);
   if (!call->over()) {
     bytes_sent_ += patches->size();
-    call->Answer(*std::move(patches));
+    call->AnswerWithData(*std::move(patches));
   }
   NoteIfDrained();
 }
