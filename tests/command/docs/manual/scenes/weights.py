@@ -25,3 +25,8 @@ qkv = np.zeros((12, 4))
 out = stage.python("qkv", qkv=qkv, n=4, rank=1, N=8, D=4).out
 readers[0].fetch("attention", out=out)
 assert np.array_equal(qkv, np.concatenate([whole[4:], whole[4:] + 100, whole[4:] + 200]))
+
+loaded = {}
+shown = stage.python("session.stream", session=readers[1], load_weights=loaded.update).printed
+assert shown == "w (8, 4) bfloat16\n"
+assert loaded["w"].tolist() == (whole + 7).tolist()
