@@ -142,8 +142,7 @@ absl::Status Session::Impl::StartRead(const std::shared_ptr<ReadTask>& task, con
     if (request.device.gpu != nullptr) request.device.gpu->LoadKernels();
     return With([&](const WorkerSession& session) REQUIRES_ENGINE {
       if (session.rendezvous->draining()) return ShuttingDown();
-      FERRY_RETURN_IF_ERROR(
-          ref.runtime->fetch_threads().Start("ferry-fetch", [task] { task->Run(); }));
+      FERRY_RETURN_IF_ERROR(ref.runtime->fetch_threads().Submit([task] { task->Run(); }));
       session.publications->AddFetch(task);
       return absl::OkStatus();
     });

@@ -213,7 +213,7 @@ void WorkerRuntime::Stop() {
          Error(absl::StatusCode::kUnavailable, name(), " has stopped")});
   }
   links_.Shutdown();
-  fetch_threads_.Join();
+  fetch_threads_->Stop(kNever);
   delta_threads_->Stop(kNever);
   server_.StopMonitoring();  // While a profiler can still find this worker.
   if (heartbeat_) heartbeat_->Stop();

@@ -1,15 +1,12 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
-#include <list>
+#include <algorithm>
+#include <climits>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
-#include <thread>
 
-#include "base/exhaustion.h"
 #include "base/mutex.h"
 #include "base/usable_cores.h"
 #include "control/worker/worker_server.h"
@@ -22,39 +19,6 @@
 #include "worker/worker_addresses.h"
 
 namespace tensorferry {
-
-// Runs each blocking task on a thread of its own. Any thread but those may call it.
-class ThreadGroup {
- public:
-  absl::Status Start(const char* name, std::function<void()> task) {
-    const MutexLock lock(mutex_);
-    entries_.remove_if([](const Entry& entry) { return entry.ended.load(); });
-    Entry& entry = entries_.emplace_back();
-    absl::Status status =
-        StartThread(entry.thread, name, [&entry, task = std::move(task)](auto&) mutable {
-          std::exchange(task, nullptr)();
-          entry.ended = true;
-        });
-    if (!status.ok()) entries_.pop_back();
-    return status;
-  }
-
-  // Waits for the tasks, which must have been told to end.
-  void Join() {
-    std::list<Entry> ending;  // Its destructor joins them, after the lock is released.
-    const MutexLock lock(mutex_);
-    ending.swap(entries_);
-  }
-
- private:
-  struct Entry {
-    std::atomic<bool> ended = false;
-    std::jthread thread;
-  };
-
-  Mutex mutex_;
-  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
-};
 
 // Of shards or paged tensors.
 template <typename Tensors>
@@ -98,7 +62,7 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   SessionClient& session_client() { return *session_client_; }
   // Stop joins these once the sessions have ended, so start one only while its session is open.
   const std::shared_ptr<ThreadPool>& delta_threads() const { return delta_threads_; }
-  ThreadGroup& fetch_threads() { return fetch_threads_; }
+  ThreadPool& fetch_threads() { return *fetch_threads_; }
 
   // Has peers unmap the GPU memory that holds `extents`, so that the caller can free it. It waits
   // for a second at most, since a peer's GPU may be waiting for the caller.
@@ -148,7 +112,10 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   MasterClient master_;
   std::optional<HeartbeatClient> heartbeat_;  // Serve makes these two, once it has an address.
   std::optional<SessionClient> session_client_;
-  ThreadGroup fetch_threads_;
+  // Each fetch has a thread. They are reused, since every new one may leave freed memory in another
+  // of malloc's arenas.
+  const std::shared_ptr<ThreadPool> fetch_threads_ =
+      std::make_shared<ThreadPool>("ferry-fetch", INT_MAX, ThreadPool::WhenExhausted::kFail);
   const std::shared_ptr<ThreadPool> delta_threads_ =
       std::make_shared<ThreadPool>("ferry-delta", std::min(UsableCores(), 8));
   std::optional<TaskRunner> task_runner_;

@@ -12,7 +12,7 @@ from .cluster import GIGABIT, UNLIMITED, Cluster, Link, ask, cluster, total
 from .policy import WARM_UP, Policy
 
 LAPS = 5
-MEMORY_VERSIONS = 16  # So that the history grows.
+MEMORY_VERSIONS = 24  # So that the history grows.
 
 
 def lap_by_lap(measure: Callable[[], list[Figures]]) -> Run:
@@ -108,17 +108,26 @@ def applies(rate: str) -> list[Figures]:
 
 @cache
 def _peak_bytes(rate: str, delta: bool) -> Figures:
-    """Of resident memory, between a `publish` and the end of its fetches."""
+    """Of resident memory, between a `publish` and the end of its fetches.
+
+    It is counted from just before the first, since processes start up with a few MiB more or less.
+    """
     peaks = {"trainers": 0.0, "readers": 0.0}
+    starts: Figures = {}
     with cluster(GIGABIT) as ranks:
         policy = Policy(ranks, rate, delta)
+
+        def resident() -> Figures:
+            sides = {"trainers": ranks.trainers, "readers": ranks.readers}
+            return {side: total(ask(members, "peak"), "bytes") for side, members in sides.items()}
+
         for _ in range(MEMORY_VERSIONS if delta else WARM_UP + 1):
             policy.step()
             ask(ranks.ranks, "reset_peak")  # Loading and checking map the stored versions.
+            starts = starts or resident()
             policy.publish()
             policy.fetch()
-            for side, members in ("trainers", ranks.trainers), ("readers", ranks.readers):
-                peaks[side] = max(peaks[side], total(ask(members, "peak"), "bytes"))
+            peaks = {side: max(peaks[side], now - starts[side]) for side, now in resident().items()}
             policy.check()
     return peaks
 

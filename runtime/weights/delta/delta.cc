@@ -22,11 +22,12 @@ std::vector<std::shared_ptr<Delta>> Delta::StepsSince(uint64_t base,
   return {};
 }
 
-void Delta::Trim() {
+void Delta::Trim(bool is_complete) {
   const uint64_t room = std::max(shard_bytes_ / kHistoryShare, kMinHistorySize);
-  uint64_t used = memory_;
   std::shared_ptr<Delta> last;  // Null for this one.
   std::shared_ptr<Delta> step = earlier();
+  uint64_t used = memory_;
+  if (!is_complete && step != nullptr) used = std::max<uint64_t>(used, step->memory_);
   for (int count = 1; step != nullptr && count < kMaxSteps; ++count) {
     if ((used += step->memory_) > room) break;
     last = std::exchange(step, step->earlier());

@@ -40,8 +40,9 @@ class Delta {
   virtual absl::StatusOr<std::vector<const Patch*>> PatchesOf(const ShardSpec& shard,
                                                               const Box& box,
                                                               const WaitLimit& wait_limit) = 0;
-  // Drops the earlier steps for which the history has no room.
-  void Trim();
+  // Drops the earlier steps for which the history has no room. Until this one is complete, it is
+  // expected to be as large as the last.
+  void Trim(bool is_complete);
 
  protected:
   // Names a shard across versions.

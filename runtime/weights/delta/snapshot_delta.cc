@@ -69,7 +69,7 @@ SnapshotDelta::SnapshotDelta(const std::shared_ptr<const SnapshotContents>& befo
       after_(after),
       threads_(std::move(threads)),
       stopping_(std::move(stopping)) {
-  Trim();
+  Trim(/*is_complete=*/false);
 }
 
 std::optional<SnapshotDelta::Snapshots> SnapshotDelta::LockSnapshots() const {
@@ -137,8 +137,8 @@ void SnapshotDelta::ContinueLater(Snapshots snapshots, size_t next) {
     if (!prepared.ok() && !absl::IsDeadlineExceeded(prepared)) return;
     for (; prepared.ok() && next < parts_.size() && !wait_limit.exhausted(); ++next)
       Compare(parts_[next]);
-    Trim();
     complete_ = prepared.ok() && next == parts_.size();
+    Trim(complete_);
     if (!complete_ && !stopping_.stop_requested()) ContinueLater(std::move(snapshots), next);
   };
   threads_->Submit(std::move(turn)).IgnoreError();  // Requests then compare what they need.

@@ -115,7 +115,7 @@ absl::Status Fetch::Fill(Sources& sources, const std::vector<Target>& targets,
     const double link_speed = options_.compare ? 0 : memory_->link_speed.load();
     FERRY_ASSIGN_OR_RETURN(result_.bytes_received,
                            patching.Run(sources, *base_, link_speed, wait_limit));
-    if (passed_on_ != nullptr) passed_on_->Trim();
+    if (passed_on_ != nullptr) passed_on_->Trim(/*is_complete=*/true);
     std::vector<Piece> whole = patching.TakeWhole();
     SortByName(whole, targets);
     // Some pieces got no patch because a fast link has them, so they must not go to a slow one.
