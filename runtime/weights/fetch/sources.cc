@@ -14,7 +14,7 @@ constexpr Nanos kRefreshTimeout = 1s;
 constexpr absl::Duration kDetachTimeout = absl::Seconds(5);
 // More sources would only cost more links.
 constexpr size_t kMaxSourcesOfOneLayout = 4;
-// One reader applies and checks a delta at about twice this rate.
+// From here on, whole bytes come about as fast as a few cores can compare and check them.
 constexpr double kFastLinkGigabits = 50;
 
 bool HasFastRdmaPort() {
@@ -226,7 +226,7 @@ void Sources::Detach() {
   }
 }
 
-// However fast a TCP link is, its bytes cost both ends more CPU time than comparing them does.
+// However fast a TCP link is, its bytes cost more CPU time than a sparse delta does.
 bool Sources::IsBehindSlowLink(const v1::Source& source) const {
   const Transport transport = member_
                                   .With([&](const WorkerSession& session) REQUIRES_ENGINE {
