@@ -129,7 +129,7 @@ ReadRequest Session::Impl::MakeReadRequest(std::string_view published,
 absl::Status Session::Impl::StartRead(const std::shared_ptr<ReadTask>& task, const ShardGroup* out,
                                       const std::string& device, void* stream) const {
   ReadRequest& request = task->request();
-  const absl::Status status = [&] {
+  absl::Status status = [&] {
     FERRY_RETURN_IF_ERROR(CheckOpen());
     FERRY_RETURN_IF_ERROR(CheckPublishedName(request.name));
     if (out != nullptr) {

@@ -40,7 +40,7 @@ absl::StatusOr<Patch> FindPatch(const LocalShard& before, const LocalShard& afte
   const Bytes old_bytes = old_part.RunAt(0);
   const Bytes new_bytes = new_part.RunAt(0);
   const bool small = new_bytes.size() <= kNeverDenseSize;
-  const Patch dense{box, /*dense=*/true};
+  Patch dense{box, /*dense=*/true};
   if (!small && after.gpu == nullptr && SamplesMostlyDiffer(old_bytes, new_bytes, element))
     return dense;
   FERRY_ASSIGN_OR_RETURN(const std::optional<Changes> changes,

@@ -92,7 +92,7 @@ absl::StatusOr<std::optional<Streaming::Item>> Streaming::Next(const WaitLimit& 
   if (buffer_.empty()) {
     const bool complete = taken_ == info_.tensors.size();
     lock.Unlock();
-    const absl::Status status = Wait(absl::InfiniteDuration());
+    absl::Status status = Wait(absl::InfiniteDuration());
     if (!complete) return status;
     return std::nullopt;
   }

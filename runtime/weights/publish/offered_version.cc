@@ -130,9 +130,8 @@ absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
     self->CheckUnchanged(read).IgnoreError();  // The fetch asks for the outcome when it ends.
   });
   AnswerOnceReached({call.shared_from_this(), FillState::kFilled, std::move(pieces),
-                     [&call, bytes = std::move(bytes)]() mutable REQUIRES_ENGINE {
-                       call.Answer({}, std::move(bytes));
-                     }});
+                     [&call, bytes = std::move(bytes)]()
+                         REQUIRES_ENGINE mutable { call.Answer({}, std::move(bytes)); }});
   return absl::OkStatus();
 }
 
@@ -150,9 +149,8 @@ absl::Status OfferedVersion::Checksum(ServedCall& call, const v1::ChecksumShards
       request.keys.push_back(absl::StrCat(spec.tie, box.ToString(), request.sampled));
   }
   AnswerOnceReached({call.shared_from_this(), FillState::kFilled, std::move(pieces),
-                     [this, &engine, request = std::move(request)]() mutable REQUIRES_ENGINE {
-                       checksums_.Add(engine, std::move(request));
-                     }});
+                     [this, &engine, request = std::move(request)]()
+                         REQUIRES_ENGINE mutable { checksums_.Add(engine, std::move(request)); }});
   return absl::OkStatus();
 }
 
@@ -187,7 +185,7 @@ absl::Status OfferedVersion::ReadChanges(ServedCall& call, const v1::ReadChanges
   // Checksums alone are not worth waiting for: another source has them.
   Pieces awaited = request.steps.empty() ? Pieces() : pieces;
   auto answer = [this, &engine, &call, pieces = std::move(pieces),
-                 request = std::move(request)]() mutable REQUIRES_ENGINE {
+                 request = std::move(request)]() REQUIRES_ENGINE mutable {
     for (size_t i = 0; i < pieces.size(); ++i)
       request.pieces[i].filled = HasReached(FillState::kFilled, pieces[i].first, pieces[i].second);
     patches_.Add(
