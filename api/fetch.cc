@@ -28,9 +28,9 @@ struct Update::Impl {
     }
     FERRY_RETURN_IF_ERROR(update.Check(ref.context()));
     written = true;
-    absl::Status status = update.Write(*ref.runtime->delta_threads());
+    const absl::Status status = update.Write(ref.context());
     update.Release();
-    return status;
+    return WithContext("the tensors are partly written, and need a fetch", status);
   }
 
   const SessionRef ref;

@@ -6,8 +6,8 @@
 namespace tensorferry {
 namespace {
 
-// Each launch holds staging buffers.
-constexpr size_t kMaxQueuedLaunches = 16;
+// Each launch holds staging buffers. So few fit those that are reserved, even on a full GPU.
+constexpr size_t kMaxQueuedLaunches = 4;
 
 }  // namespace
 

@@ -106,7 +106,9 @@ Transfer Fetch(Session& session, std::string_view name, const std::optional<Shar
 struct HeldUpdate {
   nb::object Apply(uintptr_t stream) {
     const auto apply = [&](const std::stop_token& cancel) {
-      return update.Apply(Stream(stream), {.cancel = cancel});
+      absl::StatusOr<Fetched> fetched = update.Apply(Stream(stream), {.cancel = cancel});
+      if (fetched.ok()) written = true;
+      return fetched;
     };
     // Without a stream to wait for, it is not worth a thread.
     const bool here = stream == 0 || stream == kPerThreadStream;
@@ -117,6 +119,7 @@ struct HeldUpdate {
 
   nb::object views;
   Update update;
+  bool written = false;
 };
 
 Transfer Prefetch(Session& session, std::string_view name, const ShardList& shards,
@@ -187,6 +190,7 @@ void BindWeights(nb::module_& module) {
                    [](const HeldUpdate& held) { return ToBytes(held.update.result().meta); })
       .def_prop_ro("bytes_received",
                    [](const HeldUpdate& held) { return held.update.result().bytes_received; })
+      .def_ro("written", &HeldUpdate::written)
       .def("apply", &HeldUpdate::Apply);
   module.def("wait_version", [](Session& session, const std::string& name,
                                 std::optional<int64_t> after, Seconds timeout) {

@@ -240,3 +240,14 @@ def test_values_that_are_no_tensors_are_left_out_on_request(pair, trainer, out):
         pair.b.prefetch("policy", out=out | {"note": "text"})
     pair.b.prefetch("policy", out=out | {"note": "text"}, skip_non_tensors=True).apply()
     assert trainer.matches(out)
+
+
+def test_discarding_an_old_update_leaves_what_the_module_has_served_since(pair):
+    model, rollout = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    pair.a.publish("policy", model, version=1)
+    update = pair.b.prefetch("policy", out=rollout)
+    eventually(update.done)
+    pair.a.publish("policy", model, version=3)
+    served = pair.b.fetch("policy", out=rollout, serve=True)
+    update.discard()
+    assert (served.version, served.retired) == (3, False)

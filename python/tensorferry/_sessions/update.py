@@ -1,6 +1,7 @@
 """What `prefetch` returns."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -23,12 +24,15 @@ class Update:
         future: Future[_core.Update],
         viewer: Viewer,
         stream_tensors: list[Any],
-        on_applied: Callable[[Any], Fetched],
+        on_written: Callable[[], None],
+        to_fetched: Callable[[Any], Fetched],
     ) -> None:
         self._future: Future[_core.Update] | None = future
         self._viewer = viewer
         self._stream_tensors = stream_tensors
-        self._on_applied = on_applied
+        self._on_written = on_written
+        self._to_fetched = to_fetched
+        self._writing = threading.RLock()  # `discard` must not let go of `out` meanwhile.
 
     def __enter__(self) -> "Update":
         return self
@@ -77,9 +81,16 @@ class Update:
 
         If `out` has changed since the prefetch, it raises `FailedPrecondition` and writes nothing.
         """
-        outcome = self._pending().wait().apply(stream_of(self._stream_tensors, stream))
-        self._viewer.release()
-        return self._on_applied(outcome)
+        self.wait()
+        with self._writing:
+            native = self._pending().wait()
+            was_written = native.written
+            try:
+                return self._to_fetched(native.apply(stream_of(self._stream_tensors, stream)))
+            finally:  # Also after a Ctrl-C that came during the writes.
+                if native.written and not was_written:
+                    self._viewer.release()
+                    self._on_written()
 
     def discard(self) -> None:
         """Cancels it, frees what it has received, and lets go of `out`. Repeatable."""
@@ -89,7 +100,8 @@ class Update:
         future.cancel()
         with contextlib.suppress(Error):
             future.wait()
-        self._viewer.release()
+        with self._writing:
+            self._viewer.release()
 
     def _pending(self) -> Future[_core.Update]:
         if self._future is None:

@@ -253,16 +253,13 @@ class Weights:
         if out is None:
             raise TypeError("prefetch needs `out`")
         tensors, then = destination_of(out)
-        module = out if then else None
+        served = self._served_by_module.get(out, {}).get(name) if then else None
 
-        def arrived(update: _core.Update) -> _core.Update:
-            self._replace_served(name, module, (update.run, update.version), None)
-            return update
-
-        def applied(outcome: Any) -> Fetched:
+        def finish() -> None:
             if then:
                 then()
-            return _fetched_of(tensors, outcome)
+            if served and not served.retired:  # It serves copies, which the prefetch did not see.
+                self._forget([served])
 
         with Viewer(stream, writes=True) as viewer:
             transfer = _core.prefetch(
@@ -276,7 +273,8 @@ class Weights:
                 viewer.stream,
             )
             on_streams = one_for_each_stream(local_tensors(tensors))
-            return Update(future_of(transfer, self, arrived), viewer, on_streams, applied)
+            result = functools.partial(_fetched_of, tensors)
+            return Update(future_of(transfer, self), viewer, on_streams, finish, result)
 
     def inspect(
         self, name: str, version: int | None = None, *, timeout: Timeout = None
@@ -338,29 +336,23 @@ class Weights:
     def _fetched(self, name: str, out: Any, module: Any, outcome: Any) -> Fetched | Publication:
         """`module` is the one whose state dict `out` is, if any."""
         fetched, native = _fetched_of(out, outcome), outcome[-1]
-        self._replace_served(name, module, (fetched.run, fetched.version), native)
-        if native is None:
-            return fetched
-        self._publications[native] = None
-        return Publication(native, self, name, fetched, fetched.meta)
-
-    def _replace_served(
-        self, name: str, module: Any, held: tuple[int, int], native: _core.Publication | None
-    ) -> None:
-        """After a fetch of the run and version `held`, which serves `native` if anything."""
         # Forgets what this worker served from memory that a fetch has since overwritten.
         self._forget(
             [each for each, of in list(self._publications.items()) if of is None and each.retired]
         )
-        if module is None:
-            return
-        served = self._served_by_module.setdefault(module, {})
-        earlier = served.get(name)
-        if earlier and (native or (earlier.run, earlier.version) != held):
-            earlier.retire(_DRAIN)
-            self._forget([earlier])
-        if native is not None:
-            served[name] = native
+        if module is not None:
+            served = self._served_by_module.setdefault(module, {})
+            earlier = served.get(name)
+            held = fetched.run, fetched.version
+            if earlier and (native or (earlier.run, earlier.version) != held):
+                earlier.retire(_DRAIN)
+                self._forget([earlier])
+            if native is not None:
+                served[name] = native
+        if native is None:
+            return fetched
+        self._publications[native] = None
+        return Publication(native, self, name, fetched, fetched.meta)
 
     def _forget(self, publications: list[_core.Publication]) -> None:
         for publication in publications:

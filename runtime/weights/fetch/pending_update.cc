@@ -44,6 +44,11 @@ absl::StatusOr<std::vector<std::vector<uint64_t>>> PendingUpdate::ChecksumsOf(
   return checksums;
 }
 
+// A GPU gains nothing from more threads, and they would take more of its memory.
+ThreadPool* PendingUpdate::HelpersOf(const MemberContext& member) const {
+  return std::ranges::any_of(out, &LocalShard::gpu) ? nullptr : member.delta_threads.get();
+}
+
 absl::Status PendingUpdate::Check(const MemberContext& member) const {
   FERRY_ASSIGN_OR_RETURN(const Replicas replicas, ReplicasIn(member, out));
   if (!replicas.empty()) {
@@ -52,7 +57,7 @@ absl::Status PendingUpdate::Check(const MemberContext& member) const {
   }
   for (size_t i = 0; i < out.size(); ++i)
     FERRY_RETURN_IF_ERROR(gpu_memory[i].Check(out[i].spec.name));
-  FERRY_ASSIGN_OR_RETURN(const auto checksums, ChecksumsOf(parts, member.delta_threads.get()));
+  FERRY_ASSIGN_OR_RETURN(const auto checksums, ChecksumsOf(parts, HelpersOf(member)));
   std::set<std::string> changed;
   for (size_t i = 0; i < parts.size(); ++i) {
     if (checksums[i] != parts[i].patch.checksums)
@@ -64,7 +69,7 @@ absl::Status PendingUpdate::Check(const MemberContext& member) const {
                " changed since the prefetch, so nothing was written; prefetch again");
 }
 
-absl::Status PendingUpdate::Write(ThreadPool& threads) const {
+absl::Status PendingUpdate::Write(const MemberContext& member) const {
   const auto apply = [this](size_t i, ChangeBatch& batch) -> absl::Status {
     const auto& [target, patch] = parts[i];
     const LocalShard& shard = targets[target].shard;
@@ -80,8 +85,8 @@ absl::Status PendingUpdate::Write(ThreadPool& threads) const {
     const LocalShard& shard = targets[target].shard;
     return CopyTensor(bytes, nullptr, PartOf(shard.view, shard.spec.box, box), shard.gpu);
   };
-  FERRY_RETURN_IF_ERROR(ForEachInBatches(parts.size(), &threads, apply));
-  FERRY_RETURN_IF_ERROR(ForEachInBatches(staged.size(), &threads, copy));
+  FERRY_RETURN_IF_ERROR(ForEachInBatches(parts.size(), HelpersOf(member), apply));
+  FERRY_RETURN_IF_ERROR(ForEachInBatches(staged.size(), HelpersOf(member), copy));
   fetched_memory->Remember(targets, {instance, result.run});
   return absl::OkStatus();
 }

@@ -30,7 +30,8 @@ struct PendingUpdate {
       std::span<const Part> some, ThreadPool* threads = nullptr) const;
   // Fails if the tensors are no longer as the prefetch found them, or are offered to peers.
   absl::Status Check(const MemberContext& member) const;
-  absl::Status Write(ThreadPool& threads) const;
+  absl::Status Write(const MemberContext& member) const;
+  ThreadPool* HelpersOf(const MemberContext& member) const;
   // Frees what was received.
   void Release();
 

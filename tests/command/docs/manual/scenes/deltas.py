@@ -4,7 +4,7 @@ from manual import stage
 
 stage.master()
 *trainers, reader = stage.sessions("trainer/0", "trainer/1", "rollout/0", transport="tcp")
-weights = np.random.default_rng(0).standard_normal((512, 512))
+weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
 model = stage.model(w=weights)
 rollout = stage.model(w=np.zeros_like(weights)).bfloat16()
 
