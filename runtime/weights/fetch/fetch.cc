@@ -15,12 +15,6 @@ constexpr uint64_t kMinSizeForDelta = 64 << 10;
 // A shorter read says little about its link.
 constexpr uint64_t kMinSizeForSpeed = 1 << 20;
 
-uint64_t SizeToFill(const std::vector<Target>& targets) {
-  uint64_t size = 0;
-  for (const Target& target : targets) size += target.in_place ? 0 : target.size();
-  return size;
-}
-
 }  // namespace
 
 Fetch::Fetch(MemberContext member, ReadRequest request, FetchOptions options)
@@ -46,9 +40,11 @@ absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
   Replicas overlapping;
   bool may_patch = false;
   if (request_.out) {
-    FERRY_ASSIGN_OR_RETURN(overlapping, ReplicasIn(member_, *request_.out, instance));
+    absl::StatusOr<Replicas> found = ReplicasIn(member_, *request_.out);
     // A patch would spoil what this worker has published there, until the repair.
-    may_patch = ReplicasIn(member_, *request_.out).ok();
+    may_patch = found.ok();
+    if (!may_patch) found = ReplicasIn(member_, *request_.out, instance);
+    FERRY_ASSIGN_OR_RETURN(overlapping, std::move(found));
   }
   FERRY_ASSIGN_OR_RETURN(const Replicas kept, ReplicasToKeep(sources, overlapping, wait_limit));
   for (const auto& replica : overlapping) sources.Exclude(replica->offer.id());

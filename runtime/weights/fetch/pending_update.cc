@@ -25,7 +25,11 @@ absl::Status ForEachInBatches(size_t count, ThreadPool* threads,
     const MutexLock lock(mutex);
     outcome.Update(status);
   };
-  threads != nullptr&& count > 1 ? threads->RunWithHelpers(count - 1, work) : work();
+  if (threads != nullptr && count > 1) {
+    threads->RunWithHelpers(count - 1, work);
+  } else {
+    work();
+  }
   return outcome;
 }
 

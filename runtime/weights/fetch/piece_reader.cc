@@ -43,7 +43,7 @@ uint64_t PieceReader::SizeOf(const Piece& piece) {
 
 absl::Status PieceReader::Read(std::vector<Assignment> assignments, std::vector<Piece> unassigned,
                                const WaitLimit& wait_limit) {
-  for (const Target& target : targets_) total_size_ += target.in_place ? 0 : target.size();
+  total_size_ = SizeToFill(targets_);
   unassigned_ = std::move(unassigned);
   Enqueue(std::move(assignments));
   while (true) {

@@ -25,7 +25,7 @@ absl::Status Prefetching::Read(Sources& sources, const WaitLimit& wait_limit) {
   update.result.meta = instance.meta();
   update.result.run = instance.stamp().run();
   update.instance = instance.id();
-  update.out = request_.out.value_or(update.out);
+  if (request_.out) update.out = *std::move(request_.out);
   for (const LocalShard& shard : update.out)
     update.gpu_memory.emplace_back(shard.gpu, shard.extent);
   FERRY_ASSIGN_OR_RETURN(update.fetched_memory, FindFetchedMemory());

@@ -150,6 +150,12 @@ std::vector<Box> Target::Parts() const {
   return Split(shard.spec.box, kMaxPieceSize / element);
 }
 
+uint64_t SizeToFill(const std::vector<Target>& targets) {
+  uint64_t size = 0;
+  for (const Target& target : targets) size += target.in_place ? 0 : target.size();
+  return size;
+}
+
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets) {
   std::vector<uint32_t> order(targets.size());
   std::iota(order.begin(), order.end(), 0);

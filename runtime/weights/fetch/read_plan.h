@@ -47,6 +47,9 @@ struct ReadPlan {
   std::vector<Piece> uncovered;
 };
 
+// Of the targets that are not in place, in their published dtypes.
+uint64_t SizeToFill(const std::vector<Target>& targets);
+
 // In order of name, which every reader shares, so that one can follow close behind another.
 std::vector<Piece> PiecesOf(const std::vector<Target>& targets);
 void SortByName(std::vector<Piece>& pieces, const std::vector<Target>& targets);
