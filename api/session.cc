@@ -24,6 +24,7 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
     if constexpr (sizeof...(tensors) > 0) {
       Locator locator(ref.runtime->devices());
       FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
+      FERRY_RETURN_IF_ERROR(send->SetStructure(options.structure));
       if (locator.has_events(options.stream)) {
         FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(options.stream));
       }

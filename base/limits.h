@@ -12,6 +12,7 @@ namespace tensorferry {
 inline constexpr size_t kMaxNameSize = 4096;  // Of a message, tensor, device or barrier.
 inline constexpr size_t kMaxSessionNameSize = 1024;
 inline constexpr size_t kMaxMetaSize = 64 << 10;
+inline constexpr size_t kMaxStructureSize = 16 << 20;
 inline constexpr size_t kMaxRank = 64;  // As in NumPy.
 inline constexpr size_t kMaxTensorsInMessage = 1'000'000;
 inline constexpr uint64_t kMaxMessageSize = uint64_t{4} << 40;
@@ -41,6 +42,10 @@ inline constexpr size_t kMaxTasksOfWorker = 256;  // At once.
 inline constexpr size_t kMaxTasksOfConsumer = 4096;
 inline constexpr size_t kMaxConsumers = 10'000;  // Of a job.
 inline constexpr size_t kMaxPrefetch = 4096;
+// What is remembered for each session. Beyond these, the oldest are forgotten.
+inline constexpr size_t kEndedNamesKept = 10'000;
+inline constexpr size_t kDepartedPeersKept = 1000;
+
 // From this size on, a constant may not cross gRPC.
 inline constexpr size_t kLargeConstant = 4096;
 

@@ -31,6 +31,8 @@ bool ReadInto(Envelope& envelope, FrameReader& frame) {
   envelope.source_device = ReadDevice(frame);
   envelope.destination_device = ReadDevice(frame);
   ReadText(frame, envelope.meta);
+  if (envelope.kind == Kind::kGroup) ReadText(frame, envelope.structure);
+  if (frame.GetFlag()) envelope.relay_id = frame.Get<uint64_t>();
   const auto count = frame.Get<uint32_t>();
   if (count > kMaxTensorsInMessage) return false;
   if (envelope.kind != Kind::kGroup && count != (envelope.kind == Kind::kEndOfStream ? 0 : 1))
@@ -66,7 +68,11 @@ void Envelope::Write(FrameWriter& frame) const {
   frame.Put(kind);
   WriteDevice(frame, source_device);
   WriteDevice(frame, destination_device);
-  frame.PutText(meta).Put(static_cast<uint32_t>(tensors.size()));
+  frame.PutText(meta);
+  if (kind == Kind::kGroup) frame.PutText(structure);
+  frame.Put<uint8_t>(relay_id != 0 ? 1 : 0);
+  if (relay_id != 0) frame.Put(relay_id);
+  frame.Put(static_cast<uint32_t>(tensors.size()));
   for (const TensorSpec& tensor : tensors) {
     frame.PutText(tensor.name)
         .Put(tensor.dtype)
@@ -90,6 +96,8 @@ absl::Status Envelope::CheckLimits() const {
   FERRY_RETURN_IF_ERROR(kind == Kind::kCall
                             ? CheckSize("the list of blocks or shards", meta.size(), kMaxCallSize)
                             : CheckSize("the metadata", meta.size(), kMaxMetaSize));
+  FERRY_RETURN_IF_ERROR(
+      CheckSize("the structure with its plain values", structure.size(), kMaxStructureSize));
   FERRY_RETURN_IF_ERROR(CheckCount("tensors in the message", tensors.size(), kMaxTensorsInMessage));
   FERRY_RETURN_IF_ERROR(CheckSize("the message", payload_size, kMaxMessageSize));
   size_t described = 0;

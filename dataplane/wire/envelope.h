@@ -51,8 +51,11 @@ struct Envelope {
   std::optional<DeviceId> source_device;
   std::optional<DeviceId> destination_device;
   std::string meta;
+  std::string structure;  // Of a group.
   absl::InlinedVector<TensorSpec, 1> tensors;
   uint64_t payload_size = 0;
+  // Of a broadcast that its receivers may relay: this copy's name among theirs. Otherwise 0.
+  uint64_t relay_id = 0;
   // Of a call's request: the pull of its answer, which saves the answer a round trip.
   std::optional<PullOptions> answer_pull;
 };

@@ -35,10 +35,24 @@ struct SendOptions {
   // A cudaStream_t: the transfer starts after the work that is on it now. Null: the default stream
   // of each tensor's GPU. Once the transfer is done, any stream may use the tensors.
   void* stream = nullptr;
+  // For language bindings: how a group's tensors nest among other values. Up to 16 MiB.
+  std::string structure = {};
+};
+
+struct BroadcastOptions {
+  // Workers, and filters such as "rollout/*", which stand for the other members that match now.
+  // Unset: all the other members.
+  std::optional<std::vector<std::string>> to = {};
+  int64_t step = 0;  // The rest are as in SendOptions.
+  std::string meta = {};
+  std::optional<absl::Duration> timeout = {};
+  void* stream = nullptr;
+  std::string structure = {};
 };
 
 struct RecvOptions {
-  std::string source = {};  // A worker, with or without a device, or kAny.
+  // A worker, with or without a device; a filter such as "rollout/*"; or kAny.
+  std::string source = {};
   int64_t step = 0;
   // Where to allocate. Unset: on the device that the sender named, or else in host memory.
   std::string device = {};
@@ -54,12 +68,15 @@ struct Message {
   Tensor tensor;
   std::vector<std::pair<std::string, Tensor>> group;
   bool is_group = false;
+  std::string structure = {};  // As in SendOptions.
 };
 
 struct BarrierOptions {
   std::string job = {};  // Only this job's members meet. Unset: all.
   std::optional<absl::Duration> timeout = {};
   std::stop_token cancel = {};
+  // How many must call it, including members that have yet to join. Unset: all that have joined.
+  std::optional<int> count = {};
 };
 
 struct MemberChange {
@@ -102,6 +119,14 @@ class TENSORFERRY_API Session {
   // its receive is posted. The tensors must stay valid and unchanged until the future is done.
   Future<void> Send(std::string_view name, const TensorView& tensor, const SendOptions& options);
   Future<void> Send(std::string_view name, const TensorGroup& group, const SendOptions& options);
+
+  // Sends one message to many, who each receive it as from Send. Those whose receives are posted
+  // relay a large one to each other. It completes once every receiver holds the message or has
+  // failed, and OK only if all hold it.
+  Future<void> Broadcast(std::string_view name, const TensorView& tensor,
+                         const BroadcastOptions& options = {});
+  Future<void> Broadcast(std::string_view name, const TensorGroup& group,
+                         const BroadcastOptions& options = {});
 
   // Ends the stream `name` to one worker, at every step, after what was already sent. Receives from
   // this worker that find no message then fail with IsEndOfStream; of those from kAny, one does. It
@@ -150,6 +175,8 @@ class TENSORFERRY_API Session {
   // Waits until `owner` has exposed the pool.
   absl::StatusOr<RemotePool> Open(std::string_view name, std::string_view owner,
                                   const CallOptions& options = {});
+  Future<RemotePool> OpenAsync(std::string_view name, std::string_view owner,
+                               std::optional<absl::Duration> timeout = {});
 
   // Adds to the session's graph, all or nothing, and returns the session's new version. The nodes
   // are placed on the members that it has now.

@@ -86,6 +86,7 @@ absl::Status ReceiveOperation::Prepare(Peer& source, const Envelope& envelope) {
   if (peer().is_anyone) chosen_source_ = source.shared_from_this();
   if (message_.source != source.text) message_.source = source.text;
   if (!envelope.meta.empty()) message_.meta = envelope.meta;
+  if (!envelope.structure.empty()) message_.structure = envelope.structure;
   message_.is_group = envelope.kind == Envelope::Kind::kGroup;
   if (!earlier_work_.empty()) payload_.earlier_work = earlier_work_;
   return destination_kind_ ? FitDestinations(envelope) : Allocate(envelope);

@@ -47,6 +47,13 @@ absl::Status SendOperation::SetTensors(const TensorGroup& group, Locator& locato
   return CheckDistinctNames(group);
 }
 
+absl::Status SendOperation::SetStructure(const std::string& structure) {
+  if (structure.empty()) return absl::OkStatus();
+  if (envelope.kind != Envelope::Kind::kGroup) return Invalid("only a group has a structure");
+  envelope.structure = structure;
+  return absl::OkStatus();
+}
+
 absl::Status SendOperation::Add(const std::string& name, const TensorView& tensor,
                                 Locator& locator) {
   FERRY_ASSIGN_OR_RETURN(StridedBytes bytes, StridedBytes::From(tensor, Access::kRead));

@@ -18,6 +18,7 @@ class SendOperation : public Operation, public OutgoingMessage {
   // Before Begin.
   absl::Status SetTensors(const TensorView& tensor, Locator& locator);
   absl::Status SetTensors(const TensorGroup& group, Locator& locator);
+  absl::Status SetStructure(const std::string& structure);  // After the tensors.
   absl::Status CheckDevices(const DeviceManager& devices) const;
 
   std::optional<int64_t> step() const override;
