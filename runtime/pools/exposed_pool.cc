@@ -120,6 +120,12 @@ void Lease::Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher) {
   watchers_.push_back(watcher);
 }
 
+LeaseState Lease::Describe(std::string ticket) const {
+  LeaseState state{std::move(ticket), index_->size(), {}, since_, claimed_};
+  std::ranges::set_difference(holders_, finished_, std::back_inserter(state.holders));
+  return state;
+}
+
 ExposedPool::ExposedPool(std::string name, std::vector<PagedTensor> layers, GpuEvents earlier_work,
                          const ExposeOptions& options)
     : name_(std::move(name)),
@@ -159,6 +165,10 @@ absl::StatusOr<std::string> ExposedPool::Lend(const std::shared_ptr<Lease>& leas
     ended_in_order_.pop_front();
   });
   return TicketOf(id_, lease_id);
+}
+
+void ExposedPool::ForEachLease(const std::function<void(const LeaseState&)>& visit) const {
+  for (const auto& [lease_id, lease] : leases_) visit(lease->Describe(TicketOf(id_, lease_id)));
 }
 
 void ExposedPool::Close(const absl::Status& status) {

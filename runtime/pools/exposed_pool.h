@@ -23,6 +23,15 @@ namespace tensorferry {
 // The error for a peer that uses a lease after it has ended.
 absl::Status LeaseEnded(LeaseEnd how);
 
+// What a worker's status shows of a lease.
+struct LeaseState {
+  std::string ticket;
+  size_t blocks = 0;
+  std::vector<uint64_t> holders;  // Members that have claimed or used it, and not released it.
+  Instant since;
+  bool claimed = false;
+};
+
 // The owner's record of lent blocks, used under the engine lock. Its ExposedPool and the user's
 // handle share it. A lease first ends, and is returned to its owner once no call uses its blocks.
 class Lease : public std::enable_shared_from_this<Lease> {
@@ -47,6 +56,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // For the owner.
   void Revoke() REQUIRES_ENGINE { Abort(LeaseEnd::kRevoked); }
   void Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher) REQUIRES_ENGINE;
+  LeaseState Describe(std::string ticket) const REQUIRES_ENGINE;
 
  private:
   void OnTimer() REQUIRES_ENGINE;
@@ -61,6 +71,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   std::vector<int64_t> sorted_;  // The block numbers, once CheckCovers has needed them.
   std::function<void(LeaseEnd)> on_end_;
 
+  const Instant since_ = Now();
   Instant expiry_;
   bool claimed_ = false;
   bool extended_ = false;  // OnTimer has put off the expiry once.
@@ -90,6 +101,7 @@ class ExposedPool {
   // Begins the lease and returns its ticket.
   absl::StatusOr<std::string> Lend(const std::shared_ptr<Lease>& lease) REQUIRES_ENGINE;
   size_t CountLeases() const REQUIRES_ENGINE { return leases_.size(); }
+  void ForEachLease(const std::function<void(const LeaseState&)>& visit) const REQUIRES_ENGINE;
   // Refuses later leases with `status`, and fails every call. Repeatable.
   void Close(const absl::Status& status) REQUIRES_ENGINE;
   void WhenUnused(ProgressEngine::Closure then) REQUIRES_ENGINE {

@@ -17,6 +17,9 @@ class PoolTable : public CallService {
 
   absl::Status Add(const std::shared_ptr<ExposedPool>& pool) REQUIRES_ENGINE;
   void Remove(const ExposedPool& pool) REQUIRES_ENGINE;
+  void ForEach(const std::function<void(const ExposedPool&)>& visit) const REQUIRES_ENGINE {
+    for (const auto& [name, pool] : by_name_) visit(*pool);
+  }
 
   bool Serve(ServedCall& call) override REQUIRES_ENGINE;
   void OnCallerLost(uint64_t member_id, bool departed) override REQUIRES_ENGINE;
