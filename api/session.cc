@@ -19,18 +19,7 @@ Future<void> Session::Impl::Send(std::string_view key, const SendOptions& option
                                  const Tensors&... tensors) const {
   auto send =
       MakeRecycled<SendOperation>(ref.engine(), Key{std::string(key), options.step}, options.meta);
-  const absl::Status status = [&]() -> absl::Status {
-    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
-    if constexpr (sizeof...(tensors) > 0) {
-      Locator locator(ref.runtime->devices());
-      FERRY_RETURN_IF_ERROR(send->SetTensors(tensors..., locator));
-      FERRY_RETURN_IF_ERROR(send->SetStructure(options.structure));
-      if (locator.has_events(options.stream)) {
-        FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(options.stream));
-      }
-    }
-    return send->envelope.CheckLimits();
-  }();
+  const absl::Status status = Prepare(*send, options, tensors...);
   Start(*send, status, options.to, options.timeout,
         [&](Rendezvous& rendezvous, absl::Duration timeout)
             REQUIRES_ENGINE { return rendezvous.Send(*send, options.to, timeout); });

@@ -10,6 +10,7 @@
 
 #include "base/mutex.h"
 #include "base/text.h"
+#include "runtime/rendezvous/send_operation.h"
 #include "runtime/weights/fetch/read_task.h"
 #include "runtime/weights/publish/publishing.h"
 #include "tensorferry/session.h"
@@ -140,6 +141,25 @@ class Session::Impl {
     if (!status.ok()) operation.Refuse(status, peer, name);
   }
 
+  // Gives the send its tensors, and checks it.
+  template <typename Options, typename... Tensors>
+  absl::Status Prepare(SendOperation& send, const Options& options,
+                       const Tensors&... tensors) const {
+    FERRY_RETURN_IF_ERROR(ref.CheckProcess());
+    if constexpr (sizeof...(tensors) > 0) {
+      Locator locator(ref.runtime->devices());
+      FERRY_RETURN_IF_ERROR(send.SetTensors(tensors..., locator));
+      FERRY_RETURN_IF_ERROR(send.SetStructure(options.structure));
+      if (locator.has_events(options.stream)) {
+        FERRY_ASSIGN_OR_RETURN(send.payload.earlier_work, locator.RecordEvents(options.stream));
+      }
+    }
+    return send.envelope.CheckLimits();
+  }
+
+  template <typename Tensors>
+  Future<void> Broadcast(std::string_view key, const BroadcastOptions& options,
+                         const Tensors& tensors) const;
   // With no tensors, Send ends the stream and Recv allocates.
   template <typename... Tensors>
   Future<void> Send(std::string_view key, const SendOptions& options,

@@ -97,12 +97,16 @@ absl::Status EndOfStreamError(std::string_view source) {
                   kEndOfStream, Absl(source));
 }
 
+absl::Status AsMayHaveArrived(absl::Status status) {
+  return WithMark(std::move(status), kMayHaveArrived);
+}
+
 absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived) {
   const char* fate =
       may_have_arrived ? " (the message may have arrived)" : " (the message was not delivered)";
   absl::Status result = Error(status.code(), status.message(), fate);
   if (IsSecondary(status)) result = AsSecondary(std::move(result));
-  return may_have_arrived ? WithMark(std::move(result), kMayHaveArrived) : result;
+  return may_have_arrived ? AsMayHaveArrived(std::move(result)) : result;
 }
 
 bool IsEndOfStream(const absl::Status& status) { return HasMark(status, kEndOfStream); }

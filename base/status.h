@@ -68,6 +68,7 @@ bool IsWrongArgument(const absl::Status& status);
 
 absl::Status EndOfStreamError(std::string_view source);
 
+absl::Status AsMayHaveArrived(absl::Status status);
 // A failed send's status, saying in words and to MayHaveArrived what became of the message.
 absl::Status WithDelivery(const absl::Status& status, bool may_have_arrived);
 

@@ -9,11 +9,17 @@ set(services ${root}/tensorferry/proto/services.pb.cc ${root}/tensorferry/proto/
 string(REPLACE ".cc" ".h" headers "${messages};${services}")
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 
+# Files that come out the same keep their times, so that one changed proto does not rebuild all.
+set(fresh ${CMAKE_CURRENT_BINARY_DIR}/fresh)
+file(MAKE_DIRECTORY ${fresh} ${root}/tensorferry/proto)
+set(generated ${messages} ${services} ${headers})
+string(REPLACE ${root} ${fresh} fresh_files "${generated}")
 add_custom_command(
-  OUTPUT ${messages} ${services} ${headers}
-  COMMAND ${protoc} --cpp_out=${root} ${protos}
-  COMMAND ${protoc} --grpc_out=${root} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+  OUTPUT ${generated}
+  COMMAND ${protoc} --cpp_out=${fresh} ${protos}
+  COMMAND ${protoc} --grpc_out=${fresh} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
           ${CMAKE_CURRENT_SOURCE_DIR}/services.proto
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${fresh_files} ${root}/tensorferry/proto
   DEPENDS ${protos})
 
 add_library(ferry_proto STATIC ${messages})

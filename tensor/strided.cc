@@ -69,6 +69,24 @@ StridedBytes StridedBytes::Repeated(int64_t shift, StridedAxis outer) const {
   return result;
 }
 
+std::vector<StridedBytes> StridedBytes::Range(uint64_t offset, uint64_t length) const {
+  std::vector<StridedBytes> pieces;
+  for (const uint64_t end = offset + length; offset < end; offset += pieces.back().size_) {
+    const MutableBytes run = RunAt(offset);
+    StridedBytes& piece = pieces.emplace_back(run.first(std::min(run.size(), end - offset)));
+    piece.guard_ = guard_;
+    if (piece.size_ < run_) continue;
+    // It grows along each axis for as long as it has all of the one before.
+    for (const StridedAxis& axis : axes_) {
+      const uint64_t left_on_axis = axis.extent - offset / piece.size_ % axis.extent;
+      const uint64_t count = std::min(left_on_axis, (end - offset) / piece.size_);
+      piece = piece.Repeated(0, {count, axis.stride});
+      if (count < axis.extent) break;
+    }
+  }
+  return pieces;
+}
+
 MutableBytes StridedBytes::Extent() const {
   std::byte* low = base_;
   std::byte* high = base_ + run_;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
@@ -36,6 +37,9 @@ class StridedBytes {
   bool IsSameMemory(const StridedBytes& other) const;
   // This tensor, moved by `shift` bytes and repeated along one more axis.
   StridedBytes Repeated(int64_t shift, StridedAxis outer) const;
+  // The tensors that together hold these of its bytes, in order: at most two for each axis, and
+  // one.
+  std::vector<StridedBytes> Range(uint64_t offset, uint64_t length) const;
   // From its lowest address to its highest, gaps included.
   MutableBytes Extent() const;
   // The adjacent bytes from `offset` to the end of their run.

@@ -36,7 +36,7 @@ using SpinPause = Guard<struct SpinPauseTag>;
 //
 // A thread that waits for a future polls the transports itself, and sleeps on their descriptors, so
 // a transfer involves no other thread. The "ferry-progress" thread does so when nobody waits.
-class ProgressEngine {
+class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
  public:
   using Closure = std::function<void()>;
   using QueuedClosure = absl::AnyInvocable<void()>;  // It holds a shared_ptr without allocating.

@@ -70,11 +70,29 @@ void IncomingMessage::Pull(const Payload& destination) {
 void IncomingMessage::OnDestinationFree(const absl::Status& status) {
   stream_wait_.Cancel();
   if (!status.ok()) return inbox_->OnReceiveFailed(*this, status);
+  // Only the sender can compare the sources of destinations that are the same memory.
+  if (envelope.relay_id != 0 && may_relay_ && !eager_ && !channel_->closed() &&
+      destination_->ties().empty()) {
+    relay_ = inbox_->StartRelay(*this, *destination_);
+    if (relay_ != nullptr) return;
+  }
   if (!eager_) return RequestBytes();
   const absl::Status writable = destination_->CheckWritable(bytes_);
   if (!writable.ok()) return inbox_->OnReceiveFailed(*this, writable);
   writer().Write(0, bytes_);
   inbox_->OnReceived(*this);
+}
+
+void IncomingMessage::OnRelayed() {
+  taken_ = envelope.payload_size;
+  if (!channel_->closed()) channel_->FinishIfWhole(*this);
+}
+
+void IncomingMessage::OnRelayFailed() {
+  began_again_ = started();
+  relay_.reset();
+  may_relay_ = false;
+  RequestBytes();
 }
 
 void IncomingMessage::RequestBytes() {
@@ -147,6 +165,8 @@ void IncomingMessage::ReleaseDestination(std::function<void(const absl::Status&)
   bulk_.reset();
   destination_ = nullptr;
   stream_wait_.Cancel();
+  if (relay_ != nullptr)
+    return std::exchange(relay_, nullptr)->Release(std::bind_front(done, absl::OkStatus()));
   if (writer_ == nullptr) return done(absl::OkStatus());
   writer_->Release([writer = writer_.get(), done = std::move(done)] { done(writer->status()); });
 }
@@ -157,6 +177,7 @@ void IncomingMessage::Unpull() {
   bulk_.reset();
   destination_ = nullptr;
   stream_wait_.Cancel();
+  if (relay_ != nullptr && !relay_->started()) std::exchange(relay_, nullptr)->Release([] {});
   if (eager_ || channel_->closed()) return;
   channel_->link_->Write(FrameType::kUnpull, channel_->id_).Put(sequence_);
 }
@@ -165,7 +186,7 @@ void IncomingMessage::Rewind(std::function<void(const absl::Status&)> done) {
   if (spool_ != nullptr) return ReleaseDestination(std::move(done));
   Unpull();
   taken_ = 0;
-  awaits_confirmation_ = began_again_ = false;
+  awaits_confirmation_ = began_again_ = may_relay_ = false;
   ReleaseDestination(std::move(done));
   writer_.reset();  // Its writes keep it alive.
   if (!eager_ && !channel_closed()) StartSpooling();
@@ -320,7 +341,8 @@ IncomingMessage* ReceiveChannel::PulledIn(uint64_t sequence, uint32_t attempt) c
   const auto found = announced_.find(sequence);
   if (found == announced_.end()) return nullptr;
   IncomingMessage* arrival = found->second;
-  const bool pulled = arrival->destination_ != nullptr && !arrival->waits_for_stream();
+  const bool pulled = arrival->destination_ != nullptr && !arrival->waits_for_stream() &&
+                      arrival->relay_ == nullptr;
   return pulled && arrival->attempt_ == attempt ? arrival : nullptr;
 }
 

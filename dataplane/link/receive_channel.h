@@ -22,6 +22,17 @@ class Inbox;
 class Link;
 class ReceiveChannel;
 
+// Brings a broadcast's bytes from other receivers, in place of a pull. Unless it is released first,
+// it ends with the message's OnRelayed or OnRelayFailed.
+class RelayedPull {
+ public:
+  virtual ~RelayedPull() = default;
+  // Whether it may have written anything. If not, Release frees the destination at once.
+  virtual bool started() const = 0;
+  // Calls `done` once nothing reads or writes the destination.
+  virtual void Release(std::function<void()> done) REQUIRES_ENGINE = 0;
+};
+
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
 // Its Inbox owns it, and dropping it returns its credit. Used under the engine lock.
 class IncomingMessage final : public Recycled<IncomingMessage>, private BulkReceive::Listener {
@@ -49,8 +60,9 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   void Pull(const Payload& destination) REQUIRES_ENGINE;
   // Whether the pull has written anything.
   bool started() const {
-    return spool_ == nullptr && (taken_ > 0 || began_again_ || writer_ != nullptr ||
-                                 (bulk_ != nullptr && bulk_->started()));
+    return spool_ == nullptr &&
+           (taken_ > 0 || began_again_ || writer_ != nullptr ||
+            (bulk_ != nullptr && bulk_->started()) || (relay_ != nullptr && relay_->started()));
   }
   bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.
@@ -65,7 +77,12 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   // Fails the send, unless it has been acknowledged. Drop the message afterwards.
   void Reject(const absl::Status& status) REQUIRES_ENGINE;
 
+  // For its RelayedPull: the bytes are in place, or must be pulled from the sender after all.
+  void OnRelayed() REQUIRES_ENGINE;
+  void OnRelayFailed() REQUIRES_ENGINE;
+
   Envelope envelope;
+  Instant arrived_at;   // For the inbox.
   uint64_t ticket = 0;  // For the inbox: its place in the order of arrival.
   absl::Status lost;    // For the inbox: if not OK, the error that its receive ends with.
 
@@ -102,6 +119,8 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   uint64_t taken_ = 0;                     // Bytes of this attempt that are written or being read.
   ByteBuffer grant_start_;                 // Of a grant whose last chunk has not come.
   std::unique_ptr<BulkReceive> bulk_;  // Set while the link's carrier may write the destination.
+  std::shared_ptr<RelayedPull> relay_;
+  bool may_relay_ = true;
   bool bulk_confirmed_ = false;
   bool awaits_confirmation_ = false;
   uint8_t refused_readers_ = 0;     // A bit for each ReadMechanism that this pull has given up.
@@ -123,6 +142,11 @@ class Inbox {
   // The destination cannot take the bytes. Undo the pull or reject the message.
   virtual void OnReceiveFailed(IncomingMessage& arrival, const absl::Status& status)
       REQUIRES_ENGINE = 0;
+  // For a pulled message that has a `relay_id`. With null, the bytes come from the sender.
+  virtual std::shared_ptr<RelayedPull> StartRelay(IncomingMessage& /*arrival*/,
+                                                  const Payload& /*destination*/) REQUIRES_ENGINE {
+    return nullptr;
+  }
   // The sender is out of credit: tell it which keys receives wait for.
   virtual void OnSenderBlocked() REQUIRES_ENGINE = 0;
   virtual void OnSenderClosed(const absl::Status& status) REQUIRES_ENGINE = 0;

@@ -189,7 +189,7 @@ bool SendChannel::OnFrame(FrameType type, FrameReader& frame) {
     // The receiver answered everything that it took before it refused.
     for (auto& [sequence, message] : on_wire_) {
       StopCarrying(*message);
-      message->sent_in_full_ = message->carried_in_full_ = false;
+      message->sent_in_full_ = message->carried_in_full_ = message->relayed = false;
     }
     Shut(status);
   } else if (!OnAnswer(type, frame)) {
@@ -223,8 +223,7 @@ bool SendChannel::OnAnswer(FrameType type, FrameReader& frame) {
   if (type == FrameType::kReceived) {
     if (message.bulk_ != nullptr) message.bulk_->NoteReceived();
     StopCarrying(message);
-    if (message.sent_in_full_ || message.carried_in_full_)
-      Finish(message, {absl::OkStatus(), true});
+    if (message.may_be_whole()) Finish(message, {absl::OkStatus(), true});
     return true;
   }
   if (message.state_ == OutgoingMessage::State::kStreaming) std::erase(pulled_, &message);
@@ -248,6 +247,7 @@ void SendChannel::EndAttempt(OutgoingMessage& message) {
 }
 
 bool SendChannel::OnPull(OutgoingMessage& message, FrameReader& frame) {
+  message.relayed = false;
   const auto attempt = frame.Get<uint32_t>();
   const PullOptions options = frame.GetPullOptions();
   if (!link_->IsCurrent(options)) return true;  // Another follows.
@@ -483,7 +483,7 @@ void SendChannel::Withdraw(OutgoingMessage& message, const absl::Status& status,
 
 void SendChannel::Fail(OutgoingMessage& message, const absl::Status& status) {
   StopCarrying(message);
-  Finish(message, {status, message.sent_in_full_ || message.carried_in_full_});
+  Finish(message, {status, message.may_be_whole()});
 }
 
 void SendChannel::Finish(OutgoingMessage& message, Outcome outcome) {

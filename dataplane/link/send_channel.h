@@ -37,7 +37,8 @@ class OutgoingMessage : private BulkSend::Listener {
 
   Envelope envelope;
   Payload payload;
-  bool urgent = false;  // Whether it may overtake those that wait for room.
+  bool urgent = false;   // Whether it may overtake those that wait for room.
+  bool relayed = false;  // Whether the receiver gets its bytes without a pull. See RelayedPull.
   std::optional<PullOptions>
       early_pull;  // From the request that it answers. Then it is never eager.
 
@@ -54,6 +55,8 @@ class OutgoingMessage : private BulkSend::Listener {
     bool may_have_arrived;
   };
 
+  // Whether the receiver may have all of its bytes.
+  bool may_be_whole() const { return sent_in_full_ || carried_in_full_ || relayed; }
   void OnPiecesArrived() final REQUIRES_ENGINE;
   void OnSourceFailed(const absl::Status& status) final REQUIRES_ENGINE;
   void OnCarrierUnavailable() final REQUIRES_ENGINE;

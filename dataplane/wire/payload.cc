@@ -196,6 +196,16 @@ std::vector<Slice> Payload::SlicesAt(uint64_t offset, uint64_t length) const {
   return slices;
 }
 
+Payload Payload::Range(ByteRange range) const {
+  Payload cut;
+  ForEachSlice(range.offset, range.length, [&](const Slice& slice, uint64_t, const Part& part) {
+    for (StridedBytes& piece : part.bytes.Range(slice.offset, slice.length))
+      cut.Append(std::move(piece), part.gpu);
+  });
+  cut.earlier_work = earlier_work;
+  return cut;
+}
+
 absl::Status Payload::CheckGuards(uint64_t offset, uint64_t length) const {
   for (const Part* part = PartAt(offset); part != parts_.end() && part->start < offset + length;
        ++part) {

@@ -43,6 +43,9 @@ class Payload {
                     Gpu* gpu);
   // For a destination: the bytes before the cast. Its runs are those of the staging buffer.
   void AppendCast(std::shared_ptr<CastingDestination> cast);
+  // Some of its bytes, as a payload without ties. It must have no blocks and no casts.
+  Payload Range(ByteRange range) const;
+
   uint64_t size() const { return size_; }
   // For a destination that is a part of so many bytes, which together may not fit the caches.
   void set_whole_size(uint64_t bytes) { whole_size_ = bytes; }

@@ -80,6 +80,8 @@ class CallTable {
   void OnLinkFailed(Peer& peer, const absl::Status& status) REQUIRES_ENGINE;
   // Call it before the peer is marked as gone.
   void OnDeparted(Peer& peer, const absl::Status& status) REQUIRES_ENGINE;
+  // For a peer that has departed and has no calls.
+  void Forget(Peer& peer) REQUIRES_ENGINE { by_peer_.erase(&peer); }
   void BeginDraining() REQUIRES_ENGINE;
   void Close(const absl::Status& status, const absl::Status& for_peers) REQUIRES_ENGINE;
   size_t CountUnfinished() const REQUIRES_ENGINE;

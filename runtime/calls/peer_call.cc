@@ -12,6 +12,7 @@ PeerCall::PeerCall(std::shared_ptr<ProgressEngine> engine, std::string request,
       description_(std::move(description)) {}
 
 Operation::Summary PeerCall::Summarise() const {
+  if (counted_elsewhere_) return {};
   if (payload.size() > 0) return {Activity::kWrite, payload.size()};
   if (answer_is_data_) return {Activity::kRead, answer_.size()};
   return {destination_.size() > 0 ? Activity::kRead : Activity::kCall, destination_.size()};

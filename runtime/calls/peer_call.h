@@ -23,6 +23,8 @@ class PeerCall : public Operation, private OutgoingMessage {
   void set_urgent() { urgent = true; }
   // Has metrics and traces count the answer itself as bytes that were read.
   void set_answer_is_data() { answer_is_data_ = true; }
+  // Has them count none of its bytes, which are part of another transfer.
+  void set_counted_elsewhere() { counted_elsewhere_ = true; }
   // The cause that a timeout's message gives if no answer has come.
   void set_no_answer_reason(const char* reason) { no_answer_reason_ = reason; }
 
@@ -32,6 +34,11 @@ class PeerCall : public Operation, private OutgoingMessage {
   Summary Summarise() const override REQUIRES_ENGINE;
   void OnPeerPresent() override REQUIRES_ENGINE;
   void Interrupt(const absl::Status& status, const absl::Status& for_peer) override REQUIRES_ENGINE;
+
+  // Cancels it, unless it is done.
+  void Abandon() REQUIRES_ENGINE {
+    if (!done()) Interrupt(absl::CancelledError(), absl::AbortedError("the caller has given up"));
+  }
 
   // For PeerCallTable.
   void OnAnswer(std::unique_ptr<IncomingMessage> arrival) REQUIRES_ENGINE;
@@ -50,6 +57,7 @@ class PeerCall : public Operation, private OutgoingMessage {
   Payload destination_;
   std::string answer_;
   bool answer_is_data_ = false;
+  bool counted_elsewhere_ = false;
 
   PeerCallTable* table_ GUARDED_BY_ENGINE = nullptr;  // From the request until Settle.
   std::shared_ptr<SendChannel> channel_ GUARDED_BY_ENGINE;

@@ -94,6 +94,7 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<IncomingMessage> arrival) 
   const auto entry = FindOrAdd(key);
   Slot& slot = entry->second;
   arrival->ticket = ++last_ticket_;
+  arrival->arrived_at = engine_.polled_at();
   while (arrival != nullptr && !slot.needs_rematch) {
     const auto found = OldestFor(slot, source, arrival->envelope);
     if (found == slot.waiting.end()) break;
@@ -103,6 +104,7 @@ void MatchTable::Arrive(Peer& source, std::unique_ptr<IncomingMessage> arrival) 
     arrival->Reject(refusal_);
   } else if (arrival != nullptr) {
     arrival->KeepBytes();
+    arrival->arrived_at = Now();
     const Position position{&source, arrival->ticket};
     slot.arrived.emplace(position, std::move(arrival));
   }
@@ -117,6 +119,7 @@ MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOp
   auto oldest = arrived.end();
   for (auto queue = arrived.begin(); queue != arrived.end();
        queue = arrived.upper_bound({queue->first.first, kLastTicket})) {
+    if (!receive.TakesFrom(*queue->first.first)) continue;
     oldest = Older(arrived, oldest, FirstOf(arrived, queue->first.first, accept));
   }
   return oldest;
@@ -124,8 +127,9 @@ MatchTable::Arrivals::iterator MatchTable::OldestFor(Slot& slot, const ReceiveOp
 
 MatchTable::Receives::iterator MatchTable::OldestFor(Slot& slot, Peer& source,
                                                      const Envelope& envelope) {
-  const auto accept = [&](const ReceiveOperation& receive)
-                          REQUIRES_ENGINE { return receive.Accepts(envelope); };
+  const auto accept = [&](const ReceiveOperation& receive) REQUIRES_ENGINE {
+    return receive.TakesFrom(source) && receive.Accepts(envelope);
+  };
   return Older(slot.waiting, FirstOf(slot.waiting, &source, accept),
                FirstOf(slot.waiting, &anyone_, accept));
 }
@@ -154,7 +158,7 @@ void MatchTable::Match(Slot& slot, ReceiveOperation& receive, Peer& source,
 }
 
 void MatchTable::NoteTaken(ReceiveOperation& receive, Peer& source, IncomingMessage& arrival) {
-  receive.source_ = &source;
+  receive.source_ = source.weak_from_this();
   receive.message_ticket_ = arrival.ticket;
   receive.envelope_ = std::move(arrival.envelope);
 }
@@ -269,6 +273,7 @@ void MatchTable::PutBack(ReceiveOperation& receive, Peer& source, ByteBuffer byt
                                                    std::move(bytes), *source.inbox);
   arrival->ticket = position.second;
   arrival->lost = receive.status();
+  arrival->arrived_at = Now();
   const auto entry = FindOrAdd(receive.key());
   entry->second.arrived.emplace(position, std::move(arrival));
   if (end != nullptr) ++end->unreceived;
@@ -335,6 +340,7 @@ void MatchTable::Rematch() {
     OnSlotChanged(entry);
   }
   rematch_timer_.Cancel();
+  ForgetOldEnds();
 }
 
 // Ends of streams.
@@ -353,11 +359,33 @@ void MatchTable::OnEnd(Peer& source, const std::string& name) {
     const Slot& slot = entry->second;
     end->second.unreceived += CountOf(slot.arrived, &source) + CountOf(slot.receiving, &source);
   }
+  if (end->second.unreceived == 0) return OnDrained(source, name, end->second);
   ScheduleRematchOfName(name);
 }
 
+void MatchTable::OnDrained(Peer& source, const std::string& name, StreamEnd& end) {
+  end.ticket = ++last_ticket_;
+  drained_ends_.emplace_back(name, Position{&source, end.ticket});
+  if (drained_ends_.size() > kEndedNamesKept) rematch_timer_.Set(Instant());
+  ScheduleRematchOfName(name);
+}
+
+// Runs only after a rematch, so that the receives that wait have had their ends.
+void MatchTable::ForgetOldEnds() {
+  for (; drained_ends_.size() > kEndedNamesKept; drained_ends_.pop_front()) {
+    const auto& [name, position] = drained_ends_.front();
+    const auto ends = ends_.find(name);
+    if (ends == ends_.end()) continue;
+    std::erase_if(ends->second, [ticket = position.second](const auto& entry) {
+      return entry.second.ticket == ticket && entry.second.unreceived == 0;
+    });
+    if (ends->second.empty()) ends_.erase(ends);
+  }
+}
+
 void MatchTable::NoteEndTaken(ReceiveOperation& receive, const Position& position) {
-  std::tie(receive.source_, receive.message_ticket_) = position;
+  receive.source_ = position.first->weak_from_this();
+  receive.message_ticket_ = position.second;
   receive.envelope_.kind = Envelope::Kind::kEndOfStream;
 }
 
@@ -370,7 +398,8 @@ bool MatchTable::ServeEnd(ReceiveOperation& receive) {
     }
   } else if (const auto ends = ends_.find(receive.key().name); ends != ends_.end()) {
     for (auto& [source, end] : ends->second) {
-      if (end.unreceived > 0 || std::exchange(end.told_anyone, true)) continue;
+      if (end.unreceived > 0 || !receive.TakesFrom(*source) || std::exchange(end.told_anyone, true))
+        continue;
       ended = source;
       NoteEndTaken(receive, {source, last_ticket_});
       break;
@@ -382,7 +411,8 @@ bool MatchTable::ServeEnd(ReceiveOperation& receive) {
 
 void MatchTable::OnMessageRemoved(Peer& source, const std::string& name) {
   StreamEnd* end = FindEnd(source, name);
-  if (end != nullptr && end->unreceived > 0 && --end->unreceived == 0) ScheduleRematchOfName(name);
+  if (end != nullptr && end->unreceived > 0 && --end->unreceived == 0)
+    OnDrained(source, name, *end);
 }
 
 void MatchTable::ScheduleRematchOfName(const std::string& name) {
@@ -398,6 +428,27 @@ void MatchTable::ReopenStreams(Peer& source) {
     earlier_ends_.emplace(name, Position{&source, last_ticket_});
   }
   absl::erase_if(ends_, [](const auto& entry) { return entry.second.empty(); });
+  while (earlier_ends_.size() > kEndedNamesKept) {
+    earlier_ends_.erase(std::ranges::min_element(
+        earlier_ends_, {}, [](const auto& entry) { return entry.second.second; }));
+  }
+}
+
+absl::flat_hash_set<const Peer*> MatchTable::Sources() const {
+  absl::flat_hash_set<const Peer*> sources;
+  for (const auto& [key, slot] : slots_) {
+    for (const auto& [position, arrival] : slot.arrived) sources.insert(position.first);
+    for (const auto& [position, receive] : slot.receiving) sources.insert(position.first);
+  }
+  return sources;
+}
+
+void MatchTable::Forget(const absl::flat_hash_set<const Peer*>& sources) {
+  for (auto& [name, ends] : ends_)
+    std::erase_if(ends, [&](const auto& entry) { return sources.contains(entry.first); });
+  absl::erase_if(ends_, [](const auto& entry) { return entry.second.empty(); });
+  std::erase_if(earlier_ends_, [&](const auto& end) { return sources.contains(end.second.first); });
+  std::erase_if(blocked_, [&](const Peer* peer) { return sources.contains(peer); });
 }
 
 bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) {
@@ -410,8 +461,8 @@ bool MatchTable::ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket
       return entry.first.name == end.first &&
              arrived.lower_bound({position.first, 0}) != arrived.upper_bound(position);
     };
-    return (&receive.peer() == position.first || &receive.peer() == &anyone_) &&
-           next_ticket > position.second && std::none_of(slots_.begin(), slots_.end(), has_older);
+    return receive.TakesFrom(*position.first) && next_ticket > position.second &&
+           std::none_of(slots_.begin(), slots_.end(), has_older);
   });
   if (due == last) return false;
   NoteEndTaken(receive, due->second);
@@ -428,8 +479,10 @@ void MatchTable::OnSenderBlocked(Peer& source) {
 
 void MatchTable::UpdateWanted(Peer& source, const Entry& entry) {
   const Receives& waiting = entry.second.waiting;
-  source.inbound->SetWanted(entry.first,
-                            HasAfter(waiting, &source, 0) || HasAfter(waiting, &anyone_, 0));
+  const auto takes = [&](const ReceiveOperation& receive)
+                         REQUIRES_ENGINE { return receive.TakesFrom(source); };
+  source.inbound->SetWanted(entry.first, HasAfter(waiting, &source, 0) ||
+                                             FirstOf(waiting, &anyone_, takes) != waiting.end());
 }
 
 void MatchTable::OnSlotChanged(Slots::iterator entry) {

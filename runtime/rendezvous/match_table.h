@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <set>
@@ -9,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
+#include "absl/functional/function_ref.h"
 
 #include "dataplane/engine/progress_engine.h"
 #include "dataplane/link/receive_channel.h"
@@ -52,6 +54,18 @@ class MatchTable {
   // Rejects the unreceived messages of one step, or of all.
   void Drop(std::optional<int64_t> step, const absl::Status& for_peer) REQUIRES_ENGINE;
 
+  // For peers that are gone, and of which no message is left.
+  void Forget(const absl::flat_hash_set<const Peer*>& sources) REQUIRES_ENGINE;
+
+  // The sources of the messages that are unreceived or being received.
+  absl::flat_hash_set<const Peer*> Sources() const REQUIRES_ENGINE;
+
+  using UnreceivedVisitor =
+      absl::FunctionRef<void(const Peer& source, const Envelope&, Instant arrived_at)>;
+  void ForEachUnreceived(UnreceivedVisitor visit) const REQUIRES_ENGINE;
+  // Names an unreceived message that the receive may have been meant for. Empty if there is none.
+  std::string DescribeNearMiss(const ReceiveOperation& receive) const REQUIRES_ENGINE;
+
  private:
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
   using Position = std::pair<Peer*, uint64_t>;
@@ -73,6 +87,7 @@ class MatchTable {
     size_t unreceived = 0;      // Messages before the end, at all steps.
     bool told_anyone = false;   // A receive from any source has got the end.
     bool told_by_name = false;  // A receive that names the source has.
+    uint64_t ticket = 0;        // Of its latest entry in `drained_ends_`.
   };
 
   Slots::iterator FindOrAdd(const Key& key) REQUIRES_ENGINE;
@@ -96,6 +111,8 @@ class MatchTable {
 
   void OnEnd(Peer& source, const std::string& name) REQUIRES_ENGINE;
   StreamEnd* FindEnd(Peer& source, const std::string& name) REQUIRES_ENGINE;
+  void OnDrained(Peer& source, const std::string& name, StreamEnd& end) REQUIRES_ENGINE;
+  void ForgetOldEnds() REQUIRES_ENGINE;
   bool ServeEnd(ReceiveOperation& receive) REQUIRES_ENGINE;
   // `next_ticket` belongs to the message that the receive would take otherwise.
   bool ServeEarlierEnd(ReceiveOperation& receive, uint64_t next_ticket) REQUIRES_ENGINE;
@@ -115,6 +132,8 @@ class MatchTable {
   std::set<std::pair<std::string_view, Entry*>> slots_by_name_;
   uint64_t last_ticket_ = 0;
   absl::flat_hash_map<std::string, std::map<Peer*, StreamEnd>> ends_;
+  // The ends that no unreceived message comes before, oldest first. Only those may be forgotten.
+  std::deque<std::pair<std::string, Position>> drained_ends_;
   std::multimap<std::string, Position> earlier_ends_;  // Still to deliver, of reopened streams.
   std::set<Peer*> blocked_;                            // Senders that are out of credit.
   std::vector<Key> rematch_keys_;

@@ -24,10 +24,15 @@ void Operation::Begin(Rendezvous& rendezvous, const Endpoint& endpoint, absl::Du
 }
 
 std::string Operation::DescribeWithPeer() const {
-  return absl::StrCat(Describe(), " ", peer().text);
+  return absl::StrCat(Describe(), " ", DescribePeer());
 }
 
 std::string Operation::ExplainWait() const {
+  const std::string near_miss = DescribeNearMiss();
+  return absl::StrCat(DescribeCause(), near_miss.empty() ? "" : ", but ", near_miss);
+}
+
+std::string Operation::DescribeCause() const {
   if (!peer().departure.ok()) return std::string(peer().departure.message());
   if (!peer().is_anyone && !peer().present()) {
     return absl::StrCat(peer().text, " has not joined the session");
@@ -82,7 +87,7 @@ void Operation::Finish(const absl::Status& status) {
   if (engine().recording()) Record(status);
   deadline_.Cancel();
   peer().operations.erase(place_);
-  Conclude(status.ok() ? status : InContext(status, peer().text, peer().session));
+  Conclude(status.ok() ? status : InContext(status, DescribePeer(), peer().session));
   engine().Retire(std::move(endpoint_.peer));
   engine().Retire(std::move(self_));
 }

@@ -60,9 +60,13 @@ class Operation : public Completion, public std::enable_shared_from_this<Operati
   virtual std::string Describe() const = 0;
   // Why the operation has not finished although the link is up.
   virtual std::string DescribeWait() const REQUIRES_ENGINE = 0;
+  // Such as `"x" (step 4) from /job:a/replica:0/task:0 is waiting`, or empty.
+  virtual std::string DescribeNearMiss() const REQUIRES_ENGINE { return ""; }
+  virtual std::string DescribePeer() const REQUIRES_ENGINE { return peer().text; }
   virtual absl::Status AsRefusal(const absl::Status& status) const { return status; }
 
  private:
+  std::string DescribeCause() const REQUIRES_ENGINE;
   void OnDeadline() REQUIRES_ENGINE;
   void Record(const absl::Status& status) REQUIRES_ENGINE;
   absl::Status InContext(const absl::Status& status, std::string_view peer,

@@ -6,10 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 
 #include "base/device_name.h"
+#include "base/limits.h"
+#include "base/recent_set.h"
 #include "base/recycling.h"
 #include "dataplane/link/link.h"
 
@@ -31,6 +32,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
 
   uint64_t member_id = 0;  // 0 before it joins and after it departs.
   absl::Status departure;  // Why it is gone; OK if it is present or still to come.
+  Instant absent_since = Now();
   PeerAddress address;
   std::vector<DeviceId> devices;
 
@@ -41,8 +43,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   std::shared_ptr<ReceiveChannel> inbound;
   std::unique_ptr<Inbox> inbox;
 
-  RecyclingList<Operation*> operations;                 // Unfinished ones, oldest first.
-  absl::flat_hash_set<std::string> streams_ended_here;  // By this worker, towards the peer.
+  RecyclingList<Operation*> operations;                   // Unfinished ones, oldest first.
+  RecentSet<std::string> ended_streams{kEndedNamesKept};  // By this worker, towards the peer.
 };
 
 inline void Peer::Record(ProgressEngine& engine, Event& event, std::string_view what) {

@@ -279,7 +279,16 @@ std::string ReceiveOperation::Describe() const {
   return absl::StrCat("receive ", DescribeKey(key_), " from");
 }
 
+std::string ReceiveOperation::DescribePeer() const {
+  return filter_ != nullptr ? Quoted(filter_->text()) : peer().text;
+}
+
+std::string ReceiveOperation::DescribeNearMiss() const {
+  return settled_ || matched_ != nullptr ? "" : rendezvous().matches().DescribeNearMiss(*this);
+}
+
 std::string ReceiveOperation::DescribeWait() const {
+  if (settled_) return "its buffer is still in use, by the GPU or by a peer";
   if (allocating_ != nullptr) return "its GPU memory was still being allocated";
   if (matched_ != nullptr && matched_->waits_for_stream()) {
     return "the work before it on its stream has not finished";

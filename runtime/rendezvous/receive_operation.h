@@ -7,6 +7,7 @@
 #include "devices/device_manager.h"
 #include "devices/locator.h"
 #include "runtime/rendezvous/operation.h"
+#include "runtime/rendezvous/worker_filter.h"
 #include "tensorferry/session.h"
 
 namespace tensorferry {
@@ -23,6 +24,15 @@ class ReceiveOperation : public Operation {
   void WaitFor(GpuEvents earlier_work) { earlier_work_ = std::move(earlier_work); }
   absl::Status BindDevices(const DeviceManager& devices, const std::string& device);
 
+  // For a receive from any source.
+  void SetFilter(WorkerFilter filter) {
+    filter_ = std::make_unique<WorkerFilter>(std::move(filter));
+  }
+  bool TakesFrom(const Peer& source) const REQUIRES_ENGINE {
+    return peer().is_anyone ? filter_ == nullptr || filter_->Matches(source.name)
+                            : &peer() == &source;
+  }
+
   // The destination, if it is a single tensor.
   const StridedBytes& lone_destination() const { return destinations_[0].bytes; }
   const Key& key() const { return key_; }
@@ -30,8 +40,8 @@ class ReceiveOperation : public Operation {
   Tensor TakeTensor() { return std::exchange(message_.tensor, {}); }
   // For Rendezvous::PutBack, once the receive is done.
   absl::StatusOr<ByteBuffer> CopyBytes() const;
-  bool has_source() const REQUIRES_ENGINE { return source_ != nullptr; }
-  Peer* TakeSource() REQUIRES_ENGINE { return std::exchange(source_, nullptr); }
+  bool has_source() const REQUIRES_ENGINE { return !source_.expired(); }
+  std::shared_ptr<Peer> TakeSource() REQUIRES_ENGINE { return std::exchange(source_, {}).lock(); }
   bool has_message() const REQUIRES_ENGINE { return matched_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
@@ -76,6 +86,8 @@ class ReceiveOperation : public Operation {
   absl::Status Add(const std::string& name, const TensorView& out, Locator& locator);
   std::string Describe() const override;
   std::string DescribeWait() const override REQUIRES_ENGINE;
+  std::string DescribeNearMiss() const override REQUIRES_ENGINE;
+  std::string DescribePeer() const override REQUIRES_ENGINE;
 
   const Key key_;
   const size_t allocation_limit_;
@@ -84,6 +96,7 @@ class ReceiveOperation : public Operation {
   std::vector<Tie> ties_;  // Destinations that are the same memory.
   const DeviceManager* devices_ = nullptr;
   std::optional<DeviceId> device_;
+  std::unique_ptr<WorkerFilter> filter_;
   GpuEvents earlier_work_;
   Payload payload_;
   Message message_;
@@ -98,7 +111,7 @@ class ReceiveOperation : public Operation {
   Peer* matched_from_ GUARDED_BY_ENGINE = nullptr;
   bool overtaken_ GUARDED_BY_ENGINE = false;  // A later message on this key was delivered.
   // The message or end of stream that this receive consumed, for PutBack.
-  Peer* source_ GUARDED_BY_ENGINE = nullptr;
+  std::weak_ptr<Peer> source_ GUARDED_BY_ENGINE;
   uint64_t message_ticket_ GUARDED_BY_ENGINE = 0;
   Envelope envelope_ GUARDED_BY_ENGINE;
 };

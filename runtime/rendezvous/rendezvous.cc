@@ -1,12 +1,12 @@
 #include "runtime/rendezvous/rendezvous.h"
 
 #include "base/status.h"
+#include "runtime/broadcast/relay.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr size_t kMaxParsedNames = 1 << 16;
-constexpr size_t kGraphStepsRemembered = 10'000;
 
 Endpoint MakeAnyone(const std::string& session) {
   auto anyone = std::make_shared<Peer>();
@@ -33,7 +33,7 @@ class Rendezvous::PeerInbox : public Inbox {
   PeerInbox(Rendezvous& rendezvous, Peer& peer) : rendezvous_(rendezvous), peer_(peer) {}
 
   void OnArrival(std::unique_ptr<IncomingMessage> arrival) override REQUIRES_ENGINE {
-    const absl::Status aborted = rendezvous_.aborted_steps_.Find(arrival->envelope.key.step);
+    const absl::Status aborted = rendezvous_.CheckStep(arrival->envelope.key.step);
     if (!aborted.ok() && arrival->envelope.kind != Envelope::Kind::kEndOfStream) {
       return arrival->Reject(rendezvous_.StepAbortedForPeer(aborted));
     }
@@ -48,6 +48,14 @@ class Rendezvous::PeerInbox : public Inbox {
   }
   void OnWithdrawn(IncomingMessage& arrival, const absl::Status& status) override REQUIRES_ENGINE {
     rendezvous_.matches_.OnWithdrawn(peer_, arrival, status);
+  }
+  std::shared_ptr<RelayedPull> StartRelay(IncomingMessage& arrival,
+                                          const Payload& destination) override REQUIRES_ENGINE {
+    auto relay = std::make_shared<Relay>(rendezvous_.engine_.shared_from_this(), rendezvous_.port_,
+                                         peer_.text, arrival, destination);
+    rendezvous_.relays_.Add(relay);
+    relay->Begin();
+    return relay;
   }
   void OnSenderBlocked() override REQUIRES_ENGINE { rendezvous_.matches_.OnSenderBlocked(peer_); }
   void OnSenderClosed(const absl::Status& status) override REQUIRES_ENGINE {
@@ -67,8 +75,9 @@ Rendezvous::Rendezvous(ProgressEngine& engine, LinkManager& links, std::string s
       member_id_(member_id),
       devices_(devices),
       anyone_(MakeAnyone(session_)),
-      matches_(engine, *anyone_.peer),
+      matches_(engine_, *anyone_.peer),
       calls_(*this),
+      forget_timer_(engine_, [this]() REQUIRES_ENGINE { ForgetOldPeers(); }),
       port_(std::make_shared<SessionPort>(*this, session_)) {}
 
 // Starting operations.
@@ -85,7 +94,7 @@ absl::Status Rendezvous::Begin(Operation& operation, const std::string& peer,
 
 absl::Status Rendezvous::Continue(Operation& operation, const std::string& peer,
                                   absl::Duration timeout) {
-  if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(aborted_steps_.Find(*step));
+  if (const auto step = operation.step()) FERRY_RETURN_IF_ERROR(CheckStep(*step));
   FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint, Resolve(peer));
   operation.Begin(*this, *endpoint, timeout);
   Dispatch(operation);
@@ -94,10 +103,19 @@ absl::Status Rendezvous::Continue(Operation& operation, const std::string& peer,
 
 absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& options,
                                  absl::Duration timeout) {
-  FERRY_RETURN_IF_ERROR(aborted_steps_.Find(options.step));
+  FERRY_RETURN_IF_ERROR(CheckStep(options.step));
   FERRY_RETURN_IF_ERROR(receive.BindDevices(devices_, options.device));
-  FERRY_ASSIGN_OR_RETURN(const Endpoint* endpoint,
-                         options.source == kAny ? &anyone_ : Resolve(options.source));
+  const Endpoint* endpoint = &anyone_;
+  if (const auto known = parsed_names_.find(options.source); known != parsed_names_.end()) {
+    endpoint = &known->second;
+  } else if (options.source != kAny) {
+    FERRY_ASSIGN_OR_RETURN(std::optional<WorkerFilter> filter, WorkerFilter::Parse(options.source));
+    if (filter) {
+      receive.SetFilter(*std::move(filter));
+    } else {
+      FERRY_ASSIGN_OR_RETURN(endpoint, Resolve(options.source));
+    }
+  }
   receive.Begin(*this, *endpoint, timeout);
   // What a peer delivered before it departed can still be received.
   if (!endpoint->peer->departure.ok() || draining_) matches_.Rematch();
@@ -109,8 +127,8 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
 }
 
 void Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
-  Peer* source = receive.TakeSource();
-  if (source != nullptr && aborted_steps_.Find(receive.key().step).ok()) {
+  const std::shared_ptr<Peer> source = receive.TakeSource();
+  if (source != nullptr && CheckStep(receive.key().step).ok()) {
     matches_.PutBack(receive, *source, std::move(bytes));
   }
 }
@@ -141,8 +159,34 @@ std::shared_ptr<Peer> Rendezvous::PeerNamed(const WorkerName& name) {
     peer->name = name;
     peer->text = name.ToString();
     peer->inbox = std::make_unique<PeerInbox>(*this, *peer);
+    ScheduleForgetting();
   }
   return peer;
+}
+
+// A tenth more than is kept may gather, so that each search serves many departures.
+void Rendezvous::ScheduleForgetting() {
+  if (peers_.size() - present_.size() > absent_peers_kept_ + absent_peers_kept_ / 10)
+    forget_timer_.Set(Instant());
+}
+
+// A peer stays for as long as an operation waits for it, or a message from it is unreceived.
+void Rendezvous::ForgetOldPeers() {
+  const absl::flat_hash_set<const Peer*> sources = matches_.Sources();
+  std::vector<Peer*> idle;
+  for (const auto& [name, peer] : peers_) {
+    if (!peer->present() && peer->operations.empty() && !sources.contains(peer.get()))
+      idle.push_back(peer.get());
+  }
+  std::ranges::sort(idle, {}, &Peer::absent_since);
+  idle.resize(idle.size() - std::min(idle.size(), kDepartedPeersKept));
+  matches_.Forget({idle.begin(), idle.end()});
+  parsed_names_.clear();
+  for (Peer* peer : idle) {
+    calls_.Forget(*peer);
+    engine_.Retire(peers_.extract(peer->name).mapped());
+  }
+  absent_peers_kept_ = std::max(kDepartedPeersKept, peers_.size() - present_.size());
 }
 
 // Links and channels.
@@ -250,7 +294,7 @@ void Rendezvous::OnPeerJoined(Peer& peer, const v1::Member& member) {
                    Error(absl::StatusCode::kAborted, peer.text,
                          " has restarted or joined anew, so its earlier incarnation is stale"),
                    /*will_close_itself=*/false);
-    peer.streams_ended_here.clear();
+    peer.ended_streams.Clear();
     matches_.ReopenStreams(peer);
   }
   const v1::Worker& worker = member.worker();
@@ -267,6 +311,8 @@ void Rendezvous::OnPeerDeparted(Peer& peer, const absl::Status& status, bool wil
   if (peer.present()) present_.erase(peer.address.incarnation);
   peer.member_id = 0;
   peer.departure = status;
+  peer.absent_since = Now();
+  ScheduleForgetting();
   peer.link = nullptr;
   if (peer.inbound != nullptr) peer.inbound->Refuse(status, status);
   // A worker that leaves first answers what it took, and those answers may still be on their way.
@@ -282,8 +328,17 @@ absl::Status Rendezvous::StepAbortedForPeer(const absl::Status& status) const {
   return IsSecondary(status) ? AsSecondary(told) : told;
 }
 
+absl::Status Rendezvous::CheckStep(int64_t step) const {
+  absl::Status status = aborted_steps_.Find(step);
+  return status.ok() ? aborted_graph_steps_.Find(step) : status;
+}
+
 void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
-  aborted_steps_.Add(step, status);
+  if (CheckStep(step).ok()) aborted_steps_.Add(step, status);
+  EndStep(step, status);
+}
+
+void Rendezvous::EndStep(int64_t step, const absl::Status& status) {
   const absl::Status for_peer = StepAbortedForPeer(status);
   const auto interrupt = [&](Operation& operation) REQUIRES_ENGINE {
     if (operation.step() == step) operation.Interrupt(status, for_peer);
@@ -294,12 +349,9 @@ void Rendezvous::AbortStep(int64_t step, const absl::Status& status) {
 }
 
 void Rendezvous::AbortGraphStep(int64_t step, const absl::Status& status) {
-  if (!aborted_steps_.Find(step).ok()) return;
-  AbortStep(step, status);
-  aborted_graph_steps_.push_back(step);
-  if (aborted_graph_steps_.size() <= kGraphStepsRemembered) return;
-  aborted_steps_.Forget(aborted_graph_steps_.front());
-  aborted_graph_steps_.pop_front();
+  if (!CheckStep(step).ok()) return;
+  aborted_graph_steps_.Add(step, status);
+  EndStep(step, status);
 }
 
 void Rendezvous::BeginDraining() {
@@ -328,6 +380,7 @@ void Rendezvous::ForEachUnfinished(absl::FunctionRef<void(Operation&)> visit) co
 
 void Rendezvous::Abort(const absl::Status& status, const absl::Status& for_peers) {
   port_->Close(status);
+  forget_timer_.Cancel();
   calls_.Close(status, for_peers);
   const auto interrupt = [&](Operation& operation)
                              REQUIRES_ENGINE { operation.Interrupt(status, for_peers); };

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,6 +13,7 @@
 #include "dataplane/link/link_manager.h"
 #include "devices/device_manager.h"
 #include "proto/control.pb.h"
+#include "runtime/broadcast/relay_table.h"
 #include "runtime/calls/call_table.h"
 #include "runtime/rendezvous/aborted_steps.h"
 #include "runtime/rendezvous/match_table.h"
@@ -48,8 +48,9 @@ class Rendezvous {
   const std::shared_ptr<SessionPort>& port() const { return port_; }
 
   void AbortStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;
-  // Graph steps have random numbers and so share no entries. Only the latest are remembered.
   void AbortGraphStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;
+  // Fails if the step has been aborted.
+  absl::Status CheckStep(int64_t step) const REQUIRES_ENGINE;
   // Ends every operation and channel. Nothing else may be called afterwards.
   void Abort(const absl::Status& status, const absl::Status& for_peers) REQUIRES_ENGINE;
   // Refuses new work. Posted receives and messages that have arrived can still complete.
@@ -83,12 +84,16 @@ class Rendezvous {
   ProgressEngine& engine() { return engine_; }
   CallTable& calls() { return calls_; }
   MatchTable& matches() { return matches_; }
+  RelayTable& relays() { return relays_; }
 
  private:
   class PeerInbox;
 
   absl::StatusOr<const Endpoint*> Resolve(const std::string& text) REQUIRES_ENGINE;
   std::shared_ptr<Peer> PeerNamed(const WorkerName& name) REQUIRES_ENGINE;
+  void ForgetOldPeers() REQUIRES_ENGINE;
+  void ScheduleForgetting() REQUIRES_ENGINE;
+  void EndStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;
   Peer* PeerOn(const Link& link) const REQUIRES_ENGINE;
   static void Dispatch(Operation& operation) REQUIRES_ENGINE;
   void OnPeerJoined(Peer& peer, const v1::Member& member) REQUIRES_ENGINE;
@@ -110,9 +115,12 @@ class Rendezvous {
   absl::flat_hash_map<std::string, Endpoint> parsed_names_;  // Resolve's cache.
   const Endpoint anyone_;
   AbortedSteps aborted_steps_;
-  std::deque<int64_t> aborted_graph_steps_;
+  AbortedSteps aborted_graph_steps_;  // Apart, so that their random numbers displace no others.
   MatchTable matches_;
   CallTable calls_;
+  RelayTable relays_;
+  size_t absent_peers_kept_ = kDepartedPeersKept;  // At least, by the last ForgetOldPeers.
+  ProgressEngine::Timer forget_timer_;
   const std::shared_ptr<SessionPort> port_;
 };
 

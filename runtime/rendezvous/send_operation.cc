@@ -87,8 +87,8 @@ void SendOperation::OnPeerPresent() {
   if (channel_ != nullptr) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return OnSent(status, false);
   if (is_end()) {
-    peer().streams_ended_here.insert(envelope.key.name);
-  } else if (peer().streams_ended_here.contains(envelope.key.name)) {
+    peer().ended_streams.Add(envelope.key.name);
+  } else if (peer().ended_streams.Contains(envelope.key.name)) {
     return OnSent(absl::FailedPreconditionError("this worker has ended that stream"), false);
   }
   envelope.destination_device = peer_device();

@@ -23,7 +23,7 @@ class SendOperation : public Operation, public OutgoingMessage {
 
   std::optional<int64_t> step() const override;
   Summary Summarise() const override {
-    return {is_end() ? Activity::kCall : Activity::kSend, envelope.payload_size,
+    return {is_end() ? Activity::kCall : Activity::kSend, relayed ? 0 : envelope.payload_size,
             is_end() ? nullptr : &envelope.key};
   }
   void OnPeerPresent() override REQUIRES_ENGINE;

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 
+#include "base/limits.h"
 #include "base/text.h"
 
 namespace tensorferry {
@@ -16,6 +17,7 @@ std::vector<Membership::Event> Membership::Apply(const v1::SessionUpdate& update
     const absl::StatusOr<WorkerName> name = WorkerName::Parse(departure.name());
     if (!name.ok() || departure.version() <= version_) continue;
     departure.died() ? ids_.erase(*name) : ids_[*name] = kLeft;
+    if (!departure.died()) left_.push_back(*name);
     events.push_back({departure.died() ? Event::kDied : Event::kLeft, *name, departure.reason()});
   }
   absl::flat_hash_set<uint64_t> listed;
@@ -35,6 +37,10 @@ std::vector<Membership::Event> Membership::Apply(const v1::SessionUpdate& update
       return true;
     });
   }
+  for (; left_.size() > kDepartedPeersKept; left_.pop_front()) {
+    const auto entry = ids_.find(left_.front());
+    if (entry != ids_.end() && entry->second == kLeft) ids_.erase(entry);
+  }
   version_ = update.version();
   return events;
 }
@@ -45,6 +51,13 @@ std::vector<std::string> Membership::Names(std::string_view job) const {
     if (id != kLeft && (job.empty() || job == name.job)) names.push_back(name.ToString());
   }
   return names;
+}
+
+std::string Membership::NameOf(uint64_t member_id) const {
+  for (const auto& [name, id] : ids_) {
+    if (id == member_id && id != kLeft) return name.ToString();
+  }
+  return "";
 }
 
 std::string Membership::DescribeShortfall(const std::map<std::string, int>& wanted) const {

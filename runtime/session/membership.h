@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -40,11 +41,15 @@ class Membership {
   // left while this member was here counts as joined, even if one update told of both.
   std::string DescribeShortfall(const std::map<std::string, int>& wanted) const;
 
+  // Empty if it is no member's.
+  std::string NameOf(uint64_t member_id) const;
+
  private:
   static constexpr uint64_t kLeft = 0;
 
   uint64_t version_ = 0;
   std::map<WorkerName, uint64_t> ids_;  // Or kLeft.
+  std::deque<WorkerName> left_;         // The latest to leave, oldest first.
 };
 
 }  // namespace tensorferry

@@ -41,6 +41,7 @@ void SessionManager::Add(uint64_t handle, std::string name, DeviceManager device
   session->pools = std::make_unique<PoolTable>(rendezvous);
   session->lease_renewer = std::make_unique<LeaseRenewer>(engine_, rendezvous.port());
   session->publications = std::make_unique<PublicationTable>(rendezvous);
+  rendezvous.calls().AddService(rendezvous.relays());
   rendezvous.calls().AddService(*session->pools);
   rendezvous.calls().AddService(*session->lease_renewer);
   rendezvous.calls().AddService(*session->publications);

@@ -1,0 +1,71 @@
+// What a MatchTable tells people about the messages that nobody has received.
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+
+#include "runtime/rendezvous/match_table.h"
+#include "runtime/rendezvous/send_operation.h"
+
+namespace tensorferry {
+namespace {
+
+// Thousands of receives may time out together, under the engine lock.
+constexpr size_t kMaxKeysSearched = 1000;
+
+// Whether they differ only in case, or in one place of at most two characters.
+bool LookAlike(std::string_view a, std::string_view b) {
+  if (absl::EqualsIgnoreCase(Absl(a), Absl(b))) return true;
+  const size_t longer = std::max(a.size(), b.size());
+  const auto prefix = static_cast<size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+  a.remove_prefix(prefix);
+  b.remove_prefix(prefix);
+  const auto suffix = static_cast<size_t>(
+      std::mismatch(a.rbegin(), a.rend(), b.rbegin(), b.rend()).first - a.rbegin());
+  const size_t differing = longer - prefix - suffix;
+  return differing <= 2 && 2 * differing < longer;
+}
+
+}  // namespace
+
+void MatchTable::ForEachUnreceived(UnreceivedVisitor visit) const {
+  for (const auto& [key, slot] : slots_) {
+    for (const auto& [position, arrival] : slot.arrived)
+      visit(*position.first, arrival->envelope, arrival->arrived_at);
+  }
+}
+
+std::string MatchTable::DescribeNearMiss(const ReceiveOperation& receive) const {
+  const Key& wanted = receive.key();
+  // The fewer fields differ, the nearer. Among other steps, the closest is.
+  std::pair<int, uint64_t> least = {3, 0};
+  std::string nearest;
+  const auto consider = [&](const Entry& entry) REQUIRES_ENGINE {
+    const auto& [key, slot] = entry;
+    if (slot.arrived.empty() || !LookAlike(key.name, wanted.name)) return;
+    const bool is_own = slot.arrived.lower_bound({&receive.peer(), 0}) !=
+                        slot.arrived.upper_bound({&receive.peer(), UINT64_MAX});
+    const Peer& source = is_own ? receive.peer() : *slot.arrived.begin()->first.first;
+    const bool same_source = receive.TakesFrom(source);
+    const std::pair distance(
+        (key.name != wanted.name   ? 2
+         : key.step != wanted.step ? 1
+                                   : 0) +
+            (same_source ? 0 : 1),
+        static_cast<uint64_t>(std::max(key.step, wanted.step)) - std::min(key.step, wanted.step));
+    if (distance >= least || (key == wanted && slot.needs_rematch)) return;
+    least = distance;
+    nearest = absl::StrCat(
+        Quoted(key.name),
+        key.step != 0 || wanted.step != 0 ? absl::StrCat(" (step ", key.step, ")") : "", " from ",
+        source.text, " is waiting", distance.first == 0 ? " with another device" : "");
+  };
+
+  if (const auto same = slots_.find(wanted); same != slots_.end()) consider(*same);
+  size_t searched = 0;
+  for (auto next = slots_.begin(); next != slots_.end() && searched++ < kMaxKeysSearched; ++next)
+    consider(*next);
+  return nearest;
+}
+
+}  // namespace tensorferry
