@@ -1,5 +1,7 @@
 #include "python/native/calls.h"
 
+#include <limits>
+
 #include "python/native/objects.h"
 #include "tensorferry/errors.h"
 
@@ -7,6 +9,7 @@ namespace tensorferry::python {
 namespace {
 
 nb::handle error_types;
+thread_local BackgroundCall* background_call = nullptr;
 
 }  // namespace
 
@@ -31,7 +34,38 @@ void Check(const absl::Status& status) {
   throw nb::python_error();
 }
 
+BackgroundCall* BackgroundCall::Current() { return background_call; }
+
+void BackgroundCall::Enter() { background_call = this; }
+
+void BackgroundCall::Exit() {
+  background_call = nullptr;
+  SetUnderWay();
+}
+
+void BackgroundCall::Cancel() {
+  WithoutGil([&] { cancel_.request_stop(); });
+}
+
+void BackgroundCall::AwaitUnderWay() const {
+  WaitInSlices(std::numeric_limits<double>::infinity(), [&](absl::Duration slice) {
+    return under_way_.WaitForNotificationWithTimeout(slice);
+  });
+}
+
+void BackgroundCall::SetUnderWay() {
+  if (!under_way_.HasBeenNotified()) under_way_.Notify();
+}
+
+void CheckSignals() {
+  RunSignalHandlers();
+  if (background_call != nullptr && background_call->cancelled().stop_requested()) {
+    Check(absl::CancelledError("the call was cancelled"));
+  }
+}
+
 void RunWithoutGil(absl::FunctionRef<void()> work) {
+  if (background_call != nullptr) background_call->SetUnderWay();
   PyThreadState* state = PyEval_SaveThread();
   work();
   ParkingAtExit([&] {

@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
 
 #include "python/native/types.h"
 #include "tensorferry/options.h"
@@ -31,6 +32,31 @@ T Checked(absl::StatusOr<T> result) {
 }
 inline void Checked(const absl::Status& status) { Check(status); }
 
+// What Ctrl-C is to the main thread, this is to a thread of _sessions/background.py.
+class BackgroundCall {
+ public:
+  // That of this thread, or null.
+  static BackgroundCall* Current();
+
+  // The call's thread makes its native calls between these.
+  void Enter();
+  void Exit();
+
+  // Makes its waits, now and later, end with CANCELLED.
+  void Cancel();
+  std::stop_token cancelled() const { return cancel_.get_token(); }
+
+  // Returns once the call has first given up the GIL, or has ended. By then it has read its
+  // arguments.
+  void AwaitUnderWay() const;
+  void SetUnderWay();
+  bool is_under_way() const { return under_way_.HasBeenNotified(); }
+
+ private:
+  std::stop_source cancel_;
+  absl::Notification under_way_;
+};
+
 void RunWithoutGil(absl::FunctionRef<void()> work);
 
 // Returns work(), which runs with the GIL released and must not throw.
@@ -46,18 +72,26 @@ auto WithoutGil(Work work) {
 }
 
 // Runs Python's signal handlers, and raises what they raise.
-inline void CheckSignals() {
+inline void RunSignalHandlers() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
+
+// The same, and raises Cancelled if this thread's BackgroundCall is.
+void CheckSignals();
 
 // Calls wait(a short time) without the GIL until it returns true or `seconds` have passed, and
 // returns its last answer. In between, it calls CheckSignals.
 bool WaitInSlices(double seconds, absl::FunctionRef<bool(absl::Duration)> wait);
 
 // Runs call(stop_token) on another thread, so that this one can run Python's signal handlers. If
-// one raises, the call is cancelled.
+// one raises, the call is cancelled. A BackgroundCall has no signals, and makes the call itself.
 template <typename Call>
 auto Interruptibly(Call call) {
+  if (const BackgroundCall* background = BackgroundCall::Current()) {
+    auto result = std::async(std::launch::deferred, call, background->cancelled());
+    WithoutGil([&] { result.wait(); });
+    return result.get();
+  }
   std::stop_source interrupt;
   auto result = std::async(std::launch::async, call, interrupt.get_token());
   const auto ready = [&] {

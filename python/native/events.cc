@@ -65,6 +65,14 @@ void PostDone(uint64_t token) {
 void BindEvents(nb::module_& module) {
   module.def("open_events", &OpenEvents);
   module.def("take_events", &TakeEvents);
+  module.def("post_done", &PostDone);
+  nb::class_<BackgroundCall>(module, "BackgroundCall")
+      .def(nb::init<>())
+      .def("enter", &BackgroundCall::Enter)
+      .def("exit", &BackgroundCall::Exit)
+      .def("cancel", &BackgroundCall::Cancel)
+      .def("is_under_way", &BackgroundCall::is_under_way)
+      .def("await_under_way", &BackgroundCall::AwaitUnderWay);
 }
 
 }  // namespace tensorferry::python

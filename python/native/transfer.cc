@@ -36,7 +36,7 @@ class Transfer::Turn {
   explicit Turn(Transfer& transfer) : taken_(transfer.in_turn_) {
     while (taken_) {
       WithoutGil([] { absl::SleepFor(absl::Microseconds(100)); });
-      CheckSignals();
+      RunSignalHandlers();
     }
     taken_ = true;
   }
@@ -78,7 +78,7 @@ bool Transfer::Wait(double seconds) {
 
 nb::any Transfer::Value() {
   Wait(kForever);
-  CheckSignals();
+  RunSignalHandlers();
   const Turn turn(*this);
   seen_ = true;
   if (given_back_) Check(absl::CancelledError("the task that awaited this receive was cancelled"));
@@ -97,9 +97,15 @@ nb::any Transfer::Value() {
 }
 
 nb::any Transfer::Finish() {
+  if (const BackgroundCall* background = BackgroundCall::Current()) {
+    WithoutGil([&] {
+      const std::stop_callback pass_on(background->cancelled(), [this] { Cancel(); });
+      future_->Wait(absl::InfiniteDuration()).IgnoreError();
+    });
+  }
   try {
     Wait(kForever);
-    CheckSignals();
+    RunSignalHandlers();
   } catch (const nb::python_error&) {
     receiver_.is_valid() ? Unreceive() : Cancel();
     Wait(kForever);
@@ -107,7 +113,7 @@ nb::any Transfer::Finish() {
   }
   try {
     nb::any value = Value();
-    CheckSignals();
+    RunSignalHandlers();
     return value;
   } catch (const nb::python_error& error) {
     // Just as the message came.
@@ -170,6 +176,7 @@ void BindTransfer(nb::module_& module) {
              transfer.SetEnding({ObjectOf(then), ObjectOf(convert), {}});
            })
       .def("done", &Transfer::Done)
+      .def("ok", &Transfer::Ok)
       .def("cancel", &Transfer::Cancel)
       .def("post_when_done", &Transfer::PostWhenDone)
       .def("wait", &Transfer::Wait)

@@ -44,6 +44,8 @@ class Transfer {
   // Whether it has ended. Its tensors are then free.
   bool Done();
   void Cancel() const { future_->Cancel(); }
+  // Whether it has ended well. This does not count as seeing its value.
+  bool Ok() const { return future_->Wait(absl::ZeroDuration()).ok(); }
   // Calls PostDone(token) once the transfer is done.
   void PostWhenDone(uint64_t token) const;
   // Whether it is done. Raises what a signal handler raises.

@@ -1,7 +1,18 @@
 """Moves tensors between processes over shared memory, RDMA or TCP."""
 
 from . import _core
-from ._cluster.client import Client, ClusterInfo, OpInfo, SessionInfo, WaitInfo, WorkerInfo
+from ._cluster.client import (
+    Client,
+    ClusterInfo,
+    LeaseInfo,
+    MessageInfo,
+    OpInfo,
+    PoolInfo,
+    PublicationInfo,
+    SessionInfo,
+    WaitInfo,
+    WorkerInfo,
+)
 from ._cluster.master import Master
 from ._cluster.trace import Trace, TraceInfo
 from ._cluster.worker import Registration, Worker
@@ -26,7 +37,7 @@ from ._jobs.consumer import Consumer
 from ._jobs.datasets import Dataset, DatasetInfo, Task, ranges
 from ._jobs.elements import Element
 from ._sessions.future import Future, wait
-from ._sessions.pool import Lease, Pool
+from ._sessions.pool import Lease, Pool, make_ticket
 from ._sessions.publication import Fetched, Publication
 from ._sessions.remote_pool import Layer, PreparedTransfer, RemotePool
 from ._sessions.session import ANY, Message, Path, Session
@@ -61,10 +72,12 @@ __all__ = [
     "JobInfo",
     "Layer",
     "Lease",
+    "LeaseInfo",
     "Master",
     "MemberChange",
     "MemberWatch",
     "Message",
+    "MessageInfo",
     "NotFound",
     "Op",
     "OpInfo",
@@ -72,8 +85,10 @@ __all__ = [
     "PartialRun",
     "Path",
     "Pool",
+    "PoolInfo",
     "PreparedTransfer",
     "Publication",
+    "PublicationInfo",
     "Registration",
     "RemotePool",
     "ResourceExhausted",
@@ -96,6 +111,7 @@ __all__ = [
     "Worker",
     "WorkerHistory",
     "WorkerInfo",
+    "make_ticket",
     "op",
     "ranges",
     "sink",

@@ -8,6 +8,7 @@ from .. import _core
 from .._common import events
 from .._common.arguments import Timeout, seconds, seconds_or
 from .._common.credentials import FilePath, Tls, credentials
+from .._sessions.background import nonblocking
 
 
 class Master:
@@ -82,6 +83,8 @@ class Master:
     def wait(self, timeout: Timeout = None) -> bool:
         """Whether it stopped within `timeout` (no limit by default). Its watchdog is an error."""
         return self._native.wait(seconds_or(timeout, math.inf))
+
+    iwait = nonblocking(wait)
 
     def close(self) -> None:
         """Stops it. Transfers between connected workers go on. Repeatable."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .. import _core
+from .._sessions.background import AsyncExit, nonblocking
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class TraceInfo:
     """The servers of which something may be missing, each with the cause."""
 
 
-class Trace:
+class Trace(AsyncExit):
     """A recording that `Client.trace` has begun. Dropped unfinished, it writes nothing."""
 
     def __init__(self, native: _core.Trace) -> None:
@@ -31,3 +32,5 @@ class Trace:
     def finish(self) -> TraceInfo:
         """Ends the recording, and writes the file. Repeatable."""
         return TraceInfo(*self._native.finish())
+
+    ifinish = nonblocking(finish)

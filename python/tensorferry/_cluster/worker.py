@@ -6,7 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._common import events
@@ -28,10 +28,16 @@ from .._errors import InvalidArgument
 from .._graphs.ops import Op, OpThreads
 from .._jobs.client_calls import JobInfo, job_name
 from .._jobs.consumer import Consumer
+from .._sessions.background import AsyncExit, nonblocking
+from .._sessions.future import Future
 from .._sessions.session import Session
 from .._tensors.results import to_python
 from .._tensors.views import NUMPY, TORCH, Viewer, dtype_and_library
 from .embedded_master import EmbeddedMaster
+from .worker_options import WorkerOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack  # `typing` has it from Python 3.11.
 
 
 class Registration:
@@ -81,7 +87,7 @@ def _stop(native: _core.Worker, ops: _core.OpQueue, embedded: list[EmbeddedMaste
         embedded.pop().stop_after_workers()
 
 
-class Worker:
+class Worker(AsyncExit):
     """A named member of a cluster, usually one to a process. It is registered once it is made.
 
     An argument that is left as None takes the TENSORFERRY_* variable of the `worker` command's
@@ -223,8 +229,23 @@ class Worker:
         self.device = f"cuda:{gpus[0]}" if gpus and len(gpus) == 1 else "cpu"
 
     @classmethod
+    def istart(
+        cls, name: str | None = None, master: str | None = None, **options: "Unpack[WorkerOptions]"
+    ) -> "Future[Worker]":
+        """As `Worker(...)`, without waiting for the master."""
+
+        def start() -> Worker:
+            return cls(name, master, **options)
+
+        return nonblocking(start, undo=cls.close)()
+
+    @classmethod
     def from_env(
-        cls, job: str | None = None, replica: int = 0, master: str | None = None, **options: Any
+        cls,
+        job: str | None = None,
+        replica: int = 0,
+        master: str | None = None,
+        **options: "Unpack[WorkerOptions]",
     ) -> "Worker":
         """Takes task and GPU from torchrun, Open MPI, Slurm or a Kubernetes indexed Job.
 
@@ -266,6 +287,17 @@ class Worker:
         worker.world_size = launch.world_size
         return worker
 
+    @classmethod
+    def ifrom_env(
+        cls,
+        job: str | None = None,
+        replica: int = 0,
+        master: str | None = None,
+        **options: "Unpack[WorkerOptions]",
+    ) -> "Future[Worker]":
+        """As `from_env`, without waiting for the master."""
+        return nonblocking(cls.from_env, undo=cls.close)(job, replica, master, **options)
+
     def __enter__(self) -> "Worker":
         return self
 
@@ -278,7 +310,7 @@ class Worker:
     def join(
         self,
         name: str,
-        wait_for: Mapping[str, int] | None = None,
+        wait_for: Mapping[str, int | None] | None = None,
         *,
         timeout: Timeout = None,
         filters: str | Iterable[str] = (),
@@ -290,12 +322,18 @@ class Worker:
         """Creates the session or attaches to it.
 
         It waits until each job in `wait_for` has at least that many members, this one included.
+        A count may be `world_size`, which is refused if it is None.
         Whoever creates it decides whether members keep its resources apart (`isolated`), whether
         one's death ends it (`fail_fast`), and how long it is kept once nobody holds it (`lease`).
         `filters` and `cluster` put other workers in, as for `Client.create_session`.
         """
         if not isinstance(wait_for, Mapping | None):
             raise TypeError(f"wait_for must be like {{'trainer': 2}}, not {wait_for!r}")
+        if unknown := [job for job, count in (wait_for or {}).items() if count is None]:
+            raise TypeError(
+                f"wait_for[{unknown[0]!r}] must be a whole number, not None; if it is the worker's "
+                "world_size, which not every launcher tells, set WORLD_SIZE"
+            )
         counts = {
             job: whole(count, f"wait_for[{job!r}]") for job, count in (wait_for or {}).items()
         }
@@ -304,6 +342,8 @@ class Worker:
         session = Session(native, name, self, self.device)
         self._sessions.add(session)
         return session
+
+    ijoin = nonblocking(join, undo=Session.leave)
 
     def consume(
         self,
@@ -340,6 +380,8 @@ class Worker:
         }
         return Consumer(_core.consume(self._native, job_name(job), options), self, convert, limit)
 
+    iconsume = nonblocking(consume, undo=Consumer.close)
+
     def empty(self, shape: int | Iterable[int], dtype: Any) -> Any:
         """An uninitialised host tensor, from which peers on this host copy directly.
 
@@ -367,8 +409,12 @@ class Worker:
         """Whether it stopped within `timeout` (no limit by default). Its watchdog is an error."""
         return self._native.wait(seconds_or(timeout, math.inf))
 
+    iwait = nonblocking(wait)
+
     def close(self) -> None:
         """Cancels what is under way, leaves every session and unregisters. Repeatable."""
         self._stop()
         for session in list(self._sessions):
             session._stop_sharing()
+
+    iclose = nonblocking(close)

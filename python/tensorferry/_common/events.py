@@ -5,9 +5,11 @@ import contextlib
 import itertools
 import logging
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from .. import _core
 from .._errors import FailedPrecondition, ResourceExhausted
@@ -17,10 +19,15 @@ logger = logging.getLogger("tensorferry")
 _LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
 _LEVELS_BY_NAME = {logging.getLevelName(level).lower(): level for level in _LEVELS}
 _tokens = itertools.count()
-_waiting: dict[int, tuple[_core.Transfer, Callable[[], None]]] = {}
+_waiting: dict[int, tuple["Posting", Callable[[], None]]] = {}
 _starting = threading.Lock()
 _started_in: int | None = None
 _level_from_variable = False
+_callbacks: queue.SimpleQueue[Callable[[], object]] | None = None
+
+
+class Posting(Protocol):
+    def post_when_done(self, token: int, /) -> None: ...
 
 
 def start() -> None:
@@ -72,11 +79,41 @@ def _log(level: int, line: str) -> None:
         logger.log(level, "%s", line)
 
 
-def when_done(transfer: _core.Transfer, callback: Callable[[], None]) -> None:
+def when_done(transfer: Posting, callback: Callable[[], None]) -> None:
     """Keeps both until the transfer is done, and then calls back from the events thread."""
     token = next(_tokens)
     _waiting[token] = transfer, callback
     transfer.post_when_done(token)
+
+
+def callback_queue() -> queue.SimpleQueue[Callable[[], object]]:
+    """For users' callbacks. They have a thread of their own, so a slow one delays no `await`."""
+    global _callbacks
+    with _starting:
+        if _callbacks is None:
+            callbacks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+            with starting_threads():
+                threading.Thread(
+                    target=_run_callbacks,
+                    args=[callbacks],
+                    name="tensorferry-callbacks",
+                    daemon=True,
+                ).start()
+            _callbacks = callbacks
+        return _callbacks
+
+
+def run_callback(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        logger.exception("a future's callback failed")
+
+
+def _run_callbacks(callbacks: queue.SimpleQueue[Callable[[], object]]) -> None:
+    while True:
+        with contextlib.suppress(BaseException):  # Such as SystemExit: others' must still run.
+            run_callback(callbacks.get())
 
 
 def _run(wake_fd: int) -> None:

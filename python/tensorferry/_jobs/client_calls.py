@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._common.arguments import Function, Timeout, seconds, strings, text, whole
+from .._sessions.background import nonblocking
 from .datasets import (
     Dataset,
     DatasetInfo,
@@ -207,3 +208,13 @@ class JobCalls:
     def cancel_job(self, job: str | JobInfo, *, timeout: Timeout = None) -> JobInfo:
         """A job that has ended stays as it is."""
         return _info(_core.cancel_job(self._native, job_name(job), seconds(timeout)))
+
+    icreate_dataset = nonblocking(create_dataset)
+    iread_dataset = nonblocking(read_dataset)
+    ilist_datasets = nonblocking(list_datasets)
+    idelete_dataset = nonblocking(delete_dataset)
+    isubmit_job = nonblocking(submit_job)
+    idescribe_job = nonblocking(describe_job)
+    ilist_jobs = nonblocking(list_jobs)
+    iwait_job = nonblocking(wait_job)
+    icancel_job = nonblocking(cancel_job)

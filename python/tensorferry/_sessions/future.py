@@ -3,16 +3,30 @@
 import contextlib
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from .. import _core
 from .._common import events
 from .._common.arguments import Timeout, seconds_or
 from .._errors import Cancelled, EndOfStream, Error, StillPending
+from .completion import Completion, call_on_loop
+from .coroutine import CoroutineUntilHashed
 
 T = TypeVar("T")
+Done = TypeVar("Done", bound=Completion[Any])
+
+
+class Work(events.Posting, Protocol):
+    """A `_core.Transfer`, or a call on a thread of background.py."""
+
+    def done(self) -> bool: ...
+    def cancel(self) -> None: ...
+    def wait(self, seconds: float, /) -> bool: ...
+    def value(self) -> Any: ...
+    def take_back(self) -> None: ...
 
 
 def _finish_dropped(transfer: _core.Transfer) -> None:
@@ -42,18 +56,18 @@ def _waiter_type() -> Any:
     return Waiter
 
 
-class Future(Generic[T]):
+class Future(CoroutineUntilHashed[T]):
     """The outcome of `isend`, `irecv`, `ifetch` and the like. It can be awaited.
 
     Its tensors are in use until it is done. If it is dropped before, the transfer goes on and keeps
     them alive, unless it is a receive without `out`, whose message is left for the next one.
     """
 
-    __slots__ = "_awaits", "_transfer"
+    __slots__ = ("_transfer",)
 
-    def __init__(self, transfer: _core.Transfer) -> None:
+    def __init__(self, transfer: Work) -> None:
         self._transfer = transfer  # Which has been detached from its call.
-        self._awaits: dict[object, Generator[Any, None, T]] = {}  # By task.
+        self._awaits = {}
 
     def done(self) -> bool:
         """Whether it has ended, well or not. Its tensors are then free."""
@@ -74,6 +88,14 @@ class Future(Generic[T]):
         value: T = self._transfer.value()
         return value
 
+    def exception(self, timeout: Timeout = None) -> Exception | None:
+        """Waits as `wait` does, and returns the error that it would raise, or None."""
+        transfer = self._transfer
+        # `asyncio.wait` asks, and that must not count as taking a receive's message.
+        if isinstance(transfer, _core.Transfer) and not transfer.is_wanted() and transfer.ok():
+            return None
+        return super().exception(timeout)
+
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the task that awaits cancels the transfer. A receive leaves its message."""
         import asyncio
@@ -85,36 +107,8 @@ class Future(Generic[T]):
             raise
         return self.wait()
 
-    # These three make it a coroutine. Otherwise asyncio would wrap it in one, and a task that is
-    # cancelled before its first step, as by `wait_for(future, 0)`, would never tell it.
-
-    def send(self, _value: None) -> Any:
-        return self._resume(self.__await__, next)
-
-    def throw(self, error: Any, *_details: Any) -> Any:
-        def unstarted() -> Generator[Any, None, T]:
-            yield from self._give_up()
-            raise error
-
-        return self._resume(unstarted, lambda steps: steps.throw(error))
-
-    def close(self) -> None:
-        self._awaits.clear()
-
-    def _resume(
-        self,
-        start: Callable[[], Generator[Any, None, T]],
-        go_on: Callable[[Generator[Any, None, T]], Any],
-    ) -> Any:
-        import asyncio
-
-        task = asyncio.current_task()
-        if steps := self._awaits.pop(task, None):
-            awaited = go_on(steps)
-        else:
-            awaited = next(steps := start())
-        self._awaits[task] = steps
-        return awaited
+    def _when_done(self, notify: Callable[[], None]) -> None:
+        events.when_done(self._transfer, notify)
 
     def _until_done(self) -> Generator[Any, None, None]:
         import asyncio
@@ -123,12 +117,9 @@ class Future(Generic[T]):
             return
         loop = asyncio.get_running_loop()
         waiter = _waiter_type()(self._transfer.take_back)
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(lambda: waiter.done() or waiter.set_result(None))
-
-        events.when_done(self._transfer, wake)
+        self._when_done(
+            functools.partial(call_on_loop, loop, lambda: waiter.done() or waiter.set_result(None))
+        )
         yield from waiter
 
     def _give_up(self) -> Generator[Any, None, None]:
@@ -141,7 +132,7 @@ class Future(Generic[T]):
 
     def __del__(self) -> None:
         transfer = self._transfer
-        if transfer.seen():
+        if not isinstance(transfer, _core.Transfer) or transfer.seen():
             return
         if not transfer.is_wanted():
             transfer.take_back()
@@ -168,19 +159,54 @@ def future_of(
     return Future(transfer)
 
 
-def wait(futures: Iterable[Future[T]], timeout: Timeout = None) -> list[T]:
+@overload
+def wait(
+    futures: Iterable[Future[T]], timeout: Timeout = None, *, first: Literal[False] = False
+) -> list[T]: ...
+
+
+@overload
+def wait(
+    futures: Iterable[Done], timeout: Timeout = None, *, first: Literal[True]
+) -> tuple[list[Done], list[Done]]: ...
+
+
+def wait(futures: Iterable[Any], timeout: Timeout = None, *, first: bool = False) -> Any:
     """Waits until all are done. Returns their results, or raises the first one's error.
 
-    `timeout` ends only this wait, with `StillPending`.
+    With `first` it waits until any is done, well or not, and returns two lists in the given order:
+    the futures that are done, and the others. `timeout` ends only this wait, with `StillPending`.
     """
-    pending = list(futures)
-    if others := [each for each in pending if not isinstance(each, Future)]:
+    given = list(futures)
+    if others := [each for each in given if not isinstance(each, Completion if first else Future)]:
         raise TypeError(f"{others[0]!r} is not a tensorferry.Future")
-    deadline = time.monotonic() + seconds_or(timeout, math.inf)
-    for future in pending:
-        if not future._transfer.wait(max(0.0, deadline - time.monotonic())):
-            count = sum(not each.done() for each in pending)
-            raise StillPending(
-                f"{count} of {len(pending)} transfers are not done after {timeout} s; they go on"
-            )
-    return [future.wait() for future in pending]
+    limit = seconds_or(timeout, math.inf)
+    if first:
+        done, pending = _wait_for_any(given, limit)
+        if done or not pending:
+            return done, pending
+    else:
+        deadline = time.monotonic() + limit
+        if all(each._transfer.wait(max(0.0, deadline - time.monotonic())) for each in given):
+            return [future.wait() for future in given]
+        pending = [each for each in given if not each.done()]
+    raise StillPending(
+        f"{len(pending)} of {len(given)} transfers are not done after {timeout} s; they go on"
+    )
+
+
+def _wait_for_any(futures: list[Done], seconds: float) -> tuple[list[Done], list[Done]]:
+    if futures and not any(future.done() for future in futures):
+        ended = threading.Event()
+        try:
+            for future in futures:
+                future._listen(ended, ended.set)
+            ended.wait(min(seconds, threading.TIMEOUT_MAX))
+        finally:
+            for future in futures:
+                future._stop_listening(ended)
+    done: list[Done] = []
+    pending: list[Done] = []
+    for future in futures:
+        (done if future.done() else pending).append(future)
+    return done, pending

@@ -9,6 +9,7 @@ from .._errors import InvalidArgument
 from .._graphs.graph import Graph, Names, names, native_graph
 from .._tensors.results import to_graph_value
 from .._tensors.views import Viewer, as_tensor
+from .background import nonblocking
 from .future import Future, future_of
 from .sharing import Sharing
 
@@ -177,6 +178,8 @@ class PartialRun:
                 self._native.run(arguments.feeds, names(fetches, "fetches"), arguments.options)
             )
 
+    irun = nonblocking(run)
+
     def cancel(self) -> None:
         """Aborts the step, unless it is over."""
         self._native.cancel()
@@ -265,3 +268,8 @@ class Steps(Sharing):
             seconds(timeout),
         )
         return PartialRun(native, self)
+
+    iextend = nonblocking(extend)
+    irun = nonblocking(run)
+    imake_callable = nonblocking(make_callable, undo=Callable.release)
+    ipartial_run = nonblocking(partial_run, undo=PartialRun.cancel)
