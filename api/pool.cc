@@ -1,11 +1,61 @@
-// The owner's side of pools: Session::Expose, Pool and BlockLease.
+// The owner's side of pools: Session::Expose, Pool, BlockLease and MakeTicket.
 #include "tensorferry/pool.h"
+
+#include "absl/time/clock.h"
 
 #include "api/session_impl.h"
 #include "base/limits.h"
 #include "worker/registered_ranges.h"
 
 namespace tensorferry {
+
+namespace {
+
+// Done once no peer uses a closed pool's tensors, or has them mapped.
+class PoolClosing : public Completion, public std::enable_shared_from_this<PoolClosing> {
+ public:
+  explicit PoolClosing(std::shared_ptr<ProgressEngine> engine)
+      : Completion(std::move(engine)),
+        patience_(this->engine(), [this]() REQUIRES_ENGINE { Finish(); }) {}
+
+  // `links` must last until this is done. Only the first call counts.
+  void Begin(ExposedPool& pool, LinkManager& links) REQUIRES_ENGINE {
+    if (std::exchange(begun_, true)) return;
+    pool.WhenUnused([self = shared_from_this(), &links, extents = GpuExtentsOf(pool.layers())]()
+                        REQUIRES_ENGINE { self->Unmap(links, extents); });
+  }
+  void Interrupt(const absl::Status&, const absl::Status&) override {}
+
+ private:
+  void Unmap(LinkManager& links, const std::vector<MutableBytes>& extents) REQUIRES_ENGINE {
+    if (extents.empty()) return Finish();
+    patience_.Set(After(absl::Seconds(1)));  // A peer's GPU may be waiting for the owner.
+    links.Unmap(extents, std::make_shared<UnmapHold::element_type>(
+                             [self = shared_from_this()]() REQUIRES_ENGINE { self->Finish(); }));
+  }
+  void Finish() REQUIRES_ENGINE {
+    patience_.Cancel();
+    if (!done()) Conclude(absl::OkStatus());
+  }
+
+  bool begun_ GUARDED_BY_ENGINE = false;
+  ProgressEngine::Timer patience_;
+};
+
+absl::StatusOr<Ticket> TicketToLeaseUnder(const std::string& text) {
+  if (text.empty()) return Ticket{.id = RandomId()};
+  absl::StatusOr<Ticket> ticket = Ticket::Parse(text, /*pool_id=*/0);
+  if (ticket.ok() && ticket->in_advance()) return ticket;
+  return Invalid(Quoted(text), " is not a ticket from make_ticket or MakeTicket");
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> MakeTicket(absl::Duration ttl) {
+  const absl::StatusOr<Ticket> ticket = Ticket::MakeInAdvance(ttl, absl::Now());
+  if (!ticket.ok()) return WithContext("make a ticket", ticket.status());
+  return ticket->ToText(/*pool_id=*/0);
+}
 
 struct BlockLease::Impl {
   std::shared_ptr<ProgressEngine> engine;
@@ -36,29 +86,27 @@ void BlockLease::Revoke() const {
 
 struct Pool::Impl {
   Impl(SessionRef ref, const Locator& locator) : ref(std::move(ref)), locator(locator) {}
-  ~Impl() { Close(); }
+  ~Impl() { Close().Wait().IgnoreError(); }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
-  void Close() {
-    if (pool == nullptr || ref.forked()) return;
-    const auto unused = std::make_shared<Signal<bool>>(ref.engine());
-    {
+  Future<void> Close() {
+    if (pool == nullptr) return {};
+    if (!ref.forked()) {
       const ProgressEngine::Lock lock(*ref.engine());
       if (const auto session = ref.Find(); session.ok()) (*session)->pools->Remove(*pool);
       pool->Close(absl::FailedPreconditionError("the pool is closed"));
-      pool->WhenUnused([unused]() REQUIRES_ENGINE { unused->Raise(true); });
+      closing->Begin(*pool, ref.runtime->links());
       registered = {};
     }
-    unused->Wait(absl::InfiniteDuration()).IgnoreError();
-    if (!unmapped.exchange(true)) ref.runtime->UnmapInPeers(GpuExtentsOf(pool->layers()));
+    return Future<void>(closing);
   }
 
   const SessionRef ref;
   const Locator locator;
   std::shared_ptr<ExposedPool> pool;
   RegisteredRanges registered;
-  std::atomic<bool> unmapped = false;
+  const std::shared_ptr<PoolClosing> closing = std::make_shared<PoolClosing>(ref.engine());
 };
 
 absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& layers,
@@ -76,7 +124,7 @@ absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& l
     for (const PagedTensor& tensor : tensors) {
       impl->registered.Add(ref.runtime->transports(), tensor.extent, tensor.gpu);
     }
-    impl->pool = std::make_shared<ExposedPool>(std::string(name), std::move(tensors),
+    impl->pool = std::make_shared<ExposedPool>(*ref.engine(), std::string(name), std::move(tensors),
                                                std::move(earlier_work), options);
     FERRY_RETURN_IF_ERROR(impl_->With([&](WorkerSession& session) REQUIRES_ENGINE {
       FERRY_RETURN_IF_ERROR(locator.CheckAmong(session.devices));
@@ -93,6 +141,7 @@ absl::StatusOr<BlockLease> Pool::Lease(std::vector<int64_t> index, const LeaseOp
     FERRY_RETURN_IF_ERROR(ref.CheckProcess());
     if (options.ttl <= absl::ZeroDuration()) return Invalid("ttl must be above 0");
     if (options.readers < 1) return Invalid("readers must be at least 1");
+    FERRY_ASSIGN_OR_RETURN(const Ticket ticket, TicketToLeaseUnder(options.ticket));
     auto blocks = std::make_shared<const BlockIndex>(std::move(index));
     FERRY_RETURN_IF_ERROR(impl_->pool->CheckIndex(*blocks));
     FERRY_ASSIGN_OR_RETURN(GpuEvents earlier_work, impl_->locator.RecordEvents(options.stream));
@@ -101,14 +150,16 @@ absl::StatusOr<BlockLease> Pool::Lease(std::vector<int64_t> index, const LeaseOp
     const ProgressEngine::Lock lock(*ref.engine());
     FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
     if (session->rendezvous->draining()) return ShuttingDown();
-    FERRY_ASSIGN_OR_RETURN(std::string ticket, impl_->pool->Lend(lease));
+    FERRY_RETURN_IF_ERROR(impl_->pool->Lend(ticket, lease));
     return BlockLease(std::make_shared<BlockLease::Impl>(
-        BlockLease::Impl{ref.engine(), std::move(lease), std::move(ticket)}));
+        BlockLease::Impl{ref.engine(), std::move(lease), ticket.ToText(impl_->pool->id())}));
   }();
   if (lent.ok()) return lent;
   return WithContext("lease blocks of the pool " + Quoted(impl_->pool->name()), lent.status());
 }
 
-void Pool::Close() { impl_->Close(); }
+void Pool::Close() { CloseAsync().Wait().IgnoreError(); }
+
+Future<void> Pool::CloseAsync() { return impl_->Close(); }
 
 }  // namespace tensorferry

@@ -2,11 +2,21 @@
 #include "api/session_impl.h"
 #include "base/limits.h"
 #include "devices/allocation_check.h"
+#include "runtime/pools/pool_opening.h"
 #include "runtime/rendezvous/operation_chain.h"
 #include "tensorferry/pool.h"
 #include "worker/registered_ranges.h"
 
 namespace tensorferry {
+namespace {
+
+template <typename T>
+typename Future<T>::Result WaitOrCancel(const Future<T>& future, const std::stop_token& cancel) {
+  const std::stop_callback on_cancel(cancel, [&] { future.Cancel(); });
+  return future.Wait();
+}
+
+}  // namespace
 
 struct RemotePool::Impl {
   absl::StatusOr<BlockPlan> Plan(const Blocks& blocks, const TensorGroup& local, bool write,
@@ -24,7 +34,7 @@ struct RemotePool::Impl {
 
   Future<void> Run(BlockPlan plan, const Locator& locator, const BlockOptions& options) const {
     const bool write = plan.write;
-    const uint64_t released = options.release ? plan.lease_id : 0;
+    const Ticket released = options.release ? plan.ticket : Ticket();
     absl::StatusOr<Future<void>> future = [&]() -> absl::StatusOr<Future<void>> {
       FERRY_RETURN_IF_ERROR(ref.CheckProcess());
       FERRY_RETURN_IF_ERROR(CheckSize("the notice's name", options.notice.size(), kMaxNameSize));
@@ -36,10 +46,10 @@ struct RemotePool::Impl {
       const ProgressEngine::Lock lock(*ref.engine());
       FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
       FERRY_RETURN_IF_ERROR(locator.CheckAmong(session->devices));
-      if (released != 0) {
+      if (!released.empty()) {
         auto* renewer = session->lease_renewer.get();
-        chain->Then([chain, released, port = ref.port, renewer]() REQUIRES_ENGINE {
-          if (chain->status().ok() && port->rendezvous() != nullptr) renewer->Drop(released);
+        chain->Then([chain, released, pool = pool, port = ref.port, renewer]() REQUIRES_ENGINE {
+          if (chain->status().ok() && port->rendezvous() != nullptr) renewer->Drop(*pool, released);
         });
       }
       chain->Begin(ref.TimeoutOf(options.timeout));
@@ -49,13 +59,13 @@ struct RemotePool::Impl {
   }
 
   std::deque<OperationChain::Step> StepsOf(BlockPlan plan, const BlockOptions& options) const {
-    const bool releases = plan.lease_id != 0 && options.release;
+    const Ticket ticket = plan.ticket;
+    const bool releases = !ticket.empty() && options.release;
     if (releases && options.notice.empty()) plan.AllowRelease();
-    const auto call =
-        std::make_shared<PeerCall>(ref.engine(), std::move(plan.request), Describe(plan.write));
-    plan.write ? call->SetRequestPayload(std::move(plan.local))
-               : call->SetAnswerDestination(std::move(plan.local));
-    std::deque<OperationChain::Step> steps = {{call}};
+    std::deque<OperationChain::Step> steps;
+    if (plan.write && ticket.in_advance()) steps.push_back({pool->MakeWait(ref.engine(), ticket)});
+    const std::shared_ptr<PeerCall> call = pool->MakeMove(ref.engine(), std::move(plan));
+    steps.push_back({call});
     // The notice goes before the release, since the owner may leave once its lease is released.
     if (!options.notice.empty()) {
       auto notice =
@@ -66,7 +76,7 @@ struct RemotePool::Impl {
     }
     if (releases) {
       // A failed release is no error: the bytes are in place, and the lease will expire.
-      steps.push_back({.operation = pool->MakeRelease(ref.engine(), plan.lease_id),
+      steps.push_back({.operation = pool->MakeRelease(ref.engine(), ticket),
                        .may_fail = true,
                        .is_needless = [call] { return !call->answer().empty(); }});
     }
@@ -74,7 +84,11 @@ struct RemotePool::Impl {
   }
 
   Future<void> Refuse(bool write, const absl::Status& status) const {
-    auto call = std::make_shared<PeerCall>(ref.engine(), "", Describe(write));
+    return RefuseTo(write ? "write" : "read", status);
+  }
+
+  Future<void> RefuseTo(const char* action, const absl::Status& status) const {
+    auto call = std::make_shared<PeerCall>(ref.engine(), "", pool->Describe(action));
     call->Refuse(status, pool->owner(), ref.port->session());
     return Future<void>(std::move(call));
   }
@@ -83,15 +97,10 @@ struct RemotePool::Impl {
                                                   const Blocks& blocks, const TensorGroup& local,
                                                   bool write);
 
-  absl::StatusOr<uint64_t> LeaseOf(std::string_view ticket, const char* action) const {
+  absl::StatusOr<Ticket> Parse(std::string_view ticket) const {
     FERRY_RETURN_IF_ERROR(ref.CheckProcess());
-    absl::StatusOr<uint64_t> lease = ParseTicket(ticket, pool->id());
-    if (lease.ok()) return lease;
-    return WithContext(absl::StrCat(pool->Describe(action), " ", Quoted(pool->owner())),
-                       lease.status());
+    return Ticket::Parse(ticket, pool->id());
   }
-
-  std::string Describe(bool write) const { return pool->Describe(write ? "write" : "read"); }
 
   SessionRef ref;
   std::shared_ptr<const OpenedPool> pool;
@@ -131,19 +140,25 @@ Future<void> PreparedTransfer::Run(const BlockOptions& options) const {
 
 absl::StatusOr<RemotePool> Session::Open(std::string_view name, std::string_view owner,
                                          const CallOptions& options) {
+  return WaitOrCancel(OpenAsync(name, owner, options.timeout), options.cancel);
+}
+
+Future<RemotePool> Session::OpenAsync(std::string_view name, std::string_view owner,
+                                      std::optional<absl::Duration> timeout) {
   const SessionRef& ref = impl_->ref;
-  const std::shared_ptr<PeerCall> open = OpenedPool::MakeOpen(ref.engine(), std::string(name));
+  const auto opening =
+      std::make_shared<PoolOpening>(ref.engine(), std::string(name), std::string(owner));
+  // Only the future owns the result: it holds the worker, which must not end under the engine lock.
+  const auto held = std::make_shared<std::pair<std::shared_ptr<PoolOpening>, RemotePool>>(
+      opening,
+      RemotePool(std::make_shared<RemotePool::Impl>(RemotePool::Impl{ref, opening->pool()})));
   absl::Status status = CheckSize("the name", name.size(), kMaxNameSize);
-  if (status.ok()) status = impl_->CheckOpen();
-  if (!status.ok()) {
-    open->Refuse(status, owner, this->name());
-    return open->status();
+  if (status.ok()) {
+    status = impl_->With(
+        [&](WorkerSession&) REQUIRES_ENGINE { opening->Begin(*ref.port, ref.TimeoutOf(timeout)); });
   }
-  FERRY_RETURN_IF_ERROR(ref.Run(open, std::string(owner), options));
-  FERRY_ASSIGN_OR_RETURN(OpenedPool pool,
-                         OpenedPool::From(std::string(name), std::string(owner), *open));
-  return RemotePool(std::make_shared<RemotePool::Impl>(
-      RemotePool::Impl{ref, std::make_shared<const OpenedPool>(std::move(pool))}));
+  if (!status.ok()) opening->Refuse(status, this->name());
+  return Future<RemotePool>(std::shared_ptr<PoolOpening>(held, opening.get()), &held->second);
 }
 
 const std::vector<RemotePool::Layer>& RemotePool::layers() const { return impl_->pool->layers(); }
@@ -171,24 +186,36 @@ absl::StatusOr<PreparedTransfer> RemotePool::PrepareWrite(const Blocks& blocks,
 }
 
 absl::Status RemotePool::Claim(std::string_view ticket, const CallOptions& options) const {
+  return WaitOrCancel(ClaimAsync(ticket, options.timeout), options.cancel);
+}
+
+Future<void> RemotePool::ClaimAsync(std::string_view ticket,
+                                    std::optional<absl::Duration> timeout) const {
   const auto& [ref, pool] = *impl_;
-  FERRY_ASSIGN_OR_RETURN(const uint64_t lease, impl_->LeaseOf(ticket, "claim a lease on"));
-  const std::shared_ptr<PeerCall> claim = pool->MakeClaim(ref.engine(), lease);
-  FERRY_RETURN_IF_ERROR(ref.Run(claim, pool->owner(), options));
+  const absl::StatusOr<Ticket> lease = impl_->Parse(ticket);
+  if (!lease.ok()) return impl_->RefuseTo("claim a lease on", lease.status());
+  const std::shared_ptr<PeerCall> claim = pool->MakeClaim(ref.engine(), *lease);
   const ProgressEngine::Lock lock(*ref.engine());
-  FERRY_ASSIGN_OR_RETURN(const WorkerSession* session, ref.Find());
-  session->lease_renewer->Keep(pool, lease, *claim);
-  return absl::OkStatus();
+  ref.port->Begin(*claim, pool->owner(), ref.TimeoutOf(timeout));
+  if (const auto session = ref.Find(); session.ok())
+    (*session)->lease_renewer->Keep(pool, *lease, claim);
+  return Future<void>(claim);
 }
 
 absl::Status RemotePool::Release(std::string_view ticket, const CallOptions& options) const {
+  return WaitOrCancel(ReleaseAsync(ticket, options.timeout), options.cancel);
+}
+
+Future<void> RemotePool::ReleaseAsync(std::string_view ticket,
+                                      std::optional<absl::Duration> timeout) const {
   const auto& [ref, pool] = *impl_;
-  FERRY_ASSIGN_OR_RETURN(const uint64_t lease, impl_->LeaseOf(ticket, "release a lease on"));
-  {
-    const ProgressEngine::Lock lock(*ref.engine());
-    if (const auto session = ref.Find(); session.ok()) (*session)->lease_renewer->Drop(lease);
-  }
-  return ref.Run(pool->MakeRelease(ref.engine(), lease), pool->owner(), options);
+  const absl::StatusOr<Ticket> lease = impl_->Parse(ticket);
+  if (!lease.ok()) return impl_->RefuseTo("release a lease on", lease.status());
+  const std::shared_ptr<PeerCall> release = pool->MakeRelease(ref.engine(), *lease);
+  const ProgressEngine::Lock lock(*ref.engine());
+  if (const auto session = ref.Find(); session.ok()) (*session)->lease_renewer->Drop(*pool, *lease);
+  ref.port->Begin(*release, pool->owner(), ref.TimeoutOf(timeout));
+  return Future<void>(release);
 }
 
 }  // namespace tensorferry

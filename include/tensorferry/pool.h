@@ -30,9 +30,14 @@ struct ExposeOptions {
 struct LeaseOptions {
   // It expires after this long, unless a reader has claimed it and so keeps renewing it.
   absl::Duration ttl = absl::Seconds(30);
-  int readers = 1;         // How many workers must release it.
-  void* stream = nullptr;  // Its readers wait for the work that is on it now.
+  int readers = 1;          // How many workers must release it.
+  void* stream = nullptr;   // Its readers wait for the work that is on it now.
+  std::string ticket = {};  // From MakeTicket. Empty: the pool makes one.
 };
+
+// A ticket to lease under within `ttl`, once in each pool. It needs no worker. A read, write or
+// claim that comes before the lease waits for it. Owners judge the expiry by their own clocks.
+TENSORFERRY_API absl::StatusOr<std::string> MakeTicket(absl::Duration ttl = absl::Seconds(30));
 
 enum class LeaseEnd : uint8_t { kReleased, kExpired, kRevoked, kReaderDied };
 
@@ -58,9 +63,14 @@ class TENSORFERRY_API BlockLease {
 // Exposed tensors, which must stay valid until it is closed. Dropping the last copy closes it.
 class TENSORFERRY_API Pool {
  public:
+  // Under a ticket that has expired, the lease has returned already. A second lease under one
+  // ticket is ALREADY_EXISTS.
   absl::StatusOr<BlockLease> Lease(std::vector<int64_t> index, const LeaseOptions& options = {});
   // Revokes every lease, and returns once no peer uses the tensors. Repeatable.
   void Close();
+  // The pool is closed at once, and the future says when the tensors are free. It cannot be
+  // cancelled.
+  Future<void> CloseAsync();
 
  private:
   friend class Session;
@@ -136,8 +146,12 @@ class TENSORFERRY_API RemotePool {
 
   // Keeps the lease renewed until this worker releases it or leaves the session.
   absl::Status Claim(std::string_view ticket, const CallOptions& options = {}) const;
-  // Gives back a lease that will not be read. OK if it has ended already.
+  Future<void> ClaimAsync(std::string_view ticket,
+                          std::optional<absl::Duration> timeout = {}) const;
+  // Gives back a lease that will not be read. OK if it has ended already, or is yet to be made.
   absl::Status Release(std::string_view ticket, const CallOptions& options = {}) const;
+  Future<void> ReleaseAsync(std::string_view ticket,
+                            std::optional<absl::Duration> timeout = {}) const;
 
  private:
   friend class Session;

@@ -43,8 +43,8 @@ BlockOptions MakeOptions(bool release, std::string notice, const nb::bytes& meta
 }
 
 template <auto kMethod>
-void CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
-  CallBlocking(timeout, pool, kMethod, ticket);
+Transfer CallWithTicket(const RemotePool& pool, const std::string& ticket, Seconds timeout) {
+  return {nb::object(), (pool.*kMethod)(ticket, Timeout(timeout))};
 }
 
 auto DescribeLayers(const RemotePool& pool) {
@@ -63,12 +63,16 @@ void BindPools(nb::module_& module) {
     return HeldPool{views,
                     Checked(WithoutGil([&] { return session.Expose(name, layers, options); }))};
   });
+  module.def("make_ticket", [](double ttl) { return Checked(MakeTicket(absl::Seconds(ttl))); });
   nb::class_<HeldPool>(module, "Pool")
       .def("lease",
-           [](HeldPool& held, const nb::bytes& index, double ttl, int readers, uintptr_t stream) {
-             return Checked(
-                 held.pool.Lease(NumbersOf(index), {absl::Seconds(ttl), readers, Stream(stream)}));
+           [](HeldPool& held, const nb::bytes& index, double ttl, int readers, uintptr_t stream,
+              std::string ticket) {
+             return Checked(held.pool.Lease(NumbersOf(index), {absl::Seconds(ttl), readers,
+                                                               Stream(stream), std::move(ticket)}));
            })
+      .def("begin_closing",
+           [](HeldPool& held) { return Transfer(nb::find(held), held.pool.CloseAsync()); })
       .def("close", [](HeldPool& held) {
         WithoutGil([&] { held.pool.Close(); });
         held.views.reset();
@@ -84,15 +88,16 @@ void BindPools(nb::module_& module) {
 
   module.def("open", [](Session& session, const std::string& name, const std::string& owner,
                         Seconds timeout) {
-    return CallBlocking(timeout, session, &Session::Open, name, owner);
+    return Transfer(nb::object(), session.OpenAsync(name, owner, Timeout(timeout)),
+                    [](const auto& done, nb::handle) { return nb::cast(Checked(done.Wait())); });
   });
   nb::class_<Blocks>(module, "Blocks").def(nb::new_(&MakeBlocks));
   nb::class_<BlockOptions>(module, "BlockOptions").def(nb::new_(&MakeOptions));
   nb::class_<RemotePool>(module, "RemotePool")
       .def_prop_ro("block_dim", &RemotePool::block_dim)
       .def("layers", &DescribeLayers)
-      .def("claim", &CallWithTicket<&RemotePool::Claim>)
-      .def("release", &CallWithTicket<&RemotePool::Release>)
+      .def("claim", &CallWithTicket<&RemotePool::ClaimAsync>)
+      .def("release", &CallWithTicket<&RemotePool::ReleaseAsync>)
       .def("move",
            [](const RemotePool& pool, bool write, const Blocks& blocks, const ViewDict& views,
               const BlockOptions& options) {

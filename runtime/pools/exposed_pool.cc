@@ -1,8 +1,5 @@
 #include "runtime/pools/exposed_pool.h"
 
-#include <algorithm>
-#include <array>
-
 #include "base/limits.h"
 #include "base/status.h"
 #include "runtime/pools/aliasing_check.h"
@@ -20,118 +17,13 @@ std::vector<int64_t> IndexOf(const v1::MoveBlocks& move) {
 
 }  // namespace
 
-absl::Status LeaseEnded(LeaseEnd how) {
-  constexpr std::array kCauses = {"has been released", "has expired", "was revoked",
-                                  "ended when its reader died or left"};
-  return Error(absl::StatusCode::kAborted, "the lease ", kCauses.at(static_cast<size_t>(how)));
-}
-
-Lease::Lease(ProgressEngine& engine, std::shared_ptr<const BlockIndex> index,
-             GpuEvents earlier_work, const LeaseOptions& options)
-    : index_(std::move(index)),
-      earlier_work_(std::move(earlier_work)),
-      ttl_(After(options.ttl, Instant()).time_since_epoch()),
-      readers_(options.readers),
-      timer_(engine, [this]() REQUIRES_ENGINE { OnTimer(); }) {}
-
-void Lease::Begin(std::function<void(LeaseEnd)> on_end) {
-  on_end_ = std::move(on_end);
-  timer_.Set(expiry_ = Now() + ttl_);
-}
-
-absl::Status Lease::CheckUsableBy(uint64_t member_id) {
-  if (!claimed_ && Now() >= expiry_) Abort(LeaseEnd::kExpired);
-  if (end_) return LeaseEnded(*end_);
-  return finished_.contains(member_id) ? absl::AbortedError("this worker has released the lease")
-                                       : absl::OkStatus();
-}
-
-absl::Status Lease::CheckCovers(const BlockIndex& index) {
-  if (sorted_.empty()) {
-    sorted_ = index_->numbers();
-    std::sort(sorted_.begin(), sorted_.end());
-  }
-  for (int64_t number : index.numbers()) {
-    if (std::binary_search(sorted_.begin(), sorted_.end(), number)) continue;
-    return Invalid("block ", number, " is not in the lease");
-  }
-  return absl::OkStatus();
-}
-
-void Lease::Use(ServedCall& call) {
-  holders_.insert(call.caller_id());
-  calls_.Add(call);
-}
-
-void Lease::Claim(uint64_t member_id) {
-  holders_.insert(member_id);
-  claimed_ = true;
-  extended_ = false;
-  timer_.Set(expiry_ = Now() + ttl_);
-}
-
-void Lease::OnDeparted(uint64_t member_id) {
-  if (!holders_.contains(member_id) || finished_.contains(member_id)) return;
-  // Other readers may have taken over the departed one's work.
-  holders_.erase(member_id);
-  const size_t unfinished = std::count_if(holders_.begin(), holders_.end(),
-                                          [&](uint64_t id) { return !finished_.contains(id); });
-  if (unfinished + finished_.size() >= readers_) return;
-  reader_died_ = true;
-  Release(member_id);
-}
-
-void Lease::Release(uint64_t member_id) {
-  finished_.insert(member_id);
-  // Calls under way may still finish, until the lease expires.
-  if (finished_.size() >= readers_) End(reader_died_ ? LeaseEnd::kReaderDied : LeaseEnd::kReleased);
-}
-
-void Lease::OnTimer() {
-  // A late timer means that this process was stopped or starved, so renewals may be unread.
-  const Nanos slack = ttl_ / 4;
-  if (claimed_ && Now() - expiry_ > slack && !std::exchange(extended_, true)) {
-    return timer_.Set(expiry_ = Now() + slack);
-  }
-  Abort(LeaseEnd::kExpired);
-}
-
-void Lease::Abort(LeaseEnd how) {
-  const std::shared_ptr<Lease> self = shared_from_this();
-  calls_.FailAll(LeaseEnded(how));
-  End(how);
-}
-
-void Lease::End(LeaseEnd how) {
-  if (end_) return;
-  end_ = how;
-  const std::shared_ptr<Lease> self = shared_from_this();
-  std::exchange(on_end_, nullptr)(how);
-  calls_.WhenEmpty([self, how]() REQUIRES_ENGINE {
-    self->timer_.Cancel();
-    self->returned_ = true;
-    for (const auto& watcher : std::exchange(self->watchers_, {})) watcher->Raise(how);
-  });
-}
-
-void Lease::Watch(const std::shared_ptr<Signal<LeaseEnd>>& watcher) {
-  if (returned_ && end_) return watcher->Raise(*end_);
-  std::erase_if(watchers_, [](const auto& earlier) { return earlier->done(); });
-  watchers_.push_back(watcher);
-}
-
-LeaseState Lease::Describe(std::string ticket) const {
-  LeaseState state{std::move(ticket), index_->size(), {}, since_, claimed_};
-  std::ranges::set_difference(holders_, finished_, std::back_inserter(state.holders));
-  return state;
-}
-
-ExposedPool::ExposedPool(std::string name, std::vector<PagedTensor> layers, GpuEvents earlier_work,
-                         const ExposeOptions& options)
+ExposedPool::ExposedPool(ProgressEngine& engine, std::string name, std::vector<PagedTensor> layers,
+                         GpuEvents earlier_work, const ExposeOptions& options)
     : name_(std::move(name)),
       layers_(std::move(layers)),
       earlier_work_(std::move(earlier_work)),
-      options_(options) {
+      options_(options),
+      tickets_(engine) {
   v1::PoolLayout layout;
   layout.set_id(id_);
   layout.set_process(ProcessIdentity());
@@ -152,58 +44,103 @@ absl::Status ExposedPool::CheckIndex(const BlockIndex& index) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> ExposedPool::Lend(const std::shared_ptr<Lease>& lease) {
+absl::Status ExposedPool::Lend(const Ticket& ticket, const std::shared_ptr<Lease>& lease) {
   FERRY_RETURN_IF_ERROR(closed_);
-  const uint64_t lease_id = RandomId();
-  leases_.emplace(lease_id, lease);
-  lease->Begin([this, lease_id](LeaseEnd how) REQUIRES_ENGINE {
-    leases_.erase(lease_id);
-    ended_.emplace(lease_id, how);
-    ended_in_order_.push_back(lease_id);
-    if (ended_in_order_.size() <= kEndsRemembered) return;
-    ended_.erase(ended_in_order_.front());
-    ended_in_order_.pop_front();
-  });
-  return TicketOf(id_, lease_id);
+  // A lease that had returned would tell the owner to reuse blocks that the first may still lend.
+  if (leases_.contains(ticket) || tickets_.HasEnded(ticket)) {
+    return absl::AlreadyExistsError(
+        "a lease has already been made under that ticket; each serves once in a pool");
+  }
+  if (const absl::Status open = ticket.in_advance() ? tickets_.CheckOpen(ticket) : absl::OkStatus();
+      !open.ok()) {
+    tickets_.Refuse(ticket, open);
+    lease->Begin([](LeaseEnd) {});
+    lease->Expire();
+    return absl::OkStatus();
+  }
+  leases_.emplace(ticket, lease);
+  lease->Begin([this, ticket](LeaseEnd how) REQUIRES_ENGINE { NoteEnd(ticket, how); });
+  CatchUp(*lease, tickets_.Take(ticket));
+  return absl::OkStatus();
+}
+
+void ExposedPool::NoteEnd(const Ticket& ticket, LeaseEnd how) {
+  leases_.erase(ticket);
+  if (ticket.in_advance()) return tickets_.NoteEnd(ticket, how);
+  ended_.emplace(ticket.id, how);
+  ended_in_order_.push_back(ticket.id);
+  if (ended_in_order_.size() <= kEndsRemembered) return;
+  ended_.erase(ended_in_order_.front());
+  ended_in_order_.pop_front();
+}
+
+// The outcome should not depend on whether the lease came just before these or just after.
+void ExposedPool::CatchUp(Lease& lease, const EarlyUse& early) {
+  for (const uint64_t member_id : early.callers) lease.AddHolder(member_id);
+  for (const std::weak_ptr<ServedCall>& waiting : early.calls) {
+    const std::shared_ptr<ServedCall> call = waiting.lock();
+    if (call == nullptr || call->over()) continue;
+    if (const absl::Status status = Serve(*call); !status.ok()) call->Fail(status);
+  }
+  for (const uint64_t member_id : early.released) lease.Release(member_id);
+  for (const uint64_t member_id : early.departed) lease.OnDeparted(member_id);
 }
 
 void ExposedPool::ForEachLease(const std::function<void(const LeaseState&)>& visit) const {
-  for (const auto& [lease_id, lease] : leases_) visit(lease->Describe(TicketOf(id_, lease_id)));
+  for (const auto& [ticket, lease] : leases_) visit(lease->Describe(ticket.ToText(id_)));
 }
 
 void ExposedPool::Close(const absl::Status& status) {
   closed_.Update(status);
-  calls_.FailAll(absl::AbortedError("its owner closed the pool"));
-  for (const auto& [lease_id, lease] : Leases(leases_)) lease->Revoke();
+  const absl::Status for_peers = absl::AbortedError("its owner closed the pool");
+  StopWaiting(for_peers);
+  calls_.FailAll(for_peers);
+  for (const auto& [ticket, lease] : Leases(leases_)) lease->Revoke();
 }
 
 void ExposedPool::OnDeparted(uint64_t member_id) {
-  for (const auto& [lease_id, lease] : Leases(leases_)) lease->OnDeparted(member_id);
+  tickets_.OnDeparted(member_id);
+  for (const auto& [ticket, lease] : Leases(leases_)) lease->OnDeparted(member_id);
 }
 
-absl::StatusOr<std::shared_ptr<Lease>> ExposedPool::FindLease(uint64_t lease_id,
-                                                              uint64_t member_id) {
-  if (const auto found = leases_.find(lease_id); found != leases_.end()) {
-    std::shared_ptr<Lease> lease = found->second;
-    FERRY_RETURN_IF_ERROR(lease->CheckUsableBy(member_id));
-    return lease;
-  }
-  if (const auto ended = ended_.find(lease_id); ended != ended_.end())
-    return LeaseEnded(ended->second);
-  return absl::AbortedError("there is no such lease: it ended long ago, or the ticket is wrong");
-}
-
-absl::Status ExposedPool::Move(ServedCall& call, const v1::MoveBlocks& move) {
+absl::Status ExposedPool::Serve(ServedCall& call) {
+  const bool claims = call.request().has_claim_lease();
+  const v1::MoveBlocks& move = call.request().move_blocks();
   if (move.write() && !options_.writable) {
     return absl::PermissionDeniedError(
         "the pool is read-only; its owner can expose it as writable");
   }
-  std::shared_ptr<Lease> lease;
-  if (move.lease().lease_id() != 0) {
-    FERRY_ASSIGN_OR_RETURN(lease, FindLease(move.lease().lease_id(), call.caller_id()));
-  } else if (options_.require_lease) {
+  const Ticket ticket = Ticket::From(claims ? call.request().claim_lease() : move.lease());
+  if (!claims && ticket.empty()) {
+    if (!options_.require_lease) return Move(call, move, nullptr);
     return absl::PermissionDeniedError("the pool's blocks can be reached only with a ticket");
   }
+  const auto found = leases_.find(ticket);
+  if (found == leases_.end()) return AwaitLease(ticket, call);
+  const std::shared_ptr<Lease> lease = found->second;
+  FERRY_RETURN_IF_ERROR(lease->CheckUsableBy(call.caller_id()));
+  if (!claims) return Move(call, move, lease);
+  lease->Claim(call.caller_id());
+  v1::LeaseTerms terms;
+  terms.set_ttl_ns(lease->ttl().count());
+  call.Answer(terms.SerializeAsString());
+  return absl::OkStatus();
+}
+
+absl::Status ExposedPool::AwaitLease(const Ticket& ticket, ServedCall& call) {
+  if (ticket.in_advance()) {
+    const v1::MoveBlocks& move = call.request().move_blocks();
+    if (!move.write() || move.only_waits()) return tickets_.Hold(ticket, call);
+    FERRY_RETURN_IF_ERROR(tickets_.CheckOpen(ticket));
+  } else if (const auto ended = ended_.find(ticket.id); ended != ended_.end()) {
+    return LeaseEnded(ended->second);
+  }
+  return absl::AbortedError("there is no such lease: it ended long ago, or the ticket is wrong");
+}
+
+absl::Status ExposedPool::Move(ServedCall& call, const v1::MoveBlocks& move,
+                               const std::shared_ptr<Lease>& lease) {
+  if (move.only_waits()) return call.Answer(), absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(Payload blocks, Select(move, lease.get()));
   blocks.earlier_work = earlier_work_;
   if (lease != nullptr) {
@@ -255,19 +192,13 @@ absl::StatusOr<Payload> ExposedPool::Select(const v1::MoveBlocks& move, Lease* l
   return blocks;
 }
 
-absl::Status ExposedPool::Claim(ServedCall& call, uint64_t lease_id) {
-  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, FindLease(lease_id, call.caller_id()));
-  lease->Claim(call.caller_id());
-  v1::LeaseTerms terms;
-  terms.set_ttl_ns(lease->ttl().count());
-  call.Answer(terms.SerializeAsString());
-  return absl::OkStatus();
-}
-
-void ExposedPool::Release(ServedCall& call, uint64_t lease_id) {
-  const absl::StatusOr<std::shared_ptr<Lease>> lease = FindLease(lease_id, call.caller_id());
-  if (lease.ok()) (*lease)->Release(call.caller_id());
-  call.Answer();
+void ExposedPool::Release(const Ticket& ticket, uint64_t member_id) {
+  if (const auto found = leases_.find(ticket); found != leases_.end()) {
+    const std::shared_ptr<Lease> lease = found->second;
+    if (lease->CheckUsableBy(member_id).ok()) lease->Release(member_id);
+  } else if (ticket.in_advance()) {
+    tickets_.NoteRelease(ticket, member_id);
+  }
 }
 
 }  // namespace tensorferry

@@ -9,6 +9,8 @@
 namespace tensorferry {
 namespace {
 
+constexpr char kNotLeasedYet[] = "it has made no lease under that ticket yet, or does not answer";
+
 void SetIndex(const std::vector<int64_t>& numbers, v1::MoveBlocks& move) {
   auto& short_index = *move.mutable_short_index();
   short_index.Resize(static_cast<int>(numbers.size()), 0);
@@ -46,16 +48,6 @@ void BlockPlan::AllowRelease() {
   v1::PeerRequest more;
   more.mutable_move_blocks()->set_may_release(true);
   more.AppendToString(&request);
-}
-
-std::shared_ptr<PeerCall> OpenedPool::MakeOpen(std::shared_ptr<ProgressEngine> engine,
-                                               const std::string& name) {
-  v1::PeerRequest request;
-  request.mutable_open_pool()->set_name(name);
-  auto call = std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
-                                         absl::StrCat("open the pool ", Quoted(name), " of"));
-  call->set_no_answer_reason("it has not exposed a pool of that name");
-  return call;
 }
 
 absl::StatusOr<OpenedPool> OpenedPool::From(std::string name, std::string owner,
@@ -103,7 +95,7 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
   BlockPlan plan;
   plan.write = write;
   if (!blocks.ticket.empty()) {
-    FERRY_ASSIGN_OR_RETURN(plan.lease_id, ParseTicket(blocks.ticket, id_));
+    FERRY_ASSIGN_OR_RETURN(plan.ticket, Ticket::Parse(blocks.ticket, id_));
   }
   const Access access = write ? Access::kRead : Access::kWrite;
   FERRY_ASSIGN_OR_RETURN(const auto tensors, PagedTensor::From(local, block_dim_, access, locator));
@@ -127,7 +119,7 @@ absl::StatusOr<BlockPlan> OpenedPool::Plan(const Blocks& blocks, const TensorGro
   }
   if (!write) FERRY_RETURN_IF_ERROR(plan.local.CheckAsDestination(names));
   if (in_this_process_) DescribeCallersBlocks(tensors, *index, move);
-  *move.mutable_lease() = NameOf(plan.lease_id);
+  *move.mutable_lease() = plan.ticket.ToName(id_);
   move.set_write(write);
   move.set_block_count(index->size());
   move.set_whole_lease(!blocks.index);
@@ -146,27 +138,44 @@ std::string OpenedPool::Describe(const char* action) const {
   return absl::StrCat(action, " the pool ", Quoted(name_), " of");
 }
 
-v1::LeaseName OpenedPool::NameOf(uint64_t lease) const {
-  v1::LeaseName name;
-  name.set_pool_id(id_);
-  name.set_lease_id(lease);
-  return name;
+std::shared_ptr<PeerCall> OpenedPool::MakeMove(std::shared_ptr<ProgressEngine> engine,
+                                               BlockPlan plan) const {
+  auto call = std::make_shared<PeerCall>(std::move(engine), std::move(plan.request),
+                                         Describe(plan.write ? "write" : "read"));
+  plan.write ? call->SetRequestPayload(std::move(plan.local))
+             : call->SetAnswerDestination(std::move(plan.local));
+  if (plan.ticket.in_advance() && !plan.write) call->set_no_answer_reason(kNotLeasedYet);
+  return call;
+}
+
+std::shared_ptr<PeerCall> OpenedPool::MakeWait(std::shared_ptr<ProgressEngine> engine,
+                                               const Ticket& ticket) const {
+  v1::PeerRequest request;
+  v1::MoveBlocks& move = *request.mutable_move_blocks();
+  *move.mutable_lease() = ticket.ToName(id_);
+  move.set_write(true);
+  move.set_only_waits(true);
+  auto call =
+      std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(), Describe("write"));
+  call->set_no_answer_reason(kNotLeasedYet);
+  return call;
 }
 
 std::shared_ptr<PeerCall> OpenedPool::MakeClaim(std::shared_ptr<ProgressEngine> engine,
-                                                uint64_t lease) const {
+                                                const Ticket& ticket) const {
   v1::PeerRequest request;
-  *request.mutable_claim_lease() = NameOf(lease);
+  *request.mutable_claim_lease() = ticket.ToName(id_);
   auto call = std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
                                          Describe("claim a lease on"));
   call->set_urgent();  // A renewal must not wait behind a queue of reads.
+  if (ticket.in_advance()) call->set_no_answer_reason(kNotLeasedYet);
   return call;
 }
 
 std::shared_ptr<PeerCall> OpenedPool::MakeRelease(std::shared_ptr<ProgressEngine> engine,
-                                                  uint64_t lease) const {
+                                                  const Ticket& ticket) const {
   v1::PeerRequest request;
-  *request.mutable_release_lease() = NameOf(lease);
+  *request.mutable_release_lease() = ticket.ToName(id_);
   return std::make_shared<PeerCall>(std::move(engine), request.SerializeAsString(),
                                     Describe("release a lease on"));
 }

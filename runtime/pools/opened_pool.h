@@ -8,6 +8,7 @@
 
 #include "runtime/calls/peer_call.h"
 #include "runtime/pools/paged_tensor.h"
+#include "runtime/pools/ticket.h"
 #include "runtime/session/session_port.h"
 
 namespace tensorferry {
@@ -18,18 +19,16 @@ struct BlockPlan {
   void AllowRelease();
 
   bool write = false;
-  uint64_t lease_id = 0;
+  Ticket ticket;
   std::string request;
   Payload local;
   std::vector<std::pair<MutableBytes, Gpu*>> extents;
 };
 
 // A peer's view of another worker's pool, from which it builds its calls. RemotePool and
-// LeaseRenewer share it. It never changes, so any thread may use it.
+// LeaseRenewer share it. Once opened it never changes, so any thread may use it.
 class OpenedPool {
  public:
-  static std::shared_ptr<PeerCall> MakeOpen(std::shared_ptr<ProgressEngine> engine,
-                                            const std::string& name);
   static absl::StatusOr<OpenedPool> From(std::string name, std::string owner, const PeerCall& open);
 
   uint64_t id() const { return id_; }
@@ -41,14 +40,19 @@ class OpenedPool {
                                  Locator& locator) const;
   // Such as `read the pool "kv" of`.
   std::string Describe(const char* action) const;
-  std::shared_ptr<PeerCall> MakeClaim(std::shared_ptr<ProgressEngine> engine, uint64_t lease) const;
+  // Takes the plan's request and tensors.
+  std::shared_ptr<PeerCall> MakeMove(std::shared_ptr<ProgressEngine> engine, BlockPlan plan) const;
+  // To go ahead of a write: it ends once there is a lease under the ticket.
+  std::shared_ptr<PeerCall> MakeWait(std::shared_ptr<ProgressEngine> engine,
+                                     const Ticket& ticket) const;
+  std::shared_ptr<PeerCall> MakeClaim(std::shared_ptr<ProgressEngine> engine,
+                                      const Ticket& ticket) const;
   std::shared_ptr<PeerCall> MakeRelease(std::shared_ptr<ProgressEngine> engine,
-                                        uint64_t lease) const;
+                                        const Ticket& ticket) const;
 
  private:
   // Checks `local` against the pool's layer of that name, and returns that layer's index.
   absl::StatusOr<uint32_t> Fit(const PagedTensor& local, const Blocks& blocks) const;
-  v1::LeaseName NameOf(uint64_t lease) const;
 
   std::string name_;
   std::string owner_;

@@ -1,16 +1,12 @@
 #include "runtime/pools/paged_tensor.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 
 #include "base/limits.h"
 #include "runtime/rendezvous/send_operation.h"
 
 namespace tensorferry {
 namespace {
-
-constexpr size_t kIdDigits = 16;
 
 absl::StatusOr<size_t> DimensionOf(const char* what, int dim, size_t rank) {
   const auto count = static_cast<int>(rank);
@@ -117,25 +113,6 @@ absl::Status CheckDistinct(const BlockIndex& index) {
     if (!seen.insert(number).second) return twice(number);
   }
   return absl::OkStatus();
-}
-
-std::string TicketOf(uint64_t pool_id, uint64_t lease_id) {
-  return absl::StrCat(absl::Hex(pool_id, absl::kZeroPad16), "-",
-                      absl::Hex(lease_id, absl::kZeroPad16));
-}
-
-absl::StatusOr<uint64_t> ParseTicket(std::string_view ticket, uint64_t pool_id) {
-  const absl::string_view text = absl::StripAsciiWhitespace(Absl(ticket));
-  uint64_t pool = 0;
-  uint64_t lease = 0;
-  if (text.size() != 2 * kIdDigits + 1 || text[kIdDigits] != '-' ||
-      !absl::SimpleHexAtoi(text.substr(0, kIdDigits), &pool) ||
-      !absl::SimpleHexAtoi(text.substr(kIdDigits + 1), &lease) || lease == 0) {
-    return Invalid(Quoted(ticket), " is not a lease's ticket");
-  }
-  if (pool == pool_id) return lease;
-  return absl::AbortedError(
-      "the ticket is of another pool, so it or this handle is stale: was the owner replaced?");
 }
 
 }  // namespace tensorferry

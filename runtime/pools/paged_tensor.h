@@ -1,4 +1,4 @@
-// Paged tensors and lease tickets, which both ends of a pool use.
+// Paged tensors, which both ends of a pool use.
 #pragma once
 
 #include <memory>
@@ -44,9 +44,5 @@ absl::StatusOr<Box> ApplySlices(const Dims& shape, int block_dim, std::span<cons
 
 // Fails if a destination's index names a block twice.
 absl::Status CheckDistinct(const BlockIndex& index);
-
-std::string TicketOf(uint64_t pool_id, uint64_t lease_id);
-// Returns the lease's id. Fails if the ticket is for another pool.
-absl::StatusOr<uint64_t> ParseTicket(std::string_view ticket, uint64_t pool_id);
 
 }  // namespace tensorferry

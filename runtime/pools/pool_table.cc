@@ -32,13 +32,13 @@ bool PoolTable::Serve(ServedCall& call) {
   if (request.has_open_pool()) {
     status = Open(call, request.open_pool().name());
   } else if (request.has_move_blocks()) {
-    status = Move(call, request.move_blocks());
+    status = Route(call, request.move_blocks().lease());
   } else if (request.has_claim_lease()) {
-    const absl::StatusOr<ExposedPool*> pool = Find(request.claim_lease().pool_id());
-    status = pool.ok() ? (*pool)->Claim(call, request.claim_lease().lease_id()) : pool.status();
+    status = Route(call, request.claim_lease());
   } else if (request.has_release_lease()) {
     const absl::StatusOr<ExposedPool*> pool = Find(request.release_lease().pool_id());
-    pool.ok() ? (*pool)->Release(call, request.release_lease().lease_id()) : call.Answer();
+    if (pool.ok()) (*pool)->Release(Ticket::From(request.release_lease()), call.caller_id());
+    call.Answer();
   } else {
     return false;
   }
@@ -57,10 +57,10 @@ absl::Status PoolTable::Open(ServedCall& call, const std::string& name) {
   return absl::OkStatus();
 }
 
-absl::Status PoolTable::Move(ServedCall& call, const v1::MoveBlocks& move) {
-  if (move.lease().lease_id() == 0) FERRY_RETURN_IF_ERROR(rendezvous_.CheckServing());
-  FERRY_ASSIGN_OR_RETURN(ExposedPool * pool, Find(move.lease().pool_id()));
-  return pool->Move(call, move);
+absl::Status PoolTable::Route(ServedCall& call, const v1::LeaseName& lease) {
+  if (lease.lease_id() == 0) FERRY_RETURN_IF_ERROR(rendezvous_.CheckServing());
+  FERRY_ASSIGN_OR_RETURN(ExposedPool * pool, Find(lease.pool_id()));
+  return pool->Serve(call);
 }
 
 void PoolTable::OnCallerLost(uint64_t member_id, bool departed) {
@@ -71,6 +71,7 @@ void PoolTable::OnCallerLost(uint64_t member_id, bool departed) {
 void PoolTable::OnDraining() {
   for (const auto& [name, open] : std::exchange(early_opens_, {}))
     open->Fail(rendezvous_.CheckServing());
+  for (const auto& [id, pool] : by_id_) pool->StopWaiting(rendezvous_.CheckServing());
 }
 
 void PoolTable::OnClosed(const absl::Status& status) {

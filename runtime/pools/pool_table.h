@@ -29,7 +29,7 @@ class PoolTable : public CallService {
 
  private:
   absl::Status Open(ServedCall& call, const std::string& name) REQUIRES_ENGINE;
-  absl::Status Move(ServedCall& call, const v1::MoveBlocks& move) REQUIRES_ENGINE;
+  absl::Status Route(ServedCall& call, const v1::LeaseName& lease) REQUIRES_ENGINE;
   absl::StatusOr<ExposedPool*> Find(uint64_t id) const REQUIRES_ENGINE;
 
   Rendezvous& rendezvous_;

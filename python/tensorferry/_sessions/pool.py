@@ -4,13 +4,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from .. import _core
-from .._common.arguments import Timeout, block_index, seconds_or, whole
+from .._common.arguments import Timeout, block_index, seconds_or, text, whole
+from .._errors import InvalidArgument
 from .._tensors.views import stream_of
-from .future import Future
+from .future import Future, future_of
 
 LeaseEnd = Literal["released", "expired", "revoked", "reader_died"]
 _ENDS: tuple[LeaseEnd, ...] = "released", "expired", "revoked", "reader_died"
 DEFAULT_TTL = 30.0
+
+
+def make_ticket(ttl: Timeout = DEFAULT_TTL) -> str:
+    """A ticket for `Pool.lease` to lease under within `ttl` seconds. It needs no worker.
+
+    It serves once in each pool. A read, write or claim that comes before the lease waits for it.
+    """
+    return _core.make_ticket(seconds_or(ttl, DEFAULT_TTL))
 
 
 def name_layers(layers: Any) -> Mapping[str, Any]:
@@ -79,6 +88,7 @@ class Pool:
         self,
         index: Iterable[int],
         *,
+        ticket: str | None = None,
         ttl: Timeout = DEFAULT_TTL,
         readers: int = 1,
         stream: Any = None,
@@ -87,12 +97,18 @@ class Pool:
 
         It expires after `ttl` seconds, unless a reader has claimed it. Readers wait for the work
         that is on `stream` now.
+
+        `ticket` is one from `make_ticket`, and serves once. If it has expired, the lease has
+        returned already.
         """
+        if ticket == "":
+            raise InvalidArgument("the ticket is empty")
         native = self._native.lease(
             block_index(index, "index"),
             seconds_or(ttl, DEFAULT_TTL),
             whole(readers, "readers"),
             stream_of(self._sample, stream),
+            "" if ticket is None else text(ticket, "ticket"),
         )
         return Lease(native, self)
 
@@ -100,3 +116,7 @@ class Pool:
         """Revokes every lease, and returns once no peer uses the tensors. Repeatable."""
         self._close(self._native)
         self._sample = []
+
+    def iclose(self) -> Future[None]:
+        """As `close`, without waiting. It is closed at once, so cancelling changes nothing."""
+        return future_of(self._native.begin_closing(), self, then=self.close)

@@ -214,11 +214,21 @@ class RemotePool:
 
     def claim(self, ticket: str, *, timeout: Timeout = None) -> None:
         """Keeps the lease renewed until this worker releases it or leaves the session."""
-        self._native.claim(text(ticket, "ticket"), seconds(timeout))
+        self._native.claim(text(ticket, "ticket"), seconds(timeout)).finish()
+
+    def iclaim(self, ticket: str, *, timeout: Timeout = None) -> Future[None]:
+        """As `claim`, without waiting. The lease is renewed even if the future is dropped."""
+        transfer = self._native.claim(text(ticket, "ticket"), seconds(timeout))
+        return future_of(transfer, self._session)
 
     def release(self, ticket: str, *, timeout: Timeout = None) -> None:
-        """Gives back a lease that will not be read. It may have ended already."""
-        self._native.release(text(ticket, "ticket"), seconds(timeout))
+        """Gives back a lease that will not be read. It may have ended, or be yet to be made."""
+        self._native.release(text(ticket, "ticket"), seconds(timeout)).finish()
+
+    def irelease(self, ticket: str, *, timeout: Timeout = None) -> Future[None]:
+        """As `release`, without waiting. It also undoes an `iclaim` that is not done yet."""
+        transfer = self._native.release(text(ticket, "ticket"), seconds(timeout))
+        return future_of(transfer, self._session)
 
     def _prepare(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 from .. import _core
 from .._common.arguments import Timeout, seconds, text, whole
 from .._tensors.views import Viewer, one_for_each_stream
+from .future import Future, future_of
 from .pool import Pool, name_layers
 from .remote_pool import RemotePool
 from .weights import Weights
@@ -48,10 +49,15 @@ class Sharing(Weights):
 
     def open(self, name: str, owner: str, *, timeout: Timeout = None) -> RemotePool:
         """Waits until the worker `owner` has exposed that pool."""
-        native = _core.open(
-            self._native, text(name, "name"), text(owner, "owner"), seconds(timeout)
-        )
-        return RemotePool(native, self, name)
+        return RemotePool(self._start_open(name, owner, timeout).finish(), self, name)
+
+    def iopen(self, name: str, owner: str, *, timeout: Timeout = None) -> Future[RemotePool]:
+        """As `open`, without waiting."""
+        transfer = self._start_open(name, owner, timeout)
+        return future_of(transfer, self, lambda native: RemotePool(native, self, name))
+
+    def _start_open(self, name: str, owner: str, timeout: Timeout) -> _core.Transfer:
+        return _core.open(self._native, text(name, "name"), text(owner, "owner"), seconds(timeout))
 
     def _close_pool(self, pool: _core.Pool) -> None:
         pool.close()
