@@ -1,5 +1,8 @@
 #include "worker/session_client.h"
 
+#include <utility>
+
+#include "base/limits.h"
 #include "base/status.h"
 #include "control/sessions/session_config.h"
 
@@ -142,8 +145,11 @@ absl::Status SessionClient::Barrier(uint64_t handle, const std::string& name,
                                     const BarrierOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckBarrierName(name));
   if (!options.job.empty()) FERRY_RETURN_IF_ERROR(CheckJobName(options.job));
+  if (const int count = options.count.value_or(1);
+      count < 1 || std::cmp_greater(count, kMaxWorkers))
+    return Invalid("count must be from 1 to ", kMaxWorkers, ", not ", count);
   return CallMaster(handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {
-    return env_.heartbeat.Barrier(handle, name, options.job, wait_limit);
+    return env_.heartbeat.Barrier(handle, name, options.job, options.count.value_or(0), wait_limit);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <set>
 #include <string>
@@ -35,21 +36,27 @@ class Barriers {
 
   struct Barrier {
     const SessionRecord* session = nullptr;
+    uint32_t count = 0;                  // As in the waiters' requests.
     std::map<uint64_t, Waiter> waiters;  // By member id.
     // Members that came and timed out. Errors do not list them as missing.
     std::set<uint64_t> gave_up;
   };
 
   absl::StatusOr<const SessionRecord*> SessionOf(const v1::BarrierRequest& request) const;
+  void KeepFailure(uint64_t member_id, const Key& key, const absl::Status& status);
+  // OK if there is none.
+  absl::Status TakeFailure(uint64_t member_id, const Key& key);
   void OnDeparture(const SessionRecord& session, const std::string& who, const std::string& how);
+  static absl::Status CheckCountAgrees(Barrier& barrier, const v1::BarrierRequest& request,
+                                       Instant now);
   static void Expire(Barrier& barrier, const std::string& job, Instant now);
   static std::string DescribeMissing(const Barrier& barrier, const std::string& job);
 
   SessionTable& table_;
   std::map<Key, Barrier> barriers_;
   // Failures for members that had not arrived yet, by member id. Without these, a late member would
-  // wait for others that have already failed and moved on.
-  std::map<uint64_t, std::map<Key, absl::Status>> pending_failures_;
+  // wait for others that have already failed and moved on. The oldest come first.
+  std::map<uint64_t, std::list<std::pair<Key, absl::Status>>> pending_failures_;
 };
 
 }  // namespace tensorferry
