@@ -103,7 +103,7 @@ absl::Status Session::Unreceive(const Future<Message>& receive) {
   operation->Wait(absl::InfiniteDuration()).IgnoreError();
   FERRY_ASSIGN_OR_RETURN(ByteBuffer bytes, operation->CopyBytes());
   return impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
-    session.rendezvous->PutBack(*operation, std::move(bytes));
+    return session.rendezvous->PutBack(*operation, std::move(bytes));
   });
 }
 

@@ -29,6 +29,8 @@ class RelayedPull {
   virtual ~RelayedPull() = default;
   // Whether it may have written anything. If not, Release frees the destination at once.
   virtual bool started() const = 0;
+  // Whether any piece of the message has arrived.
+  virtual bool has_bytes() const = 0;
   // Calls `done` once nothing reads or writes the destination.
   virtual void Release(std::function<void()> done) REQUIRES_ENGINE = 0;
 };
@@ -63,6 +65,10 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
     return spool_ == nullptr &&
            (taken_ > 0 || began_again_ || writer_ != nullptr ||
             (bulk_ != nullptr && bulk_->started()) || (relay_ != nullptr && relay_->started()));
+  }
+  // Whether it has asked a relay for bytes, and none have come.
+  bool waits_for_relay() const {
+    return relay_ != nullptr && relay_->started() && !relay_->has_bytes();
   }
   bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.

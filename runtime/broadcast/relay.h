@@ -21,6 +21,7 @@ class Relay final : public RelayedPull, public std::enable_shared_from_this<Rela
 
   void Begin() REQUIRES_ENGINE;
   bool started() const override { return started_; }
+  bool has_bytes() const override { return available_ > 0; }
   void Release(std::function<void()> done) override REQUIRES_ENGINE;
 
   // For RelayTable.

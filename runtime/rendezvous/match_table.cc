@@ -225,6 +225,7 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;
   if (receive.matched_ != nullptr) {
+    if (receive.matched_->waits_for_relay()) return Withdraw(receive, status);
     const auto receiving = slot.receiving.find({receive.matched_from_, receive.matched_->ticket});
     if (CanRewind(slot, receiving)) {
       Rewind(*entry, receiving, slot.receiving.upper_bound({receive.matched_from_, kLastTicket}));

@@ -40,8 +40,13 @@ class ReceiveOperation : public Operation {
   Tensor TakeTensor() { return std::exchange(message_.tensor, {}); }
   // For Rendezvous::PutBack, once the receive is done.
   absl::StatusOr<ByteBuffer> CopyBytes() const;
-  bool has_source() const REQUIRES_ENGINE { return !source_.expired(); }
-  std::shared_ptr<Peer> TakeSource() REQUIRES_ENGINE { return std::exchange(source_, {}).lock(); }
+  bool has_source() const REQUIRES_ENGINE { return message_ticket_ != 0 && !put_back_; }
+  // Null the second time.
+  absl::StatusOr<std::shared_ptr<Peer>> TakeSource() REQUIRES_ENGINE {
+    if (std::exchange(put_back_, true)) return nullptr;
+    if (source_.expired()) return absl::FailedPreconditionError("its sender departed too long ago");
+    return source_.lock();
+  }
   bool has_message() const REQUIRES_ENGINE { return matched_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
@@ -112,6 +117,7 @@ class ReceiveOperation : public Operation {
   bool overtaken_ GUARDED_BY_ENGINE = false;  // A later message on this key was delivered.
   // The message or end of stream that this receive consumed, for PutBack.
   std::weak_ptr<Peer> source_ GUARDED_BY_ENGINE;
+  bool put_back_ GUARDED_BY_ENGINE = false;
   uint64_t message_ticket_ GUARDED_BY_ENGINE = 0;
   Envelope envelope_ GUARDED_BY_ENGINE;
 };

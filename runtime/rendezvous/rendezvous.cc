@@ -126,11 +126,12 @@ absl::Status Rendezvous::Receive(ReceiveOperation& receive, const RecvOptions& o
   return absl::OkStatus();
 }
 
-void Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
-  const std::shared_ptr<Peer> source = receive.TakeSource();
+absl::Status Rendezvous::PutBack(ReceiveOperation& receive, ByteBuffer bytes) {
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> source, receive.TakeSource());
   if (source != nullptr && CheckStep(receive.key().step).ok()) {
     matches_.PutBack(receive, *source, std::move(bytes));
   }
+  return absl::OkStatus();
 }
 
 void Rendezvous::Dispatch(Operation& operation) {

@@ -44,7 +44,7 @@ class Rendezvous {
   absl::Status Continue(Operation& operation, const std::string& peer, absl::Duration timeout)
       REQUIRES_ENGINE;
   // Requeues what a finished receive took, unless its step has been aborted.
-  void PutBack(ReceiveOperation& receive, ByteBuffer bytes) REQUIRES_ENGINE;
+  absl::Status PutBack(ReceiveOperation& receive, ByteBuffer bytes) REQUIRES_ENGINE;
   const std::shared_ptr<SessionPort>& port() const { return port_; }
 
   void AbortStep(int64_t step, const absl::Status& status) REQUIRES_ENGINE;

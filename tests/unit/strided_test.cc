@@ -28,6 +28,28 @@ TEST(StridedBytes, RandomLayoutsCutAtRandomPlaces) {
   }
 }
 
+TEST(StridedBytes, RangeOfARandomLayoutHasItsBytesInFewPieces) {
+  std::mt19937 random(8);
+  for (int round = 0; round < 1000; ++round) {
+    Dims shape(random() % 5);
+    for (int64_t& extent : shape) extent = static_cast<int64_t>(1 + random() % 6);
+    const RandomLayout layout(random, EveryDType()[random() % EveryDType().size()], shape);
+    const StridedBytes bytes = Must(StridedBytes::From(layout.view, Access::kRead));
+    const auto offset = static_cast<ptrdiff_t>(random() % bytes.size());
+    const auto length = static_cast<ptrdiff_t>(1 + random() % (bytes.size() - offset));
+
+    const std::vector<StridedBytes> pieces = bytes.Range(offset, length);
+    ASSERT_LE(pieces.size(), 2 * bytes.axes().size() + 1) << round;
+    Data packed;
+    for (const StridedBytes& piece : pieces) {
+      packed.resize(packed.size() + piece.size());
+      piece.Pack(0, std::as_writable_bytes(std::span(packed).last(piece.size())));
+    }
+    const Data whole = layout.Gather();
+    ASSERT_EQ(packed, Data(whole.begin() + offset, whole.begin() + offset + length)) << round;
+  }
+}
+
 TEST(StridedBytes, RowMajorStridesAreOneRun) {
   std::array<float, 24> values{};
   const TensorView view(values.data(), {2, 1, 3, 4}, {12, 99, 4, 1});
