@@ -38,6 +38,13 @@ absl::StatusOr<std::optional<Element>> Consumer::Next(const CallOptions& options
   return WithContext("consuming " + Quoted(impl_->consumer->job().spec().name()), element.status());
 }
 
+absl::Status Consumer::Wait(const CallOptions& options) {
+  FERRY_RETURN_IF_ERROR(impl_->consumer.Check());
+  return WithContext(
+      "consuming " + Quoted(impl_->consumer->job().spec().name()),
+      impl_->consumer->Wait({After(options.timeout.value_or(impl_->timeout)), options.cancel}));
+}
+
 int Consumer::epochs() const { return static_cast<int>(impl_->consumer->job().spec().epochs()); }
 
 void Consumer::Close() {

@@ -125,6 +125,9 @@ class TENSORFERRY_API Consumer {
   // The next element, or nothing once no task is left for this consumer. A task's elements come in
   // order. ABORTED if the job has ended without success. After a timeout it can go on.
   absl::StatusOr<std::optional<Element>> Next(const CallOptions& options = {});
+  // Returns once Next would not wait, and takes nothing. It fails only at a timeout or if
+  // cancelled.
+  absl::Status Wait(const CallOptions& options = {});
   int epochs() const;  // Of the job.
   // Gives what Next has not returned to the other consumers. Repeatable.
   void Close();

@@ -67,8 +67,9 @@ struct Element {
   std::vector<std::pair<std::string, Tensor>> group;
   bool is_group = false;
   int64_t epoch = 0;
-  int64_t task = 0;   // Its task's index in the dataset.
-  int64_t index = 0;  // Its own index in the task.
+  int64_t task = 0;            // Its task's index in the dataset.
+  int64_t index = 0;           // Its own index in the task.
+  std::string structure = {};  // From EmitNested.
 };
 
 // One run of one task. It is valid until the source or sink returns, for one thread at a time.
@@ -91,6 +92,9 @@ class TENSORFERRY_API SourceContext : public TaskContext {
   // return.
   virtual absl::Status Emit(const TensorView& tensor, void* stream = nullptr) = 0;
   virtual absl::Status Emit(const TensorGroup& group, void* stream = nullptr) = 0;
+  // For language bindings: a group with a structure, as in SendOptions.
+  virtual absl::Status EmitNested(const TensorGroup& group, const std::string& structure,
+                                  void* stream) = 0;
 };
 
 class TENSORFERRY_API SinkContext : public TaskContext {

@@ -35,7 +35,8 @@ Element ElementOf(const Message& message, const v1::ElementTag& tag) {
           message.is_group,
           tag.epoch(),
           static_cast<int64_t>(tag.task()),
-          static_cast<int64_t>(tag.index())};
+          static_cast<int64_t>(tag.index()),
+          message.structure};
 }
 
 }  // namespace
@@ -142,6 +143,35 @@ void JobConsumer::Close(const absl::Status& reason) {
 // Elements.
 
 absl::StatusOr<std::optional<Element>> JobConsumer::Next(const WaitLimit& wait_limit) {
+  absl::StatusOr<std::optional<Element>> element = std::nullopt;
+  FERRY_RETURN_IF_ERROR(
+      WaitUntil(wait_limit, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE {
+        element = TakeArrived(/*take_element=*/true);
+        if (!element.ok()) End(element.status());
+        return !element.ok() || element->has_value();
+      }));
+  if (!element.ok() || element->has_value()) return element;
+  const MutexLock lock(mutex_);
+  FERRY_RETURN_IF_ERROR(outcome_.value_or(absl::OkStatus()));
+  return std::nullopt;
+}
+
+absl::Status JobConsumer::Wait(const WaitLimit& wait_limit) {
+  return WaitUntil(wait_limit, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE {
+    TakeEnds();  // Which leaves only elements.
+    for (const auto& receive : receives_) {
+      v1::ElementTag tag;
+      if (receive->done() && tag.ParseFromString(receive->message().meta) &&
+          deliveries_.Classify(tag) == DeliveryTracker::Order::kNext) {
+        return true;
+      }
+    }
+    return outcome_.has_value();
+  });
+}
+
+absl::Status JobConsumer::WaitUntil(const WaitLimit& wait_limit,
+                                    absl::FunctionRef<bool()> is_ready) {
   const std::stop_callback on_cancel(wait_limit.cancel, [this] {
     const ProgressEngine::Lock engine(*host_.engine());
     waiters_->Wake();
@@ -150,14 +180,12 @@ absl::StatusOr<std::optional<Element>> JobConsumer::Next(const WaitLimit& wait_l
     std::shared_ptr<Signal<bool>> signal;
     {
       const MutexLock lock(mutex_);
-      if (outcome_)
-        return outcome_->ok() ? absl::StatusOr<std::optional<Element>>(std::nullopt) : *outcome_;
+      if (outcome_) return absl::OkStatus();
       const ProgressEngine::Lock engine(*host_.engine());
       if (wait_limit.cancel.stop_requested()) return absl::CancelledError("cancelled");
-      absl::StatusOr<std::optional<Element>> element = TakeArrived(/*take_element=*/true);
-      if (!element.ok()) End(element.status());
+      const bool ready = is_ready();
       if (outcome_ || deliveries_.has_unreported_ends()) report_due_.notify_one();
-      if (!element.ok() || element->has_value()) return element;
+      if (ready) return absl::OkStatus();
       if (!in_time) {
         return Error(absl::StatusCode::kDeadlineExceeded, "no element came in time",
                      waiting_for_.empty() ? "" : ": ", waiting_for_);

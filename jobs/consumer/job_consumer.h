@@ -9,6 +9,8 @@
 #include <string>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
+
 #include "base/mutex.h"
 #include "jobs/consumer/delivery_tracker.h"
 #include "jobs/job_host.h"
@@ -27,6 +29,7 @@ class JobConsumer {
 
   absl::Status Start(const std::string& job, const WaitLimit& wait_limit);
   absl::StatusOr<std::optional<Element>> Next(const WaitLimit& wait_limit);
+  absl::Status Wait(const WaitLimit& wait_limit);
   void Close(const absl::Status& reason);
   const v1::Job& job() const { return job_; }
 
@@ -38,6 +41,8 @@ class JobConsumer {
   void ReportUntil(const std::stop_token& stop);
   absl::Status Report(bool leaving, const WaitLimit& wait_limit);
 
+  // Waits until `is_ready`, which runs under both locks, or until the stream has ended.
+  absl::Status WaitUntil(const WaitLimit& wait_limit, absl::FunctionRef<bool()> is_ready);
   absl::Status PostReceives() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) REQUIRES_ENGINE;
   // Takes the duplicates and tasks' ends that have arrived, and optionally the first new element.
   absl::StatusOr<std::optional<Element>> TakeArrived(bool take_element)

@@ -1,5 +1,6 @@
 #include "jobs/worker/attempt.h"
 
+#include "base/limits.h"
 #include "base/ownership.h"
 #include "devices/blocking_ops.h"
 #include "graph/nodes.h"
@@ -36,10 +37,14 @@ class Attempt::Source : public Context<SourceContext> {
 
   using Context::Context;
   absl::Status Emit(const TensorView& tensor, void* stream) override {
-    return attempt_.Emit(tensor, stream);
+    return attempt_.Emit(tensor, {}, stream);
   }
   absl::Status Emit(const TensorGroup& group, void* stream) override {
-    return attempt_.Emit(group, stream);
+    return attempt_.Emit(group, {}, stream);
+  }
+  absl::Status EmitNested(const TensorGroup& group, const std::string& structure,
+                          void* stream) override {
+    return attempt_.Emit(group, structure, stream);
   }
 };
 
@@ -143,7 +148,7 @@ absl::Status Attempt::RunSource() {
   FERRY_RETURN_IF_ERROR(CallOp(job_->dataset().source(), source));
   if (concluded_) return ElementQueue::Unwanted();  // The source may have stopped early.
   return has_sink() ? to_sink_.Push(std::nullopt, cancel_.get_token())
-                    : Send(TensorGroup(), nullptr, /*is_end=*/true);
+                    : Send(TensorGroup(), {}, nullptr, /*is_end=*/true);
 }
 
 absl::Status Attempt::RunSink() {
@@ -156,17 +161,19 @@ absl::Status Attempt::RunSink() {
 // Elements.
 
 template <typename Tensors>
-absl::Status Attempt::Emit(const Tensors& tensors, void* stream) {
+absl::Status Attempt::Emit(const Tensors& tensors, const std::string& structure, void* stream) {
   if (concluded_) return ElementQueue::Unwanted();
   absl::Status status;
   if (has_sink()) {
     Element element;
     element.task = static_cast<int64_t>(assignment_.index());
     element.index = static_cast<int64_t>(elements_);
-    status = CopyToHost(tensors, stream, element);
+    element.structure = structure;
+    status = CheckSize("the structure", structure.size(), kMaxStructureSize);
+    if (status.ok()) status = CopyToHost(tensors, stream, element);
     if (status.ok()) status = to_sink_.Push(std::move(element), cancel_.get_token());
   } else if (elements_ >= assignment_.first_element()) {
-    status = Send(tensors, stream, /*is_end=*/false);
+    status = Send(tensors, structure, stream, /*is_end=*/false);
   }
   // Fail now, since a source that ignored the error and went on would leave a gap.
   if (!status.ok())
@@ -177,7 +184,8 @@ absl::Status Attempt::Emit(const Tensors& tensors, void* stream) {
 }
 
 template <typename Tensors>
-absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
+absl::Status Attempt::Send(const Tensors& tensors, const std::string& structure, void* stream,
+                           bool is_end) {
   v1::ElementTag tag;
   tag.set_turn(assignment_.turn());
   tag.set_task(assignment_.index());
@@ -189,6 +197,7 @@ absl::Status Attempt::Send(const Tensors& tensors, void* stream, bool is_end) {
       env_->engine, KeyOfConsumer(assignment_.consumer()), tag.SerializeAsString());
   Locator locator(env_->devices);
   FERRY_RETURN_IF_ERROR(send->SetTensors(tensors, locator));
+  FERRY_RETURN_IF_ERROR(send->SetStructure(structure));
   FERRY_ASSIGN_OR_RETURN(send->payload.earlier_work, locator.RecordEvents(stream));
   FERRY_RETURN_IF_ERROR(send->envelope.CheckLimits());
 

@@ -97,9 +97,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   template <typename Context>
   absl::Status CallOp(const v1::OpUse& use, Context& context);
   template <typename Tensors>
-  absl::Status Emit(const Tensors& tensors, void* stream);
+  absl::Status Emit(const Tensors& tensors, const std::string& structure, void* stream);
   template <typename Tensors>
-  absl::Status Send(const Tensors& tensors, void* stream, bool is_end);
+  absl::Status Send(const Tensors& tensors, const std::string& structure, void* stream,
+                    bool is_end);
   absl::Status CopyToHost(const TensorView& tensor, void* stream, Element& element) const;
   absl::Status CopyToHost(const TensorGroup& group, void* stream, Element& element) const;
   bool has_sink() const { return job_->spec().has_output(); }

@@ -1,5 +1,7 @@
 #include "jobs/worker/file_ops.h"
 
+#include <deque>
+
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -50,20 +52,25 @@ absl::Status CheckTaskMemory(uint64_t bytes, size_t allocation_limit) {
 absl::Status WriteSafetensors(const FileOpEnv& env, SinkContext& context) {
   const std::string& path = context.path();
   FERRY_RETURN_IF_ERROR(WithContext(Printable(path), env.dirs.Check(path)));
-  std::vector<Element> elements;
+  std::deque<Element> elements;  // `model` points into them.
   Model model;
   uint64_t bytes = 0;
   while (true) {
     FERRY_ASSIGN_OR_RETURN(std::optional<Element> next, context.Next());
     if (!next) break;
     const std::string number = absl::StrCat(elements.size());
-    const Element& element = elements.emplace_back(*std::move(next));
-    const auto add = [&](std::string name, const Tensor& tensor) {
-      model.tensors.emplace_back(std::move(name), tensor.view());
-      bytes += tensor.view().byte_size();
+    Element& element = elements.emplace_back(*std::move(next));
+    const auto add = [&](std::string name, const TensorView& tensor) {
+      model.tensors.emplace_back(std::move(name), tensor);
+      bytes += tensor.byte_size();
     };
-    if (!element.is_group) add(number, element.tensor);
-    for (const auto& [name, tensor] : element.group) add(absl::StrCat(number, "/", name), tensor);
+    if (!element.is_group) add(number, element.tensor.view());
+    for (const auto& [name, tensor] : element.group)
+      add(absl::StrCat(number, "/", name), tensor.view());
+    if (std::string& structure = element.structure; !structure.empty()) {
+      add(number + kStructureSuffix,
+          TensorView(reinterpret_cast<uint8_t*>(structure.data()), {std::ssize(structure)}));
+    }
     FERRY_RETURN_IF_ERROR(CheckTaskMemory(bytes, env.allocation_limit));
   }
   FERRY_ASSIGN_OR_RETURN(

@@ -14,6 +14,8 @@ namespace tensorferry {
 // In the metadata of a file that the sink wrote: how many elements it holds. The tensors of element
 // 7 are named "7/NAME", or "7" if it is no group. Stored, so it cannot change.
 inline constexpr char kElementCountKey[] = "tensorferry.elements";
+// The structure of element 7, if it has one, is the bytes of the tensor "7.structure".
+inline constexpr char kStructureSuffix[] = ".structure";
 
 // The built-in sources' arguments.
 struct Batching {

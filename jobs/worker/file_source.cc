@@ -4,7 +4,9 @@
 #include <map>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 
+#include "base/limits.h"
 #include "base/status.h"
 #include "formats/input_file.h"
 #include "formats/tensor_file.h"
@@ -32,6 +34,10 @@ void SwapBytes(const Tensor& tensor) {
   for (size_t at = 0; at < tensor.view().byte_size(); at += width) {
     std::reverse(bytes + at, bytes + at + width);
   }
+}
+
+bool IsStructure(const StoredTensor& stored) {
+  return stored.name.ends_with(kStructureSuffix) && stored.name.find('/') == std::string::npos;
 }
 
 class FileSource {
@@ -103,7 +109,10 @@ class FileSource {
     std::multimap<int64_t, const StoredTensor*> by_element;
     for (const StoredTensor& stored : tensors()) {
       int64_t element = 0;
-      if (!absl::SimpleAtoi(stored.name.substr(0, stored.name.find('/')), &element) ||
+      const std::string number = stored.name.substr(0, stored.name.find('/'));
+      if (!absl::SimpleAtoi(
+              IsStructure(stored) ? absl::StripSuffix(number, kStructureSuffix) : number,
+              &element) ||
           element < 0 || element >= count) {
         return Invalid("a tensor belongs to none of the elements that its ", kElementCountKey,
                        " counts");
@@ -113,20 +122,35 @@ class FileSource {
     FERRY_ASSIGN_OR_RETURN(const Rows range, RangeOf(context_.task(), count, "elements"));
     for (int64_t element = range.start; element < range.stop; ++element) {
       TensorGroup group;
+      std::string structure;
       bool lone = false;
       for (auto [next, end] = by_element.equal_range(element); next != end; ++next) {
+        if (IsStructure(*next->second)) {
+          FERRY_ASSIGN_OR_RETURN(structure, ReadStructure(*next->second));
+          continue;
+        }
         const size_t slash = next->second->name.find('/');
         lone = group.empty() && slash == std::string::npos;
         FERRY_ASSIGN_OR_RETURN(TensorView view, Load(*next->second, std::nullopt));
         group.emplace_back(next->second->name.substr(slash + 1), std::move(view));
       }
-      FERRY_RETURN_IF_ERROR(Emit(group, lone));
+      FERRY_RETURN_IF_ERROR(Emit(group, lone, structure));
     }
     return absl::OkStatus();
   }
 
-  absl::Status Emit(const TensorGroup& group, bool lone) {
-    absl::Status status = lone ? context_.Emit(group[0].second) : context_.Emit(group);
+  absl::StatusOr<std::string> ReadStructure(const StoredTensor& stored) const {
+    FERRY_RETURN_IF_ERROR(CheckSize("an element's structure", stored.size, kMaxStructureSize));
+    std::string structure(stored.size, '\0');
+    FERRY_RETURN_IF_ERROR(file_.Read(
+        stored.offset, {reinterpret_cast<std::byte*>(structure.data()), structure.size()}));
+    return structure;
+  }
+
+  absl::Status Emit(const TensorGroup& group, bool lone, const std::string& structure = {}) {
+    absl::Status status = lone && structure.empty()
+                              ? context_.Emit(group[0].second)
+                              : context_.EmitNested(group, structure, nullptr);
     held_.clear();
     held_bytes_ = 0;
     return status;

@@ -106,6 +106,8 @@ void BindConsumer(nb::module_& module) {
   nb::class_<Consumer>(module, "Consumer")
       .def_prop_ro("epochs", &Consumer::epochs)
       .def("next", &NextOfConsumer)
+      .def("wait", [](Consumer& consumer,
+                      Seconds timeout) { CallBlocking(timeout, consumer, &Consumer::Wait); })
       .def("close", [](Consumer& consumer) { WithoutGil([&] { consumer.Close(); }); });
 }
 
@@ -118,8 +120,9 @@ TaskRow ToRow(const Task& task) {
 
 std::optional<ElementRow> ToRow(std::optional<Element> element) {
   if (!element) return std::nullopt;
-  const nb::object tensors =
+  nb::object tensors =
       element->is_group ? ToDict(std::move(element->group)) : nb::cast(std::move(element->tensor));
+  if (!element->structure.empty()) tensors = nb::make_tuple(tensors, ToBytes(element->structure));
   return ElementRow(nb::borrow<nb::any>(tensors), element->epoch, element->task, element->index);
 }
 

@@ -3,6 +3,7 @@
 
 #include "python/native/arguments.h"
 #include "python/native/bindings.h"
+#include "python/native/filling.h"
 #include "python/native/objects.h"
 #include "python/native/results.h"
 #include "python/native/transfer.h"
@@ -14,13 +15,32 @@ namespace {
 
 // From _sessions/session.py.
 struct MessageHooks {
-  nb::handle tensors_of;
+  nb::handle flatten;
+  nb::handle rebuild;
   nb::handle destination_of;
+  nb::handle value_of;
   nb::handle message_of;
 } message_hooks;
 
-bool MayBeModule(nb::handle value) {
-  return !Viewer::IsPlain(value) && !PyDict_CheckExact(value.ptr());
+// These two spare the commonest values a call to Python, which decides about all others.
+bool IsSurelyTensor(nb::handle value) {
+  return Viewer::IsPlain(value) ||
+         (PyObject_CheckBuffer(value.ptr()) != 0 && !nb::isinstance<nb::str>(value));
+}
+
+// Among destinations, `bytes` is a plain value.
+bool IsSurelyFlat(nb::handle value, bool is_destination) {
+  if (!nb::isinstance<nb::dict>(value)) return false;
+  PyObject* key = nullptr;
+  PyObject* each = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(value.ptr(), &place, &key, &each) != 0;) {
+    if (!IsSurelyTensor(each) || (is_destination && nb::isinstance<nb::bytes>(each))) return false;
+    if (PyUnicode_AsUTF8AndSize(key, nullptr) == nullptr) {
+      PyErr_Clear();
+      return false;
+    }
+  }
+  return true;
 }
 
 nb::object AsSent(Tensor& tensor) {
@@ -28,13 +48,14 @@ nb::object AsSent(Tensor& tensor) {
   return ToPython(std::move(tensor), origin);
 }
 
-// A tensor, a dict of them, or None if the caller gave the destination.
+// The value, or None if the caller gave a lone tensor as the destination.
 nb::object Allocated(Message& message) {
   if (!message.is_group)
     return message.tensor.data() == nullptr ? nb::none() : AsSent(message.tensor);
   nb::dict tensors;
   for (auto& [name, tensor] : message.group) tensors[Text(name)] = AsSent(tensor);
-  return tensors;
+  if (message.structure.empty()) return tensors;
+  return Invoke(message_hooks.rebuild, tensors, ToBytes(message.structure));
 }
 
 nb::object ValueResult(const Future<Message>& future, nb::handle /*views*/) {
@@ -47,6 +68,17 @@ nb::object ValueResult(const Future<Message>& future, nb::handle /*views*/) {
 nb::object MessageResult(const Future<Message>& future, nb::handle /*views*/) {
   Message message = Checked(future.Wait());
   return nb::make_tuple(Allocated(message), Text(message.source), ToBytes(message.meta));
+}
+
+// As those two, for a receive into a group.
+template <bool kAsMessage>
+nb::object FilledResult(const Future<Message>& future, nb::handle views) {
+  Message message = Checked(future.Wait());
+  if (views.is_valid()) {  // Only the first time.
+    nb::cast<Filling::Views&>(views).filling->SetMessage(future, std::move(message.structure));
+  }
+  if (!kAsMessage) return nb::none();
+  return nb::make_tuple(nb::none(), Text(message.source), ToBytes(message.meta));
 }
 
 enum class Mode : uint8_t { kBlocking, kDetached };
@@ -69,20 +101,53 @@ nb::object NativeOf(Mode mode, nb::handle session) {
   return mode == Mode::kBlocking ? nb::borrow(session) : Get<"_native">(session);
 }
 
-template <Mode kMode>
+// None stands for all the other members.
+std::optional<Strings> ReceiversOf(Anything to) {
+  if (!to) return std::nullopt;
+  Strings names;
+  const nb::object listed = ResultOf([&] { return PySequence_Tuple(to->ptr()); });
+  for (const nb::handle each : listed) names.emplace_back(TextOf(each, "each of to"));
+  return names;
+}
+
+template <Mode kMode, bool kToMany>
 nb::any Send(nb::handle session, Anything name, Anything value, Anything to, Anything step,
              const std::optional<nb::bytes>& meta, Anything timeout, Anything stream) {
+  if (!kToMany && to && (nb::isinstance<nb::list>(*to) || nb::isinstance<nb::tuple>(*to))) {
+    return Send<kMode, true>(session, name, value, to, step, meta, timeout, stream);
+  }
   nb::object tensors = nb::borrow(OrNone(value));
-  if (MayBeModule(tensors)) tensors = Invoke(message_hooks.tensors_of, tensors);
+  std::string structure;
+  if (!IsSurelyTensor(tensors) && !IsSurelyFlat(tensors, /*is_destination=*/false)) {
+    const nb::object flattened = Invoke(message_hooks.flatten, tensors);
+    tensors = flattened[0];
+    structure = FromBytes(nb::cast<nb::bytes>(flattened[1]));
+  }
   Viewer viewer(stream, {.blocks = kMode == Mode::kBlocking});
   ViewedValue viewed = viewer.ViewValue(tensors);
   const std::string_view key = TextOf(OrNone(name), "name");
-  const SendOptions options{std::string(TextOf(OrNone(to), "to")), Int64Of(OrNone(step), "step"),
-                            meta ? FromBytes(*meta) : "", Timeout(SecondsOf(timeout)),
-                            Stream(viewer.stream())};
+  const auto receivers = [&] {
+    if constexpr (kToMany) {
+      return ReceiversOf(to);
+    } else {
+      return std::string(TextOf(OrNone(to), "to"));
+    }
+  };
+  const std::conditional_t<kToMany, BroadcastOptions, SendOptions> options{
+      receivers(),
+      Int64Of(OrNone(step), "step"),
+      meta ? FromBytes(*meta) : "",
+      Timeout(SecondsOf(timeout)),
+      Stream(viewer.stream()),
+      std::move(structure)};
   auto& sender = nb::cast<Session&>(NativeOf(kMode, session));
-  Future<void> sent =
-      viewed.With([&](const auto& from) { return sender.Send(key, from, options); });
+  Future<void> sent = viewed.With([&](const auto& from) {
+    if constexpr (kToMany) {
+      return sender.Broadcast(key, from, options);
+    } else {
+      return sender.Send(key, from, options);
+    }
+  });
   Transfer transfer(TakeAlong(kMode, viewed), std::move(sent));
   return Conduct(kMode, transfer, session, viewer);
 }
@@ -93,10 +158,12 @@ nb::any Recv(nb::handle session, Anything name, Anything source, Anything step, 
   Transfer::Ending ending{.then = {}, .convert = {}, .out = ObjectOf(out)};
   if (kAsMessage) ending.convert = nb::borrow(message_hooks.message_of);
   nb::object tensors = ending.out;
-  if (out && MayBeModule(*out)) {
-    const nb::object destination = Invoke(message_hooks.destination_of, *out);
-    tensors = destination[0];
-    if (nb::object then = destination[1]; !then.is_none()) ending.then = std::move(then);
+  if (out && !IsSurelyTensor(*out) && !IsSurelyFlat(*out, /*is_destination=*/true)) {
+    if (nb::object nested = Invoke(message_hooks.destination_of, *out); !nested.is_none()) {
+      tensors = Get<"tensors">(nested);
+      ending.out = std::move(nested);
+      if (!kAsMessage) ending.convert = nb::borrow(message_hooks.value_of);
+    }
   }
   Viewer viewer(stream, {.writes = true, .blocks = kMode == Mode::kBlocking});
   ViewedValue viewed = out ? viewer.ViewValue(tensors) : ViewedValue();
@@ -109,8 +176,16 @@ nb::any Recv(nb::handle session, Anything name, Anything source, Anything step, 
   Future<Message> received =
       out ? viewed.With([&](const auto& into) { return receiver.Recv(key, into, options); })
           : receiver.Recv(key, options);
-  Transfer transfer(out ? TakeAlong(kMode, viewed) : nb::object(), std::move(received),
-                    kAsMessage ? &MessageResult : &ValueResult);
+  nb::object views;  // A blocking call may need them to give its message back, even at its end.
+  Transfer::Convert<Message> result = kAsMessage ? &MessageResult : &ValueResult;
+  if (viewed.is_group) {
+    ending.then = nb::cast(Filling(ending.out, native));
+    views = nb::cast(Filling::Views{std::move(viewed), nb::inst_ptr<Filling>(ending.then)});
+    result = &FilledResult<kAsMessage>;
+  } else if (out) {
+    views = TakeAlong(kMode, viewed);
+  }
+  Transfer transfer(views, std::move(received), result);
   transfer.SetEnding(std::move(ending));
   transfer.SetReceiver(std::move(native));
   return Conduct(kMode, transfer, session, viewer);
@@ -119,12 +194,17 @@ nb::any Recv(nb::handle session, Anything name, Anything source, Anything step, 
 }  // namespace
 
 void BindMessages(nb::module_& module) {
-  module.def("set_message_hooks", [](nb::object tensors_of, nb::object destination_of,
-                                     nb::object message_of) {
-    message_hooks = {tensors_of.release(), destination_of.release(), message_of.release()};
-  });
-  module.def("send", &Send<Mode::kBlocking>);
-  module.def("isend", &Send<Mode::kDetached>);
+  BindFilling(module);
+  module.def("set_message_hooks",
+             [](nb::object flatten, nb::object rebuild, nb::object destination_of,
+                nb::object value_of, nb::object message_of) {
+               message_hooks = {flatten.release(), rebuild.release(), destination_of.release(),
+                                value_of.release(), message_of.release()};
+             });
+  module.def("send", &Send<Mode::kBlocking, false>);
+  module.def("isend", &Send<Mode::kDetached, false>);
+  module.def("broadcast", &Send<Mode::kBlocking, true>);
+  module.def("ibroadcast", &Send<Mode::kDetached, true>);
   module.def("recv", &Recv<Mode::kBlocking, false>);
   module.def("irecv", &Recv<Mode::kDetached, false>);
   module.def("recv_message", &Recv<Mode::kBlocking, true>);

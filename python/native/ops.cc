@@ -126,13 +126,15 @@ auto OpenTask(const OpCall& call) {
                     ToBytes(is_sink ? call.Context<SinkContext>().path() : ""));
 }
 
-void Emit(const OpCall& call, ViewOrDict views, uintptr_t stream) {
+void Emit(const OpCall& call, ViewOrDict views, const nb::bytes& structure, uintptr_t stream) {
   auto& context = call.Context<SourceContext>();
-  const auto emit = [&](const auto& tensors) {
-    Check(WithoutGil([&] { return context.Emit(tensors, Stream(stream)); }));
-  };
-  if (nb::isinstance<nb::dict>(views)) return emit(GroupOf(nb::borrow<nb::dict>(views)));
-  emit(nb::cast<const HeldView&>(views).view);
+  if (!nb::isinstance<nb::dict>(views)) {
+    const TensorView& view = nb::cast<const HeldView&>(views).view;
+    return Check(WithoutGil([&] { return context.Emit(view, Stream(stream)); }));
+  }
+  const TensorGroup group = GroupOf(nb::borrow<nb::dict>(views));
+  const std::string nesting = FromBytes(structure);
+  Check(WithoutGil([&] { return context.EmitNested(group, nesting, Stream(stream)); }));
 }
 
 std::optional<ElementRow> NextOfSink(OpCall& call) {

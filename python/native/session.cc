@@ -30,9 +30,10 @@ void BindSession(nb::module_& module) {
       .def("members", &Session::Members)
       .def("watch", &Session::Watch)
       .def("barrier",
-           [](Session& session, const std::string& name, const std::string& job, Seconds timeout) {
+           [](Session& session, const std::string& name, const std::string& job,
+              std::optional<int> count, Seconds timeout) {
              Check(Interruptibly([&](const std::stop_token& cancel) {
-               return session.Barrier(name, {job, Timeout(timeout), cancel});
+               return session.Barrier(name, {job, Timeout(timeout), cancel, count});
              }));
            })
       .def("path_to",

@@ -86,11 +86,12 @@ def test_generator_gets_its_task_and_args_and_may_reuse_its_memory(service):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (lambda task: iter([np.ones(1), "text"]), "text can go as bytes"),
-        (lambda task: [{"x": {"y": 1}}], "cannot hold a dict"),
+        (lambda task: iter([np.ones(1), {1}]), "set is not a tensor"),
+        (lambda task: [{"x": {"y": object()}}], "'x/y': object is not"),
         (lambda task: (np.ones(1), np.ones(1)), "must yield its elements"),
         (lambda task: np.ones(3), "must yield its elements"),
-        (lambda task: [{"x": [np.ones(1)]}], "list of tensors"),
+        (lambda task: "text", "must yield its elements"),
+        (lambda task: [(cycle := [], cycle.extend([cycle, cycle]))[:1]], "contains itself"),
         (lambda task: sys.exit(3), "SystemExit"),
         (lambda: [], "takes 0 positional"),
     ],
@@ -187,6 +188,50 @@ def test_bad_files_are_skipped_with_their_causes(service, tmp_path):
     skipped = service.client.wait_job(job).skipped_tasks
     for skip, cause in zip(skipped, causes.values(), strict=True):
         assert cause in skip.error, skip
+
+
+NESTED = [
+    {"steps": [np.ones(2), np.ones(3)], "reward": 0.5, "prompt": "hi", 7: (None, b"x")},
+    {"ragged": [[1], [2, 3]], "n": 1},
+    [np.ones(1), "\udc80"],
+    {"0.structure": np.ones(1), "n": 2**70},
+    "text",
+    None,
+]
+
+
+def test_nested_elements_keep_their_structure_and_flat_ones_are_tensors(service):
+    flat = [{"n": 1, "ids": [[1, 2]]}, [np.ones(1), 2.5], [1, 2]]
+    as_tensors = [
+        {"n": np.array(1), "ids": np.array([[1, 2]])},
+        (np.ones(1), np.array(2.5)),
+        np.array([1, 2]),
+    ]
+    service.serve(ferry.source(lambda task: NESTED + flat, name="mixed"))
+    assert repr(service.read(["only"], "mixed")) == repr(NESTED + as_tensors)
+    dataset = JobDataset(service.trainer, service.submit(["only"], "mixed"))
+    first, *rest = dataset
+    assert (type(first["steps"][1]), first["reward"], len(rest)) == (torch.Tensor, 0.5, 8)
+
+
+def test_sinks_get_and_store_nested_elements(service, tmp_path):
+    def show(elements, path):
+        Path(path).write_text(ascii(list(elements)))
+
+    service.serve(ferry.source(lambda task: NESTED, name="nested"), ferry.sink(show))
+    for output in (
+        ferry.Output("stored", tmp_path),
+        ferry.Output("shown", tmp_path, sink="show", source="nested"),
+    ):
+        service.client.wait_job(service.submit(["only"], "nested", output=output))
+    stored, shown = (
+        service.client.read_dataset(name).tasks[0].name for name in ("stored", "shown")
+    )
+    assert Path(shown).read_text() == ascii(NESTED)
+    assert repr(list(service.trainer.consume(service.client.submit_job("stored")))) == repr(NESTED)
+    tensors = safetensors.numpy.load_file(stored)
+    assert tensors["2.structure"].tobytes() == b'[{"tensor":"[0]"},"\xed\xb2\x80"]'
+    assert tensors["0/steps[1]"].tolist() == [1, 1, 1]
 
 
 def test_shards_hold_any_elements_and_other_programs_read_them(service, tmp_path):

@@ -167,10 +167,8 @@ def view_of_freed_storage():
 @pytest.mark.parametrize(
     ("value", "kind", "words"),
     [
-        ([1, 2], TypeError, "list is not a tensor"),
-        (None, TypeError, "NoneType is not a tensor"),
-        ({"lr": 0.1}, TypeError, "'lr': float is not a tensor"),
-        ({1: np.ones(1)}, TypeError, "str keys"),
+        ({1, 2}, TypeError, "set is not a tensor"),
+        ({"f": print}, TypeError, "'f': builtin_function_or_method is not a tensor"),
         (np.array(["a"]), TypeError, "<U1"),
         (np.array([None]), TypeError, "object"),
         (np.zeros(2, "i4,i1")["f0"], ValueError, "stride of 5 bytes"),

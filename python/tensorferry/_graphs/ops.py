@@ -98,8 +98,8 @@ def source(function: Function, *, name: str | None = None) -> Op:
     """Makes a function a job's source, for `Worker(ops=)`. It is a decorator too.
 
     The function gets a `Task`, and the dataset's args as keywords. It yields the task's elements,
-    or returns a list or iterator of them: each a tensor, or a dict or tuple of tensors and numbers.
-    It may reuse their memory once it is resumed.
+    or returns a list or iterator of them: each anything that `send` takes. In a flat dict or tuple,
+    numbers and lists of them become tensors. It may reuse their memory once it is resumed.
     """
     return Op(function, _name_of(function, name, "source"), [], [], ["cpu"], "source")
 
@@ -261,14 +261,14 @@ def _run_kernel(
 def _run_source(call: _core.OpCall, op: Op) -> None:
     row, index, epoch, args, _ = call.open_task()
     values = op.function(task_of(row, index, epoch), **args)
-    is_element = isinstance(values, Mapping | tuple) or hasattr(values, "shape")
+    is_element = isinstance(values, Mapping | tuple | str) or hasattr(values, "shape")
     if is_element or not isinstance(values, Iterable):
         raise TypeError(f"a source must yield its elements, not return {type(values).__name__}")
     with contextlib.closing(values) if inspect.isgenerator(values) else contextlib.nullcontext():
         for value in values:
             with Viewer(None, writes=False, blocks=True) as viewer:
-                views = view_element(value, viewer)
-                call.emit(views, viewer.stream)
+                views, structure = view_element(value, viewer)
+                call.emit(views, structure, viewer.stream)
 
 
 def _run_sink(call: _core.OpCall, op: Op) -> None:

@@ -1,13 +1,16 @@
 """Sending and receiving."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
 from .. import _core
-from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, text, whole
-from .._tensors.modules import destination_of, tensors_of
-from .future import Future
+from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, strings, text, whole
+from .._tensors.destination import Destination
+from .._tensors.nested import flatten, rebuild
+from .background import nonblocking
+from .future import Future, future_of
 from .steps import Steps
 from .watch import MemberWatch
 
@@ -43,12 +46,23 @@ class Path:
     """Whether the tensors' bytes are encrypted, which only tcp can do."""
 
 
+def _destination_of(out: object) -> Destination | None:
+    destination = Destination(out)
+    return None if destination.is_lone else destination
+
+
+def _value(allocated: object, out: object) -> object:
+    if out is None:
+        return allocated
+    return out.value if isinstance(out, Destination) else out
+
+
 def _message(received: tuple[Any, str, bytes], out: object = None) -> Message:
     allocated, source, meta = received
-    return Message(allocated if out is None else out, source, decode_meta(meta))
+    return Message(_value(allocated, out), source, decode_meta(meta))
 
 
-_core.set_message_hooks(tensors_of, destination_of, _message)
+_core.set_message_hooks(flatten, rebuild, _destination_of, _value, _message)
 
 
 class Session(Steps):
@@ -83,17 +97,18 @@ class Session(Steps):
         self,
         name: str,
         value: Any,
-        to: str,
+        to: str | list[str] | tuple[str, ...],
         *,
         step: int = 0,
         meta: Any = None,
         timeout: Timeout = None,
         stream: Any = None,
     ) -> None:
-        """Sends a tensor, a dict of them or a module, and returns once the worker `to` holds it.
+        """Sends a value, and returns once the worker `to` holds it. To a list, it is a `broadcast`.
 
-        That may be only after its receive is posted, so an exchange needs `isend`. `meta` is bytes,
-        or what JSON can hold, up to 64 KiB.
+        That may be only after its receive is posted, so an exchange needs `isend`. A value is a
+        tensor, a module, a number, str, bytes or None, or dicts, lists, tuples and dataclasses of
+        those. `meta` is bytes, or what JSON can hold, up to 64 KiB.
         """
         raw = None if meta is None else encode_meta(meta)
         _core.send(self._native, name, value, to, step, raw, timeout, stream)
@@ -102,7 +117,7 @@ class Session(Steps):
         self,
         name: str,
         value: Any,
-        to: str,
+        to: str | list[str] | tuple[str, ...],
         *,
         step: int = 0,
         meta: Any = None,
@@ -112,6 +127,43 @@ class Session(Steps):
         """As `send`, without waiting. The tensors must stay unchanged until the future is done."""
         raw = None if meta is None else encode_meta(meta)
         return Future(_core.isend(self, name, value, to, step, raw, timeout, stream))
+
+    def broadcast(
+        self,
+        name: str,
+        value: Any,
+        to: str | Iterable[str] | None = None,
+        *,
+        step: int = 0,
+        meta: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> None:
+        """Sends a value to many, who each `recv` it, and returns once all of them hold it.
+
+        `to` is a worker or a filter such as "rollout/*", or several, and by default all the other
+        members. Those whose receives are posted relay a large message to each other. If one fails,
+        the others still get it, and then this raises.
+        """
+        raw = None if meta is None else encode_meta(meta)
+        receivers = None if to is None else strings(to)
+        _core.broadcast(self._native, name, value, receivers, step, raw, timeout, stream)
+
+    def ibroadcast(
+        self,
+        name: str,
+        value: Any,
+        to: str | Iterable[str] | None = None,
+        *,
+        step: int = 0,
+        meta: Any = None,
+        timeout: Timeout = None,
+        stream: Any = None,
+    ) -> Future[None]:
+        """As `broadcast`, without waiting. The tensors must stay unchanged until it is done."""
+        raw = None if meta is None else encode_meta(meta)
+        receivers = None if to is None else strings(to)
+        return Future(_core.ibroadcast(self, name, value, receivers, step, raw, timeout, stream))
 
     def recv(
         self,
@@ -124,11 +176,12 @@ class Session(Steps):
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Any:
-        """Receives a tensor or a dict of tensors from the worker `source`, or from `ANY`.
+        """Receives a value from `source`: a worker, a filter such as "rollout/*", or `ANY`.
 
-        It fills and returns `out`, which must have the message's names, dtypes and shapes. Without
-        `out` it allocates: on `device`, or the device that the sender named, or in host memory.
-        Raises `EndOfStream` once the source has called `end`.
+        It fills and returns `out`, whose tensors must have the places, dtypes and shapes of the
+        message's. A tuple or frozen dataclass that gets other plain values is returned as a copy.
+        Without `out` it allocates: on `device`, or the device that the sender named, or in host
+        memory. Raises `EndOfStream` once the source has called `end`.
         """
         where = None if device is None else self._name_of(device)
         return _core.recv(self._native, name, source, step, out, where, timeout, stream)
@@ -185,6 +238,12 @@ class Session(Steps):
         """Ends the stream `name` to one worker, at every step, after what was already sent."""
         self._native.end(text(name, "name"), text(to, "to"), seconds(timeout)).finish()
 
+    def iend(self, name: str, to: str, *, timeout: Timeout = None) -> Future[None]:
+        """As `end`, without waiting."""
+        return future_of(
+            self._native.end(text(name, "name"), text(to, "to"), seconds(timeout)), self
+        )
+
     def members(self, job: str | None = None) -> list[str]:
         """The members' full names in order, of one job or of all."""
         return self._native.members(job or "")
@@ -193,16 +252,30 @@ class Session(Steps):
         """Iterates over who joins, leaves and dies from now on. `timeout` is for each change."""
         return MemberWatch(self._native.watch(), self, seconds(timeout))
 
-    def barrier(self, name: str, *, job: str | None = None, timeout: Timeout = None) -> None:
+    def barrier(
+        self,
+        name: str,
+        *,
+        job: str | None = None,
+        count: int | None = None,
+        timeout: Timeout = None,
+    ) -> None:
         """Returns once every member, or every one of `job`, has called it with this name.
 
-        It fails, naming who is missing, at the timeout or when one of them departs.
+        With `count`, it returns once that many have, including members that have yet to join. All
+        callers give the same count. It fails, naming who is missing, at the timeout or when one of
+        them departs.
         """
-        self._native.barrier(text(name, "name"), job or "", seconds(timeout))
+        expected = None if count is None else whole(count, "count")
+        self._native.barrier(text(name, "name"), job or "", expected, seconds(timeout))
+
+    ibarrier = nonblocking(barrier)
 
     def path_to(self, peer: str, *, timeout: Timeout = None) -> Path:
         """Opens the link to `peer` if need be, and says what it uses."""
         return Path(*self._native.path_to(text(peer, "peer"), seconds(timeout)))
+
+    ipath_to = nonblocking(path_to)
 
     def abort_step(self, step: int, reason: str = "the step was cleaned up") -> None:
         """Fails this worker's transfers at `step`, now and later, and drops its messages."""
@@ -222,3 +295,5 @@ class Session(Steps):
         """Ends the session for every member. Repeatable."""
         self._native.close(seconds(timeout))
         self._stop_sharing()
+
+    iclose = nonblocking(close)
