@@ -377,6 +377,35 @@ def test_task_that_kills_its_workers_is_set_aside(service, programs):
     assert (skipped.description, "the worker died" in skipped.error) == ('task 2 ("c")', True)
 
 
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_nested_elements_come_once_though_their_worker_is_lost(programs, fault):
+    source = """
+        import os, signal, sys
+        def steps(task):
+            for index in range(4):
+                if index == 2 and sys.argv[3]:
+                    os.kill(os.getpid(), getattr(signal, sys.argv[3]))
+                yield {"index": index, "data": [bytearray([index])], "by": sys.argv[2]}
+        ferry.Worker(sys.argv[2], sys.argv[1], ops=[steps]).wait()
+        """
+    with (
+        ferry.Master("127.0.0.1:0", heartbeat_interval=0.25, heartbeat_misses=12) as master,
+        ferry.Client(master.address, timeout=60) as client,
+        ferry.Worker("trainer/0", master.address, timeout=60) as trainer,
+    ):
+        doomed = programs.start(source, master.address, "data/0", fault)
+        try:
+            client.create_dataset("d", ["only"], "steps")
+            consumer = trainer.consume(client.submit_job("d"))
+            seen = [next(consumer)]
+            programs.start(source, master.address, "data/1", "")
+            seen += consumer
+        finally:
+            doomed.kill()
+    assert [(e["index"], *e["data"][0]) for e in seen] == [(i, i) for i in range(4)]
+    assert (seen[0]["by"], seen[3]["by"]) == ("data/0", "data/1")
+
+
 def test_example_sees_each_sample_exactly_once(programs, tmp_path):
     example = programs.launch(sys.executable, EXAMPLES / "data_service.py", tmp_path / "seen")
     output = programs.finish(example, quiet=False)

@@ -307,6 +307,26 @@ def test_malformed_structure_is_an_error():
         assert raised.value.code == "DATA_LOSS"
 
 
+def test_malformed_message_fails_only_its_receive(master, join, programs):
+    receiver = join("b/0")
+    sender = programs.start(
+        """
+        import sys
+        from tensorferry._tensors import nested
+        with ferry.Worker("a/0", sys.argv[1]) as worker, worker.join("test") as session:
+            nested._JSON.encode = lambda value: "[1"
+            for value in [1], [1], b"next":
+                session.send("x", value, "b/0")
+        """,
+        master.address,
+    )
+    for out in None, [0]:
+        with pytest.raises(ferry.Error, match="malformed"):
+            receiver.recv("x", "a/0", out=out)
+    assert receiver.recv("x", "a/0").memoryview() == b"next"
+    programs.finish(sender)
+
+
 def test_nested_values_go_to_many(join):
     root, *others = map(join, ["root/0", "rollout/0", "rollout/1"])
     eventually(lambda: len(root.members()) == 3)
@@ -323,7 +343,7 @@ def test_nested_values_go_to_many(join):
         for got in ferry.wait(receives):
             assert (torch.equal(got["x"][0], value["x"][0]), got[1]) == (True, "one")
     for to in None, ["rollout/0", 1]:
-        with pytest.raises(TypeError, match="to"):
+        with pytest.raises(TypeError, match="to must be"):
             root.send("x", 1, to)
 
 
@@ -338,6 +358,20 @@ def test_i_forms_of_a_sessions_other_calls(pair):
     pair.a.iclose().wait()
     with pytest.raises(ferry.Aborted):
         pair.b.recv("y", "a/0")
+
+
+def test_i_forms_of_leaving(pair):
+    async def leave():
+        async with pair.a:
+            pass
+
+    asyncio.run(leave())
+    pair.a.ileave().wait()
+    eventually(lambda: pair.b.members() == [pair.b.worker_name])
+    receive = pair.b.irecv("x", ferry.ANY)
+    pair.b.iabort("enough").wait()
+    with pytest.raises(ferry.Aborted, match="enough"):
+        receive.wait()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

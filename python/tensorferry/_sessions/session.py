@@ -9,7 +9,7 @@ from .. import _core
 from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, strings, text, whole
 from .._tensors.destination import Destination
 from .._tensors.nested import flatten, rebuild
-from .background import nonblocking
+from .background import AsyncExit, nonblocking
 from .future import Future, future_of
 from .steps import Steps
 from .watch import MemberWatch
@@ -65,7 +65,7 @@ def _message(received: tuple[Any, str, bytes], out: object = None) -> Message:
 _core.set_message_hooks(flatten, rebuild, _destination_of, _value, _message)
 
 
-class Session(Steps):
+class Session(Steps, AsyncExit):
     """A worker's hold on a session, from `Worker.join`. Any thread may use it.
 
     Sends and receives match by source, destination, name and step, first in, first out. Each takes
@@ -286,10 +286,14 @@ class Session(Steps):
         self._native.abort(str(reason))
         self._stop_sharing()
 
+    iabort = nonblocking(abort)
+
     def leave(self) -> None:
         """Gives up this hold. With its last one, the worker's transfers here are cancelled."""
         self._native.leave()
         self._stop_sharing()
+
+    ileave = nonblocking(leave)
 
     def close(self, *, timeout: Timeout = None) -> None:
         """Ends the session for every member. Repeatable."""

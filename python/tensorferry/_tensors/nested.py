@@ -66,7 +66,8 @@ def rebuild(tensors: Mapping[str, Any], structure: bytes, missing: Any = _REFUSE
             raise ValueError(f"a {tag[:20]!r} holds a {type(content).__name__}")
         if tag != "tensor":
             return _DECODERS[tag](content)
-        return unused.pop(content) if missing is _REFUSE else unused.pop(content, missing)
+        name = str(content)
+        return unused.pop(name) if missing is _REFUSE else unused.pop(name, missing)
 
     try:
         value = json.loads(structure.decode(errors="surrogatepass"), object_hook=decode)

@@ -30,7 +30,7 @@ class Kind(enum.Enum):
 
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
-_KINDS = {list: Kind.SEQUENCE, tuple: Kind.SEQUENCE, dict: Kind.MAPPING}
+_KINDS: dict[type, Kind] = {list: Kind.SEQUENCE, tuple: Kind.SEQUENCE, dict: Kind.MAPPING}
 
 
 def is_tensor(value: Any) -> bool:
@@ -82,7 +82,8 @@ def plain_value(value: Any) -> Any:
     """What an instance of a subclass of str, bytes or a number holds."""
     if isinstance(value, str):
         return str.__str__(value)
-    return next(kind(value) for kind in (int, float, complex, bytes) if isinstance(value, kind))
+    kind: Any = next(each for each in (int, float, complex, bytes) if isinstance(value, each))
+    return kind(value)
 
 
 class Walk:
