@@ -380,11 +380,11 @@ def test_task_that_kills_its_workers_is_set_aside(service, programs):
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
 def test_nested_elements_come_once_though_their_worker_is_lost(programs, fault):
     source = """
-        import os, signal, sys
+        import signal, sys
         def steps(task):
             for index in range(4):
                 if index == 2 and sys.argv[3]:
-                    os.kill(os.getpid(), getattr(signal, sys.argv[3]))
+                    signal.raise_signal(getattr(signal, sys.argv[3]))
                 yield {"index": index, "data": [bytearray([index])], "by": sys.argv[2]}
         ferry.Worker(sys.argv[2], sys.argv[1], ops=[steps]).wait()
         """
