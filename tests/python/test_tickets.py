@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import threading
 import time
@@ -52,7 +53,7 @@ def test_ticket_from_a_bare_process_serves_in_each_owners_pool(programs, join):
         print(ferry.make_ticket(ttl=600), end="")
         assert len(os.listdir("/proc/self/task")) == threads
     """)
-    assert ticket.isascii() and ticket.isprintable()
+    assert re.fullmatch("[0-9a-f-]+", ticket)
     reader = join("decode/0")
     pools = [join(f"prefill/{n}").expose("kv", np.full((2, 4), n + 1)) for n in range(2)]
     remotes = [reader.open("kv", f"prefill/{n}") for n in range(2)]
@@ -107,7 +108,8 @@ def test_waiting_calls_hold_up_no_others(pair):
     ticket = ferry.make_ticket(LONG)
     writes = [remote.iwrite(block, ticket=ticket, release=False) for _ in range(20_000)]
     remote.write(block * 2, index=[1])
-    assert not cache[0].any() and not any(write.done() for write in writes)
+    assert not cache[0].any()
+    assert not any(write.done() for write in writes)
     pool.lease([0], ticket=ticket, ttl=LONG)
     ferry.wait(writes)
     assert (cache == [[1], [2]]).all()
@@ -145,7 +147,7 @@ def test_ticket_serves_once_and_an_expired_one_gives_the_blocks_back(rig):
 
 def test_wrong_arguments_are_refused(rig, pair):
     for ttl in 0, -1, float("nan"):
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError, match="must be"):
             ferry.make_ticket(ttl)
     for ticket in "", "request-7", ferry.make_ticket()[:-1], rig.pool.lease([0]).ticket:
         with pytest.raises(ferry.InvalidArgument, match="ticket"):
@@ -233,6 +235,15 @@ def test_iclose_frees_the_name_at_once(rig, pair):
     pair.a.expose("kv", np.ones((1, 4)))
     closing.wait()
     assert pair.b.iopen("kv", "a/0").wait().layers[""].shape == (1, 4)
+
+
+def test_async_with_closes_the_pool(rig):
+    async def serve():
+        async with rig.pool as pool:
+            lease = pool.lease([0])
+        return await lease.returned
+
+    assert asyncio.run(serve()) == "revoked"
 
 
 def test_event_loop_runs_on_while_an_owner_is_frozen_and_then_killed(master, join, programs):

@@ -7,6 +7,7 @@ from .. import _core
 from .._common.arguments import Timeout, block_index, seconds_or, text, whole
 from .._errors import InvalidArgument
 from .._tensors.views import stream_of
+from .background import AsyncExit
 from .future import Future, future_of
 
 LeaseEnd = Literal["released", "expired", "revoked", "reader_died"]
@@ -58,7 +59,7 @@ class Lease:
         self._native.revoke()
 
 
-class Pool:
+class Pool(AsyncExit):
     """Tensors whose blocks peers can reach, from `Session.expose`.
 
     It lasts until `close`, the end of a `with`, or until its session is left, even if this object
