@@ -77,24 +77,34 @@ def test_with_a_job_only_its_members_count(join, waiting):
     first.wait()
 
 
-def test_departure_fails_it_only_if_the_member_had_come_or_was_needed(join, waiting):
-    a, b, c, d, e = (join(f"a/{n}") for n in range(5))
+def test_departure_fails_it_only_if_the_member_was_needed(join, waiting):
+    a, b, c, spare = (join(f"a/{n}") for n in range(4))
     first = [each.ibarrier("b", count=3) for each in (a, b)]
     waiting(2)
-    e.leave()
+    spare.leave()
     ferry.wait([*first, c.ibarrier("b", count=3)])
 
-    stays, leaves = (each.ibarrier("b", count=3) for each in (a, d))
-    waiting(2)
-    d.leave()
-    with pytest.raises(ferry.Error):
-        leaves.wait()
-    for late in stays, b.ibarrier("b", count=3):
-        with pytest.raises(ferry.Unavailable, match="task:3 left"):
-            late.wait()
-
-    needs_all = a.ibarrier("other", count=3)
+    needs_all = a.ibarrier("b", count=3)
     waiting(1)
     c.leave()
     with pytest.raises(ferry.Unavailable, match="task:2 left"):
         needs_all.wait()
+
+
+def test_death_of_one_that_waits_fails_it_despite_spare_members(master, join, waiting, programs):
+    a, late, _spare = (join(f"a/{n}") for n in range(3))
+    doomed = programs.start(
+        """
+        import sys
+        worker = ferry.Worker("b/0", sys.argv[1])
+        worker.join("test").barrier("b", count=3, timeout=600)
+        """,
+        master.address,
+    )
+    waiting(1)
+    first = a.ibarrier("b", count=3)
+    waiting(2)
+    doomed.kill()
+    for wait in first.wait, lambda: late.barrier("b", count=3):
+        with pytest.raises(ferry.Unavailable, match=r"/job:b.* died"):
+            wait()
