@@ -8,6 +8,7 @@ from pathlib import Path
 from .errors import Unavailable
 from .libraries import version_of
 from .suites import (
+    broadcast,
     conversions,
     cost,
     delta_speeds,
@@ -18,6 +19,7 @@ from .suites import (
     jobs,
     mapped,
     networks,
+    payloads,
     peers,
     python,
     rdma,
@@ -39,9 +41,11 @@ SUITES = {
     "mapped": mapped.targets,
     "conversions": conversions.targets,
     "python": python.targets,
+    "payloads": payloads.targets,
     "cost": cost.targets,
     "recording": recording.targets,
     "sharing": sharing.targets,
+    "broadcast": broadcast.targets,
     "deltas": deltas.targets,
     "delta-speeds": delta_speeds.targets,
     "graphs": graphs.targets,

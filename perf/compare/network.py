@@ -1,4 +1,4 @@
-"""A second host in a network namespace, and wires to it that are slow in various ways."""
+"""Other hosts in network namespaces, and wires to them that are slow in various ways."""
 
 import subprocess
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from .processes import await_condition, first_line, running
 # Below the ephemeral ports, so that only the dialling end of a connection has one of those.
 LISTENING_PORTS = "7500-7599"
 FLOW_CLASSES = 256  # The most that one table of u32 has.
+SWITCH_ADDRESS = "10.91.0.1"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Wire:
     def bring_up(self) -> None:
         NEAR.run(f"ip address add {self.near_address}/24 dev {self.name}")
         self.far.run(f"ip address add {self.far_address}/24 dev {self.name}")
+        self.set_up()
+
+    def set_up(self) -> None:
         self.at_both_ends(f"ip link set {self.name} mtu 1500 up")
         await_condition(self._is_up, f"{self.name} did not come up")
 
@@ -110,6 +114,10 @@ class Wire:
         """By the near host."""
         return int(Path(f"/sys/class/net/{self.name}/statistics/tx_bytes").read_text())
 
+    def bytes_received(self) -> int:
+        """By the near host."""
+        return int(Path(f"/sys/class/net/{self.name}/statistics/rx_bytes").read_text())
+
 
 class Network:
     """Lays wires between this process's namespace and the far host's."""
@@ -123,9 +131,17 @@ class Network:
 
     def wire(self, name: str) -> Wire:
         """A veth pair."""
-        NEAR.run(f"ip link add {name} type veth peer {name} netns {self._holder}")
-        self._stack.callback(NEAR.run, f"ip link delete {name}")
+        self._add_pair(name)
         return self._bring_up(name)
+
+    def port(self, number: int) -> Wire:
+        """A veth pair whose near end is on the bridge of `switch`, and so has no address."""
+        wire = Wire(f"port{number}", 0, self._far)
+        self._add_pair(wire.name)
+        NEAR.run(f"ip link set {wire.name} master switch")
+        self._far.run(f"ip address add 10.91.0.{number + 2}/24 dev {wire.name}")
+        wire.set_up()
+        return wire
 
     def long_wire(self, name: str, round_trip_ms: int) -> Wire:
         """Two TUN devices with a relay between them, which go when it does."""
@@ -137,6 +153,10 @@ class Network:
         wire = self._bring_up(name)
         wire.at_both_ends(f"ip link set {name} txqueuelen 10000")  # While the relay has no core.
         return wire
+
+    def _add_pair(self, name: str) -> None:
+        NEAR.run(f"ip link add {name} type veth peer {name} netns {self._holder}")
+        self._stack.callback(NEAR.run, f"ip link delete {name}")
 
     def _bring_up(self, name: str) -> Wire:
         wire = Wire(name, self._wires, self._far)
@@ -151,3 +171,14 @@ def network() -> Iterator[Network]:
     with running(["unshare", "--net", "--mount", "sh", "-c", hold]) as holder, ExitStack() as stack:
         first_line(holder)
         yield Network(holder.pid, stack)
+
+
+@contextmanager
+def switch(hosts: int) -> Iterator[list[Wire]]:
+    """That many far hosts, each on a wire to one bridge. This host is at `SWITCH_ADDRESS` on it."""
+    with ExitStack() as stack:
+        NEAR.run("ip link add switch type bridge")
+        stack.callback(NEAR.run, "ip link delete switch")
+        NEAR.run(f"ip address add {SWITCH_ADDRESS}/24 dev switch")
+        NEAR.run("ip link set switch up")
+        yield [stack.enter_context(network()).port(number) for number in range(hosts)]

@@ -1,7 +1,10 @@
 """Starting the programs that are measured."""
 
+import json
+import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +30,16 @@ def running(
 def first_line(process: subprocess.Popen[str]) -> str:
     assert process.stdout is not None
     return process.stdout.readline().strip()
+
+
+def answer_calls(role: object) -> None:
+    """In a started program: each line of input calls a method, and each of output is its result."""
+    # Gloo prints, so all else goes to standard error.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(role, method)(*arguments)), file=answers, flush=True)
 
 
 def require(program: str) -> str:

@@ -1,29 +1,23 @@
 """A trainer's or reader's process. Each line of input is a call, and each of output its result."""
 
-import json
-import os
 import sys
 
 import torch
 
 import tensorferry as ferry
 
+from ..processes import answer_calls
 from .roles import Reader, Trainer
 
 TIMEOUT = 120
 
 
 def main(role: str, number: int, parts: int, master: str, transport: str) -> None:
-    # Gloo prints, so all else goes to standard error.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     torch.set_num_threads(1)
     name = f"{role}/{number}"
     with ferry.Worker(name, master, transport=transport, gpus=[], timeout=TIMEOUT) as worker:
         rank = {"trainer": Trainer, "reader": Reader}[role](worker.join("deltas"), number, parts)
-        for line in sys.stdin:
-            method, *arguments = json.loads(line)
-            print(json.dumps(getattr(rank, method)(*arguments)), file=answers, flush=True)
+        answer_calls(rank)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""One tensor from a root to several receivers, each on a host and a link of its own."""
