@@ -1,3 +1,5 @@
+import asyncio
+
 import numpy as np
 from manual import stage
 
@@ -11,6 +13,16 @@ def route(ticket):
     stage.python("session.open", session=reader, ticket=ticket, my_layers=my_layers)
 
 
-lease = stage.python("session.expose", session=owner, layers=layers, route=route).lease
-assert lease.returned.wait() == "released"
+exposed = stage.python("session.expose", session=owner, layers=layers, route=route)
+assert exposed.lease.returned.wait() == "released"
 assert np.array_equal(np.stack(my_layers)[:, :, :3], np.stack(layers)[:, :, [90, 4, 17]])
+
+remote = reader.open("kv", "prefill/2")
+early = stage.python("make_ticket", pool=exposed.pool, remote=remote, my_layers=my_layers)
+assert early.lease.returned.wait() == "released"
+assert np.array_equal(np.stack(my_layers)[:, :, :2], np.stack(layers)[:, :, [7, 8]])
+
+lease = exposed.pool.lease([20, 30])
+asyncio.run(stage.python("async def take", my_layers=my_layers).take(reader, lease.ticket))
+assert lease.returned.wait() == "released"
+assert np.array_equal(np.stack(my_layers)[:, :, 3:], np.stack(layers)[:, :, [20, 30]])
