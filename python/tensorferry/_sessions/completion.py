@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._common import events
 from .._common.arguments import Timeout
@@ -16,6 +16,11 @@ from .._errors import Cancelled, StillPending
 
 T = TypeVar("T")
 Own = TypeVar("Own", bound="Completion[Any]")
+
+if TYPE_CHECKING:  # The stubs of `asyncio.wait` take only its own class, though the code does not.
+    from asyncio import Future as _Base
+else:
+    _Base = Generic
 
 _lock = threading.RLock()  # For all listeners. A signal handler may add one while it is held.
 
@@ -55,7 +60,7 @@ class _Listeners:
             notify()
 
 
-class Completion(Generic[T]):
+class Completion(_Base[T]):
     """A subclass has `done`, `wait` and `_when_done`."""
 
     __slots__ = ("_listeners",)
@@ -89,7 +94,7 @@ class Completion(Generic[T]):
         """Whether it has ended with `Cancelled`."""
         return self.done() and isinstance(self.exception(), Cancelled)
 
-    def add_done_callback(self: Own, callback: Callable[[Own], object]) -> None:
+    def add_done_callback(self: Own, callback: Callable[[Own], object]) -> None:  # type: ignore[override]
         """Calls `callback(self)` once it is done, and keeps it alive until then.
 
         A callback that is added in an event loop runs in that loop, unless the loop has closed.

@@ -73,7 +73,7 @@ class Future(CoroutineUntilHashed[T]):
         """Whether it has ended, well or not. Its tensors are then free."""
         return self._transfer.done()
 
-    def cancel(self) -> None:
+    def cancel(self) -> None:  # type: ignore[override]
         """Asks it to end with `Cancelled`, without waiting. A finished one keeps its outcome."""
         self._transfer.cancel()
 

@@ -1,3 +1,4 @@
+import asyncio
 import sys
 from pathlib import Path
 
@@ -17,6 +18,14 @@ with (
     images = np.arange(224, dtype=np.uint8)
     stage.python("worker.empty", worker=loader, session=loader.join("demo"), images=images)
     assert (receiving.wait() == images).all()
+
+stage.master()
+actors = stage.sessions("actor/0", "actor/1")
+sent = [each.isend("reward", 1.5, to="learner/0") for each in actors]
+rewards = []
+asyncio.run(stage.python("def serve", asyncio=asyncio, print=rewards.append).serve("127.0.0.1"))
+assert rewards == [1.5, 1.5]
+stage.close()
 
 Path("rank.py").write_text(f"""
 import types, tensorferry as ferry
