@@ -156,6 +156,7 @@ Future<Fetched> Session::Impl::Fetch(std::string_view published, const ShardGrou
                                      const FetchOptions& options) const {
   const auto fetch = std::make_shared<tensorferry::Fetch>(
       ref.context(), MakeReadRequest(published, options.version, options.timeout), options);
+  fetch->request().check = options.check;
   Fetched result;
   if (StartRead(fetch, out, options.device, options.stream).ok() && options.serve)
     result.publication = Publication(std::make_shared<Publication::Impl>(ref, fetch->replica()));
@@ -180,6 +181,7 @@ Future<Update> Session::Prefetch(std::string_view name, const ShardGroup& out,
   const auto task = std::make_shared<Prefetching>(
       impl_->ref.context(), impl_->MakeReadRequest(name, options.version, options.timeout),
       options);
+  task->request().check = options.check;
   impl_->StartRead(task, &out, {}, options.stream).IgnoreError();  // The future has it.
   return ReadState<Update>::MakeFuture(
       task, Update(std::make_shared<Update::Impl>(impl_->ref, task)), [](Update&) {});

@@ -10,6 +10,7 @@ namespace {
 
 absl::Status CheckOptions(const PublishOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckSize("the metadata", options.meta.size(), kMaxPublishedMetaSize));
+  FERRY_RETURN_IF_ERROR(CheckSize("the structure", options.structure.size(), kMaxStructureSize));
   if (options.publishers < 1) return Invalid("publishers must be at least 1");
   if (options.keep && *options.keep < 1) return Invalid("keep must be at least 1");
   if (!options.copy && (options.dtype || !options.device.empty())) {
@@ -43,6 +44,7 @@ uint64_t Publication::run() const { return impl_->version->run; }
 uint64_t Publication::bytes_sent() const { return impl_->version->bytes_sent(); }
 
 bool Publication::retired() const { return impl_->version->retiring(); }
+bool Publication::drained() const { return impl_->version->drained(); }
 
 size_t Publication::Retire(const CallOptions& options) const { return impl_->Retire(options); }
 
@@ -94,6 +96,7 @@ absl::StatusOr<Publication> Session::Publish(std::string_view name, const ShardG
     version->offer.set_version(options.version);
     version->offer.set_publishers(options.publishers);
     version->offer.set_meta(options.meta);
+    if (!options.structure.empty()) version->SetStructures(Structures({options.structure}));
     Publication publication(std::make_shared<Publication::Impl>(ref, version));
     FERRY_RETURN_IF_ERROR(ref.client().CallMaster(
         ref.handle, {options.timeout, options.cancel}, [&](const WaitLimit& wait_limit) {

@@ -17,10 +17,19 @@ namespace {
 // After that many, the trainer is too quick for a fetch in two steps, and the whole is fetched.
 constexpr int kMaxInspections = 10;
 
+absl::Status RefuseStructures(const std::vector<std::string>& structures,
+                              const std::stop_token& /*cancel*/) {
+  if (structures.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "it is a nested value, whose structure and plain values a model's files cannot hold; fetch "
+      "it from a program, or publish the tensors as a flat dict");
+}
+
 FetchOptions OptionsOfFetch(const ModelFetch& fetch) {
   return {.version = fetch.version,
           .serve = fetch.serve,
-          .progress = std::make_shared<FetchProgress>()};
+          .progress = std::make_shared<FetchProgress>(),
+          .check = RefuseStructures};
 }
 
 absl::StatusOr<Fetched> AwaitFetch(const Future<Fetched>& future, const ModelFetch& fetch,
@@ -69,6 +78,7 @@ absl::StatusOr<std::optional<Fetched>> FetchOverEarlier(Session& session, const 
   for (int inspections = 0; inspections < kMaxInspections; ++inspections) {
     FERRY_ASSIGN_OR_RETURN(const VersionInfo info,
                            session.Inspect(fetch.name, fetch.version, {.cancel = fetch.interrupt}));
+    if (!info.structures.empty()) break;  // The fetch refuses it.
     if (tensors.empty() || !FitVersion(tensors, info)) {
       tensors.clear();  // First, so that two models are never in memory.
       tensors = AllocateZeros(info);

@@ -29,6 +29,7 @@ constexpr std::string_view kJsonMark("\0ferry:json:", 12);
 // How long to go on serving the files. `fetch` asks for them just after the tensors, but a program
 // seldom asks at all.
 constexpr absl::Duration kWaitForFiles = absl::Seconds(3);
+constexpr Nanos kPauseForReader = std::chrono::milliseconds(100);
 constexpr absl::Duration kDrain = absl::Seconds(10);
 
 std::string NameFromPath(const std::string& path) {
@@ -105,13 +106,22 @@ Model ModelOf(const Fetched& tensors, const Fetched& files) {
   return model;
 }
 
+// It outlasts a reader that leaves, since a user may run an interrupted `fetch` again.
+absl::Status AwaitReaders(const Publication& tensors, int readers, const WaitLimit& wait_limit) {
+  while (true) {
+    absl::Status status =
+        tensors.WaitFetched(readers, {TimeUntil(wait_limit.deadline), wait_limit.cancel});
+    if (!absl::IsUnavailable(status) || !wait_limit.Pause(kPauseForReader)) return status;
+  }
+}
+
 // Until it is interrupted, or `readers` workers have fetched the version.
 absl::Status Serve(const Publication& tensors, const std::optional<Publication>& files,
-                   std::optional<int> readers, Console& console) {
+                   std::optional<int> readers, absl::Duration timeout, Console& console) {
   const std::stop_token& interrupt = console.interrupt();
-  absl::Status status = tensors.WaitFetched(
-      readers.value_or(INT_MAX),
-      {readers ? std::nullopt : std::optional(absl::InfiniteDuration()), interrupt});
+  absl::Status status = readers
+                            ? AwaitReaders(tensors, *readers, {After(timeout), interrupt})
+                            : tensors.WaitFetched(INT_MAX, {absl::InfiniteDuration(), interrupt});
   if (status.ok() && files) files->WaitFetched(*readers, {kWaitForFiles, interrupt}).IgnoreError();
   const CallOptions drain{interrupt.stop_requested() ? std::optional(kDrain) : std::nullopt};
   tensors.Retire(drain);
@@ -152,7 +162,7 @@ absl::Status Publish(const ModelTransfer& transfer, const WorkerOptions& options
        {"tensors", model.tensors.size()},
        {"bytes", model.TensorBytes()},
        {"left_out", loaded.left_out}});
-  return Serve(tensors, files, transfer.readers, console);
+  return Serve(tensors, files, transfer.readers, options.timeout, console);
 }
 
 // Fetches a model's two publications, and reuses what an earlier fetch left at the path.
@@ -258,7 +268,7 @@ absl::Status Fetch(const ModelTransfer& transfer, const WorkerOptions& options, 
        {"bytes_received", received},
        {"seconds", seconds}});
   if (!tensors.publication) return absl::OkStatus();
-  return Serve(*tensors.publication, files.publication, transfer.readers, console);
+  return Serve(*tensors.publication, files.publication, transfer.readers, options.timeout, console);
 }
 
 }  // namespace

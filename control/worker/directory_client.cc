@@ -18,6 +18,19 @@ v1::Receipt& AddReceipt(google::protobuf::RepeatedPtrField<v1::Receipt>& receipt
 
 }  // namespace
 
+bool DirectoryClient::Member::NotePublished(const std::string& name, int64_t version) {
+  const int64_t* known = highest_published.Find(name);
+  const std::optional<int64_t> highest = known != nullptr ? *known : highest_forgotten;
+  highest_forgotten = std::max(
+      highest_forgotten, highest_published.Set(name, std::max(highest.value_or(version), version)));
+  return version <= highest;
+}
+
+uint64_t DirectoryClient::Member::ReportedRun(const std::string& name) {
+  const uint64_t* run = reported_runs.Find(name);
+  return run != nullptr ? *run : 0;
+}
+
 v1::Holdings& DirectoryClient::Change(uint64_t member_id) {
   v1::Holdings& holdings = members_[member_id].holdings;
   holdings.set_member_id(member_id);
@@ -39,12 +52,8 @@ absl::StatusOr<v1::Placement> DirectoryClient::Offer(uint64_t member_id, v1::Off
   const uint64_t offer_id = offer.id();
   {
     const MutexLock lock(mutex_);
-    if (!offer.replica()) {
-      const auto [highest, is_first] =
-          members_[member_id].highest_published.try_emplace(offer.name(), offer.version());
-      offer.set_reused(!is_first && offer.version() <= highest->second);
-      highest->second = std::max(highest->second, offer.version());
-    }
+    if (!offer.replica())
+      offer.set_reused(members_[member_id].NotePublished(offer.name(), offer.version()));
     *Change(member_id).add_offers() = std::move(offer);
     members_[member_id].unplaced[offer_id] = last_sequence_;
   }
@@ -110,7 +119,7 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
   {
     const MutexLock lock(mutex_);
     if (const auto found = members_.find(member_id); found != members_.end()) {
-      uint64_t known = found->second.reported_runs[name];
+      uint64_t known = found->second.ReportedRun(name);
       // A caller that waits for what follows a version that it fetched knows that one's run.
       for (const v1::Receipt& fetched : found->second.holdings.fetched()) {
         if (fetched.name() == name && (after <= fetched.version() || !fetched.stamp().restarted()))
@@ -121,8 +130,8 @@ absl::StatusOr<int64_t> DirectoryClient::WaitVersion(uint64_t member_id, const s
   }
   FERRY_ASSIGN_OR_RETURN(const v1::Edition edition, Find(std::move(request), wait_limit));
   const MutexLock lock(mutex_);
-  uint64_t& reported = members_[member_id].reported_runs[name];
-  reported = std::max(reported, edition.stamp().run());
+  Member& member = members_[member_id];
+  member.reported_runs.Set(name, std::max(member.ReportedRun(name), edition.stamp().run()));
   return edition.version();
 }
 

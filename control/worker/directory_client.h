@@ -8,7 +8,9 @@
 #include "absl/status/statusor.h"
 
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/mutex.h"
+#include "base/recent_map.h"
 #include "control/client/master_client.h"
 #include "proto/control.pb.h"
 
@@ -49,10 +51,16 @@ class DirectoryClient {
 
  private:
   struct Member {
+    // Returns whether it may have published that version number before.
+    bool NotePublished(const std::string& name, int64_t version);
+    uint64_t ReportedRun(const std::string& name);
+
     v1::Holdings holdings;
     uint64_t confirmed = 0;
-    std::map<std::string, int64_t> highest_published;
-    std::map<std::string, uint64_t> reported_runs;
+    RecentMap<int64_t> highest_published{kEndedNamesKept};
+    // Of the names that it has forgotten, any of which an unknown name may be.
+    std::optional<int64_t> highest_forgotten;
+    RecentMap<uint64_t> reported_runs{kEndedNamesKept};
     std::map<uint64_t, uint64_t> unplaced;  // Offers, each with the first sequence that has it.
   };
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -57,6 +58,9 @@ struct PublishOptions {
   std::optional<int> keep = 2;
   // Whether it keeps what changed since the name's last snapshots, for readers that hold those.
   bool delta = true;
+  // Any bytes, up to 16 MiB, that readers get with exactly this version. Python puts the containers
+  // and plain values of a nested value here.
+  std::string structure = {};
 };
 
 // A worker's offer of one version. Copies share it, and dropping the last retires it without
@@ -67,6 +71,7 @@ class TENSORFERRY_API Publication {
   uint64_t run() const;         // As in Fetched.
   uint64_t bytes_sent() const;  // By this worker, so far.
   bool retired() const;         // Whether it refuses new fetches.
+  bool drained() const;         // Whether it is retired, and no fetch reads it any longer.
 
   // Returns once that many workers have fetched the version, from whichever sources.
   absl::Status WaitFetched(int readers, const CallOptions& options = {}) const;
@@ -88,6 +93,11 @@ struct FetchProgress {
   std::atomic<uint64_t> total = 0;
 };
 
+// Is given a version's structures before any byte of its tensors moves, on the fetch's thread. An
+// error fails the fetch. It must return soon once the token is stopped.
+using StructureCheck =
+    std::function<absl::Status(const std::vector<std::string>&, const std::stop_token&)>;
+
 struct FetchOptions {
   std::optional<int64_t> version = {};  // Unset: the newest run's highest, or else its next.
   // Lets the float8 dtypes, float16, bfloat16, float32 and float64 be fetched as one another.
@@ -104,6 +114,7 @@ struct FetchOptions {
   // For an `out` that may hold much of the version from elsewhere, such as a file: on any link,
   // only the blocks whose checksums differ move.
   bool compare = false;
+  StructureCheck check = {};
 };
 
 struct Fetched {
@@ -116,6 +127,9 @@ struct Fetched {
   // version.
   uint64_t run = 0;
   uint64_t bytes_received = 0;  // Of tensors, deltas and their checksums.
+  // The publishers' structures that are not empty, in the order of publishing. Equal ones come
+  // once.
+  std::vector<std::string> structures = {};
 };
 
 struct PrefetchOptions {
@@ -125,6 +139,7 @@ struct PrefetchOptions {
   uint64_t staging_limit = uint64_t{4} << 30;
   std::optional<absl::Duration> timeout = {};
   void* stream = nullptr;  // As in SendOptions.
+  StructureCheck check = {};
 };
 
 // A version that has been received and checked, but not yet written to the prefetch's `out`. Copies
@@ -156,7 +171,8 @@ struct VersionInfo {
   int64_t version = 0;
   uint64_t run = 0;
   std::string meta;
-  std::vector<PublishedTensor> tensors;  // In the order in which they were published.
+  std::vector<PublishedTensor> tensors;      // In the order in which they were published.
+  std::vector<std::string> structures = {};  // As in Fetched.
 };
 
 struct StreamOptions {

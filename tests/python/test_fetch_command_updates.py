@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -77,3 +78,17 @@ def test_model_beyond_the_memory_is_refused_as_without_an_old_file(pair, start_f
     report = json.loads(start_fetch(path).communicate(timeout=120)[0])
     assert (report["code"], "this host's memory" in report["error"]) == ("RESOURCE_EXHAUSTED", True)
     assert holds(path, small)
+
+
+def test_publish_command_goes_on_serving_after_a_reader_has_left(master, programs, tmp_path):
+    save_file({"w": np.ones(4)}, path := tmp_path / "m.safetensors")
+    flags = "--master", master.address, "--session=test", "--readers=1"
+    publish = programs.launch(sys.executable, "-m", "tensorferry", "publish", path, *flags)
+    with ferry.Worker("fetch/0", master.address) as worker:
+        worker.join("test").inspect("m")
+    with pytest.raises(subprocess.TimeoutExpired):  # Longer than the master may wait for others.
+        publish.wait(4)
+    with ferry.Worker("fetch/1", master.address) as worker:
+        session = worker.join("test")
+        session.fetch(session.fetch("m").meta["files"])
+    programs.finish(publish, quiet=False)

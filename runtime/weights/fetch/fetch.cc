@@ -34,6 +34,7 @@ absl::Status Fetch::Read(Sources& sources, const WaitLimit& wait_limit) {
   const uint64_t instance = sources.instance().id();
   result_.version = sources.instance().version();
   result_.meta = sources.instance().meta();
+  result_.structures = sources.structures().list();
   result_.run = sources.instance().stamp().run();
   FERRY_ASSIGN_OR_RETURN(memory_, FindFetchedMemory());
 
@@ -215,6 +216,7 @@ absl::StatusOr<std::vector<Target>> Fetch::ChooseTargets(const Sources& sources,
 absl::Status Fetch::Serve(Sources& sources, const std::vector<Target>& targets,
                           const WaitLimit& wait_limit) {
   auto [shards, target_of_shard] = ServableShards(targets, sources.catalog());
+  replica_->SetStructures(sources.structures());
   FERRY_RETURN_IF_ERROR(replica_->SetShards(std::move(shards), {}));
   FillState state;
   for (const Target& target : targets) state.AddTarget(target.Parts());

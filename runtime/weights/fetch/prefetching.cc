@@ -23,6 +23,7 @@ absl::Status Prefetching::Read(Sources& sources, const WaitLimit& wait_limit) {
   const v1::Edition& instance = sources.instance();
   update.result.version = instance.version();
   update.result.meta = instance.meta();
+  update.result.structures = sources.structures().list();
   update.result.run = instance.stamp().run();
   update.instance = instance.id();
   if (request_.out) update.out = *std::move(request_.out);

@@ -34,16 +34,18 @@ absl::Status ReadTask::InContext(const absl::Status& status) const {
 }
 
 absl::Status ReadTask::FindAndRead(const WaitLimit& wait_limit) {
-  FERRY_ASSIGN_OR_RETURN(Manifests known,
+  FERRY_ASSIGN_OR_RETURN(Descriptions known,
                          member_.With([&](const WorkerSession& session) REQUIRES_ENGINE {
-                           return session.publications->KnownManifests(request_.name);
+                           return session.publications->KnownDescriptions(request_.name);
                          }));
   Sources sources(member_, request_.name, std::move(known));
   FERRY_RETURN_IF_ERROR(sources.Find(request_.version, wait_limit));
   request_.version = sources.instance().version();
+  if (request_.check)
+    FERRY_RETURN_IF_ERROR(request_.check(sources.structures().list(), wait_limit.cancel));
   FERRY_RETURN_IF_ERROR(Read(sources, wait_limit));
   const auto remember = [&](const WorkerSession& session) REQUIRES_ENGINE {
-    session.publications->RememberManifests(request_.name, sources.manifests());
+    session.publications->RememberDescriptions(request_.name, sources.descriptions());
     return absl::OkStatus();
   };
   member_.With(remember).IgnoreError();
@@ -104,7 +106,8 @@ std::string DescribeRead(const char* verb, const ReadRequest& request) {
 
 VersionInfo DescribeVersion(const Sources& sources) {
   const v1::Edition& instance = sources.instance();
-  VersionInfo info{instance.version(), instance.stamp().run(), instance.meta(), {}};
+  VersionInfo info{
+      instance.version(), instance.stamp().run(), instance.meta(), {}, sources.structures().list()};
   for (const TensorCatalog::Holdings& tensor : sources.catalog().tensors()) {
     const ShardSpec& spec = *tensor[0].spec;
     info.tensors.push_back({spec.name, spec.published_dtype, spec.global_shape});

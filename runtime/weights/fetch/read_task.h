@@ -22,6 +22,7 @@ struct ReadRequest {
   size_t allocation_limit = 0;
   GpuEvents earlier_work = {};
   Instant deadline = kNever;
+  StructureCheck check = {};
 };
 
 // Reads one version on a thread of its own, because calling the master, planning and casting must

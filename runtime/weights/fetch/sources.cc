@@ -4,6 +4,7 @@
 #include <random>
 
 #include "dataplane/hardware/rdma_ports.h"
+#include "runtime/weights/fetch/structure_reader.h"
 
 namespace tensorferry {
 namespace {
@@ -33,10 +34,11 @@ absl::Status Sources::Find(std::optional<int64_t> version, const WaitLimit& wait
   if (version) request.set_version(*version);
   FERRY_ASSIGN_OR_RETURN(instance_, member_.directory.Find(request, wait_limit));
   FERRY_RETURN_IF_ERROR(LoadManifests(wait_limit));
+  FERRY_RETURN_IF_ERROR(LoadStructures(wait_limit));
   complete_ =
       instance_.lost_layouts().empty() &&
       std::all_of(instance_.sources().begin(), instance_.sources().end(), [&](const auto& each) {
-        return each.offer().replica() || manifests_.contains(each.offer().layout());
+        return each.offer().replica() || manifests_.contains(ManifestOf(each.offer()));
       });
   if (complete_) tensor_count_ = catalog_.tensors().size();
   for (const v1::Source& source : instance_.sources()) {
@@ -92,8 +94,9 @@ absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
     std::stable_partition(usable.begin(), usable.end(),
                           [](const auto* each) { return !each->offer().replica(); });
     for (const v1::Source* source : usable) {
-      const uint64_t layout = source->offer().layout();
-      if (const auto found = known_.find(layout); found != known_.end()) manifests_.insert(*found);
+      const uint64_t layout = ManifestOf(source->offer());
+      if (const auto found = known_.manifests.find(layout); found != known_.manifests.end())
+        manifests_.insert(*found);
       if (!manifests_.contains(layout) && asked.insert(layout).second)
         AskForManifest(calls, *source);
     }
@@ -102,10 +105,25 @@ absl::Status Sources::LoadManifests(const WaitLimit& wait_limit) {
   }
   // By rank, so that every reader sees the names in the same order.
   for (const v1::Source* source : in_order) {
-    const auto manifest = manifests_.find(source->offer().layout());
+    const auto manifest = manifests_.find(ManifestOf(source->offer()));
     if (manifest == manifests_.end() || layout_numbers_.contains(manifest->first)) continue;
     layout_numbers_[manifest->first] = catalog_.Add(manifest->second, manifests_.size());
   }
+  return absl::OkStatus();
+}
+
+absl::Status Sources::LoadStructures(const WaitLimit& wait_limit) {
+  if (std::ranges::none_of(instance_.sources(),
+                           [](const v1::Source& each) { return each.offer().structures() != 0; })) {
+    known_.structures.clear();
+    return absl::OkStatus();
+  }
+  StructureReader reader(member_, instance_, std::move(known_.structures),
+                         std::bind_front(&Sources::NoteFailure, this));
+  FERRY_ASSIGN_OR_RETURN(std::optional<Structures> all, reader.Read(Usable(), wait_limit));
+  if (!all) return WithContext("nobody has all of that version's structure any longer", Loss());
+  structures_ = *std::move(all);
+  known_.structures = reader.TakeKnown();
   return absl::OkStatus();
 }
 
@@ -116,7 +134,7 @@ void Sources::AskForManifest(CallWaiter& calls, const v1::Source& source) {
     absl::StatusOr<Manifest> manifest =
         call.status().ok() ? DecodeManifest(call.answer()) : call.status();
     if (!manifest.ok()) return NoteFailure(source, manifest.status());
-    manifests_[source.offer().layout()] = std::make_shared<const Manifest>(*std::move(manifest));
+    manifests_[ManifestOf(source.offer())] = std::make_shared<const Manifest>(*std::move(manifest));
   });
 }
 
@@ -135,7 +153,7 @@ std::vector<std::vector<const v1::Source*>> Sources::PublishersByLayout() const 
   std::vector<std::vector<const v1::Source*>> by_layout(catalog_.layout_count());
   for (const v1::Source& source : instance_.sources()) {
     const v1::Offer& offer = source.offer();
-    const auto layout = layout_numbers_.find(offer.layout());
+    const auto layout = layout_numbers_.find(ManifestOf(offer));
     if (!offer.replica() && !excluded_.contains(offer.id()) && layout != layout_numbers_.end())
       by_layout[layout->second].push_back(&source);
   }
@@ -291,7 +309,7 @@ std::vector<Assignment> Sources::Assign(const std::vector<Target>& targets,
   std::vector<size_t> chosen(catalog_.layout_count());
   for (const v1::Source* source : Usable()) {
     if (accept && !accept(*source)) continue;
-    const auto layout = layout_numbers_.find(source->offer().layout());
+    const auto layout = layout_numbers_.find(ManifestOf(source->offer()));
     if (layout == layout_numbers_.end() || ++chosen[layout->second] > kMaxSourcesOfOneLayout)
       continue;
     assignments.push_back({*source, {}});

@@ -22,7 +22,7 @@ struct Assignment {
 // layouts, and which have failed. It lives on the stack of the fetch's thread.
 class Sources {
  public:
-  Sources(const MemberContext& member, std::string name, Manifests known)
+  Sources(const MemberContext& member, std::string name, Descriptions known)
       : member_(member), name_(std::move(name)), known_(std::move(known)) {}
   ~Sources() { Detach(); }
   Sources(const Sources&) = delete;
@@ -35,7 +35,9 @@ class Sources {
 
   const v1::Edition& instance() const { return instance_; }
   const TensorCatalog& catalog() const { return catalog_; }
-  const Manifests& manifests() const { return manifests_; }
+  const Structures& structures() const { return structures_; }
+  // For the name's next fetch.
+  Descriptions descriptions() const { return {manifests_, known_.structures}; }
   // Whether the catalog has everything that was published.
   bool complete() const { return complete_; }
   absl::Status CheckKnowsEveryName() const;
@@ -90,6 +92,7 @@ class Sources {
   absl::StatusOr<std::set<uint64_t>> AttachToAll(const std::vector<const v1::Source*>& sources,
                                                  const WaitLimit& wait_limit);
   absl::Status LoadManifests(const WaitLimit& wait_limit);
+  absl::Status LoadStructures(const WaitLimit& wait_limit);
   absl::Status AwaitMembers(const WaitLimit& wait_limit) const;
   void AskForManifest(CallWaiter& calls, const v1::Source& source);
   // Best first.
@@ -99,10 +102,11 @@ class Sources {
 
   const MemberContext& member_;
   const std::string name_;
-  const Manifests known_;
+  Descriptions known_;
   v1::Edition instance_;
   Manifests manifests_;
-  std::map<uint64_t, uint32_t> layout_numbers_;
+  Structures structures_;
+  std::map<uint64_t, uint32_t> layout_numbers_;  // By ManifestOf.
   TensorCatalog catalog_;
   bool complete_ = false;
   uint64_t tensor_count_ = UINT64_MAX;

@@ -6,13 +6,21 @@
 
 namespace tensorferry {
 
+void OfferedVersion::SetStructures(Structures structures) {
+  offer.set_structures(structures.checksum());
+  structures_ = std::move(structures);
+}
+
 absl::Status OfferedVersion::SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work) {
   FERRY_ASSIGN_OR_RETURN(manifest_, EncodeManifest(shards));
   for (const LocalShard& shard : shards) gpu_memory_.emplace_back(shard.gpu, shard.extent);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (shards[i].spec.tie == i) offer.set_bytes(offer.bytes() + shards[i].view.byte_size());
+  }
   shards_ = std::make_shared<std::vector<LocalShard>>(std::move(shards));
   earlier_work_ = std::move(earlier_work);
   offer.set_id(RandomId());
-  offer.set_layout(Fnv1aHash(manifest_));
+  offer.set_layout(Fnv1aHash(manifest_) ^ offer.structures());
   return absl::OkStatus();
 }
 
@@ -81,6 +89,12 @@ bool OfferedVersion::TryAnswer(Waiting& waiting) {
 absl::Status OfferedVersion::Describe(ServedCall& call) const {
   if (retiring_) return Retired();
   call.Answer(manifest_);
+  return absl::OkStatus();
+}
+
+absl::Status OfferedVersion::ReadStructures(ServedCall& call) const {
+  if (retiring_) return Retired();
+  call.Answer(structures_.EncodeFrom(call.request().read_structures().first()));
   return absl::OkStatus();
 }
 
@@ -217,6 +231,14 @@ void OfferedVersion::Detach(uint64_t member_id, std::optional<uint64_t> fetch_id
   NoteIfDrained();
 }
 
+std::vector<uint64_t> OfferedVersion::ListReaders() const {
+  std::vector<uint64_t> readers;
+  for (const auto& [member_id, fetch_id] : attached_) {
+    if (readers.empty() || readers.back() != member_id) readers.push_back(member_id);
+  }
+  return readers;
+}
+
 void OfferedVersion::Revoke(const absl::Status& status) {
   retiring_ = true;
   revoked_fetches_ += std::exchange(attached_, {}).size();
@@ -229,6 +251,13 @@ void OfferedVersion::Revoke(const absl::Status& status) {
 void OfferedVersion::WhenFree(ProgressEngine::Closure then) {
   when_free_.push_back(std::move(then));
   NoteIfDrained();
+}
+
+void OfferedVersion::NoteRemoved() {
+  delta.reset();
+  patches_.cache().Clear();
+  structures_ = {};
+  drained_ = true;
 }
 
 void OfferedVersion::NoteIfDrained() {

@@ -17,6 +17,7 @@
 #include "runtime/weights/publish/fill_state.h"
 #include "runtime/weights/publish/patch_server.h"
 #include "runtime/weights/publish/snapshot.h"
+#include "runtime/weights/structures.h"
 
 namespace tensorferry {
 
@@ -25,6 +26,8 @@ namespace tensorferry {
 // is added to the table; from then on its shards and offer are fixed.
 class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
  public:
+  // Before SetShards, and likewise part of the set-up.
+  void SetStructures(Structures structures) ABSL_NO_THREAD_SAFETY_ANALYSIS;
   absl::Status SetShards(std::vector<LocalShard> shards, GpuEvents earlier_work);
   const std::vector<LocalShard>& shards() const { return *shards_; }
   const std::shared_ptr<const std::vector<LocalShard>>& shared_shards() const { return shards_; }
@@ -50,6 +53,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   // first call for pieces attaches it, unless `refusal` is an error. Retiring waits for attached
   // fetches.
   absl::Status Describe(ServedCall& call) const REQUIRES_ENGINE;
+  absl::Status ReadStructures(ServedCall& call) const REQUIRES_ENGINE;
   absl::Status Read(ServedCall& call, const v1::ReadShards& read, const absl::Status& refusal)
       REQUIRES_ENGINE;
   absl::Status Checksum(ServedCall& call, const v1::ChecksumShards& asked, ProgressEngine& engine,
@@ -58,6 +62,8 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
                            const absl::Status& refusal) REQUIRES_ENGINE;
   void Detach(uint64_t member_id, std::optional<uint64_t> fetch_id) REQUIRES_ENGINE;
   size_t CountAttached() const REQUIRES_ENGINE { return attached_.size(); }
+  // The member ids of the attached fetches, each once.
+  std::vector<uint64_t> ListReaders() const REQUIRES_ENGINE;
 
   // Retiring. StopAdmitting refuses new fetches, and Revoke also fails the attached ones.
   void StopAdmitting() REQUIRES_ENGINE { retiring_ = true; }
@@ -67,10 +73,8 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   // Runs `then` once the version is retiring and no peer uses its memory, maybe at once.
   void WhenFree(ProgressEngine::Closure then) REQUIRES_ENGINE;
   // Once it is free. Its caller may keep the Publication for ever.
-  void DropHistory() REQUIRES_ENGINE {
-    delta.reset();
-    patches_.cache().Clear();
-  }
+  void NoteRemoved() REQUIRES_ENGINE;
+  bool drained() const { return drained_; }
 
   v1::Offer offer;
   std::atomic<uint64_t> instance_id = 0;  // From the directory; 0 until it has the offer.
@@ -116,6 +120,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   std::vector<uint32_t> target_of_shard_;  // Rising.
   std::atomic<uint64_t> bytes_sent_ = 0;
 
+  Structures structures_ GUARDED_BY_ENGINE;
   std::vector<std::optional<uint64_t>> samples_ GUARDED_BY_ENGINE;
   absl::Status change_ GUARDED_BY_ENGINE;
   ChecksumServer checksums_;
@@ -126,6 +131,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   std::set<std::pair<uint64_t, uint64_t>> attached_ GUARDED_BY_ENGINE;  // Member and fetch.
   CallSet calls_;
   std::atomic<bool> retiring_ = false;
+  std::atomic<bool> drained_ = false;
   size_t revoked_fetches_ GUARDED_BY_ENGINE = 0;
   std::vector<ProgressEngine::Closure> when_free_ GUARDED_BY_ENGINE;
 };

@@ -8,8 +8,6 @@
 namespace tensorferry {
 namespace {
 
-constexpr size_t kMaxNamesRemembered = 16;
-
 template <typename Versions>
 bool HasName(const Versions& versions, const std::string& name) {
   return std::ranges::any_of(versions, [&](const auto& entry) {
@@ -19,6 +17,7 @@ bool HasName(const Versions& versions, const std::string& name) {
 
 const v1::FetchName* FetchOf(const v1::PeerRequest& request) {
   if (request.has_describe_version()) return &request.describe_version();
+  if (request.has_read_structures()) return &request.read_structures().fetch();
   if (request.has_read_shards()) return &request.read_shards().fetch();
   if (request.has_checksum_shards()) return &request.checksum_shards().pieces().fetch();
   if (request.has_read_changes()) return &request.read_changes().pieces().fetch();
@@ -60,7 +59,7 @@ void PublicationTable::RemoveWhenFree(const std::shared_ptr<OfferedVersion>& ver
       [versions = versions_, spares = spares_, id = version->offer.id()]() REQUIRES_ENGINE {
         const auto removed = versions->extract(id);
         if (!removed) return;
-        removed.mapped()->DropHistory();
+        removed.mapped()->NoteRemoved();
         if (removed.mapped()->snapshot == nullptr) return;
         spares->Add(removed.mapped()->offer.name(), std::move(removed.mapped()->snapshot),
                     [&](const std::string& name) { return HasName(*versions, name); });
@@ -79,21 +78,19 @@ void PublicationTable::AddFetch(const std::shared_ptr<Completion>& fetch) {
   fetches_.push_back(fetch);
 }
 
-Manifests PublicationTable::KnownManifests(const std::string& name) const {
-  const auto found = manifests_.find(name);
-  return found == manifests_.end() ? Manifests() : found->second;
+Descriptions PublicationTable::KnownDescriptions(const std::string& name) {
+  const Descriptions* found = descriptions_.Find(name);
+  return found == nullptr ? Descriptions() : *found;
 }
 
-void PublicationTable::RememberManifests(const std::string& name, Manifests manifests) {
-  if (manifests_.size() == kMaxNamesRemembered && !manifests_.contains(name)) manifests_.clear();
-  manifests_[name] = std::move(manifests);
+void PublicationTable::RememberDescriptions(const std::string& name, Descriptions descriptions) {
+  descriptions_.Set(name, std::move(descriptions));
 }
 
 std::shared_ptr<FetchedMemory> PublicationTable::FetchedMemoryOf(const std::string& name) {
-  if (fetched_memory_.size() == kMaxPublications && !fetched_memory_.contains(name))
-    fetched_memory_.clear();
-  std::shared_ptr<FetchedMemory>& memory = fetched_memory_[name];
-  if (memory == nullptr) memory = std::make_shared<FetchedMemory>();
+  if (const auto* found = fetched_memory_.Find(name)) return *found;
+  auto memory = std::make_shared<FetchedMemory>();
+  fetched_memory_.Set(name, memory);
   return memory;
 }
 
@@ -107,6 +104,8 @@ bool PublicationTable::Serve(ServedCall& call) {
   absl::Status status;
   if (request.has_describe_version()) {
     status = version.Describe(call);
+  } else if (request.has_read_structures()) {
+    status = version.ReadStructures(call);
   } else if (request.has_read_shards()) {
     status = version.Read(call, request.read_shards(), rendezvous_.CheckServing());
   } else if (request.has_checksum_shards()) {
@@ -138,7 +137,10 @@ void PublicationTable::OnCallerLost(uint64_t member_id, bool /*departed*/) {
 }
 
 void PublicationTable::OnClosed(const absl::Status& status) {
-  for (const auto& [id, version] : std::exchange(*versions_, {})) version->Revoke(Retired());
+  for (const auto& [id, version] : std::exchange(*versions_, {})) {
+    version->Revoke(Retired());
+    version->WhenFree([version = version]() REQUIRES_ENGINE { version->NoteRemoved(); });
+  }
   spares_->Clear();
   for (const std::weak_ptr<Completion>& each : fetches_) {
     if (const std::shared_ptr<Completion> fetch = each.lock()) fetch->Interrupt(status, status);

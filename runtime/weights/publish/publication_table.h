@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/limits.h"
+#include "base/recent_map.h"
 #include "runtime/calls/call_table.h"
 #include "runtime/rendezvous/completion.h"
 #include "runtime/weights/fetch/fetched_memory.h"
@@ -13,8 +15,13 @@
 
 namespace tensorferry {
 
-// Manifests by layout.
 using Manifests = std::map<uint64_t, std::shared_ptr<const Manifest>>;
+
+// What a fetch has learnt of a version besides its tensors, by checksum.
+struct Descriptions {
+  Manifests manifests;
+  std::map<uint64_t, Structures> structures;
+};
 
 // Routes peers' requests to the versions that this worker offers in one session, and tracks its
 // fetches, what they left behind, and spare snapshot memory.
@@ -25,6 +32,10 @@ class PublicationTable : public CallService {
   absl::Status Add(const std::shared_ptr<OfferedVersion>& version) REQUIRES_ENGINE;
   // Includes retired versions that are still being read.
   std::vector<std::shared_ptr<OfferedVersion>> List() const REQUIRES_ENGINE;
+  // The same versions.
+  void ForEach(absl::FunctionRef<void(const OfferedVersion&)> visit) const REQUIRES_ENGINE {
+    for (const auto& [id, version] : *versions_) visit(*version);
+  }
   // The versions that this worker has published under a name, oldest first.
   std::vector<std::shared_ptr<OfferedVersion>> ListPublished(const std::string& name) const
       REQUIRES_ENGINE;
@@ -37,9 +48,9 @@ class PublicationTable : public CallService {
 
   // Lets the session's end interrupt the fetch.
   void AddFetch(const std::shared_ptr<Completion>& fetch) REQUIRES_ENGINE;
-  // The manifests of the name's last fetch. The next version usually has the same.
-  Manifests KnownManifests(const std::string& name) const REQUIRES_ENGINE;
-  void RememberManifests(const std::string& name, Manifests manifests) REQUIRES_ENGINE;
+  // Those of the name's last fetch. The next version usually has the same manifests.
+  Descriptions KnownDescriptions(const std::string& name) REQUIRES_ENGINE;
+  void RememberDescriptions(const std::string& name, Descriptions descriptions) REQUIRES_ENGINE;
   std::shared_ptr<FetchedMemory> FetchedMemoryOf(const std::string& name) REQUIRES_ENGINE;
 
   bool Serve(ServedCall& call) override REQUIRES_ENGINE;
@@ -50,6 +61,8 @@ class PublicationTable : public CallService {
  private:
   using Versions = std::map<uint64_t, std::shared_ptr<OfferedVersion>>;  // By offer id.
 
+  static constexpr size_t kNamesDescribed = 16;
+
   void EndFetch(ServedCall& call, const std::shared_ptr<OfferedVersion>& version) REQUIRES_ENGINE;
 
   Rendezvous& rendezvous_;
@@ -57,8 +70,8 @@ class PublicationTable : public CallService {
   const std::shared_ptr<SpareSnapshots> spares_ = std::make_shared<SpareSnapshots>();
   uint64_t last_order_ = 0;
   std::vector<std::weak_ptr<Completion>> fetches_;
-  std::map<std::string, Manifests> manifests_;
-  std::map<std::string, std::shared_ptr<FetchedMemory>> fetched_memory_;
+  RecentMap<Descriptions> descriptions_{kNamesDescribed};
+  RecentMap<std::shared_ptr<FetchedMemory>> fetched_memory_{kMaxPublications};
 };
 
 }  // namespace tensorferry

@@ -221,7 +221,9 @@ absl::StatusOr<uint64_t> Offer(const MemberContext& member,
   version->delta_threads = member.delta_threads;
   FERRY_RETURN_IF_ERROR(member.With(
       [&](WorkerSession& session) REQUIRES_ENGINE { return session.publications->Add(version); }));
-  if (version->offer.replica() && version->shards().empty()) {
+  const bool has_only_structures =
+      version->offer.tensor_count() == 0 && version->offer.structures() != 0;
+  if (version->offer.replica() && version->shards().empty() && !has_only_structures) {
     version->instance_id = version->offer.edition();
     version->run = version->offer.stamp().run();
     return 0;  // Listing an empty replica would make a retired version seem available.

@@ -63,6 +63,10 @@ std::shared_ptr<const SnapshotContents> SpareSnapshots::Newest(const std::string
 
 void SpareSnapshots::NoteDeltasWanted(const std::string& name) {
   series_[name].wanted_for = kVersionsWanted;
+  // Names that are published without deltas never come to SetNewest.
+  std::erase_if(series_, [&](const auto& entry) {
+    return entry.first != name && entry.second.newest.expired();
+  });
 }
 
 bool SpareSnapshots::AreDeltasWanted(const std::string& name) const {
