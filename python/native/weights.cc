@@ -1,6 +1,12 @@
 // Publishing and fetching versions of weights.
 
+#include "absl/cleanup/cleanup.h"
+
+#include "base/status.h"
+#include "base/text.h"
 #include "python/native/bindings.h"
+#include "python/native/publish_queue.h"
+#include "python/native/structure_gate.h"
 #include "python/native/tensors.h"
 #include "python/native/transfer.h"
 #include "tensorferry/errors.h"
@@ -55,22 +61,30 @@ ShardGroup ShardsOf(const ShardList& shards) {
   return group;
 }
 
-HeldPublication Publish(Session& session, const std::string& name, const ShardList& shards,
-                        int64_t version, int publishers, const nb::bytes& meta, Seconds timeout,
+HeldPublication Publish(Session& session, const PublishQueue::Place& place, const ShardList& shards,
+                        int64_t version, int publishers, const nb::bytes& meta, double timeout,
                         uintptr_t stream, bool copy, std::optional<uint8_t> dtype,
-                        std::string device, std::optional<int> keep, bool delta) {
+                        std::string device, std::optional<int> keep, bool delta,
+                        const nb::bytes& structure) {
   const ShardGroup group = ShardsOf(shards);
-  PublishOptions options{version,          publishers, FromBytes(meta),
-                         Timeout(timeout), {},         Stream(stream)};
+  PublishOptions options{version, publishers, FromBytes(meta), {}, {}, Stream(stream)};
   options.copy = copy;
   if (dtype) options.dtype = DType{*dtype};
   options.device = std::move(device);
   options.keep = keep;
   options.delta = delta;
+  options.structure = FromBytes(structure);
   const nb::object borrowed = copy ? nb::object() : nb::object(shards);
-  const auto publish = [&](const std::stop_token& cancel) {
+  const auto publish = [&](const std::stop_token& cancel) -> absl::StatusOr<Publication> {
+    const absl::Cleanup leave = [&] { place.Leave(); };
+    const absl::StatusOr<absl::Duration> left = place.AwaitTurn(absl::Seconds(timeout), cancel);
+    if (!left.ok()) {
+      return WithContext(absl::StrCat("publish ", Quoted(place.name()), " version ", version),
+                         left.status());
+    }
+    options.timeout = *left;
     options.cancel = cancel;
-    return session.Publish(name, group, options);
+    return session.Publish(place.name(), group, options);
   };
   // Interruptibly would call from another thread, to which that handle means another stream.
   if (stream == kPerThreadStream)
@@ -78,7 +92,7 @@ HeldPublication Publish(Session& session, const std::string& name, const ShardLi
   return {borrowed, Checked(Interruptibly(publish))};
 }
 
-// (version, run, meta, bytes received, what was allocated, the publication or None).
+// (version, run, meta, bytes received, what was allocated, structures, the publication or None).
 nb::object OutcomeOf(Fetched fetched, nb::handle views) {
   const nb::object tensors = ToDict(std::move(fetched.tensors));
   nb::object publication = nb::none();
@@ -86,7 +100,7 @@ nb::object OutcomeOf(Fetched fetched, nb::handle views) {
     publication = nb::cast(HeldPublication(nb::borrow(views), *std::move(fetched.publication)));
   }
   return nb::make_tuple(fetched.version, fetched.run, ToBytes(fetched.meta), fetched.bytes_received,
-                        tensors, publication);
+                        tensors, ToBytesList(fetched.structures), publication);
 }
 
 nb::object FetchResult(const Future<Fetched>& future, nb::handle views) {
@@ -95,11 +109,15 @@ nb::object FetchResult(const Future<Fetched>& future, nb::handle views) {
 
 Transfer Fetch(Session& session, std::string_view name, const std::optional<ShardList>& shards,
                std::optional<int64_t> version, bool cast, bool serve, bool delta,
-               std::string device, Seconds timeout, uintptr_t stream) {
-  const FetchOptions options{version,          cast,           serve, std::move(device), nullptr,
-                             Timeout(timeout), Stream(stream), delta};
+               std::string device, Seconds timeout, uintptr_t stream,
+               const std::optional<StructureGate>& gate) {
+  FetchOptions options{version,          cast,           serve, std::move(device), nullptr,
+                       Timeout(timeout), Stream(stream), delta};
   if (!shards) return {nb::none(), session.Fetch(name, options), &FetchResult};
-  return {*shards, session.Fetch(name, ShardsOf(*shards), options), &FetchResult};
+  if (gate) options.check = gate->AsCheck();
+  Future<Fetched> future = session.Fetch(name, ShardsOf(*shards), options);
+  if (gate) future.OnDone(gate->AsCloser());
+  return {*shards, std::move(future), &FetchResult};
 }
 
 // An update, and the views that it writes.
@@ -124,12 +142,13 @@ struct HeldUpdate {
 
 Transfer Prefetch(Session& session, std::string_view name, const ShardList& shards,
                   std::optional<int64_t> version, bool cast, uint64_t staging_limit,
-                  Seconds timeout, uintptr_t stream) {
-  return {shards,
-          session.Prefetch(name, ShardsOf(shards),
-                           {version, cast, staging_limit, Timeout(timeout), Stream(stream)}),
-          [](const Future<Update>& future, nb::handle views) {
-            return nb::cast(HeldUpdate{nb::borrow(views), Checked(future.Wait())});
+                  Seconds timeout, uintptr_t stream, const std::optional<StructureGate>& gate) {
+  PrefetchOptions options{version, cast, staging_limit, Timeout(timeout), Stream(stream)};
+  if (gate) options.check = gate->AsCheck();
+  Future<Update> future = session.Prefetch(name, ShardsOf(shards), options);
+  if (gate) future.OnDone(gate->AsCloser());
+  return {shards, std::move(future), [](const Future<Update>& done, nb::handle views) {
+            return nb::cast(HeldUpdate{nb::borrow(views), Checked(done.Wait())});
           }};
 }
 
@@ -158,6 +177,8 @@ void BindReadingInParts(nb::module_& module) {
       .def_ro("version", &VersionInfo::version)
       .def_ro("run", &VersionInfo::run)
       .def_prop_ro("meta", [](const VersionInfo& info) { return ToBytes(info.meta); })
+      .def_prop_ro("structures",
+                   [](const VersionInfo& info) { return ToBytesList(info.structures); })
       .def_prop_ro("tensors", [](const VersionInfo& info) {
         std::vector<std::tuple<nb::str, IntTuple, int>> tensors;
         tensors.reserve(info.tensors.size());
@@ -179,6 +200,11 @@ void BindReadingInParts(nb::module_& module) {
 }  // namespace
 
 void BindWeights(nb::module_& module) {
+  BindStructureGate(module);
+  nb::class_<PublishQueue::Place>(module, "PublishPlace").def("leave", &PublishQueue::Place::Leave);
+  nb::class_<PublishQueue>(module, "PublishQueue")
+      .def(nb::init<>())
+      .def("join", &PublishQueue::Join);
   module.def("publish", &Publish);
   module.def("fetch", &Fetch);
   module.def("prefetch", &Prefetch);
@@ -200,6 +226,7 @@ void BindWeights(nb::module_& module) {
       .def_prop_ro("version", [](const HeldPublication& held) { return held.get().version(); })
       .def_prop_ro("run", [](const HeldPublication& held) { return held.get().run(); })
       .def_prop_ro("retired", [](const HeldPublication& held) { return held.get().retired(); })
+      .def_prop_ro("drained", [](const HeldPublication& held) { return held.get().drained(); })
       .def_prop_ro("bytes_sent",
                    [](const HeldPublication& held) { return held.get().bytes_sent(); })
       .def("retire", &HeldPublication::Retire)

@@ -57,6 +57,13 @@ def run(rank):
         session.fetch("whole", out=out)
         for name, tensor in out.items():
             assert torch.equal(tensor.to_local(), -before[name]), name
+        state = {"state": {0: {"exp_avg": out}}, "ranks": {rank: size}}
+        session.publish("nested", state, publishers=size)
+        into = {"state": {0: {"exp_avg": tensors}}, "ranks": {}}
+        session.fetch("nested", out=into)
+        assert into["ranks"] == dict.fromkeys(range(size), size)
+        for name, tensor in tensors.items():
+            assert torch.equal(tensor.to_local(), -before[name]), name
         dist.barrier()
     dist.barrier()
     dist.destroy_process_group()

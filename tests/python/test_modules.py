@@ -109,6 +109,14 @@ def test_none_is_left_out_and_other_values_on_request(pair):
     assert are_equal(model, trained)
 
 
+def test_extra_state_of_plain_values_is_fetched(pair):
+    trained, model = WithExtraState({"scale": 0.5}), WithExtraState({"scale": 1.0})
+    pair.a.publish("policy", trained)
+    assert pair.b.fetch("policy", out=model)["_extra_state"] == {"scale": 0.5}
+    assert are_equal(model, trained)
+    assert model.get_extra_state() == {"scale": 0.5}
+
+
 def test_what_was_fetched_is_saved_as_a_plain_state_dict(pair, tmp_path):
     trained, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     pair.a.publish("policy", trained, version=3, meta=b"\xff")

@@ -236,8 +236,8 @@ def test_module_is_updated_with_a_cast(pair):
 
 def test_values_that_are_no_tensors_are_left_out_on_request(pair, trainer, out):
     trainer.step()
-    with pytest.raises(TypeError, match="'note'"):
-        pair.b.prefetch("policy", out=out | {"note": "text"})
+    with pytest.raises(ferry.NotFound, match="'note'"):
+        pair.b.prefetch("policy", out=out | {"note": "text"}).wait()
     pair.b.prefetch("policy", out=out | {"note": "text"}, skip_non_tensors=True).apply()
     assert trainer.matches(out)
 

@@ -186,8 +186,8 @@ def test_fetch_can_be_awaited_before_its_version_exists(pair):
 @pytest.mark.parametrize(
     ("tensors", "error", "words"),
     [
-        ([np.ones(1)], TypeError, "must be a dict"),
-        ({"w": "text"}, TypeError, "'w': str is not a tensor"),
+        (np.ones(1), TypeError, "must be a dict"),
+        ({"w": {"text"}}, TypeError, "'w': set is not a tensor"),
         ({"w": ferry.Shard(np.ones(2), (0.5,), (4,))}, TypeError, "'w': each of offset"),
         ({"w": ferry.Shard(np.ones(2), (3,), (4,))}, ValueError, "does not lie within"),
         ({"w": ferry.Shard(np.ones(2), (0, 0), (4,))}, ValueError, "its offset 2"),

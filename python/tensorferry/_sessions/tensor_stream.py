@@ -1,12 +1,13 @@
 """What `inspect` and `stream` return."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._common.arguments import decode_meta
+from .._tensors.published import assemble
 from .._tensors.results import to_python
 from .._tensors.views import DTYPES
+from .background import AsyncExit, BlockingIterator
 
 
 class TensorInfo(NamedTuple):
@@ -17,11 +18,17 @@ class TensorInfo(NamedTuple):
 
 
 class VersionInfo(dict[str, TensorInfo]):
-    """What one version has, by name."""
+    """What one version has, by name. The tensors of a nested value are named by their paths."""
 
     version: int
     run: int
     meta: Any
+    _structures: list[bytes]
+
+    @property
+    def value(self) -> Any:
+        """What `fetch` would return, plain values included, with a `TensorInfo` for each tensor."""
+        return assemble(self, self._structures)
 
 
 def version_info(native: _core.VersionInfo) -> VersionInfo:
@@ -29,10 +36,11 @@ def version_info(native: _core.VersionInfo) -> VersionInfo:
         (name, TensorInfo(shape, DTYPES[code])) for name, shape, code in native.tensors
     )
     info.version, info.run, info.meta = native.version, native.run, decode_meta(native.meta)
+    info._structures = native.structures
     return info
 
 
-class TensorStream(Iterator[tuple[str, Any]]):
+class TensorStream(BlockingIterator[tuple[str, Any]], AsyncExit):
     """Yields each name of one version with its whole tensor, in the order of publishing.
 
     It holds the version until its last tensor is taken, or until it is closed or dropped.
@@ -43,6 +51,7 @@ class TensorStream(Iterator[tuple[str, Any]]):
     meta: Any
 
     def __init__(self, native: _core.TensorStream, session: object) -> None:
+        super().__init__()
         self._native = native
         self._session = session  # Dropping that would end it.
         self._closed = False
@@ -55,7 +64,12 @@ class TensorStream(Iterator[tuple[str, Any]]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __next__(self) -> tuple[str, Any]:
+    @property
+    def value(self) -> Any:
+        """As `VersionInfo.value`: the plain values of a nested version are here."""
+        return version_info(self._native.info).value
+
+    def _next(self) -> tuple[str, Any]:
         item = None if self._closed else self._native.next()
         if item is None:
             raise StopIteration
@@ -64,4 +78,5 @@ class TensorStream(Iterator[tuple[str, Any]]):
     def close(self) -> None:
         """Unless every tensor has been taken, this worker does not count in `wait_fetched`."""
         self._closed = True
+        self._taken.clear()
         self._native.close()

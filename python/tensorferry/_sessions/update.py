@@ -9,11 +9,13 @@ from .. import _core
 from .._common.arguments import Timeout, decode_meta
 from .._errors import Error, FailedPrecondition
 from .._tensors.views import Viewer, stream_of
+from .background import AsyncExit
+from .completion import Completion
 from .future import Future
 from .publication import Fetched
 
 
-class Update:
+class Update(Completion["Update"], AsyncExit):
     """A version that arrives in the background, and changes `out` only in `apply`.
 
     It can be awaited. Its attributes wait until it has arrived. Dropping it discards it.
@@ -86,11 +88,12 @@ class Update:
             native = self._pending().wait()
             was_written = native.written
             try:
-                return self._to_fetched(native.apply(stream_of(self._stream_tensors, stream)))
+                outcome = native.apply(stream_of(self._stream_tensors, stream))
             finally:  # Also after a Ctrl-C that came during the writes.
                 if native.written and not was_written:
                     self._viewer.release()
                     self._on_written()
+            return self._to_fetched(outcome)
 
     def discard(self) -> None:
         """Cancels it, frees what it has received, and lets go of `out`. Repeatable."""
@@ -102,6 +105,13 @@ class Update:
             future.wait()
         with self._writing:
             self._viewer.release()
+
+    def _when_done(self, notify: Callable[[], None]) -> None:
+        future = self._future
+        if future is None:
+            notify()
+        else:
+            future._when_done(notify)
 
     def _pending(self) -> Future[_core.Update]:
         if self._future is None:

@@ -1,3 +1,5 @@
+import asyncio
+
 import numpy as np
 import torch
 from manual import stage
@@ -14,7 +16,7 @@ def train(model):
 
 for session in trainers:
     model = stage.model(w=whole.copy())
-    stage.python("session.publish", session=session, model=model, train=train, torch=torch)
+    stage.python("train(model)", session=session, model=model, train=train, torch=torch)
 for session in readers:
     model = stage.model(w=np.zeros_like(whole)).bfloat16()
     assert stage.python("wait_version", session=session, model=model).fetched.version == 7
@@ -27,6 +29,30 @@ readers[0].fetch("attention", out=out)
 assert np.array_equal(qkv, np.concatenate([whole[4:], whole[4:] + 100, whole[4:] + 200]))
 
 loaded = {}
-shown = stage.python("session.stream", session=readers[1], load_weights=loaded.update).printed
+shown = stage.python("load_weights", session=readers[1], load_weights=loaded.update).printed
 assert shown == "w (8, 4) bfloat16\n"
 assert loaded["w"].tolist() == (whole + 7).tolist()
+
+
+def adam(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(2, 2)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+before, after = adam(0), adam(1)
+before["model"](torch.ones(2)).sum().backward()
+before["optimizer"].step()
+stage.python('"checkpoint", state', session=trainers[0], step=5, **before)
+assert stage.python("load_state_dict", session=trainers[1], **after).step == 5
+assert torch.equal(after["model"].weight, before["model"].weight)
+assert after["optimizer"].state_dict()["state"][0]["step"] == 1
+
+
+async def both(trainer, reader):
+    await asyncio.gather(trainer.hand_over(1), reader.load())
+
+
+trainer = stage.python("async def", session=trainers[0], model=before["model"])
+reader = stage.python("async def", session=readers[2])
+asyncio.run(both(trainer, reader))
