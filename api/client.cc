@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 
 #include "api/client_impl.h"
+#include "api/client_inventory.h"
 #include "api/graph_impl.h"
 #include "base/config/settings.h"
 #include "base/exhaustion.h"
@@ -192,6 +193,7 @@ absl::StatusOr<ClusterInfo> Client::Describe(const CallOptions& options) {
   AddWaits(response.waits(), info);
   std::ranges::stable_sort(info.waits, std::greater(), &WaitInfo::waited);
   for (const v1::Session& session : response.sessions()) info.sessions.push_back(InfoOf(session));
+  AddInventory(response, answers, info);
   return info;
 }
 

@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/status_inventory.h"
 
 namespace tensorferry {
 namespace {
@@ -75,6 +76,7 @@ Json ToJson(const ClusterInfo& cluster, const std::vector<OpInfo>& ops) {
                                {"cause", wait.cause},
                                {"seconds", absl::ToDoubleSeconds(wait.waited)}});
   }
+  result.update(InventoryToJson(cluster));
   return result;
 }
 
@@ -163,7 +165,8 @@ absl::Status Show(Client& client, const std::string& heading, Console& console) 
   const CallOptions call{.cancel = console.interrupt()};
   FERRY_ASSIGN_OR_RETURN(const ClusterInfo cluster, client.Describe(call));
   FERRY_ASSIGN_OR_RETURN(const auto ops, client.ListOps({}, call));
-  console.Report(heading + ToText(cluster) + DescribeOps(ops) + DescribeWaits(cluster),
+  console.Report(heading + ToText(cluster) + DescribeOps(ops) + InventoryToText(cluster) +
+                     DescribeWaits(cluster),
                  ToJson(cluster, ops));
   return absl::OkStatus();
 }

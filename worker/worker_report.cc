@@ -5,6 +5,7 @@
 
 #include "base/system.h"
 #include "control/monitoring/wait_list.h"
+#include "worker/inventory.h"
 
 namespace tensorferry {
 namespace {
@@ -139,12 +140,14 @@ v1::DescribeWorkerResponse DescribeWorker(const std::string& name, const Session
                                           const LinkManager& links) {
   v1::DescribeWorkerResponse response;
   WaitList waits;
-  for (const WorkerSession* session : sessions.List()) {
+  const std::vector<const WorkerSession*> joined = sessions.List();
+  for (const WorkerSession* session : joined) {
     response.add_sessions(session->name);
     AddWaits(name, *session, waits);
   }
   for (v1::LinkReport& link : links.Report()) *response.add_links() = std::move(link);
   *response.mutable_waits() = waits.ToProto(Now());
+  ReportInventory(joined, response);
   return response;
 }
 

@@ -59,6 +59,7 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   MasterClient& master() override { return master_; }
   const v1::Caller& caller() const override { return heartbeat_->caller(); }
   SessionManager& sessions() { return sessions_; }  // Its methods need the engine lock.
+  LinkManager& links() { return links_; }           // Its methods need the engine lock.
   SessionClient& session_client() { return *session_client_; }
   // Stop joins these once the sessions have ended, so start one only while its session is open.
   const std::shared_ptr<ThreadPool>& delta_threads() const { return delta_threads_; }

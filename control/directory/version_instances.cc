@@ -1,10 +1,13 @@
 #include "control/directory/version_instances.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "control/monitoring/oldest.h"
 
 namespace tensorferry {
 namespace {
@@ -289,17 +292,58 @@ void VersionInstances::CountFetch(const v1::Receipt& receipt, const std::string&
   // Readers fetch a version's newest instance, and count for its earlier instances too.
   for (auto instance = WithId(instances_, receipt.edition()); instance != instances_.end();
        --instance) {
-    if (instance->version == receipt.version() && !instance->sources.empty()) {
+    if (instance->version == receipt.version() && !instance->sources.empty() &&
+        instance->readers.size() < kMaxWorkers) {
       instance->readers.insert(reader);
     }
     if (instance == instances_.begin()) break;
   }
 }
 
-const std::set<std::string>& VersionInstances::ReadersOf(uint64_t instance) const {
+Readership VersionInstances::ReadershipOf(uint64_t instance) const {
   static const auto* const nobody = new std::set<std::string>;
   const auto found = WithId(instances_, instance);
-  return found == instances_.end() ? *nobody : found->readers;
+  if (found == instances_.end()) return {0, UINT64_MAX, nobody};
+  return {found->serial, found->begun_at, &found->readers};
+}
+
+bool VersionInstances::IsOffered() const {
+  return std::ranges::any_of(instances_, [](const auto& each) { return !each.sources.empty(); });
+}
+
+void VersionInstances::ForEachOffered(absl::FunctionRef<void(uint64_t, Instant)> visit) const {
+  for (const Instance& instance : instances_) {
+    if (!instance.sources.empty()) visit(instance.id, instance.since);
+  }
+}
+
+v1::VersionReport VersionInstances::Report(uint64_t instance) const {
+  const Instance& found = *WithId(instances_, instance);
+  const auto list = [](google::protobuf::RepeatedPtrField<std::string>& names,
+                       const std::string& name) {
+    if (std::cmp_less(names.size(), kMaxListed)) *names.Add() = name;
+  };
+  v1::VersionReport report;
+  report.set_version(found.version);
+  report.set_edition(found.id);
+  // A restarted master never hears of publishers that had gone before it started.
+  if (!found.complete() && found.Holder() != nullptr)
+    report.set_missing_publishers(found.publishers - found.layouts.size());
+  std::set<uint64_t> layouts;
+  uint64_t published = 0;
+  uint64_t largest = 0;  // For when only readers have it.
+  for (const auto& [offer_id, source] : found.sources) {
+    const v1::Offer& offer = source.offer();
+    list(offer.replica() ? *report.mutable_servers() : *report.mutable_publishers(),
+         source.member());
+    if (!offer.replica() && layouts.insert(offer.layout()).second) published += offer.bytes();
+    largest = std::max(largest, offer.bytes());
+  }
+  report.set_bytes(found.Holder() != nullptr ? published : largest);
+  std::copy_n(found.readers.begin(), std::min(found.readers.size(), kMaxListed),
+              google::protobuf::RepeatedPtrFieldBackInserter(report.mutable_readers()));
+  report.set_reader_count(found.readers.size());
+  return report;
 }
 
 std::optional<absl::StatusOr<v1::Edition>> VersionInstances::Find(

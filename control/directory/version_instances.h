@@ -7,8 +7,10 @@
 #include <set>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
+#include "control/directory/audience.h"
 #include "control/sessions/session_record.h"
 #include "proto/control.pb.h"
 
@@ -39,8 +41,15 @@ class VersionInstances {
   // Returns nothing if the caller must wait.
   std::optional<absl::StatusOr<v1::Edition>> Find(const v1::FindVersionRequest& request) const;
   std::string DescribeWait(const v1::FindVersionRequest& request) const;
-  const std::set<std::string>& ReadersOf(uint64_t instance) const;
+  // Of an instance that is not known, nobody is a reader.
+  Readership ReadershipOf(uint64_t instance) const;
   bool empty() const { return instances_.empty(); }
+  bool IsOffered() const;
+
+  // For status reports: the instances that somebody offers, and when this master heard of each.
+  void ForEachOffered(absl::FunctionRef<void(uint64_t instance, Instant since)> visit) const;
+  // Without its session, name and age.
+  v1::VersionReport Report(uint64_t instance) const;
 
  private:
   struct Instance {
@@ -68,7 +77,9 @@ class VersionInstances {
     std::string loss = {};
     // Members that joined after this version of the session cannot complete it.
     uint64_t closed_at = UINT64_MAX;
+    // Those that have left stay in it, or one that came back would count twice.
     std::set<std::string> readers = {};
+    Instant since = Now();
   };
   struct Run {
     bool lost_publisher() const { return present.size() < publishers; }

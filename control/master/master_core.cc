@@ -160,6 +160,7 @@ FERRY_ROUTE(DescribeCluster) {
   barriers_.AddWaits(waits);
   directory_.AddWaits(waits);
   *response.mutable_waits() = waits.ToProto(rpc.now);
+  directory_.ReportVersions(rpc.now, response);
   reply(std::move(response));
 }
 

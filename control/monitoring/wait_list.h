@@ -1,12 +1,12 @@
 #pragma once
 
-#include <map>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "control/monitoring/oldest.h"
 #include "proto/control.pb.h"
 
 namespace tensorferry {
@@ -14,8 +14,6 @@ namespace tensorferry {
 // Counts what is waiting on one server, and describes the oldest. One is made for each report.
 class WaitList {
  public:
-  static constexpr size_t kMaxListed = 100;
-
   struct Description {
     std::string worker;
     std::string session;
@@ -24,17 +22,13 @@ class WaitList {
   };
 
   void Add(Instant since, absl::FunctionRef<Description()> describe) {
-    if (++count_ > kMaxListed) {
-      if (since >= oldest_.rbegin()->first) return;
-      oldest_.erase(std::prev(oldest_.end()));
-    }
-    oldest_.emplace(since, describe());
+    oldest_.Add(since, describe);
   }
 
   v1::Waits ToProto(Instant now) const {
     v1::Waits waits;
-    waits.set_count(count_);
-    for (const auto& [since, description] : oldest_) {
+    waits.set_count(oldest_.count());
+    for (const auto& [since, description] : oldest_.items()) {
       v1::Wait& wait = *waits.add_oldest();
       wait.set_worker(description.worker);
       wait.set_session(description.session);
@@ -46,8 +40,7 @@ class WaitList {
   }
 
  private:
-  size_t count_ = 0;
-  std::multimap<Instant, Description> oldest_;
+  Oldest<Description> oldest_;
 };
 
 }  // namespace tensorferry

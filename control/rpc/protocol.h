@@ -9,7 +9,7 @@
 namespace tensorferry {
 
 // A master and a worker with different versions refuse each other.
-inline constexpr uint32_t kControlProtocolVersion = 2;
+inline constexpr uint32_t kControlProtocolVersion = 3;
 // A worker takes up to this long to find that its master has restarted.
 inline constexpr Nanos kReconnectTime = std::chrono::seconds(2);
 // Both ends cut a worker's reason for leaving a session to this size.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "control/security/trust.h"
 
 namespace tensorferry {
@@ -20,6 +21,11 @@ size_t SessionRecord::CountMembers(const std::string& job) const {
   if (job.empty()) return members_.size();
   const auto found = job_sizes_.find(job);
   return found == job_sizes_.end() ? 0 : found->second;
+}
+
+bool SessionRecord::WasDeath(uint64_t version) const {
+  const auto found = std::ranges::lower_bound(departures_, version, {}, &v1::Departure::version);
+  return found != departures_.end() && found->version() == version && found->died();
 }
 
 void SessionRecord::Apply(const SessionChange& change) {
@@ -60,7 +66,7 @@ void SessionRecord::Remove(const SessionChange::Departure& departure) {
   entry.set_version(version_);
   entry.set_died(departure.died);
   entry.set_reason(departure.reason);
-  if (departures_.size() <= kMaxDepartures) return;
+  if (departures_.size() <= kDepartedPeersKept) return;
   history_from_ = std::max(history_from_, departures_.front().version());
   departures_.pop_front();
 }

@@ -73,6 +73,8 @@ class SessionRecord {
   const std::set<uint64_t>& followers() const { return followers_; }
   // Whether any member has joined by itself. The lease runs only while none has.
   bool held() const { return holders_ > 0; }
+  // Whether the change that led to that version was a member's death. False once it is forgotten.
+  bool WasDeath(uint64_t version) const;
 
   const PlacedGraph& graph() const { return *graph_; }
 
@@ -91,8 +93,6 @@ class SessionRecord {
   StepAggregator steps;
 
  private:
-  static constexpr size_t kMaxDepartures = 1024;
-
   void Put(const v1::StoredMember& stored);
   void Remove(const SessionChange::Departure& departure);
 

@@ -251,7 +251,8 @@ absl::StatusOr<uint64_t> HeartbeatClient::Join(const std::string& session,
 }
 
 absl::Status HeartbeatClient::Barrier(uint64_t member_id, const std::string& name,
-                                      const std::string& job, const WaitLimit& wait_limit) {
+                                      const std::string& job, uint32_t count,
+                                      const WaitLimit& wait_limit) {
   v1::LeaveBarrierRequest leaving;
   v1::BarrierRequest& request = *leaving.mutable_arrival();
   request.set_request_id(RandomId());
@@ -259,6 +260,7 @@ absl::Status HeartbeatClient::Barrier(uint64_t member_id, const std::string& nam
   request.set_member_id(member_id);
   request.set_name(name);
   request.set_job(job);
+  request.set_count(count);
   absl::Status status = master_.Call(request, UntilMasterExplains(wait_limit)).status();
   if (absl::IsCancelled(status)) master_.Call(leaving, {Now() + kLeaveTimeout}).IgnoreError();
   return status;

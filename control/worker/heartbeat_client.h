@@ -58,7 +58,7 @@ class HeartbeatClient {
   absl::StatusOr<uint64_t> Join(const std::string& session, const v1::SessionConfig& config,
                                 const WaitLimit& wait_limit);
   absl::Status Barrier(uint64_t member_id, const std::string& name, const std::string& job,
-                       const WaitLimit& wait_limit);
+                       uint32_t count, const WaitLimit& wait_limit);
   absl::StatusOr<v1::StepPlan> PlanStep(v1::PlanStepRequest request, const WaitLimit& wait_limit);
   // Sends what NoteLeaving recorded. If that fails, a later heartbeat sends it.
   void TellLeavings();

@@ -67,12 +67,75 @@ struct WaitInfo {
   absl::Duration waited;
 };
 
+// In the next four, a `name` or `pool` has \xNN for control characters and for what is not UTF-8,
+// and a list of workers has at most 100.
+
+// A version that some worker offers.
+struct PublicationInfo {
+  std::string session;
+  std::string name;
+  int64_t version = 0;
+  uint64_t bytes = 0;                   // Publishers of the same shards count once.
+  std::vector<std::string> publishers;  // Those that still hold it.
+  uint64_t missing_publishers = 0;      // How many have yet to publish it.
+  std::vector<std::string> servers;     // Readers that serve it.
+  std::vector<std::string> readers;     // Those that have fetched it.
+  uint64_t reader_count = 0;
+  // These two are from the publishers and servers that answered.
+  std::vector<std::string> reading;
+  uint64_t bytes_sent = 0;
+  absl::Duration age;
+};
+
+struct PoolInfo {
+  std::string worker;
+  std::string session;
+  std::string name;
+  uint64_t blocks = 0;
+  uint64_t bytes = 0;
+  uint64_t leases = 0;
+};
+
+struct LeaseInfo {
+  std::string worker;  // The pool's owner.
+  std::string session;
+  std::string pool;
+  std::string id;  // Enough of its ticket to tell it from others, and too little to use it.
+  uint64_t blocks = 0;
+  std::vector<std::string> holders;  // Those that have claimed or used it, and not released it.
+  bool claimed = false;
+  absl::Duration age;
+};
+
+// A message that has reached `worker`, and that no receive has taken.
+struct MessageInfo {
+  std::string worker;
+  std::string session;
+  std::string source;
+  std::string name;
+  int64_t step = 0;
+  uint64_t bytes = 0;
+  absl::Duration age;
+};
+
 struct ClusterInfo {
   std::vector<WorkerInfo> workers;
   std::vector<SessionInfo> sessions;
   // Longest first: up to 100 from each worker, and as many from the master.
   std::vector<WaitInfo> waits;
   uint64_t waiting = 0;  // How many there are in all.
+
+  std::vector<PublicationInfo> versions;  // The oldest 1,000, oldest first.
+  // Up to 100 of each from each worker. Leases and messages are oldest first.
+  std::vector<PoolInfo> pools;
+  std::vector<LeaseInfo> leases;
+  std::vector<MessageInfo> unreceived;
+  // Of all, listed or not.
+  uint64_t version_count = 0;
+  uint64_t pool_count = 0;
+  uint64_t lease_count = 0;
+  uint64_t unreceived_count = 0;
+  uint64_t unreceived_bytes = 0;
 };
 
 struct ClientOptions;

@@ -30,6 +30,28 @@ auto WaitRow(const WaitInfo& wait) {
                     absl::ToDoubleSeconds(wait.waited));
 }
 
+auto PublicationRow(const PublicationInfo& version) {
+  return std::tuple(Text(version.session), Text(version.name), version.version, version.bytes,
+                    version.publishers, version.missing_publishers, version.servers,
+                    version.readers, version.reader_count, version.reading, version.bytes_sent,
+                    absl::ToDoubleSeconds(version.age));
+}
+
+auto PoolRow(const PoolInfo& pool) {
+  return std::tuple(pool.worker, Text(pool.session), Text(pool.name), pool.blocks, pool.bytes,
+                    pool.leases);
+}
+
+auto LeaseRow(const LeaseInfo& lease) {
+  return std::tuple(lease.worker, Text(lease.session), Text(lease.pool), lease.id, lease.blocks,
+                    lease.holders, lease.claimed, absl::ToDoubleSeconds(lease.age));
+}
+
+auto UnreceivedRow(const MessageInfo& message) {
+  return std::tuple(message.worker, Text(message.session), message.source, Text(message.name),
+                    message.step, message.bytes, absl::ToDoubleSeconds(message.age));
+}
+
 auto OpRow(const OpInfo& op) {
   return std::tuple(op.name, op.inputs, op.outputs, op.on_host, op.on_gpu, op.workers, op.kind);
 }
@@ -37,7 +59,11 @@ auto OpRow(const OpInfo& op) {
 auto Describe(Client& client, Seconds timeout) {
   const ClusterInfo cluster = CallBlocking(timeout, client, &Client::Describe);
   return std::tuple(Map(cluster.workers, &WorkerRow), Map(cluster.sessions, &SessionRow),
-                    Map(cluster.waits, &WaitRow), cluster.waiting);
+                    Map(cluster.waits, &WaitRow), cluster.waiting,
+                    Map(cluster.versions, &PublicationRow), Map(cluster.pools, &PoolRow),
+                    Map(cluster.leases, &LeaseRow), Map(cluster.unreceived, &UnreceivedRow),
+                    std::tuple(cluster.version_count, cluster.pool_count, cluster.lease_count,
+                               cluster.unreceived_count, cluster.unreceived_bytes));
 }
 
 // A Trace that Python owns. It is destroyed without the GIL, because that calls every server.

@@ -102,7 +102,7 @@ TEST(WaitList, KeepsTheOldestAndCountsAll) {
   }
   const v1::Waits waits = list.ToProto(Instant() + 1000s);
   EXPECT_EQ(waits.count(), 1000);
-  ASSERT_EQ(waits.oldest_size(), WaitList::kMaxListed);
+  ASSERT_EQ(waits.oldest_size(), kMaxListed);
   for (int i = 0; i < waits.oldest_size(); ++i) EXPECT_EQ(waits.oldest(i).what(), absl::StrCat(i));
   EXPECT_EQ(Nanos(waits.oldest(0).waited_ns()), 1000s);
 }

@@ -19,6 +19,7 @@ from .._common.credentials import FilePath, Tls, credentials
 from .._errors import Cancelled, InvalidArgument
 from .._graphs.graph import Graph, native_graph
 from .._jobs.client_calls import JobCalls
+from .._sessions.background import nonblocking
 from .._sessions.session import Path
 from .trace import Trace
 
@@ -75,6 +76,68 @@ class WaitInfo:
 
 
 @dataclass(frozen=True)
+class PublicationInfo:
+    """A version that some worker offers. Each list of workers has at most 100."""
+
+    session: str
+    name: str
+    version: int
+    bytes: int
+    """Publishers of the same shards count once."""
+    publishers: list[str]
+    """Those that still hold it."""
+    missing_publishers: int
+    """How many have yet to publish it."""
+    servers: list[str]
+    """Readers that serve it."""
+    readers: list[str]
+    """Those that have fetched it."""
+    reader_count: int
+    reading: list[str]
+    """This and `bytes_sent` are from the publishers and servers that answered."""
+    bytes_sent: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PoolInfo:
+    worker: str
+    session: str
+    name: str
+    blocks: int
+    bytes: int
+    leases: int
+
+
+@dataclass(frozen=True)
+class LeaseInfo:
+    worker: str
+    """The pool's owner."""
+    session: str
+    pool: str
+    id: str
+    """The end of its ticket: enough to tell it from others, and too little to use it."""
+    blocks: int
+    holders: list[str]
+    """Those that have claimed or used it, and not released it."""
+    claimed: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class MessageInfo:
+    """A message that has reached `worker`, and that no receive has taken."""
+
+    worker: str
+    session: str
+    source: str
+    name: str
+    step: int
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class ClusterInfo:
     workers: list[WorkerInfo]
     sessions: list[SessionInfo]
@@ -82,6 +145,18 @@ class ClusterInfo:
     """Longest first: up to 100 from each worker, and as many from the master."""
     waiting: int
     """How many there are in all."""
+    versions: list[PublicationInfo] = field(default_factory=list)
+    """The oldest 1,000, oldest first."""
+    pools: list[PoolInfo] = field(default_factory=list)
+    """This and the next two have up to 100 from each worker. Those two are oldest first."""
+    leases: list[LeaseInfo] = field(default_factory=list)
+    unreceived: list[MessageInfo] = field(default_factory=list)
+    version_count: int = 0
+    """This and the rest count all, listed or not."""
+    pool_count: int = 0
+    lease_count: int = 0
+    unreceived_count: int = 0
+    unreceived_bytes: int = 0
 
 
 class Client(JobCalls):
@@ -180,6 +255,7 @@ class Client(JobCalls):
         """Waits until there are lame ducks, calls `hook` with their names, and tells them to go.
 
         Their sessions work while it runs, so it can save a checkpoint. If it raises, they stay.
+        `icoordinate` calls it on another thread.
         """
         coordination = _core.Coordination(self._native, seconds(timeout))
         try:
@@ -208,7 +284,9 @@ class Client(JobCalls):
 
     def describe(self, *, timeout: Timeout = None) -> ClusterInfo:
         """What `tensorferry status` shows."""
-        workers, sessions, waits, waiting = self._native.describe(seconds(timeout))
+        workers, sessions, waits, waiting, versions, pools, leases, unreceived, totals = (
+            self._native.describe(seconds(timeout))
+        )
         return ClusterInfo(
             [
                 WorkerInfo(*row[:5], {peer: Path(*path) for peer, path in row[5].items()}, row[6])
@@ -217,6 +295,11 @@ class Client(JobCalls):
             [SessionInfo(*row) for row in sessions],
             [WaitInfo(*row) for row in waits],
             waiting,
+            [PublicationInfo(*row) for row in versions],
+            [PoolInfo(*row) for row in pools],
+            [LeaseInfo(*row) for row in leases],
+            [MessageInfo(*row) for row in unreceived],
+            *totals,
         )
 
     def trace(self, path: FilePath, *, timeout: Timeout = None) -> Trace:
@@ -226,6 +309,18 @@ class Client(JobCalls):
         are included. One trace records at a time.
         """
         return Trace(self._native.start_trace(os.fsencode(path), seconds(timeout)))
+
+    icreate_session = nonblocking(create_session)
+    iextend_session = nonblocking(extend_session)
+    iclose_session = nonblocking(close_session)
+    ireset = nonblocking(reset)
+    icoordinate = nonblocking(coordinate)
+    ishutdown_worker = nonblocking(shutdown_worker)
+    ishutdown_master = nonblocking(shutdown_master)
+    ilist_devices = nonblocking(list_devices)
+    ilist_ops = nonblocking(list_ops)
+    idescribe = nonblocking(describe)
+    itrace = nonblocking(trace)
 
     def close(self) -> None:
         """Lets go of its sessions. Repeatable."""

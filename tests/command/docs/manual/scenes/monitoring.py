@@ -4,7 +4,10 @@ import shutil
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 from manual import stage
+
+import tensorferry as ferry
 
 if not shutil.which("grpcurl"):
     stage.skip("needs grpcurl on the PATH")
@@ -26,6 +29,15 @@ session, rollout = stage.sessions("trainer/0", "rollout/0")
 
 waiting = rollout.irecv("x", source="trainer/0")
 stage.start("--watch").expect("no such message has been sent")
+
+session.send("late", np.zeros(3), to="rollout/0", step=4)
+lease = session.expose("kv", np.zeros((4, 2))).lease([1, 2])
+remote = rollout.open("kv", "trainer/0")
+remote.claim(lease.ticket)
+held = stage.python(".describe(", client=ferry.Client("127.0.0.1")).printed
+assert "rollout/replica:0/task:0 has not received late of step 4" in held
+assert "rollout/replica:0/task:0'] have held 2 blocks" in held
+remote.release(lease.ticket)
 
 # The tables name every metric.
 ((worker,),) = (group["targets"] for group in json.loads(get("127.0.0.1:7421", "/targets")))
