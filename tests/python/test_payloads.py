@@ -184,6 +184,18 @@ def test_out_becomes_equal_to_the_value(pair):
         assert_same(out, value)
 
 
+def test_placeholders_that_change_meanwhile_are_replaced_too(pair):
+    value = {"a": {"done": False, "n": 0}, "b": Batch(ones())}
+    out = {"a": {"done": False, "n": 0}, "b": Batch(zeros())}
+    received = pair.b.irecv("x", "a/0", out=out)
+    out["a"].update(done=True, stale=1)
+    del out["a"]["n"]
+    out["b"].reward = 5
+    pair.a.send("x", value, to="b/0")
+    assert received.wait() is out
+    assert_same(out, value)
+
+
 def test_dropped_receive_still_sets_plain_values(pair):
     out = {"x": zeros()}
     pair.b.irecv("x", "a/0", out=out)

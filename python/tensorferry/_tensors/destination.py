@@ -160,16 +160,20 @@ class _Filling:
         out = self._own(place.value)
 
         def change() -> None:
-            if type(out) is dict and changed and list(entries) != list(place.parts):
+            keys = list(out.keys())  # Its plain entries may have changed since `place` was made.
+            if type(out) is dict and changed and list(entries) != keys:
                 out.clear()  # For the value's order.
                 out.update(entries)
                 return
-            for key in place.parts.keys() - entries.keys():
+            present = set(keys)
+            for key in present - entries.keys():
                 del out[key]
             for key, each in entries.items():
                 # A mapping may hand out copies, as a lazily stacked TensorDict does.
-                if key in changed or (
-                    place.parts[key].kind is Kind.TENSOR and out[key] is not each
+                if (
+                    key in changed
+                    or key not in present
+                    or (place.parts[key].kind in (Kind.TENSOR, Kind.PLAIN) and out[key] is not each)
                 ):
                     out[key] = each
 
@@ -181,6 +185,8 @@ class _Filling:
         out = place.value
         if not out.__dataclass_params__.frozen:
             out, assign = self._own(out), setattr
+            # As they are now, which may not be as they were when `place` was made.
+            changed = {key: new for key, new in entries.items() if getattr(out, key) is not new}
         elif changed:  # `dataclasses.replace` would run `__post_init__` on what it has made.
             out, assign = copy.copy(out), object.__setattr__
         self.changes += [functools.partial(assign, out, *each) for each in changed.items()]
