@@ -91,16 +91,18 @@ absl::Status Session::Unreceive(const Future<Message>& receive) {
   auto* operation = dynamic_cast<ReceiveOperation*>(receive.state_.get());
   if (operation == nullptr) return Invalid("that future is not a receive's");
   bool has_taken = false;
+  bool is_relaying = false;
   FERRY_RETURN_IF_ERROR(impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
     has_taken = operation->has_source();
+    is_relaying = operation->is_relaying();
     if (operation->done() && !has_taken) return absl::OkStatus();
     if (!operation->IsOf(*session.rendezvous)) return Invalid("that receive is another session's");
     session.rendezvous->matches().Withdraw(*operation, absl::CancelledError("cancelled"));
     return absl::OkStatus();
   }));
   if (!has_taken) return absl::OkStatus();
-  // The wait is short: only a GPU's last copies can still be under way.
-  operation->Wait(absl::InfiniteDuration()).IgnoreError();
+  // The wait is short: only a GPU's last copies can still be under way. A relay has none.
+  if (!is_relaying) operation->Wait(absl::InfiniteDuration()).IgnoreError();
   FERRY_ASSIGN_OR_RETURN(ByteBuffer bytes, operation->CopyBytes());
   return impl_->With([&](const WorkerSession& session) REQUIRES_ENGINE {
     return session.rendezvous->PutBack(*operation, std::move(bytes));

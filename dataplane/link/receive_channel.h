@@ -33,6 +33,8 @@ class RelayedPull {
   virtual bool has_bytes() const = 0;
   // Calls `done` once nothing reads or writes the destination.
   virtual void Release(std::function<void()> done) REQUIRES_ENGINE = 0;
+  // Sends its readers elsewhere, rather than wait for them.
+  virtual void Close() REQUIRES_ENGINE = 0;
 };
 
 // A message that reached this worker: with its bytes if it is eager, or else only announced.
@@ -70,6 +72,7 @@ class IncomingMessage final : public Recycled<IncomingMessage>, private BulkRece
   bool waits_for_relay() const {
     return relay_ != nullptr && relay_->started() && !relay_->has_bytes();
   }
+  const std::shared_ptr<RelayedPull>& relay() const { return relay_; }
   bool waits_for_stream() const { return stream_wait_.active(); }
   // Undoes a pull that has not started.
   void Unpull() REQUIRES_ENGINE;

@@ -31,6 +31,9 @@ class ChecksumJob : public std::enable_shared_from_this<ChecksumJob> {
   ChecksumJob(ProgressEngine& engine, const Payload& payload, std::vector<ByteRange> ranges,
               bool sampled, OnGpuReading on_reading, Done done);
 
+  // Right after Start: the first range continues bytes that have this checksum.
+  void ContinueFrom(uint64_t checksum) { checksums_[0] = checksum; }
+
  private:
   void Resume(const absl::Status& status) REQUIRES_ENGINE;
   // Whether every range is done. If not, it has arranged to be resumed.

@@ -23,12 +23,19 @@ uint64_t PieceSizeFor(uint64_t size, size_t receivers) {
   return std::bit_floor(std::clamp<uint64_t>(size / (32 * receivers), 128 << 10, 2 << 20));
 }
 
+// How long the first receiver to ask waits for the others, so that the chain is in the order of the
+// list each time. A new order would need new links.
+Nanos GatheringTimeFor(uint64_t size) {
+  return std::chrono::milliseconds(std::min<uint64_t>(1 + size / (32 << 20), 20));
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ChooseReceivers(const std::vector<std::string>& to,
                                                          const std::vector<std::string>& others) {
   std::vector<std::string> chosen;
   absl::flat_hash_set<std::string> seen;
+  absl::flat_hash_set<std::string> with_device;
   const auto add = [&](std::string name) {
     if (seen.insert(name).second) chosen.push_back(std::move(name));
   };
@@ -40,6 +47,7 @@ absl::StatusOr<std::vector<std::string>> ChooseReceivers(const std::vector<std::
       FERRY_ASSIGN_OR_RETURN(const WorkerName worker, name.worker());
       FERRY_ASSIGN_OR_RETURN(const std::optional<DeviceId> device, name.device());
       add(worker.ToString() + (device ? ToString(*device) : ""));
+      if (device) with_device.insert(worker.ToString());
       continue;
     }
     bool matched = false;
@@ -50,13 +58,18 @@ absl::StatusOr<std::vector<std::string>> ChooseReceivers(const std::vector<std::
     if (!matched)
       return Error(absl::StatusCode::kNotFound, "no other member matches ", Quoted(text));
   }
+  std::erase_if(chosen, [&](const std::string& name) { return with_device.contains(name); });
   return chosen;
 }
 
 // The top bits of the id are clear, so that the receivers' ids cannot wrap around.
 Broadcasting::Broadcasting(const std::shared_ptr<ProgressEngine>& engine, Key&& key,
                            const std::string& meta)
-    : Completion(engine), relay_id_(RandomId() >> 2U), message_(engine, std::move(key), meta) {}
+    : Completion(engine),
+      relay_id_(RandomId() >> 2U),
+      message_(engine, std::move(key), meta),
+      checksum_(*engine, message_.payload, [this]() REQUIRES_ENGINE { AnswerHeld(); }),
+      gathering_(*engine, [this]() REQUIRES_ENGINE { FormChainIfDue(); }) {}
 
 absl::Status Broadcasting::Begin(Rendezvous& rendezvous, std::vector<std::string> receivers,
                                  absl::Duration timeout) {
@@ -68,6 +81,7 @@ absl::Status Broadcasting::Begin(Rendezvous& rendezvous, std::vector<std::string
   port_ = rendezvous.port();
   receivers_ = std::move(receivers);
   unfinished_ = receivers_.size();
+  outcomes_.resize(receivers_.size());
   chain_ = RelayChain(receivers_.size());
   const bool relayed = receivers_.size() > 1 && message_.payload.size() >= kSmallestRelayed;
   if (relayed) {
@@ -80,7 +94,7 @@ absl::Status Broadcasting::Begin(Rendezvous& rendezvous, std::vector<std::string
     stream_wait_.Start(engine(), message_.payload.earlier_work,
                        [this](const absl::Status&) REQUIRES_ENGINE {
                          stream_wait_.Cancel();
-                         for (const auto& call : std::exchange(early_finds_, {})) OnFind(*call);
+                         if (!held_.empty()) FormChainIfDue();
                        });
   }
 
@@ -106,33 +120,64 @@ void Broadcasting::Refuse(const absl::Status& status, const std::string& session
 
 void Broadcasting::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
   for (const std::shared_ptr<SendOperation>& send : sends_) {
-    if (!send->done()) send->Interrupt(status, for_peer);
+    if (send != nullptr && !send->done()) send->Interrupt(status, for_peer);
   }
 }
 
 void Broadcasting::OnFind(ServedCall& call) {
-  if (call.over()) return;
-  if (stream_wait_.active()) return early_finds_.push_back(call.shared_from_this());
   const v1::FindRelay& find = call.request().find_relay();
   const uint64_t receiver = find.relay_id() - relay_id_ - 1;
-  if (receiver >= sends_.size()) return call.Fail(NotRelaying());
-
-  v1::RelaySource answer;
-  if (find.reason() == v1::FindRelay::WHOLE) {
-    chain_.Finish(receiver);
-    for (const size_t reader : chain_.ReadersOf(receiver)) {
-      if (!sends_[reader]->done()) answer.add_readers(sends_[reader]->peer().member_id);
-    }
-    return call.Answer(answer.SerializeAsString());
+  if (receiver >= sends_.size() || has_ended(receiver)) return call.Fail(NotRelaying());
+  if (has_chain_) {
+    return find.reason() == v1::FindRelay::WHOLE ? AnswerWhole(call, receiver)
+                                                 : AnswerWithSource(call, receiver);
   }
-  if (sends_[receiver]->done()) return call.Fail(NotRelaying());
+  if (held_.empty()) gathering_.Set(Now() + GatheringTimeFor(message_.payload.size()));
+  held_.emplace(receiver, call.shared_from_this());
+  if (held_.size() >= unfinished_) gathering_.Cancel();
+  FormChainIfDue();
+}
+
+void Broadcasting::FormChainIfDue() {
+  if (gathering_.is_set() || stream_wait_.active()) return;
+  has_chain_ = true;
+  AnswerHeld();
+}
+
+void Broadcasting::AnswerHeld() {
+  for (const auto& [receiver, call] : std::exchange(held_, {})) {
+    if (!call->over()) OnFind(*call);
+  }
+}
+
+void Broadcasting::AnswerWhole(ServedCall& call, size_t receiver) {
+  chain_.Finish(receiver);
+  v1::RelaySource answer;
+  if (call.request().find_relay().wants_checksum()) {
+    const auto& checksum = checksum_.result();
+    if (!checksum) return void(held_.emplace(receiver, call.shared_from_this()));
+    if (!checksum->ok()) return call.Fail(checksum->status());
+    answer.set_checksum(**checksum);
+  }
+  for (const size_t reader : chain_.ReadersOf(receiver)) {
+    if (!has_ended(reader)) answer.add_readers(sends_[reader]->peer().member_id);
+  }
+  call.Answer(answer.SerializeAsString());
+}
+
+void Broadcasting::AnswerWithSource(ServedCall& call, size_t receiver) {
+  const v1::FindRelay& find = call.request().find_relay();
   sends_[receiver]->relayed = true;
   chain_.Join(receiver);
   if (find.reason() == v1::FindRelay::SOURCE_STALLED) chain_.OnStalled(receiver, Now());
   if (find.reason() == v1::FindRelay::SOURCE_FAILED) chain_.Bypass(receiver);
 
   const std::optional<size_t> source = chain_.SourceOf(receiver);
-  if (source) answer.set_member(receivers_[*source]);
+  v1::RelaySource answer;
+  if (source) {
+    answer.set_member(receivers_[*source]);
+    checksum_.ExtendTo(message_.payload.size());
+  }
   answer.set_relay_id(source ? relay_id_ + 1 + *source : relay_id_);
   answer.set_depth(chain_.DepthOf(receiver));
   answer.set_piece_size(PieceSizeFor(message_.payload.size(), receivers_.size()));
@@ -141,11 +186,15 @@ void Broadcasting::OnFind(ServedCall& call) {
 
 void Broadcasting::OnSendEnded(size_t receiver) {
   chain_.Finish(receiver);
+  outcomes_[receiver] = std::exchange(sends_[receiver], nullptr)->status();
   if (--unfinished_ > 0) return;
   stream_wait_.Cancel();
-  for (const auto& call : std::exchange(early_finds_, {})) call->Fail(NotRelaying());
+  gathering_.Cancel();
+  AnswerHeld();
   if (Rendezvous* rendezvous = port_->rendezvous()) rendezvous->relays().Remove(*this);
-  pieces_.Close([self = shared_from_this()]() REQUIRES_ENGINE { self->Conclude(self->Outcome()); });
+  checksum_.Stop([self = shared_from_this()]() REQUIRES_ENGINE {
+    self->pieces_.Close([self]() REQUIRES_ENGINE { self->Conclude(self->Outcome()); });
+  });
 }
 
 absl::Status Broadcasting::Outcome() const {
@@ -153,7 +202,7 @@ absl::Status Broadcasting::Outcome() const {
   bool may_have_arrived = false;
   std::vector<std::string> failed;
   for (size_t i = 0; i < sends_.size(); ++i) {
-    const absl::Status& status = sends_[i]->status();
+    const absl::Status& status = outcomes_[i];
     may_have_arrived |= MayHaveArrived(status);
     first.Update(status);
     if (!status.ok()) failed.push_back(receivers_[i]);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "dataplane/engine/gpu_wait.h"
 #include "runtime/broadcast/piece_server.h"
+#include "runtime/broadcast/prefix_checksum.h"
 #include "runtime/broadcast/relay_chain.h"
 #include "runtime/rendezvous/send_operation.h"
 #include "runtime/session/session_port.h"
@@ -35,6 +37,13 @@ class Broadcasting : public Completion, public std::enable_shared_from_this<Broa
   void OnRead(ServedCall& call) REQUIRES_ENGINE { pieces_.Serve(call); }
 
  private:
+  void FormChainIfDue() REQUIRES_ENGINE;
+  void AnswerWithSource(ServedCall& call, size_t receiver) REQUIRES_ENGINE;
+  void AnswerWhole(ServedCall& call, size_t receiver) REQUIRES_ENGINE;
+  void AnswerHeld() REQUIRES_ENGINE;
+  bool has_ended(size_t receiver) const {
+    return sends_[receiver] == nullptr || sends_[receiver]->done();
+  }
   void OnSendEnded(size_t receiver) REQUIRES_ENGINE;
   absl::Status Outcome() const REQUIRES_ENGINE;
 
@@ -42,12 +51,17 @@ class Broadcasting : public Completion, public std::enable_shared_from_this<Broa
   SendOperation message_;
   std::shared_ptr<SessionPort> port_;
   std::vector<std::string> receivers_;
-  std::vector<std::shared_ptr<SendOperation>> sends_;
+  std::vector<std::shared_ptr<SendOperation>> sends_;  // Null once ended.
+  std::vector<absl::Status> outcomes_;
   size_t unfinished_ = 0;
   RelayChain chain_{0};
   PieceServer pieces_{message_.payload};
+  PrefixChecksum checksum_;
   GpuWait stream_wait_;
-  std::vector<std::shared_ptr<ServedCall>> early_finds_;  // They wait for `stream_wait_`.
+  ProgressEngine::Timer gathering_;
+  bool has_chain_ = false;
+  // Questions that wait for the chain or the checksum, by receiver.
+  std::multimap<size_t, std::shared_ptr<ServedCall>> held_;
 };
 
 // The workers that BroadcastOptions::to stands for, each once. `others` are the other members.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "runtime/broadcast/relay_chain.h"
 #include "runtime/rendezvous/rendezvous.h"
 #include "runtime/rendezvous/send_operation.h"
@@ -26,7 +27,8 @@ Relay::Relay(std::shared_ptr<ProgressEngine> engine, std::shared_ptr<SessionPort
       key_(DescribeKey(message.envelope.key)),
       message_(&message),
       destination_(destination),
-      timer_(*engine_, [this]() REQUIRES_ENGINE { OnTimer(); }) {}
+      timer_(*engine_, [this]() REQUIRES_ENGINE { OnTimer(); }),
+      checksum_(*engine_, destination_, [this]() REQUIRES_ENGINE { FinishIfChecked(); }) {}
 
 // Begin and Release come inside a channel's callbacks, so they defer their calls.
 void Relay::Begin() {
@@ -62,6 +64,7 @@ void Relay::AskRoot(v1::FindRelay::Reason reason) {
   v1::PeerRequest request;
   request.mutable_find_relay()->set_relay_id(relay_id_);
   request.mutable_find_relay()->set_reason(reason);
+  request.mutable_find_relay()->set_wants_checksum(needs_check_);
   const auto earlier = std::exchange(
       question_, std::make_shared<PeerCall>(engine_, request.SerializeAsString(),
                                             absl::StrCat("ask where to read ", key_, " of")));
@@ -74,13 +77,13 @@ void Relay::OnRootAnswered(const PeerCall& call) {
   if (&call != question_.get()) return;
   question_ = nullptr;
   v1::RelaySource answer;
-  const bool is_sound = call.status().ok() && answer.ParseFromString(call.answer());
-  if (state_ == State::kServing) {
-    readers_.assign(answer.readers().begin(), answer.readers().end());
-    return CloseIfUnread();
-  }
   if (!is_reading()) return;
-  if (!is_sound || answer.piece_size() == 0) return Close();
+  if (!call.status().ok() || !answer.ParseFromString(call.answer())) return Close();
+  if (available_ == destination_.size()) {
+    last_answer_ = std::move(answer);
+    return FinishIfChecked();
+  }
+  if (answer.piece_size() == 0) return Close();
 
   if (source_.relay_id() != answer.relay_id()) AbandonReads();
   source_ = std::move(answer);
@@ -124,7 +127,7 @@ void Relay::OnPiece(const PeerCall& call) {
   }
   read->ended = true;
   Rendezvous* rendezvous = port_->rendezvous();
-  if (message_ == nullptr || rendezvous == nullptr) return;
+  if (!is_reading() || rendezvous == nullptr) return;
   if (!call.status().ok()) {
     if (source_.member().empty()) return Close();
     source_failed_ = true;
@@ -136,9 +139,28 @@ void Relay::OnPiece(const PeerCall& call) {
   rendezvous->relays().NotePieceFrom(source_.member());
   for (; !reads_.empty() && reads_.front().ended; reads_.pop_front())
     available_ = reads_.front().end;
+  needs_check_ |= !source_.member().empty();
+  if (needs_check_) checksum_.ExtendTo(available_);
   pieces_.SetAvailable(available_);
-  if (message_ == nullptr) return;  // Answering found that a link had failed.
-  available_ == destination_.size() ? OnWhole() : ReadMore();
+  if (!is_reading()) return;  // Answering found that a link had failed.
+  if (available_ < destination_.size()) return ReadMore();
+  timer_.Cancel();
+  AskRoot(v1::FindRelay::WHOLE);
+}
+
+void Relay::FinishIfChecked() {
+  const std::shared_ptr<Relay> self = shared_from_this();
+  const auto& checksum = checksum_.result();
+  if (!is_reading() || !last_answer_ || (needs_check_ && !checksum)) return;
+  if (checksum && (!checksum->ok() || **checksum != last_answer_->checksum())) {
+    Log(LogLevel::kWarning, "the broadcast ", key_, " is read again from ", root_,
+        ", because a receiver's buffer was written while its receive was under way");
+    return Close();
+  }
+  state_ = State::kServing;
+  timer_.Set(Now() + std::clamp<Nanos>((Now() - begun_at_) / 8, kShortestServing, kLongestServing));
+  message_->OnRelayed();
+  CloseIfUnread();
 }
 
 void Relay::AbandonReads() {
@@ -152,7 +174,7 @@ void Relay::AbandonReads() {
 // Those further down the chain wait longer, so that the root hears first from the one next to the
 // fault.
 Nanos Relay::patience() const {
-  return kRelayStall + std::chrono::milliseconds(50) * std::min(source_.depth(), 100U);
+  return kRelayStall + std::chrono::milliseconds(50) * std::min(source_.depth(), 40U);
 }
 
 void Relay::OnTimer() {
@@ -186,17 +208,10 @@ void Relay::OnReaderLost(uint64_t member_id) {
 }
 
 // The root says who reads from here, since a reader may not have sent its first request yet.
-void Relay::OnWhole() {
-  state_ = State::kServing;
-  timer_.Set(Now() + std::clamp<Nanos>((Now() - begun_at_) / 8, kShortestServing, kLongestServing));
-  AskRoot(v1::FindRelay::WHOLE);
-  if (message_ != nullptr) message_->OnRelayed();
-}
-
 void Relay::CloseIfUnread() {
-  if (state_ != State::kServing || question_ != nullptr || open_reads_ > 0) return;
+  if (state_ != State::kServing || !last_answer_ || open_reads_ > 0) return;
   const auto has_finished = [&](uint64_t reader) { return finished_readers_.contains(reader); };
-  if (std::ranges::all_of(readers_, has_finished)) Close();
+  if (std::ranges::all_of(last_answer_->readers(), has_finished)) Close();
 }
 
 // Ending.
@@ -208,9 +223,11 @@ void Relay::Close() {
   if (Rendezvous* rendezvous = port_->rendezvous()) rendezvous->relays().Remove(*this);
   if (question_ != nullptr) std::exchange(question_, nullptr)->Abandon();
   AbandonReads();
-  pieces_.Close([self = shared_from_this()]() REQUIRES_ENGINE {
-    self->state_ = State::kClosed;
-    self->engine_->Defer([self]() REQUIRES_ENGINE { self->EndIfFree(); });
+  checksum_.Stop([self = shared_from_this()]() REQUIRES_ENGINE {
+    self->pieces_.Close([self]() REQUIRES_ENGINE {
+      self->state_ = State::kClosed;
+      self->engine_->Defer([self]() REQUIRES_ENGINE { self->EndIfFree(); });
+    });
   });
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "runtime/broadcast/piece_server.h"
+#include "runtime/broadcast/prefix_checksum.h"
 #include "runtime/calls/peer_call.h"
 #include "runtime/session/session_port.h"
 
@@ -29,7 +30,7 @@ class Relay final : public RelayedPull, public std::enable_shared_from_this<Rela
   void OnRead(ServedCall& call) REQUIRES_ENGINE;
   void OnReaderLost(uint64_t member_id) REQUIRES_ENGINE;
   // Stops reading and serving. An unfinished message is then pulled from the root.
-  void Close() REQUIRES_ENGINE;
+  void Close() override REQUIRES_ENGINE;
 
  private:
   enum class State : uint8_t {
@@ -55,7 +56,7 @@ class Relay final : public RelayedPull, public std::enable_shared_from_this<Rela
   bool is_reading() const { return state_ == State::kReading && message_ != nullptr; }
   Nanos patience() const;
   void OnTimer() REQUIRES_ENGINE;
-  void OnWhole() REQUIRES_ENGINE;
+  void FinishIfChecked() REQUIRES_ENGINE;
   void CloseIfUnread() REQUIRES_ENGINE;
   void EndIfFree() REQUIRES_ENGINE;
 
@@ -80,9 +81,13 @@ class Relay final : public RelayedPull, public std::enable_shared_from_this<Rela
   bool started_ = false;
   bool source_failed_ = false;
 
+  // Another receiver's program may have written its buffer, so what came from one is checked.
+  bool needs_check_ = false;
+  PrefixChecksum checksum_;
+  std::optional<v1::RelaySource> last_answer_;  // To WHOLE.
+
   PieceServer pieces_{destination_};
   size_t open_reads_ = 0;
-  std::vector<uint64_t> readers_;  // As the root lists them at the end.
   std::set<uint64_t> finished_readers_;
 };
 

@@ -23,7 +23,9 @@ void RelayChain::OnStalled(size_t receiver, Instant now) {
   const std::optional<size_t> source = SourceOf(receiver);
   if (!source) return;
   const std::optional<Instant> earlier = entries_[*source].stalled_at;
-  if (!earlier || now - *earlier > kRelayStall / 2) Bypass(receiver);
+  if (earlier && now - *earlier <= kRelayStall / 2) return;
+  Finish(*source);
+  Bypass(receiver);
 }
 
 size_t RelayChain::DepthOf(size_t receiver) const {

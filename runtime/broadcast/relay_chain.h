@@ -24,7 +24,7 @@ class RelayChain {
   void Bypass(size_t receiver);
   // The same, unless the source has just said that it is waiting too.
   void OnStalled(size_t receiver, Instant now);
-  // It has the whole message, or has failed, and gets no new readers.
+  // It has the whole message, has failed or has stalled, and gets no new readers.
   void Finish(size_t receiver) { entries_[receiver].finished = true; }
 
   // Nothing for the root.

@@ -14,7 +14,8 @@ void RelayTable::Add(const std::shared_ptr<Relay>& relay) { relays_[relay->relay
 void RelayTable::Remove(const Relay& relay) {
   const auto found = relays_.find(relay.relay_id());
   if (found != relays_.end() && found->second.get() == &relay) relays_.erase(found);
-  if (relays_.empty()) last_pieces_.clear();
+  const Instant too_old = Now() - std::chrono::minutes(1);
+  absl::erase_if(last_pieces_, [&](const auto& entry) { return entry.second < too_old; });
 }
 
 Broadcasting* RelayTable::BroadcastOf(uint64_t relay_id) const {

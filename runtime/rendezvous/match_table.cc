@@ -225,10 +225,12 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;
   if (receive.matched_ != nullptr) {
-    if (receive.matched_->waits_for_relay()) return Withdraw(receive, status);
     const auto receiving = slot.receiving.find({receive.matched_from_, receive.matched_->ticket});
     if (CanRewind(slot, receiving)) {
       Rewind(*entry, receiving, slot.receiving.upper_bound({receive.matched_from_, kLastTicket}));
+    } else if (receive.matched_->waits_for_relay() && !receive.overtaken_ &&
+               !HasAfter(slot.receiving, receive.matched_from_, receive.matched_->ticket)) {
+      return Withdraw(receive, status);
     } else if (receive.allocating_ != nullptr ||
                (receive.matched_->eager() && !receive.matched_->started())) {
       // Its send was OK, or it has only lacked memory, so keep it.
@@ -245,7 +247,7 @@ void MatchTable::Cancel(ReceiveOperation& receive, const absl::Status& status,
 }
 
 void MatchTable::Withdraw(ReceiveOperation& receive, const absl::Status& status) {
-  if (receive.settled_) return;
+  if (receive.settled_) return receive.Interrupt(status, status);
   if (receive.matched_ == nullptr) return Cancel(receive, status, status);
   const auto entry = slots_.find(receive.key());
   Slot& slot = entry->second;

@@ -64,7 +64,7 @@ class MatchTable {
       absl::FunctionRef<void(const Peer& source, const Envelope&, Instant arrived_at)>;
   void ForEachUnreceived(UnreceivedVisitor visit) const REQUIRES_ENGINE;
   // Names an unreceived message that the receive may have been meant for. Empty if there is none.
-  std::string DescribeNearMiss(const ReceiveOperation& receive) const REQUIRES_ENGINE;
+  std::string DescribeNearMiss(const ReceiveOperation& receive) REQUIRES_ENGINE;
 
  private:
   // A source and a ticket. Tickets rise with time, so each source's entries form a queue.
@@ -136,6 +136,8 @@ class MatchTable {
   std::deque<std::pair<std::string, Position>> drained_ends_;
   std::multimap<std::string, Position> earlier_ends_;  // Still to deliver, of reopened streams.
   std::set<Peer*> blocked_;                            // Senders that are out of credit.
+  std::vector<Key> unreceived_keys_;                   // Some of them, for near misses.
+  Instant unreceived_listed_at_;
   std::vector<Key> rematch_keys_;
   ProgressEngine::Timer rematch_timer_;
 };

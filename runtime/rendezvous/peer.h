@@ -33,6 +33,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
   uint64_t member_id = 0;  // 0 before it joins and after it departs.
   absl::Status departure;  // Why it is gone; OK if it is present or still to come.
   Instant absent_since = Now();
+  bool forgotten = false;  // The session no longer has it.
   PeerAddress address;
   std::vector<DeviceId> devices;
 

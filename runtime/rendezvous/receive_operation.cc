@@ -243,6 +243,7 @@ void ReceiveOperation::Unprepare() {
 
 void ReceiveOperation::Complete(const absl::Status& status) {
   if (matched_ == nullptr) return End(status);
+  if (status.ok()) relay_ = matched_->relay();
   std::exchange(matched_, nullptr)->ReleaseDestination(Settle(status));
 }
 
@@ -268,11 +269,13 @@ void ReceiveOperation::OnPeerPresent() {
 
 void ReceiveOperation::OnPeerLost(const absl::Status& status) {
   // An eager message has arrived whole, so it no longer needs its sender.
-  if (matched_ == nullptr || !matched_->eager()) Interrupt(status, status);
+  if (!settled_ && (matched_ == nullptr || !matched_->eager())) Interrupt(status, status);
 }
 
 void ReceiveOperation::Interrupt(const absl::Status& status, const absl::Status& for_peer) {
-  if (!settled_) rendezvous().matches().Cancel(*this, status, for_peer);
+  if (!settled_) return rendezvous().matches().Cancel(*this, status, for_peer);
+  if (const std::shared_ptr<RelayedPull> relay = relay_.lock())
+    engine().Defer([relay]() REQUIRES_ENGINE { relay->Close(); });
 }
 
 std::string ReceiveOperation::Describe() const {

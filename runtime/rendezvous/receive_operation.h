@@ -44,9 +44,12 @@ class ReceiveOperation : public Operation {
   // Null the second time.
   absl::StatusOr<std::shared_ptr<Peer>> TakeSource() REQUIRES_ENGINE {
     if (std::exchange(put_back_, true)) return nullptr;
-    if (source_.expired()) return absl::FailedPreconditionError("its sender departed too long ago");
-    return source_.lock();
+    std::shared_ptr<Peer> source = source_.lock();
+    if (source != nullptr && !source->forgotten) return source;
+    return absl::FailedPreconditionError("its sender departed too long ago");
   }
+  // Whether it has its bytes, and only waits for peers that read them.
+  bool is_relaying() const REQUIRES_ENGINE { return !relay_.expired(); }
   bool has_message() const REQUIRES_ENGINE { return matched_ != nullptr; }
 
   std::optional<int64_t> step() const override { return key_.step; }
@@ -108,6 +111,7 @@ class ReceiveOperation : public Operation {
   std::shared_ptr<Allocation> allocating_;  // Until its tensors are in `payload_`.
   GpuWait allocation_wait_;
   std::shared_ptr<Peer> chosen_source_ GUARDED_BY_ENGINE;  // For a receive from any source.
+  std::weak_ptr<RelayedPull> relay_ GUARDED_BY_ENGINE;     // Once it has the whole message.
   bool settled_ GUARDED_BY_ENGINE = false;  // The outcome is fixed, but writes may go on.
 
   // MatchTable's state.

@@ -184,6 +184,7 @@ void Rendezvous::ForgetOldPeers() {
   matches_.Forget({idle.begin(), idle.end()});
   parsed_names_.clear();
   for (Peer* peer : idle) {
+    peer->forgotten = true;
     calls_.Forget(*peer);
     engine_.Retire(peers_.extract(peer->name).mapped());
   }
@@ -295,7 +296,6 @@ void Rendezvous::OnPeerJoined(Peer& peer, const v1::Member& member) {
                    Error(absl::StatusCode::kAborted, peer.text,
                          " has restarted or joined anew, so its earlier incarnation is stale"),
                    /*will_close_itself=*/false);
-    peer.ended_streams.Clear();
     matches_.ReopenStreams(peer);
   }
   const v1::Worker& worker = member.worker();
@@ -313,6 +313,7 @@ void Rendezvous::OnPeerDeparted(Peer& peer, const absl::Status& status, bool wil
   peer.member_id = 0;
   peer.departure = status;
   peer.absent_since = Now();
+  peer.ended_streams.Clear();
   ScheduleForgetting();
   peer.link = nullptr;
   if (peer.inbound != nullptr) peer.inbound->Refuse(status, status);

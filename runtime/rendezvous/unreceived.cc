@@ -10,8 +10,10 @@
 namespace tensorferry {
 namespace {
 
-// Thousands of receives may time out together, under the engine lock.
+// Thousands of receives may time out together, under the engine lock. So each looks at only so
+// many keys, and in a large table they share one list of them.
 constexpr size_t kMaxKeysSearched = 1000;
+constexpr Nanos kListLifetime = std::chrono::milliseconds(100);
 
 // Whether they differ only in case, or in one place of at most two characters.
 bool LookAlike(std::string_view a, std::string_view b) {
@@ -35,14 +37,15 @@ void MatchTable::ForEachUnreceived(UnreceivedVisitor visit) const {
   }
 }
 
-std::string MatchTable::DescribeNearMiss(const ReceiveOperation& receive) const {
+std::string MatchTable::DescribeNearMiss(const ReceiveOperation& receive) {
   const Key& wanted = receive.key();
   // The fewer fields differ, the nearer. Among other steps, the closest is.
   std::pair<int, uint64_t> least = {3, 0};
   std::string nearest;
-  const auto consider = [&](const Entry& entry) REQUIRES_ENGINE {
-    const auto& [key, slot] = entry;
-    if (slot.arrived.empty() || !LookAlike(key.name, wanted.name)) return;
+  const auto consider = [&](const Key& key) REQUIRES_ENGINE {
+    const auto entry = LookAlike(key.name, wanted.name) ? slots_.find(key) : slots_.end();
+    if (entry == slots_.end() || entry->second.arrived.empty()) return;
+    const Slot& slot = entry->second;
     const bool is_own = slot.arrived.lower_bound({&receive.peer(), 0}) !=
                         slot.arrived.upper_bound({&receive.peer(), UINT64_MAX});
     const Peer& source = is_own ? receive.peer() : *slot.arrived.begin()->first.first;
@@ -61,10 +64,16 @@ std::string MatchTable::DescribeNearMiss(const ReceiveOperation& receive) const 
         source.text, " is waiting", distance.first == 0 ? " with another device" : "");
   };
 
-  if (const auto same = slots_.find(wanted); same != slots_.end()) consider(*same);
-  size_t searched = 0;
-  for (auto next = slots_.begin(); next != slots_.end() && searched++ < kMaxKeysSearched; ++next)
-    consider(*next);
+  if (slots_.size() <= kMaxKeysSearched || Now() - unreceived_listed_at_ > kListLifetime) {
+    unreceived_keys_.clear();
+    for (const auto& [key, slot] : slots_) {
+      if (!slot.arrived.empty() && unreceived_keys_.size() < kMaxKeysSearched)
+        unreceived_keys_.push_back(key);
+    }
+    unreceived_listed_at_ = Now();
+  }
+  consider(wanted);
+  for (const Key& key : unreceived_keys_) consider(key);
   return nearest;
 }
 

@@ -17,6 +17,7 @@ std::vector<Membership::Event> Membership::Apply(const v1::SessionUpdate& update
     const absl::StatusOr<WorkerName> name = WorkerName::Parse(departure.name());
     if (!name.ok() || departure.version() <= version_) continue;
     departure.died() ? ids_.erase(*name) : ids_[*name] = kLeft;
+    std::erase(left_, *name);
     if (!departure.died()) left_.push_back(*name);
     events.push_back({departure.died() ? Event::kDied : Event::kLeft, *name, departure.reason()});
   }

@@ -49,7 +49,7 @@ def test_the_root_sends_about_one_copy(master, transport):
 
 def test_a_list_may_name_the_sender_a_later_member_and_one_worker_twice(join):
     root, other = join_all(join, "a/0", "b/0")
-    sent = root.isend("x", LARGE, to=["a/0", "b/0", "/job:b/task:0", "c/0"], step=3)
+    sent = root.isend("x", LARGE, to=["a/0", "b/0", "/job:b/task:0", "b/0/cpu", "c/0"], step=3)
     for session in root, other, join("c/0"):
         assert np.array_equal(session.recv("x", "a/0", step=3), LARGE)
     sent.wait()
@@ -136,3 +136,11 @@ def test_a_receive_that_times_out_mentions_a_near_miss(pair, name, step, source,
     pair.b.path_to("a/0")
     with pytest.raises(ferry.DeadlineExceeded, match=hint):
         pair.b.recv(name, source, step=step, timeout=0.01)
+
+
+def test_a_near_miss_is_found_among_thousands_of_waiting_receives(pair):
+    waiting = [pair.b.irecv("other", "a/0", step=step) for step in range(20_000)]
+    pair.a.send("batch", np.ones(1), to="b/0", step=3)
+    with pytest.raises(ferry.DeadlineExceeded, match=r'"batch" \(step 3\)'):
+        pair.b.recv("batch", "a/0", timeout=0)
+    assert not waiting[0].done()

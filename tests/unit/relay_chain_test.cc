@@ -31,6 +31,9 @@ TEST(RelayChain, OnlyTheReaderOfAFrozenRelayMoves) {
   EXPECT_EQ(chain.SourceOf(1), 3);
   chain.OnStalled(1, now + kRelayStall);  // Its source has not caught up.
   EXPECT_EQ(chain.SourceOf(1), 2);
+  chain.Finish(1);
+  chain.Join(4);
+  EXPECT_EQ(chain.SourceOf(4), 2);
 }
 
 TEST(RelayChain, BypassSkipsFinishedRelaysAndEndsAtTheRoot) {

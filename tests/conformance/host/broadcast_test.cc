@@ -187,6 +187,66 @@ TEST_P(Conformance, ReceiveThatGivesUpBehindAFrozenRelayLeavesItsMessage) {
   EXPECT_OK(sent.Wait());
 }
 
+TEST_P(Conformance, ReceiveThatGivesUpBehindAFrozenRelayKeepsTheOrder) {
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  PeerProcess& relay = AddPeer(kB, [&] {
+    const RelayedRows out(kRelayed / 2);
+    EXPECT_OK(session().Recv("x", out.view(), {.source = kA}).Wait());
+  });
+  PeerProcess& reader = AddPeer(kC, [&] {
+    AwaitTest();
+    const Future<Message> first = session().Recv("x", {.source = kA});
+    ExpectPattern("x", 9, 2, {.source = kA});
+    Sync(kA);
+    Sync(kA);
+    first.Cancel();
+    first.Wait().IgnoreError();
+    Sync(kA);
+    ExpectPattern("x", 9, 3, {.source = kA});
+  });
+  Start();
+  Data data = Pattern(kRelayed, 1);
+  const Future<void> sent = session().Broadcast("x", Rows(data));
+  relay.AwaitFrozen();
+  reader.Signal();
+  ASSERT_OK(SendPattern("x", 9, 2, {.to = kC}));
+  for (int i = 0; i < 3; ++i) Sync(kC);
+  ASSERT_OK(SendPattern("x", 9, 3, {.to = kC}));
+  relay.Resume();
+  sent.Wait().IgnoreError();  // It is OK only if the reader had bypassed the relay by then.
+}
+
+TEST_P(Conformance, RelayWhoseProgramWritesItsBufferHarmsNoOtherReceiver) {
+  master_options_.heartbeat_interval = absl::Minutes(10);
+  PeerProcess& relay = AddPeer(kB, [&] {
+    const RelayedRows out(kRelayed / 2);
+    const Future<Message> received = session().Recv("x", out.view(), {.source = kA});
+    // A second receive into the same memory, which the root sends once the first is half done.
+    EXPECT_OK(
+        session()
+            .Recv("y", TensorView(static_cast<uint8_t*>(out.view().data), {kRow}), {.source = kA})
+            .Wait());
+    EXPECT_OK(received.Wait());
+  });
+  PeerProcess& reader = AddPeer(kC, [&] {
+    AwaitTest();
+    const Future<Message> received = session().Recv("x", {.source = kA});
+    Sync(kA);
+    EXPECT_TRUE(BytesOf(Must(received.Wait()).tensor) == Pattern(kRelayed, 1));
+  });
+  Start();
+  Data data = Pattern(kRelayed, 1);
+  const Future<void> sent = session().Broadcast("x", Rows(data));
+  relay.AwaitFrozen();
+  const Data other = Pattern(kRow, 2);
+  const Future<void> overwrite = session().Send("y", View(other), {.to = kB});
+  reader.Signal();
+  Sync(kC);
+  relay.Resume();
+  EXPECT_OK(sent.Wait());
+  EXPECT_OK(overwrite.Wait());
+}
+
 TEST_P(Conformance, RootThatFreezesOrDiesFailsEveryReceive) {
   ShortenHeartbeats();
   const auto broadcast = [&] {
