@@ -59,8 +59,25 @@ void Transfer::Detach(nb::object session, Holds holds) {
 
 bool Transfer::Done() {
   if (!future_->done()) return false;
+  if (receiver_.is_valid() && session_.is_valid() && ending_.then.is_valid()) CompleteReceive();
   ReleaseAll(holds_);
   return true;
+}
+
+// Whoever sees a future done may use its `out` at once. So the plain values must be there, and a
+// message that does not fit must have been given back from tensors that still hold it.
+void Transfer::CompleteReceive() {
+  if (seen_ || tried_then_ || !Ok()) return;
+  const Turn turn(*this);
+  if (seen_ || tried_then_) return;
+  try {
+    future_->Result(views_);
+    Invoke(ending_.then);
+    completed_ = true;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;  // Conclude raises any other.
+  }
+  tried_then_ = true;
 }
 
 void Transfer::PostWhenDone(uint64_t token) const {
@@ -127,7 +144,7 @@ nb::object Transfer::Conclude() {
   const nb::object session = std::move(session_);
   ReleaseAll(holds_);
   nb::object result = future_->Result(views);
-  if (ending_.then.is_valid()) Invoke(ending_.then);
+  if (ending_.then.is_valid() && !completed_) Invoke(ending_.then);
   return result;
 }
 

@@ -101,6 +101,7 @@ class Transfer {
 
   class Turn;
 
+  void CompleteReceive();
   void Unreceive() const;
 
   nb::object views_;  // Declared first, so that they outlive the future.
@@ -113,6 +114,8 @@ class Transfer {
   nb::object value_;
   bool seen_ = false;
   bool given_back_ = false;
+  bool tried_then_ = false;  // By CompleteReceive.
+  bool completed_ = false;   // And it succeeded.
   bool in_turn_ = false;
   std::unique_ptr<AnyFuture> future_;
 };

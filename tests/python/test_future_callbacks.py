@@ -1,6 +1,7 @@
 """Futures with callbacks, with asyncio's functions, and waiting for the first."""
 
 import asyncio
+import dataclasses
 import queue
 import threading
 import weakref
@@ -179,3 +180,39 @@ def test_waiting_again_and_again_keeps_nothing(pair):
     del callback
     eventually(lambda: gone() is None)
     assert len(ferry._common.events._waiting) <= registered + 1
+
+
+def test_plain_values_are_set_once_the_future_is_seen_done(pair):
+    out = {"x": np.zeros(1), "reward": 0.0}
+    received = pair.b.irecv("x", "a/0", out=out)
+    pair.a.send("x", {"x": ONE, "reward": 0.5}, to="b/0")
+    ferry.wait([received], first=True)
+    assert out["reward"] == 0.5
+    out["reward"] = 1.0
+    assert received.wait()["reward"] == 1.0
+
+
+@dataclasses.dataclass
+class Batch:
+    x: np.ndarray
+    reward: float = 0.0
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_misfit_is_given_back_once_and_before_its_tensors_are_used_again(
+    pair, caplog, is_cancelled
+):
+    out = Batch(np.zeros(1))
+    refused = pair.b.irecv("x", "a/0", out=out)
+    pair.a.send("x", {"x": ONE, "reward": 1, "extra": 2}, to="b/0")
+    eventually(refused.done)
+    out.x.fill(7)
+    if is_cancelled:
+        with pytest.raises(asyncio.TimeoutError):
+            asyncio.run(asyncio.wait_for(refused, 0))
+    else:
+        with pytest.raises(ferry.InvalidArgument, match="can still be received"):
+            refused.wait()
+    assert pair.b.recv("x", "a/0") == {"x": 1, "reward": 1, "extra": 2}
+    assert pair.cross(np.zeros(1)) == 0
+    assert "may be lost" not in caplog.text
