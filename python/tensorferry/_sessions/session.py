@@ -266,7 +266,7 @@ class Session(Steps, AsyncExit):
         callers give the same count. It fails, naming who is missing, at the timeout or when one of
         them departs.
         """
-        expected = None if count is None else whole(count, "count")
+        expected = None if count is None else max(0, min(whole(count, "count"), 1 << 30))
         self._native.barrier(text(name, "name"), job or "", expected, seconds(timeout))
 
     ibarrier = nonblocking(barrier)
