@@ -115,6 +115,70 @@ def test_out_takes_the_parts_that_it_has_keys_for(pair):
     assert pair.b.fetch("v", out={"step": 0}, skip_non_tensors=True) == {"step": 0}
 
 
+def test_an_out_that_is_used_again_gets_each_dict_of_plain_values_whole(pair):
+    out = {"w": np.zeros(1), "log": (log := {})}
+    for version, sent in enumerate([{"loss": 1}, {"loss": 2, "kl": {"mean": 3}}, {"kl": {}}, {}]):
+        pair.a.publish("v", {"w": np.ones(1), "log": sent}, version=version)
+        pair.b.fetch("v", out=out)
+        assert (out["log"], out["log"] is log) == (sent, True)
+
+
+def test_an_optimizer_gets_the_settings_that_a_scheduler_has_added(pair):
+    optimizer = trained(3)[1]
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    pair.a.publish("v", optimizer.state_dict())
+    out = trained(1)[1].state_dict()
+    pair.b.fetch("v", out=out)
+    assert_same(out, optimizer.state_dict())
+
+
+def test_keys_that_are_added_to_out_during_a_prefetch_stay(pair):
+    pair.a.publish("v", checkpoint(3))
+    out = checkpoint(0)
+    update = pair.b.prefetch("v", out=out)
+    out["mine"] = out["model"]["mine"] = 5
+    update.apply()
+    assert_same(out, {"model": {"w": np.full(4, 3.0), "mine": 5}, "step": 3, "mine": 5})
+
+
+def test_plain_values_are_set_once_when_a_fetch_is_seen_done(pair):
+    out = checkpoint(0)
+    future = pair.b.ifetch("v", out=out)
+    assert (future.done(), out["step"]) == (False, 0)
+    pair.a.publish("v", checkpoint(3))
+    ferry.wait([future], first=True)
+    assert_same(out, checkpoint(3))
+    out["step"] += 1
+    assert future.wait().value["step"] == 4
+
+
+def test_a_path_is_not_mistaken_for_a_key_that_looks_like_it(pair):
+    pair.a.publish("v", {"a/b": np.ones(1), "a": {"b": np.full(1, 2.0)}})
+    out = {"a": {"b": np.zeros(1)}}
+    with pytest.raises(ferry.InvalidArgument, match="'a/b' is both a path and a key"):
+        pair.b.fetch("v", out=out)
+    assert pair.b.fetch("v", out=out | {"a/b": None})["a"]["b"].tolist() == [2]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: [model]], ids=["top", "inner"])
+def test_a_layer_whose_extra_state_is_none_so_far_gets_the_published_one(pair, wrap):
+    class Scaled(torch.nn.Linear):
+        extra = None
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+    source, model = Scaled(2, 2), Scaled(2, 2)
+    for version, source.extra in enumerate([None, {"scale": 3}]):
+        torch.nn.init.normal_(source.weight)
+        pair.a.publish("v", wrap(source), version=version)
+        pair.b.fetch("v", out=wrap(model))
+        assert_same(model.state_dict(), source.state_dict())
+
+
 def test_dataclasses_and_named_tuples_fill_their_own_type(pair):
     @dataclasses.dataclass(frozen=True)
     class State:

@@ -1,5 +1,6 @@
 """The part of a session that fetches versions."""
 
+import contextlib
 import functools
 from typing import Any, Literal, overload
 from weakref import WeakKeyDictionary
@@ -7,7 +8,7 @@ from weakref import WeakKeyDictionary
 from .. import _core
 from .._common.arguments import Timeout, decode_meta, int64, seconds, text
 from .._errors import InvalidArgument
-from .._tensors.fetch_destination import Out, out_of
+from .._tensors.fetch_destination import NestedOut, Out, out_of
 from .._tensors.published import assemble
 from .._tensors.results import to_python
 from .._tensors.shards import local_tensors, view_shards
@@ -47,6 +48,23 @@ def _fetched_of(name: str, out: Out | None, outcome: Any) -> Fetched:
     fetched.version, fetched.run, fetched.meta = version, run, decode_meta(meta)
     fetched.bytes_received = received
     return fetched
+
+
+class _NestedFetch(Future[Any]):
+    """Whoever sees it done finds the plain values in `out`, beside the new tensors."""
+
+    __slots__ = "_fetch", "_out"
+
+    def __init__(self, fetch: _core.Transfer, out: NestedOut) -> None:
+        super().__init__(fetch)
+        self._fetch, self._out = fetch, out
+
+    def done(self) -> bool:
+        done = super().done()
+        if done and self._fetch.ok():
+            with contextlib.suppress(Exception):  # Taking the result raises it.
+                self._out.complete()
+        return done
 
 
 class Weights(Publishing):
@@ -148,7 +166,7 @@ class Weights(Publishing):
         timeout: Timeout = None,
         stream: Any = None,
     ) -> Future[Any]:
-        """As `fetch`, without waiting. Plain values reach `out` when the result is taken."""
+        """As `fetch`, without waiting. Plain values reach `out` once it is seen to be done."""
         into = None if out is None else out_of(out, skip_non_tensors)
         with Viewer(stream, writes=True) as viewer:
             transfer = self._fetch(
@@ -156,7 +174,11 @@ class Weights(Publishing):
             )
             convert = functools.partial(self._fetched, name, into)
             then = into.complete if into else None
-            return future_of(transfer, self, convert, None if serve else viewer, then=then)
+            held = None if serve else viewer
+            if not isinstance(into, NestedOut):
+                return future_of(transfer, self, convert, held, then=then)
+            transfer.detach(self, held, convert, then)
+            return _NestedFetch(transfer, into)
 
     def prefetch(
         self,

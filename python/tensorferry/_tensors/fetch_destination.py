@@ -1,5 +1,7 @@
 """The `out` of a fetch: its tensors, and where the version's plain values go."""
 
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from .published import (
 )
 
 _UNPUBLISHED = object()
+_EXTRA_STATE = "_extra_state"  # How its key ends in a state dict.
 
 
 class FlatOut:
@@ -49,21 +52,30 @@ class NestedOut(Destination):
         if self.is_lone:
             raise not_a_container(out)
         self.module = _first_module(self._root)
+        self._completing = threading.RLock()
+        self._is_complete = False
         self._wanted: Any = None
+        self._choices: list[tuple[_Place, dict[Any, Any]]] = []
 
     def plan(self, structures: Sequence[bytes]) -> None:
         """Raises whatever keeps it from taking this version, and changes nothing."""
-        choice = _Choice(self)
-        self._wanted = choice.of(
-            self._root, merge(structures, {}) if structures else _UNPUBLISHED, ""
-        )
+        published = merge(structures, {}) if structures else _UNPUBLISHED
+        choice = _Choice(self, published)
+        self._wanted, self._choices = choice.of(self._root, published, ""), choice.by_keys
         if choice.missing:
             more = f" and {len(choice.missing) - 5} more" if len(choice.missing) > 5 else ""
             raise NotFound(f"not published: {', '.join(map(shown, choice.missing[:5]))}{more}")
         self.check(b"")
 
     def complete(self) -> None:
-        self.fill(b"")
+        """Once it has succeeded, it does nothing more."""
+        with self._completing:
+            if self._is_complete:
+                return
+            for place, wanted in self._choices:  # Keys added meanwhile are the caller's own.
+                wanted.update({key: each for key, each in place.value.items() if key not in wanted})
+            self.fill(b"")
+            self._is_complete = True
 
     def contents(self) -> Any:
         if self._root.kind is Kind.MODULE:
@@ -88,10 +100,17 @@ def out_of(out: Any, skip_non_tensors: bool) -> Out:
         isinstance(key, str) and not isinstance(each, bytes) and is_tensor_or_shards(each)
         for key, each in flat.tensors.items()
     )
-    if is_flat:
+    if is_flat and not (flat.module is not None and _lacks_extra_state(out, flat.tensors)):
         return flat
     check_kinds(flat.tensors)
     return NestedOut(out)
+
+
+def _lacks_extra_state(module: Any, state: Mapping[str, Any]) -> bool:
+    """Whether a layer's is None so far, which leaves it out of `state`."""
+    inherited = sys.modules["torch"].nn.Module.get_extra_state
+    layers = sum(type(each).get_extra_state is not inherited for each in module.modules())
+    return layers > sum(name.endswith(_EXTRA_STATE) for name in state)
 
 
 def _first_module(place: _Place) -> Any:
@@ -104,16 +123,26 @@ def _first_module(place: _Place) -> Any:
 class _Choice:
     """Finds what `out` is to hold: its own tensors, and the version's plain values."""
 
-    def __init__(self, out: Destination) -> None:
+    def __init__(self, out: Destination, published: Any) -> None:
         self.missing: list[str] = []
+        self.by_keys: list[tuple[_Place, dict[Any, Any]]] = []
+        """The dicts that take only what they have keys for, each with what it is to hold."""
         self._below = out.below
+        # A tensor below makes way for these names, which `out` cannot know unless it has them too.
+        self._taken_names = set(published if type(published) is dict else ())
+        self._taken_names -= out._root.parts.keys()
 
     def of(self, place: _Place, value: Any, path: str) -> Any:
         if isinstance(value, Conflict):
             raise value.error(path)
         if place.kind is Kind.TENSOR:  # The library finds it by name, or says that it cannot.
+            if isinstance(value, Published) and path in self._taken_names:
+                raise InvalidArgument(
+                    f"{shown(path)} is both a path and a key of the outermost dict; give `out` "
+                    "that key too, with None if it is not wanted"
+                )
             return place.value
-        if not place.parts:
+        if not place.parts and place.kind is not Kind.MODULE:
             return self._of_leaf(place, value, path)
         is_sequence = place.kind is Kind.SEQUENCE
         if value is not _UNPUBLISHED and type(value) not in (
@@ -133,14 +162,27 @@ class _Choice:
                 for i, each in enumerate(items)
             ]
         entries = {} if value is _UNPUBLISHED else value
-        return {
+        if path and place.kind is Kind.MAPPING and _is_plain(value) and not _has_tensor(place):
+            # Else the keys that one version left in it would limit what it gets of the next.
+            return {
+                key: self.of(place.parts[key], each, self._below(path, key))
+                if key in place.parts
+                else each
+                for key, each in entries.items()
+            }
+        wanted = {
             key: self.of(part, entries.get(key, _UNPUBLISHED), self._below(path, key))
             for key, part in place.parts.items()
         }
+        if place.kind is Kind.MODULE:
+            wanted |= _first_extra_state(place, entries)
+        elif isinstance(place.value, dict):
+            self.by_keys.append((place, wanted))
+        return wanted
 
     def _of_leaf(self, place: _Place, value: Any, path: str) -> Any:
         """A plain value or an empty container takes whatever has no tensors."""
-        if place.kind in (Kind.MODULE, Kind.DATACLASS):
+        if place.kind is Kind.DATACLASS:
             return {}
         if value is _UNPUBLISHED:
             if place.kind is Kind.MAPPING:
@@ -169,6 +211,25 @@ class _Choice:
             for index, each in enumerate(value):
                 self._plain(each, f"{path}[{index}]")
         return value
+
+
+def _first_extra_state(module: _Place, published: dict[Any, Any]) -> dict[str, Any]:
+    """For the layers whose own is None so far."""
+    offered = {
+        key: each
+        for key, each in published.items()
+        if type(key) is str and key.endswith(_EXTRA_STATE) and key not in module.parts
+        if each is not None and _is_plain(each)
+    }
+    known = module.value.state_dict() if offered else {}
+    return {key: each for key, each in offered.items() if key in known}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is published, has no tensors, and all its publishers agree on it."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.values() if type(value) is dict else value))
+    return value is not _UNPUBLISHED and not isinstance(value, Published | Conflict)
 
 
 def _has_tensor(place: _Place) -> bool:
