@@ -86,6 +86,7 @@ void BlockLease::Revoke() const {
 
 struct Pool::Impl {
   Impl(SessionRef ref, const Locator& locator) : ref(std::move(ref)), locator(locator) {}
+  // NOLINTNEXTLINE(bugprone-exception-escape): a shared_ptr owns `closing`.
   ~Impl() { Close().Wait().IgnoreError(); }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
