@@ -287,7 +287,7 @@ TEST_F(MasterLogic, WorkerOfAnotherProtocolIsRefusedByName) {
   protocol_ = 7;
   Answer<v1::RegisterResponse> answer;
   Register("a/0", 1, Into(answer));
-  EXPECT_THAT(answer, Optional(Fails(kFailedPrecondition, "a/0", "protocol 7", "speaks 2")));
+  EXPECT_THAT(answer, Optional(Fails(kFailedPrecondition, "a/0", "protocol 7", "speaks 3")));
   EXPECT_THAT(log_.text(), HasSubstr("\"a/0\" speaks control protocol 7"));
 }
 
