@@ -129,6 +129,25 @@ def test_a_nested_fetch_that_ends_without_a_version_lets_go_of_its_out(pair):
     eventually(lambda: gc.collect() >= 0 and alive() is None)
 
 
+def test_a_serving_fetch_that_ends_as_its_task_is_cancelled_is_retired(pair):
+    pair.a.publish("v", weights(1))
+
+    def servers():
+        with ferry.Client(pair.master.address) as client:
+            return client.describe().versions[0].servers
+
+    async def main():
+        fetch = pair.b.ifetch("v", out=weights(0), serve=True)
+        eventually(fetch.done)
+        assert eventually(servers)
+        task = asyncio.ensure_future(fetch)
+        task.cancel()
+        await asyncio.wait([task])
+        assert (task.cancelled(), servers()) == (True, [])
+
+    asyncio.run(main())
+
+
 def test_a_cancelled_wait_for_a_tensor_loses_none(pair):
     model = {f"w{i}": np.full(1 << 16, i) for i in range(20)}
     pair.a.publish("v", model)

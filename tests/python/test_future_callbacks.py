@@ -216,3 +216,25 @@ def test_misfit_is_given_back_once_and_before_its_tensors_are_used_again(
     assert pair.b.recv("x", "a/0") == {"x": 1, "reward": 1, "extra": 2}
     assert pair.cross(np.zeros(1)) == 0
     assert "may be lost" not in caplog.text
+
+
+def test_what_a_dropped_future_lets_go_of_delays_no_await(pair):
+    entered, proceed = threading.Event(), threading.Event()
+
+    class Slow(bytearray):
+        def __del__(self):
+            entered.set()
+            proceed.wait(120)
+
+    async def main():
+        pair.a.isend("dropped", Slow(1 << 20), to="b/0")
+        await pair.b.irecv("dropped", "a/0")
+        assert entered.wait(120)
+        later = pair.b.irecv("later", "a/0")
+        asyncio.get_running_loop().call_soon(pair.a.isend, "later", 7, "b/0")
+        return await asyncio.wait_for(later, 60)
+
+    try:
+        assert asyncio.run(main()) == 7
+    finally:
+        proceed.set()

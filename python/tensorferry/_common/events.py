@@ -23,7 +23,9 @@ _waiting: dict[int, tuple["Posting", Callable[[], None]]] = {}
 _starting = threading.Lock()
 _started_in: int | None = None
 _level_from_variable = False
-_callbacks: queue.SimpleQueue[Callable[[], object]] | None = None
+_queues: dict[str, queue.SimpleQueue[Callable[[], object]]] = {}  # By their threads' names.
+_CLEANUP = "tensorferry-cleanup"
+_exiting = False
 
 
 class Posting(Protocol):
@@ -86,21 +88,35 @@ def when_done(transfer: Posting, callback: Callable[[], None]) -> None:
     transfer.post_when_done(token)
 
 
+def clean_up_when_done(transfer: Posting, cleanup: Callable[[], None]) -> None:
+    """For what lets go of a session or a publication, which can wait for the master."""
+
+    def hand_over() -> None:
+        try:
+            if not _exiting:
+                return _queue_of(_CLEANUP).put(cleanup)
+        except ResourceExhausted:
+            pass
+        return cleanup()
+
+    when_done(transfer, hand_over)
+
+
 def callback_queue() -> queue.SimpleQueue[Callable[[], object]]:
     """For users' callbacks. They have a thread of their own, so a slow one delays no `await`."""
-    global _callbacks
+    return _queue_of("tensorferry-callbacks")
+
+
+def _queue_of(thread: str) -> queue.SimpleQueue[Callable[[], object]]:
     with _starting:
-        if _callbacks is None:
-            callbacks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        if thread not in _queues:
+            calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
             with starting_threads():
                 threading.Thread(
-                    target=_run_callbacks,
-                    args=[callbacks],
-                    name="tensorferry-callbacks",
-                    daemon=True,
+                    target=_run_callbacks, args=[calls], name=thread, daemon=True
                 ).start()
-            _callbacks = callbacks
-        return _callbacks
+            _queues[thread] = calls
+        return _queues[thread]
 
 
 def run_callback(callback: Callable[[], object]) -> None:
@@ -133,5 +149,11 @@ def _deliver() -> None:
 
 
 def _deliver_at_exit() -> None:
-    if _started_in == os.getpid():
-        _deliver()
+    global _exiting
+    if _started_in != os.getpid():
+        return
+    _exiting = True
+    with contextlib.suppress(KeyError, queue.Empty):
+        while True:
+            run_callback(_queues[_CLEANUP].get_nowait())
+    _deliver()

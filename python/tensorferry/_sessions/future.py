@@ -38,6 +38,11 @@ def _finish_dropped(transfer: _core.Transfer) -> None:
         events.logger.warning("a transfer whose future was dropped failed: %s", error)
 
 
+def _finish_unwanted(transfer: _core.Transfer) -> None:
+    with contextlib.suppress(Error):
+        transfer.conclude()
+
+
 @functools.cache
 def _waiter_type() -> Any:
     import asyncio
@@ -123,12 +128,19 @@ class Future(CoroutineUntilHashed[T]):
         yield from waiter
 
     def _give_up(self) -> Generator[Any, None, None]:
+        self._transfer.take_back()
+        yield from self._until_done_regardless()  # The task must not go on with tensors in use.
+
+    def _until_done_regardless(self) -> Generator[Any, None, None]:
         import asyncio
 
-        self._transfer.take_back()
-        while not self.done():  # The task must not go on while its tensors are in use.
+        while not self.done():
             with contextlib.suppress(asyncio.CancelledError):
                 yield from self._until_done()
+
+    def _may_finish_here(self) -> bool:
+        """Whether the thread that drops it may let go of its result."""
+        return True
 
     def __del__(self) -> None:
         transfer = self._transfer
@@ -137,11 +149,11 @@ class Future(CoroutineUntilHashed[T]):
         if not transfer.is_wanted():
             transfer.take_back()
             if not transfer.done():
-                events.when_done(transfer, lambda: None)
-        elif transfer.done():
+                events.clean_up_when_done(transfer, functools.partial(_finish_unwanted, transfer))
+        elif transfer.done() and self._may_finish_here():
             _finish_dropped(transfer)
         else:
-            events.when_done(transfer, functools.partial(_finish_dropped, transfer))
+            events.clean_up_when_done(transfer, functools.partial(_finish_dropped, transfer))
 
 
 def future_of(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Generator
 from typing import Any, Literal, overload
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,8 @@ from .._tensors.published import assemble
 from .._tensors.results import to_python
 from .._tensors.shards import local_tensors, view_shards
 from .._tensors.views import Viewer, one_for_each_stream
-from .background import nonblocking
+from .background import in_background, nonblocking
+from .completion import running_loop
 from .future import Future, future_of
 from .publication import Fetched, Publication, fetched_like
 from .publishing import Publishing
@@ -50,21 +52,38 @@ def _fetched_of(name: str, out: Out | None, outcome: Any) -> Fetched:
     return fetched
 
 
-class _NestedFetch(Future[Any]):
-    """Whoever sees it done finds the plain values in `out`, beside the new tensors."""
+class _Fetch(Future[Any]):
+    """For a fetch that serves, or that has a nested `out`."""
 
-    __slots__ = "_fetch", "_out"
+    __slots__ = "_fetch", "_out", "_serves_unseen"
 
-    def __init__(self, fetch: _core.Transfer, out: NestedOut) -> None:
+    def __init__(self, fetch: _core.Transfer, out: Out | None, serves: bool) -> None:
         super().__init__(fetch)
-        self._fetch, self._out = fetch, out
+        self._fetch, self._out, self._serves_unseen = fetch, out, serves
 
     def done(self) -> bool:
+        """Whoever sees it done finds the plain values in `out`, beside the new tensors."""
         done = super().done()
-        if done and self._fetch.ok():
+        if done and isinstance(self._out, NestedOut) and self._fetch.ok():
             with contextlib.suppress(Exception):  # Taking the result raises it.
                 self._out.complete()
         return done
+
+    def wait(self, timeout: Timeout = None) -> Any:
+        result = super().wait(timeout)
+        self._serves_unseen = False
+        return result
+
+    def _give_up(self) -> Generator[Any, None, None]:
+        """The task has no publication to retire, and will take `out` to be free."""
+        yield from super()._give_up()
+        if self._serves_unseen and self._fetch.ok():
+            self._serves_unseen = False
+            retiring = in_background("retire", lambda: self._fetch.value().retire(0))
+            yield from retiring._until_done_regardless()
+
+    def _may_finish_here(self) -> bool:
+        return not (self._serves_unseen and running_loop())  # Retiring waits for the master.
 
 
 class Weights(Publishing):
@@ -175,10 +194,10 @@ class Weights(Publishing):
             convert = functools.partial(self._fetched, name, into)
             then = into.complete if into else None
             held = None if serve else viewer
-            if not isinstance(into, NestedOut):
+            if not serve and not isinstance(into, NestedOut):
                 return future_of(transfer, self, convert, held, then=then)
             transfer.detach(self, held, convert, then)
-            return _NestedFetch(transfer, into)
+            return _Fetch(transfer, into, bool(serve))
 
     def prefetch(
         self,
