@@ -213,7 +213,7 @@ def test_an_out_that_does_not_fit_is_refused_before_any_byte_moves(pair, call, e
     assert_not_fetched(published)
 
 
-@pytest.mark.parametrize("value", [np.ones(1), 3, "text", None, {"a": {"b": object()}}], ids=repr)
+@pytest.mark.parametrize("value", [np.ones(1), 3, "text", None, {"a": {"b": object()}}])
 def test_what_is_no_container_of_tensors_and_plain_values_is_refused(pair, value):
     with pytest.raises(TypeError):
         pair.a.publish("v", value)
