@@ -8,15 +8,6 @@
 #include "worker/registered_ranges.h"
 
 namespace tensorferry {
-namespace {
-
-template <typename T>
-typename Future<T>::Result WaitOrCancel(const Future<T>& future, const std::stop_token& cancel) {
-  const std::stop_callback on_cancel(cancel, [&] { future.Cancel(); });
-  return future.Wait();
-}
-
-}  // namespace
 
 struct RemotePool::Impl {
   absl::StatusOr<BlockPlan> Plan(const Blocks& blocks, const TensorGroup& local, bool write,

@@ -154,8 +154,7 @@ absl::StatusOr<Path> Session::PathTo(std::string_view peer, const CallOptions& o
   impl_->Start(*find, absl::OkStatus(), name, options.timeout,
                [&](Rendezvous& rendezvous, absl::Duration timeout)
                    REQUIRES_ENGINE { return rendezvous.Begin(*find, name, timeout); });
-  const std::stop_callback cancel(options.cancel, [&] { find->Cancel(); });
-  return Future<Path>(find, &find->path()).Wait();
+  return WaitOrCancel(Future<Path>(find, &find->path()), options.cancel);
 }
 
 void Session::AbortStep(int64_t step, const absl::Status& status) {

@@ -19,6 +19,12 @@
 
 namespace tensorferry {
 
+template <typename T>
+typename Future<T>::Result WaitOrCancel(const Future<T>& future, const std::stop_token& cancel) {
+  const std::stop_callback on_cancel(cancel, [&] { future.Cancel(); });
+  return future.Wait();
+}
+
 // Refers to one worker's part of a session without holding the session open. Pools, publications
 // and callables each keep a copy. It keeps the WorkerRuntime alive, and any thread may use it.
 struct SessionRef {
@@ -35,18 +41,6 @@ struct SessionRef {
   }
   absl::StatusOr<WorkerSession*> Find() const REQUIRES_ENGINE {
     return runtime->sessions().Find(handle);
-  }
-
-  // Begins the operation, and waits for it.
-  absl::Status Run(const std::shared_ptr<Operation>& operation, const std::string& peer,
-                   const CallOptions& options) const {
-    FERRY_RETURN_IF_ERROR(CheckProcess());
-    {
-      const ProgressEngine::Lock lock(*engine());
-      port->Begin(*operation, peer, TimeoutOf(options.timeout));
-    }
-    const std::stop_callback cancel(options.cancel, [&] { operation->Cancel(); });
-    return operation->Wait(absl::InfiniteDuration());
   }
 
   std::shared_ptr<WorkerRuntime> runtime;

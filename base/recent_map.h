@@ -18,6 +18,13 @@ class RecentMap {
   RecentMap(const RecentMap&) = delete;
   RecentMap& operator=(const RecentMap&) = delete;
 
+  // It does not count as a use.
+  bool Contains(const std::string& name) const { return places_.contains(name); }
+  void Clear() {
+    places_.clear();
+    entries_.clear();
+  }
+
   // Null if there is none. It counts as a use.
   Value* Find(const std::string& name) {
     const auto found = places_.find(name);

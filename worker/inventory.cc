@@ -21,12 +21,12 @@ void AddMemberNames(const WorkerSession& session, const std::vector<uint64_t>& m
 
 void ReportOffers(const WorkerSession& session, v1::DescribeWorkerResponse& response)
     REQUIRES_ENGINE {
-  session.publications->ForEach([&](const OfferedVersion& version) REQUIRES_ENGINE {
+  for (const std::shared_ptr<OfferedVersion>& version : session.publications->List()) {
     v1::OfferReport& report = *response.add_offers();
-    report.set_edition(version.instance_id);
-    report.set_bytes_sent(version.bytes_sent());
-    AddMemberNames(session, version.ListReaders(), *report.mutable_reading());
-  });
+    report.set_edition(version->instance_id);
+    report.set_bytes_sent(version->bytes_sent());
+    AddMemberNames(session, version->ListReaders(), *report.mutable_reading());
+  }
 }
 
 void ReportPool(const WorkerSession& session, const ExposedPool& pool,

@@ -4,13 +4,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
 
 #include "base/device_name.h"
 #include "base/limits.h"
-#include "base/recent_set.h"
+#include "base/recent_map.h"
 #include "base/recycling.h"
 #include "dataplane/link/link.h"
 
@@ -44,8 +45,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   std::shared_ptr<ReceiveChannel> inbound;
   std::unique_ptr<Inbox> inbox;
 
-  RecyclingList<Operation*> operations;                   // Unfinished ones, oldest first.
-  RecentSet<std::string> ended_streams{kEndedNamesKept};  // By this worker, towards the peer.
+  RecyclingList<Operation*> operations;                      // Unfinished ones, oldest first.
+  RecentMap<std::monostate> ended_streams{kEndedNamesKept};  // By this worker, towards the peer.
 };
 
 inline void Peer::Record(ProgressEngine& engine, Event& event, std::string_view what) {

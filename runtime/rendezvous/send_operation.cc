@@ -86,9 +86,9 @@ std::optional<int64_t> SendOperation::step() const {
 void SendOperation::OnPeerPresent() {
   if (channel_ != nullptr) return;
   if (absl::Status status = CheckPeerDevice(); !status.ok()) return OnSent(status, false);
-  if (is_end()) {
-    peer().ended_streams.Add(envelope.key.name);
-  } else if (peer().ended_streams.Contains(envelope.key.name)) {
+  if (!peer().ended_streams.Contains(envelope.key.name)) {
+    if (is_end()) peer().ended_streams.Set(envelope.key.name, {});
+  } else if (!is_end()) {
     return OnSent(absl::FailedPreconditionError("this worker has ended that stream"), false);
   }
   envelope.destination_device = peer_device();

@@ -49,13 +49,10 @@ std::string MatchTable::DescribeNearMiss(const ReceiveOperation& receive) {
     const bool is_own = slot.arrived.lower_bound({&receive.peer(), 0}) !=
                         slot.arrived.upper_bound({&receive.peer(), UINT64_MAX});
     const Peer& source = is_own ? receive.peer() : *slot.arrived.begin()->first.first;
-    const bool same_source = receive.TakesFrom(source);
-    const std::pair distance(
-        (key.name != wanted.name   ? 2
-         : key.step != wanted.step ? 1
-                                   : 0) +
-            (same_source ? 0 : 1),
-        static_cast<uint64_t>(std::max(key.step, wanted.step)) - std::min(key.step, wanted.step));
+    int differences = receive.TakesFrom(source) ? 0 : 1;
+    if (key != wanted) differences += key.name != wanted.name ? 2 : 1;
+    const auto [low, high] = std::minmax(key.step, wanted.step);
+    const std::pair distance(differences, static_cast<uint64_t>(high) - low);
     if (distance >= least || (key == wanted && slot.needs_rematch)) return;
     least = distance;
     nearest = absl::StrCat(

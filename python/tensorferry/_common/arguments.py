@@ -32,6 +32,11 @@ def seconds_or(timeout: Timeout, default: float) -> float:
     return default if number is None else number
 
 
+def clamped(value: Any, what: str) -> int:
+    """A count that fits the extension's `int`. The library refuses one that is out of its range."""
+    return max(0, min(whole(value, what), 1 << 30))
+
+
 def strings(one_or_more: str | Iterable[str]) -> list[str]:
     return [one_or_more] if isinstance(one_or_more, str) else list(one_or_more)
 

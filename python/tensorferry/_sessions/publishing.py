@@ -3,22 +3,24 @@
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._common.arguments import Timeout, device_name, encode_meta, int64, seconds_or, text, whole
+from .._common.arguments import (
+    Timeout,
+    clamped,
+    device_name,
+    encode_meta,
+    int64,
+    seconds_or,
+    text,
+)
 from .._errors import ResourceExhausted
 from .._tensors.published import take_apart
 from .._tensors.shards import view_shards
-from .._tensors.streams import LEGACY_STREAM
+from .._tensors.streams import LEGACY_STREAM, PER_THREAD_STREAM
 from .._tensors.views import Viewer, dtype_code
 from .background import in_background
 from .completion import running_loop
 from .future import Future
 from .publication import Publication
-
-_PER_THREAD_STREAM = 2
-
-
-def _count(value: Any, what: str) -> int:
-    return max(0, min(whole(value, what), 1 << 30))
 
 
 class _Options(NamedTuple):
@@ -167,7 +169,7 @@ class Publishing:
         """
         options = self._options(version, publishers, dtype, device, keep, delta, timeout)
         call = _Publish(self, name, tensors, meta, copy, skip_non_tensors, stream, options)
-        if call.stream == _PER_THREAD_STREAM:  # Another thread's differs, but this waits for all.
+        if call.stream == PER_THREAD_STREAM:  # Another thread's differs, but this waits for all.
             call.stream = LEGACY_STREAM
         try:
             return in_background(
@@ -189,10 +191,10 @@ class Publishing:
     ) -> _Options:
         return _Options(
             int64(version, "version"),
-            _count(publishers, "publishers"),
+            clamped(publishers, "publishers"),
             None if dtype is None else dtype_code(dtype),
             self._name_of(device),
-            None if keep is None else _count(keep, "keep"),
+            None if keep is None else clamped(keep, "keep"),
             bool(delta),
             seconds_or(timeout, self._worker._timeout),
         )

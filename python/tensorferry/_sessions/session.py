@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from .. import _core
-from .._common.arguments import Timeout, decode_meta, encode_meta, seconds, strings, text, whole
+from .._common.arguments import (
+    Timeout,
+    clamped,
+    decode_meta,
+    encode_meta,
+    seconds,
+    strings,
+    text,
+    whole,
+)
 from .._tensors.destination import Destination
 from .._tensors.nested import flatten, rebuild
 from .background import AsyncExit, nonblocking
@@ -266,7 +275,7 @@ class Session(Steps, AsyncExit):
         callers give the same count. It fails, naming who is missing, at the timeout or when one of
         them departs.
         """
-        expected = None if count is None else max(0, min(whole(count, "count"), 1 << 30))
+        expected = None if count is None else clamped(count, "count")
         self._native.barrier(text(name, "name"), job or "", expected, seconds(timeout))
 
     ibarrier = nonblocking(barrier)

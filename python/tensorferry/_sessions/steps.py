@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
-from .._common.arguments import Timeout, seconds, whole
+from .._common.arguments import Timeout, clamped, seconds
 from .._errors import InvalidArgument
 from .._graphs.graph import Graph, Names, names, native_graph
 from .._tensors.results import to_graph_value
@@ -245,7 +245,7 @@ class Steps(Sharing):
             fed,
             names(fetches, "fetches"),
             names(targets, "targets"),
-            max(0, min(whole(max_in_flight, "max_in_flight"), 1 << 30)),
+            clamped(max_in_flight, "max_in_flight"),
             seconds(timeout),
         )
         bound = list(feeds.values()) if isinstance(feeds, Mapping) else []

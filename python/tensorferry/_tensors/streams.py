@@ -7,6 +7,7 @@ from .. import _core
 from .._errors import InvalidArgument
 
 LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
 
 _added_gpus: set[int] = set()
 

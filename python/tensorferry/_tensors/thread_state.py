@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import InvalidArgument
-from .streams import Streams
-
-_PER_THREAD_STREAM = 2
+from .streams import PER_THREAD_STREAM, Streams
 
 
 def callers_gpu_state(stream: object) -> contextlib.AbstractContextManager[None]:
@@ -25,7 +23,7 @@ def callers_gpu_state(stream: object) -> contextlib.AbstractContextManager[None]
         chosen = [each for each in streams if each.cuda_stream] + [torch.cuda.current_stream()]
     else:
         chosen = []
-    if handle == _PER_THREAD_STREAM:
+    if handle == PER_THREAD_STREAM:
         raise InvalidArgument(
             "this call runs on another thread, which cannot wait for this one's per-thread default "
             "stream; give another stream=, or use the blocking form"

@@ -32,10 +32,6 @@ class PublicationTable : public CallService {
   absl::Status Add(const std::shared_ptr<OfferedVersion>& version) REQUIRES_ENGINE;
   // Includes retired versions that are still being read.
   std::vector<std::shared_ptr<OfferedVersion>> List() const REQUIRES_ENGINE;
-  // The same versions.
-  void ForEach(absl::FunctionRef<void(const OfferedVersion&)> visit) const REQUIRES_ENGINE {
-    for (const auto& [id, version] : *versions_) visit(*version);
-  }
   // The versions that this worker has published under a name, oldest first.
   std::vector<std::shared_ptr<OfferedVersion>> ListPublished(const std::string& name) const
       REQUIRES_ENGINE;

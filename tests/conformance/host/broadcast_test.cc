@@ -28,6 +28,11 @@ class RelayedRows {
   TrappedMemory memory_;
 };
 
+void ReceiveAndFreezeHalfWay(Session& session) {
+  const RelayedRows out(kRelayed / 2);
+  EXPECT_OK(session.Recv("x", out.view(), {.source = kA}).Wait());
+}
+
 TEST_P(Conformance, BroadcastsKeepTheirOrderAmongSendsInAnyLayout) {
   const Dims shape = {3, 130, 1031};
   std::mt19937 senders_random(1);
@@ -161,10 +166,7 @@ TEST_P(Conformance, RelayGetsItsBufferBackWhileItsReaderIsFrozen) {
 
 TEST_P(Conformance, ReceiveThatGivesUpBehindAFrozenRelayLeavesItsMessage) {
   master_options_.heartbeat_interval = absl::Minutes(10);
-  PeerProcess& relay = AddPeer(kB, [&] {
-    const RelayedRows out(kRelayed / 2);
-    EXPECT_OK(session().Recv("x", out.view(), {.source = kA}).Wait());
-  });
+  PeerProcess& relay = AddPeer(kB, [&] { ReceiveAndFreezeHalfWay(session()); });
   PeerProcess& reader = AddPeer(kC, [&] {
     AwaitTest();
     Sync(kA);
@@ -189,10 +191,7 @@ TEST_P(Conformance, ReceiveThatGivesUpBehindAFrozenRelayLeavesItsMessage) {
 
 TEST_P(Conformance, ReceiveThatGivesUpBehindAFrozenRelayKeepsTheOrder) {
   master_options_.heartbeat_interval = absl::Minutes(10);
-  PeerProcess& relay = AddPeer(kB, [&] {
-    const RelayedRows out(kRelayed / 2);
-    EXPECT_OK(session().Recv("x", out.view(), {.source = kA}).Wait());
-  });
+  PeerProcess& relay = AddPeer(kB, [&] { ReceiveAndFreezeHalfWay(session()); });
   PeerProcess& reader = AddPeer(kC, [&] {
     AwaitTest();
     const Future<Message> first = session().Recv("x", {.source = kA});
