@@ -69,7 +69,7 @@ class TENSORFERRY_API Publication {
  public:
   int64_t version() const;
   uint64_t run() const;         // As in Fetched.
-  uint64_t bytes_sent() const;  // By this worker, so far.
+  uint64_t bytes_sent() const;  // By this worker, so far, with the reads in progress.
   bool retired() const;         // Whether it refuses new fetches.
   bool drained() const;         // Whether it is retired, and no fetch reads it any longer.
 

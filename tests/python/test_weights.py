@@ -139,6 +139,15 @@ def test_tied_weights_move_once_and_stay_tied(pair):
     assert published.bytes_sent == 2 * table.nbytes
 
 
+def test_publishers_have_counted_the_bytes_of_a_fetch_that_has_returned(join):
+    *trainers, reader = join("a/0"), join("a/1"), join("b/0")
+    weights = {"w": np.ones(100)}
+    for version in range(500):
+        published = [each.publish("w", weights, version=version, publishers=2) for each in trainers]
+        reader.fetch("w", version=version)
+        assert sum(each.bytes_sent for each in published) == 800, version
+
+
 def test_ties_on_one_side_alone_invent_no_values(pair):
     one, two, own = np.ones(2), np.full(2, 2.0), np.zeros(2)
     pair.a.publish("untied", {"wte": one, "lm_head": two})

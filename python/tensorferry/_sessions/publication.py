@@ -106,7 +106,7 @@ class Publication(AsyncExit):
 
     @property
     def bytes_sent(self) -> int:
-        """What this worker has delivered of it so far."""
+        """What this worker has sent of it so far, or is sending. A failed read does not count."""
         return self._native.bytes_sent
 
     @property

@@ -137,16 +137,24 @@ absl::Status OfferedVersion::Read(ServedCall& call, const v1::ReadShards& read,
                                   const absl::Status& refusal) {
   FERRY_ASSIGN_OR_RETURN(Pieces pieces, Admit(call, read, refusal));
   FERRY_ASSIGN_OR_RETURN(Payload bytes, BytesOf(pieces));
+  AnswerOnceReached({call.shared_from_this(), FillState::kFilled, std::move(pieces),
+                     [this, &call, &read, bytes = std::move(bytes)]()
+                         REQUIRES_ENGINE mutable { SendBytes(call, read, std::move(bytes)); }});
+  return absl::OkStatus();
+}
+
+void OfferedVersion::SendBytes(ServedCall& call, const v1::ReadShards& read, Payload bytes) {
+  // The count comes first, because a fetch may return before its acknowledgement arrives here.
+  bytes_sent_ += bytes.size();
   call.OnEnd([self = shared_from_this(), &read,
               size = bytes.size()](const absl::Status& status) REQUIRES_ENGINE {
-    if (!status.ok()) return;
-    self->bytes_sent_ += size;
-    self->CheckUnchanged(read).IgnoreError();  // The fetch asks for the outcome when it ends.
+    if (status.ok()) {
+      self->CheckUnchanged(read).IgnoreError();  // The fetch asks for the outcome when it ends.
+    } else {
+      self->bytes_sent_ -= size;
+    }
   });
-  AnswerOnceReached({call.shared_from_this(), FillState::kFilled, std::move(pieces),
-                     [&call, bytes = std::move(bytes)]()
-                         REQUIRES_ENGINE mutable { call.Answer({}, std::move(bytes)); }});
-  return absl::OkStatus();
+  call.Answer({}, std::move(bytes));
 }
 
 absl::Status OfferedVersion::Checksum(ServedCall& call, const v1::ChecksumShards& asked,

@@ -107,6 +107,7 @@ class OfferedVersion : public std::enable_shared_from_this<OfferedVersion> {
   void AnswerOnceReached(Waiting waiting) REQUIRES_ENGINE;
   // Returns false if it must wait longer.
   bool TryAnswer(Waiting& waiting) REQUIRES_ENGINE;
+  void SendBytes(ServedCall& call, const v1::ReadShards& read, Payload bytes) REQUIRES_ENGINE;
   void SendPatches(const std::shared_ptr<ServedCall>& call, absl::StatusOr<std::string> patches)
       REQUIRES_ENGINE;
   absl::Status CheckUnchanged(const v1::ReadShards& read) REQUIRES_ENGINE;

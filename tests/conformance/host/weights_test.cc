@@ -103,6 +103,7 @@ TEST_P(Conformance, RetiringCutsOffAFrozenReaderWhoseFetchThenFails) {
       Must(session().Publish("policy", {{"w", Rows(weights)}}, {.copy = false}));
   reader.AwaitFrozen();
   EXPECT_EQ(published.Retire({absl::Milliseconds(100)}), 1);
+  EXPECT_LT(published.bytes_sent(), kHuge);
   std::fill(weights.begin(), weights.end(), 2);
   reader.Resume();
   reader.Await();
