@@ -6,6 +6,7 @@ its own from `isolated`, and never relies on something happening within a short 
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +21,10 @@ import tensorferry as ferry
 
 ODD_NAME = 'a "b" \\ \n\x1b[2J </script> 模型'
 
+keeps_frozen_workers = pytest.mark.parametrize(
+    "master_options", [{"heartbeat_misses": 1000}], ids=["patient"]
+)
+
 
 def eventually(condition):
     deadline = time.monotonic() + 120
@@ -27,6 +32,12 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return result
+
+
+def stop(process, fault=signal.SIGSTOP):
+    """Freezes or kills it, and waits, since its threads run on for a while after the signal."""
+    process.send_signal(fault)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
 
 def assert_times_out(call, words):
@@ -53,8 +64,13 @@ class Pair:
 
 
 @pytest.fixture
-def master():
-    with ferry.Master("127.0.0.1:0") as running:
+def master_options():
+    return {}
+
+
+@pytest.fixture
+def master(master_options):
+    with ferry.Master("127.0.0.1:0", **master_options) as running:
         yield running
 
 

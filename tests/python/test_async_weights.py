@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from conftest import eventually
+from conftest import eventually, keeps_frozen_workers, stop
 from sparse_changes import noise
 
 import tensorferry as ferry
@@ -87,6 +87,7 @@ def test_wrong_arguments_are_raised_by_the_call_and_hold_up_no_later_one(pair):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@keeps_frozen_workers
 def test_the_loop_runs_while_retiring_waits_for_a_lost_reader(master, join, programs, fate):
     published = join("trainer/0").publish("v", weights(1))
     source = """
@@ -97,7 +98,7 @@ def test_the_loop_runs_while_retiring_waits_for_a_lost_reader(master, join, prog
     """
     reader = programs.start(source, master.address)
     reader.stdout.readline()
-    reader.send_signal(signal.SIGSTOP)
+    stop(reader)
 
     async def main():
         retiring = published.iretire()
@@ -165,7 +166,9 @@ def test_a_cancelled_wait_for_a_tensor_loses_none(pair):
     assert asyncio.run(main()) == list(model)
 
 
-def test_an_awaited_fetch_does_not_wait_for_readers_of_what_its_module_served(join):
+def test_an_awaited_fetch_does_not_wait_for_readers_of_what_its_module_served(join, monkeypatch):
+    monkeypatch.setattr("tensorferry._sessions.weights._DRAIN", 600)
+
     class Copying(torch.nn.Linear):
         def state_dict(self):
             return {name: each.clone() for name, each in super().state_dict().items()}

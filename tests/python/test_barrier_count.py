@@ -81,7 +81,9 @@ def test_departure_fails_it_only_if_the_member_was_needed(join, waiting):
     a, b, c, spare = (join(f"a/{n}") for n in range(4))
     first = [each.ibarrier("b", count=3) for each in (a, b)]
     waiting(2)
+    eventually(lambda: len(a.members()) == 4)
     spare.leave()
+    eventually(lambda: len(a.members()) == 3)
     ferry.wait([*first, c.ibarrier("b", count=3)])
 
     needs_all = a.ibarrier("b", count=3)

@@ -1,10 +1,10 @@
 """Readers that serve pass on deltas, and what they have cast."""
 
 import contextlib
-import signal
 
 import numpy as np
 import pytest
+from conftest import stop
 from sparse_changes import Trainer, noise, same_bytes
 
 import tensorferry as ferry
@@ -107,7 +107,7 @@ def test_reader_whose_relay_dies_gets_the_delta_elsewhere(master, programs, trai
     reader.fetch()
     trainer.step()
     assert relay.stdout.readline()
-    relay.send_signal(signal.SIGSTOP)
+    stop(relay)
     try:
         fetching = reader.session.ifetch("policy", out=reader.out, serve=True)
         with contextlib.suppress(ferry.StillPending):  # It has time to ask the relay.

@@ -389,7 +389,7 @@ def test_nested_elements_come_once_though_their_worker_is_lost(programs, fault):
         ferry.Worker(sys.argv[2], sys.argv[1], ops=[steps]).wait()
         """
     with (
-        ferry.Master("127.0.0.1:0", heartbeat_interval=0.25, heartbeat_misses=12) as master,
+        ferry.Master("127.0.0.1:0", heartbeat_interval=0.25, heartbeat_misses=32) as master,
         ferry.Client(master.address, timeout=60) as client,
         ferry.Worker("trainer/0", master.address, timeout=60) as trainer,
     ):

@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from conftest import stop
 from sparse_changes import assert_not_fetched, noise
 
 import tensorferry as ferry
@@ -319,7 +320,7 @@ def test_plain_values_come_from_a_relay_once_their_publisher_is_lost(master, joi
     """
     trainer = programs.start(source, master.address)
     join("reader/0").fetch("v", serve=True)
-    trainer.send_signal(fate)
+    stop(trainer, fate)
     try:
         assert join("reader/1").fetch("v", out={"step": 0}) == {"step": 3}
     finally:

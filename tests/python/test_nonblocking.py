@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import os
 import signal
 import sys
 import threading
@@ -12,7 +11,7 @@ import typing
 
 import numpy as np
 import pytest
-from conftest import eventually
+from conftest import eventually, stop
 
 import tensorferry as ferry
 from tensorferry._cluster.worker_options import WorkerOptions
@@ -128,11 +127,13 @@ def test_call_sees_its_callers_cuda_streams(monkeypatch, pair):
 
 
 @pytest.mark.parametrize("has_joined", [False, True])
-def test_cancelled_join_leaves(master, pair, has_joined):
+def test_cancelled_join_leaves(master, pair, join, has_joined):
     async def main(worker):
-        joining = worker.ijoin("test", {"a": 1 if has_joined else 2})
+        joining = worker.ijoin("test", {"d": 1})
         task = asyncio.ensure_future(joining)
         await asyncio.sleep(0)
+        if has_joined:
+            join("d/0")
         eventually(lambda: pair.a.members("c") and joining.done() == has_joined)
         await cancel(task)
         assert joining.cancelled()
@@ -197,8 +198,7 @@ def test_consumer_that_is_cancelled_and_closed_gives_every_element_back(master):
 
 @contextlib.contextmanager
 def struck(process, fault):
-    process.send_signal(fault)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    stop(process, fault)
     try:
         yield
     finally:

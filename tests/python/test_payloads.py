@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import gc
 import math
-import os
 import signal
 import types
 import weakref
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 import torch
-from conftest import eventually
+from conftest import eventually, stop
 
 import tensorferry as ferry
 from tensorferry._tensors.nested import flatten, rebuild
@@ -400,8 +399,7 @@ def test_lost_sender_leaves_plain_values_as_they_were(master, join, programs, fa
         master.address,
     )
     assert receiver.recv("announced", "a/0") is None
-    sender.send_signal(fault)
-    os.waitid(os.P_PID, sender.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    stop(sender, fault)
     out = {"data": [np.zeros(2**24, "u1")], "n": 0}
     try:
         with pytest.raises((ferry.Unavailable, ferry.DeadlineExceeded)):

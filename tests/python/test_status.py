@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from conftest import ODD_NAME, eventually
+from conftest import ODD_NAME, eventually, stop
 
 import tensorferry as ferry
 
@@ -23,30 +23,49 @@ def client(master):
         yield connected
 
 
+def describe(client):
+    """Asks again if a worker was too slow to answer, as `status` below does."""
+
+    def whole():
+        cluster = client.describe()
+        return not any(worker.error for worker in cluster.workers) and cluster
+
+    return eventually(whole)
+
+
 def status(master, *flags):
     command = [sys.executable, "-m", "tensorferry", "status", "--master", master.address, *flags]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def whole():
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if "--json" in flags:
+            return not any(worker["error"] for worker in json.loads(text)["workers"]) and text
+        return "not answering" not in text and text
+
+    return eventually(whole)
 
 
 def test_version_shows_who_publishes_serves_and_has_fetched_it(join, client):
     a, b, c = join("a/0"), join("b/0"), join("c/0")
     a.publish("w", {"w": np.ones(100)}, version=3, publishers=2)
-    (version,) = client.describe().versions
+    (version,) = describe(client).versions
     assert (version.session, version.name, version.version) == ("test", "w", 3)
     assert (version.publishers, version.missing_publishers, version.bytes) == ([A], 1, 800)
 
     b.publish("w", {"w": np.ones(100)}, version=3, publishers=2)
     served = c.fetch("w", serve=True)
-    (version,) = client.describe().versions
+    eventually(lambda: client.describe().versions[0].readers)
+    (version,) = describe(client).versions
     assert (version.publishers, version.missing_publishers, version.bytes) == ([A, B], 0, 800)
     assert (version.servers, version.readers, version.bytes_sent) == ([C], [C], 800)
 
     a.leave()
     b.leave()
-    (version,) = client.describe().versions
+    eventually(lambda: not client.describe().versions[0].publishers)
+    (version,) = describe(client).versions
     assert (version.publishers, version.servers, version.bytes) == ([], [C], 800)
     served.retire()
-    assert client.describe().versions == []
+    eventually(lambda: not client.describe().versions)
 
 
 def test_command_shows_the_same_as_text_and_gives_no_ticket_away(pair, client):
@@ -56,7 +75,7 @@ def test_command_shows_the_same_as_text_and_gives_no_ticket_away(pair, client):
     remote.claim(lease.ticket)
     pair.a.send(ODD_NAME, np.ones(1), to="b/0", step=7)
 
-    cluster = asdict(client.describe())
+    cluster = asdict(describe(client))
     text, as_json = status(pair.master), status(pair.master, "--json")
     for kind in "versions", "pools", "leases", "unreceived":
         (described,), (printed,) = cluster[kind], json.loads(as_json)[kind]
@@ -70,7 +89,7 @@ def test_command_shows_the_same_as_text_and_gives_no_ticket_away(pair, client):
 
     remote.release(lease.ticket)
     pair.b.recv(ODD_NAME, source="a/0", step=7)
-    cluster = client.describe()
+    cluster = describe(client)
     assert (cluster.leases, cluster.unreceived, cluster.pools[0].leases) == ([], [], 0)
 
 
@@ -82,7 +101,7 @@ def test_long_lists_have_their_oldest_and_their_totals(pair, client):
     pools = [pair.a.expose(f"pool {n}", np.ones((2, 2))) for n in range(101)]
     leases = [pool.lease([0]) for pool in pools]
 
-    cluster = client.describe()
+    cluster = describe(client)
     assert (cluster.unreceived_count, cluster.unreceived_bytes) == (5000, 40_000)
     assert (len(cluster.unreceived), cluster.unreceived[0].step) == (100, 0)
     assert (len(cluster.pools), cluster.pool_count, cluster.lease_count) == (100, 101, 101)
@@ -113,7 +132,7 @@ def test_calls_to_a_frozen_master_leave_the_loop_free_and_can_be_cancelled(progr
 
     async def manage(client):
         session = await client.icreate_session("s")
-        server.send_signal(signal.SIGSTOP)
+        stop(server)
         try:
             abandoned, described = client.ilist_ops(), client.idescribe()
             abandoned.cancel()

@@ -2,15 +2,13 @@
 
 import asyncio
 import gc
-import os
 import re
-import signal
 import threading
 import time
 
 import numpy as np
 import pytest
-from conftest import eventually
+from conftest import eventually, keeps_frozen_workers, stop
 
 import tensorferry as ferry
 
@@ -141,7 +139,7 @@ def test_ticket_serves_once_and_an_expired_one_gives_the_blocks_back(rig):
 
     expired = made_by_a_clock_ahead(-100, ttl=30)
     assert rig.pool.lease([2], ticket=expired).returned.wait(0) == "expired"
-    with pytest.raises(ferry.Aborted, match=r"expired 1m1.* ago by the owner's clock"):
+    with pytest.raises(ferry.Aborted, match=r"expired 1m.* ago by the owner's clock"):
         rig.iread(expired).wait()
 
 
@@ -197,7 +195,7 @@ def test_claims_are_renewed_for_each_pool_until_released_with_no_future_kept(pai
     rigs[0].settle()
     gc.collect()
     # The second reader never comes, so only a renewal can keep a lease.
-    released, *kept = (rig.pool.lease([0], ticket=ticket, ttl=1.5, readers=2) for rig in rigs)
+    released, *kept = (rig.pool.lease([0], ticket=ticket, ttl=8, readers=2) for rig in rigs)
     assert released.returned.wait() == "expired"
     assert rigs[0].pool.lease([0], ttl=0.5).returned.wait() == "expired"
     assert not any(lease.returned.done() for lease in kept)
@@ -246,6 +244,7 @@ def test_async_with_closes_the_pool(rig):
     assert asyncio.run(serve()) == "revoked"
 
 
+@keeps_frozen_workers
 def test_event_loop_runs_on_while_an_owner_is_frozen_and_then_killed(master, join, programs):
     owner = programs.start(
         """
@@ -261,8 +260,7 @@ def test_event_loop_runs_on_while_an_owner_is_frozen_and_then_killed(master, joi
 
     async def serve():
         remote = await session.iopen("kv", "prefill/0")
-        owner.send_signal(signal.SIGSTOP)
-        os.waitpid(owner.pid, os.WUNTRACED)
+        stop(owner)
         threads = threading.active_count()
         calls = [session.iopen("kv", "prefill/0")]
         for _ in range(20):

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from conftest import Cluster, eventually, finish
+from conftest import Cluster, eventually, finish, freeze
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_status_shows_sessions_links_and_a_frozen_worker(commands, tmp_path):
         cluster.recv(tmp_path / "out.npy", *session),
     )
     eventually(lambda: len(cluster.status()["links"]) == 2)
-    sender.send_signal(signal.SIGSTOP)
+    freeze(sender)
 
     text = commands.run("status", "--master", cluster.address).stdout
     assert '"a\\x1b[2Jb"  version 2' in text

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import grpc
 import pytest
 from certificates import make_certificates, tls
-from conftest import LONG_WAIT, Cluster, eventually, finish
+from conftest import LONG_WAIT, Cluster, eventually, finish, freeze
 from tools import needs
 
 pytestmark = needs("grpcurl")
@@ -155,7 +155,7 @@ def test_link_needs_the_token(commands, tmp_path):
 
 def test_worker_serves_from_registering_until_it_is_a_lame_duck(commands):
     cluster = Cluster(commands, heartbeat_misses=100)
-    cluster.master.send_signal(signal.SIGSTOP)
+    freeze(cluster.master)
     # It prints its address only once registered, so it gets a loopback address to itself.
     address = f"127.74.{os.getpid() >> 7 & 255}.{os.getpid() % 128 + 1}:7430"
     flags = f"--bind={address}", "--shutdown-mode=wait-for-coordinator", "--coordinator-timeout=inf"

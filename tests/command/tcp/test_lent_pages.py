@@ -1,21 +1,14 @@
 """The kernel reads a sender's own pages until the receiver has, even once they are taken back."""
 
 import signal
-from pathlib import Path
 
 import pytest
-from conftest import eventually
+from conftest import eventually, freeze
 from machines import needs_package
 from network import Network, needs_namespaces, run
 from remote import start_pair, transferring
 
 pytestmark = [needs_namespaces, needs_package]
-
-
-def freeze(remote):
-    remote.process.send_signal(signal.SIGSTOP)
-    threads = Path(f"/proc/{remote.process.pid}/task")
-    eventually(lambda: all(") T " in (each / "stat").read_text() for each in threads.iterdir()))
 
 
 @pytest.mark.parametrize("size", [1 << 19, 5 << 18])
@@ -30,9 +23,9 @@ def test_a_receiver_that_hears_of_no_cancel_does_not_take_reused_pages(commands,
         a(f"keep(sent=session.isend('y', data, to={b.name!r}))")
         with transferring(a, b, 8):  # So the announcement has come.
             pass
-        freeze(a)
+        freeze(a.process)
         b(f"keep(received=session.irecv('y', {a.name!r}, timeout=3))")
-        freeze(b)
+        freeze(b.process)
         a.process.send_signal(signal.SIGCONT)
 
         def unread():

@@ -146,7 +146,7 @@ TEST_P(Conformance, RelayGetsItsBufferBackWhileItsReaderIsFrozen) {
     const RelayedRows out(kRelayed / 16);
     AwaitTest();
     const Future<Message> received = session().Recv("x", out.view(), {.source = kA});
-    Sync(kA);
+    EXPECT_OK(session().Send("posted", TensorGroup(), {.to = kA}).Wait());
     EXPECT_OK(received.Wait());
     EXPECT_TRUE(out.Gather() == Pattern(kRelayed, 1));
   });
@@ -156,11 +156,14 @@ TEST_P(Conformance, RelayGetsItsBufferBackWhileItsReaderIsFrozen) {
   const Future<void> sent = session().Broadcast("x", Rows(data));
   relay.AwaitFrozen();
   reader.Signal();
-  Sync(kC);
+  // On a slow host the reader may bypass the relay, and freeze before it says so.
+  const Future<Message> posted = session().Recv("posted", {.source = kC});
+  posted.Wait(absl::Seconds(5)).IgnoreError();
   relay.Resume();
   reader.AwaitFrozen();
   relay.Await();
   reader.Resume();
+  EXPECT_OK(posted.Wait());
   EXPECT_OK(sent.Wait());
 }
 

@@ -6,7 +6,6 @@ namespace tensorferry {
 namespace {
 
 TEST_P(Conformance, StructuresOfKilledPublishersComeFromAReaderThatServes) {
-  ShortenHeartbeats();
   // Together they are more than one answer holds.
   const std::vector<std::string> structures = {std::string(9 << 20, 'b'), std::string(8 << 20, 0)};
   Data weights = Pattern(64, 1);

@@ -73,11 +73,12 @@ TEST_P(Conformance, LeaseReturnsWhenItsEarlyReaderWasKilledOrIsFrozen) {
   Data cache(kRow);
   Pool pool = Must(session().Expose("kv", RowsOf(cache)));
   for (const bool killed : {true, false}) {
+    // A join waits only briefly for the other members to hear of it.
+    ASSERT_TRUE(Eventually([&] { return session().Members().size() == 2; }));
     const std::string ticket = Must(MakeTicket(kLongWait));
     GiveTicket(session(), ticket);
     reader.Await();
     killed ? reader.Kill() : reader.Freeze();
-    // The replacement's arrival shows that the owner has heard of the death.
     if (killed) reader.Launch(master().address());
     const BlockLease lease =
         Must(pool.Lease({0}, {.ttl = absl::InfiniteDuration(), .ticket = ticket}));

@@ -23,6 +23,14 @@ def spans():
     return [(event["cat"], event["name"]) for event in events if event["ph"] == "X"]
 
 
+def lists_what_is_held():
+    held = stage.python(".describe(", client=client).printed
+    return (
+        "rollout/replica:0/task:0 has not received late of step 4" in held
+        and "rollout/replica:0/task:0'] have held 2 blocks" in held
+    )
+
+
 servers = stage.start("--metrics")
 stage.eventually(lambda: "ready" in servers.output)
 session, rollout = stage.sessions("trainer/0", "rollout/0")
@@ -34,9 +42,8 @@ session.send("late", np.zeros(3), to="rollout/0", step=4)
 lease = session.expose("kv", np.zeros((4, 2))).lease([1, 2])
 remote = rollout.open("kv", "trainer/0")
 remote.claim(lease.ticket)
-held = stage.python(".describe(", client=ferry.Client("127.0.0.1")).printed
-assert "rollout/replica:0/task:0 has not received late of step 4" in held
-assert "rollout/replica:0/task:0'] have held 2 blocks" in held
+client = ferry.Client("127.0.0.1")
+stage.eventually(lists_what_is_held)  # A slow worker's part is left out.
 remote.release(lease.ticket)
 
 # The tables name every metric.
