@@ -139,7 +139,7 @@ def test_ticket_serves_once_and_an_expired_one_gives_the_blocks_back(rig):
 
     expired = made_by_a_clock_ahead(-100, ttl=30)
     assert rig.pool.lease([2], ticket=expired).returned.wait(0) == "expired"
-    with pytest.raises(ferry.Aborted, match=r"expired 1m.* ago by the owner's clock"):
+    with pytest.raises(ferry.Aborted, match=r"expired 1m[1-5]\d.* ago by the owner's clock"):
         rig.iread(expired).wait()
 
 

@@ -102,8 +102,9 @@ TEST_P(Conformance, RetiringCutsOffAFrozenReaderWhoseFetchThenFails) {
   const Publication published =
       Must(session().Publish("policy", {{"w", Rows(weights)}}, {.copy = false}));
   reader.AwaitFrozen();
+  const uint64_t with_frozen_read = published.bytes_sent();
   EXPECT_EQ(published.Retire({absl::Milliseconds(100)}), 1);
-  EXPECT_LT(published.bytes_sent(), kHuge);
+  EXPECT_LT(published.bytes_sent(), with_frozen_read);
   std::fill(weights.begin(), weights.end(), 2);
   reader.Resume();
   reader.Await();
