@@ -5,42 +5,12 @@
 
 #include "api/session_impl.h"
 #include "base/limits.h"
+#include "worker/peer_unmapping.h"
 #include "worker/registered_ranges.h"
 
 namespace tensorferry {
 
 namespace {
-
-// Done once no peer uses a closed pool's tensors, or has them mapped.
-class PoolClosing : public Completion, public std::enable_shared_from_this<PoolClosing> {
- public:
-  explicit PoolClosing(std::shared_ptr<ProgressEngine> engine)
-      : Completion(std::move(engine)),
-        patience_(this->engine(), [this]() REQUIRES_ENGINE { Finish(); }) {}
-
-  // `links` must last until this is done. Only the first call counts.
-  void Begin(ExposedPool& pool, LinkManager& links) REQUIRES_ENGINE {
-    if (std::exchange(begun_, true)) return;
-    pool.WhenUnused([self = shared_from_this(), &links, extents = GpuExtentsOf(pool.layers())]()
-                        REQUIRES_ENGINE { self->Unmap(links, extents); });
-  }
-  void Interrupt(const absl::Status&, const absl::Status&) override {}
-
- private:
-  void Unmap(LinkManager& links, const std::vector<MutableBytes>& extents) REQUIRES_ENGINE {
-    if (extents.empty()) return Finish();
-    patience_.Set(After(absl::Seconds(1)));  // A peer's GPU may be waiting for the owner.
-    links.Unmap(extents, std::make_shared<UnmapHold::element_type>(
-                             [self = shared_from_this()]() REQUIRES_ENGINE { self->Finish(); }));
-  }
-  void Finish() REQUIRES_ENGINE {
-    patience_.Cancel();
-    if (!done()) Conclude(absl::OkStatus());
-  }
-
-  bool begun_ GUARDED_BY_ENGINE = false;
-  ProgressEngine::Timer patience_;
-};
 
 absl::StatusOr<Ticket> TicketToLeaseUnder(const std::string& text) {
   if (text.empty()) return Ticket{.id = RandomId()};
@@ -86,7 +56,7 @@ void BlockLease::Revoke() const {
 
 struct Pool::Impl {
   Impl(SessionRef ref, const Locator& locator) : ref(std::move(ref)), locator(locator) {}
-  // NOLINTNEXTLINE(bugprone-exception-escape): a shared_ptr owns `closing`.
+  // NOLINTNEXTLINE(bugprone-exception-escape): a shared_ptr owns `unmapping`.
   ~Impl() { Close().Wait().IgnoreError(); }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -97,17 +67,23 @@ struct Pool::Impl {
       const ProgressEngine::Lock lock(*ref.engine());
       if (const auto session = ref.Find(); session.ok()) (*session)->pools->Remove(*pool);
       pool->Close(absl::FailedPreconditionError("the pool is closed"));
-      closing->Begin(*pool, ref.runtime->links());
+      if (!std::exchange(closed, true)) {
+        pool->WhenUnused(std::bind_front(&PeerUnmapping::Begin, unmapping,
+                                         std::ref(ref.runtime->links()),
+                                         GpuExtentsOf(pool->layers())));
+      }
       registered = {};
     }
-    return Future<void>(closing);
+    return Future<void>(unmapping);
   }
 
   const SessionRef ref;
   const Locator locator;
   std::shared_ptr<ExposedPool> pool;
   RegisteredRanges registered;
-  const std::shared_ptr<PoolClosing> closing = std::make_shared<PoolClosing>(ref.engine());
+  bool closed GUARDED_BY_ENGINE = false;
+  // The last step of closing.
+  const std::shared_ptr<PeerUnmapping> unmapping = std::make_shared<PeerUnmapping>(ref.engine());
 };
 
 absl::StatusOr<Pool> Session::Expose(std::string_view name, const TensorGroup& layers,

@@ -9,6 +9,7 @@
 #include "devices/device_manager.h"
 #include "graph/executor/graph_service.h"
 #include "jobs/specs.h"
+#include "worker/peer_unmapping.h"
 #include "worker/worker_report.h"
 
 namespace tensorferry {
@@ -166,13 +167,12 @@ absl::StatusOr<JobSession> WorkerRuntime::JoinJob(const v1::Job& job, const Wait
 
 void WorkerRuntime::UnmapInPeers(const std::vector<MutableBytes>& extents) {
   if (extents.empty()) return;
-  const auto unmapped = std::make_shared<Signal<bool>>(engine_);
+  const auto unmapping = std::make_shared<PeerUnmapping>(engine_);
   {
     const ProgressEngine::Lock lock(*engine_);
-    links_.Unmap(extents, std::make_shared<UnmapHold::element_type>(
-                              [unmapped]() REQUIRES_ENGINE { unmapped->Raise(true); }));
+    unmapping->Begin(links_, extents);
   }
-  unmapped->Wait(absl::Seconds(1)).IgnoreError();
+  unmapping->Wait(absl::InfiniteDuration()).IgnoreError();
 }
 
 void WorkerRuntime::Shutdown() {

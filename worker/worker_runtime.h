@@ -65,8 +65,7 @@ class WorkerRuntime : public JobHost, private HeartbeatClient::Listener {
   const std::shared_ptr<ThreadPool>& delta_threads() const { return delta_threads_; }
   ThreadPool& fetch_threads() { return *fetch_threads_; }
 
-  // Has peers unmap the GPU memory that holds `extents`, so that the caller can free it. It waits
-  // for a second at most, since a peer's GPU may be waiting for the caller.
+  // Runs a PeerUnmapping, and waits for it.
   void UnmapInPeers(const std::vector<MutableBytes>& extents);
 
   absl::StatusOr<JobSession> JoinJob(const v1::Job& job, const WaitLimit& wait_limit) override;

@@ -8,8 +8,8 @@
 
 namespace tensorferry {
 
-// Answers peers' reads of a message that this worker holds, or is still receiving. A Broadcast or
-// a Relay owns it, and uses it under the engine lock.
+// Answers peers' reads of a message that this worker holds, or is still receiving. A Broadcasting
+// or a Relay owns it, and uses it under the engine lock.
 class PieceServer {
  public:
   explicit PieceServer(const Payload& message) : message_(message) {}

@@ -9,7 +9,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core
 from .._errors import Error, InvalidArgument
 from .modules import tensors_of
 from .paths import (
@@ -18,8 +17,8 @@ from .paths import (
     Kind,
     Walk,
     entries_of,
+    is_lone_tensor,
     is_name,
-    is_tensor,
     plain_key,
     plain_value,
 )
@@ -40,9 +39,9 @@ def flatten(value: Any, also_tensor: IsTensor | None = None) -> tuple[Any, bytes
     value = tensors_of(value)
     if isinstance(value, Mapping):
         value = entries_of(value)
-        if all(is_name(key) and _is_flat(each, also_tensor) for key, each in value.items()):
+        if all(is_name(key) and is_lone_tensor(each, also_tensor) for key, each in value.items()):
             return value, b""
-    elif _is_flat(value, also_tensor):
+    elif is_lone_tensor(value, also_tensor):
         return value, b""
     encoder = _Encoder(also_tensor)
     structure = _JSON.encode(encoder.encode(value, "", 0)).encode(errors="surrogatepass")
@@ -79,12 +78,6 @@ def rebuild(tensors: Mapping[str, Any], structure: bytes, missing: Any = _REFUSE
         malformed.code = "DATA_LOSS"
         raise malformed from None
     return value
-
-
-def _is_flat(value: Any, also_tensor: IsTensor | None) -> bool:
-    if _core.is_plain(value) or (also_tensor is not None and also_tensor(value)):
-        return True
-    return not isinstance(value, Mapping) and is_tensor(value)
 
 
 def _check_size(size: int) -> None:

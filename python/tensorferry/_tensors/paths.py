@@ -44,6 +44,13 @@ def is_tensor(value: Any) -> bool:
     return not isinstance(value, str)  # NumPy's has a buffer.
 
 
+def is_lone_tensor(value: Any, also_tensor: IsTensor | None) -> bool:
+    """Unlike `is_tensor`, it rules out a mapping that passes for one."""
+    if _core.is_plain(value) or (also_tensor is not None and also_tensor(value)):
+        return True
+    return not isinstance(value, Mapping) and is_tensor(value)
+
+
 def is_name(key: Any) -> bool:
     """Whether a key can be a tensor's name as it is."""
     return isinstance(key, str) and (key.isascii() or not _SURROGATE.search(key))

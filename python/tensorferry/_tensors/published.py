@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _core
 from .._errors import InvalidArgument
 from .modules import tensors_of
 from .nested import flatten, rebuild
-from .paths import Walk, entries_of, is_tensor, shown
+from .paths import Walk, entries_of, is_lone_tensor, shown
 from .shards import Shard
 
 
@@ -50,9 +49,7 @@ def is_shards(value: Any) -> bool:
 
 
 def is_tensor_or_shards(value: Any) -> bool:
-    if _core.is_plain(value) or is_shards(value):
-        return True
-    return not isinstance(value, Mapping) and is_tensor(value)
+    return is_lone_tensor(value, is_shards)
 
 
 def is_left_out(value: Any) -> bool:
