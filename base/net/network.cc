@@ -66,16 +66,6 @@ absl::Status CannotListen(const HostPort& address) {
   return ErrnoError(absl::StrCat("cannot listen on ", address.ToString()));
 }
 
-absl::StatusOr<FileDescriptor> Bind(const HostPort& address, ReuseAddress reuse) {
-  FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
-  const addrinfo& local = Preferred(list);
-  FileDescriptor bound(socket(local.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  const int flag = reuse == ReuseAddress::kYes ? 1 : 0;
-  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &flag, sizeof(flag));
-  if (bind(bound.get(), local.ai_addr, local.ai_addrlen) == 0) return bound;
-  return CannotListen(address);
-}
-
 HostPort AddressOf(int socket, decltype(&getsockname) ask) {
   union {
     sockaddr any;
@@ -160,6 +150,16 @@ std::string HostName() {
 std::string FullHostName() {
   const absl::StatusOr<AddressList> list = LookUp(HostName(), /*port=*/0, AI_CANONNAME);
   return list.ok() && (*list)->ai_canonname != nullptr ? (*list)->ai_canonname : HostName();
+}
+
+absl::StatusOr<FileDescriptor> Bind(const HostPort& address, ReuseAddress reuse) {
+  FERRY_ASSIGN_OR_RETURN(const AddressList list, LookUp(address.host, address.port));
+  const addrinfo& local = Preferred(list);
+  FileDescriptor bound(socket(local.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int flag = reuse == ReuseAddress::kYes ? 1 : 0;
+  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &flag, sizeof(flag));
+  if (bind(bound.get(), local.ai_addr, local.ai_addrlen) == 0) return bound;
+  return CannotListen(address);
 }
 
 absl::StatusOr<FileDescriptor> Listen(const HostPort& address) {

@@ -41,6 +41,8 @@ absl::StatusOr<FileDescriptor> ListenOnBothFamilies(const HostPort& address);
 // SO_REUSEADDR: whether a port counts as free while it has connections in TIME_WAIT. UCX cannot
 // listen on such a port.
 enum class ReuseAddress : bool { kNo, kYes };
+// A socket that has the port but does not listen.
+absl::StatusOr<FileDescriptor> Bind(const HostPort& address, ReuseAddress reuse);
 // Binds `address` for a moment, to learn whether a server could, or why not.
 absl::Status CheckCanListen(const HostPort& address, ReuseAddress reuse = ReuseAddress::kYes);
 

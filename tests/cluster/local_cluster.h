@@ -3,6 +3,7 @@
 #include "tensorferry/tensorferry.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
+#include "tests/support/reserved_port.h"
 
 namespace tensorferry {
 
@@ -39,10 +40,6 @@ class LocalCluster : public testing::Test {
   }
   Client Connect() const { return Must(Client::Connect({master_.address(), kLongWait})); }
 
-  static std::string FreeAddress() {
-    return Must(Master::Start({.listen = "127.0.0.1:0"})).address();
-  }
-
   // Sends from one session to the other, and checks what came.
   static void ExpectTransfer(Session& from, const std::string& to_name, Session& to, size_t size) {
     const Data data = Pattern(size, size);
@@ -52,7 +49,8 @@ class LocalCluster : public testing::Test {
     EXPECT_OK(sent.Wait());
   }
 
-  Master master_ = Must(Master::Start({.listen = "127.0.0.1:0"}));
+  const ReservedPort master_port_;
+  Master master_ = Must(Master::Start({.listen = master_port_.address()}));
 };
 
 class ThreeWorkers : public LocalCluster {

@@ -91,11 +91,11 @@ TEST_P(Planes, GrpcTrafficDoesNotGrowWithTensorsAndTransfersMakeNoCall) {
                                           CountingProxy(traffic)};
   proxies[0].ForwardTo(master_.address());
   const auto start = [&](const char* name, CountingProxy& proxy) {
-    const std::string listen = FreeAddress();
-    proxy.ForwardTo(listen);
+    const ReservedPort port;
+    proxy.ForwardTo(port.address());
     return StartWorker(name, {.master = proxies[0].address(),
                               .transport = GetParam(),
-                              .listen = listen,
+                              .listen = port.address(),
                               .advertise = proxy.address()});
   };
   Worker a = start("a/0", proxies[1]);

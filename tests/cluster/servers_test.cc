@@ -43,6 +43,13 @@ TEST_F(Servers, ListeningIsRefusedOnABusyPortAndBeyondLoopback) {
   EXPECT_THAT(TryWorker("a/0", {.listen = "0.0.0.0"}), Fails(kFailedPrecondition, "--insecure"));
 }
 
+TEST_F(Servers, FixtureKeepsAStoppedMastersPortFromOtherTests) {
+  master_.Stop();
+  const HostPort address = Must(HostPort::Parse(master_.address(), 0));
+  EXPECT_THAT(CheckCanListen(address, ReuseAddress::kNo).ToString(), HasSubstr("already in use"));
+  EXPECT_OK(Master::Start({.listen = master_.address()}));
+}
+
 TEST_F(Servers, WorkerWaitsForAnAbsentMasterUntilItsDeadline) {
   master_.Stop();
   auto early = std::async(std::launch::async, [&, address = master_.address()] {
@@ -192,12 +199,12 @@ TEST_F(Servers, AdvertisedAddressTakesTheBoundPortAndAWrongOneFailsPromptly) {
   Worker a = StartWorker("a/0");
   Worker named = StartWorker("b/0", {.advertise = "localhost:%port%"});
   EXPECT_THAT(named.address(), testing::MatchesRegex("localhost:[1-9][0-9]*"));
-  const std::string vacated = FreeAddress();
-  Worker wrong = StartWorker("c/0", {.advertise = vacated});
+  const ReservedPort unused;
+  Worker wrong = StartWorker("c/0", {.advertise = unused.address()});
   Session from = Must(a.Join("s"));
   Session to = Must(named.Join("s"));
   const Session unreachable = Must(wrong.Join("s"));
-  EXPECT_THAT(from.PathTo("c/0"), Fails(kUnavailable, "/job:c/replica:0/task:0", vacated));
+  EXPECT_THAT(from.PathTo("c/0"), Fails(kUnavailable, "/job:c/replica:0/task:0", unused.address()));
   ExpectTransfer(from, "b/0", to, 9);
 }
 

@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,14 @@ def finish(process):
 class Commands:
     def __init__(self):
         self.processes = []
+        self.reserved = ExitStack()
+
+    def reserve_address(self):
+        """Stays bound, so that other tests are not given it. Our servers can still listen on it."""
+        held = self.reserved.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        return "{}:{}".format(*held.getsockname())
 
     def start(self, *arguments, env=None, prefix=(), **options):
         clean = {k: v for k, v in os.environ.items() if not k.startswith("TENSORFERRY_")}
@@ -53,6 +63,8 @@ class Cluster:
 
     def __init__(self, commands, listen="127.0.0.1:0", *more, heartbeat_misses=15, **options):
         self.commands = commands
+        if listen == "127.0.0.1:0":  # The port must still be there for a master that restarts.
+            listen = commands.reserve_address()
         heartbeats = ["--heartbeat-interval=0.2", f"--heartbeat-misses={heartbeat_misses}"]
         self.master = commands.start("master", "--listen", listen, *heartbeats, *more, **options)
         line = self.master.stdout.readline()
@@ -70,8 +82,9 @@ class Cluster:
     def recv(self, path, *more, **options):
         return self.start("recv", "b/0", path, "--from", "a/0", *more, **options)
 
-    def copy(self, source, destination, *more):
-        ends = self.send(source, "--json", *more), self.recv(destination, "--json", *more)
+    def copy(self, source, destination, *more, **options):
+        more = "--json", *more
+        ends = self.send(source, *more, **options), self.recv(destination, *more, **options)
         results = [finish(end) for end in ends]
         assert [(r.returncode, r.stderr) for r in results] == [(0, "")] * 2
         return json.loads(results[1].stdout)
@@ -87,6 +100,7 @@ def commands():
     for process in started.processes:
         with process:
             process.kill()
+    started.reserved.close()
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ namespace {
 struct Role {
   size_t index;
   std::string master;
+  std::string port;
 };
 
 std::optional<Role> role;  // Unset in the test's own process.
@@ -30,8 +31,12 @@ bool AwaitSignalFromTest() {
   return AwaitInput(STDIN_FILENO, After(2 * kLongWait)) && read(STDIN_FILENO, &signal, 1) == 1;
 }
 
+std::string ThisHost() { return fabric::FirstHost().value_or("127.0.0.1"); }
+
+bool RunsOnThisHost(size_t index) { return !fabric::FirstHost() || index % 2 == 1; }
+
 std::unique_ptr<TestProcess> StartPeer(size_t index, const std::vector<std::string>& arguments) {
-  if (!fabric::FirstHost() || index % 2 == 1)
+  if (RunsOnThisHost(index))
     return std::make_unique<LocalProcess>(Must(ChildProcess::Start(arguments)));
   fabric::Program peer{program_invocation_short_name, arguments};
   for (const char* name : fabric::kTestVariables) {
@@ -51,9 +56,10 @@ void PrintTo(const Mode& mode, std::ostream* out) {
 
 void PeerProcess::Launch(const std::string& master) {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  process_ =
-      StartPeer(index_, {absl::StrCat("--gtest_filter=", test.test_suite_name(), ".", test.name()),
-                         "--gtest_brief=1", "peer", absl::StrCat(index_), master});
+  const int port = RunsOnThisHost(index_) ? ports_.emplace_back(ThisHost()).port() : 0;
+  process_ = StartPeer(
+      index_, {absl::StrCat("--gtest_filter=", test.test_suite_name(), ".", test.name()),
+               "--gtest_brief=1", "peer", absl::StrCat(index_), master, absl::StrCat(port)});
   Await();
 }
 
@@ -82,15 +88,13 @@ void PeerProcess::Finish() {
 }
 
 void Conformance::ReadArguments(int argc, char** argv) {
-  if (argc != 4 || std::string_view(argv[1]) != "peer") return;
-  role = Role{std::stoul(argv[2]), argv[3]};
+  if (argc != 5 || std::string_view(argv[1]) != "peer") return;
+  role = Role{std::stoul(argv[2]), argv[3], argv[4]};
   dup2(STDERR_FILENO, STDOUT_FILENO);  // Standard input is left as the line to the test.
 }
 
 Conformance::Conformance() {
-  const std::optional<std::string> first_host = fabric::FirstHost();
-  master_options_.listen = HostPort{first_host.value_or("127.0.0.1"), 0}.ToString();
-  if (!first_host)  // Two hosts keep their token.
+  if (!fabric::FirstHost())  // Two hosts keep their token.
     setenv("TENSORFERRY_TOKEN", GetParam().encrypted ? "a-token-for-this-test" : "",
            /*overwrite=*/1);
   master_options_.credentials = worker_options_.credentials = Credentials::FromEnvironment();
@@ -118,6 +122,7 @@ void Conformance::StartWorker(const std::string& name, const std::string& master
 
 PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<void()>& body) {
   if (!role || role->index != peers_.size()) return peers_.emplace_back(peers_.size(), name);
+  worker_options_.listen = ":" + role->port;
   StartWorker(name, role->master);
   SignalTest();
   body();
@@ -131,6 +136,8 @@ PeerProcess& Conformance::AddPeer(const std::string& name, const std::function<v
 
 void Conformance::Start(bool launch_peers) {
   if (role) _exit(2);  // Its AddPeer was never reached.
+  // Workers keep calling a master that has stopped, and must not reach another test's.
+  master_options_.listen = master_port_.emplace(ThisHost()).address();
   master_ = Must(Master::Start(master_options_));
   StartWorker(kA, master().address());
   if (!launch_peers) return;

@@ -10,12 +10,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tensorferry/tensorferry.h"
 #include "tests/conformance/test_memory.h"
 #include "tests/fabric/remote/test_process.h"
 #include "tests/support/data.h"
 #include "tests/support/matchers.h"
+#include "tests/support/reserved_port.h"
 
 namespace tensorferry {
 
@@ -55,6 +57,8 @@ class PeerProcess {
  private:
   const size_t index_;
   const std::string name_;
+  // One for each launch, so that a killed peer's port goes on refusing while other tests run.
+  std::vector<ReservedPort> ports_;
   std::unique_ptr<TestProcess> process_;
 };
 
@@ -98,6 +102,7 @@ class Conformance : public testing::TestWithParam<Mode> {
  private:
   void StartWorker(const std::string& name, const std::string& master);
 
+  std::optional<ReservedPort> master_port_;
   std::optional<Master> master_;
   std::optional<Worker> worker_;
   std::optional<TestSession> session_;

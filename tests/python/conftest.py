@@ -12,7 +12,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -50,6 +50,15 @@ def assert_times_out(call, words):
     raised.match(words)
 
 
+@contextmanager
+def reserved_port():
+    """Stays bound, so that other tests are not given it. Our servers can still listen on it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield str(reserved.getsockname()[1])
+
+
 @dataclass
 class Pair:
     master: ferry.Master
@@ -70,7 +79,7 @@ def master_options():
 
 @pytest.fixture
 def master(master_options):
-    with ferry.Master("127.0.0.1:0", **master_options) as running:
+    with reserved_port() as port, ferry.Master(f"127.0.0.1:{port}", **master_options) as running:
         yield running
 
 
@@ -95,11 +104,8 @@ def join(master):
 
 @pytest.fixture
 def free_port():
-    """Stays bound, so that other tests are not given it. Our servers can still listen on it."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        yield str(reserved.getsockname()[1])
+    with reserved_port() as port:
+        yield port
 
 
 class Programs:

@@ -406,8 +406,10 @@ def test_nested_elements_come_once_though_their_worker_is_lost(programs, fault):
     assert (seen[0]["by"], seen[3]["by"]) == ("data/0", "data/1")
 
 
-def test_example_sees_each_sample_exactly_once(programs, tmp_path):
-    example = programs.launch(sys.executable, EXAMPLES / "data_service.py", tmp_path / "seen")
+def test_example_sees_each_sample_exactly_once(programs, isolated, tmp_path):
+    # It restarts its master, whose port another test could take in between.
+    program = EXAMPLES / "data_service.py"
+    example = programs.launch(*isolated, sys.executable, program, tmp_path / "seen")
     output = programs.finish(example, quiet=False)
     for event in "killing data/0", "task:3 finished", "killing the master":
         assert event in output

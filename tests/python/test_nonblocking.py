@@ -206,13 +206,15 @@ def struck(process, fault):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_loop_turns_while_calls_wait_for_a_lost_master(programs, fault):
+def test_loop_turns_while_calls_wait_for_a_lost_master(programs, free_port, fault):
     process = programs.start(
         """
-        with ferry.Master("127.0.0.1:0") as master:
+        import sys
+        with ferry.Master(sys.argv[1]) as master:
             print(master.address)
             master.wait()
-        """
+        """,
+        f"127.0.0.1:{free_port}",
     )
     address = process.stdout.readline().strip()
 

@@ -152,9 +152,8 @@ def test_it_retires_what_the_tensors_served(pair, trainer):
 
 @on_each_transport
 @pytest.mark.parametrize("has_base", [True, False])
-def test_apply_needs_neither_trainers_nor_master(has_base):
+def test_apply_needs_neither_trainers_nor_master(master, has_base):
     with ExitStack() as stack:
-        master = stack.enter_context(ferry.Master("127.0.0.1:0"))
         a, b = (stack.enter_context(ferry.Worker(f"{job}/0", master.address)) for job in "ab")
         trainer, reader = Trainer(a.join("test")), b.join("test")
         trainer.step()

@@ -24,10 +24,10 @@ def half(rank, value):
 class Cluster:
     """A master that can restart, and workers that can be replaced."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, port, stack):
         self.folder, self.stack, self.workers = folder, stack, {}
-        self.master = ferry.Master("127.0.0.1:0", state_dir=folder)
-        self.address = self.master.address
+        self.address = f"127.0.0.1:{port}"
+        self.master = ferry.Master(self.address, state_dir=folder)
         stack.callback(lambda: self.master.close())
 
     def start(self, name):
@@ -45,9 +45,9 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(tmp_path, free_port):
     with ExitStack() as stack:
-        yield Cluster(tmp_path, stack)
+        yield Cluster(tmp_path, free_port, stack)
 
 
 def test_new_run_hides_the_old_one_and_is_reported_once(cluster):

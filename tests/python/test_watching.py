@@ -126,9 +126,10 @@ def test_a_read_counts_at_both_ends_and_an_end_of_stream_is_no_failure(metered):
     assert metric(reader, "link_failures_total") == 0
 
 
-def test_worker_counts_the_heartbeats_of_an_absent_master():
+def test_worker_counts_the_heartbeats_of_an_absent_master(free_port):
+    address = f"127.0.0.1:{free_port}"
     with (
-        ferry.Master("127.0.0.1:0", heartbeat_interval=0.05, heartbeat_misses=1000) as master,
+        ferry.Master(address, heartbeat_interval=0.05, heartbeat_misses=1000) as master,
         ferry.Worker("a/0", master.address, metrics=":0") as worker,
     ):
         before = metric(worker, "missed_heartbeats_total")

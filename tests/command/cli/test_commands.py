@@ -32,6 +32,14 @@ def test_wrong_usage(commands, arguments, cause):
     assert cause in result.stderr
 
 
+def test_master_names_the_port_that_it_was_given(commands):
+    words, address = (
+        commands.start("master", "--listen=127.0.0.1:0").stdout.readline().rsplit(" ", 1)
+    )
+    assert words == "listening on"
+    assert commands.run("status", "--master", address.strip()).returncode == 0
+
+
 def test_worker_may_start_before_its_master_and_both_stop_cleanly(commands, cluster):
     cluster.master.terminate()
     assert finish(cluster.master).returncode == 0

@@ -125,13 +125,11 @@ def relay(streams, target):
 
 
 @contextlib.contextmanager
-def worker_behind_relay(streams):
-    """Yields a worker's flags. Its port stays bound, so that nothing else is given it."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        with relay(streams, reserved.getsockname()) as address:
-            yield "--bind={}:{}".format(*reserved.getsockname()), f"--advertise={address}"
+def worker_behind_relay(commands, streams):
+    """Yields a worker's flags."""
+    bound = commands.reserve_address()
+    with relay(streams, bound.split(":")) as address:
+        yield f"--bind={bound}", f"--advertise={address}"
 
 
 @pytest.mark.parametrize("env", [ENV, {}], ids=["token", "none"])
@@ -142,8 +140,8 @@ def test_capture_shows_names_only_without_a_token(commands, tmp_path, env):
     # Either worker may dial the link, so both are behind relays.
     with (
         relay(of_master, cluster.address.split(":")) as cluster.address,
-        worker_behind_relay(of_workers) as receiver_flags,
-        worker_behind_relay(of_workers) as sender_flags,
+        worker_behind_relay(commands, of_workers) as receiver_flags,
+        worker_behind_relay(commands, of_workers) as sender_flags,
     ):
 
         def status_has_called_the_receiver():

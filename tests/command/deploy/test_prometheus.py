@@ -100,7 +100,7 @@ def prometheus(tmp_path_factory):
         eventually(lambda: server.values("sum(up)") == {(): 5})
         yield server
     finally:
-        for process in commands.processes:
+        for process in reversed(commands.processes):  # The master last, so that it keeps its port.
             with process:
                 process.kill()
 

@@ -9,10 +9,10 @@
 #include "absl/strings/str_split.h"
 
 #include "base/clock.h"
-#include "base/net/network.h"
 #include "base/status.h"
 #include "perf/common/checked.h"
 #include "tests/fabric/remote/hosts.h"
+#include "tests/support/reserved_port.h"
 
 namespace tensorferry::fabric {
 namespace {
@@ -59,7 +59,8 @@ absl::StatusOr<Program> IbReadBwOn(int index, const HostFacts& host, const CardF
 absl::StatusOr<double> RunIbReadBw(const TwoHosts& hosts, const CardPair& cards,
                                    std::optional<int> gpu, uint64_t bytes, double seconds) {
   const absl::Duration duration = absl::Seconds(std::ceil(seconds) + 2);  // With its margins.
-  const int port = BoundPort(Checked(Listen({"127.0.0.1", 0})));
+  const ReservedPort reserved("0.0.0.0");
+  const int port = reserved.port();
   const std::vector<std::string> flags = {
       absl::StrCat("--port=", port),
       absl::StrCat("--size=", bytes),
