@@ -27,7 +27,7 @@ def links(report):
 def orphaned_segments():
     """Those of processes that are still running may be anybody's."""
     rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
-    return {row[1] for row in rows if row[6] == "0"}
+    return {row[1] for row in rows if row[6] == "0" and not Path(f"/proc/{row[4]}").exists()}
 
 
 @pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])

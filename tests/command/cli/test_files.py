@@ -30,13 +30,6 @@ def npy_bytes(header, data=b"", version=1):
     )
 
 
-def loopback_bytes():
-    (line,) = (
-        line for line in Path("/proc/net/dev").read_text().splitlines() if line.split()[0] == "lo:"
-    )
-    return int(line.split()[1])
-
-
 def gib_tensor(index):
     return np.arange(index << 24, (index + 1) << 24, dtype=np.uint32).reshape(4096, 4096)
 
@@ -59,9 +52,7 @@ def small_file(tmp_path_factory):
 @pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])
 def test_a_gib_crosses_and_reads_back(cluster, gib_file, tmp_path, asked, used):
     copy = tmp_path / "copy.safetensors"
-    before = loopback_bytes()
     report = cluster.copy(gib_file, copy, "--transport", asked)
-    assert (loopback_bytes() - before > 1 << 30) == (used == "tcp")
     assert (report["transport"], report["tensors"]) == (used, 16)
     with safetensors.safe_open(copy, "np") as file:
         assert file.metadata() == {"format": "pt"}

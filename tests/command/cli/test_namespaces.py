@@ -52,6 +52,19 @@ def test_two_hosts_use_tcp_on_the_route_to_the_master(commands, hosts, tmp_path)
     assert (tmp_path / "out.npy").read_bytes() == (tmp_path / "in.npy").read_bytes()
 
 
+@pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("tcp", "tcp")])
+def test_only_tcp_puts_a_tensor_on_loopback(commands, hosts, tmp_path, asked, used):
+    """On a host of its own, where no other test adds to the count."""
+    tensor = np.arange(1 << 21)
+    np.save(tmp_path / "in.npy", tensor)
+    cluster = Cluster(commands, prefix=hosts[0])
+    files = tmp_path / "in.npy", tmp_path / "out.npy"
+    assert cluster.copy(*files, "--transport", asked, prefix=hosts[0])["transport"] == used
+    counts = subprocess.check_output([*hosts[0], "ip", "-json", "-stats", "link", "show", "lo"])
+    received = json.loads(counts)[0]["stats64"]["rx"]["bytes"]
+    assert (received > tensor.nbytes) == (used == "tcp")
+
+
 def test_loopback_cluster_stays_on_loopback(commands, hosts):
     cluster = Cluster(commands, prefix=hosts[0])
     refused = finish(cluster.start("worker", "a/0", "--data-interface=wire", prefix=hosts[0]))
