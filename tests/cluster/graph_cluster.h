@@ -19,6 +19,8 @@ class Graphs : public LocalCluster {
   }
   void Remove(const std::string& name) { workers_.erase(name); }
 
+  // The workers outlive a test's body, so their ops must not refer to its locals.
+  std::atomic<int64_t> calls_ = 0;
   Gate gate_;
   Graph graph_;
   const Ints one_two_ = {1, 2};

@@ -1,5 +1,6 @@
 // Running steps: variables, concurrency, partial runs and failures.
 
+#include <memory>
 #include <set>
 
 #include "tests/cluster/graph_cluster.h"
@@ -115,26 +116,24 @@ TEST_F(Graphs, LargeConstantOutlivesTheWorkerThatBroughtIt) {
 }
 
 TEST_F(Graphs, ReadyNodesRunAtOnceAndWaitsCrossWorkers) {
-  std::atomic<int> last_ran = 0;
   Session& a =
-      Add("a/0", {{"last", {}, {}, [&](OpContext&) { return ++last_ran, absl::OkStatus(); }}});
+      Add("a/0", {{"last", {}, {}, [this](OpContext&) { return ++calls_, absl::OkStatus(); }}});
   Add("b/0", {gate_.op()});
   const std::string x = graph_.Constant(View(one_two_));
   graph_.Node("last", {}, {}, {"last", "", {graph_.Node("gate", {x}), graph_.Node("gate", {x})}});
   ASSERT_OK(a.Extend(graph_));
   const Future<Fetches> step = Must(a.MakeCallable({.targets = {"last"}})).Run();
   gate_.AwaitEntries(2);
-  EXPECT_EQ(last_ran, 0);
+  EXPECT_EQ(calls_, 0);
   gate_.open = true;
   EXPECT_OK(step.Wait());
-  EXPECT_EQ(last_ran, 1);
+  EXPECT_EQ(calls_, 1);
 }
 
 TEST_F(Graphs, PipelineFillsUpToItsLimitAndEachOpSeesStepsInOrder) {
-  std::atomic<int64_t> next = 0;
   Session& a = Add("a/0");
-  Add("b/0", {Relay("count", [&](OpContext& context) {
-        EXPECT_EQ(IntsOf(context.inputs()[0])[0], next++);
+  Add("b/0", {Relay("count", [this](OpContext& context) {
+        EXPECT_EQ(IntsOf(context.inputs()[0])[0], calls_++);
         return absl::OkStatus();
       })});
   Add("c/0", {gate_.op()});
@@ -148,10 +147,10 @@ TEST_F(Graphs, PipelineFillsUpToItsLimitAndEachOpSeesStepsInOrder) {
     // Small ones would overtake large ones.
     steps.push_back(pipeline.Run({View(feeds.emplace_back(i % 2 == 0 ? 200'000 : 1, i))}));
   }
-  ASSERT_TRUE(Eventually([&] { return next == 5; }));
+  ASSERT_TRUE(Eventually([&] { return calls_ == 5; }));
   EXPECT_THAT(pipeline.Run({View(one_two_)}, {.timeout = absl::Milliseconds(50)}).Wait(),
               Fails(kDeadlineExceeded, "steps before it"));
-  EXPECT_EQ(next, 5);
+  EXPECT_EQ(calls_, 5);
   gate_.open = true;
   for (; !steps.empty(); steps.pop_front(), feeds.pop_front()) {
     EXPECT_EQ(FirstOf(steps.front().Wait()), feeds.front());
@@ -200,12 +199,11 @@ TEST_F(Graphs, PartialRunIsFedAndFetchedBitByBit) {
 }
 
 TEST_F(Graphs, FailingOpAbortsTheStepEverywhereWithItsErrorAndFreesItsTensors) {
-  std::atomic<bool> fails = true;
-  std::set<void*> blocks;
+  const auto blocks = std::make_shared<std::set<void*>>();
   Session& a = Add("a/0");
-  Add("b/0", {Relay("flaky", [&](OpContext& context) {
-        blocks.insert(context.inputs()[0].data());
-        return fails ? absl::DataLossError("a bad batch") : absl::OkStatus();
+  Add("b/0", {Relay("flaky", [this, blocks](OpContext& context) {
+        blocks->insert(context.inputs()[0].data());
+        return gate_.open ? absl::OkStatus() : absl::DataLossError("a bad batch");
       })});
   Add("c/0", {gate_.op()});
   const std::string x = graph_.Placeholder(DType::kInt64);
@@ -218,8 +216,7 @@ TEST_F(Graphs, FailingOpAbortsTheStepEverywhereWithItsErrorAndFreesItsTensors) {
                 Fails(kDataLoss, "/job:b", "the node \"f\" (flaky) failed: a bad batch"));
   }
   EXPECT_TRUE(Eventually([&] { return gate_.cancelled == gate_.entered; }));
-  EXPECT_LT(blocks.size(), 10) << "the memory of aborted steps should be used again";
-  fails = false;
+  EXPECT_LT(blocks->size(), 10) << "the memory of aborted steps should be used again";
   gate_.open = true;
   EXPECT_EQ(FirstOf(a.Run({{x, View(ones)}}, {z})), Ints(ones.size(), 3));
 }
@@ -253,8 +250,8 @@ TEST_F(Graphs, BlockedCallbackDoesNotDelayCancellingAnOp) {
 }
 
 TEST_F(Graphs, OpsThatBreakTheirSignatureFailTheStep) {
-  const float real = 1;
-  const auto gives_real = [&](OpContext& context) {
+  const auto gives_real = [](OpContext& context) {
+    const float real = 1;
     return context.CopyOutput(0, TensorView(&real, {}), nullptr);
   };
   Session& a =
@@ -278,9 +275,8 @@ TEST_F(Graphs, OpsThatBreakTheirSignatureFailTheStep) {
 
 TEST_F(Graphs, TimeoutCancelAndCloseEndOnlyTheirStepEvenIfItsOpIsStuck) {
   Session& a = Add("a/0");
-  std::atomic<int> calls = 0;
-  Session& b = Add("b/0", {Relay("stuck", [&](OpContext& context) {
-                     ++calls;
+  Session& b = Add("b/0", {Relay("stuck", [this](OpContext& context) {
+                     ++calls_;
                      const bool sticks = context.inputs()[0].shape()[0] == 1;
                      EXPECT_TRUE(Eventually([&] { return !sticks || gate_.open; }));
                      return absl::OkStatus();
@@ -292,7 +288,7 @@ TEST_F(Graphs, TimeoutCancelAndCloseEndOnlyTheirStepEvenIfItsOpIsStuck) {
   const Ints one = {1};
   const Future<Fetches> cancelled = callable.Run({View(one)});
   const Future<Fetches> behind = callable.Run({View(one_two_)});
-  ASSERT_TRUE(Eventually([&] { return calls == 1; }));
+  ASSERT_TRUE(Eventually([&] { return calls_ == 1; }));
   cancelled.Cancel();
   EXPECT_THAT(cancelled.Wait(), Fails(kCancelled));
   EXPECT_THAT(FirstOf(behind.Wait()), ElementsAre(1, 2));
