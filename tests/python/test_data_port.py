@@ -135,7 +135,7 @@ def test_a_link_works_without_spare_descriptors_and_recovers(master, programs, d
     source = """
 input()
 session.path_to("caller/0")
-with descriptors_left(0):
+with without_descriptors():
     print("full")
     echo()
     input()  # The path recovers as soon as there is a descriptor.

@@ -23,6 +23,18 @@ def limit(kind, soft):
 def lift(kind):
     limit(kind, resource.getrlimit(kind)[1])
 
+# The lowest numbers are never the library's, so what it closes cannot be had again below them.
+lowest = [os.open("/dev/null", os.O_RDONLY) for _ in range(13)]
+
+@contextlib.contextmanager
+def without_descriptors():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit(resource.RLIMIT_NOFILE, lowest[-1] + 1)
+    try:
+        yield
+    finally:
+        limit(resource.RLIMIT_NOFILE, before)
+
 @contextlib.contextmanager
 def descriptors_left(count):
     limit(resource.RLIMIT_NOFILE, 256)
@@ -116,7 +128,7 @@ def test_finished_scrapes_keep_no_descriptor(programs):
 
 def test_servers_accept_again_once_descriptors_are_free(programs):
     source = """
-with descriptors_left(0):
+with without_descriptors():
     print("full")
     input()
 input()
@@ -138,7 +150,7 @@ def test_calls_on_open_connections_need_no_descriptor(programs):
         """
         master = ferry.Master("127.0.0.1:0")
         worker = ferry.Worker("a/0", master.address, timeout=60)
-        with descriptors_left(0):
+        with without_descriptors():
             worker.join("s").barrier("b")
         """,
         preamble=PREAMBLE,
