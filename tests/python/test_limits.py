@@ -23,7 +23,8 @@ def limit(kind, soft):
 def lift(kind):
     limit(kind, resource.getrlimit(kind)[1])
 
-# The lowest numbers are never the library's, so what it closes cannot be had again below them.
+# The test holds the lowest descriptor numbers. With the limit just above them, nothing can be
+# opened, even after the library closes a descriptor of its own.
 lowest = [os.open("/dev/null", os.O_RDONLY) for _ in range(13)]
 
 @contextlib.contextmanager
