@@ -135,6 +135,28 @@ use_python_package() {
   export PYTHONPATH=$build/python
 }
 
+install_frameworks() {
+  local folder=$root/build/frameworks wanted=$root/tests/frameworks/requirements
+  cat "$wanted"*.txt | cmp -s - "$folder/requirements.txt" && return
+  say "installing vLLM, Ray, torchft and verl into build/frameworks (9 GiB)"
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install --quiet --disable-pip-version-check uv >&2  # pip takes four times as long.
+  local install=("$folder/bin/uv" pip install --quiet --python "$folder/bin/python")
+  "${install[@]}" -r "$wanted.txt" >&2
+  "${install[@]}" --no-deps -r "$wanted-no-deps.txt" >&2
+  cat "$wanted"*.txt >"$folder/requirements.txt"
+}
+
+# Prepares tests/frameworks/run. The frameworks find the built package by its wheel's entry points.
+use_frameworks() {
+  apt_install iproute2
+  use_python_package
+  exclusively frameworks install_frameworks
+  rm -rf "$root/build/frameworks/metadata"
+  (cd "$root" && python3 -c 'from scikit_build_core.build import prepare_metadata_for_build_wheel
+prepare_metadata_for_build_wheel("build/frameworks/metadata", {"wheel.cmake": "false"})' >/dev/null)
+}
+
 find_conda() { type -P micromamba || type -P mamba || type -P conda; }
 
 python_has_stable_abi() { python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))'; }

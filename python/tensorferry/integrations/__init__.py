@@ -1,0 +1,1 @@
+"""Adapters through which frameworks load Tensorferry. Each imports only its own framework."""

@@ -1,0 +1,43 @@
+"""Reads the settings that a framework passes on from its own configuration."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from .._cluster.master import Master
+from .._cluster.worker_options import WorkerOptions
+from .._common.credentials import Tls
+from .._errors import InvalidArgument
+
+# `ops` takes functions, which a configuration cannot hold.
+_WORKER_OPTIONS = frozenset(WorkerOptions.__annotations__) - {"ops"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Where the master is, and the options of the adapter's worker."""
+
+    master: str | None
+    """From the settings, or else TENSORFERRY_MASTER."""
+    options: WorkerOptions
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], own: Collection[str] = ()) -> "Settings":
+        """`own` names the settings that the adapter reads itself. Any others are refused."""
+        known = {"master", *own, *_WORKER_OPTIONS}
+        if unknown := sorted(set(given) - known):
+            raise InvalidArgument(
+                f"Tensorferry has no setting {unknown[0]!r}; it has "
+                f"{', '.join(['master', *own])} and the options of tensorferry.Worker"
+            )
+        options = {name: value for name, value in given.items() if name in _WORKER_OPTIONS}
+        if isinstance(options.get("tls"), Mapping):
+            options["tls"] = Tls(**options["tls"])
+        master = given.get("master") or os.environ.get("TENSORFERRY_MASTER", "").strip()
+        return cls(master or None, cast(WorkerOptions, options))
+
+    def start_master(self, listen: str) -> Master:
+        """A master that admits workers with these settings."""
+        get = self.options.get
+        return Master(listen, token=get("token"), tls=get("tls"), insecure=get("insecure"))

@@ -1,0 +1,10 @@
+"""vLLM's KV connector and weight transfer engines. vLLM calls `register` as a plug-in."""
+
+
+def register() -> None:
+    """Registers the classes by name, so a server that does not use them never imports them."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    KVConnectorFactory.register_connector(
+        "TensorferryConnector", f"{__name__}.connector", "TensorferryConnector"
+    )
