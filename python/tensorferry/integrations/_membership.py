@@ -13,6 +13,13 @@ from .._sessions.session import Session
 _RETRY = 0.5  # Seconds between attempts to join.
 
 
+def has_stopped(worker: Worker) -> bool:
+    try:
+        return worker.wait(0)
+    except Error:  # Its watchdog has stopped it.
+        return True
+
+
 class Membership:
     """Joins a session, and joins it again each time that it ends for this worker.
 
@@ -88,7 +95,7 @@ class Membership:
             self._join_again()
 
     def _join_again(self) -> None:
-        while not self._closed.is_set() and not self.worker.wait(0):
+        while not self._closed.is_set() and not has_stopped(self.worker):
             try:
                 return self._join()
             except Error as error:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+from .. import _core
 from .._cluster.master import Master
 from .._cluster.worker_options import WorkerOptions
 from .._common.credentials import Tls
@@ -36,6 +37,18 @@ class Settings:
             options["tls"] = Tls(**options["tls"])
         master = given.get("master") or os.environ.get("TENSORFERRY_MASTER", "").strip()
         return cls(master or None, cast(WorkerOptions, options))
+
+    def has_credentials(self) -> bool:
+        """Whether the user has said who may call: by a token, mutual TLS or `insecure`."""
+        tls, insecure = self.options.get("tls"), self.options.get("insecure")
+        mutual = os.environ.get("TENSORFERRY_TLS_MUTUAL", "").strip().lower()
+        return bool(
+            self.options.get("token")
+            or os.environ.get("TENSORFERRY_TOKEN", "").strip()
+            or os.environ.get("TENSORFERRY_TOKEN_FILE", "").strip()
+            or (tls.mutual if tls else mutual not in ("", "0", "f", "false", "n", "no", "off"))
+            or (_core.worker_defaults()["insecure"] if insecure is None else insecure)
+        )
 
     def start_master(self, listen: str) -> Master:
         """A master that admits workers with these settings."""
