@@ -99,5 +99,5 @@ class Membership:
             try:
                 return self._join()
             except Error as error:
-                if not self._closed.wait(_RETRY):
+                if not self._closed.wait(_RETRY) and not has_stopped(self.worker):
                     logger.warning("%s cannot join its session yet: %s", self.worker.name, error)
