@@ -27,6 +27,7 @@ from .suites import (
     scaling,
     sharing,
     transfers,
+    vllm_kv,
     waiting,
 )
 
@@ -51,6 +52,7 @@ SUITES = {
     "graphs": graphs.targets,
     "jobs": jobs.targets,
     "rdma": rdma.targets,
+    "vllm": vllm_kv.targets,
 }
 DEFAULT = ["transfers", "peers", "ethernet", "networks", "encrypted", "scaling"]
 

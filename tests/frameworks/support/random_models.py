@@ -45,5 +45,7 @@ def make_prompt(seed, length=150):
 def greedy_tokens(model, prompt, count=8):
     """What transformers generates."""
     ids = torch.tensor([prompt])
-    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    tokens = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+    )
     return tokens[0, len(prompt) :].tolist()

@@ -12,4 +12,5 @@ def choose_platform():
 
 
 def replace_kernels():
-    importlib.import_module("torch_cpu.kernels")
+    for module in "kernels", "state_kernels":
+        importlib.import_module(f"torch_cpu.{module}")

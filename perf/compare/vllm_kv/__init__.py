@@ -1,0 +1,1 @@
+"""The hand-over of a KV cache between two real vLLM servers."""

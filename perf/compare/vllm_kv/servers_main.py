@@ -1,0 +1,104 @@
+"""Starts a prefill and a decode server, and prints the figures of some laps. Usage: LAPS"""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from random_models import make_prompt, save_model
+from vllm_servers import Refused, Server, unused_port
+from waiting import eventually
+
+from ..results import Figures
+from .clocks import CONNECTORS, HAND_OVER, IN_CALLS, LONGEST_CALL, VARIABLE, open_clocks
+
+TOKENS = 4096
+# A token's cache takes 128 KiB, as that of Llama 3 8B does.
+MODEL = {"num_hidden_layers": 16, "num_key_value_heads": 8, "head_dim": 128}
+PROMPT = make_prompt(0, TOKENS)
+
+
+def start_server(folder: Path, role: str, *arguments: str) -> Any:
+    shared = {"kv_role": role, "kv_connector_module_path": f"{__package__}.timed_connectors"}
+    settings = {"master": "127.0.0.1:7420", "embed_master": role == "kv_producer"}
+    ours = {"kv_connector_extra_config": settings | {"transport": "tcp"}}
+    connectors = [
+        shared | {"kv_connector": "TimedTensorferry"} | ours,
+        shared | {"kv_connector": "TimedNixl", "kv_buffer_device": "cpu"},
+    ]
+    config = {"kv_connector": "MultiConnector", "kv_role": role}
+    return Server(
+        folder / "model",
+        folder / f"{role}.log",
+        "--kv-transfer-config="
+        + json.dumps(config | {"kv_connector_extra_config": {"connectors": connectors}}),
+        f"--max-model-len={TOKENS + 32}",
+        f"--kv-cache-memory-bytes={640 << 20}",
+        *arguments,
+        env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(unused_port())},
+    )
+
+
+def ask(server: Any, via: str, params: dict[str, Any]) -> Any:
+    return server.complete(PROMPT, 1, kv_transfer_params=params, vllm_xargs={"via": via})
+
+
+def ask_prefill(prefill: Any, via: str) -> Any:
+    """From the second time on, the prompt is in prefill's prefix cache."""
+    return ask(prefill, via, {"do_remote_decode": True, "do_remote_prefill": False})
+
+
+def hand_over(prefill: Any, decode: Any, via: str, clocks: Any) -> Figures:
+    clocks[:] = 0
+    first = ask_prefill(prefill, via)
+    start = time.perf_counter()
+    second = ask(decode, via, first["kv_transfer_params"])
+    answered = time.perf_counter() - start
+    assert first["choices"][0]["token_ids"] == second["choices"][0]["token_ids"]
+    eventually(lambda: prefill.metric("vllm:kv_cache_usage_perc") == 0)
+    own = clocks[CONNECTORS.index(via)]
+    assert own[1, HAND_OVER] > 0
+    return {
+        f"{via} hand_over_ms": 1e3 * own[1, HAND_OVER],
+        f"{via} first_token_ms": 1e3 * answered,
+        f"{via} in_calls_ms": 1e3 * own[:, IN_CALLS].sum(),
+        f"{via} longest_call_ms": 1e3 * own[:, LONGEST_CALL].max(),
+    }
+
+
+def seconds_to_fail(prefill: Any, decode: Any) -> float:
+    """Prefill's master is frozen with it, so only decode's own pings can tell."""
+    params = ask_prefill(prefill, "tensorferry")["kv_transfer_params"]
+    with prefill.frozen(), contextlib.suppress(Refused):
+        start = time.perf_counter()
+        ask(decode, "tensorferry", params)
+        raise AssertionError("decode read from a frozen server")
+    return time.perf_counter() - start
+
+
+def measure(folder: Path, count: int) -> list[Figures]:
+    os.environ[VARIABLE] = str(folder / "clocks")
+    clocks = open_clocks(create=True)
+    save_model(folder / "model", **MODEL)
+    with (
+        start_server(folder, "kv_producer") as prefill,
+        start_server(folder, "kv_consumer", "--no-enable-prefix-caching") as decode,
+    ):
+        prefill.wait_ready()
+        decode.wait_ready()
+        laps = [
+            hand_over(prefill, decode, "tensorferry", clocks)
+            | hand_over(prefill, decode, "nixl", clocks)
+            for _ in range(2 + count)
+        ][2:]  # The first ones connect, and touch the memory.
+        for lap in laps:
+            lap["frozen_s"] = seconds_to_fail(prefill, decode)
+    return laps
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    print(json.dumps({"results": measure(Path(scratch), int(sys.argv[1]))}))
