@@ -3,10 +3,12 @@
 import collections
 import copy
 import dataclasses
+import gc
 import io
 import math
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -325,3 +327,15 @@ def test_plain_values_come_from_a_relay_once_their_publisher_is_lost(master, joi
         assert join("reader/1").fetch("v", out={"step": 0}) == {"step": 3}
     finally:
         trainer.kill()
+
+
+def test_dropping_a_fetched_value_frees_its_tensors_without_the_garbage_collector(join):
+    publication = join("trainer/0").publish("v", checkpoint(1))
+    reader = join("reader/0")
+    gc.disable()
+    try:
+        tensor = weakref.ref(reader.fetch("v")["model"]["w"])
+        assert tensor() is None
+    finally:
+        gc.enable()
+        publication.retire()

@@ -115,22 +115,7 @@ def assemble(tensors: Mapping[str, Any], structures: Sequence[bytes]) -> Any:
         return dict(tensors)
     names = {name: Published(name) for name in tensors}
     unused = dict(names)
-
-    def with_tensors(value: Any, path: str) -> Any:
-        if isinstance(value, Published):
-            if value.name is None:  # A DTensor of which no publisher has a part.
-                return None
-            unused.pop(value.name, None)
-            return tensors[value.name]
-        if isinstance(value, Conflict):
-            raise value.error(path)
-        if type(value) is dict:
-            return {key: with_tensors(each, Walk.below(path, key)) for key, each in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(with_tensors(each, f"{path}[{i}]") for i, each in enumerate(value))
-        return value
-
-    whole = with_tensors(merge(structures, names), "")
+    whole = _with_tensors(merge(structures, names), "", tensors, unused)
     for name, tensor in unused.items():  # From publishers of flat dicts.
         if type(whole) is not dict:
             raise Conflict(whole, {name: tensor}).error("")
@@ -138,6 +123,29 @@ def assemble(tensors: Mapping[str, Any], structures: Sequence[bytes]) -> Any:
             raise Conflict(whole[name], tensor).error(name)
         whole[name] = tensors[name]
     return whole
+
+
+def _with_tensors(
+    value: Any, path: str, tensors: Mapping[str, Any], unused: dict[str, Published]
+) -> Any:
+    """As a closure it would be in a cycle, which keeps the tensors until a garbage collection."""
+    if isinstance(value, Published):
+        if value.name is None:  # A DTensor of which no publisher has a part.
+            return None
+        unused.pop(value.name, None)
+        return tensors[value.name]
+    if isinstance(value, Conflict):
+        raise value.error(path)
+    if type(value) is dict:
+        return {
+            key: _with_tensors(each, Walk.below(path, key), tensors, unused)
+            for key, each in value.items()
+        }
+    if type(value) in (list, tuple):
+        return type(value)(
+            _with_tensors(each, f"{path}[{i}]", tensors, unused) for i, each in enumerate(value)
+        )
+    return value
 
 
 def _merged(first: Any, second: Any) -> Any:
