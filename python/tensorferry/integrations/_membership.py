@@ -1,5 +1,6 @@
 """Keeps a long-lived server in its session, whatever happens to the master."""
 
+import atexit
 import contextlib
 import math
 import threading
@@ -47,6 +48,7 @@ class Membership:
             raise
         self._thread = threading.Thread(target=self._stay, name="tensorferry-rejoin", daemon=True)
         self._thread.start()
+        atexit.register(self._closed.set)  # The exit stops the worker, which is no cause to rejoin.
 
     def wait(self, timeout: float) -> Session:
         """The current session, once there is one."""
@@ -65,6 +67,7 @@ class Membership:
         return session
 
     def close(self) -> None:
+        atexit.unregister(self._closed.set)
         self._closed.set()
         self.worker.close()
         self._thread.join()
@@ -99,5 +102,5 @@ class Membership:
             try:
                 return self._join()
             except Error as error:
-                if not self._closed.wait(_RETRY) and not has_stopped(self.worker):
+                if not self._closed.wait(_RETRY):
                     logger.warning("%s cannot join its session yet: %s", self.worker.name, error)

@@ -52,5 +52,7 @@ class Settings:
 
     def start_master(self, listen: str) -> Master:
         """A master that admits workers with these settings."""
-        get = self.options.get
-        return Master(listen, token=get("token"), tls=get("tls"), insecure=get("insecure"))
+        given = self.options
+        return Master(
+            listen, token=given.get("token"), tls=given.get("tls"), insecure=given.get("insecure")
+        )
