@@ -49,6 +49,11 @@ BY_PAGE = {
     },
     "monitoring.md": {"token": "str"},
     "python.md": {"images": "npt.NDArray[np.uint8]"},
+    "ray.md": {"rollout": "typing.Any", "weights": "typing.Any"},
+    "torchft.md": {
+        "load_state_dict": "abc.Callable[[dict[str, object]], None]",
+        "state_dict": "abc.Callable[[], dict[str, object]]",
+    },
     "weights.md": {
         "D": "int",
         "N": "int",
