@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 from pathlib import Path
 
 import torch
@@ -36,9 +37,19 @@ class Trainer(Worker):
             bucket_size=config.update_weights_bucket_megabytes << 20,
             **config.engine_kwargs.get(config.backend, {}),
         )
+        self.freezes = False
 
     def _weights(self):
-        return ((name, each.full_tensor()) for name, each in self.model.state_dict().items())
+        for name, each in self.model.state_dict().items():
+            if self.freezes and name == "3.weight":
+                self.freezes = False
+                os.kill(os.getpid(), signal.SIGSTOP)
+            yield name, each.full_tensor()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def freeze_rank_0_in_next_update(self):
+        self.freezes = self.rank == 0
+        return os.getpid()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def train(self):
@@ -68,10 +79,14 @@ class Server:
         (self.folder / "pid").write_text(str(os.getpid()))
         fault = self.folder / f"signal-{global_steps}"
         loaded = []
-        async for name, tensor in weights:
-            loaded.append(describe(name, tensor))
-            if len(loaded) == 2 and fault.exists():
-                os.kill(os.getpid(), int(fault.read_text()))
+        try:
+            async for name, tensor in weights:
+                loaded.append(describe(name, tensor))
+                if len(loaded) == 2 and fault.exists():
+                    os.kill(os.getpid(), int(fault.read_text()))
+        except Exception:
+            (self.folder / f"failed-{global_steps}").touch()
+            raise
         (self.folder / "partial").write_text(json.dumps(loaded))
         (self.folder / "partial").rename(self.folder / str(global_steps))
 
