@@ -24,9 +24,10 @@ DEFAULTS = [
     "--block-size=32",
     "--enable-prompt-tokens-details",
     '--kernel-config={"enable_jit_warmup":false}',
+    '--compilation-config={"custom_ops":["none"]}',
 ]
 # The run has its own network, and the kernel gives out no port below 32768.
-_ports = itertools.count(8100)
+_ports = itertools.count(8300)
 
 
 def unused_port():

@@ -4,11 +4,15 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from vllm.logger import init_logger
+
 from ..._errors import Error
 from ..._sessions.pool import Pool
 from ..._sessions.session import Session
 from .kv_layout import Part
 from .kv_tasks import Task
+
+logger = init_logger("vllm.tensorferry")
 
 POOL = "kv"
 
@@ -34,9 +38,9 @@ class Lender:
                 yield [returned := lease.returned]
                 if (end := returned.wait()) != "revoked":
                     return end == "released"
-            except Error:
-                pass
-            # The pool has ended with its session. The blocks are intact, so the next one lends them.
+            except Error as error:
+                logger.warning("Cannot lend a request's cache for now: %s", error)
+            # The pool has ended with its session. The blocks are intact, so the next lends them.
             while self._pool is pool and time.monotonic() < deadline:
                 yield []
         return False

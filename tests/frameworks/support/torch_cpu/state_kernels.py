@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 
 from .kernels import kernel
 
@@ -61,3 +62,16 @@ def mamba_chunk_scan_fwd_cpu(
             out[at] = advance(state, x[at], dt[at, :, None], decay, write[at], read[at], skip)
             if at + 1 in chunk_ends:
                 chunk_states[chunk_ends.index(at + 1)] = state
+
+
+def export(exporter, checkpoint, *, raw_qkv, conv_state, cu_seqlens, **recurrent):
+    """Stores states from within a prompt, for the prefix cache."""
+    length = exporter.state_len or conv_state.shape[-1]
+    for at, slot in enumerate(checkpoint.state_indices.tolist()):
+        if slot and (offset := int(checkpoint.checkpoint_offsets[at])):
+            end, row = int(cu_seqlens[at]) + offset, recurrent["recurrent_rows"][at]
+            conv_state[slot, :, :length] = raw_qkv[end - length : end].T
+            recurrent["recurrent_state"][slot] = recurrent["recurrent_checkpoint"][row]
+
+
+MambaPrefillCheckpointExporter.export = export
