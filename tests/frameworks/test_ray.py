@@ -161,8 +161,7 @@ def blocks_of_the_page():
 def test_the_page_runs(tmp_path):
     printed, errors = run_script(tmp_path / "page.py", "".join(blocks_of_the_page()))
     assert "1048576.0\ntorch.Size([1024, 1024])\n6.0\ntensor(1.)\n" in printed
-    assert "Traceback" not in errors
-    assert "cannot join" not in errors
+    assert not re.search("Traceback|cannot join", errors)
 
 
 # Values
@@ -322,7 +321,7 @@ def test_many_objects_live_at_once_and_leave_nothing_behind(source, reader):
     del refs, sums
     eventually(lambda: held(source) == 0)
     gc.collect()  # Earlier tests' exceptions may hold references.
-    eventually(lambda: describe().pool_count == 0)
+    eventually(lambda: {pool.name for pool in describe().pools} == {"ready"})
     assert describe().waiting == 0
 
 
@@ -335,6 +334,19 @@ def test_the_driver_lets_go_of_what_it_has_put(reader):
     del ref
     wait_tensor_freed(tensor, LONG)
     tensor.untyped_storage().resize_(0)
+
+
+def test_a_read_of_a_freed_object_does_not_wait_for_it(source):
+    """Ray begins to receive a task's arguments even if it then drops the task, and frees them."""
+    ref = made(source, lambda: torch.ones(3))
+    name, manager = ref.hex(), ray._private.worker.global_worker.rdt_manager
+    metadata = manager.wait_for_tensor_transport_metadata(name, LONG)
+    transport = get_tensor_transport_manager("TENSORFERRY")
+    assert total(transport.recv_multiple_tensors(name, metadata, None)[0]) == 3
+    del ref
+    eventually(lambda: name not in [pool.name for pool in describe().pools])
+    with pytest.raises(ferry.NotFound, match="Ray has freed it"):
+        transport.recv_multiple_tensors(name, metadata, None)
 
 
 # Registration
@@ -543,7 +555,7 @@ address, token = ray.get(ray.get_actor("master", namespace="tensorferry").locate
 print("made", token, "pools", tensorferry.Client(address, token="mine").describe().pool_count)
 """
     printed, _ = run_script(tmp_path / "own_token.py", script, TENSORFERRY_TOKEN="mine")
-    assert "made None pools 1" in printed
+    assert "made None pools 2" in printed
 
 
 @pytest.mark.full
@@ -635,7 +647,7 @@ def test_the_users_master_is_late_and_then_restarts():
             return run(reader, total, ref) == 10
 
     address = "127.0.7.1:7420"  # The network is this run's own, and no other test has the host.
-    env = {"TENSORFERRY_MASTER": address, "TENSORFERRY_TIMEOUT": "5"}
+    env = {"TENSORFERRY_MASTER": address, "TENSORFERRY_TIMEOUT": "10"}
     source, reader = start(env), start(env)
     with pytest.raises(ferry.Error, match=address):
         ray.get(make(source, torch.arange, 5), timeout=LONG)

@@ -19,6 +19,9 @@ from .._membership import Membership, has_stopped
 from .._settings import Settings
 from ._master import find_master
 
+READY = "ready"
+"""A pool that is exposed after a worker's offers, so an object that is missing then is gone."""
+
 _SESSION = "ray"
 _TIMEOUT = 20  # Seconds to wait for a master, or for a source that is not in the session.
 _MASTER_SILENCE = 10  # Seconds after which a worker asks Ray where its master is now.
@@ -85,6 +88,7 @@ class Endpoint:
                 offer.pool = session.expose(object_id, offer.layers)
                 if object_id not in self._offers:
                     offer.pool.close()
+            session.expose(READY, torch.zeros(1, dtype=torch.uint8, device="cpu"))
             self._joined = session
 
     def _connect(self) -> Membership:

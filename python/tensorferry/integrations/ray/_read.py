@@ -9,12 +9,20 @@ from typing import Any
 import torch
 from ray._private.ray_constants import RDT_FETCH_FAIL_TIMEOUT_SECONDS
 
-from ..._errors import DeadlineExceeded, Error, FailedPrecondition, StillPending, Unavailable
-from ..._sessions.future import Future
-from ._endpoint import Endpoint, as_layers
+from ..._errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    NotFound,
+    StillPending,
+    Unavailable,
+)
+from ..._sessions.future import Future, wait
+from ._endpoint import READY, Endpoint, as_layers
 
 # Seconds. A source that answers this soon is read while `ray.get` turns to its next object.
 _PROMPT_ANSWER = 0.01
+_LATE_ANSWER = 1  # Seconds by which the answer about an object may trail that about READY.
 _ABORTED = "Ray aborted the transfer, as it does after RAY_rdt_fetch_fail_timeout_milliseconds"
 
 
@@ -34,10 +42,12 @@ class Read:
     ) -> None:
         self._what = f"the Ray object {object_id} from {source.process}"
         self._layers = as_layers(tensors)
+        self._source = source.worker
         self._cancelled = False
         with self._naming_the_object():
             _check_masters(source.master, endpoint.master)
-            self._opening = endpoint.session().iopen(object_id, source.worker)
+            self._session = endpoint.session()
+            self._opening = self._session.iopen(object_id, source.worker)
             self._step: Future[Any] = self._opening
             with contextlib.suppress(StillPending):
                 self._begin_reading(_PROMPT_ANSWER)
@@ -45,11 +55,16 @@ class Read:
     def finish(self, timeout: float | None) -> None:
         """Returns once the tensors are filled. Whatever it raises, nothing writes them later."""
         began = time.monotonic()
+
+        def left() -> float | None:
+            return timeout and max(0, began + timeout - time.monotonic())
+
         try:
             with self._naming_the_object():
                 if self._step is self._opening:
-                    self._begin_reading(timeout)
-                self._step.wait(timeout and max(0, began + timeout - time.monotonic()))
+                    self._check_still_offered(left())
+                    self._begin_reading(left())
+                self._step.wait(left())
         finally:
             self.stop()
 
@@ -62,6 +77,19 @@ class Read:
         if not self._step.done():
             self.cancel()
             self._step.exception()
+
+    def _check_still_offered(self, timeout: float | None) -> None:
+        """Opening waits for a missing pool, which would hold up the actor's other arguments."""
+        ready = self._session.iopen(READY, self._source)
+        try:
+            wait([self._opening, ready], timeout, first=True)
+        finally:
+            ready.cancel()
+        if ready.done() and not ready.exception():
+            try:
+                self._opening.wait(_LATE_ANSWER)
+            except StillPending:
+                raise NotFound("Ray has freed it") from None
 
     def _begin_reading(self, timeout: float | None) -> None:
         pool = self._opening.wait(timeout)

@@ -8,12 +8,8 @@ from typing import Any
 
 import ray
 import torch
-from ray.experimental import (
-    CommunicatorMetadata,
-    TensorTransportManager,
-    TensorTransportMetadata,
-    wait_tensor_freed,
-)
+from ray._private.worker import global_worker
+from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 from ..._errors import FailedPrecondition, InvalidArgument
@@ -24,8 +20,8 @@ from ._read import Read, Source
 NAME = "TENSORFERRY"
 
 # Ray makes a process's store of objects at its first use, without a lock. An actor's first transfer
-# uses it from two threads, and is lost if each makes one. This call makes it beforehand.
-wait_tensor_freed(object())
+# uses it from two threads, and is lost if each makes one. This makes it beforehand.
+_ = global_worker.rdt_manager
 
 
 @dataclass
