@@ -339,6 +339,31 @@ def test_readers_follow_a_new_trainer(start, delta):
     assert job.update(weights)[1:] == [described(weights)] * 2
 
 
+@both_ways
+@pytest.mark.parametrize("first_update", [False, True])
+def test_readers_do_not_wait_for_a_trainer_that_died_before_sending(start, delta, first_update):
+    job = start(1, delta=delta)
+    if not first_update:
+        job.update(layers(1))
+    job.prepare()
+    job.end(job.source)
+    with pytest.raises(ferry.Error):
+        asyncio.run(asyncio.wait_for(load(job.readers[0].receive_weights()), 60))
+
+
+def test_a_delta_does_not_wait_for_a_master_that_died_with_the_trainer(start):
+    job = start(1, delta=True)
+    job.prepare()
+    header = {"index": [], "size": 16, "delta": True}
+    job.source._session().send("header", header, job.readers[0].prepare()["name"], step=1)
+    with ThreadPoolExecutor() as threads:
+        loading = asyncio.wait_for(load(job.readers[0].receive_weights()), 60)
+        loaded = threads.submit(asyncio.run, loading)
+        job.source._session().recv("ready", ferry.ANY, step=1)
+        job.end(job.source)
+        assert isinstance(loaded.exception(), ferry.Error)
+
+
 def test_a_later_update_ends_one_that_still_waits(start):
     job, weights = start(1), layers()
     job.prepare()

@@ -5,9 +5,11 @@ once it is ready for the bytes, and those then go by broadcast, or with deltas a
 last header ends the update. All messages of an update have its number as their step.
 """
 
+import asyncio
 import collections
 import contextlib
 import itertools
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -152,6 +154,8 @@ class TensorferryCheckpointEngine(CheckpointEngine):
         buffers = Buffers(self._device)
         arrived: Iterable[tuple[str, torch.Tensor]] = ()
         transfer, received = None, 0
+        # Nothing is sent to this. It fails with the source, whose master a fetch would wait for.
+        lost = session.irecv("nothing", source, step=update, timeout=math.inf)
 
         def check_current() -> None:
             if (source, update) != (self._source, self._update):
@@ -174,7 +178,8 @@ class TensorferryCheckpointEngine(CheckpointEngine):
                     yield name, weight.to(self._device)
                 if transfer is None:
                     return
-                result = await transfer
+                await asyncio.wait({transfer, lost}, return_when=asyncio.FIRST_COMPLETED)
+                result = (transfer if transfer.done() else lost).wait()
                 check_current()
                 if header["delta"]:
                     self._kept[number] = result
@@ -182,6 +187,7 @@ class TensorferryCheckpointEngine(CheckpointEngine):
                 arrived = unpack(header["index"], bucket)
                 transfer = self._transfer = None
         finally:
+            lost.cancel()
             if transfer:
                 transfer.cancel()
             session.abort_step(update, "the rollout worker has ended this update")
