@@ -46,8 +46,10 @@ def make_plan(model: Any, model_config: Any, metadata: list[ParamMeta]) -> Plan:
     has_wider = any(
         each.is_floating_point() and each.itemsize > dtype.itemsize for each in tensors.values()
     )
-    loads = _plan_loads(model, model_config, metadata)
-    for meta in metadata:
+    rounded = [ParamMeta(m.name, published_dtype(m.dtype, dtype), m.shape) for m in metadata]
+    # vLLM warns of each cast that it traces. Quantized loaders may depend on their scales' dtypes.
+    loads = _plan_loads(model, model_config, metadata if model_config.quantization else rounded)
+    for meta, rounded_meta in zip(metadata, rounded, strict=True):
         if loads and loads.get_boxes(meta.name) is None:
             continue  # It belongs to other ranks, or is tied to another.
         if loads and (shards := _shards_of(meta, loads.get_dest(meta.name))):
@@ -61,8 +63,7 @@ def make_plan(model: Any, model_config: Any, metadata: list[ParamMeta]) -> Plan:
             plan.unplanned[meta.name] = meta
             plan.exact.add(meta.name)
         else:
-            rounded = published_dtype(meta.dtype, dtype)
-            plan.unplanned[meta.name] = ParamMeta(meta.name, rounded, meta.shape)
+            plan.unplanned[meta.name] = rounded_meta
     return plan
 
 
