@@ -54,6 +54,7 @@ BY_PAGE = {
         "load_state_dict": "abc.Callable[[dict[str, object]], None]",
         "state_dict": "abc.Callable[[], dict[str, object]]",
     },
+    "vllm-weights.md": {"rank": "int", "url": "str"},
     "weights.md": {
         "D": "int",
         "N": "int",
