@@ -95,10 +95,20 @@ def measure(folder: Path, count: int) -> list[Figures]:
             | hand_over(prefill, decode, "nixl", clocks)
             for _ in range(2 + count)
         ][2:]  # The first ones connect, and touch the memory.
+
+        def has_recovered() -> Figures | None:
+            with contextlib.suppress(Refused):
+                return hand_over(prefill, decode, "tensorferry", clocks)
+            return None
+
         for lap in laps:
+            eventually(has_recovered)
             lap["frozen_s"] = seconds_to_fail(prefill, decode)
     return laps
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    print(json.dumps({"results": measure(Path(scratch), int(sys.argv[1]))}))
+    try:
+        print(json.dumps({"results": measure(Path(scratch), int(sys.argv[1]))}))
+    except Refused:
+        sys.exit("".join(log.read_text()[-4000:] for log in Path(scratch).glob("*.log")))

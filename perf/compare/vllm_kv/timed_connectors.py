@@ -61,12 +61,17 @@ class _Timer:
 
 
 class TimedTensorferry(TensorferryConnector):
-    def __init__(self, config: Any, *arguments: Any) -> None:
-        super().__init__(config, *arguments)
+    def __init__(self, config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(config, role, kv_cache_config)
         _Timer(self, "tensorferry", config.kv_transfer_config.kv_role)
 
 
 class TimedNixl(NixlPullConnector):
-    def __init__(self, config: Any, *arguments: Any) -> None:
-        super().__init__(config, *arguments)
+    def __init__(self, config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(config, role, kv_cache_config)
         _Timer(self, "nixl", config.kv_transfer_config.kv_role)
+
+
+# MultiConnector looks up the metrics of each by the name of its class.
+TimedTensorferry.__name__ = TensorferryConnector.__name__
+TimedNixl.__name__ = NixlPullConnector.__name__

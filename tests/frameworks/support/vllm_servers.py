@@ -68,7 +68,7 @@ class Server:
 
     def wait_ready(self):
         def answers():
-            assert self.process.poll() is None, self.log.read_text()[-8000:]
+            assert self.process.poll() is None, self.log.read_text()[-4000:]
             with contextlib.suppress(OSError):
                 return self.call("/health") == ""
 

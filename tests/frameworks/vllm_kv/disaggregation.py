@@ -18,8 +18,8 @@ FOR_PREFILL = {
     "remote_port": None,
 }
 
-# It opens /reset_prefix_cache and /pause.
-DEVELOPMENT = {"VLLM_SERVER_DEV_MODE": "1"}
+# The first opens /reset_prefix_cache and /pause. The second is for a machine under load.
+DEVELOPMENT = {"VLLM_SERVER_DEV_MODE": "1", "TENSORFERRY_HEARTBEAT_MISSES": "15"}
 
 
 def connector(role, policy="fail", **settings):

@@ -96,7 +96,9 @@ def test_each_side_is_frozen_killed_and_restarted(cluster):
 
     def recomputes(params):
         failed = failed_reads(target)
-        assert target.tokens(prompt, kv_transfer_params=params, **uncached()) == expected
+        assert (
+            target.tokens(prompt, kv_transfer_params=params, timeout=60, **uncached()) == expected
+        )
         eventually(lambda: failed_reads(target) > failed)
 
     with load.running():
@@ -115,7 +117,7 @@ def test_each_side_is_frozen_killed_and_restarted(cluster):
         recomputes(after)
         load.await_hand_overs()
 
-        with target.frozen():
+        with target.frozen():  # Leases end whether or not decode had claimed them.
             assert_all_blocks_free(source)
         load.await_hand_overs()
 

@@ -168,19 +168,23 @@ def hand_over(master):
         stack.callback(worker.close)
         return worker
 
-    def run(kinds, layout, sizes):
+    def run(kinds, layout, sizes, misled=False):
         """Returns whether every rank's read succeeded."""
         index = [[5, 1, 2], [7]][: len(kinds)]
         out_index = [[3, 7, 4], [1]][: len(kinds)]
         sources = [Rank(kinds, layout, rank, sizes[0]).fill(index) for rank in range(sizes[0])]
         targets = [Rank(kinds, layout, rank, sizes[1]) for rank in range(sizes[1])]
         lenders, readers = list(map(start, sources)), list(map(start, targets))
-        loan = Loan(ferry.make_ticket(3600), [[lender.name for lender in lenders]])
+        loan = Loan(ferry.make_ticket(3600), (tuple(lender.name for lender in lenders),))
         for lender in lenders:
             lender.lend(Orders(lend={"r": (loan.ticket, [1, 2, 5, 7])}))
         failed = False
         for reader in readers:
             eventually(lambda r=reader: set(loan.owners[0]) <= set(r._membership.current.members()))
+            if misled:
+                wrong = Loan(ferry.make_ticket(1e-6), (loan.owners[0][:1],))
+                reader.load(Orders(read={"wrong": Read(wrong, index, out_index)}))
+                assert await_results(reader, "failed_recving")
             reader.load(Orders(claim=[loan], read={"r": Read(loan, index, out_index)}))
             failed |= bool(await_results(reader, "finished_recving").failed_recving)
         assert not any(lender.take_results().finished_sending for lender in lenders)
@@ -221,6 +225,10 @@ def conv_layout(request, monkeypatch):
 @pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])
 def test_every_layout(hand_over, layout, sizes):
     assert hand_over([Attention()], layout, sizes)
+
+
+def test_a_request_that_names_too_few_owners_does_not_affect_the_next(hand_over):
+    assert hand_over([Attention()], "LBHNC", (2, 4), misled=True)
 
 
 FORMATS = {

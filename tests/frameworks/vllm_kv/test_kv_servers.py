@@ -25,8 +25,12 @@ from disaggregation import (
     uncached,
 )
 from random_models import greedy_tokens, make_prompt, save_model
+from vllm import SamplingParams
+from vllm.v1.request import Request
 from vllm_servers import Refused, Server, unused_port
 from waiting import eventually
+
+from tensorferry.integrations.vllm.kv_scheduler import _digest
 
 BLOCK_BYTES = 2 * 4 * 32 * 2 * 32 * 4  # Layers, heads, tokens, keys and values, width, float32.
 
@@ -51,7 +55,7 @@ def started(tmp_path_factory):
     first = connector("kv_both", embed_master=True, **settings)
     second = connector("kv_both", "recompute", **settings)
     small = "--num-gpu-blocks-override=48"
-    env = DEVELOPMENT | {"TENSORFERRY_HEARTBEAT_MISSES": "15"}  # For a machine under load.
+    env = DEVELOPMENT
     with (
         Server(folder / "model", folder / "one.log", first, small, env=env) as one,
         Server(f"{folder}/./model/", folder / "two.log", second, small, "-tp=2", env=env) as two,
@@ -151,15 +155,34 @@ def test_several_samples_and_several_prompts(servers, pair):
     first, second = make_prompt(7), make_prompt(8)
     best, next_best = servers.model(torch.tensor([first])).logits[0, -1].topk(2).values
     assert best - next_best > 0.2  # So even a sample takes the best token.
-    params = prefill(source, first)
+    failed, params = failed_reads(target), prefill(source, first)
     answer = target.complete(first, 1, n=3, temperature=0.01, kv_transfer_params=params)
     assert [each["token_ids"] for each in answer["choices"]] == [alone(source, first, 1)] * 3
 
-    params = prefill(source, second)
+    loaded, params = loaded_tokens(target), prefill(source, second)
     answer = target.complete([first, second], kv_transfer_params=params, **uncached())
     assert [each["token_ids"] for each in answer["choices"]] == [
         alone(source, prompt) for prompt in (first, second)
     ]
+    eventually(lambda: loaded_tokens(target) == loaded + len(second))
+    assert failed_reads(target) == failed
+
+
+def test_prompts_of_embeddings_are_told_apart():
+    """Without a server, since vLLM takes such prompts only on a GPU."""
+
+    def digest(embeddings):
+        request = Request("r", None, SamplingParams(), None, prompt_embeds=embeddings.bfloat16())
+        return _digest(request, 3)
+
+    first = torch.arange(8.0).view(4, 2)
+    assert digest(first) == digest(first[:3]) != digest(first + 1)
+
+
+def test_a_router_may_turn_numbers_into_floats(servers):
+    prompt = make_prompt(16)
+    params = json.loads(json.dumps(prefill(servers.two, prompt)), parse_int=float)
+    assert servers.one.tokens(prompt, kv_transfer_params=params) == alone(servers.two, prompt)
 
 
 def test_a_ticket_that_has_been_used_reads_no_freed_block(servers):
@@ -211,7 +234,7 @@ def test_bad_parameters_fail_only_their_request(servers, words):
     assert words in two.log.read_text()
     eventually(lambda: failed_reads(two) == failed + 2)
     if words in NOT_RELEASED:
-        one.tokens(prompt, kv_transfer_params=good)
+        two.tokens(prompt, kv_transfer_params=good)
 
 
 def test_vllms_router(servers, tmp_path):
@@ -219,13 +242,13 @@ def test_vllms_router(servers, tmp_path):
     router = copy.copy(target)
     router.url = f"http://127.0.0.1:{(port := unused_port())}"
     command = ["vllm-router", "--vllm-pd-disaggregation", "--host=127.0.0.1", f"--port={port}"]
-    command += ["--prefill", source.url, "--decode", target.url, "--log-level=warn"]
+    command += ["--prefill", source.url, "--decode", target.url, "--log-level=error"]
     command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={unused_port()}"]
     prompt, loaded = make_prompt(11), loaded_tokens(target)
 
     def tokens():
         assert process.poll() is None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Refused):
             return router.tokens(prompt)
 
     with subprocess.Popen(command, cwd=tmp_path) as process:
@@ -241,7 +264,7 @@ def test_decode_serves_others_while_prefill_is_frozen(servers):
     prompt, failed = make_prompt(12), failed_reads(target)
     expected, params = alone(source, prompt), prefill(source, prompt)
     with source.frozen(), ThreadPoolExecutor() as threads:
-        waiting = threads.submit(target.tokens, prompt, kv_transfer_params=params)
+        waiting = threads.submit(target.tokens, prompt, kv_transfer_params=params, timeout=90)
         eventually(lambda: target.metric("vllm:num_requests_waiting"))
         assert alone(target, prompt, 1) == expected[:1]
         assert not waiting.done()

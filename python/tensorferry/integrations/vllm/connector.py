@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
@@ -149,7 +150,8 @@ class TensorferryConnector(KVConnectorBase_V1, SupportsHMA):
         assert self._worker
         model_id = self._given.get("model_id")
         cache_format = describe_format(self._vllm_config, self._kv_cache_config, model_id)
-        return Identity(self._worker.name, cache_format)
+        backends = [each.get_name() for each in get_current_attn_backends(self._vllm_config)]
+        return Identity(self._worker.name, cache_format, backends)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         """Leases are made here, before the forward pass, since decode may already be waiting."""

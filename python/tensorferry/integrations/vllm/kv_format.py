@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import vllm
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from ..._errors import InvalidArgument
 
@@ -17,11 +17,13 @@ _REMEDIES = {
 
 
 def describe_format(config: Any, cache_config: Any, model_id: str | None) -> dict[str, str]:
-    """For a worker, since only workers know their attention back ends."""
+    """For a worker, since the scheduler does not know the layouts."""
     model = config.model_config
     speculation = config.speculative_config
     draft = speculation.draft_model_config if speculation else None
     groups = cache_config.transfer_groups
+    # Of a recurrent group only the last state moves, so its block size does not matter.
+    paged = [group for group in groups if not issubclass(group.manager_cls, MambaManager)]
     facts = {
         "model": model_id or _name_of(model),
         "draft model": draft and (model_id or _name_of(draft)),
@@ -32,10 +34,9 @@ def describe_format(config: Any, cache_config: Any, model_id: str | None) -> dic
         "cache dtype": config.cache_config.cache_dtype,
         "sliding window's cache dtype": config.cache_config.sliding_window_cache_dtype,
         "cache layout": cache_config.kv_cache_layout,
-        "convolution state layout": cache_config.has_mamba_layers and get_conv_state_layout(),
-        "attention back end": sorted(each.get_name() for each in get_current_attn_backends(config)),
+        "convolution state layout": len(paged) < len(groups) and get_conv_state_layout(),
         "list of cache groups": [group.manager_cls.__name__ for group in groups],
-        "block size": [group.block_size for group in groups],
+        "block size": [group.block_size for group in paged],
         "vLLM version": vllm.__version__,
     }
     return {name: _as_text(value) for name, value in facts.items()}

@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ..._errors import InvalidArgument
 from ..._sessions.remote_pool import RemotePool
+from .kv_messages import Owners
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def plan_reads(
     parts: Mapping[str, Part],
     rank: int,
     size: int,
-    owners: list[list[str]],
+    owners: Owners,
     pools: Mapping[str, RemotePool],
 ) -> list[Piece]:
     """`pools` has those of `find_peers`, in every pipeline stage."""
@@ -100,8 +101,8 @@ def plan_reads(
 
 
 def _find_part(
-    name: str, owners: list[list[str]], pools: Mapping[str, RemotePool]
-) -> tuple[list[str], tuple[int, ...]]:
+    name: str, owners: Owners, pools: Mapping[str, RemotePool]
+) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The pipeline stage that has it, and its shape there."""
     for owner, pool in pools.items():
         if name in pool.layers:

@@ -14,6 +14,9 @@ from ..._errors import InvalidArgument
 
 PROTOCOL = 1
 
+Owners = tuple[tuple[str, ...], ...]
+"""The names of a server's workers, by pipeline stage and tensor-parallel rank."""
+
 
 @dataclass
 class Identity(KVConnectorHandshakeMetadata):
@@ -21,15 +24,16 @@ class Identity(KVConnectorHandshakeMetadata):
 
     name: str
     cache_format: dict[str, str]
+    backends: list[str]
+    """Its attention back ends, which differ between pipeline stages."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loan:
     """A request's blocks, which every worker of the prefill server lends under one ticket."""
 
     ticket: str
-    owners: list[list[str]]
-    """The workers' names, by pipeline stage and tensor-parallel rank."""
+    owners: Owners
 
 
 @dataclass
@@ -60,14 +64,15 @@ class Handoff:
 
     @staticmethod
     def from_params(params: Mapping[str, Any]) -> "Handoff":
-        """They come from a client, so nothing in them is trusted."""
+        """They come in a request, so they may be anything."""
         given = params.get("tensorferry")
         if not isinstance(given, dict):
             raise InvalidArgument("its kv_transfer_params are not from a TensorferryConnector")
         if given.get("protocol") != PROTOCOL:
             raise InvalidArgument("the prefill server has another release of Tensorferry")
         try:
-            handoff: Handoff = msgspec.convert(given, Handoff)
+            # Some routers turn whole numbers into floats.
+            handoff: Handoff = msgspec.convert(given, Handoff, strict=False)
         except msgspec.ValidationError as error:
             raise InvalidArgument(f"its kv_transfer_params are malformed: {error}") from None
         if not handoff.loan.owners or not all(handoff.loan.owners):

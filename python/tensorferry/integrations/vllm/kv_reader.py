@@ -12,12 +12,13 @@ from ..._sessions.session import Session
 from .._membership import Membership
 from .kv_layout import Part, Piece, find_peers, plan_reads
 from .kv_lender import POOL
-from .kv_messages import Loan, Read
+from .kv_messages import Loan, Owners, Read
 from .kv_tasks import Task
 
 # Seconds to wait for this worker or an owner to join. The library notices a member that is dead or
 # frozen, but would wait for one that is absent.
 _JOIN_WAIT = 1
+_SOURCES_KEPT = 1000
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Reader:
         self._rank = rank
         self._size = size
         self._stream = stream
-        self._sources: dict[tuple[str, ...], _Source] = {}
+        self._sources: dict[Owners, _Source] = {}
 
     def claim(self, loan: Loan) -> Task[None]:
         return self._tell_owners(loan, RemotePool.iclaim)
@@ -92,23 +93,23 @@ class Reader:
             )
 
     def _call(self, loan: Loan, start: Callable[[_Source], Iterator[Future[Any]]]) -> Task[_Source]:
-        peers = tuple(
-            stage[peer]
-            for stage in loan.owners
-            for peer in find_peers(self._rank, self._size, len(stage))
-        )
-        source = self._sources.get(peers)
+        source = self._sources.get(loan.owners)
         if source and source.session is self._membership.current:
             try:
                 yield from _all_of(start(source))
                 return source
             except Aborted:  # The handles are stale if either end has joined again.
                 pass
-        source = yield from self._open(peers)
+        source = yield from self._open(loan.owners)
         yield from _all_of(start(source))
         return source
 
-    def _open(self, peers: tuple[str, ...]) -> Task[_Source]:
+    def _open(self, owners: Owners) -> Task[_Source]:
+        peers = [
+            stage[peer]
+            for stage in owners
+            for peer in find_peers(self._rank, self._size, len(stage))
+        ]
         deadline = time.monotonic() + _JOIN_WAIT
         while (session := self._membership.current) is None:
             if time.monotonic() > deadline:
@@ -118,9 +119,9 @@ class Reader:
         timeout = None if members.issuperset(peers) else _JOIN_WAIT
         pools = yield from _all_of(session.iopen(POOL, peer, timeout=timeout) for peer in peers)
         source = _Source(session, dict(zip(peers, pools, strict=True)))
-        self._sources = {
-            names: kept for names, kept in self._sources.items() if members.issuperset(names)
-        } | {peers: source}
+        # The library would wait for an owner that departed long ago, so its handles must go.
+        live = [each for each in self._sources.items() if members.issuperset(each[1].pools)]
+        self._sources = dict(live[-_SOURCES_KEPT:]) | {owners: source}
         return source
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import torch
 from vllm.distributed.kv_transfer.kv_connector.utils import clip_ssm_state_blocks
 from vllm.logger import init_logger
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
@@ -15,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from ..._errors import InvalidArgument
 from ..._sessions.pool import make_ticket
 from .kv_format import check_format
-from .kv_messages import PROTOCOL, BlockRun, Handoff, Identity, Loan, Orders, Read
+from .kv_messages import PROTOCOL, BlockRun, Handoff, Identity, Loan, Orders, Owners, Read
 
 logger = init_logger("vllm.tensorferry")
 
@@ -28,7 +29,6 @@ class _Load:
 
     handoff: Handoff | None = None
     refusal: InvalidArgument | None = None
-    prompt_matches: bool | None = None
     computed: int = 0
     """Tokens from this server's own prefix cache."""
     started: bool = False
@@ -48,11 +48,11 @@ class KvScheduler:
         )
         # Decode computes these last tokens of the prompt itself, so prefill stops before them.
         self._tail = max(0 if self._has_history else 1, config.num_reprefillable_tokens)
-        self._owners: list[list[str]] = []
+        self._owners: Owners = ()
         self._format: dict[str, str] = {}
         self._loads: dict[str, _Load] = {}
-        self._readers: collections.Counter[str] = collections.Counter()  # By ticket.
-        self._released: collections.OrderedDict[str, None] = collections.OrderedDict()
+        self._readers: collections.Counter[Loan] = collections.Counter()
+        self._released: collections.OrderedDict[Loan, None] = collections.OrderedDict()
         self.null_block = 0
         self.orders = Orders()
 
@@ -61,11 +61,9 @@ class KvScheduler:
         stages = collections.defaultdict(list)
         for stage, rank in sorted(workers):
             stages[stage].append(workers[stage, rank].name)
-        self._owners = list(stages.values())
-        formats = [worker.cache_format for worker in workers.values()]
-        self._format = {
-            name: ", ".join(sorted({each[name] for each in formats})) for name in formats[0]
-        }
+        self._owners = tuple(map(tuple, stages.values()))
+        backends = sorted({name for worker in workers.values() for name in worker.backends})
+        self._format = workers[0, 0].cache_format | {"attention back end": ", ".join(backends)}
 
     def take_orders(self) -> Orders:
         orders, self.orders = self.orders, Orders()
@@ -143,16 +141,29 @@ class KvScheduler:
             check_format(load.handoff.cache_format, self._format)
         except InvalidArgument as refusal:
             load.refusal = refusal
-        if load.handoff:
-            ticket = load.handoff.loan.ticket
-            # With n > 1, several requests share a ticket. A late one has the prefix cache.
-            if ticket in self._released and not load.refusal:
+        if handoff := load.handoff:
+            if not load.refusal and self._is_for_another(request, handoff):
                 return
-            if not self._readers[ticket]:
+            if not self._readers[handoff.loan]:
                 # The claim keeps the lease alive however long the request waits for its turn.
-                self.orders.claim.append(load.handoff.loan)
-            self._readers[ticket] += 1
+                self.orders.claim.append(handoff.loan)
+            self._readers[handoff.loan] += 1
         self._loads[request.request_id] = load
+
+    def _is_for_another(self, request: Any, handoff: Handoff) -> bool:
+        """All the samples and prompts of one API call get the parameters of one of them."""
+        if handoff.loan in self._released:  # A late sample finds the prompt in the prefix cache.
+            return True
+        # vLLM reports a call that it has rejected as a request with a made-up prompt.
+        if request.abort_immediately or handoff.prompt_digest == _digest(
+            request, handoff.token_count
+        ):
+            return False
+        logger.warning(
+            "Request %s is computed here, since prefill had another prompt or adapter",
+            request.request_id,
+        )
+        return True
 
     def count_tokens(self, request: Any, computed: int) -> int:
         """How many tokens to load after the `computed` ones."""
@@ -162,21 +173,8 @@ class KvScheduler:
         load.computed = computed
         end: int = request.num_prompt_tokens - self._tail
         if load.handoff and not load.refusal:
-            if not self._is_same_prompt(request, load, load.handoff):
-                return 0
             end = min(end, load.handoff.token_count)
         return max(0, end - computed)
-
-    def _is_same_prompt(self, request: Any, load: _Load, handoff: Handoff) -> bool:
-        """A router gives every prompt of a batch the parameters of one."""
-        if load.prompt_matches is None:
-            load.prompt_matches = handoff.prompt_digest == _digest(request, handoff.token_count)
-            if not load.prompt_matches:
-                logger.warning(
-                    "Request %s is computed here, since prefill had another prompt or adapter",
-                    request.request_id,
-                )
-        return load.prompt_matches
 
     def start_load(self, request: Any, blocks: Any, count: int) -> None:
         load = self._loads.get(request.request_id)
@@ -228,16 +226,18 @@ class KvScheduler:
             if load is None or load.handoff is None:
                 continue
             loan = load.handoff.loan
-            self._readers[loan.ticket] -= 1
-            if not self._readers[loan.ticket]:
-                del self._readers[loan.ticket]
+            self._readers[loan] -= 1
+            if not self._readers[loan]:
+                del self._readers[loan]
                 self.orders.release.append(loan)
-                self._released[loan.ticket] = None
+                self._released[loan] = None
                 if len(self._released) > _RELEASES_REMEMBERED:
                     self._released.popitem(last=False)
 
 
 def _digest(request: Any, count: int) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else None
-    prompt = msgspec.msgpack.encode((adapter, request.all_token_ids[: max(count, 0)]))
-    return hashlib.sha256(prompt).hexdigest()
+    digest = hashlib.sha256(msgspec.msgpack.encode((adapter, request.all_token_ids[:count])))
+    if request.prompt_embeds is not None:  # Its token ids are zeros.
+        digest.update(request.prompt_embeds[:count].contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()
