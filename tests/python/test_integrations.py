@@ -70,3 +70,20 @@ def test_a_first_open_fails_if_the_owner_is_frozen_with_its_master(programs, fre
                 session.open("kv", "a/0", timeout=120)
         finally:
             owner.kill()
+
+
+def test_a_child_forked_after_the_import_can_start_a_worker(programs):
+    """On GPUs, vLLM loads its plug-ins and then forks its workers."""
+    said = programs.run("""
+        import os, tensorferry.integrations.vllm
+        ferry.make_ticket()
+        if os.fork():
+            raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+        with ferry.Master("127.0.0.1:0") as master, ferry.Worker("a/0", master.address) as a:
+            with ferry.Worker("b/0", master.address) as b:
+                sender, receiver = a.join("test"), b.join("test")
+                sent = sender.isend("x", bytes(1 << 20), to="b/0")
+                print(*receiver.recv("x", source="a/0").shape)
+                sent.wait()
+    """)
+    assert int(said) == 1 << 20

@@ -68,6 +68,16 @@ def test_it_brings_the_command(venv):
     assert [row["verified"] for row in rows] == [True, True]
 
 
+@pytest.mark.parametrize("group", ["verl.plugins", "vllm.general_plugins"])
+def test_it_has_the_modules_of_its_entry_points(venv, group):
+    program = f"""
+import importlib.metadata, importlib.util
+(entry,) = importlib.metadata.entry_points(group={group!r})
+assert importlib.util.find_spec(entry.module)
+"""
+    subprocess.run([venv / "bin/python", "-c", program], env=CLEAN, cwd="/", check=True)
+
+
 def test_it_takes_a_clusters_own_ucx(venv):
     own = next(ROOT.glob("build/ucx-*/only-ucx"), None)
     if own is None:
