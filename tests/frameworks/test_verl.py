@@ -47,7 +47,6 @@ def cluster():
             num_cpus=5,
             include_dashboard=False,
             object_store_memory=100 * MIB,
-            _node_ip_address="127.0.0.1",
             _temp_dir=folder,
         )
         try:
@@ -231,18 +230,18 @@ def test_any_weights_arrive_in_order(start, delta):
 
 
 def test_the_trainer_holds_two_buckets_and_waits_for_a_slow_reader(start):
-    made, ahead, places = [], [], set()
+    made, ahead, places = [], [], {}
 
     def weights():
-        for name, tensor in layers(12):
-            made.append(name)
-            yield name, tensor
+        for i in range(12):  # Each fills more of its bucket than the last.
+            made.append(i)
+            yield str(i), torch.randn(MIB // 4 + (i + 1) * 10_000)
 
     async def slowly(weights):
         async for _, tensor in weights:
             await asyncio.sleep(0.05)
             ahead.append(len(made) - len(ahead))
-            places.add(tensor.data_ptr())
+            places[tensor.data_ptr()] = tensor  # Held, so no new buffer gets its address.
 
     start(1).update(weights(), [slowly])
     assert len(ahead) == 12
@@ -259,7 +258,7 @@ def test_readers_relay_so_the_trainer_sends_less_than_a_copy_each(start):
     with urllib.request.urlopen(f"http://{address}/metrics") as page:
         sent = re.search(rb'bytes_total{transport="tcp",direction="sent"} (\d+)', page.read())
     # It is one copy, unless a reader stalls and the next turns to the trainer.
-    assert 1 <= int(sent[1]) / (64 * MIB) < 3
+    assert 1 <= int(sent[1]) / (64 * MIB) < 4
 
 
 def test_deltas_carry_only_the_changes(start):

@@ -17,8 +17,9 @@ Index = list[Any]
 class Buffers:
     """Two buffers that take turns, so that one is filled while the other is used."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, bucket_size: int) -> None:
         self._device = device
+        self.bucket_size = bucket_size
         self._buffers: list[torch.Tensor] = []
 
     def take(self, size: int) -> torch.Tensor:
@@ -27,15 +28,14 @@ class Buffers:
             self._buffers.reverse()
         else:
             del self._buffers[:-1]
-            self._buffers.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+            # PyTorch would keep each outgrown buffer, on a GPU that the inference server needs.
+            capacity = max(size, self.bucket_size)
+            self._buffers.append(torch.empty(capacity, dtype=torch.uint8, device=self._device))
         return self._buffers[-1][:size]
 
 
 def pack(
-    weights: Iterable[tuple[str, torch.Tensor]],
-    buffers: Buffers,
-    bucket_size: int,
-    float32_as: torch.dtype,
+    weights: Iterable[tuple[str, torch.Tensor]], buffers: Buffers, float32_as: torch.dtype
 ) -> Iterator[tuple[Index, torch.Tensor]]:
     """A tensor that is larger than a bucket goes alone. Each is copied before the next is made."""
     index: Index = []
@@ -50,7 +50,7 @@ def pack(
             yield index, bucket[:used]
             index = []
         if not index:
-            bucket, used = buffers.take(max(bucket_size, padded)), 0
+            bucket, used = buffers.take(max(buffers.bucket_size, padded)), 0
         entry = name, str(dtype).removeprefix("torch."), list(weight.shape), used
         _view(bucket, *entry[1:]).copy_(weight.detach())
         if padded > size:

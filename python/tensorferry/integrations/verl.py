@@ -7,7 +7,6 @@ last header ends the update. All messages of an update have its number as their 
 
 import asyncio
 import collections
-import contextlib
 import itertools
 import math
 import secrets
@@ -21,21 +20,19 @@ from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegist
 
 from .._cluster.worker import Worker
 from .._cluster.worker_options import WorkerOptions
-from .._common.arguments import Timeout
-from .._errors import Aborted, Error, FailedPrecondition, InvalidArgument, StillPending, Unavailable
+from .._errors import Aborted, Error, FailedPrecondition, InvalidArgument, Unavailable
 from .._sessions.future import Future
 from .._sessions.publication import Publication
 from .._sessions.session import Session
-from ._buckets import Buffers, Index, pack, unpack
+from ._buckets import Buffers, pack, unpack
 from ._membership import Membership, has_stopped
 from ._own_master import OwnMaster, with_token
 from ._settings import Settings
+from ._verl_readers import Readers
 
 __all__ = ["TensorferryCheckpointEngine"]
 
 _REJOIN = 30.0  # Seconds for which an update waits for a worker to be in its session again.
-_NEWS = 5.0  # Seconds for which the source waits to hear that a reader is back.
-_PROBE = 1.0  # Seconds between checks of whether a silent reader has given up.
 _POLL = 0.05
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -133,7 +130,8 @@ class TensorferryCheckpointEngine(CheckpointEngine):
         self._update = source["update"]
 
     def finalize(self) -> None:
-        """The links stay for the next update, and the buckets have already been freed."""
+        """Gives back the buckets' memory, since verl now restores the KV cache on the same GPU."""
+        torch.cuda.empty_cache()
 
     async def send_weights(
         self, weights: Weights, global_steps: int | None = None
@@ -151,7 +149,7 @@ class TensorferryCheckpointEngine(CheckpointEngine):
         """Each tensor is valid until the next is asked for, as with verl's own engines."""
         session, source, update = self._session(), self._source, self._update
         patience = 2 * session._worker._timeout  # The source may first wait out another reader.
-        buffers = Buffers(self._device)
+        buffers = Buffers(self._device, self._bucket_size)
         arrived: Iterable[tuple[str, torch.Tensor]] = ()
         transfer, received = None, 0
         # Nothing is sent to this. It fails with the source, whose master a fetch would wait for.
@@ -221,8 +219,8 @@ class TensorferryCheckpointEngine(CheckpointEngine):
 
     def _send(self, weights: Weights) -> dict[str, float]:
         began, size = time.monotonic(), 0
-        readers = _Readers(self._session(), self._readers, self._update)
-        buckets = pack(weights, Buffers(self._device), self._bucket_size, self._dtype)
+        readers = Readers(self._session(), self._readers, self._update)
+        buckets = pack(weights, Buffers(self._device, self._bucket_size), self._dtype)
         try:
             for number, (index, bucket) in enumerate(buckets):
                 size += len(bucket)
@@ -269,74 +267,6 @@ class TensorferryCheckpointEngine(CheckpointEngine):
             bucket = torch.empty(size, dtype=torch.uint8, device="cpu")
         out = {"bytes": bucket}
         return bucket, session.ifetch(f"bucket-{number}", version=update, out=out, serve=True)
-
-
-class _Readers:
-    """The source's side of one update. A reader that fails is left out, and the others go on."""
-
-    def __init__(self, session: Session, names: list[str], update: int) -> None:
-        self.session = session
-        self.errors: list[Exception] = []
-        self._names, self._update = names, update
-        self._broadcast: Future[None] | None = None
-        deadline = time.monotonic() + _NEWS  # Until then, transfers with it would fail at once.
-        while not set(names) <= set(session.members()) and time.monotonic() < deadline:
-            time.sleep(_POLL)
-
-    def broadcast(self, index: Index, bucket: torch.Tensor) -> None:
-        """The bucket is in use until the next call returns."""
-        self._announce({"index": index, "size": len(bucket), "delta": False})
-        if self._names:
-            self._broadcast = self.session.ibroadcast(
-                "bucket", bucket, self._names, step=self._update
-            )
-
-    def publish(self, number: int, index: Index, bucket: torch.Tensor) -> None:
-        self.session.publish(f"bucket-{number}", {"bytes": bucket}, version=self._update, keep=1)
-        self._announce({"index": index, "size": len(bucket), "delta": True})
-
-    def finish(self) -> list[int]:
-        """How many bytes each reader has received."""
-        return self._announce({"end": True})
-
-    def fail(self, error: Exception) -> None:
-        if self._broadcast:  # Aborting it would hide the cause from the readers.
-            self._broadcast.exception()
-        for sent in self._send({"error": f"{type(error).__name__}: {error}"}, timeout=5):
-            sent.exception()
-
-    def _send(self, header: dict[str, Any], timeout: Timeout = None) -> list[Future[None]]:
-        return [
-            self.session.isend("header", header, name, step=self._update, timeout=timeout)
-            for name in self._names
-        ]
-
-    def _announce(self, header: dict[str, Any]) -> list[int]:
-        """Waits until every reader is ready, since only those with a receive posted relay."""
-        sends = self._send(header)
-        answers = [self.session.irecv("ready", name, step=self._update) for name in self._names]
-        if self._broadcast and (error := self._broadcast.exception()):
-            self.errors.append(error)
-        self._broadcast = None
-        ready = {}
-        for name, sent, answer in zip(self._names, sends, answers, strict=True):
-            try:
-                ready[name] = self._answer(name, sent, answer)
-            except Error as error:
-                self.errors.append(error)
-        self._names = list(ready)
-        return list(ready.values())
-
-    def _answer(self, name: str, sent: Future[None], answer: Future[int]) -> int:
-        """A reader that gives up may be unable to say so, but it refuses further messages."""
-        while True:
-            if (refusal := sent.exception()) and not answer.done():
-                answer.cancel()
-                answer.exception()
-                raise refusal
-            with contextlib.suppress(StillPending):
-                return answer.wait(_PROBE)
-            sent = self.session.isend("probe", None, name, step=self._update)
 
 
 CheckpointEngineRegistry.register("tensorferry")(TensorferryCheckpointEngine)
