@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -293,10 +294,11 @@ class OtherHost:
         hosts = Path("/etc/hosts").read_text()
         (folder / "here").write_text(f"{hosts}\n{self.THERE} {self.NAME}\n")
         (folder / "there").write_text(f"{hosts}\n127.0.1.1 {self.NAME}\n")
+        folder = shlex.quote(str(folder))
         set_up = f"""set -e; echo; read -r _
             mount -t sysfs none /sys; mount --bind {folder}/there /etc/hosts; hostname {self.NAME}
             ip link set lo up; {self._link("there", self.THERE)}
-            exec {sys.executable} {PROGRAMS}/peer.py"""
+            exec {shlex.join([sys.executable, str(PROGRAMS / "peer.py")])}"""
         self.process = stack.enter_context(
             subprocess.Popen(
                 ["unshare", "--net", "--mount", "--uts", "sh", "-c", set_up],

@@ -85,7 +85,8 @@ class TensorferryTransport(CheckpointTransport):
         """Offers a snapshot until `disallow_checkpoint`. It waits for no healer."""
         self.disallow_checkpoint()
         deadline = time.monotonic() + timeout.total_seconds()
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        uses_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        if uses_gpu:
             torch.cuda.synchronize()  # The optimizer ran on another stream than torchft's.
         worker = self._offer.enter_context(
             self._worker("source", self._master.address, self._master.options, _left(deadline))
@@ -102,6 +103,8 @@ class TensorferryTransport(CheckpointTransport):
             _quietly(session.publish, _NAME, [None, str(error)], timeout=_left(deadline))
             raise
         self._offer.callback(lambda: offer.retire(_left(deadline)))
+        if uses_gpu:  # The snapshot's copy is only queued, and training's stream does not wait.
+            torch.cuda.current_stream().synchronize()
 
     def disallow_checkpoint(self) -> None:
         """Refuses new healers. Those that are reading may go on until the send's timeout."""
