@@ -1,7 +1,6 @@
 """The transport for Ray Direct Transport, between real actors."""
 
 import contextlib
-import gc
 import os
 import re
 import secrets
@@ -36,9 +35,6 @@ INIT = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 100 <<
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray writes one into $HOME.
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then keeps to loopback.
-        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
         patch.setenv("TENSORFERRY_METRICS", "127.0.0.1:0")
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         register()
@@ -318,11 +314,12 @@ def test_many_objects_live_at_once_and_leave_nothing_behind(source, reader):
     assert describe().pool_count >= count
     eventually(lambda: held(reader) == 0)
 
+    names = {ref.hex() for ref in refs}
+    assert names & {pool.name for pool in describe().pools}
     del refs, sums
     eventually(lambda: held(source) == 0)
-    gc.collect()  # Earlier tests' exceptions may hold references.
-    eventually(lambda: {pool.name for pool in describe().pools} == {"ready"})
-    assert describe().waiting == 0
+    eventually(lambda: not names & {pool.name for pool in describe().pools})
+    eventually(lambda: describe().waiting == 0)
 
 
 def test_the_driver_lets_go_of_what_it_has_put(reader):

@@ -84,6 +84,9 @@ class Transport(TensorTransportManager):
             devices,
         )
         if any(tensor.numel() for tensor in rdt_object):
+            # A method that has returned has left its `with torch.cuda.stream(...)`.
+            for gpu in {tensor.device for tensor in rdt_object if tensor.is_cuda}:
+                torch.cuda.synchronize(gpu)
             self._endpoint.offer(obj_id, rdt_object)
             metadata.source = Source(self._endpoint.name, self._endpoint.master, _this_process())
         return metadata
