@@ -118,6 +118,8 @@ def test_a_trainer_freezes_and_goes_on(server, route):
             trainer.send_until(route)
             trainer.send_signal(signal.SIGSTOP)
             assert served(server) == expected(old)
+            if route == "update_weights":  # As if the trainer had frozen just before its pause.
+                server.call("/pause?mode=keep", {})
 
             trainer.send_signal(signal.SIGCONT)
             trainer.go_on()
@@ -159,6 +161,21 @@ def test_a_fetch_in_the_pause_fails_part_way(server, tmp_path, number, ranks):
         flag.unlink()
         eventually(lambda: refuses(server))
         send_model(server, seed=30)
+
+
+def test_a_server_is_ready_after_an_update_that_wrote_nothing(server):
+    old = send_model(server, seed=31)
+    client = HTTPVLLMWeightSyncClient(server.url)
+    update = client.update_weights
+    client.update_weights = lambda info: update(info | {"version": -1})
+    with (
+        engine_for(client, make_model(seed=32, **SIZES)) as engine,
+        pytest.raises(ferry.Error, match="not receiving that update"),
+    ):
+        engine.send_weights()
+    assert served(server) == expected(old)
+    answer = server.call("/collective_rpc", {"method": "has_incomplete_weight_update"})
+    assert list(map(str, answer["results"])) == ["False", "False"]
 
 
 @full

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from random_models import make_model, save_model
+from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient
 from vllm_servers import Refused
 from weight_trainers import SIZES, engine_for, expected, served, start_server
 
@@ -107,6 +108,20 @@ def test_data_parallel_ranks_in_bfloat16(tmp_path):
             engine.send_weights()
             assert checksums() != loaded
             assert max(engine.bytes_received.values()) < half / 50
+
+        # Only the first of the two ranks takes this update.
+        client = HTTPVLLMWeightSyncClient(server.url)
+        update = client.update_weights
+        client.update_weights = lambda info: update([info, info | {"version": -1}])
+        with engine_for(client, make_model(seed=1, **SIZES)) as engine:
+            with pytest.raises(ferry.Error, match="not receiving that update"):
+                engine.send_weights()
+            with pytest.raises(Refused, match="paused"):
+                served(server)
+            client.update_weights = update
+            engine.send_weights()
+        assert checksums() == loaded
+        assert served(server)
 
 
 @pytest.mark.parametrize("client", ["llm", "ray_llm", "ray_async_llm"])

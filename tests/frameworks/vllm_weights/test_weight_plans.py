@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.distributed.weight_transfer import ParamMeta, Replicate, Shard, WeightSource
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.model_loader.reload.direct import (
     record_checkpoint_layout,
     track_loaded_params,
@@ -84,6 +85,15 @@ def test_planning_changes_nothing():
     with pytest.raises(ferry.InvalidArgument, match="no tensor for packed"):
         make_plan(model, CONFIG, lacking)
     assert_same(model, weights)
+
+
+def test_without_a_plan_tensors_are_rounded_unless_the_model_has_a_wider_one():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False, dtype=torch.bfloat16))
+    set_default_quant_scales(model[0], register_buffer=True)
+    metadata = metadata_of({"0.weight": torch.zeros(2, 2)})
+    assert make_plan(model, CONFIG, metadata).unplanned["0.weight"].dtype == torch.bfloat16
+    model[0].register_buffer("router_bias", torch.zeros(2))
+    assert make_plan(model, CONFIG, metadata).unplanned["0.weight"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("staging_limit", [0, 1 << 20])

@@ -58,7 +58,6 @@ def main(kind, folder):
         check(LLMWeightSyncClient(llm), llm.tokens)
         return
     os.environ["PYTHONPATH"] += f":{os.path.dirname(__file__)}"
-    os.environ["RAY_AUTH_TOKEN"] = uuid.uuid4().hex  # Or Ray writes one into $HOME.
     os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # CUDA_VISIBLE_DEVICES must stay.
     ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
     try:

@@ -60,10 +60,10 @@ class _Connection:
                 self.plan = plan = make_plan(engine.model, engine.model_config, metadata)
             self.exact = [place for place, meta in enumerate(metadata) if meta.name in plan.exact]
             # They stay from one update to the next, and so get deltas.
+            copied = plan.unplanned if plan.unplanned_bytes <= request.staging_limit else {}
             self.copies = {
                 name: torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
-                for name, meta in plan.unplanned.items()
-                if plan.unplanned_bytes <= request.staging_limit
+                for name, meta in copied.items()
             }
         except BaseException:
             self.membership.close()
@@ -96,12 +96,17 @@ class TensorferryWeightEngine(WeightTransferEngine):
                 self._begin(request)
             case "abandon":
                 self._incoming_of(request).discard()
-            case "check":
+            case "check_old" | "check_new":
                 self._check_complete()
-            case "end":
+                if self._incoming_of(request).applied != (request.action == "check_new"):
+                    raise FailedPrecondition(f"{request.action}: this rank has the other version")
+            case "invalidate":
                 self._incoming_of(request)
+                self._set_incomplete(True)
+            case "end":
+                # It stays known: a trainer that was only frozen may yet pause, and must undo that.
+                self._incoming_of(request).end()
                 self._paused = request.paused
-                self._drop_incoming()
             case "leave":
                 if self._connection and self._connection.name == request.session:
                     self.shutdown()
@@ -166,12 +171,11 @@ class TensorferryWeightEngine(WeightTransferEngine):
         """Only the HTTP server can end a pause, so this rank calls it as the trainer would."""
         with contextlib.suppress(StillPending):
             incoming.trainer_lost.exception(request.timeout)
-        if self._incoming is not incoming:
+        if incoming.has_ended:
             return
         _logger.warning("The trainer was lost during a weight update, which this server now ends")
         try:
-            server = control_of(HTTPVLLMWeightSyncClient(request.url, request.timeout))
-            server.recover(request, lambda: incoming.applied)
+            control_of(HTTPVLLMWeightSyncClient(request.url, request.timeout)).recover(request)
         except Exception as error:
             _logger.error("The weight update could not be ended at %s: %s", request.url, error)
 
@@ -190,8 +194,7 @@ class TensorferryWeightEngine(WeightTransferEngine):
     def _drop_incoming(self) -> None:
         incoming, self._incoming = self._incoming, None
         if incoming:
-            incoming.discard()
-            incoming.trainer_lost.cancel()
+            incoming.end()
 
     def _on_all_ranks(self, call: Callable[[], None]) -> None:
         """Fails on every rank of this engine if it fails on any, with that rank's reason."""

@@ -19,6 +19,8 @@ from .weight_checks import check_plan, target_of
 from .weight_protocol import published_dtype
 
 _logger = init_logger("vllm.tensorferry")
+# Every attention layer has these float32 buffers, which no checkpoint fills directly.
+_ATTENTION_SCALES = ("._q_scale", "._k_scale", "._v_scale", "._prob_scale")
 
 
 @dataclass
@@ -44,7 +46,9 @@ def make_plan(model: Any, model_config: Any, metadata: list[ParamMeta]) -> Plan:
     plan, dtype = Plan(), model_config.dtype
     tensors = dict(loadable_tensors(model))
     has_wider = any(
-        each.is_floating_point() and each.itemsize > dtype.itemsize for each in tensors.values()
+        each.is_floating_point() and each.itemsize > dtype.itemsize
+        for name, each in tensors.items()
+        if not name.endswith(_ATTENTION_SCALES)
     )
     rounded = [ParamMeta(m.name, published_dtype(m.dtype, dtype), m.shape) for m in metadata]
     # vLLM warns of each cast that it traces. Quantized loaders may depend on their scales' dtypes.

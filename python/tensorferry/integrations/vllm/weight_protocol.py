@@ -25,7 +25,9 @@ APPLIED = "applied"
 # `cast=True` converts among these and the float8 dtypes.
 ORDINARY_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-Action = Literal["prefetch", "begin", "abandon", "check", "end", "leave"]
+Action = Literal[
+    "prefetch", "begin", "abandon", "check_old", "check_new", "invalidate", "end", "leave"
+]
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Calls and pauses a vLLM server, by way of one of vLLM's weight sync clients."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,6 +14,9 @@ from vllm.distributed.weight_transfer import (
 
 from ..._errors import FailedPrecondition, Unavailable
 from .weight_protocol import Action, Request, UpdateInfo
+
+# As in vLLM's own pause. A KV connector may keep blocks of the old weights elsewhere.
+_RESET_ALL = {"reset_running_requests": True, "reset_connector": True}
 
 
 class Server:
@@ -52,18 +55,30 @@ class Server:
         self.client.finish_weight_update(request.label)
         self._end(request)
 
-    def recover(self, request: Request, is_written: Callable[[], bool]) -> None:
-        """Ends an update from any point. The server goes on, unless its model is incomplete."""
+    def recover(self, request: Request) -> None:
+        """Ends an update from any point. The server goes on if all its ranks have one version."""
         self.tell(request, "abandon")
-        with contextlib.suppress(Exception):  # vLLM refuses if no update is open.
-            self.client.finish_weight_update(request.label if is_written() else None)
-        try:
-            self.tell(request, "check")
-        except Exception:
+        is_old = self._passes(request, "check_old")
+        is_new = not is_old and self._passes(request, "check_new")
+        if not (is_old or is_new):  # Data-parallel ranks may each be whole, and still differ.
+            self.tell(request, "invalidate")
+        # After a failed update, vLLM reports that it is not ready until it has finished one.
+        with contextlib.suppress(Exception):  # One may still be open.
+            self.client.start_weight_update()
+        with contextlib.suppress(Exception):  # An incomplete rank refuses.
+            self.client.finish_weight_update(request.label if is_new else None)
+        if is_old or is_new:
+            self._end(request)
+        else:
             self.pause("abort")  # Requests then fail, rather than wait.
             self.tell(request, "end")
-        else:
-            self._end(request)
+
+    def _passes(self, request: Request, check: Action) -> bool:
+        try:
+            self.tell(request, check)
+        except Exception:
+            return False
+        return True
 
     def _end(self, request: Request) -> None:
         if request.paused:
@@ -102,10 +117,11 @@ class _RayServer(Server):
         self._call("pause_generation", mode=mode)
 
     def resume(self) -> None:
-        self._call("reset_prefix_cache", unless="pause_generation")
+        self._call("reset_prefix_cache", unless="pause_generation", **_RESET_ALL)
+        self._call("reset_encoder_cache", unless="pause_generation")
         self._call("resume_generation")
 
-    def _call(self, method: str, unless: str = "", **options: str) -> list[Any]:
+    def _call(self, method: str, unless: str = "", **options: Any) -> list[Any]:
         import ray
 
         actors = [
@@ -123,7 +139,8 @@ class _LocalServer(Server):
         return False
 
     def resume(self) -> None:
-        self.client.llm.reset_prefix_cache(reset_running_requests=True)
+        self.client.llm.reset_prefix_cache(**_RESET_ALL)
+        self.client.llm.reset_encoder_cache()
 
 
 def control_of(client: Any) -> Server:

@@ -30,6 +30,7 @@ class IncomingVersion:
     ) -> None:
         self.request = request
         self.applied = False
+        self.has_ended = False
         self.bytes_received = 0
         self._session, self._plan, self._copies = session, plan, copies
         self._trainer = f"{request.session}/0"
@@ -97,6 +98,11 @@ class IncomingVersion:
         self._discarded = True
         if self._prefetch is not None:
             self._prefetch.discard()
+
+    def end(self) -> None:
+        self.has_ended = True
+        self.discard()
+        self.trainer_lost.cancel()
 
     def _is_streamed(self) -> bool:
         return bool(self._plan.unplanned) and not self._copies

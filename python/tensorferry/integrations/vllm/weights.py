@@ -193,7 +193,6 @@ class TensorferryTrainerEngine(TrainerWeightTransferEngine):
     def _apply(self, label: str) -> dict[str, int]:
         """All servers end each step before any begins the next."""
         self._request = replace(self._request, label=label)
-        written: set[int] = set()
 
         def begin(server: Server, request: Request) -> None:
             if not request.paused and not server.is_paused():
@@ -205,22 +204,12 @@ class TensorferryTrainerEngine(TrainerWeightTransferEngine):
             if request.paused:
                 server.pause(self._info.pause_mode)
 
-        def write(server: Server, request: Request) -> None:
-            server.write(request)
-            written.add(request.server)
-
-        def finish(server: Server, request: Request) -> None:
-            server.finish(request)
-
-        def recover(server: Server, request: Request) -> None:
-            server.recover(request, lambda: request.server in written)
-
         try:
-            for step in begin, pause, write, finish:
+            for step in begin, pause, Server.write, Server.finish:
                 self._on_servers(step)
         except BaseException:
             try:
-                self._on_servers(recover)
+                self._on_servers(Server.recover)
             except Exception as error:
                 logger.warning("a failed weight update could not be ended: %s", error)
             raise
