@@ -536,7 +536,7 @@ def test_the_master_admits_only_those_with_its_token(pair):
     address, token = ray.get(master_actor().locate.remote(), timeout=LONG)
     assert len(token) == 64
     assert describe().workers
-    with pytest.raises(ferry.Error), ferry.Client(address, timeout=2) as stranger:
+    with pytest.raises(ferry.Error, match="token"), ferry.Client(address, timeout=60) as stranger:
         stranger.describe()
 
 
@@ -612,6 +612,7 @@ def test_the_variables_choose_the_master_and_the_transport(patient_master):
         ray.get(ref, timeout=LONG)
 
 
+@pytest.mark.full  # The reader must begin within 3 s, which a loaded machine may miss.
 def test_ray_aborts_a_transfer_and_kills_nobody(patient_master, monkeypatch):
     _, source, reader = patient_master
     ref = made(source, lambda: torch.ones(3))

@@ -261,7 +261,7 @@ def test_a_random_token_guards_the_master_and_stays_out_of_the_log(pair, caplog)
     token, address = source.metadata().removeprefix("tensorferry://").split("@")
     with ferry.Client(address, token=token) as client:
         client.describe()
-    with ferry.Client(address, timeout=1) as client, pytest.raises(ferry.Error):
+    with ferry.Client(address, timeout=60) as client, pytest.raises(ferry.Error, match="token"):
         client.describe()
     with caplog.at_level(logging.INFO):
         _ManagerLogger(unittest.mock.Mock(), "a", 0).info(f"with {source.metadata()!r}")

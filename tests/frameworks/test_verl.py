@@ -390,7 +390,10 @@ def test_its_own_master_needs_the_random_token(start):
     metadata = start(0).source.prepare()
     with ferry.Client(metadata["master"], token=metadata["token"]) as client:
         assert len(client.describe().workers) == 1
-    with ferry.Client(metadata["master"], timeout=1) as client, pytest.raises(ferry.Error):
+    with (
+        ferry.Client(metadata["master"], timeout=60) as client,
+        pytest.raises(ferry.Error, match="token"),
+    ):
         client.describe()
 
 

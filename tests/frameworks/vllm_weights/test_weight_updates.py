@@ -178,7 +178,7 @@ def test_the_trainers_own_master_needs_its_token(server):
     with engine_for(server, make_model(**SIZES), port=port) as engine:
         engine.send_weights()
         with pytest.raises(ferry.Error, match="token"):
-            ferry.Client(f"127.0.0.1:{port}", timeout=3).list_devices()
+            ferry.Client(f"127.0.0.1:{port}", timeout=60).list_devices()
         assert engine._request.token not in server.log.read_text()
 
 
