@@ -1,4 +1,7 @@
-"""Starts a prefill and a decode server, and prints the figures of some laps. Usage: LAPS"""
+"""Starts a prefill and a decode server, and prints the figures of some laps.
+
+Usage: servers_main [apart] [freeze]    `apart` gives each server its own half of the cores.
+"""
 
 import contextlib
 import json
@@ -6,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +18,22 @@ from vllm_servers import Refused, Server, unused_port
 from waiting import eventually
 
 from ..results import Figures
-from .clocks import CONNECTORS, HAND_OVER, IN_CALLS, LONGEST_CALL, VARIABLE, open_clocks
+from .clocks import CONNECTORS, HAND_OVER, IN_CALLS, LONGEST_CALL, ROLES, VARIABLE, open_clocks
 
+LAPS = 9
 TOKENS = 4096
 # A token's cache takes 128 KiB, as that of Llama 3 8B does.
 MODEL = {"num_hidden_layers": 16, "num_key_value_heads": 8, "head_dim": 128}
 PROMPT = make_prompt(0, TOKENS)
+
+
+@contextlib.contextmanager
+def on_cores_of(role: str) -> Iterator[None]:
+    cores = sorted(os.sched_getaffinity(0))
+    if "apart" in sys.argv:
+        os.sched_setaffinity(0, cores[ROLES.index(role) :: 2])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 def start_server(folder: Path, role: str, *arguments: str) -> Any:
@@ -31,16 +45,17 @@ def start_server(folder: Path, role: str, *arguments: str) -> Any:
         shared | {"kv_connector": "TimedNixl", "kv_buffer_device": "cpu"},
     ]
     config = {"kv_connector": "MultiConnector", "kv_role": role}
-    return Server(
-        folder / "model",
-        folder / f"{role}.log",
-        "--kv-transfer-config="
-        + json.dumps(config | {"kv_connector_extra_config": {"connectors": connectors}}),
-        f"--max-model-len={TOKENS + 32}",
-        f"--kv-cache-memory-bytes={640 << 20}",
-        *arguments,
-        env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(unused_port())},
-    )
+    with on_cores_of(role):
+        return Server(
+            folder / "model",
+            folder / f"{role}.log",
+            "--kv-transfer-config="
+            + json.dumps(config | {"kv_connector_extra_config": {"connectors": connectors}}),
+            f"--max-model-len={TOKENS + 32}",
+            f"--kv-cache-memory-bytes={640 << 20}",
+            *arguments,
+            env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(unused_port())},
+        )
 
 
 def ask(server: Any, via: str, params: dict[str, Any]) -> Any:
@@ -80,7 +95,7 @@ def seconds_to_fail(prefill: Any, decode: Any) -> float:
     return time.perf_counter() - start
 
 
-def measure(folder: Path, count: int) -> list[Figures]:
+def measure(folder: Path) -> list[Figures]:
     os.environ[VARIABLE] = str(folder / "clocks")
     clocks = open_clocks(create=True)
     save_model(folder / "model", **MODEL)
@@ -93,7 +108,7 @@ def measure(folder: Path, count: int) -> list[Figures]:
         laps = [
             hand_over(prefill, decode, "tensorferry", clocks)
             | hand_over(prefill, decode, "nixl", clocks)
-            for _ in range(2 + count)
+            for _ in range(2 + LAPS)
         ][2:]  # The first ones connect, and touch the memory.
 
         def has_recovered() -> Figures | None:
@@ -101,7 +116,7 @@ def measure(folder: Path, count: int) -> list[Figures]:
                 return hand_over(prefill, decode, "tensorferry", clocks)
             return None
 
-        for lap in laps:
+        for lap in laps if "freeze" in sys.argv else ():
             eventually(has_recovered)
             lap["frozen_s"] = seconds_to_fail(prefill, decode)
     return laps
@@ -109,6 +124,8 @@ def measure(folder: Path, count: int) -> list[Figures]:
 
 with tempfile.TemporaryDirectory() as scratch:
     try:
-        print(json.dumps({"results": measure(Path(scratch), int(sys.argv[1]))}))
-    except Refused:
-        sys.exit("".join(log.read_text()[-4000:] for log in Path(scratch).glob("*.log")))
+        print(json.dumps({"results": measure(Path(scratch))}))
+    except Exception:
+        for log in Path(scratch).glob("*.log"):
+            print(log.read_text()[-16000:], file=sys.stderr)
+        raise

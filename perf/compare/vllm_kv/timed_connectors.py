@@ -29,6 +29,11 @@ _OF_A_STEP = (
 )
 
 
+def _via(request: Any) -> Any:
+    """None for the request by which vLLM reports a failed one."""
+    return request.sampling_params.extra_args.get("via")
+
+
 class _Timer:
     """Replaces a connector's methods with timed ones."""
 
@@ -41,10 +46,7 @@ class _Timer:
 
     def _timed(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            if (
-                name in _OF_A_REQUEST
-                and arguments[0].sampling_params.extra_args["via"] != self._via
-            ):
+            if name in _OF_A_REQUEST and _via(arguments[0]) != self._via:
                 return _OF_A_REQUEST[name]
             start = time.perf_counter()
             result = method(*arguments, **options)

@@ -177,7 +177,7 @@ def hand_over(master):
         lenders, readers = list(map(start, sources)), list(map(start, targets))
         loan = Loan(ferry.make_ticket(3600), (tuple(lender.name for lender in lenders),))
         for lender in lenders:
-            lender.lend(Orders(lend={"r": (loan.ticket, [1, 2, 5, 7])}))
+            lender.update_leases(Orders(lend={"r": (loan.ticket, [1, 2, 5, 7])}))
         failed = False
         for reader in readers:
             eventually(lambda r=reader: set(loan.owners[0]) <= set(r._membership.current.members()))
@@ -185,11 +185,12 @@ def hand_over(master):
                 wrong = Loan(ferry.make_ticket(1e-6), (loan.owners[0][:1],))
                 reader.load(Orders(read={"wrong": Read(wrong, index, out_index)}))
                 assert await_results(reader, "failed_recving")
-            reader.load(Orders(claim=[loan], read={"r": Read(loan, index, out_index)}))
+            reader.update_leases(Orders(claim=[loan]))
+            reader.load(Orders(read={"r": Read(loan, index, out_index)}))
             failed |= bool(await_results(reader, "finished_recving").failed_recving)
         assert not any(lender.take_results().finished_sending for lender in lenders)
         for reader in readers:
-            reader.load(Orders(release=[loan]))
+            reader.update_leases(Orders(release=[loan]))
         for lender in lenders:
             await_results(lender, "finished_sending", readers)
             assert lender.stats.is_empty()

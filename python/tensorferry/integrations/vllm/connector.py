@@ -154,10 +154,10 @@ class TensorferryConnector(KVConnectorBase_V1, SupportsHMA):
         return Identity(self._worker.name, cache_format, backends)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
-        """Leases are made here, before the forward pass, since decode may already be waiting."""
+        """Leases are made and released here, before the forward pass, since a peer waits."""
         super().bind_connector_metadata(connector_metadata)
         assert self._worker
-        self._worker.lend(connector_metadata)
+        self._worker.update_leases(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         assert self._worker

@@ -62,19 +62,19 @@ class KvWorker:
     def close(self) -> None:
         self._membership.close()
 
-    def lend(self, orders: Orders) -> None:
+    def update_leases(self, orders: Orders) -> None:
         for request_id, (ticket, blocks) in orders.lend.items():
             self._tasks.start(self._lend(request_id, ticket, blocks))
-
-    def load(self, orders: Orders) -> None:
         for loan in orders.claim:
             self._tasks.start(_ignoring_failure(self._reader.claim(loan)))
+        for loan in orders.release:
+            self._tasks.start(_ignoring_failure(self._reader.release(loan)))
+
+    def load(self, orders: Orders) -> None:
         for request_id, read in orders.read.items():
             self._tasks.start(self._read(request_id, read))
         for request_id in orders.fail:
             self._fail(request_id)
-        for loan in orders.release:
-            self._tasks.start(_ignoring_failure(self._reader.release(loan)))
 
     def take_results(self) -> KVConnectorTransferResults:
         self._tasks.poll()
