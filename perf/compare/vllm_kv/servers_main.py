@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from vllm_servers import Refused, Server, unused_port
 from waiting import eventually
 
 from ..results import Figures
-from .clocks import CONNECTORS, HAND_OVER, IN_CALLS, LONGEST_CALL, ROLES, VARIABLE, open_clocks
+from .clocks import CONNECTORS, HAND_OVER, IN_CALLS, LONGEST_CALL, VARIABLE, open_clocks
 
 LAPS = 9
 TOKENS = 4096
@@ -27,13 +26,12 @@ MODEL = {"num_hidden_layers": 16, "num_key_value_heads": 8, "head_dim": 128}
 PROMPT = make_prompt(0, TOKENS)
 
 
-@contextlib.contextmanager
-def on_cores_of(role: str) -> Iterator[None]:
-    cores = sorted(os.sched_getaffinity(0))
-    if "apart" in sys.argv:
-        os.sched_setaffinity(0, cores[ROLES.index(role) :: 2])
-    yield
-    os.sched_setaffinity(0, cores)
+def pin(server: Any, cores: list[int]) -> None:
+    """Once it has started, since on a CPU NixlConnector pins every engine to the last core."""
+    for thread in Path("/proc").glob("[0-9]*/task/*"):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(int(thread.name)) == server.process.pid:
+                os.sched_setaffinity(int(thread.name), cores)
 
 
 def start_server(folder: Path, role: str, *arguments: str) -> Any:
@@ -45,17 +43,16 @@ def start_server(folder: Path, role: str, *arguments: str) -> Any:
         shared | {"kv_connector": "TimedNixl", "kv_buffer_device": "cpu"},
     ]
     config = {"kv_connector": "MultiConnector", "kv_role": role}
-    with on_cores_of(role):
-        return Server(
-            folder / "model",
-            folder / f"{role}.log",
-            "--kv-transfer-config="
-            + json.dumps(config | {"kv_connector_extra_config": {"connectors": connectors}}),
-            f"--max-model-len={TOKENS + 32}",
-            f"--kv-cache-memory-bytes={640 << 20}",
-            *arguments,
-            env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(unused_port())},
-        )
+    return Server(
+        folder / "model",
+        folder / f"{role}.log",
+        "--kv-transfer-config="
+        + json.dumps(config | {"kv_connector_extra_config": {"connectors": connectors}}),
+        f"--max-model-len={TOKENS + 32}",
+        f"--kv-cache-memory-bytes={640 << 20}",
+        *arguments,
+        env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(unused_port())},
+    )
 
 
 def ask(server: Any, via: str, params: dict[str, Any]) -> Any:
@@ -105,6 +102,10 @@ def measure(folder: Path) -> list[Figures]:
     ):
         prefill.wait_ready()
         decode.wait_ready()
+        if "apart" in sys.argv:
+            cores = sorted(os.sched_getaffinity(0))
+            pin(prefill, cores[::2])
+            pin(decode, cores[1::2])
         laps = [
             hand_over(prefill, decode, "tensorferry", clocks)
             | hand_over(prefill, decode, "nixl", clocks)
