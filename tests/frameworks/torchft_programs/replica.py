@@ -55,12 +55,15 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5], gamma=0.5)
 parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
-names = {"state_dict": state_dict, "load_state_dict": load_state_dict}
+# torchft asks for the state during the forward pass, where FSDP2's `state_dict` would reshard.
+offered = state_dict()
+names = {"state_dict": lambda: offered, "load_state_dict": load_state_dict}
 exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
 manager: torchft.Manager = names["manager"]
 
 deadline = time.monotonic() + 900
 while time.monotonic() < deadline:
+    offered = state_dict()
     manager.start_quorum()
     optimizer.zero_grad()
     batch = torch.randn(16, 33)
