@@ -49,6 +49,14 @@ concurrently() {
   return "$status"
 }
 
+# Replaces this script with a command that has a network with only loopback.
+exec_isolated() {
+  local isolate=(unshare --net --mount)
+  ((EUID == 0)) || isolate+=(--map-root-user)
+  # shellcheck disable=SC2016  # The inner shell expands them.
+  exec "${isolate[@]}" sh -c 'mount -t sysfs none /sys && ip link set lo up && exec "$@"' sh "$@"
+}
+
 # Whether an environment made from environment.yml is active.
 in_conda_environment() { [[ -x ${CONDA_PREFIX:-/nonexistent}/bin/grpc_cpp_plugin ]]; }
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import ray
 import torch
+from doc_pages import blocks_of
 from ray._private import ray_constants
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from ray.experimental import set_target_device_for_ref, set_target_for_ref, wait_tensor_freed
@@ -26,7 +27,6 @@ from waiting import eventually
 import tensorferry as ferry
 from tensorferry.integrations.ray import _master, register
 
-ROOT = Path(__file__).parents[2]
 LONG = 120  # Seconds that only a hang takes.
 LARGE = 64 << 20  # Elements of float32, which take long enough to be interrupted.
 INIT = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 100 << 20}
@@ -150,12 +150,8 @@ def run_script(path, text, *launcher, **variables):
     return done.stdout.decode(), done.stderr.decode()
 
 
-def blocks_of_the_page():
-    return re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/ray.md").read_text())
-
-
 def test_the_page_runs(tmp_path):
-    printed, errors = run_script(tmp_path / "page.py", "".join(blocks_of_the_page()))
+    printed, errors = run_script(tmp_path / "page.py", "".join(blocks_of("ray.md", "python")))
     assert "1048576.0\ntorch.Size([1024, 1024])\n6.0\ntensor(1.)\n" in printed
     assert not re.search("Traceback|cannot join", errors)
 

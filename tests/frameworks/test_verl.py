@@ -10,11 +10,11 @@ import sys
 import tempfile
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import ray
 import torch
+from doc_pages import blocks_of
 from omegaconf import OmegaConf
 from verl.checkpoint_engine import (
     CheckpointEngineManager,
@@ -28,12 +28,11 @@ from waiting import eventually
 
 import tensorferry as ferry
 
-PAGE = Path(__file__).parents[2] / "docs/verl.md"
 MIB = 1 << 20
 
 
 def settings_on_page(block):
-    lines = re.findall(r"```text\n(.*?)```", PAGE.read_text(), re.DOTALL)[block].split()
+    lines = blocks_of("verl.md", "text")[block].split()
     config = OmegaConf.from_dotlist([line.lstrip("+") for line in lines])
     return OmegaConf.to_container(config.actor_rollout_ref.rollout.checkpoint_engine)
 

@@ -35,7 +35,7 @@ class Settings:
         options = {name: value for name, value in given.items() if name in _WORKER_OPTIONS}
         if isinstance(options.get("tls"), Mapping):
             options["tls"] = Tls(**options["tls"])
-        master = given.get("master") or os.environ.get("TENSORFERRY_MASTER", "").strip()
+        master = given.get("master") or _core.worker_defaults()["master"]
         return cls(master or None, cast(WorkerOptions, options))
 
     def has_credentials(self) -> bool:

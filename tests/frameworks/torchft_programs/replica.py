@@ -6,21 +6,19 @@ Usage: replica.py LOG SEED [forget-optimizer]. With several ranks it trains unde
 import hashlib
 import json
 import os
-import re
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torchft
+from doc_pages import blocks_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 log, seed, *flags = sys.argv[1:]
-PAGE = Path(__file__).parents[3] / "docs/torchft.md"
 
 
 def local(tensor):
@@ -58,7 +56,7 @@ parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 # torchft asks for the state during the forward pass, where FSDP2's `state_dict` would reshard.
 offered = state_dict()
 names = {"state_dict": lambda: offered, "load_state_dict": load_state_dict}
-exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
+exec(blocks_of("torchft.md", "python")[0], names)
 manager: torchft.Manager = names["manager"]
 
 deadline = time.monotonic() + 900

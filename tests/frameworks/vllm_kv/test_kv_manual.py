@@ -8,21 +8,20 @@ import shlex
 import signal
 import subprocess
 import urllib.request
-from pathlib import Path
 
 import pytest
+from doc_pages import blocks_of
 from random_models import greedy_tokens, make_prompt, save_model
 from vllm_servers import DEFAULTS
 from waiting import eventually
 
 pytestmark = pytest.mark.full
 
-PAGE = Path(__file__).parents[3] / "docs/vllm.md"
 ROUTER = "http://127.0.0.1:30000"
 
 
 def test_the_pages_lines(tmp_path):
-    settings, *programs = re.findall(r"(?s)```sh\n(.*?)```", PAGE.read_text())
+    settings, *programs = blocks_of("vllm.md", "sh")
     assert len(programs) == 3
     model = save_model(tmp_path / "model")
     (tmp_path / "token").write_text(os.urandom(32).hex() + "\n")

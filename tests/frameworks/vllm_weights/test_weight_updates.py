@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import requests
 import torch
+from doc_pages import blocks_of
 from random_models import make_model
 from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ParamMeta, WeightSource
 from vllm_servers import unused_port
@@ -55,7 +56,7 @@ def test_fsdp_trainer_sends_slices_and_then_deltas(server):
 
 
 def test_the_manuals_lines(server):
-    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/vllm-weights.md").read_text(), re.S)[1]
+    block = blocks_of("vllm-weights.md", "python")[0]
     names = {"model": make_model(seed=2, **SIZES), "rank": 0, "url": server.url}
     assert served(server) != expected(names["model"])
     exec(block, names)
